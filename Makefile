@@ -1,0 +1,47 @@
+# Every target sets up its own virtual environment. `make test TORCH=2.11.0` uses another release, in its own.
+PYTHON ?= python3
+DEFAULT_TORCH := 2.13.0
+TORCH ?= $(DEFAULT_TORCH)
+VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
+BIN := $(VENV)/bin
+READY := $(VENV)/ready
+# The demo and the benchmarks run CPU ranks, also on a machine with GPUs.
+TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
+
+.PHONY: demo test lint test-models test-fuzz test-examples bench-planning bench-step bench-loading
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet torch==$(TORCH)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/python examples/plan_llama3.py
+	$(TORCHRUN) --nproc-per-node 4 examples/train_llama.py
+
+test: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-models: $(READY)
+	$(BIN)/pytest -m '' tests/models
+
+test-fuzz: $(READY)
+	$(BIN)/pytest -m '' tests/test_random_models.py
+
+test-examples: $(READY)
+	$(BIN)/pytest -m '' tests/test_examples.py
+
+bench-planning: $(READY)
+	$(BIN)/python benchmarks/planning.py
+
+bench-step: $(READY)
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/step.py
+
+bench-loading: $(READY)
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/loading.py

@@ -1,0 +1,142 @@
+"""A cluster: equal nodes of equal devices, and the links inside and between nodes."""
+
+import math
+import os
+import re
+import warnings
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any
+
+import tomli
+import torch
+import torch.distributed as dist
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from stageplan.errors import InputError, name_fields
+
+GIB = 2**30
+MOST_DEVICES = 2**20
+
+_Positive = Annotated[float, Field(gt=0)]
+_Duration = Annotated[float, Field(ge=0)]
+_Count = Annotated[int, Field(gt=0, le=MOST_DEVICES)]
+_PRESETS = resources.files("stageplan.cluster") / "presets"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Device(_Record):
+    memory_gib: _Positive
+    usable_share: Annotated[float, Field(gt=0, le=1)]
+    """The share of memory that tensors may fill. The rest is for the driver, NCCL and fragmentation."""
+    tflops_16_bit: _Positive
+    tflops_32_bit: _Positive
+    memory_gbytes_per_second: _Positive
+    launch_microseconds: _Duration
+    overlap: Annotated[float, Field(ge=0, le=1)]
+    """The share of FSDP's traffic that computation hides, while there is computation to hide it."""
+
+
+class IntraNode(_Record):
+    gbytes_per_second: _Positive
+    """Bus bandwidth per device, as nccl-tests reports it."""
+    latency_microseconds: _Duration
+
+
+class InterNode(_Record):
+    gbit_per_node: _Positive
+    latency_microseconds: _Duration
+
+
+class Cluster(_Record):
+    """Ranks are numbered node by node, as torchrun numbers them."""
+
+    name: str
+    nodes: _Count
+    devices_per_node: _Count
+    device: Device
+    intra_node: IntraNode
+    inter_node: InterNode
+
+    @property
+    def devices(self) -> int:
+        return self.nodes * self.devices_per_node
+
+    @property
+    def usable_memory_bytes(self) -> int:
+        return math.floor(self.device.memory_gib * GIB * self.device.usable_share)
+
+    @classmethod
+    def preset(
+        cls,
+        name: str,
+        nodes: int = 1,
+        devices_per_node: int = 8,
+        memory_gib: float | None = None,
+        inter_node_gbit: float | None = None,
+    ) -> "Cluster":
+        """A cluster of known hardware. `inter_node_gbit` is the network rate of one node."""
+        known = sorted(file.name.removesuffix(".toml") for file in _PRESETS.iterdir())
+        if (key := str(name).strip().lower()) not in known:
+            raise InputError(f"There is no cluster preset {name!r}. Choose one of: {', '.join(known)}.")
+        fields = tomli.loads((_PRESETS / f"{key}.toml").read_text("utf-8"))
+        fields |= {"nodes": nodes, "devices_per_node": devices_per_node}
+        if memory_gib is not None:
+            fields["device"]["memory_gib"] = memory_gib
+        if inter_node_gbit is not None:
+            fields["inter_node"]["gbit_per_node"] = inter_node_gbit
+        return cls._checked(fields, f"the preset {key}")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Cluster":
+        """Read a TOML file with the fields of a preset."""
+        try:
+            fields = tomli.loads(Path(path).read_text("utf-8-sig"))
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read the cluster file {path}: {error}") from error
+        return cls._checked(fields, f"the cluster file {path}")
+
+    @classmethod
+    def detect(cls) -> "Cluster":
+        """The running job: its ranks, and this rank's device. It does not communicate."""
+        ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+        per_node = math.gcd(ranks, local_ranks)
+        if not uses_gpus():
+            memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            return cls.preset("cpu", ranks // per_node, per_node, memory_bytes / GIB / min(ranks, local_ranks))
+        gpu = torch.cuda.get_device_properties(int(os.environ.get("LOCAL_RANK", 0)))
+        memory_gib = gpu.total_memory / GIB
+        return cls.preset(preset_for(gpu.name, memory_gib), ranks // per_node, per_node, memory_gib)
+
+    @classmethod
+    def _checked(cls, fields: dict[str, Any], source: str) -> "Cluster":
+        try:
+            cluster = cls.model_validate(fields)
+        except ValidationError as error:
+            raise InputError(f"Cannot use {source}: {name_fields(error)}") from error
+        if cluster.devices > MOST_DEVICES:
+            raise InputError(f"Cannot use {source}: nodes × devices_per_node is over the limit of {MOST_DEVICES:,}.")
+        return cluster
+
+
+def uses_gpus() -> bool:
+    """Whether this job computes on GPUs. A process group that the user made with gloo alone means that it does not."""
+    return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+
+
+def preset_for(gpu_name: str, memory_gib: float) -> str:
+    a100 = "a100-80gb" if memory_gib > 60 else "a100-40gb"
+    presets = {"A100": a100, "H100": "h100-sxm", "H200": "h200", "B200": "b200", "L40S": "l40s"}
+    for word in re.findall(r"\w+", gpu_name.upper()):
+        if word in presets:
+            return presets[word]
+    warnings.warn(
+        f"There is no preset for the GPU {gpu_name!r}. Planning with its own {memory_gib:.0f} GiB, and the speeds of "
+        "an L40S over PCIe. Pass cluster=Cluster.load(...) to give its true figures.",
+        stacklevel=3,
+    )
+    return "l40s"

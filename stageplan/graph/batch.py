@@ -1,0 +1,120 @@
+"""A batch as the user gives it: named tensors, their batch dimensions, and the structure around them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stageplan.errors import InputError
+
+BatchDims = Mapping[str, int | None]
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Where a tensor stood."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Batch:
+    tensors: dict[str, torch.Tensor]
+    """By dotted path: `input_ids`, `0`, `target`, `target.boxes`."""
+    dims: dict[str, int | None]
+    rows: int
+    inputs: Any
+    target: Any
+
+    @classmethod
+    def of(cls, inputs: Any, target: Any = None, batch_dims: BatchDims | None = None) -> "Batch":
+        tensors: dict[str, torch.Tensor] = {}
+
+        def take(name: str, leaf: Any) -> Any:
+            if isinstance(leaf, _CONSTANTS):
+                return leaf
+            if not isinstance(leaf, torch.Tensor):
+                raise InputError(
+                    f"Input {name!r} is a {type(leaf).__name__}. Pass tensors, numbers, strings or None, "
+                    "in mappings, tuples or lists."
+                )
+            if name in tensors:
+                raise InputError(f"Two inputs are both named {name!r}. Rename one, or pass it by position.")
+            tensors[name] = leaf
+            return _Slot(name)
+
+        if isinstance(inputs, Mapping):
+            inputs = {key: inputs[key] for key in sorted(inputs, key=str)}
+        else:
+            inputs = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
+        inputs, target = _map(inputs, "", take), _map(target, "target", take)
+        dims = {name: _batch_dim(name, tensor, batch_dims or {}) for name, tensor in tensors.items()}
+        return cls(tensors, dims, _count_rows(tensors, dims), inputs, target)
+
+    @property
+    def structure(self) -> str:
+        """Equal for batches that differ only in their tensors' sizes and contents."""
+        kinds = [(tensor.ndim, tensor.dtype, self.dims[name]) for name, tensor in self.tensors.items()]
+        return repr((self.inputs, self.target, kinds))
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+
+    def shapes_with_rows(self, rows: int) -> dict[str, tuple[int, ...]]:
+        return {
+            name: tuple(rows if dim == self.dims[name] else size for dim, size in enumerate(shape))
+            for name, shape in self.shapes.items()
+        }
+
+    def rebuild(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
+        """The inputs and the target, with `tensors` in place of the batch's own."""
+
+        def put(_: str, leaf: Any) -> Any:
+            return tensors[leaf.name] if isinstance(leaf, _Slot) else leaf
+
+        return _map(self.inputs, "", put), _map(self.target, "", put)
+
+
+def _map(tree: Any, path: str, function: Callable[[str, Any], Any]) -> Any:
+    def child(key: Any, item: Any) -> Any:
+        return _map(item, f"{path}.{key}" if path else str(key), function)
+
+    if isinstance(tree, Mapping):
+        return {key: child(key, item) for key, item in tree.items()}
+    if isinstance(tree, tuple) and (fields := getattr(tree, "_fields", None)):
+        return type(tree)(*map(child, fields, tree))
+    if isinstance(tree, list | tuple):
+        return type(tree)(child(index, item) for index, item in enumerate(tree))
+    return function(path, tree)
+
+
+def _batch_dim(name: str, tensor: torch.Tensor, batch_dims: BatchDims) -> int | None:
+    dim = batch_dims.get(name, 0)
+    if dim is None:
+        return None
+    if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
+        raise InputError(
+            f"Input {name!r} of shape {tuple(tensor.shape)} has no dimension {dim!r} to split into rows. "
+            f"If it is not split, pass batch_dims={{{name!r}: None}}."
+        )
+    return dim % tensor.ndim
+
+
+def _count_rows(tensors: Mapping[str, torch.Tensor], dims: Mapping[str, int | None]) -> int:
+    counts = {name: tensors[name].shape[dim] for name, dim in dims.items() if dim is not None}
+    if not counts:
+        raise InputError("The batch has no tensor with a batch dimension.")
+    typical = max(counts, key=lambda name: list(counts.values()).count(counts[name]))
+    for name, count in counts.items():
+        if count != counts[typical]:
+            raise InputError(
+                f"Input {name!r} has {count} rows, but {typical!r} has {counts[typical]}. Use batch_dims to name an "
+                f"input's batch dimension, or None if it is not split: batch_dims={{{name!r}: None}}."
+            )
+    if counts[typical] == 0:
+        raise InputError(f"The batch is empty: input {typical!r} has no rows.")
+    return counts[typical]

@@ -1,0 +1,140 @@
+"""Keeps custom `autograd.Function`s. Export would trace their forward and lose their backward.
+
+While the model is traced, each Function's `forward` ends in a marker operator. The marker then becomes one operator
+that calls the Function's own `apply`.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd import Function
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from stageplan.errors import CaptureError
+from stageplan.torch_internals import OpOverload, function_of
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.Tensor)
+
+
+@torch.library.custom_op("stageplan::function_marker", mutates_args=())
+def _marker(inputs: list[torch.Tensor], outputs: list[torch.Tensor], call: int) -> list[torch.Tensor]:
+    return [output.clone() for output in outputs]
+
+
+@_marker.register_fake
+def _(inputs: list[torch.Tensor], outputs: list[torch.Tensor], call: int) -> list[torch.Tensor]:
+    return [torch.empty_like(output) for output in outputs]
+
+
+MARKER = torch.ops.stageplan.function_marker.default
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """The target of the operator that applies a Function."""
+
+    function: type[Function]
+
+    @property
+    def __name__(self) -> str:
+        return f"{self.function.__name__}.apply"
+
+    def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        return _tensors(self.function.apply(*arguments))
+
+    def is_elementwise(self, arguments: Sequence[Any]) -> bool:
+        """Whether the forward and the backward both consist of elementwise operators, on these meta tensors."""
+        positions = [index for index, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
+
+        def both_passes(*tensors: torch.Tensor) -> Any:
+            given = dict(zip(positions, tensors))
+            outputs = [out for out in self([given.get(*item) for item in enumerate(arguments)]) if out.requires_grad]
+            gradients = [torch.ones_like(output) for output in outputs]
+            return torch.autograd.grad(outputs, [t for t in tensors if t.requires_grad], gradients, allow_unused=True)
+
+        try:
+            graph = make_fx(both_passes)(*(arguments[index] for index in positions)).graph
+        except Exception:  # the user's backward may do anything, such as read a tensor's value
+            return False
+        return all(_keeps_positions(node) for node in graph.nodes if isinstance(node.target, OpOverload))
+
+
+def _keeps_positions(node: Any) -> bool:
+    name = node.target.overloadpacket.__name__
+    if name == "view":
+        return node.meta["val"].shape == node.args[0].meta["val"].shape
+    neutral = name in ("detach", "alias", "_to_copy", "ones_like", "zeros_like", "scalar_tensor", "masked_fill_")
+    return neutral or torch.Tag.pointwise in node.target.tags
+
+
+def _tensors(result: Any) -> list[torch.Tensor]:
+    return [item for item in (result if isinstance(result, tuple) else (result,)) if isinstance(item, torch.Tensor)]
+
+
+def functions_behind(tensors: Iterable[torch.Tensor]) -> list[type[Function]]:
+    """The Functions that a backward pass from `tensors` would run."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen, found = {None}, {}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+            if function := function_of(node):
+                found[function] = None
+    return list(found)
+
+
+@dataclass(frozen=True)
+class MarkedCall:
+    function: type[Function]
+    arguments: tuple[Any, ...]
+
+
+@contextlib.contextmanager
+def marking(functions: Iterable[type[Function]]) -> Iterator[list[MarkedCall]]:
+    """Mark the calls of `functions` in a trace. Yields the calls, in the order that the markers number them.
+
+    It is `forward` that is wrapped, not `apply`, which programs often bind to a name of their own on import.
+    """
+    calls: list[MarkedCall] = []
+    with contextlib.ExitStack() as stack:
+        for function, forward in [(function, function.forward) for function in functions]:
+            if function.__module__.startswith("torch."):
+                raise CaptureError(
+                    f"torch's {function.__name__} runs code during backward that cannot be traced. For "
+                    "torch.utils.checkpoint pass use_reentrant=False, or remove it: the plan chooses recomputation."
+                )
+            if "forward" in vars(function):
+                stack.callback(setattr, function, "forward", vars(function)["forward"])
+            else:
+                stack.callback(delattr, function, "forward")
+            function.forward = _marked_forward(function, forward, calls)  # type: ignore[method-assign]
+        yield calls
+
+
+def _marked_forward(function: type[Function], forward: Any, calls: list[MarkedCall]) -> Any:
+    takes_context = function.setup_context is Function.setup_context
+
+    def marked(*args: Any) -> Any:
+        arguments = args[takes_context:]
+        for argument in arguments:
+            for item in argument if isinstance(argument, list | tuple) else (argument,):
+                if not isinstance(item, _PLAIN) or (item is not argument and isinstance(item, torch.Tensor)):
+                    raise CaptureError(
+                        f"{function.__name__}.apply is given a {type(argument).__name__}, which may hide tensors "
+                        "from the graph. Pass it tensors and plain values only."
+                    )
+        result = forward(*args)
+        if takes_context and args[0].dirty_tensors:
+            raise CaptureError(f"{function.__name__} changes an input in place. Return a new tensor instead.")
+        calls.append(MarkedCall(function, arguments))
+        outputs = iter(MARKER(_tensors(arguments), _tensors(result), len(calls) - 1))
+        if not isinstance(result, tuple):
+            return next(outputs)
+        return tuple(next(outputs) if isinstance(item, torch.Tensor) else item for item in result)
+
+    marked.__wrapped__ = forward  # type: ignore[attr-defined]  # `apply` reads the defaults from the signature
+    return staticmethod(marked)

@@ -1,0 +1,127 @@
+"""Traces a task with `torch.export`, or says why it cannot be traced."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from stageplan.errors import CaptureError
+from stageplan.graph.batch import Batch
+from stageplan.graph.functions import MarkedCall, functions_behind, marking
+from stageplan.graph.task import Mode, Task, prepared
+from stageplan.graph.watch import Watcher, locate, numbers_held
+from stageplan.torch_internals import FakeTensorMode, backward_hook_owners, pytree
+
+_NO_BRANCHING = (
+    "Python code branches on a tensor's value, and a graph can hold only one side. "
+    "Compute both sides and choose with torch.where, or decide outside the model and pass a flag."
+)
+
+
+@dataclass(frozen=True)
+class OutputForm:
+    """The structure of a model's output, to put predicted tensors back into."""
+
+    spec: Any
+    leaves: tuple[Any, ...]
+    """Each leaf that is not a tensor. A tensor's name in the graph is its position."""
+
+    def fill(self, tensors: dict[str, torch.Tensor]) -> Any:
+        return pytree.tree_unflatten([tensors.get(str(at), leaf) for at, leaf in enumerate(self.leaves)], self.spec)
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: ExportedProgram
+    output_names: Sequence[str]
+    output_form: OutputForm | None
+    function_calls: Sequence[MarkedCall]
+
+
+class _Traced(nn.Module):
+    """The task as a module from the batch's tensors to a flat list of tensors."""
+
+    def __init__(self, task: Task, batch: Batch, mode: Mode, notes: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = task.model
+        self.task, self.batch, self.mode = task, batch, mode
+        self.note = notes.update  # export undoes what a forward pass writes to its module
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        before = numbers_held(self.model)
+        with Watcher():
+            output, target = self.task.call(self.batch, dict(zip(self.batch.tensors, tensors)))
+            outputs = self._flatten(output) if self.mode == "predict" else self.task.score(output, target)
+        for name, number in numbers_held(self.model).items():
+            if number != before.get(name, number):
+                raise CaptureError(
+                    f"The forward pass changes the Python number {name!r}, which a graph would freeze. "
+                    "Keep it in a buffer."
+                )
+        self.note(names=list(outputs), functions=functions_behind(outputs.values()))
+        return list(outputs.values())
+
+    def _flatten(self, output: Any) -> dict[str, torch.Tensor]:
+        leaves, spec = pytree.tree_flatten(output)
+        self.note(
+            form=OutputForm(spec, tuple(leaf if type(leaf) in (bool, int, float, str) else None for leaf in leaves))
+        )
+        return {str(at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+
+
+def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device) -> Trace:
+    """Trace for a whole batch of `rows` rows, with the other sizes of `batch`."""
+    if owner := next(backward_hook_owners(task.model), None):
+        raise CaptureError(
+            f"{owner!r} has a backward hook, which cannot be traced. Remove it, or write what it does as a "
+            "torch.autograd.Function, which is kept."
+        )
+    try:
+        traced, functions = _export(task, batch, rows, mode, device, ())
+        return _export(task, batch, rows, mode, device, functions)[0] if functions else traced
+    except Exception as error:
+        place = locate(error, task.model)
+        if isinstance(error, CaptureError):
+            cause = str(error)
+        elif isinstance(error, GuardOnDataDependentSymNode):
+            cause = _NO_BRANCHING
+        else:
+            first_line = str(error).strip().partition("\n")[0]
+            cause = (
+                f"{type(error).__name__}: {first_line}\nCheck that the model runs on this batch in one process, "
+                "and that it uses its tensors through torch's operators only."
+            )
+        raise CaptureError(f"Cannot capture the model {place}\n{cause}" if place else cause) from error
+
+
+def _export(
+    task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device, functions: Sequence[type[Function]]
+) -> tuple[Trace, list[type[Function]]]:
+    with FakeTensorMode():
+        stand_ins: dict[torch.Tensor, torch.Tensor] = {
+            buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device=device) for buffer in task.model.buffers()
+        }
+        for parameter in task.model.parameters():
+            fake = torch.empty(parameter.shape, dtype=task.compute_dtype(parameter), device=device)
+            stand_ins[parameter] = nn.Parameter(fake, parameter.requires_grad)
+        # Each input is a tensor of its own: export would merge one tensor that is passed under two names.
+        # One row would fix the batch size at 1, while a graph for two rows also runs one.
+        shapes = batch.shapes_with_rows(max(rows, 2))
+        tensors = [torch.empty(shapes[name], dtype=t.dtype, device=device) for name, t in batch.tensors.items()]
+    dynamic = [_dynamic_dims(tensor, dim) for tensor, dim in zip(tensors, batch.dims.values())]
+    notes: dict[str, Any] = {}
+    with prepared(task.model, mode, stand_ins), marking(functions) as calls, torch.enable_grad():
+        module = _Traced(task, batch, mode, notes)
+        program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
+    return Trace(program, notes["names"], notes.get("form"), calls), notes["functions"]
+
+
+def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:
+    """Sizes stay symbolic where the model allows. An image's do not: they seldom change, and are slow to trace."""
+    is_image = tensor.is_floating_point() and tensor.ndim > 3
+    return {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if dim == batch_dim or (size > 1 and not is_image)}

@@ -1,0 +1,141 @@
+"""The conversions between types, as autograd functions on plain tensors.
+
+Collectives need equal sizes, so the last part of an uneven split is padded while it travels.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import functional
+
+from stageplan.sharding.types import Move, Part, SplitDim
+from stageplan.torch_internals import all_gather_single, reduce_scatter_single
+
+Transform = Callable[[torch.Tensor], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """One rank's place on an axis of its submesh."""
+
+    ranks: int = 1
+    rank: int = 0
+    group: dist.ProcessGroup | None = None
+
+
+@dataclass(frozen=True)
+class Conversion:
+    forward: Transform
+    backward: Transform
+
+    @classmethod
+    def of(cls, moves: tuple[Move, Move], axis: Axis, source: SplitDim | None, target: SplitDim | None) -> "Conversion":
+        """The gradient makes the value's way in reverse."""
+        return cls(_transform(moves[0], axis, source, target), _transform(moves[1], axis, target, source))
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        return _Convert.apply(tensor, self) if tensor.requires_grad else self.forward(tensor)
+
+
+class _Convert(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, conversion: Conversion) -> torch.Tensor:
+        ctx.conversion = conversion
+        return conversion.forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.conversion.backward(gradients[0]), None
+
+
+def _transform(move: Move, axis: Axis, source: Any, target: Any) -> Transform:
+    transforms: dict[Move, Transform] = {
+        Move.NOTHING: _unchanged,
+        Move.KEEP_ON_ONE_RANK: _unchanged if axis.rank == 0 else torch.zeros_like,
+        Move.SLICE: partial(_slice, axis, target),
+        Move.PAD_WITH_ZEROS: partial(_pad_with_zeros, axis, source),
+        Move.ALL_GATHER: partial(_all_gather, axis, source),
+        Move.REDUCE_SCATTER: partial(_reduce_scatter, axis, target),
+        Move.ALL_REDUCE: partial(_all_reduce, axis),
+        Move.ALL_TO_ALL: partial(_all_to_all, axis, source, target),
+    }
+    return transforms[move]
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+def _slice(axis: Axis, cut: SplitDim, whole: torch.Tensor) -> torch.Tensor:
+    part = Part.of(cut.extent, axis.ranks, axis.rank)
+    return _window(whole, cut, part.start, part.stop).contiguous()
+
+
+def _pad_with_zeros(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
+    part = Part.of(cut.extent, axis.ranks, axis.rank)
+    return _window(local, cut, -part.start, cut.extent - part.start)
+
+
+def _all_reduce(axis: Axis, partial_sum: torch.Tensor) -> torch.Tensor:
+    total = partial_sum.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total, group=axis.group)
+    return total
+
+
+def _all_gather(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
+    padded = _padded(axis, cut, local).contiguous()
+    stacked = padded.new_empty(axis.ranks, *padded.shape)
+    all_gather_single(stacked.view(-1), padded.view(-1), group=axis.group)
+    return _unstack(cut, stacked)
+
+
+def _reduce_scatter(axis: Axis, cut: SplitDim, partial_sum: torch.Tensor) -> torch.Tensor:
+    stacked = _stack(axis, cut, partial_sum)
+    padded = stacked.new_empty(stacked.shape[1:])
+    reduce_scatter_single(padded.view(-1), stacked.view(-1), group=axis.group)
+    return _trimmed(axis, cut, padded)
+
+
+def _all_to_all(axis: Axis, source: SplitDim, target: SplitDim, local: torch.Tensor) -> torch.Tensor:
+    sent = _stack(axis, target, _padded(axis, source, local))
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=axis.group)
+    return _trimmed(axis, target, _unstack(source, received))
+
+
+def _window(tensor: torch.Tensor, cut: SplitDim, start: int, stop: int) -> torch.Tensor:
+    """Positions `start` to `stop` of the split factor, with zeros for those that the tensor lacks."""
+    size = tensor.shape[cut.dim] // cut.outer
+    if (start, stop) == (0, size):
+        return tensor
+    grouped = tensor.unflatten(cut.dim, (cut.outer, size))
+    if start >= 0 and stop <= size:
+        grouped = grouped.narrow(cut.dim + 1, start, stop - start)
+    else:
+        grouped = functional.pad(grouped, [0, 0] * (tensor.ndim - cut.dim - 1) + [-start, stop - size])
+    return grouped.flatten(cut.dim, cut.dim + 1)
+
+
+def _padded(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
+    return _window(local, cut, 0, Part.of(cut.extent, axis.ranks, 0).size)
+
+
+def _trimmed(axis: Axis, cut: SplitDim, padded: torch.Tensor) -> torch.Tensor:
+    return _window(padded, cut, 0, Part.of(cut.extent, axis.ranks, axis.rank).size)
+
+
+def _stack(axis: Axis, cut: SplitDim, whole: torch.Tensor) -> torch.Tensor:
+    """Every rank's padded part, along a new first dimension."""
+    chunk = Part.of(cut.extent, axis.ranks, 0).size
+    parts = _window(whole, cut, 0, chunk * axis.ranks).unflatten(cut.dim, (cut.outer, axis.ranks, chunk))
+    return parts.movedim(cut.dim + 1, 0).contiguous().flatten(cut.dim + 1, cut.dim + 2)
+
+
+def _unstack(cut: SplitDim, stacked: torch.Tensor) -> torch.Tensor:
+    """The inverse of `_stack`."""
+    parts = stacked.unflatten(cut.dim + 1, (cut.outer, -1)).movedim(0, cut.dim + 1)
+    return _window(parts.flatten(cut.dim, cut.dim + 2), cut, 0, cut.extent)

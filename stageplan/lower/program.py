@@ -1,0 +1,66 @@
+"""A plan laid over one captured graph: each stage's blocks, and the values at each cut."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from stageplan.capture import Capture
+from stageplan.graph.blocks import Block, crossing_values
+from stageplan.graph.ir import Sizes, Value
+from stageplan.plan.plan import Plan, Sharding
+from stageplan.sharding.strategies import strategies
+from stageplan.sharding.types import INVARIANT, ShardType, can_split, split_dim
+
+
+@dataclass(frozen=True)
+class PlacedBlock:
+    block: Block
+    sharding: Sharding
+    recompute: bool
+
+    def port_types(self) -> Iterator[tuple[Value, ShardType]]:
+        return zip((*self.block.inputs, *self.block.outputs), (*self.sharding.inputs, *self.sharding.outputs))
+
+
+class Program:
+    def __init__(self, capture: Capture, plan: Plan) -> None:
+        self.capture, self.graph, self.plan = capture, capture.graph, plan
+        planned = [(at, stage, block) for at, stage in enumerate(plan.stages) for block in stage.blocks]
+        blocks = capture.outline.blocks(block.name for _, _, block in planned)
+        self._is_whole = [block.name for block in blocks] == [block.name for _, _, block in planned]
+        self.stages: list[list[PlacedBlock]] = [[] for _ in plan.stages]
+        for block, (at, stage, chosen) in zip(blocks, planned):
+            self.stages[at].append(PlacedBlock(block, stage.shardings[chosen.sharding], chosen.recompute))
+
+        crossing = crossing_values(self.graph, blocks)
+        starts = [sum(map(len, self.stages[:at])) for at in range(len(plan.stages))]
+        self.received = [dict(zip(crossing[start], stage.received)) for start, stage in zip(starts, plan.stages)]
+        """What enters each stage and in which type. One more entry holds what the last stage hands to the engine."""
+        self._is_whole &= all(len(crossing[start]) == len(stage.received) for start, stage in zip(starts, plan.stages))
+        self.received.append(dict.fromkeys(crossing[-1], INVARIANT))
+
+        makers = {
+            value: at for at, stage in enumerate(self.stages) for placed in stage for value in placed.block.outputs
+        }
+        self.reporters = {name: makers.get(value, len(plan.stages) - 1) for name, value in self.graph.outputs.items()}
+        """The stage that gives each of the graph's outputs."""
+
+    def holds_at(self, sizes: Sizes) -> bool:
+        """Whether the plan's shardings can run at these sizes. A very short sequence may leave a rank nothing."""
+        if not self._is_whole or self.plan.subject.graph_fingerprint != self.capture.fingerprint:
+            return False
+        for at, stage in enumerate(self.plan.stages):
+            typed = [*self.received[at].items(), *(port for placed in self.stages[at] for port in placed.port_types())]
+            for value, shard_type in typed:
+                name = self.graph.parameter_names.get(value)
+                if name and stage.parameters.get(name, -1) != split_dim(shard_type):
+                    return False
+                if (dim := split_dim(shard_type)) is not None and not can_split(value.shape[dim], stage.tp, sizes):
+                    return False
+            for placed in {id(placed.sharding): placed for placed in self.stages[at]}.values():
+                names = placed.sharding.strategies
+                offered = [
+                    {s.name for s in strategies(operator, stage.tp, sizes)} for operator in placed.block.operators
+                ]
+                if len(names) != len(offered) or any(name not in open_ for name, open_ in zip(names, offered)):
+                    return False
+        return True

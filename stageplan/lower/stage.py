@@ -1,0 +1,131 @@
+"""One stage of a program, lowered for one rank and one microbatch size."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from stageplan.graph.ir import Value
+from stageplan.lower.block import LoweredBlock, Site, lower_block, lower_whole
+from stageplan.lower.conversions import Conversion
+from stageplan.lower.draws import Draws
+from stageplan.lower.program import PlacedBlock, Program
+from stageplan.lower.wire import Wire
+from stageplan.sharding.types import REPLICATED
+
+Tensors = tuple[torch.Tensor, ...]
+Body = Callable[..., Tensors]
+
+
+class Lender(Protocol):
+    """What holds the stage's parameters."""
+
+    def lend(self, names: Sequence[str], body: Body, *inputs: torch.Tensor) -> Tensors:
+        """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    inputs: Sequence[Value]
+    activations: Sequence[Value]
+    """The inputs that earlier blocks make. FSDP learns from their gradients that this block's backward is over."""
+    parameters: Sequence[str]
+    outputs: Sequence[Value]
+    run: Body
+    last_uses: Sequence[Value]
+
+
+class LoweredStage:
+    def __init__(self, program: Program, number: int, site: Site) -> None:
+        graph, placed, stages = program.graph, program.stages[number], program.plan.stages
+        self._graph, self._number = graph, number
+        tps = [stages[min(max(at, 0), len(stages) - 1)].tp for at in (number - 1, number + 1)]
+        self.incoming = [Wire(site, *typed, tps[0]) for typed in program.received[number].items()]
+        self.outgoing = [Wire(site, *typed, tps[1]) for typed in program.received[number + 1].items()]
+        self._reported = {name: graph.outputs[name] for name, at in program.reporters.items() if at == number}
+
+        ports = dict(port for block in placed for port in block.port_types())
+        types = {**program.received[number], **ports}
+        self._arriving = [site.conversion(w.value, w.shard_type, types[w.value]) for w in self.incoming]
+        self._leaving = [site.conversion(w.value, types[w.value], w.shard_type) for w in self.outgoing]
+        self.partial_gradients = [name for name, value in graph.parameters.items() if ports.get(value) == REPLICATED]
+        """The parameters whose gradients must be summed over the model axis."""
+        self._written = {graph.buffers[name]: value for name, value in graph.updates.items() if value in ports}
+
+        derived = [v for v in (*ports, *self._reported.values()) if v in graph.producers and v not in graph.staged]
+        self._derive = lower_whole(site, {value: value for value in derived})
+        users = [value for block in placed for value in block.block.inputs if value in graph.parameter_names]
+        self._shared = list(dict.fromkeys(graph.parameter_names[v] for v in users if users.count(v) > 1))
+        self._steps = self._lower_blocks(site, placed)
+
+    def _lower_blocks(self, site: Site, placed: Sequence[PlacedBlock]) -> list[_Step]:
+        graph, steps = self._graph, []
+        needed = {*(wire.value for wire in self.outgoing), *self._reported.values(), *self._written.values()}
+        self.modules: dict[int, LoweredBlock] = {}
+        for item in reversed(placed):
+            block = item.block
+            if id(item.sharding) not in self.modules:
+                self.modules[id(item.sharding)] = lower_block(site, block, item.sharding)
+            run: Body = self.modules[id(item.sharding)].forward
+            if item.recompute:
+                run = functools.partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+            names = [graph.parameter_names[value] for value in block.inputs if value in graph.parameter_names]
+            activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
+            own = [name for name in names if name not in self._shared]
+            steps.append(
+                _Step(block.inputs, activations, own, block.outputs, run, [v for v in activations if v not in needed])
+            )
+            needed.update(activations)
+        return steps[::-1]
+
+    def __call__(
+        self, lender: Lender, given: Callable[[Value], torch.Tensor], draws: Draws, received: Tensors
+    ) -> tuple[Tensors, dict[str, torch.Tensor]]:
+        """Run one microbatch. Returns what goes on to the next stage, and the graph's outputs that this one gives.
+
+        `given` looks up the microbatch's inputs, the buffers and the constants.
+        """
+        reports: dict[str, torch.Tensor] = {}
+
+        def run_blocks(shared: Mapping[str, torch.Tensor], *received: torch.Tensor) -> Tensors:
+            known = self._derive(given) | {self._graph.parameters[name]: shared[name] for name in self._shared}
+            known |= {buffer: given(buffer).clone() for buffer in self._written}  # recomputation must see the old one
+            for wire, conversion, flat in zip(self.incoming, self._arriving, received):
+                known[wire.value] = _converted(conversion, wire.unpack(flat))
+            for at, step in enumerate(self._steps):
+                body = functools.partial(self._run_block, step, known, given, draws.within(self._number, at))
+                known.update(
+                    zip(step.outputs, lender.lend(step.parameters, body, *(known[v] for v in step.activations)))
+                )
+                for value in step.last_uses:
+                    del known[value]
+            for buffer, contents in self._written.items():
+                given(buffer).copy_(known[contents])
+            reports.update(
+                {name: (known[v] if v in known else given(v)).detach() for name, v in self._reported.items()}
+            )
+            return tuple(
+                w.pack(_converted(conversion, known[w.value])) for w, conversion in zip(self.outgoing, self._leaving)
+            )
+
+        return lender.lend(self._shared, run_blocks, *received), reports
+
+    def _run_block(
+        self,
+        step: _Step,
+        known: Mapping[Value, torch.Tensor],
+        given: Callable[[Value], torch.Tensor],
+        draws: Draws,
+        parameters: Mapping[str, torch.Tensor],
+        *activations: torch.Tensor,
+    ) -> Tensors:
+        own = {self._graph.parameters[name]: parameters[name] for name in step.parameters}
+        own.update(zip(step.activations, activations))
+        return step.run(draws, *(own[v] if v in own else known[v] if v in known else given(v) for v in step.inputs))
+
+
+def _converted(conversion: Conversion | None, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if conversion is None else conversion(tensor)

@@ -1,0 +1,1 @@
+"""What the user pins and what the search returns, as plain data."""

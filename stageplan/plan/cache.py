@@ -1,0 +1,37 @@
+"""A folder of plans, each under a hash of everything that its search depended on."""
+
+import hashlib
+import importlib.metadata
+import os
+import warnings
+from pathlib import Path
+
+from stageplan.cluster.cluster import Cluster
+from stageplan.errors import InputError
+from stageplan.plan.layout import Layout
+from stageplan.plan.plan import FORMAT_VERSION, Plan, Subject
+
+
+class CacheEntry:
+    def __init__(
+        self, folder: str | os.PathLike[str], subject: Subject, cluster: Cluster, layout: Layout, stored_as: object
+    ) -> None:
+        """`stored_as` stands for how the parameters are stored, which changes their cost but not the graph."""
+        release = importlib.metadata.version("stageplan")
+        parts = (FORMAT_VERSION, release, subject.model_dump_json(), cluster.model_dump_json(), layout, stored_as)
+        self._path = Path(folder).expanduser() / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.json"
+
+    def read(self) -> Plan | None:
+        """The plan, or None if there is none or its file is damaged."""
+        try:
+            return Plan.load(self._path)
+        except InputError:
+            return None
+
+    def write(self, plan: Plan) -> None:
+        """Store the plan. A cache that cannot be written is no reason to lose a search."""
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            plan.save(self._path)
+        except (OSError, InputError) as error:
+            warnings.warn(f"The plan was not cached: {error}", stacklevel=3)

@@ -1,0 +1,76 @@
+"""The choices that a user can pin."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stageplan.errors import LayoutError
+
+SCHEDULES = ("1f1b", "gpipe")
+ZERO_LEVELS = (0, 1, 3)
+RECOMPUTE = ("none", "full")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """Pins choices of the search. A field left at `None` is searched."""
+
+    pp: int | None = None
+    """The number of submeshes in the pipeline."""
+    dp: int | Sequence[int] | None = None
+    """The width of the data axis: one number, or one per submesh."""
+    tp: int | Sequence[int] | None = None
+    """The width of the model axis: one number, or one per submesh."""
+    microbatches: int | None = None
+    schedule: str | None = None
+    zero: int | None = None
+    """0 replicates parameters; 1 shards them, gathering and reducing once a step; 3 does so at each use."""
+    recompute: str | None = None
+    cuts: Sequence[str] | None = None
+    """The modules that begin stages 1, 2, ..."""
+    shard: Mapping[str, int | None] | None = None
+    """Parameter name pattern → the dimension split on the model axis, or `None`. The first match counts."""
+    split_weights: bool = False
+    """Split the weights of matrix products and embeddings wherever a rule allows, and never gather them."""
+
+    def __post_init__(self) -> None:
+        for name in ("dp", "tp", "cuts"):
+            if isinstance(getattr(self, name), tuple):
+                object.__setattr__(self, name, list(getattr(self, name)))
+        for name in ("pp", "microbatches"):
+            self._require(name, _is_count(getattr(self, name)), "a positive whole number")
+        for name in ("dp", "tp"):
+            widths = getattr(self, name)
+            valid = _is_count(widths) or (isinstance(widths, list) and widths and all(map(_is_count, widths)))
+            self._require(name, valid, "a positive whole number, or a list of one per submesh")
+        for name, choices in (("schedule", SCHEDULES), ("zero", ZERO_LEVELS), ("recompute", RECOMPUTE)):
+            self._require(name, getattr(self, name) in choices, f"one of {', '.join(map(repr, choices))}")
+        names = isinstance(self.cuts, list) and all(isinstance(cut, str) for cut in self.cuts)
+        self._require("cuts", names, "a list of module names")
+        dims = isinstance(self.shard, Mapping) and all(
+            isinstance(pattern, str) and (dim is None or type(dim) is int) for pattern, dim in self.shard.items()
+        )
+        self._require("shard", dims, "a mapping from name patterns to a dimension or None")
+        self._require("split_weights", isinstance(self.split_weights, bool), "True or False")
+
+    def _require(self, name: str, valid: Any, expected: str) -> None:
+        if getattr(self, name) is not None and not valid:
+            raise LayoutError(f"Layout.{name} must be {expected}, not {getattr(self, name)!r}.")
+
+    def pins(self) -> dict[str, Any]:
+        """The fields that are set."""
+        fields = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: pin for field, pin in fields if pin is not field.default}
+
+    def __repr__(self) -> str:
+        return f"Layout({', '.join(f'{name}={pin!r}' for name, pin in self.pins().items())})"
+
+
+def _is_count(number: Any) -> bool:
+    return type(number) is int and number > 0
+
+
+def one_or_each(widths: Sequence[int]) -> int | list[int]:
+    """Widths per submesh, as a layout states them."""
+    return widths[0] if len(set(widths)) == 1 else list(widths)

@@ -1,0 +1,38 @@
+"""Whether a given plan is for this model, this job and these options."""
+
+from stageplan.cluster.cluster import Cluster
+from stageplan.errors import PlanMismatch
+from stageplan.plan.layout import Layout, one_or_each
+from stageplan.plan.plan import Plan, Subject
+
+
+def check_match(plan: Plan, subject: Subject, ranks: int, layout: Layout | None, cluster: Cluster | None) -> None:
+    """Other input sizes, or other code around the same parameters, are no mismatch: the plan is adapted to them."""
+    if difference := _difference(plan, subject, ranks, layout or Layout(), cluster):
+        raise PlanMismatch(f"{difference}. Search again, or pass what the plan was made for.")
+
+
+def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluster: Cluster | None) -> str | None:
+    planned = plan.subject
+    if plan.cluster.devices != ranks:
+        return f"The plan is for {plan.cluster.devices} devices, but the job has {ranks}"
+    for name in {**planned.parameter_shapes, **subject.parameter_shapes}:
+        before, now = planned.parameter_shapes.get(name), subject.parameter_shapes.get(name)
+        if before is None or now is None:
+            return f"The {'model' if before is None else 'plan'} has a parameter {name}, which the {'plan' if before is None else 'model'} lacks"
+        if before != now:
+            return f"The plan is for a {name} of shape {tuple(before)}, but the model's is {tuple(now)}"
+    for name in sorted(set(planned.frozen) ^ set(subject.frozen)):
+        return f"The plan is for a model in which {name} is {'frozen' if name in planned.frozen else 'trainable'}"
+    if planned.precision != subject.precision:
+        return f"The plan's mp_policy is ({planned.precision}), not ({subject.precision})"
+    if planned.batch_dims != subject.batch_dims:
+        return f"The plan's batch_dims are {planned.batch_dims}, not {subject.batch_dims}"
+    if cluster is not None and cluster != plan.cluster:
+        fields = [name for name in Cluster.model_fields if getattr(cluster, name) != getattr(plan.cluster, name)]
+        return f"The plan is for a cluster that differs from the given one in {', '.join(fields)}"
+    for name, pin in layout.pins().items():
+        chosen = getattr(plan.layout, name)
+        if chosen != (one_or_each(pin) if name in ("dp", "tp") and isinstance(pin, list) else pin):
+            return f"The plan has {name}={chosen!r}, but the layout pins {name}={pin!r}"
+    return None

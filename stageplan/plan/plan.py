@@ -1,0 +1,222 @@
+"""What the search returns, and its JSON file.
+
+A plan's lasting part names modules and parameters: its stages, their meshes and blocks, and each parameter's
+placement. That serves every graph of the model. Its shardings hold for the one graph whose fingerprint it records.
+"""
+
+import json
+import math
+import os
+import uuid
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from stageplan.cluster.cluster import Cluster
+from stageplan.errors import InputError, LayoutError, name_fields
+from stageplan.plan.layout import Layout, one_or_each
+
+FORMAT_VERSION = 1
+
+_ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R)$")]
+_Count = Annotated[int, Field(gt=0)]
+_Dtype = Literal["float16", "bfloat16", "float32", "float64"] | None
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Collective(_Record):
+    phase: Literal["forward", "backward"]
+    kind: str
+    bytes: int
+    """Of the whole tensor."""
+
+
+class Sharding(_Record):
+    """How equal blocks run on the model axis."""
+
+    inputs: list[_ShardType]
+    strategies: list[str]
+    """One for each operator."""
+    outputs: list[_ShardType]
+    collectives: list[Collective]
+    """What one block issues for one microbatch, as priced. Recomputation repeats the forward ones."""
+
+
+class BlockPlan(_Record):
+    name: str
+    """The module, or else the parameter, at which the block begins."""
+    sharding: Annotated[int, Field(ge=0)]
+    """Its place in the stage's `shardings`."""
+    recompute: bool
+
+
+class Memory(_Record):
+    """Predicted bytes on a stage's fullest device, at the step's peak."""
+
+    parameters: int
+    gradients: int
+    optimizer: int
+    gathered_weights: int
+    activations: int
+    receive_buffers: int
+    workspace: int
+
+    @property
+    def total(self) -> int:
+        return sum(self.model_dump().values())
+
+
+class Stage(_Record):
+    ranks: list[int]
+    dp: _Count
+    tp: _Count
+    parameters: dict[str, Annotated[int, Field(ge=0)] | None]
+    """Name → the dimension split on the model axis, or `None`. A tied parameter may stand in several stages."""
+    blocks: list[BlockPlan]
+    shardings: list[Sharding]
+    received: list[_ShardType]
+    """The type in which each value arrives from the stage before."""
+    forward_seconds: float
+    """Of one microbatch, as is `backward_seconds`."""
+    backward_seconds: float
+    update_seconds: float
+    """What is paid once a step: gradient sums, ZeRO-1's gather and the optimizer."""
+    memory: Memory
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return self.memory.total
+
+
+class Alternative(_Record):
+    """A candidate that lost, with its figures or the reason that it has none."""
+
+    layout: Layout
+    step_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    reason: str
+
+
+class Precision(_Record):
+    """A `MixedPrecisionPolicy`, with dtypes by name."""
+
+    param_dtype: _Dtype
+    reduce_dtype: _Dtype
+    output_dtype: _Dtype
+    cast_forward_inputs: bool
+
+
+class Subject(_Record):
+    """What a plan was made for."""
+
+    model: str
+    parameter_shapes: dict[str, list[int]]
+    frozen: list[str]
+    input_shapes: dict[str, list[int]]
+    batch_dims: dict[str, int | None]
+    batch_rows: _Count
+    precision: Precision | None
+    graph_fingerprint: str
+
+
+class Plan(_Record):
+    """How a model trains on a cluster. Its times and bytes are predictions, and include an Adam update."""
+
+    layout: Layout
+    step_seconds: float
+    proven_best: bool
+    """False if a time limit ended the search while some candidate could still have won."""
+    cluster: Cluster
+    subject: Subject
+    stages: Annotated[list[Stage], Field(min_length=1)]
+    alternatives: list[Alternative]
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return max(stage.peak_memory_bytes for stage in self.stages)
+
+    @property
+    def microbatches(self) -> int:
+        return self.layout.microbatches or 1
+
+    def microbatch_rows(self, batch_rows: int) -> int:
+        return microbatch_rows(batch_rows, self.microbatches, [stage.dp for stage in self.stages])
+
+    @model_validator(mode="after")
+    def _check_consistency(self) -> "Plan":
+        layout, width = self.layout, self.cluster.devices // len(self.stages)
+        if None in (layout.microbatches, layout.schedule, layout.zero):
+            raise ValueError("layout must state microbatches, schedule and zero")
+        if layout.schedule == "1f1b" and self.microbatches < len(self.stages):
+            raise ValueError("layout.microbatches must be at least the number of stages under 1f1b")
+        shapes = [one_or_each([getattr(stage, axis) for stage in self.stages]) for axis in ("dp", "tp")]
+        if [layout.pp, layout.dp, layout.tp] != [len(self.stages), *shapes]:
+            raise ValueError("layout.pp, dp and tp must be those of the stages; to change them, search again")
+        for at, stage in enumerate(self.stages):
+            ranks = list(range(at * width, (at + 1) * width))
+            if stage.ranks != ranks or stage.dp * stage.tp * len(self.stages) != self.cluster.devices:
+                raise ValueError(f"stages.{at}: ranks, dp and tp must be an equal share of the cluster's devices")
+            if any(block.sharding >= len(stage.shardings) for block in stage.blocks):
+                raise ValueError(f"stages.{at}.blocks names a sharding that the stage lacks")
+            for name, dim in stage.parameters.items():
+                if name not in self.subject.parameter_shapes or (dim or -1) >= len(self.subject.parameter_shapes[name]):
+                    raise ValueError(
+                        f"stages.{at}.parameters.{name} is not in subject.parameter_shapes with that dimension"
+                    )
+        if missing := set(self.subject.parameter_shapes).difference(*(stage.parameters for stage in self.stages)):
+            raise ValueError(f"no stage holds the parameter {min(missing)}")
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the plan as JSON. A reader sees the old file or the new one, never a part."""
+        path = Path(path)
+        text = json.dumps({"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}, indent=1)
+        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        try:
+            draft.write_text(text + "\n", "utf-8")
+            draft.replace(path)
+        except OSError as error:
+            raise InputError(f"Cannot write the plan file {path}: {error.strerror}") from error
+        finally:
+            draft.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Plan":
+        try:
+            fields: Any = json.loads(Path(path).read_bytes())
+        except OSError as error:
+            raise InputError(f"Cannot read the plan file {path}: {error.strerror}") from error
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"The plan file {path} is cut short, or is not JSON: {error}") from error
+        version = fields.pop("format_version", None) if isinstance(fields, dict) else None
+        if type(version) is not int or version < 1:
+            raise InputError(f"{path} is not a plan file: it has no valid format_version.")
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"The plan file {path} has format_version {version}, which is newer than this release of stageplan "
+                f"reads ({FORMAT_VERSION}). Upgrade stageplan."
+            )
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise InputError(f"Cannot use the plan file {path}: {name_fields(error)}") from error
+        except LayoutError as error:
+            raise InputError(f"Cannot use the plan file {path}: {error}") from error
+
+    def __str__(self) -> str:
+        from stageplan.report.text import describe  # the report imports this module
+
+        return describe(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.subject.model} on {self.cluster.devices} × {self.cluster.name}: {self.layout}>"
+
+
+def microbatch_rows(batch_rows: int, microbatches: int, dps: list[int]) -> int:
+    """The rows of a microbatch, rounded up so that every stage's data axis divides them."""
+    unit = math.lcm(*dps)
+    return math.ceil(batch_rows / (microbatches * unit)) * unit

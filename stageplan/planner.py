@@ -1,0 +1,132 @@
+"""`Planner`: capture a model once, then search for plans on any cluster."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from stageplan.capture import Capture, capture
+from stageplan.cluster.cluster import Cluster
+from stageplan.cost.parameters import Storage
+from stageplan.errors import InputError
+from stageplan.graph.batch import Batch, BatchDims
+from stageplan.graph.task import Task
+from stageplan.plan.cache import CacheEntry
+from stageplan.plan.layout import Layout
+from stageplan.plan.plan import Plan, Precision, Subject
+from stageplan.search.candidates import pinned_stages
+from stageplan.search.catalog import Catalog
+from stageplan.search.outer import search
+from stageplan.search.pins import named_dims
+
+
+class Planner:
+    """Plans for any cluster on any machine. It needs no process group, no GPU and no weights, and leaves the model as it is.
+
+    The arguments are those of `parallelize`.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        inputs: Any,
+        target: Any = None,
+        loss_fn: Callable[[Any, Any], Any] | None = None,
+        batch_dims: BatchDims | None = None,
+        mp_policy: MixedPrecisionPolicy | None = None,
+    ) -> None:
+        self._example = Example(Task(model, loss_fn, mp_policy), inputs, target, batch_dims, torch.device("cpu"))
+
+    def search(
+        self,
+        cluster: Cluster,
+        layout: Layout | None = None,
+        cache: str | os.PathLike[str] | None = None,
+        time_limit: float | None = None,
+    ) -> Plan:
+        """The fastest plan within `layout` that fits in memory.
+
+        `cache` is a folder of earlier plans. After `time_limit` seconds the search returns the best plan so far, as
+        soon as it has one, with `proven_best` false.
+        """
+        return self._example.search(cluster, layout, cache, time_limit)
+
+
+class Example:
+    """A task, captured for training on the batch that its plans are for."""
+
+    def __init__(
+        self, task: Task, inputs: Any, target: Any, batch_dims: BatchDims | None, device: torch.device
+    ) -> None:
+        require("model", task.model, nn.Module)
+        require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
+        batch = Batch.of(inputs, target, batch_dims)
+        self.capture: Capture = capture(task, batch, batch.rows, "train", device)
+        self.structure = batch.structure
+        parameters = dict(task.model.named_parameters())
+        first_names = {parameter: name for name, parameter in parameters.items()}
+        self._aliases = {name: first_names[p] for name, p in task.model.named_parameters(remove_duplicate=False)}
+        self.storage = {
+            name: Storage(p.dtype.itemsize, task.compute_dtype(p).itemsize, task.gradient_dtype(p).itemsize)
+            for name, p in parameters.items()
+        }
+        self.subject = Subject(
+            model=type(task.model).__name__,
+            parameter_shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
+            frozen=[name for name, parameter in parameters.items() if not parameter.requires_grad],
+            input_shapes={name: list(shape) for name, shape in batch.shapes.items()},
+            batch_dims=dict(batch_dims or {}),
+            batch_rows=batch.rows,
+            precision=precision_of(task.mp_policy),
+            graph_fingerprint=self.capture.fingerprint,
+        )
+
+    def catalog(self, cluster: Cluster, layout: Layout) -> Catalog:
+        blocks = self.capture.blocks(layout.cuts or (), at_least=pinned_stages(layout) or 1)
+        dims = named_dims(self.capture.graph, layout, self._aliases)
+        return Catalog(self.capture, blocks, self.storage, cluster, layout, lambda tp: dims)
+
+    def search(
+        self,
+        cluster: Cluster,
+        layout: Layout | None,
+        cache: str | os.PathLike[str] | None,
+        time_limit: float | None = None,
+    ) -> Plan:
+        require("cluster", cluster, Cluster)
+        require("layout", layout, Layout | None)
+        require("time_limit", time_limit, int | float | None)
+        layout = layout or Layout()
+        entry = CacheEntry(cache, self.subject, cluster, layout, self.storage) if cache is not None else None
+        if entry and (plan := entry.read()):
+            return plan
+        plan = search(self.catalog(cluster, layout), self.subject, time_limit)
+        if entry and plan.proven_best:
+            entry.write(plan)
+        return plan
+
+
+def require(name: str, argument: Any, kind: Any) -> None:
+    if not isinstance(argument, kind):
+        expected = " or ".join(
+            option.__name__.replace("NoneType", "None") for option in getattr(kind, "__args__", [kind])
+        )
+        raise InputError(f"{name} must be {expected}, not {type(argument).__name__}.")
+
+
+def precision_of(policy: MixedPrecisionPolicy | None) -> Precision | None:
+    if policy is None:
+        return None
+    dtypes: dict[str, Any] = {name: getattr(policy, name) for name in ("param_dtype", "reduce_dtype", "output_dtype")}
+    names = {name: dtype and str(dtype).removeprefix("torch.") for name, dtype in dtypes.items()}
+    return Precision(**names, cast_forward_inputs=policy.cast_forward_inputs)
+
+
+def policy_of(precision: Precision | None) -> MixedPrecisionPolicy | None:
+    if precision is None:
+        return None
+    fields = precision.model_dump()
+    return MixedPrecisionPolicy(**{name: getattr(torch, v) if isinstance(v, str) else v for name, v in fields.items()})

@@ -1,0 +1,1 @@
+"""Process groups, parameters and the pipeline of a running job."""

@@ -1,0 +1,41 @@
+"""The model's buffers. Every rank has them all, and moves to its device those that it uses."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+
+from stageplan.lower.program import Program
+from stageplan.runtime.mesh import Mesh
+
+
+class Buffers:
+    def __init__(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
+        self.tensors = dict(tensors)
+        self._device = device
+
+    def on(self, device: torch.device, name: str) -> torch.Tensor:
+        """The buffer on `device`. Once it has been on the rank's own, that copy is the one that is kept and written."""
+        tensor = self.tensors[name].to(device)
+        if device == self._device:
+            self.tensors[name] = tensor
+        return tensor
+
+    def share_updates(self, program: Program, mesh: Mesh) -> None:
+        """Give every rank the buffers that a call wrote: for floats the mean over the data axis, else its first rank's."""
+        own = {value for placed in program.stages[mesh.stage_number] for value in placed.block.outputs}
+        for is_float in (True, False):
+            names = [name for name, value in program.graph.updates.items() if value.dtype.is_floating_point == is_float]
+            if not names or mesh.job.ranks == 1:
+                continue
+            buffers, parts = [self.on(self._device, name) for name in names], []
+            for name, buffer in zip(names, buffers):
+                part = buffer.reshape(-1).to(torch.float64 if is_float else torch.int64)
+                speaks = (
+                    program.graph.updates[name] in own and mesh.model.rank == 0 and (is_float or mesh.data.rank == 0)
+                )
+                parts.append(torch.zeros_like(part) if not speaks else part / mesh.data.ranks if is_float else part)
+            flat = torch.cat(parts)
+            dist.all_reduce(flat, group=mesh.job.world)
+            for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers])):
+                buffer.copy_(part.view(buffer.shape))

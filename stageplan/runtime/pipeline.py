@@ -1,0 +1,70 @@
+"""Runs a lowered stage under one of torch's pipeline schedules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from stageplan.lower.stage import LoweredStage, Tensors
+from stageplan.runtime.mesh import Mesh
+from stageplan.runtime.parameters import StageModule
+
+_SCHEDULES: dict[Any, Any] = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
+
+
+class _Plain(nn.Module):
+    """Hides an FSDP module from the engine, which would keep it gathered and reduce its gradients once a step."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def forward(self, *received: torch.Tensor) -> Tensors:
+        return self.module(*received)
+
+
+class Pipeline:
+    """The engine's objects for one microbatch shape. They hold the receive buffers, and are quick to rebuild."""
+
+    def __init__(self, module: StageModule, lowered: LoweredStage, mesh: Mesh, training: bool) -> None:
+        plan, device = mesh.plan, mesh.job.device
+        self._module, self._training, self._microbatches = module, training, plan.microbatches
+        self._is_first, self._is_last = mesh.stage_number == 0, mesh.stage_number == len(plan.stages) - 1
+        self._receives = len(lowered.incoming)
+        # The engine wants a tensor at each end of a stage, and a target. The real inputs bypass it.
+        self._token = torch.zeros(1, device=device)
+        self._tokens = torch.zeros(plan.microbatches, device=device)
+        stage = PipelineStage(
+            module if training and plan.layout.zero == 1 else _Plain(module),
+            mesh.stage_number,
+            len(plan.stages),
+            device,
+            input_args=tuple(wire.example() for wire in lowered.incoming) or (self._token,),
+            output_args=tuple(wire.example() for wire in lowered.outgoing) or (self._token,),
+            group=mesh.pipeline_group,
+        )
+        schedule = _SCHEDULES[plan.layout.schedule] if training else ScheduleGPipe
+        self._scale: Any = 1.0
+        self._schedule = schedule(
+            stage, plan.microbatches, loss_fn=self._scaled_loss if training else None, scale_grads=False
+        )
+
+    def _scaled_loss(self, outputs: Tensors, _: torch.Tensor) -> torch.Tensor:
+        return outputs[0].sum() * self._scale
+
+    def run(self, run_microbatch: Callable[[int, Tensors], Tensors], scale: Any = 1.0) -> None:
+        """Run every microbatch, and if training, the backward of `scale` times each one's loss."""
+        numbers = iter(range(self._microbatches))  # every schedule runs a stage's forwards in order
+
+        def forward(*received: torch.Tensor) -> Tensors:
+            return run_microbatch(next(numbers), received[: self._receives]) or (self._token,)
+
+        self._module.run, self._scale = forward, scale
+        inputs = (self._tokens,) if self._is_first else ()
+        try:
+            with torch.set_grad_enabled(self._training):
+                self._schedule.step(*inputs, target=self._tokens if self._is_last else None, return_outputs=False)
+        finally:
+            del self._module.run

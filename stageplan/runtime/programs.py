@@ -1,0 +1,87 @@
+"""Finds the program for a call, capturing another graph or asking for other shardings where the known ones do not hold.
+
+Every rank makes the same choices here, since they depend only on what the opening check has shown to be equal.
+"""
+
+import warnings
+from collections.abc import Callable
+
+from stageplan.capture import Capture, capture
+from stageplan.errors import CaptureError, InputError
+from stageplan.graph.batch import Batch
+from stageplan.graph.ir import Sizes
+from stageplan.graph.task import Mode, Task
+from stageplan.lower.program import Program
+from stageplan.plan.plan import Plan
+from stageplan.runtime.feed import Feed
+from stageplan.runtime.job import Job
+
+Adapt = Callable[[Plan, Capture], Plan]
+"""Gives a plan's shardings for another capture. The runtime itself knows no solver."""
+
+
+class Programs:
+    def __init__(self, task: Task, job: Job, plan: Plan, adapt: Adapt, first: Capture, structure: str) -> None:
+        self._task, self._job, self._plan, self._adapt = task, job, plan, adapt
+        self._fused_orders = first.fused_orders
+        self._captures: dict[tuple[Mode, str], list[Capture]] = {("train", structure): [first]}
+        self._programs: dict[Capture, list[Program]] = {}
+        self._has_warned = False
+        self._admit(first)
+        self.first = self._program(first, first.sizes)
+
+    def find(self, mode: Mode, batch: Batch, feed: Feed) -> tuple[Program, Sizes]:
+        captures = self._captures.setdefault((mode, batch.structure), [])
+        for known in captures:
+            if sizes := known.sizes_for(batch, feed.batch_rows):
+                break
+        else:
+            job = self._job
+            known = job.together(
+                lambda: capture(self._task, batch, feed.batch_rows, mode, job.device, self._fused_orders)
+            )
+            self._admit(known)
+            captures.append(known)
+            sizes = known.sizes
+        if known.whole_batch.mixing:
+            for rows in {feed.piece_rows(stage.dp) for stage in self._plan.stages}:
+                if not known.domain.sizes(batch.shapes, rows):
+                    raise InputError(
+                        f"The model groups its rows, and does not accept the {rows} that one rank gets of a microbatch. "
+                        "Change the batch size, or pin dp and microbatches."
+                    )
+        return self._program(known, sizes), sizes
+
+    def _admit(self, new: Capture) -> None:
+        job, plan = self._job, self._plan
+        fingerprints = job.gather(new.fingerprint)
+        if len(set(fingerprints)) > 1:
+            other = next(rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0])
+            raise CaptureError(
+                f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, give an example "
+                "batch of the same shapes, and use no Python random numbers in the forward pass."
+            )
+        constants = new.graph.constants
+        if constants:  # a plain tensor attribute may have been drawn differently on each rank
+            shared = job.from_first_rank(lambda: [tensor.cpu() for tensor in constants.values()])
+            constants.update(zip(list(constants), shared))  # type: ignore[attr-defined]
+        splits_rows = plan.microbatches > 1 or any(stage.dp > 1 for stage in plan.stages)
+        if (mixing := new.whole_batch.mixing) and splits_rows and not self._has_warned:
+            self._has_warned = True
+            more = f" (and at {len(mixing) - 1} more operators)" if len(mixing) > 1 else ""
+            warnings.warn(
+                f"The rows of a batch interact, or may, at {mixing[0].describe()}{more}. The plan splits the batch, so "
+                "such statistics are taken over each rank's part of a microbatch, and results can differ from one "
+                "process on the whole batch. Layout(dp=1, microbatches=1) keeps the batch whole.",
+                stacklevel=2,
+            )
+
+    def _program(self, known: Capture, sizes: Sizes) -> Program:
+        programs = self._programs.setdefault(known, [])
+        if not programs and known.fingerprint == self._plan.subject.graph_fingerprint:
+            programs.append(Program(known, self._plan))
+        for program in programs:
+            if program.holds_at(sizes):
+                return program
+        programs.append(Program(known, self._job.from_first_rank(lambda: self._adapt(self._plan, known.at(sizes)))))
+        return programs[-1]

@@ -1,0 +1,74 @@
+"""Combines what the pieces of a batch gave, so that every rank has the whole batch's loss, metrics or output."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+
+from stageplan.graph.ir import Sizes
+from stageplan.lower.program import Program
+from stageplan.runtime.feed import Feed
+from stageplan.runtime.mesh import Mesh
+from stageplan.sharding.whole_batch import LARGEST, SMALLEST
+
+Reports = Sequence[Mapping[str, torch.Tensor]]
+"""For each microbatch, the graph's outputs that this rank's stage gives."""
+
+
+def combine(
+    program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, names: Sequence[str]
+) -> dict[str, torch.Tensor]:
+    """Outputs without rows, added up over all pieces, or their extreme taken if their name says so."""
+    results, outputs = {}, program.graph.outputs
+    extremes = [name for name in names if name.startswith((LARGEST, SMALLEST))]
+    for chosen, is_sum in (([name for name in names if name not in extremes], True), (extremes, False)):
+        if not chosen:
+            continue
+        signs = [-1 if name.startswith(SMALLEST) else 1 for name in chosen]
+        shapes, parts = [sizes.shape(outputs[name]) for name in chosen], []
+        for name, sign, shape in zip(chosen, signs, shapes):
+            if name in reports[0] and mesh.model.rank == 0:
+                stacked = torch.stack([report[name].reshape(-1) for report in reports]).double()
+                parts.append(stacked.sum(0) if is_sum else (sign * stacked).amax(0))
+            else:
+                parts.append(
+                    torch.full(
+                        [math.prod(shape)], 0 if is_sum else -math.inf, dtype=torch.float64, device=mesh.job.device
+                    )
+                )
+        flat = torch.cat(parts)
+        dist.all_reduce(flat, dist.ReduceOp.SUM if is_sum else dist.ReduceOp.MAX, group=mesh.job.world)
+        for name, sign, shape, part in zip(chosen, signs, shapes, flat.split(list(map(math.prod, shapes)))):
+            results[name] = (sign * part).view(shape).to(outputs[name].dtype)
+    return results
+
+
+def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed) -> dict[str, torch.Tensor]:
+    """Every output of the graph, for the whole batch."""
+    whole_batch, outputs, device = program.capture.whole_batch, program.graph.outputs, mesh.job.device
+    results = combine(program, mesh, sizes, reports, whole_batch.summed_outputs)
+    for name, value in outputs.items():
+        if name in results:
+            continue
+        stage, place = program.plan.stages[program.reporters[name]], whole_batch.row_dims.get(value)
+        piece_rows = feed.piece_rows(stage.dp)
+        shape, found = sizes.with_rows(piece_rows).shape(value), {}
+        for data_rank in range(stage.dp if place else 1):
+            source, count = stage.ranks[data_rank * stage.tp], len(reports) if place else 1
+            if source == mesh.job.rank:
+                pieces = torch.stack([report[name] for report in reports[:count]]).contiguous()
+            else:
+                pieces = torch.empty(count, *shape, dtype=value.dtype, device=device)
+            dist.broadcast(pieces, source, group=mesh.job.world)
+            for piece, rows in zip(pieces, feed.pieces(stage.dp, data_rank) if place else ()):
+                if place and rows:
+                    by_row = piece.unflatten(place.dim, (sizes(place.outer), piece_rows, -1))
+                    found[rows.start] = by_row.narrow(place.dim + 1, 0, len(rows))
+        if place:
+            results[name] = torch.cat([found[start] for start in sorted(found)], place.dim + 1).flatten(
+                place.dim, place.dim + 2
+            )
+        else:
+            results[name] = pieces[0]
+    return results

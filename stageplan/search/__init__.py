@@ -1,0 +1,1 @@
+"""The stage ILP, the cuts and the outer search."""

@@ -1,0 +1,63 @@
+"""Fits a plan to another graph of its model, or to other sizes. Its cuts, meshes and placements stay as they are."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from stageplan.capture import Capture
+from stageplan.cost.parameters import Storage
+from stageplan.errors import PlanMismatch
+from stageplan.graph.ir import BATCH_ROWS
+from stageplan.plan.layout import Layout
+from stageplan.plan.plan import Plan
+from stageplan.search.candidates import Candidate
+from stageplan.search.catalog import Catalog
+from stageplan.search.solver import Solver
+
+
+def adapt(plan: Plan, capture: Capture, storage: Mapping[str, Storage]) -> Plan:
+    """The plan with shardings for `capture` at its sizes. If none fits in memory, they are those that need least."""
+    blocks = capture.outline.blocks(block.name for stage in plan.stages for block in stage.blocks)
+    stage_of = {block.name: at for at, stage in enumerate(plan.stages) for block in stage.blocks}
+    homes = [stage_of.get(block.name, 0) for block in blocks]
+    if homes != sorted(homes):
+        raise PlanMismatch("The model now runs its modules in another order than the plan's stages. Search again.")
+    names = capture.graph.parameter_names
+    for block, home in zip(blocks, homes):
+        for name in (names[value] for value in block.inputs if value in names):
+            if name not in plan.stages[home].parameters:
+                raise PlanMismatch(
+                    f"With these inputs the model uses {name} in stage {home}, which does not hold it. "
+                    "Plan with a batch that takes the same path, or pin other cuts."
+                )
+
+    recompute = plan.layout.recompute if capture.graph.differentiable else "none"
+    layout = Layout(recompute=recompute, split_weights=plan.layout.split_weights)
+    catalog = Catalog(capture, blocks, storage, plan.cluster, layout, lambda tp: _placements(plan, tp))
+    dps, tps = [stage.dp for stage in plan.stages], [stage.tp for stage in plan.stages]
+    candidate = Candidate.of(
+        dps, tps, capture.sizes(BATCH_ROWS), plan.microbatches, plan.layout.schedule or "", plan.layout.zero or 0
+    )
+    edges = (0, *itertools.accumulate(homes.count(stage) for stage in range(len(plan.stages))))
+    candidate = dataclasses.replace(candidate, edges=edges)
+    for stage, edge in enumerate(edges):
+        if candidate.reshapes_before(stage) and not catalog.can_change_shape(edge):
+            raise PlanMismatch(
+                f"With these inputs a value without a leading batch dimension enters stage {stage}, whose submesh has "
+                "another shape than the one before. Pin one tp for all stages."
+            )
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        settled = [stage.parameters for stage in plan.stages]
+        (solved,) = Solver(catalog, pool).solve([candidate], "fastest or else smallest", settled)
+    assert solved
+    stages = [
+        new.model_copy(update={"parameters": old.parameters}) for new, old in zip(solved.plan_stages(), plan.stages)
+    ]
+    subject = plan.subject.model_copy(update={"graph_fingerprint": capture.fingerprint})
+    return plan.model_copy(update={"stages": stages, "subject": subject, "step_seconds": solved.step_seconds})
+
+
+def _placements(plan: Plan, tp: int) -> dict[str, int | None]:
+    return {name: dim for stage in plan.stages if stage.tp == tp for name, dim in stage.parameters.items()}

@@ -1,0 +1,132 @@
+"""Solves the stages of candidates in a thread pool, each distinct problem once, and prices the whole pipeline."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+from typing import Literal
+
+from stageplan.cost.collectives import Group
+from stageplan.cost.schedule import finish_seconds
+from stageplan.plan.plan import Stage
+from stageplan.search.candidates import Candidate
+from stageplan.search.catalog import Catalog
+from stageplan.search.ilp import fastest, smallest
+from stageplan.search.problem import Answer, Price, Problem
+from stageplan.search.stage import StageProblem
+
+Goal = Literal["fastest", "smallest", "fastest or else smallest"]
+
+
+@dataclass(frozen=True)
+class SolvedStage:
+    problem: StageProblem
+    answer: Answer
+    price: Price
+
+
+@dataclass(frozen=True)
+class Solved:
+    candidate: Candidate
+    stages: Sequence[SolvedStage]
+    step_seconds: float
+
+    @property
+    def peak_memory_bytes(self) -> int:
+        return max(stage.price.memory.total for stage in self.stages)
+
+    def plan_stages(self) -> list[Stage]:
+        return [stage.problem.stage(at, stage.answer, stage.price) for at, stage in enumerate(self.stages)]
+
+
+class Solver:
+    def __init__(self, catalog: Catalog, pool: Executor) -> None:
+        self._catalog, self._pool = catalog, pool
+        self._answers: dict[object, Answer | None] = {}
+
+    def solve(
+        self, candidates: Sequence[Candidate], goal: Goal, settled: Sequence[Mapping[str, int | None]] = ()
+    ) -> list[Solved | None]:
+        """None for a candidate that does not fit. `settled` gives each stage's placements, if they are fixed.
+
+        Copies of a tied parameter must be placed alike, so the last stage that holds one goes first and settles it.
+        """
+        solved: list[dict[int, SolvedStage] | None] = [{} for _ in candidates]
+        while ready := [
+            (done, at, stage, StageProblem(self._catalog, candidate.spec(stage, dims)))
+            for at, (candidate, done) in enumerate(zip(candidates, solved))
+            if done is not None
+            for stage in range(len(candidate.settings))
+            if stage not in done
+            and (dims := tuple(settled[stage].items()) if settled else self._tied_dims(candidate, stage, done))
+            is not None
+        ]:
+            for (done, at, stage, _), result in zip(ready, self._solve_stages([item[-1] for item in ready], goal)):
+                if result is None:
+                    solved[at] = None
+                else:
+                    done[stage] = result
+        return [
+            done and self._price(candidate, [done[at] for at in sorted(done)])
+            for candidate, done in zip(candidates, solved)
+        ]  # type: ignore[misc]
+
+    def _tied_dims(
+        self, candidate: Candidate, stage: int, done: Mapping[int, SolvedStage]
+    ) -> tuple[tuple[str, int | None], ...] | None:
+        """The placements that later stages impose on this one, or None while one of them is unsolved."""
+        blocks, dims = candidate.spec(stage).blocks, []
+        for value, users in self._catalog.users.items():
+            if users[-1] >= blocks.stop and any(at in blocks for at in users):
+                last = done.get(sum(edge <= users[-1] for edge in candidate.edges) - 1)
+                if last is None:
+                    return None
+                name = self._catalog.graph.parameter_names[value]
+                dims.append((name, last.problem.placements(last.answer)[name]))
+        return tuple(dims)
+
+    def _solve_stages(self, stages: Sequence[StageProblem], goal: Goal) -> list[SolvedStage | None]:
+        problems = [stage.problem() for stage in stages]
+        keys = [stage.key for stage in stages]
+        limit = self._catalog.cluster.usable_memory_bytes
+        results: list[SolvedStage | None] = [None] * len(stages)
+        # The answer without a memory limit is quick, serves any number of microbatches in flight, and often fits.
+        attempts = {"fastest": ["free", "limited"], "smallest": ["smallest"]}.get(goal, ["free", "limited", "smallest"])
+        for attempt in attempts:
+            open_ = {
+                at: (keys[at], attempt, attempt != "free" and problems[at].in_flight)
+                for at, r in enumerate(results)
+                if not r
+            }
+            new = {key: problems[at] for at, key in open_.items() if key not in self._answers}
+            self._answers.update(
+                zip(new, self._pool.map(_attempt, new.values(), [attempt] * len(new), [limit] * len(new)))
+            )
+            for at, key in open_.items():
+                if (answer := self._answers[key]) and (price := problems[at].price(answer)):
+                    fits = attempt == "smallest" or price.memory.total <= limit
+                    results[at] = SolvedStage(stages[at], answer, price) if fits else None
+        return results
+
+    def _price(self, candidate: Candidate, stages: Sequence[SolvedStage]) -> Solved:
+        cluster, prices = self._catalog.cluster, [stage.price for stage in stages]
+        devices = cluster.devices // len(stages)
+        sends = []
+        for at, stage in enumerate(stages):
+            same_node = (at - 1) * devices // cluster.devices_per_node == (
+                (at + 1) * devices - 1
+            ) // cluster.devices_per_node
+            link = Group.of(cluster, 1, 1) if same_node else Group.of(cluster, 2, cluster.devices_per_node)
+            sends.append(link.send_seconds(stage.problem.received_bytes))
+        forward, backward = [p.forward_seconds for p in prices], [p.backward_seconds for p in prices]
+        finished = finish_seconds(candidate.schedule, candidate.microbatches, forward, backward, sends)
+        return Solved(candidate, stages, max(end + price.update_seconds for end, price in zip(finished, prices)))
+
+
+def _attempt(problem: Problem, attempt: str, memory_bytes: int) -> Answer | None:
+    if attempt == "smallest":
+        return smallest(problem)
+    if attempt == "limited":
+        return fastest(problem, memory_bytes)
+    parts = [dataclasses.replace(part, recomputed=part.recomputed[:1]) for part in problem.parts]
+    return fastest(dataclasses.replace(problem, parts=parts))

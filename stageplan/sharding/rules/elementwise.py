@@ -1,0 +1,77 @@
+"""Operators that treat every position alike."""
+
+import torch
+
+from stageplan.graph.functions import FunctionCall
+from stageplan.graph.ir import Operator, Sizes, Value, leaves
+from stageplan.graph.tidy import ELEMENTWISE_LOSSES
+from stageplan.sharding.relation import Relation, Rule, all_but, relate
+
+
+def elementwise(op: Operator) -> Relation:
+    return relate(op, others="...", out="...")
+
+
+def additive(op: Operator) -> Relation:
+    """Partial sums pass through a sum of tensors, but a number would be added on every rank."""
+    return relate(op, others="...", out="...", linear=len(op.inputs) == 2)
+
+
+def scaling(op: Operator) -> Relation:
+    linear = len(op.inputs) == 1 and op.args.get("rounding_mode") is None and op.output.dtype.is_floating_point
+    return relate(op, others="...", out="...", linear=linear)
+
+
+def filling(op: Operator) -> Relation | None:
+    """A new tensor, constant or random."""
+    return relate(op, out="...", shape_argument="size") if "size" in op.args and not op.inputs else None
+
+
+def per_channel(op: Operator) -> Relation:
+    """Dropout of whole channels: one draw covers all the positions after them."""
+    pattern = all_but(op.output.ndim, *range(2, op.output.ndim))
+    return relate(op, others=pattern, out=pattern)
+
+
+def prelu(op: Operator) -> Relation:
+    pattern = ["b", "c", *all_but(op.output.ndim)[2:]]
+    return relate(op, self=pattern, weight="c", out=pattern)
+
+
+def if_pointwise(op: Operator) -> Relation | None:
+    """The rule for every operator that has none by name. torch tags most of its pointwise ones."""
+    if isinstance(op.target, FunctionCall):
+        return elementwise(op) if _function_is_elementwise(op) else None
+    return elementwise(op) if torch.Tag.pointwise in getattr(op.target, "tags", ()) else None
+
+
+def _function_is_elementwise(op: Operator) -> bool:
+    shapes = {value.shape for value in (*op.inputs, *op.outputs) if value.shape}
+    if len(shapes) != 1:
+        return False
+    numbers = [*next(iter(shapes)), *(leaf for leaf in leaves(op.args["arguments"]) if not isinstance(leaf, Value))]
+    sizes = Sizes({symbol: 3 for number in numbers for symbol in getattr(number, "free_symbols", ())})
+    tensors = [
+        torch.empty(
+            sizes.shape(v), dtype=v.dtype, device="meta", requires_grad=v.dtype.is_floating_point and v.ndim > 0
+        )
+        for v in op.inputs
+    ]
+    return op.target.is_elementwise(**op.concrete_args(tensors, sizes, torch.device("meta")))
+
+
+_UNTAGGED = """
+    to detach contiguous clone dropout alpha_dropout bernoulli bernoulli_ uniform_ normal_ exponential_ where masked_fill
+    gelu silu mish elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid softplus log_sigmoid threshold
+    __and__ __or__ __xor__ __invert__ rsub square clip clamp floor_divide isfinite isinf isclose multiply divide
+    add_ sub_ mul_ div_ type_as special_erf special_expit arctan absolute
+"""
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys([*_UNTAGGED.split(), *sorted(ELEMENTWISE_LOSSES)], elementwise),
+    **dict.fromkeys(["add", "sub"], additive),
+    **dict.fromkeys(["mul", "div", "neg"], scaling),
+    **dict.fromkeys(["full", "rand", "randn", "randint"], filling),
+    "feature_dropout": per_channel,
+    "prelu": prelu,
+}

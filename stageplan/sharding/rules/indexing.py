@@ -1,0 +1,56 @@
+"""Operators that read or write at positions that a tensor gives."""
+
+from stageplan.graph.ir import Operator
+from stageplan.sharding.relation import Relation, Rule, all_but, factors, relate
+
+
+def gather(op: Operator) -> Relation | None:
+    """`gather` and `scatter`. Their tensors may differ in size off `dim`, and then only overlap."""
+    tensors, dim = (*op.inputs, op.output), op.args["dim"]
+    if dim is None or any(value.ndim != op.output.ndim for value in tensors):
+        return None
+    differing = [at for at, sizes in enumerate(zip(*(value.shape for value in tensors))) if len(set(sizes)) > 1]
+    pattern = all_but(op.output.ndim, dim, *differing)
+    return relate(op, others=pattern, out=pattern)
+
+
+def index_select(op: Operator) -> Relation:
+    pattern = all_but(op.output.ndim)
+    return relate(op, self=all_but(op.output.ndim, op.args["dim"]), index=[pattern[op.args["dim"]]], out=pattern)
+
+
+def index_dims(op: Operator) -> range:
+    """The output dimensions of `tensor[indices]` that the indices' broadcast shape fills."""
+    indexed = [dim for dim, index in enumerate(op.args["indices"]) if index is not None]
+    adjacent = indexed == list(range(indexed[0], indexed[-1] + 1))
+    start = indexed[0] if adjacent else 0
+    return range(start, start + max(value.ndim for value in op.inputs[1:]))
+
+
+def index(op: Operator) -> Relation | None:
+    if any(value.dtype.itemsize == 1 for value in op.inputs[1:]):
+        return None  # a mask
+    source, indices, filled = op.inputs[0], op.args["indices"], index_dims(op)
+    pattern = [None if dim < len(indices) and indices[dim] is not None else f"s{dim}" for dim in range(source.ndim)]
+    kept = [factor for factor in pattern if factor]
+    out = [*kept[: filled.start], *all_but(len(filled)), *kept[filled.start :]]
+    inputs = (factors(pattern, source), *(factors("...", value) for value in op.inputs[1:]))
+    return Relation(inputs, (factors(out, op.output),))
+
+
+def one_hot(op: Operator) -> Relation:
+    return relate(op, self="...", out="... _")
+
+
+def against_a_table(op: Operator) -> Relation:
+    """Each element of the first operand is looked up in the second."""
+    return relate(op, **{op.operands[0][0]: "..."}, out="...")  # type: ignore[arg-type]
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["gather", "scatter", "scatter_add", "take_along_dim"], gather),
+    **dict.fromkeys(["bucketize", "isin"], against_a_table),
+    "index_select": index_select,
+    "index": index,
+    "one_hot": one_hot,
+}

@@ -1,0 +1,52 @@
+"""Matrix products."""
+
+from stageplan.graph.ir import Operator
+from stageplan.sharding.relation import Relation, Rule, factors, relate
+
+
+def linear(op: Operator) -> Relation | None:
+    if op.args["weight"].ndim != 2:
+        return None
+    return relate(op, input="... k", weight="n k", bias="n", out="... n", added="bias", matrices=("weight",))
+
+
+def matmul(op: Operator) -> Relation:
+    (first, left), (second, right) = op.operands
+    patterns = {first: "... m k" if left.ndim > 1 else "k", second: "... k n" if right.ndim > 1 else "k"}
+    out = "..." + " m" * (left.ndim > 1) + " n" * (right.ndim > 1)
+    inputs = (factors(patterns[first], left), factors(patterns[second], right))
+    return Relation(inputs, (factors(out, op.output),), matrices=(first, second))
+
+
+def addmm(op: Operator) -> Relation:
+    return relate(op, self="m n", mat1="m k", mat2="k n", out="m n", added="self", matrices=("mat1", "mat2"))
+
+
+def baddbmm(op: Operator) -> Relation:
+    return relate(op, self="b m n", batch1="b m k", batch2="b k n", out="b m n", added="self")
+
+
+def outer(op: Operator) -> Relation:
+    return relate(op, self="m", vec2="n", out="m n")
+
+
+def einsum(op: Operator) -> Relation | None:
+    terms, arrow, result = op.args["equation"].replace(" ", "").replace("...", ".").partition("->")
+    if not arrow:
+        return None
+
+    def pattern(term: str) -> list[str]:
+        return ["..." if letter == "." else letter for letter in term]
+
+    inputs = tuple(factors(pattern(term), value) for term, value in zip(terms.split(","), op.inputs))
+    return Relation(inputs, (factors(pattern(result), op.output),), matrices=("tensors",))
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], matmul),
+    "linear": linear,
+    "addmm": addmm,
+    "baddbmm": baddbmm,
+    "outer": outer,
+    "einsum": einsum,
+}

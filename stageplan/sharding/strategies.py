@@ -1,0 +1,101 @@
+"""Derives from an operator's rule the ways in which it can run on the model axis."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stageplan.graph.functions import FunctionCall
+from stageplan.graph.ir import Operator, Size, Sizes, Value
+from stageplan.sharding.relation import Factors, Kernel, Relation
+from stageplan.sharding.rules import relations_of
+from stageplan.sharding.types import (
+    INVARIANT,
+    PARTIAL,
+    REPLICATED,
+    Part,
+    ShardType,
+    can_split,
+    extent,
+    local_shape,
+    split,
+)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The types in which an operator takes its inputs and gives its outputs, with no communication between."""
+
+    inputs: tuple[ShardType, ...]
+    outputs: tuple[ShardType, ...]
+    extent: Size | None = None
+    """The size of the factor that is split, if one is."""
+    kernel: Kernel | None = None
+    shape_argument: str | None = None
+
+    @property
+    def name(self) -> str:
+        """As a plan stores it: `R S0 -> S2`."""
+        return f"{' '.join(self.inputs)} -> {' '.join(self.outputs)}"
+
+    def local_args(
+        self, operator: Operator, args: dict[str, Any], sizes: Sizes, ranks: int, rank: int
+    ) -> dict[str, Any]:
+        """The operator's concrete arguments as one rank passes them, to the operator or to the kernel."""
+        if self.shape_argument:
+            args = {
+                **args,
+                self.shape_argument: list(local_shape(operator.output, self.outputs[0], sizes, ranks, rank)),
+            }
+        return {**args, "part": Part.of(sizes(self.extent), ranks, rank)} if self.kernel else args
+
+
+def whole(operator: Operator, shard_type: ShardType = INVARIANT) -> Strategy:
+    return Strategy((shard_type,) * len(operator.inputs), (shard_type,) * len(operator.outputs))
+
+
+def strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
+    """Every operator can run whole, so a missing rule costs speed and never correctness."""
+    found = [whole(operator)]
+    if ranks == 1:
+        return found
+    if operator.inputs and not isinstance(operator.target, FunctionCall):
+        # This hands the backward a partial gradient, so it must be linear. A custom one need not be.
+        found.append(whole(operator, REPLICATED))
+    relations = relations_of(operator)
+    if relations and relations[0].linear:
+        found.append(whole(operator, PARTIAL))
+    for relation in relations:
+        found += _splits(operator, relation, ranks, sizes)
+    return list({strategy.name: strategy for strategy in reversed(found)}.values())[::-1]
+
+
+def _splits(operator: Operator, relation: Relation, ranks: int, sizes: Sizes) -> Iterator[Strategy]:
+    tensors = [*zip(operator.inputs, relation.inputs), *zip(operator.outputs, relation.outputs)]
+    for factor in dict.fromkeys(factor for _, factors in tensors for factor in factors if factor):
+        dims = list(_sizes_of(factor, tensors))
+        if not _divides(dims, ranks, sizes) or any(factors.count(factor) > 1 for _, factors in tensors):
+            continue
+        kernel = relation.kernels.get(factor)
+        summed = INVARIANT if kernel and kernel.finish else PARTIAL
+        outputs = tuple(split(factors.index(factor)) if factor in factors else summed for factors in relation.outputs)
+        inputs = tuple(
+            split(factors.index(factor))
+            if factor in factors
+            else PARTIAL
+            if name == relation.added and PARTIAL in outputs
+            else REPLICATED
+            for (name, _), factors in zip(operator.operands, relation.inputs)
+        )
+        yield Strategy(inputs, outputs, extent(dims[0]), kernel, relation.shape_argument)
+
+
+def _sizes_of(factor: str, tensors: Iterable[tuple[Value, Factors]]) -> Iterator[Size]:
+    return (size for value, factors in tensors for size, name in zip(value.shape, factors) if name == factor)
+
+
+def _divides(dims: list[Size], ranks: int, sizes: Sizes) -> bool:
+    """Equal dimensions may be split unevenly. Unequal ones, such as features and heads, line up only if all divide."""
+    extents = set(map(extent, dims))
+    if len(extents) == 1:
+        return can_split(dims[0], ranks, sizes)
+    return all(isinstance(size, int) and size % ranks == 0 for size in extents)

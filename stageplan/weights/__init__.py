@@ -1,0 +1,1 @@
+"""Where the weights come from, and where they are saved."""

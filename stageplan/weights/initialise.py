@@ -1,0 +1,161 @@
+"""Gives the tensors of a meta model their first values, a few at a time and without communication.
+
+The initialisers are first run on meta tensors, to see which of the model's tensors each one touches and which depend on
+each other. Then, for each group of dependent tensors that a rank needs, the initialisers that touch it are run again,
+with that group whole on the CPU and all else still on meta. A run is seeded by the names of its module and its group,
+so the values depend on neither the plan nor the rank.
+"""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from stageplan.graph.task import replace_tensors, restoring_tensors
+from stageplan.torch_internals import pytree
+
+Initialiser = Callable[[nn.Module], Any]
+
+
+def own_initialiser(model: nn.Module) -> Initialiser:
+    """What building the model would have run: each module's reset, then the nearest enclosing `_init_weights`."""
+    enclosing: dict[nn.Module, Any] = {}
+    for module in model.modules():
+        if hasattr(module, "_init_weights"):
+            enclosing.update(dict.fromkeys(module.modules(), module._init_weights))
+
+    def initialise(module: nn.Module) -> None:
+        for reset in (getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters")):
+            if reset:
+                reset()
+        if module in enclosing:
+            enclosing[module](module)
+
+    return initialise
+
+
+def initial_values(
+    model: nn.Module, initialise: Initialiser, wanted: Collection[str], seed: int
+) -> Iterator[tuple[str, torch.Tensor | None]]:
+    """Each wanted parameter or buffer, whole. None for one that the initialisers leave unset, or partly so."""
+    if not wanted:
+        return
+    tensors = _tensors(model)
+    modules = _children_first(model)
+    touches, groups = _survey(model, initialise, modules, tensors)
+    for group in dict.fromkeys(groups[name] for name in tensors if name in wanted):
+        runs = [(name, module) for name, module in modules if not touches[module].isdisjoint(group)]
+        values = _run(model, initialise, runs, {name: _unset(tensors[name], 0) for name in group}, seed)
+        # A float that was not set is NaN. Anything else shows by depending on what it held before.
+        again = values
+        if not all(tensors[name].is_floating_point() for name in group):
+            again = _run(model, initialise, runs, {name: _unset(tensors[name], 1) for name in group}, seed)
+        for name in (name for name in group if name in wanted):
+            is_set = not values[name].is_meta and values[name].shape == tensors[name].shape
+            yield name, values[name] if is_set and bool((values[name] == again[name]).all()) else None
+
+
+def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
+    names, order = {module: name for name, module in model.named_modules()}, []
+    model.apply(order.append)
+    return [(names[module], module) for module in dict.fromkeys(order)]
+
+
+def _unset(like: torch.Tensor, fill: int) -> torch.Tensor:
+    return torch.full(like.shape, math.nan if like.is_floating_point() else fill, dtype=like.dtype, device="cpu")
+
+
+@contextlib.contextmanager
+def _only(model: nn.Module, real: Mapping[str, torch.Tensor]) -> Iterator[None]:
+    """The model with these tensors, and meta ones in place of any other that has values."""
+    replacements = {}
+    for name, tensor in _tensors(model).items():
+        if name in real or not tensor.is_meta:
+            new = real[name] if name in real else torch.empty_like(tensor, device="meta")
+            replacements[tensor] = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
+    with restoring_tensors(model), torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        replace_tensors(model, replacements)
+        yield
+
+
+def _run(
+    model: nn.Module,
+    initialise: Initialiser,
+    runs: Sequence[tuple[str, nn.Module]],
+    real: Mapping[str, torch.Tensor],
+    seed: int,
+) -> dict[str, torch.Tensor]:
+    with _only(model, real):
+        for name, module in runs:
+            digest = hashlib.sha256(repr((seed, name, min(real))).encode()).digest()
+            torch.default_generator.manual_seed(int.from_bytes(digest[:7], "big"))
+            initialise(module)
+        after = _tensors(model)
+    return {name: after.get(name, tensor).detach().to(tensor.dtype) for name, tensor in real.items()}
+
+
+class _Survey(TorchFunctionMode):
+    """Notes the model's tensors that operators touch, and joins those that meet, directly or through other tensors."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.touched: set[str] = set()
+        self.leaders: dict[Any, Any] = {tensor: name for name, tensor in tensors.items()}
+        self._names = dict(self.leaders)
+
+    def leader(self, item: Any) -> Any:
+        while item in self.leaders:
+            item = self.leaders[item]
+        return item
+
+    def join(self, items: Sequence[Any]) -> None:
+        first, *others = dict.fromkeys(map(self.leader, items))
+        self.leaders.update(dict.fromkeys(others, first))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+        self.touched.update(self._names[tensor] for tensor in inputs if tensor in self._names)
+        result = func(*args, **(kwargs or {}))
+        if inputs:
+            self.join([*inputs, *(leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor))])
+        return result
+
+
+def _survey(
+    model: nn.Module,
+    initialise: Initialiser,
+    modules: Sequence[tuple[str, nn.Module]],
+    tensors: Mapping[str, torch.Tensor],
+) -> tuple[dict[nn.Module, set[str]], dict[str, tuple[str, ...]]]:
+    """The tensors that each module's initialiser touches, and each tensor's group."""
+    touches = {}
+    with _only(model, {}):
+        stand_ins = _tensors(model)
+        survey, names = _Survey(stand_ins), {tensor: name for name, tensor in stand_ins.items()}
+        for _, module in modules:
+            below = [*module.parameters(), *module.buffers()]
+            survey.touched = set()
+            with restoring_tensors(module):
+                try:
+                    with survey:
+                        initialise(module)
+                except (RuntimeError, TypeError):  # it needs values, so all below the module must be real at once
+                    survey.touched.update(map(names.__getitem__, below))
+                    survey.join([module, *below])
+                survey.touched.update(
+                    names[tensor] for tensor in set(below) - {*module.parameters(), *module.buffers()}
+                )
+            touches[module] = survey.touched
+    members: dict[Any, list[str]] = {}
+    for name in tensors:
+        members.setdefault(survey.leader(name), []).append(name)
+    return touches, {name: tuple(group) for group in members.values() for name in group}

@@ -1,0 +1,100 @@
+"""Decides where each tensor's first value comes from: the model itself, weight files, or an initialiser."""
+
+import os
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from stageplan.errors import InputError, StageplanError
+from stageplan.runtime.job import Job
+from stageplan.runtime.parameters import Parameters
+from stageplan.runtime.state import from_first_rank
+from stageplan.weights.files import WeightFiles
+from stageplan.weights.initialise import Initialiser, initial_values, own_initialiser
+
+
+class Sources:
+    """Made before the search, so that a wrong name or shape is reported at once."""
+
+    def __init__(self, model: nn.Module, weights: str | os.PathLike[str] | None, init_fn: Initialiser | None) -> None:
+        self._model, self._init_fn = model, init_fn
+        self._parameters, self._buffers = dict(model.named_parameters()), dict(model.named_buffers())
+        self._tensors: dict[str, torch.Tensor] = {**self._parameters, **self._buffers}
+        self._meta = {name for name, tensor in self._tensors.items() if tensor.is_meta}
+        self._keys: dict[str, str] = {}
+        if not self._meta and (weights is not None or init_fn is not None):
+            raise InputError(
+                f"{'init_fn' if weights is None else 'weights'} is for a model on the meta device, but this one has "
+                'its weights. Build it under `with torch.device("meta"):`, or leave the argument out.'
+            )
+        if weights is not None:
+            self._files = WeightFiles(weights)
+            self._match_keys()
+
+    def _match_keys(self) -> None:
+        model, files = self._model, self._files
+        names: dict[torch.Tensor, list[str]] = {}
+        for name, tensor in (
+            *model.named_parameters(remove_duplicate=False),
+            *model.named_buffers(remove_duplicate=False),
+        ):
+            names.setdefault(tensor, []).append(name)
+        for name, tensor in self._tensors.items():
+            if key := files.find(names[tensor], getattr(model, "base_model_prefix", "")):
+                if files.shapes[key] != tuple(tensor.shape):
+                    raise InputError(
+                        f"{key} has the shape {files.shapes[key]} in {files.source}, but the model's {name} has "
+                        f"{tuple(tensor.shape)}. Build the model from the config that belongs to these weights."
+                    )
+                self._keys[name] = key
+        lacking = [name for name in self._parameters if name in self._meta and name not in self._keys]
+        if not self._keys or (lacking and self._init_fn is None):
+            raise InputError(
+                f"The weights {files.source} lack {', '.join(lacking[:3])}{' and more' * (len(lacking) > 3)}. "
+                "If these are new parameters, such as an adapter's or a head's, pass an init_fn that sets them."
+            )
+
+    def fill(self, job: Job, parameters: Parameters, seed: int) -> dict[str, torch.Tensor]:
+        """Set the rank's shards, and return the buffers."""
+        buffers = {}
+
+        def keep(values: Iterator[tuple[str, torch.Tensor]]) -> None:
+            for name, whole in values:
+                if name in self._buffers:
+                    buffers[name] = whole.to("cpu", self._buffers[name].dtype, copy=True)
+                else:
+                    parameters.assign(name, whole)
+                del whole
+
+        real = job.from_first_rank(lambda: sorted(self._tensors.keys() - self._meta - self._keys.keys()))
+        keep(from_first_rank(job, {name: self._tensors[name] for name in real}))
+        needed = sorted({*parameters.held, *self._buffers}.difference(real))
+        job.together(lambda: keep(self._made(needed, seed)))
+        return {name: buffers[name] for name in self._buffers}
+
+    def _made(self, needed: list[str], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
+        yield from ((name, self._files.read(self._keys[name])) for name in needed if name in self._keys)
+        own, given = own_initialiser(self._model), self._init_fn
+
+        def both(module: nn.Module) -> None:
+            """A user's initialiser seldom knows of computed buffers, such as rotary tables."""
+            own(module)
+            if given:
+                given(module)
+
+        for kind, initialise in ((self._parameters, given or own), (self._buffers, both)):
+            wanted = {name for name in needed if name in kind and name not in self._keys}
+            try:
+                for name, whole in initial_values(self._model, initialise, wanted, seed):
+                    if whole is None:
+                        raise InputError(
+                            f"{name} is on the meta device, and {'init_fn' if given else 'no initialiser of the model'} "
+                            f"{'does not set' if given else 'sets'} all of it. Pass an init_fn that does, or give "
+                            "its module a reset_parameters()."
+                        )
+                    yield name, whole
+            except StageplanError:
+                raise
+            except Exception as error:
+                raise InputError(f"Initialising the meta model raised {type(error).__name__}: {error}") from error

@@ -1,0 +1,78 @@
+"""Compares a parallel model with the same model in one process, on the whole batch."""
+
+import copy
+from collections.abc import Mapping
+
+import torch
+
+import stageplan as sp
+from stageplan.runtime.parameters import local
+
+TOLERANCE = 1e-4
+
+
+def reference_loss(model, inputs, target=None, loss_fn=None):
+    if isinstance(inputs, Mapping):
+        output = model(**inputs)
+    else:
+        output = model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+    loss = loss_fn(output, target) if loss_fn else getattr(output, "loss", output)
+    return loss[0] if isinstance(loss, tuple) else loss
+
+
+def assert_near(found, expected, what, floor=0.0):
+    """Within `TOLERANCE` of the expected tensor's largest entry."""
+    assert found.shape == expected.shape, what
+    if expected.numel():
+        error, size = (found.double() - expected.double()).abs().max(), expected.abs().max()
+        assert error <= TOLERANCE * max(size, floor), f"{what} is off by {error:.3g} of {size:.3g}"
+
+
+def whole_gradients(parallel):
+    """The raw gradients of the parameters that this rank holds, in the model's own order."""
+    gradients = {}
+    for name, held in parallel._engine.parameters.held.items():
+        gradients[name] = None if held.parameter.grad is None else held.whole(held.parameter.grad)
+        if gradients[name] is not None:  # gathering reads one copy of a replicated gradient, so check this rank's too
+            assert torch.allclose(
+                local(held.parameter.grad), held.shard_of(gradients[name]), rtol=0, atol=0, equal_nan=True
+            ), name
+    return gradients
+
+
+def assert_same_gradients(parallel, reference):
+    expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
+    # A gradient that is zero in exact arithmetic, such as a key bias's, is rounding noise on both sides.
+    floor = 1e-3 * max(float(gradient.abs().max()) for gradient in expected.values() if gradient is not None)
+    for name, gradient in whole_gradients(parallel).items():
+        assert (gradient is None) == (expected[name] is None), f"only one side has a gradient for {name}"
+        if gradient is not None:
+            assert_near(gradient, expected[name], f"the gradient of {name}", floor)
+    held = {name for stage in parallel.plan.stages for name in stage.parameters}
+    assert held == expected.keys()
+
+
+class Pair:
+    """A parallel model and its one-process twin, stepped together."""
+
+    def __init__(self, build, inputs, layout=None, *, target=None, loss_fn=None, **options):
+        torch.manual_seed(0)
+        model = build()
+        self.reference, self.loss_fn = copy.deepcopy(model).train(), loss_fn
+        self.parallel = sp.parallelize(model, inputs, target=target, loss_fn=loss_fn, layout=layout, **options)
+
+    def step(self, inputs, target=None, scale=1.0):
+        """Step both, and assert that the losses and the accumulated gradients match."""
+        loss = self.parallel.step(inputs, target, scale)
+        expected = reference_loss(self.reference, inputs, target, self.loss_fn)
+        (scale * expected).backward()
+        assert_near(loss, expected.detach(), "the loss")
+        assert_same_gradients(self.parallel, self.reference)
+        return loss
+
+
+def matches(build, inputs, layout=None, *, target=None, **options):
+    """Assert that one step matches, and return the plan."""
+    pair = Pair(build, inputs, layout, target=target, **options)
+    pair.step(inputs, target)
+    return pair.parallel.plan

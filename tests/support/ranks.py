@@ -1,0 +1,99 @@
+"""Real ranks on loopback. Starting them takes seconds, so they are started once and sent cases."""
+
+import contextlib
+import gc
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import cloudpickle
+import pytest
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(["tests.support.preload"])
+
+
+class Ranks:
+    """`ranks.run(function, *args)` calls the function on every rank, and returns their results."""
+
+    def __init__(self, count):
+        self.count = count
+        self._processes, self._pipes = [], []
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        for rank in range(self.count):
+            ours, theirs = _CONTEXT.Pipe()
+            process = _CONTEXT.Process(target=_serve, args=(rank, self.count, self._folder.name, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self._processes.append(process)
+            self._pipes.append(ours)
+
+    def outcomes(self, function, *args, timeout=240, expected=None, **kwargs):
+        """By rank: ("returned", value), ("raised", traceback) or ("died", None). Waits for `expected` ranks, or all."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+        found, deadline = {}, time.monotonic() + timeout
+        while not set(range(self.count) if expected is None else expected) <= found.keys():
+            waiting = [pipe for rank, pipe in enumerate(self._pipes) if rank not in found]
+            ready = wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                break
+            for pipe in ready:
+                try:
+                    outcome = cloudpickle.loads(pipe.recv_bytes())
+                except (EOFError, ConnectionError):
+                    outcome = ("died", None)
+                found[self._pipes.index(pipe)] = outcome
+                if outcome[0] == "raised":
+                    deadline = min(deadline, time.monotonic() + 3)
+        if len(found) < self.count or any(kind != "returned" for kind, _ in found.values()):
+            self.close()
+        return found
+
+    def run(self, function, *args, **kwargs):
+        found = self.outcomes(function, *args, **kwargs)
+        for rank, (kind, detail) in found.items():
+            if kind != "returned":
+                pytest.fail(f"Rank {rank} {kind}:\n{detail}", pytrace=False)
+        assert len(found) == self.count, f"ranks {set(range(self.count)) - found.keys()} hang"
+        return [found[rank][1] for rank in range(self.count)]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes, self._pipes = [], []
+
+
+def _serve(rank, count, folder, pipe):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    torch = importlib.import_module("torch")
+    torch.set_num_threads(1)
+    for case in range(sys.maxsize):
+        with contextlib.suppress(EOFError):
+            function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
+            # A fresh process group for each case also ends the groups that the one before made.
+            address = f"file://{folder}/{case}"
+            torch.distributed.init_process_group("gloo", address, timedelta(seconds=120), count, rank)
+            try:
+                outcome = ("returned", function(*args, **kwargs))
+            except BaseException:
+                outcome = ("raised", traceback.format_exc())
+            pipe.send_bytes(cloudpickle.dumps(outcome))
+            pipe.poll(None)
+            torch.distributed.destroy_process_group()
+            gc.collect(1)
+            continue
+        return
