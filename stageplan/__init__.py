@@ -14,7 +14,7 @@ from stageplan.errors import (
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.planner import Planner
-from stageplan.runtime.model import ParallelModel
+from stageplan.model import ParallelModel
 
 __all__ = [
     "CaptureError",

@@ -15,6 +15,7 @@ from stageplan.graph.convert import convert
 from stageplan.graph.fused import FusedOrder, group_fused_projections
 from stageplan.graph.ir import Graph, Sizes
 from stageplan.graph.mutation import remove_mutation
+from stageplan.graph.penalties import move_penalties
 from stageplan.graph.symbols import Domain
 from stageplan.graph.task import Mode, Task
 from stageplan.graph.tidy import tidy
@@ -85,6 +86,7 @@ def capture(
     graph = tidy(remove_mutation(converted.graph, converted.aliases))
     graph, causal_masks = restore_causal_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(graph, fused_orders)
+    graph = move_penalties(graph)
     whole_batch = for_whole_batch(graph if mode == "train" else dataclasses.replace(graph, trainable=frozenset()))
     if mode == "train" and not whole_batch.graph.differentiable:
         raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")

@@ -22,14 +22,12 @@ from stageplan.runtime.buffers import Buffers
 from stageplan.runtime.engine import Engine
 from stageplan.runtime.job import Job
 from stageplan.runtime.mesh import Mesh
-from stageplan.runtime.model import ParallelModel
+from stageplan.model import ParallelModel, PathLike
 from stageplan.runtime.parameters import Parameters
 from stageplan.runtime.programs import Programs
 from stageplan.runtime.state import State
 from stageplan.search.adapt import adapt
 from stageplan.weights.sources import Sources
-
-PathLike = str | os.PathLike[str]
 
 
 def parallelize(
@@ -60,7 +58,7 @@ def parallelize(
             the output's `loss`, or the output itself.
         batch_dims: input name → its batch dimension, or `None` if it is not split. The default is 0.
         mp_policy: the dtypes to compute in, and to sum gradients in.
-        plan: a plan or its file. Without one, a plan is searched for within `layout` on `cluster`, or read from `cache`.
+        plan: a plan or its file. Otherwise one is searched for within `layout` on `cluster`, or read from `cache`.
         weights: for a meta model, a Hugging Face name or folder, or a safetensors file.
         init_fn: for a meta model, called on each module, children first. The default is the model's own initialiser.
         seed: of a meta model's initial weights, and of the random numbers in a step.

@@ -24,9 +24,9 @@ from stageplan.search.pins import named_dims
 
 
 class Planner:
-    """Plans for any cluster on any machine. It needs no process group, no GPU and no weights, and leaves the model as it is.
+    """Plans for any cluster on any machine. It needs no process group, no GPU and no weights.
 
-    The arguments are those of `parallelize`.
+    It leaves the model as it is. The arguments are those of `parallelize`.
     """
 
     def __init__(
@@ -121,7 +121,7 @@ def precision_of(policy: MixedPrecisionPolicy | None) -> Precision | None:
     if policy is None:
         return None
     dtypes: dict[str, Any] = {name: getattr(policy, name) for name in ("param_dtype", "reduce_dtype", "output_dtype")}
-    names = {name: dtype and str(dtype).removeprefix("torch.") for name, dtype in dtypes.items()}
+    names: dict[str, Any] = {name: dtype and str(dtype).removeprefix("torch.") for name, dtype in dtypes.items()}
     return Precision(**names, cast_forward_inputs=policy.cast_forward_inputs)
 
 

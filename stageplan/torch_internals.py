@@ -18,6 +18,7 @@ __all__ = [
     "backward_hook_owners",
     "default_store",
     "function_of",
+    "not_a_view",
     "own_tensors",
     "pytree",
     "reduce_scatter_single",
@@ -62,3 +63,8 @@ def backward_hook_owners(model: nn.Module) -> Iterator[str]:
 def default_store() -> dist.Store:
     """The key-value store through which the job's ranks met."""
     return dist.distributed_c10d._get_default_store()
+
+
+def not_a_view(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory, as a tensor that autograd does not count as a view. Only for tensors that nothing writes."""
+    return torch.ops.aten._unsafe_view.default(tensor, tensor.shape) if tensor._is_view() else tensor

@@ -108,13 +108,13 @@ def _count_rows(tensors: Mapping[str, torch.Tensor], dims: Mapping[str, int | No
     counts = {name: tensors[name].shape[dim] for name, dim in dims.items() if dim is not None}
     if not counts:
         raise InputError("The batch has no tensor with a batch dimension.")
-    typical = max(counts, key=lambda name: list(counts.values()).count(counts[name]))
-    for name, count in counts.items():
-        if count != counts[typical]:
-            raise InputError(
-                f"Input {name!r} has {count} rows, but {typical!r} has {counts[typical]}. Use batch_dims to name an "
-                f"input's batch dimension, or None if it is not split: batch_dims={{{name!r}: None}}."
-            )
-    if counts[typical] == 0:
-        raise InputError(f"The batch is empty: input {typical!r} has no rows.")
-    return counts[typical]
+    rows = next(iter(counts.values()))
+    if set(counts.values()) != {rows}:
+        listed = ", ".join(f"{name!r} has {count} rows" for name, count in counts.items())
+        raise InputError(
+            f"The inputs differ in their batch size: {listed}. If one is split on another dimension than 0, or not at "
+            "all, say so: batch_dims={name: dimension or None}."
+        )
+    if rows == 0:
+        raise InputError(f"The batch is empty: input {next(iter(counts))!r} has no rows.")
+    return rows

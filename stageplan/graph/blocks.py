@@ -80,7 +80,7 @@ class Outline:
                 self.starts.setdefault(graph.parameter_names[value], at)
 
     def blocks(self, names: Iterable[str]) -> list[Block]:
-        """The blocks that begin at `names`. A name that this graph lacks, or cannot begin a block at, is passed over."""
+        """The blocks that begin at `names`. A name at which this graph cannot begin one is passed over."""
         unbroken = self._inside_buffer_updates()
         named = {self.starts[name]: name for name in names if name in self.starts and self.starts[name] not in unbroken}
         edges = [0, *sorted(named.keys() - {0}), len(self.operators)]

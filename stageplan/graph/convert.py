@@ -128,7 +128,8 @@ class _Converter:
 
         fakes = leaves(traced) if traced is not None else []
         outputs = tuple(Value(tuple(map(self._symbols.size, fake.shape)), fake.dtype) for fake in fakes)
-        target, bound = node.target, bind(node.target, args, kwargs)
+        target: Any = node.target
+        bound = bind(target, args, kwargs)
         if target is MARKER:
             target, bound = self._function_call(bound)
         numbers = [*leaves(list(bound.values())), *(size for value in outputs for size in value.shape)]

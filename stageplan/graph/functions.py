@@ -77,12 +77,14 @@ def _tensors(result: Any) -> list[torch.Tensor]:
 def functions_behind(tensors: Iterable[torch.Tensor]) -> list[type[Function]]:
     """The Functions that a backward pass from `tensors` would run."""
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]
-    seen, found = {None}, {}
+    seen = {None}
+    found: dict[type[Function], None] = {}
     while pending:
         if (node := pending.pop()) not in seen:
             seen.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
-            if function := function_of(node):
+            # An operator from `torch.library` stays in the graph, and brings its backward with it.
+            if (function := function_of(node)) and not function.__module__.startswith("torch._library"):
                 found[function] = None
     return list(found)
 

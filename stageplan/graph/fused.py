@@ -17,6 +17,7 @@ import torch
 from stageplan.graph.builder import Builder, Replacement, rewrite
 from stageplan.graph.ir import Graph, Operator, Value, aten
 
+GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
 _GROUPS_WITHOUT_HEADS = 48  # lets the model axis be any of 2, 3, 4, 6, 8, 12 or 16 wide
 
 
@@ -137,16 +138,8 @@ def _feature_dims(graph: Graph, value: Value) -> dict[str, int] | None:
     operator = graph.producers.get(value)
     if operator is None:
         return None
-    args = operator.args
-    if operator.name in ("linear", "addmm", "matmul", "mm"):
-        weight = args.get("weight") or args.get("mat2") or args["other"]
-        dims = {weight: 0 if operator.name == "linear" else 1}
-        if bias := args.get("bias") or (args["self"] if operator.name == "addmm" else None):
-            dims[bias] = 0
-        owned = all(v in graph.parameter_names and len(graph.consumers[v]) == 1 for v in dims)
-        if not owned or weight.ndim != 2 or (bias and bias.shape != value.shape[-1:]):
-            return None
-        return {graph.parameter_names[parameter]: dim for parameter, dim in dims.items()}
+    if operator.name in ("linear", "addmm", "matmul", "mm", *GROUPED_PRODUCTS):
+        return _weight_dims(graph, operator)
     if operator.name not in ("reshape", "to", "add", "mul"):  # an adapter's scaled output may be added on
         return None
     found: dict[str, int] = {}
@@ -156,3 +149,18 @@ def _feature_dims(graph: Graph, value: Value) -> dict[str, int] | None:
             return None
         found |= more
     return found
+
+
+def _weight_dims(graph: Graph, product: Operator) -> dict[str, int] | None:
+    args = product.args
+    bias = args["self"] if product.name == "addmm" else args.get("bias")
+    weight = product.inputs[2 if product.name == "addmm" else 1]
+    dim = 0 if product.name == "linear" else weight.ndim - 1
+    if weight.ndim < 2 or (bias and bias.shape != product.output.shape[-1:]):
+        return None
+    if (view := graph.producers.get(weight)) and view.name == "permute" and len(graph.consumers[weight]) == 1:
+        weight, dim = view.inputs[0], view.args["dims"][dim]
+    dims = {weight: dim, **({bias: 0} if bias else {})}
+    if not all(value in graph.parameter_names and len(graph.consumers[value]) == 1 for value in dims):
+        return None
+    return {graph.parameter_names[parameter]: dim for parameter, dim in dims.items()}

@@ -1,5 +1,7 @@
 """Watches a forward pass while it is traced, for what `torch.export` would drop without a word."""
 
+import contextlib
+import os
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,7 +14,12 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_LIBRARIES = (
+    f"{Path(torch.__file__).parent}{os.sep}",
+    f"{Path(__file__).parents[1]}{os.sep}",
+    contextlib.__file__,
+    "<frozen",
+)
 
 
 class Watcher(TorchFunctionMode):

@@ -1,8 +1,9 @@
 """Writes a block as straight-line Python: local operators on plain tensors, and explicit conversions."""
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ class Site:
     graph: Graph
     sizes: Sizes
     device: torch.device
-    axis: Axis = Axis()
+    axis: Axis = field(default_factory=Axis)
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -118,7 +119,8 @@ class _Writer:
         outputs = [self.define(value, shard_type) for value, shard_type in zip(operator.outputs, strategy.outputs)]
         line = f"{', '.join(outputs)}{',' * operator.returns_sequence} = {expression}"
         if operator.autocast:
-            line = f"with {self._name(torch.autocast, 'autocast')}({self._arguments([site.device.type, operator.autocast], {})}): {line}"
+            autocast = self._name(functools.partial(torch.autocast, site.device.type, operator.autocast), "autocast")
+            line = f"with {autocast}(): {line}"
         if operator.is_random:
             rows = any(has_rows(size) for value in operator.outputs for size in value.shape)
             is_split = any(split_dim(shard_type) is not None for shard_type in strategy.outputs)

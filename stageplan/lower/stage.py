@@ -104,9 +104,8 @@ class LoweredStage:
                     del known[value]
             for buffer, contents in self._written.items():
                 given(buffer).copy_(known[contents])
-            reports.update(
-                {name: (known[v] if v in known else given(v)).detach() for name, v in self._reported.items()}
-            )
+            for name, value in self._reported.items():  # a copy, since a view of a shared parameter would be freed
+                reports[name] = (known[value] if value in known else given(value)).detach().clone()
             return tuple(
                 w.pack(_converted(conversion, known[w.value])) for w, conversion in zip(self.outgoing, self._leaving)
             )

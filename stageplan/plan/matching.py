@@ -19,7 +19,7 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
     for name in {**planned.parameter_shapes, **subject.parameter_shapes}:
         before, now = planned.parameter_shapes.get(name), subject.parameter_shapes.get(name)
         if before is None or now is None:
-            return f"The {'model' if before is None else 'plan'} has a parameter {name}, which the {'plan' if before is None else 'model'} lacks"
+            return f"Only the {'model' if before is None else 'plan'} has a parameter {name}"
         if before != now:
             return f"The plan is for a {name} of shape {tuple(before)}, but the model's is {tuple(now)}"
     for name in sorted(set(planned.frozen) ^ set(subject.frozen)):

@@ -22,7 +22,7 @@ class Buffers:
         return tensor
 
     def share_updates(self, program: Program, mesh: Mesh) -> None:
-        """Give every rank the buffers that a call wrote: for floats the mean over the data axis, else its first rank's."""
+        """Give every rank the buffers that a call wrote: the data axis's mean for floats, else its first rank's."""
         own = {value for placed in program.stages[mesh.stage_number] for value in placed.block.outputs}
         for is_float in (True, False):
             names = [name for name, value in program.graph.updates.items() if value.dtype.is_floating_point == is_float]

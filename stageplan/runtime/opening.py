@@ -25,7 +25,7 @@ _REMEDY = (
 def agree_on_batch(
     mesh: Mesh, read: Callable[[], Batch], call: str, is_local: bool, with_device_contents: bool
 ) -> tuple[Batch, tuple[int, ...]]:
-    """The batch that `read` gives, and the number of rows in each part of the whole. `call` must be equal everywhere."""
+    """The batch that `read` gives, and the rows in each part of the whole. `call` must be equal everywhere."""
     job = mesh.job
     failure, form, contents, rows = None, "", {}, 0
     try:
@@ -59,9 +59,8 @@ def agree_on_batch(
         checksums = job.gather(contents)
         names = [name for name in checksums[leader] if checksums[leader][name] != checksums[rank].get(name)]
         remedy = "Ranks with the same data_rank must pass the same rows, and all ranks the same unsplit inputs."
-        raise InputError(
-            f"Ranks {leader} and {rank} pass different values for {names or 'the batch'}. {remedy if is_local else _REMEDY}"
-        )
+        remedy = remedy if is_local else _REMEDY
+        raise InputError(f"Ranks {leader} and {rank} pass different values for {names or 'the batch'}. {remedy}")
     if is_local:
         return batch, tuple(table[:width:ranks_per_part, 4].tolist())
     return batch, tuple(len(part_of(rows, mesh.parts, part)) for part in range(mesh.parts))

@@ -16,10 +16,12 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageplan.graph.fused import FusedOrder
 from stageplan.graph.task import Task
+from stageplan.lower.conversions import Axis, Conversion
 from stageplan.lower.program import Program
 from stageplan.lower.stage import Body, Tensors
 from stageplan.runtime.mesh import Mesh
-from stageplan.sharding.types import Part
+from stageplan.sharding.types import Move, Part, SplitDim
+from stageplan.torch_internals import not_a_view, storage_id
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Held:
     """A DTensor with the whole shape."""
     window: tuple[slice, ...]
     """Which elements of the whole, in its held order, this rank has."""
+    splits: tuple[tuple[Axis, SplitDim], ...]
+    """How the whole was cut down to that, first along the model axis and then along the data axis."""
     order: FusedOrder | None
     compute_dtype: torch.dtype
     gradient_dtype: torch.dtype
@@ -39,12 +43,19 @@ class Held:
         """This rank's part of a tensor with the parameter's shape and the model's own order."""
         return (self.order.held(whole) if self.order else whole)[self.window]
 
-    def whole(self, tensor: DTensor) -> torch.Tensor:
-        """The parameter, or a tensor laid out like it, in the model's own order. The stage's ranks call this together."""
-        whole = tensor.detach().full_tensor()
+    def whole(self, tensor: Any) -> torch.Tensor:
+        """The parameter, or a tensor laid out like it, in the model's own order. All the stage's ranks call this."""
+        whole = self.gathered(tensor)
         return self.order.original(whole) if self.order else whole
 
+    def gathered(self, tensor: Any) -> torch.Tensor:
+        whole = local(tensor).detach()
+        for axis, cut in reversed(self.splits):
+            whole = Conversion.of((Move.ALL_GATHER, Move.NOTHING), axis, cut, None)(whole)
+        return whole
+
     def like(self, shard: torch.Tensor) -> DTensor:
+        """A DTensor that is laid out like the parameter, on the parameter's device."""
         spec = self.parameter
         return DTensor.from_local(shard, spec.device_mesh, spec.placements, shape=spec.shape, stride=spec.stride())
 
@@ -65,8 +76,12 @@ class Unit(nn.Module):
             self.register_parameter(slot, parameters[name])
 
     def forward(self, body: Body, *inputs: torch.Tensor) -> Tensors:
-        gathered = {name: getattr(self, slot) for name, slot in self.slots.items()}
-        return body({name: p.to_local() if isinstance(p, DTensor) else p for name, p in gathered.items()}, *inputs)
+        slots = ((name, getattr(self, slot)) for name, slot in self.slots.items())
+        gathered = {name: p.to_local() if isinstance(p, DTensor) else p for name, p in slots}
+        outputs = body(gathered, *inputs)
+        # FSDP frees the gathered parameters, and with them any output that is a view of one.
+        freed = set(map(storage_id, gathered.values()))
+        return tuple(output.clone() if storage_id(output) in freed else not_a_view(output) for output in outputs)
 
 
 class StageModule(nn.Module):
@@ -80,7 +95,7 @@ class StageModule(nn.Module):
         self.units = nn.ModuleList(units)
 
     def forward(self, *received: torch.Tensor) -> Tensors:
-        return self.run(*received)
+        return tuple(map(not_a_view, self.run(*received)))  # FSDP warns of views, lest they be written in place
 
 
 class Parameters:
@@ -152,9 +167,12 @@ class Parameters:
 
     def _hold(self, name: str, unit: Unit | None, program: Program) -> Held:
         mesh, original, window = self._mesh, self._originals[name], self._model_window(name)
+        dim = mesh.stage.parameters[name]
+        splits = [] if dim is None else [(mesh.model, SplitDim(dim, 1, original.shape[dim]))]
         if unit:
             parameter = getattr(unit, unit.slots[name])
-            part = Part.of(window[0].stop - window[0].start, mesh.data.ranks, mesh.data.rank)
+            splits.append((mesh.data, SplitDim(0, 1, window[0].stop - window[0].start)))
+            part = Part.of(splits[-1][1].extent, mesh.data.ranks, mesh.data.rank)
             window[0] = slice(window[0].start + part.start, window[0].start + part.stop)
         else:
             placements = [Replicate(), self._placement(name)][: mesh.submesh.ndim]
@@ -163,6 +181,7 @@ class Parameters:
         return Held(
             parameter,
             tuple(window),
+            tuple(splits),
             order,
             self._task.compute_dtype(original),
             self._task.gradient_dtype(original),

@@ -47,6 +47,7 @@ class Pipeline:
         )
         schedule = _SCHEDULES[plan.layout.schedule] if training else ScheduleGPipe
         self._scale: Any = 1.0
+        self._has_run = False
         self._schedule = schedule(
             stage, plan.microbatches, loss_fn=self._scaled_loss if training else None, scale_grads=False
         )
@@ -57,8 +58,14 @@ class Pipeline:
     def run(self, run_microbatch: Callable[[int, Tensors], Tensors], scale: Any = 1.0) -> None:
         """Run every microbatch, and if training, the backward of `scale` times each one's loss."""
         numbers = iter(range(self._microbatches))  # every schedule runs a stage's forwards in order
+        # On its first run, the engine clears the gradients of every FSDP module. They are put back before it goes on.
+        gradients = [] if self._has_run else [(parameter, parameter.grad) for parameter in self._module.parameters()]
+        self._has_run = True
 
         def forward(*received: torch.Tensor) -> Tensors:
+            while gradients:
+                parameter, gradient = gradients.pop()
+                parameter.grad = gradient
             return run_microbatch(next(numbers), received[: self._receives]) or (self._token,)
 
         self._module.run, self._scale = forward, scale

@@ -32,22 +32,19 @@ class Programs:
 
     def find(self, mode: Mode, batch: Batch, feed: Feed) -> tuple[Program, Sizes]:
         captures = self._captures.setdefault((mode, batch.structure), [])
-        for known in captures:
-            if sizes := known.sizes_for(batch, feed.batch_rows):
-                break
-        else:
-            job = self._job
-            known = job.together(
-                lambda: capture(self._task, batch, feed.batch_rows, mode, job.device, self._fused_orders)
-            )
-            self._admit(known)
-            captures.append(known)
-            sizes = known.sizes
+        holding = ((known, sizes) for known in captures if (sizes := known.sizes_for(batch, feed.batch_rows)))
+        if not (found := next(holding, None)):
+            arguments = (self._task, batch, feed.batch_rows, mode, self._job.device, self._fused_orders)
+            new = self._job.together(lambda: capture(*arguments))
+            self._admit(new)
+            captures.append(new)
+            found = new, new.sizes
+        known, sizes = found
         if known.whole_batch.mixing:
             for rows in {feed.piece_rows(stage.dp) for stage in self._plan.stages}:
                 if not known.domain.sizes(batch.shapes, rows):
                     raise InputError(
-                        f"The model groups its rows, and does not accept the {rows} that one rank gets of a microbatch. "
+                        f"The model groups its rows, and does not accept the {rows} in a rank's part of a microbatch. "
                         "Change the batch size, or pin dp and microbatches."
                     )
         return self._program(known, sizes), sizes
@@ -58,8 +55,8 @@ class Programs:
         if len(set(fingerprints)) > 1:
             other = next(rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0])
             raise CaptureError(
-                f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, give an example "
-                "batch of the same shapes, and use no Python random numbers in the forward pass."
+                f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, give an "
+                "example batch of the same shapes, and use no Python random numbers in `forward`."
             )
         constants = new.graph.constants
         if constants:  # a plain tensor attribute may have been drawn differently on each rank

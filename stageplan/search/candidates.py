@@ -1,4 +1,4 @@
-"""The outer search's candidates: every stage count, submesh shape, microbatch count, schedule and ZeRO level left open."""
+"""The outer search's candidates: stage counts, submesh shapes, microbatch counts, schedules and ZeRO levels."""
 
 import itertools
 import math
@@ -92,7 +92,7 @@ def candidates(catalog: Catalog, batch_rows: int, across_nodes: bool) -> list[Ca
 
 
 def _model_axes(catalog: Catalog, across_nodes: bool, refusals: list[str]) -> Iterator[list[int]]:
-    """The width of the model axis in each stage. Unless pinned, only the first or the last stage differs from the rest."""
+    """The model axis's width in each stage. Unless pinned, only the first or the last stage differs from the rest."""
     layout, cluster = catalog.layout, catalog.cluster
     pinned = pinned_stages(layout)
     refusals.append(f"pp × dp × tp must be the cluster's {cluster.devices} devices, in every stage")

@@ -8,6 +8,7 @@ import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,7 @@ class Cutter:
         leanest = _balance([r.memory_bytes for r in ranges], may_start)
         found = []
         for edges in dict.fromkeys(edges for edges in (quickest, leanest) if edges):
-            spans = list(zip(ranges, zip(edges, edges[1:])))
+            spans = list(zip(ranges, itertools.pairwise(edges)))
             busy = [float(r.seconds[span]) for r, span in spans]
             updates = [float(r.update_seconds[span]) for r, span in spans]
             alone = max(candidate.microbatches * seconds + update for seconds, update in zip(busy, updates))
@@ -109,8 +110,11 @@ class Cutter:
         seconds = np.where(self._is_range & (memory_bytes <= catalog.cluster.usable_memory_bytes), seconds, np.inf)
         return _Ranges(seconds, sums.update, np.where(self._is_range, memory_bytes, np.inf))
 
-    def _sums(self, setting: Setting) -> tuple[Cost, np.ndarray, np.ndarray]:
-        """For every range of blocks, their costs and recomputation's best rate. And the bytes that cross each cut."""
+    def _sums(self, setting: Setting) -> tuple[Any, np.ndarray, np.ndarray]:
+        """For every range of blocks, their costs and recomputation's best rate. And the bytes that cross each cut.
+
+        The costs are a `Cost` of arrays.
+        """
         catalog = self._catalog
         costs = [self._least_cost(at, setting) for at in range(len(catalog.blocks))]
         rates = np.array([np.inf, *(cost.forward / cost.saved if cost.saved else np.inf for cost in costs)])
@@ -118,12 +122,12 @@ class Cutter:
         table = np.array(
             [Cost(), *(cost._replace(borrowed=min(cost.saved, cost.checkpoint)) for cost in costs)]
         ).cumsum(0)
-        sums = Cost(*(column[None, :] - column[:, None] for column in table.T))
+        sums: Any = Cost(*(column[None, :] - column[:, None] for column in table.T))
         edges = np.arange(len(table))
         for run in self._runs(setting.tp):
             extra = self._conversion_seconds(run.start, setting, True) - self._conversion_seconds(run.start, setting)
             members = np.minimum(edges, run.stop)[None, :] - np.maximum(edges, run.start)[:, None]
-            sums.backward[members > 1] += extra * members[members > 1]  # type: ignore[index]
+            sums.backward[members > 1] += extra * members[members > 1]
         sizes = catalog.capture.sizes.with_rows(setting.rows)
         crossing_bytes = np.array([sum(map(sizes.bytes, values)) // setting.tp for values in catalog.crossing])
         return sums, np.where(np.isinf(best_rate), 0, best_rate), crossing_bytes
@@ -144,7 +148,8 @@ class Cutter:
         Alone, it may take and leave its values in any types. In a run of equal blocks it leaves what it takes.
         """
         catalog, block = self._catalog, self._catalog.blocks[at]
-        key = (catalog.identity(block, setting.tp), setting.tp, setting.rows, self._chain(at) if in_a_run else ())
+        chain = self._chain(at) if in_a_run else ()
+        key = (catalog.identity(block, setting.tp), setting.tp, setting.rows, chain)
         if setting.tp > 1 and key not in self._solved:
             menu, names = catalog.operator_menu(block, setting.tp, setting.rows), catalog.graph.parameter_names
             allowed = [list(range(len(options))) for options in menu.choices]
@@ -152,11 +157,12 @@ class Cutter:
                 if dims := catalog.pins(setting.tp).dims.get(names.get(value, "")):
                     allowed[port] = [o for o in allowed[port] if split_dim(menu.choices[port][o].name) in dims]
             choices = list(range(len(allowed)))
-            for output, port in key[-1]:
+            for output, port in chain:
                 choices[len(block.inputs) + output] = port
             problem = Problem(allowed, [Part(menu, choices)])
             answer = fastest(problem)
-            assert answer and (price := problem.price(answer))
+            price = answer and problem.price(answer)
+            assert price
             best = problem.seconds(price) * (1 - 2 * RELATIVE_GAP)
             self._solved[key] = max(best - menu.least.forward - menu.least.backward, 0)
         return self._solved.get(key, 0.0)

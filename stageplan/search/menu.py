@@ -138,7 +138,7 @@ class Pricer:
                 else:
                     links[value] = Link(end)
                 if at in self.profile_of(operator).saved:
-                    *views, base = chain = list(self._bases(value, links))
+                    *_, base = chain = list(self._bases(value, links))
                     if base in self.graph.parameter_names:
                         saved_weights.update(chain)
                     elif base in self.graph.staged:
@@ -206,7 +206,8 @@ class Pricer:
 
         dtype = operator.autocast or operator.output.dtype
         forward = kernel_seconds(self.device, profile.forward_flops * share, moved_bytes, dtype)
-        backward, collectives = 0.0, ()
+        backward = 0.0
+        collectives: tuple[Collective, ...] = ()
         if not self.graph.differentiable.isdisjoint(operator.outputs):
             backward = kernel_seconds(self.device, profile.backward_flops * share, moved_bytes + gradient_bytes, dtype)
         if strategy.kernel and strategy.kernel.finish:

@@ -1,7 +1,7 @@
 """Solves the stages of candidates in a thread pool, each distinct problem once, and prices the whole pipeline."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Literal
@@ -51,25 +51,25 @@ class Solver:
 
         Copies of a tied parameter must be placed alike, so the last stage that holds one goes first and settles it.
         """
-        solved: list[dict[int, SolvedStage] | None] = [{} for _ in candidates]
-        while ready := [
-            (done, at, stage, StageProblem(self._catalog, candidate.spec(stage, dims)))
-            for at, (candidate, done) in enumerate(zip(candidates, solved))
-            if done is not None
-            for stage in range(len(candidate.settings))
-            if stage not in done
-            and (dims := tuple(settled[stage].items()) if settled else self._tied_dims(candidate, stage, done))
-            is not None
-        ]:
-            for (done, at, stage, _), result in zip(ready, self._solve_stages([item[-1] for item in ready], goal)):
+        solved: dict[Candidate, dict[int, SolvedStage]] = {candidate: {} for candidate in candidates}
+        while ready := list(self._ready(solved, settled)):
+            results = self._solve_stages([problem for _, _, problem in ready], goal)
+            for (candidate, stage, _), result in zip(ready, results):
                 if result is None:
-                    solved[at] = None
-                else:
-                    done[stage] = result
-        return [
-            done and self._price(candidate, [done[at] for at in sorted(done)])
-            for candidate, done in zip(candidates, solved)
-        ]  # type: ignore[misc]
+                    solved.pop(candidate, None)
+                elif candidate in solved:
+                    solved[candidate][stage] = result
+        priced = {c: self._price(c, [done[stage] for stage in sorted(done)]) for c, done in solved.items()}
+        return [priced.get(candidate) for candidate in candidates]
+
+    def _ready(
+        self, solved: Mapping[Candidate, Mapping[int, SolvedStage]], settled: Sequence[Mapping[str, int | None]]
+    ) -> Iterator[tuple[Candidate, int, StageProblem]]:
+        for candidate, done in solved.items():
+            for stage in sorted(set(range(len(candidate.settings))) - done.keys()):
+                dims = tuple(settled[stage].items()) if settled else self._tied_dims(candidate, stage, done)
+                if dims is not None:
+                    yield candidate, stage, StageProblem(self._catalog, candidate.spec(stage, dims))
 
     def _tied_dims(
         self, candidate: Candidate, stage: int, done: Mapping[int, SolvedStage]

@@ -46,6 +46,8 @@ class Relation:
     shape_argument: str | None = None
     """An argument that states the output's shape, and so must state the local one."""
     kernels: Mapping[str, Kernel] = field(default_factory=dict)
+    multiple: int = 1
+    """What every rank's part of a factor must be a multiple of."""
 
 
 Rule = Callable[[Operator], Relation | Sequence[Relation] | None]

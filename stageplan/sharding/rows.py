@@ -31,7 +31,7 @@ class Rows:
     dims: dict[Value, RowDim]
     """The values that have an entry for each row."""
     reduced: set[Value] = field(default_factory=set)
-    """The values that depend on the rows at hand, yet have no entry for each. All others are the same in every piece."""
+    """The values that depend on the rows at hand, yet have no entry for each. The rest are the same in every piece."""
     mixing: list[Operator] = field(default_factory=list)
     """The operators that give some row a result which depends on the others."""
     numbering: set[Value] = field(default_factory=set)

@@ -73,7 +73,9 @@ def _splits(operator: Operator, relation: Relation, ranks: int, sizes: Sizes) ->
     tensors = [*zip(operator.inputs, relation.inputs), *zip(operator.outputs, relation.outputs)]
     for factor in dict.fromkeys(factor for _, factors in tensors for factor in factors if factor):
         dims = list(_sizes_of(factor, tensors))
-        if not _divides(dims, ranks, sizes) or any(factors.count(factor) > 1 for _, factors in tensors):
+        if not _divides(dims, ranks, relation.multiple, sizes) or any(
+            factors.count(factor) > 1 for _, factors in tensors
+        ):
             continue
         kernel = relation.kernels.get(factor)
         summed = INVARIANT if kernel and kernel.finish else PARTIAL
@@ -93,9 +95,9 @@ def _sizes_of(factor: str, tensors: Iterable[tuple[Value, Factors]]) -> Iterator
     return (size for value, factors in tensors for size, name in zip(value.shape, factors) if name == factor)
 
 
-def _divides(dims: list[Size], ranks: int, sizes: Sizes) -> bool:
+def _divides(dims: list[Size], ranks: int, multiple: int, sizes: Sizes) -> bool:
     """Equal dimensions may be split unevenly. Unequal ones, such as features and heads, line up only if all divide."""
     extents = set(map(extent, dims))
-    if len(extents) == 1:
+    if len(extents) == 1 and multiple == 1:
         return can_split(dims[0], ranks, sizes)
-    return all(isinstance(size, int) and size % ranks == 0 for size in extents)
+    return all(isinstance(size, int) and size % (ranks * multiple) == 0 for size in extents)

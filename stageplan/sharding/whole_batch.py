@@ -14,9 +14,9 @@ Metrics need no gradient, so their sums are added up after the step, and the res
 """
 
 import dataclasses
-import math
 from dataclasses import dataclass
 
+import sympy
 import torch
 
 from stageplan.graph.builder import Builder
@@ -42,7 +42,7 @@ _LINEAR = frozenset(
 class WholeBatch:
     graph: Graph
     totals: Graph
-    """Run on the batch before the step. Its outputs, added up over all rows, are inputs of `graph` by the same names."""
+    """Run on the batch before the step. Its outputs, added up over all rows, are inputs of `graph` by name."""
     summary: Graph
     """Run after the step, on the combined outputs of `graph`. Gives the metrics."""
     row_dims: dict[Value, RowDim]
@@ -225,7 +225,7 @@ class _Rewriter:
         per_row = builder.emit(aten.where.ScalarOther, per_row.shape, wide, real, per_row, 0)
         total = builder.reshape(builder.sum(per_row, [place.dim + 1], wide), result.shape)
         if reduction.name == "mean":
-            count = math.prod(source.shape[dim] for dim in dims).xreplace({ROWS: BATCH_ROWS})
+            count = sympy.prod(source.shape[dim] for dim in dims).xreplace({ROWS: BATCH_ROWS})
             total = builder.emit_like(aten.div.Tensor, total, count)
         return builder.cast(total, result.dtype)
 

@@ -3,36 +3,56 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
+from torch import nn
 
 from stageplan.errors import InputError
+from stageplan.weights.legacy import Read, converted_keys
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+_PEFT_PARTS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.\w+)\.")
 
 
 class WeightFiles:
-    def __init__(self, source: str | os.PathLike[str]) -> None:
-        """`source` is a safetensors file, a folder as `save_pretrained` writes one, or a name on the Hugging Face hub."""
-        self.source = source
+    def __init__(self, source: str | os.PathLike[str], model: nn.Module) -> None:
+        """`source` is a safetensors file, a folder as `save_pretrained` writes one, or a Hugging Face name."""
+        self.source, self._model = source, model
         self._files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._shapes: dict[str, list[int]] = {}
         try:
             for path in _paths(source):
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
-                        self._files[key], self.shapes[key] = path, tuple(file.get_slice(key).get_shape())
+                        self._files[key], self._shapes[key] = path, file.get_slice(key).get_shape()
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise InputError(f"Cannot read the weights {source}: {type(error).__name__}: {error}") from error
 
-    def find(self, names: Sequence[str], base_prefix: str) -> str | None:
+    @cached_property
+    def _converted(self) -> dict[str, Callable[[Read], torch.Tensor]]:
+        return dict(converted_keys(self._model, self._files))
+
+    def find(self, names: Sequence[str]) -> str | None:
         """The key of a tensor that the model has under `names`."""
-        return next((key for name in names for key in _spellings(name, base_prefix) if key in self._files), None)
+        prefix = getattr(self._model, "base_model_prefix", "")
+        spellings = [spelling for name in names for spelling in _spellings(name, prefix)]
+        direct = next((key for key in spellings if key in self._files), None)
+        return direct or next((key for key in spellings if key in self._converted), None)
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        return tuple(self._make(key, lambda stored: torch.empty(self._shapes[stored], device="meta")).shape)
 
     def read(self, key: str) -> torch.Tensor:
+        return self._make(key, self._read_stored)
+
+    def _make(self, key: str, read: Read) -> torch.Tensor:
+        return read(key) if key in self._files else self._converted[key](read)
+
+    def _read_stored(self, key: str) -> torch.Tensor:
         """The file is mapped, so only the parts that are used get read, and they are freed with the tensor."""
         with safe_open(self._files[key], "pt") as file:
             return file.get_tensor(key)
@@ -65,9 +85,7 @@ def _download(name: str) -> Path:
     return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX]))
 
 
-def _spellings(name: str, base_prefix: str) -> Iterator[str]:
-    """As it is; without a peft wrapper's parts; as the base model alone, or one with a head, was saved; and as old BERTs were."""
-    unwrapped = re.sub(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.\w+)\.", "", name)
-    for spelling in (name, unwrapped, unwrapped.removeprefix(f"{base_prefix}."), f"{base_prefix}.{unwrapped}"):
-        yield spelling
-        yield spelling.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
+def _spellings(name: str, base_prefix: str) -> tuple[str, ...]:
+    """As it is; without a peft wrapper's parts; and as the base model alone, or one with a head, would save it."""
+    unwrapped = _PEFT_PARTS.sub("", name)
+    return name, unwrapped, unwrapped.removeprefix(f"{base_prefix}."), f"{base_prefix}.{unwrapped}"

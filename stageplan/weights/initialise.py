@@ -65,7 +65,8 @@ def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
-    names, order = {module: name for name, module in model.named_modules()}, []
+    names = {module: name for name, module in model.named_modules()}
+    order: list[nn.Module] = []
     model.apply(order.append)
     return [(names[module], module) for module in dict.fromkeys(order)]
 

@@ -29,7 +29,7 @@ class Sources:
                 'its weights. Build it under `with torch.device("meta"):`, or leave the argument out.'
             )
         if weights is not None:
-            self._files = WeightFiles(weights)
+            self._files = WeightFiles(weights, model)
             self._match_keys()
 
     def _match_keys(self) -> None:
@@ -41,10 +41,10 @@ class Sources:
         ):
             names.setdefault(tensor, []).append(name)
         for name, tensor in self._tensors.items():
-            if key := files.find(names[tensor], getattr(model, "base_model_prefix", "")):
-                if files.shapes[key] != tuple(tensor.shape):
+            if key := files.find(names[tensor]):
+                if files.shape(key) != tuple(tensor.shape):
                     raise InputError(
-                        f"{key} has the shape {files.shapes[key]} in {files.source}, but the model's {name} has "
+                        f"{key} has the shape {files.shape(key)} in {files.source}, but the model's {name} has "
                         f"{tuple(tensor.shape)}. Build the model from the config that belongs to these weights."
                     )
                 self._keys[name] = key
@@ -88,10 +88,10 @@ class Sources:
             try:
                 for name, whole in initial_values(self._model, initialise, wanted, seed):
                     if whole is None:
+                        setter = "init_fn" if given else "the model's own initialiser"
                         raise InputError(
-                            f"{name} is on the meta device, and {'init_fn' if given else 'no initialiser of the model'} "
-                            f"{'does not set' if given else 'sets'} all of it. Pass an init_fn that does, or give "
-                            "its module a reset_parameters()."
+                            f"{name} is on the meta device, and {setter} does not set all of it. "
+                            "Pass an init_fn that does, or create it on the CPU."
                         )
                     yield name, whole
             except StageplanError:

@@ -1,12 +1,15 @@
 """Compares a parallel model with the same model in one process, on the whole batch."""
 
+import contextlib
 import copy
+import warnings
 from collections.abc import Mapping
 
 import torch
 
 import stageplan as sp
 from stageplan.runtime.parameters import local
+from stageplan.torch_internals import pytree
 
 TOLERANCE = 1e-4
 
@@ -76,3 +79,31 @@ def matches(build, inputs, layout=None, *, target=None, **options):
     pair = Pair(build, inputs, layout, target=target, **options)
     pair.step(inputs, target)
     return pair.parallel.plan
+
+
+def step_in_pieces(pair, inputs, target=None):
+    """Where rows interact, the reference is the mean loss over the same pieces of the batch."""
+    plan = pair.parallel.plan
+    pieces = plan.microbatches * plan.stages[0].dp
+    expected = 0
+    for piece in range(pieces):
+        part = pytree.tree_map_only(torch.Tensor, lambda tensor, at=piece: tensor.chunk(pieces)[at], (inputs, target))
+        expected = expected + reference_loss(pair.reference, *part, pair.loss_fn) / pieces
+    expected.backward()
+    assert_near(pair.parallel.step(inputs, target), expected.detach(), "the loss")
+    assert_same_gradients(pair.parallel, pair.reference)
+
+
+@contextlib.contextmanager
+def row_warnings():
+    """Yields a list that afterwards holds the warnings about interacting rows."""
+    messages = []
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield messages
+    messages += [str(warning.message) for warning in caught if "rows of a batch interact" in str(warning.message)]
+
+
+def whole_parameters(parallel):
+    """The values of the parameters that this rank holds."""
+    return {name: held.whole(held.parameter) for name, held in parallel._engine.parameters.held.items()}

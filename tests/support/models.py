@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
+import stageplan as sp
+
 
 def llama(layers=4, **settings):
     sizes = {
@@ -71,3 +73,27 @@ class Tagger(nn.Module):
 
 def token_loss(logits, labels, **settings):
     return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), **settings)
+
+
+def fast_links(ranks):
+    """A cluster on which splitting pays even for tiny models, so that plans split all that they can."""
+    cluster = sp.Cluster.preset("cpu", devices_per_node=ranks)
+    device = cluster.device.model_copy(update={"tflops_32_bit": 1e-4, "tflops_16_bit": 1e-4, "launch_microseconds": 0})
+    links = cluster.intra_node.model_copy(update={"gbytes_per_second": 100, "latency_microseconds": 0})
+    return cluster.model_copy(update={"device": device, "intra_node": links})
+
+
+class Calling(nn.Module):
+    """A model from a function, with modules and parameters by name: `Calling(lambda m, x: m.a(x), a=...)`."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            if isinstance(member, nn.Module | nn.Parameter):
+                setattr(self, name, member)
+            else:
+                self.register_buffer(name, member)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)

@@ -1,5 +1,6 @@
 """Matrix products."""
 
+from stageplan.graph.fused import GROUPED_PRODUCTS
 from stageplan.graph.ir import Operator
 from stageplan.sharding.relation import Relation, Rule, factors, relate
 
@@ -26,6 +27,15 @@ def baddbmm(op: Operator) -> Relation:
     return relate(op, self="b m n", batch1="b m k", batch2="b k n", out="b m n", added="self")
 
 
+def grouped(op: Operator) -> Relation | None:
+    """Runs of rows, each times its own expert's matrix. Offsets say where the runs end, so the rows stay whole."""
+    if [value.ndim for value in op.inputs] != [2, 3, 1]:
+        return None
+    inputs = tuple(map(factors, ("_ k", "_ k n", "_"), op.inputs))
+    aligned = 16 // op.output.dtype.itemsize if op.name == "_grouped_mm" else 1  # its strides must be of 16 bytes
+    return Relation(inputs, (factors("_ n", op.output),), matrices=(op.operands[1][0],), multiple=aligned)
+
+
 def outer(op: Operator) -> Relation:
     return relate(op, self="m", vec2="n", out="m n")
 
@@ -44,6 +54,7 @@ def einsum(op: Operator) -> Relation | None:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], matmul),
+    **dict.fromkeys(GROUPED_PRODUCTS, grouped),
     "linear": linear,
     "addmm": addmm,
     "baddbmm": baddbmm,

@@ -1,7 +1,9 @@
 """`ParallelModel`: what `parallelize` returns."""
 
 import functools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -13,6 +15,10 @@ from stageplan.runtime.engine import Engine
 from stageplan.runtime.feed import part_of
 from stageplan.runtime.gradients import clip_by_norm
 from stageplan.runtime.state import State
+from stageplan.weights import checkpoint, export
+
+PathLike = str | os.PathLike[str]
+Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
 
 class ParallelModel(nn.Module):
@@ -61,7 +67,7 @@ class ParallelModel(nn.Module):
         """This rank's part of a batch."""
         return part_of(batch_size, self.data_size, self.data_rank)
 
-    def named_parameters(  # type: ignore[override]
+    def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's shards, as DTensors with the whole shape, under the model's own names."""
@@ -82,6 +88,31 @@ class ParallelModel(nn.Module):
         with self._engine.monitor.during("full_state_dict"):
             return self._state.full_state_dict()
 
+    def save_checkpoint(self, folder: PathLike, optimizer: Optimizers = None, extra: Any = None) -> None:
+        """Save the shards, the optimizers' state, the random state and `extra`, a dict of plain values and tensors.
+
+        An earlier checkpoint in the folder stays whole until this one is.
+        """
+        with self._engine.monitor.during("save_checkpoint"):
+            checkpoint.save(
+                self._state, self._engine.random_state, Path(folder).expanduser(), _listed(optimizer), extra
+            )
+
+    def load_checkpoint(self, folder: PathLike, optimizer: Optimizers = None) -> Any:
+        """Load a checkpoint that was saved under any plan, and return its `extra`.
+
+        Part of a checkpoint is a pickle, so load only those that you trust.
+        """
+        with self._engine.monitor.during("load_checkpoint"):
+            return checkpoint.load(
+                self._state, self._engine.random_state, Path(folder).expanduser(), _listed(optimizer)
+            )
+
+    def save_pretrained(self, folder: PathLike, *, shard_bytes: int = 2 * 10**9) -> None:
+        """Write safetensors files of up to `shard_bytes`, and the config if the model has one. For peft, the adapter."""
+        with self._engine.monitor.during("save_pretrained"):
+            export.save_pretrained(self._state, Path(folder).expanduser(), shard_bytes)
+
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise StageplanError("A ParallelModel is not called directly. Use step(), evaluate() or predict().")
 
@@ -99,7 +130,11 @@ class ParallelModel(nn.Module):
             "Use parallelize(..., mp_policy=...) to choose the precision."
         )
 
-    cpu = cuda = half = bfloat16 = double = to  # type: ignore[assignment]
+    cpu = cuda = half = bfloat16 = double = to
 
     def extra_repr(self) -> str:
         return repr(self.plan)
+
+
+def _listed(optimizer: Optimizers) -> list[torch.optim.Optimizer]:
+    return list(optimizer) if isinstance(optimizer, Sequence) else [] if optimizer is None else [optimizer]

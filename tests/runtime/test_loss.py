@@ -1,0 +1,169 @@
+"""The loss and its gradients are the whole batch's, however the rows are split."""
+
+import functools
+
+import pytest
+import torch
+from torch.nn import functional
+
+from stageplan import Layout
+from tests.support.compare import Pair, assert_near, matches, row_warnings, step_in_pieces, whole_gradients
+from tests.support.models import Calling, Layer, Tagger, fast_links, llama, mlp, randn, token_loss, tokens
+
+
+@pytest.mark.parametrize(("count", "pins"), [(2, {"pp": 2}), (2, {"dp": 2, "zero": 3}), (4, {"pp": 2, "dp": 2})])
+def test_mean_and_sum_losses_with_any_number_of_microbatches(ranks, count, pins):
+    def case():
+        for reduction in ("mean", "sum"):
+            for microbatches in (2, 4, 8):
+                loss_fn = functools.partial(functional.mse_loss, reduction=reduction)
+                layout = Layout(microbatches=microbatches, **pins)
+                matches(lambda: mlp(2), randn(16, 8), layout, target=randn(16, 8, seed=2), loss_fn=loss_fn)
+
+    ranks(count).run(case)
+
+
+def uneven_labels():
+    """Rows with 0, 1, 5 and 16 labels that count."""
+    batch = tokens(4, 16, 16)
+    counted = torch.arange(16) < torch.tensor([0, 1, 5, 16])[:, None]
+    return batch["input_ids"], batch["input_ids"].flip(1).masked_fill(~counted, -100)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [Layout(pp=2, microbatches=4), Layout(dp=2, microbatches=2), Layout(tp=2, microbatches=4, shard={"head.*": 0})],
+    ids=str,
+)
+@pytest.mark.parametrize("class_weights", [None, torch.linspace(0.2, 2, 16)], ids=["plain", "weighted"])
+def test_microbatches_with_unequal_counts_of_labels(ranks, layout, class_weights):
+    def case():
+        ids, labels = uneven_labels()
+        loss_fn = functools.partial(token_loss, weight=class_weights)
+        pair = Pair(Tagger, ids, layout, target=labels, loss_fn=loss_fn, cluster=fast_links(2))
+        pair.step(ids, labels)
+        pair.parallel.zero_grad()
+        assert pair.parallel.step(ids, torch.full_like(labels, -100)).isnan()  # as torch gives for an empty mean
+        assert all(not gradient.any() for gradient in whole_gradients(pair.parallel).values())
+
+    ranks(2).run(case)
+
+
+def masked_mean(logits, labels):
+    counted = (labels >= 0).float()
+    return (token_loss(logits, labels, reduction="none") * counted.flatten()).sum() / counted.sum().clamp(min=1)
+
+
+def normalised_weights(logits, labels):
+    weights = (labels + 101).float()
+    return (logits.square().mean(-1) * (weights / weights.sum())).sum()
+
+
+def by_row_count(logits, labels):
+    return 1 + logits.sin().sum() / logits.shape[0] - (logits / logits.numel()).sum()
+
+
+def mean_of_row_means(logits, labels):
+    last = logits[torch.arange(logits.shape[0]), labels.argmax(1)]
+    return torch.stack([last.mean(), logits.mean(0).sum(), 2 - logits.transpose(0, 1).flatten(0, 1).mean()]).mean()
+
+
+@pytest.mark.parametrize("loss_fn", [masked_mean, normalised_weights, by_row_count, mean_of_row_means])
+def test_losses_written_by_hand_are_exact_and_give_no_warning(ranks, loss_fn):
+    def case():
+        ids, labels = uneven_labels()
+        with row_warnings() as warned:
+            pair = Pair(Tagger, ids, Layout(dp=2, microbatches=2), target=labels, loss_fn=loss_fn)
+            pair.step(ids, labels)
+            pair.step(ids[1:], labels[1:])
+        assert not warned
+
+    ranks(2).run(case)
+
+
+def test_each_term_of_a_loss_has_its_own_denominator(ranks):
+    def forward(model, ids, labels):
+        first = model.first(model.embedding(ids))
+        second = model.second(first)
+        penalty = model.first.up.weight.square().sum()
+        return token_loss(model.head(second), labels) + 0.3 * first.square().mean() + second.abs().mean() + penalty
+
+    def build():
+        parts = {
+            "embedding": torch.nn.Embedding(16, 8),
+            "first": Layer(),
+            "second": Layer(),
+            "head": torch.nn.Linear(8, 16),
+        }
+        return Calling(forward, **parts)
+
+    ranks(4).run(matches, build, uneven_labels(), Layout(dp=2, microbatches=2, cuts=["second"]))
+
+
+def test_an_example_with_one_tensor_as_ids_and_labels(ranks):
+    def case():
+        ids = tokens()["input_ids"]
+        Pair(lambda: llama(2), {"input_ids": ids, "labels": ids}, Layout(pp=2)).step(tokens())
+
+    ranks(2).run(case)
+
+
+def test_smoothing_class_weights_and_a_z_loss_on_a_split_vocabulary(ranks):
+    def loss_fn(logits, labels):
+        loss = token_loss(logits, labels, label_smoothing=0.1, weight=torch.linspace(0.2, 2, 101))
+        return loss + 1e-2 * logits.logsumexp(-1).square().mean()
+
+    ids, labels = tokens(vocabulary=101).values()
+    layout = Layout(tp=4, microbatches=2, split_weights=True, shard={"head.weight": 0})
+    plan = ranks(4).run(
+        matches, lambda: Tagger(101), ids, layout, target=labels, loss_fn=loss_fn, cluster=fast_links(4)
+    )[0]
+    logits_bytes = 4 * 12 * 101 * 4
+    assert all(c.bytes < logits_bytes for sharding in plan.stages[0].shardings for c in sharding.collectives)
+
+
+def test_metrics_are_the_whole_batchs(ranks):
+    def loss_fn(logits, labels):
+        loss, counted = token_loss(logits, labels), labels >= 0
+        accuracy = ((logits.argmax(-1) == labels) & counted).sum() / counted.sum()
+        extremes = {"largest": logits.max(), "smallest": logits.amin()}
+        return loss, {"accuracy": accuracy, "perplexity": loss.exp(), "labels": counted.sum(), "rate": 0.5, **extremes}
+
+    def case():
+        ids, labels = uneven_labels()
+        with row_warnings() as warned:
+            pair = Pair(Tagger, ids, Layout(pp=2, dp=2, microbatches=2), target=labels, loss_fn=loss_fn)
+            for call, rows in ((pair.step, slice(4)), (pair.parallel.evaluate, slice(1, 4))):
+                call(ids[rows], labels[rows])
+                expected = loss_fn(pair.reference(ids[rows]), labels[rows])[1]
+                assert pair.parallel.metrics.keys() == expected.keys()
+                for name, metric in pair.parallel.metrics.items():
+                    assert_near(metric, torch.as_tensor(expected[name]).detach(), name)
+        assert not warned
+
+    ranks(4).run(case)
+
+
+INTERACTING = {
+    "sqrt": lambda output, target: functional.mse_loss(output, target).sqrt(),
+    "cumsum": lambda output, target: output.cumsum(0).square().mean(),
+    "sub": lambda output, target: (output - output.mean(0)).square().mean(),
+    "matmul": lambda output, target: functional.cross_entropy(output @ target.T, torch.arange(output.shape[0])),
+}
+
+
+@pytest.mark.parametrize("operator", INTERACTING)
+def test_interacting_rows_give_one_warning_and_the_mean_over_pieces(ranks, operator):
+    def case():
+        x, y = randn(8, 8), randn(8, 8, seed=2)
+        with row_warnings() as warned:
+            pair = Pair(lambda: mlp(2), x, Layout(dp=2, microbatches=2), target=y, loss_fn=INTERACTING[operator])
+            step_in_pieces(pair, x, y)
+            pair.parallel.evaluate(x, y)
+        assert len(warned) == 1
+        assert f"`{operator}`" in warned[0]
+        with row_warnings() as warned:
+            matches(lambda: mlp(2), x, Layout(dp=1, microbatches=1), target=y, loss_fn=INTERACTING[operator])
+        assert not warned
+
+    ranks(2).run(case)

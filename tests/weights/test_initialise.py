@@ -1,0 +1,134 @@
+"""First values: from rank 0's model, or from the initialisers of a meta model."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import stageplan as sp
+from stageplan import Layout
+from stageplan.weights.initialise import initial_values, own_initialiser
+from tests.support.compare import assert_near, whole_parameters
+from tests.support.families import FAMILIES
+from tests.support.models import Calling, Layer, gpt2, llama, mlp, randn, tokens
+
+X = randn(8, 8)
+
+
+def on_meta(build):
+    with torch.device("meta"):
+        return build()
+
+
+def values(model, initialise=None, seed=0):
+    names = [name for name, _ in (*model.named_parameters(), *model.named_buffers())]
+    return dict(initial_values(model, initialise or own_initialiser(model), names, seed))
+
+
+def test_initial_weights_depend_on_the_seed_and_not_on_the_plan(ranks):
+    def case(layout, seed):
+        model = on_meta(lambda: Calling(lambda m, x: m.body(x).mean(), body=mlp(4)))
+        return sp.parallelize(model, X, layout=layout, seed=seed).full_state_dict()
+
+    layouts = [Layout(pp=4), Layout(dp=4, zero=3), Layout(dp=2, tp=2, zero=1, split_weights=True)]
+    first, *others = (ranks(4).run(case, layout, 7)[0] for layout in layouts)
+    for other in others:
+        torch.testing.assert_close(other, first, rtol=0, atol=0)
+    rows = torch.cat([first[f"body.{layer}.up.weight"] for layer in range(4)])
+    assert len(rows.unique(dim=0)) == len(rows)
+    assert not torch.equal(ranks(4).run(case, layouts[0], 8)[0]["body.0.up.weight"], first["body.0.up.weight"])
+
+
+def test_rank_zeros_weights_buffers_and_constants_are_used_everywhere(ranks):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = Calling(lambda m, x: (m.body(x) * m.scale + m.shift).square().mean(), body=mlp(2), scale=torch.randn(8))
+        model.shift = torch.randn(8)
+        return model
+
+    def case():
+        parallel = sp.parallelize(build(dist.get_rank()), X, layout=Layout(pp=2, dp=2, zero=0))
+        for name, whole in whole_parameters(parallel).items():
+            assert torch.equal(whole, build(0).get_parameter(name))
+        assert_near(parallel.step(X), build(0)(X).detach(), "the loss")
+
+    ranks(4).run(case)
+
+
+@pytest.mark.parametrize("build", [lambda: llama(2, tie_word_embeddings=True), lambda: gpt2(2)], ids=["llama", "gpt2"])
+def test_a_meta_model_gets_its_computed_buffers_and_one_tied_weight(ranks, build):
+    def case():
+        parallel = sp.parallelize(on_meta(build), tokens(), layout=Layout(pp=2))
+        tied = next(iter(whole_parameters(parallel).values()))
+        return parallel.step(tokens()), tied, parallel.full_state_dict()
+
+    (loss, first_copy, state), (_, second_copy, _) = ranks(2).run(case)
+    assert torch.equal(first_copy, second_copy)
+    reference = build()  # with the true rotary table
+    reference.load_state_dict(state)
+    assert_near(loss, reference(**tokens()).loss.detach(), "the loss")
+
+
+def test_a_buffer_that_no_initialiser_sets_is_named(ranks):
+    def build(dtype):
+        return Calling(lambda m, x: (m.layer(x) * m.ramp).mean(), layer=Layer(), ramp=torch.arange(8, dtype=dtype))
+
+    def set_ramp(module):
+        own_initialiser(module)(module)
+        if hasattr(module, "ramp"):
+            module.ramp = torch.arange(8)
+
+    def case():
+        for dtype in (torch.float32, torch.int64):
+            with pytest.raises(sp.InputError, match="ramp is on the meta device"):
+                sp.parallelize(on_meta(lambda dtype=dtype: build(dtype)), X)
+        return sp.parallelize(on_meta(lambda: build(torch.int64)), X, init_fn=set_ramp).full_state_dict()
+
+    assert ranks(2).run(case)[0]["ramp"].tolist() == list(range(8))
+
+
+@pytest.mark.parametrize("family", ["GPT-2", "T5", "Mamba", "ViT", "Mixtral", "nn.TransformerEncoder"])
+def test_the_models_own_initialiser_gives_the_same_distributions(family, monkeypatch):
+    monkeypatch.setattr("tests.support.families.roughened", lambda model: model)
+    real = FAMILIES[family][0]()
+    found = values(on_meta(FAMILIES[family][0]))
+    for name, tensor in (*real.named_parameters(), *real.named_buffers()):
+        if tensor.numel() >= 500:
+            assert found[name].float().std() == pytest.approx(float(tensor.detach().float().std()), rel=0.2), name
+        assert found[name].shape == tensor.shape
+
+
+def test_a_parent_may_write_and_read_its_descendants_and_few_tensors_are_whole_at_once():
+    most_whole = 0
+
+    def initialise(module):
+        nonlocal most_whole
+        most_whole = max(most_whole, sum(not parameter.is_meta for parameter in model.parameters()))
+        for parameter in module.parameters(recurse=False):
+            parameter.normal_()
+        if isinstance(module, Layer):
+            module.down.weight.copy_(2 * module.up.weight.T)
+        if module is model:
+            for layer in module:
+                layer.up.bias.zero_()
+
+    model = on_meta(mlp)
+    untouched = copy.copy(list(model.parameters()))
+    found = values(model, initialise)
+    assert torch.equal(found["2.down.weight"], 2 * found["2.up.weight"].T)
+    assert not found["3.up.bias"].any()
+    assert most_whole == 2
+    assert all(before is after for before, after in zip(untouched, model.parameters()))
+
+
+def test_an_initialiser_that_needs_values_or_assigns_data():
+    def initialise(module):
+        if isinstance(module, nn.Linear):
+            module.weight.data = torch.randn(module.weight.shape)
+            module.bias.fill_(module.weight.max().item())
+
+    found = values(on_meta(lambda: nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4))), initialise)
+    assert found["0.bias"].tolist() == [found["0.weight"].max()] * 4
+    assert found["1.weight"] is None

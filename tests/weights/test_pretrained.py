@@ -1,0 +1,118 @@
+"""Loading safetensors into a meta model, and exporting what `from_pretrained` reads."""
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import stageplan as sp
+from stageplan import Layout
+from stageplan.weights.files import WeightFiles
+from tests.support.compare import assert_near
+from tests.support.families import FAMILIES
+from tests.support.models import gpt2, llama, mlp, randn, tokens
+
+
+def one_update(parallel):
+    parallel.step(tokens())
+    torch.optim.SGD(parallel.parameters(), 0.5).step()
+
+
+@pytest.mark.parametrize(("build", "pins"), [(llama, {"pp": 2}), (gpt2, {"tp": 2, "split_weights": True})])
+def test_sharded_files_in_and_out(ranks, tmp_path, build, pins):
+    original = build(2)
+    original.save_pretrained(tmp_path / "in", max_shard_size="20KB")
+    original.save_pretrained(tmp_path / "out")  # an earlier export, in a single file
+
+    def case():
+        with torch.device("meta"):
+            model = build(2)
+        parallel = sp.parallelize(model, tokens(), weights=tmp_path / "in", layout=Layout(dp=2, zero=3, **pins))
+        loaded = parallel.full_state_dict()
+        one_update(parallel)
+        parallel.save_pretrained(tmp_path / "out", shard_bytes=20_000)
+        return loaded, parallel.evaluate(tokens())
+
+    loaded, loss = ranks(4).run(case)[0]
+    torch.testing.assert_close(loaded, dict(original.state_dict()), rtol=0, atol=0)
+    assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 2
+    exported, report = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not any(report.values())
+    assert_near(loss, exported(**tokens()).loss.detach(), "the loss")
+    assert loss < original(**tokens()).loss
+
+
+def test_a_peft_model_loads_its_base_and_exports_its_adapter(ranks, tmp_path):
+    base = llama(2)
+    base.save_pretrained(tmp_path / "base")
+
+    def build():
+        with torch.device("meta"):
+            return peft.get_peft_model(llama(2), peft.LoraConfig(r=4, target_modules=["q_proj"], task_type="CAUSAL_LM"))
+
+    def init_adapter(module):
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.reset_lora_parameters("default", True)
+
+    def case():
+        with pytest.raises(sp.InputError, match=r"lack .*lora_A.*init_fn"):
+            sp.parallelize(build(), tokens(), weights=tmp_path / "base")
+        parallel = sp.parallelize(
+            build(), tokens(), weights=tmp_path / "base", init_fn=init_adapter, layout=Layout(pp=2)
+        )
+        before = parallel.step(tokens())
+        one_update(parallel)
+        parallel.save_pretrained(tmp_path / "adapter")
+        return before, parallel.evaluate(tokens())
+
+    before, after = ranks(2).run(case)[0]
+    assert_near(before, base(**tokens()).loss.detach(), "the loss")  # LoRA starts at zero
+    assert after < before
+    assert all("lora" in key for key in load_file(tmp_path / "adapter" / "adapter_model.safetensors"))
+    assert_near(after, peft.PeftModel.from_pretrained(base, tmp_path / "adapter")(**tokens()).loss.detach(), "the loss")
+
+
+@pytest.mark.parametrize("family", ["Mixtral", "ViT", "GPT-NeoX", "T5", "DINOv2"])
+def test_published_names_that_transformers_converts(tmp_path, family):
+    model = FAMILIES[family][0]()
+    model.save_pretrained(tmp_path)
+    files = WeightFiles(tmp_path, model)
+    for name, parameter in model.named_parameters():
+        key = files.find([name])
+        assert files.shape(key) == parameter.shape
+        assert torch.equal(files.read(key), parameter)
+
+
+def test_a_plain_module_from_and_to_one_file_and_files_that_cannot_be_used(ranks, tmp_path):
+    state = mlp(2).state_dict()
+    save_file(state, tmp_path / "good.safetensors")
+    save_file(state | {"1.up.bias": torch.zeros(3)}, tmp_path / "other.safetensors")
+    (tmp_path / "torn.safetensors").write_bytes((tmp_path / "good.safetensors").read_bytes()[:-9])
+
+    def load(name, device="meta"):
+        with torch.device(device):
+            model = mlp(2)
+        return sp.parallelize(model, randn(4, 8), target=randn(4, 8), loss_fn=nn.MSELoss(), weights=tmp_path / name)
+
+    def case():
+        faults = {
+            "other.safetensors": r"1\.up\.bias has the shape \(3,\)",
+            "torn.safetensors": "Cannot read",
+            "gone": "no such file",
+            ".": "neither",
+        }
+        for name, message in faults.items():
+            with pytest.raises(sp.InputError, match=message):
+                load(name)
+        with pytest.raises(sp.InputError, match="is for a model on the meta device"):
+            load("good.safetensors", "cpu")
+        parallel = load("good.safetensors")
+        with pytest.raises(sp.InputError, match="Cannot write the model"):
+            parallel.save_pretrained(tmp_path / "good.safetensors")
+        parallel.save_pretrained(tmp_path / "out")
+
+    ranks(2).run(case)
+    torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), dict(state), rtol=0, atol=0)
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
