@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from stageplan.errors import CaptureError
@@ -60,7 +60,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
                 constants[held[tensor]] = tensor.detach()
             arguments.append(held[tensor])
 
-    converter = _Converter(trace, symbols, model)
+    converter = _Converter(trace, symbols)
     results = converter.inline(program.graph_module, arguments, _Region())
     results = [
         r for r, spec in zip(results, program.graph_signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT
@@ -92,7 +92,7 @@ def _check_constant(name: str, tensor: Any) -> None:
 
 
 class _Converter:
-    def __init__(self, trace: Trace, symbols: Symbols, model: nn.Module) -> None:
+    def __init__(self, trace: Trace, symbols: Symbols) -> None:
         self.operators: list[Operator] = []
         self.aliases: set[Operator] = set()
         self._trace, self._symbols = trace, symbols
@@ -138,6 +138,7 @@ class _Converter:
                 node,
                 "A size or number depends on a tensor's contents, as after `.item()` or indexing with a mask. "
                 "Keep the shape fixed: use torch.where, multiply by the mask, or set labels to ignore_index.",
+                self._trace.first_read_of_contents,
             )
         is_sequence = isinstance(traced, list | tuple)
         operator = Operator(
@@ -168,9 +169,7 @@ class _Converter:
         return tuple(scope)
 
 
-def _refusal(node: fx.Node, cause: str) -> CaptureError:
+def _refusal(node: fx.Node, cause: str, place: str = "") -> CaptureError:
     paths = [path.removeprefix("model").lstrip(".") for path, _ in node.meta.get("nn_module_stack", {}).values()]
     module = f" in module {paths[-1]!r}" if paths and paths[-1] else ""
-    lines = [line for line in node.meta.get("stack_trace", "").splitlines() if line.strip(" ^~")]
-    place = ", at\n" + "\n".join(lines[-2:]) if lines else "."
-    return CaptureError(f"Cannot capture the model{module}{place}\n{cause}")
+    return CaptureError(f"Cannot capture the model{module}{f', {place}' if place else '.'}\n{cause}")

@@ -17,6 +17,7 @@ from stageplan.errors import CaptureError
 from stageplan.torch_internals import OpOverload, function_of
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.Tensor)
+_NEUTRAL = ("detach", "alias", "_to_copy", "ones_like", "zeros_like", "zeros", "scalar_tensor", "masked_fill_")
 
 
 @torch.library.custom_op("stageplan::function_marker", mutates_args=())
@@ -66,8 +67,7 @@ def _keeps_positions(node: Any) -> bool:
     name = node.target.overloadpacket.__name__
     if name == "view":
         return node.meta["val"].shape == node.args[0].meta["val"].shape
-    neutral = name in ("detach", "alias", "_to_copy", "ones_like", "zeros_like", "scalar_tensor", "masked_fill_")
-    return neutral or torch.Tag.pointwise in node.target.tags
+    return name in _NEUTRAL or torch.Tag.pointwise in node.target.tags
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:

@@ -100,6 +100,7 @@ class _Versions:
                 self._views_of.setdefault(operator.inputs[0], []).extend(operator.outputs)
 
     def read(self, value: Value) -> Value:
+        value = self._same_as.get(value, value)
         if value not in self._current and (view := self._view_made_by.get(value)):
             self._current.update(zip(view.outputs, self._add(dataclasses.replace(view, scope=self.builder.scope))))
         return self._current.get(value, value)

@@ -47,8 +47,11 @@ class Symbols:
                     others.append((name, size, number))
                 elif isinstance(size, sympy.Symbol):
                     self._names[size] = ROWS
-                else:
-                    raise self._fixed_batch_size(name, size)
+                else:  # export has put a product such as `2 * other` in its place
+                    raise CaptureError(
+                        f"The model cuts the rows of input {name!r} into groups, so they cannot be split freely. "
+                        "Give the group a dimension of its own in the batch."
+                    )
         by_number: dict[int, Size] = {number: number for _, size, number in others if isinstance(size, int)}
         for name, size, number in others:
             if isinstance(size, sympy.Symbol):
@@ -77,15 +80,6 @@ class Symbols:
         guards = [self.size(self._shape_env.replace(guard.expr)) for guard in self._shape_env.guards]
         guards += [sympy.Ge(size, 2) for size in self._names.values() if not has_rows(size)]
         return tuple(dict.fromkeys(g for g in guards if isinstance(g, sympy.Basic) and not self.depends_on_contents(g)))
-
-    def _fixed_batch_size(self, name: str, size: Size) -> CaptureError:
-        fixing = [g for g in self._shape_env.guards if isinstance(g.expr, sympy.Eq) and g.expr.rhs.is_number]
-        guard = next((guard for guard in fixing if guard.expr.rhs == size), fixing[0] if fixing else None)
-        place = f" at {guard.sloc}" if guard else ""
-        return CaptureError(
-            f"The model fixes the batch size of input {name!r}{place}, so its rows cannot be split. "
-            "Write x.shape[0] or -1 in place of len(x) or a number, and do not loop over the rows in Python."
-        )
 
 
 def _expression(traced: Any) -> Any:

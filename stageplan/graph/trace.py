@@ -14,7 +14,7 @@ from stageplan.errors import CaptureError
 from stageplan.graph.batch import Batch
 from stageplan.graph.functions import MarkedCall, functions_behind, marking
 from stageplan.graph.task import Mode, Task, prepared
-from stageplan.graph.watch import Watcher, locate, numbers_held
+from stageplan.graph.watch import FixedBatchSize, Watcher, locate, numbers_held
 from stageplan.torch_internals import FakeTensorMode, backward_hook_owners, pytree
 
 _NO_BRANCHING = (
@@ -41,6 +41,7 @@ class Trace:
     output_names: Sequence[str]
     output_form: OutputForm | None
     function_calls: Sequence[MarkedCall]
+    first_read_of_contents: str
 
 
 class _Traced(nn.Module):
@@ -54,16 +55,21 @@ class _Traced(nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         before = numbers_held(self.model)
-        with Watcher():
-            output, target = self.task.call(self.batch, dict(zip(self.batch.tensors, tensors)))
+        named = dict(zip(self.batch.tensors, tensors))
+        watcher = Watcher({name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None})
+        with watcher:
+            output, target = self.task.call(self.batch, named)
             outputs = self._flatten(output) if self.mode == "predict" else self.task.score(output, target)
+        watcher.check_batch_sizes()
         for name, number in numbers_held(self.model).items():
             if number != before.get(name, number):
                 raise CaptureError(
                     f"The forward pass changes the Python number {name!r}, which a graph would freeze. "
                     "Keep it in a buffer."
                 )
-        self.note(names=list(outputs), functions=functions_behind(outputs.values()))
+        self.note(
+            names=list(outputs), functions=functions_behind(outputs.values()), read=watcher.first_read_of_contents
+        )
         return list(outputs.values())
 
     def _flatten(self, output: Any) -> dict[str, torch.Tensor]:
@@ -84,6 +90,8 @@ def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device)
     try:
         traced, functions = _export(task, batch, rows, mode, device, ())
         return _export(task, batch, rows, mode, device, functions)[0] if functions else traced
+    except FixedBatchSize as error:
+        raise CaptureError(str(error)) from None
     except Exception as error:
         place = locate(error, task.model)
         if isinstance(error, CaptureError):
@@ -118,7 +126,7 @@ def _export(
     with prepared(task.model, mode, stand_ins), marking(functions) as calls, torch.enable_grad():
         module = _Traced(task, batch, mode, notes)
         program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
-    return Trace(program, notes["names"], notes.get("form"), calls), notes["functions"]
+    return Trace(program, notes["names"], notes.get("form"), calls, notes["read"]), notes["functions"]
 
 
 def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:

@@ -1,15 +1,18 @@
 """Watches a forward pass while it is traced, for what `torch.export` would drop without a word."""
 
 import contextlib
+import linecache
 import os
+import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
@@ -22,14 +25,25 @@ _LIBRARIES = (
 )
 
 
+class FixedBatchSize(CaptureError):
+    """It is noticed a moment after it happens, so it brings its own line."""
+
+
 class Watcher(TorchFunctionMode):
-    def __init__(self) -> None:
+    def __init__(self, batch_sizes: Mapping[str, Any]) -> None:
+        """`batch_sizes` are the symbolic rows of each input."""
         super().__init__()
+        self._batch_sizes = batch_sizes
         self._uniform_draws: set[torch.Tensor] = set()
+        self._line = ("", 0)
+        self.first_read_of_contents = ""
+        """Where a size or a number was first taken from a tensor's contents. That is no fault unless it is used."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        self.check_batch_sizes()
+        self._line = next(_users_lines(traceback.walk_stack(sys._getframe())), self._line)
         name = getattr(func, "__name__", "")
         if name == "register_hook":
             raise CaptureError(
@@ -37,13 +51,47 @@ class Watcher(TorchFunctionMode):
             )
         if name == "__get__" and getattr(func, "__self__", None) is torch.Tensor.data:
             return args[0].detach()  # export would take `x.data` for a constant
-        if name in ("lt", "__lt__") and args[0] in self._uniform_draws and isinstance(args[1], int | float):  # noqa: SIM102
-            if args[1] <= 0:
-                return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
+        if (
+            name in ("lt", "__lt__")
+            and args[0] in self._uniform_draws
+            and args[1].__class__ in (int, float)
+            and args[1] <= 0
+        ):
+            return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
         result = func(*args, **(kwargs or {}))
         if func is torch.rand and result.ndim == 0:
             self._uniform_draws.add(result)
+        if not self.first_read_of_contents and _depends_on_contents(result):
+            self.first_read_of_contents = _quote(*self._line)
         return result
+
+    def check_batch_sizes(self) -> None:
+        """Whatever fixed one did so at the line of the last operator, or soon after."""
+        for name, size in self._batch_sizes.items():
+            if is_concrete_int(size):
+                raise FixedBatchSize(
+                    f"The model fixes the batch size of input {name!r}, so its rows cannot be split. Write x.shape[0] "
+                    "or -1 in place of len(x) or a number, and do not loop over the rows in Python. "
+                    f"It happens {_quote(*self._line)}"
+                )
+
+
+def _depends_on_contents(result: Any) -> bool:
+    items = result if isinstance(result, list | tuple) else [result]
+    numbers = (number for item in items for number in (item.shape if isinstance(item, torch.Tensor) else [item]))
+    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) and not n.node.has_hint() for n in numbers)
+
+
+def _users_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[str, int]]:
+    return ((frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame))
+
+
+def _is_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+def _quote(filename: str, line: int) -> str:
+    return f"at {filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
 
 
 def numbers_held(model: nn.Module) -> dict[str, int | float]:
@@ -58,14 +106,16 @@ def numbers_held(model: nn.Module) -> dict[str, int | float]:
 
 def locate(error: BaseException, model: nn.Module) -> str:
     """The module and the line of the user's code at which `error` arose, or "" if it arose elsewhere."""
-    frames = [(frame, line) for frame, line in _frames(error) if not frame.f_code.co_filename.startswith(_LIBRARIES)]
+    frames = [(frame, line) for frame, line in _frames(error) if _is_users(frame)]
     if not frames:
         return ""
     names = {id(module): name for name, module in model.named_modules()}
     owners = [frame.f_locals["self"] for frame, _ in frames if id(frame.f_locals.get("self")) in names]
-    where = f"in module {names[id(owners[-1])]!r} ({type(owners[-1]).__name__})" if owners else "in the loss"
-    summary = traceback.StackSummary.extract(iter(frames[-1:]))[0]
-    return f"{where}, at {summary.filename}:{summary.lineno}:\n    {summary.line}"
+    where = "in the loss"
+    if owners:
+        name, kind = names[id(owners[-1])], type(owners[-1]).__name__
+        where = f"in module {name!r} ({kind})" if name else f"in {kind}"
+    return f"{where}, {_quote(*next(_users_lines(frames[-1:])))}"
 
 
 def _frames(error: BaseException | None) -> Iterator[tuple[FrameType, int]]:

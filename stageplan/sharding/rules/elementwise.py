@@ -64,7 +64,7 @@ _UNTAGGED = """
     to detach contiguous clone where masked_fill
     dropout alpha_dropout bernoulli bernoulli_ uniform_ normal_ exponential_
     gelu silu mish elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid softplus log_sigmoid threshold
-    __and__ __or__ __xor__ __invert__ rsub square clip clamp floor_divide isfinite isinf isclose multiply divide
+    __and__ __or__ __xor__ rsub square clip clamp floor_divide isfinite isinf isclose multiply divide
     add_ sub_ mul_ div_ special_erf special_expit arctan absolute
 """
 

@@ -1,0 +1,227 @@
+"""What export would get wrong in silence is kept right, or refused with the user's line."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import stageplan as sp
+from stageplan import Layout
+from tests.support.compare import matches, row_warnings
+from tests.support.graphs import captured, names
+from tests.support.models import Calling, Layer, fast_links, gpt2, llama, randn, tokens
+
+X = randn(4, 6, 8)
+
+
+def around(function):
+    """A model with `function` between two layers."""
+    return lambda: Calling(
+        lambda m, x: m.second(function(m, m.first(x))).square().mean(), first=Layer(), second=Layer()
+    )
+
+
+def functions():
+    """Made on each rank, as a user's module would be imported there."""
+
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, strength):
+            ctx.strength = strength
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -ctx.strength * gradient, None
+
+    class RoundAndClip(torch.autograd.Function):
+        """Its backward is not linear, so it must never be given a partial gradient."""
+
+        @staticmethod
+        def forward(x, scale=4):
+            return (x * scale).round() / scale, x > 0
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.mark_non_differentiable(output[1])
+
+        @staticmethod
+        def backward(ctx, gradient, _):
+            return gradient.clamp(-2e-3, 2e-3), None
+
+    return Reverse.apply, RoundAndClip.apply
+
+
+@pytest.mark.parametrize("pins", [{"pp": 2, "tp": 2}, {"dp": 2, "tp": 2, "zero": 3, "recompute": "full"}], ids=str)
+def test_custom_functions_keep_their_backward(ranks, pins):
+    def case():
+        reverse, round_and_clip = functions()
+        build = around(lambda _, x: torch.where(*round_and_clip(reverse(x, 0.5))[::-1], x))
+        with row_warnings() as warned:
+            matches(build, X, Layout(microbatches=2, split_weights=True, **pins), cluster=fast_links(4))
+        assert not warned
+
+    ranks(4).run(case)
+
+
+def test_a_function_whose_backward_mixes_rows_is_reported():
+    class Normalise(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, gradient: gradient / gradient.norm())
+
+    assert names(captured(around(lambda _, x: Normalise.apply(x))(), X).whole_batch.mixing) == ["Normalise.apply"]
+
+
+def writes_to_views(_, x):
+    x = x.clone()
+    early = x[:, 1]
+    x[:, :2] *= 2
+    x.transpose(1, 2)[:, 0].add_(x[..., 3].sin().detach())
+    x.view(x.shape[0], -1)[:, 5] = 0.5
+    x.narrow(-1, 4, 4).copy_(x[..., :4].detach() * 3)
+    return F.relu(x, inplace=True) + early[:, None]
+
+
+def regions(model, x):
+    with torch.no_grad():
+        teacher = model.second(x)
+        teacher.mul_(2)
+    return x * teacher + x.data
+
+
+def low_precision_region(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        signs = F.linear(x.detach().sign(), model.first.up.weight.detach().sign()) / 7
+    return x + signs[..., :8]
+
+
+KEPT = {
+    "in-place": writes_to_views,
+    "no_grad and .data": regions,
+    "autocast": low_precision_region,
+    "checkpoint": lambda model, x: checkpoint(model.first, x, use_reentrant=False),
+    "layer drop of 0": lambda model, x: x if torch.rand([]) < 0.0 else model.first(x),
+}
+
+
+@pytest.mark.parametrize("name", KEPT)
+def test_matches_one_process(ranks, name):
+    ranks(2).run(matches, around(KEPT[name]), X, Layout(tp=2, microbatches=2), cluster=fast_links(2))
+
+
+def test_forward_hooks_are_traced_through(ranks):
+    def build():
+        model = around(lambda _, x: x)()
+        model.first.register_forward_hook(lambda module, inputs, output: output.tanh())
+        return model
+
+    ranks(1).run(matches, build, X)
+
+
+def hooks_a_tensor(_, x):
+    x.register_hook(lambda gradient: -gradient)
+    return x
+
+
+def branches(_, x):
+    return x if x.sum() > 0 else -x
+
+
+def masks(_, x):
+    return x * x[x > 0].mean()
+
+
+def counts_rows(_, x):
+    return x / len(x)
+
+
+def leaves_torch(_, x):
+    return x * float(x.detach().numpy().sum())
+
+
+def writes_a_parameter(model, x):
+    model.first.up.bias.data.mul_(0.5)
+    return x
+
+
+def hides_a_write(_, x):
+    x = x.clone()
+    x.data.round_()
+    return x
+
+
+def counts_calls(model, x):
+    model.first.norm.eps += 1
+    return x
+
+
+LOOSE = torch.ones(8, requires_grad=True)
+REFUSED = {
+    hooks_a_tensor: ("hook on a tensor's gradient.*autograd.Function", True),
+    branches: ("branches on a tensor's value.*torch.where", True),
+    masks: ("depends on a tensor's contents.*torch.where", True),
+    counts_rows: (r"fixes the batch size.*x.shape\[0\]", True),
+    leaves_torch: ("torch's operators only", True),
+    writes_a_parameter: ("changes first.up.bias in place", False),
+    hides_a_write: ("behind autograd's back", False),
+    counts_calls: ("first.norm.eps.*buffer", False),
+    (lambda model, x: checkpoint(model.first, x, use_reentrant=True)): ("use_reentrant=False", False),
+    (lambda _, x: x * LOOSE): ("not one of the model's parameters", False),
+}
+
+
+@pytest.mark.parametrize("function", REFUSED, ids=lambda function: function.__name__)
+def test_refusals_give_a_remedy_and_the_line(function):
+    message, names_the_line = REFUSED[function]
+    with pytest.raises(sp.CaptureError, match=f"(?s){message}") as caught:
+        sp.Planner(around(function)(), X)
+    if names_the_line:
+        line = inspect.getsourcelines(function)[1] + 1
+        assert f"test_capture.py:{line}" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        lambda model: model.first.register_full_backward_hook(lambda *_: None),
+        lambda model: model.first.register_full_backward_pre_hook(lambda *_: None),
+        lambda model: model.first.up.weight.register_hook(lambda gradient: gradient),
+    ],
+)
+def test_backward_hooks_are_refused(hook):
+    model = around(lambda _, x: x)()
+    hook(model)
+    with pytest.raises(sp.CaptureError, match=r"'first.*backward hook.*autograd.Function"):
+        sp.Planner(model, X)
+
+
+def test_the_module_is_named():
+    class Gate(nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    with pytest.raises(sp.CaptureError, match=r"in module '1' \(Gate\)"):
+        sp.Planner(nn.Sequential(Layer(), Gate()), X, loss_fn=lambda output, _: output.mean())
+
+
+def test_a_missing_or_constant_loss_is_explained():
+    with pytest.raises(sp.CaptureError, match="Pass its labels"):
+        sp.Planner(llama(1), {"input_ids": tokens()["input_ids"]})
+    with pytest.raises(sp.CaptureError, match="must return a scalar"):
+        sp.Planner(Layer(), X, loss_fn=lambda output, _: output)
+    with pytest.raises(sp.CaptureError, match="no trainable parameter"):
+        sp.Planner(Layer().requires_grad_(False), X, loss_fn=lambda output, _: output.mean())
+
+
+def test_capture_leaves_the_model_as_it_was():
+    model = gpt2(1).eval()
+    before, parameters = copy.deepcopy(model.state_dict()), list(model.parameters())
+    sp.Planner(model, tokens())
+    assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert model.config.use_cache
+    assert not any(module.training for module in model.modules())

@@ -1,0 +1,89 @@
+"""The ILP's optimum equals brute force on small graphs."""
+
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+import stageplan as sp
+from stageplan.search.catalog import Setting
+from stageplan.search.ilp import fastest, smallest
+from stageplan.search.problem import Answer
+from stageplan.search.stage import StageProblem, StageSpec
+from tests.support.models import fast_links, llama, tokens
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Linear(256, 1024, bias=False), nn.Linear(1024, 256, bias=False)
+
+    def forward(self, x):
+        return self.down(self.up(x).relu())
+
+
+class Fork(nn.Module):
+    """Two operators share their input, and so may share its conversion."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right = nn.Linear(256, 256, bias=False), nn.Linear(256, 256, bias=False)
+
+    def forward(self, x):
+        return self.left(x) * self.right(x)
+
+
+def middle_stage(layer, shape, cluster, zero):
+    with torch.device("meta"):
+        model = nn.Sequential(*(layer() for _ in range(5)))
+    planner = sp.Planner(model, torch.empty(shape, device="meta"), loss_fn=lambda output, _: output.mean())
+    catalog = planner._example.catalog(cluster, sp.Layout())
+    return StageProblem(catalog, StageSpec(range(1, 4), Setting(2, 2, shape[0], zero), 4, 3)).problem()
+
+
+def every_price(problem):
+    for picks in itertools.product(*problem.allowed):
+        for recomputed in itertools.product(*(part.recomputed for part in problem.parts)):
+            if price := problem.price(Answer(picks, recomputed)):
+                yield problem.seconds(price), price.memory.total
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "cluster", "zero"),
+    [
+        (Pair, (2048, 256), sp.Cluster.preset("h100-sxm"), 3),
+        (Pair, (16, 256), fast_links(8), 0),
+        (Fork, (512, 256), sp.Cluster.preset("cpu"), 1),
+    ],
+)
+def test_the_optimum_equals_brute_force_under_every_memory_limit(layer, shape, cluster, zero):
+    problem = middle_stage(layer, shape, cluster, zero)
+    prices = sorted(set(every_price(problem)))
+    least_bytes = min(memory for _, memory in prices)
+    assert problem.price(smallest(problem)).memory.total == pytest.approx(least_bytes, abs=8)
+    assert fastest(problem, least_bytes - 100) is None
+
+    optima = set()
+    for limit in [None, *(int(least_bytes + 100 + (prices[0][1] - least_bytes) * step / 6) for step in range(6))]:
+        price = problem.price(fastest(problem, limit))
+        best = min(seconds for seconds, memory in prices if limit is None or memory <= limit)
+        assert problem.seconds(price) == pytest.approx(best, rel=2e-6)
+        assert limit is None or price.memory.total <= limit
+        optima.add(best)
+    assert len(optima) > 1
+
+
+def test_the_ilp_finds_megatron_without_being_told():
+    with torch.device("meta"):
+        model = llama(3, hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8)
+    planner = sp.Planner(model, tokens(1, 512))
+    (stage,) = planner.search(sp.Cluster.preset("h100-sxm"), sp.Layout(tp=8)).stages
+    dims = {
+        name.split(".")[-2]: dim for name, dim in stage.parameters.items() if "layers.1." in name and "proj" in name
+    }
+    assert dims == {"q_proj": 0, "k_proj": 0, "v_proj": 0, "o_proj": 1, "gate_proj": 0, "up_proj": 0, "down_proj": 1}
+    collectives = stage.shardings[stage.blocks[2].sharding].collectives
+    # Two all-reduces each way, or their halves. Query, key and value share one.
+    assert sum(2 if collective.kind == "all-reduce" else 1 for collective in collectives) == 8
+    assert len(stage.shardings) == 3

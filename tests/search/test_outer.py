@@ -1,0 +1,181 @@
+"""The outer search: pruning, pins, memory, time limits and awkward counts."""
+
+import os
+import random
+import time
+from collections import Counter
+
+import pytest
+import torch
+
+import stageplan as sp
+from stageplan import Cluster, Layout
+from stageplan.search import solver
+from stageplan.search.cuts import Cutter
+from stageplan.search.outer import search
+from tests.support.compare import matches
+from tests.support.models import Tagger, token_loss, tokens
+
+H100 = Cluster.preset("h100-sxm", devices_per_node=4)
+
+
+def planner_for(layers=4, width=1024, vocabulary=4096, rows=8, length=512, tied=False):
+    with torch.device("meta"):
+        model, ids = Tagger(vocabulary, layers, width, tied), torch.zeros(rows, length, dtype=torch.long)
+    return sp.Planner(model, ids, ids, token_loss)
+
+
+@pytest.fixture(scope="module")
+def planner():
+    return planner_for()
+
+
+@pytest.mark.parametrize(
+    ("cluster", "tied"),
+    [
+        (Cluster.preset("h100-sxm", 2, 2, inter_node_gbit=10), False),
+        (Cluster.preset("h100-sxm", 1, 4, memory_gib=0.19), True),
+        (Cluster.preset("cpu", 1, 2), False),
+    ],
+    ids=["slow network", "little memory", "cpu"],
+)
+def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
+    example = planner_for(layers=3, rows=4, tied=tied)._example
+    solve, cut, priced, bounds = solver.Solver.solve, Cutter.cut, [], {}
+
+    def recording_cut(cutter, candidate):
+        found = cut(cutter, candidate)
+        bounds.update({each.candidate: (cutter.rough_seconds(candidate), each) for each in found})
+        return found
+
+    monkeypatch.setattr(Cutter, "cut", recording_cut)
+    monkeypatch.setattr(solver.Solver, "solve", lambda *args: priced.extend(found := solve(*args)) or found)
+    pruned = search(example.catalog(cluster, Layout()), example.subject)
+    solved_when_pruning = len(priced)
+    full = search(example.catalog(cluster, Layout()), example.subject, prune=False)
+
+    assert (pruned.layout, pruned.stages, pruned.step_seconds) == (full.layout, full.stages, full.step_seconds)
+    assert solved_when_pruning < len(priced) - solved_when_pruning
+    for solved in filter(None, priced):
+        rough_seconds, bounded = bounds[solved.candidate]
+        assert max(rough_seconds, bounded.seconds) <= solved.step_seconds * (1 + 1e-9)
+        assert bounded.memory_bytes <= solved.peak_memory_bytes
+
+
+def test_the_result_does_not_depend_on_threads(planner, monkeypatch):
+    expected, attempt = planner.search(H100, Layout(pp=2)), solver._attempt
+    monkeypatch.setattr(solver, "_attempt", lambda *args: time.sleep(random.random() / 20) or attempt(*args))
+    for threads in (1, 8):
+        monkeypatch.setattr(os, "cpu_count", lambda threads=threads: threads)
+        assert planner.search(H100, Layout(pp=2)) == expected
+
+
+def test_a_plans_layout_gives_the_plan_again(planner):
+    plan = planner.search(Cluster.preset("h100-sxm", 2, 2, inter_node_gbit=1))
+    assert plan.layout.pp == 2  # only activations cross the slow network
+    assert planner.search(plan.cluster, plan.layout).stages == plan.stages
+
+
+def test_less_memory_costs_time_and_recomputes_only_what_it_must():
+    planner, layout = planner_for(layers=8, length=8192, vocabulary=64), Layout(dp=4, microbatches=1, zero=3)
+    roomy = planner.search(H100, layout)
+    tight = planner.search(
+        Cluster.preset("h100-sxm", 1, 4, memory_gib=0.8 * roomy.peak_memory_bytes / 2**30 / 0.9), layout
+    )
+    assert tight.peak_memory_bytes <= tight.cluster.usable_memory_bytes < roomy.peak_memory_bytes
+    assert tight.step_seconds > roomy.step_seconds
+    assert (roomy.layout.recompute, tight.layout.recompute) == ("none", None)
+
+
+def test_a_budget_below_one_layer_gives_the_least_that_would_do():
+    planner = planner_for(layers=2, rows=2)
+    with pytest.raises(sp.NoPlanFits, match=r"least that would do is \d+.* MiB.*holds: optimizer") as caught:
+        planner.search(Cluster.preset("h100-sxm", 1, 2, memory_gib=0.001))
+    least_gib = caught.value.least_memory_bytes / 2**30
+    assert planner.search(Cluster.preset("h100-sxm", 1, 2, memory_gib=least_gib))
+    with pytest.raises(sp.NoPlanFits):
+        planner.search(Cluster.preset("h100-sxm", 1, 2, memory_gib=0.99 * least_gib))
+
+
+@pytest.mark.parametrize(
+    ("pins", "message"),
+    [
+        ({"pp": 3}, "4 devices"),
+        ({"pp": 2, "dp": 2, "tp": 2}, "4 devices"),
+        ({"tp": 8}, "4 devices"),
+        ({"pp": 4, "tp": [1, 2]}, "pp means 4, but tp means 2"),
+        ({"pp": 4, "cuts": ["head"]}, "cuts means 2"),
+        ({"pp": 4, "microbatches": 2, "schedule": "1f1b"}, "1f1b needs a microbatch for each"),
+        ({"microbatches": 16}, "more than the batch's 8 rows"),
+        ({"cuts": ["layers.9"]}, "'layers.9', which is not a module"),
+        ({"cuts": ["layers.2", "layers.1", "head"]}, "in the order in which they run"),
+        ({"cuts": ["embedding"]}, "each with work before it"),
+        ({"shard": {"*.wieght": 0}}, "matches no parameter"),
+        ({"shard": {"*.bias": 1}}, "dimension 1 of layers.0.norm.bias"),
+        ({"schedule": "1F2B"}, "one of '1f1b', 'gpipe'"),
+        ({"zero": 4}, "Layout.zero"),
+        ({"pp": 0}, "positive whole number"),
+        ({"cuts": "head"}, "list of module names"),
+    ],
+    ids=str,
+)
+def test_contradictory_pins(planner, pins, message):
+    with pytest.raises(sp.LayoutError, match=message):
+        planner.search(H100, Layout(**pins))
+
+
+def test_pins_that_contradict_the_model():
+    with pytest.raises(sp.LayoutError, match="tied weight"):
+        planner_for(tied=True).search(H100, Layout(tp=[1, 2]))
+    with pytest.raises(sp.LayoutError, match="at most 4 stages"):
+        planner_for(layers=1).search(Cluster.preset("cpu"), Layout(pp=8))
+    with pytest.raises(sp.LayoutError, match="3 does not go round 4 ranks"):
+        planner_for(vocabulary=3).search(H100, Layout(tp=4, shard={"head.weight": 0}))
+
+
+def test_pinned_cuts_may_fall_inside_a_block_and_pinned_shards_may_differ_between_equal_ones(planner):
+    plan = planner.search(H100, Layout(cuts=["layers.1.down"], tp=2, shard={"layers.2.up.weight": 1, "*.up.weight": 0}))
+    assert plan.layout.cuts == ["layers.1.down"]
+    assert "layers.1.up.weight" in plan.stages[0].parameters
+    assert [plan.stages[1].parameters[f"layers.{n}.up.weight"] for n in (2, 3)] == [1, 0]
+
+
+def test_cuts_count_the_head():
+    plan = planner_for(layers=8, vocabulary=16384).search(
+        Cluster.preset("h100-sxm", 1, 2), Layout(pp=2, microbatches=8)
+    )
+    first, second = (sum(block.name.startswith("layers") for block in stage.blocks) for stage in plan.stages)
+    assert first > second
+
+
+@pytest.mark.parametrize("time_limit", [0, 1])
+def test_a_time_limit_gives_a_valid_plan_that_is_not_proven_best(planner, tmp_path, monkeypatch, time_limit):
+    clock = iter(range(10**6))
+    monkeypatch.setattr("stageplan.search.outer.time", type("Clock", (), {"monotonic": lambda: next(clock) / 3}))
+    cluster = Cluster.preset("h100-sxm", nodes=2)
+    plan = planner.search(cluster, time_limit=time_limit, cache=tmp_path)
+    assert not plan.proven_best
+    assert "not proven best" in str(plan)
+    assert plan.peak_memory_bytes <= cluster.usable_memory_bytes
+    assert not list(tmp_path.iterdir())
+    assert planner.search(cluster).proven_best
+
+
+@pytest.mark.parametrize(
+    ("devices", "layout"),
+    [
+        (4, Layout(pp=4)),
+        (3, None),
+        (6, None),
+        (6, Layout(pp=2, tp=3, split_weights=True)),
+        (4, Layout(pp=4, microbatches=2)),
+    ],
+    ids=str,
+)
+def test_awkward_counts_use_every_device_and_hold_each_parameter_once(ranks, devices, layout):
+    ids, labels = tokens(vocabulary=16).values()
+    plan = ranks(devices).run(matches, lambda: Tagger(layers=7), ids, layout, target=labels, loss_fn=token_loss)[0]
+    assert [rank for stage in plan.stages for rank in stage.ranks] == list(range(devices))
+    held = Counter(name for stage in plan.stages for name in stage.parameters)
+    assert held == Counter(name for name, _ in Tagger(layers=7).named_parameters())
+    assert all(stage.parameters for stage in plan.stages)

@@ -1,0 +1,18 @@
+"""Captures, and graphs run in one process."""
+
+import torch
+
+from stageplan.capture import capture
+from stageplan.graph.batch import Batch
+from stageplan.graph.task import Task
+
+CPU = torch.device("cpu")
+
+
+def captured(model, inputs, target=None, loss_fn=None, mode="train"):
+    batch = Batch.of(inputs, target)
+    return capture(Task(model, loss_fn), batch, batch.rows, mode, CPU)
+
+
+def names(operators):
+    return [operator.name for operator in operators]

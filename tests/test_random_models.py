@@ -1,0 +1,158 @@
+"""Draws small random models, layouts and batch shapes, and compares gradients with one process.
+
+A draw follows from its seed alone. `make test-fuzz` runs the long form.
+"""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import stageplan as sp
+from stageplan.search import menu
+from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
+from tests.support.models import fast_links, roughened, token_loss
+
+QUICK, LONG = 8, 320
+
+
+class Attention(nn.Module):
+    def __init__(self, draw, width):
+        super().__init__()
+        self.heads = draw.choice([2, 3, 4, 6])
+        self.shared = draw.choice([count for count in (1, 2, 3, 4, 6) if self.heads % count == 0])
+        self.kind = draw.choice(["causal", "full", "by hand"])
+        self.qkv = nn.Linear(width, 2 * (self.heads + 2 * self.shared), bias=draw.random() < 0.5)
+        self.out = nn.Linear(2 * self.heads, width, bias=draw.random() < 0.5)
+
+    def forward(self, x):
+        parts = self.qkv(x).split([2 * self.heads, 2 * self.shared, 2 * self.shared], -1)
+        q, k, v = (part.unflatten(-1, (-1, 2)).transpose(1, 2) for part in parts)
+        if self.kind == "by hand":
+            k, v = (heads.repeat_interleave(self.heads // self.shared, 1) for heads in (k, v))
+            mixed = (q @ k.mT).softmax(-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.kind == "causal", enable_gqa=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Gated(nn.Module):
+    def __init__(self, draw, width):
+        super().__init__()
+        inner = draw.choice([5, 8, 12])
+        self.both, self.down, self.flat = nn.Linear(width, 2 * inner), nn.Linear(inner, width), draw.random() < 0.5
+
+    def forward(self, x):
+        gate, up = self.both(x.flatten(0, 1) if self.flat else x).chunk(2, -1)
+        return self.down(F.silu(gate) * up).view(x.shape)
+
+
+class Convolution(nn.Module):
+    def __init__(self, draw, width):
+        super().__init__()
+        self.convolution = nn.Conv1d(width, width, 3, padding=1, groups=draw.choice([1, width]))
+
+    def forward(self, x):
+        return self.convolution(x.mT).tanh_().mT
+
+
+class Scaled(nn.Module):
+    def __init__(self, draw, width):
+        super().__init__()
+        self.gain, self.shift = nn.Parameter(torch.ones(width)), nn.Parameter(torch.tensor(0.1))
+        self.kind = draw.randrange(4)
+
+    def forward(self, x):
+        x = [
+            lambda: x * x.square().mean(-1, keepdim=True).add(0.1).rsqrt(),
+            lambda: x.cumsum(1) / x.shape[1] - x.mean(1, keepdim=True),
+            lambda: torch.cat([x[..., 2:], -x[..., :2].detach()], -1),
+            lambda: x.transpose(0, 1).reshape(-1, x.shape[2]).sin().view(x.shape[1], -1, x.shape[2]).transpose(0, 1),
+        ][self.kind]()
+        return x * self.gain + self.shift
+
+
+class RandomModel(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.vocabulary, width = draw.choice([11, 16, 23]), draw.choice([6, 8, 12])
+        self.embedding = nn.Embedding(self.vocabulary, width, padding_idx=draw.choice([None, 3]))
+        kinds, seed = draw.sample([Attention, Gated, Convolution, Scaled], draw.choice([1, 2])), draw.random()
+        self.layers = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(width), *(kind(random.Random(seed), width) for kind in kinds))
+            for _ in range(draw.choice([2, 3]))
+        )
+        self.head = nn.Linear(width, self.vocabulary, bias=draw.random() < 0.5)
+        if draw.random() < 0.4:
+            self.head.weight = self.embedding.weight
+        self.skips, self.repeats, self.regularises = (draw.random() < 0.3 for _ in range(3))
+        for module in (self.embedding, self.layers[0], self.layers[1][0]):
+            if draw.random() < 0.2:
+                module.requires_grad_(False)
+
+    def forward(self, ids):
+        first = x = self.embedding(ids)
+        extra = 0
+        for layer in [*self.layers, *self.layers[: self.repeats]]:
+            x = x + layer(x)
+            extra = extra + x.square().mean() * 0.1 if self.regularises else 0
+        return self.head(x + first if self.skips else x), extra
+
+
+def draw_layout(draw, ranks):
+    pp = draw.choice([count for count in (1, 2, 2, 3, 4) if ranks % count == 0])
+    widths = [width for width in (1, 2, 2, 3, 4) if ranks // pp % width == 0]
+    microbatches = draw.choice([1, 2, 3, 4])
+    return sp.Layout(
+        pp=pp,
+        tp=[draw.choice(widths) for _ in range(pp)] if draw.random() < 0.3 else draw.choice(widths),
+        microbatches=microbatches,
+        schedule=draw.choice(["gpipe", "1f1b"]) if microbatches >= pp else None,
+        zero=draw.choice([0, 1, 3]),
+        recompute=draw.choice(["none", "full", None]),
+        split_weights=draw.random() < 0.4,
+    )
+
+
+def compare(seed, ranks):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    model = roughened(RandomModel(draw))
+    settings = {"reduction": draw.choice(["mean", "sum"]), "label_smoothing": draw.choice([0.0, 0.1])}
+
+    def loss_fn(output, labels):
+        return token_loss(output[0], labels, **settings) + output[1]
+
+    def draw_batch(fewest_rows):
+        ids, labels = torch.randint(model.vocabulary, (2, draw.randint(fewest_rows, 9), draw.randint(1, 9)))
+        labels[1:].masked_fill_(torch.rand(labels[1:].shape) < 0.3, -100)
+        return ids, labels
+
+    # Noise on the costs makes the ILP choose strategies and conversions that it otherwise never would.
+    noise, seconds = random.Random(seed), menu.kernel_seconds
+    noisy = mock.patch.object(menu, "kernel_seconds", lambda *args: seconds(*args) * 10 ** noise.uniform(-2, 2))
+    batches = [draw_batch(4), draw_batch(1), draw_batch(1)]
+    with noisy, row_warnings() as warned:
+        while True:
+            options = {"target": batches[0][1], "loss_fn": loss_fn, "cluster": fast_links(ranks)}
+            try:
+                pair = Pair(lambda: model, batches[0][0], draw_layout(draw, ranks), **options)
+                break
+            except sp.LayoutError:
+                continue
+        for batch in batches:
+            pair.step(*batch, scale=draw.choice([1.0, 0.5]))
+        expected = reference_loss(pair.reference, *batches[1], loss_fn).detach()
+        assert_near(pair.parallel.evaluate(*batches[1]), expected, "the loss")
+    assert not warned
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(seed, marks=pytest.mark.long if seed >= QUICK else ()) for seed in range(LONG)]
+)
+def test_a_random_model_matches_one_process(ranks, seed):
+    count = (4, 2, 4, 3)[seed % 4]
+    ranks(count).run(compare, seed, count)
