@@ -1,5 +1,6 @@
 """Every private name of torch that stageplan uses, and the few that differ between torch's releases."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,9 +9,11 @@ import torch.distributed as dist
 from torch import nn
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed.pipelining import PipelineStage
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "ENGINE_WANTS_EVERY_GRADIENT",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -29,6 +32,9 @@ __all__ = [
 # Renamed in torch 2.13, which deprecates the older names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+# In torch 2.11, whatever crosses a cut must be a float and must have a gradient to send back.
+ENGINE_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(PipelineStage.__init__).parameters
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:

@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.nn import functional
 
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.runtime.mesh import Mesh
 from stageplan.runtime.parameters import StageModule
+from stageplan.torch_internals import ENGINE_WANTS_EVERY_GRADIENT
 
 _SCHEDULES: dict[Any, Any] = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
 
@@ -25,6 +27,27 @@ class _Plain(nn.Module):
         return self.module(*received)
 
 
+class _Disguise:
+    """Lets a tensor without a gradient through an engine that wants one for each: its bytes travel as floats."""
+
+    def __init__(self, example: torch.Tensor, training: bool) -> None:
+        self._real = example
+        self._is_needed = ENGINE_WANTS_EVERY_GRADIENT and training and not example.requires_grad
+        self.example = self.put_on(example)
+
+    def put_on(self, flat: torch.Tensor) -> torch.Tensor:
+        if not self._is_needed:
+            return flat
+        return functional.pad(flat.view(torch.uint8), [0, -flat.nbytes % 4]).view(torch.float32)
+
+    def take_off(self, received: torch.Tensor) -> torch.Tensor:
+        if not self._is_needed:
+            return received
+        if received.requires_grad:
+            received.grad = torch.zeros_like(received)
+        return received.detach().view(torch.uint8)[: self._real.nbytes].view(self._real.dtype)
+
+
 class Pipeline:
     """The engine's objects for one microbatch shape. They hold the receive buffers, and are quick to rebuild."""
 
@@ -32,25 +55,27 @@ class Pipeline:
         plan, device = mesh.plan, mesh.job.device
         self._module, self._training, self._microbatches = module, training, plan.microbatches
         self._is_first, self._is_last = mesh.stage_number == 0, mesh.stage_number == len(plan.stages) - 1
-        self._receives = len(lowered.incoming)
         # The engine wants a tensor at each end of a stage, and a target. The real inputs bypass it.
         self._token = torch.zeros(1, device=device)
         self._tokens = torch.zeros(plan.microbatches, device=device)
+        self._incoming, self._outgoing = (
+            [_Disguise(example, training) for example in [wire.example() for wire in wires] or [self._token]]
+            for wires in (lowered.incoming, lowered.outgoing)
+        )
         stage = PipelineStage(
             module if training and plan.layout.zero == 1 else _Plain(module),
             mesh.stage_number,
             len(plan.stages),
             device,
-            input_args=tuple(wire.example() for wire in lowered.incoming) or (self._token,),
-            output_args=tuple(wire.example() for wire in lowered.outgoing) or (self._token,),
+            input_args=tuple(end.example for end in self._incoming),
+            output_args=tuple(end.example for end in self._outgoing),
             group=mesh.pipeline_group,
         )
         schedule = _SCHEDULES[plan.layout.schedule] if training else ScheduleGPipe
+        loss_fn = self._scaled_loss if training else None
+        self._schedule = schedule(stage, plan.microbatches, loss_fn=loss_fn, scale_grads=False)
         self._scale: Any = 1.0
         self._has_run = False
-        self._schedule = schedule(
-            stage, plan.microbatches, loss_fn=self._scaled_loss if training else None, scale_grads=False
-        )
 
     def _scaled_loss(self, outputs: Tensors, _: torch.Tensor) -> torch.Tensor:
         return outputs[0].sum() * self._scale
@@ -66,7 +91,8 @@ class Pipeline:
             while gradients:
                 parameter, gradient = gradients.pop()
                 parameter.grad = gradient
-            return run_microbatch(next(numbers), received[: self._receives]) or (self._token,)
+            sent = run_microbatch(next(numbers), tuple(map(_Disguise.take_off, self._incoming, received)))
+            return tuple(map(_Disguise.put_on, self._outgoing, sent or (self._token,)))
 
         self._module.run, self._scale = forward, scale
         inputs = (self._tokens,) if self._is_first else ()

@@ -9,7 +9,7 @@ from tests.support.models import Calling, Layer, llama, randn, tokens
 def test_a_rank_lowers_only_its_own_blocks_and_runs_them_on_plain_tensors(ranks):
     class Spy(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
-            if func is torch.ops.aten.linear.default:
+            if str(func) == "aten.linear.default":
                 linears.append(any(isinstance(arg, DTensor) for arg in args))
             return func(*args, **(kwargs or {}))
 

@@ -180,7 +180,8 @@ RANDOM = {
     "dropout": lambda x: F.dropout(x), "alpha_dropout": lambda x: F.alpha_dropout(x, training=True),
     "feature_dropout": lambda x: F.dropout1d(x), "bernoulli": torch.bernoulli, "rand": torch.rand_like,
     "randn": torch.randn_like, "randint": lambda x: torch.randint(5, x.shape),
-    **{name: lambda x, name=name: getattr(x.clone(), name)() for name in ("bernoulli_", "uniform_", "normal_", "exponential_")},
+    "uniform": lambda x: x.clone().uniform_(), "normal_": lambda x: x.clone().normal_(),
+    "exponential": lambda x: x.clone().exponential_(),
 }  # fmt: skip
 
 

@@ -62,7 +62,7 @@ def _function_is_elementwise(op: Operator) -> bool:
 
 _UNTAGGED = """
     to detach contiguous clone where masked_fill
-    dropout alpha_dropout bernoulli bernoulli_ uniform_ normal_ exponential_
+    dropout alpha_dropout bernoulli uniform normal_ exponential
     gelu silu mish elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid softplus log_sigmoid threshold
     __and__ __or__ __xor__ rsub square clip clamp floor_divide isfinite isinf isclose multiply divide
     add_ sub_ mul_ div_ special_erf special_expit arctan absolute
