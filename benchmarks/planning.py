@@ -29,7 +29,6 @@ peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.pl
 print(f"{plan!r}\ntorch {torch.__version__}")
 print(f"imports and model {started:5.1f} CPU s\ncapture           {captured - started:5.1f} CPU s")
 print(f"search            {finished - captured:5.1f} CPU s")
-print(
-    f"whole process     {finished:5.1f} CPU s (target {TARGET_CPU_SECONDS}), peak {peak_gib:.2f} GiB (target {TARGET_GIB})"
-)
+print(f"whole process     {finished:5.1f} CPU s (target {TARGET_CPU_SECONDS})")
+print(f"peak memory       {peak_gib:5.2f} GiB (target {TARGET_GIB})")
 sys.exit(finished > TARGET_CPU_SECONDS or peak_gib > TARGET_GIB)

@@ -11,10 +11,10 @@ from stageplan.errors import (
     RankFailure,
     StageplanError,
 )
+from stageplan.model import ParallelModel
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.planner import Planner
-from stageplan.model import ParallelModel
 
 __all__ = [
     "CaptureError",

@@ -14,6 +14,7 @@ from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
 from stageplan.graph.batch import BatchDims
 from stageplan.graph.task import Task, replace_tensors
+from stageplan.model import ParallelModel, PathLike
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
@@ -22,7 +23,6 @@ from stageplan.runtime.buffers import Buffers
 from stageplan.runtime.engine import Engine
 from stageplan.runtime.job import Job
 from stageplan.runtime.mesh import Mesh
-from stageplan.model import ParallelModel, PathLike
 from stageplan.runtime.parameters import Parameters
 from stageplan.runtime.programs import Programs
 from stageplan.runtime.state import State

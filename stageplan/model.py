@@ -109,7 +109,7 @@ class ParallelModel(nn.Module):
             )
 
     def save_pretrained(self, folder: PathLike, *, shard_bytes: int = 2 * 10**9) -> None:
-        """Write safetensors files of up to `shard_bytes`, and the config if the model has one. For peft, the adapter."""
+        """Write safetensors files of up to `shard_bytes`, and any config. For a peft model, write the adapter."""
         with self._engine.monitor.during("save_pretrained"):
             export.save_pretrained(self._state, Path(folder).expanduser(), shard_bytes)
 

@@ -64,6 +64,8 @@ class Example:
         require("model", task.model, nn.Module)
         require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
         batch = Batch.of(inputs, target, batch_dims)
+        if batch.rows == 0:
+            raise InputError("The example batch is empty.")
         self.capture: Capture = capture(task, batch, batch.rows, "train", device)
         self.structure = batch.structure
         parameters = dict(task.model.named_parameters())

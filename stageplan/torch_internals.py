@@ -1,11 +1,13 @@
 """Every private name of torch that stageplan uses, and the few that differ between torch's releases."""
 
+import contextlib
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.fx.config
 from torch import nn
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -27,6 +29,7 @@ __all__ = [
     "reduce_scatter_single",
     "schema_of",
     "storage_id",
+    "without_stack_traces",
 ]
 
 # Renamed in torch 2.13, which deprecates the older names.
@@ -74,3 +77,17 @@ def default_store() -> dist.Store:
 def not_a_view(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, as a tensor that autograd does not count as a view. Only for tensors that nothing writes."""
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape) if tensor._is_view() else tensor
+
+
+@contextlib.contextmanager
+def without_stack_traces() -> Iterator[None]:
+    """Spares export the recording of a stack for each operator, in the releases that have this setting."""
+    settings = vars(torch.fx.config)
+    before = settings.get("do_not_emit_stack_traces")
+    if before is not None:
+        settings["do_not_emit_stack_traces"] = True
+    try:
+        yield
+    finally:
+        if before is not None:
+            settings["do_not_emit_stack_traces"] = before

@@ -108,7 +108,7 @@ class Cluster(_Record):
         if not uses_gpus():
             memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
             return cls.preset("cpu", ranks // per_node, per_node, memory_bytes / GIB / min(ranks, local_ranks))
-        gpu = torch.cuda.get_device_properties(int(os.environ.get("LOCAL_RANK", 0)))
+        gpu = torch.cuda.get_device_properties(own_gpu())
         memory_gib = gpu.total_memory / GIB
         return cls.preset(preset_for(gpu.name, memory_gib), ranks // per_node, per_node, memory_gib)
 
@@ -126,6 +126,16 @@ class Cluster(_Record):
 def uses_gpus() -> bool:
     """Whether this job computes on GPUs. A process group that the user made with gloo alone means that it does not."""
     return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+
+
+def own_gpu() -> int:
+    """The GPU that the user chose, or the only one that this rank sees, or the local rank's."""
+    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if count == 1 or (torch.cuda.is_initialized() and torch.cuda.current_device() > 0):
+        return torch.cuda.current_device()
+    if local_rank >= count:
+        raise InputError(f"Local rank {local_rank} has no GPU: this node shows {count}. Start one rank for each.")
+    return local_rank
 
 
 def preset_for(gpu_name: str, memory_gib: float) -> str:

@@ -1,7 +1,7 @@
 """A batch as the user gives it: named tensors, their batch dimensions, and the structure around them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -70,6 +70,14 @@ class Batch:
             for name, shape in self.shapes.items()
         }
 
+    def first_row(self) -> "Batch":
+        """A copy of the first row, on the CPU."""
+        rows = {
+            name: t if self.dims[name] is None else t.narrow(self.dims[name] or 0, 0, 1)
+            for name, t in self.tensors.items()
+        }
+        return replace(self, tensors={name: row.detach().to("cpu", copy=True) for name, row in rows.items()}, rows=1)
+
     def rebuild(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
         """The inputs and the target, with `tensors` in place of the batch's own."""
 
@@ -115,6 +123,4 @@ def _count_rows(tensors: Mapping[str, torch.Tensor], dims: Mapping[str, int | No
             f"The inputs differ in their batch size: {listed}. If one is split on another dimension than 0, or not at "
             "all, say so: batch_dims={name: dimension or None}."
         )
-    if rows == 0:
-        raise InputError(f"The batch is empty: input {next(iter(counts))!r} has no rows.")
     return rows

@@ -95,7 +95,7 @@ class _Converter:
     def __init__(self, trace: Trace, symbols: Symbols) -> None:
         self.operators: list[Operator] = []
         self.aliases: set[Operator] = set()
-        self._trace, self._symbols = trace, symbols
+        self._trace, self._symbols, self._device_type = trace, symbols, trace.device.type
         self._calls: dict[str, list[str]] = {}
 
     def inline(self, module: fx.GraphModule, arguments: Sequence[Any], region: _Region) -> Sequence[Any]:
@@ -116,6 +116,8 @@ class _Converter:
             return args[0][args[1]]
         if name == "wrap_with_set_grad_enabled":
             return self.inline(args[1], args[2:], replace(region, grad_enabled=args[0]))
+        if name == "wrap_with_autocast" and args[0] != self._device_type:
+            return self.inline(args[4], args[5:], region)
         if name == "wrap_with_autocast":
             dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
             return self.inline(args[4], args[5:], replace(region, autocast=dtype))

@@ -11,13 +11,11 @@ from typing import Any
 
 import torch
 from torch.autograd import Function
-from torch.fx.experimental.proxy_tensor import make_fx
 
 from stageplan.errors import CaptureError
-from stageplan.torch_internals import OpOverload, function_of
+from stageplan.torch_internals import function_of
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.Tensor)
-_NEUTRAL = ("detach", "alias", "_to_copy", "ones_like", "zeros_like", "zeros", "scalar_tensor", "masked_fill_")
 
 
 @torch.library.custom_op("stageplan::function_marker", mutates_args=())
@@ -45,29 +43,6 @@ class FunctionCall:
 
     def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
         return _tensors(self.function.apply(*arguments))
-
-    def is_elementwise(self, arguments: Sequence[Any]) -> bool:
-        """Whether the forward and the backward both consist of elementwise operators, on these meta tensors."""
-        positions = [index for index, argument in enumerate(arguments) if isinstance(argument, torch.Tensor)]
-
-        def both_passes(*tensors: torch.Tensor) -> Any:
-            given = dict(zip(positions, tensors))
-            outputs = [out for out in self([given.get(*item) for item in enumerate(arguments)]) if out.requires_grad]
-            gradients = [torch.ones_like(output) for output in outputs]
-            return torch.autograd.grad(outputs, [t for t in tensors if t.requires_grad], gradients, allow_unused=True)
-
-        try:
-            graph = make_fx(both_passes)(*(arguments[index] for index in positions)).graph
-        except Exception:  # the user's backward may do anything, such as read a tensor's value
-            return False
-        return all(_keeps_positions(node) for node in graph.nodes if isinstance(node.target, OpOverload))
-
-
-def _keeps_positions(node: Any) -> bool:
-    name = node.target.overloadpacket.__name__
-    if name == "view":
-        return node.meta["val"].shape == node.args[0].meta["val"].shape
-    return name in _NEUTRAL or torch.Tag.pointwise in node.target.tags
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:

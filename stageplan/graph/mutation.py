@@ -119,10 +119,14 @@ class _Versions:
 
     def _visit_in_place(self, operator: Operator) -> None:
         written = [a.name for a in schema_of(operator.target).arguments if a.alias_info and a.alias_info.is_write]
-        if written != ["self"] or len(operator.outputs) != 1:
+        twin = _pure_twin(operator)
+        if (written != ["self"] and not (written == ["out"] and twin)) or len(operator.outputs) != 1:
             raise CaptureError(f"{operator.describe()} writes into its arguments. Use a form that returns its result.")
-        destination, first = operator.args["self"], len(self.builder.operators)
+        destination, first = operator.args[written[0]], len(self.builder.operators)
         match operator.name:
+            case _ if written == ["out"]:
+                args = {name: arg for name, arg in operator.args.items() if name != "out"}
+                contents = self._add(dataclasses.replace(operator, target=twin, args=args))[0]
             case "copy_" | "fill_" if len(operator.inputs) == 2:
                 source = self.builder.cast(self.read(operator.inputs[1]), destination.dtype)
                 if not operator.grad_enabled:
@@ -135,7 +139,7 @@ class _Versions:
                 same_dtypes = all(
                     v.dtype == destination.dtype or not v.dtype.is_floating_point for v in operator.inputs
                 )
-                target = (same_dtypes and _pure_twin(operator)) or _OnACopy(operator.target)
+                target = (same_dtypes and twin) or _OnACopy(operator.target)
                 contents = self._add(dataclasses.replace(operator, target=target))[0]
         self._write(destination, contents, operator, operator.grad_enabled)
         for added in self.builder.operators[first:]:
@@ -202,7 +206,9 @@ class _Versions:
 def _pure_twin(operator: Operator) -> OpOverload | None:
     """The overload with the same arguments that returns a new tensor: `add.Tensor` for `add_.Tensor`."""
     packet = getattr(aten, operator.name.removesuffix("_").replace("__i", "__", 1), None)
-    wanted = [(argument.name, str(argument.type)) for argument in schema_of(operator.target).arguments]
+    wanted = [
+        (argument.name, str(argument.type)) for argument in schema_of(operator.target).arguments if not argument.is_out
+    ]
     for overload in packet.overloads() if packet else ():
         twin = getattr(packet, overload)
         schema = schema_of(twin)

@@ -20,6 +20,15 @@ ELEMENTWISE_LOSSES = frozenset(
     "hinge_embedding_loss",
     "margin_ranking_loss",
 }
+VECTOR_LOSSES = frozenset({"triplet_margin_loss", "cosine_embedding_loss", "multi_margin_loss"})
+_SYNONYMS = {
+    "divide": aten.div.Tensor,
+    "true_divide": aten.div.Tensor,
+    "multiply": aten.mul.Tensor,
+    "subtract": aten.sub.Tensor,
+    "concat": aten.cat.default,
+    "concatenate": aten.cat.default,
+}
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 
 
@@ -37,7 +46,9 @@ def _respell(builder: Builder, operator: Operator) -> Replacement:
         return builder.permute(first, dims)
     if stem in _FILLS:
         return builder.full(output, args.get("fill_value", _FILLS[stem]))
-    if name in _CLASS_LOSSES | ELEMENTWISE_LOSSES:
+    if name in _SYNONYMS and "rounding_mode" not in args:
+        return _retarget(builder, operator, _SYNONYMS[name], **args)
+    if name in _CLASS_LOSSES | ELEMENTWISE_LOSSES | VECTOR_LOSSES:
         return _reduce_separately(builder, operator)
     match name:
         case "alias" | "lift_fresh_copy" | "clone" if args.get("memory_format") is None:
@@ -60,8 +71,17 @@ def _respell(builder: Builder, operator: Operator) -> Replacement:
         case "rand_like" | "randn_like":
             draw = getattr(aten, stem).default
             return _retarget(builder, operator, draw, list(output.shape), dtype=output.dtype, device=ANY_DEVICE)
-        case "cat" | "concat" if len(parts := [value for value in operator.inputs if 0 not in value.shape]) == 1:
+        case "cat" if len(parts := [value for value in operator.inputs if 0 not in value.shape]) == 1:
             return builder.cast(parts[0], output.dtype)
+        case "embedding" if args["sparse"]:  # the same gradient, in the form that collectives take
+            return builder.add(dataclasses.replace(operator, args={**args, "sparse": False}))
+        case "count_nonzero" if args["dim"] is None:
+            nonzero = builder.emit(aten.ne.Scalar, first.shape, torch.bool, first, 0)
+            return builder.emit(aten.sum.default, (), output.dtype, nonzero)
+        case "index_put" if _fills_by_mask(operator):
+            mask = args["indices"][0]
+            mask = builder.reshape(mask, (*mask.shape, *[1] * (first.ndim - mask.ndim)))
+            return builder.emit(aten.where.self, first.shape, first.dtype, mask, args["values"], first)
         case "batch_norm" | "normalize_and_track":
             return _in_the_statistics_dtype(builder, operator)
     if "device" in args and args["device"] is None and not operator.inputs:
@@ -69,7 +89,14 @@ def _respell(builder: Builder, operator: Operator) -> Replacement:
     return None
 
 
-def _retarget(builder: Builder, operator: Operator, target: Any, *args: Any, **kwargs: Any) -> Replacement:
+def _fills_by_mask(put: Operator) -> bool:
+    """Whether this is `tensor[mask] = number`."""
+    (mask, *more), values = put.args["indices"], put.args["values"]
+    is_mask = mask is not None and mask.dtype == torch.bool and not more
+    return is_mask and (values.shape, values.dtype) == ((), put.output.dtype) and not put.args["accumulate"]
+
+
+def _retarget(builder: Builder, operator: Operator, target: Any, /, *args: Any, **kwargs: Any) -> Replacement:
     return builder.add(dataclasses.replace(operator, target=target, args=bind(target, args, kwargs)))
 
 
@@ -90,11 +117,13 @@ def _reduce_separately(builder: Builder, operator: Operator) -> Replacement:
     prediction = operator.inputs[0]
     if operator.name in _CLASS_LOSSES:
         shape = prediction.shape[:1] + prediction.shape[2:] if prediction.ndim > 1 else ()
+    elif operator.name in VECTOR_LOSSES:
+        shape = _broadcast(tuple(value for value in operator.inputs if value.ndim == prediction.ndim))[:-1]
     else:
         shape = _broadcast(operator.inputs)
     unreduced = dataclasses.replace(operator, args={**args, "reduction": _NO_REDUCTION}, outputs=(Value(shape, dtype),))
     if operator.name in ELEMENTWISE_LOSSES:
-        unreduced = unreduced.with_inputs(lambda value: builder.cast(value, dtype))
+        unreduced = unreduced.with_inputs(lambda value: value if value.dtype.is_complex else builder.cast(value, dtype))
     wide = torch.promote_types(dtype, torch.float32)
     total = builder.emit(aten.sum.default, (), wide, builder.add(unreduced)[0], dtype=wide)
     if args["reduction"] == _MEAN:

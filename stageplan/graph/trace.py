@@ -13,9 +13,10 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from stageplan.errors import CaptureError
 from stageplan.graph.batch import Batch
 from stageplan.graph.functions import MarkedCall, functions_behind, marking
+from stageplan.graph.state import keeping_state
 from stageplan.graph.task import Mode, Task, prepared
-from stageplan.graph.watch import FixedBatchSize, Watcher, locate, numbers_held
-from stageplan.torch_internals import FakeTensorMode, backward_hook_owners, pytree
+from stageplan.graph.watch import FixedBatchSize, Watcher, locate
+from stageplan.torch_internals import FakeTensorMode, backward_hook_owners, pytree, without_stack_traces
 
 _NO_BRANCHING = (
     "Python code branches on a tensor's value, and a graph can hold only one side. "
@@ -38,6 +39,7 @@ class OutputForm:
 @dataclass(frozen=True)
 class Trace:
     program: ExportedProgram
+    device: torch.device
     output_names: Sequence[str]
     output_form: OutputForm | None
     function_calls: Sequence[MarkedCall]
@@ -54,19 +56,13 @@ class _Traced(nn.Module):
         self.note = notes.update  # export undoes what a forward pass writes to its module
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        before = numbers_held(self.model)
         named = dict(zip(self.batch.tensors, tensors))
-        watcher = Watcher({name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None})
-        with watcher:
+        rows = {name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None}
+        watcher = Watcher(rows, self.model.parameters())
+        with keeping_state(self.model, watcher), watcher:
             output, target = self.task.call(self.batch, named)
             outputs = self._flatten(output) if self.mode == "predict" else self.task.score(output, target)
-        watcher.check_batch_sizes()
-        for name, number in numbers_held(self.model).items():
-            if number != before.get(name, number):
-                raise CaptureError(
-                    f"The forward pass changes the Python number {name!r}, which a graph would freeze. "
-                    "Keep it in a buffer."
-                )
+        watcher.finish()
         self.note(
             names=list(outputs), functions=functions_behind(outputs.values()), read=watcher.first_read_of_contents
         )
@@ -123,10 +119,15 @@ def _export(
         tensors = [torch.empty(shapes[name], dtype=t.dtype, device=device) for name, t in batch.tensors.items()]
     dynamic = [_dynamic_dims(tensor, dim) for tensor, dim in zip(tensors, batch.dims.values())]
     notes: dict[str, Any] = {}
-    with prepared(task.model, mode, stand_ins), marking(functions) as calls, torch.enable_grad():
+    with (
+        prepared(task.model, mode, stand_ins),
+        marking(functions) as calls,
+        torch.enable_grad(),
+        without_stack_traces(),
+    ):
         module = _Traced(task, batch, mode, notes)
         program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
-    return Trace(program, notes["names"], notes.get("form"), calls, notes["read"]), notes["functions"]
+    return Trace(program, device, notes["names"], notes.get("form"), calls, notes["read"]), notes["functions"]
 
 
 def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
+from stageplan.torch_internals import pytree
 
 _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
@@ -23,6 +24,13 @@ _LIBRARIES = (
     contextlib.__file__,
     "<frozen",
 )
+_NO_INNER_BACKWARD = "A backward pass inside the forward pass cannot be traced. Compute that derivative by hand."
+_REFUSED = {
+    "register_hook": "A hook on a tensor's gradient cannot be traced. Write it as a torch.autograd.Function.",
+    "backward": _NO_INNER_BACKWARD,
+    "grad": _NO_INNER_BACKWARD,
+}
+_LASTING_FREEZE = "The forward pass freezes or unfreezes a parameter for good. Do that before parallelize."
 
 
 class FixedBatchSize(CaptureError):
@@ -30,10 +38,13 @@ class FixedBatchSize(CaptureError):
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, batch_sizes: Mapping[str, Any]) -> None:
+    def __init__(self, batch_sizes: Mapping[str, Any], parameters: Iterable[torch.Tensor]) -> None:
         """`batch_sizes` are the symbolic rows of each input."""
         super().__init__()
         self._batch_sizes = batch_sizes
+        self._parameters = set(parameters)
+        self._frozen: set[torch.Tensor] = set()
+        self.operands: set[torch.Tensor] = set()
         self._uniform_draws: set[torch.Tensor] = set()
         self._line = ("", 0)
         self.first_read_of_contents = ""
@@ -42,15 +53,19 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        self.check_batch_sizes()
+        self._check_batch_sizes()
         self._line = next(_users_lines(traceback.walk_stack(sys._getframe())), self._line)
         name = getattr(func, "__name__", "")
-        if name == "register_hook":
-            raise CaptureError(
-                "A hook on a tensor's gradient cannot be traced. Write it as a torch.autograd.Function, which is kept."
-            )
-        if name == "__get__" and getattr(func, "__self__", None) is torch.Tensor.data:
-            return args[0].detach()  # export would take `x.data` for a constant
+        attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
+        if name in _REFUSED:
+            raise CaptureError(_REFUSED[name])
+        if attribute == "data":  # export would take `x.data` for a constant, and miss an assignment to it
+            return args[0].detach() if name == "__get__" else args[0].detach().copy_(args[1].detach())
+        sets_flag = name == "requires_grad_" or (name, attribute) == ("__set__", "requires_grad")
+        if sets_flag and args[0] in self._parameters:
+            return self._set_trained(args[0], args[1] if args[1:] else (kwargs or {}).get("requires_grad", True))
+        if not attribute:
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
         if (
             name in ("lt", "__lt__")
             and args[0] in self._uniform_draws
@@ -65,7 +80,25 @@ class Watcher(TorchFunctionMode):
             self.first_read_of_contents = _quote(*self._line)
         return result
 
-    def check_batch_sizes(self) -> None:
+    def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Export records neither inference mode nor a parameter that is frozen for a while, but it records a detach."""
+        self.operands.add(tensor)
+        stops_gradient = tensor in self._frozen or (torch.is_inference_mode_enabled() and tensor.requires_grad)
+        return tensor.detach() if stops_gradient else tensor
+
+    def _set_trained(self, parameter: torch.Tensor, trained: bool) -> torch.Tensor:
+        if trained and not parameter.requires_grad:
+            raise CaptureError(_LASTING_FREEZE)
+        if parameter.requires_grad:
+            (self._frozen.discard if trained else self._frozen.add)(parameter)
+        return parameter
+
+    def finish(self) -> None:
+        self._check_batch_sizes()
+        if self._frozen:
+            raise CaptureError(_LASTING_FREEZE)
+
+    def _check_batch_sizes(self) -> None:
         """Whatever fixed one did so at the line of the last operator, or soon after."""
         for name, size in self._batch_sizes.items():
             if is_concrete_int(size):
@@ -92,16 +125,6 @@ def _is_users(frame: FrameType) -> bool:
 
 def _quote(filename: str, line: int) -> str:
     return f"at {filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
-
-
-def numbers_held(model: nn.Module) -> dict[str, int | float]:
-    """The plain numbers among the modules' attributes. A graph holds them as constants."""
-    return {
-        f"{prefix}.{name}".lstrip("."): number
-        for prefix, module in model.named_modules()
-        for name, number in vars(module).items()
-        if type(number) in (int, float)
-    }
 
 
 def locate(error: BaseException, model: nn.Module) -> str:

@@ -44,7 +44,8 @@ class Engine:
         self._frozen = set(mesh.plan.subject.frozen)
         self._runners: dict[object, Runner] = {}
         self._pipeline: tuple[Runner, Pipeline] | None = None
-        self._has_run = self._has_warned_of_size = False
+        self._modes_run: set[Mode] = set()
+        self._has_warned_of_size = False
 
     def score(
         self, mode: Mode, inputs: Any, target: Any, is_local: bool, scale: Any = 1.0
@@ -66,10 +67,10 @@ class Engine:
         mesh, parameters = self.mesh, self.parameters
         call = f"{_CALLS[mode]}(local={is_local}, scale={scale if isinstance(scale, int | float) else '...'})"
         batch, part_rows = agree_on_batch(
-            mesh, lambda: self._read(inputs, target, scale), call, is_local, not self._has_run
+            mesh, lambda: self._read(inputs, target, scale), call, is_local, mode not in self._modes_run
         )
-        self._has_run = True
-        runner = self._runner(mode, batch, Feed(mesh.plan, part_rows))
+        self._modes_run.add(mode)
+        runner = self._runner(mode, batch, Feed(mesh.plan, part_rows), is_local)
         totals = runner.totals(batch, is_local)
         if is_local:
             mesh.job.together(lambda: runner.check_indices(batch, totals))
@@ -105,14 +106,14 @@ class Engine:
                 raise InputError(f"Input {name!r} is on the meta device, so it has no values to compute with.")
         return batch
 
-    def _runner(self, mode: Mode, batch: Batch, feed: Feed) -> Runner:
+    def _runner(self, mode: Mode, batch: Batch, feed: Feed, is_local: bool) -> Runner:
         # The key is the same on every rank, so that all keep and drop the same runners.
         key = (
             mode,
             batch.structure,
             tuple(batch.shapes_with_rows(0).values()),
             feed.part_rows,
-            batch.rows == feed.batch_rows,
+            is_local,
         )
         runner = self._runners.pop(key, None)
         if runner is None:

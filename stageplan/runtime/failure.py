@@ -17,6 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from stageplan.errors import RankFailure, StageplanError
@@ -35,6 +36,8 @@ class Monitor:
         self._interval_seconds = min(1.0, mesh.job.timeout_seconds / 30)
         self._place: str | None = None
         self._since = 0.0
+        self._queued: Any = None
+        """On a GPU a call returns before its work is done. This event says when it is."""
         self._caller = threading.get_ident()
         self._failure: RankFailure | None = None
         if mesh.job.ranks > 1:
@@ -50,15 +53,23 @@ class Monitor:
             raise RankFailure(f"An earlier call failed, so the ranks are out of step. Restart the job. {self._failure}")
         self._caller = threading.get_ident()
         self.reached(f"the start of {call}")
+        self._queued = None
         try:
-            yield
+            with torch.inference_mode(False):  # what a call caches must serve later steps too
+                yield
         except StageplanError:
             raise
         except Exception as error:
+            self._job.has_failed = True
             self._failure = RankFailure(self._explain(error))
             raise self._failure from error
         finally:
-            self._place = None
+            if self._job.device.type == "cuda" and not self._failure:
+                queued = torch.cuda.Event()
+                queued.record()
+                self._queued = queued
+            else:
+                self._place = None
 
     def _explain(self, error: BaseException) -> str:
         place, self._place = self._place, None
@@ -108,8 +119,11 @@ class Monitor:
         place, waited_seconds = self._place, time.monotonic() - self._since
         if place is None or waited_seconds < self._interval_seconds:
             return
+        if (queued := self._queued) and queued.query():
+            return
         frame = sys._current_frames().get(self._caller)
-        self._post(place, "waiting" if frame and frame.f_code.co_filename.startswith(_DISTRIBUTED) else "busy")
+        is_waiting = queued or (frame and frame.f_code.co_filename.startswith(_DISTRIBUTED))
+        self._post(place, "waiting" if is_waiting else "busy")
         # NCCL ends the process at its timeout without raising, so say who is at fault before it does.
         if (
             self._job.device.type == "cuda"

@@ -12,13 +12,12 @@ import torch
 
 from stageplan.graph.batch import Batch
 from stageplan.plan.plan import Plan
-from stageplan.sharding.types import Part
 from stageplan.sharding.whole_batch import REAL_ROWS
 
 
 def part_of(batch_rows: int, parts: int, part: int) -> range:
-    rows = Part.of(batch_rows, parts, part)
-    return range(rows.start, rows.stop)
+    size, larger = divmod(batch_rows, parts)
+    return range(part * size + min(part, larger), (part + 1) * size + min(part + 1, larger))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from stageplan.cluster.cluster import uses_gpus
+from stageplan.cluster.cluster import own_gpu, uses_gpus
 from stageplan.errors import RankFailure, StageplanError
 
 T = TypeVar("T")
@@ -21,9 +21,10 @@ _PATIENCE = timedelta(hours=1)
 class Job:
     def __init__(self, timeout_seconds: float) -> None:
         self.timeout_seconds = timeout_seconds
+        self.has_failed = False
         self.device = torch.device("cpu")
         if uses_gpus():
-            self.device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+            self.device = torch.device("cuda", own_gpu())
             torch.cuda.set_device(self.device)
         if not dist.is_initialized():
             self._start_process_group()
@@ -41,7 +42,8 @@ class Job:
             dist.init_process_group(backend, timeout=timedelta(seconds=max(self.timeout_seconds, 60)))
         else:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        # After a failure, ending the group in good order would wait for collectives that never finish.
+        atexit.register(lambda: dist.is_initialized() and not self.has_failed and dist.destroy_process_group())
 
     def own_group(self, groups: Sequence[Sequence[int]]) -> Any:
         """Create all of `groups`, as every rank must, and return the one with this rank, if there is one."""

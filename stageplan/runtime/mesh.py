@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from stageplan.lower.conversions import Axis
@@ -23,6 +24,8 @@ class Mesh:
         self.data = Axis(self.stage.dp, place // self.stage.tp, data_group)
         self.model = Axis(self.stage.tp, place % self.stage.tp, model_group)
         self.pipeline_group = job.own_group([range(first, job.ranks, width) for first in range(width)])
+        # NCCL needs all of a group in its first batch of sends, and a frozen stage would never issue one.
+        dist.all_reduce(torch.zeros(1, device=job.device), group=self.pipeline_group)
 
         grid, device_type = grids[self.stage_number], job.device.type
         if self.stage.tp == 1:

@@ -3,6 +3,7 @@
 It is one small all-gather between hosts. Only when that shows a fault do the ranks exchange details.
 """
 
+import dataclasses
 import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -61,9 +62,15 @@ def agree_on_batch(
         remedy = "Ranks with the same data_rank must pass the same rows, and all ranks the same unsplit inputs."
         remedy = remedy if is_local else _REMEDY
         raise InputError(f"Ranks {leader} and {rank} pass different values for {names or 'the batch'}. {remedy}")
-    if is_local:
-        return batch, tuple(table[:width:ranks_per_part, 4].tolist())
-    return batch, tuple(len(part_of(rows, mesh.parts, part)) for part in range(mesh.parts))
+    if not table[:, 4].any():
+        raise InputError("The batch is empty.")
+    if not is_local:
+        return batch, tuple(len(part_of(rows, mesh.parts, part)) for part in range(mesh.parts))
+    if not table[:, 4].all():  # a rank without rows needs one to fill its pieces with
+        lender = int(table[:, 4].argmax())
+        filler = job.gather(batch.first_row().tensors if job.rank == lender else {})[lender]
+        batch = batch if rows else dataclasses.replace(batch, tensors=filler, rows=1)
+    return batch, tuple(table[:width:ranks_per_part, 4].tolist())
 
 
 def _raise(failure: Exception | None) -> None:

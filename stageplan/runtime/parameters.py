@@ -106,7 +106,7 @@ class Parameters:
         self._zero = mesh.plan.layout.zero if mesh.data.ranks > 1 else 0
         self._originals = {name: p for name, p in task.model.named_parameters() if name in mesh.stage.parameters}
         self.working: dict[str, torch.Tensor] = {}
-        """During a call: the tensors that blocks get for the parameters which are in no unit."""
+        """During a call: the tensors that blocks get. A unit's are here only while it is gathered."""
 
         groups = self._groups(program)
         units = {key: Unit({name: self._on_model_axis(name) for name in names}) for key, names in groups.items()}
@@ -116,6 +116,8 @@ class Parameters:
         if units:
             self._shard(self.module, reshard_after_forward=False)
             self.module.to_empty(device=mesh.job.device)
+        # Under ZeRO-1 with mixed precision, FSDP's reduction fails on a unit that no block has ever asked for.
+        self._never_gathered: list[Any] = list(units.values()) if self._zero == 1 else []
         unit_of = {name: unit for unit in units.values() for name in unit.slots}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
 
@@ -206,11 +208,20 @@ class Parameters:
 
     def lend(self, names: Sequence[str], body: Body, *inputs: torch.Tensor) -> Tensors:
         """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
-        units = list(dict.fromkeys(unit for name in names if (unit := self.held[name].unit)))
+        while self._never_gathered:
+            unit = self._never_gathered.pop()
+            unit.unshard()
+            unit.reshard()
+        # Another graph than the plan's may ask for a unit inside that unit's own call.
+        closed = next((unit for name in names if (unit := self.held[name].unit) and name not in self.working), None)
+        if closed is None:
+            return body(self.working, *inputs)
 
-        def enter(depth: int, gathered: Mapping[str, torch.Tensor], *inputs: torch.Tensor) -> Tensors:
-            if depth == len(units):
-                return body(gathered, *inputs)
-            return units[depth](lambda more, *inputs: enter(depth + 1, {**gathered, **more}, *inputs), *inputs)
+        def while_gathered(gathered: Mapping[str, torch.Tensor], *inputs: torch.Tensor) -> Tensors:
+            self.working.update(gathered)
+            outputs = self.lend(names, body, *inputs)
+            for name in gathered:
+                del self.working[name]
+            return outputs
 
-        return enter(0, self.working, *inputs)
+        return closed(while_gathered, *inputs)

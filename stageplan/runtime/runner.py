@@ -67,7 +67,8 @@ class Runner:
         """The whole batch's totals, such as its count of labels, computed where the batch is."""
         mesh, job = self._mesh, self._mesh.job
         device = _CPU if all(tensor.is_cpu for tensor in batch.tensors.values()) else job.device
-        inputs = {**batch.tensors, REAL_ROWS: torch.ones(batch.rows, dtype=torch.bool, device=device)}
+        is_real = not is_local or self.feed.part_rows[mesh.part] > 0
+        inputs = {**batch.tensors, REAL_ROWS: torch.full([batch.rows], is_real, device=device)}
         with torch.no_grad():
             totals = self._totals[device](self._lookup(inputs, device))
         totals = {name: total.to(job.device, non_blocking=device != job.device) for name, total in totals.items()}

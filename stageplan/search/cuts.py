@@ -137,7 +137,7 @@ class Cutter:
         own = catalog.menu(block, setting).least
         conversions = Cost(backward=self._conversion_seconds(at, setting))
         # A shared parameter is counted with its first user, so that no range counts it twice.
-        shared = [value for value in block.inputs if len(users := catalog.users.get(value, ())) > 1 and users[0] == at]
+        shared = [value for value in block.inputs if len(users := catalog.users.get(value, [])) > 1 and users[0] == at]
         types = catalog.pricer(setting.tp, setting.rows).port_types
         held = [least(catalog.parameter_cost(v, t, setting) for t in types(v)) for v in (*shared, *catalog.idle[at])]
         return total([own, conversions, *held])

@@ -8,13 +8,18 @@ counts as mixing the rows that it is given.
 import math
 from dataclasses import dataclass, field
 
+import torch
+
+from stageplan.graph.backward import has_linear_backward
+from stageplan.graph.functions import FunctionCall
 from stageplan.graph.ir import ROWS, Graph, Operator, Size, Value, has_rows, leaves, plain
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.rules.indexing import index_dims
 from stageplan.sharding.rules.reductions import reduced_dims
 from stageplan.sharding.types import extent
 
-_ARITHMETIC = frozenset({"add", "sub", "rsub", "mul", "div", "pow", "scalar_tensor"})
+SHAPE_ARGUMENTS = ("size", "shape", "repeats")
+_ARITHMETIC = frozenset({"rsub", "where", "masked_fill", "clip", "full", "scalar_tensor"})  # beside the pointwise ones
 _FILLING = frozenset({"full", "rand", "randn", "randint", "expand", "repeat"})
 
 
@@ -34,8 +39,8 @@ class Rows:
     """The values that depend on the rows at hand, yet have no entry for each. The rest are the same in every piece."""
     mixing: list[Operator] = field(default_factory=list)
     """The operators that give some row a result which depends on the others."""
-    numbering: set[Value] = field(default_factory=set)
-    """The values that are `arange(rows)`, in any shape."""
+    numbering: dict[Value, Size] = field(default_factory=dict)
+    """The values that are `arange(n)` in any shape, where n is a multiple of the rows."""
 
     def is_shared(self, value: Value) -> bool:
         return value not in self.dims and value not in self.reduced
@@ -46,10 +51,15 @@ class Rows:
         return place is not None and place.dim in reduced_dims(operator)
 
 
+def _uses_row_count(operator: Operator) -> bool:
+    """Whether the number of rows is among the operator's arguments, other than as the shape of its output."""
+    return any(map(has_rows, leaves([arg for name, arg in operator.args.items() if name not in SHAPE_ARGUMENTS])))
+
+
 def counts_rows(operator: Operator) -> bool:
     """Whether the operator computes with the number of rows, as in `total / x.shape[0]`."""
-    numbers = [operator.args["fill_value"]] if operator.name == "full" else leaves(list(operator.args.values()))
-    return operator.name in _ARITHMETIC | {"full"} and any(map(has_rows, numbers))
+    is_arithmetic = operator.name in _ARITHMETIC or torch.Tag.pointwise in getattr(operator.target, "tags", ())
+    return is_arithmetic and _uses_row_count(operator)
 
 
 def follow_rows(graph: Graph) -> Rows:
@@ -64,6 +74,10 @@ def follow_rows(graph: Graph) -> Rows:
             rows.reduced.update(value for value, place in zip(operator.outputs, places) if not place)
         elif not rows.reduced.isdisjoint(operator.inputs):
             rows.reduced.update(value for value, place in zip(operator.outputs, places) if not place)
+        # Without rows, a Function's backward gets each piece's gradient in turn, where one process gives it their sum.
+        is_custom = isinstance(operator.target, FunctionCall) and operator.output in graph.differentiable
+        if is_custom and not any(places) and not has_linear_backward(operator):
+            rows.mixing.append(operator)
         rows.dims.update((value, place) for value, place in zip(operator.outputs, places) if place)
     return rows
 
@@ -76,14 +90,23 @@ def _only_row_dim(value: Value) -> RowDim | None:
 def _places(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
     """Where each output has its rows, or None if the operator does not treat them independently."""
     given = [rows.dims.get(value) for value in operator.inputs]
+    if (
+        operator.name == "arange"
+        and operator.output.shape == (operator.args["end"],)
+        and _only_row_dim(operator.output)
+    ):
+        rows.numbering[operator.output] = operator.args["end"]
+        return [RowDim(0)]
+    if _uses_row_count(operator) and not counts_rows(operator):
+        return None
     if not any(given):
-        return _places_from_nothing(operator, rows)
-    if not rows.numbering.isdisjoint(operator.inputs):
+        return _places_from_nothing(operator)
+    if not rows.numbering.keys().isdisjoint(operator.inputs):
         if operator.name == "index":
             return _places_in_own_row(operator, rows)
         if operator.name not in ("reshape", "permute", "expand", "to"):
             return None
-        rows.numbering.add(operator.output)
+        rows.numbering[operator.output] = rows.numbering[operator.inputs[0]]
     if operator.name == "reshape":
         return _place_after_reshape(operator, rows.dims[operator.inputs[0]])
     if not (relations := relations_of(operator)):
@@ -97,16 +120,11 @@ def _places(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
     return [RowDim(factors.index(factor), outer) for factors in relations[0].outputs]
 
 
-def _places_from_nothing(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
+def _places_from_nothing(operator: Operator) -> list[RowDim | None] | None:
     if not any(has_rows(size) for value in operator.outputs for size in value.shape):
-        uses_rows = any(map(has_rows, leaves(list(operator.args.values()))))
-        return None if uses_rows and not counts_rows(operator) else [None] * len(operator.outputs)
+        return [None] * len(operator.outputs)
     place = _only_row_dim(operator.output)
-    if operator.name == "arange" and operator.output.shape == (ROWS,) and operator.args["end"] == ROWS:
-        rows.numbering.add(operator.output)
-    elif place is None or operator.name not in _FILLING:
-        return None
-    return [place]
+    return [place] if place and operator.name in _FILLING else None
 
 
 def _place_after_reshape(operator: Operator, place: RowDim) -> list[RowDim | None] | None:
@@ -123,9 +141,13 @@ def _place_after_reshape(operator: Operator, place: RowDim) -> list[RowDim | Non
 def _places_in_own_row(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
     """`tensor[arange(rows), ...]` reads each row's own entries."""
     source, indices = rows.dims.get(operator.inputs[0]), operator.args["indices"]
-    if source is None or operator.inputs[0].shape[source.dim] != ROWS or operator.inputs[0] in rows.numbering:
+    if source is None or source.outer != 1 or operator.inputs[0] in rows.numbering:
         return None
     if [dim for dim, index in enumerate(indices) if index in rows.numbering] != [source.dim]:
+        return None
+    if rows.numbering[indices[source.dim]] != operator.inputs[0].shape[source.dim]:
+        return None
+    if any(rows.dims[index].outer != 1 for index in operator.inputs[1:] if index in rows.dims):
         return None
     from_right = {index.ndim - rows.dims[index].dim for index in operator.inputs[1:] if index in rows.dims}
     return [RowDim(index_dims(operator).stop - from_right.pop())] if len(from_right) == 1 else None

@@ -21,7 +21,7 @@ import torch
 
 from stageplan.graph.builder import Builder
 from stageplan.graph.ir import BATCH_ROWS, ROWS, Graph, Operator, Value, aten, has_rows
-from stageplan.sharding.rows import RowDim, Rows, counts_rows, follow_rows
+from stageplan.sharding.rows import SHAPE_ARGUMENTS, RowDim, Rows, counts_rows, follow_rows
 from stageplan.sharding.rules.reductions import reduced_dims
 
 REAL_ROWS = "<real rows>"
@@ -73,6 +73,9 @@ def for_whole_batch(graph: Graph) -> WholeBatch:
     extremes = {value for name, value in rewriter.statistics.items() if not name.startswith(SUMMED)}
     used = {*main.consumers, *main.outputs.values()} - (extremes - main.consumers.keys())
     mixing = [op for op in (*rewriter.rows.mixing, *rewriter.averaged) if not used.isdisjoint(op.outputs)]
+    # Each piece sees what the one before wrote to a buffer, where one process would see the old value throughout.
+    read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
+    mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
     summed = tuple(name for name, value in outputs.items() if value is not graph.outputs[name])
     return WholeBatch(main, totals, summary, rewriter.rows.dims, summed, tuple(dict.fromkeys(mixing)))
 
@@ -82,9 +85,8 @@ def _for_all_rows(operator: Operator) -> Operator:
     if not counts_rows(operator):
         return operator
     changed = operator.with_args(lambda leaf: leaf.xreplace({ROWS: BATCH_ROWS}) if has_rows(leaf) else leaf)
-    return dataclasses.replace(
-        changed, args={**changed.args, **{k: v for k, v in operator.args.items() if k == "size"}}
-    )
+    shapes = {name: arg for name, arg in operator.args.items() if name in SHAPE_ARGUMENTS}
+    return dataclasses.replace(changed, args={**changed.args, **shapes})
 
 
 class _Rewriter:
@@ -180,19 +182,20 @@ class _Rewriter:
             return None
         if operator.name in _LINEAR:
             return operator.with_inputs(lambda value: self.piece(value, operator))
-        if operator.name in ("add", "sub", "rsub"):
-            if not isinstance(second, Value):
-                constant = self._builder(operator).full(Value((), operator.output.dtype), args["other"])
-                args["other"] = self._times_share(constant, operator)
-            else:
-                args["other"] = self.piece(second, operator)
-            args["self"] = self.piece(args["self"], operator)
-            target = getattr(aten, operator.name).Tensor
+        if operator.name in ("add", "sub", "rsub") or (operator.name == "where" and self._is_known(args["condition"])):
+            for name in ("self", "other"):
+                term = args[name]
+                if not isinstance(term, Value):
+                    term = self._builder(operator).full(Value((), operator.output.dtype), term)
+                args[name] = self.piece(term, operator)
+            if operator.name == "where":
+                args["condition"] = self._whole(args["condition"])
+            target = aten.where.self if operator.name == "where" else getattr(aten, operator.name).Tensor
             return dataclasses.replace(operator, target=target, args=args)
         if operator.name in ("mul", "div") and args.get("rounding_mode") is None and self._is_known(second):
             args["self"] = self.piece(args["self"], operator)
             args["other"] = self._whole(second) if isinstance(second, Value) else args["other"]
-        elif operator.name == "mul" and self._is_known(first):
+        elif operator.name == "mul" and isinstance(first, Value) and self._is_known(first):
             args["self"], args["other"] = self._whole(args["self"]), self.piece(args["other"], operator)
         else:
             return None

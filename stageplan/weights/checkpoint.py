@@ -40,7 +40,8 @@ _SAVE = re.compile(r"save-[0-9a-f]{32}")
 
 def save(state: State, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], extra: Any) -> None:
     job, held = state.mesh.job, state.parameters.held
-    own = job.together(lambda: (_check_plain(extra), [describe_optimizer(each, held) for each in optimizers])[1])
+    job.together(lambda: _check_plain(extra))
+    own = job.together(lambda: [describe_optimizer(each, held) for each in optimizers])
     described = [merge_descriptions(of_each_rank) for of_each_rank in zip(*job.gather(own), strict=True)]
     tensors: dict[str, torch.Tensor] = {}
     for name in _stored_names(state):

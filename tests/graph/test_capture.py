@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import random
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.compare import matches, row_warnings
+from tests.support.compare import Pair, matches, row_warnings
 from tests.support.graphs import captured, names
 from tests.support.models import Calling, Layer, fast_links, gpt2, llama, randn, tokens
 
@@ -99,7 +100,29 @@ def low_precision_region(model, x):
     return x + signs[..., :8]
 
 
+def infers(model, x):
+    with torch.inference_mode():
+        teacher = model.second(x)
+    return x + teacher
+
+
+def freezes_for_a_while(model, x):
+    model.second.requires_grad_(False)
+    x = model.second(x)
+    model.second.requires_grad_(True)
+    return x
+
+
+def fills_by_mask(_, x):
+    x = x.clone()
+    x[x[..., 0] > 0] = 0.5
+    return x
+
+
 KEPT = {
+    "inference mode": infers,
+    "frozen for a while": freezes_for_a_while,
+    "fill by mask": fills_by_mask,
     "in-place": writes_to_views,
     "no_grad and .data": regions,
     "autocast": low_precision_region,
@@ -110,7 +133,12 @@ KEPT = {
 
 @pytest.mark.parametrize("name", KEPT)
 def test_matches_one_process(ranks, name):
-    ranks(2).run(matches, around(KEPT[name]), X, Layout(tp=2, microbatches=2), cluster=fast_links(2))
+    def case():
+        with row_warnings() as warned:
+            matches(around(KEPT[name]), X, Layout(tp=2, microbatches=2), cluster=fast_links(2))
+        assert not warned
+
+    ranks(2).run(case)
 
 
 def test_forward_hooks_are_traced_through(ranks):
@@ -159,8 +187,17 @@ def counts_calls(model, x):
     return x
 
 
+def assigns_data(_, x):
+    x.data = x.data.sign()
+    return x
+
+
 LOOSE = torch.ones(8, requires_grad=True)
 REFUSED = {
+    assigns_data: ("behind autograd's back", False),
+    (lambda _, x: x * random.random()): ("Python's or NumPy's random", False),
+    (lambda model, x: model.second.requires_grad_(False)(x)): ("freezes or unfreezes", False),
+    (lambda _, x: torch.autograd.grad(x.sum(), x, create_graph=True)[0]): ("backward pass inside", False),
     hooks_a_tensor: ("hook on a tensor's gradient.*autograd.Function", True),
     branches: ("branches on a tensor's value.*torch.where", True),
     masks: ("depends on a tensor's contents.*torch.where", True),
@@ -225,3 +262,53 @@ def test_capture_leaves_the_model_as_it_was():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert model.config.use_cache
     assert not any(module.training for module in model.modules())
+
+
+def test_a_function_on_a_weight_is_reported_only_if_its_backward_is_not_linear():
+    reverse, round_and_clip = functions()
+
+    def mixing(function):
+        model = around(lambda model, x: x * function(model.first.norm.weight))()
+        return names(captured(model, X).whole_batch.mixing)
+
+    assert mixing(lambda weight: reverse(weight, 2)) == []
+    assert mixing(lambda weight: round_and_clip(weight)[0]) == ["RoundAndClip.apply"]
+
+
+def test_state_that_the_model_carries_from_step_to_step(ranks):
+    def centred(model, x):
+        hidden = model.layer(x)
+        loss = (hidden - model.centre).square().mean()
+        model.centre = (model.centre + hidden.detach().mean((0, 1))) / 2
+        return loss
+
+    def with_buffer():
+        return Calling(centred, layer=Layer(), centre=torch.zeros(8))
+
+    def with_spectral_norm():
+        return Calling(
+            lambda m, x: m.layer(x).square().mean(), layer=nn.utils.parametrizations.spectral_norm(nn.Linear(8, 8))
+        )
+
+    def case():
+        for build in (with_buffer, with_spectral_norm):
+            pair = Pair(build, X, Layout(microbatches=1))
+            for _ in range(3):
+                pair.step(X)
+
+    ranks(1).run(case)
+    assert names(captured(with_buffer(), X).whole_batch.mixing) == ["overwrite"]
+    plain = Calling(centred, layer=Layer())
+    plain.centre = torch.zeros(8)
+    with pytest.raises(sp.CaptureError, match="changes 'centre'"):
+        sp.Planner(plain, X)
+
+
+def test_a_sparse_embedding_gets_its_gradient_dense(ranks):
+    def case():
+        model, ids = nn.Embedding(4, 2, sparse=True), torch.tensor([[1], [1]])
+        parallel = sp.parallelize(model, ids, loss_fn=lambda output, _: output.sum())
+        parallel.step(ids)
+        return next(parallel.parameters()).grad.full_tensor()[:, 0].tolist()
+
+    assert ranks(2).run(case)[0] == [0, 2, 0, 0]

@@ -209,3 +209,27 @@ def test_a_view_of_a_parameter_outlives_its_block_under_zero_3(ranks):
         return Calling(forward, table=nn.Parameter(randn(4, 8)), body=mlp(2))
 
     ranks(2).run(matches, build, randn(8, 8), Layout(dp=2, zero=3, microbatches=2))
+
+
+def test_an_unused_layer_under_zero_1_with_mixed_precision(ranks):
+    def case():
+        model = Calling(lambda model, x: model.body(x).square().mean(), body=mlp(2), spare=nn.Linear(8, 3))
+        policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+        parallel = sp.parallelize(model, randn(8, 8), layout=Layout(dp=2, zero=1), mp_policy=policy)
+        parallel.step(randn(8, 8))
+        return {name for name, parameter in parallel.named_parameters() if parameter.grad is None}
+
+    assert ranks(2).run(case)[0] == {"spare.weight", "spare.bias"}
+
+
+def test_a_later_graph_may_use_part_of_a_blocks_parameters_in_another_block(ranks):
+    def forward(model, x, again):
+        hidden = model.body(x)
+        return (model.body[0].norm(hidden) if again else hidden).sin().mean()
+
+    def case():
+        pair = Pair(lambda: Calling(forward, body=mlp(2)), (randn(8, 8), False), Layout(dp=2, zero=3, microbatches=2))
+        for again in (False, True):
+            pair.step((randn(8, 8), again))
+
+    ranks(2).run(case)

@@ -72,7 +72,8 @@ def test_evaluate_and_predict_in_any_order_have_no_dropout_and_change_nothing(ra
         pair = Pair(lambda: gpt2(2, resid_pdrop=0.5).eval(), tokens(), Layout(microbatches=2, **pins))
         parallel, reference = pair.parallel, pair.reference.eval()
         optimizer = torch.optim.SGD(parallel.parameters(), 0.5)
-        before = parallel.evaluate(tokens())
+        with torch.inference_mode():
+            before = parallel.evaluate(tokens())
         assert_near(before, reference(**tokens()).loss.detach(), "the loss")
         assert all(parameter.grad is None for parameter in parallel.parameters())
 
@@ -166,7 +167,7 @@ def test_each_rank_may_load_only_its_own_rows(ranks, pins):
         ids, labels = tokens(vocabulary=16).values()
         pair = Pair(Tagger, ids, Layout(microbatches=2, **pins), target=labels, loss_fn=token_loss)
         parallel = pair.parallel
-        for count in (8, 7):
+        for count in (8, 5, 1):
             own = list(parallel.rows(count))
             expected = token_loss(pair.reference(ids[:count]), labels[:count])
             expected.backward()
@@ -209,7 +210,7 @@ def test_bad_input_raises_on_every_rank_and_the_next_step_works(ranks):
         pair.step(ids, labels)
 
         next(parallel.parameters()).requires_grad_(rank > 0)
-        with pytest.raises(sp.InputError, match="requires_grad of embedding.weight has changed"):
+        with pytest.raises(sp.InputError, match=r"requires_grad of embedding\.weight has changed"):
             parallel.step(ids, labels)
 
     ranks(4).run(case)

@@ -45,7 +45,7 @@ def test_matches_one_process_and_holds_its_share(ranks, build, name):
     count, layout = LAYOUTS[name]
     if build is gpt2 and name == "pp2-tp[1,2]":
         build = functools.partial(gpt2, tie_word_embeddings=False)
-    results = ranks(count).run(train, build, layout)
+    results = ranks(count).run(train, functools.partial(build, layers=4 if name == "pp4" else 2), layout)
 
     plan = results[0][0]
     for pinned, value in (layout or Layout()).pins().items():

@@ -68,7 +68,23 @@ def mean_of_row_means(logits, labels):
     return torch.stack([last.mean(), logits.mean(0).sum(), 2 - logits.transpose(0, 1).flatten(0, 1).mean()]).mean()
 
 
-@pytest.mark.parametrize("loss_fn", [masked_mean, normalised_weights, by_row_count, mean_of_row_means])
+def row_count_in_other_places(logits, labels):
+    weights = torch.where(labels >= 0, 1 / labels.shape[0], 0.0).masked_fill(labels == 3, 2 / labels.shape[0])
+    return torch.sub(1, (logits[..., 0] * weights).sum()) + torch.true_divide(logits.cos(), labels.shape[0]).sum()
+
+
+def picked_by_position(logits, labels):
+    labels = labels.flatten().clone()
+    labels[labels < 0] = 0
+    picked = logits.flatten(0, 1).log_softmax(-1)[torch.arange(labels.shape[0]), labels]
+    count = torch.count_nonzero(labels)
+    return torch.where(count > 0, -(picked * (labels > 0)).sum() / count, 0.0)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [row_count_in_other_places, picked_by_position, masked_mean, normalised_weights, by_row_count, mean_of_row_means],
+)
 def test_losses_written_by_hand_are_exact_and_give_no_warning(ranks, loss_fn):
     def case():
         ids, labels = uneven_labels()

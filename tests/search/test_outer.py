@@ -158,7 +158,7 @@ def test_a_time_limit_gives_a_valid_plan_that_is_not_proven_best(planner, tmp_pa
     assert "not proven best" in str(plan)
     assert plan.peak_memory_bytes <= cluster.usable_memory_bytes
     assert not list(tmp_path.iterdir())
-    assert planner.search(cluster).proven_best
+    assert planner.search(cluster, plan.layout).proven_best
 
 
 @pytest.mark.parametrize(

@@ -72,70 +72,223 @@ LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss kl_div soft_margin_loss bin
 LOSSES += " binary_cross_entropy_with_logits poisson_nll_loss hinge_embedding_loss"
 CASES = {
     "unary": (by_name(UNARY), real(*X)),
-    "scalars": (lambda x: [x + 1, 2 - x, x * 3, x / 3, x**2, x.detach() // 0.3, x.clip(0), x.clamp(max=0), F.threshold(x, 0.1, 2)], real(*X)),
+    "scalars": (
+        lambda x: [
+            x + 1,
+            torch.div(1.0, x + 9),
+            2 - x,
+            x * 3,
+            x / 3,
+            x**2,
+            x.detach() // 0.3,
+            x.clip(0),
+            x.clamp(max=0),
+            F.threshold(x, 0.1, 2),
+        ],
+        real(*X),
+    ),
     "binary": (by_name("add sub mul div multiply divide isclose maximum max min"), real(*X), unit(7, 1)),
     "logic": (lambda x, y: [x & y, x | y, x ^ y, ~x], ints(2, *X).bool(), ints(2, 6).bool()),
     "choice": (lambda x, y, m: [torch.where(m, x, y), x.masked_fill(m, 0.0)], real(*X), real(6), ints(2, 7, 6).bool()),
-    "casts": (lambda x: [x.detach().float(), x.transpose(1, 2).contiguous().sin(), x.clone(memory_format=torch.contiguous_format)], real(*X)),
+    "casts": (
+        lambda x: [
+            x.detach().float(),
+            x.transpose(1, 2).contiguous().sin(),
+            x.clone(memory_format=torch.contiguous_format),
+        ],
+        real(*X),
+    ),
     "in place": (in_place, unit(*X), fixed(7, 6).float()),
     "prelu": (F.prelu, real(*IMAGE), real(6)),
     "full": (lambda x: torch.full_like(x, 2.0), real(*X)),
     "losses": (lambda x: [getattr(F, name)(x, x.detach().flip(1)) for name in LOSSES.split()], unit(*X)),
     "ranking": (lambda x: F.margin_ranking_loss(x, x.sin(), x.detach().sign()), real(*X)),
+    "vector losses": (
+        lambda x: [
+            F.triplet_margin_loss(x, x.sin(), x.cos()),
+            F.cosine_embedding_loss(y := x[:, 0], y.sin(), y[:, 0].detach().sign()),
+            F.multi_margin_loss(y, y.argmin(1)),
+        ],
+        real(*X),
+    ),
     "linear": (lambda x, w, b: [F.linear(x, w, b), F.linear(x, w)], real(*X), real(11, 6), real(11)),
-    "matmul": (lambda x, w, v: [x @ w, x @ v, v @ w, x[:, None] @ w.expand(4, 6, 11), v.dot(v), w.T.mv(v), v.outer(v)], real(*X), real(6, 11), real(6)),
-    "mm": (lambda x, w, b: [torch.addmm(b, x.flatten(0, 1), w, beta=0.5), x.flatten(0, 1).mm(w)], real(*X), real(6, 11), real(11)),
-    "bmm": (lambda x: [(y := x.flatten(0, 1)).bmm(y.mT), torch.baddbmm(y[..., :1], y, y.mT, alpha=2)], real(2, 4, 7, 6)),
-    "einsum": (lambda x, w: [torch.einsum("...k,kn->...n", x, w), torch.einsum("bsk,kk->s", x, w[:, :6])], real(*X), real(6, 11)),
+    "matmul": (
+        lambda x, w, v: [x @ w, x @ v, v @ w, x[:, None] @ w.expand(4, 6, 11), v.dot(v), w.T.mv(v), v.outer(v)],
+        real(*X),
+        real(6, 11),
+        real(6),
+    ),
+    "mm": (
+        lambda x, w, b: [torch.addmm(b, x.flatten(0, 1), w, beta=0.5), x.flatten(0, 1).mm(w)],
+        real(*X),
+        real(6, 11),
+        real(11),
+    ),
+    "bmm": (
+        lambda x: [(y := x.flatten(0, 1)).bmm(y.mT), torch.baddbmm(y[..., :1], y, y.mT, alpha=2)],
+        real(2, 4, 7, 6),
+    ),
+    "einsum": (
+        lambda x, w: [torch.einsum("...k,kn->...n", x, w), torch.einsum("bsk,kk->s", x, w[:, :6])],
+        real(*X),
+        real(6, 11),
+    ),
     "attention": (each([attention(), attention(is_causal=True)]), real(2, 4, 7, 4), real(1, 4, 7, 4), real(1, 4, 7, 4)),
     "mask": (lambda q, m: attention()(q, q, q, m), real(2, 4, 7, 4), real(4, 7, 7)),
-    "grouped heads": (lambda q, k: [attention(enable_gqa=True)(q, h, h) for h in (k[:, :1], k[:, :2], k[:, :3], k)], real(2, 12, 7, 4), real(1, 6, 7, 4)),
-    "norms": (lambda x, w: [F.layer_norm(x, [6], w, w), F.rms_norm(x, [6], w), F.layer_norm(x, [7, 6])], real(*X), real(6)),
-    "softmax": (lambda x: [by_name("softmax log_softmax glu", -1)(x), by_name("_softmax _log_softmax", 1, False)(x)], real(*X)),
+    "grouped heads": (
+        lambda q, k: [attention(enable_gqa=True)(q, h, h) for h in (k[:, :1], k[:, :2], k[:, :3], k)],
+        real(2, 12, 7, 4),
+        real(1, 6, 7, 4),
+    ),
+    "norms": (
+        lambda x, w: [F.layer_norm(x, [6], w, w), F.rms_norm(x, [6], w), F.layer_norm(x, [7, 6])],
+        real(*X),
+        real(6),
+    ),
+    "softmax": (
+        lambda x: [by_name("softmax log_softmax glu", -1)(x), by_name("_softmax _log_softmax", 1, False)(x)],
+        real(*X),
+    ),
     "scans": (lambda x: [by_name("cumsum cumprod logcumsumexp sort argsort", 1)(x), x.topk(2)], real(*X)),
     "channel norms": (
         lambda x, w, m: [
-            F.batch_norm(x, None, None, w, w, True), F.batch_norm(x, m, m, w, w), F.instance_norm(x, weight=w),
-            F.group_norm(x, 2, w), F.batch_norm(x, m.clone(), m.clone(), w, w, True),
+            F.batch_norm(x, None, None, w, w, True),
+            F.batch_norm(x, m, m, w, w),
+            F.instance_norm(x, weight=w),
+            F.group_norm(x, 2, w),
+            F.batch_norm(x, m.clone(), m.clone(), w, w, True),
         ],
-        real(*IMAGE), real(6), fixed(6),
+        real(*IMAGE),
+        real(6),
+        fixed(6),
     ),
-    "sums": (lambda x: [x.sum(), x.sum(1), x.mean((1, 2), True), x.mean(-1), x.logsumexp(1), x.logsumexp(-1, True)], real(*X)),
-    "extremes": (lambda x: [by_name("argmax argmin all any prod max min count_nonzero", 2)(x), by_name("amax amin var std var_mean std_mean", [1])(x), torch.linalg.vector_norm(x, dim=1)], real(*X)),
+    "sums": (
+        lambda x: [x.sum(), x.sum(1), x.mean((1, 2), True), x.mean(-1), x.logsumexp(1), x.logsumexp(-1, True)],
+        real(*X),
+    ),
+    "extremes": (
+        lambda x: [
+            by_name("argmax argmin all any prod max min count_nonzero", 2)(x),
+            by_name("amax amin var std var_mean std_mean", [1])(x),
+            torch.linalg.vector_norm(x, dim=1),
+            torch.linalg.norm(x, dim=2),
+        ],
+        real(*X),
+    ),
     "distances": (lambda x: [F.cosine_similarity(x, x.sin(), -1), F.pairwise_distance(x, x.sin())], real(*X)),
-    "reshapes": (lambda x: [x.flatten(0, 1), x.unflatten(2, (6, 2)), x.flatten(1), x.unsqueeze(1), x.transpose(0, 1).sin().flatten(0, 1), x.flatten()], real(2, 6, 12)),
-    "moves": (lambda x: [x.permute(2, 0, 1), x[:, :1].expand(-1, 5, -1), x.repeat(1, 2, 1), x.unfold(1, 3, 2), x.tril(), x.triu()], real(2, 7, 6)),
+    "reshapes": (
+        lambda x: [
+            x.flatten(0, 1),
+            x.unflatten(2, (6, 2)),
+            x.flatten(1),
+            x.unsqueeze(1),
+            x.transpose(0, 1).sin().flatten(0, 1),
+            x.flatten(),
+        ],
+        real(2, 6, 12),
+    ),
+    "moves": (
+        lambda x: [
+            x.permute(2, 0, 1),
+            x[:, :1].expand(-1, 5, -1),
+            x.repeat(1, 2, 1),
+            x.unfold(1, 3, 2),
+            x.tril(),
+            x.triu(),
+        ],
+        real(2, 7, 6),
+    ),
     "triangles": (by_name("tril triu"), real(2, 6, 3, 3)),
-    "slices": (lambda x: [x[:, 1:5], x.narrow(2, 1, 2), x.split(4, 2), torch.cat([x, x], 1), torch.concat([x, x], 2), x.flip(1), x.roll(1, 2), x.diff(), x.repeat_interleave(2, 1), x.slice_scatter(x[:, :2], 1, 0, 2)], real(*X)),
+    "slices": (
+        lambda x: [
+            x[:, 1:5],
+            x.narrow(2, 1, 2),
+            x.split(4, 2),
+            torch.cat([x, x], 1),
+            torch.concat([x, x], 2),
+            x.flip(1),
+            x.roll(1, 2),
+            x.diff(),
+            x.repeat_interleave(2, 1),
+            x.slice_scatter(x[:, :2], 1, 0, 2),
+        ],
+        real(*X),
+    ),
     "stacks": (lambda x: [x[:, 2], x.unbind(2), torch.stack([x, x], 1), x.select_scatter(x[:, 0], 1, 3)], real(*X)),
     "pads": (lambda x: [F.pad(x, [1, 0]), aten.constant_pad_nd(x, [0, 0, 1, 1])], real(*X)),
     "complex": (lambda x: torch.view_as_real(torch.view_as_complex(x)), real(2, 7, 2)),
-    "gathers": (lambda x, i: [x.gather(2, j := i.expand(x.shape[0], 7, 3)), x.scatter(2, j[..., :1], x[..., :1]), x.scatter_add(2, j, x[..., :3])], real(*X), ints(6, 7, 3)),
+    "gathers": (
+        lambda x, i: [
+            x.gather(2, j := i.expand(x.shape[0], 7, 3)),
+            x.scatter(2, j[..., :1], x[..., :1]),
+            x.scatter_add(2, j, x[..., :3]),
+        ],
+        real(*X),
+        ints(6, 7, 3),
+    ),
     "take": (lambda _, x, i: x.take_along_dim(i, 2), real(2), real(3, 7, 6), ints(6, 3, 7, 4)),
-    "indexing": (lambda x, i: [x.index_select(2, i), x[:, i], x[:, :, i[:, None] + 0 * i], x[:, i, :, i], F.one_hot(i, 6)], real(2, 7, 6, 6), ints(6, 5)),
+    "indexing": (
+        lambda x, i: [x.index_select(2, i), x[:, i], x[:, :, i[:, None] + 0 * i], x[:, i, :, i], F.one_hot(i, 6)],
+        real(2, 7, 6, 6),
+        ints(6, 5),
+    ),
     "tables": (lambda x, t: [torch.bucketize(x, t.sort()[0]), torch.isin(x, t)], fixed(*X), fixed(5)),
     "embedding": (lambda i, w: [F.embedding(i, w), F.embedding(i, w, padding_idx=7)], ints(11, 2, 7), real(11, 6)),
     "cross-entropy": (
         lambda x, w: [
             F.cross_entropy(x, y := x[:, 0].detach().mul(9).long().abs().remainder(12).sub(1), ignore_index=-1),
-            F.cross_entropy(x, y, w, ignore_index=-1, label_smoothing=0.2), F.cross_entropy(x, y, ignore_index=-1, label_smoothing=0.2),
-            F.cross_entropy(x, x.detach().softmax(1)), F.nll_loss(x, y, w, ignore_index=-1),
-            aten.nll_loss(x.mT.flatten(0, 1), y.flatten(), None, 0, -1), aten.nll_loss2d(x[..., None], y[..., None], None, 0, -1),
+            F.cross_entropy(x, y, w, ignore_index=-1, label_smoothing=0.2),
+            F.cross_entropy(x, y, ignore_index=-1, label_smoothing=0.2),
+            F.cross_entropy(x, x.detach().softmax(1)),
+            F.nll_loss(x, y, w, ignore_index=-1),
+            aten.nll_loss(x.mT.flatten(0, 1), y.flatten(), None, 0, -1),
+            aten.nll_loss2d(x[..., None], y[..., None], None, 0, -1),
         ],
-        real(2, 11, 7), fixed(11),
+        real(2, 11, 7),
+        fixed(11),
     ),
     "convolutions": (
         lambda x, w, b: [
-            [getattr(F, f"conv{kind}{n}d")(x[(..., *[None] * (n - 1))], w[(..., *[None] * (n - 1))], b) for kind in ("", "_transpose") for n in (1, 2, 3)],
-            F.conv1d(x, w[:, :1], b, groups=6), F.conv1d(x, w[:, :3], b, groups=2),
+            [
+                getattr(F, f"conv{kind}{n}d")(x[(..., *[None] * (n - 1))], w[(..., *[None] * (n - 1))], b)
+                for kind in ("", "_transpose")
+                for n in (1, 2, 3)
+            ],
+            F.conv1d(x, w[:, :1], b, groups=6),
+            F.conv1d(x, w[:, :3], b, groups=2),
         ],
-        real(2, 6, 5), real(6, 6, 2), real(6),
+        real(2, 6, 5),
+        real(6, 6, 2),
+        real(6),
     ),
-    "pools": (lambda x: [getattr(F, f"{kind}_pool{n}d")(x[(..., *[0] * (3 - n))], 2) for kind in ("max", "avg", "adaptive_avg", "adaptive_max") for n in (1, 2, 3)], real(*IMAGE, 4)),
-    "resizes": (lambda x: [F.interpolate(x[(..., *[0] * (3 - n))], scale_factor=2, mode=mode) for mode, n in [("nearest", 1), ("nearest", 2), ("nearest", 3), ("linear", 1), ("bilinear", 2), ("bicubic", 2)]], real(*IMAGE, 4)),
+    "pools": (
+        lambda x: [
+            getattr(F, f"{kind}_pool{n}d")(x[(..., *[0] * (3 - n))], 2)
+            for kind in ("max", "avg", "adaptive_avg", "adaptive_max")
+            for n in (1, 2, 3)
+        ],
+        real(*IMAGE, 4),
+    ),
+    "resizes": (
+        lambda x: [
+            F.interpolate(x[(..., *[0] * (3 - n))], scale_factor=2, mode=mode)
+            for mode, n in [
+                ("nearest", 1),
+                ("nearest", 2),
+                ("nearest", 3),
+                ("linear", 1),
+                ("bilinear", 2),
+                ("bicubic", 2),
+            ]
+        ],
+        real(*IMAGE, 4),
+    ),
     "pixels": (lambda x: [F.pixel_shuffle(x[:, :4], 2), F.pixel_unshuffle(x, 2), F.unfold(x, 2)], real(*IMAGE)),
-    "recurrent": (lambda x: [recurrent(*kind, x) for kind in [("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1)]], real(*X)),
-}  # fmt: skip
+    "recurrent": (
+        lambda x: [recurrent(*kind, x) for kind in [("lstm", 4), ("gru", 3), ("rnn_tanh", 1), ("rnn_relu", 1)]],
+        real(*X),
+    ),
+}
 
 
 @functools.cache
@@ -177,12 +330,17 @@ def test_every_rule_has_a_case():
 
 GROUPED = {"_grouped_mm", "transformers::grouped_mm_fallback"}
 RANDOM = {
-    "dropout": lambda x: F.dropout(x), "alpha_dropout": lambda x: F.alpha_dropout(x, training=True),
-    "feature_dropout": lambda x: F.dropout1d(x), "bernoulli": torch.bernoulli, "rand": torch.rand_like,
-    "randn": torch.randn_like, "randint": lambda x: torch.randint(5, x.shape),
-    "uniform": lambda x: x.clone().uniform_(), "normal_": lambda x: x.clone().normal_(),
+    "dropout": lambda x: F.dropout(x),
+    "alpha_dropout": lambda x: F.alpha_dropout(x, training=True),
+    "feature_dropout": lambda x: F.dropout1d(x),
+    "bernoulli": torch.bernoulli,
+    "rand": torch.rand_like,
+    "randn": torch.randn_like,
+    "randint": lambda x: torch.randint(5, x.shape),
+    "uniform": lambda x: x.clone().uniform_(),
+    "normal_": lambda x: x.clone().normal_(),
     "exponential": lambda x: x.clone().exponential_(),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", RANDOM)

@@ -139,7 +139,10 @@ FAMILIES = {
     "T5": _family("Seq2SeqLM", "t5", _T5, translation),
     "ViT": _family("ImageClassification", "vit", _IMAGES, images),
     "ResNet": _family(
-        "ImageClassification", "resnet", {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 2], "num_labels": 6}, images
+        "ImageClassification",
+        "resnet",
+        {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [2, 2], "num_labels": 6},
+        images,
     ),
     "LoRA on Llama": (lora, tokens),
     "nn.Sequential": (sequential, lambda: (randn(8, 8), randn(8, 4, seed=2))),
@@ -151,21 +154,33 @@ FAMILIES = {
     "Cohere": _causal("cohere"),
     "StarCoder2": _causal("starcoder2"),
     "GLM-4": _causal("glm4", head_dim=8),
-    "Falcon": _causal("falcon", {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}),
+    "Falcon": _causal(
+        "falcon", {"vocab_size": 96, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    ),
     "GPT-J": _causal("gptj", _ENCODER, rotary_dim=4),
     "GPTBigCode": _causal("gpt_bigcode", _ENCODER),
     "MPT": _causal("mpt", {"vocab_size": 96, "d_model": 32, "n_layers": 2, "n_heads": 4, "max_seq_len": 32}),
     "Qwen3-MoE": _causal("qwen3_moe", head_dim=8, num_experts=4, **_EXPERTS),
     "RoBERTa": _family("SequenceClassification", "roberta", _ENCODER, sentences),
-    "DistilBERT": _family("MaskedLM", "distilbert", {"vocab_size": 96, "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48}, padded_tokens),
+    "DistilBERT": _family(
+        "MaskedLM",
+        "distilbert",
+        {"vocab_size": 96, "dim": 32, "n_layers": 2, "n_heads": 4, "hidden_dim": 48},
+        padded_tokens,
+    ),
     "ALBERT": _family("MaskedLM", "albert", _ENCODER | {"embedding_size": 16}, padded_tokens),
-    "ModernBERT": _family("MaskedLM", "modernbert", _ENCODER | {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 8}, padded_tokens),
+    "ModernBERT": _family(
+        "MaskedLM", "modernbert", _ENCODER | {"cls_token_id": 1, "sep_token_id": 2, "local_attention": 8}, padded_tokens
+    ),
     "Llama classifier": _family("SequenceClassification", "llama", _DECODER, sentences),
     "BART": _family("Seq2SeqLM", "bart", _BART, translation),
     "DINOv2": _family("ImageClassification", "dinov2", _IMAGES, images),
     "ConvNeXt": _family(
-        "ImageClassification", "convnext", {"hidden_sizes": [8, 16], "depths": [2, 2], "num_stages": 2, "num_labels": 6}, images
+        "ImageClassification",
+        "convnext",
+        {"hidden_sizes": [8, 16], "depths": [2, 2], "num_stages": 2, "num_labels": 6},
+        images,
     ),
     "nn.TransformerEncoder": (torch_encoder, _sequences),
     "nn.LSTM": (lambda: _Scored(_Recurrent()), _sequences),
-}  # fmt: skip
+}

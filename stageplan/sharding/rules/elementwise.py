@@ -2,8 +2,9 @@
 
 import torch
 
+from stageplan.graph.backward import is_elementwise
 from stageplan.graph.functions import FunctionCall
-from stageplan.graph.ir import Operator, Sizes, Value, leaves
+from stageplan.graph.ir import Operator
 from stageplan.graph.tidy import ELEMENTWISE_LOSSES
 from stageplan.sharding.relation import Relation, Rule, all_but, relate
 
@@ -18,7 +19,8 @@ def additive(op: Operator) -> Relation:
 
 
 def scaling(op: Operator) -> Relation:
-    linear = len(op.inputs) == 1 and op.args.get("rounding_mode") is None and op.output.dtype.is_floating_point
+    by_a_number = [name for name, _ in op.operands] == ["self"] and op.args.get("rounding_mode") is None
+    linear = by_a_number and op.output.dtype.is_floating_point
     return relate(op, others="...", out="...", linear=linear)
 
 
@@ -41,30 +43,16 @@ def prelu(op: Operator) -> Relation:
 def if_pointwise(op: Operator) -> Relation | None:
     """The rule for every operator that has none by name. torch tags most of its pointwise ones."""
     if isinstance(op.target, FunctionCall):
-        return elementwise(op) if _function_is_elementwise(op) else None
+        one_shape = len({value.shape for value in (*op.inputs, *op.outputs) if value.shape}) == 1
+        return elementwise(op) if one_shape and is_elementwise(op) else None
     return elementwise(op) if torch.Tag.pointwise in getattr(op.target, "tags", ()) else None
-
-
-def _function_is_elementwise(op: Operator) -> bool:
-    shapes = {value.shape for value in (*op.inputs, *op.outputs) if value.shape}
-    if len(shapes) != 1:
-        return False
-    numbers = [*next(iter(shapes)), *(leaf for leaf in leaves(op.args["arguments"]) if not isinstance(leaf, Value))]
-    sizes = Sizes({symbol: 3 for number in numbers for symbol in getattr(number, "free_symbols", ())})
-    tensors = [
-        torch.empty(
-            sizes.shape(v), dtype=v.dtype, device="meta", requires_grad=v.dtype.is_floating_point and v.ndim > 0
-        )
-        for v in op.inputs
-    ]
-    return op.target.is_elementwise(**op.concrete_args(tensors, sizes, torch.device("meta")))
 
 
 _UNTAGGED = """
     to detach contiguous clone where masked_fill
     dropout alpha_dropout bernoulli uniform normal_ exponential
     gelu silu mish elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid softplus log_sigmoid threshold
-    __and__ __or__ __xor__ rsub square clip clamp floor_divide isfinite isinf isclose multiply divide
+    __and__ __or__ __xor__ rsub square clip clamp floor_divide isfinite isinf isclose
     add_ sub_ mul_ div_ special_erf special_expit arctan absolute
 """
 

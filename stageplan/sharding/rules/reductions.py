@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from stageplan.graph.ir import Operator
+from stageplan.graph.tidy import VECTOR_LOSSES
 from stageplan.sharding.relation import Kernel, Relation, Rule, all_but, relate
 from stageplan.sharding.rules.elementwise import elementwise
 from stageplan.sharding.types import Part
@@ -69,12 +70,18 @@ def distance(op: Operator) -> Relation | None:
     return reduction(op) if "dim" in op.args else relate(op, others="... _", out="..." + " _" * op.args["keepdim"])
 
 
-_OTHERS = "amax amin argmax argmin all any prod var std var_mean std_mean linalg_vector_norm count_nonzero"
+def vector_loss(op: Operator) -> Relation:
+    """A loss for each vector along the last dimension."""
+    return relate(op, others="... _", target="...", weight="_", out="...")
+
+
+_OTHERS = "amax amin argmax argmin all any prod var std var_mean std_mean linalg_vector_norm linalg_norm count_nonzero"
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_OTHERS.split(), reduction),
     **dict.fromkeys(["max", "min"], extreme),
     **dict.fromkeys(["cosine_similarity", "pairwise_distance"], distance),
+    **dict.fromkeys(sorted(VECTOR_LOSSES), vector_loss),
     "sum": total,
     "mean": mean,
     "logsumexp": logsumexp,

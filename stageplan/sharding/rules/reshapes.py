@@ -80,7 +80,7 @@ def as_real(op: Operator) -> Relation:
     return relate(op, self="...", out="... _")
 
 
-_ALONG_DIM = "slice narrow slice_scatter split_with_sizes cat concat flip roll diff repeat_interleave"
+_ALONG_DIM = "slice narrow slice_scatter split_with_sizes cat flip roll diff repeat_interleave"
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_ALONG_DIM.split(), along_dim),
