@@ -1,7 +1,7 @@
 """`Planner`: capture a model once, then search for plans on any cluster."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -63,7 +63,9 @@ class Example:
     ) -> None:
         require("model", task.model, nn.Module)
         require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
+        require("batch_dims", batch_dims, Mapping | None)
         batch = Batch.of(inputs, target, batch_dims)
+        batch.check_names(batch_dims or ())
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
         self.capture: Capture = capture(task, batch, batch.rows, "train", device)

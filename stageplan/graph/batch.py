@@ -1,6 +1,6 @@
 """A batch as the user gives it: named tensors, their batch dimensions, and the structure around them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -70,6 +70,15 @@ class Batch:
             for name, shape in self.shapes.items()
         }
 
+    def check_names(self, names: Iterable[str]) -> None:
+        """A misspelt name in `batch_dims` would leave its input split on dimension 0."""
+        known: list[str] = []
+        for tree, path in ((self.inputs, ""), (self.target, "target")):
+            _map(tree, path, lambda name, _: known.extend(_paths_to(name)))
+        for name in names:
+            if name not in known:
+                raise InputError(f"batch_dims names {name!r}, but the inputs are {', '.join(map(repr, self.tensors))}.")
+
     def first_row(self) -> "Batch":
         """A copy of the first row, on the CPU."""
         rows = {
@@ -100,8 +109,14 @@ def _map(tree: Any, path: str, function: Callable[[str, Any], Any]) -> Any:
     return function(path, tree)
 
 
+def _paths_to(name: str) -> list[str]:
+    """The input's own path, and then those of the containers around it."""
+    parts = name.split(".")
+    return [".".join(parts[:count]) for count in range(len(parts), 0, -1)]
+
+
 def _batch_dim(name: str, tensor: torch.Tensor, batch_dims: BatchDims) -> int | None:
-    dim = batch_dims.get(name, 0)
+    dim = next((batch_dims[path] for path in _paths_to(name) if path in batch_dims), 0)
     if dim is None:
         return None
     if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:

@@ -1,7 +1,6 @@
 """A folder of plans, each under a hash of everything that its search depended on."""
 
 import hashlib
-import importlib.metadata
 import os
 import warnings
 from pathlib import Path
@@ -10,6 +9,7 @@ from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import FORMAT_VERSION, Plan, Subject
+from stageplan.version import __version__
 
 
 class CacheEntry:
@@ -17,8 +17,7 @@ class CacheEntry:
         self, folder: str | os.PathLike[str], subject: Subject, cluster: Cluster, layout: Layout, stored_as: object
     ) -> None:
         """`stored_as` stands for how the parameters are stored, which changes their cost but not the graph."""
-        release = importlib.metadata.version("stageplan")
-        parts = (FORMAT_VERSION, release, subject.model_dump_json(), cluster.model_dump_json(), layout, stored_as)
+        parts = (FORMAT_VERSION, __version__, subject.model_dump_json(), cluster.model_dump_json(), layout, stored_as)
         self._path = Path(folder).expanduser() / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.json"
 
     def read(self) -> Plan | None:

@@ -76,11 +76,11 @@ def candidates(catalog: Catalog, batch_rows: int, across_nodes: bool) -> list[Ca
         most_microbatches = math.ceil(batch_rows / math.lcm(*dps))
         counts = [layout.microbatches] if layout.microbatches else sympy.divisors(most_microbatches)
         schedules = [layout.schedule] if layout.schedule else SCHEDULES if len(tps) > 1 else SCHEDULES[:1]
-        if layout.schedule == "1f1b" and not layout.microbatches and counts[-1] < len(tps) <= batch_rows:
+        if layout.schedule == "1f1b" and not layout.microbatches and counts[-1] < len(tps):
             counts = [len(tps)]
         zeros = [layout.zero] if layout.zero is not None else ZERO_LEVELS if max(dps) > 1 else ZERO_LEVELS[:1]
         for count, schedule, zero in itertools.product(counts, schedules, zeros):
-            if count > batch_rows:
+            if count > batch_rows > 1:  # one row is taken for a sample, not for the largest batch
                 refusals.append(f"{count} microbatches are more than the batch's {batch_rows} rows")
             elif schedule == "1f1b" and count < len(tps):
                 refusals.append(f"1f1b needs a microbatch for each of the {len(tps)} stages; gpipe does not")

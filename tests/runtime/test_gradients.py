@@ -158,7 +158,7 @@ def test_a_bfloat16_policy_is_as_close_to_float32_as_one_process_in_bfloat16(ran
     ranks(4).run(case)
 
 
-@pytest.mark.parametrize("zero", [0, 3])
+@pytest.mark.parametrize("zero", [0, 1])
 def test_weights_stored_in_16_bits_get_a_warning_and_sum_their_gradients_in_32(ranks, zero):
     def case():
         model = Calling(lambda model, x: (x * model.weight).sum(), weight=nn.Parameter(torch.ones(2).bfloat16()))
@@ -168,10 +168,7 @@ def test_weights_stored_in_16_bits_get_a_warning_and_sum_their_gradients_in_32(r
         parallel.step(x)
         return whole_gradients(parallel)["weight"]
 
-    if zero == 0:  # adding 1 to 256 in bfloat16 leaves 256
-        assert ranks(2).run(case)[0].tolist() == [264, 264]
-    else:  # FSDP adds each microbatch's sum over the ranks to a gradient that has the weight's dtype
-        assert 260 <= ranks(2).run(case)[0][0] <= 264
+    assert ranks(2).run(case)[0].tolist() == [264, 264]  # adding 1 to 256 in bfloat16 leaves 256
 
 
 def test_float64_stays_exact(ranks):

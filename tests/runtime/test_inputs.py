@@ -54,7 +54,7 @@ def test_short_batches_are_filled_with_rows_that_carry_no_weight(ranks, pins):
         for rows in (8, 5, 1):
             pair.step(ids[:rows], labels[:rows])
 
-        pair = Pair(Tagger, ids[:1], Layout(**pins), target=labels[:1], loss_fn=loss_fn)
+        pair = Pair(Tagger, ids[:1], Layout(microbatches=2, **pins), target=labels[:1], loss_fn=loss_fn)
         pair.step(ids[:1], labels[:1])
         with pytest.warns(UserWarning, match="larger than") as caught:
             pair.step(ids, labels)
@@ -125,13 +125,15 @@ def test_keywords_nones_unbatched_tables_other_batch_dimensions_and_flags(ranks)
     def case():
         extras = {"table": randn(5, 8, seed=2), "by_time": randn(5, 8, 8, seed=3)}
         batch = {"x": randn(8, 5, 8), "mask": randn(8, 5) > 0, "nothing": None, "extras": extras, "double": False}
-        dims = {"extras.table": None, "extras.by_time": 1}
+        dims = {"extras": None, "extras.by_time": 1}
         layout = Layout(cuts=["second"], dp=2, microbatches=2, zero=3)
         pair = Pair(lambda: Calling(forward, first=Layer(), second=Layer()), batch, layout, batch_dims=dims)
         for double in (False, True, False):
             pair.step(batch | {"double": double})
         with pytest.raises(sp.InputError, match=r"'extras.by_time' has 5 rows.*batch_dims"):
             sp.parallelize(Calling(forward, first=Layer(), second=Layer()), batch)
+        with pytest.raises(sp.InputError, match="batch_dims names 'msak'"):
+            sp.parallelize(Calling(forward, first=Layer(), second=Layer()), batch, batch_dims=dims | {"msak": 1})
 
     ranks(4).run(case)
 
