@@ -54,8 +54,9 @@ def fsdp():
 
 def dtensor():
     """Megatron's split, with the embedding and the loss split over the vocabulary."""
-    styles = {f"model.layers.*.*.{name}_proj": ColwiseParallel() for name in ("q", "k", "v", "gate", "up")}
-    styles |= {f"model.layers.*.*.{name}_proj": RowwiseParallel() for name in ("o", "down")}
+    columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
+    styles = {f"model.layers.*.{name}": ColwiseParallel() for name in columns}
+    styles |= {f"model.layers.*.{name}": RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
     styles["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate())
     styles["lm_head"] = ColwiseParallel(use_local_output=False)
     model = parallelize_module(build(), mesh, styles)

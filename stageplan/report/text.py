@@ -27,7 +27,7 @@ def _summary(plan: Plan) -> str:
     lines = [
         f"Plan for {subject.model} ({format_count(parameters)} parameters, batch {shape}{precision}) "
         f"on {cluster.devices} × {cluster.name}",
-        f"  {_layout(plan.layout)}, {plan.microbatch_rows(subject.batch_rows)} rows a microbatch",
+        f"  {_layout(plan.layout)}, microbatch size {plan.microbatch_rows(subject.batch_rows)}",
         f"  predicted: {format_seconds(plan.step_seconds)} a step, {idle:.0%} of it idle in the pipeline; "
         f"peak memory {format_bytes(plan.peak_memory_bytes)} of {format_bytes(cluster.usable_memory_bytes)} usable",
     ]

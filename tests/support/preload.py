@@ -5,10 +5,12 @@ import gc
 import torch
 import transformers
 
-import stageplan  # noqa: F401
+import stageplan as sp
+from tests.support.families import FAMILIES
 
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
-MODELS = (transformers.LlamaForCausalLM, transformers.GPT2LMHeadModel)
-torch.export.export(torch.nn.Linear(2, 2), (torch.zeros(2, 2),))  # export imports much on first use
+for build, batch in (FAMILIES["Llama"], FAMILIES["GPT-2"]):
+    sp.Planner(build(), batch())  # a first capture imports and caches much
+torch.optim.AdamW([torch.zeros(1)])
 gc.freeze()

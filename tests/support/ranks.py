@@ -1,4 +1,4 @@
-"""Real ranks on loopback. Starting them takes seconds, so they are started once and sent cases."""
+"""Real ranks on loopback. They are forked from a server that has done the imports, and are sent cases."""
 
 import contextlib
 import gc
@@ -17,6 +17,7 @@ import pytest
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
+_CASES_PER_START = 4
 
 
 class Ranks:
@@ -24,7 +25,7 @@ class Ranks:
 
     def __init__(self, count):
         self.count = count
-        self._processes, self._pipes = [], []
+        self._processes, self._pipes, self._cases = [], [], 0
 
     def _start(self):
         self._folder = tempfile.TemporaryDirectory()
@@ -38,8 +39,12 @@ class Ranks:
 
     def outcomes(self, function, *args, timeout=240, expected=None, **kwargs):
         """By rank: ("returned", value), ("raised", traceback) or ("died", None). Waits for `expected` ranks, or all."""
+        # torch keeps old process groups alive, and their idle threads add up until they slow everything down.
+        if self._cases == _CASES_PER_START:
+            self.close()
         if not self._processes:
             self._start()
+        self._cases += 1
         for pipe in self._pipes:
             pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
         found, deadline = {}, time.monotonic() + timeout
@@ -74,7 +79,7 @@ class Ranks:
             process.join()
         if self._processes:
             self._folder.cleanup()
-        self._processes, self._pipes = [], []
+        self._processes, self._pipes, self._cases = [], [], 0
 
 
 def _serve(rank, count, folder, pipe):
