@@ -61,12 +61,17 @@ class Job:
         try:
             result = work()
         except Exception as error:
-            self.gather(_portable(error, self.rank))
+            self.share_failure(error)
             raise
-        for failure in self.gather(None):
+        self.share_failure(None)
+        return result
+
+    def share_failure(self, error: Exception | None) -> None:
+        """Every rank calls this. One that has no error of its own to raise raises another's."""
+        failures = self.gather(None if error is None else _portable(error, self.rank))
+        for failure in failures if error is None else ():
             if failure is not None:
                 raise failure
-        return result
 
     def from_first_rank(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0, and give every rank its result or its error."""

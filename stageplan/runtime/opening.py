@@ -14,6 +14,7 @@ from stageplan.errors import InputError
 from stageplan.graph.batch import Batch
 from stageplan.graph.ir import Graph, Value
 from stageplan.runtime.feed import part_of
+from stageplan.runtime.job import Job
 from stageplan.runtime.mesh import Mesh
 from stageplan.torch_internals import all_gather_single
 
@@ -21,6 +22,7 @@ _REMEDY = (
     "Every rank must pass the same whole batch: seed the data loader alike on all of them. To load only each rank's "
     "rows, use parallel.data_rank and parallel.data_size, and pass local=True."
 )
+_LOCAL_REMEDY = "Ranks with the same data_rank must pass the same rows, and all ranks the same unsplit inputs."
 
 
 def agree_on_batch(
@@ -28,54 +30,58 @@ def agree_on_batch(
 ) -> tuple[Batch, tuple[int, ...]]:
     """The batch that `read` gives, and the rows in each part of the whole. `call` must be equal everywhere."""
     job = mesh.job
-    failure, form, contents, rows = None, "", {}, 0
     try:
         batch = read()
-        rows, form = (
-            batch.rows,
-            f"{call} with {batch.structure} of shapes {batch.shapes_with_rows(0) if is_local else batch.shapes}",
-        )
+        shapes = batch.shapes_with_rows(0) if is_local else batch.shapes
+        form = f"{call} with {batch.structure} of shapes {shapes}"
         readable = {n: t for n, t in batch.tensors.items() if job.ranks > 1 and (t.is_cpu or with_device_contents)}
-        contents = {name: _checksum(tensor) for name, tensor in readable.items()}
+        checksums = {name: _checksum(tensor) for name, tensor in readable.items()}
     except Exception as error:
-        failure = error
-    unsplit = {name: checksum for name, checksum in contents.items() if batch.dims[name] is None}
-    own = [failure is not None, *(zlib.crc32(repr(item).encode()) for item in (form, unsplit, contents)), rows]
-    table = torch.empty(job.ranks, len(own), dtype=torch.int64)
-    all_gather_single(table.view(-1), torch.tensor(own, dtype=torch.int64), group=job.host)
+        _exchange(job, [-1, 0, 0, 0])
+        job.share_failure(error)
+        raise
+    unsplit = {name: checksum for name, checksum in checksums.items() if batch.dims[name] is None}
+    digests = [zlib.crc32(repr(item).encode()) for item in (form, unsplit, (checksums, batch.rows))]
+    rows, forms, unsplit_contents, contents = _exchange(job, [batch.rows, *digests])
+    if (rows < 0).any():
+        job.share_failure(None)
 
-    if table[:, 0].any():
-        job.together(lambda: _raise(failure))
-    if (table[:, 1] != table[0, 1]).any():
-        forms = job.gather(form)
-        other = next(rank for rank, theirs in enumerate(forms) if theirs != forms[0])
-        raise InputError(f"Rank 0 called {forms[0]}, but rank {other} called {forms[other]}. {_REMEDY}")
     width = job.ranks // len(mesh.plan.stages)
     ranks_per_part = width // mesh.parts
-    leaders = torch.arange(job.ranks) % width // ranks_per_part * ranks_per_part * is_local
-    differs = (table[:, 3:] != table[leaders, 3:]).any(1)
-    if differs.any() or (table[:, 2] != table[0, 2]).any():
-        rank = int((differs if differs.any() else table[:, 2] != table[0, 2]).nonzero()[0])
-        leader = int(leaders[rank]) if differs.any() else 0
-        checksums = job.gather(contents)
-        names = [name for name in checksums[leader] if checksums[leader][name] != checksums[rank].get(name)]
-        remedy = "Ranks with the same data_rank must pass the same rows, and all ranks the same unsplit inputs."
-        remedy = remedy if is_local else _REMEDY
-        raise InputError(f"Ranks {leader} and {rank} pass different values for {names or 'the batch'}. {remedy}")
-    if not table[:, 4].any():
+    first = torch.zeros(job.ranks, dtype=torch.int64)
+    first_of_part = torch.arange(job.ranks) % width // ranks_per_part * ranks_per_part
+    if pair := _first_difference(forms, first):
+        said = job.gather(form)
+        raise InputError(f"Rank 0 called {said[0]}, but rank {pair[1]} called {said[pair[1]]}. {_REMEDY}")
+    pair = _first_difference(contents, first_of_part if is_local else first)
+    if pair := pair or _first_difference(unsplit_contents, first):
+        ours, theirs = map(job.gather(checksums).__getitem__, pair)
+        names = [name for name in ours if ours[name] != theirs.get(name)] or "the batch"
+        remedy = _LOCAL_REMEDY if is_local else _REMEDY
+        raise InputError(f"Ranks {pair[0]} and {pair[1]} pass different values for {names}. {remedy}")
+    if not rows.any():
         raise InputError("The batch is empty.")
+
     if not is_local:
-        return batch, tuple(len(part_of(rows, mesh.parts, part)) for part in range(mesh.parts))
-    if not table[:, 4].all():  # a rank without rows needs one to fill its pieces with
-        lender = int(table[:, 4].argmax())
+        return batch, tuple(len(part_of(batch.rows, mesh.parts, part)) for part in range(mesh.parts))
+    if not rows.all():  # a rank without rows needs one to fill its pieces with
+        lender = int(rows.argmax())
         filler = job.gather(batch.first_row().tensors if job.rank == lender else {})[lender]
-        batch = batch if rows else dataclasses.replace(batch, tensors=filler, rows=1)
-    return batch, tuple(table[:width:ranks_per_part, 4].tolist())
+        batch = batch if batch.rows else dataclasses.replace(batch, tensors=filler, rows=1)
+    return batch, tuple(rows[:width:ranks_per_part].tolist())
 
 
-def _raise(failure: Exception | None) -> None:
-    if failure:
-        raise failure
+def _exchange(job: Job, numbers: list[int]) -> tuple[torch.Tensor, ...]:
+    """For each of the numbers, every rank's."""
+    table = torch.empty(job.ranks, len(numbers), dtype=torch.int64)
+    all_gather_single(table.view(-1), torch.tensor(numbers, dtype=torch.int64), group=job.host)
+    return table.unbind(1)
+
+
+def _first_difference(digests: torch.Tensor, leaders: torch.Tensor) -> tuple[int, int] | None:
+    """The first rank whose digest is not its leader's, after that leader."""
+    differing = (digests != digests[leaders]).nonzero().flatten().tolist()
+    return (int(leaders[differing[0]]), differing[0]) if differing else None
 
 
 def _checksum(tensor: torch.Tensor) -> int:

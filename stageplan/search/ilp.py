@@ -18,6 +18,7 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import highspy
 import pulp
 
 from stageplan.cost.cost import Cost, total
@@ -47,6 +48,17 @@ def smallest(problem: Problem) -> Answer:
     answer = model.solve(model.memory())
     assert answer is not None, "every operator can run whole"
     return answer
+
+
+class _Highs(pulp.HiGHS):
+    def findSolutionValues(self, lp: Any) -> tuple[int, int]:
+        """Takes the best answer so far when the limit on nodes ends the search. PuLP's own raises a KeyError."""
+        if lp.solverModel.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
+            return pulp.LpStatusInfeasible, pulp.LpSolutionInfeasible
+        values = list(lp.solverModel.getSolution().col_value)
+        for variable in lp.variables():
+            variable.varValue = values[variable.index]
+        return pulp.LpStatusOptimal, pulp.LpSolutionIntegerFeasible
 
 
 class _Model:
@@ -174,13 +186,11 @@ class _Model:
 
     def solve(self, objective: Expression) -> Answer | None:
         self.lp.setObjective(objective)
-        solver = pulp.HiGHS(
-            msg=False, threads=1, gapRel=RELATIVE_GAP, mip_max_nodes=_MOST_NODES, mip_feasibility_tolerance=1e-8
-        )
-        self.lp.solve(solver)
-        if self.lp.sol_status not in (pulp.LpSolutionOptimal, pulp.LpSolutionIntegerFeasible):
+        options = {"mip_max_nodes": _MOST_NODES, "mip_feasibility_tolerance": 1e-8}
+        self.lp.solve(_Highs(msg=False, threads=1, gapRel=RELATIVE_GAP, **options))
+        if self.lp.status != pulp.LpStatusOptimal:
             return None
-        picks = [max(options, key=lambda option: pulp.value(options[option])) for options in self.pick]
+        picks = [max(picked, key=lambda option: pulp.value(picked[option])) for picked in self.pick]
         return Answer(picks, [count.result() for count in self.recomputed])
 
 

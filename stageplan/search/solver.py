@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 from stageplan.cost.collectives import Group
@@ -16,6 +17,12 @@ from stageplan.search.problem import Answer, Price, Problem
 from stageplan.search.stage import StageProblem
 
 Goal = Literal["fastest", "smallest", "fastest or else smallest"]
+# The answer that is free of the memory limit is quick, serves any number of microbatches in flight, and often fits.
+_ATTEMPTS = {
+    "fastest": ("free", "limited"),
+    "smallest": ("smallest",),
+    "fastest or else smallest": ("free", "limited", "smallest"),
+}
 
 
 @dataclass(frozen=True)
@@ -90,19 +97,12 @@ class Solver:
         keys = [stage.key for stage in stages]
         limit = self._catalog.cluster.usable_memory_bytes
         results: list[SolvedStage | None] = [None] * len(stages)
-        # The answer without a memory limit is quick, serves any number of microbatches in flight, and often fits.
-        attempts = {"fastest": ["free", "limited"], "smallest": ["smallest"]}.get(goal, ["free", "limited", "smallest"])
-        for attempt in attempts:
-            open_ = {
-                at: (keys[at], attempt, attempt != "free" and problems[at].in_flight)
-                for at, r in enumerate(results)
-                if not r
-            }
-            new = {key: problems[at] for at, key in open_.items() if key not in self._answers}
-            self._answers.update(
-                zip(new, self._pool.map(_attempt, new.values(), [attempt] * len(new), [limit] * len(new)))
-            )
-            for at, key in open_.items():
+        for attempt in _ATTEMPTS[goal]:
+            in_flight = [None if attempt == "free" else problem.in_flight for problem in problems]
+            unsolved = {at: (keys[at], attempt, in_flight[at]) for at, result in enumerate(results) if not result}
+            new = {key: problems[at] for at, key in unsolved.items() if key not in self._answers}
+            self._answers.update(zip(new, self._pool.map(partial(_attempt, attempt, limit), new.values())))
+            for at, key in unsolved.items():
                 if (answer := self._answers[key]) and (price := problems[at].price(answer)):
                     fits = attempt == "smallest" or price.memory.total <= limit
                     results[at] = SolvedStage(stages[at], answer, price) if fits else None
@@ -113,17 +113,15 @@ class Solver:
         devices = cluster.devices // len(stages)
         sends = []
         for at, stage in enumerate(stages):
-            same_node = (at - 1) * devices // cluster.devices_per_node == (
-                (at + 1) * devices - 1
-            ) // cluster.devices_per_node
-            link = Group.of(cluster, 1, 1) if same_node else Group.of(cluster, 2, cluster.devices_per_node)
+            nodes = {rank // cluster.devices_per_node for rank in ((at - 1) * devices, (at + 1) * devices - 1)}
+            link = Group.of(cluster, 1, 1) if len(nodes) == 1 else Group.of(cluster, 2, cluster.devices_per_node)
             sends.append(link.send_seconds(stage.problem.received_bytes))
         forward, backward = [p.forward_seconds for p in prices], [p.backward_seconds for p in prices]
         finished = finish_seconds(candidate.schedule, candidate.microbatches, forward, backward, sends)
         return Solved(candidate, stages, max(end + price.update_seconds for end, price in zip(finished, prices)))
 
 
-def _attempt(problem: Problem, attempt: str, memory_bytes: int) -> Answer | None:
+def _attempt(attempt: str, memory_bytes: int, problem: Problem) -> Answer | None:
     if attempt == "smallest":
         return smallest(problem)
     if attempt == "limited":

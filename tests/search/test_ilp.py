@@ -87,3 +87,11 @@ def test_the_ilp_finds_megatron_without_being_told():
     # Two all-reduces each way, or their halves. Query, key and value share one.
     assert sum(2 if collective.kind == "all-reduce" else 1 for collective in collectives) == 8
     assert len(stage.shardings) == 3
+
+
+def test_the_limit_on_nodes_ends_a_search_without_an_error(monkeypatch):
+    problem = middle_stage(Pair, (2048, 256), sp.Cluster.preset("h100-sxm"), 3)
+    limit = problem.price(smallest(problem)).memory.total + 10**6
+    assert problem.price(fastest(problem, limit)).memory.total <= limit
+    monkeypatch.setattr("stageplan.search.ilp._MOST_NODES", 0)
+    assert fastest(problem, limit) is None  # it has had no node in which to find one
