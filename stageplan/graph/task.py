@@ -75,6 +75,11 @@ def _cast_floats(tree: Any, dtype: torch.dtype | None) -> Any:
     return pytree.tree_map_only(torch.Tensor, lambda leaf: leaf.to(dtype) if leaf.is_floating_point() else leaf, tree)
 
 
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and then the buffers. A tied one stands once, under its first name."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
 def replace_tensors(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
     """Put each replacement wherever the model holds its parameter or buffer, so that tied ones stay tied."""
     for module in model.modules():

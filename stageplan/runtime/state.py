@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from stageplan.graph.task import named_tensors
 from stageplan.runtime.buffers import Buffers
 from stageplan.runtime.job import Job
 from stageplan.runtime.mesh import Mesh
@@ -28,7 +29,7 @@ def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[t
 class State:
     def __init__(self, model: nn.Module, mesh: Mesh, parameters: Parameters, buffers: Buffers) -> None:
         self.model, self.mesh, self.parameters, self.buffers = model, mesh, parameters, buffers
-        self.tensors: dict[str, torch.Tensor] = {**dict(model.named_parameters()), **dict(model.named_buffers())}
+        self.tensors = named_tensors(model)
         """The model's own, on the meta device."""
         names = {id(tensor): name for name, tensor in self.tensors.items()}
         self._entries: dict[str, Any] = model.state_dict(keep_vars=True)

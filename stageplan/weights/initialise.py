@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from stageplan.graph.task import replace_tensors, restoring_tensors
+from stageplan.graph.task import named_tensors, replace_tensors, restoring_tensors
 from stageplan.torch_internals import pytree
 
 Initialiser = Callable[[nn.Module], Any]
@@ -45,7 +45,7 @@ def initial_values(
     """Each wanted parameter or buffer, whole. None for one that the initialisers leave unset, or partly so."""
     if not wanted:
         return
-    tensors = _tensors(model)
+    tensors = named_tensors(model)
     modules = _children_first(model)
     touches, groups = _survey(model, initialise, modules, tensors)
     for group in dict.fromkeys(groups[name] for name in tensors if name in wanted):
@@ -58,10 +58,6 @@ def initial_values(
         for name in (name for name in group if name in wanted):
             is_set = not values[name].is_meta and values[name].shape == tensors[name].shape
             yield name, values[name] if is_set and bool((values[name] == again[name]).all()) else None
-
-
-def _tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
 def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
@@ -79,7 +75,7 @@ def _unset(like: torch.Tensor, fill: int) -> torch.Tensor:
 def _only(model: nn.Module, real: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """The model with these tensors, and meta ones in place of any other that has values."""
     replacements = {}
-    for name, tensor in _tensors(model).items():
+    for name, tensor in named_tensors(model).items():
         if name in real or not tensor.is_meta:
             new = real[name] if name in real else torch.empty_like(tensor, device="meta")
             replacements[tensor] = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
@@ -100,7 +96,7 @@ def _run(
             digest = hashlib.sha256(repr((seed, name, min(real))).encode()).digest()
             torch.default_generator.manual_seed(int.from_bytes(digest[:7], "big"))
             initialise(module)
-        after = _tensors(model)
+        after = named_tensors(model)
     return {name: after.get(name, tensor).detach().to(tensor.dtype) for name, tensor in real.items()}
 
 
@@ -140,7 +136,7 @@ def _survey(
     """The tensors that each module's initialiser touches, and each tensor's group."""
     touches = {}
     with _only(model, {}):
-        stand_ins = _tensors(model)
+        stand_ins = named_tensors(model)
         survey, names = _Survey(stand_ins), {tensor: name for name, tensor in stand_ins.items()}
         for _, module in modules:
             below = [*module.parameters(), *module.buffers()]

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from stageplan.errors import InputError, StageplanError
+from stageplan.graph.task import named_tensors
 from stageplan.runtime.job import Job
 from stageplan.runtime.parameters import Parameters
 from stageplan.runtime.state import from_first_rank
@@ -20,7 +21,7 @@ class Sources:
     def __init__(self, model: nn.Module, weights: str | os.PathLike[str] | None, init_fn: Initialiser | None) -> None:
         self._model, self._init_fn = model, init_fn
         self._parameters, self._buffers = dict(model.named_parameters()), dict(model.named_buffers())
-        self._tensors: dict[str, torch.Tensor] = {**self._parameters, **self._buffers}
+        self._tensors = named_tensors(model)
         self._meta = {name for name, tensor in self._tensors.items() if tensor.is_meta}
         self._keys: dict[str, str] = {}
         if not self._meta and (weights is not None or init_fn is not None):
