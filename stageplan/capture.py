@@ -16,6 +16,7 @@ from stageplan.graph.fused import FusedOrder, group_fused_projections
 from stageplan.graph.ir import Graph, Sizes
 from stageplan.graph.mutation import remove_mutation
 from stageplan.graph.penalties import move_penalties
+from stageplan.graph.repeats import Doubt, layers_of
 from stageplan.graph.symbols import Domain
 from stageplan.graph.task import Mode, Task
 from stageplan.graph.tidy import tidy
@@ -76,10 +77,16 @@ def capture(
     mode: Mode,
     device: torch.device,
     fused_orders: Mapping[str, FusedOrder] | None = None,
+    every_layer: bool = False,
 ) -> Capture:
     """Capture for whole batches of `rows` rows. `fused_orders` are those of the parameters, once they are held."""
-    traced = trace(task, batch, rows, mode, device)
-    converted = convert(traced, task, batch)
+    try:
+        traced = trace(task, batch, rows, mode, device, every_layer)
+        converted = convert(traced, task, batch)
+    except (CaptureError, Doubt):  # a shortcut may be at fault, and would blur the message if it is not
+        if every_layer or not layers_of(task.model):
+            raise
+        return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")

@@ -38,6 +38,7 @@ def parallelize(
     loss_fn: Callable[[Any, Any], Any] | None = None,
     batch_dims: BatchDims | None = None,
     mp_policy: MixedPrecisionPolicy | None = None,
+    compile: bool | None = None,
     plan: Plan | PathLike | None = None,
     layout: Layout | None = None,
     cluster: Cluster | None = None,
@@ -58,6 +59,7 @@ def parallelize(
             the output's `loss`, or the output itself.
         batch_dims: input name → its batch dimension, or `None` if it is not split. The default is 0.
         mp_policy: the dtypes to compute in, and to sum gradients in.
+        compile: whether to `torch.compile` each distinct block. Each new batch shape compiles again.
         plan: a plan or its file. Otherwise one is searched for within `layout` on `cluster`, or read from `cache`.
         weights: for a meta model, a Hugging Face name or folder, or a safetensors file.
         init_fn: for a meta model, called on each module, children first. The default is the model's own initialiser.
@@ -82,8 +84,9 @@ def parallelize(
     if given:
         mp_policy = mp_policy or policy_of(given.subject.precision)
         batch_dims = given.subject.batch_dims if batch_dims is None else batch_dims
+        compile = given.subject.compile if compile is None else compile
     task = Task(model, loss_fn, mp_policy)
-    example = job.together(lambda: Example(task, inputs, target, batch_dims, job.device))
+    example = job.together(lambda: Example(task, inputs, target, batch_dims, job.device, compile))
 
     def choose_plan() -> Plan:
         if given:

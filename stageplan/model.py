@@ -11,9 +11,9 @@ from torch import nn
 
 from stageplan.errors import InputError, StageplanError
 from stageplan.plan.plan import Plan
+from stageplan.runtime.clipping import clip_by_norm
 from stageplan.runtime.engine import Engine
 from stageplan.runtime.feed import part_of
-from stageplan.runtime.gradients import clip_by_norm
 from stageplan.runtime.state import State
 from stageplan.weights import checkpoint, export
 

@@ -17,7 +17,7 @@ from stageplan.graph.task import Task
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Precision, Subject
-from stageplan.search.candidates import pinned_stages
+from stageplan.search.candidates import least_stages
 from stageplan.search.catalog import Catalog
 from stageplan.search.outer import search
 from stageplan.search.pins import named_dims
@@ -37,8 +37,10 @@ class Planner:
         loss_fn: Callable[[Any, Any], Any] | None = None,
         batch_dims: BatchDims | None = None,
         mp_policy: MixedPrecisionPolicy | None = None,
+        compile: bool | None = None,
     ) -> None:
-        self._example = Example(Task(model, loss_fn, mp_policy), inputs, target, batch_dims, torch.device("cpu"))
+        task = Task(model, loss_fn, mp_policy)
+        self._example = Example(task, inputs, target, batch_dims, torch.device("cpu"), compile)
 
     def search(
         self,
@@ -59,11 +61,18 @@ class Example:
     """A task, captured for training on the batch that its plans are for."""
 
     def __init__(
-        self, task: Task, inputs: Any, target: Any, batch_dims: BatchDims | None, device: torch.device
+        self,
+        task: Task,
+        inputs: Any,
+        target: Any,
+        batch_dims: BatchDims | None,
+        device: torch.device,
+        compile: bool | None,
     ) -> None:
         require("model", task.model, nn.Module)
         require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
         require("batch_dims", batch_dims, Mapping | None)
+        require("compile", compile, bool | None)
         batch = Batch.of(inputs, target, batch_dims)
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
@@ -85,13 +94,14 @@ class Example:
             batch_dims=dict(batch_dims or {}),
             batch_rows=batch.rows,
             precision=precision_of(task.mp_policy),
+            compile=bool(compile),
             graph_fingerprint=self.capture.fingerprint,
         )
 
     def catalog(self, cluster: Cluster, layout: Layout) -> Catalog:
-        blocks = self.capture.blocks(layout.cuts or (), at_least=pinned_stages(layout) or 1)
+        blocks = self.capture.blocks(layout.cuts or (), at_least=least_stages(layout))
         dims = named_dims(self.capture.graph, layout, self._aliases)
-        return Catalog(self.capture, blocks, self.storage, cluster, layout, lambda tp: dims)
+        return Catalog(self.capture, blocks, self.storage, cluster, layout, lambda tp: dims, self.subject.compile)
 
     def search(
         self,

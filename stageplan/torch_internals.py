@@ -2,7 +2,8 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ import torch.fx.config
 from torch import nn
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.distributed.pipelining import PipelineStage
+from torch.distributed import pipelining
 from torch.utils import _pytree as pytree
 
 __all__ = [
+    "ENGINE_SCHEDULES",
     "ENGINE_WANTS_EVERY_GRADIENT",
     "FakeTensor",
     "FakeTensorMode",
@@ -22,13 +24,18 @@ __all__ = [
     "all_gather_single",
     "backward_hook_owners",
     "default_store",
+    "engine_actions",
     "function_of",
+    "has_forward_hooks",
+    "hollow_tensor",
     "not_a_view",
     "own_tensors",
     "pytree",
     "reduce_scatter_single",
     "schema_of",
     "storage_id",
+    "unobserved",
+    "version_of",
     "without_stack_traces",
 ]
 
@@ -37,7 +44,41 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 # In torch 2.11, whatever crosses a cut must be a float and must have a gradient to send back.
-ENGINE_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(PipelineStage.__init__).parameters
+ENGINE_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(pipelining.PipelineStage.__init__).parameters
+
+ENGINE_SCHEDULES: Mapping[str, Any] = MappingProxyType(
+    {
+        "1f1b": pipelining.Schedule1F1B,
+        "gpipe": pipelining.ScheduleGPipe,
+        "interleaved-1f1b": pipelining.ScheduleInterleaved1F1B,
+        "looped-bfs": pipelining.ScheduleLoopedBFS,
+        "interleaved-zero-bubble": pipelining.ScheduleInterleavedZeroBubble,
+        "zbv": pipelining.ScheduleZBVZeroBubble,
+        "dualpipe-v": pipelining.ScheduleDualPipeV,
+    }
+)
+
+
+def engine_actions(
+    name: str, microbatches: int, submeshes: int, chunks: int, submesh: int
+) -> list[tuple[int, str, int]]:
+    """One submesh's work under a schedule of several stages each, as (stage, "F", "B", "I" or "W", microbatch).
+
+    Building the schedule itself would need a process group, and takes seconds for a long pipeline.
+    """
+    rounds = max(1, microbatches // submeshes)
+    counts = SimpleNamespace(
+        pp_group_size=submeshes,
+        n_local_stages=chunks,
+        num_stages=submeshes * chunks,
+        microbatches_per_round=microbatches // rounds,
+        _n_microbatches=microbatches,
+        _stages=range(chunks),
+    )
+    actions = filter(None, ENGINE_SCHEDULES[name]._calculate_single_rank_operations(counts, submesh))
+    parts = (part for action in actions for part in action.sub_actions or [action])
+    kinds = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
+    return [(part.stage_index, kinds[part.computation_type.name], part.microbatch_index) for part in parts]
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:
@@ -67,6 +108,26 @@ def backward_hook_owners(model: nn.Module) -> Iterator[str]:
     for name, parameter in model.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             yield name
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def unobserved() -> contextlib.AbstractContextManager[Any]:
+    """Reads of tensors' sizes and flags inside it are seen by no `TorchFunctionMode`."""
+    return torch._C.DisableTorchFunction()
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It grows with each write to the tensor."""
+    with unobserved():
+        return tensor._version
+
+
+def hollow_tensor(kind: Any, requires_grad: bool) -> torch.Tensor:
+    """An instance of a tensor subclass, made without running an operator that a trace would record."""
+    return torch.Tensor._make_wrapper_subclass(kind, (), device=torch.device("meta"), requires_grad=requires_grad)
 
 
 def default_store() -> dist.Store:

@@ -6,7 +6,7 @@ import re
 import warnings
 from importlib import resources
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import tomli
 import torch
@@ -38,12 +38,39 @@ class Device(_Record):
     launch_microseconds: _Duration
     overlap: Annotated[float, Field(ge=0, le=1)]
     """The share of FSDP's traffic that computation hides, while there is computation to hide it."""
+    attention_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """The share of the matrix rate that fused attention reaches."""
+    multiprocessors: Annotated[int, Field(ge=0)] = 0
+    """Of a GPU. They make small matrix products slow. With 0, the shape does not count."""
+    host_microseconds: _Duration = 0.0
+    """Python's time to gather, reduce or update one parameter. It is 0 for a GPU, which computes meanwhile."""
+
+
+class Link(_Record):
+    """One kind of transfer, as measured on some number of ranks."""
+
+    ranks: _Count
+    gbytes_per_second: _Positive
+    latency_microseconds: _Duration
 
 
 class IntraNode(_Record):
     gbytes_per_second: _Positive
     """Bus bandwidth per device, as nccl-tests reports it."""
     latency_microseconds: _Duration
+    """Between two ranks."""
+    measured: dict[Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all", "send"], list[Link]] = {}
+    """Where there are such figures, they replace the two above."""
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+    def link(self, kind: Any, ranks: int) -> Link:
+        """The narrowest measurement that is wide enough, or else the widest."""
+        if links := sorted(self.measured.get(kind, ()), key=lambda link: link.ranks):
+            return next((link for link in links if link.ranks >= ranks), links[-1])
+        latency = self.latency_microseconds * math.log2(max(ranks, 2))
+        return Link(ranks=ranks, gbytes_per_second=self.gbytes_per_second, latency_microseconds=latency)
 
 
 class InterNode(_Record):

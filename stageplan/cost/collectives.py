@@ -1,13 +1,22 @@
-"""How long collectives and sends take."""
+"""How long collectives and sends take: a latency, and the bytes on the slowest link over its rate."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from stageplan.cluster.cluster import Cluster
 from stageplan.sharding.types import Move
 
-_NETWORK_EFFICIENCY = 0.9  # of the nominal rate, for large messages
-_PASSES = {Move.ALL_GATHER: 1, Move.REDUCE_SCATTER: 1, Move.ALL_REDUCE: 2, Move.ALL_TO_ALL: 1}
+NETWORK_EFFICIENCY = 0.9  # of the nominal rate, for large messages
+_SEND = "send"
+_COLLECTIVES = tuple(move.value for move in Move if move.communicates)
+
+
+def bus_share(kind: str, ranks: int) -> float:
+    """How many times its whole tensor a collective puts on each rank's link."""
+    if kind == _SEND:
+        return 1.0
+    return (ranks - 1) / ranks * {"all-reduce": 2, "all-to-all": 1 / ranks}.get(kind, 1)
 
 
 @dataclass(frozen=True)
@@ -15,37 +24,45 @@ class Group:
     """Ranks that take part in a collective, while every other such group of the job does the same."""
 
     ranks: int
-    bytes_per_second: float
-    """Of a ring through the group."""
-    direct_bytes_per_second: float
-    """Of a rank that sends straight to the others."""
-    latency_seconds: float
+    links: Mapping[str, tuple[float, float]]
+    """For each kind of transfer, its seconds when empty and its bus bytes per second."""
 
     @classmethod
     def of(cls, cluster: Cluster, ranks: int, stride: int) -> "Group":
         """`ranks` ranks that lie `stride` apart."""
-        inside = cluster.intra_node.gbytes_per_second * 1e9
-        if cluster.nodes == 1 or cluster.devices_per_node % (ranks * stride) == 0:
-            return cls(ranks, inside, inside, cluster.intra_node.latency_microseconds * 1e-6)
-        # A ring leaves each node once, so its members there pool their shares of the network.
-        share = cluster.inter_node.gbit_per_node * 1e9 / 8 * _NETWORK_EFFICIENCY / cluster.devices_per_node
-        members = max(1, min(ranks, cluster.devices_per_node // stride))
-        return cls(
-            ranks, min(inside, share * members), min(inside, share), cluster.inter_node.latency_microseconds * 1e-6
-        )
+        is_inside = cluster.nodes == 1 or cluster.devices_per_node % (ranks * stride) == 0
+        members = ranks if is_inside else max(1, min(ranks, cluster.devices_per_node // stride))
+        share = cluster.inter_node.gbit_per_node * 1e9 / 8 * NETWORK_EFFICIENCY / cluster.devices_per_node
+        links = {}
+        for kind in (*_COLLECTIVES, _SEND):
+            link = cluster.intra_node.link(kind, members)
+            latency, rate = link.latency_microseconds * 1e-6, link.gbytes_per_second * 1e9
+            if not is_inside:
+                latency = max(latency, cluster.inter_node.latency_microseconds * 1e-6 * math.log2(ranks))
+                # A ring leaves each node once, so its members there pool their shares of the network.
+                pooled = 1 if kind in (_SEND, "all-to-all") else members
+                rate = share if members == 1 else min(rate, share * pooled)
+            links[kind] = latency * (ranks > 1), rate
+        return cls(ranks, links)
 
     def transfer_seconds(self, move: Move, whole_bytes: float) -> float:
         """The part of a collective's time that grows with its size."""
-        foreign_bytes = whole_bytes * (self.ranks - 1) / self.ranks
-        if move == Move.ALL_TO_ALL:
-            return foreign_bytes / self.ranks / self.direct_bytes_per_second
-        return _PASSES[move] * foreign_bytes / self.bytes_per_second
+        return whole_bytes * bus_share(move.value, self.ranks) / self.links[move.value][1]
 
-    def startup_seconds(self) -> float:
-        return self.latency_seconds * math.log2(self.ranks)
+    def startup_seconds(self, move: Move) -> float:
+        return self.links[move.value][0]
 
     def seconds(self, move: Move, whole_bytes: float) -> float:
-        return self.startup_seconds() + self.transfer_seconds(move, whole_bytes)
+        return self.startup_seconds(move) + self.transfer_seconds(move, whole_bytes)
 
     def send_seconds(self, sent_bytes: float) -> float:
-        return self.latency_seconds + sent_bytes / self.direct_bytes_per_second
+        latency, rate = self.links[_SEND]
+        return latency + sent_bytes / rate
+
+
+def between_submeshes(cluster: Cluster, submeshes: int, first: int, second: int) -> Group:
+    """A rank of one submesh and its peer in another."""
+    width = cluster.devices // submeshes
+    low, high = min(first, second) * width, (max(first, second) + 1) * width - 1
+    shares_node = low // cluster.devices_per_node == high // cluster.devices_per_node
+    return Group.of(cluster, 2, 1 if shares_node else cluster.devices_per_node)

@@ -1,35 +1,66 @@
 """The cost of one choice, in every currency that the search adds up."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Cost(NamedTuple):
+    """Each field is a number, or an array of them where many costs are handled at once."""
+
     # Seconds for each microbatch.
-    forward: float = 0.0
-    backward: float = 0.0
-    traffic: float = 0.0
-    """ZeRO-3's gathers and reductions, which run beside the computation."""
+    forward: Any = 0.0
+    backward: Any = 0.0
+    weight: Any = 0.0
+    """The part of `backward` that a zero-bubble schedule can put off."""
+    model_axis: Any = 0.0
+    """The part of `forward` and `backward` that conversions take."""
+    replay: Any = 0.0
+    """What full recomputation adds."""
+    light_replay: Any = 0.0
+    """What selective recomputation adds."""
+    traffic: Any = 0.0
+    """Gathers and reductions on the data axis, which run beside the computation."""
     # Seconds for each step.
-    update: float = 0.0
+    opening: Any = 0.0
+    """The gather of ZeRO-1 and ZeRO-2."""
+    closing: Any = 0.0
+    """Gradient sums that can begin during the last backward."""
+    sums: Any = 0.0
+    """Gradient sums that cannot."""
+    update: Any = 0.0
     # Bytes for each microbatch in flight.
-    saved: float = 0.0
-    checkpoint: float = 0.0
+    saved: Any = 0.0
+    checkpoint: Any = 0.0
     """What a recomputed block keeps in place of `saved`: its inputs."""
+    products: Any = 0.0
+    """What selective recomputation keeps besides."""
+    backlog: Any = 0.0
+    """What is kept between the two halves of a backward pass."""
     # Bytes throughout the step.
-    parameters: float = 0.0
-    gradients: float = 0.0
-    optimizer: float = 0.0
-    gathered: float = 0.0
+    parameters: Any = 0.0
+    gradients: Any = 0.0
+    optimizer: Any = 0.0
+    gathered: Any = 0.0
     # Bytes while one block runs.
-    borrowed: float = 0.0
+    borrowed: Any = 0.0
+    """Its weights, under ZeRO-3."""
+    flat: Any = 0.0
+    """FSDP's copy of its gradients, in the dtype of their sum."""
 
     @property
-    def resident(self) -> float:
+    def resident(self) -> Any:
         return self.parameters + self.gradients + self.optimizer + self.gathered
 
+    def replay_seconds(self, level: str) -> Any:
+        """What a level of recomputation adds to a microbatch."""
+        return {"none": 0 * self.replay, "selective": self.light_replay, "full": self.replay}[level]
+
+    def kept_bytes(self, level: str) -> Any:
+        """What a microbatch keeps from forward to backward, at a level of recomputation."""
+        return {"none": self.saved, "selective": self.checkpoint + self.products, "full": self.checkpoint}[level]
+
     def times(self, count: float) -> "Cost":
-        return Cost(*(amount * count for amount in self))
+        return Cost(*[amount * count for amount in self])
 
 
 def total(costs: Iterable[Cost]) -> Cost:

@@ -9,10 +9,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stageplan.cluster.cluster import Device
 from stageplan.graph.ir import Operator, Sizes, has_rows
+from stageplan.graph.products import ATTENTION
 from stageplan.torch_internals import storage_id
 
 _META = torch.device("meta")
 _PROFILED_ROWS = 2
+_TILE = 128
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Profile:
 
 def profile(operator: Operator, differentiable: Sequence[bool], sizes: Sizes) -> Profile:
     """Run the operator forward and backward on meta tensors. `differentiable` says which inputs need gradients."""
-    if operator.name == "scaled_dot_product_attention":
+    if operator.name == ATTENTION:
         return _fused_attention(operator, any(differentiable), sizes.with_rows(1))
     with_rows = any(has_rows(size) for value in (*operator.inputs, *operator.outputs) for size in value.shape)
     if operator.is_view:
@@ -78,6 +80,27 @@ def kernel_seconds(device: Device, flops: float, moved_bytes: float, dtype: torc
     """A kernel is bound by its arithmetic or by its memory traffic, and costs a launch besides."""
     tflops = device.tflops_16_bit if dtype.itemsize <= 2 else device.tflops_32_bit
     return device.launch_microseconds * 1e-6 + max(flops / (tflops * 1e12), memory_seconds(device, moved_bytes))
+
+
+def tiled_flops(device: Device, flops: float, shape: Sequence[int], is_batched: bool) -> float:
+    """The arithmetic that a GPU spends on a matrix product whose result has `shape`.
+
+    It computes whole tiles, one on each multiprocessor at a time, and on average half of the last wave is idle. Where
+    there are too few tiles to go round, each one's sum is split.
+    """
+    if not device.multiprocessors or len(shape) < 2 or not math.prod(shape):
+        return flops
+    batch, rows = (math.prod(shape[:-2]), shape[-2]) if is_batched else (1, math.prod(shape[:-1]))
+    tiles = batch * math.ceil(rows / _TILE) * math.ceil(shape[-1] / _TILE)
+    splits = max(min(device.multiprocessors / tiles, flops / 2 / math.prod(shape) / _TILE), 1)
+    return (
+        flops * (tiles + device.multiprocessors / splits) * _TILE**2 / math.prod(shape)
+    )  # a usual tile is two of these
+
+
+def pass_seconds(device: Device) -> float:
+    """The engine's and our own work around one forward or backward of a stage."""
+    return (2 * device.host_microseconds + device.launch_microseconds) * 1e-6
 
 
 def memory_seconds(device: Device, moved_bytes: float) -> float:

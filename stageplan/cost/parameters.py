@@ -9,7 +9,7 @@ from stageplan.cost.operators import memory_seconds
 from stageplan.sharding.types import Move
 
 _ADAM_STATES = 2
-_ADAM_PASSES = 7  # it reads the weight, the gradient and both states, and writes all but the gradient
+_ADAM_PASSES = 20  # torch's AdamW, unless fused, is eight operators that read and write this many tensors in all
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,13 @@ class Storage:
 
 @dataclass(frozen=True)
 class Holding:
-    """How a stage holds its parameters."""
+    """How a submesh holds its parameters."""
 
     device: Device
-    data_axis: Group
+    shards: Group
+    """The ranks of the data axis that share one copy."""
+    replicas: Group
+    """Those that hold the same shard."""
     model_axis: Group
     zero: int
 
@@ -36,35 +39,48 @@ class Holding:
 
         A `partial` one has its gradient summed over the model axis. One `shared` by several blocks stays gathered.
         """
-        data, zero = self.data_axis, self.zero if self.data_axis.ranks > 1 else 0
-        at_rest = elements * storage.stored / (data.ranks if zero else 1)
+        device, shards = self.device, self.shards
+        at_rest = elements * storage.stored / shards.ranks
         working, summed = elements * storage.compute, elements * storage.summed * trained
-        gather = data.transfer_seconds(Move.ALL_GATHER, working)
-        reduce = data.transfer_seconds(Move.REDUCE_SCATTER, summed)
-        update = trained * memory_seconds(self.device, _ADAM_PASSES * at_rest)
-        if partial:
-            update += self.model_axis.transfer_seconds(Move.ALL_REDUCE, at_rest)
+        host = device.host_microseconds * 1e-6
+        copies = self.replicas.transfer_seconds(Move.ALL_REDUCE, summed / shards.ranks)
+        if self.replicas.ranks > 1:
+            copies += memory_seconds(device, 2 * summed / shards.ranks)  # into a bucket
         cost = Cost(
-            backward=memory_seconds(self.device, 3 * summed),  # adding a microbatch's gradient to the others'
+            sums=partial * self.model_axis.transfer_seconds(Move.ALL_REDUCE, summed / shards.ranks),
+            update=trained * (host + memory_seconds(device, _ADAM_PASSES * at_rest)),
             parameters=at_rest,
             gradients=trained * at_rest,
             optimizer=trained * _ADAM_STATES * at_rest,
         )
-        if zero == 0:
-            copies = working * (storage.compute != storage.stored) + summed * (storage.summed != storage.stored)
-            return cost._replace(update=update + data.transfer_seconds(Move.ALL_REDUCE, summed), gathered=copies)
-        if zero == 1:
-            # While a block's gradients are reduced, FSDP holds a flat copy of them.
-            return cost._replace(update=update + gather + reduce, gathered=working + summed, borrowed=summed)
-        if shared:
+        add = memory_seconds(device, working * trained + 2 * summed)  # a microbatch's gradient to the others'
+        if self.zero == 0:
+            casts = working * (storage.compute != storage.stored) + summed * (storage.summed != storage.stored)
+            return cost._replace(backward=add, closing=copies, gathered=casts)
+
+        # FSDP copies into and out of flat buffers, on the stream that computes.
+        gather, unpack = shards.transfer_seconds(Move.ALL_GATHER, working), host + memory_seconds(device, 2 * working)
+        reduce = shards.transfer_seconds(Move.REDUCE_SCATTER, summed)
+        pack = trained * (host + memory_seconds(device, working + summed + 3 * at_rest))
+        cost = cost._replace(sums=cost.sums + copies, flat=summed)
+        if self.zero == 1:
             return cost._replace(
-                update=update, traffic=gather + reduce, gathered=working * (1 + trained), borrowed=summed
+                backward=add, opening=gather + unpack, closing=reduce + pack, gathered=working + summed
             )
-        # The running block, the next one being fetched, and the gradients before and after their flat copy.
-        borrowed = working * (2 + trained) + summed
-        return cost._replace(update=update, traffic=2 * gather + reduce, borrowed=borrowed)
+        if self.zero == 2:
+            gathered = working * (1 + trained * shared)
+            return cost._replace(backward=pack, traffic=reduce, opening=gather + unpack, gathered=gathered)
+        if shared:
+            gathered = working * (1 + trained)
+            return cost._replace(forward=unpack, backward=pack, traffic=gather + reduce, gathered=gathered)
+        return cost._replace(forward=unpack, backward=unpack + pack, traffic=2 * gather + reduce, borrowed=working)
 
     def block_cost(self) -> Cost:
         """The start-up time of a block's collectives on the data axis."""
-        startup = self.data_axis.startup_seconds()
-        return {0: Cost(), 1: Cost(update=2 * startup), 3: Cost(traffic=3 * startup)}[self.zero]
+        gather, reduce = map(self.shards.startup_seconds, (Move.ALL_GATHER, Move.REDUCE_SCATTER))
+        return [
+            Cost(closing=self.replicas.startup_seconds(Move.ALL_REDUCE)),
+            Cost(opening=gather, closing=reduce),
+            Cost(opening=gather, traffic=reduce),
+            Cost(traffic=2 * gather + reduce),
+        ][self.zero]

@@ -13,6 +13,7 @@ from stageplan.errors import CaptureError
 from stageplan.graph.batch import Batch
 from stageplan.graph.functions import MARKER, FunctionCall
 from stageplan.graph.ir import Graph, Operator, Value, bind, leaves, map_leaves
+from stageplan.graph.repeats import REPEAT, Doubt
 from stageplan.graph.symbols import SYMBOLIC, Domain, Symbols
 from stageplan.graph.task import Task
 from stageplan.graph.trace import Trace
@@ -60,7 +61,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
                 constants[held[tensor]] = tensor.detach()
             arguments.append(held[tensor])
 
-    converter = _Converter(trace, symbols)
+    converter = _Converter(trace, symbols, constants)
     results = converter.inline(program.graph_module, arguments, _Region())
     results = [
         r for r, spec in zip(results, program.graph_signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT
@@ -92,7 +93,11 @@ def _check_constant(name: str, tensor: Any) -> None:
 
 
 class _Converter:
-    def __init__(self, trace: Trace, symbols: Symbols) -> None:
+    def __init__(self, trace: Trace, symbols: Symbols, constants: dict[Value, torch.Tensor]) -> None:
+        self._constants = constants
+        self._unchanged: dict[Value, Value] = {}
+        """The input of each operator that returned that very tensor. Export then knows it by the newer value."""
+        self._layers: dict[str, list[Operator]] = {}
         self.operators: list[Operator] = []
         self.aliases: set[Operator] = set()
         self._trace, self._symbols, self._device_type = trace, symbols, trace.device.type
@@ -121,6 +126,8 @@ class _Converter:
         if name == "wrap_with_autocast":
             dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
             return self.inline(args[4], args[5:], replace(region, autocast=dtype))
+        if node.target is REPEAT:
+            return self._repeat(self._scope(node), *args)
         if isinstance(traced, (*SYMBOLIC, bool, int, float)):
             return self._symbols.size(traced)
         if not isinstance(node.target, OpOverload):
@@ -150,7 +157,48 @@ class _Converter:
         first = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
         if fakes and isinstance(first, torch.Tensor) and storage_id(first) == storage_id(fakes[0]):
             self.aliases.add(operator)
+            if not operator.is_view and not schema_of(node.target).is_mutable:
+                self._unchanged[operator.output] = operator.inputs[0]
         return outputs if is_sequence or not outputs else outputs[0]
+
+    def _repeat(
+        self, scope: tuple[str, ...], theirs: list[Value], ours: list[Value], results: list[Value], call: int
+    ) -> list[Value]:
+        """Copy a traced layer's operators, with the values `ours` in place of `theirs`."""
+        traced, name = self._trace.repeated_calls[call]
+        if traced not in self._layers:
+            self._layers[traced] = [operator for operator in self.operators if traced in operator.scope]
+        copies: dict[Value, Value] = {}
+
+        def earlier(value: Value) -> Value:
+            while value not in copies and value in self._unchanged:
+                value = self._unchanged[value]
+            return value
+
+        copies.update([(earlier(their), our) for their, our in zip(theirs, ours)])
+
+        def copy_of(value: Value) -> Value:
+            value = earlier(value)
+            if value not in copies and value in self._constants:  # the layer made it, from numbers
+                copies[value] = replace(value)
+                self._constants[copies[value]] = self._constants[value]
+            if value not in copies:
+                raise Doubt
+            return copies[value]
+
+        for operator in self._layers[traced]:
+            inner = operator.scope[operator.scope.index(traced) + 1 :]
+            if not all(call.startswith(f"{traced}.") for call in inner) or not copies.keys().isdisjoint(
+                operator.outputs
+            ):
+                raise Doubt
+            copy = operator.with_inputs(copy_of).with_new_outputs()
+            copy = replace(copy, scope=(*scope, *(name + call.removeprefix(traced) for call in inner)))
+            copies.update(zip(operator.outputs, copy.outputs))
+            self.operators.append(copy)
+            if operator in self.aliases:
+                self.aliases.add(copy)
+        return list(map(copy_of, results))
 
     def _function_call(self, marker: dict[str, Any]) -> tuple[FunctionCall, dict[str, Any]]:
         call, inputs = self._trace.function_calls[marker["call"]], iter(marker["inputs"])

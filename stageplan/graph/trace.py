@@ -1,5 +1,6 @@
 """Traces a task with `torch.export`, or says why it cannot be traced."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from stageplan.errors import CaptureError
 from stageplan.graph.batch import Batch
 from stageplan.graph.functions import MarkedCall, functions_behind, marking
+from stageplan.graph.repeats import Repeats
 from stageplan.graph.state import keeping_state
 from stageplan.graph.task import Mode, Task, prepared
 from stageplan.graph.watch import FixedBatchSize, Watcher, locate
@@ -44,22 +46,24 @@ class Trace:
     output_form: OutputForm | None
     function_calls: Sequence[MarkedCall]
     first_read_of_contents: str
+    repeated_calls: Sequence[tuple[str, str]]
 
 
 class _Traced(nn.Module):
     """The task as a module from the batch's tensors to a flat list of tensors."""
 
-    def __init__(self, task: Task, batch: Batch, mode: Mode, notes: dict[str, Any]) -> None:
+    def __init__(self, task: Task, batch: Batch, mode: Mode, notes: dict[str, Any], repeats: Repeats | None) -> None:
         super().__init__()
         self.model = task.model
         self.task, self.batch, self.mode = task, batch, mode
+        self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext()
         self.note = notes.update  # export undoes what a forward pass writes to its module
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         named = dict(zip(self.batch.tensors, tensors))
         rows = {name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None}
         watcher = Watcher(rows, self.model.parameters())
-        with keeping_state(self.model, watcher), watcher:
+        with self.shortcuts(self.model, watcher), keeping_state(self.model, watcher), watcher:
             output, target = self.task.call(self.batch, named)
             outputs = self._flatten(output) if self.mode == "predict" else self.task.score(output, target)
         watcher.finish()
@@ -76,7 +80,7 @@ class _Traced(nn.Module):
         return {str(at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
 
 
-def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device) -> Trace:
+def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device, every_layer: bool) -> Trace:
     """Trace for a whole batch of `rows` rows, with the other sizes of `batch`."""
     if owner := next(backward_hook_owners(task.model), None):
         raise CaptureError(
@@ -84,8 +88,11 @@ def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device)
             "torch.autograd.Function, which is kept."
         )
     try:
-        traced, functions = _export(task, batch, rows, mode, device, ())
-        return _export(task, batch, rows, mode, device, functions)[0] if functions else traced
+        repeats = None if every_layer else Repeats()
+        traced, functions = _export(task, batch, rows, mode, device, (), repeats)
+        if functions or (repeats and repeats.has_retried):
+            return _export(task, batch, rows, mode, device, functions, repeats and Repeats(repeats.found))[0]
+        return traced
     except FixedBatchSize as error:
         raise CaptureError(str(error)) from None
     except Exception as error:
@@ -104,7 +111,13 @@ def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device)
 
 
 def _export(
-    task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device, functions: Sequence[type[Function]]
+    task: Task,
+    batch: Batch,
+    rows: int,
+    mode: Mode,
+    device: torch.device,
+    functions: Sequence[type[Function]],
+    repeats: Repeats | None,
 ) -> tuple[Trace, list[type[Function]]]:
     with FakeTensorMode():
         stand_ins: dict[torch.Tensor, torch.Tensor] = {
@@ -125,9 +138,10 @@ def _export(
         torch.enable_grad(),
         without_stack_traces(),
     ):
-        module = _Traced(task, batch, mode, notes)
+        module = _Traced(task, batch, mode, notes, repeats)
         program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
-    return Trace(program, device, notes["names"], notes.get("form"), calls, notes["read"]), notes["functions"]
+    repeated = repeats.calls if repeats else ()
+    return Trace(program, device, notes["names"], notes.get("form"), calls, notes["read"], repeated), notes["functions"]
 
 
 def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:

@@ -93,6 +93,11 @@ class Watcher(TorchFunctionMode):
             (self._frozen.discard if trained else self._frozen.add)(parameter)
         return parameter
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether calls are traced just as they are made, with sizes that follow from the inputs' alone."""
+        return not (self._frozen or self.first_read_of_contents or torch.is_inference_mode_enabled())
+
     def finish(self) -> None:
         self._check_batch_sizes()
         if self._frozen:

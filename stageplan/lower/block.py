@@ -11,6 +11,8 @@ from torch import nn
 
 from stageplan.graph.blocks import Block, make_block
 from stageplan.graph.ir import Graph, Operator, Sizes, Value, has_rows, unbind
+from stageplan.graph.products import deferrable_weight
+from stageplan.lower.backlog import Backlog
 from stageplan.lower.conversions import Axis, Conversion
 from stageplan.lower.draws import Draws
 from stageplan.plan.plan import Sharding
@@ -27,6 +29,8 @@ class Site:
     sizes: Sizes
     device: torch.device
     axis: Axis = field(default_factory=Axis)
+    backlog: Backlog | None = None
+    """Where products put off their weights' gradients, if they do."""
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -106,9 +110,9 @@ class _Writer:
         args = operator.concrete_args(inputs, site.sizes, site.device)
         args = strategy.local_args(operator, args, site.sizes, axis.ranks, axis.rank)
         if kernel is None:
-            expression = (
-                f"{self._name(operator.target, operator.name)}({self._arguments(*unbind(operator.target, args))})"
-            )
+            defers = site.backlog and deferrable_weight(site.graph, operator)
+            target = getattr(site.backlog, operator.name) if defers else operator.target
+            expression = f"{self._name(target, operator.name)}({self._arguments(*unbind(operator.target, args))})"
         else:
             arguments = self._arguments([], args)
             expression = f"{self._name(kernel.local, operator.name)}({arguments})"

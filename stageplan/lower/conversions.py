@@ -24,7 +24,7 @@ class Axis:
 
     ranks: int = 1
     rank: int = 0
-    group: dist.ProcessGroup | None = None
+    group: Any = None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ class Draws:
     def within(self, *place: int) -> "Draws":
         return Draws(self.generator, (*self.call, *place), self.piece)
 
+    @torch.compiler.disable
     def seed(self, operator: int, has_rows: bool, part: int) -> None:
         """A value without rows is drawn once for the whole batch, so every piece draws it alike."""
         key = (*self.call, operator, part, *(self.piece if has_rows else ()))

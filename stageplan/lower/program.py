@@ -1,6 +1,6 @@
 """A plan laid over one captured graph: each stage's blocks, and the values at each cut."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from stageplan.capture import Capture
@@ -8,14 +8,14 @@ from stageplan.graph.blocks import Block, crossing_values
 from stageplan.graph.ir import Sizes, Value
 from stageplan.plan.plan import Plan, Sharding
 from stageplan.sharding.strategies import strategies
-from stageplan.sharding.types import INVARIANT, ShardType, can_split, split_dim
+from stageplan.sharding.types import INVARIANT, REPLICATED, ShardType, can_split, split_dim
 
 
 @dataclass(frozen=True)
 class PlacedBlock:
     block: Block
     sharding: Sharding
-    recompute: bool
+    recompute: str
 
     def port_types(self) -> Iterator[tuple[Value, ShardType]]:
         return zip((*self.block.inputs, *self.block.outputs), (*self.sharding.inputs, *self.sharding.outputs))
@@ -29,7 +29,7 @@ class Program:
         self._is_whole = [block.name for block in blocks] == [block.name for _, _, block in planned]
         self.stages: list[list[PlacedBlock]] = [[] for _ in plan.stages]
         for block, (at, stage, chosen) in zip(blocks, planned):
-            self.stages[at].append(PlacedBlock(block, stage.shardings[chosen.sharding], chosen.recompute))
+            self.stages[at].append(PlacedBlock(block, stage.shardings[chosen.sharding], chosen.level))
 
         crossing = crossing_values(self.graph, blocks)
         starts = [sum(map(len, self.stages[:at])) for at in range(len(plan.stages))]
@@ -43,6 +43,12 @@ class Program:
         }
         self.reporters = {name: makers.get(value, len(plan.stages) - 1) for name, value in self.graph.outputs.items()}
         """The stage that gives each of the graph's outputs."""
+
+    def partial_gradients(self, stages: Iterable[int]) -> set[str]:
+        """The parameters whose gradients in these stages must be summed over the model axis."""
+        names = self.graph.parameter_names
+        ports = (port for at in stages for placed in self.stages[at] for port in placed.port_types())
+        return {names[value] for value, shard_type in ports if value in names and shard_type == REPLICATED}
 
     def holds_at(self, sizes: Sizes) -> bool:
         """Whether the plan's shardings can run at these sizes. A very short sequence may leave a rank nothing."""

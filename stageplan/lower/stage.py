@@ -1,23 +1,24 @@
 """One stage of a program, lowered for one rank and one microbatch size."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from stageplan.graph.ir import Value
-from stageplan.lower.block import LoweredBlock, Site, lower_block, lower_whole
+from stageplan.lower.block import Site, lower_block, lower_whole
 from stageplan.lower.conversions import Conversion
 from stageplan.lower.draws import Draws
 from stageplan.lower.program import PlacedBlock, Program
 from stageplan.lower.wire import Wire
-from stageplan.sharding.types import REPLICATED
+from stageplan.lower.wrapping import wrap
+from stageplan.sharding.types import INVARIANT, REPLICATED
 
 Tensors = tuple[torch.Tensor, ...]
 Body = Callable[..., Tensors]
+Bodies = dict[object, Body]
 
 
 class Lender(Protocol):
@@ -39,7 +40,11 @@ class _Step:
 
 
 class LoweredStage:
-    def __init__(self, program: Program, number: int, site: Site) -> None:
+    def __init__(self, program: Program, number: int, site: Site, partial: Collection[str], bodies: Bodies) -> None:
+        """`partial` are the parameters whose gradients the rank will sum over the model axis.
+
+        A rank's stages share `bodies`, so that equal blocks are lowered and compiled once.
+        """
         graph, placed, stages = program.graph, program.stages[number], program.plan.stages
         self._graph, self._number = graph, number
         tps = [stages[min(max(at, 0), len(stages) - 1)].tp for at in (number - 1, number + 1)]
@@ -51,27 +56,32 @@ class LoweredStage:
         types = {**program.received[number], **ports}
         self._arriving = [site.conversion(w.value, w.shard_type, types[w.value]) for w in self.incoming]
         self._leaving = [site.conversion(w.value, types[w.value], w.shard_type) for w in self.outgoing]
-        self.partial_gradients = [name for name, value in graph.parameters.items() if ports.get(value) == REPLICATED]
-        """The parameters whose gradients must be summed over the model axis."""
+        self._counted_once = {
+            value: site.conversion(value, REPLICATED, INVARIANT)
+            for value in map(graph.parameters.__getitem__, partial)
+            if ports.get(value) == INVARIANT
+        }
+        """Tied parameters that get a whole gradient here, and a partial one in another of the rank's stages."""
         self._written = {graph.buffers[name]: value for name, value in graph.updates.items() if value in ports}
 
         derived = [v for v in (*ports, *self._reported.values()) if v in graph.producers and v not in graph.staged]
         self._derive = lower_whole(site, {value: value for value in derived})
         users = [value for block in placed for value in block.block.inputs if value in graph.parameter_names]
         self._shared = list(dict.fromkeys(graph.parameter_names[v] for v in users if users.count(v) > 1))
-        self._steps = self._lower_blocks(site, placed)
+        self._steps = self._lower_blocks(site, placed, program.plan.subject.compile, bodies)
 
-    def _lower_blocks(self, site: Site, placed: Sequence[PlacedBlock]) -> list[_Step]:
+    def _lower_blocks(self, site: Site, placed: Sequence[PlacedBlock], compiled: bool, bodies: Bodies) -> list[_Step]:
         graph, steps = self._graph, []
         needed = {*(wire.value for wire in self.outgoing), *self._reported.values(), *self._written.values()}
-        self.modules: dict[int, LoweredBlock] = {}
         for item in reversed(placed):
             block = item.block
-            if id(item.sharding) not in self.modules:
-                self.modules[id(item.sharding)] = lower_block(site, block, item.sharding)
-            run: Body = self.modules[id(item.sharding)].forward
-            if item.recompute:
-                run = functools.partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+            key = (block.kind, repr(item.sharding), item.recompute)
+            if key not in bodies:
+                # What is put off must be kept, and that is most of what recomputation would save.
+                here = site if item.recompute == "none" else replace(site, backlog=None)
+                is_random = any(operator.is_random for operator in block.operators)
+                bodies[key] = wrap(lower_block(here, block, item.sharding).forward, item.recompute, compiled, is_random)
+            run = bodies[key]
             names = [graph.parameter_names[value] for value in block.inputs if value in graph.parameter_names]
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
             own = [name for name in names if name not in self._shared]
@@ -123,7 +133,8 @@ class LoweredStage:
     ) -> Tensors:
         own = {self._graph.parameters[name]: parameters[name] for name in step.parameters}
         own.update(zip(step.activations, activations))
-        return step.run(draws, *(own[v] if v in own else known[v] if v in known else given(v) for v in step.inputs))
+        inputs = (own[v] if v in own else known[v] if v in known else given(v) for v in step.inputs)
+        return step.run(draws, *map(_converted, map(self._counted_once.get, step.inputs), inputs))
 
 
 def _converted(conversion: Conversion | None, tensor: torch.Tensor) -> torch.Tensor:

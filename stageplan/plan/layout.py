@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from stageplan.errors import LayoutError
+from stageplan.plan.schedule import SCHEDULES, Schedule
 
-SCHEDULES = ("1f1b", "gpipe")
-ZERO_LEVELS = (0, 1, 3)
-RECOMPUTE = ("none", "full")
+ZERO_LEVELS = (0, 1, 2, 3)
+RECOMPUTE = ("none", "selective", "full")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,9 +24,15 @@ class Layout:
     """The width of the model axis: one number, or one per submesh."""
     microbatches: int | None = None
     schedule: str | None = None
+    chunks: int | None = None
+    """The stages on each submesh, for the schedules that hold several."""
     zero: int | None = None
-    """0 replicates parameters; 1 shards them, gathering and reducing once a step; 3 does so at each use."""
+    """0 replicates parameters. 1 shards them, and gathers and reduces once a step. 2 reduces for every microbatch.
+    3 also gathers at each use."""
+    shard_group: int | None = None
+    """How many ranks of the data axis share one copy. With `zero` pinned to 1 or more, the default is all of them."""
     recompute: str | None = None
+    """`selective` keeps what matrix products and attention give, and `full` only a block's inputs."""
     cuts: Sequence[str] | None = None
     """The modules that begin stages 1, 2, ..."""
     shard: Mapping[str, int | None] | None = None
@@ -38,7 +44,7 @@ class Layout:
         for name in ("dp", "tp", "cuts"):
             if isinstance(getattr(self, name), tuple):
                 object.__setattr__(self, name, list(getattr(self, name)))
-        for name in ("pp", "microbatches"):
+        for name in ("pp", "microbatches", "chunks", "shard_group"):
             self._require(name, _is_count(getattr(self, name)), "a positive whole number")
         for name in ("dp", "tp"):
             widths = getattr(self, name)
@@ -53,6 +59,8 @@ class Layout:
         )
         self._require("shard", dims, "a mapping from name patterns to a dimension or None")
         self._require("split_weights", isinstance(self.split_weights, bool), "True or False")
+        if self.zero == 0 and self.shard_group not in (None, 1):
+            raise LayoutError(f"shard_group={self.shard_group} shards parameters, but zero=0 replicates them.")
 
     def _require(self, name: str, valid: Any, expected: str) -> None:
         if getattr(self, name) is not None and not valid:
@@ -62,6 +70,11 @@ class Layout:
         """The fields that are set."""
         fields = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: pin for field, pin in fields if pin is not field.default}
+
+    def timetable(self) -> Schedule:
+        """The schedule of a plan's layout, with its counts."""
+        assert self.schedule and self.microbatches and self.pp and self.chunks
+        return Schedule(self.schedule, self.microbatches, self.pp, self.chunks)
 
     def __repr__(self) -> str:
         return f"Layout({', '.join(f'{name}={pin!r}' for name, pin in self.pins().items())})"

@@ -17,7 +17,7 @@ from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError, name_fields
 from stageplan.plan.layout import Layout, one_or_each
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 _ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R)$")]
 _Count = Annotated[int, Field(gt=0)]
@@ -52,10 +52,28 @@ class BlockPlan(_Record):
     sharding: Annotated[int, Field(ge=0)]
     """Its place in the stage's `shardings`."""
     recompute: bool
+    selective: bool = False
+    """Whether recomputation keeps what matrix products and attention give."""
+
+    @property
+    def level(self) -> str:
+        """As `Layout.recompute` names it."""
+        return "none" if not self.recompute else "selective" if self.selective else "full"
+
+
+class Time(_Record):
+    """Predicted seconds of one step that a stage keeps its devices busy."""
+
+    computation: float
+    recomputation: float
+    model_axis: float
+    data_axis: float
+    """The part of its traffic that computation does not hide."""
+    optimizer: float
 
 
 class Memory(_Record):
-    """Predicted bytes on a stage's fullest device, at the step's peak."""
+    """Predicted bytes on a stage's fullest device at the step's peak, with the other stages that it holds."""
 
     parameters: int
     gradients: int
@@ -67,7 +85,7 @@ class Memory(_Record):
 
     @property
     def total(self) -> int:
-        return sum(self.model_dump().values())
+        return sum(vars(self).values())
 
 
 class Stage(_Record):
@@ -83,8 +101,16 @@ class Stage(_Record):
     forward_seconds: float
     """Of one microbatch, as is `backward_seconds`."""
     backward_seconds: float
+    weight_seconds: float = 0.0
+    """The part of `backward_seconds` that a zero-bubble schedule puts off."""
+    send_seconds: float = 0.0
+    """For one microbatch to cross the cut before this stage, either way."""
     update_seconds: float
-    """What is paid once a step: gradient sums, ZeRO-1's gather and the optimizer."""
+    """What is paid once a step: gradient sums, the gather of ZeRO-1 and ZeRO-2, and the optimizer."""
+    opening_seconds: float = 0.0
+    """The part of `update_seconds` that comes before the first forward."""
+    time: Time | None = None
+    """Plans of format 1 have none."""
     memory: Memory
 
     @property
@@ -120,6 +146,7 @@ class Subject(_Record):
     batch_dims: dict[str, int | None]
     batch_rows: _Count
     precision: Precision | None
+    compile: bool = False
     graph_fingerprint: str
 
 
@@ -143,23 +170,35 @@ class Plan(_Record):
     def microbatches(self) -> int:
         return self.layout.microbatches or 1
 
+    @property
+    def idle_share(self) -> float:
+        """The share of the devices' time in which they wait for another stage."""
+        work = sum(self.microbatches * (s.forward_seconds + s.backward_seconds) + s.update_seconds for s in self.stages)
+        return max(1 - work / self.layout.timetable().submeshes / self.step_seconds, 0)
+
     def microbatch_rows(self, batch_rows: int) -> int:
         return microbatch_rows(batch_rows, self.microbatches, [stage.dp for stage in self.stages])
 
     @model_validator(mode="after")
     def _check_consistency(self) -> "Plan":
-        layout, width = self.layout, self.cluster.devices // len(self.stages)
-        if None in (layout.microbatches, layout.schedule, layout.zero):
-            raise ValueError("layout must state microbatches, schedule and zero")
-        if layout.schedule == "1f1b" and self.microbatches < len(self.stages):
-            raise ValueError("layout.microbatches must be at least the number of stages under 1f1b")
-        shapes = [one_or_each([getattr(stage, axis) for stage in self.stages]) for axis in ("dp", "tp")]
-        if [layout.pp, layout.dp, layout.tp] != [len(self.stages), *shapes]:
-            raise ValueError("layout.pp, dp and tp must be those of the stages; to change them, search again")
+        layout = self.layout
+        if None in (layout.pp, layout.microbatches, layout.schedule, layout.chunks, layout.zero):
+            raise ValueError("layout must state pp, microbatches, schedule, chunks and zero")
+        schedule = layout.timetable()
+        firsts, width = self.stages[: schedule.submeshes], self.cluster.devices // schedule.submeshes
+        shapes = [one_or_each([getattr(stage, axis) for stage in firsts]) for axis in ("dp", "tp")]
+        if [schedule.stages, layout.dp, layout.tp] != [len(self.stages), *shapes]:
+            raise ValueError("layout.pp, chunks, dp and tp must be those of the stages; to change them, search again")
+        if objection := schedule.objection():
+            raise ValueError(f"layout.schedule and layout.microbatches do not go together: {objection}")
         for at, stage in enumerate(self.stages):
-            ranks = list(range(at * width, (at + 1) * width))
-            if stage.ranks != ranks or stage.dp * stage.tp * len(self.stages) != self.cluster.devices:
+            submesh = schedule.submesh_of(at)
+            ranks = list(range(submesh * width, (submesh + 1) * width))
+            is_share = stage.dp * stage.tp * schedule.submeshes == self.cluster.devices
+            if stage.ranks != ranks or stage.tp != firsts[submesh].tp or not is_share:
                 raise ValueError(f"stages.{at}: ranks, dp and tp must be an equal share of the cluster's devices")
+            if stage.dp % (layout.shard_group or 1):
+                raise ValueError(f"layout.shard_group must divide stages.{at}.dp")
             if any(block.sharding >= len(stage.shardings) for block in stage.blocks):
                 raise ValueError(f"stages.{at}.blocks names a sharding that the stage lacks")
             for name, dim in stage.parameters.items():
@@ -201,7 +240,7 @@ class Plan(_Record):
                 f"reads ({FORMAT_VERSION}). Upgrade stageplan."
             )
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(_from_format_1(fields) if version == 1 else fields)
         except ValidationError as error:
             raise InputError(f"Cannot use the plan file {path}: {name_fields(error)}") from error
         except LayoutError as error:
@@ -214,6 +253,15 @@ class Plan(_Record):
 
     def __repr__(self) -> str:
         return f"<Plan for {self.subject.model} on {self.cluster.devices} × {self.cluster.name}: {self.layout}>"
+
+
+def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those plans have one stage on a submesh, and shard over the whole data axis."""
+    layout = fields.get("layout")
+    if not isinstance(layout, dict):
+        return fields
+    whole_axis = layout.get("dp") if isinstance(layout.get("dp"), int) else None
+    return {**fields, "layout": {**layout, "chunks": 1, "shard_group": whole_axis if layout.get("zero") else 1}}
 
 
 def microbatch_rows(batch_rows: int, microbatches: int, dps: list[int]) -> int:

@@ -22,13 +22,11 @@ def _summary(plan: Plan) -> str:
     parameters = sum(map(math.prod, subject.parameter_shapes.values()))
     shape = " × ".join(map(str, max(subject.input_shapes.values(), key=math.prod)))
     precision = f", {subject.precision.param_dtype}" if subject.precision and subject.precision.param_dtype else ""
-    work = [plan.microbatches * (s.forward_seconds + s.backward_seconds) + s.update_seconds for s in plan.stages]
-    idle = max(1 - sum(work) / len(work) / plan.step_seconds, 0)
     lines = [
         f"Plan for {subject.model} ({format_count(parameters)} parameters, batch {shape}{precision}) "
         f"on {cluster.devices} × {cluster.name}",
         f"  {_layout(plan.layout)}, microbatch size {plan.microbatch_rows(subject.batch_rows)}",
-        f"  predicted: {format_seconds(plan.step_seconds)} a step, {idle:.0%} of it idle in the pipeline; "
+        f"  predicted: {format_seconds(plan.step_seconds)} a step, {plan.idle_share:.0%} of it idle in the pipeline; "
         f"peak memory {format_bytes(plan.peak_memory_bytes)} of {format_bytes(cluster.usable_memory_bytes)} usable",
     ]
     if not plan.proven_best:
@@ -39,7 +37,10 @@ def _summary(plan: Plan) -> str:
 def _layout(layout: Layout) -> str:
     mesh = f"pp {layout.pp} × dp {_widths(layout.dp)} × tp {_widths(layout.tp)}"
     count = f"{layout.microbatches} microbatch{'es' * (layout.microbatches != 1)}"
-    return f"{mesh}, ZeRO-{layout.zero}, {count}" + (f" under {layout.schedule}" if layout.pp != 1 else "")
+    group = f" in groups of {layout.shard_group}" if layout.zero and layout.shard_group not in (None, layout.dp) else ""
+    chunks = f" with {layout.chunks} chunks" if (layout.chunks or 1) > 1 else ""
+    schedule = f" under {layout.schedule}{chunks}" if layout.pp != 1 or chunks else ""
+    return f"{mesh}, ZeRO-{layout.zero}{group}, {count}{schedule}"
 
 
 def _widths(widths: int | Sequence[int] | None) -> str:
@@ -55,7 +56,7 @@ def _stages(plan: Plan) -> str:
             _span(stage.ranks),
             f"{stage.dp} × {stage.tp}",
             _span([block.name for block in stage.blocks], " … "),
-            f"{sum(block.recompute for block in stage.blocks)} of {len(stage.blocks)}",
+            recomputed(stage),
             *map(format_seconds, (stage.forward_seconds, stage.backward_seconds, stage.update_seconds)),
         ]
         for at, stage in enumerate(plan.stages)
@@ -63,13 +64,18 @@ def _stages(plan: Plan) -> str:
     return _table(["stage", "ranks", "dp × tp", "blocks", "recomputed", "forward", "backward", "per step"], rows)
 
 
+def recomputed(stage: Stage) -> str:
+    counts = Counter(block.level for block in stage.blocks if block.recompute)
+    return f"{', '.join(f'{count} {level}' for level, count in counts.items()) or 0} of {len(stage.blocks)}"
+
+
 def _memory(plan: Plan) -> str:
     kinds = [kind.replace("_", " ") for kind in plan.stages[0].memory.model_dump()]
     rows = [
-        [str(at), *map(format_bytes, (*stage.memory.model_dump().values(), stage.peak_memory_bytes))]
-        for at, stage in enumerate(plan.stages)
+        [_span(stage.ranks), *map(format_bytes, (*stage.memory.model_dump().values(), stage.peak_memory_bytes))]
+        for stage in plan.stages[: plan.layout.pp]
     ]
-    return _table(["stage", *kinds, "peak"], rows)
+    return _table(["ranks", *kinds, "peak"], rows)
 
 
 def _model_axis(plan: Plan) -> str:
@@ -104,14 +110,27 @@ def _split_parameters(stages: Sequence[Stage]) -> str:
 def _alternatives(plan: Plan) -> str:
     rows = [
         [
-            _layout(other.layout),
+            *columns(other.layout),
             format_seconds(other.step_seconds) if other.step_seconds else "",
             format_bytes(other.peak_memory_bytes) if other.peak_memory_bytes else "",
             other.reason,
         ]
         for other in plan.alternatives
     ]
-    return _table(["alternatives", "step", "peak", "why not"], rows) if rows else ""
+    header = ["pp × dp × tp", "ZeRO", "micro", "schedule", "step", "peak", "why not"]
+    return f"alternatives:\n{_table(header, rows, 2 * _MOST_ROWS)}" if rows else ""
+
+
+def columns(layout: Layout) -> list[str]:
+    """The mesh, the ZeRO level with any shard group, the microbatches, and the schedule with any chunks."""
+    group = f"/{layout.shard_group}" if layout.zero and layout.shard_group not in (None, layout.dp) else ""
+    chunks = f" ×{layout.chunks}" if (layout.chunks or 1) > 1 else ""
+    return [
+        f"{layout.pp} × {_widths(layout.dp)} × {_widths(layout.tp)}",
+        f"{layout.zero}{group}",
+        str(layout.microbatches),
+        f"{layout.schedule}{chunks}" if layout.pp != 1 or chunks else "",
+    ]
 
 
 def _span(items: Sequence[object], between: str = "–") -> str:

@@ -23,7 +23,7 @@ class Buffers:
 
     def share_updates(self, program: Program, mesh: Mesh) -> None:
         """Give every rank the buffers that a call wrote: the data axis's mean for floats, else its first rank's."""
-        own = {value for placed in program.stages[mesh.stage_number] for value in placed.block.outputs}
+        own = {value for at in mesh.stages for placed in program.stages[at] for value in placed.block.outputs}
         for is_float in (True, False):
             names = [name for name, value in program.graph.updates.items() if value.dtype.is_floating_point == is_float]
             if not names or mesh.job.ranks == 1:

@@ -1,6 +1,5 @@
 """What one rank does for a step, an evaluation or a prediction."""
 
-import contextlib
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +13,6 @@ from stageplan.graph.task import METRIC, Mode
 from stageplan.runtime.buffers import Buffers
 from stageplan.runtime.failure import Monitor
 from stageplan.runtime.feed import Feed
-from stageplan.runtime.gradients import accumulating
 from stageplan.runtime.mesh import Mesh
 from stageplan.runtime.opening import agree_on_batch
 from stageplan.runtime.parameters import Parameters
@@ -64,7 +62,7 @@ class Engine:
             return form.fill(assemble(runner.program, self.mesh, runner.sizes, reports, runner.feed))
 
     def _run(self, mode: Mode, inputs: Any, target: Any, is_local: bool, scale: Any) -> tuple[Runner, Reports]:
-        mesh, parameters = self.mesh, self.parameters
+        mesh = self.mesh
         call = f"{_CALLS[mode]}(local={is_local}, scale={scale if isinstance(scale, int | float) else '...'})"
         batch, part_rows = agree_on_batch(
             mesh, lambda: self._read(inputs, target, scale), call, is_local, mode not in self._modes_run
@@ -77,22 +75,21 @@ class Engine:
         else:
             runner.check_indices(batch, totals)
 
-        if not self._pipeline or self._pipeline[0] is not runner:
-            self._pipeline = None  # free the old receive buffers first
-            self._pipeline = runner, Pipeline(parameters.module, runner.stage, mesh, mode == "train")
+        pipeline = self._pipeline_for(runner) if mode == "train" else None
         first_row = sum(part_rows[: mesh.part]) if is_local else 0
         key = (self.random_state.seed, self.random_state.steps, mode == "train")
-        parameters.begin_call()
-        with contextlib.ExitStack() as stack:
-            if mode == "train":
-                stack.enter_context(accumulating(parameters, mesh, runner.trained, runner.stage.partial_gradients))
-            stack.callback(parameters.end_call)
-            # The graph has its own casts: an autocast around the call would change dtypes that the plan relies on.
-            stack.enter_context(torch.autocast(mesh.job.device.type, enabled=False))
-            reports = runner.run(self._pipeline[1], batch, first_row, totals, key, scale, self.monitor)
+        # The graph has its own casts: an autocast around the call would change dtypes that the plan relies on.
+        with torch.autocast(mesh.job.device.type, enabled=False):
+            reports = runner.run(pipeline, batch, first_row, totals, key, scale, self.monitor)
         self.random_state.steps += mode == "train"
         self.buffers.share_updates(runner.program, mesh)
         return runner, reports
+
+    def _pipeline_for(self, runner: Runner) -> Pipeline:
+        if not self._pipeline or self._pipeline[0] is not runner:
+            self._pipeline = None  # free the old receive buffers first
+            self._pipeline = runner, Pipeline(runner.stages, self.mesh)
+        return self._pipeline[1]
 
     def _read(self, inputs: Any, target: Any, scale: Any) -> Batch:
         if not isinstance(scale, int | float) and not (isinstance(scale, torch.Tensor) and scale.ndim == 0):

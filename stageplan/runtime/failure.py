@@ -31,7 +31,7 @@ _MOST_RANKS_NAMED = 4
 
 class Monitor:
     def __init__(self, mesh: Mesh) -> None:
-        self._job, self._width = mesh.job, mesh.job.ranks // len(mesh.plan.stages)
+        self._job, self._width, self._schedule = mesh.job, mesh.width, mesh.schedule
         self._store = dist.PrefixStore(f"stageplan/{mesh.job.host.group_name}", default_store())
         self._interval_seconds = min(1.0, mesh.job.timeout_seconds / 30)
         self._place: str | None = None
@@ -43,8 +43,9 @@ class Monitor:
         if mesh.job.ranks > 1:
             threading.Thread(target=_watch, args=(weakref.ref(self), self._interval_seconds), daemon=True).start()
 
-    def reached(self, place: str) -> None:
-        self._place, self._since = place, time.monotonic()
+    def reached(self, place: str, stage: int | None = None) -> None:
+        self._place = place if stage is None or self._schedule.chunks == 1 else f"{place} in stage {stage}"
+        self._since = time.monotonic()
 
     @contextlib.contextmanager
     def during(self, call: str) -> Iterator[None]:
@@ -86,7 +87,8 @@ class Monitor:
         return f"{self._blame()} {self._name(self._job.rank)} was waiting, and had reached {place}."
 
     def _name(self, rank: int) -> str:
-        return f"Rank {rank} (stage {rank // self._width})"
+        stages = self._schedule.stages_of(rank // self._width)
+        return f"Rank {rank} (stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))})"
 
     def _post(self, place: str | None, state: str, cause: str = "") -> None:
         with contextlib.suppress(RuntimeError):  # the store may have died with its host

@@ -1,13 +1,12 @@
-"""The gradient sums that are made once a step, and the gradient norm.
+"""The gradient sums that are made once a step.
 
-FSDP sums over the data axis. The rest is done here: over the data axis for parameters outside FSDP, over the model axis
-for replicated parameters with partial gradients, and between the stages that share a parameter. Gradients of earlier
+FSDP sums over the ranks that share a copy. The rest is done here: over the copies on the data axis, over the model axis
+for replicated parameters with partial gradients, and between the submeshes that share a parameter. Gradients of earlier
 steps are already summed, so a step begins by dropping them on all ranks of each sum but the first.
 """
 
-import contextlib
-import math
-from collections.abc import Collection, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +16,7 @@ import torch.distributed as dist
 from stageplan.runtime.mesh import Mesh
 from stageplan.runtime.parameters import Held, Parameters, local
 
-_BUCKET_BYTES = 2**25
+_BUCKET_BYTES = 2**22
 
 
 @dataclass(frozen=True)
@@ -27,109 +26,120 @@ class _Sum:
     names: Sequence[str]
 
 
-@contextlib.contextmanager
-def accumulating(
-    parameters: Parameters, mesh: Mesh, trained: Collection[str], partial: Collection[str]
-) -> Iterator[None]:
-    """Around a step's backward passes: adds the whole batch's gradients to `.grad` of the `trained` parameters."""
-    held = {name: item for name, item in parameters.held.items() if name in trained}
-    sums = [
-        _Sum(mesh.model.group, mesh.model.rank == 0, [name for name in held if name in partial]),
-        _Sum(
-            mesh.data.group, mesh.data.rank == 0, [name for name in held if not held[name].unit and mesh.data.ranks > 1]
-        ),
-    ]
-    for stages, group in mesh.tie_groups.items():
-        sums.append(
-            _Sum(group, mesh.stage_number == stages[0], [name for name in held if mesh.holders[name] == stages])
-        )
-    for name in {name for each in sums if not each.is_first for name in each.names}:
-        held[name].parameter.grad = None
-    totals = {name: _Total(item, parameters.working[name]) for name, item in held.items() if not item.unit}
+class Sums:
+    """From before a step's backward passes to `finish`: adds the whole batch's gradients to `.grad`."""
 
-    yield
+    def __init__(self, parameters: Parameters, mesh: Mesh, trained: Collection[str], partial: Collection[str]) -> None:
+        self._parameters, self._mesh = parameters, mesh
+        self._held = held = {name: item for name, item in parameters.held.items() if name in trained}
+        plain = [name for name in held if not held[name].unit]
+        self._over_data = _Sum(mesh.data.group, mesh.data.rank == 0, plain if mesh.data.ranks > 1 else [])
+        sharded = [name for name in held if held[name].unit and mesh.replicas.ranks > 1]
+        self._others = [
+            _Sum(mesh.replicas.group, mesh.replicas.rank == 0, sharded),
+            _Sum(mesh.model.group, mesh.model.rank == 0, [name for name in held if name in partial]),
+        ]
+        for tie, group in mesh.tie_groups.items():
+            self._others.append(_Sum(group, mesh.submesh == tie[0], [n for n in held if mesh.holders[n] == tie]))
+        for name in {name for each in (self._over_data, *self._others) if not each.is_first for name in each.names}:
+            held[name].parameter.grad = None
+        self._totals = {name: _Total(held[name], parameters.working[name]) for name in plain}
+        self._gradients: dict[str, torch.Tensor | None] = {}
+        self._early: deque[list[str]] | None = None
+        """The buckets that the running backward will complete, in the order expected."""
+        self._running: list[Any] = []
 
-    gradients = {name: total.result() for name, total in totals.items()}
-    gradients |= {
-        name: local(item.parameter.grad) for name, item in held.items() if item.unit and item.parameter.grad is not None
-    }
-    for each in sums:
-        for name in each.names:
-            if gradients.get(name) is None:  # another rank may have one
-                gradients[name] = torch.zeros_like(local(held[name].parameter))
-        _all_reduce([(gradients[name], held[name].gradient_dtype) for name in each.names], each.group)  # type: ignore[misc]
-    for name, gradient in gradients.items():
-        if gradient is not None:
-            held[name].parameter.grad = held[name].like(gradient.to(held[name].parameter.dtype))
+    def begin_early(self) -> None:
+        """The first stage's last backward has begun: sum each of its own gradients as soon as that is complete."""
+        if self._early is not None:
+            return
+        stages = [self._mesh.plan.stages[at].parameters for at in self._mesh.stages]
+        own = [name for name in stages[0] if not any(name in other for other in stages[1:])]
+        self._parameters.reduce_from_now(set(own))
+        summed = set(self._over_data.names)
+        self._early = early = deque(self._buckets(name for name in reversed(own) if name in summed))
+
+        def start_what_is_complete() -> None:
+            while early and all(self._totals[name].is_complete for name in early[0]):
+                self._start(early.popleft(), self._over_data.group)
+
+        for name in summed.intersection(own):
+            self._totals[name].on_completion = start_what_is_complete
+
+    def finish(self) -> None:
+        self._parameters.reduce_from_now(self._parameters.held)
+        self._parameters.collect_gradients()
+        left = [name for name in self._over_data.names if name not in self._gradients]
+        for each in (_Sum(self._over_data.group, self._over_data.is_first, left), *self._others):
+            for bucket in self._buckets(each.names):
+                self._start(bucket, each.group)
+            while self._running:
+                self._running.pop().wait()
+        for name in (*self._totals, *(name for name in self._gradients if name not in self._totals)):
+            gradient, held = self._take(name), self._held[name]
+            if gradient is not None:
+                held.parameter.grad = held.like(gradient.to(held.parameter.dtype))
+
+    def _take(self, name: str) -> torch.Tensor | None:
+        """The gradient so far, which nothing else then holds."""
+        if name in self._gradients:
+            return self._gradients.pop(name)
+        if name in self._totals:
+            return self._totals[name].take()
+        parameter = self._held[name].parameter
+        gradient, parameter.grad = parameter.grad, None
+        return None if gradient is None else local(gradient)
+
+    def _buckets(self, names: Iterable[str]) -> list[list[str]]:
+        """Small gradients travel together. Sizes are those of the whole, which are the same on every rank."""
+        buckets: list[list[str]] = []
+        room, dtype = 0, None
+        for name in names:
+            held = self._held[name]
+            size = held.parameter.numel() * held.gradient_dtype.itemsize
+            if held.gradient_dtype != dtype or size > room:
+                buckets.append([])
+                room, dtype = _BUCKET_BYTES, held.gradient_dtype
+            buckets[-1].append(name)
+            room -= size
+        return buckets
+
+    def _start(self, bucket: Sequence[str], group: Any) -> None:
+        """Start one all-reduce. The gradients become views of its buffer."""
+        gradients = []
+        for name in bucket:
+            gradient, held = self._take(name), self._held[name]
+            if gradient is None:  # another rank may have one
+                gradient = torch.zeros_like(local(held.parameter))
+            gradients.append(gradient.to(held.gradient_dtype))
+        parts = [gradient.reshape(-1) for gradient in gradients]
+        flat = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        self._running.append(dist.all_reduce(flat, group=group, async_op=True))
+        for name, gradient, part in zip(bucket, gradients, flat.split([len(part) for part in parts])):
+            self._gradients[name] = part.view(gradient.shape)
 
 
 class _Total:
     """Adds up the microbatches' gradients of a parameter outside FSDP, on top of its earlier ones."""
 
     def __init__(self, held: Held, working: torch.Tensor) -> None:
-        self._working, self._dtype = working.requires_grad_(), held.gradient_dtype
+        self._dtype = held.gradient_dtype
         self._total = None if held.parameter.grad is None else local(held.parameter.grad).detach().to(self._dtype)
-        if working.dtype == self._dtype:
-            working.grad, self._total = self._total, None
-        else:
-            self._hook = working.register_post_accumulate_grad_hook(self._widen)
+        held.parameter.grad = None
+        self._hook = working.requires_grad_().register_post_accumulate_grad_hook(self._add)
+        self.on_completion: Callable[[], None] | None = None
+        """Set when the next gradient is the last."""
+        self.is_complete = False
 
-    def _widen(self, working: Any) -> None:
-        self._total = working.grad.to(self._dtype) if self._total is None else self._total.add_(working.grad)
-        working.grad = None
+    def _add(self, working: Any) -> None:
+        gradient, working.grad = working.grad, None
+        if gradient is not None:
+            self._total = gradient.to(self._dtype) if self._total is None else self._total.add_(gradient)
+        if self.on_completion:
+            self.is_complete = True
+            self.on_completion()
 
-    def result(self) -> torch.Tensor | None:
-        if self._working.dtype == self._dtype:
-            return self._working.grad
+    def take(self) -> torch.Tensor | None:
         self._hook.remove()
-        return self._total
-
-
-def _all_reduce(tensors: Sequence[tuple[torch.Tensor, torch.dtype]], group: Any) -> None:
-    """Sum each tensor in place, in the dtype given with it. Small ones travel together in a flat buffer."""
-    buckets: list[tuple[torch.dtype, list[torch.Tensor]]] = []
-    room = 0
-    for tensor, dtype in tensors:
-        if not buckets or buckets[-1][0] != dtype or tensor.numel() * dtype.itemsize > room:
-            buckets.append((dtype, []))
-            room = _BUCKET_BYTES
-        buckets[-1][1].append(tensor)
-        room -= tensor.numel() * dtype.itemsize
-    for dtype, bucket in buckets:
-        if len(bucket) == 1 and bucket[0].dtype == dtype and bucket[0].is_contiguous():
-            dist.all_reduce(bucket[0], group=group)
-            continue
-        flat = torch.cat([tensor.reshape(-1).to(dtype) for tensor in bucket])
-        dist.all_reduce(flat, group=group)
-        for tensor, summed in zip(bucket, flat.split([tensor.numel() for tensor in bucket])):
-            tensor.copy_(summed.view(tensor.shape))
-
-
-def clip_by_norm(
-    parameters: Parameters, mesh: Mesh, max_norm: float, norm_type: float, dtype: torch.dtype
-) -> torch.Tensor:
-    """Scale all gradients as `torch.nn.utils.clip_grad_norm_` would on the whole model, and return their norm."""
-    gradients = {
-        name: local(held.parameter.grad) for name, held in parameters.held.items() if held.parameter.grad is not None
-    }
-    norms = [torch.zeros((), dtype=dtype, device=mesh.job.device)]
-    for name, gradient in gradients.items():
-        is_copy = (
-            mesh.holders[name][0] != mesh.stage_number
-            or (mesh.data.rank > 0 and not parameters.held[name].unit)
-            or (mesh.model.rank > 0 and mesh.stage.parameters[name] is None)
-        )
-        if gradient.numel() and not is_copy:
-            norms.append(
-                torch.linalg.vector_norm(gradient, norm_type, dtype=torch.promote_types(gradient.dtype, dtype))
-            )
-    own = torch.linalg.vector_norm(torch.stack(norms), norm_type).double()
-    # A NaN would not survive a maximum on every backend, so it travels beside the norm.
-    shared = torch.stack([own if math.isinf(norm_type) else own**norm_type, own.isnan().double()])
-    dist.all_reduce(shared, dist.ReduceOp.MAX if math.isinf(norm_type) else dist.ReduceOp.SUM, group=mesh.job.world)
-    norm = shared[0] if math.isinf(norm_type) else shared[0] ** (1 / norm_type)
-    norm = norm.masked_fill(shared[1] > 0, math.nan).to(dtype)
-    scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for gradient in gradients.values():
-        gradient.mul_(scale)
-    return norm
+        total, self._total, self.on_completion = self._total, None, None
+        return total

@@ -46,7 +46,7 @@ def agree_on_batch(
     if (rows < 0).any():
         job.share_failure(None)
 
-    width = job.ranks // len(mesh.plan.stages)
+    width = mesh.width
     ranks_per_part = width // mesh.parts
     first = torch.zeros(job.ranks, dtype=torch.int64)
     first_of_part = torch.arange(job.ranks) % width // ranks_per_part * ranks_per_part

@@ -1,12 +1,13 @@
 """The parameters that one rank holds: DTensors at rest, and plain local tensors while a block runs.
 
-Under ZeRO-1 and ZeRO-3 each block's parameters are one FSDP unit. Otherwise they are simply held, and their gradients
+Under ZeRO-1 and above each block's parameters are one FSDP unit. Otherwise they are simply held, and their gradients
 are summed once a step (`stageplan.runtime.gradients`).
 """
 
 import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -44,7 +45,7 @@ class Held:
         return (self.order.held(whole) if self.order else whole)[self.window]
 
     def whole(self, tensor: Any) -> torch.Tensor:
-        """The parameter, or a tensor laid out like it, in the model's own order. All the stage's ranks call this."""
+        """The parameter, or a tensor laid out like it, in the model's own order. All the submesh's ranks call this."""
         whole = self.gathered(tensor)
         return self.order.original(whole) if self.order else whole
 
@@ -84,18 +85,15 @@ class Unit(nn.Module):
         return tuple(output.clone() if storage_id(output) in freed else not_a_view(output) for output in outputs)
 
 
-class StageModule(nn.Module):
-    """The module that the pipelining engine calls, and the root of the stage's FSDP units."""
-
-    run: Callable[..., Tensors]
-    """Set for the length of a call."""
+class Root(nn.Module):
+    """The root of a rank's FSDP units, inside which each forward pass runs."""
 
     def __init__(self, units: Sequence[Unit]) -> None:
         super().__init__()
         self.units = nn.ModuleList(units)
 
-    def forward(self, *received: torch.Tensor) -> Tensors:
-        return tuple(map(not_a_view, self.run(*received)))  # FSDP warns of views, lest they be written in place
+    def forward(self, body: Body, *received: torch.Tensor) -> Tensors:
+        return tuple(map(not_a_view, body(*received)))  # FSDP warns of views, lest they be written in place
 
 
 class Parameters:
@@ -103,43 +101,52 @@ class Parameters:
 
     def __init__(self, task: Task, program: Program, mesh: Mesh) -> None:
         self._task, self._mesh = task, mesh
-        self._zero = mesh.plan.layout.zero if mesh.data.ranks > 1 else 0
-        self._originals = {name: p for name, p in task.model.named_parameters() if name in mesh.stage.parameters}
+        self._originals = {name: p for name, p in task.model.named_parameters() if name in mesh.placements}
         self.working: dict[str, torch.Tensor] = {}
         """During a call: the tensors that blocks get. A unit's are here only while it is gathered."""
+        self._gathers: list[Any] = []
+        self._has_gathered = False
 
         groups = self._groups(program)
-        units = {key: Unit({name: self._on_model_axis(name) for name in names}) for key, names in groups.items()}
-        self.module = StageModule(list(units.values()))
-        for (block, _), unit in units.items():
-            self._shard(unit, reshard_after_forward=self._zero == 3 and block is not None)
+        units: dict[Any, Any] = {
+            key: Unit({name: self._on_model_axis(name) for name in names}) for key, names in groups.items()
+        }
+        self._units: list[Any] = list(units.values())
+        self.root: Any = Root(self._units)
+        for (place, _), unit in units.items():
+            self._shard(unit, reshard_after_forward=mesh.zero == 3 and place is not None)
         if units:
-            self._shard(self.module, reshard_after_forward=False)
-            self.module.to_empty(device=mesh.job.device)
-        # Under ZeRO-1 with mixed precision, FSDP's reduction fails on a unit that no block has ever asked for.
-        self._never_gathered: list[Any] = list(units.values()) if self._zero == 1 else []
-        unit_of = {name: unit for unit in units.values() for name in unit.slots}
+            self._shard(self.root, reshard_after_forward=False)
+            self.root.to_empty(device=mesh.job.device)
+            self.root.set_reshard_after_backward(mesh.zero == 3)
+        # FSDP's own guess at the next unit, from the order of forward passes, is wrong when microbatches interleave.
+        placed: list[Any] = sorted(((key[0], unit) for key, unit in units.items() if key[0]), key=lambda item: item[0])
+        for (before, earlier), (after, later) in itertools.pairwise(placed):
+            if before[0] == after[0]:
+                later.set_modules_to_backward_prefetch([earlier])
+        unit_of = {name: unit for unit in self._units for name in unit.slots}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
 
-    def _groups(self, program: Program) -> dict[tuple[object, torch.dtype], list[str]]:
-        """The FSDP units, by block and dtype. Parameters that several blocks use are one, under the block None."""
-        groups: dict[tuple[object, torch.dtype], list[str]] = defaultdict(list)
-        users: dict[Any, list[int]] = defaultdict(list)
-        for at, placed in enumerate(program.stages[self._mesh.stage_number]):
-            for value in placed.block.inputs:
-                users[value].append(at)
+    def _groups(self, program: Program) -> dict[tuple[tuple[int, int] | None, torch.dtype], list[str]]:
+        """The FSDP units, by (stage, block) and dtype. Parameters that several blocks use are one, under None."""
+        groups: dict[Any, list[str]] = defaultdict(list)
+        users: dict[Any, list[tuple[int, int]]] = defaultdict(list)
+        for stage in self._mesh.stages:
+            for at, placed in enumerate(program.stages[stage]):
+                for value in placed.block.inputs:
+                    users[value].append((stage, at))
         for name, original in self._originals.items():
-            blocks = users[program.graph.parameters[name]] or [-1]
-            if self._zero and original.ndim and original.is_floating_point():  # FSDP takes no others
-                groups[blocks[0] if len(blocks) == 1 else None, original.dtype].append(name)
+            places = users[program.graph.parameters[name]] or [(-1, 0)]
+            if self._mesh.zero and original.ndim and original.is_floating_point():  # FSDP takes no others
+                groups[places[0] if len(places) == 1 else None, original.dtype].append(name)
         return groups
 
     def _placement(self, name: str) -> Placement:
-        dim = self._mesh.stage.parameters[name]
+        dim = self._mesh.placements[name]
         return Replicate() if dim is None else Shard(dim)
 
     def _model_window(self, name: str) -> list[slice]:
-        window, dim = [slice(0, size) for size in self._originals[name].shape], self._mesh.stage.parameters[name]
+        window, dim = [slice(0, size) for size in self._originals[name].shape], self._mesh.placements[name]
         if dim is not None:
             part = Part.of(window[dim].stop, self._mesh.model.ranks, self._mesh.model.rank)
             window[dim] = slice(part.start, part.stop)
@@ -154,14 +161,14 @@ class Parameters:
         return nn.Parameter(shard, original.requires_grad)
 
     def _on_model_axis(self, name: str) -> nn.Parameter:
-        mesh = self._mesh.submesh["model"] if self._mesh.model.ranks > 1 else None
+        mesh = self._mesh.device_mesh["model"] if self._mesh.model.ranks > 1 else None
         return self._empty(name, "meta", mesh, [self._placement(name)])
 
     def _shard(self, module: nn.Module, reshard_after_forward: bool) -> None:
         sample = next(module.parameters())
         dtypes = self._task.compute_dtype(sample), self._task.gradient_dtype(sample)
         policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)  # the graph does its own casting
-        mesh = self._mesh.submesh["data"]
+        mesh = self._mesh.device_mesh["data"]
         sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=reshard_after_forward, mp_policy=policy)
         # The graph weighs each piece of the batch itself, so gradients are summed, not averaged.
         sharded.set_gradient_divide_factor(1.0)
@@ -169,16 +176,16 @@ class Parameters:
 
     def _hold(self, name: str, unit: Unit | None, program: Program) -> Held:
         mesh, original, window = self._mesh, self._originals[name], self._model_window(name)
-        dim = mesh.stage.parameters[name]
+        dim = mesh.placements[name]
         splits = [] if dim is None else [(mesh.model, SplitDim(dim, 1, original.shape[dim]))]
         if unit:
             parameter = getattr(unit, unit.slots[name])
-            splits.append((mesh.data, SplitDim(0, 1, window[0].stop - window[0].start)))
-            part = Part.of(splits[-1][1].extent, mesh.data.ranks, mesh.data.rank)
+            splits.append((mesh.shards, SplitDim(0, 1, window[0].stop - window[0].start)))
+            part = Part.of(splits[-1][1].extent, mesh.shards.ranks, mesh.shards.rank)
             window[0] = slice(window[0].start + part.start, window[0].start + part.stop)
         else:
-            placements = [Replicate(), self._placement(name)][: mesh.submesh.ndim]
-            parameter = self._empty(name, mesh.job.device, mesh.submesh, placements)
+            placements = [Replicate(), self._placement(name)][: mesh.device_mesh.ndim]
+            parameter = self._empty(name, mesh.job.device, mesh.device_mesh, placements)
         order = program.capture.fused_orders.get(name)
         return Held(
             parameter,
@@ -198,20 +205,42 @@ class Parameters:
     def begin_call(self) -> None:
         plain = ((name, held) for name, held in self.held.items() if not held.unit)
         self.working = {name: local(held.parameter).detach().to(held.compute_dtype) for name, held in plain}
+        if self._mesh.zero not in (1, 2):
+            return
+        # All gathers start now, and run while the first microbatch is on its way.
+        self._gathers = [unit.unshard(async_op=True) for unit in self._units]
+        for unit in self._units:
+            unit.set_requires_gradient_sync(self._mesh.zero == 2)
+        if not self._has_gathered:  # under mixed precision, FSDP's backward fails on a unit that it has never gathered
+            self._finish_gathers()
+            self._has_gathered = True
+
+    def _finish_gathers(self) -> None:
+        while self._gathers:
+            self._gathers.pop().wait()
 
     def end_call(self) -> None:
         """Drop every gathered or cast copy, since the optimizer is about to outdate them."""
         self.working = {}
-        units: Any = self.module.units
-        for unit in units:
+        self._finish_gathers()
+        for unit in self._units:
             unit.reshard()
+
+    def reduce_from_now(self, names: Collection[str]) -> None:
+        """Under ZeRO-1, the units with only these parameters reduce their gradients when their next backward ends."""
+        for unit in self._units:
+            if all(name in names for name in unit.slots):
+                unit.set_requires_gradient_sync(True)
+
+    def collect_gradients(self) -> None:
+        """Have FSDP widen or reduce the gradients of ZeRO-1, as it does at the end of any backward through its root."""
+        if self._units and self._mesh.zero == 1:
+            with torch.enable_grad():
+                token = torch.zeros((), device=self._mesh.job.device, requires_grad=True)
+                self.root(lambda: (token.clone(),))[0].backward()
 
     def lend(self, names: Sequence[str], body: Body, *inputs: torch.Tensor) -> Tensors:
         """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
-        while self._never_gathered:
-            unit = self._never_gathered.pop()
-            unit.unshard()
-            unit.reshard()
         # Another graph than the plan's may ask for a unit inside that unit's own call.
         closed = next((unit for name in names if (unit := self.held[name].unit) and name not in self.working), None)
         if closed is None:

@@ -1,38 +1,27 @@
-"""Runs a lowered stage under one of torch's pipeline schedules."""
+"""Runs a rank's stages under one of torch's pipeline schedules, or forward only."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage
 from torch.nn import functional
 
 from stageplan.lower.stage import LoweredStage, Tensors
+from stageplan.plan.schedule import SINGLE
 from stageplan.runtime.mesh import Mesh
-from stageplan.runtime.parameters import StageModule
-from stageplan.torch_internals import ENGINE_WANTS_EVERY_GRADIENT
-
-_SCHEDULES: dict[Any, Any] = {"gpipe": ScheduleGPipe, "1f1b": Schedule1F1B}
-
-
-class _Plain(nn.Module):
-    """Hides an FSDP module from the engine, which would keep it gathered and reduce its gradients once a step."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__()
-        self.module = module
-
-    def forward(self, *received: torch.Tensor) -> Tensors:
-        return self.module(*received)
+from stageplan.runtime.passes import Passes
+from stageplan.torch_internals import ENGINE_SCHEDULES, ENGINE_WANTS_EVERY_GRADIENT
 
 
 class _Disguise:
     """Lets a tensor without a gradient through an engine that wants one for each: its bytes travel as floats."""
 
-    def __init__(self, example: torch.Tensor, training: bool) -> None:
+    def __init__(self, example: torch.Tensor) -> None:
         self._real = example
-        self._is_needed = ENGINE_WANTS_EVERY_GRADIENT and training and not example.requires_grad
+        self._is_needed = ENGINE_WANTS_EVERY_GRADIENT and not example.requires_grad
         self.example = self.put_on(example)
 
     def put_on(self, flat: torch.Tensor) -> torch.Tensor:
@@ -48,56 +37,96 @@ class _Disguise:
         return received.detach().view(torch.uint8)[: self._real.nbytes].view(self._real.dtype)
 
 
+class _Facade(nn.Module):
+    """What the engine sees of a stage. It has no parameters, so the engine leaves FSDP and the gradients alone."""
+
+    passes: Passes
+    """Set for the length of a step."""
+
+    def __init__(self, number: int, lowered: LoweredStage, device: torch.device) -> None:
+        super().__init__()
+        self._number = number
+        self._token = torch.zeros(1, device=device)  # the engine wants a tensor at each end of a stage
+        self.incoming, self.outgoing = (
+            [_Disguise(example) for example in [wire.example() for wire in wires] or [self._token]]
+            for wires in (lowered.incoming, lowered.outgoing)
+        )
+
+    def forward(self, *received: torch.Tensor) -> Tensors:
+        sent = self.passes.forward(self._number, tuple(map(_Disguise.take_off, self.incoming, received)))
+        return tuple(map(_Disguise.put_on, self.outgoing, sent or (self._token,)))
+
+    def after_backward(self) -> Callable[[], None]:
+        return self.passes.after_backward(self._number)
+
+
 class Pipeline:
     """The engine's objects for one microbatch shape. They hold the receive buffers, and are quick to rebuild."""
 
-    def __init__(self, module: StageModule, lowered: LoweredStage, mesh: Mesh, training: bool) -> None:
-        plan, device = mesh.plan, mesh.job.device
-        self._module, self._training, self._microbatches = module, training, plan.microbatches
-        self._is_first, self._is_last = mesh.stage_number == 0, mesh.stage_number == len(plan.stages) - 1
-        # The engine wants a tensor at each end of a stage, and a target. The real inputs bypass it.
-        self._token = torch.zeros(1, device=device)
-        self._tokens = torch.zeros(plan.microbatches, device=device)
-        self._incoming, self._outgoing = (
-            [_Disguise(example, training) for example in [wire.example() for wire in wires] or [self._token]]
-            for wires in (lowered.incoming, lowered.outgoing)
+    def __init__(self, lowered: Mapping[int, LoweredStage], mesh: Mesh) -> None:
+        schedule, device = mesh.schedule, mesh.job.device
+        self._facades = [_Facade(number, stage, device) for number, stage in lowered.items()]
+        stages = [
+            PipelineStage(
+                facade,
+                number,
+                schedule.stages,
+                device,
+                input_args=tuple(end.example for end in facade.incoming),
+                output_args=tuple(end.example for end in facade.outgoing),
+                group=mesh.pipeline_group,
+                dw_builder=facade.after_backward,
+            )
+            for number, facade in zip(lowered, self._facades)
+        ]
+        self._schedule = ENGINE_SCHEDULES[schedule.name](
+            stages[0] if schedule.name in SINGLE else stages,
+            schedule.microbatches,
+            loss_fn=self._scaled_loss,
+            scale_grads=False,
         )
-        stage = PipelineStage(
-            module if training and plan.layout.zero == 1 else _Plain(module),
-            mesh.stage_number,
-            len(plan.stages),
-            device,
-            input_args=tuple(end.example for end in self._incoming),
-            output_args=tuple(end.example for end in self._outgoing),
-            group=mesh.pipeline_group,
-        )
-        schedule = _SCHEDULES[plan.layout.schedule] if training else ScheduleGPipe
-        loss_fn = self._scaled_loss if training else None
-        self._schedule = schedule(stage, plan.microbatches, loss_fn=loss_fn, scale_grads=False)
+        tokens = torch.zeros(schedule.microbatches, device=device)  # the real inputs and targets bypass the engine
+        self._inputs = (tokens,) if 0 in lowered else ()
+        self._target = tokens if schedule.stages - 1 in lowered else None
         self._scale: Any = 1.0
-        self._has_run = False
 
     def _scaled_loss(self, outputs: Tensors, _: torch.Tensor) -> torch.Tensor:
         return outputs[0].sum() * self._scale
 
-    def run(self, run_microbatch: Callable[[int, Tensors], Tensors], scale: Any = 1.0) -> None:
-        """Run every microbatch, and if training, the backward of `scale` times each one's loss."""
-        numbers = iter(range(self._microbatches))  # every schedule runs a stage's forwards in order
-        # On its first run, the engine clears the gradients of every FSDP module. They are put back before it goes on.
-        gradients = [] if self._has_run else [(parameter, parameter.grad) for parameter in self._module.parameters()]
-        self._has_run = True
-
-        def forward(*received: torch.Tensor) -> Tensors:
-            while gradients:
-                parameter, gradient = gradients.pop()
-                parameter.grad = gradient
-            sent = run_microbatch(next(numbers), tuple(map(_Disguise.take_off, self._incoming, received)))
-            return tuple(map(_Disguise.put_on, self._outgoing, sent or (self._token,)))
-
-        self._module.run, self._scale = forward, scale
-        inputs = (self._tokens,) if self._is_first else ()
+    def run(self, passes: Passes, scale: Any) -> None:
+        """Run every microbatch, and the backward of `scale` times each one's loss."""
+        self._scale = scale
+        for facade in self._facades:
+            facade.passes = passes
         try:
-            with torch.set_grad_enabled(self._training):
-                self._schedule.step(*inputs, target=self._tokens if self._is_last else None, return_outputs=False)
+            with torch.enable_grad():
+                self._schedule.step(*self._inputs, target=self._target, return_outputs=False)
         finally:
-            del self._module.run
+            for facade in self._facades:
+                del facade.passes
+
+
+@torch.no_grad()
+def run_forward_only(lowered: Mapping[int, LoweredStage], mesh: Mesh, passes: Passes) -> None:
+    """The engine cannot do this under every schedule. Here stage s runs microbatch t - s in round t.
+
+    A round ends with one batch of sends and receives, so all ranks agree on their order.
+    """
+    microbatches, group = range(mesh.schedule.microbatches), mesh.pipeline_group
+    arrived: dict[int, Tensors] = {}
+    for round_ in range(len(microbatches) + max(lowered)):
+        running = [number for number in lowered if round_ - number in microbatches]
+        sent = {number: passes.forward(number, arrived.pop(number, ())) for number in running}
+        transfers = []
+        for number, stage in lowered.items():
+            if number - 1 in sent:
+                arrived[number] = sent[number - 1]
+            elif round_ + 1 - number in microbatches:
+                arrived[number] = tuple(torch.empty_like(w.example(), device=mesh.job.device) for w in stage.incoming)
+                transfers += [dist.P2POp(dist.irecv, flat, mesh.peer(number - 1), group) for flat in arrived[number]]
+            if number + 1 not in lowered:
+                transfers += [
+                    dist.P2POp(dist.isend, flat, mesh.peer(number + 1), group) for flat in sent.get(number, ())
+                ]
+        for work in dist.batch_isend_irecv(transfers) if transfers else ():
+            work.wait()

@@ -7,17 +7,20 @@ import torch.distributed as dist
 
 from stageplan.graph.batch import Batch
 from stageplan.graph.ir import Sizes, Value
+from stageplan.lower.backlog import Backlog
 from stageplan.lower.block import Site, lower_whole
 from stageplan.lower.draws import Draws
 from stageplan.lower.program import Program
-from stageplan.lower.stage import LoweredStage, Tensors
+from stageplan.lower.stage import Bodies, LoweredStage
 from stageplan.runtime.buffers import Buffers
 from stageplan.runtime.failure import Monitor
 from stageplan.runtime.feed import Feed
+from stageplan.runtime.gradients import Sums
 from stageplan.runtime.mesh import Mesh
 from stageplan.runtime.opening import check_indices, index_limits
 from stageplan.runtime.parameters import Parameters
-from stageplan.runtime.pipeline import Pipeline
+from stageplan.runtime.passes import Passes
+from stageplan.runtime.pipeline import Pipeline, run_forward_only
 from stageplan.runtime.results import Reports, combine
 from stageplan.sharding.whole_batch import REAL_ROWS
 
@@ -39,9 +42,13 @@ class Runner:
         self.program, self.sizes, self.feed = program, sizes, feed
         self._mesh, self._parameters, self._buffers = mesh, parameters, buffers
         graph, whole_batch, device = program.graph, program.capture.whole_batch, mesh.job.device
-        piece = Site(graph, sizes.with_rows(feed.piece_rows(mesh.data.ranks)), device, mesh.model)
-        self.stage = LoweredStage(program, mesh.stage_number, piece)
-        self.trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
+        defers = graph.differentiable and mesh.schedule.defers_weights(mesh.zero, mesh.plan.subject.compile)
+        self._backlog = Backlog() if defers else None
+        piece = Site(graph, sizes.with_rows(feed.piece_rows(mesh.data.ranks)), device, mesh.model, self._backlog)
+        self._partial = program.partial_gradients(mesh.stages)
+        bodies: Bodies = {}
+        self.stages = {at: LoweredStage(program, at, piece, self._partial, bodies) for at in mesh.stages}
+        self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
 
         given_sizes, totals, summary = sizes.with_rows(given_rows), whole_batch.totals, whole_batch.summary
         self._totals = {on: lower_whole(Site(totals, given_sizes, on), totals.outputs) for on in {_CPU, device}}
@@ -87,7 +94,7 @@ class Runner:
 
     def run(
         self,
-        pipeline: Pipeline,
+        pipeline: Pipeline | None,
         batch: Batch,
         first_row: int,
         totals: Mapping[str, torch.Tensor],
@@ -95,30 +102,30 @@ class Runner:
         scale: float | torch.Tensor,
         monitor: Monitor,
     ) -> Reports:
-        """Run the microbatches. `call` tells this call's random numbers from every other's."""
+        """Run the microbatches, and with a pipeline their backward. `call` sets this call's random numbers apart."""
         mesh, device = self._mesh, self._mesh.job.device
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, device)
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        reports = []
-
-        def run_microbatch(number: int, received: Tensors) -> Tensors:
-            monitor.reached(f"the forward of microbatch {number}")
-            draws = Draws(generator, call, (number, mesh.data.rank))
-            sent, report = self.stage(
-                self._parameters, self._lookup({**pieces[number], **totals}, device), draws, received
-            )
-            reports.append(report)
-            for tensor in [tensor for tensor in sent if tensor.grad_fn][:1]:
-                tensor.register_hook(lambda _: monitor.reached(f"the backward of microbatch {number}"))
-            return sent
-
+        microbatches = [
+            (self._lookup({**piece, **totals}, device), Draws(generator, call, (number, mesh.data.rank)))
+            for number, piece in enumerate(pieces)
+        ]
         state = generator.get_state()  # the user's own stream goes on as if nothing had been drawn
+        self._parameters.begin_call()
         try:
-            pipeline.run(run_microbatch, scale)
+            sums = Sums(self._parameters, mesh, self._trained, self._partial) if pipeline else None
+            passes = Passes(self.stages, self._parameters, monitor, microbatches, self._backlog, sums)
+            if pipeline:
+                pipeline.run(passes, scale)
+            else:
+                run_forward_only(self.stages, mesh, passes)
+            monitor.reached(f"the end of microbatch {len(pieces) - 1}, the last")
+            if sums:
+                sums.finish()
         finally:
             generator.set_state(state)
-        monitor.reached(f"the end of microbatch {len(pieces) - 1}, the last")
-        return reports
+        self._parameters.end_call()
+        return passes.reports
 
     def scores(self, reports: Reports) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss and metrics."""

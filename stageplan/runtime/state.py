@@ -43,9 +43,9 @@ class State:
             if name in self.buffers.tensors:
                 whole, source = self.buffers.tensors[name], 0
             else:
-                stage = self.mesh.holders[name][0]
-                source = self.mesh.plan.stages[stage].ranks[0]
-                if stage == self.mesh.stage_number:
+                submesh = self.mesh.holders[name][0]
+                source = submesh * self.mesh.width
+                if submesh == self.mesh.submesh:
                     held = self.parameters.held[name]
                     whole = held.whole(held.parameter)
             if job.rank == source:

@@ -14,7 +14,8 @@ from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.search.candidates import Candidate
 from stageplan.search.catalog import Catalog
-from stageplan.search.solver import Solver
+from stageplan.search.drafts import Drafts
+from stageplan.search.pricing import Pricing
 
 
 def adapt(plan: Plan, capture: Capture, storage: Mapping[str, Storage]) -> Plan:
@@ -35,25 +36,31 @@ def adapt(plan: Plan, capture: Capture, storage: Mapping[str, Storage]) -> Plan:
 
     recompute = plan.layout.recompute if capture.graph.differentiable else "none"
     layout = Layout(recompute=recompute, split_weights=plan.layout.split_weights)
-    catalog = Catalog(capture, blocks, storage, plan.cluster, layout, lambda tp: _placements(plan, tp))
-    dps, tps = [stage.dp for stage in plan.stages], [stage.tp for stage in plan.stages]
-    candidate = Candidate.of(
-        dps, tps, capture.sizes(BATCH_ROWS), plan.microbatches, plan.layout.schedule or "", plan.layout.zero or 0
+    catalog = Catalog(
+        capture, blocks, storage, plan.cluster, layout, lambda tp: _placements(plan, tp), plan.subject.compile
     )
+    schedule = plan.layout.timetable()
+    dps, tps = zip(*((stage.dp, stage.tp) for stage in plan.stages[: schedule.submeshes]))
+    outline = Candidate.of(dps, tps, capture.sizes(BATCH_ROWS), schedule)
     edges = (0, *itertools.accumulate(homes.count(stage) for stage in range(len(plan.stages))))
-    candidate = dataclasses.replace(candidate, edges=edges)
+    candidate = dataclasses.replace(outline.holding(plan.layout.zero or 0, plan.layout.shard_group), edges=edges)
     for stage, edge in enumerate(edges):
         if candidate.reshapes_before(stage) and not catalog.can_change_shape(edge):
             raise PlanMismatch(
                 f"With these inputs a value without a leading batch dimension enters stage {stage}, whose submesh has "
                 "another shape than the one before. Pin one tp for all stages."
             )
+    pricing, limit = Pricing(catalog), plan.cluster.usable_memory_bytes
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        settled = [stage.parameters for stage in plan.stages]
-        (solved,) = Solver(catalog, pool).solve([candidate], "fastest or else smallest", settled)
-    assert solved
+        drafts = Drafts(catalog, pool)
+        ways = dict.fromkeys(zip(*(drafts.of(candidate.setting_of(stage)) for stage in range(schedule.stages))))
+        solved = min(
+            filter(None, (pricing.price(candidate, way) for way in ways)),
+            key=lambda priced: (max(priced.peak_memory_bytes, limit), priced.step_seconds),
+        )
     stages = [
-        new.model_copy(update={"parameters": old.parameters}) for new, old in zip(solved.plan_stages(), plan.stages)
+        new.model_copy(update={"parameters": old.parameters})
+        for new, old in zip(pricing.plan_stages(solved), plan.stages)
     ]
     subject = plan.subject.model_copy(update={"graph_fingerprint": capture.fingerprint})
     return plan.model_copy(update={"stages": stages, "subject": subject, "step_seconds": solved.step_seconds})

@@ -11,11 +11,13 @@ from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.operators import Profile, profile
 from stageplan.cost.parameters import Holding, Storage
+from stageplan.cost.schedule import Timetable
 from stageplan.graph.blocks import Block, crossing_values, describe_call
 from stageplan.graph.ir import Operator, Value
-from stageplan.plan.layout import Layout
-from stageplan.search.menu import Menu, Pricer
+from stageplan.plan.layout import RECOMPUTE, Layout
+from stageplan.search.menu import Menu
 from stageplan.search.pins import Pins, pins_for
+from stageplan.search.pricer import Pricer
 from stageplan.sharding.rows import RowDim
 from stageplan.sharding.strategies import Strategy, strategies
 from stageplan.sharding.types import REPLICATED, ShardType
@@ -30,7 +32,9 @@ class Setting:
     tp: int
     rows: int
     """Of one microbatch, on one rank."""
-    zero: int
+    zero: int = 0
+    shards: int = 1
+    """How many ranks of the data axis share one copy."""
 
 
 class Catalog:
@@ -42,11 +46,14 @@ class Catalog:
         cluster: Cluster,
         layout: Layout,
         named_dims: Callable[[int], Mapping[str, int | None]],
+        compiled: bool,
     ) -> None:
         """`named_dims` gives the placements that are pinned by name, on a model axis of a given width."""
         self.capture, self.graph, self.blocks = capture, capture.graph, blocks
         self.storage, self.cluster, self.layout = storage, cluster, layout
-        self._named_dims = named_dims
+        self._named_dims, self.compiled = named_dims, compiled
+        self.levels = [layout.recompute] if layout.recompute else RECOMPUTE
+        self.timetable = functools.cache(Timetable)
         self.crossing = crossing_values(self.graph, blocks)
         self.users: dict[Value, list[int]] = {}
         """The blocks that use each parameter."""
@@ -54,10 +61,12 @@ class Catalog:
             for value in block.inputs:
                 if value in self.graph.parameter_names:
                     self.users.setdefault(value, []).append(at)
+        self.shared = {value: users for value, users in self.users.items() if len(users) > 1}
         self.idle = self._place_idle_parameters()
 
         self._equals: dict[str, Operator] = {}
         self._menus: dict[object, Menu] = {}
+        self._identities: dict[object, int] = {}
         for method in (
             "_first_equal",
             "_profile",
@@ -67,6 +76,9 @@ class Catalog:
             "holding",
             "identity",
             "parameter_cost",
+            "own_ports",
+            "landmarks",
+            "batch_bytes",
         ):
             setattr(self, method, functools.cache(getattr(self, method)))
 
@@ -116,13 +128,15 @@ class Catalog:
             lambda operator: self._strategies(self._first_equal(operator), tp),
             lambda operator: self._profile(self._first_equal(operator)),
             self.pins(tp).unconverted,
+            self.compiled,
         )
 
     def holding(self, setting: Setting) -> Holding:
-        data_axis = Group.of(self.cluster, setting.dp, setting.tp)
-        return Holding(self.cluster.device, data_axis, Group.of(self.cluster, setting.tp, 1), setting.zero)
+        cluster, tp, shards = self.cluster, setting.tp, setting.shards
+        groups = (Group.of(cluster, *axis) for axis in ((shards, tp), (setting.dp // shards, shards * tp), (tp, 1)))
+        return Holding(cluster.device, next(groups), next(groups), next(groups), setting.zero if shards > 1 else 0)
 
-    def identity(self, block: Block, tp: int) -> object:
+    def identity(self, block: Block, tp: int) -> int:
         """Equal for blocks that have the same menu and the same pins."""
         pins, names = self.pins(tp), self.graph.parameter_names
         held = [
@@ -131,7 +145,27 @@ class Catalog:
             if v in names
         ]
         made = (value for operator in block.operators for value in operator.outputs)
-        return block.kind, tuple(held), tuple(value in pins.unconverted for value in (*block.inputs, *made))
+        key = (block.kind, tuple(held), tuple(value in pins.unconverted for value in (*block.inputs, *made)))
+        return self._identities.setdefault(key, len(self._identities))
+
+    def landmarks(self, tp: int) -> tuple[int, ...]:
+        """A number for each block. Stages whose blocks have the same numbers have the same problem."""
+        graph, numbers, found = self.graph, self._identities, []
+        for at, block in enumerate(self.blocks):
+            ports = {value: port for port, value in enumerate((*block.inputs, *block.outputs))}
+            before = {value: place for place, value in enumerate(self.crossing[at])}
+            sides = tuple(
+                tuple((v.shape, v.dtype, v in graph.differentiable, ports.get(v), before.get(v)) for v in values)
+                for values in self.crossing[at : at + 2]
+            )
+            common = tuple(
+                v for v in block.inputs if v in self.shared or (v not in graph.staged and v in graph.producers)
+            )
+            is_alone = bool(self.idle[at]) or any(value in self.shared for value in common)
+            found.append(
+                numbers.setdefault((self.identity(block, tp), sides, common, is_alone and at + 1), len(numbers))
+            )
+        return tuple(found)
 
     def operator_menu(self, block: Block, tp: int, rows: int) -> Menu:
         """The block's menu, without what its parameters cost to hold."""
@@ -146,13 +180,19 @@ class Catalog:
         if key not in self._menus:
             menu = self.operator_menu(block, setting.tp, setting.rows)
             choices = list(menu.choices)
-            own = [at for at, value in enumerate(block.inputs) if len(self.users.get(value, ())) == 1]
-            for at in own:
-                startup = self.holding(setting).block_cost() if at == own[0] else Cost()
-                costs = [total([self.parameter_cost(block.inputs[at], o.name, setting), startup]) for o in choices[at]]
-                choices[at] = [option._replace(cost=cost) for option, cost in zip(choices[at], costs)]
+            for at in self.own_ports(block):
+                choices[at] = [o._replace(cost=self.port_cost(block, at, o.name, setting)) for o in choices[at]]
             self._menus[key] = dataclasses.replace(menu, choices=choices)
         return self._menus[key]
+
+    def own_ports(self, block: Block) -> list[int]:
+        """Which of a block's inputs are parameters that no other block uses."""
+        return [at for at, value in enumerate(block.inputs) if len(self.users.get(value, ())) == 1]
+
+    def port_cost(self, block: Block, at: int, shard_type: ShardType, setting: Setting) -> Cost:
+        """The first of a block's own parameters bears the start-up of the collectives that they share."""
+        cost = self.parameter_cost(block.inputs[at], shard_type, setting)
+        return total([cost, self.holding(setting).block_cost()]) if at == self.own_ports(block)[0] else cost
 
     def parameter_cost(self, value: Value, shard_type: ShardType, setting: Setting) -> Cost:
         elements = self.pricer(setting.tp, setting.rows).local_bytes(value, shard_type) // value.dtype.itemsize
@@ -164,7 +204,7 @@ class Catalog:
     def can_change_shape(self, at: int) -> bool:
         """Whether the submeshes before and after block `at`'s start may differ in shape."""
         row_dims = self.capture.whole_batch.row_dims
-        shared = any(users[0] < at <= users[-1] for users in self.users.values())
+        shared = any(users[0] < at <= users[-1] for users in self.shared.values())
         return not shared and all(row_dims.get(value) == RowDim(0) for value in self.crossing[at])
 
     def batch_bytes(self, rows: int, microbatches: int) -> int:

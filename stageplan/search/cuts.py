@@ -1,196 +1,112 @@
-"""Balances cuts by dynamic programming, on lower bounds of each stage's time and memory.
+"""Chooses a candidate's cuts: balanced by dynamic programming, and then moved while its bounds improve."""
 
-The same bounds order and prune the outer search, so nothing here may overestimate.
-"""
-
-import dataclasses
 import functools
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
-from stageplan.cost.cost import Cost, least, total
-from stageplan.cost.schedule import least_seconds, least_seconds_for_any_cuts
+from stageplan.errors import LayoutError
+from stageplan.search.bounds import Bound, Bounds
 from stageplan.search.candidates import Candidate
-from stageplan.search.catalog import Catalog, Setting
-from stageplan.search.ilp import RELATIVE_GAP, fastest
-from stageplan.search.problem import Part, Problem
-from stageplan.sharding.types import split_dim
+from stageplan.search.catalog import Catalog
 
+Edges = tuple[int, ...]
 
-@dataclass(frozen=True)
-class Bounded:
-    """A candidate with cuts, and what it needs at least."""
-
-    candidate: Candidate
-    seconds: float
-    """Infinite if it cannot fit."""
-    memory_bytes: float
-
-
-@dataclass(frozen=True)
-class _Ranges:
-    """Lower bounds for a stage made of blocks i to j - 1, at [i, j]."""
-
-    seconds: np.ndarray
-    update_seconds: np.ndarray
-    memory_bytes: np.ndarray
+_LIGHTEST_TRIED = 4
 
 
 class Cutter:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
-        self._solved: dict[object, float] = {}
-        count = len(catalog.blocks)
+    def __init__(self, catalog: Catalog, bounds: Bounds) -> None:
+        self._catalog, self._bounds = catalog, bounds
+        count, cuts = len(catalog.blocks), catalog.layout.cuts
         self._can_change_shape = np.array([*map(catalog.can_change_shape, range(count)), True])
-        self._is_range = np.triu(np.ones((count + 1, count + 1), bool), 1)
-        names = [block.name for block in catalog.blocks]
         starts = catalog.capture.outline.starts
-        by_start = {starts.get(name, 0): at for at, name in enumerate(names)}
-        self.pinned = (
-            None if catalog.layout.cuts is None else [by_start.get(starts[cut], 0) for cut in catalog.layout.cuts]
+        by_start = {starts.get(block.name, 0): at for at, block in enumerate(catalog.blocks)}
+        self._pinned = None if cuts is None else (0, *(by_start.get(starts[cut], 0) for cut in cuts), count)
+        if self._pinned and list(self._pinned) != sorted(set(self._pinned)):
+            raise LayoutError(
+                f"cuts={cuts} must name modules in the order in which they run, each with work before it, "
+                "and none between the reading and the writing of a buffer."
+            )
+        self._balanced = functools.cache(self._balanced)  # type: ignore[method-assign]
+
+    def first(self, candidate: Candidate) -> Edges | None:
+        """Cuts that even out the stages' arithmetic, or None if there are none that the candidate allows."""
+        if self._pinned:
+            return self._pinned if self._allows(candidate, np.array([self._pinned]))[0] else None
+        if len(candidate.distinct) == 1:
+            return self._balanced(((candidate.settings[0].tp, 1),) * candidate.schedule.stages)
+        settings = list(map(candidate.setting_of, range(candidate.schedule.stages)))
+        fewest = min(setting.rows for setting in settings)
+        return self._balanced(tuple((setting.tp, setting.rows // fewest) for setting in settings))
+
+    def _balanced(self, shapes: tuple[tuple[int, int], ...]) -> Edges | None:
+        costs = {}
+        for shape in set(shapes):
+            sums = np.append(0, self._bounds.least_seconds(*shape).cumsum())
+            costs[shape] = np.where(np.triu(np.ones((len(sums),) * 2, bool), 1), sums - sums[:, None], np.inf)
+        return _balance(
+            [
+                costs[shape] if shape == before else np.where(self._can_change_shape[:, None], costs[shape], np.inf)
+                for before, shape in zip((shapes[0], *shapes), shapes)
+            ]
         )
-        for method in ("_sums", "_rough_seconds"):
-            setattr(self, method, functools.cache(getattr(self, method)))
 
-    def rough_seconds(self, candidate: Candidate) -> float:
-        """A lower bound for any cuts, which needs no ILP."""
-        busy = np.min([self._rough_seconds(s.tp, s.rows) for s in set(candidate.settings)], axis=0).sum()
-        return least_seconds_for_any_cuts(candidate.microbatches, len(candidate.settings), float(busy))
+    def even(self, candidate: Candidate) -> Edges | None:
+        """The cuts that a person would make: as many of the most common block in each stage."""
+        kinds, stages = [block.kind for block in self._catalog.blocks], candidate.schedule.stages
+        common = max(dict.fromkeys(kinds), key=kinds.count)
+        layers = [at for at, kind in enumerate(kinds) if kind == common]
+        if self._pinned or len(layers) < stages:
+            return None
+        edges = (0, *(layers[-(-stage * len(layers) // stages)] for stage in range(1, stages)), len(kinds))
+        return edges if self._allows(candidate, np.array([edges]))[0] else None
 
-    def _rough_seconds(self, tp: int, rows: int) -> np.ndarray:
-        costs = [self._catalog.operator_menu(block, tp, rows).least for block in self._catalog.blocks]
-        return np.array([cost.forward + cost.backward for cost in costs])
+    def _allows(self, candidate: Candidate, edges: np.ndarray) -> np.ndarray:
+        stages = range(candidate.schedule.stages) if len(candidate.distinct) > 1 else ()
+        reshaping = edges[:, [stage for stage in stages if candidate.reshapes_before(stage)]]
+        return (np.diff(edges) > 0).all(1) & self._can_change_shape[reshaping].all(1)
 
-    def cut(self, candidate: Candidate) -> list[Bounded]:
-        """The candidate with its fastest cuts, and with those that need least memory. Empty if it cannot be cut."""
-        stages = range(len(candidate.settings))
-        shared = functools.cache(lambda setting, in_flight: self._ranges(setting, in_flight, candidate.microbatches))
-        ranges = [shared(candidate.settings[stage], candidate.in_flight(stage)) for stage in stages]
-        may_start = [self._may_start(candidate, stage) for stage in stages]
-        quickest = _balance([candidate.microbatches * r.seconds + r.update_seconds for r in ranges], may_start)
-        leanest = _balance([r.memory_bytes for r in ranges], may_start)
-        found = []
-        for edges in dict.fromkeys(edges for edges in (quickest, leanest) if edges):
-            spans = list(zip(ranges, itertools.pairwise(edges)))
-            busy = [float(r.seconds[span]) for r, span in spans]
-            updates = [float(r.update_seconds[span]) for r, span in spans]
-            alone = max(candidate.microbatches * seconds + update for seconds, update in zip(busy, updates))
-            seconds = max(least_seconds(candidate.microbatches, busy) + updates[0], alone)
-            memory_bytes = max(float(r.memory_bytes[span]) for r, span in spans)
-            found.append(Bounded(dataclasses.replace(candidate, edges=edges), seconds, memory_bytes))
-        return found
-
-    def _may_start(self, candidate: Candidate, stage: int) -> np.ndarray:
-        places = np.arange(len(self._can_change_shape))
-        allowed = self._can_change_shape if candidate.reshapes_before(stage) else np.ones_like(self._can_change_shape)
-        return allowed & (places == self.pinned[stage - 1]) if self.pinned and stage else allowed
-
-    def _ranges(self, setting: Setting, in_flight: int, microbatches: int) -> _Ranges:
-        catalog = self._catalog
-        sums, seconds_per_byte, crossing_bytes = self._sums(setting)
-        fixed_bytes = (
-            sums.resident + microbatches * crossing_bytes[:, None] + catalog.batch_bytes(setting.rows, microbatches)
-        )
-        busy = sums.forward + sums.backward
-        match catalog.layout.recompute:
-            case "none":
-                memory_bytes = fixed_bytes + in_flight * sums.saved
-            case "full":
-                memory_bytes, busy = fixed_bytes + in_flight * sums.checkpoint, busy + sums.forward
-            case _:
-                # `borrowed` stands here for the less of `saved` and `checkpoint`, block by block.
-                memory_bytes = fixed_bytes + in_flight * sums.borrowed
-                excess_bytes = (fixed_bytes - catalog.cluster.usable_memory_bytes) / in_flight + sums.saved
-                busy = busy + np.minimum(np.maximum(excess_bytes, 0) * seconds_per_byte, sums.forward)
-        seconds = np.maximum(busy + sums.traffic * (1 - catalog.cluster.device.overlap), sums.traffic)
-        seconds = np.where(self._is_range & (memory_bytes <= catalog.cluster.usable_memory_bytes), seconds, np.inf)
-        return _Ranges(seconds, sums.update, np.where(self._is_range, memory_bytes, np.inf))
-
-    def _sums(self, setting: Setting) -> tuple[Any, np.ndarray, np.ndarray]:
-        """For every range of blocks, their costs and recomputation's best rate. And the bytes that cross each cut.
-
-        The costs are a `Cost` of arrays.
-        """
-        catalog = self._catalog
-        costs = [self._least_cost(at, setting) for at in range(len(catalog.blocks))]
-        rates = np.array([np.inf, *(cost.forward / cost.saved if cost.saved else np.inf for cost in costs)])
-        best_rate = np.minimum.accumulate(np.where(self._is_range, rates[None, :], np.inf), axis=1)
-        table = np.array(
-            [Cost(), *(cost._replace(borrowed=min(cost.saved, cost.checkpoint)) for cost in costs)]
-        ).cumsum(0)
-        sums: Any = Cost(*(column[None, :] - column[:, None] for column in table.T))
-        edges = np.arange(len(table))
-        for run in self._runs(setting.tp):
-            extra = self._conversion_seconds(run.start, setting, True) - self._conversion_seconds(run.start, setting)
-            members = np.minimum(edges, run.stop)[None, :] - np.maximum(edges, run.start)[:, None]
-            sums.backward[members > 1] += extra * members[members > 1]
-        sizes = catalog.capture.sizes.with_rows(setting.rows)
-        crossing_bytes = np.array([sum(map(sizes.bytes, values)) // setting.tp for values in catalog.crossing])
-        return sums, np.where(np.isinf(best_rate), 0, best_rate), crossing_bytes
-
-    def _least_cost(self, at: int, setting: Setting) -> Cost:
-        catalog, block = self._catalog, self._catalog.blocks[at]
-        own = catalog.menu(block, setting).least
-        conversions = Cost(backward=self._conversion_seconds(at, setting))
-        # A shared parameter is counted with its first user, so that no range counts it twice.
-        shared = [value for value in block.inputs if len(users := catalog.users.get(value, [])) > 1 and users[0] == at]
-        types = catalog.pricer(setting.tp, setting.rows).port_types
-        held = [least(catalog.parameter_cost(v, t, setting) for t in types(v)) for v in (*shared, *catalog.idle[at])]
-        return total([own, conversions, *held])
-
-    def _conversion_seconds(self, at: int, setting: Setting, in_a_run: bool = False) -> float:
-        """How much the block's best sharding, with memory to spare, exceeds its cheapest options.
-
-        Alone, it may take and leave its values in any types. In a run of equal blocks it leaves what it takes.
-        """
-        catalog, block = self._catalog, self._catalog.blocks[at]
-        chain = self._chain(at) if in_a_run else ()
-        key = (catalog.identity(block, setting.tp), setting.tp, setting.rows, chain)
-        if setting.tp > 1 and key not in self._solved:
-            menu, names = catalog.operator_menu(block, setting.tp, setting.rows), catalog.graph.parameter_names
-            allowed = [list(range(len(options))) for options in menu.choices]
-            for port, value in enumerate(block.inputs):
-                if dims := catalog.pins(setting.tp).dims.get(names.get(value, "")):
-                    allowed[port] = [o for o in allowed[port] if split_dim(menu.choices[port][o].name) in dims]
-            choices = list(range(len(allowed)))
-            for output, port in chain:
-                choices[len(block.inputs) + output] = port
-            problem = Problem(allowed, [Part(menu, choices)])
-            answer = fastest(problem)
-            price = answer and problem.price(answer)
-            assert price
-            best = problem.seconds(price) * (1 - 2 * RELATIVE_GAP)
-            self._solved[key] = max(best - menu.least.forward - menu.least.backward, 0)
-        return self._solved.get(key, 0.0)
-
-    def _chain(self, at: int) -> tuple[tuple[int, int], ...]:
-        """Which of a block's outputs the next block takes, as which of its inputs."""
-        block, following = self._catalog.blocks[at : at + 2]
-        return tuple((n, following.inputs.index(v)) for n, v in enumerate(block.outputs) if v in following.inputs)
-
-    def _runs(self, tp: int) -> Iterator[range]:
-        """The runs of equal blocks that hand on their values alike, and share no parameter."""
-        catalog = self._catalog
-
-        def bond(at: int) -> object:
-            pair = catalog.blocks[at : at + 2]
-            shares = any(len(catalog.users.get(value, ())) > 1 for block in pair for value in block.inputs)
-            same = catalog.identity(pair[0], tp) == catalog.identity(pair[1], tp)
-            return self._chain(at) if same and not shares else None
-
-        for chain, group in itertools.groupby(range(len(catalog.blocks) - 1), bond):
-            if chain:
-                members = list(group)
-                yield range(members[0], members[-1] + 2)
+    def improved(self, candidate: Candidate, for_memory: bool = False) -> Edges:
+        """Hands one block at a time from the worst submesh to another, while that helps. Fitting comes before speed."""
+        schedule, edges = candidate.schedule, np.array(candidate.edges)
+        if self._pinned or schedule.submeshes == 1:
+            return candidate.edges
+        limit = 0 if for_memory else self._catalog.cluster.usable_memory_bytes
+        places = np.arange(len(edges))
+        ways = edges[None]
+        for _ in range(len(self._catalog.blocks)):
+            loads, scores = _scores(self._bounds.at(candidate, ways), limit)
+            best = np.lexsort(scores[::-1])[0]
+            if best == 0 and len(ways) > 1:
+                break
+            edges, order = ways[best], loads[best].argsort(kind="stable")
+            moves = [
+                edges + (places > taker) - (places > giver).astype(int)
+                for giver in schedule.stages_of(order[-1])
+                for lighter in order[:-1][:_LIGHTEST_TRIED]
+                for taker in schedule.stages_of(lighter)
+            ]
+            ways = np.array([edges, *moves])
+            ways = ways[self._allows(candidate, ways)]
+            if len(ways) == 1:
+                break
+        return tuple(edges.tolist())
 
 
-def _balance(costs: Sequence[np.ndarray], may_start: Sequence[np.ndarray]) -> tuple[int, ...] | None:
-    """The edges with the least greatest cost, and among those the most even. None if every way costs infinity."""
-    costs = [np.where(allowed[:, None], cost, np.inf) for cost, allowed in zip(costs, may_start)]
+def _scores(bound: Bound, limit_bytes: float) -> tuple[np.ndarray, np.ndarray]:
+    """What burdens each submesh, and for each way to cut its figures by importance. Less is better."""
+    excess = np.maximum(bound.memory_bytes - limit_bytes, 0)
+    loads = np.where(excess.any(1, keepdims=True), bound.memory_bytes, bound.seconds)
+    figures = [excess.max(1), (excess**2).sum(1), bound.seconds.max(1), (bound.seconds**2).sum(1)]
+    return loads, np.array([*figures, (bound.stage_seconds**2).sum(1)], np.float32)  # rounding noise must not count
+
+
+def _balance(costs: Sequence[np.ndarray]) -> Edges | None:
+    """The edges with the least greatest cost, and among those the most even. None if every way costs infinity.
+
+    Each stage has a matrix of what blocks i to j - 1 cost there.
+    """
     start = np.where(np.arange(len(costs[0])) == 0, 0, np.inf)
     greatest = start
     for cost in costs:

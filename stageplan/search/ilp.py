@@ -1,21 +1,22 @@
-"""The stage ILP. It minimises `Problem.seconds` of `Problem.price`, under the device's memory.
+"""The stage ILP. It minimises the seconds of `Problem.price`, under a limit on its bytes.
 
 Variables:
 - `pick[c][o]`, binary: choice c takes option o, and each choice takes one (`__init__`).
 - a flow for each user of a value and each pair of types, whose sums by type are the picks at its two ends, and a
   conversion that is at least each user's flow, so that users share it (`_conversions`).
 - for each tensor that backward needs, whether it is kept whole, and whether split (`_kept`).
-- for each part, how many of its blocks are recomputed, in binary digits (`_Count`).
+- for each part, how many of its blocks take each level of recomputation, in binary digits (`_Count`).
 
 Objective (`seconds`): per microbatch the operators, conversions, recomputation and exposed FSDP traffic; per step the
 gradient sums and the optimizer.
 
 Constraint (`memory`): parameters, gradients, optimizer state and gathered weights; the saved activations of the
-microbatches in flight; the receive buffers; and the largest block's and operator's temporary needs.
+microbatches in flight; and the largest block's temporary needs.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import highspy
@@ -23,7 +24,7 @@ import pulp
 
 from stageplan.cost.cost import Cost, total
 from stageplan.search.menu import End, Keep, Link
-from stageplan.search.problem import Answer, Part, Problem
+from stageplan.search.problem import Answer, Part, Problem, borrowed_bytes
 from stageplan.sharding.types import ShardType, split_dim
 
 RELATIVE_GAP = 1e-6
@@ -31,21 +32,23 @@ _MOST_NODES = 2000  # a limit on work, not on time, so that the answer does not 
 _TYPICAL_SIZE = 1e3  # seconds and bytes are scaled to about this, far from the solver's tolerances
 
 Expression = Any
+Amount = Callable[[Cost], float]
+"""A sum of currencies."""
 
 
-def fastest(problem: Problem, memory_bytes: int | None = None) -> Answer | None:
+def fastest(problem: Problem, memory_bytes: float | None = None) -> Answer | None:
     """The fastest answer within the memory given, or None if none fits."""
     model = _Model(problem)
     if memory_bytes is not None:
-        # `Problem.price` rounds each kind of memory up, and the solver has tolerances.
-        model.require(model.memory() <= (memory_bytes - 8) * model.per_byte * (1 - 1e-7))
+        model.require(model.memory() <= memory_bytes * model.per_byte * (1 - 1e-7))  # the solver has tolerances
     return model.solve(model.seconds())
 
 
-def smallest(problem: Problem) -> Answer:
-    """The answer that needs least memory."""
+def cheapest(problem: Problem, weight_seconds: float, saved_seconds: float) -> Answer:
+    """The fastest answer, if each byte of parameters and each byte saved for backward costs so many seconds."""
     model = _Model(problem)
-    answer = model.solve(model.memory())
+    memory = model.for_all_blocks(lambda c: weight_seconds * c.parameters + saved_seconds * c.saved, model.per_second)
+    answer = model.solve(model.seconds() + memory)
     assert answer is not None, "every operator can run whole"
     return answer
 
@@ -68,7 +71,7 @@ class _Model:
         self._numbers = itertools.count()
         typical = total(part.menu.least.times(part.count) for part in problem.parts)
         self.per_second = _TYPICAL_SIZE / (typical.forward + typical.backward + typical.traffic or 1e-6)
-        self.per_byte = _TYPICAL_SIZE / (typical.resident + typical.saved + problem.receive_buffer_bytes + 1)
+        self.per_byte = _TYPICAL_SIZE / (typical.resident + typical.saved + 1)
 
         self.pick: list[dict[int, Expression]] = []
         for options in problem.allowed:
@@ -78,7 +81,14 @@ class _Model:
             if len(options) > 1:
                 self.require(pulp.lpSum(self.pick[-1].values()) == 1)
         self.terms = [list(self._terms(part)) for part in problem.parts]
-        self.recomputed = [_Count(self, part.recomputed) for part in problem.parts]
+        self.counts = [self._counts(part) for part in problem.parts]
+
+    def _counts(self, part: Part) -> dict[str, "_Count"]:
+        if len(part.levels) == 1:
+            return {part.levels[0]: _Count(self, range(part.count, part.count + 1))}
+        counts = {level: _Count(self, range(part.count + 1)) for level in part.levels}
+        self.require(pulp.lpSum(count.value for count in counts.values()) == part.count)
+        return counts
 
     def variable(self, most: float | None = None, category: str = pulp.LpContinuous) -> Expression:
         return self.lp.add_variable(f"x{next(self._numbers):06}", 0, most, category)
@@ -137,51 +147,50 @@ class _Model:
             ]
             yield saves[0] if len(saves) == 1 else self.at_least(saves), Cost(saved=size)
 
-    def _sum(self, at: int, currency: str, unit: float) -> Expression:
-        """One block's cost in a currency."""
-        amounts = ((paid, getattr(cost, currency)) for paid, cost in self.terms[at])
-        return pulp.lpSum(paid * (amount * unit) for paid, amount in amounts if amount)
+    def _sum(self, at: int, amount: Amount, unit: float) -> Expression:
+        """For one block of a part."""
+        summed = pulp.LpAffineExpression()
+        for paid, cost in self.terms[at]:
+            if size := amount(cost):
+                summed += paid * (size * unit)
+        return summed
 
-    def _for_all_blocks(self, currency: str, unit: float) -> Expression:
-        return pulp.lpSum(part.count * self._sum(at, currency, unit) for at, part in enumerate(self.problem.parts))
+    def for_all_blocks(self, amount: Amount, unit: float) -> Expression:
+        return pulp.lpSum(self._sum(at, amount, unit * part.count) for at, part in enumerate(self.problem.parts))
 
-    def _bounded(self, at: int, currency: str, unit: float) -> tuple[Expression, float, float]:
+    def _bounded(self, at: int, amount: Amount, unit: float) -> tuple[Expression, float, float]:
         menu = self.problem.parts[at].menu
-        return self._sum(at, currency, unit), getattr(menu.least, currency) * unit, getattr(menu.most, currency) * unit
+        return self._sum(at, amount, unit), amount(menu.least) * unit, amount(menu.most) * unit
+
+    def _by_level(self, method: str, unit: float) -> Expression:
+        """The sum over all blocks of what a method of `Cost` gives for the block's level."""
+        return pulp.lpSum(
+            count.times(*self._bounded(at, methodcaller(method, level), unit))
+            for at, counts in enumerate(self.counts)
+            for level, count in counts.items()
+            if (method, level) != ("replay_seconds", "none")
+        )
 
     def seconds(self) -> Expression:
-        unit = self.per_second
-        busy = self._for_all_blocks("forward", unit) + self._for_all_blocks("backward", unit)
-        busy += pulp.lpSum(count.times(*self._bounded(at, "forward", unit)) for at, count in enumerate(self.recomputed))
-        traffic = self._for_all_blocks("traffic", unit)
-        each_microbatch = self.at_least([busy + traffic * (1 - self.problem.overlap), traffic])
-        return each_microbatch + self._for_all_blocks("update", unit / self.problem.microbatches)
+        unit, problem = self.per_second, self.problem
+        busy = self.for_all_blocks(lambda c: c.forward + c.backward, unit) + self._by_level("replay_seconds", unit)
+        if traffic := self.for_all_blocks(attrgetter("traffic"), unit):
+            busy = self.at_least([busy + traffic * (1 - problem.overlap), traffic])
+        return busy + self.for_all_blocks(problem.once, unit / problem.microbatches)
 
     def memory(self) -> Expression:
-        unit, parts = self.per_byte, self.problem.parts
-        activations, replayed = [], []
-        for at, (part, recomputed) in enumerate(zip(parts, self.recomputed)):
-            kept = _Count(self, range(part.count - part.recomputed[-1], part.count - part.recomputed[0] + 1))
-            if len(part.recomputed) > 1:
-                self.require(kept.value + recomputed.value == part.count)
-            saved = self._bounded(at, "saved", unit)
-            activations += [kept.times(*saved), recomputed.times(*self._bounded(at, "checkpoint", unit))]
-            replayed.append(recomputed.if_any(*saved))
-        workspaces = [
-            pulp.lpSum(
-                picked * (options[option].workspace_bytes * unit) for option, picked in self.pick[choice].items()
-            )
-            for part in parts
-            for choice, options in zip(part.choices, part.menu.choices)
-            if any(option.workspace_bytes for option in options)
+        unit = self.per_byte
+        replayed = [
+            count.if_any(*self._bounded(at, attrgetter("saved"), unit))
+            for at, counts in enumerate(self.counts)
+            for level, count in counts.items()
+            if level != "none"
         ]
         return (
-            self._for_all_blocks("resident", unit)
-            + self.at_least(self._sum(at, "borrowed", unit) for at in range(len(parts)))
-            + self.problem.in_flight * pulp.lpSum(activations)
+            self.for_all_blocks(attrgetter("resident"), unit)
+            + self.at_least(self._sum(at, borrowed_bytes, unit) for at in range(len(self.counts)))
+            + self.problem.in_flight * self._by_level("kept_bytes", unit)
             + self.at_least(replayed)
-            + self.at_least(workspaces)
-            + self.problem.receive_buffer_bytes * unit
         )
 
     def solve(self, objective: Expression) -> Answer | None:
@@ -191,7 +200,7 @@ class _Model:
         if self.lp.status != pulp.LpStatusOptimal:
             return None
         picks = [max(picked, key=lambda option: pulp.value(picked[option])) for picked in self.pick]
-        return Answer(picks, [count.result() for count in self.recomputed])
+        return Answer(picks, [{level: count.result() for level, count in counts.items()} for counts in self.counts])
 
 
 class _Count:
@@ -217,4 +226,4 @@ class _Count:
         return self._model.at_least([expression - most * (1 - gate), least * gate])
 
     def result(self) -> int:
-        return round(self.value.value())
+        return round(pulp.value(self.value))

@@ -1,8 +1,10 @@
-"""The outer search: best first, over candidates ordered by a lower bound on their step time.
+"""The outer search. Candidates queue under a bound on their time, and the first in line is worked out further:
 
-A candidate starts with a rough bound. When it reaches the front it gets cuts and a tighter bound, and when it reaches
-the front again its stages are solved. The search ends when no bound is below the best plan. Candidates are solved in
-waves of a fixed size, so the result depends on neither the number of threads nor their timing.
+1. an outline, with a mesh and a schedule, becomes one candidate for each way to hold weights and each draft;
+2. such a candidate gets its cuts;
+3. a candidate with cuts is priced.
+
+The search ends when the first in line cannot beat the best price. Then the winner is polished.
 """
 
 import dataclasses
@@ -10,166 +12,193 @@ import heapq
 import math
 import os
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
 
 from stageplan.cluster.cluster import GIB
 from stageplan.errors import LayoutError, NoPlanFits
-from stageplan.plan.plan import Alternative, Plan, Subject
-from stageplan.report.units import format_bytes
-from stageplan.search.candidates import Candidate, candidates
+from stageplan.plan.plan import Plan, Subject
+from stageplan.report.progress import status
+from stageplan.report.units import format_bytes, format_seconds
+from stageplan.search.alternatives import Loser, explain, traits
+from stageplan.search.bounds import Bounds
+from stageplan.search.candidates import Candidate, candidates, holdings
 from stageplan.search.catalog import Catalog
-from stageplan.search.cuts import Bounded, Cutter
-from stageplan.search.solver import Solved, Solver
+from stageplan.search.cuts import Cutter
+from stageplan.search.drafts import PRICES, Draft, Drafts
+from stageplan.search.polish import Polisher
+from stageplan.search.pricing import Priced, Pricing
 
-_WAVE = 4
-_ALTERNATIVES_OF_EACH_KIND = 5
+_TRIES_FOR_A_RIVAL = 3
 _ROUNDING = 1 + 1e-9
+_OUTLINE, _UNCUT, _CUT = range(3)
 
 
-@dataclass(frozen=True, order=True)
-class _Entry:
+class _Entry(NamedTuple):
     seconds: float
-    preference: tuple[int, int]
-    candidate: Candidate = dataclasses.field(compare=False)
+    preference: tuple[int, ...]
+    """Among equals. No two entries have the same."""
+    state: int
+    candidate: Candidate
 
 
 def search(catalog: Catalog, subject: Subject, time_limit: float | None = None, prune: bool = True) -> Plan:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report:
         deadline = math.inf if time_limit is None else time.monotonic() + time_limit
-        outer = _Search(catalog, Solver(catalog, pool), deadline, prune)
+        outer = _Search(catalog, pool, deadline, prune, report)
         within_nodes = candidates(catalog, subject.batch_rows, across_nodes=False)
         outer.run(within_nodes)
-        if not outer.solved:
+        if not outer.best:
             tried = set(within_nodes)
             outer.run([c for c in candidates(catalog, subject.batch_rows, across_nodes=True) if c not in tried])
-        if not outer.solved:
-            raise outer.refusal()
-    best, *others = (solved for _, solved in sorted(outer.solved, key=lambda item: item[0]))
-    return make_plan(catalog, subject, best, outer.alternatives(best, others), proven_best=not outer.interrupted)
-
-
-def make_plan(
-    catalog: Catalog, subject: Subject, solved: Solved, alternatives: Sequence[Alternative], proven_best: bool
-) -> Plan:
-    stages = solved.plan_stages()
-    recomputed = {block.recompute for stage in stages for block in stage.blocks}
-    layout = dataclasses.replace(
-        solved.candidate.layout(catalog),
-        recompute=None if len(recomputed) > 1 else "full" if True in recomputed else "none",
-        shard=catalog.layout.shard,
-        split_weights=catalog.layout.split_weights,
-    )
+        if outer.best:
+            outer.price_rivals()
+        report("Sharding the winner's stages")
+        drafted = outer.best[1] if outer.best else outer.leanest()
+        best = drafted if outer.interrupted else Polisher(catalog, outer.pricing, pool).polish(drafted)
+    levels = {level for stage in best.stages for level in stage.levels}
+    layout = best.candidate.layout(catalog)
     return Plan(
-        layout=layout if catalog.layout.cuts is None else dataclasses.replace(layout, cuts=catalog.layout.cuts),
-        step_seconds=solved.step_seconds,
-        proven_best=proven_best,
+        layout=dataclasses.replace(
+            layout,
+            recompute=levels.pop() if len(levels) == 1 else None,
+            cuts=layout.cuts if catalog.layout.cuts is None else catalog.layout.cuts,
+            shard=catalog.layout.shard,
+            split_weights=catalog.layout.split_weights,
+        ),
+        step_seconds=best.step_seconds,
+        proven_best=not outer.interrupted,
         cluster=catalog.cluster,
         subject=subject,
-        stages=stages,
-        alternatives=list(alternatives),
+        stages=outer.pricing.plan_stages(best),
+        alternatives=explain(catalog, best, outer.losers),
     )
 
 
 class _Search:
-    def __init__(self, catalog: Catalog, solver: Solver, deadline: float, prune: bool) -> None:
-        self._catalog, self._solver, self._deadline, self._prune = catalog, solver, deadline, prune
-        self._cutter = Cutter(catalog)
+    def __init__(
+        self, catalog: Catalog, pool: Executor, deadline: float, prune: bool, report: Callable[[str], None]
+    ) -> None:
+        self._catalog, self._deadline, self._prune, self._report = catalog, deadline, prune, report
+        self._limit = catalog.cluster.usable_memory_bytes
+        self._drafts, self.pricing = Drafts(catalog, pool), Pricing(catalog)
+        self._bounds = Bounds(catalog, self._drafts)
+        self._cutter = Cutter(catalog, self._bounds)
         self._queue: list[_Entry] = []
-        self._cut: dict[Candidate, Bounded] = {}
-        self._too_large: list[Candidate] = []
-        self.solved: list[tuple[tuple[float, tuple[int, int]], Solved]] = []
-        self.interrupted = False
-        pinned, layout = self._cutter.pinned, catalog.layout
-        if pinned and (0 in pinned or pinned != sorted(set(pinned))):
-            raise LayoutError(
-                f"cuts={layout.cuts} must name modules in the order in which they run, each with work before it, "
-                "and none between the reading and the writing of a buffer."
-            )
+        self._uncut: list[tuple[float, Candidate]] = []
+        self.losers: list[Loser] = []
+        self.best: tuple[tuple[float, tuple[int, ...]], Priced] | None = None
+        self.interrupted = self._is_late = False
 
-    def run(self, fresh: Sequence[Candidate]) -> None:
-        self._queue = [_Entry(self._cutter.rough_seconds(c), (at, 0), c) for at, c in enumerate(fresh)]
+    def run(self, outlines: Sequence[Candidate]) -> None:
+        self._queue = [_Entry(self._bounds.rough_seconds(c), (at,), _OUTLINE, c) for at, c in enumerate(outlines)]
         heapq.heapify(self._queue)
-        while wave := self._next_wave():
-            for entry, solved in zip(wave, self._solver.solve([entry.candidate for entry in wave], "fastest")):
-                if solved:
-                    self.solved.append(((solved.step_seconds, entry.preference), solved))
-                else:
-                    self._too_large.append(entry.candidate)
-
-    def _next_wave(self) -> list[_Entry]:
-        best_seconds = min((solved.step_seconds for _, solved in self.solved), default=math.inf)
-        wave: list[_Entry] = []
-        while (
-            self._queue
-            and len(wave) < _WAVE
-            and not (self._prune and self._queue[0].seconds > best_seconds * _ROUNDING)
-        ):
-            is_late = time.monotonic() > self._deadline
-            if is_late and (self.solved or wave):
+        while self._queue:
+            best_seconds = self.best[1].step_seconds if self.best else math.inf
+            if self._prune and self._queue[0].seconds > best_seconds * _ROUNDING:
+                return
+            self._is_late = time.monotonic() > self._deadline
+            if self._is_late and self.best:
                 self.interrupted = True
-                break
+                return
             entry = heapq.heappop(self._queue)
-            if entry.candidate.edges:
-                wave.append(entry)
-                continue
-            for variant, bounded in enumerate(self._cutter.cut(entry.candidate)):
-                self._cut[bounded.candidate] = bounded
-                if math.isinf(bounded.seconds) and self._prune:
-                    self._too_large.append(bounded.candidate)
-                else:  # out of time and without a plan, the first that may fit will do
-                    seconds = 0.0 if is_late else bounded.seconds
-                    heapq.heappush(self._queue, _Entry(seconds, (entry.preference[0], variant), bounded.candidate))
-        return wave
+            so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if self.best else ""
+            self._report(f"Searching: {so_far}none can beat {format_seconds(min(entry.seconds, best_seconds))}")
+            self._advance(entry)
 
-    def alternatives(self, best: Solved, others: Sequence[Solved]) -> list[Alternative]:
-        catalog, found = self._catalog, []
-        seen = {dataclasses.replace(best.candidate, edges=())}
+    def price_rivals(self) -> None:
+        """For each schedule, mesh and ZeRO level without a price, follows its most promising entries to one."""
+        priced = {trait for loser in self.losers if loser.priced for trait in traits(loser.candidate)}
+        for trait in sorted({trait for entry in self._queue for trait in traits(entry.candidate)} - priced, key=str):
+            for state in (_OUTLINE, _UNCUT, _CUT):
+                entries = (e for e in self._queue if e.state == state and trait in traits(e.candidate))
+                for entry in heapq.nsmallest(_TRIES_FOR_A_RIVAL * (time.monotonic() < self._deadline), entries):
+                    self._queue.remove(entry)
+                    self._advance(entry)
 
-        def is_new(candidate: Candidate) -> bool:
-            """Whether it differs by more than its cuts from those before."""
-            uncut = dataclasses.replace(candidate, edges=())
-            return uncut not in seen and not seen.add(uncut)  # type: ignore[func-returns-value]
+    def _advance(self, entry: _Entry) -> None:
+        (self._expand, self._cut, self._price)[entry.state](entry)
 
-        for other in [other for other in others if is_new(other.candidate)][:_ALTERNATIVES_OF_EACH_KIND]:
-            slower = other.step_seconds / best.step_seconds - 1
-            found.append(
-                Alternative(
-                    layout=other.candidate.layout(catalog),
-                    step_seconds=other.step_seconds,
-                    peak_memory_bytes=other.peak_memory_bytes,
-                    reason=f"{slower:.1%} slower" if slower >= 0.0005 else "no faster",
-                )
-            )
-        for candidate in list(filter(is_new, self._too_large))[:_ALTERNATIVES_OF_EACH_KIND]:
-            least_bytes = max(self._cut[candidate].memory_bytes, catalog.cluster.usable_memory_bytes)
-            reason = f"does not fit: needs over {format_bytes(least_bytes)}"
-            found.append(Alternative(layout=candidate.layout(catalog), reason=reason))
-        return found
+    def _push(self, parent: _Entry, number: int, seconds: float, candidate: Candidate) -> None:
+        seconds = 0.0 if self._is_late else seconds  # out of time and without a plan, the first that may fit will do
+        heapq.heappush(self._queue, _Entry(seconds, (*parent.preference, number), parent.state + 1, candidate))
 
-    def refusal(self) -> Exception:
-        """Why there is no plan. If memory is the reason, this searches again for the plan that needs least."""
+    def _expand(self, entry: _Entry) -> None:
+        if not (edges := self._cutter.first(entry.candidate)):
+            return
+        drafts = list(zip(*map(self._drafts.of, entry.candidate.distinct)))
+        distinct = [at for at in range(len(PRICES)) if drafts.index(drafts[at]) == at]
+        held = ((each, draft) for each in holdings(self._catalog, entry.candidate) for draft in distinct)
+        for number, (each, draft) in enumerate(held):
+            candidate = Candidate(each.settings, each.schedule, draft, edges)
+            bound = self._bounds.at(candidate, np.array([edges]))
+            # Other cuts can even out the submeshes, but hardly lower their mean.
+            seconds, memory_bytes = float(bound.seconds.mean()), float(bound.memory_bytes.mean())
+            self._uncut.append((memory_bytes, candidate))
+            if memory_bytes > self._limit and self._prune:
+                self.losers.append(Loser(candidate, seconds, memory_bytes))
+            else:
+                self._push(entry, number, seconds, candidate)
+
+    def _cut(self, entry: _Entry) -> None:
+        is_usual = entry.candidate.schedule.name.endswith("1f1b")  # so that no plan loses to one written by hand
+        found = [
+            self._cutter.improved(entry.candidate),
+            entry.candidate.edges,
+            is_usual and self._cutter.even(entry.candidate),
+        ]
+        ways = list(dict.fromkeys(edges for edges in found if edges))
+        bound = self._bounds.at(entry.candidate, np.array(ways))
+        for number, (edges, seconds, memory_bytes) in enumerate(
+            zip(ways, bound.seconds.max(1), bound.memory_bytes.max(1))
+        ):
+            candidate = dataclasses.replace(entry.candidate, edges=edges)
+            if memory_bytes > self._limit and self._prune:
+                self.losers.append(Loser(candidate, seconds, memory_bytes))
+            else:
+                self._push(entry, number, float(seconds), candidate)
+
+    def _price(self, entry: _Entry) -> None:
+        if not (priced := self._priced(entry.candidate)):
+            return
+        self.losers.append(Loser(entry.candidate, priced.step_seconds, priced.peak_memory_bytes, priced))
+        rank = (float(np.float32(priced.step_seconds)), entry.preference)  # rounding noise must not break a tie
+        if priced.peak_memory_bytes <= self._limit and (not self.best or rank < self.best[0]):
+            self.best = rank, priced
+
+    def _priced(self, candidate: Candidate) -> Priced | None:
+        stages = range(candidate.schedule.stages)
+        drafts: list[Draft] = [self._drafts.of(candidate.setting_of(stage))[candidate.draft] for stage in stages]
+        return self.pricing.price(candidate, drafts)
+
+    def leanest(self) -> Priced:
+        """The candidate that needs least, with cuts for memory alone. If even that does not fit, this says why."""
         cluster = self._catalog.cluster
-        if not self._cut:
-            return LayoutError(
+        leanest: Priced | None = None
+        for least_bytes, candidate in sorted(self._uncut, key=lambda item: item[0]):
+            if leanest and (least_bytes >= leanest.peak_memory_bytes or time.monotonic() > self._deadline):
+                break
+            self._report("Nothing fits so far. Looking for the least memory that would do")
+            for edges in dict.fromkeys([candidate.edges, self._cutter.improved(candidate, for_memory=True)]):
+                priced = self._priced(dataclasses.replace(candidate, edges=edges))
+                if priced and (not leanest or priced.peak_memory_bytes < leanest.peak_memory_bytes):
+                    leanest = priced
+        if not leanest:
+            raise LayoutError(
                 f"{self._catalog.layout} gives neighbouring stages different shapes, but no cut allows that. Stages "
                 "that share a tied weight, or pass a value that does not begin with the batch dimension, need the "
                 "same dp and tp."
             )
-        leanest: Solved | None = None
-        for bounded in sorted(self._cut.values(), key=lambda bounded: bounded.memory_bytes):
-            if leanest and (bounded.memory_bytes >= leanest.peak_memory_bytes or time.monotonic() > self._deadline):
-                break
-            solved = self._solver.solve([bounded.candidate], "smallest")[0]
-            if solved and (not leanest or solved.peak_memory_bytes < leanest.peak_memory_bytes):
-                leanest = solved
-        assert leanest
-        memory = max((stage.price.memory for stage in leanest.stages), key=lambda memory: memory.total)
+        if leanest.peak_memory_bytes <= self._limit:
+            return leanest
+        memory = max((stage.memory for stage in leanest.stages), key=lambda memory: memory.total)
         kinds = sorted(memory.model_dump().items(), key=lambda item: -item[1])
         contents = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds if size).replace("_", " ")
         least_bytes = math.ceil((memory.total + 16) * (1 + 1e-6) / cluster.device.usable_share)
-        return NoPlanFits(
+        raise NoPlanFits(
             f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
             f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(self._catalog)}. "
             f"Its fullest device holds: {contents}. "

@@ -1,28 +1,32 @@
-"""States the problem of one stage, and reads its answer back as a stage of a plan."""
+"""States the sharding problem of one stage, and reads what any answer to it costs."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
 
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost, total
+from stageplan.cost.memory import StageCosts
 from stageplan.graph.ir import Value
-from stageplan.plan.plan import BlockPlan, Sharding, Stage
+from stageplan.plan.plan import BlockPlan, Collective, Sharding
 from stageplan.search.catalog import Catalog, Setting
 from stageplan.search.menu import End, Link, Menu, Option
-from stageplan.search.problem import Answer, Part, Price, Problem
+from stageplan.search.problem import Answer, Part, Problem
 from stageplan.sharding.types import INVARIANT, Move, ShardType, split_dim, wire_type
+
+Picks = Mapping[int, Sequence[int]]
+"""A sharding for each identity of block: the option taken at each choice of its menu."""
 
 
 @dataclass(frozen=True)
 class StageSpec:
     blocks: range
     setting: Setting
-    microbatches: int
-    in_flight: int
     reshapes: tuple[bool, bool] = (False, False)
     """Whether the submesh before, and the one after, has another shape."""
-    dims: tuple[tuple[str, int | None], ...] = ()
-    """Placements that other stages, or an earlier plan, have settled."""
 
 
 class StageProblem:
@@ -34,17 +38,12 @@ class StageProblem:
         self._blocks = [catalog.blocks[at] for at in spec.blocks]
         self._received, self._sent = catalog.crossing[spec.blocks.start], catalog.crossing[spec.blocks.stop]
         names = catalog.graph.parameter_names
-        settled = {name: (dim,) for name, dim in spec.dims}
-        self._dims = {
-            catalog.graph.parameters[n]: d for n, d in {**catalog.pins(spec.setting.tp).dims, **settled}.items()
-        }
+        self._dims = {catalog.graph.parameters[n]: dims for n, dims in catalog.pins(spec.setting.tp).dims.items()}
 
-        kinds: dict[object, int] = {}
-        self._part_of = [
-            kinds.setdefault((catalog.identity(b, spec.setting.tp), *(self._dims.get(v) for v in b.inputs)), len(kinds))
-            for b in self._blocks
-        ]
-        self._firsts = [self._blocks[self._part_of.index(part)] for part in range(len(kinds))]
+        identities = [catalog.identity(block, spec.setting.tp) for block in self._blocks]
+        self.identities = list(dict.fromkeys(identities))
+        self._part_of = list(map(self.identities.index, identities))
+        self._firsts = [self._blocks[self._part_of.index(part)] for part in range(len(self.identities))]
         self._choice_of = self._number_ports()
         used = dict.fromkeys(value for block in self._blocks for value in block.inputs if value in names)
         self._shared = [value for value in used if len(catalog.users[value]) > 1]
@@ -67,34 +66,6 @@ class StageProblem:
         numbers: dict[Value, int] = {}
         return {value: numbers.setdefault(leader(value), len(numbers)) for value in list(leaders)}
 
-    @property
-    def key(self) -> object:
-        """Equal for stages with the same problem, but for the microbatches in flight."""
-        catalog, spec = self._catalog, self.spec
-        parts = [
-            (
-                catalog.identity(b, spec.setting.tp),
-                *((self._choice_of[v], self._dims.get(v)) for v in (*b.inputs, *b.outputs)),
-            )
-            for b in self._firsts
-        ]
-        edges = [
-            tuple((v.shape, v.dtype, v in catalog.graph.differentiable, self._choice_of.get(v)) for v in values)
-            for values in (self._received, self._sent, self._shared, self._idle)
-        ]
-        ties = tuple(self._is_tied(value) for value in self._shared)
-        derived_bytes = catalog.derived_bytes(self._blocks, spec.setting.rows)
-        return (
-            *parts,
-            *edges,
-            ties,
-            derived_bytes,
-            tuple(self._part_of),
-            spec.setting,
-            spec.microbatches,
-            spec.reshapes,
-        )
-
     def _is_tied(self, parameter: Value) -> bool:
         """Whether another stage holds the parameter too."""
         return any(at not in self.spec.blocks for at in self._catalog.users[parameter])
@@ -108,10 +79,12 @@ class StageProblem:
             return self._pricer.sizes.bytes(value) // self.spec.setting.tp
         return self._pricer.local_bytes(value, self.wire(value, side))
 
-    @property
-    def received_bytes(self) -> int:
-        return sum(self._wire_bytes(value, 0) for value in self._received)
+    def _crossing_bytes(self, side: int, with_gradients_only: bool = False) -> int:
+        needs = self._catalog.graph.differentiable
+        values = (self._received, self._sent)[side]
+        return sum(self._wire_bytes(value, side) for value in values if value in needs or not with_gradients_only)
 
+    @cached_property
     def problem(self) -> Problem:
         catalog, spec = self._catalog, self.spec
         ports = {choice: value for value, choice in self._choice_of.items()}
@@ -125,21 +98,65 @@ class StageProblem:
         for part, block in enumerate(self._firsts):
             menu, count = catalog.menu(block, spec.setting), self._part_of.count(part)
             choices = [self._choice_of[value] for value in (*block.inputs, *block.outputs)]
-            recomputed = {None: range(count + 1), "none": range(1), "full": range(count, count + 1)}[
-                catalog.layout.recompute
-            ]
-            parts.append(Part(menu, choices + new_choices(menu, len(choices)), count, recomputed))
+            parts.append(Part(menu, choices + new_choices(menu, len(choices)), count, catalog.levels))
         values = [v for v in dict.fromkeys((*self._shared, *self._received, *self._sent)) if v in self._choice_of]
         menu = self._between_blocks(values)
         parts.append(Part(menu, [self._choice_of[value] for value in values] + new_choices(menu, len(values))))
+        return Problem(allowed, parts, overlap=catalog.cluster.device.overlap)
 
-        # The engine allocates a buffer for each microbatch's inputs, and for its outputs' gradients, all at once.
-        returned_bytes = sum(
-            self._wire_bytes(value, 1) for value in self._sent if value in catalog.graph.differentiable
+    def answer(self, picks: Picks, levels: Sequence[str] = ()) -> Answer:
+        """`levels` are the blocks' recomputation."""
+        chosen = [0] * len(self.problem.allowed)
+        for identity, part in zip(self.identities, self.problem.parts):
+            for choice, pick in zip(part.choices, picks[identity]):
+                chosen[choice] = pick
+        counts: list[Counter[str]] = [Counter() for _ in self.identities]
+        for at, level in zip(self._part_of, levels):
+            counts[at][level] += 1
+        return Answer(chosen, [*counts, {"none": 1}])
+
+    def picks(self, answer: Answer) -> Picks:
+        parts = zip(self.identities, self.problem.parts)
+        return {identity: tuple(answer.picks[choice] for choice in part.choices) for identity, part in parts}
+
+    def allowed_with_ties_as_in(self, answer: Answer) -> list[Sequence[int]]:
+        """Copies of a tied parameter must be placed alike, so a stage that is solved alone leaves them as they are."""
+        allowed = list(self.problem.allowed)
+        for value in filter(self._is_tied, self._shared):
+            choice, types = self._choice_of[value], self._pricer.port_types(value)
+            dim = split_dim(types[answer.picks[choice]])
+            allowed[choice] = [at for at in allowed[choice] if split_dim(types[at]) == dim]
+        return allowed
+
+    def costs(self, picks: Picks) -> StageCosts | None:
+        """None if the picks need a conversion that does not exist."""
+        problem, answer, holding = self.problem, self.answer(picks), self._catalog.holding(self.spec.setting)
+        picked = [options for part in problem.parts if (options := problem.picked(part, answer)) is not None]
+        if len(picked) < len(problem.parts):
+            return None
+        *each, fixed = (total(option.cost for option in options) for options in picked)
+        is_cast = any(storage.compute != storage.summed for storage in self._catalog.storage.values())
+        keeps_gradients = holding.zero > 1 or (holding.zero == 1 and is_cast)
+        peaks = [
+            part.menu.peak_bytes([answer.picks[choice] for choice in part.choices], keeps_gradients)
+            for part in problem.parts[:-1]
+        ]
+        held = [
+            part.menu.choices[at][answer.picks[choice]]
+            for part in problem.parts
+            for at, choice in enumerate(part.choices)
+        ]
+        return StageCosts(
+            Cost(*np.array(each)[self._part_of].T),
+            peaks=np.array(peaks)[self._part_of, 0],
+            fresh=np.array(peaks)[self._part_of, 1],
+            fixed=fixed,
+            received_bytes=self._crossing_bytes(0),
+            received_gradient_bytes=self._crossing_bytes(0, True),
+            sent_bytes=self._crossing_bytes(1),
+            sent_gradient_bytes=self._crossing_bytes(1, True),
+            largest_parameter_bytes=max(option.cost.gradients for option in held),
         )
-        buffer_bytes = spec.microbatches * (self.received_bytes + returned_bytes)
-        buffer_bytes += catalog.batch_bytes(spec.setting.rows, spec.microbatches)
-        return Problem(allowed, parts, spec.microbatches, catalog.cluster.device.overlap, spec.in_flight, buffer_bytes)
 
     def _allowed(self, value: Value) -> list[int]:
         types = self._pricer.port_types(value)
@@ -179,7 +196,7 @@ class StageProblem:
         if not self._is_tied(value):
             return cost
         copies = Group.of(catalog.cluster, 2, catalog.cluster.devices // 2)
-        return total([cost, Cost(update=copies.seconds(Move.ALL_REDUCE, cost.gradients))])
+        return total([cost, Cost(sums=copies.seconds(Move.ALL_REDUCE, cost.gradients))])
 
     def placements(self, answer: Answer) -> Mapping[str, int | None]:
         """The dimension that is split, for each parameter of the stage."""
@@ -191,37 +208,26 @@ class StageProblem:
 
         return {self._catalog.graph.parameter_names[value]: dim(value) for value in self._parameters}
 
-    def stage(self, number: int, answer: Answer, price: Price) -> Stage:
-        problem, setting = self.problem(), self.spec.setting
-        shardings = []
-        for block, part in zip(self._firsts, problem.parts):
-            options = problem.picked(part, answer) or []
+    def shardings(self, answer: Answer) -> list[Sharding]:
+        found = []
+        for block, part in zip(self._firsts, self.problem.parts):
+            options = self.problem.picked(part, answer) or []
             names, ports = [option.name for option in options], len(block.inputs) + len(block.outputs)
+            issued = (dict(zip(Collective.model_fields, each)) for option in options for each in option.collectives)
             sharding = Sharding(
                 inputs=names[: len(block.inputs)],
                 outputs=names[len(block.inputs) : ports],
                 strategies=names[ports : len(part.choices)],
-                collectives=[collective for option in options for collective in option.collectives],
+                collectives=list(map(Collective.model_validate, issued)),
             )
-            shardings.append(sharding)
-        # The earlier of equal blocks are recomputed: by the time they replay, the later ones have been freed.
-        blocks = [
-            BlockPlan(
-                name=block.name, sharding=part, recompute=self._part_of[:at].count(part) < answer.recomputed[part]
-            )
-            for at, (block, part) in enumerate(zip(self._blocks, self._part_of))
+            found.append(sharding)
+        return found
+
+    def blocks(self, levels: Sequence[str]) -> list[BlockPlan]:
+        return [
+            BlockPlan(name=block.name, sharding=part, recompute=level != "none", selective=level == "selective")
+            for block, part, level in zip(self._blocks, self._part_of, levels)
         ]
-        devices = setting.dp * setting.tp
-        return Stage(
-            ranks=list(range(number * devices, (number + 1) * devices)),
-            dp=setting.dp,
-            tp=setting.tp,
-            parameters=dict(self.placements(answer)),
-            blocks=blocks,
-            shardings=shardings,
-            received=[self.wire(value, 0) for value in self._received],
-            forward_seconds=price.forward_seconds,
-            backward_seconds=price.backward_seconds,
-            update_seconds=price.update_seconds,
-            memory=price.memory,
-        )
+
+    def received(self) -> list[ShardType]:
+        return [self.wire(value, 0) for value in self._received]

@@ -122,7 +122,7 @@ def _stored_names(state: State) -> list[str]:
 
 
 def _is_first_holder(state: State, name: str) -> bool:
-    return state.mesh.holders[name][0] == state.mesh.stage_number
+    return state.mesh.holders[name][0] == state.mesh.submesh
 
 
 def _in_original_order(held: Held, tensor: DTensor) -> torch.Tensor:

@@ -1,5 +1,7 @@
 """Costs, against figures worked out by hand."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
@@ -7,23 +9,48 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan.cost.collectives import Group
-from stageplan.cost.operators import profile
-from stageplan.cost.schedule import finish_seconds, least_seconds
+from stageplan.cost.operators import profile, tiled_flops
+from stageplan.cost.schedule import Timetable
+from stageplan.plan.schedule import Schedule
 from stageplan.sharding.types import Move
 from tests.support.graphs import captured
 from tests.support.models import llama, randn, tokens
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
-def test_an_even_pipeline_takes_microbatches_plus_stages_less_one(schedule):
-    assert finish_seconds(schedule, 8, [1] * 4, [2] * 4, [0] * 4) == [33, 31, 29, 27]
-    assert least_seconds(8, [3] * 4) == 33
-    assert finish_seconds("gpipe", 1, [1, 1], [2, 2], [0, 0.5])[0] == 7
+def even_pipeline(name, submeshes, chunks, microbatches, weight=0.0, send=0.0):
+    """The seconds of a step in which each submesh takes 1 for a forward and 2 for a backward."""
+    times = {"forward_seconds": 1 / chunks, "backward_seconds": 2 / chunks, "weight_seconds": weight / chunks}
+    stage = SimpleNamespace(**times, send_seconds=send, opening_seconds=0, update_seconds=0)
+    return Timetable(Schedule(name, microbatches, submeshes, chunks)).simulate([stage] * submeshes * chunks, 1.0)
+
+
+def test_idle_time_is_what_the_schedules_papers_derive():
+    work = 8 * 3
+    assert even_pipeline("gpipe", 4, 1, 8) == even_pipeline("1f1b", 4, 1, 8) == work + 3 * 3
+    assert even_pipeline("interleaved-1f1b", 4, 2, 8) == even_pipeline("looped-bfs", 4, 2, 8) == work + 3 * 3 / 2
+    assert even_pipeline("interleaved-zero-bubble", 4, 1, 8, weight=1) == work + 3 * 1
+    assert even_pipeline("zbv", 4, 2, 8, weight=1) == work + 3 / 2  # the last submesh waits for its first input
+    assert even_pipeline("gpipe", 2, 1, 1, send=0.5) == 7
+
+
+def test_what_is_in_flight():
+    assert Timetable(Schedule("1f1b", 8, 4)).in_flight.tolist() == [4, 3, 2, 1]
+    assert Timetable(Schedule("gpipe", 8, 4)).in_flight.tolist() == [8] * 4
+    assert Timetable(Schedule("zbv", 8, 4, 2)).in_flight.tolist() == [7, 6, 5, 4, 4, 3, 2, 1]
+
+
+def test_small_and_ragged_matrices_waste_part_of_a_gpu():
+    gpu, cpu = sp.Cluster.preset("a100-80gb").device, sp.Cluster.preset("cpu").device
+    assert tiled_flops(gpu, 1.0, (2, 8192, 16384), False) == 1 + 108 / 128**2
+    assert tiled_flops(gpu, 1.0, (128, 129), False) == (2 + 108) * 128 / 129
+    assert tiled_flops(gpu, 1.0, (108, 64, 64), True) == 2 * 4
+    assert tiled_flops(cpu, 1.0, (128, 129), False) == 1
 
 
 def test_collectives_inside_and_between_nodes():
     cluster = sp.Cluster.preset("h100-sxm", nodes=4, inter_node_gbit=800)
-    assert Group.of(cluster, 8, 1).transfer_seconds(Move.ALL_REDUCE, 1e9) == pytest.approx(2 * 7 / 8 / 322)
+    assert Group.of(cluster, 8, 1).transfer_seconds(Move.ALL_REDUCE, 1e9) == pytest.approx(2 * 7 / 8 / 430.1)
+    assert Group.of(cluster, 2, 1).seconds(Move.ALL_GATHER, 1e9) == pytest.approx(5.2e-6 + 1 / 2 / 244.7)
     # With one member a node, a ring gets an eighth of the node's 100 GB/s; with eight, all of it.
     assert Group.of(cluster, 4, 8).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(3 / 4 / (12.5 * 0.9))
     assert Group.of(cluster, 32, 1).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(31 / 32 / (100 * 0.9))
@@ -60,7 +87,7 @@ def test_memory_by_kind():
         8 * weights,
     )
     assert replicated.gathered_weights == 2 * weights  # the bfloat16 copies
-    assert (sharded.parameters, sharded.gathered_weights) == (2 * weights, (2 + 4) * weights + 4 * weights // 2)
+    assert (sharded.parameters, sharded.gathered_weights) == (2 * weights, (2 + 4) * weights)
     # Each microbatch in flight keeps two inputs and the stage's output. 1F1B has two in flight, and GPipe all four.
     assert (replicated.activations, sharded.activations) == (2 * 3 * activation, 4 * 3 * activation)
     assert replicated.receive_buffers >= 4 * activation

@@ -1,6 +1,8 @@
 """The ILP's optimum equals brute force on small graphs."""
 
+import dataclasses
 import itertools
+from collections import Counter
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from torch import nn
 
 import stageplan as sp
 from stageplan.search.catalog import Setting
-from stageplan.search.ilp import fastest, smallest
+from stageplan.search.ilp import fastest
 from stageplan.search.problem import Answer
 from stageplan.search.stage import StageProblem, StageSpec
 from tests.support.models import fast_links, llama, tokens
@@ -39,14 +41,17 @@ def middle_stage(layer, shape, cluster, zero):
         model = nn.Sequential(*(layer() for _ in range(5)))
     planner = sp.Planner(model, torch.empty(shape, device="meta"), loss_fn=lambda output, _: output.mean())
     catalog = planner._example.catalog(cluster, sp.Layout())
-    return StageProblem(catalog, StageSpec(range(1, 4), Setting(2, 2, shape[0], zero), 4, 3)).problem()
+    problem = StageProblem(catalog, StageSpec(range(1, 4), Setting(2, 2, shape[0], zero, 2 if zero else 1))).problem
+    return dataclasses.replace(problem, microbatches=4, in_flight=3)
 
 
 def every_price(problem):
+    mixes = [list(map(Counter, itertools.combinations_with_replacement(p.levels, p.count))) for p in problem.parts]
     for picks in itertools.product(*problem.allowed):
-        for recomputed in itertools.product(*(part.recomputed for part in problem.parts)):
-            if price := problem.price(Answer(picks, recomputed)):
-                yield problem.seconds(price), price.memory.total
+        for levels in itertools.product(*mixes):
+            if not (price := problem.price(Answer(picks, levels))):
+                break
+            yield price
 
 
 @pytest.mark.parametrize(
@@ -61,15 +66,14 @@ def test_the_optimum_equals_brute_force_under_every_memory_limit(layer, shape, c
     problem = middle_stage(layer, shape, cluster, zero)
     prices = sorted(set(every_price(problem)))
     least_bytes = min(memory for _, memory in prices)
-    assert problem.price(smallest(problem)).memory.total == pytest.approx(least_bytes, abs=8)
     assert fastest(problem, least_bytes - 100) is None
 
     optima = set()
     for limit in [None, *(int(least_bytes + 100 + (prices[0][1] - least_bytes) * step / 6) for step in range(6))]:
-        price = problem.price(fastest(problem, limit))
+        found_seconds, found_bytes = problem.price(fastest(problem, limit))
         best = min(seconds for seconds, memory in prices if limit is None or memory <= limit)
-        assert problem.seconds(price) == pytest.approx(best, rel=2e-6)
-        assert limit is None or price.memory.total <= limit
+        assert found_seconds == pytest.approx(best, rel=2e-6)
+        assert limit is None or found_bytes <= limit
         optima.add(best)
     assert len(optima) > 1
 
@@ -91,7 +95,7 @@ def test_the_ilp_finds_megatron_without_being_told():
 
 def test_the_limit_on_nodes_ends_a_search_without_an_error(monkeypatch):
     problem = middle_stage(Pair, (2048, 256), sp.Cluster.preset("h100-sxm"), 3)
-    limit = problem.price(smallest(problem)).memory.total + 10**6
-    assert problem.price(fastest(problem, limit)).memory.total <= limit
+    limit = 0.9 * problem.price(fastest(problem))[1]
+    assert problem.price(fastest(problem, limit))[1] <= limit
     monkeypatch.setattr("stageplan.search.ilp._MOST_NODES", 0)
     assert fastest(problem, limit) is None  # it has had no node in which to find one

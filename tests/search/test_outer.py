@@ -1,7 +1,9 @@
 """The outer search: pruning, pins, memory, time limits and awkward counts."""
 
+import functools
 import os
 import random
+import sys
 import time
 from collections import Counter
 
@@ -10,9 +12,8 @@ import torch
 
 import stageplan as sp
 from stageplan import Cluster, Layout
-from stageplan.search import solver
-from stageplan.search.cuts import Cutter
-from stageplan.search.outer import search
+from stageplan.plan.schedule import SCHEDULES
+from stageplan.search import ilp, outer
 from tests.support.compare import matches
 from tests.support.models import Tagger, token_loss, tokens
 
@@ -41,33 +42,47 @@ def planner():
 )
 def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
     example = planner_for(layers=3, rows=4, tied=tied)._example
-    solve, cut, priced, bounds = solver.Solver.solve, Cutter.cut, [], {}
+    priced, price = [], outer._Search._price
 
-    def recording_cut(cutter, candidate):
-        found = cut(cutter, candidate)
-        bounds.update({each.candidate: (cutter.rough_seconds(candidate), each) for each in found})
-        return found
+    def recording(search, entry):
+        price(search, entry)
+        priced.append((entry.seconds, search._bounds.rough_seconds(entry.candidate), search.losers[-1]))
 
-    monkeypatch.setattr(Cutter, "cut", recording_cut)
-    monkeypatch.setattr(solver.Solver, "solve", lambda *args: priced.extend(found := solve(*args)) or found)
-    pruned = search(example.catalog(cluster, Layout()), example.subject)
-    solved_when_pruning = len(priced)
-    full = search(example.catalog(cluster, Layout()), example.subject, prune=False)
+    monkeypatch.setattr(outer._Search, "_price", recording)
+    pruned = outer.search(example.catalog(cluster, Layout()), example.subject)
+    priced_when_pruning = len(priced)
+    full = outer.search(example.catalog(cluster, Layout()), example.subject, prune=False)
 
     assert (pruned.layout, pruned.stages, pruned.step_seconds) == (full.layout, full.stages, full.step_seconds)
-    assert solved_when_pruning < len(priced) - solved_when_pruning
-    for solved in filter(None, priced):
-        rough_seconds, bounded = bounds[solved.candidate]
-        assert max(rough_seconds, bounded.seconds) <= solved.step_seconds * (1 + 1e-9)
-        assert bounded.memory_bytes <= solved.peak_memory_bytes
+    assert priced_when_pruning < len(priced) - priced_when_pruning
+    fitting = [each for each in priced if each[2].memory_bytes <= cluster.usable_memory_bytes]
+    for bound_seconds, rough_seconds, found in fitting:
+        assert max(rough_seconds, bound_seconds) <= found.seconds * (1 + 1e-9), found.candidate
 
 
 def test_the_result_does_not_depend_on_threads(planner, monkeypatch):
-    expected, attempt = planner.search(H100, Layout(pp=2)), solver._attempt
-    monkeypatch.setattr(solver, "_attempt", lambda *args: time.sleep(random.random() / 20) or attempt(*args))
+    expected, solve = planner.search(H100, Layout(pp=2, tp=2)), ilp._Model.solve
+    monkeypatch.setattr(ilp._Model, "solve", lambda *args: time.sleep(random.random() / 20) or solve(*args))
     for threads in (1, 8):
         monkeypatch.setattr(os, "cpu_count", lambda threads=threads: threads)
-        assert planner.search(H100, Layout(pp=2)) == expected
+        assert planner.search(H100, Layout(pp=2, tp=2)) == expected
+
+
+def test_alternatives_say_why_each_other_schedule_lost():
+    plan = planner_for(layers=8, length=4096).search(H100, Layout(pp=2))
+    assert {plan.layout.schedule, *(other.layout.schedule for other in plan.alternatives)} == set(SCHEDULES)
+    assert all(other.step_seconds >= plan.step_seconds for other in plan.alternatives)
+    assert any(other.reason.endswith(" idle time") for other in plan.alternatives)
+
+
+def test_a_long_search_shows_progress_on_a_terminal_only(planner, monkeypatch, capsys):
+    monkeypatch.setattr(outer, "status", functools.partial(outer.status, quiet_seconds=0))
+    for is_terminal in (False, True):
+        monkeypatch.setattr(sys.stderr, "isatty", lambda is_terminal=is_terminal: is_terminal)
+        monkeypatch.setenv("TERM", "xterm")
+        planner.search(H100, Layout(pp=2))
+        out, err = capsys.readouterr()
+        assert ("Searching" in err, out) == (is_terminal, "")
 
 
 def test_a_plans_layout_gives_the_plan_again(planner):
@@ -113,6 +128,13 @@ def test_a_budget_below_one_layer_gives_the_least_that_would_do():
         ({"shard": {"*.wieght": 0}}, "matches no parameter"),
         ({"shard": {"*.bias": 1}}, "dimension 1 of layers.0.norm.bias"),
         ({"schedule": "1F2B"}, "one of '1f1b', 'gpipe'"),
+        ({"schedule": "zbv", "chunks": 3}, "zbv needs chunks=2"),
+        ({"schedule": "gpipe", "chunks": 2}, "gpipe needs chunks=1"),
+        ({"pp": 2, "schedule": "dualpipe-v", "microbatches": 2}, "a microbatch for each of the 4 stages"),
+        ({"pp": 2, "schedule": "interleaved-1f1b", "chunks": 2, "microbatches": 5}, "use a multiple of pp"),
+        ({"pp": 2, "chunks": 2, "cuts": ["head"]}, "cuts means 2 stages"),
+        ({"dp": 4, "shard_group": 3}, "shard_group must divide dp"),
+        ({"zero": 0, "shard_group": 2}, "zero=0 replicates"),
         ({"zero": 4}, "Layout.zero"),
         ({"pp": 0}, "positive whole number"),
         ({"cuts": "head"}, "list of module names"),
@@ -142,7 +164,7 @@ def test_pinned_cuts_may_fall_inside_a_block_and_pinned_shards_may_differ_betwee
 
 def test_cuts_count_the_head():
     plan = planner_for(layers=8, vocabulary=16384).search(
-        Cluster.preset("h100-sxm", 1, 2), Layout(pp=2, microbatches=8)
+        Cluster.preset("h100-sxm", 1, 2), Layout(pp=2, chunks=1, microbatches=8)
     )
     first, second = (sum(block.name.startswith("layers") for block in stage.blocks) for stage in plan.stages)
     assert first > second
@@ -175,7 +197,7 @@ def test_a_time_limit_gives_a_valid_plan_that_is_not_proven_best(planner, tmp_pa
 def test_awkward_counts_use_every_device_and_hold_each_parameter_once(ranks, devices, layout):
     ids, labels = tokens(vocabulary=16).values()
     plan = ranks(devices).run(matches, lambda: Tagger(layers=7), ids, layout, target=labels, loss_fn=token_loss)[0]
-    assert [rank for stage in plan.stages for rank in stage.ranks] == list(range(devices))
+    assert [rank for stage in plan.stages[: plan.layout.pp] for rank in stage.ranks] == list(range(devices))
     held = Counter(name for stage in plan.stages for name in stage.parameters)
     assert held == Counter(name for name, _ in Tagger(layers=7).named_parameters())
     assert all(stage.parameters for stage in plan.stages)

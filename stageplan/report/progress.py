@@ -1,0 +1,31 @@
+"""A line on the terminal that says what long work is doing."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.status import Status
+from rich.text import Text
+
+_QUIET_SECONDS = 1.0
+
+
+@contextlib.contextmanager
+def status(text: str, quiet_seconds: float = _QUIET_SECONDS) -> Iterator[Callable[[str], None]]:
+    """Yields a function that changes the text. Nothing shows for quick work, or where stderr is not a terminal."""
+    console, started = Console(stderr=True), time.monotonic()
+    line, shown_at = Status(Text(text), console=console), started + quiet_seconds
+
+    def report(text: str) -> None:
+        nonlocal shown_at
+        if time.monotonic() >= shown_at and console.is_terminal:
+            shown_at = time.monotonic() + 0.1
+            line.update(Text(text))
+            line.start()
+
+    report(text)
+    try:
+        yield report
+    finally:
+        line.stop()

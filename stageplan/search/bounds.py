@@ -1,0 +1,108 @@
+"""Lower bounds on a candidate's time and memory, quick enough to take for thousands of candidates and cuts."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stageplan.cost.cost import Cost
+from stageplan.cost.operators import pass_seconds
+from stageplan.cost.schedule import exposed_seconds
+from stageplan.plan.schedule import ZERO_BUBBLE
+from stageplan.search.candidates import Candidate
+from stageplan.search.catalog import Catalog, Setting
+from stageplan.search.drafts import Draft, Drafts
+
+
+class Bound(NamedTuple):
+    """Each has a row for each way to cut, and a column for each submesh."""
+
+    seconds: np.ndarray
+    """Until the step ends, as far as that depends on this submesh."""
+    memory_bytes: np.ndarray
+    stage_seconds: np.ndarray
+    """Of one microbatch, with a column for each stage."""
+
+
+class Bounds:
+    def __init__(self, catalog: Catalog, drafts: Drafts) -> None:
+        self._catalog, self._drafts = catalog, drafts
+        for method in ("least_seconds", "_sums"):
+            setattr(self, method, functools.cache(getattr(self, method)))
+
+    def least_seconds(self, tp: int, rows: int) -> np.ndarray:
+        """For each block, what a microbatch takes if every operator has its best strategy and nothing is converted."""
+        catalog = self._catalog
+        costs = [catalog.operator_menu(block, tp, rows).least for block in catalog.blocks]
+        return np.array([cost.forward + cost.backward + cost.replay_seconds(catalog.levels[0]) for cost in costs])
+
+    def rough_seconds(self, candidate: Candidate) -> float:
+        """A bound that needs no ILP and no cuts."""
+        schedule, settings = candidate.schedule, candidate.distinct
+        busy = float(np.min([self.least_seconds(s.tp, s.rows) for s in settings], axis=0).sum())
+        if schedule.chunks == 1 and schedule.name not in ZERO_BUBBLE:
+            # The first microbatch must reach a stage, the stage must run them all, and the last must travel back.
+            # Over all ways to cut, that is least when every stage gives the same figure.
+            return busy / (1 - (1 - 1 / schedule.microbatches) ** schedule.stages)
+        return busy * max(schedule.microbatches / schedule.submeshes, 1 / 2)
+
+    def _sums(self, setting: Setting, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
+        """Running sums over the blocks, and some prices of memory in seconds per byte.
+
+        The columns are the currencies, the least that can be kept, and at each price the least of a block's
+        recomputation plus what it then keeps.
+        """
+        table, levels = self._drafts.table(setting, draft), self._catalog.levels
+        blocks = Cost(*table.T)
+        seconds, kept = (
+            np.array([each(level) for level in levels]) for each in (blocks.replay_seconds, blocks.kept_bytes)
+        )
+        prices = np.array([0.0, *_steps(seconds.sum(1), kept.sum(1))])
+        priced = (seconds + prices[:, None, None] * kept).min(1)
+        rows = np.column_stack([table, kept.min(0), *priced])
+        return np.vstack([np.zeros(rows.shape[1]), rows.cumsum(0)]), prices
+
+    def at(self, candidate: Candidate, edges: np.ndarray) -> Bound:
+        """`edges` has a row for each way to cut."""
+        catalog, schedule = self._catalog, candidate.schedule
+        overlap, count = catalog.cluster.device.overlap, len(Cost._fields)
+        stages = np.array([schedule.stages_of(submesh) for submesh in range(schedule.submeshes)])
+        around = pass_seconds(catalog.cluster.device)
+        in_flight = catalog.timetable(schedule).in_flight[stages]
+        sums: Any = None
+        for setting in candidate.distinct:
+            running, own_prices = self._sums(setting, self._drafts.of(setting)[candidate.draft])
+            own = np.moveaxis(np.diff(running[edges], axis=1)[:, stages], -1, 0)  # currency, way, submesh, chunk
+            if sums is None:
+                sums, prices = own, np.repeat(own_prices[:, None, None], schedule.submeshes, 2)
+            else:
+                here = np.array([each == setting for each in candidate.settings])
+                sums[:, :, here], prices[:, 0, here] = own[:, :, here], own_prices[:, None]
+        each, submesh = Cost(*sums[:count]), Cost(*sums[:count].sum(-1))
+
+        room_bytes = catalog.cluster.usable_memory_bytes - submesh.resident
+        most = in_flight.max(1)
+        # Memory that is over the limit costs at least this much recomputation, whichever price is put on it.
+        replay = (((sums[count + 1 :] * in_flight).sum(-1) - prices * room_bytes) / most).max(0)
+        busy = submesh.forward + submesh.backward + replay + 2 * around * schedule.chunks
+        each_microbatch = busy + exposed_seconds(submesh.traffic, busy, overlap)
+        defers = np.array([candidate.defers(at, catalog.compiled) for at in range(schedule.submeshes)])
+        # The first microbatch must reach a submesh. Unless it has put work off, the last must then travel back.
+        there, back = (np.cumsum(way[..., 0], 1) - way[..., 0] for way in (each.forward, each.backward * ~defers.any()))
+        opening = exposed_seconds(each.opening, each.forward + around, overlap).sum(-1)
+        ending = submesh.closing + submesh.sums + submesh.update
+        ending[:, 0] -= each.closing[:, 0, 0] * overlap * ~defers[0]
+        seconds = np.maximum(opening, opening[:, :1] + there) + schedule.microbatches * each_microbatch
+        seconds += np.maximum(ending, back + ending[:, :1] * ~defers.any())
+        if not defers.any():  # one microbatch passes every stage
+            seconds = np.maximum(seconds, (submesh.forward + submesh.backward).sum(1, keepdims=True))
+        stage_seconds = np.empty((len(edges), schedule.stages))
+        stage_seconds[:, stages] = each.forward + each.backward
+        return Bound(seconds, submesh.resident + (sums[count] * in_flight).sum(-1), stage_seconds)
+
+
+def _steps(seconds: np.ndarray, kept_bytes: np.ndarray) -> Iterator[float]:
+    """The seconds per byte of going from each level of recomputation to the next."""
+    for more_seconds, fewer_bytes in zip(np.diff(seconds), -np.diff(kept_bytes)):
+        yield max(more_seconds, 0) / fewer_bytes if fewer_bytes > 0 else 0.0
