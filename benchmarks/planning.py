@@ -1,34 +1,35 @@
-"""The CPU time and memory that planning Llama-3-8B for 64 H100s takes, capture included.
+"""The CPU time and memory that planning Llama 3 at length 8,192 takes. Each size runs in a process of its own.
 
 make bench-planning
 """
 
 import resource
+import subprocess
 import sys
 import time
 
-import torch
-from torch.distributed.fsdp import MixedPrecisionPolicy
-from transformers import LlamaConfig, LlamaForCausalLM
+# H100s, rows in a batch, and the targets in CPU seconds and GiB.
+CASES = {"8B": (64, 128, 18, 1.0), "70B": (512, 512, 40, None), "405B": (16_384, 2048, 60, None)}
 
-import stageplan as sp
 
-TARGET_CPU_SECONDS, TARGET_GIB = 40, 1.0
+def measure(size: str) -> bool:
+    from llama3 import llama3, planner_for
 
-sizes = {"vocab_size": 128_256, "hidden_size": 4096, "intermediate_size": 14_336, "max_position_embeddings": 8192}
-config = LlamaConfig(num_hidden_layers=32, num_attention_heads=32, num_key_value_heads=8, **sizes)
-with torch.device("meta"):
-    model, ids = LlamaForCausalLM(config), torch.zeros(128, 8192, dtype=torch.long)
-started = time.process_time()
-planner = sp.Planner(model, {"input_ids": ids, "labels": ids}, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-captured = time.process_time()
-plan = planner.search(sp.Cluster.preset("h100-sxm", nodes=8))
-finished = time.process_time()
-peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    import stageplan as sp
 
-print(f"{plan!r}\ntorch {torch.__version__}")
-print(f"imports and model {started:5.1f} CPU s\ncapture           {captured - started:5.1f} CPU s")
-print(f"search            {finished - captured:5.1f} CPU s")
-print(f"whole process     {finished:5.1f} CPU s (target {TARGET_CPU_SECONDS})")
-print(f"peak memory       {peak_gib:5.2f} GiB (target {TARGET_GIB})")
-sys.exit(finished > TARGET_CPU_SECONDS or peak_gib > TARGET_GIB)
+    devices, rows, most_seconds, most_gib = CASES[size]
+    model, started = llama3(size), time.process_time()
+    planner, captured = planner_for(model, rows), time.process_time()
+    plan, finished = planner.search(sp.Cluster.preset("h100-sxm", nodes=devices // 8)), time.process_time()
+    peak_gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
+    print(
+        f"{size} on {devices:,} H100s: {finished:.1f} CPU s (target {most_seconds}) = imports and model {started:.1f} "
+        f"+ capture {captured - started:.1f} + search {finished - captured:.1f}; {peak_gib:.2f} GiB"
+    )
+    print(*str(plan).splitlines()[1:3], sep="\n")
+    return finished <= most_seconds and peak_gib <= (most_gib or peak_gib)
+
+
+if sys.argv[1:]:
+    sys.exit(not measure(sys.argv[1]))
+sys.exit(max(subprocess.run([sys.executable, __file__, size]).returncode for size in CASES))

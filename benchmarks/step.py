@@ -1,39 +1,32 @@
 """Times a training step on two CPU ranks, beside the same model parallelised by hand.
 
-    make bench-step
-
-The contenders take turns, one step each, so that a drift in the machine's speed touches all alike. A step is the
-forward, the backward and an AdamW update, and its time is the slower rank's.
+make bench-step
 """
 
 import statistics
-import time
+import sys
 
 import torch
 import torch.distributed as dist
+from measuring import show, take_turns, trainer
+from models import llama
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from transformers import LlamaConfig, LlamaForCausalLM
 
 import stageplan as sp
 
-WARM_UP, ROUNDS = 3, 30
-SIZES = {"vocab_size": 4096, "hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
+ROUNDS, MICROBATCHES, CUT = 30, 4, 3
 
 dist.init_process_group("gloo")
-mesh = init_device_mesh("cpu", (2,))
-ids = torch.randint(SIZES["vocab_size"], (8, 128), generator=torch.Generator().manual_seed(0))
-batch = {"input_ids": ids, "labels": ids}
-own_rows = {name: tensor.chunk(2)[dist.get_rank()] for name, tensor in batch.items()}
-
-
-def build():
-    torch.manual_seed(0)
-    return LlamaForCausalLM(LlamaConfig(num_attention_heads=8, num_key_value_heads=4, use_cache=False, **SIZES))
+mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
+batch = llama()[1]
+ids, own_rows = batch["input_ids"], {name: tensor.chunk(2)[rank] for name, tensor in batch.items()}
+next_ids = functional.pad(ids[:, 1:], [0, 1], value=-100)
 
 
 def data_parallel(model):
@@ -42,11 +35,11 @@ def data_parallel(model):
         loss.backward()
         return loss.detach()
 
-    return model, step
+    return trainer(model, step)
 
 
 def fsdp():
-    model = build()
+    model = llama()[0]
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh)
     return data_parallel(model)
@@ -59,52 +52,85 @@ def dtensor():
     styles |= {f"model.layers.*.{name}": RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
     styles["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate())
     styles["lm_head"] = ColwiseParallel(use_local_output=False)
-    model = parallelize_module(build(), mesh, styles)
-    labels = functional.pad(ids[:, 1:], [0, 1], value=-100).flatten()
+    model = parallelize_module(llama()[0], mesh, styles)
 
     def step():
         with loss_parallel():
-            loss = functional.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), labels)
+            loss = functional.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), next_ids.flatten())
             loss.backward()
         return loss.detach().to_local()
 
-    return model, step
+    return trainer(model, step)
+
+
+class Half(torch.nn.Module):
+    """This rank's stage, made by deleting the other's modules."""
+
+    def __init__(self):
+        super().__init__()
+        whole = llama()[0]
+        self.body, self.head = whole.model, whole.lm_head if rank else None
+        self.body.layers = self.body.layers[CUT:] if rank else self.body.layers[:CUT]
+        setattr(self.body, "embed_tokens" if rank else "norm", torch.nn.Identity())
+
+    def forward(self, x):
+        return self.head(self.body(inputs_embeds=x)[0]) if rank else self.body(input_ids=x)[0]
+
+
+def pipelining():
+    model, losses = Half(), []
+    schedule = Schedule1F1B(
+        PipelineStage(model, rank, 2, torch.device("cpu")),
+        MICROBATCHES,
+        loss_fn=lambda logits, labels: functional.cross_entropy(logits.flatten(0, 1), labels.flatten()),
+    )
+
+    def step():
+        schedule.step(target=next_ids, losses=losses, return_outputs=False) if rank else schedule.step(ids)
+        return 2 * torch.stack(losses).mean().detach() if rank else torch.zeros(())
+
+    return trainer(model, step)
 
 
 def ours(**pins):
-    parallel = sp.parallelize(build(), batch, layout=sp.Layout(**pins))
-    return parallel, lambda: parallel.step(batch)
+    parallel = sp.parallelize(llama()[0], batch, layout=sp.Layout(**pins), cluster=cluster)
+    if not pins:
+        show(f"torch {torch.__version__}; searched: {parallel.plan.layout}")
+    return trainer(parallel, lambda: parallel.step(batch))
 
 
-contenders = {
-    "DDP": data_parallel(DistributedDataParallel(build())),
-    "stageplan, dp 2, ZeRO-0": ours(dp=2, zero=0),
+cluster = sp.Cluster.calibrate()
+by_hand = {
+    "DDP": data_parallel(DistributedDataParallel(llama()[0])),
     "FSDP2": fsdp(),
-    "stageplan, dp 2, ZeRO-3": ours(dp=2, zero=3),
-    "DTensor, tp 2": dtensor(),
-    "stageplan, tp 2, split_weights": ours(tp=2, split_weights=True),
-    "stageplan, pp 2": ours(pp=2),
-    "stageplan, searched": ours(),
+    "DTensor": dtensor(),
+    "pipelining": pipelining(),
 }
-optimizers = {name: torch.optim.AdamW(model.parameters(), lr=1e-4) for name, (model, _) in contenders.items()}
-seconds, losses = {name: [] for name in contenders}, {}
-for _ in range(WARM_UP + ROUNDS):
-    for name, (_, step) in contenders.items():
-        dist.barrier()
-        start = time.perf_counter()
-        losses[name] = step().clone()
-        optimizers[name].step()
-        optimizers[name].zero_grad()
-        dist.barrier()
-        seconds[name].append(time.perf_counter() - start)
-
-for loss in losses.values():
-    dist.all_reduce(loss.div_(2))
-if dist.get_rank() == 0:
-    print(f"torch {torch.__version__}; searched: {contenders['stageplan, searched'][0].plan.layout}")
-    print(f"{'':32}{'median ms':>10}{'quartiles':>14}{'to DDP':>8}{'last loss':>11}")
-    for name, times in seconds.items():
-        low, median, high = (1e3 * each for each in statistics.quantiles(times[WARM_UP:]))
-        ratio = median / 1e3 / statistics.median(seconds["DDP"][WARM_UP:])
-        print(f"{name:32}{median:10.0f}{f'{low:.0f} to {high:.0f}':>14}{ratio:8.2f}{losses[name]:11.4f}")
+# Each with the hand-written step that it is held against, and the ratio that it should not exceed.
+pairs = {
+    "stageplan, searched": (ours(), None, 1.05),
+    "stageplan, fsdp 2": (ours(dp=2, zero=3, microbatches=1), "FSDP2", 1.05),
+    "stageplan, tp 2": (ours(tp=2, split_weights=True, microbatches=1), "DTensor", 0.85),
+    "stageplan, pp 2": (
+        ours(cuts=[f"model.layers.{CUT}"], schedule="1f1b", microbatches=MICROBATCHES),
+        "pipelining",
+        1.05,
+    ),
+}
+steps = by_hand | {name: step for name, (step, _, _) in pairs.items()}
+seconds = take_turns(steps, ROUNDS)
+best = min(by_hand, key=lambda name: statistics.median(seconds[name]))
+show(f"{'':22}{'median ms':>10}{'quartiles':>14}{'last loss':>11}  median ratio within a round")
+misses = 0
+for name, step in steps.items():
+    dist.all_reduce(loss := step() / 2)
+    low, median, high = (1e3 * each for each in statistics.quantiles(seconds[name]))
+    line = f"{name:22}{median:10.0f}{f'{low:.0f} to {high:.0f}':>14}{loss:11.4f}"
+    if name in pairs:
+        _, peer, target = pairs[name]
+        ratio = statistics.median(own / other for own, other in zip(seconds[name], seconds[peer or best]))
+        line += f"  {ratio:.2f} × {peer or best} (target {target})"
+        misses += ratio > target
+    show(line)
 dist.destroy_process_group()
+sys.exit(misses > 0)

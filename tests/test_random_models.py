@@ -12,7 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import stageplan as sp
-from stageplan.search import menu
+from stageplan.plan.schedule import SCHEDULES
+from stageplan.search import pricer
 from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
 from tests.support.models import fast_links, roughened, token_loss
 
@@ -105,14 +106,15 @@ class RandomModel(nn.Module):
 def draw_layout(draw, ranks):
     pp = draw.choice([count for count in (1, 2, 2, 3, 4) if ranks % count == 0])
     widths = [width for width in (1, 2, 2, 3, 4) if ranks // pp % width == 0]
-    microbatches = draw.choice([1, 2, 3, 4])
+    zero = draw.choice([0, 1, 2, 3])
     return sp.Layout(
         pp=pp,
         tp=[draw.choice(widths) for _ in range(pp)] if draw.random() < 0.3 else draw.choice(widths),
-        microbatches=microbatches,
-        schedule=draw.choice(["gpipe", "1f1b"]) if microbatches >= pp else None,
-        zero=draw.choice([0, 1, 3]),
-        recompute=draw.choice(["none", "full", None]),
+        microbatches=draw.choice([1, 2, 3, 4, 4]),
+        schedule=draw.choice([*SCHEDULES, None]),
+        zero=zero,
+        shard_group=2 if zero and draw.random() < 0.3 else None,
+        recompute=draw.choice(["none", "selective", "full", None]),
         split_weights=draw.random() < 0.4,
     )
 
@@ -132,8 +134,8 @@ def compare(seed, ranks):
         return ids, labels
 
     # Noise on the costs makes the ILP choose strategies and conversions that it otherwise never would.
-    noise, seconds = random.Random(seed), menu.kernel_seconds
-    noisy = mock.patch.object(menu, "kernel_seconds", lambda *args: seconds(*args) * 10 ** noise.uniform(-2, 2))
+    noise, seconds = random.Random(seed), pricer.kernel_seconds
+    noisy = mock.patch.object(pricer, "kernel_seconds", lambda *args: seconds(*args) * 10 ** noise.uniform(-2, 2))
     batches = [draw_batch(4), draw_batch(1), draw_batch(1)]
     with noisy, row_warnings() as warned:
         while True:

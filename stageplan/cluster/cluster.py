@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli
+import tomli_w
 import torch
 import torch.distributed as dist
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -126,18 +127,27 @@ class Cluster(_Record):
             raise InputError(f"Cannot read the cluster file {path}: {error}") from error
         return cls._checked(fields, f"the cluster file {path}")
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a TOML file that `load` reads."""
+        try:
+            Path(path).write_text(tomli_w.dumps(self.model_dump(exclude_defaults=True)), "utf-8")
+        except OSError as error:
+            raise InputError(f"Cannot write the cluster file {path}: {error.strerror}") from error
+
     @classmethod
     def detect(cls) -> "Cluster":
         """The running job: its ranks, and this rank's device. It does not communicate."""
-        ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-        per_node = math.gcd(ranks, local_ranks)
-        if not uses_gpus():
-            memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            return cls.preset("cpu", ranks // per_node, per_node, memory_bytes / GIB / min(ranks, local_ranks))
-        gpu = torch.cuda.get_device_properties(own_gpu())
-        memory_gib = gpu.total_memory / GIB
-        return cls.preset(preset_for(gpu.name, memory_gib), ranks // per_node, per_node, memory_gib)
+        cluster, assumption = detected()
+        if assumption:
+            warnings.warn(f"{assumption} To plan with true figures, use Cluster.calibrate().", stacklevel=2)
+        return cluster
+
+    @classmethod
+    def calibrate(cls) -> "Cluster":
+        """The running job, with its devices and links measured. Every rank calls this. It takes under a minute."""
+        from stageplan.calibration import calibrate  # it needs the runtime, which imports this module
+
+        return calibrate()
 
     @classmethod
     def _checked(cls, fields: dict[str, Any], source: str) -> "Cluster":
@@ -165,15 +175,29 @@ def own_gpu() -> int:
     return local_rank
 
 
-def preset_for(gpu_name: str, memory_gib: float) -> str:
+def detected() -> tuple[Cluster, str | None]:
+    """The running job as a preset, and what had to be assumed about its GPU."""
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    per_node = math.gcd(ranks, local_ranks)
+    if not uses_gpus():
+        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return Cluster.preset("cpu", ranks // per_node, per_node, memory_bytes / GIB / min(ranks, local_ranks)), None
+    gpu = torch.cuda.get_device_properties(own_gpu())
+    preset, assumption = preset_for(gpu.name, gpu.total_memory / GIB)
+    cluster = Cluster.preset(preset, ranks // per_node, per_node, gpu.total_memory / GIB)
+    return cluster.model_copy(update={"name": gpu.name}) if assumption else cluster, assumption
+
+
+def preset_for(gpu_name: str, memory_gib: float) -> tuple[str, str | None]:
     a100 = "a100-80gb" if memory_gib > 60 else "a100-40gb"
     presets = {"A100": a100, "H100": "h100-sxm", "H200": "h200", "B200": "b200", "L40S": "l40s"}
-    for word in re.findall(r"\w+", gpu_name.upper()):
-        if word in presets:
-            return presets[word]
-    warnings.warn(
-        f"There is no preset for the GPU {gpu_name!r}. Planning with its own {memory_gib:.0f} GiB, and the speeds of "
-        "an L40S over PCIe. Pass cluster=Cluster.load(...) to give its true figures.",
-        stacklevel=3,
+    words = re.findall(r"[A-Z0-9]+", gpu_name.upper())
+    preset = next((presets[word] for word in words if word in presets), None)
+    if preset and {"PCIE", "NVL", "MIG"}.isdisjoint(words):
+        return preset, None
+    speeds = f"the {preset} preset, which has NVLink between all devices" if preset else "an L40S over PCIe"
+    assumption = (
+        f"There is no preset for the GPU {gpu_name!r}. Assuming its own {memory_gib:.0f} GiB, and the speeds of"
     )
-    return "l40s"
+    return preset or "l40s", f"{assumption} {speeds}."

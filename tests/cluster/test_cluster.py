@@ -1,6 +1,7 @@
 from importlib import resources
 
 import pytest
+import torch
 
 import stageplan as sp
 from stageplan.cluster.cluster import preset_for
@@ -62,9 +63,34 @@ def test_detect_reads_torchruns_environment(monkeypatch):
 
 
 def test_gpus_are_recognised_by_name():
-    assert [preset_for(*gpu) for gpu in [("NVIDIA A100-SXM4-40GB", 39.4), ("NVIDIA H100 80GB HBM3", 79.2)]] == [
-        "a100-40gb",
-        "h100-sxm",
-    ]
-    with pytest.warns(UserWarning, match="no preset for the GPU 'NVIDIA RTX A1000'"):
-        preset_for("NVIDIA RTX A1000", 8)
+    assert preset_for("NVIDIA A100-SXM4-40GB", 39.4) == ("a100-40gb", None)
+    assert preset_for("NVIDIA H100 80GB HBM3", 79.2) == ("h100-sxm", None)
+    assert "speeds of the h100-sxm preset" in preset_for("NVIDIA H100 PCIe", 79.2)[1]
+    preset, assumption = preset_for("NVIDIA RTX A1000", 8)
+    assert preset == "l40s" and "no preset for the GPU 'NVIDIA RTX A1000'. Assuming its own 8 GiB" in assumption
+
+
+@pytest.mark.parametrize("name", ["cpu", "h100-sxm"])
+def test_a_saved_cluster_loads_equal(tmp_path, name):
+    cluster = sp.Cluster.preset(name, nodes=3)
+    cluster.save(tmp_path / "cluster.toml")
+    assert sp.Cluster.load(tmp_path / "cluster.toml") == cluster
+
+
+def test_calibration_gives_every_rank_the_same_cluster_with_its_own_figures(ranks, tmp_path):
+    def measure():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("LOCAL_WORLD_SIZE", "2")
+            patch.setattr("stageplan.calibration._SECONDS_EACH", 0.01)
+            state = torch.get_rng_state()
+            cluster = sp.Cluster.calibrate()
+        assert torch.equal(state, torch.get_rng_state())
+        return cluster
+
+    cluster, *others = ranks(4).run(measure)
+    assert others == [cluster] * 3 and (cluster.nodes, cluster.devices_per_node) == (2, 2)
+    preset = sp.Cluster.preset("cpu")
+    assert cluster.device.tflops_32_bit != preset.device.tflops_32_bit and cluster.inter_node != preset.inter_node
+    assert {link.ranks for links in cluster.intra_node.measured.values() for link in links} == {2}
+    cluster.save(tmp_path / "cluster.toml")
+    assert sp.Cluster.load(tmp_path / "cluster.toml") == cluster

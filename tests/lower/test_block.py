@@ -6,6 +6,12 @@ import stageplan as sp
 from tests.support.models import Calling, Layer, llama, randn, tokens
 
 
+def generated(parallel):
+    """The code of the rank's distinct blocks."""
+    stages = parallel._engine._pipeline[0].stages.values()
+    return {step.run.__code__ for stage in stages for step in stage._steps}
+
+
 def test_a_rank_lowers_only_its_own_blocks_and_runs_them_on_plain_tensors(ranks):
     class Spy(TorchFunctionMode):
         def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -18,7 +24,7 @@ def test_a_rank_lowers_only_its_own_blocks_and_runs_them_on_plain_tensors(ranks)
         parallel = sp.parallelize(llama(4), tokens(), layout=layout)
         with Spy():
             parallel.step(tokens())
-        return linears, len(parallel._engine._pipeline[0].stage.modules)
+        return linears, len(generated(parallel))
 
     linears = []
     # Three layers of seven products share one module; then one layer and the head.
@@ -35,7 +41,7 @@ def test_names_and_strings_from_the_model_stay_out_of_the_generated_code(ranks):
         )
         parallel = sp.parallelize(model, {name: randn(4, 8)})
         parallel.step({name: randn(4, 8)})
-        return "".join(module.code for module in parallel._engine._pipeline[0].stage.modules.values())
+        return repr([(code.co_names, code.co_consts) for code in generated(parallel)])
 
     code = ranks(1).run(case)[0]
     assert "einsum" in code

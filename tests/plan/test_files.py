@@ -50,7 +50,7 @@ def test_a_printed_plan_says_what_runs_where(plan):
     [
         (lambda text: text[: len(text) // 2], "cut short"),
         (lambda text: "[]", "not a plan file"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "newer than this release"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "newer than this release"),
         (lambda text: text.replace('"proven_best": true', '"proven_best": "maybe"'), "proven_best"),
         (lambda text: text.replace('"tp": 2', '"tp": 4', 1), "layout.pp, chunks, dp and tp"),
         (lambda text: text.replace('"zero": 0', '"zero": 7', 1), "Layout.zero"),

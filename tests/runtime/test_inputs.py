@@ -20,7 +20,7 @@ def test_lengths_change_under_a_plan_that_splits_the_sequence(ranks, count, pins
     def case():
         layout = Layout(microbatches=2, shard={"*": None}, **pins)
         pair = Pair(lambda: llama(2), tokens(length=12), layout, cluster=fast_links(count))
-        assert any("S1 R -> S1" in each.strategies for each in pair.parallel.plan.stages[0].shardings)
+        assert any("S1 R -> S1" in each.strategies for stage in pair.parallel.plan.stages for each in stage.shardings)
         for seed, length in enumerate((8, 9, 5, 8)):
             pair.step(tokens(length=length, seed=seed))
 

@@ -54,7 +54,7 @@ def test_matches_one_process_and_holds_its_share(ranks, build, name):
     for stage in plan.stages:
         for rank in stage.ranks:
             held = results[rank][1]
-            assert held.keys() == stage.parameters.keys()
+            assert held.keys() == {name for own in plan.stages if rank in own.ranks for name in own.parameters}
             for parameter, dim in stage.parameters.items():
                 ways = (stage.tp if dim is not None else 1) * (stage.dp if plan.layout.zero else 1)
                 assert held[parameter] == math.prod(shapes[parameter]) // ways, parameter

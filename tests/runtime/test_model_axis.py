@@ -118,11 +118,11 @@ def test_a_cut_between_shapes_that_do_not_divide_a_row(ranks):
 
 def test_each_rank_sends_only_its_share_across_a_cut(ranks):
     def case(tp):
-        pair = Pair(
-            lambda: mlp(2), randn(4, 6, 8), Layout(pp=2, tp=tp, microbatches=2), loss_fn=lambda out, _: out.mean()
-        )
+        layout = Layout(pp=2, tp=tp, microbatches=2, chunks=1)
+        pair = Pair(lambda: mlp(2), randn(4, 6, 8), layout, loss_fn=lambda out, _: out.mean())
         pair.step(randn(4, 6, 8))
-        return [wire.example().numel() for wire in pair.parallel._engine._pipeline[0].stage.outgoing]
+        (stage,) = pair.parallel._engine._pipeline[0].stages.values()
+        return [wire.example().numel() for wire in stage.outgoing]
 
     for tp in (2, [2, 1]):
         assert ranks(4).run(case, tp)[:2] == [[2 * 6 * 8 // 2]] * 2
