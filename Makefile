@@ -8,7 +8,8 @@ READY := $(VENV)/ready
 # The demo and the benchmarks run CPU ranks, also on a machine with GPUs.
 TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test lint test-models test-fuzz test-examples bench-planning bench-step bench-loading
+.PHONY: demo test lint test-models test-fuzz test-compile test-examples test-browser test-hosts test-install
+.PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-schedules bench-loading
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -29,19 +30,47 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test-models: $(READY)
-	$(BIN)/pytest -m '' tests/models
+	$(BIN)/pytest -m '' tests/models tests/graph/test_repeats.py
 
 test-fuzz: $(READY)
 	$(BIN)/pytest -m '' tests/test_random_models.py
 
+test-compile: $(READY)
+	$(BIN)/pytest -m '' tests/runtime/test_schedules.py -k compiled
+
+test-browser: $(READY)
+	$(BIN)/pip install --quiet playwright
+	$(BIN)/pytest -m '' tests/report/test_browser.py
+
+test-hosts: $(READY)
+	$(BIN)/pytest -m '' tests/test_hosts.py
+
+test-install: $(READY)
+	$(BIN)/pytest -m '' tests/test_install.py
+
 test-examples: $(READY)
-	$(BIN)/pytest -m '' tests/test_examples.py
+	$(BIN)/pytest -m long tests/test_examples.py tests/cli
 
 bench-planning: $(READY)
 	$(BIN)/python benchmarks/planning.py
 
 bench-step: $(READY)
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/step.py
+
+bench-published: $(READY)
+	$(BIN)/python benchmarks/published.py "$(RUNS)"
+
+bench-grid: $(READY)
+	$(BIN)/python benchmarks/grid.py
+
+bench-prediction: $(READY)
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/prediction.py
+
+bench-memory: $(READY)
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/memory.py
+
+bench-schedules: $(READY)
+	PYTHONPATH=benchmarks $(TORCHRUN) --nproc-per-node $(or $(RANKS),2) schedules/compare.py
 
 bench-loading: $(READY)
 	$(TORCHRUN) --nproc-per-node 4 benchmarks/loading.py

@@ -9,10 +9,10 @@ def _tokens(vocabulary: int, rows: int, length: int) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "labels": ids}
 
 
-def llama(vocabulary: int = 4096, rows: int = 8) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+def llama(vocabulary: int = 4096, rows: int = 8, layers: int = 4) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_key_value_heads": 4}
-    config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=4, use_cache=False, **sizes)
+    config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=layers, use_cache=False, **sizes)
     return transformers.LlamaForCausalLM(config), _tokens(vocabulary, rows, 128)
 
 

@@ -13,7 +13,7 @@ from models import MODELS
 
 import stageplan as sp
 
-MOST_MEDIAN_ERROR, MOST_REGRET, ROUNDS = 0.15, 0.10, 7
+MOST_MEDIAN_ERROR, MOST_REGRET, ROUNDS = 0.15, 0.10, 10
 LAYOUTS = [
     {},
     {"dp": 2, "zero": 0, "microbatches": 4},
@@ -27,11 +27,10 @@ LAYOUTS = [
 ]
 
 dist.init_process_group("gloo")
-cluster = sp.Cluster.calibrate()
-show(cluster.device, cluster.intra_node, f"\n\n{'predicted ms':>13}{'measured':>10}{'error':>8}")
+show(f"{'predicted ms':>13}{'measured':>10}{'error':>8}")
 errors, regrets = [], {}
 for name, make in MODELS.items():
-    steps, plans = {}, {}
+    steps, plans, cluster = {}, {}, sp.Cluster.calibrate()
     for layout in (sp.Layout(**pins) for pins in LAYOUTS):
         model, batch = make()
         parallel = sp.parallelize(model, batch, layout=layout, cluster=cluster)

@@ -1,7 +1,9 @@
 """Finds the fastest pipeline × FSDP × tensor-parallel plan for an unmodified PyTorch model, and trains with it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from stageplan.cluster.cluster import Cluster
-from stageplan.entry import parallelize
 from stageplan.errors import (
     CaptureError,
     InputError,
@@ -11,12 +13,18 @@ from stageplan.errors import (
     RankFailure,
     StageplanError,
 )
-from stageplan.model import ParallelModel
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
-from stageplan.planner import Planner
+
+if TYPE_CHECKING:
+    from stageplan.auto.interface import AutoParallel, auto_parallel
+    from stageplan.entry import parallelize
+    from stageplan.model import ParallelModel
+    from stageplan.planner import Planner
+    from stageplan.sharding.custom import Rule
 
 __all__ = [
+    "AutoParallel",
     "CaptureError",
     "Cluster",
     "InputError",
@@ -28,6 +36,28 @@ __all__ = [
     "PlanMismatch",
     "Planner",
     "RankFailure",
+    "Rule",
     "StageplanError",
+    "auto_parallel",
     "parallelize",
 ]
+
+# These import torch, which takes seconds, so they wait until they are used.
+_MODULES = {
+    "AutoParallel": "auto.interface",
+    "ParallelModel": "model",
+    "Planner": "planner",
+    "Rule": "sharding.custom",
+    "auto_parallel": "auto.interface",
+    "parallelize": "entry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'stageplan' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"stageplan.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

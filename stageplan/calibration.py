@@ -1,4 +1,4 @@
-"""Measures the running job's devices and links. All ranks work at once, as they do in a step, and the slowest counts."""
+"""Measures the running job's devices and links. All ranks work at once, as in a step, and the slowest counts."""
 
 import math
 import statistics
@@ -13,38 +13,52 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from stageplan.cluster.cluster import Cluster, Device, InterNode, IntraNode, Link, detected
+from stageplan.cluster.cluster import Cluster, Device, InterNode, IntraNode, Link
+from stageplan.cluster.detect import detected
 from stageplan.cost.collectives import NETWORK_EFFICIENCY, bus_share
 from stageplan.cost.operators import tiled_flops
 from stageplan.report.progress import status
 from stageplan.runtime.job import Job
-from stageplan.torch_internals import all_gather_single, reduce_scatter_single
+from stageplan.torch_internals import all_gather_single, pytree, reduce_scatter_single
 
-_SECONDS_EACH = 0.3
+_SECONDS_EACH = 0.15
+_PASSES = 5
 _KINDS = ("all-gather", "reduce-scatter", "all-reduce", "all-to-all", "send")
 
 
-def calibrate(timeout_seconds: float = 600) -> Cluster:
-    job = Job(timeout_seconds)
+def calibrate(job: Job | None = None) -> Cluster:
+    """Everything is measured in several passes, so that a slow spell of the machine spoils no one figure."""
+    job = job or Job(timeout_seconds=600)
     base, _ = detected()
+    bench, passes = _Bench(job, base), []
     with status("Measuring", quiet_seconds=0 if job.rank == 0 else math.inf) as report:
-        bench = _Bench(job, base, report)
-        measured = {"device": bench.device(), "intra_node": bench.intra_node(), "inter_node": bench.inter_node()}
-    return job.from_first_rank(lambda: base.model_copy(update={"name": f"{base.name}, calibrated", **measured}))
+        for number in range(_PASSES):
+            report(f"Measuring the devices and links: pass {number + 1} of {_PASSES}")
+            parts = {"device": bench.device(), "intra_node": bench.intra_node(), "inter_node": bench.inter_node()}
+            passes.append({name: part.model_dump() for name, part in parts.items()})
+    medians = pytree.tree_map(lambda *each: None if None in each else statistics.median_low(each), *passes)
+    fields = base.model_dump() | medians | {"name": f"{base.name}, calibrated"}
+    return job.from_first_rank(lambda: Cluster.model_validate(fields))
 
 
 class _Bench:
-    def __init__(self, job: Job, base: Cluster, report: Callable[[str], None]) -> None:
-        self._job, self._base, self._report = job, base, report
+    def __init__(self, job: Job, base: Cluster) -> None:
+        self._job, self._base = job, base
         self._is_gpu = job.device.type == "cuda"
         self._large_bytes = 2**28 if self._is_gpu else 2**22
+        width, firsts = base.devices_per_node, range(job.ranks)
+        self._within_node = {
+            ranks: job.own_group([range(first, first + ranks) for first in firsts[::ranks]])
+            for ranks in sympy.divisors(width)[1:]
+        }
+        self._between_nodes = job.own_group([firsts[first::width] for first in range(width)])
 
     def _tensor(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         generator = torch.Generator(self._job.device)  # the user's own stream is left alone
         return torch.randn(shape, generator=generator, dtype=dtype, device=self._job.device)
 
     def _seconds(self, work: Callable[[], Any]) -> float:
-        """The median of five rounds, each long enough to hide the waits at its ends."""
+        """The mean of enough repeats to hide the waits at their ends."""
 
         def timed(repeats: int) -> float:
             dist.barrier(self._job.host)
@@ -58,11 +72,9 @@ class _Bench:
             return float(slowest) / repeats
 
         timed(1)  # the first call loads kernels and opens connections
-        repeats = max(1, min(int(_SECONDS_EACH / 5 / timed(1)), 200))
-        return statistics.median(timed(repeats) for _ in range(5))
+        return timed(max(1, min(int(_SECONDS_EACH / timed(1)), 500)))
 
     def device(self) -> Device:
-        self._report("Measuring the devices")
         device = self._base.device
         if self._is_gpu:
             count = torch.cuda.get_device_properties(self._job.device).multi_processor_count
@@ -70,13 +82,17 @@ class _Bench:
         rates = {dtype: self._matrix_rate(device, dtype) for dtype in (torch.bfloat16, torch.float32)}
         usual = torch.bfloat16 if self._is_gpu else torch.float32
         large = self._tensor(self._large_bytes // 4)
+        host_seconds = 0 if self._is_gpu else self._update_seconds(8)
+        elements = 2**24 if self._is_gpu else 2**18  # a usual weight matrix
+        update_seconds = self._update_seconds(elements)
         figures = {
             "tflops_16_bit": rates[torch.bfloat16] / 1e12,
             "tflops_32_bit": rates[torch.float32] / 1e12,
             "attention_share": min(self._attention_rate(usual) / rates[usual], 1),
             "memory_gbytes_per_second": 8 * 2 * large.nbytes / self._seconds(lambda: _chain(large, 8)) / 1e9,
             "launch_microseconds": self._launch_seconds() * 1e6,
-            "host_microseconds": 0 if self._is_gpu else self._host_seconds() * 1e6,
+            "host_microseconds": host_seconds * 1e6,
+            "update_gbytes_per_second": 4 * elements / max(update_seconds - host_seconds, update_seconds / 4) / 1e9,
             "overlap": self._overlap() if self._is_gpu and self._job.ranks > 1 else device.overlap,
         }
         return Device.model_validate(device.model_dump() | {name: _rounded(x) for name, x in figures.items()})
@@ -100,9 +116,10 @@ class _Bench:
         tiny, count = self._tensor(8).requires_grad_(), 100
         return self._seconds(lambda: torch.autograd.grad(_chain(tiny, count)[-1].sum(), tiny)) / count / 2
 
-    def _host_seconds(self) -> float:
+    def _update_seconds(self, elements: int) -> float:
+        """For Adam to update one parameter."""
         mesh = DeviceMesh.from_group(self._job.world, self._job.device.type)
-        parameters = [DTensor.from_local(self._tensor(8), mesh).requires_grad_() for _ in range(16)]
+        parameters = [DTensor.from_local(self._tensor(elements), mesh).requires_grad_() for _ in range(16)]
         for parameter in parameters:
             parameter.grad = parameter.detach().clone()
         return self._seconds(torch.optim.AdamW(parameters).step) / len(parameters)
@@ -125,9 +142,7 @@ class _Bench:
     def intra_node(self) -> IntraNode:
         width = self._base.devices_per_node
         measured: dict[Any, list[Link]] = {kind: [] for kind in _KINDS}
-        for ranks in sympy.divisors(width)[1:]:
-            self._report(f"Measuring the links between {ranks} devices of a node")
-            group = self._job.own_group([range(first, first + ranks) for first in range(0, self._job.ranks, ranks)])
+        for ranks, group in self._within_node.items():
             for kind in _KINDS if ranks == 2 else _KINDS[:-1]:
                 measured[kind].append(self._link(kind, group, ranks))
         if width == 1:
@@ -144,9 +159,7 @@ class _Bench:
         nodes, width = self._base.nodes, self._base.devices_per_node
         if nodes == 1:
             return self._base.inter_node
-        self._report("Measuring the network")
-        group = self._job.own_group([range(first, self._job.ranks, width) for first in range(width)])
-        link = self._link("all-reduce", group, nodes)
+        link = self._link("all-reduce", self._between_nodes, nodes)
         return InterNode(
             gbit_per_node=_rounded(link.gbytes_per_second * 8 * width / NETWORK_EFFICIENCY),
             latency_microseconds=_rounded(link.latency_microseconds / math.log2(nodes)),
@@ -155,9 +168,24 @@ class _Bench:
     def _link(self, kind: str, group: Any, ranks: int) -> Link:
         """The straight line through the times of a small transfer and a large one."""
         sizes = [max(size // 4 // ranks**2, 1) * ranks**2 for size in (2**12, self._large_bytes)]
-        small, large = (self._seconds(self._transfer(kind, group, ranks, elements)) for elements in sizes)
+        small, large = (self._within_a_step(self._transfer(kind, group, ranks, elements)) for elements in sizes)
         rate = 4 * sizes[1] * bus_share(kind, ranks) / max(large - small, large / 4)
         return Link(ranks=ranks, gbytes_per_second=_rounded(rate / 1e9), latency_microseconds=_rounded(small * 1e6))
+
+    def _within_a_step(self, transfer: Callable[[], Any]) -> float:
+        """Between computations, a transfer on CPUs must also wake its threads and wait for the slowest rank."""
+        if self._is_gpu:
+            return self._seconds(transfer)
+        matrix, spent = self._tensor(384, 384), []
+
+        def both() -> None:
+            torch.mm(matrix, matrix)
+            start = time.perf_counter()
+            transfer()
+            spent.append(time.perf_counter() - start)
+
+        self._seconds(both)
+        return statistics.mean(self._job.gather(statistics.mean(spent[1:])))
 
     def _transfer(self, kind: str, group: Any, ranks: int, elements: int) -> Callable[[], Any]:
         whole = torch.zeros(elements, device=self._job.device)

@@ -13,7 +13,7 @@ from stageplan.graph.batch import Batch
 from stageplan.graph.blocks import Block, Outline, describe_call, digest
 from stageplan.graph.convert import convert
 from stageplan.graph.fused import FusedOrder, group_fused_projections
-from stageplan.graph.ir import Graph, Sizes
+from stageplan.graph.ir import Graph, Sizes, Value
 from stageplan.graph.mutation import remove_mutation
 from stageplan.graph.penalties import move_penalties
 from stageplan.graph.repeats import Doubt, layers_of
@@ -21,6 +21,9 @@ from stageplan.graph.symbols import Domain
 from stageplan.graph.task import Mode, Task
 from stageplan.graph.tidy import tidy
 from stageplan.graph.trace import OutputForm, trace
+from stageplan.graph.watch import TooLarge, check_size
+from stageplan.limits import MOST_MODULES
+from stageplan.sharding.custom import with_rules
 from stageplan.sharding.whole_batch import WholeBatch, for_whole_batch
 
 
@@ -52,7 +55,8 @@ class Capture:
         numbers = {value: number for number, value in enumerate(values)}
         calls = [(describe_call(operator, numbers), operator.scope) for operator in graph.operators]
         results = [(name, numbers[value]) for name, value in (*graph.outputs.items(), *graph.updates.items())]
-        return digest(list(named), [(v.shape, v.dtype) for v in values], calls, results, sorted(graph.trainable))
+        leaves = sorted(graph.trainable) + sorted(graph.gradient_inputs)
+        return digest(list(named), [(v.shape, v.dtype) for v in values], calls, results, leaves)
 
     def sizes_for(self, batch: Batch, rows: int) -> Sizes | None:
         """The symbols' numbers for a whole batch of `rows` rows like `batch`'s, or None if it needs another capture."""
@@ -61,6 +65,10 @@ class Capture:
 
     def at(self, sizes: Sizes) -> "Capture":
         return dataclasses.replace(self, sizes=sizes)
+
+    def with_split_outputs(self, dims: Mapping[Value, int]) -> "Capture":
+        graph = dataclasses.replace(self.graph, split_outputs=dims)
+        return dataclasses.replace(self, whole_batch=dataclasses.replace(self.whole_batch, graph=graph))
 
     def blocks(self, cuts: Iterable[str] = (), at_least: int = 1) -> list[Block]:
         """The graph's natural blocks, divided further so that each of `cuts` begins one."""
@@ -80,11 +88,12 @@ def capture(
     every_layer: bool = False,
 ) -> Capture:
     """Capture for whole batches of `rows` rows. `fused_orders` are those of the parameters, once they are held."""
+    check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
     try:
         traced = trace(task, batch, rows, mode, device, every_layer)
         converted = convert(traced, task, batch)
-    except (CaptureError, Doubt):  # a shortcut may be at fault, and would blur the message if it is not
-        if every_layer or not layers_of(task.model):
+    except (CaptureError, Doubt) as error:  # a shortcut may be at fault, and would blur the message if it is not
+        if every_layer or isinstance(error, TooLarge) or not layers_of(task.model):
             raise
         return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
     sizes = converted.domain.sizes(batch.shapes, rows)
@@ -93,8 +102,10 @@ def capture(
     graph = tidy(remove_mutation(converted.graph, converted.aliases))
     graph, causal_masks = restore_causal_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(graph, fused_orders)
-    graph = move_penalties(graph)
-    whole_batch = for_whole_batch(graph if mode == "train" else dataclasses.replace(graph, trainable=frozenset()))
+    graph = with_rules(move_penalties(graph), task.rules)
+    if mode in ("evaluate", "predict"):
+        graph = dataclasses.replace(graph, trainable=frozenset())
+    whole_batch = for_whole_batch(graph)
     if mode == "train" and not whole_batch.graph.differentiable:
         raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")
     if not any(operator.output in graph.staged for operator in graph.operators):

@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ from stageplan.runtime.parameters import Parameters
 from stageplan.runtime.programs import Programs
 from stageplan.runtime.state import State
 from stageplan.search.adapt import adapt
+from stageplan.sharding.custom import Rule
 from stageplan.weights.sources import Sources
 
 
@@ -47,6 +48,7 @@ def parallelize(
     init_fn: Callable[[nn.Module], Any] | None = None,
     seed: int = 0,
     timeout: float = 600,
+    rules: Sequence[Rule] = (),
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
@@ -65,6 +67,7 @@ def parallelize(
         init_fn: for a meta model, called on each module, children first. The default is the model's own initialiser.
         seed: of a meta model's initial weights, and of the random numbers in a step.
         timeout: seconds that a rank waits for another before it fails.
+        rules: how your own operators may be split.
     """
     require("timeout", timeout, int | float)
     if not 0 < timeout < math.inf:
@@ -85,8 +88,8 @@ def parallelize(
         mp_policy = mp_policy or policy_of(given.subject.precision)
         batch_dims = given.subject.batch_dims if batch_dims is None else batch_dims
         compile = given.subject.compile if compile is None else compile
-    task = Task(model, loss_fn, mp_policy)
-    example = job.together(lambda: Example(task, inputs, target, batch_dims, job.device, compile))
+    task = Task(model, loss_fn, mp_policy, rules)
+    example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
 
     def choose_plan() -> Plan:
         if given:

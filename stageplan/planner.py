@@ -1,7 +1,7 @@
 """`Planner`: capture a model once, then search for plans on any cluster."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from stageplan.search.candidates import least_stages
 from stageplan.search.catalog import Catalog
 from stageplan.search.outer import search
 from stageplan.search.pins import named_dims
+from stageplan.sharding.custom import Rule
 
 
 class Planner:
@@ -38,9 +39,10 @@ class Planner:
         batch_dims: BatchDims | None = None,
         mp_policy: MixedPrecisionPolicy | None = None,
         compile: bool | None = None,
+        rules: Sequence[Rule] = (),
     ) -> None:
-        task = Task(model, loss_fn, mp_policy)
-        self._example = Example(task, inputs, target, batch_dims, torch.device("cpu"), compile)
+        task = Task(model, loss_fn, mp_policy, rules)
+        self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
 
     def search(
         self,
@@ -58,27 +60,30 @@ class Planner:
 
 
 class Example:
-    """A task, captured for training on the batch that its plans are for."""
+    """A task, captured on the batch that its plans are for."""
 
-    def __init__(
-        self,
+    @classmethod
+    def of(
+        cls,
         task: Task,
         inputs: Any,
         target: Any,
         batch_dims: BatchDims | None,
         device: torch.device,
         compile: bool | None,
-    ) -> None:
-        require("model", task.model, nn.Module)
-        require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
+    ) -> "Example":
+        """For training, from the user's arguments."""
+        check_task(task)
         require("batch_dims", batch_dims, Mapping | None)
         require("compile", compile, bool | None)
         batch = Batch.of(inputs, target, batch_dims)
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
-        self.capture: Capture = capture(task, batch, batch.rows, "train", device)
-        self.structure = batch.structure
+        return cls(task, batch, capture(task, batch, batch.rows, "train", device), batch_dims or {}, bool(compile))
+
+    def __init__(self, task: Task, batch: Batch, captured: Capture, batch_dims: BatchDims, compile: bool) -> None:
+        self.capture, self.structure = captured, batch.structure
         parameters = dict(task.model.named_parameters())
         first_names = {parameter: name for name, parameter in parameters.items()}
         self._aliases = {name: first_names[p] for name, p in task.model.named_parameters(remove_duplicate=False)}
@@ -91,10 +96,10 @@ class Example:
             parameter_shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
             frozen=[name for name, parameter in parameters.items() if not parameter.requires_grad],
             input_shapes={name: list(shape) for name, shape in batch.shapes.items()},
-            batch_dims=dict(batch_dims or {}),
+            batch_dims=dict(batch_dims),
             batch_rows=batch.rows,
             precision=precision_of(task.mp_policy),
-            compile=bool(compile),
+            compile=compile,
             graph_fingerprint=self.capture.fingerprint,
         )
 
@@ -121,6 +126,14 @@ class Example:
         if entry and plan.proven_best:
             entry.write(plan)
         return plan
+
+
+def check_task(task: Task) -> None:
+    require("model", task.model, nn.Module)
+    require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
+    require("rules", task.rules, list | tuple)
+    for rule in task.rules:
+        require("Each of rules", rule, Rule)
 
 
 def require(name: str, argument: Any, kind: Any) -> None:

@@ -1,6 +1,7 @@
 """Every private name of torch that stageplan uses, and the few that differ between torch's releases."""
 
 import contextlib
+import importlib
 import inspect
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType, SimpleNamespace
@@ -10,10 +11,12 @@ import torch
 import torch.distributed as dist
 import torch.fx.config
 from torch import nn
-from torch._ops import OpOverload
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed import pipelining
 from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
     "ENGINE_SCHEDULES",
@@ -21,6 +24,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
+    "TorchDispatchMode",
     "all_gather_single",
     "backward_hook_owners",
     "default_store",
@@ -29,11 +33,15 @@ __all__ = [
     "has_forward_hooks",
     "hollow_tensor",
     "not_a_view",
+    "overload_of",
     "own_tensors",
     "pytree",
     "reduce_scatter_single",
     "schema_of",
+    "share_members",
+    "start_fake_process_group",
     "storage_id",
+    "transient_buffers",
     "unobserved",
     "version_of",
     "without_stack_traces",
@@ -83,6 +91,32 @@ def engine_actions(
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:
     return target._schema
+
+
+def overload_of(operator: Any) -> Any:
+    """The one overload that a user means by an operator, or None."""
+    if isinstance(operator, CustomOpDef):
+        return operator._opoverload
+    if isinstance(operator, OpOverloadPacket):
+        return getattr(operator, "default", None)
+    return operator if isinstance(operator, OpOverload) else None
+
+
+def start_fake_process_group(rank: int, ranks: int) -> None:
+    """Collectives on it return at once, and move no data."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
+    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
+
+
+def transient_buffers(module: nn.Module) -> set[str]:
+    """The module's own buffers that a state dict leaves out."""
+    return module._non_persistent_buffers_set
+
+
+def share_members(module: nn.Module, other: nn.Module) -> None:
+    """From now on the two have the same submodules, parameters and buffers."""
+    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[table] = vars(other)[table]
 
 
 def storage_id(tensor: torch.Tensor) -> int:

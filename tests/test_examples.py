@@ -1,63 +1,13 @@
 """The examples, run as a user runs them. Those that download a model are in `make test-examples`."""
 
-import contextlib
-import os
-import re
-import signal
 import socket
-import subprocess
-import sys
-import threading
-from pathlib import Path
 from pydoc_data.topics import topics
 
-import psutil
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-ROOT = Path(__file__).parents[1]
-EXAMPLES = ROOT / "examples"
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-    "GLOO_SOCKET_IFNAME": LOOPBACK,
-    "PYTHONPATH": str(ROOT),
-}
-TORCHRUN = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
-
-
-def kill(process):
-    """The process and the ranks that it started."""
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for each in [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                each.send_signal(signal.SIGKILL)
-
-
-@contextlib.contextmanager
-def python(*arguments):
-    command, options = [sys.executable, *map(str, arguments)], {"stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=os.environ | ENVIRONMENT, **options) as process:
-        timeout = threading.Timer(900, kill, [process])
-        timeout.start()
-        try:
-            yield process
-        finally:
-            timeout.cancel()
-            if process.poll() is None:
-                kill(process)
-
-
-def output_of(process):
-    text = process.communicate()[0]
-    assert process.returncode == 0, text
-    return text
-
-
-def numbers(label, text):
-    return [float(number) for number in re.findall(rf"{label} (\S+)", text)]
+from tests.support.processes import EXAMPLES, TORCHRUN, numbers, output_of, python, run
 
 
 def test_two_torchrun_agents_train_as_one_job():
@@ -74,13 +24,10 @@ def test_two_torchrun_agents_train_as_one_job():
     assert after < before - 1
 
 
-def test_the_readmes_training_loop_runs_under_plain_python(tmp_path):
-    script = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)[1]
-    (tmp_path / "train.py").write_text(script, "utf-8")
-    with python(tmp_path / "train.py") as process:
-        text = output_of(process)
-    assert "on 1 × cpu" in text
-    assert numbers("loss", text)[-1] < numbers("loss", text)[0]
+@pytest.mark.long
+@pytest.mark.parametrize("mesh", ["8", "2,4"])
+def test_auto_parallel_on_a_fake_process_group(mesh):
+    assert run(EXAMPLES / "example_hf.py", "--model", "gpt2", "--mesh", mesh).endswith("Forward + backward OK\n")
 
 
 @pytest.mark.long

@@ -2,7 +2,6 @@
 
 import math
 import os
-import re
 import warnings
 from importlib import resources
 from pathlib import Path
@@ -10,14 +9,12 @@ from typing import Annotated, Any, Literal
 
 import tomli
 import tomli_w
-import torch
-import torch.distributed as dist
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stageplan.errors import InputError, name_fields
+from stageplan.limits import MOST_CLUSTER_FILE_BYTES, MOST_DEVICES, read_within
 
 GIB = 2**30
-MOST_DEVICES = 2**20
 
 _Positive = Annotated[float, Field(gt=0)]
 _Duration = Annotated[float, Field(ge=0)]
@@ -45,6 +42,8 @@ class Device(_Record):
     """Of a GPU. They make small matrix products slow. With 0, the shape does not count."""
     host_microseconds: _Duration = 0.0
     """Python's time to gather, reduce or update one parameter. It is 0 for a GPU, which computes meanwhile."""
+    update_gbytes_per_second: _Positive | None = None
+    """Of parameters, that Adam updates. The default follows from the memory's rate, and ignores caches."""
 
 
 class Link(_Record):
@@ -107,36 +106,51 @@ class Cluster(_Record):
         inter_node_gbit: float | None = None,
     ) -> "Cluster":
         """A cluster of known hardware. `inter_node_gbit` is the network rate of one node."""
-        known = sorted(file.name.removesuffix(".toml") for file in _PRESETS.iterdir())
-        if (key := str(name).strip().lower()) not in known:
-            raise InputError(f"There is no cluster preset {name!r}. Choose one of: {', '.join(known)}.")
+        if (key := str(name).strip().lower()) not in preset_names():
+            raise InputError(f"There is no cluster preset {name!r}. Choose one of: {', '.join(preset_names())}.")
         fields = tomli.loads((_PRESETS / f"{key}.toml").read_text("utf-8"))
-        fields |= {"nodes": nodes, "devices_per_node": devices_per_node}
-        if memory_gib is not None:
-            fields["device"]["memory_gib"] = memory_gib
-        if inter_node_gbit is not None:
-            fields["inter_node"]["gbit_per_node"] = inter_node_gbit
-        return cls._checked(fields, f"the preset {key}")
+        return cls.model_validate(fields).resized(nodes, devices_per_node, memory_gib, inter_node_gbit)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Cluster":
         """Read a TOML file with the fields of a preset."""
         try:
-            fields = tomli.loads(Path(path).read_text("utf-8-sig"))
-        except (OSError, ValueError) as error:
+            fields = tomli.loads(read_within(path, MOST_CLUSTER_FILE_BYTES).decode("utf-8-sig"))
+        except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"Cannot read the cluster file {path}: {error}") from error
         return cls._checked(fields, f"the cluster file {path}")
+
+    def resized(
+        self,
+        nodes: int | None = None,
+        devices_per_node: int | None = None,
+        memory_gib: float | None = None,
+        inter_node_gbit: float | None = None,
+    ) -> "Cluster":
+        """The same hardware with other counts, or with another size of memory or rate of network."""
+        fields = self.model_dump()
+        for record, name, number in (
+            (fields, "nodes", nodes),
+            (fields, "devices_per_node", devices_per_node),
+            (fields["device"], "memory_gib", memory_gib),
+            (fields["inter_node"], "gbit_per_node", inter_node_gbit),
+        ):
+            if number is not None:
+                record[name] = number
+        return self._checked(fields, f"the cluster {self.name}")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file that `load` reads."""
         try:
-            Path(path).write_text(tomli_w.dumps(self.model_dump(exclude_defaults=True)), "utf-8")
+            Path(path).expanduser().write_text(tomli_w.dumps(self.model_dump(exclude_defaults=True)), "utf-8")
         except OSError as error:
             raise InputError(f"Cannot write the cluster file {path}: {error.strerror}") from error
 
     @classmethod
     def detect(cls) -> "Cluster":
         """The running job: its ranks, and this rank's device. It does not communicate."""
+        from stageplan.cluster.detect import detected  # it needs torch, which reading a plan does not
+
         cluster, assumption = detected()
         if assumption:
             warnings.warn(f"{assumption} To plan with true figures, use Cluster.calibrate().", stacklevel=2)
@@ -160,44 +174,5 @@ class Cluster(_Record):
         return cluster
 
 
-def uses_gpus() -> bool:
-    """Whether this job computes on GPUs. A process group that the user made with gloo alone means that it does not."""
-    return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
-
-
-def own_gpu() -> int:
-    """The GPU that the user chose, or the only one that this rank sees, or the local rank's."""
-    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
-    if count == 1 or (torch.cuda.is_initialized() and torch.cuda.current_device() > 0):
-        return torch.cuda.current_device()
-    if local_rank >= count:
-        raise InputError(f"Local rank {local_rank} has no GPU: this node shows {count}. Start one rank for each.")
-    return local_rank
-
-
-def detected() -> tuple[Cluster, str | None]:
-    """The running job as a preset, and what had to be assumed about its GPU."""
-    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
-    per_node = math.gcd(ranks, local_ranks)
-    if not uses_gpus():
-        memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return Cluster.preset("cpu", ranks // per_node, per_node, memory_bytes / GIB / min(ranks, local_ranks)), None
-    gpu = torch.cuda.get_device_properties(own_gpu())
-    preset, assumption = preset_for(gpu.name, gpu.total_memory / GIB)
-    cluster = Cluster.preset(preset, ranks // per_node, per_node, gpu.total_memory / GIB)
-    return cluster.model_copy(update={"name": gpu.name}) if assumption else cluster, assumption
-
-
-def preset_for(gpu_name: str, memory_gib: float) -> tuple[str, str | None]:
-    a100 = "a100-80gb" if memory_gib > 60 else "a100-40gb"
-    presets = {"A100": a100, "H100": "h100-sxm", "H200": "h200", "B200": "b200", "L40S": "l40s"}
-    words = re.findall(r"[A-Z0-9]+", gpu_name.upper())
-    preset = next((presets[word] for word in words if word in presets), None)
-    if preset and {"PCIE", "NVL", "MIG"}.isdisjoint(words):
-        return preset, None
-    speeds = f"the {preset} preset, which has NVLink between all devices" if preset else "an L40S over PCIe"
-    assumption = (
-        f"There is no preset for the GPU {gpu_name!r}. Assuming its own {memory_gib:.0f} GiB, and the speeds of"
-    )
-    return preset or "l40s", f"{assumption} {speeds}."
+def preset_names() -> list[str]:
+    return sorted(file.name.removesuffix(".toml") for file in _PRESETS.iterdir())

@@ -41,6 +41,8 @@ class Cost(NamedTuple):
     gradients: Any = 0.0
     optimizer: Any = 0.0
     gathered: Any = 0.0
+    accumulated: Any = 0.0
+    """The part of `gathered` that the stage's first backward allocates: the whole gradients of ZeRO-1."""
     # Bytes while one block runs.
     borrowed: Any = 0.0
     """Its weights, under ZeRO-3."""

@@ -74,8 +74,10 @@ def fit(
 
     `moments` are a `Timetable`'s. `update_bytes` is what the optimizer needs once the activations are gone.
     """
-    chunks, sizes = len(stages), [len(stage.peaks) for stage in stages]
-    flying, awaiting, running = moments[:, :chunks], moments[:, chunks:-1] * defers, moments[:, -1]
+    sizes = [len(stage.peaks) for stage in stages]
+    (flying, awaiting, has_begun), running = np.hsplit(moments[:, :-1], 3), moments[:, -1]
+    is_first = 1 - has_begun[range(len(moments)), running]
+    unallocated = (1 - has_begun) @ [stage.blocks.accumulated.sum() for stage in stages]
     seconds = np.hstack([[stage.blocks.replay_seconds(level) for level in levels] for stage in stages])
     kept_bytes = np.hstack([[stage.blocks.kept_bytes(level) for level in levels] for stage in stages])
     resident = [sum(stage.total[at] for stage in stages) for at in map(Cost._fields.index, _RESIDENT)]
@@ -96,9 +98,11 @@ def fit(
             computing = np.maximum(stage.peaks, backlog) + ~whole * blocks.checkpoint
             computing += blocks.borrowed + np.append(blocks.flat[1:], 0)
             needs = np.maximum(computing, stage.fresh + blocks.flat) + np.append(0, blocks.borrowed[:-1]) + gained
-            workspaces.append(np.maximum(needs.max(1), stage.fixed.flat - held[-1]))
+            later = np.cumsum(blocks.accumulated[::-1])[::-1] - blocks.accumulated
+            at_first = np.maximum(needs, blocks.accumulated + gained) + later
+            workspaces.append([np.maximum(each.max(1), stage.fixed.flat - held[-1]) for each in (needs, at_first)])
         activations = flying @ np.array(held) + awaiting @ np.array(backlogs)
-        workspace = np.array(workspaces)[running]
+        workspace = np.array(workspaces)[running, is_first] - unallocated[:, None]
         fullest, rows = (activations + workspace).argmax(0), np.arange(len(order))
         return activations[fullest, rows], workspace[fullest, rows]
 
@@ -111,6 +115,7 @@ def fit(
     fits = activations + workspace <= room_bytes
     step = fits.argmax() if fits.any() else (activations + workspace).argmin()
     kept, extra = activations[step], max(workspace[step], update_bytes - resident[-1] - activations[step])
-    amounts = [*resident, kept + min(extra, 0), buffer_bytes, max(extra, 0)]
+    missing = min(max(-extra, 0), resident[-1])  # at the fullest moment, not all that is gathered need be there
+    amounts = [*resident[:-1], resident[-1] - missing, kept + min(extra + missing, 0), buffer_bytes, max(extra, 0)]
     memory = Memory(**{kind: int(np.ceil(amount)) for kind, amount in zip(Memory.model_fields, amounts)})
     return np.split(order[step], np.cumsum(sizes)[:-1]), memory

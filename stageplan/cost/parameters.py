@@ -43,12 +43,13 @@ class Holding:
         at_rest = elements * storage.stored / shards.ranks
         working, summed = elements * storage.compute, elements * storage.summed * trained
         host = device.host_microseconds * 1e-6
+        update_rate = (device.update_gbytes_per_second or device.memory_gbytes_per_second / _ADAM_PASSES) * 1e9
         copies = self.replicas.transfer_seconds(Move.ALL_REDUCE, summed / shards.ranks)
         if self.replicas.ranks > 1:
             copies += memory_seconds(device, 2 * summed / shards.ranks)  # into a bucket
         cost = Cost(
             sums=partial * self.model_axis.transfer_seconds(Move.ALL_REDUCE, summed / shards.ranks),
-            update=trained * (host + memory_seconds(device, _ADAM_PASSES * at_rest)),
+            update=trained * (host + at_rest / update_rate),
             parameters=at_rest,
             gradients=trained * at_rest,
             optimizer=trained * _ADAM_STATES * at_rest,
@@ -65,7 +66,11 @@ class Holding:
         cost = cost._replace(sums=cost.sums + copies, flat=summed)
         if self.zero == 1:
             return cost._replace(
-                backward=add, opening=gather + unpack, closing=reduce + pack, gathered=working + summed
+                backward=add,
+                opening=gather + unpack,
+                closing=reduce + pack,
+                gathered=working + summed,
+                accumulated=summed,
             )
         if self.zero == 2:
             gathered = working * (1 + trained * shared)

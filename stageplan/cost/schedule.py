@@ -35,11 +35,12 @@ class Timetable:
     def moments(self) -> list[np.ndarray]:
         """For each submesh, a row for each distinct moment at which a backward begins, when memory is fullest.
 
-        A row has the microbatches in flight in each chunk, those that await a weights' half, and the running chunk.
+        A row has three numbers for each chunk: its microbatches in flight, those that await a weights' half, and
+        whether it has run a backward before. Last comes the running chunk.
         """
         chunks, found = self.schedule.chunks, []
         for actions in self.actions:
-            state, seen = [0] * (2 * chunks), set()
+            state, seen = [0] * (3 * chunks), set()
             for stage, kind, _ in actions:
                 chunk = stage // self.schedule.submeshes
                 if kind == "F":
@@ -50,6 +51,7 @@ class Timetable:
                     seen.add((*state, chunk))
                     state[chunk] -= 1
                     state[chunks + chunk] += kind == "I"
+                    state[2 * chunks + chunk] = 1
             found.append(np.array(sorted(seen)))
         return found
 
@@ -61,6 +63,16 @@ class Timetable:
             flying = moments[:, : schedule.chunks]
             counts[list(schedule.stages_of(submesh))] = flying[flying.sum(1).argmax()]
         return counts
+
+    @cached_property
+    def has_begun(self) -> np.ndarray:
+        """For each stage, whether it has run a backward by the last moment at which it has `in_flight`."""
+        schedule, flags = self.schedule, np.zeros(self.schedule.stages)
+        for submesh, moments in enumerate(self.moments):
+            stages = list(schedule.stages_of(submesh))
+            fullest = (moments[:, : schedule.chunks] == self.in_flight[stages]).all(1)
+            flags[stages] = moments[fullest, 2 * schedule.chunks : -1].max(0)
+        return flags
 
     def simulate(self, stages: Sequence[Any], overlap: float, spans: list[Span] | None = None) -> float:
         """The seconds of a step. `stages` have the times that a plan's have. Each action is added to `spans`."""

@@ -30,28 +30,15 @@ class Batch:
     target: Any
 
     @classmethod
-    def of(cls, inputs: Any, target: Any = None, batch_dims: BatchDims | None = None) -> "Batch":
-        tensors: dict[str, torch.Tensor] = {}
-
-        def take(name: str, leaf: Any) -> Any:
-            if isinstance(leaf, _CONSTANTS):
-                return leaf
-            if not isinstance(leaf, torch.Tensor):
-                raise InputError(
-                    f"Input {name!r} is a {type(leaf).__name__}. Pass tensors, numbers, strings or None, "
-                    "in mappings, tuples or lists."
-                )
-            if name in tensors:
-                raise InputError(f"Two inputs are both named {name!r}. Rename one, or pass it by position.")
-            tensors[name] = leaf
-            return _Slot(name)
-
+    def of(
+        cls, inputs: Any, target: Any = None, batch_dims: BatchDims | None = None, needs_rows: bool = True
+    ) -> "Batch":
         if isinstance(inputs, Mapping):
             inputs = {key: inputs[key] for key in sorted(inputs, key=str)}
-        else:
-            inputs = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
-        inputs, target = _map(inputs, "", take), _map(target, "target", take)
+        tensors, inputs, target = take_tensors(inputs, target)
         dims = {name: _batch_dim(name, tensor, batch_dims or {}) for name, tensor in tensors.items()}
+        if needs_rows and all(dim is None for dim in dims.values()):
+            raise InputError("The batch has no tensor with a batch dimension.")
         return cls(tensors, dims, _count_rows(tensors, dims), inputs, target)
 
     @property
@@ -96,6 +83,28 @@ class Batch:
         return _map(self.inputs, "", put), _map(self.target, "", put)
 
 
+def take_tensors(inputs: Any, target: Any = None) -> tuple[dict[str, torch.Tensor], Any, Any]:
+    """The tensors by name, in the order given, and the inputs and the target with slots in their place."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def take(name: str, leaf: Any) -> Any:
+        if isinstance(leaf, _CONSTANTS):
+            return leaf
+        if not isinstance(leaf, torch.Tensor):
+            raise InputError(
+                f"Input {name!r} is a {type(leaf).__name__}. Pass tensors, numbers, strings or None, "
+                "in mappings, tuples or lists."
+            )
+        if name in tensors:
+            raise InputError(f"Two inputs are both named {name!r}. Rename one, or pass it by position.")
+        tensors[name] = leaf
+        return _Slot(name)
+
+    if not isinstance(inputs, Mapping):
+        inputs = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)
+    return tensors, _map(inputs, "", take), _map(target, "target", take)
+
+
 def _map(tree: Any, path: str, function: Callable[[str, Any], Any]) -> Any:
     def child(key: Any, item: Any) -> Any:
         return _map(item, f"{path}.{key}" if path else str(key), function)
@@ -129,10 +138,8 @@ def _batch_dim(name: str, tensor: torch.Tensor, batch_dims: BatchDims) -> int | 
 
 def _count_rows(tensors: Mapping[str, torch.Tensor], dims: Mapping[str, int | None]) -> int:
     counts = {name: tensors[name].shape[dim] for name, dim in dims.items() if dim is not None}
-    if not counts:
-        raise InputError("The batch has no tensor with a batch dimension.")
-    rows = next(iter(counts.values()))
-    if set(counts.values()) != {rows}:
+    rows = next(iter(counts.values()), 1)
+    if set(counts.values()) - {rows}:
         listed = ", ".join(f"{name!r} has {count} rows" for name, count in counts.items())
         raise InputError(
             f"The inputs differ in their batch size: {listed}. If one is split on another dimension than 0, or not at "

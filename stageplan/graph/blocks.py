@@ -44,7 +44,8 @@ def make_block(graph: Graph, name: str, operators: Sequence[Operator], outputs: 
         for v in numbers
     ]
     calls = [describe_call(operator, numbers) for operator in operators]
-    return Block(name, tuple(operators), inputs, tuple(outputs), digest(values, calls, [numbers[v] for v in outputs]))
+    kind = digest(values, calls, [(numbers[value], graph.split_outputs.get(value)) for value in outputs])
+    return Block(name, tuple(operators), inputs, tuple(outputs), kind)
 
 
 def describe_call(operator: Operator, numbers: Mapping[Value, Any]) -> tuple[Any, ...]:
@@ -56,7 +57,8 @@ def describe_call(operator: Operator, numbers: Mapping[Value, Any]) -> tuple[Any
         return "device" if isinstance(leaf, torch.device) else leaf
 
     target = getattr(operator.target, "__qualname__", None) or str(operator.target)
-    return target, operator.target.__name__, map_leaves(list(operator.args.values()), describe), operator.autocast
+    call = target, operator.target.__name__, map_leaves(list(operator.args.values()), describe), operator.autocast
+    return (*call, operator.rule) if operator.rule else call
 
 
 def digest(*parts: Any) -> str:
@@ -167,7 +169,7 @@ def crossing_values(graph: Graph, blocks: Sequence[Block]) -> list[list[Value]]:
     One more entry, for the end of the graph, holds the loss if a backward pass starts from it.
     """
     last_use = {value: at for at, block in enumerate(blocks) for value in block.inputs}
-    if graph.differentiable:
+    if graph.differentiable and not graph.is_open:
         last_use[graph.outputs["loss"]] = len(blocks)
     crossing: list[list[Value]] = [[]]
     for at, block in enumerate(blocks):

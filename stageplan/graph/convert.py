@@ -17,6 +17,8 @@ from stageplan.graph.repeats import REPEAT, Doubt
 from stageplan.graph.symbols import SYMBOLIC, Domain, Symbols
 from stageplan.graph.task import Task
 from stageplan.graph.trace import Trace
+from stageplan.graph.watch import check_size
+from stageplan.limits import MOST_OPERATORS
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
 
 
@@ -74,6 +76,8 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
         trainable=frozenset(name for name, parameter in model.named_parameters() if parameter.requires_grad),
         buffers={name: held[buffer] for name, buffer in model.named_buffers()},
         constants=constants,
+        is_open=trace.mode == "call",
+        gradient_inputs=frozenset(n for n, t in batch.tensors.items() if trace.mode == "call" and t.requires_grad),
     )
     classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
     return Converted(graph, symbols.domain, frozenset(converter.aliases), classes)
@@ -198,6 +202,7 @@ class _Converter:
             self.operators.append(copy)
             if operator in self.aliases:
                 self.aliases.add(copy)
+        check_size(len(self.operators), "operators", MOST_OPERATORS)
         return list(map(copy_of, results))
 
     def _function_call(self, marker: dict[str, Any]) -> tuple[FunctionCall, dict[str, Any]]:

@@ -119,6 +119,8 @@ class Operator:
     returns_sequence: bool = False
     autocast: torch.dtype | None = None
     grad_enabled: bool = True
+    rule: Any = None
+    """The user's sharding rule for it, if there is one."""
 
     @cached_property
     def name(self) -> str:
@@ -200,6 +202,16 @@ class Graph:
     constants: Mapping[Value, torch.Tensor] = field(default_factory=dict)
     updates: Mapping[str, Value] = field(default_factory=dict)
     """What each buffer that the model writes holds afterwards."""
+    is_open: bool = False
+    """Whether the user's own `backward()` starts from the outputs, where otherwise ours starts from the loss."""
+    gradient_inputs: frozenset[str] = frozenset()
+    """The inputs of an open graph that require a gradient."""
+    split_outputs: Mapping[Value, int] = field(default_factory=dict)
+    """The outputs of an open graph that are wanted split on the model axis, and along which dimension."""
+
+    @cached_property
+    def gradient_leaves(self) -> set[Value]:
+        return {*map(self.parameters.__getitem__, self.trainable), *map(self.inputs.__getitem__, self.gradient_inputs)}
 
     @cached_property
     def producers(self) -> dict[Value, Operator]:
@@ -223,7 +235,7 @@ class Graph:
 
         Every other value follows from the batch alone, so each stage that needs it computes it.
         """
-        staged = {*self.parameters.values(), *(self.buffers[name] for name in self.updates)}
+        staged = {*self.parameters.values(), *self.gradient_leaves, *(self.buffers[name] for name in self.updates)}
         for operator in self.operators:
             if operator.is_random or not staged.isdisjoint(operator.inputs):
                 staged.update(operator.outputs)
@@ -231,11 +243,11 @@ class Graph:
 
     @cached_property
     def differentiable(self) -> frozenset[Value]:
-        """Values on a path along which the loss's gradient reaches a trainable parameter."""
-        reached = {self.parameters[name] for name in self.trainable}
+        """Values on a path along which a gradient reaches a leaf."""
+        reached = set(self.gradient_leaves)
         for operator in self.operators:
             reached.update(carried_gradients(operator, reached))
-        needed = reached & {self.outputs.get("loss")}
+        needed = reached.intersection(self.outputs.values() if self.is_open else [self.outputs.get("loss")])
         for operator in reversed(self.operators):
             if not needed.isdisjoint(operator.outputs):
                 needed.update(reached.intersection(operator.inputs))

@@ -80,7 +80,7 @@ class _Versions:
         self._view_made_by: dict[Value, Operator] = {}
         self._views_of: dict[Value, list[Value]] = {}
         self._same_as: dict[Value, Value] = {}
-        self._carriers = {graph.parameters[name] for name in graph.trainable}
+        self._carriers = set(graph.gradient_leaves)
 
     def visit(self, operator: Operator, is_alias: bool) -> None:
         self.builder.scope = operator.scope

@@ -1,7 +1,7 @@
 """What gets traced: the user's model and loss as one module, on tensors that have no memory."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +13,8 @@ from stageplan.errors import CaptureError
 from stageplan.graph.batch import Batch
 from stageplan.torch_internals import own_tensors, pytree
 
-Mode = Literal["train", "evaluate", "predict"]
+Mode = Literal["train", "evaluate", "predict", "call"]
+"""In a `call` the model stays in the mode that it is in, and the user differentiates its outputs."""
 METRIC = "metric:"
 
 
@@ -24,6 +25,7 @@ class Task:
     model: nn.Module
     loss_fn: Callable[[Any, Any], Any] | None = None
     mp_policy: MixedPrecisionPolicy | None = None
+    rules: Sequence[Any] = ()
 
     def compute_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         if self.mp_policy and self.mp_policy.param_dtype and tensor.is_floating_point():
@@ -108,7 +110,7 @@ def prepared(model: nn.Module, mode: Mode, stand_ins: Mapping[torch.Tensor, torc
     caching: list[Any] = [config for config in configs if getattr(config, "use_cache", None) is True]
     try:
         # A model that is already training keeps the parts that the user set to eval mode, such as frozen batch norms.
-        if mode != "train" or not model.training:
+        if mode != "call" and (mode != "train" or not model.training):
             model.train(mode == "train")
         for config in caching:
             config.use_cache = False

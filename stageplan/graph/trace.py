@@ -17,7 +17,7 @@ from stageplan.graph.functions import MarkedCall, functions_behind, marking
 from stageplan.graph.repeats import Repeats
 from stageplan.graph.state import keeping_state
 from stageplan.graph.task import Mode, Task, prepared
-from stageplan.graph.watch import FixedBatchSize, Watcher, locate
+from stageplan.graph.watch import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.torch_internals import FakeTensorMode, backward_hook_owners, pytree, without_stack_traces
 
 _NO_BRANCHING = (
@@ -41,6 +41,7 @@ class OutputForm:
 @dataclass(frozen=True)
 class Trace:
     program: ExportedProgram
+    mode: Mode
     device: torch.device
     output_names: Sequence[str]
     output_form: OutputForm | None
@@ -65,7 +66,7 @@ class _Traced(nn.Module):
         watcher = Watcher(rows, self.model.parameters())
         with self.shortcuts(self.model, watcher), keeping_state(self.model, watcher), watcher:
             output, target = self.task.call(self.batch, named)
-            outputs = self._flatten(output) if self.mode == "predict" else self.task.score(output, target)
+            outputs = self._flatten(output) if self.mode in ("predict", "call") else self.task.score(output, target)
         watcher.finish()
         self.note(
             names=list(outputs), functions=functions_behind(outputs.values()), read=watcher.first_read_of_contents
@@ -95,6 +96,8 @@ def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device,
         return traced
     except FixedBatchSize as error:
         raise CaptureError(str(error)) from None
+    except TooLarge:
+        raise
     except Exception as error:
         place = locate(error, task.model)
         if isinstance(error, CaptureError):
@@ -130,7 +133,10 @@ def _export(
         # One row would fix the batch size at 1, while a graph for two rows also runs one.
         shapes = batch.shapes_with_rows(max(rows, 2))
         tensors = [torch.empty(shapes[name], dtype=t.dtype, device=device) for name, t in batch.tensors.items()]
-    dynamic = [_dynamic_dims(tensor, dim) for tensor, dim in zip(tensors, batch.dims.values())]
+        for fake, real in zip(tensors, batch.tensors.values()):
+            fake.requires_grad_(mode == "call" and real.requires_grad)
+    has_rows = any(dim is not None for dim in batch.dims.values())  # if not, fixed sizes let any dimension be split
+    dynamic = [_dynamic_dims(tensor, dim) if has_rows else {} for tensor, dim in zip(tensors, batch.dims.values())]
     notes: dict[str, Any] = {}
     with (
         prepared(task.model, mode, stand_ins),
@@ -141,7 +147,8 @@ def _export(
         module = _Traced(task, batch, mode, notes, repeats)
         program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
     repeated = repeats.calls if repeats else ()
-    return Trace(program, device, notes["names"], notes.get("form"), calls, notes["read"], repeated), notes["functions"]
+    traced = Trace(program, mode, device, notes["names"], notes.get("form"), calls, notes["read"], repeated)
+    return traced, notes["functions"]
 
 
 def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:

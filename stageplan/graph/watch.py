@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
+from stageplan.limits import MOST_TRACED_CALLS
 from stageplan.torch_internals import pytree
 
 _LIBRARIES = (
@@ -37,6 +38,18 @@ class FixedBatchSize(CaptureError):
     """It is noticed a moment after it happens, so it brings its own line."""
 
 
+class TooLarge(CaptureError):
+    """Another way of tracing would not help."""
+
+
+def check_size(count: int, things: str, limit: int) -> None:
+    if count > limit:
+        raise TooLarge(
+            f"The model has over {limit:,} {things}, which is stageplan's limit. A Python loop is unrolled: "
+            "if one runs over a long sequence, make it one `torch.library` operator."
+        )
+
+
 class Watcher(TorchFunctionMode):
     def __init__(self, batch_sizes: Mapping[str, Any], parameters: Iterable[torch.Tensor]) -> None:
         """`batch_sizes` are the symbolic rows of each input."""
@@ -46,7 +59,7 @@ class Watcher(TorchFunctionMode):
         self._frozen: set[torch.Tensor] = set()
         self.operands: set[torch.Tensor] = set()
         self._uniform_draws: set[torch.Tensor] = set()
-        self._line = ("", 0)
+        self._line, self._calls = ("", 0), 0
         self.first_read_of_contents = ""
         """Where a size or a number was first taken from a tensor's contents. That is no fault unless it is used."""
 
@@ -65,6 +78,8 @@ class Watcher(TorchFunctionMode):
         if sets_flag and args[0] in self._parameters:
             return self._set_trained(args[0], args[1] if args[1:] else (kwargs or {}).get("requires_grad", True))
         if not attribute:
+            self._calls += 1
+            check_size(self._calls, "calls of torch to trace", MOST_TRACED_CALLS)
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
         if (
             name in ("lt", "__lt__")

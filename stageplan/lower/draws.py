@@ -4,6 +4,8 @@ Each random operator seeds the device's generator first. So ranks that hold the 
 recomputation repeats a draw, and a resumed run needs only the seed and the count of calls.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -25,3 +27,14 @@ class Draws:
         """A value without rows is drawn once for the whole batch, so every piece draws it alike."""
         key = (*self.call, operator, part, *(self.piece if has_rows else ()))
         self.generator.manual_seed(hash(key) % 2**63)  # the hash of integers is the same in every process
+
+
+@contextlib.contextmanager
+def seeded_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """The device's generator. Afterwards the user's own stream goes on as if nothing had been drawn."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    state = generator.get_state()
+    try:
+        yield generator
+    finally:
+        generator.set_state(state)

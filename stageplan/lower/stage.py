@@ -114,8 +114,10 @@ class LoweredStage:
                     del known[value]
             for buffer, contents in self._written.items():
                 given(buffer).copy_(known[contents])
-            for name, value in self._reported.items():  # a copy, since a view of a shared parameter would be freed
-                reports[name] = (known[value] if value in known else given(value)).detach().clone()
+            for name, value in self._reported.items():
+                reports[name] = known[value] if value in known else given(value)
+                if not self._graph.is_open:  # a copy, since FSDP would free a view of a shared parameter
+                    reports[name] = reports[name].detach().clone()
             return tuple(
                 w.pack(_converted(conversion, known[w.value])) for w, conversion in zip(self.outgoing, self._leaving)
             )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from stageplan.errors import LayoutError
+from stageplan.limits import MOST_MICROBATCHES
 from stageplan.plan.schedule import SCHEDULES, Schedule
 
 ZERO_LEVELS = (0, 1, 2, 3)
@@ -46,6 +47,7 @@ class Layout:
                 object.__setattr__(self, name, list(getattr(self, name)))
         for name in ("pp", "microbatches", "chunks", "shard_group"):
             self._require(name, _is_count(getattr(self, name)), "a positive whole number")
+        self._require("microbatches", (self.microbatches or 0) <= MOST_MICROBATCHES, f"at most {MOST_MICROBATCHES:,}")
         for name in ("dp", "tp"):
             widths = getattr(self, name)
             valid = _is_count(widths) or (isinstance(widths, list) and widths and all(map(_is_count, widths)))

@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError, name_fields
+from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
 
 FORMAT_VERSION = 2
@@ -25,7 +26,7 @@ _Dtype = Literal["float16", "bfloat16", "float32", "float64"] | None
 
 
 class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 class Collective(_Record):
@@ -154,7 +155,7 @@ class Plan(_Record):
     """How a model trains on a cluster. Its times and bytes are predictions, and include an Adam update."""
 
     layout: Layout
-    step_seconds: float
+    step_seconds: Annotated[float, Field(gt=0)]
     proven_best: bool
     """False if a time limit ended the search while some candidate could still have won."""
     cluster: Cluster
@@ -212,7 +213,7 @@ class Plan(_Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON. A reader sees the old file or the new one, never a part."""
-        path = Path(path)
+        path = Path(path).expanduser()
         text = json.dumps({"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}, indent=1)
         draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
         try:
@@ -226,9 +227,9 @@ class Plan(_Record):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":
         try:
-            fields: Any = json.loads(Path(path).read_bytes())
+            fields: Any = json.loads(read_within(path, MOST_PLAN_FILE_BYTES))
         except OSError as error:
-            raise InputError(f"Cannot read the plan file {path}: {error.strerror}") from error
+            raise InputError(f"Cannot read the plan file {path}: {error.strerror or error}") from error
         except (ValueError, RecursionError) as error:
             raise InputError(f"The plan file {path} is cut short, or is not JSON: {error}") from error
         version = fields.pop("format_version", None) if isinstance(fields, dict) else None
@@ -246,8 +247,19 @@ class Plan(_Record):
         except LayoutError as error:
             raise InputError(f"Cannot use the plan file {path}: {error}") from error
 
+    def to_html(self) -> str:
+        """The report: one page that needs no network."""
+        from stageplan.report.page import render  # the report imports this module
+
+        return render(self)
+
+    def _repr_html_(self) -> str:
+        from stageplan.report.page import render
+
+        return render(self, "plan.html")
+
     def __str__(self) -> str:
-        from stageplan.report.text import describe  # the report imports this module
+        from stageplan.report.text import describe
 
         return describe(self)
 

@@ -73,7 +73,7 @@ def agree_on_batch(
 
 def _exchange(job: Job, numbers: list[int]) -> tuple[torch.Tensor, ...]:
     """For each of the numbers, every rank's."""
-    table = torch.empty(job.ranks, len(numbers), dtype=torch.int64)
+    table = torch.tensor(numbers).repeat(job.ranks, 1)  # a fake process group leaves it so
     all_gather_single(table.view(-1), torch.tensor(numbers, dtype=torch.int64), group=job.host)
     return table.unbind(1)
 

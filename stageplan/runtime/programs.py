@@ -14,14 +14,14 @@ from stageplan.graph.task import Mode, Task
 from stageplan.lower.program import Program
 from stageplan.plan.plan import Plan
 from stageplan.runtime.feed import Feed
-from stageplan.runtime.job import Job
+from stageplan.runtime.team import Team
 
 Adapt = Callable[[Plan, Capture], Plan]
 """Gives a plan's shardings for another capture. The runtime itself knows no solver."""
 
 
 class Programs:
-    def __init__(self, task: Task, job: Job, plan: Plan, adapt: Adapt, first: Capture, structure: str) -> None:
+    def __init__(self, task: Task, job: Team, plan: Plan, adapt: Adapt, first: Capture, structure: str) -> None:
         self._task, self._job, self._plan, self._adapt = task, job, plan, adapt
         self._fused_orders = first.fused_orders
         self._captures: dict[tuple[Mode, str], list[Capture]] = {("train", structure): [first]}
@@ -50,18 +50,8 @@ class Programs:
         return self._program(known, sizes), sizes
 
     def _admit(self, new: Capture) -> None:
-        job, plan = self._job, self._plan
-        fingerprints = job.gather(new.fingerprint)
-        if len(set(fingerprints)) > 1:
-            other = next(rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0])
-            raise CaptureError(
-                f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, give an "
-                "example batch of the same shapes, and use no Python random numbers in `forward`."
-            )
-        constants = new.graph.constants
-        if constants:  # a plain tensor attribute may have been drawn differently on each rank
-            shared = job.from_first_rank(lambda: [tensor.cpu() for tensor in constants.values()])
-            constants.update(zip(list(constants), shared))  # type: ignore[attr-defined]
+        plan = self._plan
+        agree_on_graph(self._job, new)
         splits_rows = plan.microbatches > 1 or any(stage.dp > 1 for stage in plan.stages)
         if (mixing := new.whole_batch.mixing) and splits_rows and not self._has_warned:
             self._has_warned = True
@@ -82,3 +72,17 @@ class Programs:
                 return program
         programs.append(Program(known, self._job.from_first_rank(lambda: self._adapt(self._plan, known.at(sizes)))))
         return programs[-1]
+
+
+def agree_on_graph(team: Team, new: Capture) -> None:
+    fingerprints = team.gather(new.fingerprint)
+    if len(set(fingerprints)) > 1:
+        other = next(rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0])
+        raise CaptureError(
+            f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, give an "
+            "example batch of the same shapes, and use no Python random numbers in `forward`."
+        )
+    constants = new.graph.constants
+    if constants:  # a plain tensor attribute may have been drawn differently on each rank
+        shared = team.from_first_rank(lambda: [tensor.cpu() for tensor in constants.values()])
+        constants.update(zip(list(constants), shared))  # type: ignore[attr-defined]

@@ -9,7 +9,7 @@ from stageplan.graph.batch import Batch
 from stageplan.graph.ir import Sizes, Value
 from stageplan.lower.backlog import Backlog
 from stageplan.lower.block import Site, lower_whole
-from stageplan.lower.draws import Draws
+from stageplan.lower.draws import Draws, seeded_generator
 from stageplan.lower.program import Program
 from stageplan.lower.stage import Bodies, LoweredStage
 from stageplan.runtime.buffers import Buffers
@@ -105,14 +105,12 @@ class Runner:
         """Run the microbatches, and with a pipeline their backward. `call` sets this call's random numbers apart."""
         mesh, device = self._mesh, self._mesh.job.device
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, device)
-        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-        microbatches = [
-            (self._lookup({**piece, **totals}, device), Draws(generator, call, (number, mesh.data.rank)))
-            for number, piece in enumerate(pieces)
-        ]
-        state = generator.get_state()  # the user's own stream goes on as if nothing had been drawn
         self._parameters.begin_call()
-        try:
+        with seeded_generator(device) as generator:
+            microbatches = [
+                (self._lookup({**piece, **totals}, device), Draws(generator, call, (number, mesh.data.rank)))
+                for number, piece in enumerate(pieces)
+            ]
             sums = Sums(self._parameters, mesh, self._trained, self._partial) if pipeline else None
             passes = Passes(self.stages, self._parameters, monitor, microbatches, self._backlog, sums)
             if pipeline:
@@ -122,8 +120,6 @@ class Runner:
             monitor.reached(f"the end of microbatch {len(pieces) - 1}, the last")
             if sums:
                 sums.finish()
-        finally:
-            generator.set_state(state)
         self._parameters.end_call()
         return passes.reports
 

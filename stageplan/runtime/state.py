@@ -12,12 +12,13 @@ from stageplan.runtime.buffers import Buffers
 from stageplan.runtime.job import Job
 from stageplan.runtime.mesh import Mesh
 from stageplan.runtime.parameters import Parameters
+from stageplan.runtime.team import is_fake
 
 
 def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
     """Rank 0's value of each tensor, one at a time."""
     for name, tensor in tensors.items():
-        if job.rank == 0:
+        if job.rank == 0 or is_fake():
             copy = tensor.detach().to(job.device).contiguous()
         else:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=job.device)

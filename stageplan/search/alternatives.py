@@ -4,20 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stageplan.plan.plan import Alternative
+from stageplan.report.summary import USES
 from stageplan.report.units import format_bytes, format_seconds
 from stageplan.search.candidates import Candidate
 from stageplan.search.catalog import Catalog
 from stageplan.search.pricing import Priced
 
 _RUNNERS_UP = 3
-_USES = {
-    "computation": "computation",
-    "recomputation": "recomputation",
-    "model_axis": "model-axis traffic",
-    "data_axis": "data-axis traffic",
-    "optimizer": "optimizer",
-    "idle": "idle time",
-}
 
 
 @dataclass(frozen=True)
@@ -61,7 +54,7 @@ def _alternative(catalog: Catalog, best: Priced, loser: Loser) -> Alternative:
     assert loser.priced, "only what cannot fit goes without a price"
     ours, theirs = best.seconds_by_use(), loser.priced.seconds_by_use()
     use = max(ours, key=lambda use: theirs[use] - ours[use])
-    reason = f"{slower:.1%} slower: +{format_seconds(theirs[use] - ours[use])} {_USES[use]}"
+    reason = f"{slower:.1%} slower: +{format_seconds(theirs[use] - ours[use])} {USES[use]}"
     return Alternative(
         layout=layout,
         step_seconds=loser.seconds,

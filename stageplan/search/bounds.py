@@ -81,7 +81,8 @@ class Bounds:
                 sums[:, :, here], prices[:, 0, here] = own[:, :, here], own_prices[:, None]
         each, submesh = Cost(*sums[:count]), Cost(*sums[:count].sum(-1))
 
-        room_bytes = catalog.cluster.usable_memory_bytes - submesh.resident
+        resident = submesh.resident - (each.accumulated * (1 - catalog.timetable(schedule).has_begun[stages])).sum(-1)
+        room_bytes = catalog.cluster.usable_memory_bytes - resident
         most = in_flight.max(1)
         # Memory that is over the limit costs at least this much recomputation, whichever price is put on it.
         replay = (((sums[count + 1 :] * in_flight).sum(-1) - prices * room_bytes) / most).max(0)
@@ -99,7 +100,7 @@ class Bounds:
             seconds = np.maximum(seconds, (submesh.forward + submesh.backward).sum(1, keepdims=True))
         stage_seconds = np.empty((len(edges), schedule.stages))
         stage_seconds[:, stages] = each.forward + each.backward
-        return Bound(seconds, submesh.resident + (sums[count] * in_flight).sum(-1), stage_seconds)
+        return Bound(seconds, resident + (sums[count] * in_flight).sum(-1), stage_seconds)
 
 
 def _steps(seconds: np.ndarray, kept_bytes: np.ndarray) -> Iterator[float]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import sympy
 
 from stageplan.errors import LayoutError
+from stageplan.limits import MOST_MICROBATCHES
 from stageplan.plan.layout import ZERO_LEVELS, Layout, one_or_each
 from stageplan.plan.plan import microbatch_rows
 from stageplan.plan.schedule import SCHEDULES, SINGLE, V_SHAPED, ZERO_BUBBLE, Schedule
@@ -106,7 +107,7 @@ def candidates(catalog: Catalog, batch_rows: int, across_nodes: bool) -> list[Ca
         if any(dp % (layout.shard_group or 1) for dp in dps):
             refusals.append(f"shard_group must divide dp, which would be {one_or_each(dps)}")
             continue
-        divisors = sympy.divisors(math.ceil(batch_rows / math.lcm(*set(dps))))
+        divisors = [n for n in sympy.divisors(math.ceil(batch_rows / math.lcm(*set(dps)))) if n <= MOST_MICROBATCHES]
         for name, chunks in _schedules(layout, tps):
             schedules = [
                 Schedule(name, n, len(tps), chunks)

@@ -44,6 +44,15 @@ def fastest(problem: Problem, memory_bytes: float | None = None) -> Answer | Non
     return model.solve(model.seconds())
 
 
+def fastest_holding(problem: Problem, least_bytes: float, most_bytes: float) -> Answer | None:
+    """The fastest answer whose parameters take so many bytes on a device, or None if there is none."""
+    model = _Model(problem)
+    held = model.for_all_blocks(attrgetter("parameters"), model.per_byte)
+    model.require(held >= (least_bytes - 0.5) * model.per_byte)
+    model.require(held <= (most_bytes + 0.5) * model.per_byte)
+    return model.solve(model.seconds())
+
+
 def cheapest(problem: Problem, weight_seconds: float, saved_seconds: float) -> Answer:
     """The fastest answer, if each byte of parameters and each byte saved for backward costs so many seconds."""
     model = _Model(problem)

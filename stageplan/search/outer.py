@@ -59,23 +59,7 @@ def search(catalog: Catalog, subject: Subject, time_limit: float | None = None, 
         report("Sharding the winner's stages")
         drafted = outer.best[1] if outer.best else outer.leanest()
         best = drafted if outer.interrupted else Polisher(catalog, outer.pricing, pool).polish(drafted)
-    levels = {level for stage in best.stages for level in stage.levels}
-    layout = best.candidate.layout(catalog)
-    return Plan(
-        layout=dataclasses.replace(
-            layout,
-            recompute=levels.pop() if len(levels) == 1 else None,
-            cuts=layout.cuts if catalog.layout.cuts is None else catalog.layout.cuts,
-            shard=catalog.layout.shard,
-            split_weights=catalog.layout.split_weights,
-        ),
-        step_seconds=best.step_seconds,
-        proven_best=not outer.interrupted,
-        cluster=catalog.cluster,
-        subject=subject,
-        stages=outer.pricing.plan_stages(best),
-        alternatives=explain(catalog, best, outer.losers),
-    )
+    return outer.pricing.plan(best, subject, not outer.interrupted, explain(catalog, best, outer.losers))
 
 
 class _Search:

@@ -1,5 +1,6 @@
 """Prices a candidate whose stages are sharded: chooses recomputation to fit, and simulates the schedule."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from stageplan.cost.collectives import between_submeshes
 from stageplan.cost.memory import StageCosts, fit
 from stageplan.cost.operators import pass_seconds
 from stageplan.cost.schedule import exposed_seconds
-from stageplan.plan.plan import Memory, Stage, Time
+from stageplan.plan.plan import Alternative, Memory, Plan, Stage, Subject, Time
 from stageplan.search.candidates import Candidate
 from stageplan.search.catalog import Catalog
 from stageplan.search.drafts import Draft
@@ -112,7 +113,7 @@ class Pricing:
             update_bytes = 2 * max(stage.largest_parameter_bytes for stage in costs)
         else:
             update_bytes = sum(stage.total.gradients for stage in costs)
-        table = np.frombuffer(moments, int).reshape(-1, 2 * len(costs) + 1)
+        table = np.frombuffer(moments, int).reshape(-1, 3 * len(costs) + 1)
         return fit(
             costs, table, catalog.levels, buffer_bytes, update_bytes, defers, catalog.cluster.usable_memory_bytes
         )
@@ -155,6 +156,25 @@ class Pricing:
             opening_seconds=float(opening),
             time=(computation, count * replay, count * cost.model_axis, count * exposed + once, cost.update),
             memory=memory,
+        )
+
+    def plan(self, priced: Priced, subject: Subject, proven_best: bool, alternatives: list[Alternative]) -> Plan:
+        pinned, layout = self._catalog.layout, priced.candidate.layout(self._catalog)
+        levels = {level for stage in priced.stages for level in stage.levels}
+        return Plan(
+            layout=dataclasses.replace(
+                layout,
+                recompute=levels.pop() if len(levels) == 1 else None,
+                cuts=layout.cuts if pinned.cuts is None else pinned.cuts,
+                shard=pinned.shard,
+                split_weights=pinned.split_weights,
+            ),
+            step_seconds=priced.step_seconds,
+            proven_best=proven_best,
+            cluster=self._catalog.cluster,
+            subject=subject,
+            stages=self.plan_stages(priced),
+            alternatives=alternatives,
         )
 
     def plan_stages(self, priced: Priced) -> list[Stage]:

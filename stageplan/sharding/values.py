@@ -16,7 +16,9 @@ def moves(graph: Graph, value: Value, source: ShardType, target: ShardType) -> t
 
 
 def resting_types(graph: Graph, value: Value, ranks: int, sizes: Sizes) -> list[ShardType]:
-    """The types in which a value may enter or leave a block. Results, buffers and the batch are always whole."""
+    """The types in which a value may enter or leave a block. Buffers, the batch and most results are whole."""
+    if (dim := graph.split_outputs.get(value)) is not None and can_split(value.shape[dim], ranks, sizes):
+        return [split(dim)]
     is_result = value in graph.outputs.values() or value in graph.updates.values()
     if (
         ranks == 1

@@ -60,8 +60,10 @@ def for_whole_batch(graph: Graph) -> WholeBatch:
             outputs[name] = rewriter.piece(value, graph.operators[-1])
         elif "loss" in graph.outputs:
             metrics[name] = rewriter.summarised(value)
-        else:  # a prediction: what has no rows is added up like a loss
-            outputs[name] = rewriter.piece(value, graph.operators[-1]) if value in rewriter.rows.reduced else value
+        elif value in rewriter.rows.reduced or (value in graph.differentiable and rewriter.rows.is_shared(value)):
+            outputs[name] = rewriter.piece(value, graph.operators[-1])  # an output without rows adds up like a loss
+        else:
+            outputs[name] = value
 
     inputs = {**graph.inputs, REAL_ROWS: rewriter.real_rows}
     rewritten = dataclasses.replace(graph, operators=rewriter.operators(), inputs=inputs)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stageplan as sp
-from stageplan.cluster.cluster import preset_for
+from stageplan.cluster.detect import preset_for
 
 H100 = (resources.files("stageplan.cluster") / "presets" / "h100-sxm.toml").read_text()
 
@@ -82,6 +82,7 @@ def test_calibration_gives_every_rank_the_same_cluster_with_its_own_figures(rank
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LOCAL_WORLD_SIZE", "2")
             patch.setattr("stageplan.calibration._SECONDS_EACH", 0.01)
+            patch.setattr("stageplan.calibration._PASSES", 2)
             state = torch.get_rng_state()
             cluster = sp.Cluster.calibrate()
         assert torch.equal(state, torch.get_rng_state())

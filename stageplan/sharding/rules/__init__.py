@@ -22,5 +22,5 @@ RULES = MappingProxyType({name: rule for family in _FAMILIES for name, rule in f
 
 def relations_of(operator: Operator) -> tuple[Relation, ...]:
     """The operator's relations, or none if it has no rule. The first says whether rows stay independent."""
-    found = RULES.get(operator.name, elementwise.if_pointwise)(operator)
+    found = (operator.rule or RULES.get(operator.name, elementwise.if_pointwise))(operator)
     return (found,) if isinstance(found, Relation) else tuple(found or ())

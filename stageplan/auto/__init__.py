@@ -1,0 +1,1 @@
+"""One mesh and no pipeline, behind the interface of Meta's AutoParallel."""

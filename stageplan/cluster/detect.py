@@ -1,0 +1,61 @@
+"""What the running job's hardware is, as far as it can be told without measuring."""
+
+import math
+import os
+import re
+
+import torch
+import torch.distributed as dist
+
+from stageplan.cluster.cluster import GIB, Cluster
+from stageplan.errors import InputError
+
+
+def uses_gpus() -> bool:
+    """Whether this job computes on GPUs. A process group that the user made with gloo alone means that it does not."""
+    return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+
+
+def own_gpu() -> int:
+    """The GPU that the user chose, or the only one that this rank sees, or the local rank's."""
+    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    if count == 1 or (torch.cuda.is_initialized() and torch.cuda.current_device() > 0):
+        return torch.cuda.current_device()
+    if local_rank >= count:
+        raise InputError(f"Local rank {local_rank} has no GPU: this node shows {count}. Start one rank for each.")
+    return local_rank
+
+
+def device_memory_bytes() -> int:
+    """Of this rank's GPU, or else of its machine."""
+    if uses_gpus():
+        return torch.cuda.get_device_properties(own_gpu()).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
+def detected() -> tuple[Cluster, str | None]:
+    """The running job as a preset, and what had to be assumed about its GPU."""
+    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    per_node = math.gcd(ranks, local_ranks)
+    memory_gib = device_memory_bytes() / GIB
+    if not uses_gpus():
+        return Cluster.preset("cpu", ranks // per_node, per_node, memory_gib / min(ranks, local_ranks)), None
+    name = torch.cuda.get_device_name(own_gpu())
+    preset, assumption = preset_for(name, memory_gib)
+    cluster = Cluster.preset(preset, ranks // per_node, per_node, memory_gib)
+    return cluster.model_copy(update={"name": name}) if assumption else cluster, assumption
+
+
+def preset_for(gpu_name: str, memory_gib: float) -> tuple[str, str | None]:
+    a100 = "a100-80gb" if memory_gib > 60 else "a100-40gb"
+    presets = {"A100": a100, "H100": "h100-sxm", "H200": "h200", "B200": "b200", "L40S": "l40s"}
+    words = re.findall(r"[A-Z0-9]+", gpu_name.upper())
+    preset = next((presets[word] for word in words if word in presets), None)
+    if preset and {"PCIE", "NVL", "MIG"}.isdisjoint(words):
+        return preset, None
+    speeds = f"the {preset} preset, which has NVLink between all devices" if preset else "an L40S over PCIe"
+    assumption = (
+        f"There is no preset for the GPU {gpu_name!r}. Assuming its own {memory_gib:.0f} GiB, and the speeds of"
+    )
+    return preset or "l40s", f"{assumption} {speeds}."

@@ -1,0 +1,24 @@
+"""Limits far above real use. Past them stageplan refuses, where it would otherwise run out of time or memory."""
+
+import os
+from pathlib import Path
+
+MOST_DEVICES = 2**20
+MOST_MICROBATCHES = 2**14
+MOST_LAYERS = 10_000
+"""In a Hugging Face config, checked before the model is built."""
+MOST_MODULES = 200_000
+MOST_TRACED_CALLS = 100_000
+MOST_OPERATORS = 200_000
+"""With the copies of layers that were traced once."""
+MOST_CLUSTER_FILE_BYTES = 2**20
+MOST_CONFIG_FILE_BYTES = 2**24
+MOST_PLAN_FILE_BYTES = 2**28
+
+
+def read_within(path: str | os.PathLike[str], most_bytes: int) -> bytes:
+    with Path(path).expanduser().open("rb") as file:
+        contents = file.read(most_bytes + 1)
+    if len(contents) > most_bytes:
+        raise OSError(f"it is larger than the limit of {most_bytes // 2**20} MiB")
+    return contents

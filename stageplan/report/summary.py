@@ -1,0 +1,112 @@
+"""The words and groupings that the text and the page share."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from stageplan.plan.layout import Layout
+from stageplan.plan.plan import Plan, Sharding, Stage
+
+USES = {
+    "computation": "computation",
+    "recomputation": "recomputation",
+    "model_axis": "model-axis traffic",
+    "data_axis": "data-axis traffic",
+    "optimizer": "optimizer",
+    "idle": "idle time",
+    "passes": "forward and backward",
+    "update": "gradient sums and optimizer",
+}
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Blocks that are sharded alike."""
+
+    names: list[str]
+    tp: int
+    sharding: Sharding
+    parameters: dict[str, int | None]
+    """Those of the first, with the dimension that is split."""
+
+    def collectives(self, phase: str) -> dict[str, tuple[int, int]]:
+        """The count and the bytes of each kind."""
+        own = [each for each in self.sharding.collectives if each.phase == phase]
+        counts = Counter(each.kind for each in own)
+        return {kind: (counts[kind], sum(each.bytes for each in own if each.kind == kind)) for kind in sorted(counts)}
+
+
+def distinct_blocks(plan: Plan) -> list[Blocks]:
+    found: dict[object, Blocks] = {}
+    for stage in plan.stages:
+        keys = [sharding.model_dump_json() for sharding in stage.shardings]
+        for block, following in zip(stage.blocks, [*stage.blocks[1:], None]):
+            if (key := (stage.tp, keys[block.sharding])) not in found:
+                own = _parameters_between(stage, block.name, following and following.name)
+                found[key] = Blocks([], stage.tp, stage.shardings[block.sharding], own)
+            found[key].names.append(block.name)
+    return list(found.values())
+
+
+def _parameters_between(stage: Stage, first: str, following: str | None) -> dict[str, int | None]:
+    """A stage lists its parameters in the order of their first use."""
+    names = list(stage.parameters)
+
+    def start(block: str) -> int | None:
+        return next((at for at, name in enumerate(names) if f"{name}.".startswith(f"{block}.")), None)
+
+    begin, end = start(first) if first != stage.blocks[0].name else 0, start(following) if following else len(names)
+    if begin is None or end is None:  # a block that begins at a module without parameters, or at a second call
+        return {name: dim for name, dim in stage.parameters.items() if f"{name}.".startswith(f"{first}.")}
+    return {name: stage.parameters[name] for name in names[begin:end]}
+
+
+def split_parameters(stages: Iterable[Stage]) -> Counter[tuple[str, int]]:
+    """How many parameters of each pattern are split on each dimension."""
+    split = ((name, dim) for stage in stages for name, dim in stage.parameters.items() if dim is not None)
+    return Counter((re.sub(r"\.\d+\.", ".*.", name), dim) for name, dim in split)
+
+
+def batch(plan: Plan) -> str:
+    subject = plan.subject
+    shape = " × ".join(map(str, max(subject.input_shapes.values(), key=math.prod, default=[])))
+    precision = f", {subject.precision.param_dtype}" if subject.precision and subject.precision.param_dtype else ""
+    return f"batch {shape}{precision}{', compiled' * subject.compile}"
+
+
+def layout_line(layout: Layout) -> str:
+    mesh = f"pp {layout.pp} × dp {_widths(layout.dp)} × tp {_widths(layout.tp)}"
+    count = f"{layout.microbatches} microbatch{'es' * (layout.microbatches != 1)}"
+    group = f" in groups of {layout.shard_group}" if layout.zero and layout.shard_group not in (None, layout.dp) else ""
+    chunks = f" with {layout.chunks} chunks" if (layout.chunks or 1) > 1 else ""
+    schedule = f" under {layout.schedule}{chunks}" if layout.pp != 1 or chunks else ""
+    return f"{mesh}, ZeRO-{layout.zero}{group}, {count}{schedule}"
+
+
+def _widths(widths: int | Sequence[int] | None) -> str:
+    if not isinstance(widths, Sequence):
+        return str(widths)
+    return "/".join(map(str, widths if len(widths) <= 4 else [*widths[:2], "…", widths[-1]]))
+
+
+def recomputed(stage: Stage) -> str:
+    counts = Counter(block.level for block in stage.blocks if block.recompute)
+    return f"{', '.join(f'{count} {level}' for level, count in counts.items()) or 0} of {len(stage.blocks)}"
+
+
+def columns(layout: Layout) -> list[str]:
+    """The mesh, the ZeRO level with any shard group, the microbatches, and the schedule with any chunks."""
+    group = f"/{layout.shard_group}" if layout.zero and layout.shard_group not in (None, layout.dp) else ""
+    chunks = f" ×{layout.chunks}" if (layout.chunks or 1) > 1 else ""
+    return [
+        f"{layout.pp} × {_widths(layout.dp)} × {_widths(layout.tp)}",
+        f"{layout.zero}{group}",
+        str(layout.microbatches),
+        f"{layout.schedule}{chunks}" if layout.pp != 1 or chunks else "",
+    ]
+
+
+def span(items: Sequence[object], between: str = "–") -> str:
+    return between.join(map(str, dict.fromkeys([*items[:1], *items[-1:]])))

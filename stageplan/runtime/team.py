@@ -1,0 +1,74 @@
+"""Ways for some ranks to act at once, through their hosts."""
+
+import pickle
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from stageplan.errors import RankFailure, StageplanError
+
+T = TypeVar("T")
+
+PATIENCE = timedelta(hours=1)
+
+
+def is_fake() -> bool:
+    """Whether the process group only pretends that there are other ranks, as in a dry run."""
+    return dist.is_initialized() and dist.get_backend() == "fake"
+
+
+def host_backend() -> str:
+    return "fake" if is_fake() else "gloo"
+
+
+class Team:
+    """On a fake process group, every other rank is taken to do and say what this one does."""
+
+    def __init__(self, patient: Any, device: torch.device) -> None:
+        self.patient, self.device = patient, device
+        """A gloo group that waits for slow work, such as a capture."""
+        self.rank, self.ranks = dist.get_rank(patient), dist.get_world_size(patient)
+
+    def gather(self, item: T) -> list[T]:
+        """Every rank's item."""
+        items = [item] * self.ranks
+        if not is_fake():
+            dist.all_gather_object(items, item, group=self.patient)
+        return items
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Do `work` on every rank. If it raises on any, it raises on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self.share_failure(error)
+            raise
+        self.share_failure(None)
+        return result
+
+    def share_failure(self, error: Exception | None) -> None:
+        """Every rank calls this. One that has no error of its own to raise raises another's."""
+        failures = self.gather(None if error is None else _portable(error, self.rank))
+        for failure in failures if error is None else ():
+            if failure is not None:
+                raise failure
+
+    def from_first_rank(self, work: Callable[[], T]) -> T:
+        """Do `work` on rank 0, and give every rank its result or its error."""
+        if is_fake():
+            return work()
+        result: list[Any] = [self.together(work if self.rank == 0 else lambda: None)]
+        dist.broadcast_object_list(result, group=self.patient, group_src=0)
+        return result[0]
+
+
+def _portable(error: Exception, rank: int) -> Exception:
+    """The error as other ranks raise it."""
+    if isinstance(error, StageplanError):
+        copy = pickle.loads(pickle.dumps(error))
+        copy.args = (f"{error}" if rank == 0 else f"On rank {rank}: {error}",)
+        return copy
+    return RankFailure(f"Rank {rank} raised {type(error).__name__}: {error}")

@@ -1,0 +1,162 @@
+"""The command line. Most cases call it in a running process, which has done the imports."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+import stageplan as sp
+from stageplan.cli.main import main
+from tests.support.models import llama
+from tests.support.processes import TORCHRUN, numbers, run
+
+SIZE = ["--batch", "8", "--seq-len", "16"]
+SMALL = ["--cluster", "CPU", "--devices-per-node", "4", *SIZE]
+OWN_MODEL = """
+import torch
+from tests.support.models import Tagger, token_loss
+
+def build():
+    ids = torch.ones(8, 6, dtype=torch.long)
+    return Tagger(), ids, {"target": ids, "loss_fn": token_loss}
+
+def broken():
+    return 1 / 0
+
+def alone():
+    return Tagger()
+"""
+
+
+def stageplan(*arguments):
+    """The exit status, or the error that gives 1, and what was printed."""
+    output = io.TextIOWrapper(io.BytesIO(), "utf-8")
+    with (
+        mock.patch.object(sys, "argv", ["stageplan", *map(str, arguments)]),
+        contextlib.redirect_stdout(output),
+        pytest.raises(SystemExit) as exit,
+    ):
+        main()
+    output.seek(0)
+    return exit.value.code, output.read()
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "config.json").write_text(llama(2).config.to_json_string(), "utf-8-sig", newline="\r\n")
+    (tmp_path / "own_model.py").write_text(OWN_MODEL)
+    return tmp_path
+
+
+def script_in(text):
+    return re.search(r"Save this as train.py.*?\n\n(.*)\n\nRun it", text, re.DOTALL)[1]
+
+
+def test_help_and_show_do_not_import_torch(folder):
+    assert stageplan("plan", "config.json", *SMALL, "--pp", 1, "--tp", 1, "-o", "plan.json")[0] == 0
+    code = "import atexit, sys; atexit.register(lambda: print('torch' in sys.modules)); import stageplan.__main__"
+    assert re.search(r"plan .*show .*dry-run .*calibrate .*False\n$", run("-c", code, "--help"), re.DOTALL)
+    assert run("-c", code, "show", "plan.json") == f"{sp.Plan.load('plan.json')}\nFalse\n"
+
+
+def test_each_layout_field_is_a_flag_and_the_printed_script_trains(folder, ranks):
+    flags = "--pp 2 --dp 1,2 --tp 2,1 --microbatches 2 --schedule GPipe --chunks 1 --zero 0 --shard-group 1"
+    flags += " --recompute full --cuts model.layers.1 --shard *.q_proj.weight=0 --shard lm_head.*=none --split-weights"
+    name = "it's a $plan.json"
+    status, text = stageplan("plan", folder, *SMALL, *flags.split(), "-o", name, "--html", "plan.html")
+    plan = sp.Plan.load(name)
+    assert status == 0 and text.startswith(str(plan)) and (folder / "plan.html").read_text("utf-8") == plan.to_html()
+    assert plan.layout.pins().keys() == vars(plan.layout).keys()
+    assert (plan.layout.tp, plan.layout.shard) == ([2, 1], {"*.q_proj.weight": 0, "lm_head.*": None})
+    assert text.endswith("torchrun --standalone --nproc-per-node 4 train.py\n")
+    unsaved = stageplan("plan", "own_model:build", *SMALL[:4], "--pp", 2)[1]
+
+    def train(script):
+        os.chdir(folder)
+        sys.path.append(str(folder))
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            exec(script, {})
+        return numbers("loss", output.getvalue())
+
+    for script in map(script_in, (text, unsaved)):
+        first, _, last = ranks(4).run(train, script)[0]
+        assert last < first
+
+
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("config.json", [*SIZE, "--tp", 2, "--zero", 3, "--schedule", "zbv"]),
+        ("own_model:build", ["--schedule", "1f1b"]),
+    ],
+)
+def test_dry_run_runs_any_rank(folder, ranks, model, flags):
+    assert stageplan("plan", model, "--cluster", "cpu", "--pp", 2, *flags, "-o", "plan.json")[0] == 0
+
+    def alone():
+        os.chdir(folder)
+        dist.destroy_process_group()
+        results = [stageplan("dry-run", model, "--plan", "plan.json", "--rank", rank) for rank in (0, 3, 7)]
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return results
+
+    for (status, text), stage in zip(ranks(1).run(alone)[0], (0, 0, 1)):
+        assert status == 0, status
+        assert re.search(rf"ran stages? {stage}\b.*measured on this CPU: .* a step, peak memory", text, re.DOTALL)
+    assert "ranks 0 to 7" in stageplan("dry-run", model, "--plan", "plan.json", "--rank", 8)[0]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["missing.json", *SMALL], "Cannot read the config of missing.json"),
+        (["own_model.py", *SMALL], "Cannot read the config of own_model.py"),
+        (["config.json", "--cluster", "cpu"], "--batch 512 --seq-len 8192"),
+        (["config.json", "--cluster", "h1000", *SIZE], "one of: .*h100-sxm"),
+        (["config.json", "--cluster", "lost.toml", *SIZE], "Cannot read the cluster file lost.toml"),
+        (["config.json", *SMALL, "--nodes", 0], "nodes"),
+        (["config.json", *SMALL, "--tp", "two"], "--tp takes a number"),
+        (["config.json", *SMALL, "--shard", "q_proj"], "--shard takes a pattern"),
+        (["config.json", *SMALL, "--pp", 3], "cannot be met"),
+        (["config.json", *SMALL, "--pp", 1, "--tp", 1, "--memory-gib", 1e-6], "The least that would do"),
+        (["config.json", *SMALL, "-o", "nowhere/plan.json"], "Cannot write nowhere/plan.json"),
+        (["config.json", *SMALL, "-o", "./config.json"], "would be written over"),
+        (["own_model:absent", "--cluster", "cpu"], "Cannot find own_model:absent"),
+        (["own_model:alone", "--cluster", "cpu"], r"must return \(model, inputs\)"),
+        (["own_model:broken", "--cluster", "cpu"], "ZeroDivisionError.*\nSet STAGEPLAN_TRACEBACK"),
+        (["own_model:build", *SMALL], "leave out --batch"),
+    ],
+)
+def test_an_error_is_a_few_lines(folder, arguments, message):
+    error, text = stageplan("plan", *arguments)
+    assert re.match(f"error: .*{message}", error) and len(error.splitlines()) <= 3 and not text
+
+
+def test_code_that_comes_with_a_model_is_never_run(folder):
+    (folder / "remote.py").write_text("open('ran', 'w')")
+    own_code = {"auto_map": {"AutoConfig": "remote.Config", "AutoModelForCausalLM": "remote.Model"}}
+    (folder / "config.json").write_text(json.dumps({"model_type": "novel", **own_code}))
+    assert "is never run" in stageplan("plan", ".", *SMALL)[0]
+    (folder / "config.json").write_text(json.dumps(llama(1).config.to_dict() | own_code))
+    assert stageplan("plan", ".", *SMALL, "--pp", 1, "--tp", 1)[0] == 0
+    assert not (folder / "ran").exists()
+
+
+def test_a_huge_config_is_refused_before_it_is_built(folder):
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 10**6}))
+    assert "over the limit of 10,000" in stageplan("plan", ".", *SMALL)[0]
+
+
+@pytest.mark.long
+def test_calibrate_under_torchrun(folder):
+    text = run(*TORCHRUN, "--standalone", "--nproc-per-node", 2, "-m", "stageplan", "calibrate", "-o", "cluster.toml")
+    assert text == "Measured 1 × 2 devices, into cluster.toml.\n"
+    assert "on 2 × cpu, calibrated" in stageplan("plan", "config.json", "--cluster", "cluster.toml", *SIZE)[1]

@@ -1,0 +1,49 @@
+"""What earlier releases stored still opens. Each folder is named after the plan format of the release that wrote it."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import stageplan as sp
+from stageplan.plan.plan import FORMAT_VERSION
+from stageplan.weights import checkpoint
+from tests.formats.make import X, loss_fn, model
+from tests.support.compare import Pair
+
+FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
+
+
+def test_every_format_has_a_fixture():
+    def versions(name):
+        return {json.loads((folder / name).read_bytes())["format_version"] for folder in FOLDERS}
+
+    assert versions("plan.json") == set(range(1, FORMAT_VERSION + 1))
+    assert versions("checkpoint/checkpoint.json") == set(range(1, checkpoint.FORMAT_VERSION + 1))
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_stored_files_open_whole_and_training_goes_on(ranks, folder):
+    plan, cluster = sp.Plan.load(folder / "plan.json"), sp.Cluster.load(folder / "cluster.toml")
+    assert plan.cluster == cluster and (cluster.devices, cluster.device.memory_gib) == (4, 80)
+    assert (plan.layout.pp, plan.layout.chunks, plan.layout.zero, plan.layout.shard_group) == (2, 1, 3, 2)
+    assert "pp 2 × dp 2 × tp 1, ZeRO-3" in str(plan) and "Where the time goes" in plan.to_html()
+
+    def resume():
+        pair = Pair(model, X, loss_fn=loss_fn, plan=folder / "plan.json", cluster=cluster)
+        ours, theirs = (
+            torch.optim.AdamW(pair.parallel.parameters()),
+            torch.optim.AdamW(pair.reference.parameters(), 0.1),
+        )
+        loss_fn(pair.reference(X), None).backward()
+        theirs.step()
+        theirs.zero_grad()
+        assert pair.parallel.load_checkpoint(folder / "checkpoint", ours) == {"step": 1}
+        for _ in range(2):
+            pair.step(X)
+            for optimizer in (ours, theirs):
+                optimizer.step()
+                optimizer.zero_grad()
+
+    ranks(4).run(resume)

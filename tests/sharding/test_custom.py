@@ -1,0 +1,85 @@
+"""A user's rule for an operator of their own."""
+
+import pytest
+import torch
+from torch import nn
+
+import stageplan as sp
+from tests.support.compare import Pair, row_warnings
+from tests.support.models import Calling, randn, roughened
+
+PATTERN = "... k, n k, n -> ... n"
+
+
+def project():
+    """Defined in the process that asks for it."""
+    if not hasattr(torch.ops.tests, "project"):
+        library = torch.library.custom_op("tests::project", mutates_args=())
+
+        @library
+        def _project(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, scale: float) -> torch.Tensor:
+            return scale * x @ weight.T + bias
+
+        def keep(ctx, inputs, output):
+            ctx.save_for_backward(*inputs[:2])
+            ctx.scale = inputs[3]
+
+        def backward(ctx, dy):
+            (x, weight), flat = ctx.saved_tensors, dy.flatten(0, -2)
+            return ctx.scale * dy @ weight, ctx.scale * flat.T @ x.flatten(0, -2), flat.sum(0), None
+
+        _project.register_fake(lambda x, weight, bias, scale: x.new_empty(*x.shape[:-1], weight.shape[0]))
+        _project.register_autograd(backward, setup_context=keep)
+    return torch.ops.tests.project
+
+
+def arguments():
+    return *(randn(*shape).double().requires_grad_() for shape in [(4, 8), (6, 8), (6,)]), 0.5
+
+
+def test_the_checker_passes_a_right_rule():
+    splits = sp.Rule(project(), PATTERN, added="bias").check(*arguments())
+    assert splits == ["S0 R R -> S0", "S1 S1 P -> P", "R S0 S0 -> S1"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "added", "message"),
+    [
+        (PATTERN, None, "Wrong value of tests::project as S1 S1 R -> P"),
+        ("... _, n k, n -> ... n", "bias", "does not hold"),
+        ("... k, nk, n -> ... n", "bias", "'nk' does not fit the 2 dimensions of its weight"),
+        ("... k, n k -> ... n", "bias", "a pattern for each of x, weight, bias"),
+        (PATTERN, "offset", "added must be one of x, weight, bias"),
+    ],
+)
+def test_a_wrong_rule_is_caught(pattern, added, message):
+    with pytest.raises(sp.InputError, match=message):
+        sp.Rule(project(), pattern, added=added).check(*arguments())
+
+
+def test_a_check_that_could_not_fail_is_refused():
+    x, *rest = arguments()
+    with pytest.raises(sp.InputError, match="x has a dimension of size 1"):
+        sp.Rule(project(), PATTERN).check(x[:1], *rest)
+    with pytest.raises(sp.InputError, match="one torch"):
+        sp.Rule(print, "a -> a")
+
+
+def test_a_rule_splits_the_operator_and_shows_that_rows_are_independent(ranks):
+    def case(has_rule):
+        operator = project()
+
+        def forward(m, x):
+            return operator(operator(x, m.a.weight, m.a.bias, 0.5).tanh(), m.b.weight, m.b.bias, 2.0).square().mean()
+
+        def build():
+            return roughened(Calling(forward, a=nn.Linear(8, 6), b=nn.Linear(6, 8)))
+
+        rules = [sp.Rule(operator, PATTERN, added="bias")] * has_rule
+        with row_warnings() as warned:
+            pair = Pair(build, randn(4, 8), sp.Layout(tp=2, microbatches=2, split_weights=True), rules=rules)
+        pair.step(randn(4, 8))
+        (stage,) = pair.parallel.plan.stages
+        return len(warned), any("S" in name for each in stage.shardings for name in each.strategies[:1])
+
+    assert ranks(2).run(lambda: [case(True), case(False)[0]])[0] == [(0, True), 1]
