@@ -99,7 +99,7 @@ def plan(
 
         source = load(model, batch, seq_len)
         report("Capturing the model")
-        options = {"mp_policy": policy_for(None, machines), **source.options}
+        options: dict[str, Any] = {"mp_policy": policy_for(None, machines), **source.options}
         options |= {"mp_policy": policy_for(dtype, machines)} if dtype else {}
         planner = Planner(source.model, source.inputs, **options | ({"compile": True} if compile else {}))
     found = planner.search(machines, layout, cache, time_limit)

@@ -64,7 +64,7 @@ def _from_function(name: str) -> Source:
         raise InputError(
             f"{name} must return (model, inputs) or (model, inputs, options), not {type(result).__name__}."
         )
-    model, inputs, options = (*result, {})[:3]
+    model, inputs, options = result[0], result[1], result[2] if len(result) == 3 else {}
     if not isinstance(options, Mapping) or not set(options) <= set(_OPTIONS):
         raise InputError(f"The options that {name} returns must be a dict with some of {', '.join(_OPTIONS)}.")
     module, _, called = name.partition(":")

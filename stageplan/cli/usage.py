@@ -36,5 +36,6 @@ def _pins(plan: Plan, arguments: Sequence[str]) -> list[str]:
     precision, pins = plan.subject.precision, [f"layout=sp.{plan.layout!r}"]
     if "**options" in arguments:  # which may hold these too
         return pins
-    policy = precision and f"mp_policy=torch.distributed.fsdp.MixedPrecisionPolicy(torch.{precision.param_dtype})"
-    return [*pins, *filter(None, [policy, "compile=True" * plan.subject.compile])]
+    if precision:
+        pins.append(f"mp_policy=torch.distributed.fsdp.MixedPrecisionPolicy(torch.{precision.param_dtype})")
+    return pins + ["compile=True"] * plan.subject.compile

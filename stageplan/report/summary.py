@@ -44,7 +44,7 @@ def distinct_blocks(plan: Plan) -> list[Blocks]:
         keys = [sharding.model_dump_json() for sharding in stage.shardings]
         for block, following in zip(stage.blocks, [*stage.blocks[1:], None]):
             if (key := (stage.tp, keys[block.sharding])) not in found:
-                own = _parameters_between(stage, block.name, following and following.name)
+                own = _parameters_between(stage, block.name, following.name if following else None)
                 found[key] = Blocks([], stage.tp, stage.shardings[block.sharding], own)
             found[key].names.append(block.name)
     return list(found.values())

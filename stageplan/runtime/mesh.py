@@ -10,6 +10,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from stageplan.lower.conversions import Axis
 from stageplan.plan.plan import Plan
 from stageplan.runtime.job import Job
+from stageplan.runtime.stand_in import stand_in_group
+from stageplan.runtime.team import is_fake
 
 
 class Mesh:
@@ -28,6 +30,8 @@ class Mesh:
         self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])
         # NCCL needs all of a group in its first batch of sends, and a frozen stage would never issue one.
         dist.all_reduce(torch.zeros(1, device=job.device), group=self.pipeline_group)
+        if is_fake():
+            self.pipeline_group = stand_in_group(range(place, job.ranks, self.width))
 
         self.shards, self.replicas = self.data, Axis()
         """The data axis, divided into the ranks that share one copy of a parameter and those with the same shard."""

@@ -118,7 +118,8 @@ class Parameters:
         if units:
             self._shard(self.root, reshard_after_forward=False)
             self.root.to_empty(device=mesh.job.device)
-            self.root.set_reshard_after_backward(mesh.zero == 3)
+            root: Any = self.root  # it is an FSDP module now
+            root.set_reshard_after_backward(mesh.zero == 3)
         # FSDP's own guess at the next unit, from the order of forward passes, is wrong when microbatches interleave.
         placed: list[Any] = sorted(((key[0], unit) for key, unit in units.items() if key[0]), key=lambda item: item[0])
         for (before, earlier), (after, later) in itertools.pairwise(placed):

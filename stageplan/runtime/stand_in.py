@@ -1,0 +1,37 @@
+"""The other stages of a pipeline, for a rank that runs alone on a fake process group."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+_BACKEND = "stageplan_stand_in"
+
+
+class _Done(dist.Work):
+    def wait(self, timeout: Any = None) -> bool:
+        return True
+
+
+class _StandIn(dist.ProcessGroup):
+    """Answers with ones. The engine takes that for a yes when it asks its neighbours, and it is a valid index too."""
+
+    def send(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:
+        return _Done()
+
+    def recv(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:
+        for tensor in tensors:
+            tensor.detach().fill_(1)
+        return _Done()
+
+    def getBackendName(self) -> str:
+        return _BACKEND
+
+
+def stand_in_group(ranks: Sequence[int]) -> Any:
+    def create(store: dist.Store, rank: int, size: int, timeout: Any) -> _StandIn:
+        return _StandIn(rank, size)  # type: ignore[call-arg, arg-type]
+
+    dist.Backend.register_backend(_BACKEND, create, devices=["cpu", "cuda"])
+    return dist.new_group(list(ranks), backend=_BACKEND)
