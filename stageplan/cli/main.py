@@ -144,7 +144,10 @@ def dry_run(
 
 @app.command()
 def calibrate(output: Annotated[Path, Option("--output", "-o", help="The cluster file to write.")]) -> None:
-    """Measure a job's devices and links: torchrun ... -m stageplan calibrate -o cluster.toml"""
+    """Measure the running job's devices and links.
+
+    Start it as a training script: torchrun --nproc-per-node 8 -m stageplan calibrate -o cluster.toml
+    """
     from stageplan.calibration import calibrate
     from stageplan.runtime.job import Job
 

@@ -9,7 +9,7 @@ from stageplan.cost.schedule import Span, Timetable
 from stageplan.plan.plan import Plan
 
 MOST_ROWS = 16
-_MOST_CELLS = 2048
+_MOST_CELLS = 512
 _MOST_PASSES = 2_000_000
 _MOST_PASSES_IN_A_ROW = 400
 _LEAST_GAP = 0.1
@@ -45,12 +45,12 @@ def shown_submeshes(count: int) -> list[int]:
 def cluster_map(plan: Plan) -> Map:
     """A square for each device, in groups by node. In a large cluster, a square stands for one node or several."""
     cluster = plan.cluster
-    if cluster.devices <= _MOST_CELLS // 4:
+    if cluster.devices <= _MOST_CELLS:
         size, group = 1, cluster.devices_per_node
     else:
         size, group = cluster.devices_per_node * math.ceil(cluster.nodes / _MOST_CELLS), 1
     count = math.ceil(cluster.devices / size)
-    columns = min(max((32 if count <= 256 else 64) // group, 1) * group, 64)
+    columns = min(max((32 if count <= 32 else 64) // group, 1) * group, 64)
     gap, per_submesh = 0.6 * (group > 1), cluster.devices // plan.layout.timetable().submeshes
     cells = [
         Cell(
@@ -71,7 +71,7 @@ def model_rows(plan: Plan) -> dict[int, list[Bar]]:
     def bar(at: int) -> Bar:
         names, width = [block.name for block in plan.stages[at].blocks], (edges[at + 1] - edges[at]) * unit
         title = f"stage {at}: {' … '.join(dict.fromkeys([*names[:1], *names[-1:]]))}"
-        return Bar(edges[at] * unit, width, f"s{schedule.submesh_of(at) % 8}", title, _fitting(str(at), width / 2))
+        return Bar(edges[at] * unit, width, f"s{schedule.submesh_of(at) % 8}", title, _fitting(str(at), width))
 
     return {submesh: list(map(bar, schedule.stages_of(submesh))) for submesh in shown_submeshes(schedule.submeshes)}
 

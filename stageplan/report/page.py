@@ -26,7 +26,9 @@ def render(plan: Plan, template: str = "page.html") -> str:
     memories = {at: plan.stages[at].memory for at in figures.shown_submeshes(schedule.submeshes)}
     fullest = max(range(schedule.submeshes), key=lambda at: plan.stages[at].peak_memory_bytes)
     memories = dict(sorted({**memories, fullest: plan.stages[fullest].memory}.items()))
-    scale_bytes = max(plan.cluster.usable_memory_bytes * 1.02, plan.peak_memory_bytes, 1)
+    limit_bytes = plan.cluster.usable_memory_bytes
+    is_near_limit = plan.peak_memory_bytes > limit_bytes / 10  # or else the bars would be too short to read
+    scale_bytes = max(limit_bytes * 1.01 * is_near_limit, plan.peak_memory_bytes, 1)
     uses = _seconds_by_use(plan)
     return (
         environment()
@@ -40,7 +42,7 @@ def render(plan: Plan, template: str = "page.html") -> str:
             model_rows=figures.model_rows(plan),
             timeline=figures.timeline_rows(plan, figures.predicted_spans(plan), plan.step_seconds),
             memories={at: _memory_bars(memory, scale_bytes) for at, memory in memories.items()},
-            limit=100 * plan.cluster.usable_memory_bytes / scale_bytes,
+            limit=100 * limit_bytes / scale_bytes * is_near_limit,
             fullest=[(f"c{at}", kind.replace("_", " "), size) for at, (kind, size) in enumerate(memories[fullest])],
             uses=uses,
             time_bars=figures.stacked([(kind, seconds, use) for kind, use, seconds in uses], plan.step_seconds),

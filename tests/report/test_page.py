@@ -56,4 +56,4 @@ def test_a_page_for_the_most_devices_and_a_long_schedule_stays_small(plan):
         update={"cluster": plan.cluster.resized(devices // 8, 8), "layout": layout, "stages": stages}
     )
     html = large.model_copy(update={"step_seconds": plan.step_seconds * 1024}).to_html()
-    assert len(html.encode()) < 200_000 and "too many to tell apart" in html and "512 devices" in html
+    assert len(html.encode()) < 200_000 and "too many to tell apart" in html and "2,048 devices" in html
