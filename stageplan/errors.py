@@ -1,5 +1,7 @@
 """The errors that stageplan raises. Each is raised on every rank, and says what to change."""
 
+import difflib
+
 from pydantic import ValidationError
 
 
@@ -37,5 +39,17 @@ class RankFailure(StageplanError):
 
 def name_fields(error: ValidationError) -> str:
     """The first few faults of a record, each behind the dotted name of its field."""
-    faults = [(".".join(map(str, fault["loc"])), fault["msg"]) for fault in error.errors()[:4]]
-    return "; ".join(f"{field}: {message}" if field else message for field, message in faults)
+    faults = {".".join(map(str, fault["loc"])): fault for fault in error.errors()}
+    missing = [field for field, fault in faults.items() if fault["type"] == "missing"]
+    said = []
+    for field, fault in faults.items():
+        if fault["type"] == "extra_forbidden":
+            meant = difflib.get_close_matches(field, missing, 1, cutoff=0.8)
+            missing = [other for other in missing if other not in meant]
+            said.append(f"{field} is not a known key{f' (did you mean {meant[0]}?)' if meant else ''}")
+        elif fault["type"] in ("float_parsing", "int_parsing"):
+            said.append(f"{field} must be a plain number, in the unit that its name gives, not {fault['input']!r}")
+        elif fault["type"] != "missing":
+            said.append(f"{field}: {fault['msg']}" if field else fault["msg"])
+    lacking = [f"it lacks {', '.join(missing[:12])}"] * bool(missing)
+    return "; ".join([*said[:4], *lacking])

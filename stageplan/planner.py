@@ -13,6 +13,7 @@ from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import Storage
 from stageplan.errors import InputError
 from stageplan.graph.batch import Batch, BatchDims
+from stageplan.graph.indices import check_positions
 from stageplan.graph.task import Task
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
@@ -80,7 +81,9 @@ class Example:
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
-        return cls(task, batch, capture(task, batch, batch.rows, "train", device), batch_dims or {}, bool(compile))
+        captured = capture(task, batch, batch.rows, "train", device)
+        check_positions(captured.graph, captured.sizes)
+        return cls(task, batch, captured, batch_dims or {}, bool(compile))
 
     def __init__(self, task: Task, batch: Batch, captured: Capture, batch_dims: BatchDims, compile: bool) -> None:
         self.capture, self.structure = captured, batch.structure

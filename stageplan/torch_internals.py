@@ -29,8 +29,8 @@ __all__ = [
     "backward_hook_owners",
     "default_store",
     "engine_actions",
+    "forward_hook_ids",
     "function_of",
-    "has_forward_hooks",
     "hollow_tensor",
     "not_a_view",
     "overload_of",
@@ -144,8 +144,8 @@ def backward_hook_owners(model: nn.Module) -> Iterator[str]:
             yield name
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def forward_hook_ids(module: nn.Module) -> list[int]:
+    return [*module._forward_pre_hooks, *module._forward_hooks]
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:

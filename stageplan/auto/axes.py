@@ -42,7 +42,10 @@ class Axes:
         ranks = mesh.mesh.flatten().tolist()
         gpu = mesh.device_type == "cuda"
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device(mesh.device_type)
-        self.team = Team(_group_of(ranks, backend=host_backend(), timeout=PATIENCE), device)
+        # A group for a part of the job can be made only if its ranks have made equally many before.
+        is_part = mesh.ndim == 1 and len(ranks) < dist.get_world_size()
+        hosts = mesh.get_group() if is_part else _group_of(ranks, backend=host_backend(), timeout=PATIENCE)
+        self.team, self._hosts_device = Team(hosts, device), device if is_part else torch.device("cpu")
         self.coordinates = [divmod(ranks.index(rank), mesh.size(mesh.ndim - 1))[-mesh.ndim :] for rank in sorted(ranks)]
         """Of each rank of the team."""
         self.own, self.last = self.coordinates[self.team.rank], [size - 1 for size in mesh.shape]
@@ -97,6 +100,12 @@ class Axes:
 
     def rows_at(self, rows: int, at: Sequence[int]) -> int:
         return self.local_shape([rows], self.placements(Shard(0), Replicate()), at)[0]
+
+    def greatest(self, number: int) -> int:
+        """Over the mesh's ranks."""
+        tensor = torch.tensor(number, dtype=torch.int64, device=self._hosts_device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.team.patient)
+        return int(tensor)
 
     def sum_over_data(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)

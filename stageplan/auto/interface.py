@@ -11,8 +11,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from stageplan.auto.axes import Axes, checked
-from stageplan.auto.calls import Calls, Ends, kind_of_call
-from stageplan.auto.module import ShardedModule, distributed_copy, first_values
+from stageplan.auto.blank import Blank
+from stageplan.auto.calls import Calls, kind_of_call
+from stageplan.auto.ends import Ends
+from stageplan.auto.module import ShardedModule, distributed_copy
 from stageplan.auto.outputs import InOrder
 from stageplan.auto.placing import Sharded, place
 from stageplan.errors import InputError, LayoutError
@@ -88,9 +90,8 @@ class AutoParallel:
     def optimize_placement(self, verbose: bool = True) -> Sharded:
         """Solve the ILP. With `verbose`, the result goes to the `stageplan` logger, at the level INFO."""
         axes = Axes(self._mesh, list(self._placements.values()))
-        ends = Ends(axes, self._placements, self._outputs)
-        batch = ends.batch(self._inputs, {name: tensor.shape for name, tensor in self._tensors.items()})
-        example = Example(self._task, batch, ends.capture(self._task, batch), batch.dims, False)
+        ends, batch, captured = Ends.settle(self._task, axes, self._placements, self._outputs, self._inputs)
+        example = Example(self._task, batch, captured, batch.dims, False)
         sharded = axes.team.from_first_rank(lambda: place(example, axes, *self._bounds))
         if verbose and axes.team.rank == 0:
             logging.getLogger("stageplan").info("%s", sharded)
@@ -106,7 +107,7 @@ class AutoParallel:
         sharded, ends, example, kind = self._solved
         model = distributed_copy(self._task.model, ends.axes, sharded.placements)
         calls = Calls(dataclasses.replace(self._task, model=model), ends, example, kind, sharded.plan)
-        return ShardedModule(model, calls, first_values(self._task.model))
+        return ShardedModule(model, calls, Blank(self._task.model, ends.axes))
 
 
 def auto_parallel(

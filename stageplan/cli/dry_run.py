@@ -1,6 +1,7 @@
 """Runs one rank of a plan alone. Collectives move no data, so this shows time and memory, and no true loss."""
 
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stageplan.cli.models import is_function, load
+from stageplan.cli.models import IN_THE_PLAN, is_function, load
 from stageplan.cluster.detect import device_memory_bytes, uses_gpus
 from stageplan.entry import parallelize
 from stageplan.errors import InputError
@@ -30,10 +31,13 @@ def run_alone(name: str, plan: Plan, rank: int, steps: int, report: Callable[[st
             f"{format_bytes(device_memory_bytes())}. Run it on a device like the plan's."
         )
     shape = max(plan.subject.input_shapes.values(), key=math.prod)
-    source = load(name, None, None) if is_function(name) else load(name, shape[0], shape[-1])
+    length = shape[1] if len(shape) == 2 else None
+    source = load(name, None, None) if is_function(name) else load(name, shape[0], length)
     inputs, target = pytree.tree_map_only(torch.Tensor, _with_values, (source.inputs, source.options.get("target")))
-    options = {key: option for key, option in source.options.items() if key not in ("mp_policy", "compile")}
+    options = {key: option for key, option in source.options.items() if key not in IN_THE_PLAN}
 
+    if not is_gpu:
+        torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))  # as under torchrun
     start_fake_process_group(rank, plan.cluster.devices)
     try:
         report(f"Setting up rank {rank}")
@@ -53,6 +57,7 @@ def run_alone(name: str, plan: Plan, rank: int, steps: int, report: Callable[[st
         timed_step("a first step")
         seconds = statistics.median(timed_step(f"step {number + 1} of {steps}") for number in range(steps))
         with PeakBytes() as meter:
+            parallel.step(inputs, target)  # a plan leaves room for gradients that are being accumulated
             timed_step("a step to measure memory")
         peak_bytes = meter.peak
     finally:

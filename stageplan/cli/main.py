@@ -25,7 +25,6 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Model = Annotated[
     str,
     Argument(
-        metavar="MODEL",
         help="A Hugging Face name, folder or config.json, or package.module:function that returns (model, inputs).",
     ),
 ]

@@ -4,6 +4,7 @@ import json
 import pkgutil
 import re
 import sys
+import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +20,8 @@ from stageplan.errors import InputError
 from stageplan.limits import MOST_CONFIG_FILE_BYTES, MOST_LAYERS, read_within
 
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
-_OPTIONS = ("target", "loss_fn", "batch_dims", "mp_policy", "compile", "rules")
+IN_THE_PLAN = ("mp_policy", "compile")
+_OPTIONS = ("target", "loss_fn", "batch_dims", "rules", *IN_THE_PLAN)
 _FUNCTION_INSTEAD = "Name package.module:function, where the function returns (model, inputs)."
 _LABEL_FOR_EACH_TOKEN = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "TokenClassification")
 _LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification")
@@ -31,8 +33,8 @@ class Source:
     inputs: Any
     code: str
     """Python that makes `model` and `batch` again."""
-    arguments: list[str]
-    """What `parallelize` needs besides them and the plan, as Python."""
+    arguments: Mapping[str, str]
+    """What `parallelize` needs besides them and what the plan holds, as Python."""
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -41,6 +43,8 @@ def is_function(name: str) -> bool:
 
 
 def load(name: str, rows: int | None, length: int | None) -> Source:
+    if re.search(r"\.py(:|$)", name):
+        raise InputError(f"{name} names a Python file. Name its module and a function, as in {Path(name).stem}:build.")
     if not is_function(name):
         return _from_config(name, rows, length)
     if rows or length:
@@ -59,7 +63,12 @@ def _from_function(name: str) -> Source:
         function = pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
         raise InputError(f"Cannot find {name}: {error}. Run this where Python can import it.") from error
-    result = function()
+    try:
+        result = function()
+    except Exception as error:
+        own = [each for each in traceback.extract_tb(error.__traceback__) if each.name == function.__name__]
+        where = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
+        raise InputError(f"{name} raised {type(error).__name__}: {error}{where}") from error
     if not isinstance(result, tuple) or len(result) not in (2, 3) or not isinstance(result[0], nn.Module):
         raise InputError(
             f"{name} must return (model, inputs) or (model, inputs, options), not {type(result).__name__}."
@@ -69,7 +78,8 @@ def _from_function(name: str) -> Source:
         raise InputError(f"The options that {name} returns must be a dict with some of {', '.join(_OPTIONS)}.")
     module, _, called = name.partition(":")
     code = f"from {module} import {called}\n\nmodel, batch{', options' * bool(result[2:])} = {called}()"
-    return Source(model, inputs, code, ["**options"] * bool(result[2:]), options)
+    arguments = {key: f"options[{key!r}]" for key in options if key not in IN_THE_PLAN}
+    return Source(model, inputs, code, arguments, options)
 
 
 def _from_config(name: str, rows: int | None, length: int | None) -> Source:
@@ -98,7 +108,7 @@ def _from_config(name: str, rows: int | None, length: int | None) -> Source:
     )
     path = Path(name).expanduser()
     has_weights = any(path.glob("*.safetensors")) if path.exists() else True
-    return Source(model, inputs, code, [f"weights={name!r}"] * has_weights)
+    return Source(model, inputs, code, {"weights": repr(name)} if has_weights else {})
 
 
 def _config(name: str) -> tuple[Any, str]:
@@ -118,9 +128,10 @@ def _config(name: str) -> tuple[Any, str]:
         return transformers.AutoConfig.for_model(**fields), reading
     except Exception as error:  # the hub's client and a config's own checks raise many kinds
         cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
+        advice = "" if path.exists() else "Check the name, and log in if the model is gated. "
         raise InputError(
-            f"Cannot read the config of {name}: {cause}.\nCheck the name, and log in if the model is gated. "
-            f"Code from a model hub is never run. For a model of your own: {_FUNCTION_INSTEAD}"
+            f"Cannot read the config of {name}. {advice}The cause: {cause}.\n"
+            f"Code that comes with a model is never run. For a model of your own: {_FUNCTION_INSTEAD}"
         ) from error
 
 
@@ -132,6 +143,8 @@ def _columns(model: Any, rows: int | None, length: int | None) -> dict[str, tupl
     if rows is None or (length is None and key == "input_ids"):
         raise InputError("Give the size of a whole batch, such as --batch 512 --seq-len 8192.")
     if key == "pixel_values":
+        if length:
+            raise InputError(f"{type(model).__name__} takes images of its config's size, so leave out --seq-len.")
         side = getattr(config, "image_size", 224)
         image = (config.num_channels, *(side if isinstance(side, list | tuple) else (side, side)))
         return {key: ((rows, *image), torch.float32), "labels": ((rows,), torch.long)}

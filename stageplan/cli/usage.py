@@ -1,6 +1,6 @@
 """The script and the torchrun line that train with a plan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from stageplan.plan.plan import Plan
@@ -12,15 +12,17 @@ for _ in range(3):
     parallel.clip_grad_norm_(1.0)
     optimizer.step()
     optimizer.zero_grad()
-    print(f"loss {{loss:.3f}}")"""
+    if torch.distributed.get_rank() == 0:
+        print(f"loss {{loss:.3f}}")"""
 
 
-def usage(plan: Plan, code: str, arguments: Sequence[str], saved: Path | None) -> str:
+def usage(plan: Plan, code: str, arguments: Mapping[str, str], saved: Path | None) -> str:
     """`code` makes `model` and `batch`. A plan that was not saved is given by its pins."""
-    chosen = [f"plan={str(saved.expanduser())!r}"] if saved else _pins(plan, arguments)
+    chosen = {"plan": repr(str(saved.expanduser()))} if saved else _pins(plan)
     imports = "import json\nfrom pathlib import Path\n\n" * ("json.loads" in code)
-    call = f"parallel = sp.parallelize({', '.join(['model', 'batch', *chosen, *arguments])})"
-    loop = _LOOP.format(target=', options.get("target")' * ("**options" in arguments))
+    named = "".join(f"    {name}={value},\n" for name, value in {**chosen, **arguments}.items())
+    loop = _LOOP.format(target=f", {arguments['target']}" if "target" in arguments else "")
+    call = f"parallel = sp.parallelize(\n    model,\n    batch,\n{named})"
     script = f"{imports}import stageplan as sp\nimport torch\n{code}\n{call}\n{loop}"
     nodes, width = plan.cluster.nodes, plan.cluster.devices_per_node
     meeting = f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if nodes > 1 else "--standalone"
@@ -32,10 +34,9 @@ def usage(plan: Plan, code: str, arguments: Sequence[str], saved: Path | None) -
     )
 
 
-def _pins(plan: Plan, arguments: Sequence[str]) -> list[str]:
-    precision, pins = plan.subject.precision, [f"layout=sp.{plan.layout!r}"]
-    if "**options" in arguments:  # which may hold these too
-        return pins
+def _pins(plan: Plan) -> dict[str, str]:
+    precision, pins = plan.subject.precision, {"layout": f"sp.{plan.layout!r}"}
     if precision:
-        pins.append(f"mp_policy=torch.distributed.fsdp.MixedPrecisionPolicy(torch.{precision.param_dtype})")
-    return pins + ["compile=True"] * plan.subject.compile
+        fields = (f"{name}={f'torch.{v}' if isinstance(v, str) else v}" for name, v in precision if v is not None)
+        pins["mp_policy"] = f"torch.distributed.fsdp.MixedPrecisionPolicy({', '.join(fields)})"
+    return pins | ({"compile": "True"} if plan.subject.compile else {})

@@ -116,6 +116,14 @@ class Cluster(_Record):
         """Read a TOML file with the fields of a preset."""
         try:
             fields = tomli.loads(read_within(path, MOST_CLUSTER_FILE_BYTES).decode("utf-8-sig"))
+        except UnicodeDecodeError as error:
+            raise InputError(f"The cluster file {path} is not UTF-8 text. Save it as UTF-8.") from error
+        except tomli.TOMLDecodeError as error:
+            line = error.doc.split("\n")[error.lineno - 1].strip()[:80]
+            raise InputError(
+                f"The cluster file {path} is not valid TOML at line {error.lineno}, {line!r}: {error.msg}. "
+                "Write names in quotes, and numbers without a unit."
+            ) from error
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(f"Cannot read the cluster file {path}: {error}") from error
         return cls._checked(fields, f"the cluster file {path}")

@@ -32,7 +32,7 @@ def restore_causal_attention(graph: Graph, sizes: Sizes) -> tuple[Graph, tuple[G
                 return None
             if mask not in dropped:
                 alone = graph.pruned(outputs={"mask": mask}, updates={})
-                dropped[mask] = alone if _is_constant(alone) and is_causal(alone, sizes) else None
+                dropped[mask] = alone if alone.is_constant and is_causal(alone, sizes) else None
             if dropped[mask] is None:
                 return None
             args |= {"attn_mask": None, "is_causal": True}
@@ -42,11 +42,6 @@ def restore_causal_attention(graph: Graph, sizes: Sizes) -> tuple[Graph, tuple[G
         return builder.add(dataclasses.replace(operator, args=args))
 
     return rewrite(graph, restore), tuple(mask for mask in dropped.values() if mask)
-
-
-def _is_constant(mask: Graph) -> bool:
-    used = {mask.outputs["mask"], *mask.consumers}
-    return all(value in mask.producers or value in mask.constants for value in used)
 
 
 def _before_repeating(builder: Builder, heads: Value) -> Value | None:

@@ -6,12 +6,19 @@ import torch
 from torch import fx
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from stageplan.graph.functions import FunctionCall
 from stageplan.graph.ir import Operator, Sizes, leaves
 from stageplan.torch_internals import OpOverload
 
 _COPIES = ("detach", "alias", "_to_copy", "clone")
 _FILLS = ("ones_like", "zeros_like", "zeros", "scalar_tensor", "masked_fill_")
 _LINEAR_IN_ONE = (*_COPIES, "view", "t", "transpose", "expand", "sum", "neg", "mul", "mul_", "mm", "bmm")
+
+
+def has_own_backward(operator: Operator) -> bool:
+    """Whether its backward is the user's or a library's, and so need not be linear as a derivative is."""
+    target = operator.target
+    return isinstance(target, FunctionCall) or (isinstance(target, OpOverload) and target.namespace != "aten")
 
 
 def is_elementwise(call: Operator) -> bool:
@@ -49,7 +56,7 @@ def _name(node: fx.Node) -> str:
 def _both_passes(call: Operator) -> fx.Graph | None:
     """A graph from the inputs and the outputs' gradients to the inputs' gradients, or None if there is none."""
     values, meta = (*call.inputs, *call.outputs), torch.device("meta")
-    numbers = [*(size for value in values for size in value.shape), *leaves(call.args["arguments"])]
+    numbers = [*(size for value in values for size in value.shape), *leaves(list(call.args.values()))]
     sizes = Sizes({symbol: 3 for number in numbers for symbol in getattr(number, "free_symbols", ())})
     tensors = [torch.empty(sizes.shape(value), dtype=value.dtype, device=meta) for value in values]
     for tensor in tensors[: len(call.inputs)]:

@@ -253,6 +253,12 @@ class Graph:
                 needed.update(reached.intersection(operator.inputs))
         return frozenset(needed)
 
+    @property
+    def is_constant(self) -> bool:
+        """Whether the outputs follow from the sizes alone."""
+        used = {*self.outputs.values(), *self.consumers}
+        return all(value in self.producers or value in self.constants for value in used)
+
     def ancestors(self, values: Iterable[Value]) -> tuple[Operator, ...]:
         """The operators needed to compute `values`, in running order."""
         needed, kept = set(values), []

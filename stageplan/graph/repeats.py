@@ -20,9 +20,12 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.graph.symbols import SYMBOLIC
 from stageplan.graph.watch import Watcher
-from stageplan.torch_internals import has_forward_hooks, hollow_tensor, pytree, unobserved, version_of
+from stageplan.torch_internals import forward_hook_ids, hollow_tensor, pytree, unobserved, version_of
 
 _MOST_LOGS_TRIED = 4
+_READS_OF_FORM = frozenset(
+    {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex"}
+)
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, torch.dtype, torch.device, torch.memory_format)
 
 
@@ -122,6 +125,9 @@ class _Log(TorchFunctionMode):
         sets_state = getattr(func, "__name__", "") in ("__set__", "requires_grad_")
         self.is_repeatable &= torch.is_grad_enabled() and not sets_state
         result = func(*args, **(kwargs or {}))
+        # A number that is read from a tensor's contents would be answered with this layer's.
+        gives_numbers = any(not isinstance(leaf, torch.Tensor | None) for leaf in pytree.tree_leaves(result))
+        self.is_repeatable &= not gives_numbers or getattr(func, "__name__", "") in _READS_OF_FORM
         pytree.tree_map_only(torch.Tensor, numbering.add, result)
         self.calls.append((call, result))
         return result
@@ -211,7 +217,12 @@ class Repeats:
                 self.has_retried = True
         with _Log(name, layer) as log:
             output = forward(*args, **kwargs)
-        if log.is_repeatable and watcher.is_plain and log.is_unchanged(log.numbering.given):
+        if (
+            log.is_repeatable
+            and not any(map(_may_be_a_number, log.numbering.given))
+            and watcher.is_plain
+            and log.is_unchanged(log.numbering.given)
+        ):
             log.note_versions(log.numbering.tensors)
             logs.append(log)
         return output
@@ -234,6 +245,12 @@ class Repeats:
         self.calls.append((log.name, name))
         made = dict(zip(numbers, REPEAT(theirs, ours.given, results, len(self.calls) - 1)))
         return pytree.tree_unflatten([made[ours.numbers[id(x)]] if isinstance(x, _Answer) else x for x in leaves], spec)
+
+
+def _may_be_a_number(tensor: torch.Tensor) -> bool:
+    """Export writes such a tensor's value into the graph where it stands for a number, as in `x[:, :n]`."""
+    with unobserved():
+        return not isinstance(tensor, nn.Parameter) and all(type(size) is int and size == 1 for size in tensor.shape)
 
 
 @contextlib.contextmanager
@@ -262,7 +279,7 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
             is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
             if not name[-1].isdigit() or classes[type(child)] < 2 or is_container:
                 visit(f"{prefix}{name}.", child)
-            elif list(child.children()) and not has_forward_hooks(child) and all(map(is_own, child.modules())):
+            elif list(child.children()) and not forward_hook_ids(child) and all(map(is_own, child.modules())):
                 found[prefix + name] = child
 
     visit("", model)

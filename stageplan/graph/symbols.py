@@ -14,6 +14,14 @@ from stageplan.graph.ir import BATCH_ROWS, ROWS, Shape, Size, Sizes, has_rows, p
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
+class UndeclaredRows(InputError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"The model matches a dimension of input {name!r} with the batch's rows. Name that dimension in batch_dims."
+        )
+        self.name = name
+
+
 @dataclass(frozen=True)
 class Domain:
     """The batches that a graph is right for."""
@@ -57,10 +65,7 @@ class Symbols:
             if isinstance(size, sympy.Symbol):
                 fresh = sympy.Symbol(f"length{len(by_number)}", integer=True, positive=True)
                 if self._names.setdefault(size, by_number.setdefault(number, fresh)) == ROWS:
-                    raise InputError(
-                        f"The model matches a dimension of input {name!r} with the batch's rows. "
-                        "Name that dimension in batch_dims."
-                    )
+                    raise UndeclaredRows(name)
         shapes = {name: tuple(map(self.size, fake.shape)) for name, fake in zip(batch.tensors, fakes)}
         self.domain = Domain(shapes, self._guards())
 

@@ -231,7 +231,7 @@ class Plan(_Record):
         except OSError as error:
             raise InputError(f"Cannot read the plan file {path}: {error.strerror or error}") from error
         except (ValueError, RecursionError) as error:
-            raise InputError(f"The plan file {path} is cut short, or is not JSON: {error}") from error
+            raise InputError(f"The plan file {path} is cut short, or is not JSON: {error}. Copy it again.") from error
         version = fields.pop("format_version", None) if isinstance(fields, dict) else None
         if type(version) is not int or version < 1:
             raise InputError(f"{path} is not a plan file: it has no valid format_version.")

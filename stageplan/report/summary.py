@@ -93,7 +93,7 @@ def _widths(widths: int | Sequence[int] | None) -> str:
 
 def recomputed(stage: Stage) -> str:
     counts = Counter(block.level for block in stage.blocks if block.recompute)
-    return f"{', '.join(f'{count} {level}' for level, count in counts.items()) or 0} of {len(stage.blocks)}"
+    return ", ".join(f"{count} {level}" for level, count in counts.items()) or "none"
 
 
 def columns(layout: Layout) -> list[str]:

@@ -5,14 +5,13 @@ It is one small all-gather between hosts. Only when that shows a fault do the ra
 
 import dataclasses
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from stageplan.errors import InputError
 from stageplan.graph.batch import Batch
-from stageplan.graph.ir import Graph, Value
 from stageplan.runtime.feed import part_of
 from stageplan.runtime.job import Job
 from stageplan.runtime.mesh import Mesh
@@ -88,32 +87,3 @@ def _checksum(tensor: torch.Tensor) -> int:
     flat = tensor.detach().cpu().reshape(-1)
     dense: Any = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
     return zlib.crc32(dense.view(torch.uint8).numpy())
-
-
-def index_limits(graph: Graph) -> dict[tuple[str, int, int | None], Value]:
-    """The ids and labels that follow from the batch, each under (its user, its limit, the value that is ignored)."""
-    limits: dict[tuple[str, int, int | None], Value] = {}
-    for operator in graph.operators:
-        args = operator.args
-        if operator.name == "embedding" and args["indices"] not in graph.staged:
-            limits[operator.describe(), args["weight"].shape[0], None] = args["indices"]
-        elif (
-            "ignore_index" in args and args["target"] not in graph.staged and not args["target"].dtype.is_floating_point
-        ):
-            limits[operator.describe(), args["self"].shape[min(1, args["self"].ndim - 1)], args["ignore_index"]] = args[
-                "target"
-            ]
-    return {key: value for key, value in limits.items() if isinstance(key[1], int)}
-
-
-def check_indices(indices: Mapping[tuple[str, int, int | None], torch.Tensor]) -> None:
-    """An index out of range would raise on one rank only, halfway through the step."""
-    for (user, limit, ignored), tensor in indices.items():
-        outside = (tensor < 0) | (tensor >= limit)
-        if ignored is not None:
-            outside &= tensor != ignored
-        if outside.any():
-            raise InputError(
-                f"The batch gives the index {int(tensor[outside][0])} to {user}, which takes 0 to {limit - 1}. "
-                "Check the tokenizer, the labels and the sequence length against the model's config."
-            )

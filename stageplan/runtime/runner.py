@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from stageplan.graph.batch import Batch
+from stageplan.graph.indices import check_indices, index_limits
 from stageplan.graph.ir import Sizes, Value
 from stageplan.lower.backlog import Backlog
 from stageplan.lower.block import Site, lower_whole
@@ -17,7 +18,6 @@ from stageplan.runtime.failure import Monitor
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.gradients import Sums
 from stageplan.runtime.mesh import Mesh
-from stageplan.runtime.opening import check_indices, index_limits
 from stageplan.runtime.parameters import Parameters
 from stageplan.runtime.passes import Passes
 from stageplan.runtime.pipeline import Pipeline, run_forward_only

@@ -10,7 +10,11 @@ from stageplan.errors import InputError
 from stageplan.graph.ir import Graph, Operator, Sizes, Value, bind, leaves, map_leaves
 from stageplan.sharding.check import check_rule
 from stageplan.sharding.relation import Factors, Relation, factors
+from stageplan.sharding.strategies import strategies
+from stageplan.sharding.types import split
 from stageplan.torch_internals import overload_of, schema_of
+
+_RANKS = (2, 3, 4)
 
 
 class Rule:
@@ -77,15 +81,29 @@ class Rule:
         inputs, result = list(tensors.values()), self._target(*args, **kwargs)
         outputs = tuple(map(as_value, leaves(result)))
         operator = Operator(self._target, bound, outputs, returns_sequence=isinstance(result, list | tuple), rule=self)
-        for name, value in operator.operands:
-            if value.shape.count(1) > self._inputs[name].split().count("_"):
-                raise InputError(f"{name} has a dimension of size 1, which cannot be split to check {self}.")
+        self._check_coverage(operator, inputs)
         try:
             with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                found = [strategy for ranks in (2, 3, 4) for strategy in check_rule(operator, inputs, ranks, Sizes({}))]
+                found = [strategy for ranks in _RANKS for strategy in check_rule(operator, inputs, ranks, Sizes({}))]
         except (AssertionError, RuntimeError, IndexError) as error:
             raise InputError(f"{self} does not hold. {error}") from error
         return list(dict.fromkeys(strategy.name for strategy in found if strategy.extent is not None))
+
+    def _check_coverage(self, operator: Operator, inputs: Sequence[torch.Tensor]) -> None:
+        """A check that leaves a dimension or the backward untried would prove nothing."""
+        if operator.is_random:
+            raise InputError(f"{self} cannot be checked, since its operator draws random numbers.")
+        if not any(tensor.requires_grad for tensor in inputs) and any(t.is_floating_point() for t in inputs):
+            raise InputError(f"To check the backward of {self} too, pass tensors that require gradients.")
+        splits = [strategy for ranks in _RANKS for strategy in strategies(operator, ranks, Sizes({}))]
+        for at, (name, value) in enumerate(operator.operands):
+            unbroadcast = Value((2,) * value.ndim, value.dtype)
+            for dim, factor in enumerate(self._factors(self._inputs[name], unbroadcast, name)):
+                if factor and not any(strategy.inputs[at] == split(dim) for strategy in splits):
+                    raise InputError(
+                        f"Dimension {dim} of {name} has the size {value.shape[dim]}, at which {self} cannot be "
+                        "checked. Use even sizes."
+                    )
 
 
 def with_rules(graph: Graph, rules: Sequence[Rule]) -> Graph:

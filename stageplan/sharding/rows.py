@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stageplan.graph.backward import has_linear_backward
-from stageplan.graph.functions import FunctionCall
+from stageplan.graph.backward import has_linear_backward, has_own_backward
 from stageplan.graph.ir import ROWS, Graph, Operator, Size, Value, has_rows, leaves, plain
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.rules.indexing import index_dims
@@ -74,8 +73,8 @@ def follow_rows(graph: Graph) -> Rows:
             rows.reduced.update(value for value, place in zip(operator.outputs, places) if not place)
         elif not rows.reduced.isdisjoint(operator.inputs):
             rows.reduced.update(value for value, place in zip(operator.outputs, places) if not place)
-        # Without rows, a Function's backward gets each piece's gradient in turn, where one process gives it their sum.
-        is_custom = isinstance(operator.target, FunctionCall) and operator.output in graph.differentiable
+        # Without rows, a custom backward gets each piece's gradient in turn, where one process gives it their sum.
+        is_custom = has_own_backward(operator) and operator.output in graph.differentiable
         if is_custom and not any(places) and not has_linear_backward(operator):
             rows.mixing.append(operator)
         rows.dims.update((value, place) for value, place in zip(operator.outputs, places) if place)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stageplan.graph.functions import FunctionCall
+from stageplan.graph.backward import has_own_backward
 from stageplan.graph.ir import Operator, Size, Sizes, Value
 from stageplan.sharding.relation import Factors, Kernel, Relation
 from stageplan.sharding.rules import relations_of
@@ -58,7 +58,7 @@ def strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
     found = [whole(operator)]
     if ranks == 1:
         return found
-    if operator.inputs and not isinstance(operator.target, FunctionCall):
+    if operator.inputs and not has_own_backward(operator):
         # This hands the backward a partial gradient, so it must be linear. A custom one need not be.
         found.append(whole(operator, REPLICATED))
     relations = relations_of(operator)

@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
 from tests.support.compare import assert_near, row_warnings
@@ -217,6 +218,13 @@ def test_bad_input_raises_on_every_rank(ranks):
         output = by_class(nn.Sequential(Layer(), nn.Tanh()), mesh, (x,), [(S0,)], [(S0,)])(x[:2])
         with pytest.raises(sp.InputError, match="changed in place"):
             output.mul_(2).sum().backward()
+        with pytest.raises(sp.InputError, match="is a set"):
+            module({1} if dist.get_rank() else x[:2])
+        with pytest.raises(sp.InputError, match="no second derivatives"):
+            torch.autograd.grad(module(x[:2]).sum(), list(module.parameters()), create_graph=True)
+        table = by_class(nn.Embedding(4, 4), mesh, (torch.zeros(4).long(),), [(S0,)], [(S0,)])
+        with pytest.raises(sp.InputError, match="the index 4"):
+            table(torch.full([2], 4 * dist.get_rank()))
         compare(module, model, mesh, (x,), [(S0,)], [(S0,)])
 
     ranks(2).run(case)
@@ -241,3 +249,46 @@ def test_verbose_goes_through_logging_and_a_lost_buffer_is_named(ranks):
         assert "The buffer table is empty" in str(caught[0].message)
 
     ranks(1).run(case)
+
+
+def test_it_behaves_as_a_module_does(ranks):
+    def case():
+        torch.manual_seed(0)
+        mesh, x = init_device_mesh("cpu", (2,)), torch.ones(4, 64)
+        with torch.device("meta"):
+            model = nn.Sequential(nn.Linear(64, 64), nn.Dropout(0.5))
+        module = by_function(model, mesh, (x,), [(S0,)], [(S0,)]).to_empty(device="cpu")
+        module.init_weights()
+        halves = module[0].weight.full_tensor().chunk(2)
+        assert not torch.equal(*halves) and 0.1 < halves[0].abs().max() <= 1 / 8
+
+        twin, outputs = copy.deepcopy(module), []
+        assert twin[0].weight is not module[0].weight
+        for each in (module, twin):
+            torch.manual_seed(1)
+            outputs.append(each(spread(x, mesh, (S0,))))
+        assert torch.equal(*outputs) and not torch.equal(twin(x[:2]), outputs[0])
+        output = checkpoint(module, x[:2].requires_grad_(), use_reentrant=True)
+        output.sum().backward()
+        kept = DTensor.from_local(2.0 * (output != 0).sum(0), mesh, [Partial()])
+        assert torch.equal(module[0].bias.grad.full_tensor(), kept.full_tensor())
+
+        module[1].p = 0.0
+        plain = module(x[:2])
+        module[0].register_forward_hook(lambda module, inputs, output: -output)
+        assert plain.all() and torch.equal(module(x[:2]), -plain)
+
+    ranks(2).run(case)
+
+
+def test_parts_of_a_mesh_and_a_replicated_input_with_rows(ranks):
+    def case():
+        torch.manual_seed(0)
+        mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+        model, inputs = Calling(lambda m, x, y: m.a(x) + y, a=Layer()), (randn(4, 8), randn(4, 8).requires_grad_())
+        for part in ["tp"] * (dist.get_rank() < 2) + ["dp"]:
+            model.zero_grad()
+            module = by_function(model, mesh[part], inputs, [(S0,), (R,)], [(S0,)])
+            compare(module, model, mesh[part], inputs, [(S0,), (R,)], [(S0,)])
+
+    ranks(4).run(case)

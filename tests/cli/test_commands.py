@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 import stageplan as sp
 from stageplan.cli.main import main
-from tests.support.models import llama
+from tests.support.models import gpt2, llama
 from tests.support.processes import TORCHRUN, numbers, run
 
 SIZE = ["--batch", "8", "--seq-len", "16"]
@@ -77,7 +77,8 @@ def test_each_layout_field_is_a_flag_and_the_printed_script_trains(folder, ranks
     assert plan.layout.pins().keys() == vars(plan.layout).keys()
     assert (plan.layout.tp, plan.layout.shard) == ([2, 1], {"*.q_proj.weight": 0, "lm_head.*": None})
     assert text.endswith("torchrun --standalone --nproc-per-node 4 train.py\n")
-    unsaved = stageplan("plan", "own_model:build", *SMALL[:4], "--pp", 2)[1]
+    unsaved = stageplan("plan", "own_model:build", *SMALL[:4], "--pp", 2, "--dtype", "bfloat16")[1]
+    assert "MixedPrecisionPolicy(param_dtype=torch.bfloat16" in unsaved
 
     def train(script):
         os.chdir(folder)
@@ -118,7 +119,7 @@ def test_dry_run_runs_any_rank(folder, ranks, model, flags):
     ("arguments", "message"),
     [
         (["missing.json", *SMALL], "Cannot read the config of missing.json"),
-        (["own_model.py", *SMALL], "Cannot read the config of own_model.py"),
+        (["own_model.py", *SMALL], "as in own_model:build"),
         (["config.json", "--cluster", "cpu"], "--batch 512 --seq-len 8192"),
         (["config.json", "--cluster", "h1000", *SIZE], "one of: .*h100-sxm"),
         (["config.json", "--cluster", "lost.toml", *SIZE], "Cannot read the cluster file lost.toml"),
@@ -131,7 +132,7 @@ def test_dry_run_runs_any_rank(folder, ranks, model, flags):
         (["config.json", *SMALL, "-o", "./config.json"], "would be written over"),
         (["own_model:absent", "--cluster", "cpu"], "Cannot find own_model:absent"),
         (["own_model:alone", "--cluster", "cpu"], r"must return \(model, inputs\)"),
-        (["own_model:broken", "--cluster", "cpu"], "ZeroDivisionError.*\nSet STAGEPLAN_TRACEBACK"),
+        (["own_model:broken", "--cluster", "cpu"], r"ZeroDivisionError.*own_model.py:\d+"),
         (["own_model:build", *SMALL], "leave out --batch"),
     ],
 )
@@ -148,6 +149,16 @@ def test_code_that_comes_with_a_model_is_never_run(folder):
     (folder / "config.json").write_text(json.dumps(llama(1).config.to_dict() | own_code))
     assert stageplan("plan", ".", *SMALL, "--pp", 1, "--tp", 1)[0] == 0
     assert not (folder / "ran").exists()
+
+
+def test_a_length_past_the_models_positions_is_refused(folder):
+    gpt2(1).config.save_pretrained(folder)
+    assert "index 32 to `embedding` in transformer.wpe" in stageplan("plan", ".", *SMALL, "--seq-len", 33)[0]
+
+
+def test_an_unforeseen_error_is_no_traceback(folder, monkeypatch):
+    monkeypatch.setattr(sp.Plan, "load", lambda path: 1 / 0)
+    assert stageplan("show", "plan.json")[0].startswith("error: ZeroDivisionError: division by zero\nSet STAGEPLAN")
 
 
 def test_a_huge_config_is_refused_before_it_is_built(folder):

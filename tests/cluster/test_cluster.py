@@ -43,7 +43,9 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
     ("old", "new", "message"),
     [
         ("memory_gib = 80", 'memory_gib = "80GB"', "device.memory_gib"),
-        ("memory_gib", "memory_gb", "device.memory_gb"),
+        ("memory_gib = 80", "memory_gib = 80GB", "line 7, 'memory_gib = 80GB'.*without a unit"),
+        ("memory_gib = 80", "memory_gib = -80", "device.memory_gib: .*greater than 0"),
+        ("memory_gib", "memory_gb", r"device.memory_gb is not a known key \(did you mean device.memory_gib\?\)$"),
         ("nodes = 1", "nodes 1", "line 3"),
     ],
 )

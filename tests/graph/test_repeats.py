@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from stageplan import CaptureError
 from stageplan.capture import capture
 from stageplan.graph import convert
 from stageplan.graph.batch import Batch
@@ -124,6 +125,26 @@ def remembered(notes):
 def test_layers_of_one_class_that_may_differ(copied, functions, expected):
     found = copied(stack(*functions), randn(2, 6, 4), lambda output, _: output.sum())
     assert expected is None or found == expected
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.a(x) * m.number.item(),
+        lambda m, x: m.a(x) * float(m.number),
+        lambda m, x: m.a(x).roll(m.number, 1),
+        lambda m, x: m.a(x) * m.numbers[0].item(),
+    ],
+    ids=["item", "float", "as an argument", "an element"],
+)
+def test_a_number_from_a_layers_own_tensor_is_not_taken_from_another_layer(copied, function):
+    model = stack(*[function] * 3)
+    for at, layer in enumerate(model):
+        layer.number, layer.numbers = torch.tensor(at + 1), torch.tensor([at + 1, 0])
+    try:
+        assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {}
+    except CaptureError as error:  # which of these export can read depends on its release
+        assert "contents" in str(error) or "value" in str(error)
 
 
 def test_a_tensor_that_leaves_a_layer_by_a_side_door_makes_every_layer_traced(copied):

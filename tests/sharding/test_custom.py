@@ -5,8 +5,9 @@ import torch
 from torch import nn
 
 import stageplan as sp
+from stageplan.sharding.strategies import strategies
 from tests.support.compare import Pair, row_warnings
-from tests.support.models import Calling, randn, roughened
+from tests.support.models import Calling, fast_links, randn, roughened
 
 PATTERN = "... k, n k, n -> ... n"
 
@@ -59,8 +60,16 @@ def test_a_wrong_rule_is_caught(pattern, added, message):
 
 def test_a_check_that_could_not_fail_is_refused():
     x, *rest = arguments()
-    with pytest.raises(sp.InputError, match="x has a dimension of size 1"):
+    with pytest.raises(sp.InputError, match="Dimension 0 of x has the size 1"):
         sp.Rule(project(), PATTERN).check(x[:1], *rest)
+    with pytest.raises(sp.InputError, match="Dimension 0 of self has the size 1"):
+        sp.Rule(torch.ops.aten.cumsum, "n _ -> n _").check(x[:1], 0)
+    with pytest.raises(sp.InputError, match="Dimension 1 of self has the size 7"):
+        sp.Rule(torch.ops.aten.repeat, "_ n -> _ n").check(x[:, :7], [1, 2])
+    with pytest.raises(sp.InputError, match="require gradients"):
+        sp.Rule(torch.ops.aten.sin, "... -> ...").check(x.detach())
+    with pytest.raises(sp.InputError, match="random numbers"):
+        sp.Rule(torch.ops.aten.bernoulli, "... -> ...").check(x.sigmoid())
     with pytest.raises(sp.InputError, match="one torch"):
         sp.Rule(print, "a -> a")
 
@@ -83,3 +92,21 @@ def test_a_rule_splits_the_operator_and_shows_that_rows_are_independent(ranks):
         return len(warned), any("S" in name for each in stage.shardings for name in each.strategies[:1])
 
     assert ranks(2).run(lambda: [case(True), case(False)[0]])[0] == [(0, True), 1]
+
+
+def test_a_backward_that_is_not_linear_never_gets_a_partial_gradient(ranks):
+    def case():
+        clipped = torch.library.custom_op("tests::clipped", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor")
+        clipped.register_fake(torch.empty_like)
+        clipped.register_autograd(lambda ctx, gradient: gradient.clamp(-0.01, 0.01))
+
+        def build():
+            return Calling(lambda m, x: m.b(clipped(m.a(x))).square().sum(), a=nn.Linear(8, 8), b=nn.Linear(8, 8))
+
+        layout = sp.Layout(tp=2, microbatches=1, shard={"a.*": None, "b.weight": 0})
+        pair = Pair(build, randn(4, 8), layout, cluster=fast_links(2))
+        pair.step(randn(4, 8))
+        (operator,) = [op for op in pair.parallel._engine._programs.first.graph.operators if "clipped" in op.name]
+        assert [strategy.name for strategy in strategies(operator, 2, None)] == ["I -> I"]
+
+    ranks(2).run(case)

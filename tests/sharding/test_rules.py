@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from stageplan import CaptureError
 from stageplan.graph.batch import Batch
 from stageplan.graph.convert import convert
 from stageplan.graph.mutation import remove_mutation
@@ -68,6 +69,7 @@ def recurrent(kind, gates, x):
 X, IMAGE = (2, 7, 6), (2, 6, 4, 4)
 UNARY = """exp tanh sigmoid relu gelu silu mish elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid softplus
     log_sigmoid square isfinite isinf special_erf special_expit arctan absolute neg detach"""
+TRACES_SOFT_LABELS = torch.__version__ >= "2.13"  # in 2.11 they fix the batch size, and are refused
 LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss kl_div soft_margin_loss binary_cross_entropy"
 LOSSES += " binary_cross_entropy_with_logits poisson_nll_loss hinge_embedding_loss"
 CASES = {
@@ -239,7 +241,7 @@ CASES = {
             F.cross_entropy(x, y := x[:, 0].detach().mul(9).long().abs().remainder(12).sub(1), ignore_index=-1),
             F.cross_entropy(x, y, w, ignore_index=-1, label_smoothing=0.2),
             F.cross_entropy(x, y, ignore_index=-1, label_smoothing=0.2),
-            F.cross_entropy(x, x.detach().softmax(1)),
+            *([F.cross_entropy(x, x.detach().softmax(1))] if TRACES_SOFT_LABELS else []),
             F.nll_loss(x, y, w, ignore_index=-1),
             aten.nll_loss(x.mT.flatten(0, 1), y.flatten(), None, 0, -1),
             aten.nll_loss2d(x[..., None], y[..., None], None, 0, -1),
@@ -297,7 +299,7 @@ def operators(case):
     function, *tensors = CASES[case]
     batch = Batch.of(tuple(t.detach() for t in tensors), None, {str(at): None for at in range(1, len(tensors))})
     task = Task(Calling(lambda _, *inputs: function(*inputs)))
-    converted = convert(trace(task, batch, batch.rows, "predict", CPU), task, batch)
+    converted = convert(trace(task, batch, batch.rows, "predict", CPU, every_layer=True), task, batch)
     graph = tidy(remove_mutation(converted.graph, converted.aliases))
     sizes = converted.domain.sizes(batch.shapes, batch.rows)
     known, found = {**dict(zip(graph.inputs.values(), tensors)), **graph.constants}, []
@@ -384,3 +386,10 @@ def test_an_operator_without_a_rule_runs_whole(monkeypatch):
     monkeypatch.setitem(CASES, "fft", (torch.fft.rfft, real(*X)))
     ((operator, inputs),), sizes = operators("fft")
     assert [strategy.name for strategy in check_rule(operator, inputs, 2, sizes)] == ["I -> I", "R -> R"]
+
+
+@pytest.mark.skipif(TRACES_SOFT_LABELS, reason="this release traces them")
+def test_soft_labels_are_refused_where_torch_cannot_trace_them(monkeypatch):
+    monkeypatch.setitem(CASES, "soft", (lambda x: F.cross_entropy(x, x.detach().softmax(1)), real(2, 11)))
+    with pytest.raises(CaptureError, match="fixes the batch size"):
+        operators("soft")
