@@ -22,7 +22,7 @@ demo: $(READY)
 	$(TORCHRUN) --nproc-per-node 4 examples/train_llama.py
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -36,7 +36,7 @@ test-fuzz: $(READY)
 	$(BIN)/pytest -m '' tests/test_random_models.py
 
 test-compile: $(READY)
-	$(BIN)/pytest -m '' tests/runtime/test_schedules.py -k compiled
+	$(BIN)/pytest -m '' tests/runtime/test_schedules.py -k 'compiled and inductor'
 
 test-browser: $(READY)
 	$(BIN)/pip install --quiet playwright

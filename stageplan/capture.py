@@ -89,11 +89,12 @@ def capture(
 ) -> Capture:
     """Capture for whole batches of `rows` rows. `fused_orders` are those of the parameters, once they are held."""
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
+    takes_shortcuts = not every_layer and bool(layers_of(task.model))  # asked now, since a trace may add hooks
     try:
         traced = trace(task, batch, rows, mode, device, every_layer)
         converted = convert(traced, task, batch)
     except (CaptureError, Doubt) as error:  # a shortcut may be at fault, and would blur the message if it is not
-        if every_layer or isinstance(error, TooLarge) or not layers_of(task.model):
+        if not takes_shortcuts or isinstance(error, TooLarge):
             raise
         return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
     sizes = converted.domain.sizes(batch.shapes, rows)

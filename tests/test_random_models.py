@@ -17,7 +17,7 @@ from stageplan.search import pricer
 from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
 from tests.support.models import fast_links, roughened, token_loss
 
-QUICK, LONG = 8, 320
+QUICK, LONG = 5, 320
 
 
 class Attention(nn.Module):

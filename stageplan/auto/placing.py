@@ -63,7 +63,7 @@ def place(example: Example, axes: Axes, low: float, high: float) -> Sharded:
         fewer = held_bytes(name, placements[name]) - held_bytes(name, best)
         if held > high * total and held - fewer >= low * total:
             placements[name], held = best, held - fewer
-    if held < low * total or (low and held > high * total * (1 + _MOST_UNEVENNESS) and low < high):
+    if low and not low * total <= held <= high * total * (1 + _MOST_UNEVENNESS):  # without one, the least will do
         raise LayoutError(_no_such_share(low, high))
     return Sharded(plan, placements, held / total)
 

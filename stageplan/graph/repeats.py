@@ -153,7 +153,8 @@ class _Replay(TorchFunctionMode):
         if self.has_strayed:
             raise Doubt
         self.done += 1
-        return pytree.tree_map_only(torch.Tensor, self._answer, result)
+        # Mapping over a Size would turn it into a tuple, which the log's later calls do not have.
+        return result if isinstance(result, torch.Size) else pytree.tree_map_only(torch.Tensor, self._answer, result)
 
     def call_part(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """No error may leave a module's call, or export would lose track of which module is running."""

@@ -89,5 +89,8 @@ def test_memory_by_kind():
     assert replicated.gathered_weights == 2 * weights  # the bfloat16 copies
     assert (sharded.parameters, sharded.gathered_weights) == (2 * weights, (2 + 4) * weights)
     # Each microbatch in flight keeps two inputs and the stage's output. 1F1B has two in flight, and GPipe all four.
-    assert (replicated.activations, sharded.activations) == (2 * 3 * activation, 4 * 3 * activation)
+    assert replicated.activations == 2 * 3 * activation
+    assert first_stage(zero=0, schedule="gpipe").activations == 4 * 3 * activation
+    # ZeRO-1's whole gradients outweigh a microbatch here, so it is fullest once the first backward has made them.
+    assert sharded.activations == 3 * 3 * activation
     assert replicated.receive_buffers >= 4 * activation

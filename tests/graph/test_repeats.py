@@ -1,5 +1,7 @@
 """Tracing each distinct layer once gives the graph that tracing every layer gives."""
 
+import inspect
+
 import pytest
 import torch
 from torch import nn
@@ -53,7 +55,8 @@ def copied(monkeypatch):
 @pytest.mark.parametrize("family", [pytest.param(name, marks=pytest.mark.long) for name in FAMILIES])
 def test_every_family(copied, family):
     build, make_batch = FAMILIES[family]
-    print(family, copied(build(), make_batch()))
+    model = build(depth=2) if "depth" in inspect.signature(build).parameters else build()
+    print(family, copied(model, make_batch()))
 
 
 def test_equal_layers_are_traced_once(copied):
@@ -61,6 +64,7 @@ def test_equal_layers_are_traced_once(copied):
 
 
 def test_layers_that_differ_by_a_constant_are_told_apart(copied):
+    assert copied(gpt2(2), tokens()) == {"1": "0"}
     assert copied(gpt2(2, scale_attn_by_inverse_layer_idx=True), tokens()) == {}
 
 

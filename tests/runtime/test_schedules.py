@@ -120,7 +120,10 @@ def test_zero_bubble_schedules_are_exact_where_the_engines_own_split_is_not(rank
     ],
     ids=str,
 )
-def test_compiled_blocks_match(ranks, name, pins):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+def test_compiled_blocks_match(ranks, name, pins, backend):
+    """Both backends trace and partition the same graphs. Only the usual one waits for a C++ compiler."""
+
     def check():
         pair = Pair(
             tagger, IDS, Layout(microbatches=4, schedule=name, **pins), target=LABELS, loss_fn=token_loss, compile=True
@@ -131,7 +134,7 @@ def test_compiled_blocks_match(ranks, name, pins):
         assert counts["unique_graphs"] and counts == torch._dynamo.utils.counters["stats"]
         assert not any(stage.weight_seconds for stage in pair.parallel.plan.stages)
 
-    ranks(2).run(check, timeout=600)
+    ranks(2).run(lambda: torch.compiler.set_stance(force_backend=backend)(check)(), timeout=600)
 
 
 def test_the_search_takes_a_zero_bubble_schedule_only_where_it_can_split_the_backward():

@@ -56,8 +56,9 @@ def sentences():
 
 
 def _family(head, model_type, settings, batch=tokens):
-    def build():
-        config = transformers.AutoConfig.for_model(model_type, **settings)
+    def build(depth=1):
+        deeper = {key: depth * count for key, count in settings.items() if key.endswith(("layers", "n_layer"))}
+        config = transformers.AutoConfig.for_model(model_type, **settings | deeper)
         for name, number in config.to_dict().items():
             if "drop" in name and isinstance(number, float):
                 setattr(config, name, 0.0)
