@@ -129,7 +129,7 @@ for name, step in steps.items():
     if name in pairs:
         _, peer, target = pairs[name]
         ratio = statistics.median(own / other for own, other in zip(seconds[name], seconds[peer or best]))
-        line += f"  {ratio:.2f} × {peer or best} (target {target})"
+        line += f"  {ratio:.3f} × {peer or best} (target {target})"
         misses += ratio > target
     show(line)
 dist.destroy_process_group()

@@ -98,9 +98,11 @@ class _Bench:
         return Device.model_validate(device.model_dump() | {name: _rounded(x) for name, x in figures.items()})
 
     def _matrix_rate(self, device: Device, dtype: torch.dtype) -> float:
-        side = 8192 if self._is_gpu else 512
-        matrix = self._tensor(side, side, dtype=dtype)
-        return tiled_flops(device, 2 * side**3, matrix.shape, False) / self._seconds(lambda: matrix @ matrix)
+        """As in a model, the factors are not in the cache, and the results stay alive."""
+        side, count = (8192, 2) if self._is_gpu else (384, 32)
+        factors = self._tensor(count, 2, side, side, dtype=dtype)
+        seconds = self._seconds(lambda: [left @ right.T for left, right in factors]) / count
+        return tiled_flops(device, 2 * side**3, (side, side), False) / seconds
 
     def _attention_rate(self, dtype: torch.dtype) -> float:
         heads, length, width = (32, 8192, 128) if self._is_gpu else (16, 256, 64)
