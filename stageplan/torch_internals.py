@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import weakref
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -31,6 +32,7 @@ __all__ = [
     "engine_actions",
     "forward_hook_ids",
     "function_of",
+    "greet_only_other_ranks",
     "hollow_tensor",
     "not_a_view",
     "overload_of",
@@ -87,6 +89,13 @@ def engine_actions(
     parts = (part for action in actions for part in action.sub_actions or [action])
     kinds = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
     return [(part.stage_index, kinds[part.computation_type.name], part.microbatch_index) for part in parts]
+
+
+def greet_only_other_ranks(stage: Any) -> None:
+    """Before a first step, torch 2.11 has a stage send to both neighbours. gloo cannot, if one is on its own rank."""
+    if ENGINE_WANTS_EVERY_GRADIENT:
+        own: Any = weakref.WeakMethod(stage._get_init_p2p_neighbors_ops)  # a cycle would keep its buffers alive
+        stage._get_init_p2p_neighbors_ops = lambda: [op for op in own()() if op.peer != dist.get_rank()]
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:

@@ -24,7 +24,7 @@ def test_a_wheel_and_a_git_url_plan_and_train(tmp_path):
     call("pip", "install", f"torch=={torch.__version__.partition('+')[0]}")
     call("pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
     llama(2).config.save_pretrained(tmp_path)
-    for source in (f"{next(tmp_path.glob('*.whl'))}[hf]", f"stageplan[hf] @ git+{ROOT.as_uri()}"):
+    for source in (f"{next(tmp_path.glob('*.whl'))}[hf]", f"git+{ROOT.as_uri()}"):
         call("pip", "install", source)
         assert str(tmp_path) in call("python", "-c", "import stageplan; print(stageplan.__file__)")
         flags = "--cluster cpu --devices-per-node 2 --pp 2 --batch 4 --seq-len 16 -o plan.json --html plan.html"

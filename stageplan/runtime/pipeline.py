@@ -13,7 +13,7 @@ from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.plan.schedule import SINGLE
 from stageplan.runtime.mesh import Mesh
 from stageplan.runtime.passes import Passes
-from stageplan.torch_internals import ENGINE_SCHEDULES, ENGINE_WANTS_EVERY_GRADIENT
+from stageplan.torch_internals import ENGINE_SCHEDULES, ENGINE_WANTS_EVERY_GRADIENT, greet_only_other_ranks
 
 
 class _Disguise:
@@ -79,6 +79,8 @@ class Pipeline:
             )
             for number, facade in zip(lowered, self._facades)
         ]
+        for stage in stages:
+            greet_only_other_ranks(stage)
         self._schedule = ENGINE_SCHEDULES[schedule.name](
             stages[0] if schedule.name in SINGLE else stages,
             schedule.microbatches,
