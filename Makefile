@@ -30,7 +30,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test-models: $(READY)
-	$(BIN)/pytest -m '' tests/models tests/graph/test_repeats.py
+	$(BIN)/pytest -m '' tests/models tests/graph/test_repeats.py tests/runtime/test_layouts.py
 
 test-fuzz: $(READY)
 	$(BIN)/pytest -m '' tests/test_random_models.py

@@ -25,6 +25,7 @@ __all__ = [
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
+    "PythonProcessGroup",
     "TorchDispatchMode",
     "all_gather_single",
     "backward_hook_owners",
@@ -115,6 +116,13 @@ def start_fake_process_group(rank: int, ranks: int) -> None:
     """Collectives on it return at once, and move no data."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
     dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
+
+
+class PythonProcessGroup(dist.ProcessGroup):
+    """The base of a group that is written in Python. Some releases ask every group for a backend."""
+
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
 
 
 def transient_buffers(module: nn.Module) -> set[str]:

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -31,13 +31,13 @@ class Blank:
 
     def initial_values(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor | None]]:
         """Each whole tensor, the same on every rank, from the model's `init_weights` or else its modules' resets."""
-        model: Any = self._model
+        model = self._model
         initialise = own_initialiser(model)
         if hasattr(model, "init_weights") and not hasattr(model, "_init_weights"):
 
             def initialise(module: nn.Module) -> None:
                 if module is model:
-                    model.init_weights(*args, **kwargs)
+                    cast(Any, model).init_weights(*args, **kwargs)
 
         seed = self._axes.greatest(int(torch.randint(2**62, (), device="cpu")))
         return initial_values(model, initialise, named_tensors(model), seed)

@@ -100,7 +100,8 @@ def plan(
         report("Capturing the model")
         options: dict[str, Any] = {"mp_policy": policy_for(None, machines), **source.options}
         options |= {"mp_policy": policy_for(dtype, machines)} if dtype else {}
-        planner = Planner(source.model, source.inputs, **options | ({"compile": True} if compile else {}))
+        options |= {"compile": True} if compile else {}
+        planner = Planner(source.model, source.inputs, **options)
     found = planner.search(machines, layout, cache, time_limit)
     if output:
         found.save(output)

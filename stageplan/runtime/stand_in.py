@@ -6,6 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from stageplan.torch_internals import PythonProcessGroup
+
 _BACKEND = "stageplan_stand_in"
 
 
@@ -14,7 +16,7 @@ class _Done(dist.Work):
         return True
 
 
-class _StandIn(dist.ProcessGroup):
+class _StandIn(PythonProcessGroup):
     """Answers with ones. The engine takes that for a yes when it asks its neighbours, and it is a valid index too."""
 
     def send(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:
@@ -25,13 +27,16 @@ class _StandIn(dist.ProcessGroup):
             tensor.detach().fill_(1)
         return _Done()
 
+    def allreduce(self, tensors: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
+        return _Done()
+
     def getBackendName(self) -> str:
         return _BACKEND
 
 
 def stand_in_group(ranks: Sequence[int]) -> Any:
     def create(store: dist.Store, rank: int, size: int, timeout: Any) -> _StandIn:
-        return _StandIn(rank, size)  # type: ignore[call-arg, arg-type]
+        return _StandIn(rank, size)  # type: ignore[call-arg]
 
     dist.Backend.register_backend(_BACKEND, create, devices=["cpu", "cuda"])
     return dist.new_group(list(ranks), backend=_BACKEND)

@@ -39,8 +39,17 @@ def train(build, layout):
     return pair.parallel.plan, held
 
 
-@pytest.mark.parametrize("name", LAYOUTS)
-@pytest.mark.parametrize("build", [llama, gpt2])
+QUICK_FOR_GPT2 = ("searched", "tp4", "pp2-zero1", "pp2-tp[1,2]", "pp2-fsdp2-tp2")
+
+
+@pytest.mark.parametrize(
+    ("build", "name"),
+    [
+        pytest.param(build, name, marks=[] if build is llama or name in QUICK_FOR_GPT2 else pytest.mark.long)
+        for build in (llama, gpt2)
+        for name in LAYOUTS
+    ],
+)
 def test_matches_one_process_and_holds_its_share(ranks, build, name):
     count, layout = LAYOUTS[name]
     if build is gpt2 and name == "pp2-tp[1,2]":
