@@ -9,7 +9,8 @@ READY := $(VENV)/ready
 TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
 .PHONY: demo test lint test-models test-fuzz test-compile test-examples test-browser test-hosts test-install
-.PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-schedules bench-loading
+.PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
+.PHONY: bench-schedules bench-loading
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -68,6 +69,9 @@ bench-prediction: $(READY)
 
 bench-memory: $(READY)
 	$(TORCHRUN) --nproc-per-node 4 benchmarks/memory.py
+
+bench-families: $(READY)
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/families.py
 
 bench-schedules: $(READY)
 	PYTHONPATH=benchmarks $(TORCHRUN) --nproc-per-node $(or $(RANKS),2) schedules/compare.py

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 
-def _tokens(vocabulary: int, rows: int, length: int) -> dict[str, torch.Tensor]:
+def tokens(vocabulary: int, rows: int, length: int) -> dict[str, torch.Tensor]:
     ids = torch.randint(vocabulary, (rows, length), generator=torch.Generator().manual_seed(0))
     return {"input_ids": ids, "labels": ids}
 
@@ -13,14 +13,14 @@ def llama(vocabulary: int = 4096, rows: int = 8, layers: int = 4) -> tuple[torch
     torch.manual_seed(0)
     sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_key_value_heads": 4}
     config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=layers, use_cache=False, **sizes)
-    return transformers.LlamaForCausalLM(config), _tokens(vocabulary, rows, 128)
+    return transformers.LlamaForCausalLM(config), tokens(vocabulary, rows, 128)
 
 
 def gpt2() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     torch.manual_seed(0)
     settings = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 0, "eos_token_id": 0}
     config = transformers.GPT2Config(vocab_size=2048, n_positions=64, n_embd=384, n_layer=4, n_head=6, **settings)
-    return transformers.GPT2LMHeadModel(config), _tokens(2048, 8, 64)
+    return transformers.GPT2LMHeadModel(config), tokens(2048, 8, 64)
 
 
 def vit() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:

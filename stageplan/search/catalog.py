@@ -9,8 +9,8 @@ from stageplan.capture import Capture
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost, total
-from stageplan.cost.operators import Profile, profile
 from stageplan.cost.parameters import Holding, Storage
+from stageplan.cost.profiles import Profile, profiler
 from stageplan.cost.schedule import Timetable
 from stageplan.graph.blocks import Block, crossing_values, describe_call
 from stageplan.graph.ir import Operator, Value
@@ -69,7 +69,7 @@ class Catalog:
         self._identities: dict[object, int] = {}
         for method in (
             "_first_equal",
-            "_profile",
+            "_profiler",
             "_strategies",
             "pins",
             "pricer",
@@ -99,10 +99,11 @@ class Catalog:
         key = repr((describe_call(operator, tensors), [tensors[value] for value in operator.outputs]))
         return self._equals.setdefault(key, operator)
 
-    def _profile(self, operator: Operator) -> Profile:
+    def _profiler(self, operator: Operator) -> Callable[[int], Profile]:
         needs = self.graph.differentiable
         trained = not needs.isdisjoint(operator.outputs)
-        return profile(operator, [trained and value in needs for value in operator.inputs], self.capture.sizes)
+        differentiable = [trained and value in needs for value in operator.inputs]
+        return profiler(operator, differentiable, self.capture.sizes, self.cluster.device)
 
     def _strategies(self, operator: Operator, tp: int) -> list[Strategy]:
         values, distinct = (*operator.inputs, *operator.outputs), {}
@@ -126,7 +127,7 @@ class Catalog:
             self.cluster.device,
             Group.of(self.cluster, tp, 1),
             lambda operator: self._strategies(self._first_equal(operator), tp),
-            lambda operator: self._profile(self._first_equal(operator)),
+            functools.cache(lambda operator: self._profiler(self._first_equal(operator))(rows)),
             self.pins(tp).unconverted,
             self.compiled,
         )

@@ -8,9 +8,11 @@ from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
 from stageplan.cost.fusion import Fusion
-from stageplan.cost.operators import Profile, kernel_seconds, tiled_flops
+from stageplan.cost.operators import kernel_seconds, tiled_flops
+from stageplan.cost.profiles import Profile
 from stageplan.graph.blocks import Block
-from stageplan.graph.ir import ROWS, Graph, Operator, Sizes, Value
+from stageplan.graph.functions import FunctionCall
+from stageplan.graph.ir import Graph, Operator, Sizes, Value
 from stageplan.graph.products import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
 from stageplan.search.menu import End, Issued, Keep, Link, Menu, Option
 from stageplan.sharding.strategies import Strategy
@@ -160,14 +162,20 @@ class Pricer:
         graph, profile, ranks = self.graph, self.profile_of(operator), self.model_axis.ranks
         tensors = list(zip((*operator.inputs, *operator.outputs), (*strategy.inputs, *strategy.outputs)))
         is_trained = not graph.differentiable.isdisjoint(operator.outputs)
+        share = 1.0
+        if strategy.extent is not None:
+            share = Part.of(self.sizes(strategy.extent), ranks, 0).size / self.sizes(strategy.extent)
+        added_bytes = 0 if fusion else self._added_bytes(operator, tensors)
+        adding = kernel_seconds(self.device, 0, 3 * added_bytes) if added_bytes else 0
+        temporary_bytes = profile.temporary_bytes * share + added_bytes * bool(profile.backward_bytes)
         if operator.is_view:
             host = self.device.launch_microseconds * 1e-6 * (not self.device.multiprocessors and not fusion)
-            again = host * is_replayed
+            again, backward = host * is_replayed, host * is_trained
+            if profile.backward_bytes and not fusion:  # as a slice's, which is as large as the whole
+                backward = kernel_seconds(self.device, 0, profile.backward_bytes * share)
             alias_bytes = self.local_bytes(*tensors[-1]) * (operator.inputs[0] in graph.producers)
-            return Option(strategy.name, Cost(host, host * is_trained, replay=again, light_replay=again), -alias_bytes)
-        share = self.sizes(ROWS) if profile.has_rows else 1
-        if strategy.extent is not None:
-            share *= Part.of(self.sizes(strategy.extent), ranks, 0).size / self.sizes(strategy.extent)
+            cost = Cost(host, backward + adding, replay=again, light_replay=again)
+            return Option(strategy.name, cost, temporary_bytes - alias_bytes)
         is_fused = fusion is not None and operator in fusion.fused
         moved = [tensor for tensor in tensors if not fusion or fusion.moves(operator, tensor[0])]
         dtype = operator.autocast or operator.output.dtype
@@ -189,8 +197,11 @@ class Pricer:
                 moved_bytes = 2 * self.local_bytes(*tensors[-1])
             rate = share / (self.device.attention_share if operator.name == ATTENTION else 1)
             reads_again = bool(profile.saved or own_bytes or is_fused)
-            forward = kernel_seconds(self.device, profile.forward_flops * rate, moved_bytes, dtype) * bool(moved)
             backward_bytes = gradient_bytes + reads_again * moved_bytes
+            if isinstance(operator.target, FunctionCall) or operator.name == ATTENTION:  # these may be many kernels
+                moved_bytes = max(moved_bytes, profile.forward_bytes * share)
+                backward_bytes = max(backward_bytes, profile.backward_bytes * share)
+            forward = kernel_seconds(self.device, profile.forward_flops * rate, moved_bytes, dtype) * bool(moved)
             backward = kernel_seconds(self.device, profile.backward_flops * rate, backward_bytes, dtype)
             backward *= is_trained and bool(moved)
 
@@ -204,7 +215,7 @@ class Pricer:
         is_kept = is_product(operator)
         cost = Cost(
             forward + gather,
-            backward,
+            backward + adding,
             weight=weight,
             model_axis=gather,
             replay=(forward + gather) * is_replayed,
@@ -213,8 +224,23 @@ class Pricer:
             products=is_kept * (is_replayed or not self.compiled) * (self.local_bytes(*tensors[-1]) + own_saved_bytes),
             backlog=backlog,
         )
-        # Its backward makes a temporary as large as what it keeps of its own.
-        return Option(strategy.name, cost, own_saved_bytes, issued, sum(self.local_bytes(*t) for t in weights))
+        workspace_bytes = own_saved_bytes if is_fused else temporary_bytes
+        return Option(strategy.name, cost, workspace_bytes, issued, sum(self.local_bytes(*t) for t in weights))
+
+    def _added_bytes(self, operator: Operator, tensors: Sequence[tuple[Value, ShardType]]) -> int:
+        """Of its inputs' gradients, those that are added to one which a later user of the input has made."""
+        graph = self.graph
+
+        def passes_gradient(user: Operator) -> bool:
+            return not graph.differentiable.isdisjoint(user.outputs)
+
+        return passes_gradient(operator) * sum(
+            self.local_bytes(value, shard_type)
+            for value, shard_type in tensors[: len(operator.inputs)]
+            if value in graph.differentiable
+            and value not in graph.parameter_names
+            and next(filter(passes_gradient, reversed(graph.consumers[value])), operator) is not operator
+        )
 
     def _product_seconds(
         self, operator: Operator, tensors: Sequence[tuple[Value, ShardType]], flops: float

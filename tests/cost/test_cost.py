@@ -9,12 +9,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan.cost.collectives import Group
-from stageplan.cost.operators import profile, tiled_flops
+from stageplan.cost.operators import tiled_flops
 from stageplan.cost.schedule import Timetable
 from stageplan.plan.schedule import Schedule
 from stageplan.sharding.types import Move
-from tests.support.graphs import captured
-from tests.support.models import llama, randn, tokens
+from tests.support.models import randn
 
 
 def even_pipeline(name, submeshes, chunks, microbatches, weight=0.0, send=0.0):
@@ -54,20 +53,6 @@ def test_collectives_inside_and_between_nodes():
     # With one member a node, a ring gets an eighth of the node's 100 GB/s; with eight, all of it.
     assert Group.of(cluster, 4, 8).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(3 / 4 / (12.5 * 0.9))
     assert Group.of(cluster, 32, 1).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(31 / 32 / (100 * 0.9))
-
-
-def test_arithmetic_and_saved_tensors_come_from_torch_but_attention_is_fused():
-    capture = captured(llama(1), tokens())
-    first = {operator.name: operator for operator in reversed(capture.graph.operators)}
-    trained, frozen = (profile(first["linear"], [True, weight], capture.sizes) for weight in (True, False))
-    assert (trained.forward_flops, trained.backward_flops, trained.saved) == (
-        2 * 12 * 32 * 32,
-        4 * 12 * 32 * 32,
-        {0, 1},
-    )
-    assert (frozen.backward_flops, frozen.saved) == (trained.forward_flops, {1})
-    attention = profile(first["scaled_dot_product_attention"], [True] * 3, capture.sizes)
-    assert (attention.forward_flops, attention.own_saved_bytes) == (4 * 12 * 12 * 32 / 2, 4 * 8 * 12)
 
 
 def test_memory_by_kind():

@@ -1,0 +1,145 @@
+"""What an operator computes, moves and keeps, as torch itself reports it on meta tensors."""
+
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from stageplan.cluster.cluster import Device
+from stageplan.graph.fused import GROUPED_PRODUCTS
+from stageplan.graph.ir import ROWS, Operator, Sizes
+from stageplan.graph.products import ATTENTION, is_product
+from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id
+
+_META = torch.device("meta")
+_FEW_ROWS = 2  # one row would broadcast
+
+
+class Profile(NamedTuple):
+    """Of the whole operator, for one microbatch."""
+
+    saved: frozenset[int]
+    """Which of its inputs and then outputs it keeps for backward, by position."""
+    forward_flops: float = 0
+    backward_flops: float = 0
+    forward_bytes: float = 0
+    """What the kernels of a pass read and write."""
+    backward_bytes: float = 0
+    own_saved_bytes: float = 0
+    """What else it keeps, such as a dropout mask."""
+    temporary_bytes: float = 0
+    """The most that either pass needs besides its results and what is kept."""
+
+
+def profiler(
+    operator: Operator, differentiable: Sequence[bool], sizes: Sizes, device: Device
+) -> Callable[[int], Profile]:
+    """The profile for any number of rows. `differentiable` says which inputs need gradients.
+
+    It is drawn as a line through two runs, since some amounts do not grow with the rows, such as a copy of a weight.
+    """
+    counts = _FEW_ROWS, max(sizes(ROWS), 2 * _FEW_ROWS)
+    is_fused = operator.name == ATTENTION and (device.multiprocessors or not operator.args["dropout_p"])
+    measure = _fused_attention if is_fused else _run
+    try:
+        few, many = (measure(operator, differentiable, sizes.with_rows(count)) for count in counts)
+    except (RuntimeError, ValueError):
+        # It does not run on meta tensors, or not on two rows. It is priced as a pass over memory that keeps its inputs.
+        few = many = Profile(frozenset(range(len(differentiable)) if any(differentiable) else ()))
+
+    def at(rows: int) -> Profile:
+        part = (rows - counts[0]) / (counts[1] - counts[0])
+        return Profile(few.saved, *(max(low + (high - low) * part, 0) for low, high in zip(few[1:], many[1:])))
+
+    return at
+
+
+class _Traffic(TorchDispatchMode):
+    """Counts the bytes that kernels move, and the most that they have allocated at once."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.moved_bytes = self._peak_bytes = self.temporary_bytes = 0
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self.temporary_bytes = self._peak_bytes - self._live_bytes()
+
+    def _live_bytes(self) -> int:
+        return sum(storage.nbytes() for storage in self._made)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        given, results = (
+            [leaf for leaf in pytree.tree_leaves(each) if isinstance(leaf, torch.Tensor)] for each in (args, result)
+        )
+        known = set(map(storage_id, given))
+        made = [tensor.untyped_storage() for tensor in results if storage_id(tensor) not in known]
+        if made or torch.Tag.pointwise in func.tags:
+            self.moved_bytes += sum(tensor.nbytes for tensor in (*given, *results))
+        self._made.update(made)
+        self._peak_bytes = max(self._peak_bytes, self._live_bytes())
+        return result
+
+
+def _run(operator: Operator, differentiable: Sequence[bool], sizes: Sizes) -> Profile:
+    inputs = [
+        torch.empty(sizes.shape(value), dtype=value.dtype, device=_META, requires_grad=needs_gradient)
+        for value, needs_gradient in zip(operator.inputs, differentiable)
+    ]
+    kept: list[torch.Tensor] = []
+    with torch.enable_grad(), FlopCounterMode(display=False) as counter:
+        keeping = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t)  # type: ignore[func-returns-value]
+        with keeping, _Traffic() as forward:
+            outputs = operator.run(_autocast(operator, inputs), sizes, _META)
+        forward_flops = counter.get_total_flops()
+        roots = [output for output in outputs if output.requires_grad]
+        seeds, leaves = list(map(torch.empty_like, roots)), [tensor for tensor in inputs if tensor.requires_grad]
+        with _Traffic() as backward:
+            _gradients = roots and torch.autograd.grad(roots, leaves, seeds, allow_unused=True)  # no temporaries
+        backward_flops = counter.get_total_flops() - forward_flops
+    if operator.name in GROUPED_PRODUCTS:
+        forward_flops = _grouped_flops(inputs[0].shape, inputs[1].shape)
+        backward_flops = forward_flops * sum(differentiable[:2])
+    storages = {storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in kept}
+    known = [storage_id(tensor) for tensor in (*inputs, *outputs)]
+    return Profile(
+        frozenset(at for at, storage in enumerate(known) if storage in storages),
+        forward_flops,
+        backward_flops,
+        forward.moved_bytes,
+        backward.moved_bytes,
+        own_saved_bytes=sum(size for storage, size in storages.items() if storage not in known),
+        temporary_bytes=max(forward.temporary_bytes, backward.temporary_bytes),
+    )
+
+
+def _autocast(operator: Operator, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The casts of a product's factors in an autocast region, which torch does not make of meta tensors."""
+    if not operator.autocast or not is_product(operator):
+        return inputs
+    return [tensor.to(operator.autocast) if tensor.is_floating_point() else tensor for tensor in inputs]
+
+
+def _grouped_flops(left: Sequence[int], right: Sequence[int]) -> int:
+    """Which torch does not count. A factor with two dimensions is divided among the groups, not used by each."""
+    return 2 * math.prod(left if len(right) == 3 else left[-2:]) * right[-1]
+
+
+def _fused_attention(operator: Operator, differentiable: Sequence[bool], sizes: Sizes) -> Profile:
+    """On meta tensors attention keeps its square of scores, which a fused kernel does not. CPUs fuse no dropout."""
+    query, key, value = (sizes.shape(operator.args[name]) for name in ("query", "key", "value"))
+    queries = math.prod(query[:-1])
+    flops = 2 * queries * key[-2] * (query[-1] + value[-1]) * (0.5 if operator.args["is_causal"] else 1)
+    if not any(differentiable):
+        return Profile(frozenset(), flops)
+    own_bytes = 4 * queries  # one log-sum-exp for each
+    if (mask := operator.args["attn_mask"]) and mask.dtype == torch.bool:
+        own_bytes += sizes.bytes(mask) * operator.output.dtype.itemsize  # torch turns it into a mask to add
+    # The backward computes the scores again, and then four products for the forward's two.
+    saved = frozenset(range(len(operator.inputs) + 1))
+    return Profile(saved, flops, 2.5 * flops, own_saved_bytes=own_bytes, temporary_bytes=own_bytes)

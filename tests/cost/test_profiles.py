@@ -1,0 +1,84 @@
+"""What operators compute and keep, against figures worked out by hand."""
+
+import torch
+from torch import nn
+
+import stageplan as sp
+from stageplan.cost.profiles import profiler
+from stageplan.graph.functions import FunctionCall
+from stageplan.graph.fused import GROUPED_PRODUCTS
+from stageplan.graph.products import ATTENTION
+from tests.support.families import FAMILIES
+from tests.support.graphs import captured
+from tests.support.models import llama, randn, tokens
+
+GPU, CPU = (sp.Cluster.preset(name).device for name in ("a100-80gb", "cpu"))
+
+
+class Summed(nn.Module):
+    def __init__(self, compute):
+        super().__init__()
+        self.compute, self.weight = compute, nn.Parameter(randn(16, 16))
+
+    def forward(self, x):
+        return self.compute(x @ self.weight, self.weight).sum()
+
+
+def first(capture, *names):
+    return next(operator for operator in capture.graph.operators if operator.name in names)
+
+
+def test_arithmetic_and_saved_tensors_come_from_torch_but_attention_is_fused():
+    capture = captured(llama(1), tokens())
+    linear = first(capture, "linear")
+    trained, frozen = (profiler(linear, [True, weight], capture.sizes, GPU)(1) for weight in (True, False))
+    assert (trained.forward_flops, trained.backward_flops) == (2 * 12 * 32 * 32, 4 * 12 * 32 * 32)
+    assert (trained.saved, frozen.saved, frozen.backward_flops) == ({0, 1}, {1}, trained.forward_flops)
+    attention = profiler(first(capture, ATTENTION), [True] * 3, capture.sizes, GPU)(1)
+    assert (attention.forward_flops, attention.own_saved_bytes) == (4 * 12 * 12 * 32 / 2, 4 * 8 * 12)
+
+
+def test_attention_with_dropout_keeps_its_scores_on_a_cpu_only():
+    model = Summed(lambda x, _: nn.functional.scaled_dot_product_attention(x, x * 2, x * 3, dropout_p=0.1))
+    capture = captured(model, randn(8, 2, 64, 16))
+    fused, plain = (profiler(first(capture, ATTENTION), [True] * 3, capture.sizes, on)(1) for on in (GPU, CPU))
+    assert fused.own_saved_bytes == 4 * 2 * 64
+    assert plain.own_saved_bytes >= 2 * 4 * 2 * 64 * 64  # the scores before and after dropout
+
+
+def test_experts_cost_their_arithmetic():
+    capture = captured(FAMILIES["Mixtral"][0](), tokens())
+    experts = first(capture, *GROUPED_PRODUCTS)
+    profile = profiler(experts, [True, True, False], capture.sizes, GPU)(1)
+    flops = 2 * (12 * 2) * 32 * (2 * 48)  # each token meets the gate and up projections of two experts
+    assert (profile.forward_flops, profile.backward_flops) == (flops, 2 * flops)
+
+
+def test_a_kept_copy_of_a_weight_does_not_grow_with_the_rows():
+    def halved(x, weight):
+        with torch.autocast("cpu", torch.bfloat16):
+            return nn.functional.linear(x, weight).float()
+
+    capture = captured(Summed(halved), randn(8, 16))
+    at = profiler(first(capture, "linear"), [True, True], capture.sizes, CPU)
+    assert [at(rows).own_saved_bytes for rows in (1, 8)] == [2 * 16 * 16 + 2 * 16, 2 * 16 * 16 + 8 * 2 * 16]
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return x * x * x
+
+    @staticmethod
+    def backward(context, gradient):
+        (x,) = context.saved_tensors
+        return gradient * (3 * (x * x))
+
+
+def test_a_function_costs_all_its_kernels_and_temporaries():
+    capture = captured(Summed(lambda x, _: Cube.apply(x)), randn(8, 16))
+    cube = next(operator for operator in capture.graph.operators if isinstance(operator.target, FunctionCall))
+    profile, tensor = profiler(cube, [True], capture.sizes, GPU)(8), 8 * 16 * 4
+    assert (profile.forward_bytes, profile.backward_bytes) == (6 * tensor, 8 * tensor)
+    assert profile.temporary_bytes == tensor
