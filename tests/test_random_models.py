@@ -76,12 +76,30 @@ class Scaled(nn.Module):
         return x * self.gain + self.shift
 
 
+class Offset(nn.Module):
+    """Parameters that get another tensor's gradient as it is, or a view of it."""
+
+    def __init__(self, draw, width):
+        super().__init__()
+        self.table, self.first = nn.Parameter(torch.zeros(9, width)), nn.Parameter(torch.zeros(width))
+        self.left, self.right = nn.Parameter(torch.eye(width)), nn.Parameter(torch.eye(width))
+        self.kind = draw.randrange(4)
+
+    def forward(self, x):
+        return [
+            lambda: x + self.table[None, : x.shape[1]],
+            lambda: torch.cat([self.first.expand(x.shape[0], 1, -1), x], 1)[:, :-1],
+            lambda: x @ self.left.T + self.first.view(1, 1, -1),
+            lambda: x @ (self.left + self.right),
+        ][self.kind]()
+
+
 class RandomModel(nn.Module):
     def __init__(self, draw):
         super().__init__()
         self.vocabulary, width = draw.choice([11, 16, 23]), draw.choice([6, 8, 12])
         self.embedding = nn.Embedding(self.vocabulary, width, padding_idx=draw.choice([None, 3]))
-        kinds, seed = draw.sample([Attention, Gated, Convolution, Scaled], draw.choice([1, 2])), draw.random()
+        kinds, seed = draw.sample([Attention, Gated, Convolution, Scaled, Offset], draw.choice([1, 2])), draw.random()
         self.layers = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width), *(kind(random.Random(seed), width) for kind in kinds))
             for _ in range(draw.choice([2, 3]))

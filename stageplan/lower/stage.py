@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from stageplan.graph.ir import Value
+from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
 from stageplan.lower.block import Site, lower_block, lower_whole
 from stageplan.lower.conversions import Conversion
 from stageplan.lower.draws import Draws
@@ -36,6 +37,7 @@ class _Step:
     parameters: Sequence[str]
     outputs: Sequence[Value]
     run: Body
+    copied_gradients: Collection[Value]
     last_uses: Sequence[Value]
 
 
@@ -85,9 +87,8 @@ class LoweredStage:
             names = [graph.parameter_names[value] for value in block.inputs if value in graph.parameter_names]
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
             own = [name for name in names if name not in self._shared]
-            steps.append(
-                _Step(block.inputs, activations, own, block.outputs, run, [v for v in activations if v not in needed])
-            )
+            copied, last_uses = may_share_gradient(graph, block), [v for v in activations if v not in needed]
+            steps.append(_Step(block.inputs, activations, own, block.outputs, run, copied, last_uses))
             needed.update(activations)
         return steps[::-1]
 
@@ -135,8 +136,13 @@ class LoweredStage:
     ) -> Tensors:
         own = {self._graph.parameters[name]: parameters[name] for name in step.parameters}
         own.update(zip(step.activations, activations))
-        inputs = (own[v] if v in own else known[v] if v in known else given(v) for v in step.inputs)
-        return step.run(draws, *map(_converted, map(self._counted_once.get, step.inputs), inputs))
+
+        def read(value: Value) -> torch.Tensor:
+            tensor = own[value] if value in own else known[value] if value in known else given(value)
+            tensor = OWN_GRADIENT(tensor) if value in step.copied_gradients else tensor
+            return _converted(self._counted_once.get(value), tensor)
+
+        return step.run(draws, *map(read, step.inputs))
 
 
 def _converted(conversion: Conversion | None, tensor: torch.Tensor) -> torch.Tensor:
