@@ -78,6 +78,7 @@ class Capture:
         return self.outline.blocks([*self.outline.natural_starts(self.module_classes, self.sizes, at_least), *cuts])
 
 
+@torch.inference_mode(False)  # the caller's is not the model's own
 def capture(
     task: Task,
     batch: Batch,

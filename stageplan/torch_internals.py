@@ -16,6 +16,7 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.distributed import pipelining
+from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -31,10 +32,10 @@ __all__ = [
     "backward_hook_owners",
     "default_store",
     "engine_actions",
-    "forward_hook_ids",
     "function_of",
     "greet_only_other_ranks",
     "hollow_tensor",
+    "hook_ids",
     "not_a_view",
     "overload_of",
     "own_tensors",
@@ -152,17 +153,17 @@ def function_of(node: Any) -> type[torch.autograd.Function] | None:
 
 
 def backward_hook_owners(model: nn.Module) -> Iterator[str]:
-    """Names of the modules and parameters that have a backward hook."""
+    """Names of the modules and parameters that have a backward hook. A sharded parameter's is outside the graph."""
     for name, module in model.named_modules():
         if module._backward_hooks or module._backward_pre_hooks:
             yield name or type(model).__name__
     for name, parameter in model.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        if not isinstance(parameter, DTensor) and (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):
             yield name
 
 
-def forward_hook_ids(module: nn.Module) -> list[int]:
-    return [*module._forward_pre_hooks, *module._forward_hooks]
+def hook_ids(module: nn.Module) -> list[int]:
+    return [*module._forward_pre_hooks, *module._forward_hooks, *module._backward_pre_hooks, *module._backward_hooks]
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:

@@ -1,22 +1,43 @@
 """A copy of the model without its weights, whose own initialisers can run on whole tensors."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
 from torch import nn
 
 from stageplan.auto.axes import Axes
-from stageplan.graph.task import named_tensors
+from stageplan.errors import InputError
+from stageplan.graph.task import copy_attributes, named_tensors
 from stageplan.torch_internals import transient_buffers
 from stageplan.weights.initialise import initial_values, own_initialiser
 
 
+def copy_with(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> nn.Module:
+    """A deep copy, with the replacements in place of the model's tensors."""
+    copies: dict[int, torch.Tensor] = {}
+    for module in model.modules():  # torch cannot copy a computed tensor, such as the one that `weight_norm` keeps
+        computed = (item for item in vars(module).values() if isinstance(item, torch.Tensor) and item.grad_fn)
+        copies |= {id(tensor): tensor.detach() for tensor in computed}
+    for tensor, replacement in replacements.items():
+        copy_attributes(tensor, replacement)
+        copies[id(tensor)] = replacement
+    try:
+        return copy.deepcopy(model, copies)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            "The model is copied to shard it, and copy.deepcopy fails on it. Remove what it holds besides modules, "
+            "tensors and plain values, such as an open file or an object that records its activations."
+        ) from error
+
+
 class Blank:
     def __init__(self, model: nn.Module, axes: Axes) -> None:
-        empty = {id(p): nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
-        self._model, self._axes = copy.deepcopy(model, empty), axes
+        empty: dict[torch.Tensor, torch.Tensor] = {
+            p: nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()
+        }
+        self._model, self._axes = copy_with(model, empty), axes
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Blank":
         return self

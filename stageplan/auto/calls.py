@@ -3,9 +3,11 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from stageplan.auto.ends import Ends
 from stageplan.auto.lowered import Lowered
@@ -19,7 +21,7 @@ from stageplan.plan.plan import Plan
 from stageplan.planner import Example
 from stageplan.runtime.team import is_fake
 from stageplan.search.adapt import adapt
-from stageplan.torch_internals import forward_hook_ids
+from stageplan.torch_internals import hook_ids, pytree, version_of
 
 _MOST_SHAPES_KEPT = 64
 Shapes = Mapping[str, tuple[int, ...]]
@@ -29,11 +31,18 @@ def kind_of_call(model: torch.nn.Module, inputs: Any) -> str:
     """Equal for calls that one graph can serve, if it holds for their sizes."""
     tensors, slots, _ = take_tensors(inputs)
     settings = [
-        (forward_hook_ids(module), [item for item in vars(module).values() if type(item) in (bool, int, float, str)])
-        for module in model.modules()
+        (id(type(module)), hook_ids(module), list(map(_setting, vars(module).values()))) for module in model.modules()
     ]
     kinds = [(tensor.ndim, tensor.dtype, tensor.requires_grad) for tensor in (*tensors.values(), *model.parameters())]
     return digest(slots, settings, kinds)
+
+
+def _setting(item: Any) -> Any:
+    if type(item) in (bool, int, float, str):
+        return item
+    if isinstance(item, torch.Tensor):
+        return id(item), item.is_inference() or version_of(item)
+    return id(item) if isinstance(item, FunctionType | BuiltinFunctionType) else None
 
 
 class Calls:
@@ -44,6 +53,8 @@ class Calls:
         self._programs = {tuple(ends.axes.team.gather(kind)): [Program(example.capture, plan)]}
         self._lowered: dict[object, Lowered] = {}
         self._last: tuple[object, Lowered] | None = None
+        self._settings: list[object] = []
+        """Kept, so that nothing else takes an id that a kind of call goes by."""
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Calls":
         """For a copy of the model, on the same process groups."""
@@ -52,8 +63,11 @@ class Calls:
         twin._programs, twin._lowered, twin._last = {k: list(v) for k, v in self._programs.items()}, {}, None
         return twin
 
-    def __call__(self, inputs: Any) -> Any:
+    def __call__(self, given: Any) -> Any:
+        inputs = pytree.tree_map_only(DTensor, DTensor.to_local, given)
+
         def describe() -> tuple[str, Shapes]:
+            self._ends.check_placements(given)
             shapes = {name: tuple(tensor.shape) for name, tensor in take_tensors(inputs)[0].items()}
             return kind_of_call(self._task.model, inputs), shapes
 
@@ -84,6 +98,7 @@ class Calls:
                 )
         return whole
 
+    @torch.inference_mode(False)  # what is made here serves later calls too
     def _find(self, inputs: Any, kinds: tuple[str, ...], shapes: Shapes) -> Lowered:
         key = kinds, tuple(shapes.values())
         if key not in self._lowered:
@@ -102,4 +117,5 @@ class Calls:
         if not (program := Program(new, self._plan)).holds_at(new.sizes):
             program = Program(new, team.from_first_rank(lambda: adapt(self._plan, new, self._storage)))
         programs.append(program)
+        self._settings += [item for module in self._task.model.modules() for item in vars(module).values()]
         return program, new.sizes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 from stageplan.auto.axes import Axes, Placements
 from stageplan.auto.outputs import split_on_model_axis, wanted_placements
@@ -46,6 +46,15 @@ class Ends:
                         f"Input {error.name!r} must have the batch's rows first, and only there."
                     ) from error
                 ends = replace(ends, with_rows=ends.with_rows | {error.name})
+
+    def check_placements(self, inputs: Any) -> None:
+        for name, tensor in take_tensors(inputs)[0].items():
+            if isinstance(tensor, DTensor) and name in self.inputs:
+                wanted = tuple(self.inputs[name])
+                if (tensor.device_mesh, tensor.placements) != (self.axes.mesh, wanted):
+                    raise InputError(
+                        f"Input {name!r} must be placed as {wanted} on the module's mesh. Redistribute it."
+                    )
 
     def batch(self, inputs: Any, shapes: Mapping[str, Sequence[int]]) -> Batch:
         """The whole batch, on the meta device."""

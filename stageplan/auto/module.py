@@ -1,6 +1,5 @@
 """The module that `auto_parallel` returns."""
 
-import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,12 +9,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from stageplan.auto.axes import Axes, Placements
-from stageplan.auto.blank import Blank
+from stageplan.auto.blank import Blank, copy_with
 from stageplan.auto.calls import Calls
 from stageplan.errors import InputError
 from stageplan.graph.task import named_tensors
 from stageplan.runtime.team import is_fake
-from stageplan.torch_internals import own_tensors, pytree, share_members
+from stageplan.torch_internals import own_tensors, share_members
 
 
 def distributed_copy(model: nn.Module, axes: Axes, placements: Mapping[str, Placements]) -> nn.Module:
@@ -26,10 +25,10 @@ def distributed_copy(model: nn.Module, axes: Axes, placements: Mapping[str, Plac
         return distribute_tensor(tensor.detach().clone(), axes.mesh, placements, src_data_rank=first_rank)
 
     everywhere = axes.placements(Replicate(), Replicate())
-    copies = {id(buffer): distribute(buffer, everywhere).to_local() for buffer in model.buffers()}
+    copies = {buffer: distribute(buffer, everywhere).to_local() for buffer in model.buffers()}
     for name, parameter in model.named_parameters():
-        copies[id(parameter)] = nn.Parameter(distribute(parameter, placements[name]), parameter.requires_grad)
-    return copy.deepcopy(model, copies)
+        copies[parameter] = nn.Parameter(distribute(parameter, placements[name]), parameter.requires_grad)
+    return copy_with(model, copies)
 
 
 class ShardedModule(nn.Module):
@@ -37,30 +36,46 @@ class ShardedModule(nn.Module):
 
     def __init__(self, model: nn.Module, calls: Calls, blank: Blank) -> None:
         super().__init__()
-        vars(self).update(_model=model, _calls=calls, _blank=blank, training=model.training)
+        vars(self).update(_model=model, _calls=calls, _blank=blank)
+        del vars(self)["training"]
         share_members(self, model)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_model"), name)
 
+    def __setattr__(self, name: str, item: Any) -> None:
+        if name in vars(self) or hasattr(type(self), name):
+            super().__setattr__(name, item)
+        else:
+            setattr(self._model, name, item)
+
     def __getitem__(self, index: Any) -> Any:
         return self._model[index]
 
+    def train(self, mode: bool = True) -> "ShardedModule":
+        self._model.train(mode)
+        return self
+
+    @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args and kwargs:
             raise InputError("Pass the inputs all by position or all by name, as the sample inputs were passed.")
-        self._model.training = self.training
-        return self._calls(pytree.tree_map_only(DTensor, DTensor.to_local, kwargs or args))
+        return self._calls(kwargs or args)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> "ShardedModule":
-        """Buffers that no state dict will fill get their first values again."""
+        """Buffers that no state dict will fill get their first values again, and shared ones stay shared."""
+        firsts = {buffer: name for name, buffer in self.named_buffers()}
+        first_names = {name: firsts[buffer] for name, buffer in self.named_buffers(remove_duplicate=False)}
         super().to_empty(device=device, recurse=recurse)
+        buffers = dict(self.named_buffers(remove_duplicate=False))
         for name, value in self._blank.transient_buffers().items():
             if value is None:
                 warnings.warn(f"The buffer {name} is empty, and is in no state dict. Set it yourself.", stacklevel=2)
             else:
-                path, _, own = name.rpartition(".")
-                own_tensors(self._model.get_submodule(path))[1][own] = value.to(device, copy=True)
+                buffers[name] = value.to(device, copy=True)
+        for name, first in first_names.items():
+            path, _, own = name.rpartition(".")
+            own_tensors(self._model.get_submodule(path))[1][own] = buffers[first]
         return self
 
     @torch.no_grad()

@@ -4,13 +4,14 @@ The first layer of a kind is traced, and its calls to torch are logged. A later 
 call is only compared with the log, and answered from it. If all are equal, in their constants, their symbolic sizes and
 their wiring, one marker stands for the layer, and conversion copies the first one's operators to its place.
 
-Where anything is in doubt the layer is traced, or a `Doubt` asks for the whole model to be traced without this.
+A shortcut that turns out wrong never stops or repeats the user's Python, which may keep lists or counters. The forward
+pass runs to its end on another layer's tensors, and that trace only tells the next one which shortcuts to take.
 """
 
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.graph.symbols import SYMBOLIC
 from stageplan.graph.watch import Watcher
-from stageplan.torch_internals import forward_hook_ids, hollow_tensor, pytree, unobserved, version_of
+from stageplan.torch_internals import hollow_tensor, hook_ids, pytree, unobserved, version_of
 
 _MOST_LOGS_TRIED = 4
 _READS_OF_FORM = frozenset(
@@ -49,13 +50,25 @@ class Doubt(Exception):
 
 
 class _Answer(torch.Tensor):
-    """What a replayed call returns in place of a tensor. Outside the replay it cannot be used."""
+    """What a replayed call returns in place of a tensor. To use it outside its layer puts every shortcut in doubt."""
+
+    logged: torch.Tensor
+    repeats: "Repeats"
 
     @classmethod
-    def __torch_function__(cls, *_: Any, **__: Any) -> Any:
-        raise Doubt
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        for leaf in pytree.tree_leaves((args, kwargs)):
+            if isinstance(leaf, _Answer):
+                leaf.repeats.is_in_doubt = True
+        return func(*_logged(args), **_logged(kwargs or {}))
 
-    __torch_dispatch__ = __torch_function__
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def _logged(tree: Any) -> Any:
+    """With traced tensors in place of answers: they have the right form, and the wrong values."""
+    has_answers = any(isinstance(leaf, _Answer) for leaf in pytree.tree_leaves(tree))
+    return pytree.tree_map_only(_Answer, lambda answer: answer.logged, tree) if has_answers else tree
 
 
 class _Numbering:
@@ -83,8 +96,9 @@ class _Numbering:
         if isinstance(item, torch.Tensor):
             if id(item) in self.numbers:
                 return self.numbers[id(item)]
-            if isinstance(item, _Answer):
-                raise Doubt
+            if isinstance(item, _Answer):  # another layer's
+                item.repeats.is_in_doubt = True
+                return object()
             self.given.append(item)
             layout = self._describe((item.shape, item.stride()))
             return (
@@ -108,29 +122,48 @@ class _Numbering:
 
 
 class _Log(TorchFunctionMode):
-    """The calls of a layer that is being traced."""
+    """The calls of one layer. They are answered for as long as they equal an earlier layer's, and then traced."""
 
-    def __init__(self, name: str, layer: nn.Module) -> None:
+    def __init__(self, name: str, layer: nn.Module, earlier: Sequence["_Log"], repeats: "Repeats") -> None:
         super().__init__()
-        self.name, self.numbering = name, _Numbering(layer)
+        self.name, self.numbering, self.equal, self._repeats = name, _Numbering(layer), earlier, repeats
         self.calls: list[tuple[Any, Any]] = []
         self.versions: dict[int, int] = {}
-        self.is_repeatable = True
+        self.is_repeatable, self.has_answered = True, False
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        numbering = self.numbering
+        numbering, at = self.numbering, len(self.calls)
         call = numbering.describe_call(func, args, kwargs)
         self.note_versions(numbering.given[len(self.versions) :])
+        self.equal = [log for log in self.equal if at < len(log.calls) and log.calls[at][0] == call]
+        result = self._replay(self.equal[0], at) if self.equal else self._trace(func, args, kwargs or {})
+        self.calls.append((call, result))
+        return result
+
+    def _trace(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
         # A custom Function's forward runs without gradients, and its backward would not be seen.
         sets_state = getattr(func, "__name__", "") in ("__set__", "requires_grad_")
         self.is_repeatable &= torch.is_grad_enabled() and not sets_state
-        result = func(*args, **(kwargs or {}))
+        result = func(*_logged(args), **_logged(kwargs)) if self.has_answered else func(*args, **kwargs)
         # A number that is read from a tensor's contents would be answered with this layer's.
         gives_numbers = any(not isinstance(leaf, torch.Tensor | None) for leaf in pytree.tree_leaves(result))
         self.is_repeatable &= not gives_numbers or getattr(func, "__name__", "") in _READS_OF_FORM
-        pytree.tree_map_only(torch.Tensor, numbering.add, result)
-        self.calls.append((call, result))
+        pytree.tree_map_only(torch.Tensor, self.numbering.add, result)
         return result
+
+    def _replay(self, log: "_Log", at: int) -> Any:
+        def answer(theirs: torch.Tensor) -> torch.Tensor:
+            number = log.numbering.numbers[id(theirs)]
+            if number == len(self.numbering.tensors):
+                with unobserved():
+                    hollow: Any = hollow_tensor(_Answer, theirs.requires_grad)
+                hollow.logged, hollow.repeats = _logged(theirs), self._repeats
+                self.numbering.add(hollow)
+            return self.numbering.tensors[number]
+
+        self.has_answered, result = True, log.calls[at][1]
+        # Mapping over a Size would turn it into a tuple, which the log's later calls do not have.
+        return result if isinstance(result, torch.Size) else pytree.tree_map_only(torch.Tensor, answer, result)
 
     def note_versions(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -139,36 +172,15 @@ class _Log(TorchFunctionMode):
     def is_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
         return all(self.versions[id(tensor)] == version_of(tensor) for tensor in tensors)
 
-
-class _Replay(TorchFunctionMode):
-    def __init__(self, log: _Log, layer: nn.Module) -> None:
-        super().__init__()
-        self.log, self.numbering = log, _Numbering(layer)
-        self.done = 0
-        self.has_strayed = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        call, result = self.log.calls[self.done] if self.done < len(self.log.calls) else (None, None)
-        self.has_strayed |= call != self.numbering.describe_call(func, args, kwargs)
-        if self.has_strayed:
-            raise Doubt
-        self.done += 1
-        # Mapping over a Size would turn it into a tuple, which the log's later calls do not have.
-        return result if isinstance(result, torch.Size) else pytree.tree_map_only(torch.Tensor, self._answer, result)
-
-    def call_part(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """No error may leave a module's call, or export would lose track of which module is running."""
-        try:
-            return forward(*args, **kwargs)
-        except Exception:
-            self.has_strayed = True
-
-    def _answer(self, logged: torch.Tensor) -> torch.Tensor:
-        number = self.log.numbering.numbers[id(logged)]
-        if number == len(self.numbering.tensors):
-            with unobserved():
-                self.numbering.add(hollow_tensor(_Answer, logged.requires_grad))
-        return self.numbering.tensors[number]
+    def can_give(self, numbers: Sequence[int]) -> bool:
+        """Whether a marker can stand for a repeat of this layer, which returns the tensors with these numbers."""
+        given, results = self.numbering.given, [self.numbering.tensors[number] for number in numbers]
+        has_gradient = any(tensor.requires_grad for tensor in given)
+        return (
+            bool(results)
+            and self.is_unchanged([*given, *results])
+            and all(each.requires_grad == (has_gradient and each.is_floating_point()) for each in _logged(results))
+        )
 
 
 @dataclass
@@ -176,13 +188,22 @@ class Repeats:
     """The shortcuts of one trace."""
 
     choices: Mapping[str, str | None] | None = None
-    """From an earlier trace: the layer that each one repeats. Without them, logs are tried until one fits."""
+    """From an earlier trace: the layer that each one repeats. Without them, the last few logs are tried."""
     found: dict[str, str | None] = field(default_factory=dict)
     calls: list[tuple[str, str]] = field(default_factory=list)
     """For each marker, the layer that was traced and the one that repeats it."""
-    has_retried: bool = False
-    """Whether some layer's Python has run twice. It may have left traces, so such a trace only serves as `choices`."""
+    has_strayed: bool = False
+    """Whether a layer began as a repeat and ended otherwise."""
+    is_in_doubt: bool = False
     _logs: dict[object, list[_Log]] = field(default_factory=dict)
+
+    @property
+    def is_sound(self) -> bool:
+        return not (self.has_strayed or self.is_in_doubt)
+
+    def for_next_trace(self) -> "Repeats | None":
+        """None where every layer must be traced."""
+        return None if self.is_in_doubt or (self.has_strayed and self.choices) else Repeats(self.found)
 
     def taken(self, model: nn.Module, watcher: Watcher) -> contextlib.AbstractContextManager[None]:
         layers = layers_of(model).items()
@@ -193,59 +214,36 @@ class Repeats:
     def _call(
         self, name: str, layer: nn.Module, forward: Callable[..., Any], watcher: Watcher, /, *args: Any, **kwargs: Any
     ) -> Any:
-        kind = _kind(layer)
+        logs = self._logs.setdefault(_kind(layer), [])
         if name in self.found:  # a second call, whose scopes are numbered on from the first one's
-            if self.found[name] or name in self.found.values():
-                raise Doubt
-            self._logs[kind] = [log for log in self._logs.get(kind, []) if log.name != name]
+            self.is_in_doubt |= bool(self.found[name]) or name in self.found.values()
+            logs[:] = [log for log in logs if log.name != name]
             return forward(*args, **kwargs)
         self.found[name] = None
-        logs = self._logs.setdefault(kind, [])
         if not watcher.is_plain:
             return forward(*args, **kwargs)
-        parts = list(layer.modules())[1:]
-        for log in (
-            logs[-_MOST_LOGS_TRIED:] if self.choices is None else [n for n in logs if n.name == self.choices[name]]
-        ):
-            replay = _Replay(log, layer)
-            try:
-                with _forwards({part: functools.partial(replay.call_part, part.forward) for part in parts}), replay:
-                    output = forward(*args, **kwargs)
-                return self._mark(name, replay, output)
-            except Exception:
-                if self.choices is not None:
-                    raise
-                self.has_retried = True
-        with _Log(name, layer) as log:
+        tried = logs[-_MOST_LOGS_TRIED:] if not self.choices else [n for n in logs if n.name == self.choices.get(name)]
+        with _Log(name, layer, tried, self) as log:
             output = forward(*args, **kwargs)
-        if (
-            log.is_repeatable
-            and not any(map(_may_be_a_number, log.numbering.given))
-            and watcher.is_plain
-            and log.is_unchanged(log.numbering.given)
-        ):
+        leaves, spec = pytree.tree_flatten(output)
+        numbers = {id(leaf): log.numbering.numbers.get(id(leaf)) for leaf in leaves if isinstance(leaf, _Answer)}
+        own = {key: number for key, number in numbers.items() if number is not None}
+        for earlier in log.equal:
+            if len(earlier.calls) == len(log.calls) and earlier.can_give([*own.values()]):
+                made = dict(zip(own, self._mark(earlier, log, own.values())))
+                return pytree.tree_unflatten([made.get(id(leaf), leaf) for leaf in leaves], spec)
+        self.has_strayed |= log.has_answered
+        given = log.numbering.given
+        if log.is_repeatable and watcher.is_plain and log.is_unchanged(given) and not any(map(_may_be_a_number, given)):
             log.note_versions(log.numbering.tensors)
             logs.append(log)
-        return output
+        return _logged(output) if log.has_answered else output
 
-    def _mark(self, name: str, replay: _Replay, output: Any) -> Any:
-        """The layer's output, with the results of a marker in place of the answers."""
-        log, ours = replay.log, replay.numbering
-        leaves, spec = pytree.tree_flatten(output)
-        numbers = list(dict.fromkeys(ours.numbers[id(leaf)] for leaf in leaves if isinstance(leaf, _Answer)))
-        results, theirs = [log.numbering.tensors[number] for number in numbers], log.numbering.given
-        has_gradient = any(tensor.requires_grad for tensor in theirs)
-        if (
-            replay.has_strayed
-            or replay.done < len(log.calls)
-            or not (results and log.is_unchanged([*theirs, *results]))
-            or any(result.requires_grad != (has_gradient and result.is_floating_point()) for result in results)
-        ):
-            raise Doubt
-        self.found[name] = log.name
-        self.calls.append((log.name, name))
-        made = dict(zip(numbers, REPEAT(theirs, ours.given, results, len(self.calls) - 1)))
-        return pytree.tree_unflatten([made[ours.numbers[id(x)]] if isinstance(x, _Answer) else x for x in leaves], spec)
+    def _mark(self, earlier: _Log, log: _Log, numbers: Iterable[int]) -> list[torch.Tensor]:
+        self.found[log.name] = earlier.name
+        self.calls.append((earlier.name, log.name))
+        results = _logged([earlier.numbering.tensors[number] for number in numbers])
+        return REPEAT(earlier.numbering.given, log.numbering.given, results, len(self.calls) - 1)
 
 
 def _may_be_a_number(tensor: torch.Tensor) -> bool:
@@ -280,7 +278,7 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
             is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
             if not name[-1].isdigit() or classes[type(child)] < 2 or is_container:
                 visit(f"{prefix}{name}.", child)
-            elif list(child.children()) and not forward_hook_ids(child) and all(map(is_own, child.modules())):
+            elif list(child.children()) and not hook_ids(child) and all(map(is_own, child.modules())):
                 found[prefix + name] = child
 
     visit("", model)

@@ -82,6 +82,11 @@ def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
+def copy_attributes(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give `other` what the user has set on `tensor`, such as a multiplier or a mark for the optimizer."""
+    vars(other).update({name: item for name, item in vars(tensor).items() if not hasattr(other, name)})
+
+
 def replace_tensors(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
     """Put each replacement wherever the model holds its parameter or buffer, so that tied ones stay tied."""
     for module in model.modules():

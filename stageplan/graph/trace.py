@@ -1,7 +1,9 @@
 """Traces a task with `torch.export`, or says why it cannot be traced."""
 
 import contextlib
-from collections.abc import Sequence
+import functools
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,10 +18,12 @@ from stageplan.graph.batch import Batch
 from stageplan.graph.functions import MarkedCall, functions_behind, marking
 from stageplan.graph.repeats import Repeats
 from stageplan.graph.state import keeping_state
-from stageplan.graph.task import Mode, Task, prepared
+from stageplan.graph.symbols import SYMBOLIC
+from stageplan.graph.task import Mode, Task, copy_attributes, named_tensors, prepared
 from stageplan.graph.watch import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.torch_internals import FakeTensorMode, backward_hook_owners, pytree, without_stack_traces
 
+_CONSTANTS = (type(None), bool, int, float, str)
 _NO_BRANCHING = (
     "Python code branches on a tensor's value, and a graph can hold only one side. "
     "Compute both sides and choose with torch.where, or decide outside the model and pass a flag."
@@ -59,8 +63,11 @@ class _Traced(nn.Module):
         self.task, self.batch, self.mode = task, batch, mode
         self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext()
         self.note = notes.update  # export undoes what a forward pass writes to its module
+        self.stand_in = named_tensors(task.model).__getitem__
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        for name, tensor in named_tensors(self.model).items():  # export has put tensors of its own in their place
+            copy_attributes(self.stand_in(name), tensor)
         named = dict(zip(self.batch.tensors, tensors))
         rows = {name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None}
         watcher = Watcher(rows, self.model.parameters())
@@ -75,10 +82,16 @@ class _Traced(nn.Module):
 
     def _flatten(self, output: Any) -> dict[str, torch.Tensor]:
         leaves, spec = pytree.tree_flatten(output)
-        self.note(
-            form=OutputForm(spec, tuple(leaf if type(leaf) in (bool, int, float, str) else None for leaf in leaves))
-        )
-        return {str(at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+        self.note(form=OutputForm(spec, tuple(leaf if type(leaf) in _CONSTANTS else None for leaf in leaves)))
+        tensors = {str(at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+        for leaf in leaves:
+            if not isinstance(leaf, torch.Tensor) and type(leaf) not in _CONSTANTS:
+                what = "a size" if isinstance(leaf, SYMBOLIC) else f"an instance of {type(leaf).__name__}"
+                problem = f"The model's output holds {what}, and only tensors in tuples, lists or dicts are returned."
+                if not tensors:
+                    raise CaptureError(f"{problem} Return one of those.")
+                warnings.warn(f"{problem} It comes back as None.", stacklevel=1)
+        return tensors
 
 
 def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device, every_layer: bool) -> Trace:
@@ -89,11 +102,7 @@ def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device,
             "torch.autograd.Function, which is kept."
         )
     try:
-        repeats = None if every_layer else Repeats()
-        traced, functions = _export(task, batch, rows, mode, device, (), repeats)
-        if functions or (repeats and repeats.has_retried):
-            return _export(task, batch, rows, mode, device, functions, repeats and Repeats(repeats.found))[0]
-        return traced
+        return _export_until_sound(functools.partial(_export, task, batch, rows, mode, device), every_layer)
     except FixedBatchSize as error:
         raise CaptureError(str(error)) from None
     except TooLarge:
@@ -113,6 +122,25 @@ def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device,
         raise CaptureError(f"Cannot capture the model {place}\n{cause}" if place else cause) from error
 
 
+def _export_until_sound(export: Callable[..., tuple[Trace, list[type[Function]]]], every_layer: bool) -> Trace:
+    """Each export tells the next which Functions to mark, and which layers repeat."""
+    repeats = None if every_layer else Repeats()
+    functions: list[type[Function]] = []
+    knows_functions = False
+    while True:
+        traced, found = export(functions, repeats)
+        unmarked = [function for function in found if function not in functions]
+        if unmarked and knows_functions:
+            raise CaptureError(
+                f"The autograd.Function {unmarked[0].__name__} is another class in each forward pass, or is not called "
+                "in all of them. Define it once, outside `forward`."
+            )
+        knows_functions = not repeats or repeats.is_sound
+        if knows_functions and not unmarked:
+            return traced
+        functions, repeats = functions + unmarked, repeats and repeats.for_next_trace()
+
+
 def _export(
     task: Task,
     batch: Batch,
@@ -129,6 +157,8 @@ def _export(
         for parameter in task.model.parameters():
             fake = torch.empty(parameter.shape, dtype=task.compute_dtype(parameter), device=device)
             stand_ins[parameter] = nn.Parameter(fake, parameter.requires_grad)
+        for tensor, stand_in in stand_ins.items():
+            copy_attributes(tensor, stand_in)
         # Each input is a tensor of its own: export would merge one tensor that is passed under two names.
         # One row would fix the batch size at 1, while a graph for two rows also runs one.
         shapes = batch.shapes_with_rows(max(rows, 2))

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -312,3 +313,28 @@ def test_a_sparse_embedding_gets_its_gradient_dense(ranks):
         return next(parallel.parameters()).grad.full_tensor()[:, 0].tolist()
 
     assert ranks(2).run(case)[0] == [0, 2, 0, 0]
+
+
+def test_a_function_that_is_defined_in_each_pass_is_refused():
+    def reverse(_, x):
+        class Reversed(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: x.clone())
+            backward = staticmethod(lambda ctx, gradient: -gradient)
+
+        return Reversed.apply(x)
+
+    with pytest.raises(sp.CaptureError, match="Reversed is another class in each forward pass"):
+        captured(around(reverse)(), X)
+
+
+def test_what_the_user_set_on_a_parameter_is_seen():
+    model = around(lambda m, x: x.sin() if hasattr(next(m.parameters()), "is_marked") else x)()
+    next(model.parameters()).is_marked = True
+    assert "sin" in names(captured(model, X).graph.operators)
+
+
+def test_an_output_that_cannot_be_returned_is_named():
+    with pytest.warns(UserWarning, match="holds a size"):
+        captured(Calling(lambda m, x: (m.a(x), x.shape[0]), a=Layer()), X, mode="predict")
+    with pytest.raises(sp.CaptureError, match="an instance of SimpleNamespace"):
+        captured(Calling(lambda m, x: SimpleNamespace(logits=m.a(x)), a=Layer()), X, mode="predict")

@@ -1,6 +1,8 @@
 """Tracing each distinct layer once gives the graph that tracing every layer gives."""
 
+import contextlib
 import inspect
+import itertools
 
 import pytest
 import torch
@@ -155,7 +157,35 @@ def test_a_tensor_that_leaves_a_layer_by_a_side_door_makes_every_layer_traced(co
     notes = []
 
     def loss(output, _):
-        found, notes[:] = sum(note.sum() for note in notes[-3:]), []
+        found, notes[:] = sum(note.sum() for note in notes), []
         return output.sum() + found
 
     assert copied(stack(*[remembered(notes)] * 3), randn(2, 4), loss) == {}
+
+
+def test_a_side_door_that_is_tried_and_caught(copied):
+    def noting(m, x):
+        notes[m] = m.a(x).mean()
+        return m.b(x)
+
+    def loss(output, _):
+        total = output.sum()
+        for layer in model:
+            with contextlib.suppress(Exception):
+                total = total + notes.pop(layer)
+        return total
+
+    notes, model = {}, stack(*[noting] * 4)
+    assert copied(model, randn(2, 4), loss) == {}
+
+
+def test_each_layer_runs_once_a_pass_though_it_is_no_repeat(copied):
+    divisors = itertools.cycle([1, 2, 3, 3, 2])
+    model = stack(*[lambda m, x: plain(m, x) / next(divisors)] * 5)
+    assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {"3": "2", "4": "1"}
+    assert next(divisors) == 1
+
+
+def test_a_function_before_a_layer_that_is_no_repeat_keeps_its_backward(copied):
+    model = stack(plain, plain, lambda m, x: Reversed.apply(x), lambda m, x: m.a(x) + m.b(x))
+    assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {}

@@ -1,0 +1,125 @@
+"""A sharded module follows what the user does to it, as the model would."""
+
+import threading
+import warnings
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+import stageplan as sp
+from tests.support.compare import assert_near
+from tests.support.models import Calling, randn
+
+X = randn(4, 4)
+
+
+def own(tensor):
+    return tensor.chunk(2)[dist.get_rank()]
+
+
+def sharded(build):
+    """The module, and the model that it was made from."""
+    torch.manual_seed(0)
+    mesh, model = init_device_mesh("cpu", (2,)), build()
+    return sp.auto_parallel(model, mesh, (DTensor.from_local(own(X), mesh, [Shard(0)]),), (Shard(0),)), model
+
+
+def assert_same_call(module, model):
+    found, expected = module(own(X)), model(X)
+    assert_near(found, own(expected), "the output")
+    found.sum().backward()
+    expected.sum().backward()
+    for parameter, reference in zip(module.parameters(), model.parameters(), strict=True):
+        assert_near(parameter.grad.full_tensor(), reference.grad, "a gradient")
+
+
+class Tuned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.act = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5)).eval(), nn.Tanh()
+        self.temperature, self.mask, self.finish = 1.0, torch.ones(4), torch.sin
+        self.backbone[0].weight.multiplier = 3.0
+
+    def train(self, mode=True):
+        super().train(mode)
+        self.backbone.eval()
+        return self
+
+    def forward(self, x):
+        x = self.backbone(x) * getattr(self.backbone[0].weight, "multiplier", 1.0)
+        return self.finish(self.act(x) * self.mask / self.temperature)
+
+
+def test_changes_between_calls_are_followed(ranks):
+    changes = [
+        lambda m: m.train(),
+        lambda m: setattr(m, "temperature", 0.5),
+        lambda m: setattr(m, "act", nn.Sigmoid()),
+        lambda m: setattr(m, "mask", torch.arange(4.0)),
+        lambda m: m.mask.add_(1),
+        lambda m: setattr(m, "finish", torch.cos),
+        lambda m: m.backbone[0].bias.register_post_accumulate_grad_hook(lambda _: None) and m.eval(),
+    ]
+
+    def case():
+        module, model = sharded(Tuned)
+        for change in changes:
+            change(module)
+            change(model)
+            assert module.training == model.training
+            assert_same_call(module, model)
+        module.act.register_full_backward_hook(lambda *_: None)
+        with pytest.raises(sp.CaptureError, match="backward hook"):
+            module(own(X))
+
+    ranks(2).run(case)
+
+
+def test_a_first_call_in_inference_mode_leaves_later_ones_their_gradients(ranks):
+    def case():
+        module, model = sharded(Tuned)
+        with torch.inference_mode():
+            module.eval()(own(X))
+        assert_same_call(module, model)
+        assert_same_call(torch.compile(module, backend="aot_eager"), model)
+
+    ranks(2).run(case)
+
+
+def test_shared_buffers_stay_shared_and_weight_norm_is_copied(ranks):
+    def build():
+        table = torch.arange(4.0)
+        layers = [Calling(lambda m, x: m.a(x) * m.table, a=nn.Linear(4, 4)) for _ in range(2)]
+        for layer in layers:
+            layer.register_buffer("table", table, persistent=False)
+        return nn.Sequential(*layers)
+
+    def case():
+        module, _ = sharded(build)
+        module.to_empty(device="cpu")
+        assert module[0].table is module[1].table and module[1].table.tolist() == [0, 1, 2, 3]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch's, that it is deprecated
+            assert_same_call(*sharded(lambda: nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4)))))
+
+    ranks(2).run(case)
+
+
+def test_what_is_refused(ranks):
+    def locked():
+        model = Tuned()
+        model.lock = threading.Lock()
+        return model
+
+    def case():
+        module, _ = sharded(Tuned)
+        with pytest.raises(sp.InputError, match="must be placed as"):
+            module(distribute_tensor(X, next(module.parameters()).device_mesh, [Replicate()]))
+        with pytest.raises(sp.InputError, match="deepcopy"):
+            sharded(locked)
+
+    ranks(2).run(case)
