@@ -7,12 +7,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from stageplan.errors import InputError
 from stageplan.graph.task import named_tensors
 from stageplan.runtime.buffers import Buffers
 from stageplan.runtime.job import Job
 from stageplan.runtime.mesh import Mesh
 from stageplan.runtime.parameters import Parameters
 from stageplan.runtime.team import is_fake
+from stageplan.torch_internals import transient_buffers
 
 
 def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -37,6 +39,25 @@ class State:
         self.keys = {key: names[id(entry)] for key, entry in self._entries.items() if id(entry) in names}
         """From each key of the model's `state_dict()` to its tensor's first name. Tied tensors have several keys."""
 
+    def lasting_names(self) -> list[str]:
+        """Every parameter and persistent buffer, whatever a hook makes of the model's `state_dict()`."""
+        lasting = set(self.model.parameters()).union(
+            buffer
+            for module in self.model.modules()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+            if name not in transient_buffers(module)
+        )
+        return [name for name, tensor in self.tensors.items() if tensor in lasting]
+
+    def check_keys(self) -> None:
+        """A hook of `state_dict()` has run on the meta tensors, so what it computes has no values."""
+        for key, entry in self._entries.items():
+            if key not in self.keys and isinstance(entry, torch.Tensor) and entry.is_meta:
+                raise InputError(
+                    f"The model's state_dict() computes {key}, which cannot be done from shards. Remove that hook "
+                    "before parallelize. save_checkpoint works with it, and keeps this run's weights."
+                )
+
     def on_first_rank(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
         """Each tensor, whole and on the CPU, one at a time. Every rank runs through this; only rank 0 gets anything."""
         job = self.mesh.job
@@ -60,6 +81,7 @@ class State:
                 yield name, whole
 
     def full_state_dict(self) -> dict[str, Any]:
+        self.check_keys()
         whole = dict(self.on_first_rank(dict.fromkeys(self.keys.values())))
         if self.mesh.job.rank > 0:
             return {}

@@ -29,7 +29,13 @@ from stageplan.runtime.engine import RandomState
 from stageplan.runtime.job import Job
 from stageplan.runtime.parameters import Held, local
 from stageplan.runtime.state import State
-from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
+from stageplan.weights.optimizers import (
+    SavedOptimizer,
+    describe_optimizer,
+    group_members,
+    group_settings,
+    merge_descriptions,
+)
 
 T = TypeVar("T")
 
@@ -42,9 +48,11 @@ def save(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
     job, held = state.mesh.job, state.parameters.held
     job.together(lambda: _check_plain(extra))
     own = job.together(lambda: [describe_optimizer(each, held) for each in optimizers])
-    described = [merge_descriptions(of_each_rank) for of_each_rank in zip(*job.gather(own), strict=True)]
+    by_rank = job.gather(own)
+    described = [merge_descriptions(of_each_rank) for of_each_rank in zip(*by_rank, strict=True)]
+    extras = _extras_by_groups(job, by_rank, extra)
     tensors: dict[str, torch.Tensor] = {}
-    for name in _stored_names(state):
+    for name in state.lasting_names():
         if name in state.buffers.tensors:
             tensors[f"model/{name}"] = state.buffers.tensors[name]
         elif _is_first_holder(state, name):
@@ -55,7 +63,7 @@ def save(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
                         tensors[f"optimizer/{number}/{name}/{key}"] = _in_original_order(held[name], entry)
 
     def commit() -> None:
-        _write(draft / _EXTRA, _serialised({"extra": extra, "optimizers": described}))
+        _write(draft / _EXTRA, _serialised({"extra": extra, "extras": extras, "optimizers": described}))
         manifest = {"format_version": FORMAT_VERSION, "save": draft.name, "seed": random.seed, "steps": random.steps}
         _write(draft / _MANIFEST, json.dumps(manifest, indent=1).encode())
         (draft / _MANIFEST).replace(folder / _MANIFEST)
@@ -86,7 +94,7 @@ def load(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
             return torch.empty(stored[key].size, dtype=dtype)
         return held[name].like(torch.empty_like(local(held[name].parameter), dtype=dtype))
 
-    names = [name for name in _stored_names(state) if name in held or name in state.buffers.tensors]
+    names = [name for name in state.lasting_names() if name in held or name in state.buffers.tensors]
     tensors = {f"model/{name}": empty(name, f"model/{name}") for name in names}
     for number, description in enumerate(saved):
         for name in (name for name in names if name in held):
@@ -114,11 +122,35 @@ def load(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
         groups = [group | theirs for group, theirs in zip(optimizer.state_dict()["param_groups"], settings[number])]
         optimizer.load_state_dict({"state": entries, "param_groups": groups})
     random.seed, random.steps = manifest["seed"], manifest["steps"]
+    return _own_extra(state, contents, optimizers)
+
+
+def _extras_by_groups(job: Job, by_rank: Sequence[Sequence[SavedOptimizer]], extra: Any) -> dict[str, Any]:
+    """A scheduler's state has an entry for each group. Where stages have groups of their own, each one's is kept."""
+    groups = [[optimizer["groups"] for optimizer in optimizers] for optimizers in by_rank]
+    if len({repr([[settings for _, settings in each] for each in own]) for own in groups}) == 1:
+        return {}
+    keys = [repr([[names for names, _ in each] for each in own]) for own in groups]
+    is_first = keys.index(keys[job.rank]) == job.rank
+    extras = {key: sent for key, sent in zip(keys, job.gather(_serialised(extra) if is_first else None)) if sent}
+    if len(set(extras.values())) == 1:
+        return {}
+    return {key: torch.load(io.BytesIO(sent), "cpu", weights_only=True) for key, sent in extras.items()}
+
+
+def _own_extra(state: State, contents: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> Any:
+    if not (extras := contents.get("extras")) or not optimizers:
+        return contents["extra"]
+    key = repr([group_members(optimizer, state.parameters.held) for optimizer in optimizers])
+    if all(state.mesh.job.gather(key in extras)):
+        return extras[key]
+    warnings.warn(
+        "When this was saved, the stages differed in their optimizer's groups and in `extra`. They have other groups "
+        "now, and get rank 0's `extra`. A scheduler's state in it does not fit them: do not load that, but make the "
+        "scheduler now, with last_epoch.",
+        stacklevel=4,
+    )
     return contents["extra"]
-
-
-def _stored_names(state: State) -> list[str]:
-    return list(dict.fromkeys(state.keys.values()))
 
 
 def _is_first_holder(state: State, name: str) -> bool:
@@ -155,7 +187,7 @@ def _open(state: State, folder: Path, optimizers: int) -> tuple[dict[str, Any], 
     theirs = {
         key.removeprefix("model/"): tuple(entry.size) for key, entry in stored.items() if key.startswith("model/")
     }
-    ours = {name: tuple(state.tensors[name].shape) for name in _stored_names(state)}
+    ours = {name: tuple(state.tensors[name].shape) for name in state.lasting_names()}
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             raise InputError(

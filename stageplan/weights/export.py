@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,15 +15,18 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from stageplan.errors import InputError
+from stageplan.graph.task import replace_tensors, restoring_tensors
 from stageplan.runtime.state import State
 from stageplan.weights.files import INDEX, SINGLE
 
+_SAVES_AN_ADAPTER = ("get_base_model", "_hf_peft_config_loaded")  # peft's wrapper; transformers' add_adapter
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
 def save_pretrained(state: State, folder: Path, shard_bytes: int) -> None:
     """Files are written beside the folder's contents first, so that a failure leaves an earlier export as it was."""
-    job, is_adapter = state.mesh.job, hasattr(state.model, "peft_config")
+    job, is_adapter = state.mesh.job, any(getattr(state.model, sign, False) for sign in _SAVES_AN_ADAPTER)
+    state.check_keys()
 
     def on_first_rank(work: Callable[..., Any], *args: Any) -> Any:
         def guarded() -> Any:
@@ -58,11 +62,11 @@ def _new_draft(folder: Path) -> Path:
 
 def _divide(state: State, shard_bytes: int) -> dict[str, dict[str, str]]:
     """For each file, its keys and the tensors' names. A tied tensor stands once if the model's loader ties it again."""
-    ties_again = hasattr(state.model, "tie_weights")
+    tied_again = getattr(state.model, "all_tied_weights_keys", ())
     shards: list[dict[str, str]] = [{}]
     room = shard_bytes
     for key, name in state.keys.items():
-        if ties_again and key != name and name in state.keys:
+        if key in tied_again and key != name and name in state.keys:
             continue
         if shards[-1] and state.tensors[name].nbytes > room:
             shards.append({})
@@ -94,19 +98,26 @@ def _write_descriptions(state: State, files: Mapping[str, Mapping[str, str]], dr
 
 
 def _adapter_names(state: State) -> list[str]:
-    """The tensors that belong to an adapter, by peft's naming, and any other that is trained."""
+    """The tensors that belong to an adapter, by peft's naming, and any other that is trained. peft picks from them."""
     model: Any = state.model
-    return [
-        name
-        for name in dict.fromkeys(state.keys.values())
-        if state.tensors[name].requires_grad or not model.peft_config.keys().isdisjoint(name.split("."))
-    ]
+    names = dict.fromkeys(state.keys.values())
+    own = [name for name in names if not model.peft_config.keys().isdisjoint(name.split("."))]
+    others = [name for name in names if state.tensors[name].requires_grad and name not in own]
+    if lost := [name for name in others if not name.endswith(".bias")]:  # peft has a setting for biases
+        warnings.warn(
+            f"{lost[0]} is trained, but peft writes only the adapter. Name its module in modules_to_save, "
+            "or keep it with save_checkpoint.",
+            stacklevel=4,
+        )
+    return own + others
 
 
 def _write_adapter(state: State, whole: Mapping[str, torch.Tensor], draft: Path) -> None:
     model: Any = state.model
     tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
-    model.save_pretrained(str(draft), state_dict=tensors, save_embedding_layers=False)
+    with restoring_tensors(model):  # peft runs a prompt encoder, to save what it gives
+        replace_tensors(model, {state.tensors[name]: tensor for name, tensor in whole.items()})
+        model.save_pretrained(str(draft), state_dict=tensors, save_embedding_layers=False)
 
 
 def _publish(draft: Path, folder: Path, is_adapter: bool) -> None:

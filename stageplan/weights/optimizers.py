@@ -23,7 +23,7 @@ class SavedOptimizer(TypedDict):
     """And the rest of its state, such as the step count."""
 
 
-def _groups(optimizer: Optimizer, held: Mapping[str, Held]) -> list[list[str]]:
+def group_members(optimizer: Optimizer, held: Mapping[str, Held]) -> list[list[str]]:
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer must be an Optimizer or a list of them, not {type(optimizer).__name__}.")
     names = {item.parameter: name for name, item in held.items()}
@@ -33,7 +33,7 @@ def _groups(optimizer: Optimizer, held: Mapping[str, Held]) -> list[list[str]]:
 
 
 def describe_optimizer(optimizer: Optimizer, held: Mapping[str, Held]) -> SavedOptimizer:
-    members = _groups(optimizer, held)
+    members = group_members(optimizer, held)
     settings = [
         {key: _on_cpu(v) for key, v in group.items() if key not in _MEMBERS} for group in optimizer.param_groups
     ]
@@ -75,7 +75,7 @@ def merge_descriptions(by_rank: Sequence[SavedOptimizer]) -> SavedOptimizer:
 
 def group_settings(optimizer: Optimizer, saved: SavedOptimizer, held: Mapping[str, Held]) -> list[dict[str, Any]]:
     """The saved settings for each of the optimizer's groups: by its parameters, or by its place if it has none here."""
-    groups = _groups(optimizer, held)
+    groups = group_members(optimizer, held)
     if saved["kind"] != type(optimizer).__name__:
         raise InputError(f"The checkpoint's optimizer is {saved['kind']}, not {type(optimizer).__name__}.")
     by_name = {name: settings for names, settings in saved["groups"] for name in names}

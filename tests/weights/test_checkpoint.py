@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -207,5 +208,57 @@ def test_a_list_of_optimizers(ranks, tmp_path):
         first.save_checkpoint(tmp_path, ours)
         assert second.load_checkpoint(tmp_path, theirs) is None
         torch.testing.assert_close(advance(second, theirs), advance(first, ours), rtol=0, atol=0)
+
+    ranks(2).run(case)
+
+
+def laid_out(model=None, **pins):
+    torch.manual_seed(0)
+    return sp.parallelize(model or mlp(2), randn(4, 8), target=randn(4, 8), loss_fn=nn.MSELoss(), layout=Layout(**pins))
+
+
+def test_stages_with_groups_of_their_own_get_their_schedulers_state_back(ranks, tmp_path):
+    def decaying(parallel):
+        groups = [{"params": [p], "lr": 0.1 / (1 + int(name[0]))} for name, p in parallel.named_parameters()]
+        optimizer = torch.optim.SGD(groups)
+        return optimizer, torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1))
+
+    def case():
+        parallel = laid_out(cuts=["1"])
+        optimizer, scheduler = decaying(parallel)
+        parallel.save_checkpoint(tmp_path / "own", optimizer, {"scheduler": scheduler.state_dict()})
+        parallel.save_checkpoint(tmp_path / "same", optimizer, {"seen": torch.ones(2)})
+        assert parallel.load_checkpoint(tmp_path / "own", optimizer)["scheduler"] == scheduler.state_dict()
+
+        other = laid_out(dp=2)
+        with pytest.warns(UserWarning, match="does not fit them"):
+            other.load_checkpoint(tmp_path / "own", decaying(other)[0])
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", ".*does not fit them")
+            other.load_checkpoint(tmp_path / "same", decaying(other)[0])
+
+    ranks(2).run(case)
+
+
+def test_a_state_dict_hook_loses_no_weight(ranks, tmp_path):
+    def hooked():
+        def hook(module, state, prefix, _):
+            state["0.up.weight"] = state["0.up.weight"].half()
+            del state["1.up.weight"]
+
+        model = mlp(2)
+        model.register_state_dict_post_hook(hook)
+        return model
+
+    def case():
+        first, second = laid_out(hooked(), dp=2), laid_out(hooked(), pp=2)
+        first.step(randn(4, 8), randn(4, 8, seed=2))
+        torch.optim.SGD(first.parameters(), 0.5).step()
+        first.save_checkpoint(tmp_path)
+        second.load_checkpoint(tmp_path)
+        assert_near(*(each.evaluate(randn(4, 8), randn(4, 8, seed=2)) for each in (first, second)), "the loss")
+        for export in (first.full_state_dict, lambda: first.save_pretrained(tmp_path)):
+            with pytest.raises(sp.InputError, match=r"computes 0\.up\.weight"):
+                export()
 
     ranks(2).run(case)

@@ -116,3 +116,47 @@ def test_a_plain_module_from_and_to_one_file_and_files_that_cannot_be_used(ranks
     ranks(2).run(case)
     torch.testing.assert_close(load_file(tmp_path / "out" / "model.safetensors"), dict(state), rtol=0, atol=0)
     assert [path.name for path in (tmp_path / "out").iterdir()] == ["model.safetensors"]
+
+
+def shared_by_hand():
+    model = llama(2)
+    model.model.layers[1].mlp = model.model.layers[0].mlp
+    return model
+
+
+def base():
+    torch.manual_seed(0)
+    return llama(2)
+
+
+def prompted():
+    config = peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2, encoder_hidden_size=8)
+    return peft.get_peft_model(base(), config)
+
+
+@pytest.mark.parametrize(
+    ("build", "load"),
+    [
+        (shared_by_hand, transformers.AutoModelForCausalLM.from_pretrained),
+        (prompted, lambda folder: peft.PeftModel.from_pretrained(base(), folder)),
+    ],
+    ids=["layers shared by hand", "a prompt encoder"],
+)
+def test_exports_that_need_more_than_the_distinct_tensors(ranks, tmp_path, build, load):
+    def case():
+        parallel = sp.parallelize(build(), tokens(), layout=Layout(dp=2))
+        one_update(parallel)
+        parallel.save_pretrained(tmp_path)
+        assert_near(load(tmp_path).eval()(**tokens()).loss.detach(), parallel.evaluate(tokens()), "the loss")
+
+    ranks(2).run(case)
+
+
+def test_a_trained_weight_that_an_adapter_leaves_out_is_named(ranks, tmp_path):
+    def case():
+        model = FAMILIES["LoRA on Llama"][0]()
+        model.get_input_embeddings().requires_grad_()
+        with pytest.warns(UserWarning, match="embed_tokens.weight is trained"):
+            sp.parallelize(model, tokens()).save_pretrained(tmp_path)
+
+    ranks(1).run(case)
