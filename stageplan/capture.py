@@ -24,6 +24,7 @@ from stageplan.graph.trace import OutputForm, trace
 from stageplan.graph.watch import TooLarge, check_size
 from stageplan.limits import MOST_MODULES
 from stageplan.sharding.custom import with_rules
+from stageplan.sharding.row_sums import spell_out_row_sums
 from stageplan.sharding.whole_batch import WholeBatch, for_whole_batch
 
 
@@ -104,7 +105,7 @@ def capture(
     graph = tidy(remove_mutation(converted.graph, converted.aliases))
     graph, causal_masks = restore_causal_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(graph, fused_orders)
-    graph = with_rules(move_penalties(graph), task.rules)
+    graph = with_rules(move_penalties(spell_out_row_sums(graph)), task.rules)
     if mode in ("evaluate", "predict"):
         graph = dataclasses.replace(graph, trainable=frozenset())
     whole_batch = for_whole_batch(graph)

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
 from stageplan.graph.batch import BatchDims
-from stageplan.graph.task import Task, replace_tensors
+from stageplan.graph.task import Task, copy_attributes, replace_tensors
 from stageplan.model import ParallelModel, PathLike
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
@@ -130,4 +130,6 @@ def _release_tensors(model: nn.Module) -> None:
     """Leave the model on the meta device: it is kept only to capture other graphs."""
     empty: dict[torch.Tensor, torch.Tensor] = {buffer: buffer.to("meta") for buffer in model.buffers()}
     empty |= {p: nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
+    for tensor, stand_in in empty.items():
+        copy_attributes(tensor, stand_in)
     replace_tensors(model, empty)

@@ -60,7 +60,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
             if tensor not in held:
                 _check_constant(name, tensor)
                 held[tensor] = Value(tuple(tensor.shape), tensor.dtype)
-                constants[held[tensor]] = tensor.detach()
+                constants[held[tensor]] = tensor.detach().clone()  # or only rank 0 would follow a later change
             arguments.append(held[tensor])
 
     converter = _Converter(trace, symbols, constants)

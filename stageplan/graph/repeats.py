@@ -20,6 +20,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from stageplan.graph.symbols import SYMBOLIC
+from stageplan.graph.task import copy_attributes
 from stageplan.graph.watch import Watcher
 from stageplan.torch_internals import hollow_tensor, hook_ids, pytree, unobserved, version_of
 
@@ -52,6 +53,7 @@ class Doubt(Exception):
 class _Answer(torch.Tensor):
     """What a replayed call returns in place of a tensor. To use it outside its layer puts every shortcut in doubt."""
 
+    __slots__ = ("logged", "repeats")  # its other attributes are the user's
     logged: torch.Tensor
     repeats: "Repeats"
 
@@ -231,6 +233,8 @@ class Repeats:
         for earlier in log.equal:
             if len(earlier.calls) == len(log.calls) and earlier.can_give([*own.values()]):
                 made = dict(zip(own, self._mark(earlier, log, own.values())))
+                for key, number in own.items():
+                    copy_attributes(log.numbering.tensors[number], made[key])
                 return pytree.tree_unflatten([made.get(id(leaf), leaf) for leaf in leaves], spec)
         self.has_strayed |= log.has_answered
         given = log.numbering.given

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
@@ -72,6 +73,10 @@ class Watcher(TorchFunctionMode):
         attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
         if name in _REFUSED:
             raise CaptureError(_REFUSED[name])
+        if func is functional.l1_loss and "weight" not in (kwargs or {}) and _has_dropped_weight():
+            raise CaptureError(
+                "torch loses the weight of l1_loss in a trace. Write ((x - y).abs() * w).sum() / w.sum()."
+            )
         if attribute == "data":  # export would take `x.data` for a constant, and miss an assignment to it
             return args[0].detach() if name == "__get__" else args[0].detach().copy_(args[1].detach())
         sets_flag = name == "requires_grad_" or (name, attribute) == ("__set__", "requires_grad")
@@ -127,6 +132,12 @@ class Watcher(TorchFunctionMode):
                     "or -1 in place of len(x) or a number, and do not loop over the rows in Python. "
                     f"It happens {_quote(*self._line)}"
                 )
+
+
+def _has_dropped_weight() -> bool:
+    """`l1_loss` hands a `TorchFunctionMode` all its arguments but this one."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(f.f_code is functional.l1_loss.__code__ and f.f_locals.get("weight") is not None for f in frames)
 
 
 def _depends_on_contents(result: Any) -> bool:

@@ -16,7 +16,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageplan.graph.fused import FusedOrder
-from stageplan.graph.task import Task
+from stageplan.graph.task import Task, copy_attributes
 from stageplan.lower.conversions import Axis, Conversion
 from stageplan.lower.program import Program
 from stageplan.lower.stage import Body, Tensors
@@ -187,6 +187,7 @@ class Parameters:
         else:
             placements = [Replicate(), self._placement(name)][: mesh.device_mesh.ndim]
             parameter = self._empty(name, mesh.job.device, mesh.device_mesh, placements)
+        copy_attributes(original, parameter)
         order = program.capture.fused_orders.get(name)
         return Held(
             parameter,

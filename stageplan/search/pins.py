@@ -53,13 +53,18 @@ def pins_for(
         if dim is not None and not can_split(size := graph.parameters[name].shape[dim], ranks, sizes):
             raise LayoutError(f"shard splits dimension {dim} of {name}, but {size} does not go round {ranks} ranks.")
     unconverted: set[Value] = set()
+    bound: set[Operator] = set()
     for name, weight in graph.parameters.items() if split_weights else ():
         uses = list(_uses(graph, [], weight)) if weight.ndim > 1 else []
         open_dims = [dim for dim in dims.get(name, range(weight.ndim)) if dim is not None]
         usable = tuple(d for d in open_dims if all(_stays_split(use, weight, split(d), strategies_of) for use in uses))
         if usable and any(_is_as_a_matrix(use, weight) for use in uses):
             dims[name] = usable
-            unconverted.update([weight], (view.output for use in uses for view in use[:-1]))
+            # Two weights of one operator, as in `B @ A`, may be split in ways that it cannot take at once.
+            users = [use[-1] for use in uses]
+            if bound.isdisjoint(users) and len(set(users)) == len(users):
+                bound.update(users)
+                unconverted.update([weight], (view.output for use in uses for view in use[:-1]))
     return Pins(dims, frozenset(unconverted))
 
 

@@ -327,10 +327,27 @@ def test_a_function_that_is_defined_in_each_pass_is_refused():
         captured(around(reverse)(), X)
 
 
-def test_what_the_user_set_on_a_parameter_is_seen():
-    model = around(lambda m, x: x.sin() if hasattr(next(m.parameters()), "is_marked") else x)()
-    next(model.parameters()).is_marked = True
-    assert "sin" in names(captured(model, X).graph.operators)
+def test_what_the_user_set_on_a_parameter_stays(ranks):
+    def case():
+        torch.manual_seed(0)
+        model = around(lambda m, x: x * getattr(next(m.parameters()), "factor", 1.0))()
+        next(model.parameters()).factor = 3.0
+        expected = model(X).detach()
+        parallel = sp.parallelize(model, X, layout=Layout(dp=2, zero=3))
+        torch.testing.assert_close([parallel.step(X), parallel.evaluate(X)], [expected] * 2)
+        assert next(parallel.parameters()).factor == 3
+
+    ranks(2).run(case)
+
+
+def test_the_weight_of_l1_loss_is_kept_or_refused(ranks):
+    def case():
+        try:
+            matches(Layer, X, target=X, loss_fn=lambda output, x: F.l1_loss(output, x, weight=x.abs()))
+        except sp.CaptureError as error:  # in the releases that drop it
+            assert "loses the weight" in str(error)
+
+    ranks(1).run(case)
 
 
 def test_an_output_that_cannot_be_returned_is_named():

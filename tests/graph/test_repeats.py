@@ -189,3 +189,12 @@ def test_each_layer_runs_once_a_pass_though_it_is_no_repeat(copied):
 def test_a_function_before_a_layer_that_is_no_repeat_keeps_its_backward(copied):
     model = stack(plain, plain, lambda m, x: Reversed.apply(x), lambda m, x: m.a(x) + m.b(x))
     assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {}
+
+
+def test_what_a_layer_sets_on_its_output_reaches_the_next(copied):
+    def tagging(m, x):
+        result = plain(m, x) * getattr(x, "factor", 1.0)
+        result.factor = 2.0
+        return result
+
+    assert copied(stack(*[tagging] * 4), randn(2, 4), lambda output, _: output.sum()) == {"2": "1", "3": "1"}

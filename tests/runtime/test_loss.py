@@ -81,9 +81,24 @@ def picked_by_position(logits, labels):
     return torch.where(count > 0, -(picked * (labels > 0)).sum() / count, 0.0)
 
 
+def sums_written_as_products(logits, labels):
+    losses, weights = logits.square().mean(-1), (labels + 101).float()
+    by_position = torch.einsum("tb,btv->vt", weights.T, logits) / weights.sum()
+    by_row = losses[:, 0] @ weights[:, 0] + (weights[None, :, 1] @ losses).mean() + (losses.T @ weights[:, 2]).sum()
+    return (by_row + torch.einsum("bt,bt->", losses, weights)) / weights.sum() + by_position[:3, 1].sum()
+
+
 @pytest.mark.parametrize(
     "loss_fn",
-    [row_count_in_other_places, picked_by_position, masked_mean, normalised_weights, by_row_count, mean_of_row_means],
+    [
+        row_count_in_other_places,
+        picked_by_position,
+        masked_mean,
+        normalised_weights,
+        by_row_count,
+        mean_of_row_means,
+        sums_written_as_products,
+    ],
 )
 def test_losses_written_by_hand_are_exact_and_give_no_warning(ranks, loss_fn):
     def case():
@@ -181,5 +196,16 @@ def test_interacting_rows_give_one_warning_and_the_mean_over_pieces(ranks, opera
         with row_warnings() as warned:
             matches(lambda: mlp(2), x, Layout(dp=1, microbatches=1), target=y, loss_fn=INTERACTING[operator])
         assert not warned
+
+    ranks(2).run(case)
+
+
+def test_a_tensor_that_the_loss_closes_over_is_read_once_on_every_rank(ranks):
+    def case():
+        factor, x = torch.ones(1), randn(4, 8)
+        pair = Pair(lambda: mlp(1), x, Layout(dp=2), loss_fn=lambda output, _: (output.square() * factor).mean())
+        before = pair.step(x)
+        factor.fill_(3)
+        assert pair.parallel.step(x) == before
 
     ranks(2).run(case)

@@ -167,3 +167,23 @@ def test_blocks_issue_exactly_the_collectives_that_were_priced(ranks, build, lin
     assert Counter(issued) == Counter(priced)
     # Beside them: the opening check, the loss, and at most one bucket of partial gradients.
     assert all_calls - len(priced) in (2, 3)
+
+
+def test_a_z_loss_where_one_ranks_classes_are_all_masked_out(ranks):
+    def build():
+        mask = torch.zeros(4096).masked_fill(torch.arange(4096) >= 2000, -torch.inf)
+        return Calling(lambda m, x: (m.head(x) + m.mask).logsumexp(-1).mean(), head=nn.Linear(4, 4096), mask=mask)
+
+    layout = Layout(tp=2, split_weights=True, shard={"head.weight": 0})
+    plan = ranks(2).run(matches, build, randn(8, 3, 4), layout)[0]
+    assert [c.kind for s in plan.stages[0].shardings for c in s.collectives if c.bytes < 1000]  # not the logits
+
+
+@pytest.mark.parametrize(("rank", "shard"), [(1, None), (2, {"*": 0}), (2, {"*": 1})], ids=str)
+def test_two_split_weights_in_one_product(ranks, rank, shard):
+    def build():
+        shapes = {"w": (8, 4), "a": (rank, 4), "b": (8, rank)}
+        weights = {name: nn.Parameter(torch.randn(shape)) for name, shape in shapes.items()}
+        return Calling(lambda m, x: nn.functional.linear(x, m.w + m.b @ m.a).square().mean(), **weights)
+
+    ranks(2).run(matches, build, randn(8, 3, 4), Layout(tp=2, split_weights=True, shard=shard))

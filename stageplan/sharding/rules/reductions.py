@@ -56,8 +56,24 @@ def logsumexp(op: Operator) -> Relation:
     return relate(op, self=pattern, out=_patterns(op)[1], kernels=kernels)
 
 
-def local_logsumexp(part: Part, self: torch.Tensor, **args: Any) -> torch.Tensor:
-    return self.logsumexp(**args).unsqueeze(0)
+class _LogSumExp(torch.autograd.Function):
+    """A part whose entries are all masked out gets a gradient of zero, where torch's is NaN."""
+
+    @staticmethod
+    def forward(ctx: Any, values: torch.Tensor, dims: list[int]) -> torch.Tensor:
+        total = values.logsumexp(dims, keepdim=True)
+        ctx.save_for_backward(values, total)
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        values, total = ctx.saved_tensors
+        return (values - total.masked_fill(total.isneginf(), 0)).exp_().mul_(gradients[0]), None
+
+
+def local_logsumexp(part: Part, self: torch.Tensor, dim: list[int], keepdim: bool) -> torch.Tensor:
+    total = _LogSumExp.apply(self, dim)
+    return (total if keepdim else total.squeeze(dim)).unsqueeze(0)
 
 
 def join_logsumexp(statistics: torch.Tensor, **args: Any) -> torch.Tensor:
