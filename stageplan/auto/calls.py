@@ -98,7 +98,6 @@ class Calls:
                 )
         return whole
 
-    @torch.inference_mode(False)  # what is made here serves later calls too
     def _find(self, inputs: Any, kinds: tuple[str, ...], shapes: Shapes) -> Lowered:
         key = kinds, tuple(shapes.values())
         if key not in self._lowered:

@@ -60,7 +60,10 @@ class ShardedModule(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if args and kwargs:
             raise InputError("Pass the inputs all by position or all by name, as the sample inputs were passed.")
-        return self._calls(kwargs or args)
+        # Inference mode becomes `no_grad`: what a call lowers serves later ones, and DTensor fails in it on torch 2.11.
+        has_gradients = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(has_gradients):
+            return self._calls(kwargs or args)
 
     def to_empty(self, *, device: Any, recurse: bool = True) -> "ShardedModule":
         """Buffers that no state dict will fill get their first values again, and shared ones stay shared."""
