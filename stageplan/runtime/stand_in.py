@@ -33,6 +33,11 @@ class _StandIn(PythonProcessGroup):
     def getBackendName(self) -> str:
         return _BACKEND
 
+    @property
+    def group_name(self) -> Any:
+        """torch 2.16 sorts its transfers by this, and keeps the name only in a backend written in C++."""
+        return _BACKEND
+
 
 def stand_in_group(ranks: Sequence[int]) -> Any:
     def create(store: dist.Store, rank: int, size: int, timeout: Any) -> _StandIn:
