@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
 from stageplan.graph.batch import BatchDims
-from stageplan.graph.task import Task, copy_attributes, replace_tensors
+from stageplan.graph.task import Task, named_tensors, on_meta, replace_tensors
 from stageplan.model import ParallelModel, PathLike
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
@@ -111,7 +110,8 @@ def parallelize(
     parameters = Parameters(task, programs.first, mesh)
     buffers = Buffers(sources.fill(job, parameters, seed), job.device)
     _warn_of_16_bit_weights(model)
-    _release_tensors(model)
+    # The model is kept only to capture other graphs.
+    replace_tensors(model, {tensor: on_meta(tensor) for tensor in named_tensors(model).values()})
     return ParallelModel(Engine(programs, mesh, parameters, buffers, seed), State(model, mesh, parameters, buffers))
 
 
@@ -124,12 +124,3 @@ def _warn_of_16_bit_weights(model: nn.Module) -> None:
                 stacklevel=3,
             )
             return
-
-
-def _release_tensors(model: nn.Module) -> None:
-    """Leave the model on the meta device: it is kept only to capture other graphs."""
-    empty: dict[torch.Tensor, torch.Tensor] = {buffer: buffer.to("meta") for buffer in model.buffers()}
-    empty |= {p: nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()}
-    for tensor, stand_in in empty.items():
-        copy_attributes(tensor, stand_in)
-    replace_tensors(model, empty)

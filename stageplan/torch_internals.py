@@ -36,6 +36,7 @@ __all__ = [
     "greet_only_other_ranks",
     "hollow_tensor",
     "hook_ids",
+    "laid_out_as",
     "not_a_view",
     "overload_of",
     "own_tensors",
@@ -180,6 +181,11 @@ def version_of(tensor: torch.Tensor) -> int:
 def hollow_tensor(kind: Any, requires_grad: bool) -> torch.Tensor:
     """An instance of a tensor subclass, made without running an operator that a trace would record."""
     return torch.Tensor._make_wrapper_subclass(kind, (), device=torch.device("meta"), requires_grad=requires_grad)
+
+
+def laid_out_as(example: DTensor, shard: torch.Tensor) -> DTensor:
+    """`DTensor.from_local` for a shard with the example's dtype and no gradient, without describing it anew."""
+    return DTensor(shard, example._spec, requires_grad=False)
 
 
 def default_store() -> dist.Store:

@@ -9,7 +9,7 @@ from torch import nn
 
 from stageplan.auto.axes import Axes
 from stageplan.errors import InputError
-from stageplan.graph.task import copy_attributes, named_tensors
+from stageplan.graph.task import copy_attributes, named_tensors, on_meta
 from stageplan.torch_internals import transient_buffers
 from stageplan.weights.initialise import initial_values, own_initialiser
 
@@ -34,10 +34,7 @@ def copy_with(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor
 
 class Blank:
     def __init__(self, model: nn.Module, axes: Axes) -> None:
-        empty: dict[torch.Tensor, torch.Tensor] = {
-            p: nn.Parameter(p.detach().to("meta"), p.requires_grad) for p in model.parameters()
-        }
-        self._model, self._axes = copy_with(model, empty), axes
+        self._model, self._axes = copy_with(model, {p: on_meta(p) for p in model.parameters()}), axes
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Blank":
         return self
@@ -47,8 +44,8 @@ class Blank:
         model = self._model
         names = {f"{path}.{name}".lstrip(".") for path, own in model.named_modules() for name in transient_buffers(own)}
         buffers: dict[str, Any] = {name: buffer for name, buffer in model.named_buffers() if name in names}
-        on_meta = [name for name, buffer in buffers.items() if buffer.is_meta]
-        return buffers | dict(initial_values(model, own_initialiser(model), on_meta, 0))
+        unset = [name for name, buffer in buffers.items() if buffer.is_meta]
+        return buffers | dict(initial_values(model, own_initialiser(model), unset, 0))
 
     def initial_values(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor | None]]:
         """Each whole tensor, the same on every rank, from the model's `init_weights` or else its modules' resets."""

@@ -87,6 +87,14 @@ def copy_attributes(tensor: torch.Tensor, other: torch.Tensor) -> None:
     vars(other).update({name: item for name, item in vars(tensor).items() if not hasattr(other, name)})
 
 
+def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    """A parameter or buffer without its values."""
+    empty = tensor.detach().to("meta")
+    empty = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+    copy_attributes(tensor, empty)
+    return empty
+
+
 def replace_tensors(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
     """Put each replacement wherever the model holds its parameter or buffer, so that tied ones stay tied."""
     for module in model.modules():

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from stageplan.runtime.mesh import Mesh
 from stageplan.runtime.parameters import Held, Parameters, local
+from stageplan.torch_internals import laid_out_as
 
 _BUCKET_BYTES = 2**22
 
@@ -78,7 +79,7 @@ class Sums:
         for name in (*self._totals, *(name for name in self._gradients if name not in self._totals)):
             gradient, held = self._take(name), self._held[name]
             if gradient is not None:
-                held.parameter.grad = held.like(gradient.to(held.parameter.dtype))
+                held.parameter.grad = laid_out_as(held.parameter, gradient.to(held.parameter.dtype))
 
     def _take(self, name: str) -> torch.Tensor | None:
         """The gradient so far, which nothing else then holds."""

@@ -7,7 +7,6 @@ A save writes a new `save-<id>`, and only then replaces `checkpoint.json`. Until
 Tensors are stored whole-shaped and in the model's own order, and a tied one once.
 """
 
-import io
 import json
 import os
 import re
@@ -29,13 +28,8 @@ from stageplan.runtime.engine import RandomState
 from stageplan.runtime.job import Job
 from stageplan.runtime.parameters import Held, local
 from stageplan.runtime.state import State
-from stageplan.weights.optimizers import (
-    SavedOptimizer,
-    describe_optimizer,
-    group_members,
-    group_settings,
-    merge_descriptions,
-)
+from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, serialised
+from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
 
 T = TypeVar("T")
 
@@ -46,11 +40,11 @@ _SAVE = re.compile(r"save-[0-9a-f]{32}")
 
 def save(state: State, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], extra: Any) -> None:
     job, held = state.mesh.job, state.parameters.held
-    job.together(lambda: _check_plain(extra))
+    job.together(lambda: check_plain(extra))
     own = job.together(lambda: [describe_optimizer(each, held) for each in optimizers])
     by_rank = job.gather(own)
     described = [merge_descriptions(of_each_rank) for of_each_rank in zip(*by_rank, strict=True)]
-    extras = _extras_by_groups(job, by_rank, extra)
+    extras = extras_by_groups(job, by_rank, extra)
     tensors: dict[str, torch.Tensor] = {}
     for name in state.lasting_names():
         if name in state.buffers.tensors:
@@ -63,7 +57,7 @@ def save(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
                         tensors[f"optimizer/{number}/{name}/{key}"] = _in_original_order(held[name], entry)
 
     def commit() -> None:
-        _write(draft / _EXTRA, _serialised({"extra": extra, "extras": extras, "optimizers": described}))
+        _write(draft / _EXTRA, serialised({"extra": extra, "extras": extras, "optimizers": described}))
         manifest = {"format_version": FORMAT_VERSION, "save": draft.name, "seed": random.seed, "steps": random.steps}
         _write(draft / _MANIFEST, json.dumps(manifest, indent=1).encode())
         (draft / _MANIFEST).replace(folder / _MANIFEST)
@@ -122,35 +116,7 @@ def load(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
         groups = [group | theirs for group, theirs in zip(optimizer.state_dict()["param_groups"], settings[number])]
         optimizer.load_state_dict({"state": entries, "param_groups": groups})
     random.seed, random.steps = manifest["seed"], manifest["steps"]
-    return _own_extra(state, contents, optimizers)
-
-
-def _extras_by_groups(job: Job, by_rank: Sequence[Sequence[SavedOptimizer]], extra: Any) -> dict[str, Any]:
-    """A scheduler's state has an entry for each group. Where stages have groups of their own, each one's is kept."""
-    groups = [[optimizer["groups"] for optimizer in optimizers] for optimizers in by_rank]
-    if len({repr([[settings for _, settings in each] for each in own]) for own in groups}) == 1:
-        return {}
-    keys = [repr([[names for names, _ in each] for each in own]) for own in groups]
-    is_first = keys.index(keys[job.rank]) == job.rank
-    extras = {key: sent for key, sent in zip(keys, job.gather(_serialised(extra) if is_first else None)) if sent}
-    if len(set(extras.values())) == 1:
-        return {}
-    return {key: torch.load(io.BytesIO(sent), "cpu", weights_only=True) for key, sent in extras.items()}
-
-
-def _own_extra(state: State, contents: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> Any:
-    if not (extras := contents.get("extras")) or not optimizers:
-        return contents["extra"]
-    key = repr([group_members(optimizer, state.parameters.held) for optimizer in optimizers])
-    if all(state.mesh.job.gather(key in extras)):
-        return extras[key]
-    warnings.warn(
-        "When this was saved, the stages differed in their optimizer's groups and in `extra`. They have other groups "
-        "now, and get rank 0's `extra`. A scheduler's state in it does not fit them: do not load that, but make the "
-        "scheduler now, with last_epoch.",
-        stacklevel=4,
-    )
-    return contents["extra"]
+    return own_extra(state, contents, optimizers)
 
 
 def _is_first_holder(state: State, name: str) -> bool:
@@ -222,24 +188,6 @@ def _together(job: Job, what: str, work: Callable[[], T]) -> T:
 def _check_shared(draft: Path) -> None:
     if not any(path.name == ".metadata" for path in draft.iterdir()):
         raise OSError("this rank does not see what rank 0 wrote; the folder must be on a file system that all share")
-
-
-def _serialised(contents: Any) -> bytes:
-    stream = io.BytesIO()
-    torch.save(contents, stream)
-    return stream.getvalue()
-
-
-def _check_plain(extra: Any) -> None:
-    """What cannot be read back must be refused now, not when the run is resumed."""
-    try:
-        torch.load(io.BytesIO(_serialised(extra)), "cpu", weights_only=True)
-    except Exception as error:
-        named = re.search(r"GLOBAL (\S+)", str(error))
-        raise InputError(
-            f"extra must hold only tensors and plain values, not {named[1] if named else error}. "
-            "For a scheduler, pass its state_dict()."
-        ) from error
 
 
 def _write(path: Path, contents: bytes) -> None:
