@@ -1,6 +1,7 @@
 """How the benchmarks time steps and count bytes on real ranks."""
 
 import gc
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -14,9 +15,11 @@ from stageplan.runtime.metering import PeakBytes
 WARM_UP = 2
 
 
-def trainer(model: torch.nn.Module, forward_and_backward: Callable[[], torch.Tensor]) -> Callable[[], torch.Tensor]:
+def trainer(
+    model: torch.nn.Module, forward_and_backward: Callable[[], torch.Tensor], foreach: bool | None = None
+) -> Callable[[], torch.Tensor]:
     """A whole step: the forward, the backward and an AdamW update."""
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, foreach=foreach)
 
     def step() -> torch.Tensor:
         loss = forward_and_backward()
@@ -28,15 +31,18 @@ def trainer(model: torch.nn.Module, forward_and_backward: Callable[[], torch.Ten
 
 
 def take_turns(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """Each step's times on the slower rank. They take turns, so a drift in the machine's speed touches all alike."""
+    """Each step's times on the slower rank. They take turns, so a drift in the machine's speed touches all alike.
+
+    The order changes from round to round, since a step's time depends on what ran before it.
+    """
     seconds = {name: [] for name in steps}
     gc.collect()
     gc.freeze()  # or every full collection would walk all the contenders' graphs, in whichever step it fell
-    for _ in range(WARM_UP + rounds):
-        for name, step in steps.items():
+    for number in range(WARM_UP + rounds):
+        for name in random.Random(number).sample(list(steps), len(steps)):
             dist.barrier()
             start = time.perf_counter()
-            step()
+            steps[name]()
             dist.barrier()
             seconds[name].append(time.perf_counter() - start)
     gc.unfreeze()

@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stageplan as sp
 
-ROUNDS, MICROBATCHES, CUT = 60, 4, 3
+ROUNDS, MICROBATCHES, CUT = 100, 4, 3
 
 dist.init_process_group("gloo")
 mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
@@ -29,13 +29,13 @@ ids, own_rows = batch["input_ids"], {name: tensor.chunk(2)[rank] for name, tenso
 next_ids = functional.pad(ids[:, 1:], [0, 1], value=-100)
 
 
-def data_parallel(model):
+def data_parallel(model, foreach=None):
     def step():
         loss = model(**own_rows).loss
         loss.backward()
         return loss.detach()
 
-    return trainer(model, step)
+    return trainer(model, step, foreach)
 
 
 def fsdp():
@@ -92,11 +92,11 @@ def pipelining():
     return trainer(model, step)
 
 
-def ours(**pins):
+def ours(foreach=None, **pins):
     parallel = sp.parallelize(llama()[0], batch, layout=sp.Layout(**pins), cluster=cluster)
-    if not pins:
+    if not pins and not foreach:
         show(f"torch {torch.__version__}; searched: {parallel.plan.layout}")
-    return trainer(parallel, lambda: parallel.step(batch))
+    return trainer(parallel, lambda: parallel.step(batch), foreach)
 
 
 cluster = sp.Cluster.calibrate()
@@ -116,8 +116,11 @@ pairs = {
         "pipelining",
         1.05,
     ),
+    "searched, foreach": (ours(foreach=True), "DDP, foreach", 1.05),
 }
-steps = by_hand | {name: step for name, (step, _, _) in pairs.items()}
+# On GPUs AdamW updates all tensors in each call, unless told otherwise. On CPUs it must be told to.
+steps = by_hand | {"DDP, foreach": data_parallel(DistributedDataParallel(llama()[0]), foreach=True)}
+steps |= {name: step for name, (step, _, _) in pairs.items()}
 seconds = take_turns(steps, ROUNDS)
 best = min(by_hand, key=lambda name: statistics.median(seconds[name]))
 show(f"{'':22}{'median ms':>10}{'quartiles':>14}{'last loss':>11}  median ratio within a round")

@@ -12,6 +12,7 @@ from stageplan.cost.cost import Cost, total
 from stageplan.cost.parameters import Holding, Storage
 from stageplan.cost.profiles import Profile, profiler
 from stageplan.cost.schedule import Timetable
+from stageplan.cost.views import views
 from stageplan.graph.blocks import Block, crossing_values, describe_call
 from stageplan.graph.ir import Operator, Value
 from stageplan.plan.layout import RECOMPUTE, Layout
@@ -64,6 +65,7 @@ class Catalog:
         self.shared = {value: users for value, users in self.users.items() if len(users) > 1}
         self.idle = self._place_idle_parameters()
 
+        self._block_of = {operator: block for block in blocks for operator in block.operators}
         self._equals: dict[str, Operator] = {}
         self._menus: dict[object, Menu] = {}
         self._identities: dict[object, int] = {}
@@ -71,6 +73,7 @@ class Catalog:
             "_first_equal",
             "_profiler",
             "_strategies",
+            "_views",
             "pins",
             "pricer",
             "holding",
@@ -105,6 +108,14 @@ class Catalog:
         differentiable = [trained and value in needs for value in operator.inputs]
         return profiler(operator, differentiable, self.capture.sizes, self.cluster.device)
 
+    def _views(self, block: Block) -> set[Operator]:
+        return views(block, self.capture.sizes)
+
+    def _is_view(self, operator: Operator) -> bool:
+        """A compiled block chooses its own strides."""
+        block = None if self.compiled else self._block_of.get(operator)
+        return operator in self._views(block) if block else operator.is_view
+
     def _strategies(self, operator: Operator, tp: int) -> list[Strategy]:
         values, distinct = (*operator.inputs, *operator.outputs), {}
         for strategy in reversed(strategies(operator, tp, self.capture.sizes)):
@@ -128,6 +139,7 @@ class Catalog:
             Group.of(self.cluster, tp, 1),
             lambda operator: self._strategies(self._first_equal(operator), tp),
             functools.cache(lambda operator: self._profiler(self._first_equal(operator))(rows)),
+            self._is_view,
             self.pins(tp).unconverted,
             self.compiled,
         )

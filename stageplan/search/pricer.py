@@ -32,6 +32,7 @@ class Pricer:
     model_axis: Group
     strategies_of: Callable[[Operator], Sequence[Strategy]]
     profile_of: Callable[[Operator], Profile]
+    is_view: Callable[[Operator], bool]
     unconverted: frozenset[Value]
     """Weights, and views of them, that must be used as they are held."""
     compiled: bool
@@ -114,7 +115,7 @@ class Pricer:
         """The value, what it is a view of, and so on."""
         yield value
         producer = self.graph.producers.get(value)
-        if producer and producer.is_view and producer.inputs[0] in in_block:
+        if producer and producer.inputs and producer.inputs[0] in in_block and self.is_view(producer):
             yield from self._bases(producer.inputs[0], in_block)
 
     def _live_bytes(
@@ -168,7 +169,7 @@ class Pricer:
         added_bytes = 0 if fusion else self._added_bytes(operator, tensors)
         adding = kernel_seconds(self.device, 0, 3 * added_bytes) if added_bytes else 0
         temporary_bytes = profile.temporary_bytes * share + added_bytes * bool(profile.backward_bytes)
-        if operator.is_view:
+        if self.is_view(operator):
             host = self.device.launch_microseconds * 1e-6 * (not self.device.multiprocessors and not fusion)
             again, backward = host * is_replayed, host * is_trained
             if profile.backward_bytes and not fusion:  # as a slice's, which is as large as the whole

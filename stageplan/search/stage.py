@@ -148,7 +148,7 @@ class StageProblem:
         ]
         return StageCosts(
             Cost(*np.array(each)[self._part_of].T),
-            peaks=np.array(peaks)[self._part_of, 0],
+            peaks=np.array(peaks)[self._part_of, 0] + self._waiting_bytes(answer) * (holding.zero < 2),
             fresh=np.array(peaks)[self._part_of, 1],
             fixed=fixed,
             received_bytes=self._crossing_bytes(0),
@@ -157,6 +157,18 @@ class StageProblem:
             sent_gradient_bytes=self._crossing_bytes(1, True),
             largest_parameter_bytes=max(option.cost.gradients for option in held),
         )
+
+    def _waiting_bytes(self, answer: Answer) -> np.ndarray:
+        """For each block: a shared parameter's gradient waits in autograd from its last user's backward to its first's.
+
+        From ZeRO-2 on, it counts as gathered.
+        """
+        waiting = np.zeros(len(self._blocks))
+        for value in self._catalog.graph.differentiable.intersection(self._shared):
+            users = [at - self.spec.blocks.start for at in self._catalog.users[value] if at in self.spec.blocks]
+            shard_type = self._pricer.port_types(value)[answer.picks[self._choice_of[value]]]
+            waiting[users[0] : users[-1]] += self._pricer.local_bytes(value, shard_type)
+        return waiting
 
     def _allowed(self, value: Value) -> list[int]:
         types = self._pricer.port_types(value)

@@ -1,0 +1,36 @@
+"""Which operators share their input's memory. That a reshape does, or a `contiguous`, depends on the strides."""
+
+import torch
+
+from stageplan.graph.blocks import Block
+from stageplan.graph.ir import Operator, Sizes, Value
+from stageplan.graph.products import ATTENTION
+from stageplan.torch_internals import storage_id
+
+_META = torch.device("meta")
+
+
+def views(block: Block, sizes: Sizes) -> set[Operator]:
+    """Elementwise operators and attention lay a result out as their input is. All else is taken to be contiguous."""
+    found: set[Operator] = set()
+    tensors: dict[Value, torch.Tensor] = {}
+
+    def tensor(value: Value) -> torch.Tensor:
+        return tensors[value] if value in tensors else torch.empty(sizes.shape(value), dtype=value.dtype, device=_META)
+
+    for operator in block.operators:
+        if operator.is_view or operator.name == "contiguous":
+            inputs = list(map(tensor, operator.inputs))
+            try:
+                outputs = operator.run(inputs, sizes, _META)
+            except RuntimeError:  # it demands other strides than these, as `view_as_complex` may, and never copies
+                found.add(operator)
+                continue
+            tensors.update(zip(operator.outputs, outputs))
+            if storage_id(outputs[0]) == storage_id(inputs[0]):
+                found.add(operator)
+        elif operator.name in (ATTENTION, "to") or torch.Tag.pointwise in getattr(operator.target, "tags", ()):
+            output = operator.output
+            if like := next((value for value in operator.inputs if value.shape == output.shape), None):
+                tensors[output] = torch.empty_like(tensor(like), dtype=output.dtype)
+    return found
