@@ -38,7 +38,9 @@ def calibrate(job: Job | None = None) -> Cluster:
             passes.append({name: part.model_dump() for name, part in parts.items()})
     medians = pytree.tree_map(lambda *each: None if None in each else statistics.median_low(each), *passes)
     fields = base.model_dump() | medians | {"name": f"{base.name}, calibrated"}
-    return job.from_first_rank(lambda: Cluster.model_validate(fields))
+    cluster = job.from_first_rank(lambda: Cluster.model_validate(fields))
+    bench.close()
+    return cluster
 
 
 class _Bench:
@@ -52,6 +54,11 @@ class _Bench:
             for ranks in sympy.divisors(width)[1:]
         }
         self._between_nodes = job.own_group([firsts[first::width] for first in range(width)])
+
+    def close(self) -> None:
+        """NCCL's buffers would otherwise take memory from the training that follows."""
+        for group in (*self._within_node.values(), self._between_nodes):
+            dist.destroy_process_group(group)
 
     def _tensor(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         generator = torch.Generator(self._job.device)  # the user's own stream is left alone
@@ -67,7 +74,7 @@ class _Bench:
                 work()
             if self._is_gpu:
                 torch.cuda.synchronize()
-            slowest = torch.tensor([time.perf_counter() - start], dtype=torch.float64)
+            slowest = torch.tensor([time.perf_counter() - start], dtype=torch.float64, device="cpu")
             dist.all_reduce(slowest, dist.ReduceOp.MAX, group=self._job.host)
             return float(slowest) / repeats
 

@@ -1,6 +1,9 @@
 """`Planner`: capture a model once, then search for plans on any cluster."""
 
+import dataclasses
+import math
 import os
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.capture import Capture, capture
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import Storage
-from stageplan.errors import InputError
+from stageplan.errors import InputError, NoPlanFits
 from stageplan.graph.batch import Batch, BatchDims
 from stageplan.graph.indices import check_positions
 from stageplan.graph.task import Task
@@ -121,14 +124,29 @@ class Example:
         require("cluster", cluster, Cluster)
         require("layout", layout, Layout | None)
         require("time_limit", time_limit, int | float | None)
+        require("cache", cache, str | os.PathLike | None)
         layout = layout or Layout()
         entry = CacheEntry(cache, self.subject, cluster, layout, self.storage) if cache is not None else None
         if entry and (plan := entry.read()):
             return plan
-        plan = search(self.catalog(cluster, layout), self.subject, time_limit)
+        plan = self._search(cluster, layout, math.inf if time_limit is None else time.monotonic() + time_limit)
         if entry and plan.proven_best:
             entry.write(plan)
         return plan
+
+    def _search(self, cluster: Cluster, layout: Layout, deadline: float) -> Plan:
+        try:
+            return search(self.catalog(cluster, layout), self.subject, deadline - time.monotonic())
+        except NoPlanFits as error:
+            if layout.split_weights or layout.tp == 1 or time.monotonic() > deadline:
+                raise
+            least = error
+        # The ILP does not see a block's workspace, and Megatron's split often needs less of that than its drafts do.
+        try:
+            return self._search(cluster, dataclasses.replace(layout, split_weights=True), deadline)
+        except NoPlanFits as error:
+            least = min(least, error, key=lambda each: each.least_memory_bytes)
+        raise least
 
 
 def check_task(task: Task) -> None:

@@ -149,5 +149,7 @@ def _columns(model: Any, rows: int | None, length: int | None) -> dict[str, tupl
         image = (config.num_channels, *(side if isinstance(side, list | tuple) else (side, side)))
         return {key: ((rows, *image), torch.float32), "labels": ((rows,), torch.long)}
     assert length
+    if getattr(config, "problem_type", None) == "multi_label_classification":
+        return {key: ((rows, length), torch.long), "labels": ((rows, config.num_labels), torch.float32)}
     labels = (rows,) if type(model).__name__.endswith(_LABEL_FOR_EACH_ROW) else (rows, length)
     return {key: ((rows, length), torch.long), "labels": (labels, torch.long)}

@@ -36,7 +36,9 @@ def device_memory_bytes() -> int:
 def detected() -> tuple[Cluster, str | None]:
     """The running job as a preset, and what had to be assumed about its GPU."""
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", ranks))
+    # Launchers other than torchrun do not say how many ranks share a node. It is usual to start one for each GPU.
+    usual = min(ranks, torch.cuda.device_count()) if uses_gpus() else ranks
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", usual))
     per_node = math.gcd(ranks, local_ranks)
     memory_gib = device_memory_bytes() / GIB
     if not uses_gpus():
@@ -44,7 +46,13 @@ def detected() -> tuple[Cluster, str | None]:
     name = torch.cuda.get_device_name(own_gpu())
     preset, assumption = preset_for(name, memory_gib)
     cluster = Cluster.preset(preset, ranks // per_node, per_node, memory_gib)
-    return cluster.model_copy(update={"name": name}) if assumption else cluster, assumption
+    cluster = cluster.model_copy(update={"name": name}) if assumption else cluster
+    if "LOCAL_WORLD_SIZE" not in os.environ and ranks > usual:
+        nodes = (
+            f"LOCAL_WORLD_SIZE is not set. Assuming {usual} ranks on each node, one for each GPU that this one sees."
+        )
+        assumption = f"{assumption or ''} {nodes}".strip()
+    return cluster, assumption
 
 
 def preset_for(gpu_name: str, memory_gib: float) -> tuple[str, str | None]:

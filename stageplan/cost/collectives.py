@@ -8,13 +8,13 @@ from stageplan.cluster.cluster import Cluster
 from stageplan.sharding.types import Move
 
 NETWORK_EFFICIENCY = 0.9  # of the nominal rate, for large messages
-_SEND = "send"
+SEND = "send"
 _COLLECTIVES = tuple(move.value for move in Move if move.communicates)
 
 
 def bus_share(kind: str, ranks: int) -> float:
     """How many times its whole tensor a collective puts on each rank's link."""
-    if kind == _SEND:
+    if kind == SEND:
         return 1.0
     return (ranks - 1) / ranks * {"all-reduce": 2, "all-to-all": 1 / ranks}.get(kind, 1)
 
@@ -34,13 +34,13 @@ class Group:
         members = ranks if is_inside else max(1, min(ranks, cluster.devices_per_node // stride))
         share = cluster.inter_node.gbit_per_node * 1e9 / 8 * NETWORK_EFFICIENCY / cluster.devices_per_node
         links = {}
-        for kind in (*_COLLECTIVES, _SEND):
+        for kind in (*_COLLECTIVES, SEND):
             link = cluster.intra_node.link(kind, members)
             latency, rate = link.latency_microseconds * 1e-6, link.gbytes_per_second * 1e9
             if not is_inside:
                 latency = max(latency, cluster.inter_node.latency_microseconds * 1e-6 * math.log2(ranks))
                 # A ring leaves each node once, so its members there pool their shares of the network.
-                pooled = 1 if kind in (_SEND, "all-to-all") else members
+                pooled = 1 if kind in (SEND, "all-to-all") else members
                 rate = share if members == 1 else min(rate, share * pooled)
             links[kind] = latency * (ranks > 1), rate
         return cls(ranks, links)
@@ -56,7 +56,7 @@ class Group:
         return self.startup_seconds(move) + self.transfer_seconds(move, whole_bytes)
 
     def send_seconds(self, sent_bytes: float) -> float:
-        latency, rate = self.links[_SEND]
+        latency, rate = self.links[SEND]
         return latency + sent_bytes / rate
 
 

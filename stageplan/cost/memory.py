@@ -96,11 +96,13 @@ def fit(
             # still holds the gradients of the one after.
             gained = np.cumsum((backlog - kept)[:, ::-1], axis=1)[:, ::-1] - backlog
             computing = np.maximum(stage.peaks, backlog) + ~whole * blocks.checkpoint
-            computing += blocks.borrowed + np.append(blocks.flat[1:], 0)
-            needs = np.maximum(computing, stage.fresh + blocks.flat) + np.append(0, blocks.borrowed[:-1]) + gained
+            computing += blocks.borrowed + np.append(blocks.flat, 0)[1:]
+            needs = np.maximum(computing, stage.fresh + blocks.flat) + np.append(0, blocks.borrowed)[:-1] + gained
             later = np.cumsum(blocks.accumulated[::-1])[::-1] - blocks.accumulated
             at_first = np.maximum(needs, blocks.accumulated + gained) + later
-            workspaces.append([np.maximum(each.max(1), stage.fixed.flat - held[-1]) for each in (needs, at_first)])
+            workspaces.append(
+                [np.maximum(each.max(1, initial=-np.inf), stage.fixed.flat - held[-1]) for each in (needs, at_first)]
+            )
         activations = flying @ np.array(held) + awaiting @ np.array(backlogs)
         workspace = np.array(workspaces)[running, is_first] - unallocated[:, None]
         fullest, rows = (activations + workspace).argmax(0), np.arange(len(order))

@@ -85,8 +85,7 @@ class Timetable:
             "W": [stage.weight_seconds for stage in stages],
         }
         sends = [stage.send_seconds for stage in stages]
-        # 1F1B waits for each send together with the next receive. The others leave it running.
-        blocking = 1.0 if schedule.name == "1f1b" else 1 - overlap
+        blocking = blocking_share(schedule, overlap)
         clocks, closings = [0.0] * schedule.submeshes, [0.0] * schedule.submeshes
         for home, stage in zip(homes, stages):
             clocks[home] += stage.opening_seconds
@@ -129,6 +128,11 @@ def _single(schedule: Schedule, stage: int) -> Iterator[Action]:
         yield stage, "B", microbatch
         if microbatch + ahead < count:
             yield stage, "F", microbatch + ahead
+
+
+def blocking_share(schedule: Schedule, overlap: float) -> float:
+    """Of a send's time. 1F1B waits for each send together with the next receive, and the others leave it running."""
+    return 1.0 if schedule.name == "1f1b" else 1 - overlap
 
 
 def exposed_seconds(traffic: Any, busy: Any, overlap: float) -> Any:

@@ -45,6 +45,8 @@ class Layout:
         for name in ("dp", "tp", "cuts"):
             if isinstance(getattr(self, name), tuple):
                 object.__setattr__(self, name, list(getattr(self, name)))
+        if self.split_weights is None:
+            object.__setattr__(self, "split_weights", False)
         for name in ("pp", "microbatches", "chunks", "shard_group"):
             self._require(name, _is_count(getattr(self, name)), "a positive whole number")
         self._require("microbatches", (self.microbatches or 0) <= MOST_MICROBATCHES, f"at most {MOST_MICROBATCHES:,}")
@@ -53,7 +55,8 @@ class Layout:
             valid = _is_count(widths) or (isinstance(widths, list) and widths and all(map(_is_count, widths)))
             self._require(name, valid, "a positive whole number, or a list of one per submesh")
         for name, choices in (("schedule", SCHEDULES), ("zero", ZERO_LEVELS), ("recompute", RECOMPUTE)):
-            self._require(name, getattr(self, name) in choices, f"one of {', '.join(map(repr, choices))}")
+            valid = getattr(self, name) in choices and not isinstance(getattr(self, name), float)
+            self._require(name, valid, f"one of {', '.join(map(repr, choices))}")
         names = isinstance(self.cuts, list) and all(isinstance(cut, str) for cut in self.cuts)
         self._require("cuts", names, "a list of module names")
         dims = isinstance(self.shard, Mapping) and all(

@@ -4,6 +4,7 @@ A plan's lasting part names modules and parameters: its stages, their meshes and
 placement. That serves every graph of the model. Its shardings hold for the one graph whose fingerprint it records.
 """
 
+import contextlib
 import json
 import math
 import os
@@ -215,14 +216,15 @@ class Plan(_Record):
         """Write the plan as JSON. A reader sees the old file or the new one, never a part."""
         path = Path(path).expanduser()
         text = json.dumps({"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}, indent=1)
-        draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+        draft = path.parent / f".{path.name}.{uuid.uuid4().hex}"
         try:
             draft.write_text(text + "\n", "utf-8")
             draft.replace(path)
         except OSError as error:
             raise InputError(f"Cannot write the plan file {path}: {error.strerror}") from error
         finally:
-            draft.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                draft.unlink()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stageplan.cost.collectives import SEND, between_submeshes
 from stageplan.cost.cost import Cost
 from stageplan.cost.operators import pass_seconds
-from stageplan.cost.schedule import exposed_seconds
-from stageplan.plan.schedule import ZERO_BUBBLE
+from stageplan.cost.schedule import blocking_share, exposed_seconds
+from stageplan.plan.schedule import ZERO_BUBBLE, Schedule
 from stageplan.search.candidates import Candidate
 from stageplan.search.catalog import Catalog, Setting
 from stageplan.search.drafts import Draft, Drafts
@@ -28,7 +29,8 @@ class Bound(NamedTuple):
 class Bounds:
     def __init__(self, catalog: Catalog, drafts: Drafts) -> None:
         self._catalog, self._drafts = catalog, drafts
-        for method in ("least_seconds", "_sums"):
+        self._link = functools.cache(functools.partial(between_submeshes, catalog.cluster))
+        for method in ("least_seconds", "_sums", "_cut_bytes", "_links"):
             setattr(self, method, functools.cache(getattr(self, method)))
 
     def least_seconds(self, tp: int, rows: int) -> np.ndarray:
@@ -63,8 +65,8 @@ class Bounds:
         rows = np.column_stack([table, kept.min(0), *priced])
         return np.vstack([np.zeros(rows.shape[1]), rows.cumsum(0)]), prices
 
-    def at(self, candidate: Candidate, edges: np.ndarray) -> Bound:
-        """`edges` has a row for each way to cut."""
+    def at(self, candidate: Candidate, edges: np.ndarray, more_bytes: Any = 0) -> Bound:
+        """`edges` has a row for each way to cut. With `more_bytes` for each submesh, the result is an estimate."""
         catalog, schedule = self._catalog, candidate.schedule
         overlap, count = catalog.cluster.device.overlap, len(Cost._fields)
         stages = np.array([schedule.stages_of(submesh) for submesh in range(schedule.submeshes)])
@@ -72,8 +74,12 @@ class Bounds:
         in_flight = catalog.timetable(schedule).in_flight[stages]
         sums: Any = None
         for setting in candidate.distinct:
-            running, own_prices = self._sums(setting, self._drafts.of(setting)[candidate.draft])
-            own = np.moveaxis(np.diff(running[edges], axis=1)[:, stages], -1, 0)  # currency, way, submesh, chunk
+            draft = self._drafts.of(setting)[candidate.draft]
+            running, own_prices = self._sums(setting, draft)
+            by_stage = np.diff(running[edges], axis=1)
+            for users, cost in self._drafts.shared(setting, draft).items():
+                by_stage[np.diff(np.searchsorted(users, edges)) > 0, :count] += cost
+            own = by_stage[:, stages].transpose(3, 0, 1, 2)  # currency, way, submesh, chunk
             if sums is None:
                 sums, prices = own, np.repeat(own_prices[:, None, None], schedule.submeshes, 2)
             else:
@@ -82,12 +88,15 @@ class Bounds:
         each, submesh = Cost(*sums[:count]), Cost(*sums[:count].sum(-1))
 
         resident = submesh.resident - (each.accumulated * (1 - catalog.timetable(schedule).has_begun[stages])).sum(-1)
+        resident += more_bytes
         room_bytes = catalog.cluster.usable_memory_bytes - resident
         most = in_flight.max(1)
         # Memory that is over the limit costs at least this much recomputation, whichever price is put on it.
         replay = (((sums[count + 1 :] * in_flight).sum(-1) - prices * room_bytes) / most).max(0)
         busy = submesh.forward + submesh.backward + replay + 2 * around * schedule.chunks
-        each_microbatch = busy + exposed_seconds(submesh.traffic, busy, overlap)
+        each_microbatch = (
+            busy + exposed_seconds(submesh.traffic, busy, overlap) + self._sending(candidate, edges, stages)
+        )
         defers = np.array([candidate.defers(at, catalog.compiled) for at in range(schedule.submeshes)])
         # The first microbatch must reach a submesh. Unless it has put work off, the last must then travel back.
         there, back = (np.cumsum(way[..., 0], 1) - way[..., 0] for way in (each.forward, each.backward * ~defers.any()))
@@ -101,6 +110,26 @@ class Bounds:
         stage_seconds = np.empty((len(edges), schedule.stages))
         stage_seconds[:, stages] = each.forward + each.backward
         return Bound(seconds, resident + (sums[count] * in_flight).sum(-1), stage_seconds)
+
+    def _sending(self, candidate: Candidate, edges: np.ndarray, stages: np.ndarray) -> np.ndarray:
+        """How long each submesh is held up by its own sends, for one microbatch."""
+        latencies, seconds_per_byte = self._links(candidate.schedule)
+        cut_bytes = np.min([self._cut_bytes(s.rows) / s.tp for s in candidate.distinct], axis=0)
+        sends = latencies + seconds_per_byte * cut_bytes[edges]
+        return (sends[:, :-1] + sends[:, 1:])[:, stages].sum(-1)
+
+    def _cut_bytes(self, rows: int) -> np.ndarray:
+        sizes = self._catalog.capture.sizes.with_rows(rows)
+        return np.array([sum(map(sizes.bytes, values)) for values in self._catalog.crossing])
+
+    def _links(self, schedule: Schedule) -> np.ndarray:
+        """For each edge, what holds up the sender: in seconds, and in seconds per byte."""
+        cluster, links = self._catalog.cluster, np.zeros((2, schedule.stages + 1))
+        for stage in range(1, schedule.stages):
+            if (before := schedule.submesh_of(stage - 1)) != (home := schedule.submesh_of(stage)):
+                link = self._link(schedule.submeshes, before, home)
+                links[:, stage] = link.links[SEND][0], 1 / link.links[SEND][1]
+        return links * blocking_share(schedule, cluster.device.overlap)
 
 
 def _steps(seconds: np.ndarray, kept_bytes: np.ndarray) -> Iterator[float]:

@@ -100,12 +100,13 @@ def least_stages(layout: Layout) -> int:
 
 def candidates(catalog: Catalog, batch_rows: int, across_nodes: bool) -> list[Candidate]:
     """In the order of preference among equals. Unless `across_nodes`, a searched model axis stays within a node."""
-    layout, found = catalog.layout, []
+    layout, found, undivided = catalog.layout, [], set[int]()
     refusals = [f"pp × dp × tp must be the cluster's {catalog.cluster.devices} devices, in every stage"]
     for tps in _model_axes(catalog, across_nodes, refusals):
         dps = [catalog.cluster.devices // len(tps) // tp for tp in tps]
         if any(dp % (layout.shard_group or 1) for dp in dps):
-            refusals.append(f"shard_group must divide dp, which would be {one_or_each(dps)}")
+            undivided.update(dps)
+            refusals.append(f"shard_group must divide dp, which would be {' or '.join(map(str, sorted(undivided)))}")
             continue
         divisors = [n for n in sympy.divisors(math.ceil(batch_rows / math.lcm(*set(dps)))) if n <= MOST_MICROBATCHES]
         for name, chunks in _schedules(layout, tps):

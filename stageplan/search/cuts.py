@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -67,7 +68,7 @@ class Cutter:
         reshaping = edges[:, [stage for stage in stages if candidate.reshapes_before(stage)]]
         return (np.diff(edges) > 0).all(1) & self._can_change_shape[reshaping].all(1)
 
-    def improved(self, candidate: Candidate, for_memory: bool = False) -> Edges:
+    def improved(self, candidate: Candidate, for_memory: bool = False, more_bytes: Any = 0) -> Edges:
         """Hands one block at a time from the worst submesh to another, while that helps. Fitting comes before speed."""
         schedule, edges = candidate.schedule, np.array(candidate.edges)
         if self._pinned or schedule.submeshes == 1:
@@ -76,18 +77,15 @@ class Cutter:
         places = np.arange(len(edges))
         ways = edges[None]
         for _ in range(len(self._catalog.blocks)):
-            loads, scores = _scores(self._bounds.at(candidate, ways), limit)
+            loads, scores = _scores(self._bounds.at(candidate, ways, more_bytes), limit)
             best = np.lexsort(scores[::-1])[0]
             if best == 0 and len(ways) > 1:
                 break
             edges, order = ways[best], loads[best].argsort(kind="stable")
-            moves = [
-                edges + (places > taker) - (places > giver).astype(int)
-                for giver in schedule.stages_of(order[-1])
-                for lighter in order[:-1][:_LIGHTEST_TRIED]
-                for taker in schedule.stages_of(lighter)
-            ]
-            ways = np.array([edges, *moves])
+            givers = np.array(schedule.stages_of(order[-1]))[:, None, None]
+            takers = np.concatenate([schedule.stages_of(at) for at in order[:-1][:_LIGHTEST_TRIED]])[:, None]
+            moves = edges + (places > takers) - (places > givers).astype(int)
+            ways = np.vstack([edges, moves.reshape(-1, len(edges))])
             ways = ways[self._allows(candidate, ways)]
             if len(ways) == 1:
                 break

@@ -6,6 +6,7 @@ winner's stages are solved for themselves (`stageplan.search.polish`).
 
 import dataclasses
 import functools
+from collections import defaultdict
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -30,7 +31,7 @@ class Draft:
 class Drafts:
     def __init__(self, catalog: Catalog, pool: Executor) -> None:
         self._catalog, self._pool = catalog, pool
-        for method in ("_solve", "table", "_operator_costs"):
+        for method in ("_solve", "table", "shared", "_operator_costs"):
             setattr(self, method, functools.cache(getattr(self, method)))
 
     def of(self, setting: Setting) -> list[Draft]:
@@ -58,20 +59,24 @@ class Drafts:
         return [distinct.setdefault(tuple(answer.picks), Draft(whole.picks(answer))) for answer in answers]
 
     def table(self, setting: Setting, draft: Draft) -> np.ndarray:
-        """A row for each block, with a column for each currency. It leaves out the conversions at cuts."""
+        """A row for each block, with a column for each currency. It leaves out cuts and shared parameters."""
         catalog, each = self._catalog, {}
         identities, operators = self._operator_costs(setting.tp, setting.rows, draft)
         for identity, (at, cost, types) in operators.items():
             block = catalog.blocks[at]
             held = (catalog.port_cost(block, port, types[port], setting) for port in catalog.own_ports(block))
             each[identity] = total([cost, *held])
-        table = np.array(list(each.values()))[identities]
-        for value, users in catalog.shared.items():  # with the first user, so that no stage counts one twice
+        return np.array(list(each.values()))[identities]
+
+    def shared(self, setting: Setting, draft: Draft) -> dict[tuple[int, ...], np.ndarray]:
+        """The cost of the parameters that several blocks use, by those blocks. Each stage with one of them bears it."""
+        catalog, costs = self._catalog, defaultdict[tuple[int, ...], list[Cost]](list)
+        identities, operators = self._operator_costs(setting.tp, setting.rows, draft)
+        for value, users in catalog.shared.items():
             types = list(operators.values())[identities[users[0]]][2]
-            table[users[0]] += catalog.parameter_cost(
-                value, types[catalog.blocks[users[0]].inputs.index(value)], setting
-            )
-        return table
+            shard_type = types[catalog.blocks[users[0]].inputs.index(value)]
+            costs[tuple(users)].append(catalog.parameter_cost(value, shard_type, setting))
+        return {users: np.array(total(each)) for users, each in costs.items()}
 
     def _operator_costs(
         self, tp: int, rows: int, draft: Draft

@@ -2,7 +2,7 @@
 
 1. an outline, with a mesh and a schedule, becomes one candidate for each way to hold weights and each draft;
 2. such a candidate gets its cuts;
-3. a candidate with cuts is priced.
+3. a candidate with cuts is priced, and where memory is short it is cut once more, knowing what the bounds left out.
 
 The search ends when the first in line cannot beat the best price. Then the winner is polished.
 """
@@ -27,14 +27,14 @@ from stageplan.search.alternatives import Loser, explain, traits
 from stageplan.search.bounds import Bounds
 from stageplan.search.candidates import Candidate, candidates, holdings
 from stageplan.search.catalog import Catalog
-from stageplan.search.cuts import Cutter
+from stageplan.search.cuts import Cutter, Edges
 from stageplan.search.drafts import PRICES, Draft, Drafts
 from stageplan.search.polish import Polisher
 from stageplan.search.pricing import Priced, Pricing
 
 _TRIES_FOR_A_RIVAL = 3
 _ROUNDING = 1 + 1e-9
-_OUTLINE, _UNCUT, _CUT = range(3)
+_OUTLINE, _UNCUT, _CUT, _RECUT = range(4)
 
 
 class _Entry(NamedTuple):
@@ -59,6 +59,8 @@ def search(catalog: Catalog, subject: Subject, time_limit: float | None = None, 
         report("Sharding the winner's stages")
         drafted = outer.best[1] if outer.best else outer.leanest()
         best = drafted if outer.interrupted else Polisher(catalog, outer.pricing, pool).polish(drafted)
+    if best.peak_memory_bytes > catalog.cluster.usable_memory_bytes:
+        raise _no_plan_fits(catalog, drafted)
     return outer.pricing.plan(best, subject, not outer.interrupted, explain(catalog, best, outer.losers))
 
 
@@ -73,6 +75,7 @@ class _Search:
         self._cutter = Cutter(catalog, self._bounds)
         self._queue: list[_Entry] = []
         self._uncut: list[tuple[float, Candidate]] = []
+        self._cuts_tried: dict[Candidate, set[Edges]] = {}
         self.losers: list[Loser] = []
         self.best: tuple[tuple[float, tuple[int, ...]], Priced] | None = None
         self.interrupted = self._is_late = False
@@ -104,7 +107,7 @@ class _Search:
                     self._advance(entry)
 
     def _advance(self, entry: _Entry) -> None:
-        (self._expand, self._cut, self._price)[entry.state](entry)
+        (self._expand, self._cut, self._price, self._price)[entry.state](entry)
 
     def _push(self, parent: _Entry, number: int, seconds: float, candidate: Candidate) -> None:
         seconds = 0.0 if self._is_late else seconds  # out of time and without a plan, the first that may fit will do
@@ -134,7 +137,13 @@ class _Search:
             entry.candidate.edges,
             is_usual and self._cutter.even(entry.candidate),
         ]
-        ways = list(dict.fromkeys(edges for edges in found if edges))
+        self._push_cuts(entry, [edges for edges in found if edges])
+
+    def _push_cuts(self, entry: _Entry, found: Sequence[Edges]) -> None:
+        known = self._cuts_tried.setdefault(dataclasses.replace(entry.candidate, edges=()), set())
+        if not (ways := [edges for edges in dict.fromkeys(found) if edges not in known]):
+            return
+        known.update(ways)
         bound = self._bounds.at(entry.candidate, np.array(ways))
         for number, (edges, seconds, memory_bytes) in enumerate(
             zip(ways, bound.seconds.max(1), bound.memory_bytes.max(1))
@@ -152,6 +161,22 @@ class _Search:
         rank = (float(np.float32(priced.step_seconds)), entry.preference)  # rounding noise must not break a tie
         if priced.peak_memory_bytes <= self._limit and (not self.best or rank < self.best[0]):
             self.best = rank, priced
+        is_recomputed = any(level != self._catalog.levels[0] for stage in priced.stages for level in stage.levels)
+        if entry.state == _CUT and (is_recomputed or priced.peak_memory_bytes > self._limit):
+            self._cut_again(entry, priced)
+
+    def _cut_again(self, entry: _Entry, priced: Priced) -> None:
+        """The bounds leave out the workspace and the receive buffers, so cuts overload the stages with most."""
+        memories = [stage.memory for stage in priced.stages[: entry.candidate.schedule.submeshes]]
+        more_bytes = np.array([memory.workspace + memory.receive_buffers for memory in memories])
+        best_seconds = self.best[1].step_seconds if self.best and self._prune else math.inf
+
+        def estimate(edges: Edges) -> np.ndarray:
+            return self._bounds.at(entry.candidate, np.array([edges]), more_bytes).seconds
+
+        if estimate(entry.candidate.edges).mean() <= best_seconds:
+            edges = self._cutter.improved(entry.candidate, more_bytes=more_bytes)
+            self._push_cuts(entry, [edges] if estimate(edges).max() <= best_seconds else [])
 
     def _priced(self, candidate: Candidate) -> Priced | None:
         stages = range(candidate.schedule.stages)
@@ -159,8 +184,7 @@ class _Search:
         return self.pricing.price(candidate, drafts)
 
     def leanest(self) -> Priced:
-        """The candidate that needs least, with cuts for memory alone. If even that does not fit, this says why."""
-        cluster = self._catalog.cluster
+        """The candidate that needs least, with cuts for memory alone."""
         leanest: Priced | None = None
         for least_bytes, candidate in sorted(self._uncut, key=lambda item: item[0]):
             if leanest and (least_bytes >= leanest.peak_memory_bytes or time.monotonic() > self._deadline):
@@ -176,16 +200,19 @@ class _Search:
                 "that share a tied weight, or pass a value that does not begin with the batch dimension, need the "
                 "same dp and tp."
             )
-        if leanest.peak_memory_bytes <= self._limit:
-            return leanest
-        memory = max((stage.memory for stage in leanest.stages), key=lambda memory: memory.total)
-        kinds = sorted(memory.model_dump().items(), key=lambda item: -item[1])
-        contents = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds if size).replace("_", " ")
-        least_bytes = math.ceil((memory.total + 16) * (1 + 1e-6) / cluster.device.usable_share)
-        raise NoPlanFits(
-            f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
-            f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(self._catalog)}. "
-            f"Its fullest device holds: {contents}. "
-            "Use more devices, a shorter sequence, a 16-bit mp_policy or fewer pins.",
-            least_bytes,
-        )
+        return leanest
+
+
+def _no_plan_fits(catalog: Catalog, leanest: Priced) -> NoPlanFits:
+    cluster = catalog.cluster
+    memory = max((stage.memory for stage in leanest.stages), key=lambda memory: memory.total)
+    kinds = sorted(memory.model_dump().items(), key=lambda item: -item[1])
+    contents = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds if size).replace("_", " ")
+    least_bytes = math.ceil((memory.total + 16) * (1 + 1e-6) / cluster.device.usable_share)
+    return NoPlanFits(
+        f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
+        f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(catalog)}. "
+        f"Its fullest device holds: {contents}. "
+        "Use more devices, a shorter sequence, a 16-bit mp_policy or fewer pins.",
+        least_bytes,
+    )

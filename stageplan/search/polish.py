@@ -35,8 +35,9 @@ class Polisher:
             best = answer and problem.price(answer)
             full = self._problem(priced, stage, with_recomputation=True)
             seconds, memory_bytes = self._as_the_ilp_sees(priced, stage, full)
-            if best and seconds > best[0] * _WORTH_A_LIMIT and len(limited) < _MOST_LIMITED_PROBLEMS:
-                spare_bytes = self._catalog.cluster.usable_memory_bytes - priced.stages[stage].memory.total
+            spare_bytes = self._catalog.cluster.usable_memory_bytes - priced.stages[stage].memory.total
+            may_gain = spare_bytes < 0 or (best and seconds > best[0] * _WORTH_A_LIMIT)
+            if may_gain and len(limited) < _MOST_LIMITED_PROBLEMS:
                 limited.append((stage, full, memory_bytes + spare_bytes / candidate.schedule.chunks))
         found = self._pool.map(lambda item: fastest(*item[1:]), limited)
         answers = {
@@ -62,7 +63,7 @@ class Polisher:
         return price
 
     def _with(self, priced: Priced, offers: list[Draft | None]) -> Priced:
-        """Takes each offer that makes its submesh faster within the limit, if the whole step is then no slower."""
+        """Takes each offer that brings its submesh nearer to fitting, or else makes it faster, if the whole gains."""
         schedule, limit = priced.candidate.schedule, self._catalog.cluster.usable_memory_bytes
         stages = dict(enumerate(priced.stages))
 
@@ -77,4 +78,4 @@ class Polisher:
             if new and rank(new) < rank([stages[at] for at in numbers]):
                 stages.update(zip(numbers, new))
         better = self._pricing.price(priced.candidate, [stage.draft for stage in stages.values()])
-        return better if better and better.step_seconds <= priced.step_seconds else priced
+        return min(better or priced, priced, key=lambda each: (max(each.peak_memory_bytes, limit), each.step_seconds))

@@ -137,19 +137,20 @@ class StageProblem:
         *each, fixed = (total(option.cost for option in options) for options in picked)
         is_cast = any(storage.compute != storage.summed for storage in self._catalog.storage.values())
         keeps_gradients = holding.zero > 1 or (holding.zero == 1 and is_cast)
-        peaks = [
+        needs = [
             part.menu.peak_bytes([answer.picks[choice] for choice in part.choices], keeps_gradients)
             for part in problem.parts[:-1]
         ]
+        peaks, fresh = np.reshape(needs, (-1, 2))[self._part_of].T  # another graph may leave the stage no blocks
         held = [
             part.menu.choices[at][answer.picks[choice]]
             for part in problem.parts
             for at, choice in enumerate(part.choices)
         ]
         return StageCosts(
-            Cost(*np.array(each)[self._part_of].T),
-            peaks=np.array(peaks)[self._part_of, 0] + self._waiting_bytes(answer) * (holding.zero < 2),
-            fresh=np.array(peaks)[self._part_of, 1],
+            Cost(*np.reshape(each, (-1, len(fixed)))[self._part_of].T),
+            peaks=peaks + self._waiting_bytes(answer) * (holding.zero < 2),
+            fresh=fresh,
             fixed=fixed,
             received_bytes=self._crossing_bytes(0),
             received_gradient_bytes=self._crossing_bytes(0, True),

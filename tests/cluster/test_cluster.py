@@ -97,3 +97,15 @@ def test_calibration_gives_every_rank_the_same_cluster_with_its_own_figures(rank
     assert {link.ranks for links in cluster.intra_node.measured.values() for link in links} == {2}
     cluster.save(tmp_path / "cluster.toml")
     assert sp.Cluster.load(tmp_path / "cluster.toml") == cluster
+
+
+def test_without_torchrun_a_node_has_a_rank_for_each_gpu(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "32")
+    monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
+    gpus = {"is_available": True, "device_count": 8, "get_device_name": "NVIDIA H100 80GB HBM3"}
+    for name, answer in gpus.items():
+        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
+    monkeypatch.setattr("stageplan.cluster.detect.device_memory_bytes", lambda: 80 * 2**30)
+    with pytest.warns(match="Assuming 8 ranks on each node"):
+        cluster = sp.Cluster.detect()
+    assert (cluster.nodes, cluster.devices_per_node) == (4, 8)

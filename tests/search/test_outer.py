@@ -1,5 +1,6 @@
 """The outer search: pruning, pins, memory, time limits and awkward counts."""
 
+import dataclasses
 import functools
 import os
 import random
@@ -201,3 +202,43 @@ def test_awkward_counts_use_every_device_and_hold_each_parameter_once(ranks, dev
     held = Counter(name for stage in plan.stages for name in stage.parameters)
     assert held == Counter(name for name, _ in Tagger(layers=7).named_parameters())
     assert all(stage.parameters for stage in plan.stages)
+
+
+def test_cuts_count_a_tied_weight_in_both_of_its_stages():
+    planner = planner_for(layers=12, vocabulary=16_384, length=128, tied=True)
+    layout = Layout(pp=4, schedule="1f1b", microbatches=8, recompute="full")
+    by_hand = planner.search(H100, dataclasses.replace(layout, cuts=["layers.2", "layers.6", "layers.10"]))
+    needed_gib = by_hand.peak_memory_bytes / H100.device.usable_share / 2**30
+    plan = planner.search(Cluster.preset("h100-sxm", devices_per_node=4, memory_gib=needed_gib), layout)
+    assert plan.peak_memory_bytes <= by_hand.peak_memory_bytes
+
+
+def test_cuts_move_again_to_leave_room_for_the_logits():
+    planner = planner_for(layers=12, vocabulary=8192, length=4096)
+    layout = Layout(pp=4, schedule="1f1b", microbatches=8)
+    by_hand = dataclasses.replace(layout, cuts=["layers.3", "layers.7", "layers.10"])
+    cluster = Cluster.preset("h100-sxm", devices_per_node=4, memory_gib=1)
+    assert planner.search(cluster, layout).step_seconds <= planner.search(cluster, by_hand).step_seconds
+
+
+def test_what_a_pinned_search_fits_the_free_one_fits():
+    planner = planner_for(layers=2, width=2048, vocabulary=1024, rows=4, length=4096)
+    with pytest.raises(sp.NoPlanFits) as raised:
+        planner.search(Cluster.preset("l40s", 4, 1, memory_gib=0.01), Layout(split_weights=True))
+    cluster = Cluster.preset("l40s", 4, 1, memory_gib=raised.value.least_memory_bytes / 2**30)
+    plan = planner.search(cluster)
+    assert planner.search(cluster, plan.layout).peak_memory_bytes <= cluster.usable_memory_bytes
+
+
+def test_arguments_of_a_near_kind(planner, tmp_path):
+    planner.search(H100, Layout(tp=1, split_weights=None)).save(tmp_path / "plan.json")
+    plan = sp.Plan.load(tmp_path / "plan.json")
+    for path in (tmp_path, tmp_path / "plan.json" / "plan.json"):
+        with pytest.raises(sp.InputError, match="Cannot write the plan file"):
+            plan.save(path)
+    with pytest.raises(sp.InputError, match="cache must be"):
+        planner.search(H100, cache=True)
+    with pytest.raises(sp.LayoutError, match=r"Layout\.zero"):
+        Layout(zero=3.0)
+    with pytest.raises(sp.LayoutError, match="which would be 1 or 2 or 4"):
+        planner.search(H100, Layout(shard_group=3))
