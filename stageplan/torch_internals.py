@@ -127,9 +127,10 @@ class PythonProcessGroup(dist.ProcessGroup):
         return self
 
 
-def transient_buffers(module: nn.Module) -> set[str]:
-    """The module's own buffers that a state dict leaves out."""
-    return module._non_persistent_buffers_set
+def transient_buffers(model: nn.Module) -> set[str]:
+    """The full names of the buffers that a state dict leaves out."""
+    modules = model.named_modules(remove_duplicate=False)
+    return {f"{path}.{name}".lstrip(".") for path, module in modules for name in module._non_persistent_buffers_set}
 
 
 def share_members(module: nn.Module, other: nn.Module) -> None:

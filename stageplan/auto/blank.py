@@ -41,8 +41,7 @@ class Blank:
 
     def transient_buffers(self) -> dict[str, torch.Tensor | None]:
         """Those that no state dict holds, such as rotary tables. None for a meta one that nothing sets."""
-        model = self._model
-        names = {f"{path}.{name}".lstrip(".") for path, own in model.named_modules() for name in transient_buffers(own)}
+        model, names = self._model, transient_buffers(self._model)
         buffers: dict[str, Any] = {name: buffer for name, buffer in model.named_buffers() if name in names}
         unset = [name for name, buffer in buffers.items() if buffer.is_meta]
         return buffers | dict(initial_values(model, own_initialiser(model), unset, 0))

@@ -10,6 +10,7 @@ from stageplan.auto.ends import Ends
 from stageplan.auto.lender import Lender
 from stageplan.auto.outputs import placed, wanted_placements
 from stageplan.errors import InputError
+from stageplan.graph.backward import has_own_backward
 from stageplan.graph.batch import Batch
 from stageplan.graph.indices import check_indices, index_limits
 from stageplan.graph.ir import Sizes
@@ -35,7 +36,7 @@ class Lowered:
         self._types = {graph.parameter_names[v]: shard_type for v, shard_type in ports if v in graph.parameter_names}
         self._indices = lower_whole(Site(graph, site.sizes, site.device), index_limits(graph))
         self._checks_indices = site.device.type == "cpu" and bool(index_limits(graph))  # a GPU would have to wait
-        self._is_random = any(operator.is_random for operator in graph.operators)
+        self._is_random = any(operator.is_random or has_own_backward(operator) for operator in graph.operators)
 
     def __call__(self, tensors: Mapping[str, torch.Tensor]) -> Any:
         axes, graph, model = self._ends.axes, self._capture.graph, self._task.model

@@ -62,7 +62,7 @@ def is_causal(graph: Graph, sizes: Sizes) -> bool:
     """Whether the graph's mask lets each query see exactly the keys up to its own position."""
     mask, sizes = graph.outputs["mask"], sizes.with_rows(2)
     length = sizes(mask.shape[-1])
-    keys, step = torch.arange(length), max(_ELEMENTS_AT_ONCE // length, 1)
+    keys, step = torch.arange(length, device=_CPU), max(_ELEMENTS_AT_ONCE // length, 1)
     whole: dict[Value, torch.Tensor] = {value: tensor.cpu() for value, tensor in graph.constants.items()}
     for start in range(0, length, step):
         queries = slice(start, start + step)

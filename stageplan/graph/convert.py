@@ -105,6 +105,7 @@ class _Converter:
         self.operators: list[Operator] = []
         self.aliases: set[Operator] = set()
         self._trace, self._symbols, self._device_type = trace, symbols, trace.device.type
+        self._functions: dict[str, dict[type, int]] = {}
         self._calls: dict[str, list[str]] = {}
 
     def inline(self, module: fx.GraphModule, arguments: Sequence[Any], region: _Region) -> Sequence[Any]:
@@ -210,7 +211,10 @@ class _Converter:
         arguments = map_leaves(
             call.arguments, lambda leaf: next(inputs) if isinstance(leaf, torch.Tensor) else self._symbols.size(leaf)
         )
-        return FunctionCall(call.function), {"arguments": arguments}
+        namesakes = self._functions.setdefault(repr(call.function), {})
+        return FunctionCall(call.function, namesakes.setdefault(call.function, len(namesakes))), {
+            "arguments": arguments
+        }
 
     def _scope(self, node: fx.Node) -> tuple[str, ...]:
         scope = []

@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 from torch.autograd import Function
+from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
-from stageplan.torch_internals import function_of
+from stageplan.torch_internals import function_of, pytree, storage_id, version_of
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.Tensor)
 
@@ -36,6 +37,12 @@ class FunctionCall:
     """The target of the operator that applies a Function."""
 
     function: type[Function]
+    namesakes: int = 0
+    """How many other classes with its name were called before it, as when a factory makes one for each layer."""
+
+    def __repr__(self) -> str:
+        """Blocks and graphs are told apart by this."""
+        return f"FunctionCall(function={self.function}){self.namesakes or ''}"
 
     @property
     def __name__(self) -> str:
@@ -92,6 +99,22 @@ def marking(functions: Iterable[type[Function]]) -> Iterator[list[MarkedCall]]:
         yield calls
 
 
+class _Writes(TorchFunctionMode):
+    """Notes a write to some tensors' memory, also one through `.data`, which leaves their own versions alone."""
+
+    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self._storages, self.found = set(map(storage_id, tensors)), False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = _tensors(tuple(pytree.tree_leaves((args, kwargs))))
+        versions = list(map(version_of, given))
+        result = func(*args, **(kwargs or {}))
+        written = (tensor for tensor, version in zip(given, versions) if version_of(tensor) != version)
+        self.found |= not self._storages.isdisjoint(map(storage_id, written))
+        return result
+
+
 def _marked_forward(function: type[Function], forward: Any, calls: list[MarkedCall]) -> Any:
     takes_context = function.setup_context is Function.setup_context
 
@@ -104,9 +127,13 @@ def _marked_forward(function: type[Function], forward: Any, calls: list[MarkedCa
                         f"{function.__name__}.apply is given a {type(argument).__name__}, which may hide tensors "
                         "from the graph. Pass it tensors and plain values only."
                     )
-        result = forward(*args)
-        if takes_context and args[0].dirty_tensors:
-            raise CaptureError(f"{function.__name__} changes an input in place. Return a new tensor instead.")
+        with _Writes(_tensors(arguments)) as writes:
+            result = forward(*args)
+        if writes.found or (takes_context and args[0].dirty_tensors):
+            raise CaptureError(
+                f"{function.__name__} changes an input in place. Return a new tensor instead, and update a buffer "
+                "outside the Function."
+            )
         calls.append(MarkedCall(function, arguments))
         outputs = iter(MARKER(_tensors(arguments), _tensors(result), len(calls) - 1))
         if not isinstance(result, tuple):

@@ -33,7 +33,12 @@ _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 
 
 def tidy(graph: Graph) -> Graph:
-    return _merge_repeats(rewrite(graph, _respell))
+    def respell(builder: Builder, operator: Operator) -> Replacement:
+        if operator.name == "randint_like" and operator.output in graph.differentiable:  # it has no derivative
+            return builder.add(operator.with_inputs(lambda value: builder.emit_like(aten.detach.default, value)))
+        return _respell(builder, operator)
+
+    return _merge_repeats(rewrite(graph, respell))
 
 
 def _respell(builder: Builder, operator: Operator) -> Replacement:

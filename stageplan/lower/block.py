@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
+from stageplan.graph.backward import has_own_backward
 from stageplan.graph.blocks import Block, make_block
 from stageplan.graph.ir import Graph, Operator, Sizes, Value, has_rows, unbind
-from stageplan.graph.products import deferrable_weight
+from stageplan.graph.products import deferrable_weight, is_product
 from stageplan.lower.backlog import Backlog
 from stageplan.lower.conversions import Axis, Conversion
 from stageplan.lower.draws import Draws
+from stageplan.lower.selective import Selection
 from stageplan.plan.plan import Sharding
 from stageplan.sharding.strategies import Strategy, strategies, whole
 from stageplan.sharding.types import INVARIANT, Move, ShardType, SplitDim, split_dim
@@ -31,6 +33,7 @@ class Site:
     axis: Axis = field(default_factory=Axis)
     backlog: Backlog | None = None
     """Where products put off their weights' gradients, if they do."""
+    selection: Selection | None = None
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -112,6 +115,8 @@ class _Writer:
         if kernel is None:
             defers = site.backlog and deferrable_weight(site.graph, operator)
             target = getattr(site.backlog, operator.name) if defers else operator.target
+            if site.selection and is_product(operator):
+                target = functools.partial(site.selection.keeping, target)
             expression = f"{self._name(target, operator.name)}({self._arguments(*unbind(operator.target, args))})"
         else:
             arguments = self._arguments([], args)
@@ -123,15 +128,20 @@ class _Writer:
         outputs = [self.define(value, shard_type) for value, shard_type in zip(operator.outputs, strategy.outputs)]
         line = f"{', '.join(outputs)}{',' * operator.returns_sequence} = {expression}"
         if operator.autocast:
-            autocast = self._name(functools.partial(torch.autocast, site.device.type, operator.autocast), "autocast")
-            line = f"with {autocast}(): {line}"
-        if operator.is_random:
-            rows = any(has_rows(size) for value in operator.outputs for size in value.shape)
-            is_split = any(split_dim(shard_type) is not None for shard_type in strategy.outputs)
-            self._lines.append(
-                (f"{self._name(Draws.seed, 'seed')}(draws, {number}, {rows}, {axis.rank * is_split})", [])
-            )
+            # A cached cast would outlive its microbatch, and with it the weight that FSDP gathered.
+            autocast = functools.partial(torch.autocast, site.device.type, operator.autocast, cache_enabled=False)
+            line = f"with {self._name(autocast, 'autocast')}(): {line}"
+        may_draw = operator.is_random or has_own_backward(operator)
+        is_split = any(split_dim(shard_type) is not None for shard_type in strategy.outputs)
+        if may_draw:
+            self._seed(number, operator, axis.rank * is_split)
         self._lines.append((line, [*inputs, *outputs]))
+        if may_draw and is_split and any(map(has_own_backward, site.graph.operators)):
+            self._seed(-number - 1, operator, 0)  # a backward that draws must find the model axis in step
+
+    def _seed(self, number: int, operator: Operator, part: int) -> None:
+        rows = any(has_rows(size) for value in operator.outputs for size in value.shape)
+        self._lines.append((f"draws is None or {self._name(Draws.seed, 'seed')}(draws, {number}, {rows}, {part})", []))
 
     def source(self, arguments: list[_Variable], results: list[_Variable]) -> str:
         """The function's text. Each variable is deleted after its last use, as eager code would free it."""

@@ -2,19 +2,19 @@
 
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from stageplan.graph.ir import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
-from stageplan.lower.block import Site, lower_block, lower_whole
+from stageplan.lower.block import Site, lower_whole
 from stageplan.lower.conversions import Conversion
 from stageplan.lower.draws import Draws
 from stageplan.lower.program import PlacedBlock, Program
 from stageplan.lower.wire import Wire
-from stageplan.lower.wrapping import wrap
+from stageplan.lower.wrapping import lower_wrapped
 from stageplan.sharding.types import INVARIANT, REPLICATED
 
 Tensors = tuple[torch.Tensor, ...]
@@ -79,10 +79,7 @@ class LoweredStage:
             block = item.block
             key = (block.kind, repr(item.sharding), item.recompute)
             if key not in bodies:
-                # What is put off must be kept, and that is most of what recomputation would save.
-                here = site if item.recompute == "none" else replace(site, backlog=None)
-                is_random = any(operator.is_random for operator in block.operators)
-                bodies[key] = wrap(lower_block(here, block, item.sharding).forward, item.recompute, compiled, is_random)
+                bodies[key] = lower_wrapped(site, item, compiled)
             run = bodies[key]
             names = [graph.parameter_names[value] for value in block.inputs if value in graph.parameter_names]
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]

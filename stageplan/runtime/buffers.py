@@ -7,19 +7,26 @@ import torch.distributed as dist
 
 from stageplan.lower.program import Program
 from stageplan.runtime.mesh import Mesh
+from stageplan.torch_internals import version_of
 
 
 class Buffers:
     def __init__(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
         self.tensors = dict(tensors)
         self._device = device
+        self._on_host: dict[str, tuple[int, torch.Tensor]] = {}
 
     def on(self, device: torch.device, name: str) -> torch.Tensor:
         """The buffer on `device`. Once it has been on the rank's own, that copy is the one that is kept and written."""
-        tensor = self.tensors[name].to(device)
+        tensor = self.tensors[name]
         if device == self._device:
-            self.tensors[name] = tensor
-        return tensor
+            self.tensors[name] = tensor.to(device)
+            return self.tensors[name]
+        if tensor.device == device:
+            return tensor
+        if self._on_host.get(name, (None,))[0] != version_of(tensor):  # fetching it would stall every step
+            self._on_host[name] = version_of(tensor), tensor.to(device)
+        return self._on_host[name][1]
 
     def share_updates(self, program: Program, mesh: Mesh) -> None:
         """Give every rank the buffers that a call wrote: the data axis's mean for floats, else its first rank's."""

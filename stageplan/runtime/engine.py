@@ -31,6 +31,15 @@ class RandomState:
 
     seed: int
     steps: int = 0
+    calls_since: int = 0
+    """Of `evaluate` and `predict`, since the last step. They draw anew each time, and leave the steps' draws alone."""
+
+    def next_call(self, is_step: bool) -> tuple[int, ...]:
+        if is_step:
+            self.steps, self.calls_since = self.steps + 1, 0
+            return self.seed, self.steps - 1, 1
+        self.calls_since += 1
+        return self.seed, self.steps, 2 * (self.calls_since - 1)
 
 
 class Engine:
@@ -77,11 +86,10 @@ class Engine:
 
         pipeline = self._pipeline_for(runner) if mode == "train" else None
         first_row = sum(part_rows[: mesh.part]) if is_local else 0
-        key = (self.random_state.seed, self.random_state.steps, mode == "train")
+        key = self.random_state.next_call(mode == "train")
         # The graph has its own casts: an autocast around the call would change dtypes that the plan relies on.
-        with torch.autocast(mesh.job.device.type, enabled=False):
+        with torch.autocast(mesh.job.device.type, enabled=False, cache_enabled=False):
             reports = runner.run(pipeline, batch, first_row, totals, key, scale, self.monitor)
-        self.random_state.steps += mode == "train"
         self.buffers.share_updates(runner.program, mesh)
         return runner, reports
 

@@ -65,4 +65,5 @@ def _take(tensor: torch.Tensor, dim: int, start: int, count: int, size: int) -> 
 
 
 def _to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().to(device, non_blocking=device.type != "cpu")
+    """Autograd cannot keep a tensor that was made in inference mode, so that is copied."""
+    return tensor.detach().to(device, non_blocking=device.type != "cpu", copy=tensor.is_inference())

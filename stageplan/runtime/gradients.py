@@ -42,6 +42,12 @@ class Sums:
         ]
         for tie, group in mesh.tie_groups.items():
             self._others.append(_Sum(group, mesh.submesh == tie[0], [n for n in held if mesh.holders[n] == tie]))
+        self._earlier: dict[str, torch.Tensor] = {}
+        """Gradients of earlier steps that wait aside, since the dtype of the sums would round them."""
+        for name in {*plain, *(name for each in self._others for name in each.names)}:
+            parameter = held[name].parameter
+            if parameter.grad is not None and held[name].gradient_dtype.itemsize < parameter.dtype.itemsize:
+                self._earlier[name], parameter.grad = parameter.grad, None
         for name in {name for each in (self._over_data, *self._others) if not each.is_first for name in each.names}:
             held[name].parameter.grad = None
         self._totals = {name: _Total(held[name], parameters.working[name]) for name in plain}
@@ -80,6 +86,8 @@ class Sums:
             gradient, held = self._take(name), self._held[name]
             if gradient is not None:
                 held.parameter.grad = laid_out_as(held.parameter, gradient.to(held.parameter.dtype))
+            if (earlier := self._earlier.pop(name, None)) is not None:
+                held.parameter.grad = earlier if gradient is None else earlier.add_(held.parameter.grad)
 
     def _take(self, name: str) -> torch.Tensor | None:
         """The gradient so far, which nothing else then holds."""

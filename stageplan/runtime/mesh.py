@@ -24,7 +24,7 @@ class Mesh:
         self.placements = {name: dim for at in self.stages for name, dim in plan.stages[at].parameters.items()}
 
         firsts = plan.stages[: self.schedule.submeshes]
-        grids = [torch.tensor(stage.ranks).view(stage.dp, stage.tp) for stage in firsts]
+        grids = [torch.tensor(stage.ranks, device="cpu").view(stage.dp, stage.tp) for stage in firsts]
         self.data = self._axis([grid.T for grid in grids])
         self.model = self._axis(grids)
         self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])

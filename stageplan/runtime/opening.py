@@ -47,8 +47,8 @@ def agree_on_batch(
 
     width = mesh.width
     ranks_per_part = width // mesh.parts
-    first = torch.zeros(job.ranks, dtype=torch.int64)
-    first_of_part = torch.arange(job.ranks) % width // ranks_per_part * ranks_per_part
+    first = torch.zeros(job.ranks, dtype=torch.int64, device="cpu")
+    first_of_part = torch.arange(job.ranks, device="cpu") % width // ranks_per_part * ranks_per_part
     if pair := _first_difference(forms, first):
         said = job.gather(form)
         raise InputError(f"Rank 0 called {said[0]}, but rank {pair[1]} called {said[pair[1]]}. {_REMEDY}")
@@ -72,8 +72,9 @@ def agree_on_batch(
 
 def _exchange(job: Job, numbers: list[int]) -> tuple[torch.Tensor, ...]:
     """For each of the numbers, every rank's."""
-    table = torch.tensor(numbers).repeat(job.ranks, 1)  # a fake process group leaves it so
-    all_gather_single(table.view(-1), torch.tensor(numbers, dtype=torch.int64), group=job.host)
+    own = torch.tensor(numbers, device="cpu")
+    table = own.repeat(job.ranks, 1)  # a fake process group leaves it so
+    all_gather_single(table.view(-1), own, group=job.host)
     return table.unbind(1)
 
 

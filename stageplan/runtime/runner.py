@@ -107,6 +107,7 @@ class Runner:
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, device)
         self._parameters.begin_call()
         with seeded_generator(device) as generator:
+            Draws(generator, call, (mesh.submesh, mesh.data.rank)).seed(0, True, 0)  # for draws that no block announces
             microbatches = [
                 (self._lookup({**piece, **totals}, device), Draws(generator, call, (number, mesh.data.rank)))
                 for number, piece in enumerate(pieces)

@@ -41,12 +41,8 @@ class State:
 
     def lasting_names(self) -> list[str]:
         """Every parameter and persistent buffer, whatever a hook makes of the model's `state_dict()`."""
-        lasting = set(self.model.parameters()).union(
-            buffer
-            for module in self.model.modules()
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if name not in transient_buffers(module)
-        )
+        buffers, transient = self.model.named_buffers(remove_duplicate=False), transient_buffers(self.model)
+        lasting = {*self.model.parameters(), *(buffer for name, buffer in buffers if name not in transient)}
         return [name for name, tensor in self.tensors.items() if tensor in lasting]
 
     def check_keys(self) -> None:
@@ -75,7 +71,7 @@ class State:
                 if source:
                     dist.send(whole.view(-1).view(torch.uint8), 0, group=job.patient)
             elif job.rank == 0:
-                whole = torch.empty(self.tensors[name].shape, dtype=self.tensors[name].dtype)
+                whole = torch.empty(self.tensors[name].shape, dtype=self.tensors[name].dtype, device="cpu")
                 dist.recv(whole.view(-1).view(torch.uint8), source, group=job.patient)
             if job.rank == 0:
                 yield name, whole

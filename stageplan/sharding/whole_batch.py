@@ -78,6 +78,8 @@ def for_whole_batch(graph: Graph) -> WholeBatch:
     # Each piece sees what the one before wrote to a buffer, where one process would see the old value throughout.
     read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
     mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
+    # And a figure of the whole batch, such as its rows, would be written once for each piece.
+    mixing += filter(rewriter.with_totals.__contains__, main.ancestors(main.updates.values()))
     summed = tuple(name for name, value in outputs.items() if value is not graph.outputs[name])
     return WholeBatch(main, totals, summary, rewriter.rows.dims, summed, tuple(dict.fromkeys(mixing)))
 
@@ -113,6 +115,11 @@ class _Rewriter:
         return tuple(
             new for old, added in self._after.items() for new in (self._changed.get(old, old), *added.operators)
         )
+
+    @property
+    def with_totals(self) -> set[Operator]:
+        """The operators that were given the whole batch's figures."""
+        return set(self._changed.values())
 
     def _builder(self, operator: Operator) -> Builder:
         self._after[operator].scope = operator.scope

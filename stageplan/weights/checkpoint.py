@@ -85,7 +85,7 @@ def load(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
     def empty(name: str, key: str) -> torch.Tensor:
         dtype = stored[key].properties.dtype
         if name not in held:
-            return torch.empty(stored[key].size, dtype=dtype)
+            return torch.empty(stored[key].size, dtype=dtype, device="cpu")
         return held[name].like(torch.empty_like(local(held[name].parameter), dtype=dtype))
 
     names = [name for name in state.lasting_names() if name in held or name in state.buffers.tensors]
@@ -115,7 +115,7 @@ def load(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
                 entries[position] = entry
         groups = [group | theirs for group, theirs in zip(optimizer.state_dict()["param_groups"], settings[number])]
         optimizer.load_state_dict({"state": entries, "param_groups": groups})
-    random.seed, random.steps = manifest["seed"], manifest["steps"]
+    random.seed, random.steps, random.calls_since = manifest["seed"], manifest["steps"], 0
     return own_extra(state, contents, optimizers)
 
 

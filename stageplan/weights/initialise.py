@@ -7,6 +7,7 @@ so the values depend on neither the plan nor the rank.
 """
 
 import contextlib
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -18,8 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.graph.task import named_tensors, replace_tensors, restoring_tensors
 from stageplan.torch_internals import pytree
+from stageplan.weights.streams import own_streams, seed_all
 
 Initialiser = Callable[[nn.Module], Any]
+Settled = Callable[[str], torch.Tensor | None]
 
 
 def own_initialiser(model: nn.Module) -> Initialiser:
@@ -40,21 +43,26 @@ def own_initialiser(model: nn.Module) -> Initialiser:
 
 
 def initial_values(
-    model: nn.Module, initialise: Initialiser, wanted: Collection[str], seed: int
+    model: nn.Module, initialise: Initialiser, wanted: Collection[str], seed: int, settled: Settled = lambda _: None
 ) -> Iterator[tuple[str, torch.Tensor | None]]:
-    """Each wanted parameter or buffer, whole. None for one that the initialisers leave unset, or partly so."""
+    """Each wanted parameter or buffer, whole. None for one that the initialisers leave partly unset, or cannot repeat.
+
+    `settled` gives the value of a tensor that comes from elsewhere. That is what an initialiser reads.
+    """
     if not wanted:
         return
     tensors = named_tensors(model)
     modules = _children_first(model)
-    touches, groups = _survey(model, initialise, modules, tensors)
+    touches, groups, importers = _survey(model, initialise, modules, tensors)
     for group in dict.fromkeys(groups[name] for name in tensors if name in wanted):
-        runs = [(name, module) for name, module in modules if not touches[module].isdisjoint(group)]
-        values = _run(model, initialise, runs, {name: _unset(tensors[name], 0) for name in group}, seed)
-        # A float that was not set is NaN. Anything else shows by depending on what it held before.
-        again = values
-        if not all(tensors[name].is_floating_point() for name in group):
-            again = _run(model, initialise, runs, {name: _unset(tensors[name], 1) for name in group}, seed)
+        runs = [(name, module, touches[module]) for name, module in modules if not touches[module].isdisjoint(group)]
+        fixed = {name: value for name in group if (value := settled(name)) is not None}
+        run = functools.partial(_run, model, initialise, runs, fixed, seed)
+        values = again = run({name: _unset(tensors[name], 0) for name in group})
+        # A float that was not set is NaN. Anything else shows by depending on what it held before. A second run also
+        # shows numbers from a generator that is not ours to seed.
+        if any(module in importers for _, module, _ in runs) or not all(tensors[n].is_floating_point() for n in group):
+            again = run({name: _unset(tensors[name], 1) for name in group})
         for name in (name for name in group if name in wanted):
             is_set = not values[name].is_meta and values[name].shape == tensors[name].shape
             yield name, values[name] if is_set and bool((values[name] == again[name]).all()) else None
@@ -79,7 +87,7 @@ def _only(model: nn.Module, real: Mapping[str, torch.Tensor]) -> Iterator[None]:
         if name in real or not tensor.is_meta:
             new = real[name] if name in real else torch.empty_like(tensor, device="meta")
             replacements[tensor] = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
-    with restoring_tensors(model), torch.no_grad(), torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    with restoring_tensors(model), torch.no_grad(), own_streams(), torch.device("cpu"):
         replace_tensors(model, replacements)
         yield
 
@@ -87,14 +95,18 @@ def _only(model: nn.Module, real: Mapping[str, torch.Tensor]) -> Iterator[None]:
 def _run(
     model: nn.Module,
     initialise: Initialiser,
-    runs: Sequence[tuple[str, nn.Module]],
-    real: Mapping[str, torch.Tensor],
+    runs: Sequence[tuple[str, nn.Module, set[str]]],
+    fixed: Mapping[str, torch.Tensor],
     seed: int,
+    real: Mapping[str, torch.Tensor],
 ) -> dict[str, torch.Tensor]:
+    """Each run is a module, between its name and the tensors that it touches."""
     with _only(model, real):
-        for name, module in runs:
+        for name, module, touched in runs:
+            for other in touched.intersection(fixed):
+                named_tensors(model)[other].copy_(fixed[other])
             digest = hashlib.sha256(repr((seed, name, min(real))).encode()).digest()
-            torch.default_generator.manual_seed(int.from_bytes(digest[:7], "big"))
+            seed_all(int.from_bytes(digest[:7], "big"))
             initialise(module)
         after = named_tensors(model)
     return {name: after.get(name, tensor).detach().to(tensor.dtype) for name, tensor in real.items()}
@@ -106,6 +118,8 @@ class _Survey(TorchFunctionMode):
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self.touched: set[str] = set()
+        self.imports = False
+        """Whether an operator took a tensor with values, such as one from NumPy."""
         self.leaders: dict[Any, Any] = {tensor: name for name, tensor in tensors.items()}
         self._names = dict(self.leaders)
 
@@ -121,6 +135,7 @@ class _Survey(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
         self.touched.update(self._names[tensor] for tensor in inputs if tensor in self._names)
+        self.imports |= any(not tensor.is_meta for tensor in inputs)
         result = func(*args, **(kwargs or {}))
         if inputs:
             self.join([*inputs, *(leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor))])
@@ -132,15 +147,15 @@ def _survey(
     initialise: Initialiser,
     modules: Sequence[tuple[str, nn.Module]],
     tensors: Mapping[str, torch.Tensor],
-) -> tuple[dict[nn.Module, set[str]], dict[str, tuple[str, ...]]]:
-    """The tensors that each module's initialiser touches, and each tensor's group."""
-    touches = {}
+) -> tuple[dict[nn.Module, set[str]], dict[str, tuple[str, ...]], set[nn.Module]]:
+    """The tensors that each module's initialiser touches, each tensor's group, and the modules that import values."""
+    touches, importers = {}, set()
     with _only(model, {}):
         stand_ins = named_tensors(model)
         survey, names = _Survey(stand_ins), {tensor: name for name, tensor in stand_ins.items()}
         for _, module in modules:
             below = [*module.parameters(), *module.buffers()]
-            survey.touched = set()
+            survey.touched, survey.imports = set(), False
             with restoring_tensors(module):
                 try:
                     with survey:
@@ -152,7 +167,8 @@ def _survey(
                     names[tensor] for tensor in set(below) - {*module.parameters(), *module.buffers()}
                 )
             touches[module] = survey.touched
+            importers.update([module] * survey.imports)
     members: dict[Any, list[str]] = {}
     for name in tensors:
         members.setdefault(survey.leader(name), []).append(name)
-    return touches, {name: tuple(group) for group in members.values() for name in group}
+    return touches, {name: tuple(group) for group in members.values() for name in group}, importers

@@ -1,6 +1,8 @@
 """Decides where each tensor's first value comes from: the model itself, weight files, or an initialiser."""
 
+import math
 import os
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -11,6 +13,7 @@ from stageplan.graph.task import named_tensors
 from stageplan.runtime.job import Job
 from stageplan.runtime.parameters import Parameters
 from stageplan.runtime.state import from_first_rank
+from stageplan.torch_internals import transient_buffers
 from stageplan.weights.files import WeightFiles
 from stageplan.weights.initialise import Initialiser, initial_values, own_initialiser
 
@@ -55,6 +58,12 @@ class Sources:
                 f"The weights {files.source} lack {', '.join(lacking[:3])}{' and more' * (len(lacking) > 3)}. "
                 "If these are new parameters, such as an adapter's or a head's, pass an init_fn that sets them."
             )
+        if lacking := sorted(self._meta.intersection(self._buffers) - transient_buffers(model) - self._keys.keys()):
+            warnings.warn(
+                f"The weights {files.source} lack the buffer {lacking[0]}{' and more' * (len(lacking) > 1)}, "
+                "which will be initialised instead.",
+                stacklevel=1,
+            )
 
     def fill(self, job: Job, parameters: Parameters, seed: int) -> dict[str, torch.Tensor]:
         """Set the rank's shards, and return the buffers."""
@@ -75,7 +84,33 @@ class Sources:
         return {name: buffers[name] for name in self._buffers}
 
     def _made(self, needed: list[str], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
-        yield from ((name, self._files.read(self._keys[name])) for name in needed if name in self._keys)
+        yield from ((name, self._read(name)) for name in needed if name in self._keys)
+        for kind in (self._parameters, self._buffers):
+            wanted = {name for name in needed if name in kind and name not in self._keys}
+            try:
+                for name, whole in self._initialised(wanted, seed, kind is self._buffers):
+                    if whole is None:
+                        setter = "init_fn" if self._init_fn else "the model's own initialiser"
+                        raise InputError(
+                            f"{name} is on the meta device, and {setter} does not set all of it, or not alike each "
+                            "time. Pass an init_fn that does, with torch's random numbers, or create it on the CPU."
+                        )
+                    yield name, whole
+            except StageplanError:
+                raise
+            except Exception as error:
+                raise InputError(f"Initialising the meta model raised {type(error).__name__}: {error}") from error
+
+    def _read(self, name: str) -> torch.Tensor:
+        stored, dtype = self._files.read(self._keys[name]), self._tensors[name].dtype
+        if name in self._parameters and stored.dtype.itemsize == 1 < dtype.itemsize:
+            raise InputError(
+                f"{self._keys[name]} is {stored.dtype} in {self._files.source}, so it is quantised, and means nothing "
+                "without its scales. Use weights of 16 bits or more."
+            )
+        return stored
+
+    def _initialised(self, wanted: set[str], seed: int, are_buffers: bool) -> Iterator[tuple[str, torch.Tensor | None]]:
         own, given = own_initialiser(self._model), self._init_fn
 
         def both(module: nn.Module) -> None:
@@ -84,18 +119,11 @@ class Sources:
             if given:
                 given(module)
 
-        for kind, initialise in ((self._parameters, given or own), (self._buffers, both)):
-            wanted = {name for name in needed if name in kind and name not in self._keys}
-            try:
-                for name, whole in initial_values(self._model, initialise, wanted, seed):
-                    if whole is None:
-                        setter = "init_fn" if given else "the model's own initialiser"
-                        raise InputError(
-                            f"{name} is on the meta device, and {setter} does not set all of it. "
-                            "Pass an init_fn that does, or create it on the CPU."
-                        )
-                    yield name, whole
-            except StageplanError:
-                raise
-            except Exception as error:
-                raise InputError(f"Initialising the meta model raised {type(error).__name__}: {error}") from error
+        def settled(name: str) -> torch.Tensor | None:
+            if name in self._keys:
+                return self._read(name)
+            if name not in self._meta:  # only rank 0's values count, and this rank may have others
+                return torch.tensor(math.nan, device="cpu")
+            return next(self._initialised({name}, seed, False))[1] if are_buffers and name in self._parameters else None
+
+        return initial_values(self._model, both if are_buffers else given or own, wanted, seed, settled)

@@ -230,3 +230,16 @@ def test_a_later_graph_may_use_part_of_a_blocks_parameters_in_another_block(rank
             pair.step((randn(8, 8), again))
 
     ranks(2).run(case)
+
+
+@pytest.mark.parametrize("pins", [{"zero": 0}, {"zero": 2, "shard_group": 2}], ids=str)
+def test_a_narrow_sum_does_not_round_the_gradients_of_earlier_steps(ranks, pins):
+    def case():
+        model = Calling(lambda m, x: (x * m.weight).sum(), weight=nn.Parameter(torch.ones(8)))
+        policy, x = MixedPrecisionPolicy(reduce_dtype=torch.bfloat16), torch.ones(4, 8)
+        parallel = sp.parallelize(model, x, mp_policy=policy, layout=Layout(dp=4, microbatches=1, **pins))
+        for scale in (1024, 1, 1):
+            parallel.step(x, scale=scale)
+        return whole_gradients(parallel)["weight"].tolist()
+
+    assert ranks(4).run(case) == [[4 * 1026] * 8] * 4

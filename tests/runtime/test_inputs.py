@@ -227,3 +227,35 @@ def test_what_a_parallel_model_cannot_do_names_what_to_use(ranks):
                 call()
 
     ranks(1).run(case)
+
+
+@pytest.mark.parametrize("skipped", [0, 1, 2])
+def test_a_path_that_leaves_a_stage_nothing_to_do(ranks, skipped):
+    def forward(model, x, skip):
+        for at, layer in enumerate(model.layers):
+            x = x if skip and at == skipped else layer(x)
+        return x
+
+    def case():
+        x, y = randn(8, 8), randn(8, 8, seed=2)
+        layout = Layout(cuts=["layers.1", "layers.2"], schedule="gpipe", microbatches=2)
+        options = {"target": y, "loss_fn": functional.mse_loss}
+        pair = Pair(lambda: Calling(forward, layers=mlp(3)), (x, False), layout, **options)
+        pair.step((x, True), y)
+        assert_near(pair.parallel.predict((x, True)), pair.reference(x, True).detach(), "the output")
+
+    ranks(3).run(case)
+
+
+def test_a_batch_from_inference_mode_and_another_default_device(ranks):
+    def case():
+        with torch.inference_mode():
+            x = randn(8, 8)
+        model, reference = mlp(2), mlp(2)
+        reference.load_state_dict(model.state_dict())
+        with torch.device("meta"):
+            parallel = sp.parallelize(model, x, loss_fn=lambda output, _: output.sum(), layout=Layout(dp=2))
+            loss = parallel.step(x)
+        assert_near(loss, reference(x.clone()).sum().detach(), "the loss")
+
+    ranks(2).run(case)

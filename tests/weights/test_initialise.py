@@ -1,10 +1,14 @@
 """First values: from rank 0's model, or from the initialisers of a meta model."""
 
+import contextlib
 import copy
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import nn
 
 import stageplan as sp
@@ -132,3 +136,68 @@ def test_an_initialiser_that_needs_values_or_assigns_data():
     found = values(on_meta(lambda: nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4))), initialise)
     assert found["0.bias"].tolist() == [found["0.weight"].max()] * 4
     assert found["1.weight"] is None
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda p, _: p.copy_(torch.from_numpy(np.random.randn(*p.shape))),
+        lambda p, _: p.fill_(random.random()),
+        lambda p, generator: nn.init.normal_(p, generator=generator),
+        lambda p, generator: p.copy_(torch.randn(p.shape, generator=generator)),
+    ],
+    ids=["NumPy", "Python", "generator", "generator and copy"],
+)
+def test_other_streams_follow_the_seed_too(draw):
+    generator = torch.Generator()
+
+    def initialise(module):
+        for parameter in module.parameters(recurse=False):
+            draw(parameter, generator)
+
+    model, before = on_meta(lambda: mlp(2)), (random.getstate(), np.random.get_state()[1].tolist())
+    every, (_, alone) = values(model, initialise), *initial_values(model, initialise, ["1.up.weight"], 0)
+    assert torch.equal(every["1.up.weight"], alone)
+    assert not torch.equal(every["0.up.weight"], alone)
+    assert before == (random.getstate(), np.random.get_state()[1].tolist())
+
+
+def test_values_that_cannot_be_repeated_count_as_unset():
+    stream = np.random.default_rng()
+    found = values(on_meta(lambda: nn.Linear(8, 8)), lambda m: m.bias.copy_(torch.from_numpy(stream.random(8))))
+    assert found["bias"] is None
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_an_initialiser_reads_the_values_that_tensors_end_up_with(ranks, tmp_path, is_loaded):
+    def build():
+        members = {"linear": nn.Linear(8, 8), "length": nn.Parameter(torch.empty(8)), "start": torch.empty(8, 8)}
+        return Calling(lambda m, x: (m.linear(x) * m.length).sum() + (m.linear.weight - m.start).sum(), **members)
+
+    def init_fn(module):
+        if isinstance(module, nn.Linear):
+            module.reset_parameters()
+        else:
+            module.length.copy_(module.linear.weight.norm(dim=1))
+            module.start.copy_(module.linear.weight)
+
+    def case():
+        with pytest.warns(match="lack the buffer start") if is_loaded else contextlib.nullcontext():
+            weights = tmp_path / "w.safetensors" if is_loaded else None
+            return sp.parallelize(on_meta(build), X, init_fn=init_fn, weights=weights).full_state_dict()
+
+    save_file({"linear.weight": X, "linear.bias": X[0].clone()}, tmp_path / "w.safetensors")
+    state = ranks(2).run(case)[0]
+    assert torch.equal(state["linear.weight"], X) == is_loaded
+    assert torch.equal(state["start"], state["linear.weight"])
+    assert torch.equal(state["length"], state["linear.weight"].norm(dim=1))
+
+
+def test_quantised_weights_are_refused(ranks, tmp_path):
+    def case():
+        with pytest.raises(sp.InputError, match=r"weight is torch\.float8_e4m3fn .* quantised"):
+            model = on_meta(lambda: nn.Linear(8, 8, bias=False))
+            sp.parallelize(model, X, loss_fn=lambda output, _: output.sum(), weights=tmp_path / "w.safetensors")
+
+    save_file({"weight": X.to(torch.float8_e4m3fn)}, tmp_path / "w.safetensors")
+    ranks(2).run(case)
