@@ -52,8 +52,10 @@ class Lowered:
                 axes.team.together(lambda: check_indices(self._indices(known.__getitem__)))
         # The seed comes from torch's own stream, so that `manual_seed` and `checkpoint` work as they do elsewhere.
         seed = axes.greatest(int(torch.randint(2**62, (), device="cpu"))) if self._is_random else 0
-        with seeded_generator(axes.team.device) as generator, torch.autocast(axes.team.device.type, enabled=False):
+        no_autocast = torch.autocast(axes.team.device.type, enabled=False, cache_enabled=False)
+        with seeded_generator(axes.team.device) as generator, no_autocast:
             draws = Draws(generator, (seed,), tuple(axes.own[dim] for dim in axes.data_dims))
+            draws.seed(0, True, 0)  # for draws that no block announces
             _, outputs = self._stage(Lender(self._task, axes, parameters, self._types), known.__getitem__, draws, ())
         for name in graph.updates if axes.dp > 1 else ():
             self._share(buffers[name].detach())

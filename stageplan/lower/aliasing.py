@@ -13,19 +13,25 @@ from stageplan.graph.products import is_product
 from stageplan.lower.conversions import Conversion
 
 OWN_GRADIENT = Conversion(lambda tensor: tensor, torch.clone)
+_NORMS = ("layer_norm", "rms_norm", "group_norm")
 
 
 def may_share_gradient(graph: Graph, block: Block) -> set[Value]:
-    """The block's trained parameters, but for the weights whose gradients a product or a lookup makes anew."""
+    """The block's trained parameters, but for those whose gradients a product, a norm or a lookup makes anew."""
     shared = set(block.outputs)
     for operator in reversed(block.operators):
         if not operator.is_view:
-            shared.update(value for value in operator.inputs if not _is_weight_of(operator, value))
+            shared.update(value for value in operator.inputs if not _gets_new_gradient(operator, value))
         elif not shared.isdisjoint(operator.outputs):
             shared.update(operator.inputs)
     return {value for value in shared if value in graph.parameter_names and value in graph.differentiable}
 
 
-def _is_weight_of(operator: Operator, value: Value) -> bool:
-    is_factor = any(operator.args.get(name) is value for name in ("weight", "mat2", "other"))
-    return is_factor and (is_product(operator) or operator.name == "embedding")
+def _gets_new_gradient(operator: Operator, value: Value) -> bool:
+    names = {name for name, operand in operator.operands if operand is value}
+    if operator.name in _NORMS:
+        return names <= {"weight", "bias"}
+    if operator.name in ("linear", "addmm") and names <= {"bias", "self"}:
+        return value.ndim < operator.output.ndim  # a sum over the rows
+    is_factor = not names.isdisjoint({"weight", "mat2", "other"})
+    return operator.name == "mul" or (is_factor and (is_product(operator) or operator.name == "embedding"))

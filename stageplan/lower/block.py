@@ -137,7 +137,7 @@ class _Writer:
             self._seed(number, operator, axis.rank * is_split)
         self._lines.append((line, [*inputs, *outputs]))
         if may_draw and is_split and any(map(has_own_backward, site.graph.operators)):
-            self._seed(-number - 1, operator, 0)  # a backward that draws must find the model axis in step
+            self._seed(number, operator, axis.ranks)  # a backward that draws must find the model axis in step
 
     def _seed(self, number: int, operator: Operator, part: int) -> None:
         rows = any(has_rows(size) for value in operator.outputs for size in value.shape)

@@ -79,7 +79,8 @@ def for_whole_batch(graph: Graph) -> WholeBatch:
     read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
     mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
     # And a figure of the whole batch, such as its rows, would be written once for each piece.
-    mixing += filter(rewriter.with_totals.__contains__, main.ancestors(main.updates.values()))
+    with_totals = set(rewriter.changed.values())
+    mixing += [operator for operator in main.ancestors(main.updates.values()) if operator in with_totals]
     summed = tuple(name for name, value in outputs.items() if value is not graph.outputs[name])
     return WholeBatch(main, totals, summary, rewriter.rows.dims, summed, tuple(dict.fromkeys(mixing)))
 
@@ -104,7 +105,8 @@ class _Rewriter:
         self.summary_inputs: dict[str, Value] = {}
         self.averaged: list[Operator] = []
         self._after = {operator: Builder() for operator in graph.operators}
-        self._changed: dict[Operator, Operator] = {}
+        self.changed: dict[Operator, Operator] = {}
+        """The operators that were given the whole batch's figures."""
         self._pieces: dict[Value, Value] = {}
         self._wholes: dict[Value, Value] = {}
         self._summarised: dict[Value, Value] = {}
@@ -113,13 +115,8 @@ class _Rewriter:
     def operators(self) -> tuple[Operator, ...]:
         """The graph's operators, each followed by those that were derived from it."""
         return tuple(
-            new for old, added in self._after.items() for new in (self._changed.get(old, old), *added.operators)
+            new for old, added in self._after.items() for new in (self.changed.get(old, old), *added.operators)
         )
-
-    @property
-    def with_totals(self) -> set[Operator]:
-        """The operators that were given the whole batch's figures."""
-        return set(self._changed.values())
 
     def _builder(self, operator: Operator) -> Builder:
         self._after[operator].scope = operator.scope
@@ -153,7 +150,7 @@ class _Rewriter:
             if any(value in self.rows.reduced and not self._is_known(value) for value in operator.inputs):
                 self.averaged.append(operator)
             elif counts_rows(operator) or not self.rows.reduced.isdisjoint(operator.inputs):
-                self._changed[operator] = _for_all_rows(operator).with_inputs(self._whole)
+                self.changed[operator] = _for_all_rows(operator).with_inputs(self._whole)
 
     def _whole(self, value: Value) -> Value:
         if value not in self._countable:

@@ -149,7 +149,7 @@ def _survey(
     tensors: Mapping[str, torch.Tensor],
 ) -> tuple[dict[nn.Module, set[str]], dict[str, tuple[str, ...]], set[nn.Module]]:
     """The tensors that each module's initialiser touches, each tensor's group, and the modules that import values."""
-    touches, importers = {}, set()
+    touches, importers = {}, set[nn.Module]()
     with _only(model, {}):
         stand_ins = named_tensors(model)
         survey, names = _Survey(stand_ins), {tensor: name for name, tensor in stand_ins.items()}
@@ -167,7 +167,8 @@ def _survey(
                     names[tensor] for tensor in set(below) - {*module.parameters(), *module.buffers()}
                 )
             touches[module] = survey.touched
-            importers.update([module] * survey.imports)
+            if survey.imports:
+                importers.add(module)
     members: dict[Any, list[str]] = {}
     for name in tensors:
         members.setdefault(survey.leader(name), []).append(name)

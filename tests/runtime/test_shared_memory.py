@@ -33,6 +33,14 @@ def positioned_layers():
     return nn.Sequential(nn.Linear(4, 4), *(layer() for _ in range(4)))
 
 
+def two_of_each():
+    def forward(m, x):
+        return m.a(x) + m.b(x) + m.c(x) + m.d(x) + x * m.p + x * m.q
+
+    scales = {name: nn.Parameter(torch.randn(4)) for name in "pq"}
+    return Calling(forward, a=nn.Linear(4, 4), b=nn.Linear(4, 4), c=nn.LayerNorm(4), d=nn.LayerNorm(4), **scales)
+
+
 two_tables = model_of(lambda m, x: m.b(m.a(x) + (m.p[None] + m.q[None])), ("p", 3, 4), ("q", 3, 4))
 summed_weights = model_of(lambda m, x: m.a(x) @ (m.p + m.q), ("p", 4, 4), ("q", 4, 4))
 CASES = {
@@ -45,6 +53,7 @@ CASES = {
     ),
     "another table": (two_tables, 2, {"dp": 2, "zero": 0, "microbatches": 2}),
     "another table under FSDP": (two_tables, 2, {"dp": 2, "zero": 1, "microbatches": 2}),
+    "equal gradients that are not copied": (two_of_each, 2, {"dp": 2, "zero": 0, "microbatches": 4}),
     "another weight": (summed_weights, 4, {"dp": 2, "tp": 2, "zero": 1, "microbatches": 2, "shard": {"*": None}}),
 }
 
