@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stageplan as sp
 
-ROUNDS, MICROBATCHES, CUT = 100, 4, 3
+ROUNDS, MICROBATCHES, CUT = 60, 4, 3
 
 dist.init_process_group("gloo")
 mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()

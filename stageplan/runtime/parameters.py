@@ -113,8 +113,10 @@ class Parameters:
         }
         self._units: list[Any] = list(units.values())
         self.root: Any = Root(self._units)
+        # Under 1F1B the last block's backward follows its forward at once, and would have to wait for its weights.
+        last = (len(program.stages) - 1, len(program.stages[-1]) - 1) if mesh.schedule.name == "1f1b" else None
         for (place, _), unit in units.items():
-            self._shard(unit, reshard_after_forward=mesh.zero == 3 and place is not None)
+            self._shard(unit, reshard_after_forward=mesh.zero == 3 and place not in (None, last))
         if units:
             self._shard(self.root, reshard_after_forward=False)
             self.root.to_empty(device=mesh.job.device)
