@@ -1,7 +1,7 @@
 """Lower bounds on a candidate's time and memory, quick enough to take for thousands of candidates and cuts."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,7 @@ from stageplan.cost.collectives import SEND, between_submeshes
 from stageplan.cost.cost import Cost
 from stageplan.cost.operators import pass_seconds
 from stageplan.cost.schedule import blocking_share, exposed_seconds
-from stageplan.plan.schedule import ZERO_BUBBLE, Schedule
+from stageplan.plan.schedule import SINGLE, ZERO_BUBBLE, Schedule
 from stageplan.search.candidates import Candidate
 from stageplan.search.catalog import Catalog, Setting
 from stageplan.search.drafts import Draft, Drafts
@@ -41,13 +41,12 @@ class Bounds:
 
     def rough_seconds(self, candidate: Candidate) -> float:
         """A bound that needs no ILP and no cuts."""
-        schedule, settings = candidate.schedule, candidate.distinct
-        busy = float(np.min([self.least_seconds(s.tp, s.rows) for s in settings], axis=0).sum())
-        if schedule.chunks == 1 and schedule.name not in ZERO_BUBBLE:
-            # The first microbatch must reach a stage, the stage must run them all, and the last must travel back.
-            # Over all ways to cut, that is least when every stage gives the same figure.
-            return busy / (1 - (1 - 1 / schedule.microbatches) ** schedule.stages)
-        return busy * max(schedule.microbatches / schedule.submeshes, 1 / 2)
+        return _step_seconds(candidate.schedule, [self.least_seconds(s.tp, s.rows) for s in candidate.distinct])
+
+    def drafted_seconds(self, candidate: Candidate) -> float:
+        """The same under the best of the drafts, so with the conversions on the model axis."""
+        each = [self._drafts.seconds(s.tp, s.rows, draft) for s in candidate.distinct for draft in self._drafts.of(s)]
+        return _step_seconds(candidate.schedule, each)
 
     def _sums(self, setting: Setting, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
         """Running sums over the blocks, and some prices of memory in seconds per byte.
@@ -88,48 +87,66 @@ class Bounds:
         each, submesh = Cost(*sums[:count]), Cost(*sums[:count].sum(-1))
 
         resident = submesh.resident - (each.accumulated * (1 - catalog.timetable(schedule).has_begun[stages])).sum(-1)
-        resident += more_bytes
+        sending, buffer_bytes = self._at_cuts(candidate, edges, stages)
+        resident += buffer_bytes + more_bytes
         room_bytes = catalog.cluster.usable_memory_bytes - resident
         most = in_flight.max(1)
         # Memory that is over the limit costs at least this much recomputation, whichever price is put on it.
         replay = (((sums[count + 1 :] * in_flight).sum(-1) - prices * room_bytes) / most).max(0)
         busy = submesh.forward + submesh.backward + replay + 2 * around * schedule.chunks
-        each_microbatch = (
-            busy + exposed_seconds(submesh.traffic, busy, overlap) + self._sending(candidate, edges, stages)
-        )
+        each_microbatch = busy + exposed_seconds(submesh.traffic, busy, overlap) + sending
         defers = np.array([candidate.defers(at, catalog.compiled) for at in range(schedule.submeshes)])
-        # The first microbatch must reach a submesh. Unless it has put work off, the last must then travel back.
-        there, back = (np.cumsum(way[..., 0], 1) - way[..., 0] for way in (each.forward, each.backward * ~defers.any()))
+        put_off = each.weight * defers[:, None]
+        # The first microbatch must reach a submesh, and the last must travel back. Only put-off work can follow that.
+        there, back = (np.cumsum(way[..., 0], 1) - way[..., 0] for way in (each.forward, each.backward - put_off))
         opening = exposed_seconds(each.opening, each.forward + around, overlap).sum(-1)
         ending = submesh.closing + submesh.sums + submesh.update
         ending[:, 0] -= each.closing[:, 0, 0] * overlap * ~defers[0]
         seconds = np.maximum(opening, opening[:, :1] + there) + schedule.microbatches * each_microbatch
-        seconds += np.maximum(ending, back + ending[:, :1] * ~defers.any())
-        if not defers.any():  # one microbatch passes every stage
-            seconds = np.maximum(seconds, (submesh.forward + submesh.backward).sum(1, keepdims=True))
+        seconds += np.maximum(ending, back + ending[:, :1] - schedule.microbatches * put_off.sum(-1))
+        through_every_stage = (each.forward + each.backward - put_off).sum((1, 2))[:, None]
+        seconds = np.maximum(seconds, opening[:, :1] + through_every_stage + ending[:, :1])
         stage_seconds = np.empty((len(edges), schedule.stages))
         stage_seconds[:, stages] = each.forward + each.backward
         return Bound(seconds, resident + (sums[count] * in_flight).sum(-1), stage_seconds)
 
-    def _sending(self, candidate: Candidate, edges: np.ndarray, stages: np.ndarray) -> np.ndarray:
-        """How long each submesh is held up by its own sends, for one microbatch."""
-        latencies, seconds_per_byte = self._links(candidate.schedule)
-        cut_bytes = np.min([self._cut_bytes(s.rows) / s.tp for s in candidate.distinct], axis=0)
-        sends = latencies + seconds_per_byte * cut_bytes[edges]
-        return (sends[:, :-1] + sends[:, 1:])[:, stages].sum(-1)
+    def _at_cuts(self, candidate: Candidate, edges: np.ndarray, stages: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each submesh, how long its own sends hold it up for one microbatch, and its receive buffers' bytes."""
+        schedule = candidate.schedule
+        latencies, seconds_per_byte, is_held = self._links(schedule)
+        least = np.min([self._cut_bytes(s.rows) / s.tp for s in candidate.distinct], axis=0)
+        values, gradients = least[:, edges]
+        sends = latencies + seconds_per_byte * values
+        # A stage has buffers for its inputs and its outputs' gradients, and may hold on to what it sends.
+        before, after = values + is_held * gradients, gradients + is_held * values
+        seconds, each_bytes = sends[:, :-1] + sends[:, 1:], before[:, :-1] + after[:, 1:]
+        return seconds[:, stages].sum(-1), schedule.microbatches * each_bytes[:, stages].sum(-1)
 
     def _cut_bytes(self, rows: int) -> np.ndarray:
-        sizes = self._catalog.capture.sizes.with_rows(rows)
-        return np.array([sum(map(sizes.bytes, values)) for values in self._catalog.crossing])
+        """Before each block: of all that crosses, and of what has a gradient."""
+        sizes, needs = self._catalog.capture.sizes.with_rows(rows), self._catalog.graph.differentiable
+        crossing = self._catalog.crossing
+        return np.array([[sum(map(sizes.bytes, kind)) for kind in (c, needs.intersection(c))] for c in crossing]).T
 
     def _links(self, schedule: Schedule) -> np.ndarray:
-        """For each edge, what holds up the sender: in seconds, and in seconds per byte."""
-        cluster, links = self._catalog.cluster, np.zeros((2, schedule.stages + 1))
+        """For each edge: the sender's wait in seconds and in seconds per byte, and whether it keeps what it sent."""
+        cluster, links = self._catalog.cluster, np.zeros((3, schedule.stages + 1))
+        blocking = blocking_share(schedule, cluster.device.overlap)
         for stage in range(1, schedule.stages):
             if (before := schedule.submesh_of(stage - 1)) != (home := schedule.submesh_of(stage)):
-                link = self._link(schedule.submeshes, before, home)
-                links[:, stage] = link.links[SEND][0], 1 / link.links[SEND][1]
-        return links * blocking_share(schedule, cluster.device.overlap)
+                latency, rate = self._link(schedule.submeshes, before, home).links[SEND]
+                links[:, stage] = blocking * latency, blocking / rate, schedule.name not in SINGLE
+        return links
+
+
+def _step_seconds(schedule: Schedule, block_seconds: Sequence[np.ndarray]) -> float:
+    """At least, if each block takes the least of its times."""
+    busy = float(np.min(block_seconds, axis=0).sum())
+    if schedule.chunks == 1 and schedule.name not in ZERO_BUBBLE:
+        # The first microbatch must reach a stage, the stage must run them all, and the last must travel back.
+        # Over all ways to cut, that is least when every stage gives the same figure.
+        return busy / (1 - (1 - 1 / schedule.microbatches) ** schedule.stages)
+    return busy * max(schedule.microbatches / schedule.submeshes, 1 / 2)
 
 
 def _steps(seconds: np.ndarray, kept_bytes: np.ndarray) -> Iterator[float]:

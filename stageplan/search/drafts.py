@@ -31,7 +31,7 @@ class Draft:
 class Drafts:
     def __init__(self, catalog: Catalog, pool: Executor) -> None:
         self._catalog, self._pool = catalog, pool
-        for method in ("_solve", "table", "shared", "_operator_costs"):
+        for method in ("_solve", "seconds", "table", "shared", "_operator_costs"):
             setattr(self, method, functools.cache(getattr(self, method)))
 
     def of(self, setting: Setting) -> list[Draft]:
@@ -57,6 +57,12 @@ class Drafts:
         answers = self._pool.map(lambda rate: cheapest(problem, *rate), rates)
         distinct: dict[object, Draft] = {}
         return [distinct.setdefault(tuple(answer.picks), Draft(whole.picks(answer))) for answer in answers]
+
+    def seconds(self, tp: int, rows: int, draft: Draft) -> np.ndarray:
+        """For each block, what its operators and conversions take for one microbatch."""
+        identities, operators = self._operator_costs(tp, rows, draft)
+        costs, level = (cost for _, cost, _ in operators.values()), self._catalog.levels[0]
+        return np.array([cost.forward + cost.backward + cost.replay_seconds(level) for cost in costs])[identities]
 
     def table(self, setting: Setting, draft: Draft) -> np.ndarray:
         """A row for each block, with a column for each currency. It leaves out cuts and shared parameters."""

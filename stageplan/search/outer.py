@@ -1,8 +1,9 @@
 """The outer search. Candidates queue under a bound on their time, and the first in line is worked out further:
 
-1. an outline, with a mesh and a schedule, becomes one candidate for each way to hold weights and each draft;
-2. such a candidate gets its cuts;
-3. a candidate with cuts is priced, and where memory is short it is cut once more, knowing what the bounds left out.
+1. an outline, with a mesh and a schedule, gets its drafts;
+2. it becomes one candidate for each way to hold weights and each draft;
+3. such a candidate gets its cuts;
+4. a candidate with cuts is priced, and where memory is short it is cut once more, knowing what the bounds left out.
 
 The search ends when the first in line cannot beat the best price. Then the winner is polished.
 """
@@ -34,7 +35,7 @@ from stageplan.search.pricing import Priced, Pricing
 
 _TRIES_FOR_A_RIVAL = 3
 _ROUNDING = 1 + 1e-9
-_OUTLINE, _UNCUT, _CUT, _RECUT = range(4)
+_OUTLINE, _DRAFTED, _UNCUT, _CUT, _RECUT = range(5)
 
 
 class _Entry(NamedTuple):
@@ -100,22 +101,26 @@ class _Search:
         """For each schedule, mesh and ZeRO level without a price, follows its most promising entries to one."""
         priced = {trait for loser in self.losers if loser.priced for trait in traits(loser.candidate)}
         for trait in sorted({trait for entry in self._queue for trait in traits(entry.candidate)} - priced, key=str):
-            for state in (_OUTLINE, _UNCUT, _CUT):
+            for state in (_OUTLINE, _DRAFTED, _UNCUT, _CUT):
                 entries = (e for e in self._queue if e.state == state and trait in traits(e.candidate))
                 for entry in heapq.nsmallest(_TRIES_FOR_A_RIVAL * (time.monotonic() < self._deadline), entries):
                     self._queue.remove(entry)
                     self._advance(entry)
 
     def _advance(self, entry: _Entry) -> None:
-        (self._expand, self._cut, self._price, self._price)[entry.state](entry)
+        (self._draft, self._expand, self._cut, self._price, self._price)[entry.state](entry)
 
     def _push(self, parent: _Entry, number: int, seconds: float, candidate: Candidate) -> None:
         seconds = 0.0 if self._is_late else seconds  # out of time and without a plan, the first that may fit will do
         heapq.heappush(self._queue, _Entry(seconds, (*parent.preference, number), parent.state + 1, candidate))
 
+    def _draft(self, entry: _Entry) -> None:
+        if self._cutter.first(entry.candidate):
+            self._push(entry, 0, self._bounds.drafted_seconds(entry.candidate), entry.candidate)
+
     def _expand(self, entry: _Entry) -> None:
-        if not (edges := self._cutter.first(entry.candidate)):
-            return
+        edges = self._cutter.first(entry.candidate)
+        assert edges
         drafts = list(zip(*map(self._drafts.of, entry.candidate.distinct)))
         distinct = [at for at in range(len(PRICES)) if drafts.index(drafts[at]) == at]
         held = ((each, draft) for each in holdings(self._catalog, entry.candidate) for draft in distinct)
@@ -166,9 +171,9 @@ class _Search:
             self._cut_again(entry, priced)
 
     def _cut_again(self, entry: _Entry, priced: Priced) -> None:
-        """The bounds leave out the workspace and the receive buffers, so cuts overload the stages with most."""
+        """The bounds leave out the workspace, so cuts overload the stages with most of it, such as the head's."""
         memories = [stage.memory for stage in priced.stages[: entry.candidate.schedule.submeshes]]
-        more_bytes = np.array([memory.workspace + memory.receive_buffers for memory in memories])
+        more_bytes = np.array([memory.workspace for memory in memories])
         best_seconds = self.best[1].step_seconds if self.best and self._prune else math.inf
 
         def estimate(edges: Edges) -> np.ndarray:
