@@ -205,7 +205,8 @@ def test_each_zero_level_gathers_and_reduces_as_often_as_it_says(ranks):
         gathers = sum("gather" in name for name in names) - 1  # the opening check
         return gathers / 4, sum("reduce_scatter" in name for name in names) / 4  # for each of the four blocks
 
-    assert ranks(2).run(lambda: [count(zero) for zero in range(4)])[0] == [(0, 0), (1, 1), (1, 4), (8, 4)]
+    # ZeRO-3 gathers three blocks twice for each microbatch, and the last one once.
+    assert ranks(2).run(lambda: [count(zero) for zero in range(4)])[0] == [(0, 0), (1, 1), (1, 4), (7, 4)]
 
 
 @pytest.mark.parametrize("zero", [0, 1])
