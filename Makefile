@@ -31,7 +31,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test-models: $(READY)
-	$(BIN)/pytest -m '' tests/models tests/graph/test_repeats.py tests/runtime/test_layouts.py
+	$(BIN)/pytest -m '' tests/models tests/capture/test_repeated_layers.py tests/runtime/test_layouts.py
 
 test-fuzz: $(READY)
 	$(BIN)/pytest -m '' tests/test_random_models.py

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import stageplan as sp
-from stageplan.runtime.metering import PeakBytes
+from stageplan.runtime.peak_memory import PeakBytes
 
 WARM_UP = 2
 

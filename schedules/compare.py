@@ -21,12 +21,12 @@ from measuring import medians, peak_bytes, show, take_turns, trainer
 from models import llama
 
 import stageplan as sp
-from stageplan.cost.schedule import Span
 from stageplan.plan.schedule import SCHEDULES, SINGLE
+from stageplan.plan.timeline import Span
 from stageplan.report.figures import predicted_spans, timeline_rows
 from stageplan.report.page import environment
 from stageplan.report.units import format_bytes, format_seconds
-from stageplan.runtime.passes import Passes
+from stageplan.runtime.microbatches import Passes
 
 COLUMNS = 100
 PAGE = """{% extends "page.html" %}{% from "parts.html" import timeline_of, timeline_legend %}
@@ -84,7 +84,7 @@ def recorded(parallel, batch):
         spans.clear()
         dist.barrier()
         start = time.perf_counter()
-        with mock.patch("stageplan.runtime.runner.Passes", Recording):
+        with mock.patch("stageplan.runtime.lowered.Passes", Recording):
             parallel.step(batch)
         first, _ = now(), optimizer.step()
         spans.append(spans[-1]._replace(kind="U", start=first, end=now()))

@@ -17,10 +17,10 @@ from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 
 if TYPE_CHECKING:
-    from stageplan.auto.interface import AutoParallel, auto_parallel
-    from stageplan.entry import parallelize
-    from stageplan.model import ParallelModel
-    from stageplan.planner import Planner
+    from stageplan.api.auto_parallel.interface import AutoParallel, auto_parallel
+    from stageplan.api.parallel_model import ParallelModel
+    from stageplan.api.parallelize import parallelize
+    from stageplan.api.planner import Planner
     from stageplan.sharding.custom import Rule
 
 __all__ = [
@@ -44,12 +44,12 @@ __all__ = [
 
 # These import torch, which takes seconds, so they wait until they are used.
 _MODULES = {
-    "AutoParallel": "auto.interface",
-    "ParallelModel": "model",
-    "Planner": "planner",
+    "AutoParallel": "api.auto_parallel.interface",
+    "ParallelModel": "api.parallel_model",
+    "Planner": "api.planner",
     "Rule": "sharding.custom",
-    "auto_parallel": "auto.interface",
-    "parallelize": "entry",
+    "auto_parallel": "api.auto_parallel.interface",
+    "parallelize": "api.parallelize",
 }
 
 

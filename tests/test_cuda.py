@@ -9,7 +9,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
-from stageplan.runtime.metering import PeakBytes
+from stageplan.runtime.peak_memory import PeakBytes
 from stageplan.torch_internals import start_fake_process_group
 from tests.support.compare import whole_gradients
 from tests.support.models import llama, tokens

@@ -21,9 +21,9 @@ def endless(m, x):
 @pytest.mark.parametrize(
     ("limit", "build", "things"),
     [
-        ("graph.watch.MOST_TRACED_CALLS", lambda: Calling(endless, layer=nn.Linear(8, 8)), "calls of torch"),
-        ("graph.convert.MOST_OPERATORS", lambda: mlp(12), "operators"),
-        ("capture.MOST_MODULES", lambda: mlp(12), "modules"),
+        ("capture.watcher.MOST_TRACED_CALLS", lambda: Calling(endless, layer=nn.Linear(8, 8)), "calls of torch"),
+        ("capture.to_ir.MOST_OPERATORS", lambda: mlp(12), "operators"),
+        ("capture.capture.MOST_MODULES", lambda: mlp(12), "modules"),
     ],
 )
 def test_a_graph_over_its_limit_is_refused(monkeypatch, limit, build, things):

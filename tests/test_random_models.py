@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import stageplan as sp
+from stageplan.cost import block as pricer
 from stageplan.plan.schedule import SCHEDULES
-from stageplan.search import pricer
 from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
 from tests.support.models import fast_links, roughened, token_loss
 

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from stageplan.api.parallelize import parallelize
 from stageplan.cli.models import IN_THE_PLAN, is_function, load
 from stageplan.cluster.detect import device_memory_bytes, uses_gpus
-from stageplan.entry import parallelize
 from stageplan.errors import InputError
 from stageplan.plan.plan import Plan
 from stageplan.report.summary import span
 from stageplan.report.units import format_bytes, format_seconds
-from stageplan.runtime.metering import PeakBytes
+from stageplan.runtime.peak_memory import PeakBytes
 from stageplan.torch_internals import pytree, start_fake_process_group
 
 

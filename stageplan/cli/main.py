@@ -10,7 +10,7 @@ import typer
 from typer import Argument, Option
 
 from stageplan.cli import flags
-from stageplan.cli.usage import usage
+from stageplan.cli.script import usage
 from stageplan.cluster.cluster import preset_names
 from stageplan.errors import InputError, StageplanError
 from stageplan.plan.layout import RECOMPUTE, Layout
@@ -93,8 +93,8 @@ def plan(
     machines = flags.cluster(cluster).resized(nodes, devices_per_node, memory_gib, inter_node_gbit)
     flags.check_outputs([output, html], [model, cluster])
     with status("Building the model", quiet_seconds=0) as report:
+        from stageplan.api.planner import Planner
         from stageplan.cli.models import load, policy_for
-        from stageplan.planner import Planner
 
         source = load(model, batch, seq_len)
         report("Capturing the model")
@@ -148,8 +148,8 @@ def calibrate(output: Annotated[Path, Option("--output", "-o", help="The cluster
 
     Start it as a training script: torchrun --nproc-per-node 8 -m stageplan calibrate -o cluster.toml
     """
-    from stageplan.calibration import calibrate
-    from stageplan.runtime.job import Job
+    from stageplan.runtime.dist.calibration import calibrate
+    from stageplan.runtime.dist.job import Job
 
     job = Job(timeout_seconds=600)
     job.from_first_rank(lambda: flags.check_outputs([output], []))

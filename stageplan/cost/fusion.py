@@ -5,10 +5,10 @@ Such a kernel moves only the tensors at its ends, and its backward computes the 
 
 from collections.abc import Iterator
 
-from stageplan.graph.blocks import Block
-from stageplan.graph.functions import FunctionCall
-from stageplan.graph.ir import Graph, Operator, Value
-from stageplan.graph.products import is_product
+from stageplan.capture.markers import FunctionCall
+from stageplan.ir.blocks import Block
+from stageplan.ir.graph import Graph, Operator, Value
+from stageplan.ir.operators import is_product
 
 
 class Fusion:

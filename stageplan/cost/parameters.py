@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
-from stageplan.cost.operators import memory_seconds
+from stageplan.cost.kernels import memory_seconds
 from stageplan.sharding.types import Move
 
 _ADAM_STATES = 2

@@ -9,9 +9,9 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from stageplan.cluster.cluster import Device
-from stageplan.graph.fused import GROUPED_PRODUCTS
-from stageplan.graph.ir import ROWS, Operator, Sizes
-from stageplan.graph.products import ATTENTION, is_product
+from stageplan.ir.graph import ROWS, Operator, Sizes
+from stageplan.ir.operators import ATTENTION, is_product
+from stageplan.passes.fused_projections import GROUPED_PRODUCTS
 from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id
 
 _META = torch.device("meta")

@@ -2,9 +2,9 @@
 
 import torch
 
-from stageplan.graph.blocks import Block
-from stageplan.graph.ir import Operator, Sizes, Value
-from stageplan.graph.products import ATTENTION
+from stageplan.ir.blocks import Block
+from stageplan.ir.graph import Operator, Sizes, Value
+from stageplan.ir.operators import ATTENTION
 from stageplan.torch_internals import storage_id
 
 _META = torch.device("meta")

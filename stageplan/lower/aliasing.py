@@ -7,10 +7,10 @@ would be added into it.
 
 import torch
 
-from stageplan.graph.blocks import Block
-from stageplan.graph.ir import Graph, Operator, Value
-from stageplan.graph.products import is_product
-from stageplan.lower.conversions import Conversion
+from stageplan.ir.blocks import Block
+from stageplan.ir.graph import Graph, Operator, Value
+from stageplan.ir.operators import is_product
+from stageplan.lower.collectives import Conversion
 
 OWN_GRADIENT = Conversion(lambda tensor: tensor, torch.clone)
 _NORMS = ("layer_norm", "rms_norm", "group_norm")

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stageplan.capture import Capture
-from stageplan.graph.blocks import Block, crossing_values
-from stageplan.graph.ir import Sizes, Value
+from stageplan.capture.capture import Capture
+from stageplan.ir.blocks import Block, crossing_values
+from stageplan.ir.graph import Sizes, Value
 from stageplan.plan.plan import Plan, Sharding
 from stageplan.sharding.strategies import strategies
 from stageplan.sharding.types import INVARIANT, REPLICATED, ShardType, can_split, split_dim

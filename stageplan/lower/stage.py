@@ -7,14 +7,14 @@ from typing import Protocol
 
 import torch
 
-from stageplan.graph.ir import Value
+from stageplan.ir.graph import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
-from stageplan.lower.block import Site, lower_whole
-from stageplan.lower.conversions import Conversion
-from stageplan.lower.draws import Draws
+from stageplan.lower.codegen import Site, lower_whole
+from stageplan.lower.collectives import Conversion
 from stageplan.lower.program import PlacedBlock, Program
-from stageplan.lower.wire import Wire
-from stageplan.lower.wrapping import lower_wrapped
+from stageplan.lower.recompute import lower_wrapped
+from stageplan.lower.rng import Draws
+from stageplan.lower.send_recv import Wire
 from stageplan.sharding.types import INVARIANT, REPLICATED
 
 Tensors = tuple[torch.Tensor, ...]

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from stageplan.cost.schedule import Span, Timetable
 from stageplan.plan.plan import Plan
+from stageplan.plan.timeline import Span, Timetable
 
 MOST_ROWS = 16
 _MOST_CELLS = 512

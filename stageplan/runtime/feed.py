@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import torch
 
-from stageplan.graph.batch import Batch
+from stageplan.capture.batch import Batch
+from stageplan.passes.whole_batch import REAL_ROWS
 from stageplan.plan.plan import Plan
-from stageplan.sharding.whole_batch import REAL_ROWS
 
 
 def part_of(batch_rows: int, parts: int, part: int) -> range:

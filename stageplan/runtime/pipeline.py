@@ -11,8 +11,8 @@ from torch.nn import functional
 
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.plan.schedule import SINGLE
-from stageplan.runtime.mesh import Mesh
-from stageplan.runtime.passes import Passes
+from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.microbatches import Passes
 from stageplan.torch_internals import ENGINE_SCHEDULES, ENGINE_WANTS_EVERY_GRADIENT, greet_only_other_ranks
 
 

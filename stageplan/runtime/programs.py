@@ -6,15 +6,15 @@ Every rank makes the same choices here, since they depend only on what the openi
 import warnings
 from collections.abc import Callable
 
-from stageplan.capture import Capture, capture
+from stageplan.capture.batch import Batch
+from stageplan.capture.capture import Capture, capture
+from stageplan.capture.task import Mode, Task
 from stageplan.errors import CaptureError, InputError
-from stageplan.graph.batch import Batch
-from stageplan.graph.ir import Sizes
-from stageplan.graph.task import Mode, Task
+from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
 from stageplan.plan.plan import Plan
+from stageplan.runtime.dist.hosts import Team
 from stageplan.runtime.feed import Feed
-from stageplan.runtime.team import Team
 
 Adapt = Callable[[Plan, Capture], Plan]
 """Gives a plan's shardings for another capture. The runtime itself knows no solver."""

@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 import torch
 import torch.distributed as dist
 
-from stageplan.graph.ir import Sizes
+from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
+from stageplan.passes.whole_batch import LARGEST, SMALLEST
+from stageplan.runtime.dist.mesh import Mesh
 from stageplan.runtime.feed import Feed
-from stageplan.runtime.mesh import Mesh
-from stageplan.sharding.whole_batch import LARGEST, SMALLEST
 
 Reports = Sequence[Mapping[str, torch.Tensor]]
 """For each microbatch, the graph's outputs that this rank's stage gives."""

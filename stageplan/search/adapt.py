@@ -6,16 +6,16 @@ import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from stageplan.capture import Capture
+from stageplan.capture.capture import Capture
 from stageplan.cost.parameters import Storage
 from stageplan.errors import PlanMismatch
-from stageplan.graph.ir import BATCH_ROWS
+from stageplan.ir.graph import BATCH_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
-from stageplan.search.candidates import Candidate
-from stageplan.search.catalog import Catalog
-from stageplan.search.drafts import Drafts
-from stageplan.search.pricing import Pricing
+from stageplan.search.context import Catalog
+from stageplan.search.inner.drafts import Drafts
+from stageplan.search.outer.candidates import Candidate
+from stageplan.search.outer.estimate import Pricing
 
 
 def adapt(plan: Plan, capture: Capture, storage: Mapping[str, Storage]) -> Plan:

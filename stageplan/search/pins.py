@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from stageplan.errors import LayoutError
-from stageplan.graph.ir import Graph, Operator, Sizes, Value
+from stageplan.ir.graph import Graph, Operator, Sizes, Value
 from stageplan.plan.layout import Layout
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.strategies import Strategy

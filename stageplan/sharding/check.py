@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from stageplan.graph.ir import ROWS, Graph, Operator, Sizes, Value, unbind
-from stageplan.sharding.rows import follow_rows
+from stageplan.ir.graph import ROWS, Graph, Operator, Sizes, Value, unbind
+from stageplan.passes.rows import follow_rows
 from stageplan.sharding.strategies import Strategy, strategies
 from stageplan.sharding.types import INVARIANT, PARTIAL, REPLICATED, Part, ShardType, SplitDim, local_shape
 

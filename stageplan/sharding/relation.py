@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stageplan.graph.ir import Operator, Value
+from stageplan.ir.graph import Operator, Value
 
 Factors = tuple[str | None, ...]
 Pattern = str | Sequence[str | None]

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stageplan.graph.backward import has_own_backward
-from stageplan.graph.ir import Operator, Size, Sizes, Value
+from stageplan.ir.custom_functions import has_own_backward
+from stageplan.ir.graph import Operator, Size, Sizes, Value
 from stageplan.sharding.relation import Factors, Kernel, Relation
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.types import (

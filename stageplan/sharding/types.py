@@ -17,7 +17,7 @@ import enum
 import functools
 from dataclasses import dataclass
 
-from stageplan.graph.ir import ROWS, Size, Sizes, Value, has_rows, plain
+from stageplan.ir.graph import ROWS, Size, Sizes, Value, has_rows, plain
 
 ShardType = str
 PARTIAL: ShardType = "P"

@@ -1,6 +1,6 @@
 """The types that a value of a graph can take, as both the search and the lowering need them."""
 
-from stageplan.graph.ir import Graph, Sizes, Value
+from stageplan.ir.graph import Graph, Sizes, Value
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardType, can_split, conversion, split
 
 

@@ -24,10 +24,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.runtime.engine import RandomState
-from stageplan.runtime.job import Job
-from stageplan.runtime.parameters import Held, local
-from stageplan.runtime.state import State
+from stageplan.runtime.dist.job import Job
+from stageplan.runtime.state.parameters import Held, local
+from stageplan.runtime.state.state_dict import State
+from stageplan.runtime.step import RandomState
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, serialised
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
 

@@ -14,9 +14,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from stageplan.capture.task import replace_tensors, restoring_tensors
 from stageplan.errors import InputError
-from stageplan.graph.task import replace_tensors, restoring_tensors
-from stageplan.runtime.state import State
+from stageplan.runtime.state.state_dict import State
 from stageplan.weights.files import INDEX, SINGLE
 
 _SAVES_AN_ADAPTER = ("get_base_model", "_hf_peft_config_loaded")  # peft's wrapper; transformers' add_adapter

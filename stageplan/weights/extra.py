@@ -10,8 +10,8 @@ import torch
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.runtime.job import Job
-from stageplan.runtime.state import State
+from stageplan.runtime.dist.job import Job
+from stageplan.runtime.state.state_dict import State
 from stageplan.weights.optimizers import SavedOptimizer, group_members
 
 

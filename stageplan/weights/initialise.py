@@ -17,9 +17,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from stageplan.graph.task import named_tensors, replace_tensors, restoring_tensors
+from stageplan.capture.task import named_tensors, replace_tensors, restoring_tensors
 from stageplan.torch_internals import pytree
-from stageplan.weights.streams import own_streams, seed_all
+from stageplan.weights.rng import own_streams, seed_all
 
 Initialiser = Callable[[nn.Module], Any]
 Settled = Callable[[str], torch.Tensor | None]

@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.runtime.parameters import Held
+from stageplan.runtime.state.parameters import Held
 
 _MEMBERS = ("params", "param_names")
 

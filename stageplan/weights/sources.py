@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError, StageplanError
-from stageplan.graph.task import named_tensors
-from stageplan.runtime.job import Job
-from stageplan.runtime.parameters import Parameters
-from stageplan.runtime.state import from_first_rank
+from stageplan.runtime.dist.job import Job
+from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.state_dict import from_first_rank
 from stageplan.torch_internals import transient_buffers
 from stageplan.weights.files import WeightFiles
 from stageplan.weights.initialise import Initialiser, initial_values, own_initialiser

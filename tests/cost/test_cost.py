@@ -9,9 +9,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan.cost.collectives import Group
-from stageplan.cost.operators import tiled_flops
-from stageplan.cost.schedule import Timetable
+from stageplan.cost.kernels import tiled_flops
 from stageplan.plan.schedule import Schedule
+from stageplan.plan.timeline import Timetable
 from stageplan.sharding.types import Move
 from tests.support.models import randn
 

@@ -4,10 +4,10 @@ import torch
 from torch import nn
 
 import stageplan as sp
+from stageplan.capture.markers import FunctionCall
 from stageplan.cost.profiles import profiler
-from stageplan.graph.functions import FunctionCall
-from stageplan.graph.fused import GROUPED_PRODUCTS
-from stageplan.graph.products import ATTENTION
+from stageplan.ir.operators import ATTENTION
+from stageplan.passes.fused_projections import GROUPED_PRODUCTS
 from tests.support.families import FAMILIES
 from tests.support.graphs import captured
 from tests.support.models import llama, randn, tokens

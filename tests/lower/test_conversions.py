@@ -5,8 +5,8 @@ import itertools
 import torch
 import torch.distributed as dist
 
-from stageplan.graph.ir import ROWS, Sizes, Value
-from stageplan.lower.conversions import Axis, Conversion
+from stageplan.ir.graph import ROWS, Sizes, Value
+from stageplan.lower.collectives import Axis, Conversion
 from stageplan.sharding import check
 from stageplan.sharding.types import SplitDim, conversion
 

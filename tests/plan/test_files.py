@@ -10,7 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan import Cluster, Layout, Plan
-from stageplan import planner as planner_module
+from stageplan.api import planner as planner_module
 from tests.support.compare import Pair
 from tests.support.models import Tagger, fast_links, token_loss, tokens
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stageplan import Layout
-from stageplan.runtime.parameters import local
+from stageplan.runtime.state.parameters import local
 from tests.support.compare import Pair
 from tests.support.models import gpt2, llama, tokens
 

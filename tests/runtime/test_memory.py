@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stageplan as sp
-from stageplan.runtime.metering import PeakBytes
+from stageplan.runtime.peak_memory import PeakBytes
 from tests.support.models import Tagger, token_loss, tokens
 
 VOCABULARY = 8192

@@ -9,11 +9,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.cost.schedule import Timetable
-from stageplan.lower.backlog import Backlog
+from stageplan.lower.zero_bubble import Backlog
 from stageplan.plan.schedule import SCHEDULES, SINGLE, ZERO_BUBBLE
-from stageplan.runtime.parameters import local
-from stageplan.runtime.passes import Passes
+from stageplan.plan.timeline import Timetable
+from stageplan.runtime.microbatches import Passes
+from stageplan.runtime.state.parameters import local
 from tests.support.compare import Pair, assert_near, reference_loss, whole_gradients
 from tests.support.models import Calling, Layer, Tagger, gpt2, llama, roughened, token_loss, tokens
 
@@ -60,7 +60,7 @@ def in_order(name):
             return lambda: order.append((stage, "W")) or weight_half()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stageplan.runtime.runner.Passes", Recording)
+        patch.setattr("stageplan.runtime.lowered.Passes", Recording)
         plan = train(tagger, Layout(pp=2, dp=2, zero=1, microbatches=4, schedule=name, chunks=1 + (name not in SINGLE)))
     return plan, order, put_off
 

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import stageplan as sp
-from stageplan.search.catalog import Setting
-from stageplan.search.ilp import fastest
-from stageplan.search.problem import Answer
-from stageplan.search.stage import StageProblem, StageSpec
+from stageplan.search.context import Setting
+from stageplan.search.inner.ilp import fastest
+from stageplan.search.inner.problem import Answer
+from stageplan.search.inner.stage import StageProblem, StageSpec
 from tests.support.models import fast_links, llama, tokens
 
 
@@ -97,5 +97,5 @@ def test_the_limit_on_nodes_ends_a_search_without_an_error(monkeypatch):
     problem = middle_stage(Pair, (2048, 256), sp.Cluster.preset("h100-sxm"), 3)
     limit = 0.9 * problem.price(fastest(problem))[1]
     assert problem.price(fastest(problem, limit))[1] <= limit
-    monkeypatch.setattr("stageplan.search.ilp._MOST_NODES", 0)
+    monkeypatch.setattr("stageplan.search.inner.ilp._MOST_NODES", 0)
     assert fastest(problem, limit) is None  # it has had no node in which to find one

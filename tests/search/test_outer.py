@@ -14,7 +14,8 @@ import torch
 import stageplan as sp
 from stageplan import Cluster, Layout
 from stageplan.plan.schedule import SCHEDULES
-from stageplan.search import ilp, outer
+from stageplan.search.inner import ilp
+from stageplan.search.outer import search as outer
 from tests.support.compare import matches
 from tests.support.models import Tagger, token_loss, tokens
 
@@ -174,7 +175,7 @@ def test_cuts_count_the_head():
 @pytest.mark.parametrize("time_limit", [0, 1])
 def test_a_time_limit_gives_a_valid_plan_that_is_not_proven_best(planner, tmp_path, monkeypatch, time_limit):
     clock = iter(range(10**6))
-    monkeypatch.setattr("stageplan.search.outer.time", type("Clock", (), {"monotonic": lambda: next(clock) / 3}))
+    monkeypatch.setattr("stageplan.search.outer.search.time", type("Clock", (), {"monotonic": lambda: next(clock) / 3}))
     cluster = Cluster.preset("h100-sxm", nodes=2)
     plan = planner.search(cluster, time_limit=time_limit, cache=tmp_path)
     assert not plan.proven_best

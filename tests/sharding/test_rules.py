@@ -7,12 +7,12 @@ import torch
 from torch.nn import functional as F
 
 from stageplan import CaptureError
-from stageplan.graph.batch import Batch
-from stageplan.graph.convert import convert
-from stageplan.graph.mutation import remove_mutation
-from stageplan.graph.task import Task
-from stageplan.graph.tidy import tidy
-from stageplan.graph.trace import trace
+from stageplan.capture.batch import Batch
+from stageplan.capture.export import trace
+from stageplan.capture.task import Task
+from stageplan.capture.to_ir import convert
+from stageplan.passes.canonicalize import tidy
+from stageplan.passes.functionalize import remove_mutation
 from stageplan.sharding import check, strategies
 from stageplan.sharding.check import check_rule
 from stageplan.sharding.relation import relate

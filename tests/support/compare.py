@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 
 import stageplan as sp
-from stageplan.runtime.parameters import local
+from stageplan.runtime.state.parameters import local
 from stageplan.torch_internals import pytree
 
 TOLERANCE = 1e-4

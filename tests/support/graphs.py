@@ -2,9 +2,9 @@
 
 import torch
 
-from stageplan.capture import capture
-from stageplan.graph.batch import Batch
-from stageplan.graph.task import Task
+from stageplan.capture.batch import Batch
+from stageplan.capture.capture import capture
+from stageplan.capture.task import Task
 
 CPU = torch.device("cpu")
 

@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from stageplan.graph.ir import Operator
+from stageplan.ir.graph import Operator
 from stageplan.sharding.relation import Relation
 from stageplan.sharding.rules import (
     attention,

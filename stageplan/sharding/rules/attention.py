@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.graph.ir import Operator
+from stageplan.ir.graph import Operator
 from stageplan.sharding.relation import Kernel, Relation, Rule, relate
 from stageplan.sharding.types import Part
 

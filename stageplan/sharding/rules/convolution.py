@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from stageplan.graph.ir import Operator
+from stageplan.ir.graph import Operator
 from stageplan.sharding.relation import Kernel, Relation, Rule, all_but, relate
 from stageplan.sharding.types import Part
 

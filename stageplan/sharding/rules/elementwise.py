@@ -2,10 +2,10 @@
 
 import torch
 
-from stageplan.graph.backward import is_elementwise
-from stageplan.graph.functions import FunctionCall
-from stageplan.graph.ir import Operator
-from stageplan.graph.tidy import ELEMENTWISE_LOSSES
+from stageplan.capture.markers import FunctionCall
+from stageplan.ir.custom_functions import is_elementwise
+from stageplan.ir.graph import Operator
+from stageplan.passes.canonicalize import ELEMENTWISE_LOSSES
 from stageplan.sharding.relation import Relation, Rule, all_but, relate
 
 

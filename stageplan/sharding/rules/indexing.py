@@ -1,6 +1,6 @@
 """Operators that read or write at positions that a tensor gives."""
 
-from stageplan.graph.ir import Operator
+from stageplan.ir.graph import Operator
 from stageplan.sharding.relation import Relation, Rule, all_but, factors, relate
 
 

@@ -1,6 +1,6 @@
 """Norms and softmax: independent everywhere but along what they normalise."""
 
-from stageplan.graph.ir import Operator, Value
+from stageplan.ir.graph import Operator, Value
 from stageplan.sharding.relation import Relation, Rule, all_but, factors, relate
 
 

@@ -1,7 +1,7 @@
 """Matrix products."""
 
-from stageplan.graph.fused import GROUPED_PRODUCTS
-from stageplan.graph.ir import Operator
+from stageplan.ir.graph import Operator
+from stageplan.passes.fused_projections import GROUPED_PRODUCTS
 from stageplan.sharding.relation import Relation, Rule, factors, relate
 
 

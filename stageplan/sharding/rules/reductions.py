@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from stageplan.graph.ir import Operator
-from stageplan.graph.tidy import VECTOR_LOSSES
+from stageplan.ir.graph import Operator
+from stageplan.passes.canonicalize import VECTOR_LOSSES
 from stageplan.sharding.relation import Kernel, Relation, Rule, all_but, relate
 from stageplan.sharding.rules.elementwise import elementwise
 from stageplan.sharding.types import Part

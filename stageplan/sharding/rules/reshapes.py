@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from stageplan.graph.ir import ROWS, Operator, Shape, Size, has_rows
+from stageplan.ir.graph import ROWS, Operator, Shape, Size, has_rows
 from stageplan.sharding.relation import Relation, Rule, all_but, relate
 from stageplan.sharding.types import extent
 

@@ -1,0 +1,141 @@
+"""`AutoParallel` and `auto_parallel`."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from stageplan.api.auto_parallel.axes import Axes, checked
+from stageplan.api.auto_parallel.calls import Calls, kind_of_call
+from stageplan.api.auto_parallel.meta_copy import Blank
+from stageplan.api.auto_parallel.module import ShardedModule, distributed_copy
+from stageplan.api.auto_parallel.outputs import InOrder
+from stageplan.api.auto_parallel.placement import Sharded, place
+from stageplan.api.auto_parallel.signature import Ends
+from stageplan.api.planner import Example, check_task, require
+from stageplan.capture.batch import take_tensors
+from stageplan.capture.task import Task
+from stageplan.errors import InputError, LayoutError
+from stageplan.sharding.custom import Rule
+
+
+class AutoParallel:
+    """Shards a model on a mesh of one or two dimensions. Every rank of the mesh makes each call.
+
+    `input_fn()` gives whole-shaped inputs: one tensor, a tuple or a mapping. The model is left as it is.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        input_fn: Callable[[], Any],
+        mesh: DeviceMesh,
+        mp_policy: MixedPrecisionPolicy | None = None,
+        *,
+        rules: Sequence[Rule] = (),
+    ) -> None:
+        self._task, self._mesh = Task(model, None, mp_policy, rules), mesh
+        check_task(self._task)
+        require("mesh", mesh, DeviceMesh)
+        if mesh.ndim > 2:
+            raise LayoutError(f"The mesh has {mesh.ndim} dimensions. Pass one with one or two.")
+        if not callable(input_fn):
+            raise InputError(f"input_fn must be a function that returns the inputs, not {type(input_fn).__name__}.")
+        self._inputs = input_fn()
+        self._tensors = take_tensors(self._inputs)[0]
+        self.add_input_constraints([None] * len(self._tensors))
+        self._outputs: Any = None
+        self._bounds = (0.0, 1.0)
+        self._solved: tuple[Sharded, Ends, Example, str] | None = None
+
+    def __enter__(self) -> "AutoParallel":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        """There is nothing to undo."""
+
+    def add_input_constraints(self, constraints: Sequence[Any]) -> None:
+        """For each input tensor, a placement per mesh dimension. `None` splits its rows on the first."""
+        if not isinstance(constraints, list | tuple) or len(constraints) != len(self._tensors):
+            raise LayoutError(f"There are {len(self._tensors)} input tensors. Pass a list with placements for each.")
+        self._placements = {}
+        for (name, tensor), given in zip(self._tensors.items(), constraints):
+            usual = (Shard(0) if tensor.ndim else Replicate(), Replicate())[: self._mesh.ndim]
+            self._placements[name] = checked(given or usual, self._mesh, tensor.ndim, f"Input {name!r}")
+            if any(placement.is_partial() for placement in self._placements[name]):
+                raise LayoutError(f"Input {name!r} cannot be Partial. Sum it first.")
+
+    def add_output_constraints(self, constraints: Sequence[Any]) -> None:
+        """For each output tensor, a placement per mesh dimension. `None` keeps its rows split as the inputs' are."""
+        self._outputs = InOrder(constraints)
+
+    def add_parameter_memory_constraint(self, low: float | None = None, high: float | None = None) -> None:
+        """Bounds on the share of the parameters' bytes that one device holds. The defaults are 0 and 1 / devices."""
+        require("low", low, int | float | None)
+        require("high", high, int | float | None)
+        least = 1 / self._mesh.size()
+        low, high = low or 0.0, least if high is None else high
+        if not (0 <= low <= high and low <= 1 and high >= least * (1 - 1e-9)):
+            raise LayoutError(
+                f"No sharding leaves between {low:g} and {high:g} of the parameters on a device. "
+                f"On {self._mesh.size()} devices, the share lies between {least:g} and 1."
+            )
+        self._bounds = low, high
+
+    def optimize_placement(self, verbose: bool = True) -> Sharded:
+        """Solve the ILP. With `verbose`, the result goes to the `stageplan` logger, at the level INFO."""
+        axes = Axes(self._mesh, list(self._placements.values()))
+        ends, batch, captured = Ends.settle(self._task, axes, self._placements, self._outputs, self._inputs)
+        example = Example(self._task, batch, captured, batch.dims, False)
+        sharded = axes.team.from_first_rank(lambda: place(example, axes, *self._bounds))
+        if verbose and axes.team.rank == 0:
+            logging.getLogger("stageplan").info("%s", sharded)
+        self._solved = sharded, ends, example, kind_of_call(self._task.model, self._inputs)
+        return sharded
+
+    def apply_placement(self, sharding_placement: Sharded | None = None) -> nn.Module:
+        """The module that takes this rank's shard of each input, and returns its shard of each output."""
+        if sharding_placement is None and self._solved is None:
+            self.optimize_placement(verbose=False)
+        if self._solved is None or sharding_placement not in (None, self._solved[0]):
+            raise InputError("apply_placement takes what the last optimize_placement returned.")
+        sharded, ends, example, kind = self._solved
+        model = distributed_copy(self._task.model, ends.axes, sharded.placements)
+        calls = Calls(dataclasses.replace(self._task, model=model), ends, example, kind, sharded.plan)
+        return ShardedModule(model, calls, Blank(self._task.model, ends.axes))
+
+
+def auto_parallel(
+    model: nn.Module,
+    mesh: DeviceMesh,
+    sample_inputs: Any,
+    out_shardings: Any,
+    *,
+    mp_policy: MixedPrecisionPolicy | None = None,
+    parameter_memory_budget: tuple[float | None, float | None] | None = None,
+    rules: Sequence[Rule] = (),
+) -> nn.Module:
+    """`AutoParallel` in one call.
+
+    Args:
+        sample_inputs: a tuple or mapping of DTensors, or of plain tensors, which count as replicated.
+        out_shardings: a placement per mesh dimension for every output, or such a tuple for each, in their structure.
+        parameter_memory_budget: the `low` and `high` of `add_parameter_memory_constraint`.
+    """
+    inputs = sample_inputs() if callable(sample_inputs) else sample_inputs
+    autop = AutoParallel(model, lambda: inputs, mesh, mp_policy, rules=rules)
+    tensors, whole = take_tensors(inputs)[0].values(), [Replicate()] * mesh.ndim
+    if any(isinstance(tensor, DTensor) and tensor.device_mesh != mesh for tensor in tensors):
+        raise LayoutError("A sample input is a DTensor on another mesh than the one that is given.")
+    budget = parameter_memory_budget or (None, None)
+    if not isinstance(budget, list | tuple) or len(budget) != 2:
+        raise InputError(f"parameter_memory_budget must be (low, high), not {budget!r}.")
+    autop.add_input_constraints([getattr(tensor, "placements", whole) for tensor in tensors])
+    autop.add_parameter_memory_constraint(*budget)
+    autop._outputs = out_shardings
+    return autop.apply_placement()

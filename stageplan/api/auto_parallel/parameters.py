@@ -1,0 +1,59 @@
+"""Gathers a block's parameters when it runs, and again for its backward, so that none stays gathered between."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from stageplan.api.auto_parallel.axes import Axes
+from stageplan.capture.task import Task
+from stageplan.errors import InputError
+from stageplan.lower.stage import Body, Tensors
+from stageplan.sharding.types import ShardType
+from stageplan.torch_internals import storage_id, version_of
+
+
+class Lender:
+    def __init__(self, task: Task, axes: Axes, parameters: Mapping[str, Any], types: Mapping[str, ShardType]) -> None:
+        self._task, self._axes, self._parameters, self._types = task, axes, parameters, types
+        self._gathered: dict[int, str] = {}
+
+    def _gather(self, name: str) -> torch.Tensor:
+        parameter = self._parameters[name]
+        dtypes = self._task.compute_dtype(parameter), self._task.gradient_dtype(parameter)
+        options = {"forward_dtype": dtypes[0], "backward_dtype": dtypes[1]}
+        return self._axes.for_block(parameter, False, self._types[name], **options).contiguous()
+
+    def lend(self, names: Sequence[str], body: Body, *inputs: torch.Tensor) -> Tensors:
+        tensors = {name: self._gather(name) for name in names}
+        with self._dropping(tensors):
+            return body(tensors, *inputs)
+
+    @contextlib.contextmanager
+    def _dropping(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        # Every rank must gather again alike, so this goes by the placement and not by its own shard's size.
+        larger = {
+            storage_id(tensor): name
+            for name, tensor in tensors.items()
+            if any(self._parameters[name].placements[dim].is_shard() for dim in self._axes.data_dims)
+            and self._axes.dp > 1
+        }
+        self._gathered |= larger
+        with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):
+            yield
+        for storage in larger:
+            del self._gathered[storage]
+
+    def _pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
+        name, view = self._gathered.get(storage_id(tensor)), (tensor.shape, tensor.stride(), tensor.storage_offset())
+        kept = tensor.detach() if name is None else self._parameters[name]
+        version = version_of(kept)
+
+        @torch.no_grad()
+        def unpack() -> torch.Tensor:
+            if version_of(kept) != version:  # autograd does not look at this for a tensor that a hook has packed
+                raise InputError("A tensor that backward needs was changed in place after the forward pass. Clone it.")
+            return kept if name is None else self._gather(name).as_strided(*view)
+
+        return unpack

@@ -1,0 +1,85 @@
+"""What the user fixed: how inputs arrive and how outputs leave."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Shard
+
+from stageplan.api.auto_parallel.axes import Axes, Placements
+from stageplan.api.auto_parallel.outputs import split_on_model_axis, wanted_placements
+from stageplan.capture.batch import Batch, take_tensors
+from stageplan.capture.capture import Capture, capture
+from stageplan.capture.guards import UndeclaredRows
+from stageplan.capture.task import Task
+from stageplan.errors import InputError, LayoutError
+from stageplan.runtime.programs import agree_on_graph
+
+
+@dataclass(frozen=True)
+class Ends:
+    axes: Axes
+    inputs: Mapping[str, Placements]
+    outputs: Any
+    with_rows: frozenset[str]
+    """The inputs whose first dimension the data axis splits."""
+
+    @classmethod
+    def settle(
+        cls, task: Task, axes: Axes, placements: Mapping[str, Placements], outputs: Any, inputs: Any
+    ) -> tuple["Ends", Batch, Capture]:
+        """A replicated input has rows too if the model matches it with them, as it does labels. Each rank slices it."""
+        shapes = {name: tensor.shape for name, tensor in take_tensors(inputs)[0].items()}
+        split = frozenset(name for name in shapes if Shard(0) in placements[name])
+        if len({shapes[name][0] for name in split}) > 1:
+            raise LayoutError(f"The inputs that are Shard(0) differ in their rows: {shapes}. Replicate the others.")
+        ends = cls(axes, placements, outputs, split)
+        while True:
+            try:
+                batch = ends.batch(inputs, shapes)
+                return ends, batch, ends.capture(task, batch)
+            except UndeclaredRows as error:
+                if error.name in ends.with_rows or shapes[error.name][0] != batch.rows:
+                    raise LayoutError(
+                        f"Input {error.name!r} must have the batch's rows first, and only there."
+                    ) from error
+                ends = replace(ends, with_rows=ends.with_rows | {error.name})
+
+    def check_placements(self, inputs: Any) -> None:
+        for name, tensor in take_tensors(inputs)[0].items():
+            if isinstance(tensor, DTensor) and name in self.inputs:
+                wanted = tuple(self.inputs[name])
+                if (tensor.device_mesh, tensor.placements) != (self.axes.mesh, wanted):
+                    raise InputError(
+                        f"Input {name!r} must be placed as {wanted} on the module's mesh. Redistribute it."
+                    )
+
+    def batch(self, inputs: Any, shapes: Mapping[str, Sequence[int]]) -> Batch:
+        """The whole batch, on the meta device."""
+        dims = {name: 0 if name in self.with_rows else None for name in self.inputs}
+        tensors, slots, _ = take_tensors(inputs)
+        whole = {
+            name: torch.empty(tuple(shapes[name]), dtype=t.dtype, device="meta", requires_grad=t.requires_grad)
+            for name, t in tensors.items()
+        }
+        batch = Batch.of(Batch(whole, dims, 0, slots, None).rebuild(whole)[0], None, dims, needs_rows=False)
+        if not self.axes.rows_at(batch.rows, self.axes.last):
+            raise InputError(f"A batch of {batch.rows} rows leaves a rank of the data axis without any.")
+        return batch
+
+    def capture(self, task: Task, batch: Batch) -> Capture:
+        """Fused projections keep their order, since the user reads and loads the parameters as they are held."""
+        team = self.axes.team
+        found = team.together(lambda: capture(task, batch, batch.rows, "call", team.device, fused_orders={}))
+        wanted = wanted_placements(found, self.axes, self.outputs)
+        found = found.with_split_outputs(split_on_model_axis(found, self.axes, wanted))
+        agree_on_graph(team, found)
+        if (mixing := found.whole_batch.mixing) and self.axes.dp > 1:
+            warnings.warn(
+                f"The rows of a batch interact, or may, at {mixing[0].describe()}. Such statistics are taken over each "
+                "rank's rows, so results can differ from one process. Replicated inputs keep the batch whole.",
+                stacklevel=1,  # so that it shows once, whichever call leads here
+            )
+        return found

@@ -1,0 +1,118 @@
+"""From a task and one batch to the graph that the search and the lowering both read."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from stageplan.capture.batch import Batch
+from stageplan.capture.export import OutputForm, trace
+from stageplan.capture.guards import Domain
+from stageplan.capture.repeated_layers import Doubt, layers_of
+from stageplan.capture.task import Mode, Task
+from stageplan.capture.to_ir import convert
+from stageplan.capture.watcher import TooLarge, check_size
+from stageplan.errors import CaptureError, LayoutError
+from stageplan.ir.blocks import Block, Outline, describe_call, digest
+from stageplan.ir.graph import Graph, Sizes, Value
+from stageplan.limits import MOST_MODULES
+from stageplan.passes.canonicalize import tidy
+from stageplan.passes.causal_attention import is_causal, restore_causal_attention
+from stageplan.passes.functionalize import remove_mutation
+from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
+from stageplan.passes.penalties import move_penalties
+from stageplan.passes.row_sums import spell_out_row_sums
+from stageplan.passes.whole_batch import WholeBatch, for_whole_batch
+from stageplan.sharding.custom import with_rules
+
+
+@dataclass(frozen=True, eq=False)
+class Capture:
+    whole_batch: WholeBatch
+    sizes: Sizes
+    """The sizes to plan for, with the whole batch's rows."""
+    domain: Domain
+    causal_masks: tuple[Graph, ...]
+    fused_orders: Mapping[str, FusedOrder]
+    module_classes: Mapping[str, str]
+    output_form: OutputForm | None
+
+    @property
+    def graph(self) -> Graph:
+        return self.whole_batch.graph
+
+    @cached_property
+    def outline(self) -> Outline:
+        return Outline(self.graph)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes with anything in the graph: an operator, a constant, a shape, a dtype, a name or what is frozen."""
+        graph = self.graph
+        named = {**graph.inputs, **graph.buffers, **graph.parameters}
+        values = [*named.values(), *graph.constants, *graph.producers]
+        numbers = {value: number for number, value in enumerate(values)}
+        calls = [(describe_call(operator, numbers), operator.scope) for operator in graph.operators]
+        results = [(name, numbers[value]) for name, value in (*graph.outputs.items(), *graph.updates.items())]
+        leaves = sorted(graph.trainable) + sorted(graph.gradient_inputs)
+        return digest(list(named), [(v.shape, v.dtype) for v in values], calls, results, leaves)
+
+    def sizes_for(self, batch: Batch, rows: int) -> Sizes | None:
+        """The symbols' numbers for a whole batch of `rows` rows like `batch`'s, or None if it needs another capture."""
+        sizes = self.domain.sizes(batch.shapes, rows)
+        return sizes if sizes and all(is_causal(mask, sizes) for mask in self.causal_masks) else None
+
+    def at(self, sizes: Sizes) -> "Capture":
+        return dataclasses.replace(self, sizes=sizes)
+
+    def with_split_outputs(self, dims: Mapping[Value, int]) -> "Capture":
+        graph = dataclasses.replace(self.graph, split_outputs=dims)
+        return dataclasses.replace(self, whole_batch=dataclasses.replace(self.whole_batch, graph=graph))
+
+    def blocks(self, cuts: Iterable[str] = (), at_least: int = 1) -> list[Block]:
+        """The graph's natural blocks, divided further so that each of `cuts` begins one."""
+        for name in cuts:
+            if name not in self.outline.starts:
+                raise LayoutError(f"cuts names {name!r}, which is not a module that runs on the way to the loss.")
+        return self.outline.blocks([*self.outline.natural_starts(self.module_classes, self.sizes, at_least), *cuts])
+
+
+@torch.inference_mode(False)  # the caller's is not the model's own
+def capture(
+    task: Task,
+    batch: Batch,
+    rows: int,
+    mode: Mode,
+    device: torch.device,
+    fused_orders: Mapping[str, FusedOrder] | None = None,
+    every_layer: bool = False,
+) -> Capture:
+    """Capture for whole batches of `rows` rows. `fused_orders` are those of the parameters, once they are held."""
+    check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
+    takes_shortcuts = not every_layer and bool(layers_of(task.model))  # asked now, since a trace may add hooks
+    try:
+        traced = trace(task, batch, rows, mode, device, every_layer)
+        converted = convert(traced, task, batch)
+    except (CaptureError, Doubt) as error:  # a shortcut may be at fault, and would blur the message if it is not
+        if not takes_shortcuts or isinstance(error, TooLarge):
+            raise
+        return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
+    sizes = converted.domain.sizes(batch.shapes, rows)
+    if sizes is None:
+        raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
+    graph = tidy(remove_mutation(converted.graph, converted.aliases))
+    graph, causal_masks = restore_causal_attention(graph, sizes)
+    graph, fused_orders = group_fused_projections(graph, fused_orders)
+    graph = with_rules(move_penalties(spell_out_row_sums(graph)), task.rules)
+    if mode in ("evaluate", "predict"):
+        graph = dataclasses.replace(graph, trainable=frozenset())
+    whole_batch = for_whole_batch(graph)
+    if mode == "train" and not whole_batch.graph.differentiable:
+        raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")
+    if not any(operator.output in graph.staged for operator in graph.operators):
+        raise CaptureError("The model's output depends on none of its parameters.")
+    return Capture(
+        whole_batch, sizes, converted.domain, causal_masks, fused_orders, converted.classes, traced.output_form
+    )

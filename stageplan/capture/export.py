@@ -1,0 +1,187 @@
+"""Traces a task with `torch.export`, or says why it cannot be traced."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd import Function
+from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+from stageplan.capture.batch import Batch
+from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.markers import MarkedCall, functions_behind, marking
+from stageplan.capture.python_state import keeping_state
+from stageplan.capture.repeated_layers import Repeats
+from stageplan.capture.task import Mode, Task, copy_attributes, named_tensors, prepared
+from stageplan.capture.watcher import FixedBatchSize, TooLarge, Watcher, locate
+from stageplan.errors import CaptureError
+from stageplan.torch_internals import FakeTensorMode, backward_hook_owners, pytree, without_stack_traces
+
+_CONSTANTS = (type(None), bool, int, float, str)
+_NO_BRANCHING = (
+    "Python code branches on a tensor's value, and a graph can hold only one side. "
+    "Compute both sides and choose with torch.where, or decide outside the model and pass a flag."
+)
+
+
+@dataclass(frozen=True)
+class OutputForm:
+    """The structure of a model's output, to put predicted tensors back into."""
+
+    spec: Any
+    leaves: tuple[Any, ...]
+    """Each leaf that is not a tensor. A tensor's name in the graph is its position."""
+
+    def fill(self, tensors: dict[str, torch.Tensor]) -> Any:
+        return pytree.tree_unflatten([tensors.get(str(at), leaf) for at, leaf in enumerate(self.leaves)], self.spec)
+
+
+@dataclass(frozen=True)
+class Trace:
+    program: ExportedProgram
+    mode: Mode
+    device: torch.device
+    output_names: Sequence[str]
+    output_form: OutputForm | None
+    function_calls: Sequence[MarkedCall]
+    first_read_of_contents: str
+    repeated_calls: Sequence[tuple[str, str]]
+
+
+class _Traced(nn.Module):
+    """The task as a module from the batch's tensors to a flat list of tensors."""
+
+    def __init__(self, task: Task, batch: Batch, mode: Mode, notes: dict[str, Any], repeats: Repeats | None) -> None:
+        super().__init__()
+        self.model = task.model
+        self.task, self.batch, self.mode = task, batch, mode
+        self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext()
+        self.note = notes.update  # export undoes what a forward pass writes to its module
+        self.stand_in = named_tensors(task.model).__getitem__
+
+    def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        for name, tensor in named_tensors(self.model).items():  # export has put tensors of its own in their place
+            copy_attributes(self.stand_in(name), tensor)
+        named = dict(zip(self.batch.tensors, tensors))
+        rows = {name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None}
+        watcher = Watcher(rows, self.model.parameters())
+        with self.shortcuts(self.model, watcher), keeping_state(self.model, watcher), watcher:
+            output, target = self.task.call(self.batch, named)
+            outputs = self._flatten(output) if self.mode in ("predict", "call") else self.task.score(output, target)
+        watcher.finish()
+        self.note(
+            names=list(outputs), functions=functions_behind(outputs.values()), read=watcher.first_read_of_contents
+        )
+        return list(outputs.values())
+
+    def _flatten(self, output: Any) -> dict[str, torch.Tensor]:
+        leaves, spec = pytree.tree_flatten(output)
+        self.note(form=OutputForm(spec, tuple(leaf if type(leaf) in _CONSTANTS else None for leaf in leaves)))
+        tensors = {str(at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+        for leaf in leaves:
+            if not isinstance(leaf, torch.Tensor) and type(leaf) not in _CONSTANTS:
+                what = "a size" if isinstance(leaf, SYMBOLIC) else f"an instance of {type(leaf).__name__}"
+                problem = f"The model's output holds {what}, and only tensors in tuples, lists or dicts are returned."
+                if not tensors:
+                    raise CaptureError(f"{problem} Return one of those.")
+                warnings.warn(f"{problem} It comes back as None.", stacklevel=1)
+        return tensors
+
+
+def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device, every_layer: bool) -> Trace:
+    """Trace for a whole batch of `rows` rows, with the other sizes of `batch`."""
+    if owner := next(backward_hook_owners(task.model), None):
+        raise CaptureError(
+            f"{owner!r} has a backward hook, which cannot be traced. Remove it, or write what it does as a "
+            "torch.autograd.Function, which is kept."
+        )
+    try:
+        return _export_until_sound(functools.partial(_export, task, batch, rows, mode, device), every_layer)
+    except FixedBatchSize as error:
+        raise CaptureError(str(error)) from None
+    except TooLarge:
+        raise
+    except Exception as error:
+        place = locate(error, task.model)
+        if isinstance(error, CaptureError):
+            cause = str(error)
+        elif isinstance(error, GuardOnDataDependentSymNode):
+            cause = _NO_BRANCHING
+        else:
+            first_line = str(error).strip().partition("\n")[0]
+            cause = (
+                f"{type(error).__name__}: {first_line}\nCheck that the model runs on this batch in one process, "
+                "and that it uses its tensors through torch's operators only."
+            )
+        raise CaptureError(f"Cannot capture the model {place}\n{cause}" if place else cause) from error
+
+
+def _export_until_sound(export: Callable[..., tuple[Trace, list[type[Function]]]], every_layer: bool) -> Trace:
+    """Each export tells the next which Functions to mark, and which layers repeat."""
+    repeats = None if every_layer else Repeats()
+    functions: list[type[Function]] = []
+    knows_functions = False
+    while True:
+        traced, found = export(functions, repeats)
+        unmarked = [function for function in found if function not in functions]
+        if unmarked and knows_functions:
+            raise CaptureError(
+                f"The autograd.Function {unmarked[0].__name__} is another class in each forward pass, or is not called "
+                "in all of them. Define it once, outside `forward`."
+            )
+        knows_functions = not repeats or repeats.is_sound
+        if knows_functions and not unmarked:
+            return traced
+        functions, repeats = functions + unmarked, repeats and repeats.for_next_trace()
+
+
+def _export(
+    task: Task,
+    batch: Batch,
+    rows: int,
+    mode: Mode,
+    device: torch.device,
+    functions: Sequence[type[Function]],
+    repeats: Repeats | None,
+) -> tuple[Trace, list[type[Function]]]:
+    with FakeTensorMode():
+        stand_ins: dict[torch.Tensor, torch.Tensor] = {
+            buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device=device) for buffer in task.model.buffers()
+        }
+        for parameter in task.model.parameters():
+            fake = torch.empty(parameter.shape, dtype=task.compute_dtype(parameter), device=device)
+            stand_ins[parameter] = nn.Parameter(fake, parameter.requires_grad)
+        for tensor, stand_in in stand_ins.items():
+            copy_attributes(tensor, stand_in)
+        # Each input is a tensor of its own: export would merge one tensor that is passed under two names.
+        # One row would fix the batch size at 1, while a graph for two rows also runs one.
+        shapes = batch.shapes_with_rows(max(rows, 2))
+        tensors = [torch.empty(shapes[name], dtype=t.dtype, device=device) for name, t in batch.tensors.items()]
+        for fake, real in zip(tensors, batch.tensors.values()):
+            fake.requires_grad_(mode == "call" and real.requires_grad)
+    has_rows = any(dim is not None for dim in batch.dims.values())  # if not, fixed sizes let any dimension be split
+    dynamic = [_dynamic_dims(tensor, dim) if has_rows else {} for tensor, dim in zip(tensors, batch.dims.values())]
+    notes: dict[str, Any] = {}
+    with (
+        prepared(task.model, mode, stand_ins),
+        marking(functions) as calls,
+        torch.enable_grad(),
+        without_stack_traces(),
+    ):
+        module = _Traced(task, batch, mode, notes, repeats)
+        program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
+    repeated = repeats.calls if repeats else ()
+    traced = Trace(program, mode, device, notes["names"], notes.get("form"), calls, notes["read"], repeated)
+    return traced, notes["functions"]
+
+
+def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:
+    """Sizes stay symbolic where the model allows. An image's do not: they seldom change, and are slow to trace."""
+    is_image = tensor.is_floating_point() and tensor.ndim > 3
+    return {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if dim == batch_dim or (size > 1 and not is_image)}

@@ -1,0 +1,295 @@
+"""Traces each distinct layer once. Export's time goes into running operators on symbolic sizes, not into Python.
+
+The first layer of a kind is traced, and its calls to torch are logged. A later one runs its own Python too, but each
+call is only compared with the log, and answered from it. If all are equal, in their constants, their symbolic sizes and
+their wiring, one marker stands for the layer, and conversion copies the first one's operators to its place.
+
+A shortcut that turns out wrong never stops or repeats the user's Python, which may keep lists or counters. The forward
+pass runs to its end on another layer's tensors, and that trace only tells the next one which shortcuts to take.
+"""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.task import copy_attributes
+from stageplan.capture.watcher import Watcher
+from stageplan.torch_internals import hollow_tensor, hook_ids, pytree, unobserved, version_of
+
+_MOST_LOGS_TRIED = 4
+_READS_OF_FORM = frozenset(
+    {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex"}
+)
+_PLAIN = (type(None), type(...), bool, int, float, complex, str, torch.dtype, torch.device, torch.memory_format)
+
+
+@torch.library.custom_op("stageplan::repeat_marker", mutates_args=())
+def _marker(
+    theirs: list[torch.Tensor], ours: list[torch.Tensor], results: list[torch.Tensor], call: int
+) -> list[torch.Tensor]:
+    raise NotImplementedError("The marker is only ever traced.")
+
+
+@_marker.register_fake
+def _(theirs: Any, ours: Any, results: list[torch.Tensor], call: int) -> list[torch.Tensor]:
+    return [result.new_empty_strided(result.shape, result.stride()) for result in results]
+
+
+REPEAT = torch.ops.stageplan.repeat_marker.default
+
+
+class Doubt(Exception):
+    """A layer may not be what the log says."""
+
+
+class _Answer(torch.Tensor):
+    """What a replayed call returns in place of a tensor. To use it outside its layer puts every shortcut in doubt."""
+
+    __slots__ = ("logged", "repeats")  # its other attributes are the user's
+    logged: torch.Tensor
+    repeats: "Repeats"
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        for leaf in pytree.tree_leaves((args, kwargs)):
+            if isinstance(leaf, _Answer):
+                leaf.repeats.is_in_doubt = True
+        return func(*_logged(args), **_logged(kwargs or {}))
+
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
+
+def _logged(tree: Any) -> Any:
+    """With traced tensors in place of answers: they have the right form, and the wrong values."""
+    has_answers = any(isinstance(leaf, _Answer) for leaf in pytree.tree_leaves(tree))
+    return pytree.tree_map_only(_Answer, lambda answer: answer.logged, tree) if has_answers else tree
+
+
+class _Numbering:
+    """Numbers a layer's tensors in the order in which they appear, so that calls can be compared between layers."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        self._names = {id(parameter): name for name, parameter in layer.named_parameters()}
+        self.tensors: list[torch.Tensor] = []
+        self.given: list[torch.Tensor] = []
+        """Those that the layer did not make: its inputs and its parameters, and whatever else it reached for."""
+        self.numbers: dict[int, int] = {}
+
+    def add(self, tensor: torch.Tensor) -> int:
+        if id(tensor) not in self.numbers:
+            self.numbers[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        return self.numbers[id(tensor)]
+
+    def describe_call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
+        with unobserved():
+            return func, self._describe((args, kwargs)), autocast, torch.is_grad_enabled(), torch.get_default_dtype()
+
+    def _describe(self, item: Any) -> Any:
+        if isinstance(item, torch.Tensor):
+            if id(item) in self.numbers:
+                return self.numbers[id(item)]
+            if isinstance(item, _Answer):  # another layer's
+                item.repeats.is_in_doubt = True
+                return object()
+            self.given.append(item)
+            layout = self._describe((item.shape, item.stride()))
+            return (
+                self.add(item),
+                self._names.get(id(item)),
+                type(item),
+                layout,
+                item.dtype,
+                item.device,
+                item.requires_grad,
+            )
+        if isinstance(item, list | tuple):
+            return type(item), *map(self._describe, item)
+        if isinstance(item, dict):
+            return dict, *map(self._describe, item.items())
+        if isinstance(item, slice):
+            return slice, self._describe((item.start, item.stop, item.step))
+        if isinstance(item, SYMBOLIC):
+            return type(item), item.node.expr
+        return repr(item) if isinstance(item, _PLAIN) else object()  # which equals nothing
+
+
+class _Log(TorchFunctionMode):
+    """The calls of one layer. They are answered for as long as they equal an earlier layer's, and then traced."""
+
+    def __init__(self, name: str, layer: nn.Module, earlier: Sequence["_Log"], repeats: "Repeats") -> None:
+        super().__init__()
+        self.name, self.numbering, self.equal, self._repeats = name, _Numbering(layer), earlier, repeats
+        self.calls: list[tuple[Any, Any]] = []
+        self.versions: dict[int, int] = {}
+        self.is_repeatable, self.has_answered = True, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        numbering, at = self.numbering, len(self.calls)
+        call = numbering.describe_call(func, args, kwargs)
+        self.note_versions(numbering.given[len(self.versions) :])
+        self.equal = [log for log in self.equal if at < len(log.calls) and log.calls[at][0] == call]
+        result = self._replay(self.equal[0], at) if self.equal else self._trace(func, args, kwargs or {})
+        self.calls.append((call, result))
+        return result
+
+    def _trace(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        # A custom Function's forward runs without gradients, and its backward would not be seen.
+        sets_state = getattr(func, "__name__", "") in ("__set__", "requires_grad_")
+        self.is_repeatable &= torch.is_grad_enabled() and not sets_state
+        result = func(*_logged(args), **_logged(kwargs)) if self.has_answered else func(*args, **kwargs)
+        # A number that is read from a tensor's contents would be answered with this layer's.
+        gives_numbers = any(not isinstance(leaf, torch.Tensor | None) for leaf in pytree.tree_leaves(result))
+        self.is_repeatable &= not gives_numbers or getattr(func, "__name__", "") in _READS_OF_FORM
+        pytree.tree_map_only(torch.Tensor, self.numbering.add, result)
+        return result
+
+    def _replay(self, log: "_Log", at: int) -> Any:
+        def answer(theirs: torch.Tensor) -> torch.Tensor:
+            number = log.numbering.numbers[id(theirs)]
+            if number == len(self.numbering.tensors):
+                with unobserved():
+                    hollow: Any = hollow_tensor(_Answer, theirs.requires_grad)
+                hollow.logged, hollow.repeats = _logged(theirs), self._repeats
+                self.numbering.add(hollow)
+            return self.numbering.tensors[number]
+
+        self.has_answered, result = True, log.calls[at][1]
+        # Mapping over a Size would turn it into a tuple, which the log's later calls do not have.
+        return result if isinstance(result, torch.Size) else pytree.tree_map_only(torch.Tensor, answer, result)
+
+    def note_versions(self, tensors: Sequence[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self.versions.setdefault(id(tensor), version_of(tensor))
+
+    def is_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
+        return all(self.versions[id(tensor)] == version_of(tensor) for tensor in tensors)
+
+    def can_give(self, numbers: Sequence[int]) -> bool:
+        """Whether a marker can stand for a repeat of this layer, which returns the tensors with these numbers."""
+        given, results = self.numbering.given, [self.numbering.tensors[number] for number in numbers]
+        has_gradient = any(tensor.requires_grad for tensor in given)
+        return (
+            bool(results)
+            and self.is_unchanged([*given, *results])
+            and all(each.requires_grad == (has_gradient and each.is_floating_point()) for each in _logged(results))
+        )
+
+
+@dataclass
+class Repeats:
+    """The shortcuts of one trace."""
+
+    choices: Mapping[str, str | None] | None = None
+    """From an earlier trace: the layer that each one repeats. Without them, the last few logs are tried."""
+    found: dict[str, str | None] = field(default_factory=dict)
+    calls: list[tuple[str, str]] = field(default_factory=list)
+    """For each marker, the layer that was traced and the one that repeats it."""
+    has_strayed: bool = False
+    """Whether a layer began as a repeat and ended otherwise."""
+    is_in_doubt: bool = False
+    _logs: dict[object, list[_Log]] = field(default_factory=dict)
+
+    @property
+    def is_sound(self) -> bool:
+        return not (self.has_strayed or self.is_in_doubt)
+
+    def for_next_trace(self) -> "Repeats | None":
+        """None where every layer must be traced."""
+        return None if self.is_in_doubt or (self.has_strayed and self.choices) else Repeats(self.found)
+
+    def taken(self, model: nn.Module, watcher: Watcher) -> contextlib.AbstractContextManager[None]:
+        layers = layers_of(model).items()
+        return _forwards(
+            {layer: functools.partial(self._call, name, layer, layer.forward, watcher) for name, layer in layers}
+        )
+
+    def _call(
+        self, name: str, layer: nn.Module, forward: Callable[..., Any], watcher: Watcher, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        logs = self._logs.setdefault(_kind(layer), [])
+        if name in self.found:  # a second call, whose scopes are numbered on from the first one's
+            self.is_in_doubt |= bool(self.found[name]) or name in self.found.values()
+            logs[:] = [log for log in logs if log.name != name]
+            return forward(*args, **kwargs)
+        self.found[name] = None
+        if not watcher.is_plain:
+            return forward(*args, **kwargs)
+        tried = logs[-_MOST_LOGS_TRIED:] if not self.choices else [n for n in logs if n.name == self.choices.get(name)]
+        with _Log(name, layer, tried, self) as log:
+            output = forward(*args, **kwargs)
+        leaves, spec = pytree.tree_flatten(output)
+        numbers = {id(leaf): log.numbering.numbers.get(id(leaf)) for leaf in leaves if isinstance(leaf, _Answer)}
+        own = {key: number for key, number in numbers.items() if number is not None}
+        for earlier in log.equal:
+            if len(earlier.calls) == len(log.calls) and earlier.can_give([*own.values()]):
+                made = dict(zip(own, self._mark(earlier, log, own.values())))
+                for key, number in own.items():
+                    copy_attributes(log.numbering.tensors[number], made[key])
+                return pytree.tree_unflatten([made.get(id(leaf), leaf) for leaf in leaves], spec)
+        self.has_strayed |= log.has_answered
+        given = log.numbering.given
+        if log.is_repeatable and watcher.is_plain and log.is_unchanged(given) and not any(map(_may_be_a_number, given)):
+            log.note_versions(log.numbering.tensors)
+            logs.append(log)
+        return _logged(output) if log.has_answered else output
+
+    def _mark(self, earlier: _Log, log: _Log, numbers: Iterable[int]) -> list[torch.Tensor]:
+        self.found[log.name] = earlier.name
+        self.calls.append((earlier.name, log.name))
+        results = _logged([earlier.numbering.tensors[number] for number in numbers])
+        return REPEAT(earlier.numbering.given, log.numbering.given, results, len(self.calls) - 1)
+
+
+def _may_be_a_number(tensor: torch.Tensor) -> bool:
+    """Export writes such a tensor's value into the graph where it stands for a number, as in `x[:, :n]`."""
+    with unobserved():
+        return not isinstance(tensor, nn.Parameter) and all(type(size) is int and size == 1 for size in tensor.shape)
+
+
+@contextlib.contextmanager
+def _forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
+
+
+def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost numbered modules that have a twin, and neither hooks nor parts that stand elsewhere too."""
+    names = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
+    found: dict[str, nn.Module] = {}
+
+    def is_own(part: nn.Module) -> bool:
+        return names[id(part)] == 1 and "forward" not in vars(part)
+
+    def visit(prefix: str, parent: nn.Module) -> None:
+        children = dict(parent.named_children())
+        classes = Counter(type(child) for name, child in children.items() if name[-1].isdigit())
+        for name, child in children.items():
+            is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+            if not name[-1].isdigit() or classes[type(child)] < 2 or is_container:
+                visit(f"{prefix}{name}.", child)
+            elif list(child.children()) and not hook_ids(child) and all(map(is_own, child.modules())):
+                found[prefix + name] = child
+
+    visit("", model)
+    return found
+
+
+def _kind(layer: nn.Module) -> object:
+    parts = tuple((name, type(part)) for name, part in layer.named_modules())
+    with unobserved():
+        return parts, tuple((name, p.shape, p.dtype, p.requires_grad) for name, p in layer.named_parameters())

@@ -1,0 +1,137 @@
+"""What gets traced: the user's model and loss as one module, on tensors that have no memory."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from stageplan.capture.batch import Batch
+from stageplan.errors import CaptureError
+from stageplan.torch_internals import own_tensors, pytree
+
+Mode = Literal["train", "evaluate", "predict", "call"]
+"""In a `call` the model stays in the mode that it is in, and the user differentiates its outputs."""
+METRIC = "metric:"
+
+
+@dataclass(frozen=True)
+class Task:
+    """A model, with the user's choices that shape its graph."""
+
+    model: nn.Module
+    loss_fn: Callable[[Any, Any], Any] | None = None
+    mp_policy: MixedPrecisionPolicy | None = None
+    rules: Sequence[Any] = ()
+
+    def compute_dtype(self, tensor: torch.Tensor) -> torch.dtype:
+        if self.mp_policy and self.mp_policy.param_dtype and tensor.is_floating_point():
+            return self.mp_policy.param_dtype
+        return tensor.dtype
+
+    def gradient_dtype(self, parameter: torch.Tensor) -> torch.dtype:
+        """The dtype in which a parameter's gradients are summed."""
+        if self.mp_policy and self.mp_policy.reduce_dtype:
+            return self.mp_policy.reduce_dtype
+        return torch.promote_types(self.compute_dtype(parameter), torch.float32)
+
+    def call(self, batch: Batch, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
+        """The model's output, and the target."""
+        inputs, target = batch.rebuild(tensors)
+        if self.mp_policy and self.mp_policy.cast_forward_inputs:
+            inputs = _cast_floats(inputs, self.mp_policy.param_dtype)
+        output = self.model(**inputs) if isinstance(inputs, dict) else self.model(*inputs)
+        return _cast_floats(output, self.mp_policy.output_dtype if self.mp_policy else None), target
+
+    def score(self, output: Any, target: Any) -> dict[str, torch.Tensor]:
+        """The loss and the metrics, by their names in the graph."""
+        metrics: Mapping[str, Any] = {}
+        if self.loss_fn is not None:
+            loss = self.loss_fn(output, target)
+            if isinstance(loss, tuple) and len(loss) == 2 and isinstance(loss[1], Mapping):
+                loss, metrics = loss
+        else:
+            loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
+        if not isinstance(loss, torch.Tensor) or loss.ndim > 1 or (loss.ndim == 1 and loss.shape[0] != 1):
+            found = f"a tensor of {loss.ndim} dimensions" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            if self.loss_fn is not None:
+                raise CaptureError(f"loss_fn must return a scalar tensor or (loss, metrics), not {found}.")
+            raise CaptureError(
+                f"The model gives no scalar loss (found {found}). Pass its labels among the inputs, "
+                "or pass loss_fn and target."
+            )
+        scores = {"loss": loss.reshape(())}
+        for name, metric in metrics.items():
+            scores[f"{METRIC}{name}"] = metric if isinstance(metric, torch.Tensor) else torch.full((), metric)
+            if scores[f"{METRIC}{name}"].ndim:
+                raise CaptureError(f"The metric {name!r} must be a scalar.")
+        return scores
+
+
+def _cast_floats(tree: Any, dtype: torch.dtype | None) -> Any:
+    if dtype is None:
+        return tree
+    return pytree.tree_map_only(torch.Tensor, lambda leaf: leaf.to(dtype) if leaf.is_floating_point() else leaf, tree)
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and then the buffers. A tied one stands once, under its first name."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def copy_attributes(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give `other` what the user has set on `tensor`, such as a multiplier or a mark for the optimizer."""
+    vars(other).update({name: item for name, item in vars(tensor).items() if not hasattr(other, name)})
+
+
+def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    """A parameter or buffer without its values."""
+    empty = tensor.detach().to("meta")
+    empty = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
+    copy_attributes(tensor, empty)
+    return empty
+
+
+def replace_tensors(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    """Put each replacement wherever the model holds its parameter or buffer, so that tied ones stay tied."""
+    for module in model.modules():
+        for table in own_tensors(module):
+            table.update({name: replacements[tensor] for name, tensor in table.items() if tensor in replacements})
+
+
+@contextlib.contextmanager
+def restoring_tensors(model: nn.Module) -> Iterator[None]:
+    """Afterwards, the model holds the parameters and buffers that it held before."""
+    tables = [(table, dict(table)) for module in model.modules() for table in own_tensors(module)]
+    try:
+        yield
+    finally:
+        for table, contents in tables:
+            table.clear()
+            table.update(contents)
+
+
+@contextlib.contextmanager
+def prepared(model: nn.Module, mode: Mode, stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+    """The model in the given mode, with stand-ins for its tensors and no key-value cache. All is put back after."""
+    modules = list(model.modules())
+    flags = [module.training for module in modules]
+    configs = [getattr(module, "config", None) for module in modules]
+    caching: list[Any] = [config for config in configs if getattr(config, "use_cache", None) is True]
+    try:
+        # A model that is already training keeps the parts that the user set to eval mode, such as frozen batch norms.
+        if mode != "call" and (mode != "train" or not model.training):
+            model.train(mode == "train")
+        for config in caching:
+            config.use_cache = False
+        with restoring_tensors(model):
+            replace_tensors(model, stand_ins)
+            yield
+    finally:
+        for module, flag in zip(modules, flags):
+            module.training = flag
+        for config in caching:
+            config.use_cache = True

@@ -1,0 +1,234 @@
+"""Turns an exported program into a `Graph`, with its `no_grad` and `autocast` regions inlined."""
+
+import operator as python_operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+
+from stageplan.capture.batch import Batch
+from stageplan.capture.export import Trace
+from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
+from stageplan.capture.markers import MARKER, FunctionCall
+from stageplan.capture.repeated_layers import REPEAT, Doubt
+from stageplan.capture.task import Task
+from stageplan.capture.watcher import check_size
+from stageplan.errors import CaptureError
+from stageplan.ir.graph import Graph, Operator, Value, bind, leaves, map_leaves
+from stageplan.limits import MOST_OPERATORS
+from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
+
+
+@dataclass(frozen=True)
+class Converted:
+    graph: Graph
+    """It still has in-place operators."""
+    domain: Domain
+    aliases: frozenset[Operator]
+    """The operators whose outputs share memory with their first input."""
+    classes: dict[str, str]
+    """The class of each module that ran."""
+
+
+@dataclass(frozen=True)
+class _Region:
+    autocast: torch.dtype | None = None
+    grad_enabled: bool = True
+
+
+def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
+    program, model = trace.program, task.model
+    placeholders = list(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs))
+    symbols = Symbols([node.meta["val"] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT], batch)
+    inputs = {name: Value(symbols.domain.shapes[name], tensor.dtype) for name, tensor in batch.tensors.items()}
+    held: dict[torch.Tensor, Value] = {p: Value(tuple(p.shape), task.compute_dtype(p)) for p in model.parameters()}
+    held |= {buffer: Value(tuple(buffer.shape), buffer.dtype) for buffer in model.buffers()}
+
+    constants: dict[Value, torch.Tensor] = {}
+    remaining_inputs, arguments = iter(inputs.values()), []
+    for _, spec in placeholders:
+        name = (spec.target or "").removeprefix("model.")
+        if spec.kind == InputKind.USER_INPUT:
+            arguments.append(next(remaining_inputs))
+        elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+            arguments.append(held[python_operator.attrgetter(name)(model)])
+        else:
+            tensor: Any = program.constants[spec.target or ""]
+            if tensor not in held:
+                _check_constant(name, tensor)
+                held[tensor] = Value(tuple(tensor.shape), tensor.dtype)
+                constants[held[tensor]] = tensor.detach().clone()  # or only rank 0 would follow a later change
+            arguments.append(held[tensor])
+
+    converter = _Converter(trace, symbols, constants)
+    results = converter.inline(program.graph_module, arguments, _Region())
+    results = [
+        r for r, spec in zip(results, program.graph_signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT
+    ]
+    graph = Graph(
+        tuple(converter.operators),
+        inputs,
+        outputs=dict(zip(trace.output_names, results, strict=True)),
+        parameters={name: held[parameter] for name, parameter in model.named_parameters()},
+        trainable=frozenset(name for name, parameter in model.named_parameters() if parameter.requires_grad),
+        buffers={name: held[buffer] for name, buffer in model.named_buffers()},
+        constants=constants,
+        is_open=trace.mode == "call",
+        gradient_inputs=frozenset(n for n, t in batch.tensors.items() if trace.mode == "call" and t.requires_grad),
+    )
+    classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
+    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes)
+
+
+def _check_constant(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor) or isinstance(tensor, FakeTensor) or tensor.is_meta:
+        raise CaptureError(
+            f"The model uses a tensor ({name}) that has no values, and is neither a parameter nor a buffer. "
+            "Register it as a buffer, or create it on a real device."
+        )
+    if tensor.requires_grad:
+        raise CaptureError(
+            f"A tensor of shape {tuple(tensor.shape)} requires a gradient, but is not one of the model's parameters. "
+            "If it belongs to the loss, make the loss a submodule of the model."
+        )
+
+
+class _Converter:
+    def __init__(self, trace: Trace, symbols: Symbols, constants: dict[Value, torch.Tensor]) -> None:
+        self._constants = constants
+        self._unchanged: dict[Value, Value] = {}
+        """The input of each operator that returned that very tensor. Export then knows it by the newer value."""
+        self._layers: dict[str, list[Operator]] = {}
+        self.operators: list[Operator] = []
+        self.aliases: set[Operator] = set()
+        self._trace, self._symbols, self._device_type = trace, symbols, trace.device.type
+        self._functions: dict[str, dict[type, int]] = {}
+        self._calls: dict[str, list[str]] = {}
+
+    def inline(self, module: fx.GraphModule, arguments: Sequence[Any], region: _Region) -> Sequence[Any]:
+        known: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
+        for node in module.graph.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
+            if node.op == "get_attr":
+                known[node] = getattr(module, node.target)
+            elif node.op == "call_function":
+                known[node] = self._call(node, args, kwargs, region)
+        results: Any = args[0]  # of the last node, which is the output
+        return results if isinstance(results, list | tuple) else [results]
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, region: _Region) -> Any:
+        traced = node.meta.get("val")
+        name = getattr(node.target, "__name__", "")
+        if node.target is python_operator.getitem:
+            return args[0][args[1]]
+        if name == "wrap_with_set_grad_enabled":
+            return self.inline(args[1], args[2:], replace(region, grad_enabled=args[0]))
+        if name == "wrap_with_autocast" and args[0] != self._device_type:
+            return self.inline(args[4], args[5:], region)
+        if name == "wrap_with_autocast":
+            dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
+            return self.inline(args[4], args[5:], replace(region, autocast=dtype))
+        if node.target is REPEAT:
+            return self._repeat(self._scope(node), *args)
+        if isinstance(traced, (*SYMBOLIC, bool, int, float)):
+            return self._symbols.size(traced)
+        if not isinstance(node.target, OpOverload):
+            raise _refusal(node, f"`{name}` holds a graph of its own, which cannot be sharded. Use plain operators.")
+        if traced is None and not schema_of(node.target).is_mutable:
+            return None  # an assertion
+
+        fakes = leaves(traced) if traced is not None else []
+        outputs = tuple(Value(tuple(map(self._symbols.size, fake.shape)), fake.dtype) for fake in fakes)
+        target: Any = node.target
+        bound = bind(target, args, kwargs)
+        if target is MARKER:
+            target, bound = self._function_call(bound)
+        numbers = [*leaves(list(bound.values())), *(size for value in outputs for size in value.shape)]
+        if any(map(self._symbols.depends_on_contents, numbers)):
+            raise _refusal(
+                node,
+                "A size or number depends on a tensor's contents, as after `.item()` or indexing with a mask. "
+                "Keep the shape fixed: use torch.where, multiply by the mask, or set labels to ignore_index.",
+                self._trace.first_read_of_contents,
+            )
+        is_sequence = isinstance(traced, list | tuple)
+        operator = Operator(
+            target, bound, outputs, self._scope(node), is_sequence, region.autocast, region.grad_enabled
+        )
+        self.operators.append(operator)
+        first = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
+        if fakes and isinstance(first, torch.Tensor) and storage_id(first) == storage_id(fakes[0]):
+            self.aliases.add(operator)
+            if not operator.is_view and not schema_of(node.target).is_mutable:
+                self._unchanged[operator.output] = operator.inputs[0]
+        return outputs if is_sequence or not outputs else outputs[0]
+
+    def _repeat(
+        self, scope: tuple[str, ...], theirs: list[Value], ours: list[Value], results: list[Value], call: int
+    ) -> list[Value]:
+        """Copy a traced layer's operators, with the values `ours` in place of `theirs`."""
+        traced, name = self._trace.repeated_calls[call]
+        if traced not in self._layers:
+            self._layers[traced] = [operator for operator in self.operators if traced in operator.scope]
+        copies: dict[Value, Value] = {}
+
+        def earlier(value: Value) -> Value:
+            while value not in copies and value in self._unchanged:
+                value = self._unchanged[value]
+            return value
+
+        copies.update([(earlier(their), our) for their, our in zip(theirs, ours)])
+
+        def copy_of(value: Value) -> Value:
+            value = earlier(value)
+            if value not in copies and value in self._constants:  # the layer made it, from numbers
+                copies[value] = replace(value)
+                self._constants[copies[value]] = self._constants[value]
+            if value not in copies:
+                raise Doubt
+            return copies[value]
+
+        for operator in self._layers[traced]:
+            inner = operator.scope[operator.scope.index(traced) + 1 :]
+            if not all(call.startswith(f"{traced}.") for call in inner) or not copies.keys().isdisjoint(
+                operator.outputs
+            ):
+                raise Doubt
+            copy = operator.with_inputs(copy_of).with_new_outputs()
+            copy = replace(copy, scope=(*scope, *(name + call.removeprefix(traced) for call in inner)))
+            copies.update(zip(operator.outputs, copy.outputs))
+            self.operators.append(copy)
+            if operator in self.aliases:
+                self.aliases.add(copy)
+        check_size(len(self.operators), "operators", MOST_OPERATORS)
+        return list(map(copy_of, results))
+
+    def _function_call(self, marker: dict[str, Any]) -> tuple[FunctionCall, dict[str, Any]]:
+        call, inputs = self._trace.function_calls[marker["call"]], iter(marker["inputs"])
+        arguments = map_leaves(
+            call.arguments, lambda leaf: next(inputs) if isinstance(leaf, torch.Tensor) else self._symbols.size(leaf)
+        )
+        namesakes = self._functions.setdefault(repr(call.function), {})
+        return FunctionCall(call.function, namesakes.setdefault(call.function, len(namesakes))), {
+            "arguments": arguments
+        }
+
+    def _scope(self, node: fx.Node) -> tuple[str, ...]:
+        scope = []
+        for key, (path, _) in node.meta.get("nn_module_stack", {}).items():
+            if path.startswith("model."):
+                calls = self._calls.setdefault(path, [])
+                if key not in calls:
+                    calls.append(key)
+                number = calls.index(key)
+                scope.append(path.removeprefix("model.") + (f"@{number}" if number else ""))
+        return tuple(scope)
+
+
+def _refusal(node: fx.Node, cause: str, place: str = "") -> CaptureError:
+    paths = [path.removeprefix("model").lstrip(".") for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    module = f" in module {paths[-1]!r}" if paths and paths[-1] else ""
+    return CaptureError(f"Cannot capture the model{module}{f', {place}' if place else '.'}\n{cause}")

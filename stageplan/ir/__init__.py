@@ -1,0 +1,1 @@
+"""The graph of operators that every later step reads, and its blocks."""

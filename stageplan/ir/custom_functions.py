@@ -1,0 +1,74 @@
+"""What a custom Function's two passes consist of, found by tracing them on meta tensors."""
+
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from stageplan.capture.markers import FunctionCall
+from stageplan.ir.graph import Operator, Sizes, leaves
+from stageplan.torch_internals import OpOverload
+
+_COPIES = ("detach", "alias", "_to_copy", "clone")
+_FILLS = ("ones_like", "zeros_like", "zeros", "scalar_tensor", "masked_fill_")
+_LINEAR_IN_ONE = (*_COPIES, "view", "t", "transpose", "expand", "sum", "neg", "mul", "mul_", "mm", "bmm")
+
+
+def has_own_backward(operator: Operator) -> bool:
+    """Whether its backward is the user's or a library's, and so need not be linear as a derivative is."""
+    target = operator.target
+    return isinstance(target, FunctionCall) or (isinstance(target, OpOverload) and target.namespace != "aten")
+
+
+def is_elementwise(call: Operator) -> bool:
+    def keeps_positions(node: Any) -> bool:
+        if _name(node) == "view":
+            return node.meta["val"].shape == node.args[0].meta["val"].shape
+        return _name(node) in _COPIES + _FILLS or torch.Tag.pointwise in node.target.tags
+
+    graph = _both_passes(call)
+    return graph is not None and all(keeps_positions(node) for node in graph.nodes if _name(node))
+
+
+def has_linear_backward(call: Operator) -> bool:
+    """Whether the backward of a sum of gradients is the sum of their backwards, as a straight-through one's is."""
+    if (graph := _both_passes(call)) is None:
+        return False
+    gradients = set(graph.find_nodes(op="placeholder")[len(call.inputs) :])
+    for node in graph.nodes:
+        if not _name(node) or gradients.isdisjoint(node.all_input_nodes):
+            continue
+        taken = [at for at, arg in enumerate(node.args) if isinstance(arg, fx.Node) and arg in gradients]
+        is_linear = {"div": taken == [0], "add": taken == [0, 1], "sub": taken == [0, 1]}
+        if _name(node).startswith("masked_fill"):
+            is_linear[_name(node)] = taken == [0] and node.args[2] == 0
+        if not is_linear.get(_name(node), _name(node) in _LINEAR_IN_ONE and len(taken) == 1):
+            return False
+        gradients.add(node)
+    return True
+
+
+def _name(node: fx.Node) -> str:
+    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
+
+
+def _both_passes(call: Operator) -> fx.Graph | None:
+    """A graph from the inputs and the outputs' gradients to the inputs' gradients, or None if there is none."""
+    values, meta = (*call.inputs, *call.outputs), torch.device("meta")
+    numbers = [*(size for value in values for size in value.shape), *leaves(list(call.args.values()))]
+    sizes = Sizes({symbol: 3 for number in numbers for symbol in getattr(number, "free_symbols", ())})
+    tensors = [torch.empty(sizes.shape(value), dtype=value.dtype, device=meta) for value in values]
+    for tensor in tensors[: len(call.inputs)]:
+        tensor.requires_grad_(tensor.is_floating_point())
+
+    def both_passes(*given: torch.Tensor) -> Any:
+        inputs, gradients = given[: len(call.inputs)], given[len(call.inputs) :]
+        pairs = [pair for pair in zip(call.run(inputs, sizes, meta), gradients) if pair[0].requires_grad]
+        outputs, seeds = zip(*pairs)
+        return torch.autograd.grad(outputs, [each for each in inputs if each.requires_grad], seeds, allow_unused=True)
+
+    try:
+        return make_fx(both_passes)(*tensors).graph
+    except Exception:  # the user's backward may do anything, such as read a tensor's value
+        return None

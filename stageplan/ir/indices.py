@@ -1,0 +1,49 @@
+"""Checks ids, labels and positions against the tables that they index."""
+
+from collections.abc import Mapping
+
+import torch
+
+from stageplan.errors import InputError
+from stageplan.ir.graph import Graph, Sizes, Value
+
+_CPU = torch.device("cpu")
+
+
+def index_limits(graph: Graph) -> dict[tuple[str, int, int | None], Value]:
+    """The ids and labels that follow from the batch, each under (its user, its limit, the value that is ignored)."""
+    limits: dict[tuple[str, int, int | None], Value] = {}
+    for operator in graph.operators:
+        args = operator.args
+        if operator.name == "embedding" and args["indices"] not in graph.staged:
+            limits[operator.describe(), args["weight"].shape[0], None] = args["indices"]
+        elif "ignore_index" in args and args["target"] not in graph.staged:
+            classes = args["self"].shape[min(1, args["self"].ndim - 1)]
+            if not args["target"].dtype.is_floating_point:
+                limits[operator.describe(), classes, args["ignore_index"]] = args["target"]
+    return {key: value for key, value in limits.items() if isinstance(key[1], int)}
+
+
+def check_indices(indices: Mapping[tuple[str, int, int | None], torch.Tensor]) -> None:
+    """An index out of range would raise on one rank only, halfway through the step."""
+    for (user, limit, ignored), tensor in indices.items():
+        outside = (tensor < 0) | (tensor >= limit)
+        if ignored is not None:
+            outside &= tensor != ignored
+        if outside.any():
+            raise InputError(
+                f"The batch gives the index {int(tensor[outside][0])} to {user}, which takes 0 to {limit - 1}. "
+                "Check the tokenizer, the labels and the sequence length against the model's config."
+            )
+
+
+def check_positions(graph: Graph, sizes: Sizes) -> None:
+    """Indices that follow from the sizes alone can be checked before there is a batch."""
+    sizes = sizes.with_rows(1)
+    for key, value in index_limits(graph).items():
+        alone = graph.pruned(outputs={"indices": value}, updates={})
+        if alone.is_constant:
+            known = {constant: tensor.cpu() for constant, tensor in graph.constants.items()}
+            for operator in alone.operators:
+                known.update(zip(operator.outputs, operator.run(map(known.__getitem__, operator.inputs), sizes, _CPU)))
+            check_indices({key: known[value]})

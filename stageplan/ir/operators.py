@@ -1,0 +1,28 @@
+"""Matrix products and attention: the operators that take the time, and that some choices treat apart."""
+
+from stageplan.ir.graph import Graph, Operator, Value
+from stageplan.passes.fused_projections import GROUPED_PRODUCTS
+
+ATTENTION = "scaled_dot_product_attention"
+MATRIX_PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", *GROUPED_PRODUCTS})
+
+
+def is_product(operator: Operator) -> bool:
+    """Selective recomputation keeps what these give."""
+    name = operator.name
+    return name in MATRIX_PRODUCTS or name == ATTENTION or (name.startswith("conv") and "weight" in operator.args)
+
+
+def deferrable_weight(graph: Graph, operator: Operator) -> Value | None:
+    """The parameter of a product whose gradient can be computed later than its input's, if it has one."""
+    args = operator.args
+    if operator.name == "linear":
+        data, weight, bias = args["input"], args["weight"], args["bias"]
+    elif operator.name == "addmm" and (args["alpha"], args["beta"]) == (1, 1):
+        data, weight, bias = args["mat1"], args["mat2"], args["self"]
+    else:
+        return None
+    is_plain = weight.ndim == 2 and data.ndim > 1 and (bias is None or bias.shape == operator.output.shape[-1:])
+    is_trained = graph.differentiable.issuperset([data, weight, operator.output])
+    is_real = weight.dtype.is_floating_point and not operator.autocast
+    return weight if is_plain and is_trained and is_real and weight in graph.parameter_names else None

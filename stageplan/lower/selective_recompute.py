@@ -1,0 +1,52 @@
+"""What selective recomputation keeps: the results of the kernels behind a block's products."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
+
+from stageplan.ir.graph import aten
+
+_PRODUCT_KERNELS = frozenset(
+    operator.default
+    for operator in (
+        aten.mm,
+        aten.addmm,
+        aten.bmm,
+        aten.baddbmm,
+        aten.convolution,
+        aten._grouped_mm,
+        aten._scaled_dot_product_flash_attention,
+        aten._scaled_dot_product_flash_attention_for_cpu,
+        aten._scaled_dot_product_efficient_attention,
+        aten._scaled_dot_product_cudnn_attention,
+    )
+)
+
+
+def keep_all_products() -> Any:
+    """For a compiled block, in which nothing is overwritten."""
+    return create_selective_checkpoint_contexts(_policy)
+
+
+class Selection:
+    """Leaves out the products inside other operators. A GRU or a Function may go on to overwrite their results."""
+
+    def __init__(self) -> None:
+        self._is_keeping = False
+
+    def keeping(self, product: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._is_keeping = True
+        try:
+            return product(*args, **kwargs)
+        finally:
+            self._is_keeping = False
+
+    def contexts(self) -> Any:
+        return create_selective_checkpoint_contexts(
+            lambda context, kernel, *_, **__: _policy(context, kernel if self._is_keeping else None)
+        )
+
+
+def _policy(_: Any, kernel: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if kernel in _PRODUCT_KERNELS else CheckpointPolicy.PREFER_RECOMPUTE

@@ -1,0 +1,56 @@
+"""How a value crosses a cut. Rank i of one submesh sends to rank i of the next, as one flat, contiguous tensor.
+
+Between submeshes of one shape, each rank sends its part in the type that the plan gives. Between different shapes,
+rank i sends the i-th chunk of the value flattened batch-first. On both sides that is a chunk of the rank's own rows,
+so the sender slices along its model axis and the receiver gathers along its own.
+"""
+
+import math
+
+import torch
+from torch.nn import functional
+
+from stageplan.ir.graph import ROWS, Value
+from stageplan.lower.codegen import Site
+from stageplan.lower.collectives import Conversion
+from stageplan.sharding.types import Move, ShardType, SplitDim, local_shape
+
+
+class Wire:
+    """One rank's end of one value's crossing."""
+
+    def __init__(self, site: Site, value: Value, shard_type: ShardType, other_tp: int) -> None:
+        axis = site.axis
+        self.value, self.shard_type = value, shard_type
+        self._differentiable = value in site.graph.differentiable
+        self._shape = local_shape(value, shard_type, site.sizes, axis.ranks, axis.rank)
+        self._elements = math.prod(self._shape)
+        self._chunks: tuple[Conversion, Conversion] | None = None
+        if other_tp != axis.ranks and axis.ranks > 1:
+            # Rows are padded so that the chunks come out equal under both shapes.
+            self._rows = site.sizes(ROWS)
+            self._row_elements = self._elements // self._rows
+            self._padding = -self._row_elements % math.gcd(axis.ranks, other_tp)
+            flat = SplitDim(0, 1, self._rows * (self._row_elements + self._padding))
+            self._elements = flat.extent // axis.ranks
+            self._chunks = (
+                Conversion.of((Move.SLICE, Move.ALL_GATHER), axis, None, flat),
+                Conversion.of((Move.ALL_GATHER, Move.SLICE), axis, flat, None),
+            )
+
+    def example(self) -> torch.Tensor:
+        """A tensor like the one that travels, for the engine to size its buffers by."""
+        return torch.empty(self._elements, dtype=self.value.dtype, device="meta", requires_grad=self._differentiable)
+
+    def pack(self, tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor if self._differentiable else tensor.detach()
+        if self._chunks:
+            rows = tensor.reshape(self._rows, self._row_elements)
+            tensor = self._chunks[0]((functional.pad(rows, [0, self._padding]) if self._padding else rows).reshape(-1))
+        return tensor.contiguous().view(-1)
+
+    def unpack(self, flat: torch.Tensor) -> torch.Tensor:
+        flat = flat if self._differentiable else flat.detach()
+        if self._chunks:
+            flat = self._chunks[1](flat).view(self._rows, -1)[:, : self._row_elements]
+        return flat.reshape(self._shape)

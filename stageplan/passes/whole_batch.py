@@ -1,0 +1,264 @@
+"""Rewrites a graph so that its loss, added up over the pieces of a batch, is the whole batch's loss.
+
+A piece is what one rank sees of one microbatch. The loss is followed backwards through its linear operators to the sums
+and means over rows that it is made of, and each gets its true denominator:
+
+- the number of rows is known (`BATCH_ROWS`);
+- a total that follows from the batch alone, such as the number of labels that count, is computed before the step;
+- a term that is the same in every piece, such as a weight penalty, is multiplied by the piece's share of the rows.
+
+Rows that only fill up a short batch are left out of every sum. Where the loss is not linear in its sums, rows interact:
+that term is averaged over the pieces, and the operator is reported.
+
+Metrics need no gradient, so their sums are added up after the step, and the rest is computed from those.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+import sympy
+import torch
+
+from stageplan.ir.builder import Builder
+from stageplan.ir.graph import BATCH_ROWS, ROWS, Graph, Operator, Value, aten, has_rows
+from stageplan.passes.rows import SHAPE_ARGUMENTS, RowDim, Rows, counts_rows, follow_rows
+from stageplan.sharding.rules.reductions import reduced_dims
+
+REAL_ROWS = "<real rows>"
+"""The input that tells a piece's rows from filler."""
+SUMMED, LARGEST, SMALLEST = "sum:", "max:", "min:"
+"""How an output is combined over the pieces, as the start of its name."""
+
+_LINEAR = frozenset(
+    {"neg", "to", "reshape", "permute", "expand", "sum", "mean", "select", "slice", "contiguous", "detach"}
+) | {
+    "stack",
+    "cat",
+    "clone",
+}
+
+
+@dataclass(frozen=True)
+class WholeBatch:
+    graph: Graph
+    totals: Graph
+    """Run on the batch before the step. Its outputs, added up over all rows, are inputs of `graph` by name."""
+    summary: Graph
+    """Run after the step, on the combined outputs of `graph`. Gives the metrics."""
+    row_dims: dict[Value, RowDim]
+    summed_outputs: tuple[str, ...]
+    """Of the original outputs, those that are added up over the pieces."""
+    mixing: tuple[Operator, ...]
+
+
+def for_whole_batch(graph: Graph) -> WholeBatch:
+    rewriter = _Rewriter(graph, follow_rows(graph))
+    rewriter.use_totals_within_rows()
+    outputs, metrics = {}, {}
+    for name, value in graph.outputs.items():
+        if name == "loss":
+            outputs[name] = rewriter.piece(value, graph.operators[-1])
+        elif "loss" in graph.outputs:
+            metrics[name] = rewriter.summarised(value)
+        elif value in rewriter.rows.reduced or (value in graph.differentiable and rewriter.rows.is_shared(value)):
+            outputs[name] = rewriter.piece(value, graph.operators[-1])  # an output without rows adds up like a loss
+        else:
+            outputs[name] = value
+
+    inputs = {**graph.inputs, REAL_ROWS: rewriter.real_rows}
+    rewritten = dataclasses.replace(graph, operators=rewriter.operators(), inputs=inputs)
+    main = rewritten.pruned(inputs=inputs | rewriter.total_inputs, outputs=outputs | rewriter.statistics)
+    totals = rewritten.pruned(outputs=rewriter.total_parts, updates={})
+    summary = Graph(tuple(rewriter.summary.operators), rewriter.summary_inputs, metrics)
+
+    # An operator mixes rows only if its own result is still used: a total or a metric may have taken its place.
+    extremes = {value for name, value in rewriter.statistics.items() if not name.startswith(SUMMED)}
+    used = {*main.consumers, *main.outputs.values()} - (extremes - main.consumers.keys())
+    mixing = [op for op in (*rewriter.rows.mixing, *rewriter.averaged) if not used.isdisjoint(op.outputs)]
+    # Each piece sees what the one before wrote to a buffer, where one process would see the old value throughout.
+    read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
+    mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
+    # And a figure of the whole batch, such as its rows, would be written once for each piece.
+    with_totals = set(rewriter.changed.values())
+    mixing += [operator for operator in main.ancestors(main.updates.values()) if operator in with_totals]
+    summed = tuple(name for name, value in outputs.items() if value is not graph.outputs[name])
+    return WholeBatch(main, totals, summary, rewriter.rows.dims, summed, tuple(dict.fromkeys(mixing)))
+
+
+def _for_all_rows(operator: Operator) -> Operator:
+    """The operator with the batch's number of rows where it computes with the piece's."""
+    if not counts_rows(operator):
+        return operator
+    changed = operator.with_args(lambda leaf: leaf.xreplace({ROWS: BATCH_ROWS}) if has_rows(leaf) else leaf)
+    shapes = {name: arg for name, arg in operator.args.items() if name in SHAPE_ARGUMENTS}
+    return dataclasses.replace(changed, args={**changed.args, **shapes})
+
+
+class _Rewriter:
+    def __init__(self, graph: Graph, rows: Rows) -> None:
+        self.graph, self.rows = graph, rows
+        self.real_rows = Value((ROWS,), torch.bool)
+        self.total_inputs: dict[str, Value] = {}
+        self.total_parts: dict[str, Value] = {}
+        self.statistics: dict[str, Value] = {}
+        self.summary = Builder()
+        self.summary_inputs: dict[str, Value] = {}
+        self.averaged: list[Operator] = []
+        self._after = {operator: Builder() for operator in graph.operators}
+        self.changed: dict[Operator, Operator] = {}
+        """The operators that were given the whole batch's figures."""
+        self._pieces: dict[Value, Value] = {}
+        self._wholes: dict[Value, Value] = {}
+        self._summarised: dict[Value, Value] = {}
+        self._countable = self._find_countable()
+
+    def operators(self) -> tuple[Operator, ...]:
+        """The graph's operators, each followed by those that were derived from it."""
+        return tuple(
+            new for old, added in self._after.items() for new in (self.changed.get(old, old), *added.operators)
+        )
+
+    def _builder(self, operator: Operator) -> Builder:
+        self._after[operator].scope = operator.scope
+        return self._after[operator]
+
+    def _find_countable(self) -> set[Value]:
+        """The reduced values whose whole-batch value can be had before the step, in one pass over the rows."""
+        countable: set[Value] = set()
+        needs_a_total = {value for operator in self.rows.mixing for value in operator.outputs}
+        for operator in self.graph.operators:
+            if operator.output in self.graph.staged or not needs_a_total.isdisjoint(operator.inputs):
+                needs_a_total.update(operator.outputs)
+            elif operator.output not in self.rows.reduced:
+                if not self.rows.reduced.isdisjoint(operator.inputs):
+                    needs_a_total.update(operator.outputs)
+            elif self.rows.reduces_rows(operator, "sum", "mean") or all(
+                value in countable or self.rows.is_shared(value) for value in operator.inputs
+            ):
+                countable.update(value for value in operator.outputs if value not in needs_a_total)
+        return countable
+
+    def _is_known(self, operand: object) -> bool:
+        """Whether every piece can have the operand's whole-batch value."""
+        return not isinstance(operand, Value) or operand in self._countable or self.rows.is_shared(operand)
+
+    def use_totals_within_rows(self) -> None:
+        """Give row-wise operators the whole batch's totals, as `weights / weights.sum()` needs."""
+        for operator in self.graph.operators:
+            if operator.output in self.rows.reduced:
+                continue
+            if any(value in self.rows.reduced and not self._is_known(value) for value in operator.inputs):
+                self.averaged.append(operator)
+            elif counts_rows(operator) or not self.rows.reduced.isdisjoint(operator.inputs):
+                self.changed[operator] = _for_all_rows(operator).with_inputs(self._whole)
+
+    def _whole(self, value: Value) -> Value:
+        if value not in self._countable:
+            return value
+        if value not in self._wholes:
+            operator = self.graph.producers[value]
+            if self.rows.reduces_rows(operator, "sum", "mean"):
+                name = f"<total {len(self.total_inputs)}>"
+                self.total_parts[name] = self._sum_over_real_rows(operator)
+                self.total_inputs[name] = self._wholes[value] = dataclasses.replace(value)
+            else:
+                derived = _for_all_rows(operator).with_inputs(self._whole).with_new_outputs()
+                self._wholes.update(zip(operator.outputs, self._builder(operator).add(derived)))
+        return self._wholes[value]
+
+    def piece(self, value: Value, user: Operator) -> Value:
+        """A value that adds up, over the pieces, to what `value` is for the whole batch."""
+        if self._is_known(value):
+            return self._times_share(self._whole(value), user)
+        if value not in self._pieces:
+            operator = self.graph.producers[value]
+            if self.rows.reduces_rows(operator, "sum", "mean"):
+                self._pieces[value] = self._sum_over_real_rows(operator)
+            elif linear := self._on_pieces(operator):
+                self._pieces[value] = self._builder(operator).add(linear.with_new_outputs())[0]
+            else:
+                self.averaged.append(operator)
+                self._pieces[value] = self._times_share(value, operator)
+        return self._pieces[value]
+
+    def _on_pieces(self, operator: Operator) -> Operator | None:
+        """The operator applied to pieces in place of whole values, if it is linear in them."""
+        args, first, second = dict(_for_all_rows(operator).args), operator.args.get("self"), operator.args.get("other")
+        if any(value in self.rows.dims for value in operator.inputs) or not operator.output.dtype.is_floating_point:
+            return None
+        if operator.name in _LINEAR:
+            return operator.with_inputs(lambda value: self.piece(value, operator))
+        if operator.name in ("add", "sub", "rsub") or (operator.name == "where" and self._is_known(args["condition"])):
+            for name in ("self", "other"):
+                term = args[name]
+                if not isinstance(term, Value):
+                    term = self._builder(operator).full(Value((), operator.output.dtype), term)
+                args[name] = self.piece(term, operator)
+            if operator.name == "where":
+                args["condition"] = self._whole(args["condition"])
+            target = aten.where.self if operator.name == "where" else getattr(aten, operator.name).Tensor
+            return dataclasses.replace(operator, target=target, args=args)
+        if operator.name in ("mul", "div") and args.get("rounding_mode") is None and self._is_known(second):
+            args["self"] = self.piece(args["self"], operator)
+            args["other"] = self._whole(second) if isinstance(second, Value) else args["other"]
+        elif operator.name == "mul" and isinstance(first, Value) and self._is_known(first):
+            args["self"], args["other"] = self._whole(args["self"]), self.piece(args["other"], operator)
+        else:
+            return None
+        return dataclasses.replace(operator, args=args)
+
+    def _times_share(self, value: Value, after: Operator) -> Value:
+        builder, wide = self._builder(after), torch.promote_types(value.dtype, torch.float32)
+        count = builder.emit(aten.sum.default, (), wide, self.real_rows, dtype=wide)
+        share = builder.emit_like(aten.div.Tensor, count, BATCH_ROWS)
+        scaled = builder.emit_like(aten.mul.Tensor, builder.cast(value, wide), share)
+        return builder.cast(scaled, value.dtype) if value.dtype.is_floating_point else scaled
+
+    def _sum_over_real_rows(self, reduction: Operator) -> Value:
+        """The piece's part of a sum or mean over rows."""
+        builder, source, result = self._builder(reduction), reduction.inputs[0], reduction.output
+        place, dims = self.rows.dims[source], reduced_dims(reduction)
+        wide = torch.promote_types(result.dtype, torch.float32) if result.dtype.is_floating_point else result.dtype
+        size = source.shape[place.dim]
+        shape = (
+            *source.shape[: place.dim],
+            place.outer,
+            ROWS,
+            size / (place.outer * ROWS),
+            *source.shape[place.dim + 1 :],
+        )
+        within_rows = [place.dim, place.dim + 2, *(dim + 2 * (dim > place.dim) for dim in dims if dim != place.dim)]
+        spread = builder.reshape(source, shape)
+        per_row = builder.sum(spread, [dim for dim in sorted(within_rows) if spread.shape[dim] != 1], wide)
+        real = builder.reshape(self.real_rows, (ROWS, *[1] * (len(shape) - place.dim - 2)))
+        per_row = builder.emit(aten.where.ScalarOther, per_row.shape, wide, real, per_row, 0)
+        total = builder.reshape(builder.sum(per_row, [place.dim + 1], wide), result.shape)
+        if reduction.name == "mean":
+            count = sympy.prod(source.shape[dim] for dim in dims).xreplace({ROWS: BATCH_ROWS})
+            total = builder.emit_like(aten.div.Tensor, total, count)
+        return builder.cast(total, result.dtype)
+
+    def summarised(self, value: Value) -> Value:
+        """The value of the summary that equals `value` for the whole batch."""
+        if value in self._summarised:
+            return self._summarised[value]
+        operator = self.graph.producers.get(value)
+        if operator is None or self.rows.is_shared(value) or self.rows.reduces_rows(operator, "max", "amax", "any"):
+            combined, statistic = LARGEST, value  # filler repeats a real row, so it changes no extreme
+        elif self.rows.reduces_rows(operator, "min", "amin", "all"):
+            combined, statistic = SMALLEST, value
+        elif any(source in self.rows.dims for source in operator.inputs):
+            combined, statistic = (
+                SUMMED,
+                self._sum_over_real_rows(operator)
+                if self.rows.reduces_rows(operator, "sum", "mean")
+                else self._times_share(value, operator),
+            )
+        else:
+            derived = _for_all_rows(operator).with_inputs(self.summarised).with_new_outputs()
+            self._summarised.update(zip(operator.outputs, self.summary.add(derived)))
+            return self._summarised[value]
+        name = f"{combined}{len(self.statistics)}"
+        self.statistics[name] = statistic
+        self.summary_inputs[name] = self._summarised[value] = dataclasses.replace(statistic)
+        return self._summarised[value]

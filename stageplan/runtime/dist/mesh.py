@@ -1,0 +1,76 @@
+"""A rank's place under a plan, and its process groups. Every rank creates every group, in the same order."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from stageplan.lower.collectives import Axis
+from stageplan.plan.plan import Plan
+from stageplan.runtime.dist.job import Job
+from stageplan.runtime.dist.fake_group import stand_in_group
+from stageplan.runtime.dist.hosts import is_fake
+
+
+class Mesh:
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self.job, self.plan, self.schedule = job, plan, plan.layout.timetable()
+        self.width = job.ranks // self.schedule.submeshes
+        self.submesh, place = divmod(job.rank, self.width)
+        self.stages = self.schedule.stages_of(self.submesh)
+        """The numbers of this rank's stages."""
+        self.placements = {name: dim for at in self.stages for name, dim in plan.stages[at].parameters.items()}
+
+        firsts = plan.stages[: self.schedule.submeshes]
+        grids = [torch.tensor(stage.ranks, device="cpu").view(stage.dp, stage.tp) for stage in firsts]
+        self.data = self._axis([grid.T for grid in grids])
+        self.model = self._axis(grids)
+        self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])
+        # NCCL needs all of a group in its first batch of sends, and a frozen stage would never issue one.
+        dist.all_reduce(torch.zeros(1, device=job.device), group=self.pipeline_group)
+        if is_fake():
+            self.pipeline_group = stand_in_group(range(place, job.ranks, self.width))
+
+        self.shards, self.replicas = self.data, Axis()
+        """The data axis, divided into the ranks that share one copy of a parameter and those with the same shard."""
+        group = plan.layout.shard_group or 0
+        if group > 1 and any(group < stage.dp for stage in firsts):
+            copies = [grid.view(-1, group, grid.shape[1]) for grid in grids]
+            self.shards = self._axis([each.transpose(1, 2) for each in copies])
+            self.replicas = self._axis([each.permute(1, 2, 0) for each in copies])
+        self.zero = (plan.layout.zero or 0) if self.shards.ranks > 1 and group != 1 else 0
+
+        grid = grids[self.submesh].view(self.replicas.ranks, self.shards.ranks, -1)[self.replicas.rank]
+        if self.model.ranks == 1:
+            self.device_mesh = DeviceMesh.from_group(self.shards.group, job.device.type, mesh_dim_names=("data",))
+        else:
+            self.device_mesh = DeviceMesh.from_group(
+                [self.shards.group, self.model.group], job.device.type, grid, mesh_dim_names=("data", "model")
+            )
+
+        holders: dict[str, set[int]] = {}
+        for number, stage in enumerate(plan.stages):
+            for name in stage.parameters:
+                holders.setdefault(name, set()).add(self.schedule.submesh_of(number))
+        self.holders = {name: tuple(sorted(submeshes)) for name, submeshes in holders.items()}
+        """The submeshes that hold each parameter."""
+        ties = sorted({submeshes for submeshes in self.holders.values() if len(submeshes) > 1})
+        groups = {tie: job.own_group([[at * self.width + i for at in tie] for i in range(self.width)]) for tie in ties}
+        self.tie_groups = {tie: group for tie, group in groups.items() if self.submesh in tie}
+        """For submeshes that share a parameter: the ranks with the same shard of it."""
+
+        self.parts = math.gcd(*(stage.dp for stage in plan.stages))
+        """Into how many parts a batch is cut first, so that all stages agree on which rows a rank has."""
+        self.part = place * self.parts // self.width
+
+    def _axis(self, grids: Sequence[torch.Tensor]) -> Axis:
+        """Each grid's last dimension runs along the axis."""
+        lines = [line for grid in grids for line in grid.reshape(-1, grid.shape[-1]).tolist()]
+        own = next(line for line in lines if self.job.rank in line)
+        return Axis(len(own), own.index(self.job.rank), self.job.own_group(lines))
+
+    def peer(self, stage: int) -> int:
+        """The rank that has this one's place in a stage's submesh."""
+        return self.schedule.submesh_of(stage) * self.width + self.job.rank % self.width

@@ -1,0 +1,66 @@
+"""The forward and backward passes of one call, as a schedule asks for them."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from stageplan.ir.graph import Value
+from stageplan.lower.rng import Draws
+from stageplan.lower.stage import LoweredStage, Tensors
+from stageplan.lower.zero_bubble import Backlog
+from stageplan.runtime.dist.failure import Monitor
+from stageplan.runtime.state.gradients import Sums
+from stageplan.runtime.state.parameters import Parameters
+
+
+@dataclass
+class Passes:
+    stages: Mapping[int, LoweredStage]
+    parameters: Parameters
+    monitor: Monitor
+    microbatches: Sequence[tuple[Callable[[Value], torch.Tensor], Draws]]
+    """For each, how to look up what the graph starts from, and its random numbers."""
+    backlog: Backlog | None
+    sums: Sums | None
+    reports: list[dict[str, torch.Tensor]] = field(default_factory=list)
+    _forwards: Counter[int] = field(default_factory=Counter)
+    _backwards: Counter[int] = field(default_factory=Counter)
+
+    def forward(self, stage: int, received: Tensors) -> Tensors:
+        number = self._forwards[stage]  # every schedule runs a stage's forwards in order
+        self._forwards[stage] += 1
+        self.monitor.reached(f"the forward of microbatch {number}", stage)
+        if number == len(self.reports):
+            self.reports.append({})
+
+        def run(*received: torch.Tensor) -> Tensors:
+            sent, report = self.stages[stage](self.parameters, *self.microbatches[number], received)
+            self.reports[number].update(report)
+            return sent
+
+        sent = self.parameters.root(run, *received)
+        for tensor in sent:
+            if tensor.grad_fn:
+                tensor.register_hook(lambda _: self.before_backward(stage, number))
+        return sent
+
+    def before_backward(self, stage: int, microbatch: int) -> None:
+        self.monitor.reached(f"the backward of microbatch {microbatch}", stage)
+        # No stage waits for the first one's last backward, so that may as well wait for the network now and then.
+        if stage == 0 and self._backwards[0] == len(self.microbatches) - 1 and self.sums and not self.backlog:
+            self.sums.begin_early()
+
+    def after_backward(self, stage: int) -> Callable[[], None]:
+        """Returns what was put off, for the schedule to run when it has time."""
+        self._backwards[stage] += 1
+        if not self.backlog:
+            return lambda: None
+        products = self.backlog.take()
+
+        def weight_half() -> None:
+            products()
+            self.parameters.collect_gradients()
+
+        return weight_half

@@ -1,0 +1,1 @@
+"""What a rank holds: its parameters, their gradients and the buffers."""

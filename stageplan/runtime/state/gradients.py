@@ -1,0 +1,154 @@
+"""The gradient sums that are made once a step.
+
+FSDP sums over the ranks that share a copy. The rest is done here: over the copies on the data axis, over the model axis
+for replicated parameters with partial gradients, and between the submeshes that share a parameter. Gradients of earlier
+steps are already summed, so a step begins by dropping them on all ranks of each sum but the first.
+"""
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.state.parameters import Held, Parameters, local
+from stageplan.torch_internals import laid_out_as
+
+_BUCKET_BYTES = 2**22
+
+
+@dataclass(frozen=True)
+class _Sum:
+    group: Any
+    is_first: bool
+    names: Sequence[str]
+
+
+class Sums:
+    """From before a step's backward passes to `finish`: adds the whole batch's gradients to `.grad`."""
+
+    def __init__(self, parameters: Parameters, mesh: Mesh, trained: Collection[str], partial: Collection[str]) -> None:
+        self._parameters, self._mesh = parameters, mesh
+        self._held = held = {name: item for name, item in parameters.held.items() if name in trained}
+        plain = [name for name in held if not held[name].unit]
+        self._over_data = _Sum(mesh.data.group, mesh.data.rank == 0, plain if mesh.data.ranks > 1 else [])
+        sharded = [name for name in held if held[name].unit and mesh.replicas.ranks > 1]
+        self._others = [
+            _Sum(mesh.replicas.group, mesh.replicas.rank == 0, sharded),
+            _Sum(mesh.model.group, mesh.model.rank == 0, [name for name in held if name in partial]),
+        ]
+        for tie, group in mesh.tie_groups.items():
+            self._others.append(_Sum(group, mesh.submesh == tie[0], [n for n in held if mesh.holders[n] == tie]))
+        self._earlier: dict[str, torch.Tensor] = {}
+        """Gradients of earlier steps that wait aside, since the dtype of the sums would round them."""
+        for name in {*plain, *(name for each in self._others for name in each.names)}:
+            parameter = held[name].parameter
+            if parameter.grad is not None and held[name].gradient_dtype.itemsize < parameter.dtype.itemsize:
+                self._earlier[name], parameter.grad = parameter.grad, None
+        for name in {name for each in (self._over_data, *self._others) if not each.is_first for name in each.names}:
+            held[name].parameter.grad = None
+        self._totals = {name: _Total(held[name], parameters.working[name]) for name in plain}
+        self._gradients: dict[str, torch.Tensor | None] = {}
+        self._early: deque[list[str]] | None = None
+        """The buckets that the running backward will complete, in the order expected."""
+        self._running: list[Any] = []
+
+    def begin_early(self) -> None:
+        """The first stage's last backward has begun: sum each of its own gradients as soon as that is complete."""
+        if self._early is not None:
+            return
+        stages = [self._mesh.plan.stages[at].parameters for at in self._mesh.stages]
+        own = [name for name in stages[0] if not any(name in other for other in stages[1:])]
+        self._parameters.reduce_from_now(set(own))
+        summed = set(self._over_data.names)
+        self._early = early = deque(self._buckets(name for name in reversed(own) if name in summed))
+
+        def start_what_is_complete() -> None:
+            while early and all(self._totals[name].is_complete for name in early[0]):
+                self._start(early.popleft(), self._over_data.group)
+
+        for name in summed.intersection(own):
+            self._totals[name].on_completion = start_what_is_complete
+
+    def finish(self) -> None:
+        self._parameters.reduce_from_now(self._parameters.held)
+        self._parameters.collect_gradients()
+        left = [name for name in self._over_data.names if name not in self._gradients]
+        for each in (_Sum(self._over_data.group, self._over_data.is_first, left), *self._others):
+            for bucket in self._buckets(each.names):
+                self._start(bucket, each.group)
+            while self._running:
+                self._running.pop().wait()
+        for name in (*self._totals, *(name for name in self._gradients if name not in self._totals)):
+            gradient, held = self._take(name), self._held[name]
+            if gradient is not None:
+                held.parameter.grad = laid_out_as(held.parameter, gradient.to(held.parameter.dtype))
+            if (earlier := self._earlier.pop(name, None)) is not None:
+                held.parameter.grad = earlier if gradient is None else earlier.add_(held.parameter.grad)
+
+    def _take(self, name: str) -> torch.Tensor | None:
+        """The gradient so far, which nothing else then holds."""
+        if name in self._gradients:
+            return self._gradients.pop(name)
+        if name in self._totals:
+            return self._totals[name].take()
+        parameter = self._held[name].parameter
+        gradient, parameter.grad = parameter.grad, None
+        return None if gradient is None else local(gradient)
+
+    def _buckets(self, names: Iterable[str]) -> list[list[str]]:
+        """Small gradients travel together. Sizes are those of the whole, which are the same on every rank."""
+        buckets: list[list[str]] = []
+        room, dtype = 0, None
+        for name in names:
+            held = self._held[name]
+            size = held.parameter.numel() * held.gradient_dtype.itemsize
+            if held.gradient_dtype != dtype or size > room:
+                buckets.append([])
+                room, dtype = _BUCKET_BYTES, held.gradient_dtype
+            buckets[-1].append(name)
+            room -= size
+        return buckets
+
+    def _start(self, bucket: Sequence[str], group: Any) -> None:
+        """Start one all-reduce. The gradients become views of its buffer."""
+        gradients = []
+        for name in bucket:
+            gradient, held = self._take(name), self._held[name]
+            if gradient is None:  # another rank may have one
+                gradient = torch.zeros_like(local(held.parameter))
+            gradients.append(gradient.to(held.gradient_dtype))
+        parts = [gradient.reshape(-1) for gradient in gradients]
+        flat = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        self._running.append(dist.all_reduce(flat, group=group, async_op=True))
+        for name, gradient, part in zip(bucket, gradients, flat.split([len(part) for part in parts])):
+            self._gradients[name] = part.view(gradient.shape)
+
+
+class _Total:
+    """Adds up the microbatches' gradients of a parameter outside FSDP, on top of its earlier ones."""
+
+    def __init__(self, held: Held, working: torch.Tensor) -> None:
+        self._dtype = held.gradient_dtype
+        self._total = None if held.parameter.grad is None else local(held.parameter.grad).detach().to(self._dtype)
+        held.parameter.grad = None
+        self._hook = working.requires_grad_().register_post_accumulate_grad_hook(self._add)
+        self.on_completion: Callable[[], None] | None = None
+        """Set when the next gradient is the last."""
+        self.is_complete = False
+
+    def _add(self, working: Any) -> None:
+        gradient, working.grad = working.grad, None
+        if gradient is not None:
+            self._total = gradient.to(self._dtype) if self._total is None else self._total.add_(gradient)
+        if self.on_completion:
+            self.is_complete = True
+            self.on_completion()
+
+    def take(self) -> torch.Tensor | None:
+        self._hook.remove()
+        total, self._total, self.on_completion = self._total, None, None
+        return total

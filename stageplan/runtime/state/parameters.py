@@ -1,0 +1,260 @@
+"""The parameters that one rank holds: DTensors at rest, and plain local tensors while a block runs.
+
+Under ZeRO-1 and above each block's parameters are one FSDP unit. Otherwise they are simply held, and their gradients
+are summed once a step (`stageplan.runtime.state.gradients`).
+"""
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from stageplan.capture.task import Task, copy_attributes
+from stageplan.lower.collectives import Axis, Conversion
+from stageplan.lower.program import Program
+from stageplan.lower.stage import Body, Tensors
+from stageplan.passes.fused_projections import FusedOrder
+from stageplan.runtime.dist.mesh import Mesh
+from stageplan.sharding.types import Move, Part, SplitDim
+from stageplan.torch_internals import not_a_view, storage_id
+
+
+@dataclasses.dataclass(frozen=True)
+class Held:
+    """One parameter on this rank."""
+
+    parameter: Any
+    """A DTensor with the whole shape."""
+    window: tuple[slice, ...]
+    """Which elements of the whole, in its held order, this rank has."""
+    splits: tuple[tuple[Axis, SplitDim], ...]
+    """How the whole was cut down to that, first along the model axis and then along the data axis."""
+    order: FusedOrder | None
+    compute_dtype: torch.dtype
+    gradient_dtype: torch.dtype
+    unit: "Unit | None"
+
+    def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor with the parameter's shape and the model's own order."""
+        return (self.order.held(whole) if self.order else whole)[self.window]
+
+    def whole(self, tensor: Any) -> torch.Tensor:
+        """The parameter, or a tensor laid out like it, in the model's own order. All the submesh's ranks call this."""
+        whole = self.gathered(tensor)
+        return self.order.original(whole) if self.order else whole
+
+    def gathered(self, tensor: Any) -> torch.Tensor:
+        whole = local(tensor).detach()
+        for axis, cut in reversed(self.splits):
+            whole = Conversion.of((Move.ALL_GATHER, Move.NOTHING), axis, cut, None)(whole)
+        return whole
+
+    def like(self, shard: torch.Tensor) -> DTensor:
+        """A DTensor that is laid out like the parameter, on the parameter's device."""
+        spec = self.parameter
+        return DTensor.from_local(shard, spec.device_mesh, spec.placements, shape=spec.shape, stride=spec.stride())
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """The memory of a DTensor's shard, outside autograd."""
+    with torch.no_grad():
+        return tensor.to_local()
+
+
+class Unit(nn.Module):
+    """Parameters that FSDP gathers together. It knows nothing of graphs, so all of a model's graphs share it."""
+
+    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        super().__init__()
+        self.slots = {name: f"p{at}" for at, name in enumerate(parameters)}
+        for name, slot in self.slots.items():
+            self.register_parameter(slot, parameters[name])
+
+    def forward(self, body: Body, *inputs: torch.Tensor) -> Tensors:
+        slots = ((name, getattr(self, slot)) for name, slot in self.slots.items())
+        gathered = {name: p.to_local() if isinstance(p, DTensor) else p for name, p in slots}
+        outputs = body(gathered, *inputs)
+        # FSDP frees the gathered parameters, and with them any output that is a view of one.
+        freed = set(map(storage_id, gathered.values()))
+        return tuple(output.clone() if storage_id(output) in freed else not_a_view(output) for output in outputs)
+
+
+class Root(nn.Module):
+    """The root of a rank's FSDP units, inside which each forward pass runs."""
+
+    def __init__(self, units: Sequence[Unit]) -> None:
+        super().__init__()
+        self.units = nn.ModuleList(units)
+
+    def forward(self, body: Body, *received: torch.Tensor) -> Tensors:
+        return tuple(map(not_a_view, body(*received)))  # FSDP warns of views, lest they be written in place
+
+
+class Parameters:
+    """Allocates the rank's shards, without values."""
+
+    def __init__(self, task: Task, program: Program, mesh: Mesh) -> None:
+        self._task, self._mesh = task, mesh
+        self._originals = {name: p for name, p in task.model.named_parameters() if name in mesh.placements}
+        self.working: dict[str, torch.Tensor] = {}
+        """During a call: the tensors that blocks get. A unit's are here only while it is gathered."""
+        self._gathers: list[Any] = []
+        self._has_gathered = False
+
+        groups = self._groups(program)
+        units: dict[Any, Any] = {
+            key: Unit({name: self._on_model_axis(name) for name in names}) for key, names in groups.items()
+        }
+        self._units: list[Any] = list(units.values())
+        self.root: Any = Root(self._units)
+        # Under 1F1B the last block's backward follows its forward at once, and would have to wait for its weights.
+        last = (len(program.stages) - 1, len(program.stages[-1]) - 1) if mesh.schedule.name == "1f1b" else None
+        for (place, _), unit in units.items():
+            self._shard(unit, reshard_after_forward=mesh.zero == 3 and place not in (None, last))
+        if units:
+            self._shard(self.root, reshard_after_forward=False)
+            self.root.to_empty(device=mesh.job.device)
+            root: Any = self.root  # it is an FSDP module now
+            root.set_reshard_after_backward(mesh.zero == 3)
+        # FSDP's own guess at the next unit, from the order of forward passes, is wrong when microbatches interleave.
+        placed: list[Any] = sorted(((key[0], unit) for key, unit in units.items() if key[0]), key=lambda item: item[0])
+        for (before, earlier), (after, later) in itertools.pairwise(placed):
+            if before[0] == after[0]:
+                later.set_modules_to_backward_prefetch([earlier])
+        unit_of = {name: unit for unit in self._units for name in unit.slots}
+        self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
+
+    def _groups(self, program: Program) -> dict[tuple[tuple[int, int] | None, torch.dtype], list[str]]:
+        """The FSDP units, by (stage, block) and dtype. Parameters that several blocks use are one, under None."""
+        groups: dict[Any, list[str]] = defaultdict(list)
+        users: dict[Any, list[tuple[int, int]]] = defaultdict(list)
+        for stage in self._mesh.stages:
+            for at, placed in enumerate(program.stages[stage]):
+                for value in placed.block.inputs:
+                    users[value].append((stage, at))
+        for name, original in self._originals.items():
+            places = users[program.graph.parameters[name]] or [(-1, 0)]
+            if self._mesh.zero and original.ndim and original.is_floating_point():  # FSDP takes no others
+                groups[places[0] if len(places) == 1 else None, original.dtype].append(name)
+        return groups
+
+    def _placement(self, name: str) -> Placement:
+        dim = self._mesh.placements[name]
+        return Replicate() if dim is None else Shard(dim)
+
+    def _model_window(self, name: str) -> list[slice]:
+        window, dim = [slice(0, size) for size in self._originals[name].shape], self._mesh.placements[name]
+        if dim is not None:
+            part = Part.of(window[dim].stop, self._mesh.model.ranks, self._mesh.model.rank)
+            window[dim] = slice(part.start, part.stop)
+        return window
+
+    def _empty(self, name: str, device: torch.device | str, mesh: Any, placements: Sequence[Placement]) -> nn.Parameter:
+        original = self._originals[name]
+        shard = torch.empty([s.stop - s.start for s in self._model_window(name)], dtype=original.dtype, device=device)
+        if mesh is not None:
+            stride = torch.empty(original.shape, device="meta").stride()
+            shard = DTensor.from_local(shard, mesh, placements, shape=original.shape, stride=stride)
+        return nn.Parameter(shard, original.requires_grad)
+
+    def _on_model_axis(self, name: str) -> nn.Parameter:
+        mesh = self._mesh.device_mesh["model"] if self._mesh.model.ranks > 1 else None
+        return self._empty(name, "meta", mesh, [self._placement(name)])
+
+    def _shard(self, module: nn.Module, reshard_after_forward: bool) -> None:
+        sample = next(module.parameters())
+        dtypes = self._task.compute_dtype(sample), self._task.gradient_dtype(sample)
+        policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)  # the graph does its own casting
+        mesh = self._mesh.device_mesh["data"]
+        sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=reshard_after_forward, mp_policy=policy)
+        # The graph weighs each piece of the batch itself, so gradients are summed, not averaged.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+    def _hold(self, name: str, unit: Unit | None, program: Program) -> Held:
+        mesh, original, window = self._mesh, self._originals[name], self._model_window(name)
+        dim = mesh.placements[name]
+        splits = [] if dim is None else [(mesh.model, SplitDim(dim, 1, original.shape[dim]))]
+        if unit:
+            parameter = getattr(unit, unit.slots[name])
+            splits.append((mesh.shards, SplitDim(0, 1, window[0].stop - window[0].start)))
+            part = Part.of(splits[-1][1].extent, mesh.shards.ranks, mesh.shards.rank)
+            window[0] = slice(window[0].start + part.start, window[0].start + part.stop)
+        else:
+            placements = [Replicate(), self._placement(name)][: mesh.device_mesh.ndim]
+            parameter = self._empty(name, mesh.job.device, mesh.device_mesh, placements)
+        copy_attributes(original, parameter)
+        order = program.capture.fused_orders.get(name)
+        return Held(
+            parameter,
+            tuple(window),
+            tuple(splits),
+            order,
+            self._task.compute_dtype(original),
+            self._task.gradient_dtype(original),
+            unit,
+        )
+
+    def assign(self, name: str, whole: torch.Tensor) -> None:
+        """Keep this rank's shard of a parameter's values, if it has one."""
+        if held := self.held.get(name):
+            local(held.parameter).copy_(held.shard_of(whole.detach()))
+
+    def begin_call(self) -> None:
+        plain = ((name, held) for name, held in self.held.items() if not held.unit)
+        self.working = {name: local(held.parameter).detach().to(held.compute_dtype) for name, held in plain}
+        if self._mesh.zero not in (1, 2):
+            return
+        # All gathers start now, and run while the first microbatch is on its way.
+        self._gathers = [unit.unshard(async_op=True) for unit in self._units]
+        for unit in self._units:
+            unit.set_requires_gradient_sync(self._mesh.zero == 2)
+        if not self._has_gathered:  # under mixed precision, FSDP's backward fails on a unit that it has never gathered
+            self._finish_gathers()
+            self._has_gathered = True
+
+    def _finish_gathers(self) -> None:
+        while self._gathers:
+            self._gathers.pop().wait()
+
+    def end_call(self) -> None:
+        """Drop every gathered or cast copy, since the optimizer is about to outdate them."""
+        self.working = {}
+        self._finish_gathers()
+        for unit in self._units:
+            unit.reshard()
+
+    def reduce_from_now(self, names: Collection[str]) -> None:
+        """Under ZeRO-1, the units with only these parameters reduce their gradients when their next backward ends."""
+        for unit in self._units:
+            if all(name in names for name in unit.slots):
+                unit.set_requires_gradient_sync(True)
+
+    def collect_gradients(self) -> None:
+        """Have FSDP widen or reduce the gradients of ZeRO-1, as it does at the end of any backward through its root."""
+        if self._units and self._mesh.zero == 1:
+            with torch.enable_grad():
+                token = torch.zeros((), device=self._mesh.job.device, requires_grad=True)
+                self.root(lambda: (token.clone(),))[0].backward()
+
+    def lend(self, names: Sequence[str], body: Body, *inputs: torch.Tensor) -> Tensors:
+        """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
+        # Another graph than the plan's may ask for a unit inside that unit's own call.
+        closed = next((unit for name in names if (unit := self.held[name].unit) and name not in self.working), None)
+        if closed is None:
+            return body(self.working, *inputs)
+
+        def while_gathered(gathered: Mapping[str, torch.Tensor], *inputs: torch.Tensor) -> Tensors:
+            self.working.update(gathered)
+            outputs = self.lend(names, body, *inputs)
+            for name in gathered:
+                del self.working[name]
+            return outputs
+
+        return closed(while_gathered, *inputs)

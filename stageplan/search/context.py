@@ -1,0 +1,237 @@
+"""Everything that one search knows about its graph and cluster, worked out once and when first asked for."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from stageplan.capture.capture import Capture
+from stageplan.cluster.cluster import Cluster
+from stageplan.cost.block import Pricer
+from stageplan.cost.collectives import Group
+from stageplan.cost.cost import Cost, total
+from stageplan.cost.cost_graph import Menu
+from stageplan.cost.parameters import Holding, Storage
+from stageplan.cost.profiles import Profile, profiler
+from stageplan.cost.views import views
+from stageplan.ir.blocks import Block, crossing_values, describe_call
+from stageplan.ir.graph import Operator, Value
+from stageplan.passes.rows import RowDim
+from stageplan.plan.layout import RECOMPUTE, Layout
+from stageplan.plan.timeline import Timetable
+from stageplan.search.pins import Pins, pins_for
+from stageplan.sharding.strategies import Strategy, strategies
+from stageplan.sharding.types import REPLICATED, ShardType
+from stageplan.sharding.values import effective
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A submesh, and how a stage runs on it."""
+
+    dp: int
+    tp: int
+    rows: int
+    """Of one microbatch, on one rank."""
+    zero: int = 0
+    shards: int = 1
+    """How many ranks of the data axis share one copy."""
+
+
+class Catalog:
+    def __init__(
+        self,
+        capture: Capture,
+        blocks: Sequence[Block],
+        storage: Mapping[str, Storage],
+        cluster: Cluster,
+        layout: Layout,
+        named_dims: Callable[[int], Mapping[str, int | None]],
+        compiled: bool,
+    ) -> None:
+        """`named_dims` gives the placements that are pinned by name, on a model axis of a given width."""
+        self.capture, self.graph, self.blocks = capture, capture.graph, blocks
+        self.storage, self.cluster, self.layout = storage, cluster, layout
+        self._named_dims, self.compiled = named_dims, compiled
+        self.levels = [layout.recompute] if layout.recompute else RECOMPUTE
+        self.timetable = functools.cache(Timetable)
+        self.crossing = crossing_values(self.graph, blocks)
+        self.users: dict[Value, list[int]] = {}
+        """The blocks that use each parameter."""
+        for at, block in enumerate(blocks):
+            for value in block.inputs:
+                if value in self.graph.parameter_names:
+                    self.users.setdefault(value, []).append(at)
+        self.shared = {value: users for value, users in self.users.items() if len(users) > 1}
+        self.idle = self._place_idle_parameters()
+
+        self._block_of = {operator: block for block in blocks for operator in block.operators}
+        self._equals: dict[str, Operator] = {}
+        self._menus: dict[object, Menu] = {}
+        self._identities: dict[object, int] = {}
+        for method in (
+            "_first_equal",
+            "_profiler",
+            "_strategies",
+            "_views",
+            "pins",
+            "pricer",
+            "holding",
+            "identity",
+            "parameter_cost",
+            "own_ports",
+            "landmarks",
+            "batch_bytes",
+        ):
+            setattr(self, method, functools.cache(getattr(self, method)))
+
+    def _place_idle_parameters(self) -> list[list[Value]]:
+        """For each block, the parameters that this graph never uses and that follow the block's own in the model."""
+        idle: list[list[Value]] = [[] for _ in self.blocks]
+        at = 0
+        for value in self.graph.parameters.values():
+            if value in self.users:
+                at = self.users[value][0]
+            else:
+                idle[at].append(value)
+        return idle
+
+    def _first_equal(self, operator: Operator) -> Operator:
+        """One operator stands for all with the same call, shapes and need of gradients."""
+        tensors = {v: (v.shape, v.dtype, v in self.graph.differentiable) for v in (*operator.inputs, *operator.outputs)}
+        key = repr((describe_call(operator, tensors), [tensors[value] for value in operator.outputs]))
+        return self._equals.setdefault(key, operator)
+
+    def _profiler(self, operator: Operator) -> Callable[[int], Profile]:
+        needs = self.graph.differentiable
+        trained = not needs.isdisjoint(operator.outputs)
+        differentiable = [trained and value in needs for value in operator.inputs]
+        return profiler(operator, differentiable, self.capture.sizes, self.cluster.device)
+
+    def _views(self, block: Block) -> set[Operator]:
+        return views(block, self.capture.sizes)
+
+    def _is_view(self, operator: Operator) -> bool:
+        """A compiled block chooses its own strides."""
+        block = None if self.compiled else self._block_of.get(operator)
+        return operator in self._views(block) if block else operator.is_view
+
+    def _strategies(self, operator: Operator, tp: int) -> list[Strategy]:
+        values, distinct = (*operator.inputs, *operator.outputs), {}
+        for strategy in reversed(strategies(operator, tp, self.capture.sizes)):
+            types = (*strategy.inputs, *strategy.outputs)
+            distinct[tuple(effective(self.graph, *typed) for typed in zip(values, types))] = strategy
+        return list(distinct.values())[::-1]
+
+    def pins(self, tp: int) -> Pins:
+        def strategies_of(operator: Operator) -> list[Strategy]:
+            return self._strategies(self._first_equal(operator), tp)
+
+        return pins_for(
+            self.graph, self._named_dims(tp), self.layout.split_weights, tp, self.capture.sizes, strategies_of
+        )
+
+    def pricer(self, tp: int, rows: int) -> Pricer:
+        return Pricer(
+            self.graph,
+            self.capture.sizes.with_rows(rows),
+            self.cluster.device,
+            Group.of(self.cluster, tp, 1),
+            lambda operator: self._strategies(self._first_equal(operator), tp),
+            functools.cache(lambda operator: self._profiler(self._first_equal(operator))(rows)),
+            self._is_view,
+            self.pins(tp).unconverted,
+            self.compiled,
+        )
+
+    def holding(self, setting: Setting) -> Holding:
+        cluster, tp, shards = self.cluster, setting.tp, setting.shards
+        groups = (Group.of(cluster, *axis) for axis in ((shards, tp), (setting.dp // shards, shards * tp), (tp, 1)))
+        return Holding(cluster.device, next(groups), next(groups), next(groups), setting.zero if shards > 1 else 0)
+
+    def identity(self, block: Block, tp: int) -> int:
+        """Equal for blocks that have the same menu and the same pins."""
+        pins, names = self.pins(tp), self.graph.parameter_names
+        held = [
+            (pins.dims.get(names[v]), self.storage[names[v]], len(self.users[v]) > 1)
+            for v in block.inputs
+            if v in names
+        ]
+        made = (value for operator in block.operators for value in operator.outputs)
+        key = (block.kind, tuple(held), tuple(value in pins.unconverted for value in (*block.inputs, *made)))
+        return self._identities.setdefault(key, len(self._identities))
+
+    def landmarks(self, tp: int) -> tuple[int, ...]:
+        """A number for each block. Stages whose blocks have the same numbers have the same problem."""
+        graph, numbers, found = self.graph, self._identities, []
+        for at, block in enumerate(self.blocks):
+            ports = {value: port for port, value in enumerate((*block.inputs, *block.outputs))}
+            before = {value: place for place, value in enumerate(self.crossing[at])}
+            sides = tuple(
+                tuple((v.shape, v.dtype, v in graph.differentiable, ports.get(v), before.get(v)) for v in values)
+                for values in self.crossing[at : at + 2]
+            )
+            common = tuple(
+                v for v in block.inputs if v in self.shared or (v not in graph.staged and v in graph.producers)
+            )
+            is_alone = bool(self.idle[at]) or any(value in self.shared for value in common)
+            found.append(
+                numbers.setdefault((self.identity(block, tp), sides, common, is_alone and at + 1), len(numbers))
+            )
+        return tuple(found)
+
+    def operator_menu(self, block: Block, tp: int, rows: int) -> Menu:
+        """The block's menu, without what its parameters cost to hold."""
+        key = (self.identity(block, tp), tp, rows)
+        if key not in self._menus:
+            self._menus[key] = self.pricer(tp, rows).menu(block)
+        return self._menus[key]
+
+    def menu(self, block: Block, setting: Setting) -> Menu:
+        """The block's menu with its own parameters. One that other blocks use too is priced once, for the stage."""
+        key = (self.identity(block, setting.tp), setting)
+        if key not in self._menus:
+            menu = self.operator_menu(block, setting.tp, setting.rows)
+            choices = list(menu.choices)
+            for at in self.own_ports(block):
+                choices[at] = [o._replace(cost=self.port_cost(block, at, o.name, setting)) for o in choices[at]]
+            self._menus[key] = dataclasses.replace(menu, choices=choices)
+        return self._menus[key]
+
+    def own_ports(self, block: Block) -> list[int]:
+        """Which of a block's inputs are parameters that no other block uses."""
+        return [at for at, value in enumerate(block.inputs) if len(self.users.get(value, ())) == 1]
+
+    def port_cost(self, block: Block, at: int, shard_type: ShardType, setting: Setting) -> Cost:
+        """The first of a block's own parameters bears the start-up of the collectives that they share."""
+        cost = self.parameter_cost(block.inputs[at], shard_type, setting)
+        return total([cost, self.holding(setting).block_cost()]) if at == self.own_ports(block)[0] else cost
+
+    def parameter_cost(self, value: Value, shard_type: ShardType, setting: Setting) -> Cost:
+        elements = self.pricer(setting.tp, setting.rows).local_bytes(value, shard_type) // value.dtype.itemsize
+        storage, users = self.storage[self.graph.parameter_names[value]], len(self.users.get(value, ()))
+        trained = value in self.graph.differentiable
+        cost = self.holding(setting).cost(storage, elements, trained, shard_type == REPLICATED, users > 1)
+        return cost if users else Cost(parameters=cost.parameters)
+
+    def can_change_shape(self, at: int) -> bool:
+        """Whether the submeshes before and after block `at`'s start may differ in shape."""
+        row_dims = self.capture.whole_batch.row_dims
+        shared = any(users[0] < at <= users[-1] for users in self.shared.values())
+        return not shared and all(row_dims.get(value) == RowDim(0) for value in self.crossing[at])
+
+    def batch_bytes(self, rows: int, microbatches: int) -> int:
+        """The buffers, and the rank's rows of the batch."""
+        sizes = self.capture.sizes.with_rows(rows * microbatches)
+        return sum(map(sizes.bytes, (*self.graph.inputs.values(), *self.graph.buffers.values())))
+
+    def derived_bytes(self, blocks: Sequence[Block], rows: int) -> int:
+        """What the blocks take that follows from one microbatch alone, such as masks and rotary tables."""
+        sizes, graph = self.capture.sizes.with_rows(rows), self.graph
+        derived = {
+            value
+            for block in blocks
+            for value in block.inputs
+            if value in graph.producers and value not in graph.staged
+        }
+        return sum(map(sizes.bytes, derived))

@@ -1,0 +1,1 @@
+"""Shards one stage over the model axis, with an ILP."""

@@ -1,0 +1,200 @@
+"""The outer search's candidates: submesh counts and shapes, microbatch counts, schedules, and ways to hold weights."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import sympy
+
+from stageplan.errors import LayoutError
+from stageplan.limits import MOST_MICROBATCHES
+from stageplan.plan.layout import ZERO_LEVELS, Layout, one_or_each
+from stageplan.plan.plan import microbatch_rows
+from stageplan.plan.schedule import SCHEDULES, SINGLE, V_SHAPED, ZERO_BUBBLE, Schedule
+from stageplan.search.context import Catalog, Setting
+from stageplan.search.inner.stage import StageSpec
+
+_CHUNKS = (2, 3, 4, 8)
+_GROUPS_APART = 8  # shard groups fill a node, or this many times the size before
+
+
+@dataclass(frozen=True)
+class Candidate:
+    settings: tuple[Setting, ...]
+    """One for each submesh."""
+    schedule: Schedule
+    draft: int = 0
+    edges: tuple[int, ...] = ()
+    """The first block of each stage and then the number of blocks, once the cuts are chosen."""
+
+    @classmethod
+    def of(cls, dps: Sequence[int], tps: Sequence[int], batch_rows: int, schedule: Schedule) -> "Candidate":
+        rows = microbatch_rows(batch_rows, schedule.microbatches, list(set(dps)))
+        distinct = {dp: Setting(dp, tp, rows // dp) for dp, tp in set(zip(dps, tps))}
+        return cls(tuple(map(distinct.__getitem__, dps)), schedule)
+
+    def holding(self, zero: int, shard_group: int | None) -> "Candidate":
+        """The same, at a ZeRO level. Without a group, the whole data axis shares one copy."""
+        changed = {s: Setting(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1) for s in self.distinct}
+        return dataclasses.replace(self, settings=tuple(changed[setting] for setting in self.settings))
+
+    @property
+    def distinct(self) -> list[Setting]:
+        return [setting for setting, _ in itertools.groupby(self.settings, lambda setting: setting)]
+
+    def setting_of(self, stage: int) -> Setting:
+        return self.settings[self.schedule.submesh_of(stage)]
+
+    def defers(self, submesh: int, compiled: bool) -> bool:
+        setting = self.settings[submesh]
+        return self.schedule.defers_weights(setting.zero if setting.shards > 1 else 0, compiled)
+
+    def reshapes_before(self, stage: int) -> bool:
+        return 0 < stage < self.schedule.stages and self.setting_of(stage - 1).tp != self.setting_of(stage).tp
+
+    def spec(self, stage: int) -> StageSpec:
+        reshapes = (self.reshapes_before(stage), self.reshapes_before(stage + 1))
+        return StageSpec(range(self.edges[stage], self.edges[stage + 1]), self.setting_of(stage), reshapes)
+
+    def layout(self, catalog: Catalog) -> Layout:
+        groups = {setting.shards for setting in self.settings}
+        return Layout(
+            pp=len(self.settings),
+            dp=one_or_each([setting.dp for setting in self.settings]),
+            tp=one_or_each([setting.tp for setting in self.settings]),
+            microbatches=self.schedule.microbatches,
+            schedule=self.schedule.name,
+            chunks=self.schedule.chunks,
+            zero=self.settings[0].zero,
+            shard_group=groups.pop() if len(groups) == 1 else None,
+            cuts=[catalog.blocks[at].name for at in self.edges[1:-1]] if self.edges else None,
+        )
+
+
+def _pinned_chunks(layout: Layout) -> int | None:
+    return layout.chunks or (1 if layout.schedule in SINGLE else 2 if layout.schedule in V_SHAPED else None)
+
+
+def pinned_submeshes(layout: Layout) -> int | None:
+    """The number of submeshes, if any pin fixes it. Cuts alone mean one stage on each."""
+    axes = (("dp", layout.dp), ("tp", layout.tp))
+    counts = {axis: len(widths) for axis, widths in axes if isinstance(widths, list)}
+    counts = {"pp": layout.pp} | counts if layout.pp else counts
+    if len(set(counts.values())) > 1:
+        claims = ", but ".join(f"{name} means {count}" for name, count in counts.items())
+        raise LayoutError(f"The pins disagree on the number of submeshes: {claims}.")
+    submeshes, chunks = next(iter(counts.values()), None), _pinned_chunks(layout)
+    if layout.cuts is None:
+        return submeshes
+    stages = len(layout.cuts) + 1
+    if stages % ((submeshes or 1) * (chunks or 1)) or (submeshes and chunks and stages != submeshes * chunks):
+        raise LayoutError(f"In {layout}, cuts means {stages} stages, which is not pp × chunks.")
+    return submeshes or (None if layout.schedule and not chunks else stages // (chunks or 1))
+
+
+def least_stages(layout: Layout) -> int:
+    return (pinned_submeshes(layout) or 1) * (_pinned_chunks(layout) or (2 if layout.schedule else 1))
+
+
+def candidates(catalog: Catalog, batch_rows: int, across_nodes: bool) -> list[Candidate]:
+    """In the order of preference among equals. Unless `across_nodes`, a searched model axis stays within a node."""
+    layout, found, undivided = catalog.layout, [], set[int]()
+    refusals = [f"pp × dp × tp must be the cluster's {catalog.cluster.devices} devices, in every stage"]
+    for tps in _model_axes(catalog, across_nodes, refusals):
+        dps = [catalog.cluster.devices // len(tps) // tp for tp in tps]
+        if any(dp % (layout.shard_group or 1) for dp in dps):
+            undivided.update(dps)
+            refusals.append(f"shard_group must divide dp, which would be {' or '.join(map(str, sorted(undivided)))}")
+            continue
+        divisors = [n for n in sympy.divisors(math.ceil(batch_rows / math.lcm(*set(dps)))) if n <= MOST_MICROBATCHES]
+        for name, chunks in _schedules(layout, tps):
+            schedules = [
+                Schedule(name, n, len(tps), chunks)
+                for n in ([layout.microbatches] if layout.microbatches else divisors)
+            ]
+            if layout.schedule and not layout.microbatches and all(each.objection() for each in schedules):
+                schedules = [Schedule(name, len(tps) * chunks, len(tps), chunks)]
+            for schedule in schedules:
+                if schedule.stages > len(catalog.blocks):
+                    most = f"the model divides into at most {len(catalog.blocks)} stages, not {schedule.stages}"
+                    refusals.insert(1, most)  # it is the reason only if there is no other
+                elif schedule.microbatches > batch_rows > 1:  # one row is taken for a sample, not for the largest batch
+                    refusals.append(f"{schedule.microbatches} microbatches are more than the batch's {batch_rows} rows")
+                elif objection := schedule.objection():
+                    refusals.append(objection)
+                else:
+                    found.append(Candidate.of(dps, tps, batch_rows, schedule))
+    if not found and across_nodes:
+        raise LayoutError(f"{layout} cannot be met: {refusals[-1]}.")
+    return found
+
+
+def _schedules(layout: Layout, tps: Sequence[int]) -> Iterator[tuple[str, int]]:
+    """Schedules with their chunks. One submesh has no idle time to save, and unequal ones keep to one stage each."""
+    chunks = _pinned_chunks(layout)
+    if layout.cuts is not None:
+        chunks, rest = divmod(len(layout.cuts) + 1, len(tps))
+        if rest:
+            return
+    if layout.schedule:
+        yield from ((layout.schedule, count) for count in ([chunks] if chunks else _CHUNKS))
+    elif chunks == 1 or (not chunks and (len(tps) == 1 or (len(set(tps)) > 1 and not (layout.dp or layout.tp)))):
+        yield from ((name, 1) for name in SINGLE[: len(tps)])
+    else:
+        for name in SCHEDULES:
+            counts = (1,) if name in SINGLE else (2,) if name in V_SHAPED else [chunks] if chunks else _CHUNKS
+            yield from ((name, count) for count in counts if chunks in (None, count))
+
+
+def holdings(catalog: Catalog, candidate: Candidate) -> Iterator[Candidate]:
+    """The candidate at each ZeRO level and size of shard group that is worth trying."""
+    layout, schedule, settings = catalog.layout, candidate.schedule, candidate.distinct
+    zeros = [layout.zero] if layout.zero is not None else ZERO_LEVELS[(layout.shard_group or 1) > 1 :]
+    if layout.zero is None and (layout.shard_group == 1 or all(setting.dp == 1 for setting in settings)):
+        zeros = [0]
+    groups = [layout.shard_group]
+    if layout.zero is None and layout.shard_group is None and len(settings) == 1:
+        size = max(catalog.cluster.devices_per_node // settings[0].tp, 1)
+        while size < settings[0].dp:
+            groups += [size] * (size > 1 and settings[0].dp % size == 0)
+            size *= _GROUPS_APART
+    for zero in zeros:
+        for group in groups if zero else [None]:
+            held = candidate.holding(zero, group)
+            # Without its split backward, a zero-bubble schedule is only a worse interleaved one.
+            if layout.schedule or schedule.name not in ZERO_BUBBLE or held.defers(0, catalog.compiled):
+                yield held
+
+
+def _model_axes(catalog: Catalog, across_nodes: bool, refusals: list[str]) -> Iterator[list[int]]:
+    """The model axis's width in each submesh. Unless pinned, only the first or the last differs from the rest."""
+    layout, cluster = catalog.layout, catalog.cluster
+    pinned = pinned_submeshes(layout)
+    for count in sympy.divisors(cluster.devices):
+        devices = cluster.devices // count
+        if pinned not in (None, count):
+            continue
+        if layout.dp is None and layout.tp is None:
+            widths = [tp for tp in sympy.divisors(devices) if across_nodes or cluster.devices_per_node % tp == 0]
+            shapes = [[tp] * count for tp in widths]
+            for odd, rest in itertools.permutations(widths if 1 < count <= len(catalog.blocks) else (), 2):
+                if max(odd, rest) <= cluster.devices_per_node:
+                    shapes += [[odd, *[rest] * (count - 1)], [*[rest] * (count - 1), odd]][: count - 1]
+        else:
+            dps, tps = (w if isinstance(w, list) else [w] * count for w in (layout.dp, layout.tp))
+            shapes = [[tp or devices // dp for dp, tp in zip(dps, tps)]]
+            if any(not tp or devices % tp or dp not in (None, devices // tp) for dp, tp in zip(dps, shapes[0])):
+                continue
+        if count > len(catalog.blocks):
+            refusals.append(f"the model divides into at most {len(catalog.blocks)} stages, not {count}")
+            continue
+        for shape in shapes:
+            try:
+                for tp in set(shape):
+                    catalog.pins(tp)
+            except LayoutError as error:
+                refusals.append(str(error).rstrip("."))
+            else:
+                yield shape

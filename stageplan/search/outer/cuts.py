@@ -1,0 +1,122 @@
+"""Chooses a candidate's cuts: balanced by dynamic programming, and then moved while its bounds improve."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from stageplan.errors import LayoutError
+from stageplan.search.context import Catalog
+from stageplan.search.outer.bounds import Bound, Bounds
+from stageplan.search.outer.candidates import Candidate
+
+Edges = tuple[int, ...]
+
+_LIGHTEST_TRIED = 4
+
+
+class Cutter:
+    def __init__(self, catalog: Catalog, bounds: Bounds) -> None:
+        self._catalog, self._bounds = catalog, bounds
+        count, cuts = len(catalog.blocks), catalog.layout.cuts
+        self._can_change_shape = np.array([*map(catalog.can_change_shape, range(count)), True])
+        starts = catalog.capture.outline.starts
+        by_start = {starts.get(block.name, 0): at for at, block in enumerate(catalog.blocks)}
+        self._pinned = None if cuts is None else (0, *(by_start.get(starts[cut], 0) for cut in cuts), count)
+        if self._pinned and list(self._pinned) != sorted(set(self._pinned)):
+            raise LayoutError(
+                f"cuts={cuts} must name modules in the order in which they run, each with work before it, "
+                "and none between the reading and the writing of a buffer."
+            )
+        self._balanced = functools.cache(self._balanced)  # type: ignore[method-assign]
+
+    def first(self, candidate: Candidate) -> Edges | None:
+        """Cuts that even out the stages' arithmetic, or None if there are none that the candidate allows."""
+        if self._pinned:
+            return self._pinned if self._allows(candidate, np.array([self._pinned]))[0] else None
+        if len(candidate.distinct) == 1:
+            return self._balanced(((candidate.settings[0].tp, 1),) * candidate.schedule.stages)
+        settings = list(map(candidate.setting_of, range(candidate.schedule.stages)))
+        fewest = min(setting.rows for setting in settings)
+        return self._balanced(tuple((setting.tp, setting.rows // fewest) for setting in settings))
+
+    def _balanced(self, shapes: tuple[tuple[int, int], ...]) -> Edges | None:
+        costs = {}
+        for shape in set(shapes):
+            sums = np.append(0, self._bounds.least_seconds(*shape).cumsum())
+            costs[shape] = np.where(np.triu(np.ones((len(sums),) * 2, bool), 1), sums - sums[:, None], np.inf)
+        return _balance(
+            [
+                costs[shape] if shape == before else np.where(self._can_change_shape[:, None], costs[shape], np.inf)
+                for before, shape in zip((shapes[0], *shapes), shapes)
+            ]
+        )
+
+    def even(self, candidate: Candidate) -> Edges | None:
+        """The cuts that a person would make: as many of the most common block in each stage."""
+        kinds, stages = [block.kind for block in self._catalog.blocks], candidate.schedule.stages
+        common = max(dict.fromkeys(kinds), key=kinds.count)
+        layers = [at for at, kind in enumerate(kinds) if kind == common]
+        if self._pinned or len(layers) < stages:
+            return None
+        edges = (0, *(layers[-(-stage * len(layers) // stages)] for stage in range(1, stages)), len(kinds))
+        return edges if self._allows(candidate, np.array([edges]))[0] else None
+
+    def _allows(self, candidate: Candidate, edges: np.ndarray) -> np.ndarray:
+        stages = range(candidate.schedule.stages) if len(candidate.distinct) > 1 else ()
+        reshaping = edges[:, [stage for stage in stages if candidate.reshapes_before(stage)]]
+        return (np.diff(edges) > 0).all(1) & self._can_change_shape[reshaping].all(1)
+
+    def improved(self, candidate: Candidate, for_memory: bool = False, more_bytes: Any = 0) -> Edges:
+        """Hands one block at a time from the worst submesh to another, while that helps. Fitting comes before speed."""
+        schedule, edges = candidate.schedule, np.array(candidate.edges)
+        if self._pinned or schedule.submeshes == 1:
+            return candidate.edges
+        limit = 0 if for_memory else self._catalog.cluster.usable_memory_bytes
+        places = np.arange(len(edges))
+        ways = edges[None]
+        for _ in range(len(self._catalog.blocks)):
+            loads, scores = _scores(self._bounds.at(candidate, ways, more_bytes), limit)
+            best = np.lexsort(scores[::-1])[0]
+            if best == 0 and len(ways) > 1:
+                break
+            edges, order = ways[best], loads[best].argsort(kind="stable")
+            givers = np.array(schedule.stages_of(order[-1]))[:, None, None]
+            takers = np.concatenate([schedule.stages_of(at) for at in order[:-1][:_LIGHTEST_TRIED]])[:, None]
+            moves = edges + (places > takers) - (places > givers).astype(int)
+            ways = np.vstack([edges, moves.reshape(-1, len(edges))])
+            ways = ways[self._allows(candidate, ways)]
+            if len(ways) == 1:
+                break
+        return tuple(edges.tolist())
+
+
+def _scores(bound: Bound, limit_bytes: float) -> tuple[np.ndarray, np.ndarray]:
+    """What burdens each submesh, and for each way to cut its figures by importance. Less is better."""
+    excess = np.maximum(bound.memory_bytes - limit_bytes, 0)
+    loads = np.where(excess.any(1, keepdims=True), bound.memory_bytes, bound.seconds)
+    figures = [excess.max(1), (excess**2).sum(1), bound.seconds.max(1), (bound.seconds**2).sum(1)]
+    return loads, np.array([*figures, (bound.stage_seconds**2).sum(1)], np.float32)  # rounding noise must not count
+
+
+def _balance(costs: Sequence[np.ndarray]) -> Edges | None:
+    """The edges with the least greatest cost, and among those the most even. None if every way costs infinity.
+
+    Each stage has a matrix of what blocks i to j - 1 cost there.
+    """
+    start = np.where(np.arange(len(costs[0])) == 0, 0, np.inf)
+    greatest = start
+    for cost in costs:
+        greatest = np.maximum(greatest[:, None], cost).min(0)
+    if np.isinf(greatest[-1]):
+        return None
+    squares, came_from = start, []
+    for cost in costs:
+        options = squares[:, None] + np.where(cost <= greatest[-1] * (1 + 1e-9), cost, np.inf) ** 2
+        came_from.append(options.argmin(0))
+        squares = options.min(0)
+    edges = [len(start) - 1]
+    for previous in reversed(came_from):
+        edges.append(int(previous[edges[-1]]))
+    return tuple(reversed(edges))

@@ -1,0 +1,200 @@
+"""Tracing each distinct layer once gives the graph that tracing every layer gives."""
+
+import contextlib
+import inspect
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from stageplan import CaptureError
+from stageplan.capture import to_ir as convert
+from stageplan.capture.batch import Batch
+from stageplan.capture.capture import capture
+from stageplan.capture.task import Task
+from stageplan.ir.blocks import describe_call
+from tests.support.families import FAMILIES
+from tests.support.graphs import CPU
+from tests.support.models import Calling, gpt2, llama, randn, tokens
+
+
+def contents(captured):
+    """Everything about a capture but the order of its constants."""
+    graph = captured.graph
+    named = {**graph.inputs, **graph.buffers, **graph.parameters}
+    numbers = {value: number for number, value in enumerate([*named.values(), *graph.producers])}
+    numbers |= {value: (tensor.dtype, tensor.tolist()) for value, tensor in graph.constants.items()}
+    calls = [
+        (describe_call(op, numbers), op.scope, [(v.shape, v.dtype, v in graph.differentiable) for v in op.outputs])
+        for op in graph.operators
+    ]
+    results = {name: numbers[value] for name, value in {**graph.outputs, **graph.updates}.items()}
+    return list(named), calls, results, set(captured.domain.guards)
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """`copied(model, inputs)` asserts that the graphs are equal, and returns which layers were copied from which."""
+    traces, original = [], convert.convert
+    monkeypatch.setattr(
+        "stageplan.capture.capture.convert", lambda trace, *args: traces.append(trace) or original(trace, *args)
+    )
+
+    def compare(model, inputs, loss_fn=None):
+        batch = Batch.of(inputs)
+        quick = capture(Task(model, loss_fn), batch, batch.rows, "train", CPU)
+        calls = traces[-1].repeated_calls
+        full = capture(Task(model, loss_fn), batch, batch.rows, "train", CPU, every_layer=True)
+        assert not traces[-1].repeated_calls
+        assert contents(quick) == contents(full)
+        assert not any("forward" in vars(module) for module in model.modules())
+        return {name.rpartition(".")[2]: traced.rpartition(".")[2] for traced, name in calls}
+
+    return compare
+
+
+@pytest.mark.parametrize("family", [pytest.param(name, marks=pytest.mark.long) for name in FAMILIES])
+def test_every_family(copied, family):
+    build, make_batch = FAMILIES[family]
+    model = build(depth=2) if "depth" in inspect.signature(build).parameters else build()
+    print(family, copied(model, make_batch()))
+
+
+def test_equal_layers_are_traced_once(copied):
+    assert copied(llama(3), tokens()) == {"1": "0", "2": "0"}
+
+
+def test_layers_that_differ_by_a_constant_are_told_apart(copied):
+    assert copied(gpt2(2), tokens()) == {"1": "0"}
+    assert copied(gpt2(2, scale_attn_by_inverse_layer_idx=True), tokens()) == {}
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient
+
+
+def stack(*functions):
+    layers = (Calling(function, a=nn.Linear(4, 4), b=nn.Linear(4, 4)) for function in functions)
+    return nn.Sequential(*layers)
+
+
+def plain(m, x):
+    return m.a(x) - m.b(x)
+
+
+def scaled(m, x):
+    x = m.a(x)
+    x[..., :2] *= torch.tensor(3.0)
+    return m.b(x)
+
+
+def remembered(notes):
+    return lambda m, x: notes.append(m.a(x)) or m.b(x)
+
+
+@pytest.mark.parametrize(
+    ("functions", "expected"),
+    [
+        ([plain, plain, plain], {"2": "1"}),  # the first one's input has no gradient
+        ([plain, plain, scaled, plain, scaled], {"3": "1", "4": "2"}),
+        ([plain, plain, lambda m, x: m.b(x) - m.a(x)], {}),
+        ([plain, plain, lambda m, x: (lambda a, b: b - a)(m.a(x), m.b(x))], {}),
+        ([plain, plain, lambda m, x: m.a(x) - m.b(x.detach())], {}),
+        ([plain, plain, lambda m, x: Reversed.apply(m.a(x)) - m.b(x)], {}),
+        ([plain, plain, lambda m, x: plain(m, Reversed.apply(x))], None),
+        ([plain, lambda m, x: plain(m, Reversed.apply(x)), plain], None),
+        ([plain, lambda m, x: m.a(x) / x.shape[1], lambda m, x: m.a(x) / 6], {}),
+        ([plain, *(lambda m, x, n=n: plain(m, x) if x.shape[1] < n else x for n in (20, 9))], {"2": "1"}),
+        ([plain, lambda m, x: m.a(x.mul_(2)), lambda m, x: m.a(x.mul_(2))], {}),
+    ],
+    ids=[
+        "equal",
+        "alternating",
+        "other parameters",
+        "other wiring",
+        "a detach",
+        "a Function",
+        "a Function on the input",
+        "a Function in the first",
+        "a size and an equal number",
+        "a branch on the length",
+        "a written input",
+    ],
+)
+def test_layers_of_one_class_that_may_differ(copied, functions, expected):
+    found = copied(stack(*functions), randn(2, 6, 4), lambda output, _: output.sum())
+    assert expected is None or found == expected
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.a(x) * m.number.item(),
+        lambda m, x: m.a(x) * float(m.number),
+        lambda m, x: m.a(x).roll(m.number, 1),
+        lambda m, x: m.a(x) * m.numbers[0].item(),
+    ],
+    ids=["item", "float", "as an argument", "an element"],
+)
+def test_a_number_from_a_layers_own_tensor_is_not_taken_from_another_layer(copied, function):
+    model = stack(*[function] * 3)
+    for at, layer in enumerate(model):
+        layer.number, layer.numbers = torch.tensor(at + 1), torch.tensor([at + 1, 0])
+    try:
+        assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {}
+    except CaptureError as error:  # which of these export can read depends on its release
+        assert "contents" in str(error) or "value" in str(error)
+
+
+def test_a_tensor_that_leaves_a_layer_by_a_side_door_makes_every_layer_traced(copied):
+    notes = []
+
+    def loss(output, _):
+        found, notes[:] = sum(note.sum() for note in notes), []
+        return output.sum() + found
+
+    assert copied(stack(*[remembered(notes)] * 3), randn(2, 4), loss) == {}
+
+
+def test_a_side_door_that_is_tried_and_caught(copied):
+    def noting(m, x):
+        notes[m] = m.a(x).mean()
+        return m.b(x)
+
+    def loss(output, _):
+        total = output.sum()
+        for layer in model:
+            with contextlib.suppress(Exception):
+                total = total + notes.pop(layer)
+        return total
+
+    notes, model = {}, stack(*[noting] * 4)
+    assert copied(model, randn(2, 4), loss) == {}
+
+
+def test_each_layer_runs_once_a_pass_though_it_is_no_repeat(copied):
+    divisors = itertools.cycle([1, 2, 3, 3, 2])
+    model = stack(*[lambda m, x: plain(m, x) / next(divisors)] * 5)
+    assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {"3": "2", "4": "1"}
+    assert next(divisors) == 1
+
+
+def test_a_function_before_a_layer_that_is_no_repeat_keeps_its_backward(copied):
+    model = stack(plain, plain, lambda m, x: Reversed.apply(x), lambda m, x: m.a(x) + m.b(x))
+    assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {}
+
+
+def test_what_a_layer_sets_on_its_output_reaches_the_next(copied):
+    def tagging(m, x):
+        result = plain(m, x) * getattr(x, "factor", 1.0)
+        result.factor = 2.0
+        return result
+
+    assert copied(stack(*[tagging] * 4), randn(2, 4), lambda output, _: output.sum()) == {"2": "1", "3": "1"}
