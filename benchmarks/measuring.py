@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 import stageplan as sp
-from stageplan.runtime.peak_memory import PeakBytes
+from stageplan.runtime.peak_memory import PeakMemory
 
 WARM_UP = 2
 
@@ -59,7 +59,7 @@ def peak_bytes(parallel: sp.ParallelModel, batch: object, target: object = None)
     parallel.step(batch, target)
     optimizer.step()
     gc.collect()
-    with PeakBytes() as counter:
+    with PeakMemory() as counter:
         optimizer.step()
         optimizer.zero_grad()
         for _ in range(2):

@@ -26,7 +26,7 @@ from stageplan.plan.timeline import Span
 from stageplan.report.figures import predicted_spans, timeline_rows
 from stageplan.report.page import environment
 from stageplan.report.units import format_bytes, format_seconds
-from stageplan.runtime.microbatches import Passes
+from stageplan.runtime.microbatches import MicrobatchPasses
 
 COLUMNS = 100
 PAGE = """{% extends "page.html" %}{% from "parts.html" import timeline_of, timeline_legend %}
@@ -58,7 +58,7 @@ def recorded(parallel, batch):
     def now():
         return time.perf_counter() - start
 
-    class Recording(Passes):
+    class Recording(MicrobatchPasses):
         def forward(self, stage, received):
             first, sent = now(), super().forward(stage, received)
             spans.append(Span(stage, "F", self._forwards[stage] - 1, first, now()))
@@ -75,7 +75,7 @@ def recorded(parallel, batch):
 
             def weight_half():
                 first, _ = now(), rest()
-                spans.append(Span(stage, "W" if self.backlog else "B", microbatch, first, now()))
+                spans.append(Span(stage, "W" if self.deferred else "B", microbatch, first, now()))
 
             return weight_half
 
@@ -84,7 +84,7 @@ def recorded(parallel, batch):
         spans.clear()
         dist.barrier()
         start = time.perf_counter()
-        with mock.patch("stageplan.runtime.lowered.Passes", Recording):
+        with mock.patch("stageplan.runtime.lowered.MicrobatchPasses", Recording):
             parallel.step(batch)
         first, _ = now(), optimizer.step()
         spans.append(spans[-1]._replace(kind="U", start=first, end=now()))

@@ -21,8 +21,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
-    "ENGINE_SCHEDULES",
-    "ENGINE_WANTS_EVERY_GRADIENT",
+    "PIPELINING_WANTS_EVERY_GRADIENT",
+    "TORCH_SCHEDULES",
     "FakeTensor",
     "FakeTensorMode",
     "OpOverload",
@@ -31,10 +31,7 @@ __all__ = [
     "all_gather_single",
     "backward_hook_owners",
     "default_store",
-    "engine_actions",
     "function_of",
-    "greet_only_other_ranks",
-    "hollow_tensor",
     "hook_ids",
     "laid_out_as",
     "not_a_view",
@@ -42,10 +39,13 @@ __all__ = [
     "own_tensors",
     "pytree",
     "reduce_scatter_single",
+    "schedule_actions",
     "schema_of",
     "share_members",
+    "skip_warm_up_sends_to_self",
     "start_fake_process_group",
     "storage_id",
+    "storageless_tensor",
     "transient_buffers",
     "unobserved",
     "version_of",
@@ -57,9 +57,9 @@ all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tens
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 # In torch 2.11, whatever crosses a cut must be a float and must have a gradient to send back.
-ENGINE_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(pipelining.PipelineStage.__init__).parameters
+PIPELINING_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(pipelining.PipelineStage.__init__).parameters
 
-ENGINE_SCHEDULES: Mapping[str, Any] = MappingProxyType(
+TORCH_SCHEDULES: Mapping[str, Any] = MappingProxyType(
     {
         "1f1b": pipelining.Schedule1F1B,
         "gpipe": pipelining.ScheduleGPipe,
@@ -72,7 +72,7 @@ ENGINE_SCHEDULES: Mapping[str, Any] = MappingProxyType(
 )
 
 
-def engine_actions(
+def schedule_actions(
     name: str, microbatches: int, submeshes: int, chunks: int, submesh: int
 ) -> list[tuple[int, str, int]]:
     """One submesh's work under a schedule of several stages each, as (stage, "F", "B", "I" or "W", microbatch).
@@ -88,15 +88,15 @@ def engine_actions(
         _n_microbatches=microbatches,
         _stages=range(chunks),
     )
-    actions = filter(None, ENGINE_SCHEDULES[name]._calculate_single_rank_operations(counts, submesh))
+    actions = filter(None, TORCH_SCHEDULES[name]._calculate_single_rank_operations(counts, submesh))
     parts = (part for action in actions for part in action.sub_actions or [action])
     kinds = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
     return [(part.stage_index, kinds[part.computation_type.name], part.microbatch_index) for part in parts]
 
 
-def greet_only_other_ranks(stage: Any) -> None:
+def skip_warm_up_sends_to_self(stage: Any) -> None:
     """Before a first step, torch 2.11 has a stage send to both neighbours. gloo cannot, if one is on its own rank."""
-    if ENGINE_WANTS_EVERY_GRADIENT:
+    if PIPELINING_WANTS_EVERY_GRADIENT:
         own: Any = weakref.WeakMethod(stage._get_init_p2p_neighbors_ops)  # a cycle would keep its buffers alive
         stage._get_init_p2p_neighbors_ops = lambda: [op for op in own()() if op.peer != dist.get_rank()]
 
@@ -179,7 +179,7 @@ def version_of(tensor: torch.Tensor) -> int:
         return tensor._version
 
 
-def hollow_tensor(kind: Any, requires_grad: bool) -> torch.Tensor:
+def storageless_tensor(kind: Any, requires_grad: bool) -> torch.Tensor:
     """An instance of a tensor subclass, made without running an operator that a trace would record."""
     return torch.Tensor._make_wrapper_subclass(kind, (), device=torch.device("meta"), requires_grad=requires_grad)
 

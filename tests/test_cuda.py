@@ -9,7 +9,7 @@ import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
-from stageplan.runtime.peak_memory import PeakBytes
+from stageplan.runtime.peak_memory import PeakMemory
 from stageplan.torch_internals import start_fake_process_group
 from tests.support.compare import whole_gradients
 from tests.support.models import llama, tokens
@@ -59,7 +59,7 @@ def peak_of_one_rank(rank):
     start_fake_process_group(rank, 16)
     parallel = sp.parallelize(model, batch, plan=plan)
     optimizer = torch.optim.AdamW(parallel.parameters())
-    with PeakBytes() as meter:
+    with PeakMemory() as meter:
         for _ in range(2):
             parallel.step(batch)
             optimizer.step()

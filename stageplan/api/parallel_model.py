@@ -13,8 +13,8 @@ from stageplan.errors import InputError, StageplanError
 from stageplan.plan.plan import Plan
 from stageplan.runtime.feed import part_of
 from stageplan.runtime.state.clipping import clip_by_norm
-from stageplan.runtime.state.state_dict import State
-from stageplan.runtime.step import Engine
+from stageplan.runtime.state.state_dict import ModelState
+from stageplan.runtime.step import Runtime
 from stageplan.weights import checkpoint, export
 
 PathLike = str | os.PathLike[str]
@@ -24,15 +24,15 @@ Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 class ParallelModel(nn.Module):
     """One rank's share of a model under a plan. Every rank makes each call, with the same arguments."""
 
-    def __init__(self, engine: Engine, state: State) -> None:
+    def __init__(self, runtime: Runtime, state: ModelState) -> None:
         super().__init__()
-        self._engine, self._state = engine, state
+        self._runtime, self._state = runtime, state
         self.metrics: dict[str, torch.Tensor] = {}
         """`loss_fn`'s metrics for the whole batch, from the last `step` or `evaluate`."""
 
     @property
     def plan(self) -> Plan:
-        return self._engine.mesh.plan
+        return self._runtime.mesh.plan
 
     def step(
         self, inputs: Any, target: Any = None, scale: float | torch.Tensor = 1.0, *, local: bool = False
@@ -41,27 +41,27 @@ class ParallelModel(nn.Module):
 
         The model runs in train mode. With `local`, the batch holds only this rank's `rows`.
         """
-        loss, self.metrics = self._engine.score("train", inputs, target, local, scale)
+        loss, self.metrics = self._runtime.score("train", inputs, target, local, scale)
         return loss
 
     def evaluate(self, inputs: Any, target: Any = None, *, local: bool = False) -> torch.Tensor:
         """The whole batch's loss in eval mode, with no gradients."""
-        loss, self.metrics = self._engine.score("evaluate", inputs, target, local)
+        loss, self.metrics = self._runtime.score("evaluate", inputs, target, local)
         return loss
 
     def predict(self, inputs: Any) -> Any:
         """The model's output for the whole batch in eval mode, on every rank."""
-        return self._engine.predict(inputs)
+        return self._runtime.predict(inputs)
 
     @property
     def data_size(self) -> int:
         """Into how many equal parts a batch is cut, for `local=True`."""
-        return self._engine.mesh.parts
+        return self._runtime.mesh.parts
 
     @property
     def data_rank(self) -> int:
         """Which of those parts this rank needs."""
-        return self._engine.mesh.part
+        return self._runtime.mesh.part
 
     def rows(self, batch_size: int) -> range:
         """This rank's part of a batch."""
@@ -71,21 +71,24 @@ class ParallelModel(nn.Module):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's shards, as DTensors with the whole shape, under the model's own names."""
-        for name, held in self._engine.parameters.held.items():
+        for name, held in self._runtime.parameters.held.items():
             yield f"{prefix}.{name}" if prefix else name, held.parameter
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the gradients by their norm over the whole model, and return that norm."""
         if not float(norm_type) > 0:
             raise InputError(f"norm_type must be positive, or inf, not {norm_type!r}.")
-        engine, dtypes = self._engine, {tensor.dtype for tensor in self._state.tensors.values() if tensor.requires_grad}
+        runtime, dtypes = (
+            self._runtime,
+            {tensor.dtype for tensor in self._state.tensors.values() if tensor.requires_grad},
+        )
         dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
-        with engine.monitor.during("clip_grad_norm_"):
-            return clip_by_norm(engine.parameters, engine.mesh, max_norm, float(norm_type), dtype)
+        with runtime.monitor.during("clip_grad_norm_"):
+            return clip_by_norm(runtime.parameters, runtime.mesh, max_norm, float(norm_type), dtype)
 
     def full_state_dict(self) -> dict[str, Any]:
         """On rank 0 the model's `state_dict()`, whole and on the CPU. Elsewhere `{}`."""
-        with self._engine.monitor.during("full_state_dict"):
+        with self._runtime.monitor.during("full_state_dict"):
             return self._state.full_state_dict()
 
     def save_checkpoint(self, folder: PathLike, optimizer: Optimizers = None, extra: Any = None) -> None:
@@ -93,9 +96,9 @@ class ParallelModel(nn.Module):
 
         An earlier checkpoint in the folder stays whole until this one is.
         """
-        with self._engine.monitor.during("save_checkpoint"):
+        with self._runtime.monitor.during("save_checkpoint"):
             checkpoint.save(
-                self._state, self._engine.random_state, Path(folder).expanduser(), _listed(optimizer), extra
+                self._state, self._runtime.random_state, Path(folder).expanduser(), _listed(optimizer), extra
             )
 
     def load_checkpoint(self, folder: PathLike, optimizer: Optimizers = None) -> Any:
@@ -103,14 +106,14 @@ class ParallelModel(nn.Module):
 
         Part of a checkpoint is a pickle, so load only those that you trust.
         """
-        with self._engine.monitor.during("load_checkpoint"):
+        with self._runtime.monitor.during("load_checkpoint"):
             return checkpoint.load(
-                self._state, self._engine.random_state, Path(folder).expanduser(), _listed(optimizer)
+                self._state, self._runtime.random_state, Path(folder).expanduser(), _listed(optimizer)
             )
 
     def save_pretrained(self, folder: PathLike, *, shard_bytes: int = 2 * 10**9) -> None:
         """Write safetensors files of up to `shard_bytes`, and any config. For a peft model, write the adapter."""
-        with self._engine.monitor.during("save_pretrained"):
+        with self._runtime.monitor.during("save_pretrained"):
             export.save_pretrained(self._state, Path(folder).expanduser(), shard_bytes)
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:

@@ -20,11 +20,11 @@ from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
 from stageplan.runtime.dist.job import Job
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.runtime.programs import Programs
+from stageplan.runtime.programs import ProgramCache
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
-from stageplan.runtime.state.state_dict import State
-from stageplan.runtime.step import Engine
+from stageplan.runtime.state.state_dict import ModelState
+from stageplan.runtime.step import Runtime
 from stageplan.search.adapt import adapt
 from stageplan.sharding.custom import Rule
 from stageplan.weights.sources import Sources
@@ -102,9 +102,9 @@ def parallelize(
         return example.search(cluster or Cluster.detect(), layout, cache)
 
     chosen = job.from_first_rank(choose_plan)
-    storage = example.storage
-    programs = Programs(
-        task, job, chosen, lambda base, other: adapt(base, other, storage), example.capture, example.structure
+    element_bytes = example.element_bytes
+    programs = ProgramCache(
+        task, job, chosen, lambda base, other: adapt(base, other, element_bytes), example.capture, example.structure
     )
     mesh = Mesh(job, chosen)
     parameters = Parameters(task, programs.first, mesh)
@@ -112,7 +112,9 @@ def parallelize(
     _warn_of_16_bit_weights(model)
     # The model is kept only to capture other graphs.
     replace_tensors(model, {tensor: on_meta(tensor) for tensor in named_tensors(model).values()})
-    return ParallelModel(Engine(programs, mesh, parameters, buffers, seed), State(model, mesh, parameters, buffers))
+    return ParallelModel(
+        Runtime(programs, mesh, parameters, buffers, seed), ModelState(model, mesh, parameters, buffers)
+    )
 
 
 def _warn_of_16_bit_weights(model: nn.Module) -> None:

@@ -15,13 +15,13 @@ from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.capture import Capture, capture
 from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
-from stageplan.cost.parameters import Storage
+from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError, NoPlanFits
 from stageplan.ir.indices import check_positions
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Precision, Subject
-from stageplan.search.context import Catalog
+from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import least_stages
 from stageplan.search.outer.search import search
 from stageplan.search.pins import named_dims
@@ -93,8 +93,8 @@ class Example:
         parameters = dict(task.model.named_parameters())
         first_names = {parameter: name for name, parameter in parameters.items()}
         self._aliases = {name: first_names[p] for name, p in task.model.named_parameters(remove_duplicate=False)}
-        self.storage = {
-            name: Storage(p.dtype.itemsize, task.compute_dtype(p).itemsize, task.gradient_dtype(p).itemsize)
+        self.element_bytes = {
+            name: ElementBytes(p.dtype.itemsize, task.compute_dtype(p).itemsize, task.gradient_dtype(p).itemsize)
             for name, p in parameters.items()
         }
         self.subject = Subject(
@@ -109,10 +109,12 @@ class Example:
             graph_fingerprint=self.capture.fingerprint,
         )
 
-    def catalog(self, cluster: Cluster, layout: Layout) -> Catalog:
+    def context(self, cluster: Cluster, layout: Layout) -> SearchContext:
         blocks = self.capture.blocks(layout.cuts or (), at_least=least_stages(layout))
         dims = named_dims(self.capture.graph, layout, self._aliases)
-        return Catalog(self.capture, blocks, self.storage, cluster, layout, lambda tp: dims, self.subject.compile)
+        return SearchContext(
+            self.capture, blocks, self.element_bytes, cluster, layout, lambda tp: dims, self.subject.compile
+        )
 
     def search(
         self,
@@ -126,7 +128,7 @@ class Example:
         require("time_limit", time_limit, int | float | None)
         require("cache", cache, str | os.PathLike | None)
         layout = layout or Layout()
-        entry = CacheEntry(cache, self.subject, cluster, layout, self.storage) if cache is not None else None
+        entry = CacheEntry(cache, self.subject, cluster, layout, self.element_bytes) if cache is not None else None
         if entry and (plan := entry.read()):
             return plan
         plan = self._search(cluster, layout, math.inf if time_limit is None else time.monotonic() + time_limit)
@@ -136,7 +138,7 @@ class Example:
 
     def _search(self, cluster: Cluster, layout: Layout, deadline: float) -> Plan:
         try:
-            return search(self.catalog(cluster, layout), self.subject, deadline - time.monotonic())
+            return search(self.context(cluster, layout), self.subject, deadline - time.monotonic())
         except NoPlanFits as error:
             if layout.split_weights or layout.tp == 1 or time.monotonic() > deadline:
                 raise

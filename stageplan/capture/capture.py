@@ -10,17 +10,17 @@ import torch
 from stageplan.capture.batch import Batch
 from stageplan.capture.export import OutputForm, trace
 from stageplan.capture.guards import Domain
-from stageplan.capture.repeated_layers import Doubt, layers_of
+from stageplan.capture.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.task import Mode, Task
 from stageplan.capture.to_ir import convert
 from stageplan.capture.watcher import TooLarge, check_size
 from stageplan.errors import CaptureError, LayoutError
-from stageplan.ir.blocks import Block, Outline, describe_call, digest
+from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
 from stageplan.ir.graph import Graph, Sizes, Value
 from stageplan.limits import MOST_MODULES
-from stageplan.passes.canonicalize import tidy
+from stageplan.passes.canonicalize import canonicalize
 from stageplan.passes.causal_attention import is_causal, restore_causal_attention
-from stageplan.passes.functionalize import remove_mutation
+from stageplan.passes.functionalize import functionalize
 from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
 from stageplan.passes.penalties import move_penalties
 from stageplan.passes.row_sums import spell_out_row_sums
@@ -44,8 +44,8 @@ class Capture:
         return self.whole_batch.graph
 
     @cached_property
-    def outline(self) -> Outline:
-        return Outline(self.graph)
+    def block_starts(self) -> BlockStarts:
+        return BlockStarts(self.graph)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -74,9 +74,11 @@ class Capture:
     def blocks(self, cuts: Iterable[str] = (), at_least: int = 1) -> list[Block]:
         """The graph's natural blocks, divided further so that each of `cuts` begins one."""
         for name in cuts:
-            if name not in self.outline.starts:
+            if name not in self.block_starts.starts:
                 raise LayoutError(f"cuts names {name!r}, which is not a module that runs on the way to the loss.")
-        return self.outline.blocks([*self.outline.natural_starts(self.module_classes, self.sizes, at_least), *cuts])
+        return self.block_starts.blocks(
+            [*self.block_starts.natural_starts(self.module_classes, self.sizes, at_least), *cuts]
+        )
 
 
 @torch.inference_mode(False)  # the caller's is not the model's own
@@ -95,14 +97,17 @@ def capture(
     try:
         traced = trace(task, batch, rows, mode, device, every_layer)
         converted = convert(traced, task, batch)
-    except (CaptureError, Doubt) as error:  # a shortcut may be at fault, and would blur the message if it is not
+    except (
+        CaptureError,
+        TraceEveryLayer,
+    ) as error:  # a shortcut may be at fault, and would blur the message if it is not
         if not takes_shortcuts or isinstance(error, TooLarge):
             raise
         return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
-    graph = tidy(remove_mutation(converted.graph, converted.aliases))
+    graph = canonicalize(functionalize(converted.graph, converted.aliases))
     graph, causal_masks = restore_causal_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(graph, fused_orders)
     graph = with_rules(move_penalties(spell_out_row_sums(graph)), task.rules)

@@ -17,7 +17,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.markers import MarkedCall, functions_behind, marking
 from stageplan.capture.python_state import keeping_state
-from stageplan.capture.repeated_layers import Repeats
+from stageplan.capture.repeated_layers import RepeatedLayers
 from stageplan.capture.task import Mode, Task, copy_attributes, named_tensors, prepared
 from stageplan.capture.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.errors import CaptureError
@@ -57,17 +57,19 @@ class Trace:
 class _Traced(nn.Module):
     """The task as a module from the batch's tensors to a flat list of tensors."""
 
-    def __init__(self, task: Task, batch: Batch, mode: Mode, notes: dict[str, Any], repeats: Repeats | None) -> None:
+    def __init__(
+        self, task: Task, batch: Batch, mode: Mode, notes: dict[str, Any], repeats: RepeatedLayers | None
+    ) -> None:
         super().__init__()
         self.model = task.model
         self.task, self.batch, self.mode = task, batch, mode
         self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext()
         self.note = notes.update  # export undoes what a forward pass writes to its module
-        self.stand_in = named_tensors(task.model).__getitem__
+        self.fake = named_tensors(task.model).__getitem__
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
         for name, tensor in named_tensors(self.model).items():  # export has put tensors of its own in their place
-            copy_attributes(self.stand_in(name), tensor)
+            copy_attributes(self.fake(name), tensor)
         named = dict(zip(self.batch.tensors, tensors))
         rows = {name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None}
         watcher = Watcher(rows, self.model.parameters())
@@ -124,7 +126,7 @@ def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device,
 
 def _export_until_sound(export: Callable[..., tuple[Trace, list[type[Function]]]], every_layer: bool) -> Trace:
     """Each export tells the next which Functions to mark, and which layers repeat."""
-    repeats = None if every_layer else Repeats()
+    repeats = None if every_layer else RepeatedLayers()
     functions: list[type[Function]] = []
     knows_functions = False
     while True:
@@ -148,17 +150,17 @@ def _export(
     mode: Mode,
     device: torch.device,
     functions: Sequence[type[Function]],
-    repeats: Repeats | None,
+    repeats: RepeatedLayers | None,
 ) -> tuple[Trace, list[type[Function]]]:
     with FakeTensorMode():
-        stand_ins: dict[torch.Tensor, torch.Tensor] = {
+        fakes: dict[torch.Tensor, torch.Tensor] = {
             buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device=device) for buffer in task.model.buffers()
         }
         for parameter in task.model.parameters():
             fake = torch.empty(parameter.shape, dtype=task.compute_dtype(parameter), device=device)
-            stand_ins[parameter] = nn.Parameter(fake, parameter.requires_grad)
-        for tensor, stand_in in stand_ins.items():
-            copy_attributes(tensor, stand_in)
+            fakes[parameter] = nn.Parameter(fake, parameter.requires_grad)
+        for tensor, fake in fakes.items():
+            copy_attributes(tensor, fake)
         # Each input is a tensor of its own: export would merge one tensor that is passed under two names.
         # One row would fix the batch size at 1, while a graph for two rows also runs one.
         shapes = batch.shapes_with_rows(max(rows, 2))
@@ -169,7 +171,7 @@ def _export(
     dynamic = [_dynamic_dims(tensor, dim) if has_rows else {} for tensor, dim in zip(tensors, batch.dims.values())]
     notes: dict[str, Any] = {}
     with (
-        prepared(task.model, mode, stand_ins),
+        prepared(task.model, mode, fakes),
         marking(functions) as calls,
         torch.enable_grad(),
         without_stack_traces(),

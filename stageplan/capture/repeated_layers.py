@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.task import copy_attributes
 from stageplan.capture.watcher import Watcher
-from stageplan.torch_internals import hollow_tensor, hook_ids, pytree, unobserved, version_of
+from stageplan.torch_internals import hook_ids, pytree, storageless_tensor, unobserved, version_of
 
 _MOST_LOGS_TRIED = 4
 _READS_OF_FORM = frozenset(
@@ -46,7 +46,7 @@ def _(theirs: Any, ours: Any, results: list[torch.Tensor], call: int) -> list[to
 REPEAT = torch.ops.stageplan.repeat_marker.default
 
 
-class Doubt(Exception):
+class TraceEveryLayer(Exception):
     """A layer may not be what the log says."""
 
 
@@ -55,7 +55,7 @@ class _Answer(torch.Tensor):
 
     __slots__ = ("logged", "repeats")  # its other attributes are the user's
     logged: torch.Tensor
-    repeats: "Repeats"
+    repeats: "RepeatedLayers"
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
@@ -126,7 +126,7 @@ class _Numbering:
 class _Log(TorchFunctionMode):
     """The calls of one layer. They are answered for as long as they equal an earlier layer's, and then traced."""
 
-    def __init__(self, name: str, layer: nn.Module, earlier: Sequence["_Log"], repeats: "Repeats") -> None:
+    def __init__(self, name: str, layer: nn.Module, earlier: Sequence["_Log"], repeats: "RepeatedLayers") -> None:
         super().__init__()
         self.name, self.numbering, self.equal, self._repeats = name, _Numbering(layer), earlier, repeats
         self.calls: list[tuple[Any, Any]] = []
@@ -158,7 +158,7 @@ class _Log(TorchFunctionMode):
             number = log.numbering.numbers[id(theirs)]
             if number == len(self.numbering.tensors):
                 with unobserved():
-                    hollow: Any = hollow_tensor(_Answer, theirs.requires_grad)
+                    hollow: Any = storageless_tensor(_Answer, theirs.requires_grad)
                 hollow.logged, hollow.repeats = _logged(theirs), self._repeats
                 self.numbering.add(hollow)
             return self.numbering.tensors[number]
@@ -186,7 +186,7 @@ class _Log(TorchFunctionMode):
 
 
 @dataclass
-class Repeats:
+class RepeatedLayers:
     """The shortcuts of one trace."""
 
     choices: Mapping[str, str | None] | None = None
@@ -203,9 +203,9 @@ class Repeats:
     def is_sound(self) -> bool:
         return not (self.has_strayed or self.is_in_doubt)
 
-    def for_next_trace(self) -> "Repeats | None":
+    def for_next_trace(self) -> "RepeatedLayers | None":
         """None where every layer must be traced."""
-        return None if self.is_in_doubt or (self.has_strayed and self.choices) else Repeats(self.found)
+        return None if self.is_in_doubt or (self.has_strayed and self.choices) else RepeatedLayers(self.found)
 
     def taken(self, model: nn.Module, watcher: Watcher) -> contextlib.AbstractContextManager[None]:
         layers = layers_of(model).items()

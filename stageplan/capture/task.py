@@ -115,7 +115,7 @@ def restoring_tensors(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def prepared(model: nn.Module, mode: Mode, stand_ins: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+def prepared(model: nn.Module, mode: Mode, fakes: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
     """The model in the given mode, with stand-ins for its tensors and no key-value cache. All is put back after."""
     modules = list(model.modules())
     flags = [module.training for module in modules]
@@ -128,7 +128,7 @@ def prepared(model: nn.Module, mode: Mode, stand_ins: Mapping[torch.Tensor, torc
         for config in caching:
             config.use_cache = False
         with restoring_tensors(model):
-            replace_tensors(model, stand_ins)
+            replace_tensors(model, fakes)
             yield
     finally:
         for module, flag in zip(modules, flags):

@@ -13,7 +13,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.export import Trace
 from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
 from stageplan.capture.markers import MARKER, FunctionCall
-from stageplan.capture.repeated_layers import REPEAT, Doubt
+from stageplan.capture.repeated_layers import REPEAT, TraceEveryLayer
 from stageplan.capture.task import Task
 from stageplan.capture.watcher import check_size
 from stageplan.errors import CaptureError
@@ -188,7 +188,7 @@ class _Converter:
                 copies[value] = replace(value)
                 self._constants[copies[value]] = self._constants[value]
             if value not in copies:
-                raise Doubt
+                raise TraceEveryLayer
             return copies[value]
 
         for operator in self._layers[traced]:
@@ -196,7 +196,7 @@ class _Converter:
             if not all(call.startswith(f"{traced}.") for call in inner) or not copies.keys().isdisjoint(
                 operator.outputs
             ):
-                raise Doubt
+                raise TraceEveryLayer
             copy = operator.with_inputs(copy_of).with_new_outputs()
             copy = replace(copy, scope=(*scope, *(name + call.removeprefix(traced) for call in inner)))
             copies.update(zip(operator.outputs, copy.outputs))

@@ -17,7 +17,7 @@ from stageplan.errors import InputError
 from stageplan.plan.plan import Plan
 from stageplan.report.summary import span
 from stageplan.report.units import format_bytes, format_seconds
-from stageplan.runtime.peak_memory import PeakBytes
+from stageplan.runtime.peak_memory import PeakMemory
 from stageplan.torch_internals import pytree, start_fake_process_group
 
 
@@ -56,7 +56,7 @@ def run_alone(name: str, plan: Plan, rank: int, steps: int, report: Callable[[st
 
         timed_step("a first step")
         seconds = statistics.median(timed_step(f"step {number + 1} of {steps}") for number in range(steps))
-        with PeakBytes() as meter:
+        with PeakMemory() as meter:
             parallel.step(inputs, target)  # a plan leaves room for gradients that are being accumulated
             timed_step("a step to measure memory")
         peak_bytes = meter.peak

@@ -8,7 +8,7 @@ from stageplan.capture.markers import FunctionCall
 from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
-from stageplan.cost.cost_graph import End, Issued, Keep, Link, Menu, Option
+from stageplan.cost.cost_graph import CostGraph, Edge, Endpoint, Issued, Option, SavedTensor
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.kernels import kernel_seconds, tiled_flops
 from stageplan.cost.profiles import Profile
@@ -16,14 +16,14 @@ from stageplan.ir.blocks import Block
 from stageplan.ir.graph import Graph, Operator, Sizes, Value
 from stageplan.ir.operators import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
 from stageplan.sharding.strategies import Strategy
-from stageplan.sharding.types import Move, Part, ShardType, local_shape, split_dim
+from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape, split_dim
 from stageplan.sharding.values import effective, moves, resting_types
 
 _LOOKUPS = ("embedding", "index", "index_select", "gather")
 
 
 @dataclass(frozen=True)
-class Pricer:
+class CostGraphBuilder:
     """For one model axis and one microbatch size."""
 
     graph: Graph
@@ -50,50 +50,50 @@ class Pricer:
     def port_types(self, value: Value) -> tuple[ShardType, ...]:
         return tuple(resting_types(self.graph, value, self.model_axis.ranks, self.sizes))
 
-    def menu(self, block: Block) -> Menu:
+    def cost_graph(self, block: Block) -> CostGraph:
         graph, fusion = self.graph, Fusion(self.graph, block) if self.compiled else None
         choices: list[list[Option]] = []
         for value in (*block.inputs, *block.outputs):
             is_activation = value in block.inputs and value in graph.staged and value in graph.producers
             types = self.port_types(value)
             choices.append([Option(t, Cost(checkpoint=is_activation * self.local_bytes(value, t))) for t in types])
-        links = {value: Link(End(at, self.port_types(value))) for at, value in enumerate(block.inputs)}
+        edges = {value: Edge(Endpoint(at, self.port_types(value))) for at, value in enumerate(block.inputs)}
 
-        ends: dict[Operator, list[End]] = {}
-        replayed = self._replayed(block)
+        ends: dict[Operator, list[Endpoint]] = {}
+        recomputed = self._recomputed(block)
         for operator in block.operators:
             strategies, ends[operator] = self.strategies_of(operator), []
             for at, value in enumerate((*operator.inputs, *operator.outputs)):
                 types = tuple(effective(graph, value, (*s.inputs, *s.outputs)[at]) for s in strategies)
-                ends[operator].append(end := End(len(choices), types))
+                ends[operator].append(end := Endpoint(len(choices), types))
                 if at < len(operator.inputs):
-                    links[value].targets.append(end)
+                    edges[value].targets.append(end)
                 else:
-                    links[value] = Link(end)
-            choices.append([self._option(operator, s, operator in replayed, fusion) for s in strategies])
+                    edges[value] = Edge(end)
+            choices.append([self._option(operator, s, operator in recomputed, fusion) for s in strategies])
         for at, value in enumerate(block.outputs, len(block.inputs)):
-            links[value].targets.append(End(at, self.port_types(value)))
+            edges[value].targets.append(Endpoint(at, self.port_types(value)))
 
-        keeps: dict[Value, Keep] = {}
+        saved_tensors: dict[Value, SavedTensor] = {}
         saved_weights: set[Value] = set()
         for operator, at in self._saved(block, fusion):
-            *_, base = chain = list(self._bases((*operator.inputs, *operator.outputs)[at], links))
+            *_, base = chain = list(self._bases((*operator.inputs, *operator.outputs)[at], edges))
             if base in graph.parameter_names:
                 saved_weights.update(chain)
             elif base in graph.staged:
-                keep = keeps.setdefault(base, Keep(self.sizes.bytes(base)))
-                keep.savers.append(ends[operator][at])
+                saved = saved_tensors.setdefault(base, SavedTensor(self.sizes.bytes(base)))
+                saved.savers.append(ends[operator][at])
                 if any(split_dim(shard_type) is not None for shard_type in ends[operator][at].types):
-                    keep.split_bytes = keep.whole_bytes / self.model_axis.ranks
-        for value, link in links.items():
-            self.price_link(
-                link, value, value in saved_weights, not replayed.isdisjoint(graph.consumers.get(value, ()))
+                    saved.split_bytes = saved.whole_bytes / self.model_axis.ranks
+        for value, edge in edges.items():
+            self.add_conversions(
+                edge, value, value in saved_weights, not recomputed.isdisjoint(graph.consumers.get(value, ()))
             )
-            link.live_bytes = self._live_bytes(value, link, links, fusion)
-        used = [link for link in links.values() if link.targets]
-        return Menu(choices, used, list(keeps.values()), len(block.inputs), len(block.outputs))
+            edge.live_bytes = self._live_bytes(value, edge, edges, fusion)
+        used = [edge for edge in edges.values() if edge.targets]
+        return CostGraph(choices, used, list(saved_tensors.values()), len(block.inputs), len(block.outputs))
 
-    def _replayed(self, block: Block) -> set[Operator]:
+    def _recomputed(self, block: Block) -> set[Operator]:
         """Recomputation stops once it has all that backward needs, which is often before the last product."""
         for count in range(len(block.operators), 0, -1):
             operator = block.operators[count - 1]
@@ -111,7 +111,7 @@ class Pricer:
             ):
                 yield from fusion.saved_instead(operator, at) if fusion else [(operator, at)]
 
-    def _bases(self, value: Value, in_block: Mapping[Value, Link]) -> Iterator[Value]:
+    def _bases(self, value: Value, in_block: Mapping[Value, Edge]) -> Iterator[Value]:
         """The value, what it is a view of, and so on."""
         yield value
         producer = self.graph.producers.get(value)
@@ -119,34 +119,36 @@ class Pricer:
             yield from self._bases(producer.inputs[0], in_block)
 
     def _live_bytes(
-        self, value: Value, link: Link, links: Mapping[Value, Link], fusion: Fusion | None
+        self, value: Value, edge: Edge, edges: Mapping[Value, Edge], fusion: Fusion | None
     ) -> dict[ShardType, float]:
         """A value and a view of it overlap only at the viewing operator, so there the view counts for nothing."""
         producer = self.graph.producers.get(value)
         if not producer or value not in self.graph.staged or (fusion and not fusion.moves(producer, value)):
             return {}
-        if [*self._bases(value, links)][-1] in self.graph.parameter_names:
+        if [*self._bases(value, edges)][-1] in self.graph.parameter_names:
             return {}
-        return {shard_type: self.local_bytes(value, shard_type) for pair in link.conversions for shard_type in pair}
+        return {shard_type: self.local_bytes(value, shard_type) for pair in edge.conversions for shard_type in pair}
 
-    def price_link(self, link: Link, value: Value, is_saved_weight: bool = False, is_replayed: bool = False) -> None:
+    def add_conversions(
+        self, edge: Edge, value: Value, is_saved_weight: bool = False, is_recomputed: bool = False
+    ) -> None:
         conversions = {}
-        for made, used in sorted(link.pairs()):
+        for made, used in sorted(edge.pairs()):
             pair = moves(self.graph, value, made, used)
             if pair is not None and (made == used or value not in self.unconverted):
-                option = self.conversion(value, *pair, is_replayed)
+                option = self.conversion(value, *pair, is_recomputed)
                 if is_saved_weight and pair[0] != Move.NOTHING:  # the copy lives until backward
                     option = option._replace(cost=option.cost._replace(saved=self.local_bytes(value, used)))
                 conversions[made, used] = option
-        link.conversions = conversions
+        edge.conversions = conversions
 
-    def conversion(self, value: Value, forward: Move, backward: Move, is_replayed: bool = False) -> Option:
+    def conversion(self, value: Value, forward: Move, backward: Move, is_recomputed: bool = False) -> Option:
         whole_bytes = self.sizes.bytes(value)
-        key = (whole_bytes, forward, backward, is_replayed)
+        key = (whole_bytes, forward, backward, is_recomputed)
         if key not in self._known:
             there, back = (self._move_seconds(move, whole_bytes) for move in (forward, backward))
-            again = there * is_replayed
-            cost = Cost(there, back, model_axis=there + back, replay=again, light_replay=again)
+            again = there * is_recomputed
+            cost = Cost(there, back, model_axis=there + back, full_recompute=again, selective_recompute=again)
             passes = (("forward", forward), ("backward", backward))
             issued = tuple((phase, move.value, whole_bytes) for phase, move in passes if move.communicates)
             self._known[key] = Option("conversion", cost, collectives=issued)
@@ -159,23 +161,23 @@ class Pricer:
         copy = kernel_seconds(self.device, 0, 2 * copied_bytes)
         return copy + (self.model_axis.seconds(move, whole_bytes) if move.communicates else 0)
 
-    def _option(self, operator: Operator, strategy: Strategy, is_replayed: bool, fusion: Fusion | None) -> Option:
+    def _option(self, operator: Operator, strategy: Strategy, is_recomputed: bool, fusion: Fusion | None) -> Option:
         graph, profile, ranks = self.graph, self.profile_of(operator), self.model_axis.ranks
         tensors = list(zip((*operator.inputs, *operator.outputs), (*strategy.inputs, *strategy.outputs)))
         is_trained = not graph.differentiable.isdisjoint(operator.outputs)
         share = 1.0
         if strategy.extent is not None:
-            share = Part.of(self.sizes(strategy.extent), ranks, 0).size / self.sizes(strategy.extent)
+            share = ShardRange.of(self.sizes(strategy.extent), ranks, 0).size / self.sizes(strategy.extent)
         added_bytes = 0 if fusion else self._added_bytes(operator, tensors)
         adding = kernel_seconds(self.device, 0, 3 * added_bytes) if added_bytes else 0
         temporary_bytes = profile.temporary_bytes * share + added_bytes * bool(profile.backward_bytes)
         if self.is_view(operator):
             host = self.device.launch_microseconds * 1e-6 * (not self.device.multiprocessors and not fusion)
-            again, backward = host * is_replayed, host * is_trained
+            again, backward = host * is_recomputed, host * is_trained
             if profile.backward_bytes and not fusion:  # as a slice's, which is as large as the whole
                 backward = kernel_seconds(self.device, 0, profile.backward_bytes * share)
             alias_bytes = self.local_bytes(*tensors[-1]) * (operator.inputs[0] in graph.producers)
-            cost = Cost(host, backward + adding, replay=again, light_replay=again)
+            cost = Cost(host, backward + adding, full_recompute=again, selective_recompute=again)
             return Option(strategy.name, cost, temporary_bytes - alias_bytes)
         is_fused = fusion is not None and operator in fusion.fused
         moved = [tensor for tensor in tensors if not fusion or fusion.moves(operator, tensor[0])]
@@ -183,13 +185,13 @@ class Pricer:
         weights = [t for t in tensors if t[0] in graph.parameter_names and t[0] in graph.differentiable]
         deferred = deferrable_weight(graph, operator) if not self.compiled else None
 
-        weight = backlog = 0.0
+        weight = deferred = 0.0
         if operator.name in MATRIX_PRODUCTS and profile.forward_flops and len(operator.inputs) > 1:
             seconds = self._product_seconds(operator, tensors, profile.forward_flops * share)
             forward, backward = seconds.pop(len(tensors) - 1), sum(seconds.values()) * is_trained
             if deferred:
                 weight = seconds[operator.inputs.index(deferred)]
-                backlog = sum(self.local_bytes(*t) for t in tensors if t[0] not in graph.parameter_names)
+                deferred = sum(self.local_bytes(*t) for t in tensors if t[0] not in graph.parameter_names)
         else:
             own_bytes = 0 if is_fused else profile.own_saved_bytes * share
             moved_bytes = sum(self.local_bytes(*tensor) for tensor in moved) + own_bytes
@@ -219,11 +221,13 @@ class Pricer:
             backward + adding,
             weight=weight,
             model_axis=gather,
-            replay=(forward + gather) * is_replayed,
-            light_replay=(forward + gather) * (is_replayed and not is_kept),
+            full_recompute=(forward + gather) * is_recomputed,
+            selective_recompute=(forward + gather) * (is_recomputed and not is_kept),
             saved=own_saved_bytes,
-            products=is_kept * (is_replayed or not self.compiled) * (self.local_bytes(*tensors[-1]) + own_saved_bytes),
-            backlog=backlog,
+            products=is_kept
+            * (is_recomputed or not self.compiled)
+            * (self.local_bytes(*tensors[-1]) + own_saved_bytes),
+            deferred=deferred,
         )
         workspace_bytes = own_saved_bytes if is_fused else temporary_bytes
         return Option(strategy.name, cost, workspace_bytes, issued, sum(self.local_bytes(*t) for t in weights))

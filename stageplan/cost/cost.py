@@ -14,18 +14,18 @@ class Cost(NamedTuple):
     """The part of `backward` that a zero-bubble schedule can put off."""
     model_axis: Any = 0.0
     """The part of `forward` and `backward` that conversions take."""
-    replay: Any = 0.0
+    full_recompute: Any = 0.0
     """What full recomputation adds."""
-    light_replay: Any = 0.0
+    selective_recompute: Any = 0.0
     """What selective recomputation adds."""
     traffic: Any = 0.0
     """Gathers and reductions on the data axis, which run beside the computation."""
     # Seconds for each step.
-    opening: Any = 0.0
+    first_gather: Any = 0.0
     """The gather of ZeRO-1 and ZeRO-2."""
-    closing: Any = 0.0
+    early_sums: Any = 0.0
     """Gradient sums that can begin during the last backward."""
-    sums: Any = 0.0
+    late_sums: Any = 0.0
     """Gradient sums that cannot."""
     update: Any = 0.0
     # Bytes for each microbatch in flight.
@@ -34,7 +34,7 @@ class Cost(NamedTuple):
     """What a recomputed block keeps in place of `saved`: its inputs."""
     products: Any = 0.0
     """What selective recomputation keeps besides."""
-    backlog: Any = 0.0
+    deferred: Any = 0.0
     """What is kept between the two halves of a backward pass."""
     # Bytes throughout the step.
     parameters: Any = 0.0
@@ -44,18 +44,20 @@ class Cost(NamedTuple):
     accumulated: Any = 0.0
     """The part of `gathered` that the stage's first backward allocates: the whole gradients of ZeRO-1."""
     # Bytes while one block runs.
-    borrowed: Any = 0.0
+    zero3_weights: Any = 0.0
     """Its weights, under ZeRO-3."""
-    flat: Any = 0.0
+    flat_gradients: Any = 0.0
     """FSDP's copy of its gradients, in the dtype of their sum."""
 
     @property
     def resident(self) -> Any:
         return self.parameters + self.gradients + self.optimizer + self.gathered
 
-    def replay_seconds(self, level: str) -> Any:
+    def recompute_seconds(self, level: str) -> Any:
         """What a level of recomputation adds to a microbatch."""
-        return {"none": 0 * self.replay, "selective": self.light_replay, "full": self.replay}[level]
+        return {"none": 0 * self.full_recompute, "selective": self.selective_recompute, "full": self.full_recompute}[
+            level
+        ]
 
     def kept_bytes(self, level: str) -> Any:
         """What a microbatch keeps from forward to backward, at a level of recomputation."""

@@ -27,7 +27,7 @@ class Option(NamedTuple):
     weight_gradient_bytes: float = 0
 
 
-class End(NamedTuple):
+class Endpoint(NamedTuple):
     """Where a value is made or used: the type that it has there, under each option of a choice."""
 
     choice: int
@@ -35,11 +35,11 @@ class End(NamedTuple):
 
 
 @dataclass
-class Link:
+class Edge:
     """A value's way to its users. A conversion is paid once, however many of them share it."""
 
-    source: End
-    targets: list[End] = field(default_factory=list)
+    source: Endpoint
+    targets: list[Endpoint] = field(default_factory=list)
     conversions: Mapping[tuple[ShardType, ShardType], Option] = field(default_factory=dict)
     """A pair of types that is missing here is not allowed."""
     live_bytes: Mapping[ShardType, float] = field(default_factory=dict)
@@ -50,34 +50,34 @@ class Link:
 
 
 @dataclass
-class Keep:
+class SavedTensor:
     """Memory that backward needs. It is held once whole if any user saves it whole, and once split likewise."""
 
     whole_bytes: float
     split_bytes: float = 0
-    savers: list[End] = field(default_factory=list)
+    savers: list[Endpoint] = field(default_factory=list)
 
 
 @dataclass
-class Menu:
+class CostGraph:
     choices: list[list[Option]]
-    links: list[Link]
-    keeps: list[Keep]
+    edges: list[Edge]
+    saved_tensors: list[SavedTensor]
     inputs: int = 0
     outputs: int = 0
 
     def picked(self, picks: Sequence[int]) -> list[Option] | None:
         """The options and the conversions that follow from one pick per choice, or None if they do not fit together."""
         options = [choice[pick] for choice, pick in zip(self.choices, picks)]
-        for link in self.links:
-            made = link.source.types[picks[link.source.choice]]
-            for used in dict.fromkeys(target.types[picks[target.choice]] for target in link.targets):
-                if (made, used) not in link.conversions:
+        for edge in self.edges:
+            made = edge.source.types[picks[edge.source.choice]]
+            for used in dict.fromkeys(target.types[picks[target.choice]] for target in edge.targets):
+                if (made, used) not in edge.conversions:
                     return None
-                options.append(link.conversions[made, used])
-        for keep in self.keeps:
-            for is_split in {split_dim(end.types[picks[end.choice]]) is not None for end in keep.savers}:
-                options.append(Option("kept", Cost(saved=keep.split_bytes if is_split else keep.whole_bytes)))
+                options.append(edge.conversions[made, used])
+        for saved in self.saved_tensors:
+            for is_split in {split_dim(end.types[picks[end.choice]]) is not None for end in saved.savers}:
+                options.append(Option("kept", Cost(saved=saved.split_bytes if is_split else saved.whole_bytes)))
         return options
 
     def peak_bytes(self, picks: Sequence[int], keeps_gradients: bool) -> tuple[float, float]:
@@ -89,25 +89,25 @@ class Menu:
         first, count = self.inputs + self.outputs, len(self.choices)
         options = [choice[pick] for choice, pick in zip(self.choices, picks)]
 
-        def place(end: End) -> int:
+        def place(end: Endpoint) -> int:
             return first if end.choice < self.inputs else count - 1 if end.choice < first else end.choice
 
-        def type_at(end: End) -> ShardType:
+        def type_at(end: Endpoint) -> ShardType:
             return end.types[picks[end.choice]]
 
         changes = np.array([option.cost.saved for option in options] + [0.0])
         needs = np.array([option.workspace_bytes for option in options], float)
-        for keep in self.keeps:
-            for is_split, size in ((False, keep.whole_bytes), (True, keep.split_bytes)):
-                savers = [place(end) for end in keep.savers if (split_dim(type_at(end)) is not None) == is_split]
+        for saved in self.saved_tensors:
+            for is_split, size in ((False, saved.whole_bytes), (True, saved.split_bytes)):
+                savers = [place(end) for end in saved.savers if (split_dim(type_at(end)) is not None) == is_split]
                 changes[min(savers, default=count)] += size
-        for link in self.links:
-            made = type_at(link.source)
-            for used in {made, *map(type_at, link.targets)}:
-                users = [place(end) for end in link.targets if used in (made, type_at(end))]
-                start = place(link.source) if used == made else min(users)
-                changes[start] += link.conversions[made, used].cost.saved if used != made else 0
-                needs[start : max(users) + 1] += link.live_bytes.get(used, 0)
+        for edge in self.edges:
+            made = type_at(edge.source)
+            for used in {made, *map(type_at, edge.targets)}:
+                users = [place(end) for end in edge.targets if used in (made, type_at(end))]
+                start = place(edge.source) if used == made else min(users)
+                changes[start] += edge.conversions[made, used].cost.saved if used != made else 0
+                needs[start : max(users) + 1] += edge.live_bytes.get(used, 0)
         gradients = np.array([option.weight_gradient_bytes for option in options], float)
         held = np.cumsum(gradients[::-1])[::-1] if keeps_gradients else gradients
         return float((changes.cumsum()[:-1] + needs + held)[first:].max()), float(gradients.sum() * keeps_gradients)
@@ -115,7 +115,7 @@ class Menu:
     @cached_property
     def least(self) -> Cost:
         """A lower bound in each currency, whatever is picked."""
-        kept = sum(keep.split_bytes or keep.whole_bytes for keep in self.keeps)
+        kept = sum(saved.split_bytes or saved.whole_bytes for saved in self.saved_tensors)
         return total([Cost(saved=kept), *(least(option.cost for option in choice) for choice in self.choices)])
 
     @cached_property
@@ -125,6 +125,6 @@ class Menu:
         def greatest(options: Sequence[Option]) -> Cost:
             return Cost(*map(max, zip(*(option.cost for option in options))))
 
-        kept = sum(keep.split_bytes + keep.whole_bytes for keep in self.keeps)
-        links = [greatest(list(link.conversions.values())).times(len(link.targets)) for link in self.links]
-        return total([Cost(saved=kept), *map(greatest, self.choices), *links])
+        kept = sum(saved.split_bytes + saved.whole_bytes for saved in self.saved_tensors)
+        edges = [greatest(list(edge.conversions.values())).times(len(edge.targets)) for edge in self.edges]
+        return total([Cost(saved=kept), *map(greatest, self.choices), *edges])

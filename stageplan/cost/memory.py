@@ -21,7 +21,7 @@ class StageCosts:
     """Arrays, with an entry for each block in running order."""
     peaks: np.ndarray
     """For each block, the most that one microbatch needs while it runs, with what it has saved so far."""
-    fresh: np.ndarray
+    gradient_bytes: np.ndarray
     """For each block, the bytes of weight gradients that it holds until its backward ends."""
     fixed: Cost
     """What belongs to no block."""
@@ -33,8 +33,8 @@ class StageCosts:
     largest_parameter_bytes: float
 
     @cached_property
-    def replay_seconds(self) -> dict[str, list[float]]:
-        return {level: self.blocks.replay_seconds(level).tolist() for level in RECOMPUTE}
+    def recompute_seconds(self) -> dict[str, list[float]]:
+        return {level: self.blocks.recompute_seconds(level).tolist() for level in RECOMPUTE}
 
     @cached_property
     def total(self) -> Cost:
@@ -72,13 +72,13 @@ def fit(
 ) -> tuple[list[np.ndarray], Memory]:
     """For each stage its blocks' places in `levels`, and the memory. If nothing fits, they are those that need least.
 
-    `moments` are a `Timetable`'s. `update_bytes` is what the optimizer needs once the activations are gone.
+    `moments` are a `Timeline`'s. `update_bytes` is what the optimizer needs once the activations are gone.
     """
     sizes = [len(stage.peaks) for stage in stages]
     (flying, awaiting, has_begun), running = np.hsplit(moments[:, :-1], 3), moments[:, -1]
     is_first = 1 - has_begun[range(len(moments)), running]
     unallocated = (1 - has_begun) @ [stage.blocks.accumulated.sum() for stage in stages]
-    seconds = np.hstack([[stage.blocks.replay_seconds(level) for level in levels] for stage in stages])
+    seconds = np.hstack([[stage.blocks.recompute_seconds(level) for level in levels] for stage in stages])
     kept_bytes = np.hstack([[stage.blocks.kept_bytes(level) for level in levels] for stage in stages])
     resident = [sum(stage.total[at] for stage in stages) for at in map(Cost._fields.index, _RESIDENT)]
     is_whole = np.array([level == "none" for level in levels])
@@ -89,19 +89,26 @@ def fit(
         for stage, end, size in zip(stages, np.cumsum(sizes), sizes):
             chosen, blocks = order[:, end - size : end], stage.blocks
             kept, whole = kept_bytes[chosen, np.arange(end - size, end)], is_whole[chosen]
-            backlog = whole * blocks.backlog * defers
+            deferred = whole * blocks.deferred * defers
             held.append(kept.sum(1) + stage.fixed.saved)
-            backlogs.append(backlog.sum(1))
+            backlogs.append(deferred.sum(1))
             # A block's backward runs when the later ones have been freed, while FSDP fetches the one before, and
             # still holds the gradients of the one after.
-            gained = np.cumsum((backlog - kept)[:, ::-1], axis=1)[:, ::-1] - backlog
-            computing = np.maximum(stage.peaks, backlog) + ~whole * blocks.checkpoint
-            computing += blocks.borrowed + np.append(blocks.flat, 0)[1:]
-            needs = np.maximum(computing, stage.fresh + blocks.flat) + np.append(0, blocks.borrowed)[:-1] + gained
+            gained = np.cumsum((deferred - kept)[:, ::-1], axis=1)[:, ::-1] - deferred
+            computing = np.maximum(stage.peaks, deferred) + ~whole * blocks.checkpoint
+            computing += blocks.zero3_weights + np.append(blocks.flat_gradients, 0)[1:]
+            needs = (
+                np.maximum(computing, stage.gradient_bytes + blocks.flat_gradients)
+                + np.append(0, blocks.zero3_weights)[:-1]
+                + gained
+            )
             later = np.cumsum(blocks.accumulated[::-1])[::-1] - blocks.accumulated
             at_first = np.maximum(needs, blocks.accumulated + gained) + later
             workspaces.append(
-                [np.maximum(each.max(1, initial=-np.inf), stage.fixed.flat - held[-1]) for each in (needs, at_first)]
+                [
+                    np.maximum(each.max(1, initial=-np.inf), stage.fixed.flat_gradients - held[-1])
+                    for each in (needs, at_first)
+                ]
             )
         activations = flying @ np.array(held) + awaiting @ np.array(backlogs)
         workspace = np.array(workspaces)[running, is_first] - unallocated[:, None]

@@ -65,7 +65,7 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
-class Outline:
+class BlockStarts:
     """The places at which a block may begin."""
 
     def __init__(self, graph: Graph) -> None:
@@ -85,19 +85,21 @@ class Outline:
         """The blocks that begin at `names`. A name at which this graph cannot begin one is passed over."""
         unbroken = self._inside_buffer_updates()
         named = {self.starts[name]: name for name in names if name in self.starts and self.starts[name] not in unbroken}
-        edges = [0, *sorted(named.keys() - {0}), len(self.operators)]
+        boundaries = [0, *sorted(named.keys() - {0}), len(self.operators)]
         named.setdefault(0, self._name_at(0) or "start")
-        return [make_block(self.graph, named[a], self.operators[a:b]) for a, b in itertools.pairwise(edges)]
+        return [make_block(self.graph, named[a], self.operators[a:b]) for a, b in itertools.pairwise(boundaries)]
 
     def natural_starts(self, classes: Mapping[str, str], sizes: Sizes, at_least: int = 1) -> list[str]:
         """Where the blocks begin if nobody asks otherwise. Each holds a parameter."""
         repeated = [self.spans[call] for call in self._repeated_calls(classes)]
         longest = max(map(len, repeated), default=0)
-        edges = sorted({0, len(self.operators), *(span.start for span in repeated), *(span.stop for span in repeated)})
+        boundaries = sorted(
+            {0, len(self.operators), *(span.start for span in repeated), *(span.stop for span in repeated)}
+        )
         starts = []
-        for stretch in itertools.starmap(range, itertools.pairwise(edges)):
+        for stretch in itertools.starmap(range, itertools.pairwise(boundaries)):
             starts += [at for at in stretch if self._name_at(at)][:1]
-            if len(stretch) > longest or len(edges) <= at_least:
+            if len(stretch) > longest or len(boundaries) <= at_least:
                 starts += self._narrow_places(stretch, sizes)
         starts = sorted({0, *starts})
         holding = [

@@ -14,9 +14,9 @@ from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.graph import Graph, Operator, Sizes, Value, has_rows, unbind
 from stageplan.ir.operators import deferrable_weight, is_product
 from stageplan.lower.collectives import Axis, Conversion
-from stageplan.lower.rng import Draws
-from stageplan.lower.selective_recompute import Selection
-from stageplan.lower.zero_bubble import Backlog
+from stageplan.lower.rng import Rng
+from stageplan.lower.selective_recompute import SelectiveCheckpoint
+from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.plan import Sharding
 from stageplan.sharding.strategies import Strategy, strategies, whole
 from stageplan.sharding.types import INVARIANT, Move, ShardType, SplitDim, split_dim
@@ -24,16 +24,16 @@ from stageplan.sharding.values import effective, moves
 
 
 @dataclass(frozen=True)
-class Site:
+class LoweringContext:
     """Where code is to run: a graph, at one microbatch size, on one rank."""
 
     graph: Graph
     sizes: Sizes
     device: torch.device
     axis: Axis = field(default_factory=Axis)
-    backlog: Backlog | None = None
+    deferred: DeferredGradients | None = None
     """Where products put off their weights' gradients, if they do."""
-    selection: Selection | None = None
+    selective: SelectiveCheckpoint | None = None
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -47,7 +47,7 @@ class Site:
 
 
 class LoweredBlock(nn.Module):
-    """`forward(draws, *inputs)` returns the block's outputs. It holds no tensors, so equal blocks share one."""
+    """`forward(rng, *inputs)` returns the block's outputs. It holds no tensors, so equal blocks share one."""
 
     def __init__(self, code: str, names: dict[str, Any]) -> None:
         super().__init__()
@@ -56,26 +56,26 @@ class LoweredBlock(nn.Module):
         self.forward = names["forward"]
 
 
-def lower_block(site: Site, block: Block, sharding: Sharding | None = None) -> LoweredBlock:
+def lower_block(context: LoweringContext, block: Block, sharding: Sharding | None = None) -> LoweredBlock:
     """Without a sharding, everything runs whole."""
-    writer = _Writer(site)
+    writer = _Writer(context)
     ports = (sharding.inputs, sharding.outputs) if sharding else (itertools.repeat(INVARIANT),) * 2
     arguments = [writer.define(value, shard_type) for value, shard_type in zip(block.inputs, ports[0])]
     for at, operator in enumerate(block.operators):
-        available = {s.name: s for s in strategies(operator, site.axis.ranks, site.sizes)} if sharding else {}
+        available = {s.name: s for s in strategies(operator, context.axis.ranks, context.sizes)} if sharding else {}
         writer.call(at, operator, available[sharding.strategies[at]] if sharding else whole(operator))
     results = [writer.read(value, shard_type) for value, shard_type in zip(block.outputs, ports[1])]
     return LoweredBlock(writer.source(arguments, results), writer.names)
 
 
 def lower_whole(
-    site: Site, outputs: Mapping[Any, Value]
+    context: LoweringContext, outputs: Mapping[Any, Value]
 ) -> Callable[[Callable[[Value], torch.Tensor]], dict[Any, torch.Tensor]]:
     """A function that computes `outputs` with nothing split, given a way to look up what they start from."""
     if not outputs:
         return lambda _: {}
-    block = make_block(site.graph, "", site.graph.ancestors(outputs.values()), list(outputs.values()))
-    lowered = lower_block(site, block)
+    block = make_block(context.graph, "", context.graph.ancestors(outputs.values()), list(outputs.values()))
+    lowered = lower_block(context, block)
     return lambda lookup: dict(zip(outputs, lowered.forward(None, *map(lookup, block.inputs))))
 
 
@@ -86,37 +86,37 @@ class _Variable(str):
 class _Writer:
     """Nothing of the user's is written into the code: every constant is referred to by a name."""
 
-    def __init__(self, site: Site) -> None:
-        self._site = site
+    def __init__(self, context: LoweringContext) -> None:
+        self._context = context
         self.names: dict[str, Any] = {}
         self._made: dict[Value, ShardType] = {}
         self._variables: dict[tuple[Value, ShardType], _Variable] = {}
         self._lines: list[tuple[str, list[str]]] = []
 
     def define(self, value: Value, shard_type: ShardType) -> _Variable:
-        shard_type = effective(self._site.graph, value, shard_type)
+        shard_type = effective(self._context.graph, value, shard_type)
         self._made.setdefault(value, shard_type)
         return self._variables.setdefault((value, shard_type), _Variable(f"v{len(self._variables)}"))
 
     def read(self, value: Value, shard_type: ShardType) -> _Variable:
         """The variable with the value in a type. Users of one type share its conversion."""
-        shard_type, made = effective(self._site.graph, value, shard_type), self._made[value]
+        shard_type, made = effective(self._context.graph, value, shard_type), self._made[value]
         if (value, shard_type) not in self._variables:
-            source, conversion = self._variables[value, made], self._site.conversion(value, made, shard_type)
+            source, conversion = self._variables[value, made], self._context.conversion(value, made, shard_type)
             line = f"{self.define(value, shard_type)} = {self._name(conversion, f'{made}_to_{shard_type}')}({source})"
             self._lines.append((line, [source]))
         return self._variables[value, shard_type]
 
     def call(self, number: int, operator: Operator, strategy: Strategy) -> None:
-        site, axis, kernel = self._site, self._site.axis, strategy.kernel
+        context, axis, kernel = self._context, self._context.axis, strategy.kernel
         inputs = [self.read(value, shard_type) for value, shard_type in zip(operator.inputs, strategy.inputs)]
-        args = operator.concrete_args(inputs, site.sizes, site.device)
-        args = strategy.local_args(operator, args, site.sizes, axis.ranks, axis.rank)
+        args = operator.concrete_args(inputs, context.sizes, context.device)
+        args = strategy.local_args(operator, args, context.sizes, axis.ranks, axis.rank)
         if kernel is None:
-            defers = site.backlog and deferrable_weight(site.graph, operator)
-            target = getattr(site.backlog, operator.name) if defers else operator.target
-            if site.selection and is_product(operator):
-                target = functools.partial(site.selection.keeping, target)
+            defers = context.deferred and deferrable_weight(context.graph, operator)
+            target = getattr(context.deferred, operator.name) if defers else operator.target
+            if context.selective and is_product(operator):
+                target = functools.partial(context.selective.keeping, target)
             expression = f"{self._name(target, operator.name)}({self._arguments(*unbind(operator.target, args))})"
         else:
             arguments = self._arguments([], args)
@@ -129,19 +129,19 @@ class _Writer:
         line = f"{', '.join(outputs)}{',' * operator.returns_sequence} = {expression}"
         if operator.autocast:
             # A cached cast would outlive its microbatch, and with it the weight that FSDP gathered.
-            autocast = functools.partial(torch.autocast, site.device.type, operator.autocast, cache_enabled=False)
+            autocast = functools.partial(torch.autocast, context.device.type, operator.autocast, cache_enabled=False)
             line = f"with {self._name(autocast, 'autocast')}(): {line}"
         may_draw = operator.is_random or has_own_backward(operator)
         is_split = any(split_dim(shard_type) is not None for shard_type in strategy.outputs)
         if may_draw:
             self._seed(number, operator, axis.rank * is_split)
         self._lines.append((line, [*inputs, *outputs]))
-        if may_draw and is_split and any(map(has_own_backward, site.graph.operators)):
+        if may_draw and is_split and any(map(has_own_backward, context.graph.operators)):
             self._seed(number, operator, axis.ranks)  # a backward that draws must find the model axis in step
 
     def _seed(self, number: int, operator: Operator, part: int) -> None:
         rows = any(has_rows(size) for value in operator.outputs for size in value.shape)
-        self._lines.append((f"draws is None or {self._name(Draws.seed, 'seed')}(draws, {number}, {rows}, {part})", []))
+        self._lines.append((f"rng is None or {self._name(Rng.seed, 'seed')}(rng, {number}, {rows}, {part})", []))
 
     def source(self, arguments: list[_Variable], results: list[_Variable]) -> str:
         """The function's text. Each variable is deleted after its last use, as eager code would free it."""
@@ -151,7 +151,7 @@ class _Writer:
                 body.append(f"del {', '.join(dead)}")
             alive.update(variables)
             body.append(line)
-        return "\n    ".join([f"def forward({', '.join(['draws', *arguments])}):", *reversed(body)])
+        return "\n    ".join([f"def forward({', '.join(['rng', *arguments])}):", *reversed(body)])
 
     def _name(self, constant: Any, hint: str = "c") -> str:
         name = f"{hint if hint.isidentifier() else 'function'}_{len(self.names)}"

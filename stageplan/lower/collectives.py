@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from stageplan.sharding.types import Move, Part, SplitDim
+from stageplan.sharding.types import Move, ShardRange, SplitDim
 from stageplan.torch_internals import all_gather_single, reduce_scatter_single
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
@@ -71,12 +71,12 @@ def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _slice(axis: Axis, cut: SplitDim, whole: torch.Tensor) -> torch.Tensor:
-    part = Part.of(cut.extent, axis.ranks, axis.rank)
+    part = ShardRange.of(cut.extent, axis.ranks, axis.rank)
     return _window(whole, cut, part.start, part.stop).contiguous()
 
 
 def _pad_with_zeros(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
-    part = Part.of(cut.extent, axis.ranks, axis.rank)
+    part = ShardRange.of(cut.extent, axis.ranks, axis.rank)
     return _window(local, cut, -part.start, cut.extent - part.start)
 
 
@@ -121,16 +121,16 @@ def _window(tensor: torch.Tensor, cut: SplitDim, start: int, stop: int) -> torch
 
 
 def _padded(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
-    return _window(local, cut, 0, Part.of(cut.extent, axis.ranks, 0).size)
+    return _window(local, cut, 0, ShardRange.of(cut.extent, axis.ranks, 0).size)
 
 
 def _trimmed(axis: Axis, cut: SplitDim, padded: torch.Tensor) -> torch.Tensor:
-    return _window(padded, cut, 0, Part.of(cut.extent, axis.ranks, axis.rank).size)
+    return _window(padded, cut, 0, ShardRange.of(cut.extent, axis.ranks, axis.rank).size)
 
 
 def _stack(axis: Axis, cut: SplitDim, whole: torch.Tensor) -> torch.Tensor:
     """Every rank's padded part, along a new first dimension."""
-    chunk = Part.of(cut.extent, axis.ranks, 0).size
+    chunk = ShardRange.of(cut.extent, axis.ranks, 0).size
     parts = _window(whole, cut, 0, chunk * axis.ranks).unflatten(cut.dim, (cut.outer, axis.ranks, chunk))
     return parts.movedim(cut.dim + 1, 0).contiguous().flatten(cut.dim + 1, cut.dim + 2)
 

@@ -25,7 +25,7 @@ class Program:
     def __init__(self, capture: Capture, plan: Plan) -> None:
         self.capture, self.graph, self.plan = capture, capture.graph, plan
         planned = [(at, stage, block) for at, stage in enumerate(plan.stages) for block in stage.blocks]
-        blocks = capture.outline.blocks(block.name for _, _, block in planned)
+        blocks = capture.block_starts.blocks(block.name for _, _, block in planned)
         self._is_whole = [block.name for block in blocks] == [block.name for _, _, block in planned]
         self.stages: list[list[PlacedBlock]] = [[] for _ in plan.stages]
         for block, (at, stage, chosen) in zip(blocks, planned):

@@ -8,22 +8,22 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from stageplan.lower.codegen import Site, lower_block
+from stageplan.lower.codegen import LoweringContext, lower_block
 from stageplan.lower.program import PlacedBlock
-from stageplan.lower.selective_recompute import Selection, keep_all_products
+from stageplan.lower.selective_recompute import SelectiveCheckpoint, keep_all_products
 
 
-def lower_wrapped(site: Site, placed: PlacedBlock, compiled: bool) -> Callable[..., Any]:
+def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled: bool) -> Callable[..., Any]:
     # Seeding a draw breaks the graph, and a break inside a checkpoint would leave all of it eager.
     is_one_graph = compiled and not any(operator.is_random for operator in placed.block.operators)
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     if placed.recompute != "none":  # what is put off must be kept, and that is most of what recomputation would save
-        site = replace(site, backlog=None)
+        context = replace(context, deferred=None)
     if placed.recompute == "selective":
-        site = replace(site, selection=None if is_one_graph else Selection())
-        options["context_fn"] = site.selection.contexts if site.selection else keep_all_products
+        context = replace(context, selective=None if is_one_graph else SelectiveCheckpoint())
+        options["context_fn"] = context.selective.contexts if context.selective else keep_all_products
 
-    body: Callable[..., Any] = lower_block(site, placed.block, placed.sharding).forward
+    body: Callable[..., Any] = lower_block(context, placed.block, placed.sharding).forward
     if compiled and not is_one_graph:
         body = torch.compile(body, dynamic=False)
     if placed.recompute != "none":
@@ -32,5 +32,5 @@ def lower_wrapped(site: Site, placed: PlacedBlock, compiled: bool) -> Callable[.
         return body
     # torch keeps compiled graphs by code object, and only a few for each. So every block gets a function of its own.
     names = {"inner": body}
-    exec("def block(draws, *inputs): return inner(None, *inputs)", names)
+    exec("def block(rng, *inputs): return inner(None, *inputs)", names)
     return torch.compile(names["block"], dynamic=False)

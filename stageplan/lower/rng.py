@@ -12,15 +12,15 @@ import torch
 
 
 @dataclass(frozen=True)
-class Draws:
+class Rng:
     generator: torch.Generator
     call: tuple[int, ...]
     """The same on every rank: the seed, the number of the call, and the block's place."""
     piece: tuple[int, ...]
     """The microbatch, and the rank on the data axis."""
 
-    def within(self, *place: int) -> "Draws":
-        return Draws(self.generator, (*self.call, *place), self.piece)
+    def within(self, *place: int) -> "Rng":
+        return Rng(self.generator, (*self.call, *place), self.piece)
 
     @torch.compiler.disable
     def seed(self, operator: int, has_rows: bool, part: int) -> None:

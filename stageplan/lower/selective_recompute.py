@@ -29,7 +29,7 @@ def keep_all_products() -> Any:
     return create_selective_checkpoint_contexts(_policy)
 
 
-class Selection:
+class SelectiveCheckpoint:
     """Leaves out the products inside other operators. A GRU or a Function may go on to overwrite their results."""
 
     def __init__(self) -> None:

@@ -11,24 +11,24 @@ import torch
 from torch.nn import functional
 
 from stageplan.ir.graph import ROWS, Value
-from stageplan.lower.codegen import Site
+from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.collectives import Conversion
 from stageplan.sharding.types import Move, ShardType, SplitDim, local_shape
 
 
-class Wire:
+class Transfer:
     """One rank's end of one value's crossing."""
 
-    def __init__(self, site: Site, value: Value, shard_type: ShardType, other_tp: int) -> None:
-        axis = site.axis
+    def __init__(self, context: LoweringContext, value: Value, shard_type: ShardType, other_tp: int) -> None:
+        axis = context.axis
         self.value, self.shard_type = value, shard_type
-        self._differentiable = value in site.graph.differentiable
-        self._shape = local_shape(value, shard_type, site.sizes, axis.ranks, axis.rank)
+        self._differentiable = value in context.graph.differentiable
+        self._shape = local_shape(value, shard_type, context.sizes, axis.ranks, axis.rank)
         self._elements = math.prod(self._shape)
         self._chunks: tuple[Conversion, Conversion] | None = None
         if other_tp != axis.ranks and axis.ranks > 1:
             # Rows are padded so that the chunks come out equal under both shapes.
-            self._rows = site.sizes(ROWS)
+            self._rows = context.sizes(ROWS)
             self._row_elements = self._elements // self._rows
             self._padding = -self._row_elements % math.gcd(axis.ranks, other_tp)
             flat = SplitDim(0, 1, self._rows * (self._row_elements + self._padding))

@@ -9,23 +9,23 @@ import torch
 
 from stageplan.ir.graph import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
-from stageplan.lower.codegen import Site, lower_whole
+from stageplan.lower.codegen import LoweringContext, lower_whole
 from stageplan.lower.collectives import Conversion
 from stageplan.lower.program import PlacedBlock, Program
-from stageplan.lower.recompute import lower_wrapped
-from stageplan.lower.rng import Draws
-from stageplan.lower.send_recv import Wire
+from stageplan.lower.recompute import lower_with_recompute
+from stageplan.lower.rng import Rng
+from stageplan.lower.send_recv import Transfer
 from stageplan.sharding.types import INVARIANT, REPLICATED
 
 Tensors = tuple[torch.Tensor, ...]
-Body = Callable[..., Tensors]
-Bodies = dict[object, Body]
+BlockFunction = Callable[..., Tensors]
+BlockFunctions = dict[object, BlockFunction]
 
 
-class Lender(Protocol):
+class ParameterSource(Protocol):
     """What holds the stage's parameters."""
 
-    def lend(self, names: Sequence[str], body: Body, *inputs: torch.Tensor) -> Tensors:
+    def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
 
 
@@ -36,13 +36,15 @@ class _Step:
     """The inputs that earlier blocks make. FSDP learns from their gradients that this block's backward is over."""
     parameters: Sequence[str]
     outputs: Sequence[Value]
-    run: Body
+    run: BlockFunction
     copied_gradients: Collection[Value]
     last_uses: Sequence[Value]
 
 
 class LoweredStage:
-    def __init__(self, program: Program, number: int, site: Site, partial: Collection[str], bodies: Bodies) -> None:
+    def __init__(
+        self, program: Program, number: int, context: LoweringContext, partial: Collection[str], bodies: BlockFunctions
+    ) -> None:
         """`partial` are the parameters whose gradients the rank will sum over the model axis.
 
         A rank's stages share `bodies`, so that equal blocks are lowered and compiled once.
@@ -50,16 +52,20 @@ class LoweredStage:
         graph, placed, stages = program.graph, program.stages[number], program.plan.stages
         self._graph, self._number = graph, number
         tps = [stages[min(max(at, 0), len(stages) - 1)].tp for at in (number - 1, number + 1)]
-        self.incoming = [Wire(site, *typed, tps[0]) for typed in program.received[number].items()]
-        self.outgoing = [Wire(site, *typed, tps[1]) for typed in program.received[number + 1].items()]
+        self.incoming = [Transfer(context, *typed, tps[0]) for typed in program.received[number].items()]
+        self.outgoing = [Transfer(context, *typed, tps[1]) for typed in program.received[number + 1].items()]
         self._reported = {name: graph.outputs[name] for name, at in program.reporters.items() if at == number}
 
         ports = dict(port for block in placed for port in block.port_types())
         types = {**program.received[number], **ports}
-        self._arriving = [site.conversion(w.value, w.shard_type, types[w.value]) for w in self.incoming]
-        self._leaving = [site.conversion(w.value, types[w.value], w.shard_type) for w in self.outgoing]
+        self._arriving = [
+            context.conversion(transfer.value, transfer.shard_type, types[transfer.value]) for transfer in self.incoming
+        ]
+        self._leaving = [
+            context.conversion(transfer.value, types[transfer.value], transfer.shard_type) for transfer in self.outgoing
+        ]
         self._counted_once = {
-            value: site.conversion(value, REPLICATED, INVARIANT)
+            value: context.conversion(value, REPLICATED, INVARIANT)
             for value in map(graph.parameters.__getitem__, partial)
             if ports.get(value) == INVARIANT
         }
@@ -67,19 +73,21 @@ class LoweredStage:
         self._written = {graph.buffers[name]: value for name, value in graph.updates.items() if value in ports}
 
         derived = [v for v in (*ports, *self._reported.values()) if v in graph.producers and v not in graph.staged]
-        self._derive = lower_whole(site, {value: value for value in derived})
+        self._derive = lower_whole(context, {value: value for value in derived})
         users = [value for block in placed for value in block.block.inputs if value in graph.parameter_names]
         self._shared = list(dict.fromkeys(graph.parameter_names[v] for v in users if users.count(v) > 1))
-        self._steps = self._lower_blocks(site, placed, program.plan.subject.compile, bodies)
+        self._steps = self._lower_blocks(context, placed, program.plan.subject.compile, bodies)
 
-    def _lower_blocks(self, site: Site, placed: Sequence[PlacedBlock], compiled: bool, bodies: Bodies) -> list[_Step]:
+    def _lower_blocks(
+        self, context: LoweringContext, placed: Sequence[PlacedBlock], compiled: bool, bodies: BlockFunctions
+    ) -> list[_Step]:
         graph, steps = self._graph, []
-        needed = {*(wire.value for wire in self.outgoing), *self._reported.values(), *self._written.values()}
+        needed = {*(transfer.value for transfer in self.outgoing), *self._reported.values(), *self._written.values()}
         for item in reversed(placed):
             block = item.block
             key = (block.kind, repr(item.sharding), item.recompute)
             if key not in bodies:
-                bodies[key] = lower_wrapped(site, item, compiled)
+                bodies[key] = lower_with_recompute(context, item, compiled)
             run = bodies[key]
             names = [graph.parameter_names[value] for value in block.inputs if value in graph.parameter_names]
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
@@ -90,7 +98,7 @@ class LoweredStage:
         return steps[::-1]
 
     def __call__(
-        self, lender: Lender, given: Callable[[Value], torch.Tensor], draws: Draws, received: Tensors
+        self, source: ParameterSource, given: Callable[[Value], torch.Tensor], rng: Rng, received: Tensors
     ) -> tuple[Tensors, dict[str, torch.Tensor]]:
         """Run one microbatch. Returns what goes on to the next stage, and the graph's outputs that this one gives.
 
@@ -101,12 +109,14 @@ class LoweredStage:
         def run_blocks(shared: Mapping[str, torch.Tensor], *received: torch.Tensor) -> Tensors:
             known = self._derive(given) | {self._graph.parameters[name]: shared[name] for name in self._shared}
             known |= {buffer: given(buffer).clone() for buffer in self._written}  # recomputation must see the old one
-            for wire, conversion, flat in zip(self.incoming, self._arriving, received):
-                known[wire.value] = _converted(conversion, wire.unpack(flat))
+            for transfer, conversion, flat in zip(self.incoming, self._arriving, received):
+                known[transfer.value] = _converted(conversion, transfer.unpack(flat))
             for at, step in enumerate(self._steps):
-                body = functools.partial(self._run_block, step, known, given, draws.within(self._number, at))
+                body = functools.partial(self._run_block, step, known, given, rng.within(self._number, at))
                 known.update(
-                    zip(step.outputs, lender.lend(step.parameters, body, *(known[v] for v in step.activations)))
+                    zip(
+                        step.outputs, source.with_gathered(step.parameters, body, *(known[v] for v in step.activations))
+                    )
                 )
                 for value in step.last_uses:
                     del known[value]
@@ -117,17 +127,18 @@ class LoweredStage:
                 if not self._graph.is_open:  # a copy, since FSDP would free a view of a shared parameter
                     reports[name] = reports[name].detach().clone()
             return tuple(
-                w.pack(_converted(conversion, known[w.value])) for w, conversion in zip(self.outgoing, self._leaving)
+                transfer.pack(_converted(conversion, known[transfer.value]))
+                for transfer, conversion in zip(self.outgoing, self._leaving)
             )
 
-        return lender.lend(self._shared, run_blocks, *received), reports
+        return source.with_gathered(self._shared, run_blocks, *received), reports
 
     def _run_block(
         self,
         step: _Step,
         known: Mapping[Value, torch.Tensor],
         given: Callable[[Value], torch.Tensor],
-        draws: Draws,
+        rng: Rng,
         parameters: Mapping[str, torch.Tensor],
         *activations: torch.Tensor,
     ) -> Tensors:
@@ -139,7 +150,7 @@ class LoweredStage:
             tensor = OWN_GRADIENT(tensor) if value in step.copied_gradients else tensor
             return _converted(self._counted_once.get(value), tensor)
 
-        return step.run(draws, *map(read, step.inputs))
+        return step.run(rng, *map(read, step.inputs))
 
 
 def _converted(conversion: Conversion | None, tensor: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ _Product = tuple[GradientEdge, torch.Tensor, torch.Tensor]
 """A weight, and two tensors whose product over all their rows is its gradient."""
 
 
-class Backlog:
+class DeferredGradients:
     """Has a method in place of each operator that `deferrable_weight` accepts."""
 
     def __init__(self) -> None:

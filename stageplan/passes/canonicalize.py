@@ -32,7 +32,7 @@ _SYNONYMS = {
 _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 
 
-def tidy(graph: Graph) -> Graph:
+def canonicalize(graph: Graph) -> Graph:
     def respell(builder: Builder, operator: Operator) -> Replacement:
         if operator.name == "randint_like" and operator.output in graph.differentiable:  # it has no derivative
             return builder.add(operator.with_inputs(lambda value: builder.emit_like(aten.detach.default, value)))

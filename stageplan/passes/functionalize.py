@@ -54,7 +54,7 @@ class _OnACopy:
         return self.target(first.clone(memory_format=torch.contiguous_format), *positional, **keywords)
 
 
-def remove_mutation(graph: Graph, aliases: Collection[Operator]) -> Graph:
+def functionalize(graph: Graph, aliases: Collection[Operator]) -> Graph:
     versions = _Versions(graph)
     for operator in graph.operators:
         versions.visit(operator, operator in aliases)

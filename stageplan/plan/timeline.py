@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stageplan.plan.schedule import SINGLE, Schedule
-from stageplan.torch_internals import engine_actions
+from stageplan.torch_internals import schedule_actions
 
 Action = tuple[int, str, int]
 """A stage, a kind and a microbatch. The kinds are F for forward, B for backward, and I and W for its two halves."""
@@ -21,12 +21,12 @@ class Span(NamedTuple):
     end: float
 
 
-class Timetable:
+class Timeline:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         counts = (schedule.microbatches, schedule.submeshes, schedule.chunks)
         self.actions: list[list[Action]] = [
-            list(_single(schedule, at)) if schedule.name in SINGLE else engine_actions(schedule.name, *counts, at)
+            list(_single(schedule, at)) if schedule.name in SINGLE else schedule_actions(schedule.name, *counts, at)
             for at in range(schedule.submeshes)
         ]
         """For each submesh, in order."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from stageplan.plan.plan import Plan
-from stageplan.plan.timeline import Span, Timetable
+from stageplan.plan.timeline import Span, Timeline
 
 MOST_ROWS = 16
 _MOST_CELLS = 512
@@ -65,13 +65,16 @@ def cluster_map(plan: Plan) -> Map:
 
 def model_rows(plan: Plan) -> dict[int, list[Bar]]:
     """For each submesh, its stages along the model's blocks."""
-    schedule, edges = plan.layout.timetable(), [0, *itertools.accumulate(len(stage.blocks) for stage in plan.stages)]
-    unit = 100 / max(edges[-1], 1)
+    schedule, boundaries = (
+        plan.layout.timetable(),
+        [0, *itertools.accumulate(len(stage.blocks) for stage in plan.stages)],
+    )
+    unit = 100 / max(boundaries[-1], 1)
 
     def bar(at: int) -> Bar:
-        names, width = [block.name for block in plan.stages[at].blocks], (edges[at + 1] - edges[at]) * unit
+        names, width = [block.name for block in plan.stages[at].blocks], (boundaries[at + 1] - boundaries[at]) * unit
         title = f"stage {at}: {' … '.join(dict.fromkeys([*names[:1], *names[-1:]]))}"
-        return Bar(edges[at] * unit, width, f"s{schedule.submesh_of(at) % 8}", title, _fitting(str(at), width))
+        return Bar(boundaries[at] * unit, width, f"s{schedule.submesh_of(at) % 8}", title, _fitting(str(at), width))
 
     return {submesh: list(map(bar, schedule.stages_of(submesh))) for submesh in shown_submeshes(schedule.submeshes)}
 
@@ -81,7 +84,7 @@ def predicted_spans(plan: Plan) -> list[Span]:
     schedule = plan.layout.timetable()
     spans: list[Span] = []
     if schedule.stages * schedule.microbatches <= _MOST_PASSES // 3:
-        Timetable(schedule).simulate(plan.stages, plan.cluster.device.overlap, spans)
+        Timeline(schedule).simulate(plan.stages, plan.cluster.device.overlap, spans)
     return spans
 
 

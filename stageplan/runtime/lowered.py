@@ -8,26 +8,26 @@ import torch.distributed as dist
 from stageplan.capture.batch import Batch
 from stageplan.ir.graph import Sizes, Value
 from stageplan.ir.indices import check_indices, index_limits
-from stageplan.lower.codegen import Site, lower_whole
+from stageplan.lower.codegen import LoweringContext, lower_whole
 from stageplan.lower.program import Program
-from stageplan.lower.rng import Draws, seeded_generator
-from stageplan.lower.stage import Bodies, LoweredStage
-from stageplan.lower.zero_bubble import Backlog
+from stageplan.lower.rng import Rng, seeded_generator
+from stageplan.lower.stage import BlockFunctions, LoweredStage
+from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.passes.whole_batch import REAL_ROWS
-from stageplan.runtime.dist.failure import Monitor
+from stageplan.runtime.dist.failure import FailureMonitor
 from stageplan.runtime.dist.mesh import Mesh
 from stageplan.runtime.feed import Feed
-from stageplan.runtime.microbatches import Passes
-from stageplan.runtime.pipeline import Pipeline, run_forward_only
+from stageplan.runtime.microbatches import MicrobatchPasses
+from stageplan.runtime.pipeline import TorchSchedule, run_forward_only
 from stageplan.runtime.results import Reports, combine
 from stageplan.runtime.state.buffers import Buffers
-from stageplan.runtime.state.gradients import Sums
+from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.parameters import Parameters
 
 _CPU = torch.device("cpu")
 
 
-class Runner:
+class ShapedStep:
     def __init__(
         self,
         program: Program,
@@ -43,17 +43,21 @@ class Runner:
         self._mesh, self._parameters, self._buffers = mesh, parameters, buffers
         graph, whole_batch, device = program.graph, program.capture.whole_batch, mesh.job.device
         defers = graph.differentiable and mesh.schedule.defers_weights(mesh.zero, mesh.plan.subject.compile)
-        self._backlog = Backlog() if defers else None
-        piece = Site(graph, sizes.with_rows(feed.piece_rows(mesh.data.ranks)), device, mesh.model, self._backlog)
+        self._deferred = DeferredGradients() if defers else None
+        piece = LoweringContext(
+            graph, sizes.with_rows(feed.piece_rows(mesh.data.ranks)), device, mesh.model, self._deferred
+        )
         self._partial = program.partial_gradients(mesh.stages)
-        bodies: Bodies = {}
+        bodies: BlockFunctions = {}
         self.stages = {at: LoweredStage(program, at, piece, self._partial, bodies) for at in mesh.stages}
         self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
 
         given_sizes, totals, summary = sizes.with_rows(given_rows), whole_batch.totals, whole_batch.summary
-        self._totals = {on: lower_whole(Site(totals, given_sizes, on), totals.outputs) for on in {_CPU, device}}
-        self._indices = lower_whole(Site(graph, given_sizes, _CPU), index_limits(graph))
-        self._summary = lower_whole(Site(summary, sizes, device), summary.outputs)
+        self._totals = {
+            on: lower_whole(LoweringContext(totals, given_sizes, on), totals.outputs) for on in {_CPU, device}
+        }
+        self._indices = lower_whole(LoweringContext(graph, given_sizes, _CPU), index_limits(graph))
+        self._summary = lower_whole(LoweringContext(summary, sizes, device), summary.outputs)
         self._input_names = {value: name for name, value in graph.inputs.items()}
         self._buffer_names = {value: name for name, value in graph.buffers.items()}
         self._constants: dict[torch.device, dict[Value, torch.Tensor]] = {device: {}, _CPU: dict(graph.constants)}
@@ -94,26 +98,26 @@ class Runner:
 
     def run(
         self,
-        pipeline: Pipeline | None,
+        pipeline: TorchSchedule | None,
         batch: Batch,
         first_row: int,
         totals: Mapping[str, torch.Tensor],
         call: tuple[int, ...],
         scale: float | torch.Tensor,
-        monitor: Monitor,
+        monitor: FailureMonitor,
     ) -> Reports:
         """Run the microbatches, and with a pipeline their backward. `call` sets this call's random numbers apart."""
         mesh, device = self._mesh, self._mesh.job.device
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, device)
         self._parameters.begin_call()
         with seeded_generator(device) as generator:
-            Draws(generator, call, (mesh.submesh, mesh.data.rank)).seed(0, True, 0)  # for draws that no block announces
+            Rng(generator, call, (mesh.submesh, mesh.data.rank)).seed(0, True, 0)  # for draws that no block announces
             microbatches = [
-                (self._lookup({**piece, **totals}, device), Draws(generator, call, (number, mesh.data.rank)))
+                (self._lookup({**piece, **totals}, device), Rng(generator, call, (number, mesh.data.rank)))
                 for number, piece in enumerate(pieces)
             ]
-            sums = Sums(self._parameters, mesh, self._trained, self._partial) if pipeline else None
-            passes = Passes(self.stages, self._parameters, monitor, microbatches, self._backlog, sums)
+            sums = GradientSums(self._parameters, mesh, self._trained, self._partial) if pipeline else None
+            passes = MicrobatchPasses(self.stages, self._parameters, monitor, microbatches, self._deferred, sums)
             if pipeline:
                 pipeline.run(passes, scale)
             else:

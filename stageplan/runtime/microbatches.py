@@ -7,23 +7,23 @@ from dataclasses import dataclass, field
 import torch
 
 from stageplan.ir.graph import Value
-from stageplan.lower.rng import Draws
+from stageplan.lower.rng import Rng
 from stageplan.lower.stage import LoweredStage, Tensors
-from stageplan.lower.zero_bubble import Backlog
-from stageplan.runtime.dist.failure import Monitor
-from stageplan.runtime.state.gradients import Sums
+from stageplan.lower.zero_bubble import DeferredGradients
+from stageplan.runtime.dist.failure import FailureMonitor
+from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.parameters import Parameters
 
 
 @dataclass
-class Passes:
+class MicrobatchPasses:
     stages: Mapping[int, LoweredStage]
     parameters: Parameters
-    monitor: Monitor
-    microbatches: Sequence[tuple[Callable[[Value], torch.Tensor], Draws]]
+    monitor: FailureMonitor
+    microbatches: Sequence[tuple[Callable[[Value], torch.Tensor], Rng]]
     """For each, how to look up what the graph starts from, and its random numbers."""
-    backlog: Backlog | None
-    sums: Sums | None
+    deferred: DeferredGradients | None
+    sums: GradientSums | None
     reports: list[dict[str, torch.Tensor]] = field(default_factory=list)
     _forwards: Counter[int] = field(default_factory=Counter)
     _backwards: Counter[int] = field(default_factory=Counter)
@@ -49,15 +49,15 @@ class Passes:
     def before_backward(self, stage: int, microbatch: int) -> None:
         self.monitor.reached(f"the backward of microbatch {microbatch}", stage)
         # No stage waits for the first one's last backward, so that may as well wait for the network now and then.
-        if stage == 0 and self._backwards[0] == len(self.microbatches) - 1 and self.sums and not self.backlog:
+        if stage == 0 and self._backwards[0] == len(self.microbatches) - 1 and self.sums and not self.deferred:
             self.sums.begin_early()
 
     def after_backward(self, stage: int) -> Callable[[], None]:
         """Returns what was put off, for the schedule to run when it has time."""
         self._backwards[stage] += 1
-        if not self.backlog:
+        if not self.deferred:
             return lambda: None
-        products = self.backlog.take()
+        products = self.deferred.take()
 
         def weight_half() -> None:
             products()

@@ -10,7 +10,7 @@ from stageplan.cluster.detect import uses_gpus
 from stageplan.torch_internals import TorchDispatchMode, pytree
 
 
-class PeakBytes(TorchDispatchMode):
+class PeakMemory(TorchDispatchMode):
     """On a GPU this asks the allocator. On a CPU it follows the memory behind every tensor that an operator touches."""
 
     def __init__(self) -> None:
@@ -18,7 +18,7 @@ class PeakBytes(TorchDispatchMode):
         self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
         self._is_gpu, self.peak = uses_gpus(), 0
 
-    def __enter__(self) -> "PeakBytes":
+    def __enter__(self) -> "PeakMemory":
         torch.cuda.reset_peak_memory_stats() if self._is_gpu else super().__enter__()
         return self
 

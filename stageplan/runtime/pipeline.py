@@ -12,24 +12,24 @@ from torch.nn import functional
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.plan.schedule import SINGLE
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.runtime.microbatches import Passes
-from stageplan.torch_internals import ENGINE_SCHEDULES, ENGINE_WANTS_EVERY_GRADIENT, greet_only_other_ranks
+from stageplan.runtime.microbatches import MicrobatchPasses
+from stageplan.torch_internals import PIPELINING_WANTS_EVERY_GRADIENT, TORCH_SCHEDULES, skip_warm_up_sends_to_self
 
 
-class _Disguise:
+class _AsFloats:
     """Lets a tensor without a gradient through an engine that wants one for each: its bytes travel as floats."""
 
     def __init__(self, example: torch.Tensor) -> None:
         self._real = example
-        self._is_needed = ENGINE_WANTS_EVERY_GRADIENT and not example.requires_grad
-        self.example = self.put_on(example)
+        self._is_needed = PIPELINING_WANTS_EVERY_GRADIENT and not example.requires_grad
+        self.example = self.encode(example)
 
-    def put_on(self, flat: torch.Tensor) -> torch.Tensor:
+    def encode(self, flat: torch.Tensor) -> torch.Tensor:
         if not self._is_needed:
             return flat
         return functional.pad(flat.view(torch.uint8), [0, -flat.nbytes % 4]).view(torch.float32)
 
-    def take_off(self, received: torch.Tensor) -> torch.Tensor:
+    def decode(self, received: torch.Tensor) -> torch.Tensor:
         if not self._is_needed:
             return received
         if received.requires_grad:
@@ -37,10 +37,10 @@ class _Disguise:
         return received.detach().view(torch.uint8)[: self._real.nbytes].view(self._real.dtype)
 
 
-class _Facade(nn.Module):
+class _StageModule(nn.Module):
     """What the engine sees of a stage. It has no parameters, so the engine leaves FSDP and the gradients alone."""
 
-    passes: Passes
+    passes: MicrobatchPasses
     """Set for the length of a step."""
 
     def __init__(self, number: int, lowered: LoweredStage, device: torch.device) -> None:
@@ -48,40 +48,40 @@ class _Facade(nn.Module):
         self._number = number
         self._token = torch.zeros(1, device=device)  # the engine wants a tensor at each end of a stage
         self.incoming, self.outgoing = (
-            [_Disguise(example) for example in [wire.example() for wire in wires] or [self._token]]
-            for wires in (lowered.incoming, lowered.outgoing)
+            [_AsFloats(example) for example in [transfer.example() for transfer in transfers] or [self._token]]
+            for transfers in (lowered.incoming, lowered.outgoing)
         )
 
     def forward(self, *received: torch.Tensor) -> Tensors:
-        sent = self.passes.forward(self._number, tuple(map(_Disguise.take_off, self.incoming, received)))
-        return tuple(map(_Disguise.put_on, self.outgoing, sent or (self._token,)))
+        sent = self.passes.forward(self._number, tuple(map(_AsFloats.decode, self.incoming, received)))
+        return tuple(map(_AsFloats.encode, self.outgoing, sent or (self._token,)))
 
     def after_backward(self) -> Callable[[], None]:
         return self.passes.after_backward(self._number)
 
 
-class Pipeline:
+class TorchSchedule:
     """The engine's objects for one microbatch shape. They hold the receive buffers, and are quick to rebuild."""
 
     def __init__(self, lowered: Mapping[int, LoweredStage], mesh: Mesh) -> None:
         schedule, device = mesh.schedule, mesh.job.device
-        self._facades = [_Facade(number, stage, device) for number, stage in lowered.items()]
+        self._modules = [_StageModule(number, stage, device) for number, stage in lowered.items()]
         stages = [
             PipelineStage(
-                facade,
+                module,
                 number,
                 schedule.stages,
                 device,
-                input_args=tuple(end.example for end in facade.incoming),
-                output_args=tuple(end.example for end in facade.outgoing),
+                input_args=tuple(end.example for end in module.incoming),
+                output_args=tuple(end.example for end in module.outgoing),
                 group=mesh.pipeline_group,
-                dw_builder=facade.after_backward,
+                dw_builder=module.after_backward,
             )
-            for number, facade in zip(lowered, self._facades)
+            for number, module in zip(lowered, self._modules)
         ]
         for stage in stages:
-            greet_only_other_ranks(stage)
-        self._schedule = ENGINE_SCHEDULES[schedule.name](
+            skip_warm_up_sends_to_self(stage)
+        self._schedule = TORCH_SCHEDULES[schedule.name](
             stages[0] if schedule.name in SINGLE else stages,
             schedule.microbatches,
             loss_fn=self._scaled_loss,
@@ -95,21 +95,21 @@ class Pipeline:
     def _scaled_loss(self, outputs: Tensors, _: torch.Tensor) -> torch.Tensor:
         return outputs[0].sum() * self._scale
 
-    def run(self, passes: Passes, scale: Any) -> None:
+    def run(self, passes: MicrobatchPasses, scale: Any) -> None:
         """Run every microbatch, and the backward of `scale` times each one's loss."""
         self._scale = scale
-        for facade in self._facades:
-            facade.passes = passes
+        for module in self._modules:
+            module.passes = passes
         try:
             with torch.enable_grad():
                 self._schedule.step(*self._inputs, target=self._target, return_outputs=False)
         finally:
-            for facade in self._facades:
-                del facade.passes
+            for module in self._modules:
+                del module.passes
 
 
 @torch.no_grad()
-def run_forward_only(lowered: Mapping[int, LoweredStage], mesh: Mesh, passes: Passes) -> None:
+def run_forward_only(lowered: Mapping[int, LoweredStage], mesh: Mesh, passes: MicrobatchPasses) -> None:
     """The engine cannot do this under every schedule. Here stage s runs microbatch t - s in round t.
 
     A round ends with one batch of sends and receives, so all ranks agree on their order.

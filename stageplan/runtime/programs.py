@@ -13,15 +13,15 @@ from stageplan.errors import CaptureError, InputError
 from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
 from stageplan.plan.plan import Plan
-from stageplan.runtime.dist.hosts import Team
+from stageplan.runtime.dist.hosts import Hosts
 from stageplan.runtime.feed import Feed
 
 Adapt = Callable[[Plan, Capture], Plan]
 """Gives a plan's shardings for another capture. The runtime itself knows no solver."""
 
 
-class Programs:
-    def __init__(self, task: Task, job: Team, plan: Plan, adapt: Adapt, first: Capture, structure: str) -> None:
+class ProgramCache:
+    def __init__(self, task: Task, job: Hosts, plan: Plan, adapt: Adapt, first: Capture, structure: str) -> None:
         self._task, self._job, self._plan, self._adapt = task, job, plan, adapt
         self._fused_orders = first.fused_orders
         self._captures: dict[tuple[Mode, str], list[Capture]] = {("train", structure): [first]}
@@ -74,8 +74,8 @@ class Programs:
         return programs[-1]
 
 
-def agree_on_graph(team: Team, new: Capture) -> None:
-    fingerprints = team.gather(new.fingerprint)
+def agree_on_graph(hosts: Hosts, new: Capture) -> None:
+    fingerprints = hosts.gather(new.fingerprint)
     if len(set(fingerprints)) > 1:
         other = next(rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0])
         raise CaptureError(
@@ -84,5 +84,5 @@ def agree_on_graph(team: Team, new: Capture) -> None:
         )
     constants = new.graph.constants
     if constants:  # a plain tensor attribute may have been drawn differently on each rank
-        shared = team.from_first_rank(lambda: [tensor.cpu() for tensor in constants.values()])
+        shared = hosts.from_first_rank(lambda: [tensor.cpu() for tensor in constants.values()])
         constants.update(zip(list(constants), shared))  # type: ignore[attr-defined]

@@ -11,12 +11,12 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.task import METRIC, Mode
 from stageplan.errors import InputError
 from stageplan.runtime.batch_check import agree_on_batch
-from stageplan.runtime.dist.failure import Monitor
+from stageplan.runtime.dist.failure import FailureMonitor
 from stageplan.runtime.dist.mesh import Mesh
 from stageplan.runtime.feed import Feed
-from stageplan.runtime.lowered import Runner
-from stageplan.runtime.pipeline import Pipeline
-from stageplan.runtime.programs import Programs
+from stageplan.runtime.lowered import ShapedStep
+from stageplan.runtime.pipeline import TorchSchedule
+from stageplan.runtime.programs import ProgramCache
 from stageplan.runtime.results import Reports, assemble
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
@@ -42,15 +42,15 @@ class RandomState:
         return self.seed, self.steps, 2 * (self.calls_since - 1)
 
 
-class Engine:
-    def __init__(self, programs: Programs, mesh: Mesh, parameters: Parameters, buffers: Buffers, seed: int) -> None:
+class Runtime:
+    def __init__(self, programs: ProgramCache, mesh: Mesh, parameters: Parameters, buffers: Buffers, seed: int) -> None:
         self.mesh, self.parameters, self.buffers = mesh, parameters, buffers
-        self.monitor = Monitor(mesh)
+        self.monitor = FailureMonitor(mesh)
         self.random_state = RandomState(seed)
         self._programs = programs
         self._frozen = set(mesh.plan.subject.frozen)
-        self._runners: dict[object, Runner] = {}
-        self._pipeline: tuple[Runner, Pipeline] | None = None
+        self._runners: dict[object, ShapedStep] = {}
+        self._pipeline: tuple[ShapedStep, TorchSchedule] | None = None
         self._modes_run: set[Mode] = set()
         self._has_warned_of_size = False
 
@@ -70,7 +70,7 @@ class Engine:
             assert form is not None
             return form.fill(assemble(runner.program, self.mesh, runner.sizes, reports, runner.feed))
 
-    def _run(self, mode: Mode, inputs: Any, target: Any, is_local: bool, scale: Any) -> tuple[Runner, Reports]:
+    def _run(self, mode: Mode, inputs: Any, target: Any, is_local: bool, scale: Any) -> tuple[ShapedStep, Reports]:
         mesh = self.mesh
         call = f"{_CALLS[mode]}(local={is_local}, scale={scale if isinstance(scale, int | float) else '...'})"
         batch, part_rows = agree_on_batch(
@@ -93,10 +93,10 @@ class Engine:
         self.buffers.share_updates(runner.program, mesh)
         return runner, reports
 
-    def _pipeline_for(self, runner: Runner) -> Pipeline:
+    def _pipeline_for(self, runner: ShapedStep) -> TorchSchedule:
         if not self._pipeline or self._pipeline[0] is not runner:
             self._pipeline = None  # free the old receive buffers first
-            self._pipeline = runner, Pipeline(runner.stages, self.mesh)
+            self._pipeline = runner, TorchSchedule(runner.stages, self.mesh)
         return self._pipeline[1]
 
     def _read(self, inputs: Any, target: Any, scale: Any) -> Batch:
@@ -111,7 +111,7 @@ class Engine:
                 raise InputError(f"Input {name!r} is on the meta device, so it has no values to compute with.")
         return batch
 
-    def _runner(self, mode: Mode, batch: Batch, feed: Feed, is_local: bool) -> Runner:
+    def _runner(self, mode: Mode, batch: Batch, feed: Feed, is_local: bool) -> ShapedStep:
         # The key is the same on every rank, so that all keep and drop the same runners.
         key = (
             mode,
@@ -123,7 +123,7 @@ class Engine:
         runner = self._runners.pop(key, None)
         if runner is None:
             program, sizes = self._programs.find(mode, batch, feed)
-            runner = Runner(program, sizes, feed, batch.rows, self.mesh, self.parameters, self.buffers)
+            runner = ShapedStep(program, sizes, feed, batch.rows, self.mesh, self.parameters, self.buffers)
             if mode == "train":
                 self._warn_if_larger(batch.shapes_with_rows(feed.batch_rows))
         self._runners[key] = runner

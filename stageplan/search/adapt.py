@@ -7,18 +7,18 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from stageplan.capture.capture import Capture
-from stageplan.cost.parameters import Storage
+from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import PlanMismatch
 from stageplan.ir.graph import BATCH_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
-from stageplan.search.context import Catalog
+from stageplan.search.context import SearchContext
 from stageplan.search.inner.drafts import Drafts
 from stageplan.search.outer.candidates import Candidate
-from stageplan.search.outer.estimate import Pricing
+from stageplan.search.outer.estimate import Estimator
 
 
-def adapt(plan: Plan, capture: Capture, storage: Mapping[str, Storage]) -> Plan:
+def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes]) -> Plan:
     """The plan with shardings for `capture` at its sizes. If none fits in memory, they are those that need least."""
     blocks = capture.outline.blocks(block.name for stage in plan.stages for block in stage.blocks)
     stage_of = {block.name: at for at, stage in enumerate(plan.stages) for block in stage.blocks}
@@ -36,31 +36,33 @@ def adapt(plan: Plan, capture: Capture, storage: Mapping[str, Storage]) -> Plan:
 
     recompute = plan.layout.recompute if capture.graph.differentiable else "none"
     layout = Layout(recompute=recompute, split_weights=plan.layout.split_weights)
-    catalog = Catalog(
-        capture, blocks, storage, plan.cluster, layout, lambda tp: _placements(plan, tp), plan.subject.compile
+    context = SearchContext(
+        capture, blocks, element_bytes, plan.cluster, layout, lambda tp: _placements(plan, tp), plan.subject.compile
     )
     schedule = plan.layout.timetable()
     dps, tps = zip(*((stage.dp, stage.tp) for stage in plan.stages[: schedule.submeshes]))
     outline = Candidate.of(dps, tps, capture.sizes(BATCH_ROWS), schedule)
-    edges = (0, *itertools.accumulate(homes.count(stage) for stage in range(len(plan.stages))))
-    candidate = dataclasses.replace(outline.holding(plan.layout.zero or 0, plan.layout.shard_group), edges=edges)
-    for stage, edge in enumerate(edges):
-        if candidate.reshapes_before(stage) and not catalog.can_change_shape(edge):
+    boundaries = (0, *itertools.accumulate(homes.count(stage) for stage in range(len(plan.stages))))
+    candidate = dataclasses.replace(
+        outline.with_zero(plan.layout.zero or 0, plan.layout.shard_group), boundaries=boundaries
+    )
+    for stage, edge in enumerate(boundaries):
+        if candidate.reshapes_before(stage) and not context.can_change_shape(edge):
             raise PlanMismatch(
                 f"With these inputs a value without a leading batch dimension enters stage {stage}, whose submesh has "
                 "another shape than the one before. Pin one tp for all stages."
             )
-    pricing, limit = Pricing(catalog), plan.cluster.usable_memory_bytes
+    estimator, limit = Estimator(context), plan.cluster.usable_memory_bytes
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        drafts = Drafts(catalog, pool)
-        ways = dict.fromkeys(zip(*(drafts.of(candidate.setting_of(stage)) for stage in range(schedule.stages))))
+        drafts = Drafts(context, pool)
+        ways = dict.fromkeys(zip(*(drafts.of(candidate.config_of(stage)) for stage in range(schedule.stages))))
         solved = min(
-            filter(None, (pricing.price(candidate, way) for way in ways)),
+            filter(None, (estimator.price(candidate, way) for way in ways)),
             key=lambda priced: (max(priced.peak_memory_bytes, limit), priced.step_seconds),
         )
     stages = [
         new.model_copy(update={"parameters": old.parameters})
-        for new, old in zip(pricing.plan_stages(solved), plan.stages)
+        for new, old in zip(estimator.plan_stages(solved), plan.stages)
     ]
     subject = plan.subject.model_copy(update={"graph_fingerprint": capture.fingerprint})
     return plan.model_copy(update={"stages": stages, "subject": subject, "step_seconds": solved.step_seconds})

@@ -7,18 +7,18 @@ from dataclasses import dataclass
 
 from stageplan.capture.capture import Capture
 from stageplan.cluster.cluster import Cluster
-from stageplan.cost.block import Pricer
+from stageplan.cost.block import CostGraphBuilder
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost, total
-from stageplan.cost.cost_graph import Menu
-from stageplan.cost.parameters import Holding, Storage
+from stageplan.cost.cost_graph import CostGraph
+from stageplan.cost.parameters import ElementBytes, ParameterCosts
 from stageplan.cost.profiles import Profile, profiler
 from stageplan.cost.views import views
 from stageplan.ir.blocks import Block, crossing_values, describe_call
 from stageplan.ir.graph import Operator, Value
 from stageplan.passes.rows import RowDim
 from stageplan.plan.layout import RECOMPUTE, Layout
-from stageplan.plan.timeline import Timetable
+from stageplan.plan.timeline import Timeline
 from stageplan.search.pins import Pins, pins_for
 from stageplan.sharding.strategies import Strategy, strategies
 from stageplan.sharding.types import REPLICATED, ShardType
@@ -26,7 +26,7 @@ from stageplan.sharding.values import effective
 
 
 @dataclass(frozen=True)
-class Setting:
+class SubmeshConfig:
     """A submesh, and how a stage runs on it."""
 
     dp: int
@@ -38,12 +38,12 @@ class Setting:
     """How many ranks of the data axis share one copy."""
 
 
-class Catalog:
+class SearchContext:
     def __init__(
         self,
         capture: Capture,
         blocks: Sequence[Block],
-        storage: Mapping[str, Storage],
+        element_bytes: Mapping[str, ElementBytes],
         cluster: Cluster,
         layout: Layout,
         named_dims: Callable[[int], Mapping[str, int | None]],
@@ -51,10 +51,10 @@ class Catalog:
     ) -> None:
         """`named_dims` gives the placements that are pinned by name, on a model axis of a given width."""
         self.capture, self.graph, self.blocks = capture, capture.graph, blocks
-        self.storage, self.cluster, self.layout = storage, cluster, layout
+        self.element_bytes, self.cluster, self.layout = element_bytes, cluster, layout
         self._named_dims, self.compiled = named_dims, compiled
         self.levels = [layout.recompute] if layout.recompute else RECOMPUTE
-        self.timetable = functools.cache(Timetable)
+        self.timeline = functools.cache(Timeline)
         self.crossing = crossing_values(self.graph, blocks)
         self.users: dict[Value, list[int]] = {}
         """The blocks that use each parameter."""
@@ -67,7 +67,7 @@ class Catalog:
 
         self._block_of = {operator: block for block in blocks for operator in block.operators}
         self._equals: dict[str, Operator] = {}
-        self._menus: dict[object, Menu] = {}
+        self._cost_graphs: dict[object, CostGraph] = {}
         self._identities: dict[object, int] = {}
         for method in (
             "_first_equal",
@@ -75,12 +75,12 @@ class Catalog:
             "_strategies",
             "_views",
             "pins",
-            "pricer",
-            "holding",
+            "builder",
+            "parameter_costs",
             "identity",
             "parameter_cost",
             "own_ports",
-            "landmarks",
+            "block_keys",
             "batch_bytes",
         ):
             setattr(self, method, functools.cache(getattr(self, method)))
@@ -131,8 +131,8 @@ class Catalog:
             self.graph, self._named_dims(tp), self.layout.split_weights, tp, self.capture.sizes, strategies_of
         )
 
-    def pricer(self, tp: int, rows: int) -> Pricer:
-        return Pricer(
+    def builder(self, tp: int, rows: int) -> CostGraphBuilder:
+        return CostGraphBuilder(
             self.graph,
             self.capture.sizes.with_rows(rows),
             self.cluster.device,
@@ -144,16 +144,18 @@ class Catalog:
             self.compiled,
         )
 
-    def holding(self, setting: Setting) -> Holding:
-        cluster, tp, shards = self.cluster, setting.tp, setting.shards
-        groups = (Group.of(cluster, *axis) for axis in ((shards, tp), (setting.dp // shards, shards * tp), (tp, 1)))
-        return Holding(cluster.device, next(groups), next(groups), next(groups), setting.zero if shards > 1 else 0)
+    def parameter_costs(self, config: SubmeshConfig) -> ParameterCosts:
+        cluster, tp, shards = self.cluster, config.tp, config.shards
+        groups = (Group.of(cluster, *axis) for axis in ((shards, tp), (config.dp // shards, shards * tp), (tp, 1)))
+        return ParameterCosts(
+            cluster.device, next(groups), next(groups), next(groups), config.zero if shards > 1 else 0
+        )
 
     def identity(self, block: Block, tp: int) -> int:
         """Equal for blocks that have the same menu and the same pins."""
         pins, names = self.pins(tp), self.graph.parameter_names
         held = [
-            (pins.dims.get(names[v]), self.storage[names[v]], len(self.users[v]) > 1)
+            (pins.dims.get(names[v]), self.element_bytes[names[v]], len(self.users[v]) > 1)
             for v in block.inputs
             if v in names
         ]
@@ -161,7 +163,7 @@ class Catalog:
         key = (block.kind, tuple(held), tuple(value in pins.unconverted for value in (*block.inputs, *made)))
         return self._identities.setdefault(key, len(self._identities))
 
-    def landmarks(self, tp: int) -> tuple[int, ...]:
+    def block_keys(self, tp: int) -> tuple[int, ...]:
         """A number for each block. Stages whose blocks have the same numbers have the same problem."""
         graph, numbers, found = self.graph, self._identities, []
         for at, block in enumerate(self.blocks):
@@ -180,38 +182,38 @@ class Catalog:
             )
         return tuple(found)
 
-    def operator_menu(self, block: Block, tp: int, rows: int) -> Menu:
+    def operator_cost_graph(self, block: Block, tp: int, rows: int) -> CostGraph:
         """The block's menu, without what its parameters cost to hold."""
         key = (self.identity(block, tp), tp, rows)
-        if key not in self._menus:
-            self._menus[key] = self.pricer(tp, rows).menu(block)
-        return self._menus[key]
+        if key not in self._cost_graphs:
+            self._cost_graphs[key] = self.builder(tp, rows).cost_graph(block)
+        return self._cost_graphs[key]
 
-    def menu(self, block: Block, setting: Setting) -> Menu:
+    def cost_graph(self, block: Block, config: SubmeshConfig) -> CostGraph:
         """The block's menu with its own parameters. One that other blocks use too is priced once, for the stage."""
-        key = (self.identity(block, setting.tp), setting)
-        if key not in self._menus:
-            menu = self.operator_menu(block, setting.tp, setting.rows)
-            choices = list(menu.choices)
+        key = (self.identity(block, config.tp), config)
+        if key not in self._cost_graphs:
+            cost_graph = self.operator_cost_graph(block, config.tp, config.rows)
+            choices = list(cost_graph.choices)
             for at in self.own_ports(block):
-                choices[at] = [o._replace(cost=self.port_cost(block, at, o.name, setting)) for o in choices[at]]
-            self._menus[key] = dataclasses.replace(menu, choices=choices)
-        return self._menus[key]
+                choices[at] = [o._replace(cost=self.port_cost(block, at, o.name, config)) for o in choices[at]]
+            self._cost_graphs[key] = dataclasses.replace(cost_graph, choices=choices)
+        return self._cost_graphs[key]
 
     def own_ports(self, block: Block) -> list[int]:
         """Which of a block's inputs are parameters that no other block uses."""
         return [at for at, value in enumerate(block.inputs) if len(self.users.get(value, ())) == 1]
 
-    def port_cost(self, block: Block, at: int, shard_type: ShardType, setting: Setting) -> Cost:
+    def port_cost(self, block: Block, at: int, shard_type: ShardType, config: SubmeshConfig) -> Cost:
         """The first of a block's own parameters bears the start-up of the collectives that they share."""
-        cost = self.parameter_cost(block.inputs[at], shard_type, setting)
-        return total([cost, self.holding(setting).block_cost()]) if at == self.own_ports(block)[0] else cost
+        cost = self.parameter_cost(block.inputs[at], shard_type, config)
+        return total([cost, self.parameter_costs(config).block_cost()]) if at == self.own_ports(block)[0] else cost
 
-    def parameter_cost(self, value: Value, shard_type: ShardType, setting: Setting) -> Cost:
-        elements = self.pricer(setting.tp, setting.rows).local_bytes(value, shard_type) // value.dtype.itemsize
-        storage, users = self.storage[self.graph.parameter_names[value]], len(self.users.get(value, ()))
+    def parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:
+        elements = self.builder(config.tp, config.rows).local_bytes(value, shard_type) // value.dtype.itemsize
+        element_bytes, users = self.element_bytes[self.graph.parameter_names[value]], len(self.users.get(value, ()))
         trained = value in self.graph.differentiable
-        cost = self.holding(setting).cost(storage, elements, trained, shard_type == REPLICATED, users > 1)
+        cost = self.parameter_costs(config).cost(element_bytes, elements, trained, shard_type == REPLICATED, users > 1)
         return cost if users else Cost(parameters=cost.parameters)
 
     def can_change_shape(self, at: int) -> bool:

@@ -7,7 +7,7 @@ import torch
 from stageplan.ir.graph import ROWS, Graph, Operator, Sizes, Value, unbind
 from stageplan.passes.rows import follow_rows
 from stageplan.sharding.strategies import Strategy, strategies
-from stageplan.sharding.types import INVARIANT, PARTIAL, REPLICATED, Part, ShardType, SplitDim, local_shape
+from stageplan.sharding.types import INVARIANT, PARTIAL, REPLICATED, ShardRange, ShardType, SplitDim, local_shape
 
 _CPU = torch.device("cpu")
 
@@ -109,7 +109,7 @@ def _distribute(
 ) -> list[torch.Tensor]:
     if cut := SplitDim.of(value, shard_type, sizes):
         grouped = whole.unflatten(cut.dim, (cut.outer, cut.extent))
-        parts = [Part.of(cut.extent, ranks, rank) for rank in range(ranks)]
+        parts = [ShardRange.of(cut.extent, ranks, rank) for rank in range(ranks)]
         return [grouped.narrow(cut.dim + 1, p.start, p.size).flatten(cut.dim, cut.dim + 1).contiguous() for p in parts]
     if shard_type != PARTIAL:
         return [whole] * ranks

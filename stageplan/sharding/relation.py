@@ -50,7 +50,7 @@ class Relation:
     """What every rank's part of a factor must be a multiple of."""
 
 
-Rule = Callable[[Operator], Relation | Sequence[Relation] | None]
+RelationFunction = Callable[[Operator], Relation | Sequence[Relation] | None]
 """Gives an operator's relation, several if it can be split in ways that one does not cover, or None."""
 
 

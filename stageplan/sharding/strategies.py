@@ -12,7 +12,7 @@ from stageplan.sharding.types import (
     INVARIANT,
     PARTIAL,
     REPLICATED,
-    Part,
+    ShardRange,
     ShardType,
     can_split,
     extent,
@@ -46,7 +46,7 @@ class Strategy:
                 **args,
                 self.shape_argument: list(local_shape(operator.output, self.outputs[0], sizes, ranks, rank)),
             }
-        return {**args, "part": Part.of(sizes(self.extent), ranks, rank)} if self.kernel else args
+        return {**args, "part": ShardRange.of(sizes(self.extent), ranks, rank)} if self.kernel else args
 
 
 def whole(operator: Operator, shard_type: ShardType = INVARIANT) -> Strategy:

@@ -82,7 +82,7 @@ def extent(size: Size) -> Size | None:
 
 
 @dataclass(frozen=True)
-class Part:
+class ShardRange:
     """One rank's range of a split dimension."""
 
     start: int
@@ -90,7 +90,7 @@ class Part:
     extent: int
 
     @classmethod
-    def of(cls, extent: int, ranks: int, rank: int) -> "Part":
+    def of(cls, extent: int, ranks: int, rank: int) -> "ShardRange":
         chunk = -(-extent // ranks)
         return cls(min(rank * chunk, extent), min((rank + 1) * chunk, extent), extent)
 
@@ -119,18 +119,18 @@ class SplitDim:
 def can_split(size: Size, ranks: int, sizes: Sizes) -> bool:
     """Whether every rank gets something of a dimension."""
     per_row = extent(size)
-    return ranks > 1 and per_row is not None and Part.of(sizes(per_row), ranks, ranks - 1).size > 0
+    return ranks > 1 and per_row is not None and ShardRange.of(sizes(per_row), ranks, ranks - 1).size > 0
 
 
 def local_shape(value: Value, shard_type: ShardType, sizes: Sizes, ranks: int, rank: int = 0) -> tuple[int, ...]:
     """The shape on one rank of the model axis. Rank 0's is the largest."""
     shape = list(sizes.shape(value))
     if cut := SplitDim.of(value, shard_type, sizes):
-        shape[cut.dim] = cut.outer * Part.of(cut.extent, ranks, rank).size
+        shape[cut.dim] = cut.outer * ShardRange.of(cut.extent, ranks, rank).size
     return tuple(shape)
 
 
-def wire_type(value: Value, ranks: int, sizes: Sizes) -> ShardType:
+def type_at_cut(value: Value, ranks: int, sizes: Sizes) -> ShardType:
     """The type in which a value crosses a cut between submeshes of one shape: each rank sends its own share.
 
     The first dimension that can be split is usually the sequence, which is how a block's result is often left.

@@ -25,8 +25,8 @@ from torch.optim import Optimizer
 
 from stageplan.errors import InputError
 from stageplan.runtime.dist.job import Job
-from stageplan.runtime.state.parameters import Held, local
-from stageplan.runtime.state.state_dict import State
+from stageplan.runtime.state.parameters import ShardedParameter, local
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.step import RandomState
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, serialised
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
@@ -38,7 +38,7 @@ _MANIFEST, _EXTRA = "checkpoint.json", "extra.pt"
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
 
 
-def save(state: State, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], extra: Any) -> None:
+def save(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], extra: Any) -> None:
     job, held = state.mesh.job, state.parameters.held
     job.together(lambda: check_plain(extra))
     own = job.together(lambda: [describe_optimizer(each, held) for each in optimizers])
@@ -74,7 +74,7 @@ def save(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
     job.from_first_rank(lambda: _remove_other_saves(draft))
 
 
-def load(state: State, random: RandomState, folder: Path, optimizers: Sequence[Optimizer]) -> Any:
+def load(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer]) -> Any:
     """Nothing changes until every rank has read all that it needs."""
     job, held = state.mesh.job, state.parameters.held
     reading = f"read the checkpoint {folder}"
@@ -119,21 +119,21 @@ def load(state: State, random: RandomState, folder: Path, optimizers: Sequence[O
     return own_extra(state, contents, optimizers)
 
 
-def _is_first_holder(state: State, name: str) -> bool:
+def _is_first_holder(state: ModelState, name: str) -> bool:
     return state.mesh.holders[name][0] == state.mesh.submesh
 
 
-def _in_original_order(held: Held, tensor: DTensor) -> torch.Tensor:
+def _in_original_order(held: ShardedParameter, tensor: DTensor) -> torch.Tensor:
     if held.order is None:
         return tensor.detach()
     return held.like(held.whole(tensor)[held.window].clone())
 
 
-def _in_held_order(held: Held, loaded: Any) -> torch.Tensor:
+def _in_held_order(held: ShardedParameter, loaded: Any) -> torch.Tensor:
     return local(loaded) if held.order is None else held.shard_of(held.gathered(loaded)).clone()
 
 
-def _open(state: State, folder: Path, optimizers: int) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, Any]]:
+def _open(state: ModelState, folder: Path, optimizers: int) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, Any]]:
     if not (folder / _MANIFEST).is_file():
         raise InputError(
             f"{folder} holds no complete checkpoint: it has no {_MANIFEST}. A save may have been cut short."
@@ -167,7 +167,7 @@ def _transfer(function: Callable[..., Any], tensors: dict[str, torch.Tensor], pa
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(existing checkpoint|TypedStorage)")
         try:
-            function(tensors, checkpoint_id=path, process_group=job.patient)
+            function(tensors, checkpoint_id=path, process_group=job.slow_group)
         except CheckpointException as error:  # it is no `Exception`
             rank, (cause, _) = min(error.failures.items())
             raise OSError(f"on rank {rank}, {type(cause).__name__}: {cause}") from error

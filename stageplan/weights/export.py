@@ -16,14 +16,14 @@ from safetensors.torch import save_file
 
 from stageplan.capture.task import replace_tensors, restoring_tensors
 from stageplan.errors import InputError
-from stageplan.runtime.state.state_dict import State
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.weights.files import INDEX, SINGLE
 
 _SAVES_AN_ADAPTER = ("get_base_model", "_hf_peft_config_loaded")  # peft's wrapper; transformers' add_adapter
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
-def save_pretrained(state: State, folder: Path, shard_bytes: int) -> None:
+def save_pretrained(state: ModelState, folder: Path, shard_bytes: int) -> None:
     """Files are written beside the folder's contents first, so that a failure leaves an earlier export as it was."""
     job, is_adapter = state.mesh.job, any(getattr(state.model, sign, False) for sign in _SAVES_AN_ADAPTER)
     state.check_keys()
@@ -60,7 +60,7 @@ def _new_draft(folder: Path) -> Path:
     return Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
 
 
-def _divide(state: State, shard_bytes: int) -> dict[str, dict[str, str]]:
+def _divide(state: ModelState, shard_bytes: int) -> dict[str, dict[str, str]]:
     """For each file, its keys and the tensors' names. A tied tensor stands once if the model's loader ties it again."""
     tied_again = getattr(state.model, "all_tied_weights_keys", ())
     shards: list[dict[str, str]] = [{}]
@@ -83,7 +83,7 @@ def _write_shard(keys: Mapping[str, str], whole: Mapping[str, torch.Tensor], pat
     save_file(tensors, path, metadata={"format": "pt"})
 
 
-def _write_descriptions(state: State, files: Mapping[str, Mapping[str, str]], draft: Path) -> None:
+def _write_descriptions(state: ModelState, files: Mapping[str, Mapping[str, str]], draft: Path) -> None:
     model: Any = state.model
     if len(files) > 1:
         size = sum(state.tensors[name].nbytes for keys in files.values() for name in keys.values())
@@ -97,7 +97,7 @@ def _write_descriptions(state: State, files: Mapping[str, Mapping[str, str]], dr
         model.generation_config.save_pretrained(draft)
 
 
-def _adapter_names(state: State) -> list[str]:
+def _adapter_names(state: ModelState) -> list[str]:
     """The tensors that belong to an adapter, by peft's naming, and any other that is trained. peft picks from them."""
     model: Any = state.model
     names = dict.fromkeys(state.keys.values())
@@ -112,7 +112,7 @@ def _adapter_names(state: State) -> list[str]:
     return own + others
 
 
-def _write_adapter(state: State, whole: Mapping[str, torch.Tensor], draft: Path) -> None:
+def _write_adapter(state: ModelState, whole: Mapping[str, torch.Tensor], draft: Path) -> None:
     model: Any = state.model
     tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
     with restoring_tensors(model):  # peft runs a prompt encoder, to save what it gives

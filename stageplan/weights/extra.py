@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from stageplan.errors import InputError
 from stageplan.runtime.dist.job import Job
-from stageplan.runtime.state.state_dict import State
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.weights.optimizers import SavedOptimizer, group_members
 
 
@@ -46,7 +46,7 @@ def extras_by_groups(job: Job, by_rank: Sequence[Sequence[SavedOptimizer]], extr
     return {key: _read(sent) for key, sent in extras.items()}
 
 
-def own_extra(state: State, contents: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> Any:
+def own_extra(state: ModelState, contents: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> Any:
     if not (extras := contents.get("extras")) or not optimizers:
         return contents["extra"]
     key = _key(group_members(optimizer, state.parameters.held) for optimizer in optimizers)

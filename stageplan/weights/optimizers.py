@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.runtime.state.parameters import Held
+from stageplan.runtime.state.parameters import ShardedParameter
 
 _MEMBERS = ("params", "param_names")
 
@@ -23,7 +23,7 @@ class SavedOptimizer(TypedDict):
     """And the rest of its state, such as the step count."""
 
 
-def group_members(optimizer: Optimizer, held: Mapping[str, Held]) -> list[list[str]]:
+def group_members(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) -> list[list[str]]:
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer must be an Optimizer or a list of them, not {type(optimizer).__name__}.")
     names = {item.parameter: name for name, item in held.items()}
@@ -32,7 +32,7 @@ def group_members(optimizer: Optimizer, held: Mapping[str, Held]) -> list[list[s
     return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
 
 
-def describe_optimizer(optimizer: Optimizer, held: Mapping[str, Held]) -> SavedOptimizer:
+def describe_optimizer(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) -> SavedOptimizer:
     members = group_members(optimizer, held)
     settings = [
         {key: _on_cpu(v) for key, v in group.items() if key not in _MEMBERS} for group in optimizer.param_groups
@@ -73,7 +73,9 @@ def merge_descriptions(by_rank: Sequence[SavedOptimizer]) -> SavedOptimizer:
     return merged
 
 
-def group_settings(optimizer: Optimizer, saved: SavedOptimizer, held: Mapping[str, Held]) -> list[dict[str, Any]]:
+def group_settings(
+    optimizer: Optimizer, saved: SavedOptimizer, held: Mapping[str, ShardedParameter]
+) -> list[dict[str, Any]]:
     """The saved settings for each of the optimizer's groups: by its parameters, or by its place if it has none here."""
     groups = group_members(optimizer, held)
     if saved["kind"] != type(optimizer).__name__:

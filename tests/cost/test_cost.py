@@ -11,7 +11,7 @@ import stageplan as sp
 from stageplan.cost.collectives import Group
 from stageplan.cost.kernels import tiled_flops
 from stageplan.plan.schedule import Schedule
-from stageplan.plan.timeline import Timetable
+from stageplan.plan.timeline import Timeline
 from stageplan.sharding.types import Move
 from tests.support.models import randn
 
@@ -20,7 +20,7 @@ def even_pipeline(name, submeshes, chunks, microbatches, weight=0.0, send=0.0):
     """The seconds of a step in which each submesh takes 1 for a forward and 2 for a backward."""
     times = {"forward_seconds": 1 / chunks, "backward_seconds": 2 / chunks, "weight_seconds": weight / chunks}
     stage = SimpleNamespace(**times, send_seconds=send, opening_seconds=0, update_seconds=0)
-    return Timetable(Schedule(name, microbatches, submeshes, chunks)).simulate([stage] * submeshes * chunks, 1.0)
+    return Timeline(Schedule(name, microbatches, submeshes, chunks)).simulate([stage] * submeshes * chunks, 1.0)
 
 
 def test_idle_time_is_what_the_schedules_papers_derive():
@@ -33,9 +33,9 @@ def test_idle_time_is_what_the_schedules_papers_derive():
 
 
 def test_what_is_in_flight():
-    assert Timetable(Schedule("1f1b", 8, 4)).in_flight.tolist() == [4, 3, 2, 1]
-    assert Timetable(Schedule("gpipe", 8, 4)).in_flight.tolist() == [8] * 4
-    assert Timetable(Schedule("zbv", 8, 4, 2)).in_flight.tolist() == [7, 6, 5, 4, 4, 3, 2, 1]
+    assert Timeline(Schedule("1f1b", 8, 4)).in_flight.tolist() == [4, 3, 2, 1]
+    assert Timeline(Schedule("gpipe", 8, 4)).in_flight.tolist() == [8] * 4
+    assert Timeline(Schedule("zbv", 8, 4, 2)).in_flight.tolist() == [7, 6, 5, 4, 4, 3, 2, 1]
 
 
 def test_small_and_ragged_matrices_waste_part_of_a_gpu():

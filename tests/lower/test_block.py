@@ -8,7 +8,7 @@ from tests.support.models import Calling, Layer, llama, randn, tokens
 
 def generated(parallel):
     """The code of the rank's distinct blocks."""
-    stages = parallel._engine._pipeline[0].stages.values()
+    stages = parallel._runtime._pipeline[0].stages.values()
     return {step.run.__code__ for stage in stages for step in stage._steps}
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stageplan as sp
-from stageplan.runtime.peak_memory import PeakBytes
+from stageplan.runtime.peak_memory import PeakMemory
 from tests.support.models import Tagger, token_loss, tokens
 
 VOCABULARY = 8192
@@ -19,7 +19,7 @@ def test_more_microbatches_of_one_size_stay_within_the_estimate(ranks, schedule)
         optimizer = torch.optim.AdamW(parallel.parameters())
         parallel.step(ids, labels)
         optimizer.step()
-        with PeakBytes() as meter:
+        with PeakMemory() as meter:
             optimizer.step()
             parallel.step(ids, labels)
         return meter.peak, parallel.plan.stages[torch.distributed.get_rank()].peak_memory_bytes

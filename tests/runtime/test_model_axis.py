@@ -121,7 +121,7 @@ def test_each_rank_sends_only_its_share_across_a_cut(ranks):
         layout = Layout(pp=2, tp=tp, microbatches=2, chunks=1)
         pair = Pair(lambda: mlp(2), randn(4, 6, 8), layout, loss_fn=lambda out, _: out.mean())
         pair.step(randn(4, 6, 8))
-        (stage,) = pair.parallel._engine._pipeline[0].stages.values()
+        (stage,) = pair.parallel._runtime._pipeline[0].stages.values()
         return [wire.example().numel() for wire in stage.outgoing]
 
     for tp in (2, [2, 1]):

@@ -9,10 +9,10 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.lower.zero_bubble import Backlog
+from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.schedule import SCHEDULES, SINGLE, ZERO_BUBBLE
-from stageplan.plan.timeline import Timetable
-from stageplan.runtime.microbatches import Passes
+from stageplan.plan.timeline import Timeline
+from stageplan.runtime.microbatches import MicrobatchPasses
 from stageplan.runtime.state.parameters import local
 from tests.support.compare import Pair, assert_near, reference_loss, whole_gradients
 from tests.support.models import Calling, Layer, Tagger, gpt2, llama, roughened, token_loss, tokens
@@ -48,19 +48,19 @@ def in_order(name):
     """Also returns the passes that the engine asked for, and how many products each backward put off."""
     order, put_off = [], []
 
-    class Recording(Passes):
+    class Recording(MicrobatchPasses):
         def forward(self, stage, received):
             order.append((stage, "F"))
             return super().forward(stage, received)
 
         def after_backward(self, stage):
             order.append((stage, "I"))
-            put_off.append(len(self.backlog._products) if self.backlog else 0)
+            put_off.append(len(self.deferred._products) if self.deferred else 0)
             weight_half = super().after_backward(stage)
             return lambda: order.append((stage, "W")) or weight_half()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stageplan.runtime.lowered.Passes", Recording)
+        patch.setattr("stageplan.runtime.lowered.MicrobatchPasses", Recording)
         plan = train(tagger, Layout(pp=2, dp=2, zero=1, microbatches=4, schedule=name, chunks=1 + (name not in SINGLE)))
     return plan, order, put_off
 
@@ -69,7 +69,7 @@ def in_order(name):
 def test_each_schedule_matches_and_runs_in_the_order_that_is_simulated(ranks, name):
     results = ranks(4).run(in_order, name)
     plan = results[0][0]
-    for actions, (_, order, put_off) in zip(Timetable(plan.layout.timetable()).actions, results[::2]):
+    for actions, (_, order, put_off) in zip(Timeline(plan.layout.timetable()).actions, results[::2]):
         halves = [(stage, half) for stage, kind, _ in actions for half in kind.replace("B", "IW")]
         assert order[: len(halves)] == halves
         assert any(put_off) == (name in ZERO_BUBBLE)
@@ -227,11 +227,11 @@ def test_put_off_gradients_are_summed_in_float32(ranks, zero):
 
 
 def test_a_put_off_product_has_no_gradient_until_its_second_half():
-    backlog, x = Backlog(), torch.randn(3, 2, 4, requires_grad=True)
+    deferred, x = DeferredGradients(), torch.randn(3, 2, 4, requires_grad=True)
     linear, other = nn.Linear(4, 5), nn.Parameter(torch.randn(5, 6))
     expected = torch.autograd.grad((linear(x).flatten(0, 1) @ other).square().sum(), [x, *linear.parameters(), other])
-    hidden = backlog.linear(x, linear.weight, linear.bias).flatten(0, 1)
-    backlog.addmm(torch.zeros(6), hidden, other).square().sum().backward()
+    hidden = deferred.linear(x, linear.weight, linear.bias).flatten(0, 1)
+    deferred.addmm(torch.zeros(6), hidden, other).square().sum().backward()
     assert linear.weight.grad is None and other.grad is None
-    backlog.take()()
+    deferred.take()()
     torch.testing.assert_close([x.grad, linear.weight.grad, linear.bias.grad, other.grad], list(expected))

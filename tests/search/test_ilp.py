@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import stageplan as sp
-from stageplan.search.context import Setting
+from stageplan.search.context import SubmeshConfig
 from stageplan.search.inner.ilp import fastest
 from stageplan.search.inner.problem import Answer
 from stageplan.search.inner.stage import StageProblem, StageSpec
@@ -40,13 +40,15 @@ def middle_stage(layer, shape, cluster, zero):
     with torch.device("meta"):
         model = nn.Sequential(*(layer() for _ in range(5)))
     planner = sp.Planner(model, torch.empty(shape, device="meta"), loss_fn=lambda output, _: output.mean())
-    catalog = planner._example.catalog(cluster, sp.Layout())
-    problem = StageProblem(catalog, StageSpec(range(1, 4), Setting(2, 2, shape[0], zero, 2 if zero else 1))).problem
+    context = planner._example.context(cluster, sp.Layout())
+    problem = StageProblem(
+        context, StageSpec(range(1, 4), SubmeshConfig(2, 2, shape[0], zero, 2 if zero else 1))
+    ).problem
     return dataclasses.replace(problem, microbatches=4, in_flight=3)
 
 
 def every_price(problem):
-    mixes = [list(map(Counter, itertools.combinations_with_replacement(p.levels, p.count))) for p in problem.parts]
+    mixes = [list(map(Counter, itertools.combinations_with_replacement(p.levels, p.count))) for p in problem.groups]
     for picks in itertools.product(*problem.allowed):
         for levels in itertools.product(*mixes):
             if not (price := problem.price(Answer(picks, levels))):

@@ -51,9 +51,9 @@ def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
         priced.append((entry.seconds, search._bounds.rough_seconds(entry.candidate), search.losers[-1]))
 
     monkeypatch.setattr(outer._Search, "_price", recording)
-    pruned = outer.search(example.catalog(cluster, Layout()), example.subject)
+    pruned = outer.search(example.context(cluster, Layout()), example.subject)
     priced_when_pruning = len(priced)
-    full = outer.search(example.catalog(cluster, Layout()), example.subject, prune=False)
+    full = outer.search(example.context(cluster, Layout()), example.subject, prune=False)
 
     assert (pruned.layout, pruned.stages, pruned.step_seconds) == (full.layout, full.stages, full.step_seconds)
     assert priced_when_pruning < len(priced) - priced_when_pruning

@@ -11,8 +11,8 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.export import trace
 from stageplan.capture.task import Task
 from stageplan.capture.to_ir import convert
-from stageplan.passes.canonicalize import tidy
-from stageplan.passes.functionalize import remove_mutation
+from stageplan.passes.canonicalize import canonicalize
+from stageplan.passes.functionalize import functionalize
 from stageplan.sharding import check, strategies
 from stageplan.sharding.check import check_rule
 from stageplan.sharding.relation import relate
@@ -300,7 +300,7 @@ def operators(case):
     batch = Batch.of(tuple(t.detach() for t in tensors), None, {str(at): None for at in range(1, len(tensors))})
     task = Task(Calling(lambda _, *inputs: function(*inputs)))
     converted = convert(trace(task, batch, batch.rows, "predict", CPU, every_layer=True), task, batch)
-    graph = tidy(remove_mutation(converted.graph, converted.aliases))
+    graph = canonicalize(functionalize(converted.graph, converted.aliases))
     sizes = converted.domain.sizes(batch.shapes, batch.rows)
     known, found = {**dict(zip(graph.inputs.values(), tensors)), **graph.constants}, []
     for operator in graph.operators:

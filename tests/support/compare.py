@@ -34,7 +34,7 @@ def assert_near(found, expected, what, floor=0.0):
 def whole_gradients(parallel):
     """The raw gradients of the parameters that this rank holds, in the model's own order."""
     gradients = {}
-    for name, held in parallel._engine.parameters.held.items():
+    for name, held in parallel._runtime.parameters.held.items():
         gradients[name] = None if held.parameter.grad is None else held.whole(held.parameter.grad)
         if gradients[name] is not None:  # gathering reads one copy of a replicated gradient, so check this rank's too
             assert torch.allclose(
@@ -106,4 +106,4 @@ def row_warnings():
 
 def whole_parameters(parallel):
     """The values of the parameters that this rank holds."""
-    return {name: held.whole(held.parameter) for name, held in parallel._engine.parameters.held.items()}
+    return {name: held.whole(held.parameter) for name, held in parallel._runtime.parameters.held.items()}

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from stageplan.errors import LayoutError
 from stageplan.lower.collectives import Axis, Conversion
-from stageplan.runtime.dist.hosts import PATIENCE, Team, host_backend
-from stageplan.sharding.types import INVARIANT, REPLICATED, Move, Part, ShardType, SplitDim, split_dim
+from stageplan.runtime.dist.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
+from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardRange, ShardType, SplitDim, split_dim
 
 Placements = tuple[Placement, ...]
 
@@ -44,11 +44,11 @@ class Axes:
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device(mesh.device_type)
         # A group for a part of the job can be made only if its ranks have made equally many before.
         is_part = mesh.ndim == 1 and len(ranks) < dist.get_world_size()
-        hosts = mesh.get_group() if is_part else _group_of(ranks, backend=host_backend(), timeout=PATIENCE)
-        self.team, self._hosts_device = Team(hosts, device), device if is_part else torch.device("cpu")
+        hosts = mesh.get_group() if is_part else _group_of(ranks, backend=host_backend(), timeout=SLOW_WORK_TIMEOUT)
+        self.hosts, self._hosts_device = Hosts(hosts, device), device if is_part else torch.device("cpu")
         self.coordinates = [divmod(ranks.index(rank), mesh.size(mesh.ndim - 1))[-mesh.ndim :] for rank in sorted(ranks)]
         """Of each rank of the team."""
-        self.own, self.last = self.coordinates[self.team.rank], [size - 1 for size in mesh.shape]
+        self.own, self.last = self.coordinates[self.hosts.rank], [size - 1 for size in mesh.shape]
         self.model = Axis()
         if self.model_dims:
             group = mesh.get_group(self.model_dims[0]) if len(self.model_dims) == 1 else _group_of(ranks)
@@ -63,7 +63,7 @@ class Axes:
         sizes = list(shape)
         for ranks, placement, place in itertools.zip_longest(self.mesh.shape, placements, at, fillvalue=0):
             if isinstance(placement, Shard):
-                sizes[placement.dim] = Part.of(sizes[placement.dim], ranks, place).size
+                sizes[placement.dim] = ShardRange.of(sizes[placement.dim], ranks, place).size
         return tuple(sizes)
 
     def whole_shape(self, shapes: Sequence[Sequence[int]], placements: Placements) -> tuple[int, ...]:
@@ -104,7 +104,7 @@ class Axes:
     def greatest(self, number: int) -> int:
         """Over the mesh's ranks."""
         tensor = torch.tensor(number, dtype=torch.int64, device=self._hosts_device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.team.patient)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.hosts.slow_group)
         return int(tensor)
 
     def sum_over_data(self, tensor: torch.Tensor) -> torch.Tensor:

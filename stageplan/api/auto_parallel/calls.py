@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from stageplan.api.auto_parallel.forward import Lowered
-from stageplan.api.auto_parallel.signature import Ends
+from stageplan.api.auto_parallel.forward import Forward
+from stageplan.api.auto_parallel.signature import Signature
 from stageplan.api.planner import Example
 from stageplan.capture.batch import Batch, take_tensors
 from stageplan.capture.task import Task
@@ -46,13 +46,13 @@ def _setting(item: Any) -> Any:
 
 
 class Calls:
-    def __init__(self, task: Task, ends: Ends, example: Example, kind: str, plan: Plan) -> None:
+    def __init__(self, task: Task, signature: Signature, example: Example, kind: str, plan: Plan) -> None:
         """`kind` is that of the call which `example` is for."""
-        self._task, self._ends, self._storage, self._plan = task, ends, example.storage, plan
+        self._task, self._signature, self._element_bytes, self._plan = task, signature, example.element_bytes, plan
         self._sample = example.subject.input_shapes
-        self._programs = {tuple(ends.axes.team.gather(kind)): [Program(example.capture, plan)]}
-        self._lowered: dict[object, Lowered] = {}
-        self._last: tuple[object, Lowered] | None = None
+        self._programs = {tuple(signature.axes.hosts.gather(kind)): [Program(example.capture, plan)]}
+        self._lowered: dict[object, Forward] = {}
+        self._last: tuple[object, Forward] | None = None
         self._settings: list[object] = []
         """Kept, so that nothing else takes an id that a kind of call goes by."""
 
@@ -67,24 +67,24 @@ class Calls:
         inputs = pytree.tree_map_only(DTensor, DTensor.to_local, given)
 
         def describe() -> tuple[str, Shapes]:
-            self._ends.check_placements(given)
+            self._signature.check_placements(given)
             shapes = {name: tuple(tensor.shape) for name, tensor in take_tensors(inputs)[0].items()}
             return kind_of_call(self._task.model, inputs), shapes
 
-        axes = self._ends.axes
+        axes = self._signature.axes
         try:
             is_as_before = self._last is not None and self._last[0] == describe()
         except InputError:  # all ranks raise it below
             is_as_before = False
         if axes.greatest(not is_as_before) or not self._last:
-            call = axes.team.together(describe)
-            kinds, shapes = zip(*axes.team.gather(call))
+            call = axes.hosts.together(describe)
+            kinds, shapes = zip(*axes.hosts.gather(call))
             self._last = call, self._find(inputs, kinds, self._whole_shapes(shapes))
         return self._last[1](take_tensors(inputs)[0])
 
     def _whole_shapes(self, every: Sequence[Shapes]) -> Shapes:
         """From the shapes on each rank."""
-        axes, placements, sample = self._ends.axes, self._ends.inputs, self._sample
+        axes, placements, sample = self._signature.axes, self._signature.inputs, self._sample
         for shapes in every:
             if shapes.keys() != sample.keys() or any(len(shapes[name]) != len(sample[name]) for name in shapes):
                 raise InputError(f"The inputs are {shapes}. Pass them as the sample inputs were passed: {sample}.")
@@ -98,23 +98,23 @@ class Calls:
                 )
         return whole
 
-    def _find(self, inputs: Any, kinds: tuple[str, ...], shapes: Shapes) -> Lowered:
+    def _find(self, inputs: Any, kinds: tuple[str, ...], shapes: Shapes) -> Forward:
         key = kinds, tuple(shapes.values())
         if key not in self._lowered:
             if len(self._lowered) == _MOST_SHAPES_KEPT:
                 del self._lowered[next(iter(self._lowered))]
-            batch = self._ends.batch(inputs, shapes)
-            self._lowered[key] = Lowered(self._task, self._ends, batch, *self._program(batch, kinds))
+            batch = self._signature.batch(inputs, shapes)
+            self._lowered[key] = Forward(self._task, self._signature, batch, *self._program(batch, kinds))
         return self._lowered[key]
 
     def _program(self, batch: Batch, kinds: tuple[str, ...]) -> tuple[Program, Sizes]:
-        programs, team = self._programs.setdefault(kinds, []), self._ends.axes.team
+        programs, hosts = self._programs.setdefault(kinds, []), self._signature.axes.hosts
         for program in programs:
             if (sizes := program.capture.sizes_for(batch, batch.rows)) and program.holds_at(sizes):
                 return program, sizes
-        new = self._ends.capture(self._task, batch)
+        new = self._signature.capture(self._task, batch)
         if not (program := Program(new, self._plan)).holds_at(new.sizes):
-            program = Program(new, team.from_first_rank(lambda: adapt(self._plan, new, self._storage)))
+            program = Program(new, hosts.from_first_rank(lambda: adapt(self._plan, new, self._element_bytes)))
         programs.append(program)
         self._settings += [item for module in self._task.model.modules() for item in vars(module).values()]
         return program, new.sizes

@@ -12,11 +12,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from stageplan.api.auto_parallel.axes import Axes, checked
 from stageplan.api.auto_parallel.calls import Calls, kind_of_call
-from stageplan.api.auto_parallel.meta_copy import Blank
+from stageplan.api.auto_parallel.meta_copy import MetaCopy
 from stageplan.api.auto_parallel.module import ShardedModule, distributed_copy
 from stageplan.api.auto_parallel.outputs import InOrder
-from stageplan.api.auto_parallel.placement import Sharded, place
-from stageplan.api.auto_parallel.signature import Ends
+from stageplan.api.auto_parallel.placement import ShardingPlacement, place
+from stageplan.api.auto_parallel.signature import Signature
 from stageplan.api.planner import Example, check_task, require
 from stageplan.capture.batch import take_tensors
 from stageplan.capture.task import Task
@@ -51,7 +51,7 @@ class AutoParallel:
         self.add_input_constraints([None] * len(self._tensors))
         self._outputs: Any = None
         self._bounds = (0.0, 1.0)
-        self._solved: tuple[Sharded, Ends, Example, str] | None = None
+        self._solved: tuple[ShardingPlacement, Signature, Example, str] | None = None
 
     def __enter__(self) -> "AutoParallel":
         return self
@@ -87,27 +87,27 @@ class AutoParallel:
             )
         self._bounds = low, high
 
-    def optimize_placement(self, verbose: bool = True) -> Sharded:
+    def optimize_placement(self, verbose: bool = True) -> ShardingPlacement:
         """Solve the ILP. With `verbose`, the result goes to the `stageplan` logger, at the level INFO."""
         axes = Axes(self._mesh, list(self._placements.values()))
-        ends, batch, captured = Ends.settle(self._task, axes, self._placements, self._outputs, self._inputs)
+        signature, batch, captured = Signature.settle(self._task, axes, self._placements, self._outputs, self._inputs)
         example = Example(self._task, batch, captured, batch.dims, False)
-        sharded = axes.team.from_first_rank(lambda: place(example, axes, *self._bounds))
-        if verbose and axes.team.rank == 0:
+        sharded = axes.hosts.from_first_rank(lambda: place(example, axes, *self._bounds))
+        if verbose and axes.hosts.rank == 0:
             logging.getLogger("stageplan").info("%s", sharded)
-        self._solved = sharded, ends, example, kind_of_call(self._task.model, self._inputs)
+        self._solved = sharded, signature, example, kind_of_call(self._task.model, self._inputs)
         return sharded
 
-    def apply_placement(self, sharding_placement: Sharded | None = None) -> nn.Module:
+    def apply_placement(self, sharding_placement: ShardingPlacement | None = None) -> nn.Module:
         """The module that takes this rank's shard of each input, and returns its shard of each output."""
         if sharding_placement is None and self._solved is None:
             self.optimize_placement(verbose=False)
         if self._solved is None or sharding_placement not in (None, self._solved[0]):
             raise InputError("apply_placement takes what the last optimize_placement returned.")
-        sharded, ends, example, kind = self._solved
-        model = distributed_copy(self._task.model, ends.axes, sharded.placements)
-        calls = Calls(dataclasses.replace(self._task, model=model), ends, example, kind, sharded.plan)
-        return ShardedModule(model, calls, Blank(self._task.model, ends.axes))
+        sharded, signature, example, kind = self._solved
+        model = distributed_copy(self._task.model, signature.axes, sharded.placements)
+        calls = Calls(dataclasses.replace(self._task, model=model), signature, example, kind, sharded.plan)
+        return ShardedModule(model, calls, MetaCopy(self._task.model, signature.axes))
 
 
 def auto_parallel(

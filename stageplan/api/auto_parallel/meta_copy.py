@@ -32,11 +32,11 @@ def copy_with(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor
         ) from error
 
 
-class Blank:
+class MetaCopy:
     def __init__(self, model: nn.Module, axes: Axes) -> None:
         self._model, self._axes = copy_with(model, {p: on_meta(p) for p in model.parameters()}), axes
 
-    def __deepcopy__(self, copies: dict[int, Any]) -> "Blank":
+    def __deepcopy__(self, copies: dict[int, Any]) -> "MetaCopy":
         return self
 
     def transient_buffers(self) -> dict[str, torch.Tensor | None]:

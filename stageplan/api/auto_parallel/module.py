@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from stageplan.api.auto_parallel.axes import Axes, Placements
 from stageplan.api.auto_parallel.calls import Calls
-from stageplan.api.auto_parallel.meta_copy import Blank, copy_with
+from stageplan.api.auto_parallel.meta_copy import MetaCopy, copy_with
 from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError
 from stageplan.runtime.dist.hosts import is_fake
@@ -34,9 +34,9 @@ def distributed_copy(model: nn.Module, axes: Axes, placements: Mapping[str, Plac
 class ShardedModule(nn.Module):
     """Has the model's own submodules, parameters and attributes, and runs its plan in place of its `forward`."""
 
-    def __init__(self, model: nn.Module, calls: Calls, blank: Blank) -> None:
+    def __init__(self, model: nn.Module, calls: Calls, meta_copy: MetaCopy) -> None:
         super().__init__()
-        vars(self).update(_model=model, _calls=calls, _blank=blank)
+        vars(self).update(_model=model, _calls=calls, _meta_copy=meta_copy)
         del vars(self)["training"]
         share_members(self, model)
 
@@ -71,7 +71,7 @@ class ShardedModule(nn.Module):
         first_names = {name: firsts[buffer] for name, buffer in self.named_buffers(remove_duplicate=False)}
         super().to_empty(device=device, recurse=recurse)
         buffers = dict(self.named_buffers(remove_duplicate=False))
-        for name, value in self._blank.transient_buffers().items():
+        for name, value in self._meta_copy.transient_buffers().items():
             if value is None:
                 warnings.warn(f"The buffer {name} is empty, and is in no state dict. Set it yourself.", stacklevel=2)
             else:
@@ -85,7 +85,7 @@ class ShardedModule(nn.Module):
     def init_weights(self, *args: Any, **kwargs: Any) -> None:
         """Run the model's own initialiser on whole tensors. On the shards it could draw the same numbers for each."""
         tensors = named_tensors(self._model)
-        for name, whole in self._blank.initial_values(*args, **kwargs):
+        for name, whole in self._meta_copy.initial_values(*args, **kwargs):
             if whole is None:
                 warnings.warn(f"The model's initialiser does not set all of {name}. Set it yourself.", stacklevel=3)
             elif isinstance(tensor := tensors[name], DTensor):

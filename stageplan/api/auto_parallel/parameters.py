@@ -9,12 +9,12 @@ import torch
 from stageplan.api.auto_parallel.axes import Axes
 from stageplan.capture.task import Task
 from stageplan.errors import InputError
-from stageplan.lower.stage import Body, Tensors
+from stageplan.lower.stage import BlockFunction, Tensors
 from stageplan.sharding.types import ShardType
 from stageplan.torch_internals import storage_id, version_of
 
 
-class Lender:
+class DTensorParameters:
     def __init__(self, task: Task, axes: Axes, parameters: Mapping[str, Any], types: Mapping[str, ShardType]) -> None:
         self._task, self._axes, self._parameters, self._types = task, axes, parameters, types
         self._gathered: dict[int, str] = {}
@@ -25,7 +25,7 @@ class Lender:
         options = {"forward_dtype": dtypes[0], "backward_dtype": dtypes[1]}
         return self._axes.for_block(parameter, False, self._types[name], **options).contiguous()
 
-    def lend(self, names: Sequence[str], body: Body, *inputs: torch.Tensor) -> Tensors:
+    def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         tensors = {name: self._gather(name) for name in names}
         with self._dropping(tensors):
             return body(tensors, *inputs)

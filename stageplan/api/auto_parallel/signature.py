@@ -19,7 +19,7 @@ from stageplan.runtime.programs import agree_on_graph
 
 
 @dataclass(frozen=True)
-class Ends:
+class Signature:
     axes: Axes
     inputs: Mapping[str, Placements]
     outputs: Any
@@ -29,23 +29,23 @@ class Ends:
     @classmethod
     def settle(
         cls, task: Task, axes: Axes, placements: Mapping[str, Placements], outputs: Any, inputs: Any
-    ) -> tuple["Ends", Batch, Capture]:
+    ) -> tuple["Signature", Batch, Capture]:
         """A replicated input has rows too if the model matches it with them, as it does labels. Each rank slices it."""
         shapes = {name: tensor.shape for name, tensor in take_tensors(inputs)[0].items()}
         split = frozenset(name for name in shapes if Shard(0) in placements[name])
         if len({shapes[name][0] for name in split}) > 1:
             raise LayoutError(f"The inputs that are Shard(0) differ in their rows: {shapes}. Replicate the others.")
-        ends = cls(axes, placements, outputs, split)
+        signature = cls(axes, placements, outputs, split)
         while True:
             try:
-                batch = ends.batch(inputs, shapes)
-                return ends, batch, ends.capture(task, batch)
+                batch = signature.batch(inputs, shapes)
+                return signature, batch, signature.capture(task, batch)
             except UndeclaredRows as error:
-                if error.name in ends.with_rows or shapes[error.name][0] != batch.rows:
+                if error.name in signature.with_rows or shapes[error.name][0] != batch.rows:
                     raise LayoutError(
                         f"Input {error.name!r} must have the batch's rows first, and only there."
                     ) from error
-                ends = replace(ends, with_rows=ends.with_rows | {error.name})
+                signature = replace(signature, with_rows=signature.with_rows | {error.name})
 
     def check_placements(self, inputs: Any) -> None:
         for name, tensor in take_tensors(inputs)[0].items():
@@ -71,11 +71,11 @@ class Ends:
 
     def capture(self, task: Task, batch: Batch) -> Capture:
         """Fused projections keep their order, since the user reads and loads the parameters as they are held."""
-        team = self.axes.team
-        found = team.together(lambda: capture(task, batch, batch.rows, "call", team.device, fused_orders={}))
+        hosts = self.axes.hosts
+        found = hosts.together(lambda: capture(task, batch, batch.rows, "call", hosts.device, fused_orders={}))
         wanted = wanted_placements(found, self.axes, self.outputs)
         found = found.with_split_outputs(split_on_model_axis(found, self.axes, wanted))
-        agree_on_graph(team, found)
+        agree_on_graph(hosts, found)
         if (mixing := found.whole_batch.mixing) and self.axes.dp > 1:
             warnings.warn(
                 f"The rows of a batch interact, or may, at {mixing[0].describe()}. Such statistics are taken over each "

@@ -29,7 +29,7 @@ _LOST_PEER = re.compile("gloo|nccl|time.?.?out|connection", re.IGNORECASE)
 _MOST_RANKS_NAMED = 4
 
 
-class Monitor:
+class FailureMonitor:
     def __init__(self, mesh: Mesh) -> None:
         self._job, self._width, self._schedule = mesh.job, mesh.width, mesh.schedule
         self._store = dist.PrefixStore(f"stageplan/{mesh.job.host.group_name}", default_store())

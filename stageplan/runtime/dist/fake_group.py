@@ -16,7 +16,7 @@ class _Done(dist.Work):
         return True
 
 
-class _StandIn(PythonProcessGroup):
+class _FakePipelineGroup(PythonProcessGroup):
     """Answers with ones. The engine takes that for a yes when it asks its neighbours, and it is a valid index too."""
 
     def send(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:
@@ -39,9 +39,9 @@ class _StandIn(PythonProcessGroup):
         return _BACKEND
 
 
-def stand_in_group(ranks: Sequence[int]) -> Any:
-    def create(store: dist.Store, rank: int, size: int, timeout: Any) -> _StandIn:
-        return _StandIn(rank, size)  # type: ignore[call-arg]
+def fake_pipeline_group(ranks: Sequence[int]) -> Any:
+    def create(store: dist.Store, rank: int, size: int, timeout: Any) -> _FakePipelineGroup:
+        return _FakePipelineGroup(rank, size)  # type: ignore[call-arg]
 
     dist.Backend.register_backend(_BACKEND, create, devices=["cpu", "cuda"])
     return dist.new_group(list(ranks), backend=_BACKEND)

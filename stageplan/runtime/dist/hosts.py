@@ -12,7 +12,7 @@ from stageplan.errors import RankFailure, StageplanError
 
 T = TypeVar("T")
 
-PATIENCE = timedelta(hours=1)
+SLOW_WORK_TIMEOUT = timedelta(hours=1)
 
 
 def is_fake() -> bool:
@@ -24,19 +24,19 @@ def host_backend() -> str:
     return "fake" if is_fake() else "gloo"
 
 
-class Team:
+class Hosts:
     """On a fake process group, every other rank is taken to do and say what this one does."""
 
-    def __init__(self, patient: Any, device: torch.device) -> None:
-        self.patient, self.device = patient, device
+    def __init__(self, slow_group: Any, device: torch.device) -> None:
+        self.slow_group, self.device = slow_group, device
         """A gloo group that waits for slow work, such as a capture."""
-        self.rank, self.ranks = dist.get_rank(patient), dist.get_world_size(patient)
+        self.rank, self.ranks = dist.get_rank(slow_group), dist.get_world_size(slow_group)
 
     def gather(self, item: T) -> list[T]:
         """Every rank's item."""
         items = [item] * self.ranks
         if not is_fake():
-            dist.all_gather_object(items, item, group=self.patient)
+            dist.all_gather_object(items, item, group=self.slow_group)
         return items
 
     def together(self, work: Callable[[], T]) -> T:
@@ -61,7 +61,7 @@ class Team:
         if is_fake():
             return work()
         result: list[Any] = [self.together(work if self.rank == 0 else lambda: None)]
-        dist.broadcast_object_list(result, group=self.patient, group_src=0)
+        dist.broadcast_object_list(result, group=self.slow_group, group_src=0)
         return result[0]
 
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 from stageplan.cluster.detect import own_gpu, uses_gpus
-from stageplan.runtime.dist.hosts import PATIENCE, Team, host_backend
+from stageplan.runtime.dist.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
 
 
-class Job(Team):
+class Job(Hosts):
     def __init__(self, timeout_seconds: float) -> None:
         self.timeout_seconds = timeout_seconds
         self.has_failed = False
@@ -25,7 +25,7 @@ class Job(Team):
             self._start_process_group()
         # A fifth of the time is kept for finding out which rank is at fault.
         self._timeout = timedelta(seconds=max(0.8 * timeout_seconds, timeout_seconds - 5))
-        super().__init__(dist.new_group(backend=host_backend(), timeout=max(PATIENCE, self._timeout)), self.device)
+        super().__init__(dist.new_group(backend=host_backend(), timeout=max(SLOW_WORK_TIMEOUT, self._timeout)), self.device)
         self.host = dist.new_group(backend=host_backend(), timeout=self._timeout)
         """For small checks, which must not wait for the device."""
         self.world = self.own_group([list(range(self.ranks))])

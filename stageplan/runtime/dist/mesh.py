@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from stageplan.lower.collectives import Axis
 from stageplan.plan.plan import Plan
 from stageplan.runtime.dist.job import Job
-from stageplan.runtime.dist.fake_group import stand_in_group
+from stageplan.runtime.dist.fake_group import fake_pipeline_group
 from stageplan.runtime.dist.hosts import is_fake
 
 
@@ -31,7 +31,7 @@ class Mesh:
         # NCCL needs all of a group in its first batch of sends, and a frozen stage would never issue one.
         dist.all_reduce(torch.zeros(1, device=job.device), group=self.pipeline_group)
         if is_fake():
-            self.pipeline_group = stand_in_group(range(place, job.ranks, self.width))
+            self.pipeline_group = fake_pipeline_group(range(place, job.ranks, self.width))
 
         self.shards, self.replicas = self.data, Axis()
         """The data axis, divided into the ranks that share one copy of a parameter and those with the same shard."""

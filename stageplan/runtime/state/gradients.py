@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.runtime.state.parameters import Held, Parameters, local
+from stageplan.runtime.state.parameters import Parameters, ShardedParameter, local
 from stageplan.torch_internals import laid_out_as
 
 _BUCKET_BYTES = 2**22
@@ -27,7 +27,7 @@ class _Sum:
     names: Sequence[str]
 
 
-class Sums:
+class GradientSums:
     """From before a step's backward passes to `finish`: adds the whole batch's gradients to `.grad`."""
 
     def __init__(self, parameters: Parameters, mesh: Mesh, trained: Collection[str], partial: Collection[str]) -> None:
@@ -131,7 +131,7 @@ class Sums:
 class _Total:
     """Adds up the microbatches' gradients of a parameter outside FSDP, on top of its earlier ones."""
 
-    def __init__(self, held: Held, working: torch.Tensor) -> None:
+    def __init__(self, held: ShardedParameter, working: torch.Tensor) -> None:
         self._dtype = held.gradient_dtype
         self._total = None if held.parameter.grad is None else local(held.parameter.grad).detach().to(self._dtype)
         held.parameter.grad = None

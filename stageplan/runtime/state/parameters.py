@@ -18,15 +18,15 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 from stageplan.capture.task import Task, copy_attributes
 from stageplan.lower.collectives import Axis, Conversion
 from stageplan.lower.program import Program
-from stageplan.lower.stage import Body, Tensors
+from stageplan.lower.stage import BlockFunction, Tensors
 from stageplan.passes.fused_projections import FusedOrder
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.sharding.types import Move, Part, SplitDim
+from stageplan.sharding.types import Move, ShardRange, SplitDim
 from stageplan.torch_internals import not_a_view, storage_id
 
 
 @dataclasses.dataclass(frozen=True)
-class Held:
+class ShardedParameter:
     """One parameter on this rank."""
 
     parameter: Any
@@ -38,7 +38,7 @@ class Held:
     order: FusedOrder | None
     compute_dtype: torch.dtype
     gradient_dtype: torch.dtype
-    unit: "Unit | None"
+    unit: "FsdpUnit | None"
 
     def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
         """This rank's part of a tensor with the parameter's shape and the model's own order."""
@@ -67,7 +67,7 @@ def local(tensor: Any) -> torch.Tensor:
         return tensor.to_local()
 
 
-class Unit(nn.Module):
+class FsdpUnit(nn.Module):
     """Parameters that FSDP gathers together. It knows nothing of graphs, so all of a model's graphs share it."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
@@ -76,7 +76,7 @@ class Unit(nn.Module):
         for name, slot in self.slots.items():
             self.register_parameter(slot, parameters[name])
 
-    def forward(self, body: Body, *inputs: torch.Tensor) -> Tensors:
+    def forward(self, body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         slots = ((name, getattr(self, slot)) for name, slot in self.slots.items())
         gathered = {name: p.to_local() if isinstance(p, DTensor) else p for name, p in slots}
         outputs = body(gathered, *inputs)
@@ -85,14 +85,14 @@ class Unit(nn.Module):
         return tuple(output.clone() if storage_id(output) in freed else not_a_view(output) for output in outputs)
 
 
-class Root(nn.Module):
+class FsdpRoot(nn.Module):
     """The root of a rank's FSDP units, inside which each forward pass runs."""
 
-    def __init__(self, units: Sequence[Unit]) -> None:
+    def __init__(self, units: Sequence[FsdpUnit]) -> None:
         super().__init__()
         self.units = nn.ModuleList(units)
 
-    def forward(self, body: Body, *received: torch.Tensor) -> Tensors:
+    def forward(self, body: BlockFunction, *received: torch.Tensor) -> Tensors:
         return tuple(map(not_a_view, body(*received)))  # FSDP warns of views, lest they be written in place
 
 
@@ -109,10 +109,10 @@ class Parameters:
 
         groups = self._groups(program)
         units: dict[Any, Any] = {
-            key: Unit({name: self._on_model_axis(name) for name in names}) for key, names in groups.items()
+            key: FsdpUnit({name: self._on_model_axis(name) for name in names}) for key, names in groups.items()
         }
         self._units: list[Any] = list(units.values())
-        self.root: Any = Root(self._units)
+        self.root: Any = FsdpRoot(self._units)
         # Under 1F1B the last block's backward follows its forward at once, and would have to wait for its weights.
         last = (len(program.stages) - 1, len(program.stages[-1]) - 1) if mesh.schedule.name == "1f1b" else None
         for (place, _), unit in units.items():
@@ -151,7 +151,7 @@ class Parameters:
     def _model_window(self, name: str) -> list[slice]:
         window, dim = [slice(0, size) for size in self._originals[name].shape], self._mesh.placements[name]
         if dim is not None:
-            part = Part.of(window[dim].stop, self._mesh.model.ranks, self._mesh.model.rank)
+            part = ShardRange.of(window[dim].stop, self._mesh.model.ranks, self._mesh.model.rank)
             window[dim] = slice(part.start, part.stop)
         return window
 
@@ -177,21 +177,21 @@ class Parameters:
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
 
-    def _hold(self, name: str, unit: Unit | None, program: Program) -> Held:
+    def _hold(self, name: str, unit: FsdpUnit | None, program: Program) -> ShardedParameter:
         mesh, original, window = self._mesh, self._originals[name], self._model_window(name)
         dim = mesh.placements[name]
         splits = [] if dim is None else [(mesh.model, SplitDim(dim, 1, original.shape[dim]))]
         if unit:
             parameter = getattr(unit, unit.slots[name])
             splits.append((mesh.shards, SplitDim(0, 1, window[0].stop - window[0].start)))
-            part = Part.of(splits[-1][1].extent, mesh.shards.ranks, mesh.shards.rank)
+            part = ShardRange.of(splits[-1][1].extent, mesh.shards.ranks, mesh.shards.rank)
             window[0] = slice(window[0].start + part.start, window[0].start + part.stop)
         else:
             placements = [Replicate(), self._placement(name)][: mesh.device_mesh.ndim]
             parameter = self._empty(name, mesh.job.device, mesh.device_mesh, placements)
         copy_attributes(original, parameter)
         order = program.capture.fused_orders.get(name)
-        return Held(
+        return ShardedParameter(
             parameter,
             tuple(window),
             tuple(splits),
@@ -243,7 +243,7 @@ class Parameters:
                 token = torch.zeros((), device=self._mesh.job.device, requires_grad=True)
                 self.root(lambda: (token.clone(),))[0].backward()
 
-    def lend(self, names: Sequence[str], body: Body, *inputs: torch.Tensor) -> Tensors:
+    def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
         # Another graph than the plan's may ask for a unit inside that unit's own call.
         closed = next((unit for name in names if (unit := self.held[name].unit) and name not in self.working), None)
@@ -252,7 +252,7 @@ class Parameters:
 
         def while_gathered(gathered: Mapping[str, torch.Tensor], *inputs: torch.Tensor) -> Tensors:
             self.working.update(gathered)
-            outputs = self.lend(names, body, *inputs)
+            outputs = self.with_gathered(names, body, *inputs)
             for name in gathered:
                 del self.working[name]
             return outputs

@@ -29,7 +29,7 @@ def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[t
         yield name, copy
 
 
-class State:
+class ModelState:
     def __init__(self, model: nn.Module, mesh: Mesh, parameters: Parameters, buffers: Buffers) -> None:
         self.model, self.mesh, self.parameters, self.buffers = model, mesh, parameters, buffers
         self.tensors = named_tensors(model)
@@ -69,10 +69,10 @@ class State:
             if job.rank == source:
                 whole = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
                 if source:
-                    dist.send(whole.view(-1).view(torch.uint8), 0, group=job.patient)
+                    dist.send(whole.view(-1).view(torch.uint8), 0, group=job.slow_group)
             elif job.rank == 0:
                 whole = torch.empty(self.tensors[name].shape, dtype=self.tensors[name].dtype, device="cpu")
-                dist.recv(whole.view(-1).view(torch.uint8), source, group=job.patient)
+                dist.recv(whole.view(-1).view(torch.uint8), source, group=job.slow_group)
             if job.rank == 0:
                 yield name, whole
 

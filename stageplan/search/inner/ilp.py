@@ -23,8 +23,8 @@ import highspy
 import pulp
 
 from stageplan.cost.cost import Cost, total
-from stageplan.cost.cost_graph import End, Keep, Link
-from stageplan.search.inner.problem import Answer, Part, Problem, borrowed_bytes
+from stageplan.cost.cost_graph import Edge, Endpoint, SavedTensor
+from stageplan.search.inner.problem import Answer, BlockGroup, Problem, zero3_bytes
 from stageplan.sharding.types import ShardType, split_dim
 
 RELATIVE_GAP = 1e-6
@@ -44,7 +44,7 @@ def fastest(problem: Problem, memory_bytes: float | None = None) -> Answer | Non
     return model.solve(model.seconds())
 
 
-def fastest_holding(problem: Problem, least_bytes: float, most_bytes: float) -> Answer | None:
+def fastest_with_parameter_bytes(problem: Problem, least_bytes: float, most_bytes: float) -> Answer | None:
     """The fastest answer whose parameters take so many bytes on a device, or None if there is none."""
     model = _Model(problem)
     held = model.for_all_blocks(attrgetter("parameters"), model.per_byte)
@@ -78,7 +78,7 @@ class _Model:
         self.problem = problem
         self.lp = pulp.LpProblem("stage")
         self._numbers = itertools.count()
-        typical = total(part.menu.least.times(part.count) for part in problem.parts)
+        typical = total(group.cost_graph.least.times(group.count) for group in problem.groups)
         self.per_second = _TYPICAL_SIZE / (typical.forward + typical.backward + typical.traffic or 1e-6)
         self.per_byte = _TYPICAL_SIZE / (typical.resident + typical.saved + 1)
 
@@ -89,14 +89,14 @@ class _Model:
             )
             if len(options) > 1:
                 self.require(pulp.lpSum(self.pick[-1].values()) == 1)
-        self.terms = [list(self._terms(part)) for part in problem.parts]
-        self.counts = [self._counts(part) for part in problem.parts]
+        self.terms = [list(self._terms(group)) for group in problem.groups]
+        self.counts = [self._counts(group) for group in problem.groups]
 
-    def _counts(self, part: Part) -> dict[str, "_Count"]:
-        if len(part.levels) == 1:
-            return {part.levels[0]: _Count(self, range(part.count, part.count + 1))}
-        counts = {level: _Count(self, range(part.count + 1)) for level in part.levels}
-        self.require(pulp.lpSum(count.value for count in counts.values()) == part.count)
+    def _counts(self, group: BlockGroup) -> dict[str, "_Count"]:
+        if len(group.levels) == 1:
+            return {group.levels[0]: _Count(self, range(group.count, group.count + 1))}
+        counts = {level: _Count(self, range(group.count + 1)) for level in group.levels}
+        self.require(pulp.lpSum(count.value for count in counts.values()) == group.count)
         return counts
 
     def variable(self, most: float | None = None, category: str = pulp.LpContinuous) -> Expression:
@@ -112,27 +112,27 @@ class _Model:
             self.require(bound >= expression)
         return bound
 
-    def _terms(self, part: Part) -> Iterator[tuple[Expression, Cost]]:
+    def _terms(self, group: BlockGroup) -> Iterator[tuple[Expression, Cost]]:
         """Each cost of one block, with the variable that says whether it is paid."""
-        for choice, options in zip(part.choices, part.menu.choices):
+        for choice, options in zip(group.choices, group.cost_graph.choices):
             yield from ((picked, options[option].cost) for option, picked in self.pick[choice].items())
-        for link in part.menu.links:
-            yield from self._conversions(part, link)
-        for keep in part.menu.keeps:
-            yield from self._kept(part, keep)
+        for edge in group.cost_graph.edges:
+            yield from self._conversions(group, edge)
+        for saved in group.cost_graph.saved_tensors:
+            yield from self._kept(group, saved)
 
-    def _by_type(self, part: Part, end: End) -> dict[ShardType, Expression]:
+    def _by_type(self, group: BlockGroup, end: Endpoint) -> dict[ShardType, Expression]:
         by_type: dict[ShardType, list[Expression]] = {}
-        for option, picked in self.pick[part.choices[end.choice]].items():
+        for option, picked in self.pick[group.choices[end.choice]].items():
             by_type.setdefault(end.types[option], []).append(picked)
         return {shard_type: pulp.lpSum(picks) for shard_type, picks in by_type.items()}
 
-    def _conversions(self, part: Part, link: Link) -> Iterator[tuple[Expression, Cost]]:
-        made = self._by_type(part, link.source)
+    def _conversions(self, group: BlockGroup, edge: Edge) -> Iterator[tuple[Expression, Cost]]:
+        made = self._by_type(group, edge.source)
         flows_by_pair: dict[tuple[ShardType, ShardType], list[Expression]] = {}
-        for target in dict.fromkeys(link.targets):
-            used = self._by_type(part, target)
-            pairs = [pair for pair in itertools.product(made, used) if pair in link.conversions]
+        for target in dict.fromkeys(edge.targets):
+            used = self._by_type(group, target)
+            pairs = [pair for pair in itertools.product(made, used) if pair in edge.conversions]
             if len(made) == 1 and len(pairs) == len(used):
                 flows = {pair: used[pair[1]] for pair in pairs}
             else:
@@ -145,12 +145,12 @@ class _Model:
             for pair, flow in flows.items():
                 flows_by_pair.setdefault(pair, []).append(flow)
         for pair, users in flows_by_pair.items():
-            if any(cost := link.conversions[pair].cost):
+            if any(cost := edge.conversions[pair].cost):
                 yield users[0] if len(users) == 1 else self.at_least(users), cost
 
-    def _kept(self, part: Part, keep: Keep) -> Iterator[tuple[Expression, Cost]]:
-        savers = [self._by_type(part, end) for end in keep.savers]
-        for is_split, size in ((False, keep.whole_bytes), (True, keep.split_bytes)):
+    def _kept(self, group: BlockGroup, saved: SavedTensor) -> Iterator[tuple[Expression, Cost]]:
+        savers = [self._by_type(group, end) for end in saved.savers]
+        for is_split, size in ((False, saved.whole_bytes), (True, saved.split_bytes)):
             saves = [
                 pulp.lpSum(p for t, p in types.items() if (split_dim(t) is not None) == is_split) for types in savers
             ]
@@ -165,11 +165,11 @@ class _Model:
         return summed
 
     def for_all_blocks(self, amount: Amount, unit: float) -> Expression:
-        return pulp.lpSum(self._sum(at, amount, unit * part.count) for at, part in enumerate(self.problem.parts))
+        return pulp.lpSum(self._sum(at, amount, unit * group.count) for at, group in enumerate(self.problem.groups))
 
     def _bounded(self, at: int, amount: Amount, unit: float) -> tuple[Expression, float, float]:
-        menu = self.problem.parts[at].menu
-        return self._sum(at, amount, unit), amount(menu.least) * unit, amount(menu.most) * unit
+        cost_graph = self.problem.groups[at].cost_graph
+        return self._sum(at, amount, unit), amount(cost_graph.least) * unit, amount(cost_graph.most) * unit
 
     def _by_level(self, method: str, unit: float) -> Expression:
         """The sum over all blocks of what a method of `Cost` gives for the block's level."""
@@ -177,19 +177,19 @@ class _Model:
             count.times(*self._bounded(at, methodcaller(method, level), unit))
             for at, counts in enumerate(self.counts)
             for level, count in counts.items()
-            if (method, level) != ("replay_seconds", "none")
+            if (method, level) != ("recompute_seconds", "none")
         )
 
     def seconds(self) -> Expression:
         unit, problem = self.per_second, self.problem
-        busy = self.for_all_blocks(lambda c: c.forward + c.backward, unit) + self._by_level("replay_seconds", unit)
+        busy = self.for_all_blocks(lambda c: c.forward + c.backward, unit) + self._by_level("recompute_seconds", unit)
         if traffic := self.for_all_blocks(attrgetter("traffic"), unit):
             busy = self.at_least([busy + traffic * (1 - problem.overlap), traffic])
         return busy + self.for_all_blocks(problem.once, unit / problem.microbatches)
 
     def memory(self) -> Expression:
         unit = self.per_byte
-        replayed = [
+        recomputed = [
             count.if_any(*self._bounded(at, attrgetter("saved"), unit))
             for at, counts in enumerate(self.counts)
             for level, count in counts.items()
@@ -197,9 +197,9 @@ class _Model:
         ]
         return (
             self.for_all_blocks(attrgetter("resident"), unit)
-            + self.at_least(self._sum(at, borrowed_bytes, unit) for at in range(len(self.counts)))
+            + self.at_least(self._sum(at, zero3_bytes, unit) for at in range(len(self.counts)))
             + self.problem.in_flight * self._by_level("kept_bytes", unit)
-            + self.at_least(replayed)
+            + self.at_least(recomputed)
         )
 
     def solve(self, objective: Expression) -> Answer | None:

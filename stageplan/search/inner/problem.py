@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from stageplan.cost.cost import Cost, total
-from stageplan.cost.cost_graph import Menu, Option
+from stageplan.cost.cost_graph import CostGraph, Option
 from stageplan.plan.timeline import exposed_seconds
 
 
 @dataclass(frozen=True)
-class Part:
+class BlockGroup:
     """Equal blocks of a stage, which are sharded alike. What belongs to no block is a part of its own."""
 
-    menu: Menu
+    cost_graph: CostGraph
     choices: Sequence[int]
     """The problem's number for each choice of the menu. Ports that carry the same value share one."""
     count: int = 1
@@ -34,27 +34,27 @@ class Answer:
 class Problem:
     allowed: Sequence[Sequence[int]]
     """The options open to each choice."""
-    parts: Sequence[Part]
+    groups: Sequence[BlockGroup]
     microbatches: int = 1
     overlap: float = 0.0
     in_flight: float = 1
 
-    def picked(self, part: Part, answer: Answer) -> list[Option] | None:
-        return part.menu.picked([answer.picks[choice] for choice in part.choices])
+    def picked(self, group: BlockGroup, answer: Answer) -> list[Option] | None:
+        return group.cost_graph.picked([answer.picks[choice] for choice in group.choices])
 
     def price(self, answer: Answer) -> tuple[float, float] | None:
         """The stage's own seconds in one step, and its bytes. None if a conversion that it needs does not exist."""
-        picked = [options for part in self.parts if (options := self.picked(part, answer)) is not None]
-        if len(picked) < len(self.parts):
+        picked = [options for group in self.groups if (options := self.picked(group, answer)) is not None]
+        if len(picked) < len(self.groups):
             return None
         each = [total(option.cost for option in options) for options in picked]
-        every = total(cost.times(part.count) for cost, part in zip(each, self.parts))
+        every = total(cost.times(group.count) for cost, group in zip(each, self.groups))
         blocks = [(cost, level, n) for cost, levels in zip(each, answer.levels) for level, n in levels.items() if n]
-        busy = every.forward + every.backward + sum(n * cost.replay_seconds(level) for cost, level, n in blocks)
+        busy = every.forward + every.backward + sum(n * cost.recompute_seconds(level) for cost, level, n in blocks)
         seconds = self.microbatches * (busy + exposed_seconds(every.traffic, busy, self.overlap)) + self.once(every)
         memory_bytes = (
             every.resident
-            + max(map(borrowed_bytes, each))
+            + max(map(zero3_bytes, each))
             + self.in_flight * sum(n * cost.kept_bytes(level) for cost, level, n in blocks)
             + max((cost.saved for cost, level, _ in blocks if level != "none"), default=0)
         )
@@ -62,9 +62,9 @@ class Problem:
 
     @staticmethod
     def once(cost: Cost) -> float:
-        return cost.opening + cost.closing + cost.sums + cost.update
+        return cost.first_gather + cost.early_sums + cost.late_sums + cost.update
 
 
-def borrowed_bytes(cost: Cost) -> float:
+def zero3_bytes(cost: Cost) -> float:
     """The running block's weights, the next one's, and its gradients before and after their flat copy."""
-    return 3 * cost.borrowed + cost.flat
+    return 3 * cost.zero3_weights + cost.flat_gradients

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from stageplan.plan.plan import Alternative
 from stageplan.report.summary import USES
 from stageplan.report.units import format_bytes, format_seconds
-from stageplan.search.context import Catalog
+from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import Candidate
-from stageplan.search.outer.estimate import Priced
+from stageplan.search.outer.estimate import Estimate
 
 _RUNNERS_UP = 3
 
@@ -20,44 +20,44 @@ class Loser:
     """A lower bound, unless it was priced."""
     memory_bytes: float = 0
     """Likewise."""
-    priced: Priced | None = None
+    estimate: Estimate | None = None
 
 
-def explain(catalog: Catalog, best: Priced, losers: Iterable[Loser]) -> list[Alternative]:
-    limit = catalog.cluster.usable_memory_bytes
-    ranked = sorted(losers, key=lambda loser: (loser.memory_bytes > limit, loser.seconds, loser.priced is None))
-    seen, shown = {(best.candidate.settings, best.candidate.schedule)}, traits(best.candidate)
+def explain(context: SearchContext, best: Estimate, losers: Iterable[Loser]) -> list[Alternative]:
+    limit = context.cluster.usable_memory_bytes
+    ranked = sorted(losers, key=lambda loser: (loser.memory_bytes > limit, loser.seconds, loser.estimate is None))
+    seen, shown = {(best.candidate.configs, best.candidate.schedule)}, traits(best.candidate)
     found: list[Alternative] = []
     has_too_large = False
     for loser in ranked:
         candidate, is_too_large = loser.candidate, loser.memory_bytes > limit
-        is_wanted = (loser.priced and not is_too_large and len(found) < _RUNNERS_UP) or is_too_large > has_too_large
-        if (is_wanted or not traits(candidate) <= shown) and (candidate.settings, candidate.schedule) not in seen:
-            seen.add((candidate.settings, candidate.schedule))
+        is_wanted = (loser.estimate and not is_too_large and len(found) < _RUNNERS_UP) or is_too_large > has_too_large
+        if (is_wanted or not traits(candidate) <= shown) and (candidate.configs, candidate.schedule) not in seen:
+            seen.add((candidate.configs, candidate.schedule))
             shown |= traits(candidate)
             has_too_large |= is_too_large
-            found.append(_alternative(catalog, best, loser))
+            found.append(_alternative(context, best, loser))
     return sorted(found, key=lambda alternative: alternative.step_seconds is None)
 
 
 def traits(candidate: Candidate) -> set[tuple[str, object]]:
-    first, schedule = candidate.settings[0], candidate.schedule
+    first, schedule = candidate.configs[0], candidate.schedule
     found: set[tuple[str, object]] = {("pp", schedule.submeshes), ("tp", first.tp), ("schedule", schedule.name)}
-    return found | {("zero", first.zero)} if candidate.edges else found  # an outline has no level yet
+    return found | {("zero", first.zero)} if candidate.boundaries else found  # an outline has no level yet
 
 
-def _alternative(catalog: Catalog, best: Priced, loser: Loser) -> Alternative:
-    layout, slower = loser.candidate.layout(catalog), loser.seconds / best.step_seconds - 1
-    if loser.memory_bytes > catalog.cluster.usable_memory_bytes:
-        need = f"needs {'' if loser.priced else 'over '}{format_bytes(loser.memory_bytes)}"
+def _alternative(context: SearchContext, best: Estimate, loser: Loser) -> Alternative:
+    layout, slower = loser.candidate.layout(context), loser.seconds / best.step_seconds - 1
+    if loser.memory_bytes > context.cluster.usable_memory_bytes:
+        need = f"needs {'' if loser.estimate else 'over '}{format_bytes(loser.memory_bytes)}"
         return Alternative(layout=layout, reason=f"does not fit: {need}")
-    assert loser.priced, "only what cannot fit goes without a price"
-    ours, theirs = best.seconds_by_use(), loser.priced.seconds_by_use()
+    assert loser.estimate, "only what cannot fit goes without a price"
+    ours, theirs = best.seconds_by_use(), loser.estimate.seconds_by_use()
     use = max(ours, key=lambda use: theirs[use] - ours[use])
     reason = f"{slower:.1%} slower: +{format_seconds(theirs[use] - ours[use])} {USES[use]}"
     return Alternative(
         layout=layout,
         step_seconds=loser.seconds,
-        peak_memory_bytes=loser.priced.peak_memory_bytes,
+        peak_memory_bytes=loser.estimate.peak_memory_bytes,
         reason=reason if slower >= 0.0005 else "no faster",
     )

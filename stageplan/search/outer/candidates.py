@@ -13,7 +13,7 @@ from stageplan.limits import MOST_MICROBATCHES
 from stageplan.plan.layout import ZERO_LEVELS, Layout, one_or_each
 from stageplan.plan.plan import microbatch_rows
 from stageplan.plan.schedule import SCHEDULES, SINGLE, V_SHAPED, ZERO_BUBBLE, Schedule
-from stageplan.search.context import Catalog, Setting
+from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.stage import StageSpec
 
 _CHUNKS = (2, 3, 4, 8)
@@ -22,54 +22,56 @@ _GROUPS_APART = 8  # shard groups fill a node, or this many times the size befor
 
 @dataclass(frozen=True)
 class Candidate:
-    settings: tuple[Setting, ...]
+    configs: tuple[SubmeshConfig, ...]
     """One for each submesh."""
     schedule: Schedule
     draft: int = 0
-    edges: tuple[int, ...] = ()
+    boundaries: tuple[int, ...] = ()
     """The first block of each stage and then the number of blocks, once the cuts are chosen."""
 
     @classmethod
     def of(cls, dps: Sequence[int], tps: Sequence[int], batch_rows: int, schedule: Schedule) -> "Candidate":
         rows = microbatch_rows(batch_rows, schedule.microbatches, list(set(dps)))
-        distinct = {dp: Setting(dp, tp, rows // dp) for dp, tp in set(zip(dps, tps))}
+        distinct = {dp: SubmeshConfig(dp, tp, rows // dp) for dp, tp in set(zip(dps, tps))}
         return cls(tuple(map(distinct.__getitem__, dps)), schedule)
 
-    def holding(self, zero: int, shard_group: int | None) -> "Candidate":
+    def with_zero(self, zero: int, shard_group: int | None) -> "Candidate":
         """The same, at a ZeRO level. Without a group, the whole data axis shares one copy."""
-        changed = {s: Setting(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1) for s in self.distinct}
-        return dataclasses.replace(self, settings=tuple(changed[setting] for setting in self.settings))
+        changed = {
+            s: SubmeshConfig(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1) for s in self.distinct
+        }
+        return dataclasses.replace(self, configs=tuple(changed[config] for config in self.configs))
 
     @property
-    def distinct(self) -> list[Setting]:
-        return [setting for setting, _ in itertools.groupby(self.settings, lambda setting: setting)]
+    def distinct(self) -> list[SubmeshConfig]:
+        return [config for config, _ in itertools.groupby(self.configs, lambda config: config)]
 
-    def setting_of(self, stage: int) -> Setting:
-        return self.settings[self.schedule.submesh_of(stage)]
+    def config_of(self, stage: int) -> SubmeshConfig:
+        return self.configs[self.schedule.submesh_of(stage)]
 
     def defers(self, submesh: int, compiled: bool) -> bool:
-        setting = self.settings[submesh]
-        return self.schedule.defers_weights(setting.zero if setting.shards > 1 else 0, compiled)
+        config = self.configs[submesh]
+        return self.schedule.defers_weights(config.zero if config.shards > 1 else 0, compiled)
 
     def reshapes_before(self, stage: int) -> bool:
-        return 0 < stage < self.schedule.stages and self.setting_of(stage - 1).tp != self.setting_of(stage).tp
+        return 0 < stage < self.schedule.stages and self.config_of(stage - 1).tp != self.config_of(stage).tp
 
     def spec(self, stage: int) -> StageSpec:
         reshapes = (self.reshapes_before(stage), self.reshapes_before(stage + 1))
-        return StageSpec(range(self.edges[stage], self.edges[stage + 1]), self.setting_of(stage), reshapes)
+        return StageSpec(range(self.boundaries[stage], self.boundaries[stage + 1]), self.config_of(stage), reshapes)
 
-    def layout(self, catalog: Catalog) -> Layout:
-        groups = {setting.shards for setting in self.settings}
+    def layout(self, context: SearchContext) -> Layout:
+        groups = {config.shards for config in self.configs}
         return Layout(
-            pp=len(self.settings),
-            dp=one_or_each([setting.dp for setting in self.settings]),
-            tp=one_or_each([setting.tp for setting in self.settings]),
+            pp=len(self.configs),
+            dp=one_or_each([config.dp for config in self.configs]),
+            tp=one_or_each([config.tp for config in self.configs]),
             microbatches=self.schedule.microbatches,
             schedule=self.schedule.name,
             chunks=self.schedule.chunks,
-            zero=self.settings[0].zero,
+            zero=self.configs[0].zero,
             shard_group=groups.pop() if len(groups) == 1 else None,
-            cuts=[catalog.blocks[at].name for at in self.edges[1:-1]] if self.edges else None,
+            cuts=[context.blocks[at].name for at in self.boundaries[1:-1]] if self.boundaries else None,
         )
 
 
@@ -98,12 +100,12 @@ def least_stages(layout: Layout) -> int:
     return (pinned_submeshes(layout) or 1) * (_pinned_chunks(layout) or (2 if layout.schedule else 1))
 
 
-def candidates(catalog: Catalog, batch_rows: int, across_nodes: bool) -> list[Candidate]:
+def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> list[Candidate]:
     """In the order of preference among equals. Unless `across_nodes`, a searched model axis stays within a node."""
-    layout, found, undivided = catalog.layout, [], set[int]()
-    refusals = [f"pp × dp × tp must be the cluster's {catalog.cluster.devices} devices, in every stage"]
-    for tps in _model_axes(catalog, across_nodes, refusals):
-        dps = [catalog.cluster.devices // len(tps) // tp for tp in tps]
+    layout, found, undivided = context.layout, [], set[int]()
+    refusals = [f"pp × dp × tp must be the cluster's {context.cluster.devices} devices, in every stage"]
+    for tps in _model_axes(context, across_nodes, refusals):
+        dps = [context.cluster.devices // len(tps) // tp for tp in tps]
         if any(dp % (layout.shard_group or 1) for dp in dps):
             undivided.update(dps)
             refusals.append(f"shard_group must divide dp, which would be {' or '.join(map(str, sorted(undivided)))}")
@@ -117,8 +119,8 @@ def candidates(catalog: Catalog, batch_rows: int, across_nodes: bool) -> list[Ca
             if layout.schedule and not layout.microbatches and all(each.objection() for each in schedules):
                 schedules = [Schedule(name, len(tps) * chunks, len(tps), chunks)]
             for schedule in schedules:
-                if schedule.stages > len(catalog.blocks):
-                    most = f"the model divides into at most {len(catalog.blocks)} stages, not {schedule.stages}"
+                if schedule.stages > len(context.blocks):
+                    most = f"the model divides into at most {len(context.blocks)} stages, not {schedule.stages}"
                     refusals.insert(1, most)  # it is the reason only if there is no other
                 elif schedule.microbatches > batch_rows > 1:  # one row is taken for a sample, not for the largest batch
                     refusals.append(f"{schedule.microbatches} microbatches are more than the batch's {batch_rows} rows")
@@ -148,29 +150,29 @@ def _schedules(layout: Layout, tps: Sequence[int]) -> Iterator[tuple[str, int]]:
             yield from ((name, count) for count in counts if chunks in (None, count))
 
 
-def holdings(catalog: Catalog, candidate: Candidate) -> Iterator[Candidate]:
+def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Candidate]:
     """The candidate at each ZeRO level and size of shard group that is worth trying."""
-    layout, schedule, settings = catalog.layout, candidate.schedule, candidate.distinct
+    layout, schedule, configs = context.layout, candidate.schedule, candidate.distinct
     zeros = [layout.zero] if layout.zero is not None else ZERO_LEVELS[(layout.shard_group or 1) > 1 :]
-    if layout.zero is None and (layout.shard_group == 1 or all(setting.dp == 1 for setting in settings)):
+    if layout.zero is None and (layout.shard_group == 1 or all(config.dp == 1 for config in configs)):
         zeros = [0]
     groups = [layout.shard_group]
-    if layout.zero is None and layout.shard_group is None and len(settings) == 1:
-        size = max(catalog.cluster.devices_per_node // settings[0].tp, 1)
-        while size < settings[0].dp:
-            groups += [size] * (size > 1 and settings[0].dp % size == 0)
+    if layout.zero is None and layout.shard_group is None and len(configs) == 1:
+        size = max(context.cluster.devices_per_node // configs[0].tp, 1)
+        while size < configs[0].dp:
+            groups += [size] * (size > 1 and configs[0].dp % size == 0)
             size *= _GROUPS_APART
     for zero in zeros:
         for group in groups if zero else [None]:
-            held = candidate.holding(zero, group)
+            held = candidate.with_zero(zero, group)
             # Without its split backward, a zero-bubble schedule is only a worse interleaved one.
-            if layout.schedule or schedule.name not in ZERO_BUBBLE or held.defers(0, catalog.compiled):
+            if layout.schedule or schedule.name not in ZERO_BUBBLE or held.defers(0, context.compiled):
                 yield held
 
 
-def _model_axes(catalog: Catalog, across_nodes: bool, refusals: list[str]) -> Iterator[list[int]]:
+def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str]) -> Iterator[list[int]]:
     """The model axis's width in each submesh. Unless pinned, only the first or the last differs from the rest."""
-    layout, cluster = catalog.layout, catalog.cluster
+    layout, cluster = context.layout, context.cluster
     pinned = pinned_submeshes(layout)
     for count in sympy.divisors(cluster.devices):
         devices = cluster.devices // count
@@ -179,7 +181,7 @@ def _model_axes(catalog: Catalog, across_nodes: bool, refusals: list[str]) -> It
         if layout.dp is None and layout.tp is None:
             widths = [tp for tp in sympy.divisors(devices) if across_nodes or cluster.devices_per_node % tp == 0]
             shapes = [[tp] * count for tp in widths]
-            for odd, rest in itertools.permutations(widths if 1 < count <= len(catalog.blocks) else (), 2):
+            for odd, rest in itertools.permutations(widths if 1 < count <= len(context.blocks) else (), 2):
                 if max(odd, rest) <= cluster.devices_per_node:
                     shapes += [[odd, *[rest] * (count - 1)], [*[rest] * (count - 1), odd]][: count - 1]
         else:
@@ -187,13 +189,13 @@ def _model_axes(catalog: Catalog, across_nodes: bool, refusals: list[str]) -> It
             shapes = [[tp or devices // dp for dp, tp in zip(dps, tps)]]
             if any(not tp or devices % tp or dp not in (None, devices // tp) for dp, tp in zip(dps, shapes[0])):
                 continue
-        if count > len(catalog.blocks):
-            refusals.append(f"the model divides into at most {len(catalog.blocks)} stages, not {count}")
+        if count > len(context.blocks):
+            refusals.append(f"the model divides into at most {len(context.blocks)} stages, not {count}")
             continue
         for shape in shapes:
             try:
                 for tp in set(shape):
-                    catalog.pins(tp)
+                    context.pins(tp)
             except LayoutError as error:
                 refusals.append(str(error).rstrip("."))
             else:

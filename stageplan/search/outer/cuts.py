@@ -7,22 +7,22 @@ from typing import Any
 import numpy as np
 
 from stageplan.errors import LayoutError
-from stageplan.search.context import Catalog
+from stageplan.search.context import SearchContext
 from stageplan.search.outer.bounds import Bound, Bounds
 from stageplan.search.outer.candidates import Candidate
 
-Edges = tuple[int, ...]
+Boundaries = tuple[int, ...]
 
 _LIGHTEST_TRIED = 4
 
 
-class Cutter:
-    def __init__(self, catalog: Catalog, bounds: Bounds) -> None:
-        self._catalog, self._bounds = catalog, bounds
-        count, cuts = len(catalog.blocks), catalog.layout.cuts
-        self._can_change_shape = np.array([*map(catalog.can_change_shape, range(count)), True])
-        starts = catalog.capture.outline.starts
-        by_start = {starts.get(block.name, 0): at for at, block in enumerate(catalog.blocks)}
+class CutSearch:
+    def __init__(self, context: SearchContext, bounds: Bounds) -> None:
+        self._context, self._bounds = context, bounds
+        count, cuts = len(context.blocks), context.layout.cuts
+        self._can_change_shape = np.array([*map(context.can_change_shape, range(count)), True])
+        starts = context.capture.block_starts.starts
+        by_start = {starts.get(block.name, 0): at for at, block in enumerate(context.blocks)}
         self._pinned = None if cuts is None else (0, *(by_start.get(starts[cut], 0) for cut in cuts), count)
         if self._pinned and list(self._pinned) != sorted(set(self._pinned)):
             raise LayoutError(
@@ -31,17 +31,17 @@ class Cutter:
             )
         self._balanced = functools.cache(self._balanced)  # type: ignore[method-assign]
 
-    def first(self, candidate: Candidate) -> Edges | None:
+    def first(self, candidate: Candidate) -> Boundaries | None:
         """Cuts that even out the stages' arithmetic, or None if there are none that the candidate allows."""
         if self._pinned:
             return self._pinned if self._allows(candidate, np.array([self._pinned]))[0] else None
         if len(candidate.distinct) == 1:
-            return self._balanced(((candidate.settings[0].tp, 1),) * candidate.schedule.stages)
-        settings = list(map(candidate.setting_of, range(candidate.schedule.stages)))
-        fewest = min(setting.rows for setting in settings)
-        return self._balanced(tuple((setting.tp, setting.rows // fewest) for setting in settings))
+            return self._balanced(((candidate.configs[0].tp, 1),) * candidate.schedule.stages)
+        configs = list(map(candidate.config_of, range(candidate.schedule.stages)))
+        fewest = min(config.rows for config in configs)
+        return self._balanced(tuple((config.tp, config.rows // fewest) for config in configs))
 
-    def _balanced(self, shapes: tuple[tuple[int, int], ...]) -> Edges | None:
+    def _balanced(self, shapes: tuple[tuple[int, int], ...]) -> Boundaries | None:
         costs = {}
         for shape in set(shapes):
             sums = np.append(0, self._bounds.least_seconds(*shape).cumsum())
@@ -53,43 +53,43 @@ class Cutter:
             ]
         )
 
-    def even(self, candidate: Candidate) -> Edges | None:
+    def even(self, candidate: Candidate) -> Boundaries | None:
         """The cuts that a person would make: as many of the most common block in each stage."""
-        kinds, stages = [block.kind for block in self._catalog.blocks], candidate.schedule.stages
+        kinds, stages = [block.kind for block in self._context.blocks], candidate.schedule.stages
         common = max(dict.fromkeys(kinds), key=kinds.count)
         layers = [at for at, kind in enumerate(kinds) if kind == common]
         if self._pinned or len(layers) < stages:
             return None
-        edges = (0, *(layers[-(-stage * len(layers) // stages)] for stage in range(1, stages)), len(kinds))
-        return edges if self._allows(candidate, np.array([edges]))[0] else None
+        boundaries = (0, *(layers[-(-stage * len(layers) // stages)] for stage in range(1, stages)), len(kinds))
+        return boundaries if self._allows(candidate, np.array([boundaries]))[0] else None
 
-    def _allows(self, candidate: Candidate, edges: np.ndarray) -> np.ndarray:
+    def _allows(self, candidate: Candidate, boundaries: np.ndarray) -> np.ndarray:
         stages = range(candidate.schedule.stages) if len(candidate.distinct) > 1 else ()
-        reshaping = edges[:, [stage for stage in stages if candidate.reshapes_before(stage)]]
-        return (np.diff(edges) > 0).all(1) & self._can_change_shape[reshaping].all(1)
+        reshaping = boundaries[:, [stage for stage in stages if candidate.reshapes_before(stage)]]
+        return (np.diff(boundaries) > 0).all(1) & self._can_change_shape[reshaping].all(1)
 
-    def improved(self, candidate: Candidate, for_memory: bool = False, more_bytes: Any = 0) -> Edges:
+    def improved(self, candidate: Candidate, for_memory: bool = False, more_bytes: Any = 0) -> Boundaries:
         """Hands one block at a time from the worst submesh to another, while that helps. Fitting comes before speed."""
-        schedule, edges = candidate.schedule, np.array(candidate.edges)
+        schedule, boundaries = candidate.schedule, np.array(candidate.boundaries)
         if self._pinned or schedule.submeshes == 1:
-            return candidate.edges
-        limit = 0 if for_memory else self._catalog.cluster.usable_memory_bytes
-        places = np.arange(len(edges))
-        ways = edges[None]
-        for _ in range(len(self._catalog.blocks)):
+            return candidate.boundaries
+        limit = 0 if for_memory else self._context.cluster.usable_memory_bytes
+        places = np.arange(len(boundaries))
+        ways = boundaries[None]
+        for _ in range(len(self._context.blocks)):
             loads, scores = _scores(self._bounds.at(candidate, ways, more_bytes), limit)
             best = np.lexsort(scores[::-1])[0]
             if best == 0 and len(ways) > 1:
                 break
-            edges, order = ways[best], loads[best].argsort(kind="stable")
+            boundaries, order = ways[best], loads[best].argsort(kind="stable")
             givers = np.array(schedule.stages_of(order[-1]))[:, None, None]
             takers = np.concatenate([schedule.stages_of(at) for at in order[:-1][:_LIGHTEST_TRIED]])[:, None]
-            moves = edges + (places > takers) - (places > givers).astype(int)
-            ways = np.vstack([edges, moves.reshape(-1, len(edges))])
+            moves = boundaries + (places > takers) - (places > givers).astype(int)
+            ways = np.vstack([boundaries, moves.reshape(-1, len(boundaries))])
             ways = ways[self._allows(candidate, ways)]
             if len(ways) == 1:
                 break
-        return tuple(edges.tolist())
+        return tuple(boundaries.tolist())
 
 
 def _scores(bound: Bound, limit_bytes: float) -> tuple[np.ndarray, np.ndarray]:
@@ -100,7 +100,7 @@ def _scores(bound: Bound, limit_bytes: float) -> tuple[np.ndarray, np.ndarray]:
     return loads, np.array([*figures, (bound.stage_seconds**2).sum(1)], np.float32)  # rounding noise must not count
 
 
-def _balance(costs: Sequence[np.ndarray]) -> Edges | None:
+def _balance(costs: Sequence[np.ndarray]) -> Boundaries | None:
     """The edges with the least greatest cost, and among those the most even. None if every way costs infinity.
 
     Each stage has a matrix of what blocks i to j - 1 cost there.
@@ -116,7 +116,7 @@ def _balance(costs: Sequence[np.ndarray]) -> Edges | None:
         options = squares[:, None] + np.where(cost <= greatest[-1] * (1 + 1e-9), cost, np.inf) ** 2
         came_from.append(options.argmin(0))
         squares = options.min(0)
-    edges = [len(start) - 1]
+    boundaries = [len(start) - 1]
     for previous in reversed(came_from):
-        edges.append(int(previous[edges[-1]]))
-    return tuple(reversed(edges))
+        boundaries.append(int(previous[boundaries[-1]]))
+    return tuple(reversed(boundaries))

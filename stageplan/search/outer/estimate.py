@@ -12,14 +12,14 @@ from stageplan.cost.kernels import pass_seconds
 from stageplan.cost.memory import StageCosts, fit
 from stageplan.plan.plan import Alternative, Memory, Plan, Stage, Subject, Time
 from stageplan.plan.timeline import exposed_seconds
-from stageplan.search.context import Catalog
+from stageplan.search.context import SearchContext
 from stageplan.search.inner.drafts import Draft
 from stageplan.search.inner.stage import StageProblem, StageSpec
 from stageplan.search.outer.candidates import Candidate
 
 
 @dataclass(frozen=True)
-class PricedStage:
+class StageEstimate:
     """The fields that are not described here are as in a plan's `Stage`."""
 
     draft: Draft
@@ -37,27 +37,27 @@ class PricedStage:
 
 
 @dataclass(frozen=True)
-class Priced:
+class Estimate:
     candidate: Candidate
-    stages: Sequence[PricedStage]
+    stages: Sequence[StageEstimate]
     step_seconds: float
 
     @functools.cached_property
     def peak_memory_bytes(self) -> int:
-        return max(stage.memory.total for stage in self.stages[: len(self.candidate.settings)])
+        return max(stage.memory.total for stage in self.stages[: len(self.candidate.configs)])
 
     def seconds_by_use(self) -> dict[str, float]:
         """Of a step on the average device."""
-        busy = np.sum([stage.time for stage in self.stages], axis=0) / len(self.candidate.settings)
+        busy = np.sum([stage.time for stage in self.stages], axis=0) / len(self.candidate.configs)
         return {**dict(zip(Time.model_fields, busy)), "idle": self.step_seconds - busy.sum()}
 
 
-class Pricing:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+class Estimator:
+    def __init__(self, context: SearchContext) -> None:
+        self._context = context
         self._costs: dict[object, StageCosts | None] = {}
-        self.problem = functools.cache(functools.partial(StageProblem, catalog))
-        self._link = functools.cache(functools.partial(between_submeshes, catalog.cluster))
+        self.problem = functools.cache(functools.partial(StageProblem, context))
+        self._link = functools.cache(functools.partial(between_submeshes, context.cluster))
         self._fit = functools.cache(self._fit)  # type: ignore[method-assign]
 
     def costs(self, spec: StageSpec, draft: Draft) -> StageCosts | None:
@@ -68,24 +68,24 @@ class Pricing:
 
     def key(self, spec: StageSpec) -> object:
         """Equal for stages with the same problem."""
-        marks = self._catalog.landmarks(spec.setting.tp)[spec.blocks.start : spec.blocks.stop]
-        return marks, spec.setting, spec.reshapes
+        marks = self._context.block_keys(spec.config.tp)[spec.blocks.start : spec.blocks.stop]
+        return marks, spec.config, spec.reshapes
 
-    def price(self, candidate: Candidate, drafts: Sequence[Draft]) -> Priced | None:
+    def price(self, candidate: Candidate, drafts: Sequence[Draft]) -> Estimate | None:
         """With a draft for each stage. It may not fit. None if a value cannot be converted to cross a cut."""
         schedule = candidate.schedule
-        stages: dict[int, PricedStage] = {}
+        stages: dict[int, StageEstimate] = {}
         for submesh in range(schedule.submeshes):
             own = self.submesh(candidate, submesh, [drafts[stage] for stage in schedule.stages_of(submesh)])
             if own is None:
                 return None
             stages.update(zip(schedule.stages_of(submesh), own))
         ordered = [stages[stage] for stage in range(schedule.stages)]
-        seconds = self._catalog.timetable(schedule).simulate(ordered, self._catalog.cluster.device.overlap)
-        return Priced(candidate, ordered, seconds)
+        seconds = self._context.timeline(schedule).simulate(ordered, self._context.cluster.device.overlap)
+        return Estimate(candidate, ordered, seconds)
 
-    def submesh(self, candidate: Candidate, submesh: int, drafts: Sequence[Draft]) -> list[PricedStage] | None:
-        catalog, schedule, numbers = self._catalog, candidate.schedule, candidate.schedule.stages_of(submesh)
+    def submesh(self, candidate: Candidate, submesh: int, drafts: Sequence[Draft]) -> list[StageEstimate] | None:
+        context, schedule, numbers = self._context, candidate.schedule, candidate.schedule.stages_of(submesh)
         costs = [each for at, draft in zip(numbers, drafts) if (each := self.costs(candidate.spec(at), draft))]
         if len(costs) < len(numbers):
             return None
@@ -96,9 +96,9 @@ class Pricing:
             for at, stage in zip(numbers, costs):
                 each_bytes += stage.received_gradient_bytes * (at - 1 not in numbers and schedule.name != "gpipe")
                 each_bytes += stage.sent_bytes * (at + 1 not in numbers and schedule.name != "gpipe")
-        batch_bytes = catalog.batch_bytes(candidate.settings[submesh].rows, schedule.microbatches)
-        defers = candidate.defers(submesh, catalog.compiled)
-        moments = catalog.timetable(schedule).moments[submesh]
+        batch_bytes = context.batch_bytes(candidate.configs[submesh].rows, schedule.microbatches)
+        defers = candidate.defers(submesh, context.compiled)
+        moments = context.timeline(schedule).moments[submesh]
         places, memory = self._fit(
             tuple(costs), moments.tobytes(), schedule.microbatches * each_bytes + batch_bytes, defers
         )
@@ -107,15 +107,15 @@ class Pricing:
     def _fit(
         self, costs: tuple[StageCosts, ...], moments: bytes, buffer_bytes: int, defers: bool
     ) -> tuple[list[np.ndarray], Memory]:
-        catalog = self._catalog
+        context = self._context
         # On a GPU Adam takes the roots of all its second moments at once. On a CPU it goes one parameter at a time.
-        if catalog.cluster.device.host_microseconds:
+        if context.cluster.device.host_microseconds:
             update_bytes = 2 * max(stage.largest_parameter_bytes for stage in costs)
         else:
             update_bytes = sum(stage.total.gradients for stage in costs)
         table = np.frombuffer(moments, int).reshape(-1, 3 * len(costs) + 1)
         return fit(
-            costs, table, catalog.levels, buffer_bytes, update_bytes, defers, catalog.cluster.usable_memory_bytes
+            costs, table, context.levels, buffer_bytes, update_bytes, defers, context.cluster.usable_memory_bytes
         )
 
     def _stage(
@@ -127,25 +127,27 @@ class Pricing:
         places: np.ndarray,
         defers: bool,
         memory: Memory,
-    ) -> PricedStage:
-        catalog, schedule, cost = self._catalog, candidate.schedule, costs.total
-        device, levels = catalog.cluster.device, [catalog.levels[place] for place in places.tolist()]
-        seconds = costs.replay_seconds
-        replay = sum(seconds[level][at] for at, level in enumerate(levels))
+    ) -> StageEstimate:
+        context, schedule, cost = self._context, candidate.schedule, costs.total
+        device, levels = context.cluster.device, [context.levels[place] for place in places.tolist()]
+        seconds = costs.recompute_seconds
+        recompute = sum(seconds[level][at] for at, level in enumerate(levels))
         weight = defers * sum(each for each, level in zip(costs.blocks.weight.tolist(), levels) if level == "none")
         around = pass_seconds(device)
-        forward, backward = cost.forward + around, cost.backward + replay + around
+        forward, backward = cost.forward + around, cost.backward + recompute + around
         exposed = exposed_seconds(cost.traffic, forward + backward, device.overlap)
-        in_forward = 1 / 3 if candidate.setting_of(number).zero == 3 else 0  # one of ZeRO-3's three collectives
-        opening = exposed_seconds(cost.opening, forward, device.overlap)
+        in_forward = 1 / 3 if candidate.config_of(number).zero == 3 else 0  # one of ZeRO-3's three collectives
+        opening = exposed_seconds(cost.first_gather, forward, device.overlap)
         closing = (
-            exposed_seconds(cost.closing, backward, device.overlap) if number == 0 and not defers else cost.closing
+            exposed_seconds(cost.early_sums, backward, device.overlap)
+            if number == 0 and not defers
+            else cost.early_sums
         )
         homes = schedule.submesh_of(max(number - 1, 0)), schedule.submesh_of(number)
         send = self._link(schedule.submeshes, *homes).send_seconds(costs.received_bytes) * (homes[0] != homes[1])
-        count, once = schedule.microbatches, opening + closing + cost.sums
-        computation = count * (forward + backward - replay - cost.model_axis)
-        return PricedStage(
+        count, once = schedule.microbatches, opening + closing + cost.late_sums
+        computation = count * (forward + backward - recompute - cost.model_axis)
+        return StageEstimate(
             draft,
             levels,
             forward_seconds=float(forward + exposed * in_forward),
@@ -154,13 +156,13 @@ class Pricing:
             send_seconds=send,
             update_seconds=float(once + cost.update),
             opening_seconds=float(opening),
-            time=(computation, count * replay, count * cost.model_axis, count * exposed + once, cost.update),
+            time=(computation, count * recompute, count * cost.model_axis, count * exposed + once, cost.update),
             memory=memory,
         )
 
-    def plan(self, priced: Priced, subject: Subject, proven_best: bool, alternatives: list[Alternative]) -> Plan:
-        pinned, layout = self._catalog.layout, priced.candidate.layout(self._catalog)
-        levels = {level for stage in priced.stages for level in stage.levels}
+    def plan(self, estimate: Estimate, subject: Subject, proven_best: bool, alternatives: list[Alternative]) -> Plan:
+        pinned, layout = self._context.layout, estimate.candidate.layout(self._context)
+        levels = {level for stage in estimate.stages for level in stage.levels}
         return Plan(
             layout=dataclasses.replace(
                 layout,
@@ -169,25 +171,25 @@ class Pricing:
                 shard=pinned.shard,
                 split_weights=pinned.split_weights,
             ),
-            step_seconds=priced.step_seconds,
+            step_seconds=estimate.step_seconds,
             proven_best=proven_best,
-            cluster=self._catalog.cluster,
+            cluster=self._context.cluster,
             subject=subject,
-            stages=self.plan_stages(priced),
+            stages=self.plan_stages(estimate),
             alternatives=alternatives,
         )
 
-    def plan_stages(self, priced: Priced) -> list[Stage]:
-        candidate, stages = priced.candidate, []
-        for number, stage in enumerate(priced.stages):
-            problem, setting = self.problem(candidate.spec(number)), candidate.setting_of(number)
-            answer, width = problem.answer(stage.draft.picks), setting.dp * setting.tp
+    def plan_stages(self, estimate: Estimate) -> list[Stage]:
+        candidate, stages = estimate.candidate, []
+        for number, stage in enumerate(estimate.stages):
+            problem, config = self.problem(candidate.spec(number)), candidate.config_of(number)
+            answer, width = problem.answer(stage.draft.picks), config.dp * config.tp
             first = candidate.schedule.submesh_of(number) * width
             stages.append(
                 Stage(
                     ranks=list(range(first, first + width)),
-                    dp=setting.dp,
-                    tp=setting.tp,
+                    dp=config.dp,
+                    tp=config.tp,
                     parameters=dict(problem.placements(answer)),
                     blocks=problem.blocks(stage.levels),
                     shardings=problem.shardings(answer),

@@ -24,14 +24,14 @@ from stageplan.errors import LayoutError, NoPlanFits
 from stageplan.plan.plan import Plan, Subject
 from stageplan.report.progress import status
 from stageplan.report.units import format_bytes, format_seconds
-from stageplan.search.context import Catalog
-from stageplan.search.inner.drafts import PRICES, Draft, Drafts
+from stageplan.search.context import SearchContext
+from stageplan.search.inner.drafts import MEMORY_PRICES, Draft, Drafts
 from stageplan.search.outer.alternatives import Loser, explain, traits
 from stageplan.search.outer.bounds import Bounds
-from stageplan.search.outer.candidates import Candidate, candidates, holdings
-from stageplan.search.outer.cuts import Cutter, Edges
-from stageplan.search.outer.estimate import Priced, Pricing
-from stageplan.search.outer.refine import Polisher
+from stageplan.search.outer.candidates import Candidate, candidates, zero_variants
+from stageplan.search.outer.cuts import Boundaries, CutSearch
+from stageplan.search.outer.estimate import Estimate, Estimator
+from stageplan.search.outer.refine import Refiner
 
 _TRIES_FOR_A_RIVAL = 3
 _ROUNDING = 1 + 1e-9
@@ -46,39 +46,39 @@ class _Entry(NamedTuple):
     candidate: Candidate
 
 
-def search(catalog: Catalog, subject: Subject, time_limit: float | None = None, prune: bool = True) -> Plan:
+def search(context: SearchContext, subject: Subject, time_limit: float | None = None, prune: bool = True) -> Plan:
     with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report:
         deadline = math.inf if time_limit is None else time.monotonic() + time_limit
-        outer = _Search(catalog, pool, deadline, prune, report)
-        within_nodes = candidates(catalog, subject.batch_rows, across_nodes=False)
+        outer = _Search(context, pool, deadline, prune, report)
+        within_nodes = candidates(context, subject.batch_rows, across_nodes=False)
         outer.run(within_nodes)
         if not outer.best:
             tried = set(within_nodes)
-            outer.run([c for c in candidates(catalog, subject.batch_rows, across_nodes=True) if c not in tried])
+            outer.run([c for c in candidates(context, subject.batch_rows, across_nodes=True) if c not in tried])
         if outer.best:
-            outer.price_rivals()
+            outer.estimate_alternatives()
         report("Sharding the winner's stages")
         drafted = outer.best[1] if outer.best else outer.leanest()
-        best = drafted if outer.interrupted else Polisher(catalog, outer.pricing, pool).polish(drafted)
-    if best.peak_memory_bytes > catalog.cluster.usable_memory_bytes:
-        raise _no_plan_fits(catalog, drafted)
-    return outer.pricing.plan(best, subject, not outer.interrupted, explain(catalog, best, outer.losers))
+        best = drafted if outer.interrupted else Refiner(context, outer.estimator, pool).refine(drafted)
+    if best.peak_memory_bytes > context.cluster.usable_memory_bytes:
+        raise _no_plan_fits(context, drafted)
+    return outer.estimator.plan(best, subject, not outer.interrupted, explain(context, best, outer.losers))
 
 
 class _Search:
     def __init__(
-        self, catalog: Catalog, pool: Executor, deadline: float, prune: bool, report: Callable[[str], None]
+        self, context: SearchContext, pool: Executor, deadline: float, prune: bool, report: Callable[[str], None]
     ) -> None:
-        self._catalog, self._deadline, self._prune, self._report = catalog, deadline, prune, report
-        self._limit = catalog.cluster.usable_memory_bytes
-        self._drafts, self.pricing = Drafts(catalog, pool), Pricing(catalog)
-        self._bounds = Bounds(catalog, self._drafts)
-        self._cutter = Cutter(catalog, self._bounds)
+        self._context, self._deadline, self._prune, self._report = context, deadline, prune, report
+        self._limit = context.cluster.usable_memory_bytes
+        self._drafts, self.estimator = Drafts(context, pool), Estimator(context)
+        self._bounds = Bounds(context, self._drafts)
+        self._cuts = CutSearch(context, self._bounds)
         self._queue: list[_Entry] = []
         self._uncut: list[tuple[float, Candidate]] = []
-        self._cuts_tried: dict[Candidate, set[Edges]] = {}
+        self._cuts_tried: dict[Candidate, set[Boundaries]] = {}
         self.losers: list[Loser] = []
-        self.best: tuple[tuple[float, tuple[int, ...]], Priced] | None = None
+        self.best: tuple[tuple[float, tuple[int, ...]], Estimate] | None = None
         self.interrupted = self._is_late = False
 
     def run(self, outlines: Sequence[Candidate]) -> None:
@@ -97,10 +97,10 @@ class _Search:
             self._report(f"Searching: {so_far}none can beat {format_seconds(min(entry.seconds, best_seconds))}")
             self._advance(entry)
 
-    def price_rivals(self) -> None:
+    def estimate_alternatives(self) -> None:
         """For each schedule, mesh and ZeRO level without a price, follows its most promising entries to one."""
-        priced = {trait for loser in self.losers if loser.priced for trait in traits(loser.candidate)}
-        for trait in sorted({trait for entry in self._queue for trait in traits(entry.candidate)} - priced, key=str):
+        estimate = {trait for loser in self.losers if loser.estimate for trait in traits(loser.candidate)}
+        for trait in sorted({trait for entry in self._queue for trait in traits(entry.candidate)} - estimate, key=str):
             for state in (_OUTLINE, _DRAFTED, _UNCUT, _CUT):
                 entries = (e for e in self._queue if e.state == state and trait in traits(e.candidate))
                 for entry in heapq.nsmallest(_TRIES_FOR_A_RIVAL * (time.monotonic() < self._deadline), entries):
@@ -115,18 +115,18 @@ class _Search:
         heapq.heappush(self._queue, _Entry(seconds, (*parent.preference, number), parent.state + 1, candidate))
 
     def _draft(self, entry: _Entry) -> None:
-        if self._cutter.first(entry.candidate):
+        if self._cuts.first(entry.candidate):
             self._push(entry, 0, self._bounds.drafted_seconds(entry.candidate), entry.candidate)
 
     def _expand(self, entry: _Entry) -> None:
-        edges = self._cutter.first(entry.candidate)
-        assert edges
+        boundaries = self._cuts.first(entry.candidate)
+        assert boundaries
         drafts = list(zip(*map(self._drafts.of, entry.candidate.distinct)))
-        distinct = [at for at in range(len(PRICES)) if drafts.index(drafts[at]) == at]
-        held = ((each, draft) for each in holdings(self._catalog, entry.candidate) for draft in distinct)
+        distinct = [at for at in range(len(MEMORY_PRICES)) if drafts.index(drafts[at]) == at]
+        held = ((each, draft) for each in zero_variants(self._context, entry.candidate) for draft in distinct)
         for number, (each, draft) in enumerate(held):
-            candidate = Candidate(each.settings, each.schedule, draft, edges)
-            bound = self._bounds.at(candidate, np.array([edges]))
+            candidate = Candidate(each.configs, each.schedule, draft, boundaries)
+            bound = self._bounds.at(candidate, np.array([boundaries]))
             # Other cuts can even out the submeshes, but hardly lower their mean.
             seconds, memory_bytes = float(bound.seconds.mean()), float(bound.memory_bytes.mean())
             self._uncut.append((memory_bytes, candidate))
@@ -138,85 +138,85 @@ class _Search:
     def _cut(self, entry: _Entry) -> None:
         is_usual = entry.candidate.schedule.name.endswith("1f1b")  # so that no plan loses to one written by hand
         found = [
-            self._cutter.improved(entry.candidate),
-            entry.candidate.edges,
-            is_usual and self._cutter.even(entry.candidate),
+            self._cuts.improved(entry.candidate),
+            entry.candidate.boundaries,
+            is_usual and self._cuts.even(entry.candidate),
         ]
-        self._push_cuts(entry, [edges for edges in found if edges])
+        self._push_cuts(entry, [boundaries for boundaries in found if boundaries])
 
-    def _push_cuts(self, entry: _Entry, found: Sequence[Edges]) -> None:
-        known = self._cuts_tried.setdefault(dataclasses.replace(entry.candidate, edges=()), set())
-        if not (ways := [edges for edges in dict.fromkeys(found) if edges not in known]):
+    def _push_cuts(self, entry: _Entry, found: Sequence[Boundaries]) -> None:
+        known = self._cuts_tried.setdefault(dataclasses.replace(entry.candidate, boundaries=()), set())
+        if not (ways := [boundaries for boundaries in dict.fromkeys(found) if boundaries not in known]):
             return
         known.update(ways)
         bound = self._bounds.at(entry.candidate, np.array(ways))
-        for number, (edges, seconds, memory_bytes) in enumerate(
+        for number, (boundaries, seconds, memory_bytes) in enumerate(
             zip(ways, bound.seconds.max(1), bound.memory_bytes.max(1))
         ):
-            candidate = dataclasses.replace(entry.candidate, edges=edges)
+            candidate = dataclasses.replace(entry.candidate, boundaries=boundaries)
             if memory_bytes > self._limit and self._prune:
                 self.losers.append(Loser(candidate, seconds, memory_bytes))
             else:
                 self._push(entry, number, float(seconds), candidate)
 
     def _price(self, entry: _Entry) -> None:
-        if not (priced := self._priced(entry.candidate)):
+        if not (estimate := self._estimate_of(entry.candidate)):
             return
-        self.losers.append(Loser(entry.candidate, priced.step_seconds, priced.peak_memory_bytes, priced))
-        rank = (float(np.float32(priced.step_seconds)), entry.preference)  # rounding noise must not break a tie
-        if priced.peak_memory_bytes <= self._limit and (not self.best or rank < self.best[0]):
-            self.best = rank, priced
-        is_recomputed = any(level != self._catalog.levels[0] for stage in priced.stages for level in stage.levels)
-        if entry.state == _CUT and (is_recomputed or priced.peak_memory_bytes > self._limit):
-            self._cut_again(entry, priced)
+        self.losers.append(Loser(entry.candidate, estimate.step_seconds, estimate.peak_memory_bytes, estimate))
+        rank = (float(np.float32(estimate.step_seconds)), entry.preference)  # rounding noise must not break a tie
+        if estimate.peak_memory_bytes <= self._limit and (not self.best or rank < self.best[0]):
+            self.best = rank, estimate
+        is_recomputed = any(level != self._context.levels[0] for stage in estimate.stages for level in stage.levels)
+        if entry.state == _CUT and (is_recomputed or estimate.peak_memory_bytes > self._limit):
+            self._cut_again(entry, estimate)
 
-    def _cut_again(self, entry: _Entry, priced: Priced) -> None:
+    def _cut_again(self, entry: _Entry, estimate: Estimate) -> None:
         """The bounds leave out the workspace, so cuts overload the stages with most of it, such as the head's."""
-        memories = [stage.memory for stage in priced.stages[: entry.candidate.schedule.submeshes]]
+        memories = [stage.memory for stage in estimate.stages[: entry.candidate.schedule.submeshes]]
         more_bytes = np.array([memory.workspace for memory in memories])
         best_seconds = self.best[1].step_seconds if self.best and self._prune else math.inf
 
-        def estimate(edges: Edges) -> np.ndarray:
-            return self._bounds.at(entry.candidate, np.array([edges]), more_bytes).seconds
+        def estimate(boundaries: Boundaries) -> np.ndarray:
+            return self._bounds.at(entry.candidate, np.array([boundaries]), more_bytes).seconds
 
-        if estimate(entry.candidate.edges).mean() <= best_seconds:
-            edges = self._cutter.improved(entry.candidate, more_bytes=more_bytes)
-            self._push_cuts(entry, [edges] if estimate(edges).max() <= best_seconds else [])
+        if estimate(entry.candidate.boundaries).mean() <= best_seconds:
+            boundaries = self._cuts.improved(entry.candidate, more_bytes=more_bytes)
+            self._push_cuts(entry, [boundaries] if estimate(boundaries).max() <= best_seconds else [])
 
-    def _priced(self, candidate: Candidate) -> Priced | None:
+    def _estimate_of(self, candidate: Candidate) -> Estimate | None:
         stages = range(candidate.schedule.stages)
-        drafts: list[Draft] = [self._drafts.of(candidate.setting_of(stage))[candidate.draft] for stage in stages]
-        return self.pricing.price(candidate, drafts)
+        drafts: list[Draft] = [self._drafts.of(candidate.config_of(stage))[candidate.draft] for stage in stages]
+        return self.estimator.price(candidate, drafts)
 
-    def leanest(self) -> Priced:
+    def leanest(self) -> Estimate:
         """The candidate that needs least, with cuts for memory alone."""
-        leanest: Priced | None = None
+        leanest: Estimate | None = None
         for least_bytes, candidate in sorted(self._uncut, key=lambda item: item[0]):
             if leanest and (least_bytes >= leanest.peak_memory_bytes or time.monotonic() > self._deadline):
                 break
             self._report("Nothing fits so far. Looking for the least memory that would do")
-            for edges in dict.fromkeys([candidate.edges, self._cutter.improved(candidate, for_memory=True)]):
-                priced = self._priced(dataclasses.replace(candidate, edges=edges))
-                if priced and (not leanest or priced.peak_memory_bytes < leanest.peak_memory_bytes):
-                    leanest = priced
+            for boundaries in dict.fromkeys([candidate.boundaries, self._cuts.improved(candidate, for_memory=True)]):
+                estimate = self._estimate_of(dataclasses.replace(candidate, boundaries=boundaries))
+                if estimate and (not leanest or estimate.peak_memory_bytes < leanest.peak_memory_bytes):
+                    leanest = estimate
         if not leanest:
             raise LayoutError(
-                f"{self._catalog.layout} gives neighbouring stages different shapes, but no cut allows that. Stages "
+                f"{self._context.layout} gives neighbouring stages different shapes, but no cut allows that. Stages "
                 "that share a tied weight, or pass a value that does not begin with the batch dimension, need the "
                 "same dp and tp."
             )
         return leanest
 
 
-def _no_plan_fits(catalog: Catalog, leanest: Priced) -> NoPlanFits:
-    cluster = catalog.cluster
+def _no_plan_fits(context: SearchContext, leanest: Estimate) -> NoPlanFits:
+    cluster = context.cluster
     memory = max((stage.memory for stage in leanest.stages), key=lambda memory: memory.total)
     kinds = sorted(memory.model_dump().items(), key=lambda item: -item[1])
     contents = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds if size).replace("_", " ")
     least_bytes = math.ceil((memory.total + 16) * (1 + 1e-6) / cluster.device.usable_share)
     return NoPlanFits(
         f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
-        f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(catalog)}. "
+        f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(context)}. "
         f"Its fullest device holds: {contents}. "
         "Use more devices, a shorter sequence, a 16-bit mp_policy or fewer pins.",
         least_bytes,

@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from stageplan.ir.graph import Operator
-from stageplan.sharding.relation import Kernel, Relation, Rule, relate
-from stageplan.sharding.types import Part
+from stageplan.sharding.relation import Kernel, Relation, RelationFunction, relate
+from stageplan.sharding.types import ShardRange
 
 
 def attention(op: Operator) -> list[Relation]:
@@ -24,7 +24,7 @@ def attention(op: Operator) -> list[Relation]:
 
 
 def with_shared_heads(
-    part: Part, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **args: Any
+    part: ShardRange, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **args: Any
 ) -> torch.Tensor:
     """Some query heads against whole keys and values, for when there are fewer key heads than ranks."""
     group = part.extent // key.shape[-3]
@@ -37,4 +37,4 @@ def with_shared_heads(
     return functional.scaled_dot_product_attention(query, needed(key), needed(value), **args)
 
 
-RULES: dict[str, Rule] = {"scaled_dot_product_attention": attention}
+RULES: dict[str, RelationFunction] = {"scaled_dot_product_attention": attention}

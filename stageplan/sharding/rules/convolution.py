@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from stageplan.ir.graph import Operator
-from stageplan.sharding.relation import Kernel, Relation, Rule, all_but, relate
-from stageplan.sharding.types import Part
+from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
+from stageplan.sharding.types import ShardRange
 
 
 def convolution(op: Operator) -> Relation | None:
@@ -28,7 +28,7 @@ def convolution(op: Operator) -> Relation | None:
     if weight.shape[:2] != (groups, 1):
         return relate(op, input=f"b _{space}", out=f"b _{space}")
 
-    def depthwise(part: Part, **args: Any) -> torch.Tensor:
+    def depthwise(part: ShardRange, **args: Any) -> torch.Tensor:
         return op.target(**{**args, "groups": part.size})
 
     kernels = {"c": Kernel(depthwise)}
@@ -60,7 +60,7 @@ def recurrent(op: Operator) -> Relation | None:
 _POOLS = [f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg", "adaptive_max") for n in (1, 2, 3)]
 _RESIZES = [f"upsample_{kind}d" for kind in ("nearest1", "nearest2", "nearest3", "linear1", "bilinear2", "bicubic2")]
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RelationFunction] = {
     **dict.fromkeys([f"conv{kind}{n}d" for kind in ("", "_transpose") for n in (1, 2, 3)], convolution),
     **dict.fromkeys([*_POOLS, *_RESIZES], per_channel),
     **dict.fromkeys(["pixel_shuffle", "pixel_unshuffle", "im2col"], per_image),

@@ -6,7 +6,7 @@ from stageplan.capture.markers import FunctionCall
 from stageplan.ir.custom_functions import is_elementwise
 from stageplan.ir.graph import Operator
 from stageplan.passes.canonicalize import ELEMENTWISE_LOSSES
-from stageplan.sharding.relation import Relation, Rule, all_but, relate
+from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
 
 
 def elementwise(op: Operator) -> Relation:
@@ -56,7 +56,7 @@ _UNTAGGED = """
     add_ sub_ mul_ div_ special_erf special_expit arctan absolute
 """
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RelationFunction] = {
     **dict.fromkeys([*_UNTAGGED.split(), *sorted(ELEMENTWISE_LOSSES)], elementwise),
     **dict.fromkeys(["add", "sub"], additive),
     **dict.fromkeys(["mul", "div", "neg"], scaling),

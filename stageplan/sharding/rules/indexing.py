@@ -1,7 +1,7 @@
 """Operators that read or write at positions that a tensor gives."""
 
 from stageplan.ir.graph import Operator
-from stageplan.sharding.relation import Relation, Rule, all_but, factors, relate
+from stageplan.sharding.relation import Relation, RelationFunction, all_but, factors, relate
 
 
 def gather(op: Operator) -> Relation | None:
@@ -47,7 +47,7 @@ def against_a_table(op: Operator) -> Relation:
     return relate(op, **{op.operands[0][0]: "..."}, out="...")  # type: ignore[arg-type]
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["gather", "scatter", "scatter_add", "take_along_dim"], gather),
     **dict.fromkeys(["bucketize", "isin"], against_a_table),
     "index_select": index_select,

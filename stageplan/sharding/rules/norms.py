@@ -1,7 +1,7 @@
 """Norms and softmax: independent everywhere but along what they normalise."""
 
 from stageplan.ir.graph import Operator, Value
-from stageplan.sharding.relation import Relation, Rule, all_but, factors, relate
+from stageplan.sharding.relation import Relation, RelationFunction, all_but, factors, relate
 
 
 def over_last_dims(op: Operator) -> Relation:
@@ -33,7 +33,7 @@ def per_channel(op: Operator) -> Relation:
     return Relation(tuple(map(pattern, op.inputs)), tuple(map(pattern, op.outputs)))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["layer_norm", "rms_norm"], over_last_dims),
     **dict.fromkeys(["softmax", "log_softmax", "_softmax", "_log_softmax", "glu"], along_dim),
     **dict.fromkeys(["cumsum", "cumprod", "logcumsumexp", "sort", "argsort", "topk"], along_dim),

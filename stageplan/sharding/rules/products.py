@@ -2,7 +2,7 @@
 
 from stageplan.ir.graph import Operator
 from stageplan.passes.fused_projections import GROUPED_PRODUCTS
-from stageplan.sharding.relation import Relation, Rule, factors, relate
+from stageplan.sharding.relation import Relation, RelationFunction, factors, relate
 
 
 def linear(op: Operator) -> Relation | None:
@@ -52,7 +52,7 @@ def einsum(op: Operator) -> Relation | None:
     return Relation(inputs, (factors(pattern(result), op.output),), matrices=("tensors",))
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], matmul),
     **dict.fromkeys(GROUPED_PRODUCTS, grouped),
     "linear": linear,

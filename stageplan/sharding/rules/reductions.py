@@ -6,9 +6,9 @@ import torch
 
 from stageplan.ir.graph import Operator
 from stageplan.passes.canonicalize import VECTOR_LOSSES
-from stageplan.sharding.relation import Kernel, Relation, Rule, all_but, relate
+from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
 from stageplan.sharding.rules.elementwise import elementwise
-from stageplan.sharding.types import Part
+from stageplan.sharding.types import ShardRange
 
 
 def reduced_dims(op: Operator) -> list[int]:
@@ -46,7 +46,7 @@ def mean(op: Operator) -> Relation:
     return relate(op, self=pattern, out=_patterns(op)[1], kernels=kernels)
 
 
-def share_of_mean(part: Part, self: torch.Tensor, **args: Any) -> torch.Tensor:
+def share_of_mean(part: ShardRange, self: torch.Tensor, **args: Any) -> torch.Tensor:
     return torch.mean(self, **args) * (part.size / part.extent)
 
 
@@ -71,7 +71,7 @@ class _LogSumExp(torch.autograd.Function):
         return (values - total.masked_fill(total.isneginf(), 0)).exp_().mul_(gradients[0]), None
 
 
-def local_logsumexp(part: Part, self: torch.Tensor, dim: list[int], keepdim: bool) -> torch.Tensor:
+def local_logsumexp(part: ShardRange, self: torch.Tensor, dim: list[int], keepdim: bool) -> torch.Tensor:
     total = _LogSumExp.apply(self, dim)
     return (total if keepdim else total.squeeze(dim)).unsqueeze(0)
 
@@ -93,7 +93,7 @@ def vector_loss(op: Operator) -> Relation:
 
 _OTHERS = "amax amin argmax argmin all any prod var std var_mean std_mean linalg_vector_norm linalg_norm count_nonzero"
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(_OTHERS.split(), reduction),
     **dict.fromkeys(["max", "min"], extreme),
     **dict.fromkeys(["cosine_similarity", "pairwise_distance"], distance),

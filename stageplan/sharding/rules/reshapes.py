@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stageplan.ir.graph import ROWS, Operator, Shape, Size, has_rows
-from stageplan.sharding.relation import Relation, Rule, all_but, relate
+from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
 from stageplan.sharding.types import extent
 
 
@@ -82,7 +82,7 @@ def as_real(op: Operator) -> Relation:
 
 _ALONG_DIM = "slice narrow slice_scatter split_with_sizes cat flip roll diff repeat_interleave"
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(_ALONG_DIM.split(), along_dim),
     **dict.fromkeys(["select", "select_scatter", "unbind", "stack"], dropping_dim),
     **dict.fromkeys(["pad", "constant_pad_nd"], pad),

@@ -6,8 +6,8 @@ import torch
 from torch.nn import functional
 
 from stageplan.ir.graph import Operator
-from stageplan.sharding.relation import Kernel, Relation, Rule, all_but, relate
-from stageplan.sharding.types import Part
+from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
+from stageplan.sharding.types import ShardRange
 
 
 def embedding(op: Operator) -> Relation | None:
@@ -17,7 +17,9 @@ def embedding(op: Operator) -> Relation | None:
     return relate(op, weight="v h", indices="...", out="... h", kernels=kernels, matrices=("weight",))
 
 
-def embed_own_ids(part: Part, weight: torch.Tensor, indices: torch.Tensor, padding_idx: int, **_: Any) -> torch.Tensor:
+def embed_own_ids(
+    part: ShardRange, weight: torch.Tensor, indices: torch.Tensor, padding_idx: int, **_: Any
+) -> torch.Tensor:
     """The vectors of the ids in this rank's part of the table, and zeros for the others."""
     foreign = _foreign(indices, part)
     padding = padding_idx - part.start if part.start <= padding_idx < part.stop else None
@@ -25,7 +27,7 @@ def embed_own_ids(part: Part, weight: torch.Tensor, indices: torch.Tensor, paddi
     return vectors.masked_fill(foreign.unsqueeze(-1), 0)
 
 
-def _foreign(ids: torch.Tensor, part: Part) -> torch.Tensor:
+def _foreign(ids: torch.Tensor, part: ShardRange) -> torch.Tensor:
     """Which ids another rank holds. One outside the vocabulary stays with an end rank, where torch refuses it."""
     foreign = torch.zeros_like(ids, dtype=torch.bool)
     if part.start > 0:
@@ -66,7 +68,7 @@ class _LogSumExpAndPick(torch.autograd.Function):
 
 
 def own_statistics(
-    part: Part, self: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, **args: Any
+    part: ShardRange, self: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, **args: Any
 ) -> torch.Tensor:
     """Over this rank's classes: the log of the summed exponentials, the label's logit, and the sum of the logits."""
     logits = self.to(torch.promote_types(self.dtype, torch.float32))
@@ -83,7 +85,7 @@ def own_statistics(
 
 def cross_entropy_from_statistics(
     statistics: torch.Tensor,
-    part: Part,
+    part: ShardRange,
     self: torch.Tensor,
     target: torch.Tensor,
     weight: torch.Tensor | None,
@@ -100,7 +102,7 @@ def cross_entropy_from_statistics(
     return loss.masked_fill(ignored, 0).to(self.dtype)
 
 
-RULES: dict[str, Rule] = {
+RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"], class_loss),
     "embedding": embedding,
 }
