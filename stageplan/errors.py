@@ -51,5 +51,5 @@ def name_fields(error: ValidationError) -> str:
             said.append(f"{field} must be a plain number, in the unit that its name gives, not {fault['input']!r}")
         elif fault["type"] != "missing":
             said.append(f"{field}: {fault['msg']}" if field else fault["msg"])
-    lacking = [f"it lacks {', '.join(missing[:12])}"] * bool(missing)
+    lacking = [f"it lacks {', '.join(missing[:12])}"] if missing else []
     return "; ".join([*said[:4], *lacking])

@@ -14,7 +14,7 @@ import torch.fx.config
 from torch import nn
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
 from torch.distributed import pipelining
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
@@ -49,6 +49,7 @@ __all__ = [
     "transient_buffers",
     "unobserved",
     "version_of",
+    "without_fake_tensor_cache",
     "without_stack_traces",
 ]
 
@@ -197,6 +198,12 @@ def default_store() -> dist.Store:
 def not_a_view(tensor: torch.Tensor) -> torch.Tensor:
     """The same memory, as a tensor that autograd does not count as a view. Only for tensors that nothing writes."""
     return torch.ops.aten._unsafe_view.default(tensor, tensor.shape) if tensor._is_view() else tensor
+
+
+def without_fake_tensor_cache(fake: torch.Tensor) -> contextlib.AbstractContextManager[None]:
+    """For the trace that `fake` belongs to."""
+    assert isinstance(fake, FakeTensor)
+    return disable_fake_tensor_cache(fake.fake_mode)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import nn
@@ -12,9 +12,9 @@ from torch import nn
 from stageplan.errors import InputError, StageplanError
 from stageplan.plan.plan import Plan
 from stageplan.runtime.feed import part_of
+from stageplan.runtime.runtime import Runtime
 from stageplan.runtime.state.clipping import clip_by_norm
 from stageplan.runtime.state.state_dict import ModelState
-from stageplan.runtime.step import Runtime
 from stageplan.weights import checkpoint, export
 
 PathLike = str | os.PathLike[str]
@@ -72,7 +72,7 @@ class ParallelModel(nn.Module):
     ) -> Iterator[tuple[str, nn.Parameter]]:
         """This rank's shards, as DTensors with the whole shape, under the model's own names."""
         for name, held in self._runtime.parameters.held.items():
-            yield f"{prefix}.{name}" if prefix else name, held.parameter
+            yield f"{prefix}.{name}" if prefix else name, cast(nn.Parameter, held.parameter)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the gradients by their norm over the whole model, and return that norm."""
@@ -116,18 +116,18 @@ class ParallelModel(nn.Module):
         with self._runtime.monitor.during("save_pretrained"):
             export.save_pretrained(self._state, Path(folder).expanduser(), shard_bytes)
 
-    def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError("A ParallelModel is not called directly. Use step(), evaluate() or predict().")
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def state_dict(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError(
             "A rank holds only its own shards. Use full_state_dict(), save_checkpoint() or save_pretrained()."
         )
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def load_state_dict(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError("Use load_checkpoint(), or give parallelize a model with its weights, or weights=.")
 
-    def to(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def to(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError(
             "A ParallelModel is already on its rank's device, and its dtypes are part of the plan. "
             "Use parallelize(..., mp_policy=...) to choose the precision."

@@ -9,8 +9,9 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from stageplan.api.arguments import require
+from stageplan.api.example import Example, policy_of
 from stageplan.api.parallel_model import ParallelModel, PathLike
-from stageplan.api.planner import Example, policy_of, require
 from stageplan.capture.batch import BatchDims
 from stageplan.capture.task import Task, named_tensors, on_meta, replace_tensors
 from stageplan.cluster.cluster import Cluster
@@ -20,12 +21,10 @@ from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
 from stageplan.runtime.dist.job import Job
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.runtime.programs import ProgramCache
+from stageplan.runtime.runtime import Runtime
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.state_dict import ModelState
-from stageplan.runtime.step import Runtime
-from stageplan.search.adapt import adapt
 from stageplan.sharding.custom import Rule
 from stageplan.weights.sources import Sources
 
@@ -51,7 +50,7 @@ def parallelize(
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
-    The model gives up its tensors, and should not be used afterwards.
+    After this call `model` no longer holds its weights. Use the result's `parameters()`.
 
     Args:
         model: any module, with real weights (rank 0's count) or on the meta device.
@@ -102,10 +101,8 @@ def parallelize(
         return example.search(cluster or Cluster.detect(), layout, cache)
 
     chosen = job.from_first_rank(choose_plan)
-    element_bytes = example.element_bytes
-    programs = ProgramCache(
-        task, job, chosen, lambda base, other: adapt(base, other, element_bytes), example.capture, example.structure
-    )
+    remedy = "Layout(dp=1, microbatches=1) keeps the batch whole."
+    programs = example.programs(job, chosen, ("train", example.structure), remedy)
     mesh = Mesh(job, chosen)
     parameters = Parameters(task, programs.first, mesh)
     buffers = Buffers(sources.fill(job, parameters, seed), job.device)
@@ -113,7 +110,7 @@ def parallelize(
     # The model is kept only to capture other graphs.
     replace_tensors(model, {tensor: on_meta(tensor) for tensor in named_tensors(model).values()})
     return ParallelModel(
-        Runtime(programs, mesh, parameters, buffers, seed), ModelState(model, mesh, parameters, buffers)
+        Runtime(task, programs, mesh, parameters, buffers, seed), ModelState(model, mesh, parameters, buffers)
     )
 
 

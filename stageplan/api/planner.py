@@ -1,30 +1,19 @@
 """`Planner`: capture a model once, then search for plans on any cluster."""
 
-import dataclasses
-import math
 import os
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.capture.batch import Batch, BatchDims
-from stageplan.capture.capture import Capture, capture
+from stageplan.api.example import Example
+from stageplan.capture.batch import BatchDims
 from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
-from stageplan.cost.parameters import ElementBytes
-from stageplan.errors import InputError, NoPlanFits
-from stageplan.ir.indices import check_positions
-from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
-from stageplan.plan.plan import Plan, Precision, Subject
-from stageplan.search.context import SearchContext
-from stageplan.search.outer.candidates import least_stages
-from stageplan.search.outer.search import search
-from stageplan.search.pins import named_dims
+from stageplan.plan.plan import Plan
 from stageplan.sharding.custom import Rule
 
 
@@ -61,122 +50,3 @@ class Planner:
         soon as it has one, with `proven_best` false.
         """
         return self._example.search(cluster, layout, cache, time_limit)
-
-
-class Example:
-    """A task, captured on the batch that its plans are for."""
-
-    @classmethod
-    def of(
-        cls,
-        task: Task,
-        inputs: Any,
-        target: Any,
-        batch_dims: BatchDims | None,
-        device: torch.device,
-        compile: bool | None,
-    ) -> "Example":
-        """For training, from the user's arguments."""
-        check_task(task)
-        require("batch_dims", batch_dims, Mapping | None)
-        require("compile", compile, bool | None)
-        batch = Batch.of(inputs, target, batch_dims)
-        batch.check_names(batch_dims or ())
-        if batch.rows == 0:
-            raise InputError("The example batch is empty.")
-        captured = capture(task, batch, batch.rows, "train", device)
-        check_positions(captured.graph, captured.sizes)
-        return cls(task, batch, captured, batch_dims or {}, bool(compile))
-
-    def __init__(self, task: Task, batch: Batch, captured: Capture, batch_dims: BatchDims, compile: bool) -> None:
-        self.capture, self.structure = captured, batch.structure
-        parameters = dict(task.model.named_parameters())
-        first_names = {parameter: name for name, parameter in parameters.items()}
-        self._aliases = {name: first_names[p] for name, p in task.model.named_parameters(remove_duplicate=False)}
-        self.element_bytes = {
-            name: ElementBytes(p.dtype.itemsize, task.compute_dtype(p).itemsize, task.gradient_dtype(p).itemsize)
-            for name, p in parameters.items()
-        }
-        self.subject = Subject(
-            model=type(task.model).__name__,
-            parameter_shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
-            frozen=[name for name, parameter in parameters.items() if not parameter.requires_grad],
-            input_shapes={name: list(shape) for name, shape in batch.shapes.items()},
-            batch_dims=dict(batch_dims),
-            batch_rows=batch.rows,
-            precision=precision_of(task.mp_policy),
-            compile=compile,
-            graph_fingerprint=self.capture.fingerprint,
-        )
-
-    def context(self, cluster: Cluster, layout: Layout) -> SearchContext:
-        blocks = self.capture.blocks(layout.cuts or (), at_least=least_stages(layout))
-        dims = named_dims(self.capture.graph, layout, self._aliases)
-        return SearchContext(
-            self.capture, blocks, self.element_bytes, cluster, layout, lambda tp: dims, self.subject.compile
-        )
-
-    def search(
-        self,
-        cluster: Cluster,
-        layout: Layout | None,
-        cache: str | os.PathLike[str] | None,
-        time_limit: float | None = None,
-    ) -> Plan:
-        require("cluster", cluster, Cluster)
-        require("layout", layout, Layout | None)
-        require("time_limit", time_limit, int | float | None)
-        require("cache", cache, str | os.PathLike | None)
-        layout = layout or Layout()
-        entry = CacheEntry(cache, self.subject, cluster, layout, self.element_bytes) if cache is not None else None
-        if entry and (plan := entry.read()):
-            return plan
-        plan = self._search(cluster, layout, math.inf if time_limit is None else time.monotonic() + time_limit)
-        if entry and plan.proven_best:
-            entry.write(plan)
-        return plan
-
-    def _search(self, cluster: Cluster, layout: Layout, deadline: float) -> Plan:
-        try:
-            return search(self.context(cluster, layout), self.subject, deadline - time.monotonic())
-        except NoPlanFits as error:
-            if layout.split_weights or layout.tp == 1 or time.monotonic() > deadline:
-                raise
-            least = error
-        # The ILP does not see a block's workspace, and Megatron's split often needs less of that than its drafts do.
-        try:
-            return self._search(cluster, dataclasses.replace(layout, split_weights=True), deadline)
-        except NoPlanFits as error:
-            least = min(least, error, key=lambda each: each.least_memory_bytes)
-        raise least
-
-
-def check_task(task: Task) -> None:
-    require("model", task.model, nn.Module)
-    require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
-    require("rules", task.rules, list | tuple)
-    for rule in task.rules:
-        require("Each of rules", rule, Rule)
-
-
-def require(name: str, argument: Any, kind: Any) -> None:
-    if not isinstance(argument, kind):
-        expected = " or ".join(
-            option.__name__.replace("NoneType", "None") for option in getattr(kind, "__args__", [kind])
-        )
-        raise InputError(f"{name} must be {expected}, not {type(argument).__name__}.")
-
-
-def precision_of(policy: MixedPrecisionPolicy | None) -> Precision | None:
-    if policy is None:
-        return None
-    dtypes: dict[str, Any] = {name: getattr(policy, name) for name in ("param_dtype", "reduce_dtype", "output_dtype")}
-    names: dict[str, Any] = {name: dtype and str(dtype).removeprefix("torch.") for name, dtype in dtypes.items()}
-    return Precision(**names, cast_forward_inputs=policy.cast_forward_inputs)
-
-
-def policy_of(precision: Precision | None) -> MixedPrecisionPolicy | None:
-    if precision is None:
-        return None
-    fields = precision.model_dump()
-    return MixedPrecisionPolicy(**{name: getattr(torch, v) if isinstance(v, str) else v for name, v in fields.items()})

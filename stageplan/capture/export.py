@@ -21,7 +21,13 @@ from stageplan.capture.repeated_layers import RepeatedLayers
 from stageplan.capture.task import Mode, Task, copy_attributes, named_tensors, prepared
 from stageplan.capture.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.errors import CaptureError
-from stageplan.torch_internals import FakeTensorMode, backward_hook_owners, pytree, without_stack_traces
+from stageplan.torch_internals import (
+    FakeTensorMode,
+    backward_hook_owners,
+    pytree,
+    without_fake_tensor_cache,
+    without_stack_traces,
+)
 
 _CONSTANTS = (type(None), bool, int, float, str)
 _NO_BRANCHING = (
@@ -72,8 +78,11 @@ class _Traced(nn.Module):
             copy_attributes(self.fake(name), tensor)
         named = dict(zip(self.batch.tensors, tensors))
         rows = {name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None}
-        watcher = Watcher(rows, self.model.parameters())
-        with self.shortcuts(self.model, watcher), keeping_state(self.model, watcher), watcher:
+        # With symbolic sizes, to cache an operator's result takes as long as to work it out. Only a long trace gains.
+        uncached = contextlib.ExitStack()
+        uncached.enter_context(without_fake_tensor_cache(tensors[0]))
+        watcher = Watcher(rows, self.model.parameters(), on_long_trace=uncached.close)
+        with uncached, self.shortcuts(self.model, watcher), keeping_state(self.model, watcher), watcher:
             output, target = self.task.call(self.batch, named)
             outputs = self._flatten(output) if self.mode in ("predict", "call") else self.task.score(output, target)
         watcher.finish()

@@ -5,7 +5,7 @@ that calls the Function's own `apply`.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
+from stageplan.ir.custom_functions import tensors_among
 from stageplan.torch_internals import function_of, pytree, storage_id, version_of
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.Tensor)
@@ -30,30 +31,6 @@ def _(inputs: list[torch.Tensor], outputs: list[torch.Tensor], call: int) -> lis
 
 
 MARKER = torch.ops.stageplan.function_marker.default
-
-
-@dataclass(frozen=True)
-class FunctionCall:
-    """The target of the operator that applies a Function."""
-
-    function: type[Function]
-    namesakes: int = 0
-    """How many other classes with its name were called before it, as when a factory makes one for each layer."""
-
-    def __repr__(self) -> str:
-        """Blocks and graphs are told apart by this."""
-        return f"FunctionCall(function={self.function}){self.namesakes or ''}"
-
-    @property
-    def __name__(self) -> str:
-        return f"{self.function.__name__}.apply"
-
-    def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
-        return _tensors(self.function.apply(*arguments))
-
-
-def _tensors(result: Any) -> list[torch.Tensor]:
-    return [item for item in (result if isinstance(result, tuple) else (result,)) if isinstance(item, torch.Tensor)]
 
 
 def functions_behind(tensors: Iterable[torch.Tensor]) -> list[type[Function]]:
@@ -107,7 +84,7 @@ class _Writes(TorchFunctionMode):
         self._storages, self.found = set(map(storage_id, tensors)), False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = _tensors(tuple(pytree.tree_leaves((args, kwargs))))
+        given = tensors_among(tuple(pytree.tree_leaves((args, kwargs))))
         versions = list(map(version_of, given))
         result = func(*args, **(kwargs or {}))
         written = (tensor for tensor, version in zip(given, versions) if version_of(tensor) != version)
@@ -119,7 +96,7 @@ def _marked_forward(function: type[Function], forward: Any, calls: list[MarkedCa
     takes_context = function.setup_context is Function.setup_context
 
     def marked(*args: Any) -> Any:
-        arguments = args[takes_context:]
+        arguments = args[1:] if takes_context else args
         for argument in arguments:
             for item in argument if isinstance(argument, list | tuple) else (argument,):
                 if not isinstance(item, _PLAIN) or (item is not argument and isinstance(item, torch.Tensor)):
@@ -127,7 +104,7 @@ def _marked_forward(function: type[Function], forward: Any, calls: list[MarkedCa
                         f"{function.__name__}.apply is given a {type(argument).__name__}, which may hide tensors "
                         "from the graph. Pass it tensors and plain values only."
                     )
-        with _Writes(_tensors(arguments)) as writes:
+        with _Writes(tensors_among(arguments)) as writes:
             result = forward(*args)
         if writes.found or (takes_context and args[0].dirty_tensors):
             raise CaptureError(
@@ -135,7 +112,7 @@ def _marked_forward(function: type[Function], forward: Any, calls: list[MarkedCa
                 "outside the Function."
             )
         calls.append(MarkedCall(function, arguments))
-        outputs = iter(MARKER(_tensors(arguments), _tensors(result), len(calls) - 1))
+        outputs = iter(MARKER(tensors_among(arguments), tensors_among(result), len(calls) - 1))
         if not isinstance(result, tuple):
             return next(outputs)
         return tuple(next(outputs) if isinstance(item, torch.Tensor) else item for item in result)

@@ -116,7 +116,7 @@ def restoring_tensors(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def prepared(model: nn.Module, mode: Mode, fakes: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-    """The model in the given mode, with stand-ins for its tensors and no key-value cache. All is put back after."""
+    """The model in the given mode, with fakes for its tensors and no key-value cache. All is put back after."""
     modules = list(model.modules())
     flags = [module.training for module in modules]
     configs = [getattr(module, "config", None) for module in modules]

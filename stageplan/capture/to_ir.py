@@ -12,11 +12,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from stageplan.capture.batch import Batch
 from stageplan.capture.export import Trace
 from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
-from stageplan.capture.markers import MARKER, FunctionCall
+from stageplan.capture.markers import MARKER
 from stageplan.capture.repeated_layers import REPEAT, TraceEveryLayer
 from stageplan.capture.task import Task
 from stageplan.capture.watcher import check_size
 from stageplan.errors import CaptureError
+from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import Graph, Operator, Value, bind, leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id

@@ -26,6 +26,7 @@ _LIBRARIES = (
     contextlib.__file__,
     "<frozen",
 )
+_CALLS_IN_A_LONG_TRACE = 500  # a few layers' worth
 _NO_INNER_BACKWARD = "A backward pass inside the forward pass cannot be traced. Compute that derivative by hand."
 _REFUSED = {
     "register_hook": "A hook on a tensor's gradient cannot be traced. Write it as a torch.autograd.Function.",
@@ -52,10 +53,12 @@ def check_size(count: int, things: str, limit: int) -> None:
 
 
 class Watcher(TorchFunctionMode):
-    def __init__(self, batch_sizes: Mapping[str, Any], parameters: Iterable[torch.Tensor]) -> None:
+    def __init__(
+        self, batch_sizes: Mapping[str, Any], parameters: Iterable[torch.Tensor], on_long_trace: Callable[[], None]
+    ) -> None:
         """`batch_sizes` are the symbolic rows of each input."""
         super().__init__()
-        self._batch_sizes = batch_sizes
+        self._batch_sizes, self._on_long_trace = batch_sizes, on_long_trace
         self._parameters = set(parameters)
         self._frozen: set[torch.Tensor] = set()
         self.operands: set[torch.Tensor] = set()
@@ -84,6 +87,8 @@ class Watcher(TorchFunctionMode):
             return self._set_trained(args[0], args[1] if args[1:] else (kwargs or {}).get("requires_grad", True))
         if not attribute:
             self._calls += 1
+            if self._calls == _CALLS_IN_A_LONG_TRACE:
+                self._on_long_trace()
             check_size(self._calls, "calls of torch to trace", MOST_TRACED_CALLS)
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
         if (

@@ -106,7 +106,7 @@ def plan(
     if output:
         found.save(output)
     _show(found, html)
-    print(printable(usage(found, source.code, source.arguments, output)))
+    print(printable(usage(found, source.model_code, source.data_code, output)))
 
 
 @app.command()
@@ -156,7 +156,7 @@ def calibrate(output: Annotated[Path, Option("--output", "-o", help="The cluster
     cluster = calibrate(job)
     job.from_first_rank(lambda: cluster.save(output))
     if job.rank == 0:
-        alone = " Start this under torchrun to measure links too." * (cluster.devices == 1)
+        alone = " Start this under torchrun to measure links too." if cluster.devices == 1 else ""
         print(printable(f"Measured {cluster.nodes} × {cluster.devices_per_node} devices, into {output}.{alone}"))
 
 
@@ -177,5 +177,5 @@ def main() -> None:
             sys.exit(printable(f"error: {said}"))
 
 
-def _warn(message: Any, *_: Any, **__: Any) -> None:
+def _warn(message: object, *_: object, **__: object) -> None:
     print(printable(f"warning: {message}"), file=sys.stderr)

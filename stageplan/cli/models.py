@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from stageplan.cli import script
 from stageplan.cli.flags import Dtype
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
@@ -23,7 +24,8 @@ _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 IN_THE_PLAN = ("mp_policy", "compile")
 _OPTIONS = ("target", "loss_fn", "batch_dims", "rules", *IN_THE_PLAN)
 _FUNCTION_INSTEAD = "Name package.module:function, where the function returns (model, inputs)."
-_LABEL_FOR_EACH_TOKEN = ("ForCausalLM", "LMHeadModel", "ForMaskedLM", "ForConditionalGeneration", "TokenClassification")
+_NEXT_TOKEN = ("ForCausalLM", "LMHeadModel")
+_LABEL_FOR_EACH_TOKEN = (*_NEXT_TOKEN, "ForMaskedLM", "ForConditionalGeneration", "TokenClassification")
 _LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification")
 
 
@@ -31,10 +33,9 @@ _LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification")
 class Source:
     model: nn.Module
     inputs: Any
-    code: str
-    """Python that makes `model` and `batch` again."""
-    arguments: Mapping[str, str]
-    """What `parallelize` needs besides them and what the plan holds, as Python."""
+    model_code: script.Code
+    """How a training script makes the model again."""
+    data_code: script.Code
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -77,9 +78,9 @@ def _from_function(name: str) -> Source:
     if not isinstance(options, Mapping) or not set(options) <= set(_OPTIONS):
         raise InputError(f"The options that {name} returns must be a dict with some of {', '.join(_OPTIONS)}.")
     module, _, called = name.partition(":")
-    code = f"from {module} import {called}\n\nmodel, batch{', options' * bool(result[2:])} = {called}()"
-    arguments = {key: f"options[{key!r}]" for key in options if key not in IN_THE_PLAN}
-    return Source(model, inputs, code, arguments, options)
+    passed_on = [key for key in options if key not in IN_THE_PLAN]
+    model_code = script.model_from_function(module, called, len(result) == 3, passed_on)
+    return Source(model, inputs, model_code, script.example_data("target" in options), options)
 
 
 def _from_config(name: str, rows: int | None, length: int | None) -> Source:
@@ -99,19 +100,30 @@ def _from_config(name: str, rows: int | None, length: int | None) -> Source:
     with torch.device("meta"):
         model = kind(config)
     columns = _columns(model, rows, length)
-    inputs = {key: torch.zeros(shape, dtype=dtype, device="meta") for key, (shape, dtype) in columns.items()}
-    batch = "".join(f"    {key!r}: torch.zeros({shape}, dtype={dtype}),\n" for key, (shape, dtype) in columns.items())
-    code = (
-        f"import transformers\n\nconfig = {reading}\n"
-        f'with torch.device("meta"):\n    model = transformers.{kind.__name__}(config)\n'
-        f"batch = {{  # put your own data here\n{batch}}}"
-    )
+    inputs = {
+        key: torch.zeros(shape, dtype=torch.long if classes else torch.float32, device="meta")
+        for key, (shape, classes) in columns.items()
+    }
+    if kind.__name__.endswith(_NEXT_TOKEN):
+        assert rows and length
+        data_code = script.text_data(rows, length, _if_it_has(name, "tokenizer*.json"), columns["labels"].classes or 0)
+    else:
+        data_code = script.random_data(columns)
+    model_code = script.model_from_config(reading, kind.__name__, _if_it_has(name, "*.safetensors"))
+    return Source(model, inputs, model_code, data_code)
+
+
+def _if_it_has(name: str, files: str) -> str | None:
+    """The folder, if it holds such files. A model on the hub is taken to have them."""
     path = Path(name).expanduser()
-    has_weights = any(path.glob("*.safetensors")) if path.exists() else True
-    return Source(model, inputs, code, {"weights": repr(name)} if has_weights else {})
+    if not path.exists():
+        return name
+    folder = path if path.is_dir() else path.parent
+    is_the_folders_model = path.is_dir() or path.name == "config.json"
+    return str(folder) if is_the_folders_model and any(folder.glob(files)) else None
 
 
-def _config(name: str) -> tuple[Any, str]:
+def _config(name: str) -> tuple[Any, script.Code]:
     """The config, and the Python that reads it. Code that comes with a model is never run."""
     import transformers
 
@@ -119,13 +131,15 @@ def _config(name: str) -> tuple[Any, str]:
     try:
         if not path.exists() and path.suffix != ".json":
             config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            return config, f"transformers.AutoConfig.from_pretrained({name!r})"
+            return config, script.Code(f"transformers.AutoConfig.from_pretrained({name!r})")
         path = path / "config.json" if path.is_dir() else path
         fields = json.loads(read_within(path, MOST_CONFIG_FILE_BYTES))
         if not isinstance(fields, dict) or fields.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ValueError("its model_type is missing, or transformers does not know it")
         reading = f"transformers.AutoConfig.for_model(**json.loads(Path({str(path)!r}).read_bytes()))"
-        return transformers.AutoConfig.for_model(**fields), reading
+        return transformers.AutoConfig.for_model(**fields), script.Code(
+            reading, ["import json", "from pathlib import Path"]
+        )
     except Exception as error:  # the hub's client and a config's own checks raise many kinds
         cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
         advice = "" if path.exists() else "Check the name, and log in if the model is gated. "
@@ -135,21 +149,25 @@ def _config(name: str) -> tuple[Any, str]:
         ) from error
 
 
-def _columns(model: Any, rows: int | None, length: int | None) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
-    """The shape and dtype of the main input and of the labels."""
-    config, key = model.config, model.main_input_name
+def _columns(model: Any, rows: int | None, length: int | None) -> dict[str, script.Column]:
+    """The main input and the labels."""
+    config, key, kind = model.config, model.main_input_name, type(model).__name__
     if key not in ("input_ids", "pixel_values"):
-        raise InputError(f"{type(model).__name__} takes {key}, whose shape no flag gives. {_FUNCTION_INSTEAD}")
+        raise InputError(f"{kind} takes {key}, whose shape no flag gives. {_FUNCTION_INSTEAD}")
     if rows is None or (length is None and key == "input_ids"):
         raise InputError("Give the size of a whole batch, such as --batch 512 --seq-len 8192.")
     if key == "pixel_values":
         if length:
-            raise InputError(f"{type(model).__name__} takes images of its config's size, so leave out --seq-len.")
+            raise InputError(f"{kind} takes images of its config's size, so leave out --seq-len.")
         side = getattr(config, "image_size", 224)
         image = (config.num_channels, *(side if isinstance(side, list | tuple) else (side, side)))
-        return {key: ((rows, *image), torch.float32), "labels": ((rows,), torch.long)}
+        return {key: script.Column((rows, *image)), "labels": script.Column((rows,), config.num_labels)}
     assert length
+    ids = labels = script.Column((rows, length), model.get_input_embeddings().weight.shape[0])
     if getattr(config, "problem_type", None) == "multi_label_classification":
-        return {key: ((rows, length), torch.long), "labels": ((rows, config.num_labels), torch.float32)}
-    labels = (rows,) if type(model).__name__.endswith(_LABEL_FOR_EACH_ROW) else (rows, length)
-    return {key: ((rows, length), torch.long), "labels": (labels, torch.long)}
+        labels = script.Column((rows, config.num_labels))
+    elif kind.endswith(_LABEL_FOR_EACH_ROW):
+        labels = script.Column((rows,), config.num_labels)
+    elif kind.endswith("TokenClassification"):
+        labels = script.Column((rows, length), config.num_labels)
+    return {key: ids, "labels": labels}

@@ -1,36 +1,168 @@
-"""The script and the torchrun line that train with a plan."""
+"""The training script that `stageplan plan` prints, and the torchrun line that starts it.
 
-from collections.abc import Mapping
+It runs as it is printed, and each place that the user should change is marked `EDIT`. Names and paths go in by `repr`.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from stageplan.plan.plan import Plan
 
-_LOOP = """\
-optimizer = torch.optim.AdamW(parallel.parameters())
-for _ in range(3):
-    loss = parallel.step(batch{target})
+
+@dataclass(frozen=True)
+class Code:
+    """A part of the script, as lines of Python."""
+
+    body: str
+    imports: Sequence[str] = ()
+    settings: Sequence[str] = ()
+    arguments: Mapping[str, str] = field(default_factory=dict)
+    """For `parallelize`."""
+    ending: str = ""
+
+
+class Column(NamedTuple):
+    """An input of a Hugging Face model."""
+
+    shape: tuple[int, ...]
+    classes: int | None = None
+    """How many values an id or a label can take. None for floats."""
+
+
+_SCRIPT = """\
+{imports}
+
+{settings}
+STEPS, LEARNING_RATE = 10, 1e-4  # EDIT
+OUTPUT = "trained"  # EDIT: the folder for the trained model
+
+{model}
+
+
+{data}
+
+
+parallel = sp.parallelize(
+    model,
+{arguments}
+)
+optimizer = torch.optim.AdamW(parallel.parameters(), lr=LEARNING_RATE)
+for {batch} in itertools.islice(batches(), STEPS):
+    loss = parallel.step({batch})
     parallel.clip_grad_norm_(1.0)
     optimizer.step()
     optimizer.zero_grad()
     if torch.distributed.get_rank() == 0:
-        print(f"loss {{loss:.3f}}")"""
+        print(f"loss {{loss:.3f}}", flush=True)
+parallel.save_pretrained(OUTPUT){ending}"""
+
+_TEXT = """\
+text = Path(TEXT).read_text("utf-8-sig") if TEXT else "\\n".join(topics.values())
+tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER) if TOKENIZER else None
+tokens = tokenizer(text, verbose=False).input_ids if tokenizer else {byte_tokens}
+if len(tokens) < {length}:
+    raise SystemExit(f"The text has {{len(tokens)}} tokens, and a row needs {length}.")
+rows = torch.tensor(tokens).unfold(0, {length}, {length})
 
 
-def usage(plan: Plan, code: str, arguments: Mapping[str, str], saved: Path | None) -> str:
-    """`code` makes `model` and `batch`. A plan that was not saved is given by its pins."""
+def batches():
+    # EDIT: for other data than one text, yield your own batches. Every rank must yield the same ones.
+    order = torch.Generator().manual_seed(0)
+    while True:
+        ids = rows[torch.randint(len(rows), ({rows},), generator=order)]
+        yield {{"input_ids": ids, "labels": ids}}"""
+
+_RANDOM = """\
+def batches():
+    # EDIT: yield your own batches, the same on every rank. These random ones only show that the job runs.
+    generator = torch.Generator().manual_seed(0)
+    while True:
+        yield {{
+{columns}
+        }}"""
+
+_EXAMPLE = """\
+def batches():
+    # EDIT: yield your own batches, the same on every rank. This repeats the example, to show that the job runs.
+    while True:
+        yield {batch}"""
+
+
+def model_from_config(config: Code, kind: str, weights: str | None) -> Code:
+    """`config` is an expression that reads the config."""
+    build = f'with torch.device("meta"):  # no rank builds the whole model\n    model = transformers.{kind}(config)'
+    return Code(
+        f"config = {config.body}\n{build}",
+        [*config.imports, "import transformers"],
+        [f"WEIGHTS = {weights!r}  # EDIT: a Hugging Face name or folder. None starts from random weights."],
+        {"weights": "WEIGHTS"},
+    )
+
+
+def model_from_function(module: str, function: str, has_options: bool, options: Sequence[str]) -> Code:
+    return Code(
+        f"model, example{', options' if has_options else ''} = {function}()",
+        [f"from {module} import {function}"],
+        ["WEIGHTS = None  # EDIT: for a model on the meta device, a safetensors file or folder to start from"],
+        {"inputs": "example", **{name: f"options[{name!r}]" for name in options}, "weights": "WEIGHTS"},
+    )
+
+
+def text_data(rows: int, length: int, tokenizer: str | None, vocabulary: int) -> Code:
+    """For a model that predicts the next token."""
+    byte_tokens = "list(text.encode())" if vocabulary >= 256 else f"[byte % {vocabulary} for byte in text.encode()]"
+    return Code(
+        _TEXT.format(rows=rows, length=length, byte_tokens=byte_tokens),
+        ["from pathlib import Path", "from pydoc_data.topics import topics"],
+        [
+            f"TOKENIZER = {tokenizer!r}  # EDIT: a Hugging Face name or folder. None makes each byte a token.",
+            "TEXT = None  # EDIT: the path of your text file. None takes Python's own documentation, as a trial.",
+        ],
+        {"inputs": "next(batches())"},
+        "\nif tokenizer and torch.distributed.get_rank() == 0:\n    tokenizer.save_pretrained(OUTPUT)",
+    )
+
+
+def random_data(columns: Mapping[str, Column]) -> Code:
+    def draw(column: Column) -> str:
+        call = f"randint({column.classes}, " if column.classes else "rand("
+        return f"torch.{call}{column.shape}, generator=generator)"
+
+    lines = "\n".join(f"            {name!r}: {draw(column)}," for name, column in columns.items())
+    return Code(_RANDOM.format(columns=lines), arguments={"inputs": "next(batches())"})
+
+
+def example_data(has_target: bool) -> Code:
+    return Code(_EXAMPLE.format(batch="example, options['target']" if has_target else "example"))
+
+
+def usage(plan: Plan, model: Code, data: Code, saved: Path | None) -> str:
+    """A plan that was not saved is given by its pins."""
     chosen = {"plan": repr(str(saved.expanduser()))} if saved else _pins(plan)
-    imports = "import json\nfrom pathlib import Path\n\n" * ("json.loads" in code)
-    named = "".join(f"    {name}={value},\n" for name, value in {**chosen, **arguments}.items())
-    loop = _LOOP.format(target=f", {arguments['target']}" if "target" in arguments else "")
-    call = f"parallel = sp.parallelize(\n    model,\n    batch,\n{named})"
-    script = f"{imports}import stageplan as sp\nimport torch\n{code}\n{call}\n{loop}"
-    nodes, width = plan.cluster.nodes, plan.cluster.devices_per_node
-    meeting = f"--nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500" if nodes > 1 else "--standalone"
-    where = " on every node, with the first node's address for HOST" * (nodes > 1)
+    arguments = {**data.arguments, **model.arguments, **chosen}
+    imports = {*model.imports, *data.imports, "import itertools", "import torch", "import stageplan as sp"}
+    script = _SCRIPT.format(
+        imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
+        settings="\n".join([*model.settings, *data.settings]),
+        model=model.body,
+        data=data.body,
+        arguments="\n".join(f"    {name}={value}," for name, value in arguments.items()),
+        batch="batch, target" if "target" in arguments else "batch",
+        ending=data.ending,
+    )
     hint = "" if saved else " With -o plan.json, it would load the plan and not search again."
+    return f"\nSave this as train.py.{hint}\n\n{script}\n\n{_launch(plan)}"
+
+
+def _launch(plan: Plan) -> str:
+    nodes, ranks = plan.cluster.nodes, f"--nproc-per-node {plan.cluster.devices_per_node} train.py"
+    if nodes == 1:
+        return f"Run it:\n\ntorchrun --standalone {ranks}"
     return (
-        f"\nSave this as train.py.{hint}\n\n{script}\n\n"
-        f"Run it{where}:\n\ntorchrun {meeting} --nproc-per-node {width} train.py"
+        "Run it on every node, with the first node's address for HOST:\n\n"
+        f"torchrun --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500 {ranks}"
     )
 
 

@@ -157,8 +157,6 @@ class Cluster(_Record):
     @classmethod
     def detect(cls) -> "Cluster":
         """The running job: its ranks, and this rank's device. It does not communicate."""
-        from stageplan.cluster.detect import detected  # it needs torch, which reading a plan does not
-
         cluster, assumption = detected()
         if assumption:
             warnings.warn(f"{assumption} To plan with true figures, use Cluster.calibrate().", stacklevel=2)
@@ -180,6 +178,15 @@ class Cluster(_Record):
         if cluster.devices > MOST_DEVICES:
             raise InputError(f"Cannot use {source}: nodes × devices_per_node is over the limit of {MOST_DEVICES:,}.")
         return cluster
+
+
+def detected() -> tuple[Cluster, str]:
+    """The running job as a preset, and what had to be assumed about it."""
+    from stageplan.cluster.detect import running_hardware  # it needs torch, which reading a plan does not
+
+    found = running_hardware()
+    cluster = Cluster.preset(found.preset, found.nodes, found.devices_per_node, found.memory_gib)
+    return cluster.model_copy(update={"name": found.name}), found.assumption
 
 
 def preset_names() -> list[str]:

@@ -3,11 +3,11 @@
 import math
 import os
 import re
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from stageplan.cluster.cluster import GIB, Cluster
 from stageplan.errors import InputError
 
 
@@ -33,26 +33,34 @@ def device_memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def detected() -> tuple[Cluster, str | None]:
-    """The running job as a preset, and what had to be assumed about its GPU."""
+class Hardware(NamedTuple):
+    preset: str
+    name: str
+    nodes: int
+    devices_per_node: int
+    memory_gib: float
+    assumption: str = ""
+    """What could not be told, and was taken for granted."""
+
+
+def running_hardware() -> Hardware:
     ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
     # Launchers other than torchrun do not say how many ranks share a node. It is usual to start one for each GPU.
     usual = min(ranks, torch.cuda.device_count()) if uses_gpus() else ranks
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", usual))
     per_node = math.gcd(ranks, local_ranks)
-    memory_gib = device_memory_bytes() / GIB
+    memory_gib = device_memory_bytes() / 2**30
     if not uses_gpus():
-        return Cluster.preset("cpu", ranks // per_node, per_node, memory_gib / min(ranks, local_ranks)), None
-    name = torch.cuda.get_device_name(own_gpu())
-    preset, assumption = preset_for(name, memory_gib)
-    cluster = Cluster.preset(preset, ranks // per_node, per_node, memory_gib)
-    cluster = cluster.model_copy(update={"name": name}) if assumption else cluster
+        return Hardware("cpu", "cpu", ranks // per_node, per_node, memory_gib / min(ranks, local_ranks))
+    gpu_name = torch.cuda.get_device_name(own_gpu())
+    preset, unknown_gpu = preset_for(gpu_name, memory_gib)
+    assumptions = [unknown_gpu] if unknown_gpu else []
     if "LOCAL_WORLD_SIZE" not in os.environ and ranks > usual:
-        nodes = (
+        assumptions.append(
             f"LOCAL_WORLD_SIZE is not set. Assuming {usual} ranks on each node, one for each GPU that this one sees."
         )
-        assumption = f"{assumption or ''} {nodes}".strip()
-    return cluster, assumption
+    name = gpu_name if unknown_gpu else preset
+    return Hardware(preset, name, ranks // per_node, per_node, memory_gib, " ".join(assumptions))
 
 
 def preset_for(gpu_name: str, memory_gib: float) -> tuple[str, str | None]:

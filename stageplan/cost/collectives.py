@@ -42,7 +42,7 @@ class Group:
                 # A ring leaves each node once, so its members there pool their shares of the network.
                 pooled = 1 if kind in (SEND, "all-to-all") else members
                 rate = share if members == 1 else min(rate, share * pooled)
-            links[kind] = latency * (ranks > 1), rate
+            links[kind] = latency if ranks > 1 else 0.0, rate
         return cls(ranks, links)
 
     def transfer_seconds(self, move: Move, whole_bytes: float) -> float:

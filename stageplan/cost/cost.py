@@ -1,67 +1,81 @@
-"""The cost of one choice, in every currency that the search adds up."""
+"""The seconds and bytes that one choice costs, in the terms that the search adds up."""
 
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+Amount = Any
+"""A float, or an array of floats where many costs are handled at once."""
+
 
 class Cost(NamedTuple):
-    """Each field is a number, or an array of them where many costs are handled at once."""
-
     # Seconds for each microbatch.
-    forward: Any = 0.0
-    backward: Any = 0.0
-    weight: Any = 0.0
-    """The part of `backward` that a zero-bubble schedule can put off."""
-    model_axis: Any = 0.0
+    forward: Amount = 0.0
+    backward: Amount = 0.0
+    weight: Amount = 0.0
+    """The part of `backward` that a zero-bubble schedule can defer."""
+    model_axis: Amount = 0.0
     """The part of `forward` and `backward` that conversions take."""
-    full_recompute: Any = 0.0
-    """What full recomputation adds."""
-    selective_recompute: Any = 0.0
-    """What selective recomputation adds."""
-    traffic: Any = 0.0
+    full_recompute: Amount = 0.0
+    selective_recompute: Amount = 0.0
+    traffic: Amount = 0.0
     """Gathers and reductions on the data axis, which run beside the computation."""
     # Seconds for each step.
-    first_gather: Any = 0.0
-    """The gather of ZeRO-1 and ZeRO-2."""
-    early_sums: Any = 0.0
+    first_gather: Amount = 0.0
+    """The one gather of ZeRO-1 and ZeRO-2."""
+    early_sums: Amount = 0.0
     """Gradient sums that can begin during the last backward."""
-    late_sums: Any = 0.0
+    late_sums: Amount = 0.0
     """Gradient sums that cannot."""
-    update: Any = 0.0
+    update: Amount = 0.0
     # Bytes for each microbatch in flight.
-    saved: Any = 0.0
-    checkpoint: Any = 0.0
+    saved: Amount = 0.0
+    checkpoint: Amount = 0.0
     """What a recomputed block keeps in place of `saved`: its inputs."""
-    products: Any = 0.0
+    products: Amount = 0.0
     """What selective recomputation keeps besides."""
-    deferred: Any = 0.0
+    deferred: Amount = 0.0
     """What is kept between the two halves of a backward pass."""
     # Bytes throughout the step.
-    parameters: Any = 0.0
-    gradients: Any = 0.0
-    optimizer: Any = 0.0
-    gathered: Any = 0.0
-    accumulated: Any = 0.0
+    parameters: Amount = 0.0
+    gradients: Amount = 0.0
+    optimizer: Amount = 0.0
+    gathered: Amount = 0.0
+    accumulated: Amount = 0.0
     """The part of `gathered` that the stage's first backward allocates: the whole gradients of ZeRO-1."""
     # Bytes while one block runs.
-    zero3_weights: Any = 0.0
-    """Its weights, under ZeRO-3."""
-    flat_gradients: Any = 0.0
+    zero3_weights: Amount = 0.0
+    """Its gathered weights, under ZeRO-3."""
+    flat_gradients: Amount = 0.0
     """FSDP's copy of its gradients, in the dtype of their sum."""
 
     @property
-    def resident(self) -> Any:
+    def resident(self) -> Amount:
         return self.parameters + self.gradients + self.optimizer + self.gathered
 
-    def recompute_seconds(self, level: str) -> Any:
-        """What a level of recomputation adds to a microbatch."""
-        return {"none": 0 * self.full_recompute, "selective": self.selective_recompute, "full": self.full_recompute}[
-            level
-        ]
+    @property
+    def fsdp_bytes(self) -> Amount:
+        """The running block's weights, the next one's, and its gradients before and after their flat copy."""
+        return 3 * self.zero3_weights + self.flat_gradients
 
-    def kept_bytes(self, level: str) -> Any:
+    @property
+    def once_a_step_seconds(self) -> Amount:
+        return self.first_gather + self.early_sums + self.late_sums + self.update
+
+    def recompute_seconds(self, level: str) -> Amount:
+        """What a level of recomputation adds to a microbatch."""
+        if level == "none":
+            return 0 * self.full_recompute  # zeros of the same shape
+        return self.selective_recompute if level == "selective" else self.full_recompute
+
+    def microbatch_seconds(self, level: str) -> Amount:
+        """The forward, the backward and the recomputation."""
+        return self.forward + self.backward + self.recompute_seconds(level)
+
+    def kept_bytes(self, level: str) -> Amount:
         """What a microbatch keeps from forward to backward, at a level of recomputation."""
-        return {"none": self.saved, "selective": self.checkpoint + self.products, "full": self.checkpoint}[level]
+        if level == "none":
+            return self.saved
+        return self.checkpoint + self.products if level == "selective" else self.checkpoint
 
     def times(self, count: float) -> "Cost":
         return Cost(*[amount * count for amount in self])
@@ -72,5 +86,10 @@ def total(costs: Iterable[Cost]) -> Cost:
 
 
 def least(costs: Iterable[Cost]) -> Cost:
-    """A lower bound in each currency."""
+    """A lower bound in each term."""
     return Cost(*map(min, zip(*costs)))
+
+
+def most(costs: Iterable[Cost]) -> Cost:
+    """An upper bound in each term."""
+    return Cost(*map(max, zip(*costs)))

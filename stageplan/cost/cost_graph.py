@@ -1,17 +1,19 @@
-"""A block's menu: the choices that sharding it involves, and the price of every option.
+"""A block's cost graph, as in Alpa (arXiv 2201.12023): nodes choose how to shard, and edges pay for resharding.
 
 A *choice* is the strategy of one operator, or the type of one *port*: a value that enters or leaves the block.
-Choices are numbered inputs first, then outputs, then operators.
+Choices are numbered inputs first, then outputs, then operators. `picks` name one option for each choice.
 """
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from stageplan.cost.cost import Cost, least, total
+from stageplan.cost.cost import Cost, least, most, total
+from stageplan.ir.graph import Value
 from stageplan.sharding.types import ShardType, split_dim
 
 Issued = tuple[str, str, int]
@@ -33,11 +35,18 @@ class Endpoint(NamedTuple):
     choice: int
     types: tuple[ShardType, ...]
 
+    def type_under(self, picks: Sequence[int]) -> ShardType:
+        return self.types[picks[self.choice]]
+
+    def is_split_under(self, picks: Sequence[int]) -> bool:
+        return split_dim(self.type_under(picks)) is not None
+
 
 @dataclass
 class Edge:
     """A value's way to its users. A conversion is paid once, however many of them share it."""
 
+    value: Value
     source: Endpoint
     targets: list[Endpoint] = field(default_factory=list)
     conversions: Mapping[tuple[ShardType, ShardType], Option] = field(default_factory=dict)
@@ -48,6 +57,10 @@ class Edge:
     def pairs(self) -> set[tuple[ShardType, ShardType]]:
         return {(made, used) for made in self.source.types for target in self.targets for used in target.types}
 
+    def unconverted(self) -> "Edge":
+        same = {(made, used): option for (made, used), option in self.conversions.items() if made == used}
+        return dataclasses.replace(self, conversions=same)
+
 
 @dataclass
 class SavedTensor:
@@ -56,6 +69,9 @@ class SavedTensor:
     whole_bytes: float
     split_bytes: float = 0
     savers: list[Endpoint] = field(default_factory=list)
+
+    def bytes_if(self, is_split: bool) -> float:
+        return self.split_bytes if is_split else self.whole_bytes
 
 
 @dataclass
@@ -66,18 +82,23 @@ class CostGraph:
     inputs: int = 0
     outputs: int = 0
 
+    def without_conversions_of(self, values: Collection[Value]) -> "CostGraph":
+        if not values:
+            return self
+        return dataclasses.replace(self, edges=[e.unconverted() if e.value in values else e for e in self.edges])
+
     def picked(self, picks: Sequence[int]) -> list[Option] | None:
-        """The options and the conversions that follow from one pick per choice, or None if they do not fit together."""
+        """The options and the conversions that follow from the picks, or None if they do not fit together."""
         options = [choice[pick] for choice, pick in zip(self.choices, picks)]
         for edge in self.edges:
-            made = edge.source.types[picks[edge.source.choice]]
-            for used in dict.fromkeys(target.types[picks[target.choice]] for target in edge.targets):
+            made = edge.source.type_under(picks)
+            for used in dict.fromkeys(target.type_under(picks) for target in edge.targets):
                 if (made, used) not in edge.conversions:
                     return None
                 options.append(edge.conversions[made, used])
         for saved in self.saved_tensors:
-            for is_split in {split_dim(end.types[picks[end.choice]]) is not None for end in saved.savers}:
-                options.append(Option("kept", Cost(saved=saved.split_bytes if is_split else saved.whole_bytes)))
+            for is_split in {saver.is_split_under(picks) for saver in saved.savers}:
+                options.append(Option("saved", Cost(saved=saved.bytes_if(is_split))))
         return options
 
     def peak_bytes(self, picks: Sequence[int], keeps_gradients: bool) -> tuple[float, float]:
@@ -90,41 +111,37 @@ class CostGraph:
         options = [choice[pick] for choice, pick in zip(self.choices, picks)]
 
         def place(end: Endpoint) -> int:
+            """Inputs count as at the first operator, and outputs as at the last."""
             return first if end.choice < self.inputs else count - 1 if end.choice < first else end.choice
 
-        def type_at(end: Endpoint) -> ShardType:
-            return end.types[picks[end.choice]]
-
-        changes = np.array([option.cost.saved for option in options] + [0.0])
-        needs = np.array([option.workspace_bytes for option in options], float)
+        newly_saved = np.array([option.cost.saved for option in options], float)
+        in_use = np.array([option.workspace_bytes for option in options], float)
         for saved in self.saved_tensors:
-            for is_split, size in ((False, saved.whole_bytes), (True, saved.split_bytes)):
-                savers = [place(end) for end in saved.savers if (split_dim(type_at(end)) is not None) == is_split]
-                changes[min(savers, default=count)] += size
+            for is_split in (False, True):
+                if savers := [place(end) for end in saved.savers if end.is_split_under(picks) == is_split]:
+                    newly_saved[min(savers)] += saved.bytes_if(is_split)
         for edge in self.edges:
-            made = type_at(edge.source)
-            for used in {made, *map(type_at, edge.targets)}:
-                users = [place(end) for end in edge.targets if used in (made, type_at(end))]
-                start = place(edge.source) if used == made else min(users)
-                changes[start] += edge.conversions[made, used].cost.saved if used != made else 0
-                needs[start : max(users) + 1] += edge.live_bytes.get(used, 0)
+            made, targets = edge.source.type_under(picks), [(end.type_under(picks), place(end)) for end in edge.targets]
+            in_use[place(edge.source) : max(at for _, at in targets) + 1] += edge.live_bytes.get(made, 0)
+            for used in {kind for kind, _ in targets} - {made}:
+                users = [at for kind, at in targets if kind == used]
+                newly_saved[min(users)] += edge.conversions[made, used].cost.saved
+                in_use[min(users) : max(users) + 1] += edge.live_bytes.get(used, 0)
         gradients = np.array([option.weight_gradient_bytes for option in options], float)
         held = np.cumsum(gradients[::-1])[::-1] if keeps_gradients else gradients
-        return float((changes.cumsum()[:-1] + needs + held)[first:].max()), float(gradients.sum() * keeps_gradients)
+        peak_bytes = float((newly_saved.cumsum() + in_use + held)[first:].max())
+        return peak_bytes, float(gradients.sum()) if keeps_gradients else 0.0
 
     @cached_property
     def least(self) -> Cost:
-        """A lower bound in each currency, whatever is picked."""
+        """A lower bound in each term, whatever is picked."""
         kept = sum(saved.split_bytes or saved.whole_bytes for saved in self.saved_tensors)
         return total([Cost(saved=kept), *(least(option.cost for option in choice) for choice in self.choices)])
 
     @cached_property
     def most(self) -> Cost:
-        """An upper bound in each currency."""
-
-        def greatest(options: Sequence[Option]) -> Cost:
-            return Cost(*map(max, zip(*(option.cost for option in options))))
-
+        """An upper bound in each term."""
         kept = sum(saved.split_bytes + saved.whole_bytes for saved in self.saved_tensors)
-        edges = [greatest(list(edge.conversions.values())).times(len(edge.targets)) for edge in self.edges]
-        return total([Cost(saved=kept), *map(greatest, self.choices), *edges])
+        choices = [most(option.cost for option in choice) for choice in self.choices]
+        edges = [most(option.cost for option in e.conversions.values()).times(len(e.targets)) for e in self.edges]
+        return total([Cost(saved=kept), *choices, *edges])

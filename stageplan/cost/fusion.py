@@ -5,8 +5,8 @@ Such a kernel moves only the tensors at its ends, and its backward computes the 
 
 from collections.abc import Iterator
 
-from stageplan.capture.markers import FunctionCall
 from stageplan.ir.blocks import Block
+from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import Graph, Operator, Value
 from stageplan.ir.operators import is_product
 

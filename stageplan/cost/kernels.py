@@ -27,13 +27,12 @@ def tiled_flops(device: Device, flops: float, shape: Sequence[int], is_batched: 
     batch, rows = (math.prod(shape[:-2]), shape[-2]) if is_batched else (1, math.prod(shape[:-1]))
     tiles = batch * math.ceil(rows / _TILE) * math.ceil(shape[-1] / _TILE)
     splits = max(min(device.multiprocessors / tiles, flops / 2 / math.prod(shape) / _TILE), 1)
-    return (
-        flops * (tiles + device.multiprocessors / splits) * _TILE**2 / math.prod(shape)
-    )  # a usual tile is two of these
+    idle_tiles = device.multiprocessors / splits  # half a wave, since a usual tile is two of these
+    return flops * (tiles + idle_tiles) * _TILE**2 / math.prod(shape)
 
 
 def pass_seconds(device: Device) -> float:
-    """The engine's and our own work around one forward or backward of a stage."""
+    """torch's pipelining's and our own work around one forward or backward of a stage."""
     return (2 * device.host_microseconds + device.launch_microseconds) * 1e-6
 
 

@@ -1,16 +1,21 @@
-"""The peak memory of a submesh, and the cheapest recomputation that brings it under a limit."""
+"""The peak memory of a submesh, and the cheapest recomputation that brings it under a limit.
+
+A *mix* gives each block a level of recomputation, as its place in a list of levels. Many mixes are measured at once,
+as the rows of an array.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from stageplan.cost.cost import Cost
+from stageplan.cost.cost import Cost, total
+from stageplan.cost.sends import CutBytes
 from stageplan.plan.layout import RECOMPUTE
 from stageplan.plan.plan import Memory
-
-_RESIDENT = ("parameters", "gradients", "optimizer", "gathered")
+from stageplan.plan.timeline import Moments
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,17 +24,14 @@ class StageCosts:
 
     blocks: Cost
     """Arrays, with an entry for each block in running order."""
-    peaks: np.ndarray
+    peak_bytes: np.ndarray
     """For each block, the most that one microbatch needs while it runs, with what it has saved so far."""
     gradient_bytes: np.ndarray
-    """For each block, the bytes of weight gradients that it holds until its backward ends."""
+    """For each block, the weights' gradients that it holds until its backward ends."""
     fixed: Cost
     """What belongs to no block."""
-    received_bytes: int
-    """At the cut before the stage, for one microbatch. So are the next three, with the gradients that come back."""
-    received_gradient_bytes: int
-    sent_bytes: int
-    sent_gradient_bytes: int
+    received: CutBytes
+    sent: CutBytes
     largest_parameter_bytes: float
 
     @cached_property
@@ -41,90 +43,121 @@ class StageCosts:
         return Cost(*(float(each.sum()) + fixed for each, fixed in zip(self.blocks, self.fixed)))
 
 
-def cheapest_order(seconds: np.ndarray, kept_bytes: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """A row of each block's level for each step. A step recomputes more of the block where that frees most per second.
-
-    `seconds` and `kept_bytes` have a row for each level. `weights` are each block's microbatches in flight.
-    """
-    levels, blocks = seconds.shape
-    current, rate, moves = np.zeros(blocks, int), np.zeros(blocks), []
-    for _ in range(levels - 1):
-        freed = (kept_bytes[current, range(blocks)] - kept_bytes) * weights
-        rates = np.where(freed > 0, (seconds - seconds[current, range(blocks)]) / np.maximum(freed, 1e-9), np.inf)
-        rate, best = np.maximum(rate, rates.min(0)), rates.argmin(0)
-        moves += [(rate[at], at, best[at]) for at in np.flatnonzero(np.isfinite(rate))]
-        current = np.where(np.isfinite(rate), best, current)
-    order = np.zeros((len(moves) + 1, blocks), int)
-    # Of equal blocks the earlier go first: by the time they replay, the later ones have been freed.
-    for step, (_, block, level) in enumerate(sorted(moves), 1):
-        order[step:, block] = level
-    return order
-
-
 def fit(
     stages: Sequence[StageCosts],
-    moments: np.ndarray,
+    moments: Moments,
     levels: Sequence[str],
     buffer_bytes: int,
     update_bytes: float,
     defers: bool,
     limit_bytes: float,
 ) -> tuple[list[np.ndarray], Memory]:
-    """For each stage its blocks' places in `levels`, and the memory. If nothing fits, they are those that need least.
+    """The cheapest mix that fits, stage by stage, and its memory. If none fits, it is the one that needs least.
 
-    `moments` are a `Timeline`'s. `update_bytes` is what the optimizer needs once the activations are gone.
+    `update_bytes` is what the optimizer needs once the activations are gone.
     """
-    sizes = [len(stage.peaks) for stage in stages]
-    (flying, awaiting, has_begun), running = np.hsplit(moments[:, :-1], 3), moments[:, -1]
-    is_first = 1 - has_begun[range(len(moments)), running]
-    unallocated = (1 - has_begun) @ [stage.blocks.accumulated.sum() for stage in stages]
-    seconds = np.hstack([[stage.blocks.recompute_seconds(level) for level in levels] for stage in stages])
-    kept_bytes = np.hstack([[stage.blocks.kept_bytes(level) for level in levels] for stage in stages])
-    resident = [sum(stage.total[at] for stage in stages) for at in map(Cost._fields.index, _RESIDENT)]
-    is_whole = np.array([level == "none" for level in levels])
-
-    def measure(order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For each row of levels, the activations and the workspace at the fullest moment."""
-        held, backlogs, workspaces = [], [], []
-        for stage, end, size in zip(stages, np.cumsum(sizes), sizes):
-            chosen, blocks = order[:, end - size : end], stage.blocks
-            kept, whole = kept_bytes[chosen, np.arange(end - size, end)], is_whole[chosen]
-            deferred = whole * blocks.deferred * defers
-            held.append(kept.sum(1) + stage.fixed.saved)
-            backlogs.append(deferred.sum(1))
-            # A block's backward runs when the later ones have been freed, while FSDP fetches the one before, and
-            # still holds the gradients of the one after.
-            gained = np.cumsum((deferred - kept)[:, ::-1], axis=1)[:, ::-1] - deferred
-            computing = np.maximum(stage.peaks, deferred) + ~whole * blocks.checkpoint
-            computing += blocks.zero3_weights + np.append(blocks.flat_gradients, 0)[1:]
-            needs = (
-                np.maximum(computing, stage.gradient_bytes + blocks.flat_gradients)
-                + np.append(0, blocks.zero3_weights)[:-1]
-                + gained
-            )
-            later = np.cumsum(blocks.accumulated[::-1])[::-1] - blocks.accumulated
-            at_first = np.maximum(needs, blocks.accumulated + gained) + later
-            workspaces.append(
-                [
-                    np.maximum(each.max(1, initial=-np.inf), stage.fixed.flat_gradients - held[-1])
-                    for each in (needs, at_first)
-                ]
-            )
-        activations = flying @ np.array(held) + awaiting @ np.array(backlogs)
-        workspace = np.array(workspaces)[running, is_first] - unallocated[:, None]
-        fullest, rows = (activations + workspace).argmax(0), np.arange(len(order))
-        return activations[fullest, rows], workspace[fullest, rows]
-
-    room_bytes = limit_bytes - sum(resident) - buffer_bytes - len(Memory.model_fields)  # each kind is rounded up
-    order = np.zeros((1, sum(sizes)), int)
-    activations, workspace = measure(order)
+    resident, sizes = total(stage.total for stage in stages), [len(stage.peak_bytes) for stage in stages]
+    room_bytes = limit_bytes - resident.resident - buffer_bytes - len(Memory.model_fields)  # each kind is rounded up
+    mixes = np.zeros((1, sum(sizes)), int)
+    activations, workspace = _at_fullest_moment(stages, moments, levels, mixes, defers)
     if activations[0] + workspace[0] > room_bytes and len(levels) > 1:
-        order = cheapest_order(seconds, kept_bytes, np.repeat(flying[flying.sum(1).argmax()].clip(0.5), sizes))
-        activations, workspace = measure(order)
+        seconds = np.hstack([[stage.blocks.recompute_seconds(level) for level in levels] for stage in stages])
+        kept_bytes = np.hstack([[stage.blocks.kept_bytes(level) for level in levels] for stage in stages])
+        mixes = _cheapest_mixes(seconds, kept_bytes, np.repeat(moments.most_in_flight.clip(0.5), sizes))
+        activations, workspace = _at_fullest_moment(stages, moments, levels, mixes, defers)
     fits = activations + workspace <= room_bytes
-    step = fits.argmax() if fits.any() else (activations + workspace).argmin()
-    kept, extra = activations[step], max(workspace[step], update_bytes - resident[-1] - activations[step])
-    missing = min(max(-extra, 0), resident[-1])  # at the fullest moment, not all that is gathered need be there
-    amounts = [*resident[:-1], resident[-1] - missing, kept + min(extra + missing, 0), buffer_bytes, max(extra, 0)]
-    memory = Memory(**{kind: int(np.ceil(amount)) for kind, amount in zip(Memory.model_fields, amounts)})
-    return np.split(order[step], np.cumsum(sizes)[:-1]), memory
+    best = fits.argmax() if fits.any() else (activations + workspace).argmin()
+    memory = _by_kind(resident, activations[best], workspace[best], buffer_bytes, update_bytes)
+    return np.split(mixes[best], np.cumsum(sizes)[:-1]), memory
+
+
+def _cheapest_mixes(seconds: np.ndarray, kept_bytes: np.ndarray, in_flight: np.ndarray) -> np.ndarray:
+    """Mixes that recompute more and more, each adding the block where that frees most bytes per second.
+
+    `seconds` and `kept_bytes` are (level, block). `in_flight` has each block's microbatches.
+    """
+    levels, blocks = seconds.shape
+    current, rate, moves = np.zeros(blocks, int), np.zeros(blocks), []
+    for _ in range(levels - 1):
+        freed = (kept_bytes[current, range(blocks)] - kept_bytes) * in_flight
+        rates = np.where(freed > 0, (seconds - seconds[current, range(blocks)]) / np.maximum(freed, 1e-9), np.inf)
+        rate, best = np.maximum(rate, rates.min(0)), rates.argmin(0)
+        moves += [(rate[at], at, best[at]) for at in np.flatnonzero(np.isfinite(rate))]
+        current = np.where(np.isfinite(rate), best, current)
+    mixes = np.zeros((len(moves) + 1, blocks), int)
+    # Of equal blocks the earlier go first: by the time they are recomputed, the later ones have been freed.
+    for step, (_, block, level) in enumerate(sorted(moves), 1):
+        mixes[step:, block] = level
+    return mixes
+
+
+class _StageBytes(NamedTuple):
+    """Of one microbatch in one stage, with an entry for each mix."""
+
+    kept: np.ndarray
+    """From its forward to its backward."""
+    deferred: np.ndarray
+    """From its backward until the weights' gradients are computed."""
+    backward: np.ndarray
+    """The most that its backward needs on top of what was kept."""
+    first_backward: np.ndarray
+    """The same if it is the stage's first, which allocates ZeRO-1's whole gradients as it goes."""
+
+
+def _stage_bytes(stage: StageCosts, levels: Sequence[str], mixes: np.ndarray, defers: bool) -> _StageBytes:
+    blocks = stage.blocks
+    kept = np.array([blocks.kept_bytes(level) for level in levels])[mixes, np.arange(mixes.shape[1])]  # (mix, block)
+    is_recomputed = np.array([level != "none" for level in levels])[mixes]
+    deferred = np.where(is_recomputed, 0, blocks.deferred if defers else 0)
+
+    # When a block's backward runs, what it and the later blocks kept is gone, and what the later ones deferred is new.
+    change = _from_here_on(deferred - kept) - deferred
+    computing = np.maximum(stage.peak_bytes, deferred) + np.where(is_recomputed, blocks.checkpoint, 0)
+    # FSDP holds this block's weights and the next one's gradients meanwhile, and fetches the weights of the one before.
+    computing += blocks.zero3_weights + np.append(blocks.flat_gradients, 0)[1:]
+    reducing = stage.gradient_bytes + blocks.flat_gradients
+    backward = np.maximum(computing, reducing) + np.append(0, blocks.zero3_weights)[:-1] + change
+    allocated_before = _from_here_on(blocks.accumulated) - blocks.accumulated
+    first_backward = np.maximum(backward, blocks.accumulated + change) + allocated_before
+
+    all_kept = kept.sum(1) + stage.fixed.saved
+    at_the_end = stage.fixed.flat_gradients - all_kept  # the shared parameters' gradients are reduced last
+    peaks = (np.maximum(each.max(1, initial=-np.inf), at_the_end) for each in (backward, first_backward))
+    return _StageBytes(all_kept, deferred.sum(1), *peaks)
+
+
+def _from_here_on(amounts: np.ndarray) -> np.ndarray:
+    """For each block, the sum over it and the later ones."""
+    return np.cumsum(amounts[..., ::-1], axis=-1)[..., ::-1]
+
+
+def _at_fullest_moment(
+    stages: Sequence[StageCosts], moments: Moments, levels: Sequence[str], mixes: np.ndarray, defers: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each mix, the activations and the workspace."""
+    by_stage = np.hsplit(mixes, np.cumsum([len(stage.peak_bytes) for stage in stages])[:-1])
+    each = [_stage_bytes(stage, levels, own, defers) for stage, own in zip(stages, by_stage)]
+    kept, deferred, backward, first_backward = map(np.array, zip(*each))  # (stage, mix)
+
+    activations = moments.in_flight @ kept + moments.deferred @ deferred  # (moment, mix)
+    workspace = np.where(moments.is_first[:, None], first_backward[moments.running], backward[moments.running])
+    workspace -= np.where(moments.has_begun, 0, [stage.total.accumulated for stage in stages]).sum(1)[:, None]
+    fullest = (activations + workspace).argmax(0), np.arange(len(mixes))
+    return activations[fullest], workspace[fullest]
+
+
+def _by_kind(resident: Cost, activations: float, workspace: float, buffer_bytes: int, update_bytes: float) -> Memory:
+    """A negative workspace means that some of what counts as gathered, and then of the activations, is not there."""
+    workspace = max(workspace, update_bytes - resident.gathered - activations)
+    absent = max(-workspace, 0)
+    not_gathered = min(absent, resident.gathered)
+    amounts = {
+        "parameters": resident.parameters,
+        "gradients": resident.gradients,
+        "optimizer": resident.optimizer,
+        "gathered_weights": resident.gathered - not_gathered,
+        "activations": activations - (absent - not_gathered),
+        "receive_buffers": buffer_bytes,
+        "workspace": max(workspace, 0),
+    }
+    return Memory(**{kind: int(np.ceil(amount)) for kind, amount in amounts.items()})

@@ -1,4 +1,4 @@
-"""What a parameter costs to hold, gather, reduce and update."""
+"""What a parameter costs to hold, gather, reduce and update, at each level of ZeRO (arXiv 1910.02054)."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ class ElementBytes:
 
 @dataclass(frozen=True)
 class ParameterCosts:
-    """How a submesh holds its parameters."""
+    """For one submesh."""
 
     device: Device
     shards: Group
@@ -34,55 +34,64 @@ class ParameterCosts:
     model_axis: Group
     zero: int
 
-    def cost(
-        self, element_bytes: ElementBytes, elements: int, trained: bool, partial: bool = False, shared: bool = False
-    ) -> Cost:
+    def cost(self, size: ElementBytes, elements: int, is_trained: bool, is_partial: bool, is_shared: bool) -> Cost:
         """For the `elements` of a parameter on one rank of the model axis.
 
-        A `partial` one has its gradient summed over the model axis. One `shared` by several blocks stays gathered.
+        A partial one has its gradient summed over the model axis. One that several blocks share stays gathered.
         """
-        device, shards = self.device, self.shards
-        at_rest = elements * element_bytes.stored / shards.ranks
-        working, summed = elements * element_bytes.compute, elements * element_bytes.summed * trained
-        host = device.host_microseconds * 1e-6
-        update_rate = (device.update_gbytes_per_second or device.memory_gbytes_per_second / _ADAM_PASSES) * 1e9
-        copies = self.replicas.transfer_seconds(Move.ALL_REDUCE, summed / shards.ranks)
-        if self.replicas.ranks > 1:
-            copies += memory_seconds(device, 2 * summed / shards.ranks)  # into a bucket
-        cost = Cost(
-            late_sums=partial * self.model_axis.transfer_seconds(Move.ALL_REDUCE, summed / shards.ranks),
-            update=trained * (host + at_rest / update_rate),
-            parameters=at_rest,
-            gradients=trained * at_rest,
-            optimizer=trained * _ADAM_STATES * at_rest,
-        )
-        add = memory_seconds(device, working * trained + 2 * summed)  # a microbatch's gradient to the others'
-        if self.zero == 0:
-            casts = working * (element_bytes.compute != element_bytes.stored) + summed * (
-                element_bytes.summed != element_bytes.stored
-            )
-            return cost._replace(backward=add, early_sums=copies, gathered=casts)
+        shard_bytes = elements * size.stored / self.shards.ranks
+        weight_bytes = elements * size.compute
+        cost = self._weight_cost(weight_bytes, size.compute != size.stored, is_shared)._replace(parameters=shard_bytes)
+        if not is_trained:
+            return cost
 
-        # FSDP copies into and out of flat buffers, on the stream that computes.
-        gather, unpack = shards.transfer_seconds(Move.ALL_GATHER, working), host + memory_seconds(device, 2 * working)
-        reduce = shards.transfer_seconds(Move.REDUCE_SCATTER, summed)
-        pack = trained * (host + memory_seconds(device, working + summed + 3 * at_rest))
-        cost = cost._replace(late_sums=cost.late_sums + copies, flat_gradients=summed)
+        device, summed_bytes = self.device, elements * size.summed
+        summed_shard_bytes = summed_bytes / self.shards.ranks
+        update_rate = (device.update_gbytes_per_second or device.memory_gbytes_per_second / _ADAM_PASSES) * 1e9
+        cost = cost._replace(
+            late_sums=self.model_axis.transfer_seconds(Move.ALL_REDUCE, summed_shard_bytes) if is_partial else 0.0,
+            update=self._host_seconds + shard_bytes / update_rate,
+            gradients=shard_bytes,
+            optimizer=_ADAM_STATES * shard_bytes,
+        )
+        over_replicas = self.replicas.transfer_seconds(Move.ALL_REDUCE, summed_shard_bytes)
+        if self.replicas.ranks > 1:
+            over_replicas += memory_seconds(device, 2 * summed_shard_bytes)  # into a bucket
+        accumulate = memory_seconds(device, weight_bytes + 2 * summed_bytes)  # a microbatch's gradient to the others'
+        if self.zero == 0:
+            cast_bytes = summed_bytes if size.summed != size.stored else 0
+            return cost._replace(backward=accumulate, early_sums=over_replicas, gathered=cost.gathered + cast_bytes)
+
+        reduce = self.shards.transfer_seconds(Move.REDUCE_SCATTER, summed_bytes)
+        pack = self._host_seconds + memory_seconds(device, weight_bytes + summed_bytes + 3 * shard_bytes)
+        cost = cost._replace(late_sums=cost.late_sums + over_replicas, flat_gradients=summed_bytes)
         if self.zero == 1:
             return cost._replace(
-                backward=add,
-                first_gather=gather + unpack,
+                backward=accumulate,
                 early_sums=reduce + pack,
-                gathered=working + summed,
-                accumulated=summed,
+                gathered=cost.gathered + summed_bytes,
+                accumulated=summed_bytes,
             )
-        if self.zero == 2:
-            gathered = working * (1 + trained * shared)
-            return cost._replace(backward=pack, traffic=reduce, first_gather=gather + unpack, gathered=gathered)
-        if shared:
-            gathered = working * (1 + trained)
-            return cost._replace(forward=unpack, backward=pack, traffic=gather + reduce, gathered=gathered)
-        return cost._replace(forward=unpack, backward=unpack + pack, traffic=2 * gather + reduce, zero3_weights=working)
+        # A shared parameter's gradient stays whole until its first user's backward.
+        gathered = cost.gathered + weight_bytes if is_shared else cost.gathered
+        return cost._replace(backward=cost.backward + pack, traffic=cost.traffic + reduce, gathered=gathered)
+
+    def _weight_cost(self, weight_bytes: int, is_cast: bool, is_shared: bool) -> Cost:
+        """Of having the whole weight in the dtype to compute in."""
+        if self.zero == 0:
+            return Cost(gathered=weight_bytes if is_cast else 0)
+        gather = self.shards.transfer_seconds(Move.ALL_GATHER, weight_bytes)
+        # FSDP copies out of a flat buffer, on the stream that computes.
+        unpack = self._host_seconds + memory_seconds(self.device, 2 * weight_bytes)
+        if self.zero < 3:
+            return Cost(first_gather=gather + unpack, gathered=weight_bytes)
+        if is_shared:
+            return Cost(forward=unpack, traffic=gather, gathered=weight_bytes)
+        return Cost(forward=unpack, backward=unpack, traffic=2 * gather, zero3_weights=weight_bytes)
+
+    @property
+    def _host_seconds(self) -> float:
+        return self.device.host_microseconds * 1e-6
 
     def block_cost(self) -> Cost:
         """The start-up time of a block's collectives on the data axis."""

@@ -10,8 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stageplan.cluster.cluster import Device
 from stageplan.ir.graph import ROWS, Operator, Sizes
-from stageplan.ir.operators import ATTENTION, is_product
-from stageplan.passes.fused_projections import GROUPED_PRODUCTS
+from stageplan.ir.operators import ATTENTION, GROUPED_PRODUCTS, is_product
 from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id
 
 _META = torch.device("meta")
@@ -62,7 +61,7 @@ class _Traffic(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.moved_bytes = self._peak_bytes = self.temporary_bytes = 0
 
     def __exit__(self, *error: Any) -> None:

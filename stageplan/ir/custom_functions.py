@@ -1,18 +1,44 @@
-"""What a custom Function's two passes consist of, found by tracing them on meta tensors."""
+"""A custom `autograd.Function` as one operator, and what tracing its two passes on meta tensors shows of it."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import Function
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from stageplan.capture.markers import FunctionCall
 from stageplan.ir.graph import Operator, Sizes, leaves
 from stageplan.torch_internals import OpOverload
 
 _COPIES = ("detach", "alias", "_to_copy", "clone")
 _FILLS = ("ones_like", "zeros_like", "zeros", "scalar_tensor", "masked_fill_")
 _LINEAR_IN_ONE = (*_COPIES, "view", "t", "transpose", "expand", "sum", "neg", "mul", "mul_", "mm", "bmm")
+
+
+@dataclass(frozen=True)
+class FunctionCall:
+    """The target of the operator that applies a Function."""
+
+    function: type[Function]
+    namesakes: int = 0
+    """How many other classes with its name were called before it, as when a factory makes one for each layer."""
+
+    def __repr__(self) -> str:
+        """Blocks and graphs are told apart by this."""
+        return f"FunctionCall(function={self.function}){self.namesakes or ''}"
+
+    @property
+    def __name__(self) -> str:
+        return f"{self.function.__name__}.apply"
+
+    def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+        return tensors_among(self.function.apply(*arguments))
+
+
+def tensors_among(result: Any) -> list[torch.Tensor]:
+    return [item for item in (result if isinstance(result, tuple) else (result,)) if isinstance(item, torch.Tensor)]
 
 
 def has_own_backward(operator: Operator) -> bool:

@@ -14,7 +14,8 @@ from stageplan.torch_internals import OpOverload, schema_of
 
 aten = torch.ops.aten
 
-Size = Any  # an int, or a sympy expression in the inputs' sizes
+Size = Any
+"""An int, or a sympy expression in the inputs' sizes."""
 Shape = tuple[Size, ...]
 
 ROWS = sympy.Symbol("rows", integer=True, positive=True)
@@ -199,7 +200,7 @@ class Graph:
     """Every parameter of the model, used or not. A tied one stands once, under its first name."""
     trainable: frozenset[str] = frozenset()
     buffers: Mapping[str, Value] = field(default_factory=dict)
-    constants: Mapping[Value, torch.Tensor] = field(default_factory=dict)
+    constants: dict[Value, torch.Tensor] = field(default_factory=dict)
     updates: Mapping[str, Value] = field(default_factory=dict)
     """What each buffer that the model writes holds afterwards."""
     is_open: bool = False

@@ -1,10 +1,20 @@
-"""Matrix products and attention: the operators that take the time, and that some choices treat apart."""
+"""The kinds of operator that several steps treat apart: matrix products, attention and losses."""
 
 from stageplan.ir.graph import Graph, Operator, Value
-from stageplan.passes.fused_projections import GROUPED_PRODUCTS
 
 ATTENTION = "scaled_dot_product_attention"
+GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
 MATRIX_PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", *GROUPED_PRODUCTS})
+ELEMENTWISE_LOSSES = frozenset(
+    {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "soft_margin_loss"}
+) | {
+    "binary_cross_entropy",
+    "binary_cross_entropy_with_logits",
+    "poisson_nll_loss",
+    "hinge_embedding_loss",
+    "margin_ranking_loss",
+}
+VECTOR_LOSSES = frozenset({"triplet_margin_loss", "cosine_embedding_loss", "multi_margin_loss"})
 
 
 def is_product(operator: Operator) -> bool:

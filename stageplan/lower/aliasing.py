@@ -1,7 +1,7 @@
 """Keeps a parameter's gradient from sharing memory with another tensor.
 
 A sum passes its gradient on as it is, and autograd takes a view of that as a parameter's `.grad` without a copy. The
-memory may be a receive buffer, a put-off product's factor or another parameter's gradient, and the next microbatch
+memory may be a receive buffer, a deferred product's factor or another parameter's gradient, and the next microbatch
 would be added into it.
 """
 

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -22,6 +22,10 @@ from stageplan.sharding.strategies import Strategy, strategies, whole
 from stageplan.sharding.types import INVARIANT, Move, ShardType, SplitDim, split_dim
 from stageplan.sharding.values import effective, moves
 
+Lookup = Callable[[Value], torch.Tensor]
+"""Finds the tensor for a value that a graph starts from: an input, a buffer or a constant."""
+Key = TypeVar("Key")
+
 
 @dataclass(frozen=True)
 class LoweringContext:
@@ -32,7 +36,7 @@ class LoweringContext:
     device: torch.device
     axis: Axis = field(default_factory=Axis)
     deferred: DeferredGradients | None = None
-    """Where products put off their weights' gradients, if they do."""
+    """Where products defer their weights' gradients, if they do."""
     selective: SelectiveCheckpoint | None = None
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
@@ -68,9 +72,7 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
     return LoweredBlock(writer.source(arguments, results), writer.names)
 
 
-def lower_whole(
-    context: LoweringContext, outputs: Mapping[Any, Value]
-) -> Callable[[Callable[[Value], torch.Tensor]], dict[Any, torch.Tensor]]:
+def lower_whole(context: LoweringContext, outputs: Mapping[Key, Value]) -> Callable[[Lookup], dict[Key, torch.Tensor]]:
     """A function that computes `outputs` with nothing split, given a way to look up what they start from."""
     if not outputs:
         return lambda _: {}
@@ -126,7 +128,7 @@ class _Writer:
                 gathered = f"{self._name(gather, 'gather')}({expression}.unsqueeze(0))"
                 expression = f"{self._name(kernel.finish, 'finish')}({gathered}, {arguments})"
         outputs = [self.define(value, shard_type) for value, shard_type in zip(operator.outputs, strategy.outputs)]
-        line = f"{', '.join(outputs)}{',' * operator.returns_sequence} = {expression}"
+        line = f"{', '.join(outputs)}{',' if operator.returns_sequence else ''} = {expression}"
         if operator.autocast:
             # A cached cast would outlive its microbatch, and with it the weight that FSDP gathered.
             autocast = functools.partial(torch.autocast, context.device.type, operator.autocast, cache_enabled=False)
@@ -134,7 +136,7 @@ class _Writer:
         may_draw = operator.is_random or has_own_backward(operator)
         is_split = any(split_dim(shard_type) is not None for shard_type in strategy.outputs)
         if may_draw:
-            self._seed(number, operator, axis.rank * is_split)
+            self._seed(number, operator, axis.rank if is_split else 0)
         self._lines.append((line, [*inputs, *outputs]))
         if may_draw and is_split and any(map(has_own_backward, context.graph.operators)):
             self._seed(number, operator, axis.ranks)  # a backward that draws must find the model axis in step
@@ -153,7 +155,7 @@ class _Writer:
             body.append(line)
         return "\n    ".join([f"def forward({', '.join(['rng', *arguments])}):", *reversed(body)])
 
-    def _name(self, constant: Any, hint: str = "c") -> str:
+    def _name(self, constant: object, hint: str = "c") -> str:
         name = f"{hint if hint.isidentifier() else 'function'}_{len(self.names)}"
         self.names[name] = constant
         return name
@@ -161,7 +163,7 @@ class _Writer:
     def _arguments(self, positional: list[Any], keywords: dict[str, Any]) -> str:
         return ", ".join([*map(self._text, positional), *(f"{key}={self._text(arg)}" for key, arg in keywords.items())])
 
-    def _text(self, argument: Any) -> str:
+    def _text(self, argument: object) -> str:
         if isinstance(argument, _Variable):
             return argument
         if isinstance(argument, list):

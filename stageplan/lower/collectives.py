@@ -1,5 +1,8 @@
 """The conversions between types, as autograd functions on plain tensors.
 
+Megatron's f is the conversion from I to R, and its g that from P to I (arXiv 1909.08053). Its sequence parallelism
+converts from S to R and from P to S (arXiv 2205.05198).
+
 Collectives need equal sizes, so the last part of an uneven split is padded while it travels.
 """
 
@@ -24,7 +27,7 @@ class Axis:
 
     ranks: int = 1
     rank: int = 0
-    group: Any = None
+    group: dist.ProcessGroup | None = None
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ class Program:
         crossing = crossing_values(self.graph, blocks)
         starts = [sum(map(len, self.stages[:at])) for at in range(len(plan.stages))]
         self.received = [dict(zip(crossing[start], stage.received)) for start, stage in zip(starts, plan.stages)]
-        """What enters each stage and in which type. One more entry holds what the last stage hands to the engine."""
+        """What enters each stage and in which type. One more entry holds what the last stage hands to the schedule."""
         self._is_whole &= all(len(crossing[start]) == len(stage.received) for start, stage in zip(starts, plan.stages))
         self.received.append(dict.fromkeys(crossing[-1], INVARIANT))
 

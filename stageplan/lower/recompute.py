@@ -1,4 +1,4 @@
-"""Recomputation and compilation, around a lowered block."""
+"""Recomputation (activation checkpointing) and compilation, around a lowered block."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -17,7 +17,7 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
     # Seeding a draw breaks the graph, and a break inside a checkpoint would leave all of it eager.
     is_one_graph = compiled and not any(operator.is_random for operator in placed.block.operators)
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
-    if placed.recompute != "none":  # what is put off must be kept, and that is most of what recomputation would save
+    if placed.recompute != "none":  # what is deferred must be kept, and that is most of what recomputation would save
         context = replace(context, deferred=None)
     if placed.recompute == "selective":
         context = replace(context, selective=None if is_one_graph else SelectiveCheckpoint())

@@ -22,6 +22,9 @@ class Rng:
     def within(self, *place: int) -> "Rng":
         return Rng(self.generator, (*self.call, *place), self.piece)
 
+    def for_piece(self, *piece: int) -> "Rng":
+        return Rng(self.generator, self.call, piece)
+
     @torch.compiler.disable
     def seed(self, operator: int, has_rows: bool, part: int) -> None:
         """A value without rows is drawn once for the whole batch, so every piece draws it alike."""

@@ -1,4 +1,4 @@
-"""What selective recomputation keeps: the results of the kernels behind a block's products."""
+"""What selective recomputation keeps: the results of the kernels behind a block's products and attention."""
 
 from collections.abc import Callable
 from typing import Any

@@ -39,7 +39,7 @@ class Transfer:
             )
 
     def example(self) -> torch.Tensor:
-        """A tensor like the one that travels, for the engine to size its buffers by."""
+        """A tensor like the one that travels, for torch's pipelining to size its buffers by."""
         return torch.empty(self._elements, dtype=self.value.dtype, device="meta", requires_grad=self._differentiable)
 
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 
 from stageplan.ir.graph import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
-from stageplan.lower.codegen import LoweringContext, lower_whole
+from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.collectives import Conversion
 from stageplan.lower.program import PlacedBlock, Program
 from stageplan.lower.recompute import lower_with_recompute
@@ -30,10 +30,10 @@ class ParameterSource(Protocol):
 
 
 @dataclass(frozen=True)
-class _Step:
+class _BlockCall:
     inputs: Sequence[Value]
     activations: Sequence[Value]
-    """The inputs that earlier blocks make. FSDP learns from their gradients that this block's backward is over."""
+    """What earlier blocks make. FSDP learns from their gradients that this block's backward is over."""
     parameters: Sequence[str]
     outputs: Sequence[Value]
     run: BlockFunction
@@ -43,11 +43,16 @@ class _Step:
 
 class LoweredStage:
     def __init__(
-        self, program: Program, number: int, context: LoweringContext, partial: Collection[str], bodies: BlockFunctions
+        self,
+        program: Program,
+        number: int,
+        context: LoweringContext,
+        partial: Collection[str],
+        functions: BlockFunctions,
     ) -> None:
         """`partial` are the parameters whose gradients the rank will sum over the model axis.
 
-        A rank's stages share `bodies`, so that equal blocks are lowered and compiled once.
+        A rank's stages share `functions`, so that equal blocks are lowered and compiled once.
         """
         graph, placed, stages = program.graph, program.stages[number], program.plan.stages
         self._graph, self._number = graph, number
@@ -76,29 +81,29 @@ class LoweredStage:
         self._derive = lower_whole(context, {value: value for value in derived})
         users = [value for block in placed for value in block.block.inputs if value in graph.parameter_names]
         self._shared = list(dict.fromkeys(graph.parameter_names[v] for v in users if users.count(v) > 1))
-        self._steps = self._lower_blocks(context, placed, program.plan.subject.compile, bodies)
+        self._calls = self._lower_blocks(context, placed, program.plan.subject.compile, functions)
 
     def _lower_blocks(
-        self, context: LoweringContext, placed: Sequence[PlacedBlock], compiled: bool, bodies: BlockFunctions
-    ) -> list[_Step]:
-        graph, steps = self._graph, []
+        self, context: LoweringContext, placed: Sequence[PlacedBlock], compiled: bool, functions: BlockFunctions
+    ) -> list[_BlockCall]:
+        graph, calls = self._graph, []
         needed = {*(transfer.value for transfer in self.outgoing), *self._reported.values(), *self._written.values()}
         for item in reversed(placed):
             block = item.block
             key = (block.kind, repr(item.sharding), item.recompute)
-            if key not in bodies:
-                bodies[key] = lower_with_recompute(context, item, compiled)
-            run = bodies[key]
+            if key not in functions:
+                functions[key] = lower_with_recompute(context, item, compiled)
+            run = functions[key]
             names = [graph.parameter_names[value] for value in block.inputs if value in graph.parameter_names]
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
             own = [name for name in names if name not in self._shared]
             copied, last_uses = may_share_gradient(graph, block), [v for v in activations if v not in needed]
-            steps.append(_Step(block.inputs, activations, own, block.outputs, run, copied, last_uses))
+            calls.append(_BlockCall(block.inputs, activations, own, block.outputs, run, copied, last_uses))
             needed.update(activations)
-        return steps[::-1]
+        return calls[::-1]
 
     def __call__(
-        self, source: ParameterSource, given: Callable[[Value], torch.Tensor], rng: Rng, received: Tensors
+        self, source: ParameterSource, given: Lookup, rng: Rng, received: Tensors
     ) -> tuple[Tensors, dict[str, torch.Tensor]]:
         """Run one microbatch. Returns what goes on to the next stage, and the graph's outputs that this one gives.
 
@@ -111,14 +116,14 @@ class LoweredStage:
             known |= {buffer: given(buffer).clone() for buffer in self._written}  # recomputation must see the old one
             for transfer, conversion, flat in zip(self.incoming, self._arriving, received):
                 known[transfer.value] = _converted(conversion, transfer.unpack(flat))
-            for at, step in enumerate(self._steps):
-                body = functools.partial(self._run_block, step, known, given, rng.within(self._number, at))
+            for at, call in enumerate(self._calls):
+                body = functools.partial(self._run_block, call, known, given, rng.within(self._number, at))
                 known.update(
                     zip(
-                        step.outputs, source.with_gathered(step.parameters, body, *(known[v] for v in step.activations))
+                        call.outputs, source.with_gathered(call.parameters, body, *(known[v] for v in call.activations))
                     )
                 )
-                for value in step.last_uses:
+                for value in call.last_uses:
                     del known[value]
             for buffer, contents in self._written.items():
                 given(buffer).copy_(known[contents])
@@ -135,22 +140,22 @@ class LoweredStage:
 
     def _run_block(
         self,
-        step: _Step,
+        call: _BlockCall,
         known: Mapping[Value, torch.Tensor],
-        given: Callable[[Value], torch.Tensor],
+        given: Lookup,
         rng: Rng,
         parameters: Mapping[str, torch.Tensor],
         *activations: torch.Tensor,
     ) -> Tensors:
-        own = {self._graph.parameters[name]: parameters[name] for name in step.parameters}
-        own.update(zip(step.activations, activations))
+        own = {self._graph.parameters[name]: parameters[name] for name in call.parameters}
+        own.update(zip(call.activations, activations))
 
         def read(value: Value) -> torch.Tensor:
             tensor = own[value] if value in own else known[value] if value in known else given(value)
-            tensor = OWN_GRADIENT(tensor) if value in step.copied_gradients else tensor
+            tensor = OWN_GRADIENT(tensor) if value in call.copied_gradients else tensor
             return _converted(self._counted_once.get(value), tensor)
 
-        return step.run(rng, *map(read, step.inputs))
+        return call.run(rng, *map(read, call.inputs))
 
 
 def _converted(conversion: Conversion | None, tensor: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
-"""Splits a backward pass in two, for the zero-bubble schedules.
+"""Splits a backward pass in two, for the zero-bubble schedules (arXiv 2401.10241).
 
-The engine can split one by walking autograd's graph, but then loses or refuses the gradients of tied, frozen and
-FSDP-held weights. So it is told to run every backward whole, and the products put off their own weights' gradients.
+torch can split one by walking autograd's graph, but then loses or refuses the gradients of tied, frozen and
+FSDP-held weights. So it is told to run every backward whole, and the products defer their own weights' gradients.
 """
 
 from collections.abc import Callable

@@ -8,19 +8,10 @@ import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, is_reshape, permutation, rewrite
 from stageplan.ir.graph import Graph, Operator, Value, aten, bind, map_leaves
+from stageplan.ir.operators import ELEMENTWISE_LOSSES, VECTOR_LOSSES
 
 _NO_REDUCTION, _MEAN = 0, 1
 _CLASS_LOSSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"})
-ELEMENTWISE_LOSSES = frozenset(
-    {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "soft_margin_loss"}
-) | {
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "poisson_nll_loss",
-    "hinge_embedding_loss",
-    "margin_ranking_loss",
-}
-VECTOR_LOSSES = frozenset({"triplet_margin_loss", "cosine_embedding_loss", "multi_margin_loss"})
 _SYNONYMS = {
     "divide": aten.div.Tensor,
     "true_divide": aten.div.Tensor,

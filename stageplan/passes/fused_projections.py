@@ -16,8 +16,8 @@ import torch
 
 from stageplan.ir.builder import Builder, Replacement, rewrite
 from stageplan.ir.graph import Graph, Operator, Value, aten
+from stageplan.ir.operators import GROUPED_PRODUCTS
 
-GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
 _GROUPS_WITHOUT_HEADS = 48  # lets the model axis be any of 2, 3, 4, 6, 8, 12 or 16 wide
 
 

@@ -227,7 +227,11 @@ class _Rewriter:
             size / (place.outer * ROWS),
             *source.shape[place.dim + 1 :],
         )
-        within_rows = [place.dim, place.dim + 2, *(dim + 2 * (dim > place.dim) for dim in dims if dim != place.dim)]
+        within_rows = [
+            place.dim,
+            place.dim + 2,
+            *(dim + 2 if dim > place.dim else dim for dim in dims if dim != place.dim),
+        ]
         spread = builder.reshape(source, shape)
         per_row = builder.sum(spread, [dim for dim in sorted(within_rows) if spread.shape[dim] != 1], wide)
         real = builder.reshape(self.real_rows, (ROWS, *[1] * (len(shape) - place.dim - 2)))

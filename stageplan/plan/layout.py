@@ -92,3 +92,8 @@ def _is_count(number: Any) -> bool:
 def one_or_each(widths: Sequence[int]) -> int | list[int]:
     """Widths per submesh, as a layout states them."""
     return widths[0] if len(set(widths)) == 1 else list(widths)
+
+
+def for_each(widths: int | Sequence[int], submeshes: int) -> list[int]:
+    """The inverse of `one_or_each`."""
+    return [widths] * submeshes if isinstance(widths, int) else list(widths)

@@ -104,7 +104,7 @@ class Stage(_Record):
     """Of one microbatch, as is `backward_seconds`."""
     backward_seconds: float
     weight_seconds: float = 0.0
-    """The part of `backward_seconds` that a zero-bubble schedule puts off."""
+    """The part of `backward_seconds` that a zero-bubble schedule defers."""
     send_seconds: float = 0.0
     """For one microbatch to cross the cut before this stage, either way."""
     update_seconds: float
@@ -158,7 +158,7 @@ class Plan(_Record):
     layout: Layout
     step_seconds: Annotated[float, Field(gt=0)]
     proven_best: bool
-    """False if a time limit ended the search while some candidate could still have won."""
+    """False if a time limit ended the outer search. It is true even where an ILP stopped at its limit on nodes."""
     cluster: Cluster
     subject: Subject
     stages: Annotated[list[Stage], Field(min_length=1)]

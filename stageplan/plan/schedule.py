@@ -1,4 +1,4 @@
-"""A pipeline schedule with its counts: where each stage runs, and which counts the engine accepts."""
+"""A pipeline schedule with its counts: where each stage runs, and which counts torch's pipelining accepts."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ LOOPED = ("interleaved-1f1b", "looped-bfs", "interleaved-zero-bubble")
 V_SHAPED = ("zbv", "dualpipe-v")
 """Stages go down the submeshes and come back."""
 ZERO_BUBBLE = ("interleaved-zero-bubble", *V_SHAPED)
-"""These put off the weights' half of a backward pass, to fill idle time with it."""
+"""These defer the weights' half of a backward pass, to fill idle time with it."""
 SCHEDULES = (*SINGLE, *LOOPED, *V_SHAPED)
 
 
@@ -35,14 +35,14 @@ class Schedule:
         return tuple(range(submesh, self.stages, self.submeshes))
 
     def defers_weights(self, zero: int, compiled: bool) -> bool:
-        """Whether weights' gradients are put off. Where they cannot be, the order is kept and backward runs whole.
+        """Whether weights' gradients are deferred. Where they cannot be, the order is kept and backward runs whole.
 
         ZeRO-2 and ZeRO-3 reduce a block's gradients as its backward ends, and a compiled backward is one piece.
         """
         return self.name in ZERO_BUBBLE and zero < 2 and not compiled
 
     def objection(self) -> str | None:
-        """Why the engine cannot run these counts, if it cannot."""
+        """Why torch cannot run these counts, if it cannot."""
         needed = 1 if self.name in SINGLE else 2 if self.name in V_SHAPED else self.chunks
         if self.chunks != needed:
             return f"{self.name} needs chunks={needed}"

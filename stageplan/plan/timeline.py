@@ -1,8 +1,9 @@
 """Simulates a pipeline schedule: the order of its work, how long that takes, and what is in flight meanwhile."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +22,40 @@ class Span(NamedTuple):
     end: float
 
 
+class StageTimes(Protocol):
+    """The times that a plan's `Stage` has."""
+
+    @property
+    def forward_seconds(self) -> float: ...
+    @property
+    def backward_seconds(self) -> float: ...
+    @property
+    def weight_seconds(self) -> float: ...
+    @property
+    def send_seconds(self) -> float: ...
+    @property
+    def update_seconds(self) -> float: ...
+    @property
+    def opening_seconds(self) -> float: ...
+
+
+class Moments:
+    """The distinct moments at which a submesh begins a backward, which is when its memory is fullest."""
+
+    def __init__(self, states: Sequence[Sequence[int]]) -> None:
+        table = np.array(states)
+        in_flight, deferred, has_begun = np.hsplit(table[:, :-1], 3)
+        self.in_flight, self.deferred = in_flight, deferred
+        """(moment, chunk): the microbatches that await their backward, and those that await its weights' half."""
+        self.has_begun = has_begun.astype(bool)
+        """(moment, chunk): whether it has run a backward before."""
+        self.running = table[:, -1]
+        """For each moment, the chunk whose backward begins."""
+        self.is_first = ~self.has_begun[np.arange(len(table)), self.running]
+        self.most_in_flight = in_flight[in_flight.sum(1).argmax()]
+        """For each chunk, its microbatches in flight when the submesh has most."""
+
+
 class Timeline:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
@@ -32,50 +67,47 @@ class Timeline:
         """For each submesh, in order."""
 
     @cached_property
-    def moments(self) -> list[np.ndarray]:
-        """For each submesh, a row for each distinct moment at which a backward begins, when memory is fullest.
+    def moments(self) -> list[Moments]:
+        """For each submesh. Equal ones are the same object."""
+        once = functools.cache(Moments)
+        return [once(self._states(actions)) for actions in self.actions]
 
-        A row has three numbers for each chunk: its microbatches in flight, those that await a weights' half, and
-        whether it has run a backward before. Last comes the running chunk.
-        """
-        chunks, found = self.schedule.chunks, []
-        for actions in self.actions:
-            state, seen = [0] * (3 * chunks), set()
-            for stage, kind, _ in actions:
-                chunk = stage // self.schedule.submeshes
-                if kind == "F":
-                    state[chunk] += 1
-                elif kind == "W":
-                    state[chunks + chunk] -= 1
-                else:
-                    seen.add((*state, chunk))
-                    state[chunk] -= 1
-                    state[chunks + chunk] += kind == "I"
-                    state[2 * chunks + chunk] = 1
-            found.append(np.array(sorted(seen)))
-        return found
+    def _states(self, actions: Sequence[Action]) -> tuple[tuple[int, ...], ...]:
+        in_flight, deferred, has_begun = ([0] * self.schedule.chunks for _ in range(3))
+        states = set()
+        for stage, kind, _ in actions:
+            chunk = stage // self.schedule.submeshes
+            if kind == "F":
+                in_flight[chunk] += 1
+            elif kind == "W":
+                deferred[chunk] -= 1
+            else:
+                states.add((*in_flight, *deferred, *has_begun, chunk))
+                in_flight[chunk] -= 1
+                has_begun[chunk] = 1
+                if kind == "I":
+                    deferred[chunk] += 1
+        return tuple(sorted(states))
 
     @cached_property
     def in_flight(self) -> np.ndarray:
         """For each stage, its microbatches in flight when its submesh has most."""
-        schedule, counts = self.schedule, np.zeros(self.schedule.stages)
+        counts = np.zeros(self.schedule.stages)
         for submesh, moments in enumerate(self.moments):
-            flying = moments[:, : schedule.chunks]
-            counts[list(schedule.stages_of(submesh))] = flying[flying.sum(1).argmax()]
+            counts[list(self.schedule.stages_of(submesh))] = moments.most_in_flight
         return counts
 
     @cached_property
     def has_begun(self) -> np.ndarray:
         """For each stage, whether it has run a backward by the last moment at which it has `in_flight`."""
-        schedule, flags = self.schedule, np.zeros(self.schedule.stages)
+        flags = np.zeros(self.schedule.stages, bool)
         for submesh, moments in enumerate(self.moments):
-            stages = list(schedule.stages_of(submesh))
-            fullest = (moments[:, : schedule.chunks] == self.in_flight[stages]).all(1)
-            flags[stages] = moments[fullest, 2 * schedule.chunks : -1].max(0)
+            is_fullest = (moments.in_flight == moments.most_in_flight).all(1)
+            flags[list(self.schedule.stages_of(submesh))] = moments.has_begun[is_fullest].any(0)
         return flags
 
-    def simulate(self, stages: Sequence[Any], overlap: float, spans: list[Span] | None = None) -> float:
-        """The seconds of a step. `stages` have the times that a plan's have. Each action is added to `spans`."""
+    def simulate(self, stages: Sequence[StageTimes], overlap: float, spans: list[Span] | None = None) -> float:
+        """The seconds of a step. Each action is added to `spans`."""
         schedule, count = self.schedule, len(stages)
         homes = [schedule.submesh_of(stage) for stage in range(count)]
         seconds = {
@@ -86,10 +118,10 @@ class Timeline:
         }
         sends = [stage.send_seconds for stage in stages]
         blocking = blocking_share(schedule, overlap)
-        clocks, closings = [0.0] * schedule.submeshes, [0.0] * schedule.submeshes
-        for home, stage in zip(homes, stages):
-            clocks[home] += stage.opening_seconds
-            closings[home] += stage.update_seconds - stage.opening_seconds
+        clocks, endings = [0.0] * schedule.submeshes, [0.0] * schedule.submeshes
+        for home, times in zip(homes, stages):
+            clocks[home] += times.opening_seconds
+            endings[home] += times.update_seconds - times.opening_seconds
         pending = [actions[::-1] for actions in self.actions]
         arrivals = {(0, True, microbatch): 0.0 for microbatch in range(schedule.microbatches)}
         awake = {0}
@@ -115,12 +147,12 @@ class Timeline:
                     clock += blocking * send
                     awake.add(homes[receiver])
             clocks[home] = clock
-        assert not any(pending), "the engine's schedules have no deadlock"
-        return max(clock + closing for clock, closing in zip(clocks, closings))
+        assert not any(pending), "torch's schedules have no deadlock"
+        return max(clock + ending for clock, ending in zip(clocks, endings))
 
 
 def _single(schedule: Schedule, stage: int) -> Iterator[Action]:
-    """The engine runs these two from a loop, not from a table."""
+    """torch runs these two from a loop, not from a table."""
     count = schedule.microbatches
     ahead = count if schedule.name == "gpipe" else min(schedule.stages - stage, count)
     yield from ((stage, "F", microbatch) for microbatch in range(ahead))

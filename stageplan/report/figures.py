@@ -51,7 +51,7 @@ def cluster_map(plan: Plan) -> Map:
         size, group = cluster.devices_per_node * math.ceil(cluster.nodes / _MOST_CELLS), 1
     count = math.ceil(cluster.devices / size)
     columns = min(max((32 if count <= 32 else 64) // group, 1) * group, 64)
-    gap, per_submesh = 0.6 * (group > 1), cluster.devices // plan.layout.timetable().submeshes
+    gap, per_submesh = 0.6 if group > 1 else 0.0, cluster.devices // plan.layout.timetable().submeshes
     cells = [
         Cell(
             round(at % columns + at % columns // group * gap, 1),

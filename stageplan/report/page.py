@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from typing import Any
 
 import jinja2
 
@@ -28,7 +27,7 @@ def render(plan: Plan, template: str = "page.html") -> str:
     memories = dict(sorted({**memories, fullest: plan.stages[fullest].memory}.items()))
     limit_bytes = plan.cluster.usable_memory_bytes
     is_near_limit = plan.peak_memory_bytes > limit_bytes / 10  # or else the bars would be too short to read
-    scale_bytes = max(limit_bytes * 1.01 * is_near_limit, plan.peak_memory_bytes, 1)
+    scale_bytes = max(limit_bytes * 1.01 if is_near_limit else 0, plan.peak_memory_bytes, 1)
     uses = _seconds_by_use(plan)
     return (
         environment()
@@ -42,7 +41,7 @@ def render(plan: Plan, template: str = "page.html") -> str:
             model_rows=figures.model_rows(plan),
             timeline=figures.timeline_rows(plan, figures.predicted_spans(plan), plan.step_seconds),
             memories={at: _memory_bars(memory, scale_bytes) for at, memory in memories.items()},
-            limit=100 * limit_bytes / scale_bytes * is_near_limit,
+            limit=100 * limit_bytes / scale_bytes if is_near_limit else 0,
             fullest=[(f"c{at}", kind.replace("_", " "), size) for at, (kind, size) in enumerate(memories[fullest])],
             uses=uses,
             time_bars=figures.stacked([(kind, seconds, use) for kind, use, seconds in uses], plan.step_seconds),
@@ -61,7 +60,7 @@ def _memory_bars(memory: Memory, scale_bytes: float) -> list[figures.Bar]:
 def _seconds_by_use(plan: Plan) -> list[tuple[str, str, float]]:
     """On the average device, each with its colour and its name."""
     submeshes = plan.layout.timetable().submeshes
-    seconds: dict[Any, float] = defaultdict(float)
+    seconds: dict[str, float] = defaultdict(float)
     for stage in plan.stages:
         passes = plan.microbatches * (stage.forward_seconds + stage.backward_seconds)
         for use, amount in stage.time or [("passes", passes), ("update", stage.update_seconds)]:

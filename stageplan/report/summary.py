@@ -73,12 +73,12 @@ def batch(plan: Plan) -> str:
     subject = plan.subject
     shape = " × ".join(map(str, max(subject.input_shapes.values(), key=math.prod, default=[])))
     precision = f", {subject.precision.param_dtype}" if subject.precision and subject.precision.param_dtype else ""
-    return f"batch {shape}{precision}{', compiled' * subject.compile}"
+    return f"batch {shape}{precision}{', compiled' if subject.compile else ''}"
 
 
 def layout_line(layout: Layout) -> str:
     mesh = f"pp {layout.pp} × dp {_widths(layout.dp)} × tp {_widths(layout.tp)}"
-    count = f"{layout.microbatches} microbatch{'es' * (layout.microbatches != 1)}"
+    count = f"{layout.microbatches} microbatch{'' if layout.microbatches == 1 else 'es'}"
     group = f" in groups of {layout.shard_group}" if layout.zero and layout.shard_group not in (None, layout.dp) else ""
     chunks = f" with {layout.chunks} chunks" if (layout.chunks or 1) > 1 else ""
     schedule = f" under {layout.schedule}{chunks}" if layout.pp != 1 or chunks else ""

@@ -1,6 +1,7 @@
 """Numbers as people read them."""
 
 import math
+from collections.abc import Sequence
 
 
 def format_bytes(count: float, round_up: bool = False) -> str:
@@ -23,3 +24,8 @@ def format_count(count: int) -> str:
         if count >= scale:
             return f"{count / scale:.3g}{unit}"
     return str(count)
+
+
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    """As in "stage 0" and "stages 0, 3"."""
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {', '.join(map(str, numbers))}"

@@ -5,8 +5,7 @@ It is one small all-gather between hosts. Only when that shows a fault do the ra
 
 import dataclasses
 import zlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -64,10 +63,16 @@ def agree_on_batch(
     if not is_local:
         return batch, tuple(len(part_of(batch.rows, mesh.parts, part)) for part in range(mesh.parts))
     if not rows.all():  # a rank without rows needs one to fill its pieces with
-        lender = int(rows.argmax())
-        filler = job.gather(batch.first_row().tensors if job.rank == lender else {})[lender]
+        donor = int(rows.argmax())
+        filler = job.gather(batch.first_row().tensors if job.rank == donor else {})[donor]
         batch = batch if batch.rows else dataclasses.replace(batch, tensors=filler, rows=1)
     return batch, tuple(rows[:width:ranks_per_part].tolist())
+
+
+def check_has_values(inputs: Mapping[str, torch.Tensor]) -> None:
+    for name, tensor in inputs.items():
+        if tensor.is_meta:
+            raise InputError(f"Input {name!r} is on the meta device, so it has no values to compute with.")
 
 
 def _exchange(job: Job, numbers: list[int]) -> tuple[torch.Tensor, ...]:
@@ -86,5 +91,5 @@ def _first_difference(digests: torch.Tensor, leaders: torch.Tensor) -> tuple[int
 
 def _checksum(tensor: torch.Tensor) -> int:
     flat = tensor.detach().cpu().reshape(-1)
-    dense: Any = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(dense.view(torch.uint8).numpy())
+    dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(dense.view(torch.uint8).numpy().data)

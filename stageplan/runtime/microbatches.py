@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stageplan.ir.graph import Value
+from stageplan.lower.codegen import Lookup
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.lower.zero_bubble import DeferredGradients
@@ -20,7 +20,7 @@ class MicrobatchPasses:
     stages: Mapping[int, LoweredStage]
     parameters: Parameters
     monitor: FailureMonitor
-    microbatches: Sequence[tuple[Callable[[Value], torch.Tensor], Rng]]
+    microbatches: Sequence[tuple[Lookup, Rng]]
     """For each, how to look up what the graph starts from, and its random numbers."""
     deferred: DeferredGradients | None
     sums: GradientSums | None
@@ -53,7 +53,7 @@ class MicrobatchPasses:
             self.sums.begin_early()
 
     def after_backward(self, stage: int) -> Callable[[], None]:
-        """Returns what was put off, for the schedule to run when it has time."""
+        """Returns what was deferred, for the schedule to run when it has time."""
         self._backwards[stage] += 1
         if not self.deferred:
             return lambda: None

@@ -15,11 +15,14 @@ class PeakMemory(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._storages: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._is_gpu, self.peak = uses_gpus(), 0
 
     def __enter__(self) -> "PeakMemory":
-        torch.cuda.reset_peak_memory_stats() if self._is_gpu else super().__enter__()
+        if self._is_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            super().__enter__()
         return self
 
     def __exit__(self, *error: Any) -> None:

@@ -1,7 +1,6 @@
 """Runs a rank's stages under one of torch's pipeline schedules, or forward only."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +16,7 @@ from stageplan.torch_internals import PIPELINING_WANTS_EVERY_GRADIENT, TORCH_SCH
 
 
 class _AsFloats:
-    """Lets a tensor without a gradient through an engine that wants one for each: its bytes travel as floats."""
+    """Lets a tensor without a gradient through torch 2.11, which wants one for each: its bytes travel as floats."""
 
     def __init__(self, example: torch.Tensor) -> None:
         self._real = example
@@ -38,7 +37,7 @@ class _AsFloats:
 
 
 class _StageModule(nn.Module):
-    """What the engine sees of a stage. It has no parameters, so the engine leaves FSDP and the gradients alone."""
+    """What torch's pipelining sees of a stage. It has no parameters, so torch leaves FSDP and the gradients alone."""
 
     passes: MicrobatchPasses
     """Set for the length of a step."""
@@ -46,7 +45,7 @@ class _StageModule(nn.Module):
     def __init__(self, number: int, lowered: LoweredStage, device: torch.device) -> None:
         super().__init__()
         self._number = number
-        self._token = torch.zeros(1, device=device)  # the engine wants a tensor at each end of a stage
+        self._token = torch.zeros(1, device=device)  # torch wants a tensor at each end of a stage
         self.incoming, self.outgoing = (
             [_AsFloats(example) for example in [transfer.example() for transfer in transfers] or [self._token]]
             for transfers in (lowered.incoming, lowered.outgoing)
@@ -61,7 +60,7 @@ class _StageModule(nn.Module):
 
 
 class TorchSchedule:
-    """The engine's objects for one microbatch shape. They hold the receive buffers, and are quick to rebuild."""
+    """torch's stages and schedule for one microbatch shape. They hold the receive buffers, and are quick to build."""
 
     def __init__(self, lowered: Mapping[int, LoweredStage], mesh: Mesh) -> None:
         schedule, device = mesh.schedule, mesh.job.device
@@ -87,15 +86,17 @@ class TorchSchedule:
             loss_fn=self._scaled_loss,
             scale_grads=False,
         )
-        tokens = torch.zeros(schedule.microbatches, device=device)  # the real inputs and targets bypass the engine
+        tokens = torch.zeros(
+            schedule.microbatches, device=device
+        )  # the real inputs and targets bypass torch's schedule
         self._inputs = (tokens,) if 0 in lowered else ()
         self._target = tokens if schedule.stages - 1 in lowered else None
-        self._scale: Any = 1.0
+        self._scale: float | torch.Tensor = 1.0
 
     def _scaled_loss(self, outputs: Tensors, _: torch.Tensor) -> torch.Tensor:
         return outputs[0].sum() * self._scale
 
-    def run(self, passes: MicrobatchPasses, scale: Any) -> None:
+    def run(self, passes: MicrobatchPasses, scale: float | torch.Tensor) -> None:
         """Run every microbatch, and the backward of `scale` times each one's loss."""
         self._scale = scale
         for module in self._modules:
@@ -110,7 +111,7 @@ class TorchSchedule:
 
 @torch.no_grad()
 def run_forward_only(lowered: Mapping[int, LoweredStage], mesh: Mesh, passes: MicrobatchPasses) -> None:
-    """The engine cannot do this under every schedule. Here stage s runs microbatch t - s in round t.
+    """torch cannot do this under every schedule. Here stage s runs microbatch t - s in round t.
 
     A round ends with one batch of sends and receives, so all ranks agree on their order.
     """

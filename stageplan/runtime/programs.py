@@ -1,65 +1,63 @@
 """Finds the program for a call, capturing another graph or asking for other shardings where the known ones do not hold.
 
-Every rank makes the same choices here, since they depend only on what the opening check has shown to be equal.
+Every rank makes the same choices here, since they depend only on what the ranks have checked to be equal.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Generic, TypeVar
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.capture import Capture, capture
-from stageplan.capture.task import Mode, Task
-from stageplan.errors import CaptureError, InputError
+from stageplan.capture.capture import Capture
+from stageplan.errors import CaptureError
 from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
 from stageplan.plan.plan import Plan
 from stageplan.runtime.dist.hosts import Hosts
-from stageplan.runtime.feed import Feed
+
+T = TypeVar("T")
 
 Adapt = Callable[[Plan, Capture], Plan]
 """Gives a plan's shardings for another capture. The runtime itself knows no solver."""
 
+_MOST_SHAPES_KEPT = 64
+
 
 class ProgramCache:
-    def __init__(self, task: Task, job: Hosts, plan: Plan, adapt: Adapt, first: Capture, structure: str) -> None:
-        self._task, self._job, self._plan, self._adapt = task, job, plan, adapt
-        self._fused_orders = first.fused_orders
-        self._captures: dict[tuple[Mode, str], list[Capture]] = {("train", structure): [first]}
+    """Calls of one *kind* can share a graph, if it holds for their sizes."""
+
+    def __init__(
+        self, hosts: Hosts, plan: Plan, adapt: Adapt, first: Capture, kind: Hashable, keeping_rows_whole: str
+    ) -> None:
+        """`first` is the example's capture. `keeping_rows_whole` tells the user how to, if rows interact."""
+        self._hosts, self._plan, self._adapt, self._remedy = hosts, plan, adapt, keeping_rows_whole
+        self._captures = {kind: [first]}
         self._programs: dict[Capture, list[Program]] = {}
         self._has_warned = False
         self._admit(first)
         self.first = self._program(first, first.sizes)
 
-    def find(self, mode: Mode, batch: Batch, feed: Feed) -> tuple[Program, Sizes]:
-        captures = self._captures.setdefault((mode, batch.structure), [])
-        holding = ((known, sizes) for known in captures if (sizes := known.sizes_for(batch, feed.batch_rows)))
-        if not (found := next(holding, None)):
-            arguments = (self._task, batch, feed.batch_rows, mode, self._job.device, self._fused_orders)
-            new = self._job.together(lambda: capture(*arguments))
-            self._admit(new)
-            captures.append(new)
-            found = new, new.sizes
-        known, sizes = found
-        if known.whole_batch.mixing:
-            for rows in {feed.piece_rows(stage.dp) for stage in self._plan.stages}:
-                if not known.domain.sizes(batch.shapes, rows):
-                    raise InputError(
-                        f"The model groups its rows, and does not accept the {rows} in a rank's part of a microbatch. "
-                        "Change the batch size, or pin dp and microbatches."
-                    )
-        return self._program(known, sizes), sizes
+    def find(self, kind: Hashable, batch: Batch, rows: int, capture: Callable[[], Capture]) -> tuple[Program, Sizes]:
+        """For a whole batch of `rows` rows like `batch`'s. `capture` is called if no known graph holds for it."""
+        captures = self._captures.setdefault(kind, [])
+        for known in captures:
+            if sizes := known.sizes_for(batch, rows):
+                return self._program(known, sizes), sizes
+        new = self._hosts.together(capture)
+        self._admit(new)
+        captures.append(new)
+        return self._program(new, new.sizes), new.sizes
 
     def _admit(self, new: Capture) -> None:
-        plan = self._plan
-        agree_on_graph(self._job, new)
-        splits_rows = plan.microbatches > 1 or any(stage.dp > 1 for stage in plan.stages)
+        _agree_on_graph(self._hosts, new)
+        splits_rows = self._plan.microbatches > 1 or any(stage.dp > 1 for stage in self._plan.stages)
         if (mixing := new.whole_batch.mixing) and splits_rows and not self._has_warned:
             self._has_warned = True
             more = f" (and at {len(mixing) - 1} more operators)" if len(mixing) > 1 else ""
             warnings.warn(
                 f"The rows of a batch interact, or may, at {mixing[0].describe()}{more}. The plan splits the batch, so "
-                "such statistics are taken over each rank's part of a microbatch, and results can differ from one "
-                "process on the whole batch. Layout(dp=1, microbatches=1) keeps the batch whole.",
+                "such statistics are taken over the rows that a rank runs at once, and results can differ from one "
+                f"process on the whole batch. {self._remedy}",
                 stacklevel=2,
             )
 
@@ -70,11 +68,11 @@ class ProgramCache:
         for program in programs:
             if program.holds_at(sizes):
                 return program
-        programs.append(Program(known, self._job.from_first_rank(lambda: self._adapt(self._plan, known.at(sizes)))))
+        programs.append(Program(known, self._hosts.from_first_rank(lambda: self._adapt(self._plan, known.at(sizes)))))
         return programs[-1]
 
 
-def agree_on_graph(hosts: Hosts, new: Capture) -> None:
+def _agree_on_graph(hosts: Hosts, new: Capture) -> None:
     fingerprints = hosts.gather(new.fingerprint)
     if len(set(fingerprints)) > 1:
         other = next(rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0])
@@ -85,4 +83,17 @@ def agree_on_graph(hosts: Hosts, new: Capture) -> None:
     constants = new.graph.constants
     if constants:  # a plain tensor attribute may have been drawn differently on each rank
         shared = hosts.from_first_rank(lambda: [tensor.cpu() for tensor in constants.values()])
-        constants.update(zip(list(constants), shared))  # type: ignore[attr-defined]
+        constants.update(zip(list(constants), shared))
+
+
+class ShapeCache(Generic[T]):
+    """What was lowered for the batch shapes used last. Keys are the same on every rank, so all keep the same ones."""
+
+    def __init__(self) -> None:
+        self._entries: dict[Hashable, T] = {}
+
+    def get(self, key: Hashable, lower: Callable[[], T]) -> T:
+        self._entries[key] = entry = self._entries.pop(key) if key in self._entries else lower()
+        if len(self._entries) > _MOST_SHAPES_KEPT:
+            del self._entries[next(iter(self._entries))]
+        return entry

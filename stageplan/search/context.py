@@ -7,12 +7,14 @@ from dataclasses import dataclass
 
 from stageplan.capture.capture import Capture
 from stageplan.cluster.cluster import Cluster
-from stageplan.cost.block import CostGraphBuilder
+from stageplan.cost.block import block_cost_graph
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.cost_graph import CostGraph
+from stageplan.cost.operator import OperatorCosts
 from stageplan.cost.parameters import ElementBytes, ParameterCosts
 from stageplan.cost.profiles import Profile, profiler
+from stageplan.cost.sends import Sends
 from stageplan.cost.views import views
 from stageplan.ir.blocks import Block, crossing_values, describe_call
 from stageplan.ir.graph import Operator, Value
@@ -27,7 +29,7 @@ from stageplan.sharding.values import effective
 
 @dataclass(frozen=True)
 class SubmeshConfig:
-    """A submesh, and how a stage runs on it."""
+    """A submesh's shape, and how a stage runs on it."""
 
     dp: int
     tp: int
@@ -36,6 +38,17 @@ class SubmeshConfig:
     zero: int = 0
     shards: int = 1
     """How many ranks of the data axis share one copy."""
+
+    @property
+    def effective_zero(self) -> int:
+        """One rank has nobody to share a copy with."""
+        return self.zero if self.shards > 1 else 0
+
+
+def cache_methods(instance: object, *names: str) -> None:
+    """Each instance gets caches of its own, which end with it."""
+    for name in names:
+        setattr(instance, name, functools.cache(getattr(instance, name)))
 
 
 class SearchContext:
@@ -55,6 +68,7 @@ class SearchContext:
         self._named_dims, self.compiled = named_dims, compiled
         self.levels = [layout.recompute] if layout.recompute else RECOMPUTE
         self.timeline = functools.cache(Timeline)
+        self.sends = functools.cache(functools.partial(Sends, cluster))
         self.crossing = crossing_values(self.graph, blocks)
         self.users: dict[Value, list[int]] = {}
         """The blocks that use each parameter."""
@@ -63,38 +77,25 @@ class SearchContext:
                 if value in self.graph.parameter_names:
                     self.users.setdefault(value, []).append(at)
         self.shared = {value: users for value, users in self.users.items() if len(users) > 1}
-        self.idle = self._place_idle_parameters()
+        self.unused = self._place_unused_parameters()
 
         self._block_of = {operator: block for block in blocks for operator in block.operators}
         self._equals: dict[str, Operator] = {}
         self._cost_graphs: dict[object, CostGraph] = {}
-        self._identities: dict[object, int] = {}
-        for method in (
-            "_first_equal",
-            "_profiler",
-            "_strategies",
-            "_views",
-            "pins",
-            "builder",
-            "parameter_costs",
-            "identity",
-            "parameter_cost",
-            "own_ports",
-            "block_keys",
-            "batch_bytes",
-        ):
-            setattr(self, method, functools.cache(getattr(self, method)))
+        self._numbers: dict[object, int] = {}
+        cache_methods(self, "_first_equal", "_profiler", "_strategies", "_views", "_pins", "identity", "block_keys")
+        cache_methods(self, "operator_costs", "parameter_costs", "parameter_cost", "own_ports", "batch_bytes")
 
-    def _place_idle_parameters(self) -> list[list[Value]]:
+    def _place_unused_parameters(self) -> list[list[Value]]:
         """For each block, the parameters that this graph never uses and that follow the block's own in the model."""
-        idle: list[list[Value]] = [[] for _ in self.blocks]
+        unused: list[list[Value]] = [[] for _ in self.blocks]
         at = 0
         for value in self.graph.parameters.values():
             if value in self.users:
                 at = self.users[value][0]
             else:
-                idle[at].append(value)
-        return idle
+                unused[at].append(value)
+        return unused
 
     def _first_equal(self, operator: Operator) -> Operator:
         """One operator stands for all with the same call, shapes and need of gradients."""
@@ -123,49 +124,57 @@ class SearchContext:
             distinct[tuple(effective(self.graph, *typed) for typed in zip(values, types))] = strategy
         return list(distinct.values())[::-1]
 
+    def _strategies_on(self, tp: int) -> Callable[[Operator], Sequence[Strategy]]:
+        return lambda operator: self._strategies(self._first_equal(operator), tp)
+
     def pins(self, tp: int) -> Pins:
-        def strategies_of(operator: Operator) -> list[Strategy]:
-            return self._strategies(self._first_equal(operator), tp)
+        """The layout's."""
+        return self._pins(tp, self.layout.split_weights)
 
-        return pins_for(
-            self.graph, self._named_dims(tp), self.layout.split_weights, tp, self.capture.sizes, strategies_of
-        )
+    def megatron_pins(self, tp: int) -> Pins:
+        """The layout's, as if it had `split_weights=True`."""
+        return self._pins(tp, True)
 
-    def builder(self, tp: int, rows: int) -> CostGraphBuilder:
-        return CostGraphBuilder(
+    def _pins(self, tp: int, split_weights: bool) -> Pins:
+        sizes = self.capture.sizes
+        return pins_for(self.graph, self._named_dims(tp), split_weights, tp, sizes, self._strategies_on(tp))
+
+    def operator_costs(self, tp: int, rows: int) -> OperatorCosts:
+        return OperatorCosts(
             self.graph,
             self.capture.sizes.with_rows(rows),
             self.cluster.device,
             Group.of(self.cluster, tp, 1),
-            lambda operator: self._strategies(self._first_equal(operator), tp),
             functools.cache(lambda operator: self._profiler(self._first_equal(operator))(rows)),
             self._is_view,
-            self.pins(tp).unconverted,
-            self.compiled,
         )
 
     def parameter_costs(self, config: SubmeshConfig) -> ParameterCosts:
-        cluster, tp, shards = self.cluster, config.tp, config.shards
-        groups = (Group.of(cluster, *axis) for axis in ((shards, tp), (config.dp // shards, shards * tp), (tp, 1)))
         return ParameterCosts(
-            cluster.device, next(groups), next(groups), next(groups), config.zero if shards > 1 else 0
+            self.cluster.device,
+            shards=Group.of(self.cluster, config.shards, stride=config.tp),
+            replicas=Group.of(self.cluster, config.dp // config.shards, stride=config.shards * config.tp),
+            model_axis=Group.of(self.cluster, config.tp, stride=1),
+            zero=config.effective_zero,
         )
 
+    def _number(self, key: object) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
     def identity(self, block: Block, tp: int) -> int:
-        """Equal for blocks that have the same menu and the same pins."""
+        """Equal for blocks that have the same cost graph and the same pins."""
         pins, names = self.pins(tp), self.graph.parameter_names
-        held = [
-            (pins.dims.get(names[v]), self.element_bytes[names[v]], len(self.users[v]) > 1)
-            for v in block.inputs
-            if v in names
-        ]
+        parameters = tuple(
+            (pins.dims.get(names[value]), self.element_bytes[names[value]], value in self.shared)
+            for value in block.inputs
+            if value in names
+        )
         made = (value for operator in block.operators for value in operator.outputs)
-        key = (block.kind, tuple(held), tuple(value in pins.unconverted for value in (*block.inputs, *made)))
-        return self._identities.setdefault(key, len(self._identities))
+        return self._number((block.kind, parameters, tuple(v in pins.unconverted for v in (*block.inputs, *made))))
 
     def block_keys(self, tp: int) -> tuple[int, ...]:
         """A number for each block. Stages whose blocks have the same numbers have the same problem."""
-        graph, numbers, found = self.graph, self._identities, []
+        graph, keys = self.graph, []
         for at, block in enumerate(self.blocks):
             ports = {value: port for port, value in enumerate((*block.inputs, *block.outputs))}
             before = {value: place for place, value in enumerate(self.crossing[at])}
@@ -173,31 +182,28 @@ class SearchContext:
                 tuple((v.shape, v.dtype, v in graph.differentiable, ports.get(v), before.get(v)) for v in values)
                 for values in self.crossing[at : at + 2]
             )
-            common = tuple(
-                v for v in block.inputs if v in self.shared or (v not in graph.staged and v in graph.producers)
-            )
-            is_alone = bool(self.idle[at]) or any(value in self.shared for value in common)
-            found.append(
-                numbers.setdefault((self.identity(block, tp), sides, common, is_alone and at + 1), len(numbers))
-            )
-        return tuple(found)
+            common = tuple(value for value in block.inputs if value in self.shared or self._is_derived(value))
+            is_unique = self.unused[at] or any(value in self.shared for value in common)
+            keys.append(self._number((self.identity(block, tp), sides, common, at if is_unique else None)))
+        return tuple(keys)
 
     def operator_cost_graph(self, block: Block, tp: int, rows: int) -> CostGraph:
-        """The block's menu, without what its parameters cost to hold."""
+        """The block's cost graph, without what its parameters cost to hold."""
         key = (self.identity(block, tp), tp, rows)
         if key not in self._cost_graphs:
-            self._cost_graphs[key] = self.builder(tp, rows).cost_graph(block)
+            costs = self.operator_costs(tp, rows)
+            self._cost_graphs[key] = block_cost_graph(costs, block, self._strategies_on(tp), self.compiled)
         return self._cost_graphs[key]
 
     def cost_graph(self, block: Block, config: SubmeshConfig) -> CostGraph:
-        """The block's menu with its own parameters. One that other blocks use too is priced once, for the stage."""
+        """The same with the block's own parameters. One that other blocks use too is priced once, for the stage."""
         key = (self.identity(block, config.tp), config)
         if key not in self._cost_graphs:
-            cost_graph = self.operator_cost_graph(block, config.tp, config.rows)
-            choices = list(cost_graph.choices)
+            operators = self.operator_cost_graph(block, config.tp, config.rows)
+            choices = list(operators.choices)
             for at in self.own_ports(block):
                 choices[at] = [o._replace(cost=self.port_cost(block, at, o.name, config)) for o in choices[at]]
-            self._cost_graphs[key] = dataclasses.replace(cost_graph, choices=choices)
+            self._cost_graphs[key] = dataclasses.replace(operators, choices=choices)
         return self._cost_graphs[key]
 
     def own_ports(self, block: Block) -> list[int]:
@@ -210,11 +216,14 @@ class SearchContext:
         return total([cost, self.parameter_costs(config).block_cost()]) if at == self.own_ports(block)[0] else cost
 
     def parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:
-        elements = self.builder(config.tp, config.rows).local_bytes(value, shard_type) // value.dtype.itemsize
-        element_bytes, users = self.element_bytes[self.graph.parameter_names[value]], len(self.users.get(value, ()))
-        trained = value in self.graph.differentiable
-        cost = self.parameter_costs(config).cost(element_bytes, elements, trained, shard_type == REPLICATED, users > 1)
-        return cost if users else Cost(parameters=cost.parameters)
+        cost = self.parameter_costs(config).cost(
+            self.element_bytes[self.graph.parameter_names[value]],
+            elements=self.operator_costs(config.tp, config.rows).local_bytes(value, shard_type) // value.dtype.itemsize,
+            is_trained=value in self.graph.differentiable,
+            is_partial=shard_type == REPLICATED,
+            is_shared=value in self.shared,
+        )
+        return cost if value in self.users else Cost(parameters=cost.parameters)
 
     def can_change_shape(self, at: int) -> bool:
         """Whether the submeshes before and after block `at`'s start may differ in shape."""
@@ -227,13 +236,11 @@ class SearchContext:
         sizes = self.capture.sizes.with_rows(rows * microbatches)
         return sum(map(sizes.bytes, (*self.graph.inputs.values(), *self.graph.buffers.values())))
 
+    def _is_derived(self, value: Value) -> bool:
+        """Whether it is computed from the batch alone, as masks and rotary tables are."""
+        return value in self.graph.producers and value not in self.graph.staged
+
     def derived_bytes(self, blocks: Sequence[Block], rows: int) -> int:
-        """What the blocks take that follows from one microbatch alone, such as masks and rotary tables."""
-        sizes, graph = self.capture.sizes.with_rows(rows), self.graph
-        derived = {
-            value
-            for block in blocks
-            for value in block.inputs
-            if value in graph.producers and value not in graph.staged
-        }
-        return sum(map(sizes.bytes, derived))
+        """Of those that the blocks take, for one microbatch."""
+        derived = {value for block in blocks for value in block.inputs if self._is_derived(value)}
+        return sum(map(self.capture.sizes.with_rows(rows).bytes, derived))

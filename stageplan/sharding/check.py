@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from stageplan.ir.graph import ROWS, Graph, Operator, Sizes, Value, unbind
-from stageplan.passes.rows import follow_rows
+from stageplan.ir.graph import Operator, Sizes, Value, unbind
 from stageplan.sharding.strategies import Strategy, strategies
 from stageplan.sharding.types import INVARIANT, PARTIAL, REPLICATED, ShardRange, ShardType, SplitDim, local_shape
 
@@ -48,26 +47,6 @@ def check_rule(operator: Operator, inputs: Sequence[torch.Tensor], ranks: int, s
                 found = [of_rank[at] for of_rank in gradients]
                 _compare(found, expected_gradients[at], value, _gradient_type(kind), sizes, f"gradient {at} of {about}")
     return checked
-
-
-def check_rows(operator: Operator, inputs: Sequence[torch.Tensor], sizes: Sizes) -> None:
-    """Assert that the operator gives each row alone what it gives it among the others, if its rule says so."""
-    graph = Graph((operator,), {str(at): value for at, value in enumerate(operator.inputs)}, {})
-    rows = follow_rows(graph)
-    dims = rows.dims
-    if operator.is_random or rows.mixing or not all(value in dims for value in operator.outputs):
-        return
-
-    def last_row(value: Value, tensor: torch.Tensor) -> torch.Tensor:
-        if value not in dims:
-            return tensor
-        place = dims[value]
-        by_row = tensor.unflatten(place.dim, (sizes(place.outer), sizes(ROWS), -1))
-        return by_row.select(place.dim + 1, -1).flatten(place.dim, place.dim + 1)
-
-    alone = operator.run(list(map(last_row, operator.inputs, inputs)), sizes.with_rows(1), _CPU)
-    for value, found, whole in zip(operator.outputs, alone, operator.run(inputs, sizes, _CPU)):
-        torch.testing.assert_close(found, last_row(value, whole), msg=f"{operator.name} mixes rows.")
 
 
 def _gradient_type(shard_type: ShardType) -> ShardType:

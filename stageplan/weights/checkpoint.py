@@ -25,9 +25,9 @@ from torch.optim import Optimizer
 
 from stageplan.errors import InputError
 from stageplan.runtime.dist.job import Job
-from stageplan.runtime.state.parameters import ShardedParameter, local
+from stageplan.runtime.state.random_state import RandomState
+from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.runtime.state.state_dict import ModelState
-from stageplan.runtime.step import RandomState
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, serialised
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
 

@@ -151,8 +151,8 @@ def _survey(
     """The tensors that each module's initialiser touches, each tensor's group, and the modules that import values."""
     touches, importers = {}, set[nn.Module]()
     with _only(model, {}):
-        stand_ins = named_tensors(model)
-        survey, names = _Survey(stand_ins), {tensor: name for name, tensor in stand_ins.items()}
+        on_meta_device = named_tensors(model)
+        survey, names = _Survey(on_meta_device), {tensor: name for name, tensor in on_meta_device.items()}
         for _, module in modules:
             below = [*module.parameters(), *module.buffers()]
             survey.touched, survey.imports = set(), False

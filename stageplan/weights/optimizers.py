@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.runtime.state.parameters import ShardedParameter
+from stageplan.runtime.state.sharded import ShardedParameter
 
 _MEMBERS = ("params", "param_names")
 

@@ -55,12 +55,12 @@ class Sources:
         lacking = [name for name in self._parameters if name in self._meta and name not in self._keys]
         if not self._keys or (lacking and self._init_fn is None):
             raise InputError(
-                f"The weights {files.source} lack {', '.join(lacking[:3])}{' and more' * (len(lacking) > 3)}. "
+                f"The weights {files.source} lack {', '.join(lacking[:3])}{' and more' if len(lacking) > 3 else ''}. "
                 "If these are new parameters, such as an adapter's or a head's, pass an init_fn that sets them."
             )
         if lacking := sorted(self._meta.intersection(self._buffers) - transient_buffers(model) - self._keys.keys()):
             warnings.warn(
-                f"The weights {files.source} lack the buffer {lacking[0]}{' and more' * (len(lacking) > 1)}, "
+                f"The weights {files.source} lack the buffer {lacking[0]}{' and more' if len(lacking) > 1 else ''}, "
                 "which will be initialised instead.",
                 stacklevel=1,
             )

@@ -1,5 +1,6 @@
 """The user's device mesh, seen as a data axis and a model axis."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -38,7 +39,6 @@ class Axes:
         self.mesh = mesh
         self.data_dims = [dim for dim in range(mesh.ndim) if any(each[dim] == Shard(0) for each in inputs)]
         self.model_dims = [dim for dim in range(mesh.ndim) if dim not in self.data_dims]
-        self.dp = math.prod(map(mesh.size, self.data_dims))
         ranks = mesh.mesh.flatten().tolist()
         gpu = mesh.device_type == "cuda"
         device = torch.device("cuda", torch.cuda.current_device()) if gpu else torch.device(mesh.device_type)
@@ -47,8 +47,12 @@ class Axes:
         hosts = mesh.get_group() if is_part else _group_of(ranks, backend=host_backend(), timeout=SLOW_WORK_TIMEOUT)
         self.hosts, self._hosts_device = Hosts(hosts, device), device if is_part else torch.device("cpu")
         self.coordinates = [divmod(ranks.index(rank), mesh.size(mesh.ndim - 1))[-mesh.ndim :] for rank in sorted(ranks)]
-        """Of each rank of the team."""
+        """Of each rank of `hosts`."""
         self.own, self.last = self.coordinates[self.hosts.rank], [size - 1 for size in mesh.shape]
+        place = functools.reduce(lambda place, dim: place * mesh.size(dim) + self.own[dim], self.data_dims, 0)
+        self.data = Axis(math.prod(map(mesh.size, self.data_dims)), place)
+        self.data_groups = [mesh.get_group(dim) for dim in self.data_dims]
+        """A sum over the data axis is one over each of these in turn."""
         self.model = Axis()
         if self.model_dims:
             group = mesh.get_group(self.model_dims[0]) if len(self.model_dims) == 1 else _group_of(ranks)
@@ -67,7 +71,7 @@ class Axes:
         return tuple(sizes)
 
     def whole_shape(self, shapes: Sequence[Sequence[int]], placements: Placements) -> tuple[int, ...]:
-        """From the local shape on each rank of the team."""
+        """From the local shape on each rank of `hosts`."""
 
         def size(dim: int) -> int:
             others = [at for at, placement in enumerate(placements) if placement != Shard(dim)]
@@ -83,7 +87,9 @@ class Axes:
         """Whether the model axis splits a dimension as a DTensor does, which goes one mesh dimension at a time."""
         return len(self.model_dims) < 2 or (self._is_in_order and size % self.model.ranks == 0)
 
-    def for_block(self, tensor: DTensor, has_rows: bool, shard_type: ShardType = INVARIANT, **dtypes: Any) -> Any:
+    def for_block(
+        self, tensor: DTensor, has_rows: bool, shard_type: ShardType = INVARIANT, **dtypes: Any
+    ) -> torch.Tensor:
         """The plain tensor that a block takes. If every rank of the data axis gets all of it, gradients are summed."""
         dim = split_dim(shard_type)
         if dim is not None and not self.lines_up(tensor.shape[dim]):
@@ -107,16 +113,20 @@ class Axes:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.hosts.slow_group)
         return int(tensor)
 
+    def draw_seed(self) -> int:
+        """From torch's own stream, and the same on every rank."""
+        return self.greatest(int(torch.randint(2**62, (), device="cpu")))
+
     def sum_over_data(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-        for dim in self.data_dims:
-            dist.all_reduce(tensor, group=self.mesh.get_group(dim))
+        for group in self.data_groups:
+            dist.all_reduce(tensor, group=group)
         return tensor
 
     def local_elements(self, shape: Sequence[int], placements: Placements) -> int:
         return math.prod(self.local_shape(shape, placements))
 
 
-def _group_of(ranks: list[int], **options: Any) -> Any:
+def _group_of(ranks: list[int], **options: Any) -> dist.ProcessGroup:
     """The mesh may be a part of the job, whose other ranks do not make this call."""
     return dist.new_group(ranks, use_local_synchronization=len(ranks) < dist.get_world_size(), **options)

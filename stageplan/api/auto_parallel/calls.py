@@ -1,4 +1,4 @@
-"""Finds the lowered program for each call of a module. Every rank makes the same choices, and they check that."""
+"""Tells a sharded module's calls apart, and checks that the ranks pass the shards of one batch."""
 
 import copy
 import dataclasses
@@ -11,23 +11,22 @@ from torch.distributed.tensor import DTensor
 
 from stageplan.api.auto_parallel.forward import Forward
 from stageplan.api.auto_parallel.signature import Signature
-from stageplan.api.planner import Example
-from stageplan.capture.batch import Batch, take_tensors
+from stageplan.api.example import Example
+from stageplan.capture.batch import take_tensors
+from stageplan.capture.capture import Capture
 from stageplan.capture.task import Task
 from stageplan.errors import InputError
 from stageplan.ir.blocks import digest
-from stageplan.ir.graph import Sizes
-from stageplan.lower.program import Program
 from stageplan.plan.plan import Plan
+from stageplan.runtime.batch_check import check_has_values
 from stageplan.runtime.dist.hosts import is_fake
-from stageplan.search.adapt import adapt
+from stageplan.runtime.programs import ShapeCache
 from stageplan.torch_internals import hook_ids, pytree, version_of
 
-_MOST_SHAPES_KEPT = 64
 Shapes = Mapping[str, tuple[int, ...]]
 
 
-def kind_of_call(model: torch.nn.Module, inputs: Any) -> str:
+def kind_of_call(model: torch.nn.Module, inputs: object) -> str:
     """Equal for calls that one graph can serve, if it holds for their sizes."""
     tensors, slots, _ = take_tensors(inputs)
     settings = [
@@ -37,7 +36,7 @@ def kind_of_call(model: torch.nn.Module, inputs: Any) -> str:
     return digest(slots, settings, kinds)
 
 
-def _setting(item: Any) -> Any:
+def _setting(item: object) -> object:
     if type(item) in (bool, int, float, str):
         return item
     if isinstance(item, torch.Tensor):
@@ -48,39 +47,41 @@ def _setting(item: Any) -> Any:
 class Calls:
     def __init__(self, task: Task, signature: Signature, example: Example, kind: str, plan: Plan) -> None:
         """`kind` is that of the call which `example` is for."""
-        self._task, self._signature, self._element_bytes, self._plan = task, signature, example.element_bytes, plan
-        self._sample = example.subject.input_shapes
-        self._programs = {tuple(signature.axes.hosts.gather(kind)): [Program(example.capture, plan)]}
-        self._lowered: dict[object, Forward] = {}
+        self._task, self._signature, self._sample = task, signature, example.subject.input_shapes
+        hosts = signature.axes.hosts
+        self._programs = example.programs(hosts, plan, tuple(hosts.gather(kind)), "Replicated inputs keep it whole.")
+        self._forwards = ShapeCache[Forward]()
         self._last: tuple[object, Forward] | None = None
         self._settings: list[object] = []
         """Kept, so that nothing else takes an id that a kind of call goes by."""
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Calls":
-        """For a copy of the model, on the same process groups."""
+        """For a copy of the model, on the same process groups. What is lowered holds no model, so they share it."""
         twin = copy.copy(self)
         twin._task = dataclasses.replace(self._task, model=copy.deepcopy(self._task.model, copies))
-        twin._programs, twin._lowered, twin._last = {k: list(v) for k, v in self._programs.items()}, {}, None
         return twin
 
-    def __call__(self, given: Any) -> Any:
+    def __call__(self, given: object) -> object:
         inputs = pytree.tree_map_only(DTensor, DTensor.to_local, given)
 
         def describe() -> tuple[str, Shapes]:
             self._signature.check_placements(given)
-            shapes = {name: tuple(tensor.shape) for name, tensor in take_tensors(inputs)[0].items()}
-            return kind_of_call(self._task.model, inputs), shapes
+            tensors = take_tensors(inputs)[0]
+            check_has_values(tensors)
+            return kind_of_call(self._task.model, inputs), {name: tuple(each.shape) for name, each in tensors.items()}
 
         axes = self._signature.axes
         try:
             is_as_before = self._last is not None and self._last[0] == describe()
         except InputError:  # all ranks raise it below
             is_as_before = False
-        if axes.greatest(not is_as_before) or not self._last:
+        if axes.greatest(0 if is_as_before else 1) or not self._last:
             call = axes.hosts.together(describe)
-            kinds, shapes = zip(*axes.hosts.gather(call))
-            self._last = call, self._find(inputs, kinds, self._whole_shapes(shapes))
-        return self._last[1](take_tensors(inputs)[0])
+            kinds, local_shapes = zip(*axes.hosts.gather(call))
+            shapes = self._whole_shapes(local_shapes)
+            forward = self._forwards.get((kinds, tuple(shapes.values())), lambda: self._lower(inputs, kinds, shapes))
+            self._last = call, forward
+        return self._last[1](self._task, take_tensors(inputs)[0])
 
     def _whole_shapes(self, every: Sequence[Shapes]) -> Shapes:
         """From the shapes on each rank."""
@@ -98,23 +99,11 @@ class Calls:
                 )
         return whole
 
-    def _find(self, inputs: Any, kinds: tuple[str, ...], shapes: Shapes) -> Forward:
-        key = kinds, tuple(shapes.values())
-        if key not in self._lowered:
-            if len(self._lowered) == _MOST_SHAPES_KEPT:
-                del self._lowered[next(iter(self._lowered))]
-            batch = self._signature.batch(inputs, shapes)
-            self._lowered[key] = Forward(self._task, self._signature, batch, *self._program(batch, kinds))
-        return self._lowered[key]
+    def _lower(self, inputs: object, kinds: tuple[str, ...], shapes: Shapes) -> Forward:
+        batch = self._signature.batch(inputs, shapes)
 
-    def _program(self, batch: Batch, kinds: tuple[str, ...]) -> tuple[Program, Sizes]:
-        programs, hosts = self._programs.setdefault(kinds, []), self._signature.axes.hosts
-        for program in programs:
-            if (sizes := program.capture.sizes_for(batch, batch.rows)) and program.holds_at(sizes):
-                return program, sizes
-        new = self._signature.capture(self._task, batch)
-        if not (program := Program(new, self._plan)).holds_at(new.sizes):
-            program = Program(new, hosts.from_first_rank(lambda: adapt(self._plan, new, self._element_bytes)))
-        programs.append(program)
-        self._settings += [item for module in self._task.model.modules() for item in vars(module).values()]
-        return program, new.sizes
+        def capture() -> Capture:
+            self._settings += [item for module in self._task.model.modules() for item in vars(module).values()]
+            return self._signature.capture(self._task, batch)
+
+        return Forward(self._signature, batch, *self._programs.find(kinds, batch, batch.rows, capture))

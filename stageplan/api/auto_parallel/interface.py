@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from stageplan.api.arguments import check_task, require
 from stageplan.api.auto_parallel.axes import Axes, checked
 from stageplan.api.auto_parallel.calls import Calls, kind_of_call
 from stageplan.api.auto_parallel.meta_copy import MetaCopy
@@ -17,7 +18,7 @@ from stageplan.api.auto_parallel.module import ShardedModule, distributed_copy
 from stageplan.api.auto_parallel.outputs import InOrder
 from stageplan.api.auto_parallel.placement import ShardingPlacement, place
 from stageplan.api.auto_parallel.signature import Signature
-from stageplan.api.planner import Example, check_task, require
+from stageplan.api.example import Example
 from stageplan.capture.batch import take_tensors
 from stageplan.capture.task import Task
 from stageplan.errors import InputError, LayoutError
@@ -49,7 +50,7 @@ class AutoParallel:
         self._inputs = input_fn()
         self._tensors = take_tensors(self._inputs)[0]
         self.add_input_constraints([None] * len(self._tensors))
-        self._outputs: Any = None
+        self._outputs: object = None
         self._bounds = (0.0, 1.0)
         self._solved: tuple[ShardingPlacement, Signature, Example, str] | None = None
 

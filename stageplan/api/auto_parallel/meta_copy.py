@@ -56,5 +56,4 @@ class MetaCopy:
                 if module is model:
                     cast(Any, model).init_weights(*args, **kwargs)
 
-        seed = self._axes.greatest(int(torch.randint(2**62, (), device="cpu")))
-        return initial_values(model, initialise, named_tensors(model), seed)
+        return initial_values(model, initialise, named_tensors(model), self._axes.draw_seed())

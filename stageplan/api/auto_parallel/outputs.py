@@ -19,7 +19,7 @@ from stageplan.torch_internals import pytree
 class InOrder:
     """Placements for each tensor among the outputs, whatever their structure."""
 
-    placements: Any
+    placements: object
 
 
 def wanted_placements(capture: Capture, axes: Axes, given: Any) -> dict[str, Placements]:
@@ -80,14 +80,16 @@ def split_on_model_axis(capture: Capture, axes: Axes, wanted: Mapping[str, Place
     return dims
 
 
-def placed(local: torch.Tensor, name: str, capture: Capture, sizes: Sizes, axes: Axes, wanted: Placements) -> Any:
+def placed(
+    local: torch.Tensor, name: str, capture: Capture, sizes: Sizes, axes: Axes, wanted: Placements
+) -> torch.Tensor:
     """This rank's part of an output. `sizes` are those of the whole batch."""
     value, whole_batch = capture.graph.outputs[name], capture.whole_batch
     place, dim, shape = whole_batch.row_dims.get(value), capture.graph.split_outputs.get(value), sizes.shape(value)
     model: Placement = Replicate() if dim is None else Shard(dim)
     data: Placement = Shard(place.dim) if place else Partial() if name in whole_batch.summed_outputs else Replicate()
     rows = sizes(BATCH_ROWS)
-    if place and value.shape[place.dim] != ROWS and (place.outer != 1 or rows % axes.dp):
+    if place and value.shape[place.dim] != ROWS and (place.outer != 1 or rows % axes.data.ranks):
         # The rows are folded into a longer dimension, of which this rank's are no plain shard.
         around = (sizes(place.outer), rows, shape[place.dim] // rows // sizes(place.outer))
         shifted = Shard(dim + 2) if dim is not None and dim > place.dim else model

@@ -37,7 +37,7 @@ class DTensorParameters:
             storage_id(tensor): name
             for name, tensor in tensors.items()
             if any(self._parameters[name].placements[dim].is_shard() for dim in self._axes.data_dims)
-            and self._axes.dp > 1
+            and self._axes.data.ranks > 1
         }
         self._gathered |= larger
         with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):

@@ -1,9 +1,8 @@
 """What the user fixed: how inputs arrive and how outputs leave."""
 
-import warnings
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Shard
@@ -15,20 +14,19 @@ from stageplan.capture.capture import Capture, capture
 from stageplan.capture.guards import UndeclaredRows
 from stageplan.capture.task import Task
 from stageplan.errors import InputError, LayoutError
-from stageplan.runtime.programs import agree_on_graph
 
 
 @dataclass(frozen=True)
 class Signature:
     axes: Axes
     inputs: Mapping[str, Placements]
-    outputs: Any
+    outputs: object
     with_rows: frozenset[str]
     """The inputs whose first dimension the data axis splits."""
 
     @classmethod
     def settle(
-        cls, task: Task, axes: Axes, placements: Mapping[str, Placements], outputs: Any, inputs: Any
+        cls, task: Task, axes: Axes, placements: Mapping[str, Placements], outputs: object, inputs: object
     ) -> tuple["Signature", Batch, Capture]:
         """A replicated input has rows too if the model matches it with them, as it does labels. Each rank slices it."""
         shapes = {name: tensor.shape for name, tensor in take_tensors(inputs)[0].items()}
@@ -39,7 +37,7 @@ class Signature:
         while True:
             try:
                 batch = signature.batch(inputs, shapes)
-                return signature, batch, signature.capture(task, batch)
+                return signature, batch, axes.hosts.together(functools.partial(signature.capture, task, batch))
             except UndeclaredRows as error:
                 if error.name in signature.with_rows or shapes[error.name][0] != batch.rows:
                     raise LayoutError(
@@ -47,7 +45,7 @@ class Signature:
                     ) from error
                 signature = replace(signature, with_rows=signature.with_rows | {error.name})
 
-    def check_placements(self, inputs: Any) -> None:
+    def check_placements(self, inputs: object) -> None:
         for name, tensor in take_tensors(inputs)[0].items():
             if isinstance(tensor, DTensor) and name in self.inputs:
                 wanted = tuple(self.inputs[name])
@@ -56,7 +54,7 @@ class Signature:
                         f"Input {name!r} must be placed as {wanted} on the module's mesh. Redistribute it."
                     )
 
-    def batch(self, inputs: Any, shapes: Mapping[str, Sequence[int]]) -> Batch:
+    def batch(self, inputs: object, shapes: Mapping[str, Sequence[int]]) -> Batch:
         """The whole batch, on the meta device."""
         dims = {name: 0 if name in self.with_rows else None for name in self.inputs}
         tensors, slots, _ = take_tensors(inputs)
@@ -71,15 +69,6 @@ class Signature:
 
     def capture(self, task: Task, batch: Batch) -> Capture:
         """Fused projections keep their order, since the user reads and loads the parameters as they are held."""
-        hosts = self.axes.hosts
-        found = hosts.together(lambda: capture(task, batch, batch.rows, "call", hosts.device, fused_orders={}))
+        found = capture(task, batch, batch.rows, "call", self.axes.hosts.device, fused_orders={})
         wanted = wanted_placements(found, self.axes, self.outputs)
-        found = found.with_split_outputs(split_on_model_axis(found, self.axes, wanted))
-        agree_on_graph(hosts, found)
-        if (mixing := found.whole_batch.mixing) and self.axes.dp > 1:
-            warnings.warn(
-                f"The rows of a batch interact, or may, at {mixing[0].describe()}. Such statistics are taken over each "
-                "rank's rows, so results can differ from one process. Replicated inputs keep the batch whole.",
-                stacklevel=1,  # so that it shows once, whichever call leads here
-            )
-        return found
+        return found.with_split_outputs(split_on_model_axis(found, self.axes, wanted))

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
 from stageplan.cluster.cluster import Cluster, Device, InterNode, IntraNode, Link
-from stageplan.cluster.detect import detected
+from stageplan.cluster.cluster import detected
 from stageplan.cost.collectives import NETWORK_EFFICIENCY, bus_share
 from stageplan.cost.kernels import tiled_flops
 from stageplan.report.progress import status
@@ -64,7 +64,7 @@ class _Bench:
         generator = torch.Generator(self._job.device)  # the user's own stream is left alone
         return torch.randn(shape, generator=generator, dtype=dtype, device=self._job.device)
 
-    def _seconds(self, work: Callable[[], Any]) -> float:
+    def _seconds(self, work: Callable[[], object]) -> float:
         """The mean of enough repeats to hide the waits at their ends."""
 
         def timed(repeats: int) -> float:
@@ -174,14 +174,14 @@ class _Bench:
             latency_microseconds=_rounded(link.latency_microseconds / math.log2(nodes)),
         )
 
-    def _link(self, kind: str, group: Any, ranks: int) -> Link:
+    def _link(self, kind: str, group: dist.ProcessGroup, ranks: int) -> Link:
         """The straight line through the times of a small transfer and a large one."""
         sizes = [max(size // 4 // ranks**2, 1) * ranks**2 for size in (2**12, self._large_bytes)]
         small, large = (self._within_a_step(self._transfer(kind, group, ranks, elements)) for elements in sizes)
         rate = 4 * sizes[1] * bus_share(kind, ranks) / max(large - small, large / 4)
         return Link(ranks=ranks, gbytes_per_second=_rounded(rate / 1e9), latency_microseconds=_rounded(small * 1e6))
 
-    def _within_a_step(self, transfer: Callable[[], Any]) -> float:
+    def _within_a_step(self, transfer: Callable[[], object]) -> float:
         """Between computations, a transfer on CPUs must also wake its threads and wait for the slowest rank."""
         if self._is_gpu:
             return self._seconds(transfer)
@@ -196,7 +196,7 @@ class _Bench:
         self._seconds(both)
         return statistics.mean(self._job.gather(statistics.mean(spent[1:])))
 
-    def _transfer(self, kind: str, group: Any, ranks: int, elements: int) -> Callable[[], Any]:
+    def _transfer(self, kind: str, group: dist.ProcessGroup, ranks: int, elements: int) -> Callable[[], object]:
         whole = torch.zeros(elements, device=self._job.device)
         part, other, rank = whole[: elements // ranks].clone(), whole[: elements // ranks].clone(), dist.get_rank(group)
         return {

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from stageplan.errors import RankFailure, StageplanError
+from stageplan.report.units import numbered
 from stageplan.runtime.dist.mesh import Mesh
 from stageplan.torch_internals import default_store
 
@@ -36,7 +37,7 @@ class FailureMonitor:
         self._interval_seconds = min(1.0, mesh.job.timeout_seconds / 30)
         self._place: str | None = None
         self._since = 0.0
-        self._queued: Any = None
+        self._queued: torch.cuda.Event | None = None
         """On a GPU a call returns before its work is done. This event says when it is."""
         self._caller = threading.get_ident()
         self._failure: RankFailure | None = None
@@ -88,7 +89,7 @@ class FailureMonitor:
 
     def _name(self, rank: int) -> str:
         stages = self._schedule.stages_of(rank // self._width)
-        return f"Rank {rank} (stage{'s' * (len(stages) > 1)} {', '.join(map(str, stages))})"
+        return f"Rank {rank} ({numbered('stage', stages)})"
 
     def _post(self, place: str | None, state: str, cause: str = "") -> None:
         with contextlib.suppress(RuntimeError):  # the store may have died with its host
@@ -136,7 +137,7 @@ class FailureMonitor:
             )
 
 
-def _watch(monitor: "weakref.ref[Monitor]", interval_seconds: float) -> None:
+def _watch(monitor: "weakref.ref[FailureMonitor]", interval_seconds: float) -> None:
     while (alive := monitor()) is not None:
         alive.check()
         del alive

@@ -8,16 +8,16 @@ import torch.distributed as dist
 
 from stageplan.torch_internals import PythonProcessGroup
 
-_BACKEND = "stageplan_stand_in"
+_BACKEND = "stageplan_fake_pipeline"
 
 
 class _Done(dist.Work):
-    def wait(self, timeout: Any = None) -> bool:
+    def wait(self, timeout: object = None) -> bool:
         return True
 
 
 class _FakePipelineGroup(PythonProcessGroup):
-    """Answers with ones. The engine takes that for a yes when it asks its neighbours, and it is a valid index too."""
+    """Answers with ones. torch's pipelining takes that for a yes when it asks its neighbours, and it is a valid index too."""
 
     def send(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:
         return _Done()
@@ -27,7 +27,7 @@ class _FakePipelineGroup(PythonProcessGroup):
             tensor.detach().fill_(1)
         return _Done()
 
-    def allreduce(self, tensors: Any, options: Any = None) -> dist.Work:  # type: ignore[override]
+    def allreduce(self, tensors: object, options: object = None) -> dist.Work:  # type: ignore[override]
         return _Done()
 
     def getBackendName(self) -> str:
@@ -39,8 +39,8 @@ class _FakePipelineGroup(PythonProcessGroup):
         return _BACKEND
 
 
-def fake_pipeline_group(ranks: Sequence[int]) -> Any:
-    def create(store: dist.Store, rank: int, size: int, timeout: Any) -> _FakePipelineGroup:
+def fake_pipeline_group(ranks: Sequence[int]) -> dist.ProcessGroup:
+    def create(store: dist.Store, rank: int, size: int, timeout: object) -> _FakePipelineGroup:
         return _FakePipelineGroup(rank, size)  # type: ignore[call-arg]
 
     dist.Backend.register_backend(_BACKEND, create, devices=["cpu", "cuda"])

@@ -27,7 +27,7 @@ def host_backend() -> str:
 class Hosts:
     """On a fake process group, every other rank is taken to do and say what this one does."""
 
-    def __init__(self, slow_group: Any, device: torch.device) -> None:
+    def __init__(self, slow_group: dist.ProcessGroup, device: torch.device) -> None:
         self.slow_group, self.device = slow_group, device
         """A gloo group that waits for slow work, such as a capture."""
         self.rank, self.ranks = dist.get_rank(slow_group), dist.get_world_size(slow_group)

@@ -39,7 +39,12 @@ class Job(Hosts):
         # After a failure, ending the group in good order would wait for collectives that never finish.
         atexit.register(lambda: dist.is_initialized() and not self.has_failed and dist.destroy_process_group())
 
-    def own_group(self, groups: Sequence[Sequence[int]]) -> Any:
-        """Create all of `groups`, as every rank must, and return the one with this rank, if there is one."""
+    def new_groups(self, groups: Sequence[Sequence[int]]) -> list[dist.ProcessGroup]:
+        """Create all of `groups`, as every rank must, and return those with this rank."""
         created = [(ranks, dist.new_group(list(ranks), timeout=self._timeout)) for ranks in groups]
-        return next((group for ranks, group in created if self.rank in ranks), None)
+        return [group for ranks, group in created if self.rank in ranks]
+
+    def own_group(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup:
+        """The same, where every rank is in exactly one."""
+        (group,) = self.new_groups(groups)
+        return group

@@ -25,8 +25,7 @@ class Mesh:
 
         firsts = plan.stages[: self.schedule.submeshes]
         grids = [torch.tensor(stage.ranks, device="cpu").view(stage.dp, stage.tp) for stage in firsts]
-        self.data = self._axis([grid.T for grid in grids])
-        self.model = self._axis(grids)
+        self.data, self.model = self._axis(grids, 0), self._axis(grids, 1)
         self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])
         # NCCL needs all of a group in its first batch of sends, and a frozen stage would never issue one.
         dist.all_reduce(torch.zeros(1, device=job.device), group=self.pipeline_group)
@@ -37,12 +36,12 @@ class Mesh:
         """The data axis, divided into the ranks that share one copy of a parameter and those with the same shard."""
         group = plan.layout.shard_group or 0
         if group > 1 and any(group < stage.dp for stage in firsts):
-            copies = [grid.view(-1, group, grid.shape[1]) for grid in grids]
-            self.shards = self._axis([each.transpose(1, 2) for each in copies])
-            self.replicas = self._axis([each.permute(1, 2, 0) for each in copies])
+            copies = [grid.view(-1, group, grid.shape[1]) for grid in grids]  # (replicas, shards, tp)
+            self.shards, self.replicas = self._axis(copies, 1), self._axis(copies, 0)
         self.zero = (plan.layout.zero or 0) if self.shards.ranks > 1 and group != 1 else 0
 
         grid = grids[self.submesh].view(self.replicas.ranks, self.shards.ranks, -1)[self.replicas.rank]
+        assert self.shards.group and self.model.group
         if self.model.ranks == 1:
             self.device_mesh = DeviceMesh.from_group(self.shards.group, job.device.type, mesh_dim_names=("data",))
         else:
@@ -57,17 +56,20 @@ class Mesh:
         self.holders = {name: tuple(sorted(submeshes)) for name, submeshes in holders.items()}
         """The submeshes that hold each parameter."""
         ties = sorted({submeshes for submeshes in self.holders.values() if len(submeshes) > 1})
-        groups = {tie: job.own_group([[at * self.width + i for at in tie] for i in range(self.width)]) for tie in ties}
-        self.tie_groups = {tie: group for tie, group in groups.items() if self.submesh in tie}
+        self.tie_groups = {
+            tie: own
+            for tie in ties
+            for own in job.new_groups([[at * self.width + place for at in tie] for place in range(self.width)])
+        }
         """For submeshes that share a parameter: the ranks with the same shard of it."""
 
         self.parts = math.gcd(*(stage.dp for stage in plan.stages))
         """Into how many parts a batch is cut first, so that all stages agree on which rows a rank has."""
         self.part = place * self.parts // self.width
 
-    def _axis(self, grids: Sequence[torch.Tensor]) -> Axis:
-        """Each grid's last dimension runs along the axis."""
-        lines = [line for grid in grids for line in grid.reshape(-1, grid.shape[-1]).tolist()]
+    def _axis(self, grids: Sequence[torch.Tensor], dim: int) -> Axis:
+        """Along one dimension of each submesh's grid of ranks."""
+        lines = [line for grid in grids for line in grid.movedim(dim, -1).flatten(0, -2).tolist()]
         own = next(line for line in lines if self.job.rank in line)
         return Axis(len(own), own.index(self.job.rank), self.job.own_group(lines))
 

@@ -1,12 +1,11 @@
 """The model's buffers. Every rank has them all, and moves to its device those that it uses."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
-from stageplan.lower.program import Program
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.lower.collectives import Axis
 from stageplan.torch_internals import version_of
 
 
@@ -28,21 +27,24 @@ class Buffers:
             self._on_host[name] = version_of(tensor), tensor.to(device)
         return self._on_host[name][1]
 
-    def share_updates(self, program: Program, mesh: Mesh) -> None:
-        """Give every rank the buffers that a call wrote: the data axis's mean for floats, else its first rank's."""
-        own = {value for at in mesh.stages for placed in program.stages[at] for value in placed.block.outputs}
-        for is_float in (True, False):
-            names = [name for name, value in program.graph.updates.items() if value.dtype.is_floating_point == is_float]
-            if not names or mesh.job.ranks == 1:
+    def share_updates(
+        self, updated: Collection[str], own: Collection[str], data: Axis, groups: Sequence[dist.ProcessGroup]
+    ) -> None:
+        """Give every rank the buffers that a call wrote: the data axis's mean for floats, else its first rank's.
+
+        For each buffer, one line of ranks along the data axis has it among its `own`. The sum is over each of `groups`.
+        """
+        for is_float, dtype in ((True, torch.float64), (False, torch.int64)):
+            names = [name for name in updated if self.tensors[name].is_floating_point() == is_float]
+            if not names:
                 continue
-            buffers, parts = [self.on(self._device, name) for name in names], []
+            buffers, parts = [self.on(self._device, name).detach() for name in names], []
             for name, buffer in zip(names, buffers):
-                part = buffer.reshape(-1).to(torch.float64 if is_float else torch.int64)
-                speaks = (
-                    program.graph.updates[name] in own and mesh.model.rank == 0 and (is_float or mesh.data.rank == 0)
-                )
-                parts.append(torch.zeros_like(part) if not speaks else part / mesh.data.ranks if is_float else part)
+                part = buffer.reshape(-1).to(dtype)
+                counts = name in own and (is_float or data.rank == 0)
+                parts.append(torch.zeros_like(part) if not counts else part / data.ranks if is_float else part)
             flat = torch.cat(parts)
-            dist.all_reduce(flat, group=mesh.job.world)
+            for group in groups:
+                dist.all_reduce(flat, group=group)
             for buffer, part in zip(buffers, flat.split([buffer.numel() for buffer in buffers])):
                 buffer.copy_(part.view(buffer.shape))

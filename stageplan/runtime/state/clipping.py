@@ -6,7 +6,8 @@ import torch
 import torch.distributed as dist
 
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.runtime.state.parameters import Parameters, local
+from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.sharded import local
 
 
 def clip_by_norm(

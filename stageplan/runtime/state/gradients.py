@@ -8,21 +8,20 @@ steps are already summed, so a step begins by dropping them on all ranks of each
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.runtime.state.parameters import Parameters, ShardedParameter, local
-from stageplan.torch_internals import laid_out_as
+from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.sharded import ShardedParameter, local
 
 _BUCKET_BYTES = 2**22
 
 
 @dataclass(frozen=True)
 class _Sum:
-    group: Any
+    group: dist.ProcessGroup | None
     is_first: bool
     names: Sequence[str]
 
@@ -54,7 +53,7 @@ class GradientSums:
         self._gradients: dict[str, torch.Tensor | None] = {}
         self._early: deque[list[str]] | None = None
         """The buckets that the running backward will complete, in the order expected."""
-        self._running: list[Any] = []
+        self._running: list[dist.Work] = []
 
     def begin_early(self) -> None:
         """The first stage's last backward has begun: sum each of its own gradients as soon as that is complete."""
@@ -83,11 +82,12 @@ class GradientSums:
             while self._running:
                 self._running.pop().wait()
         for name in (*self._totals, *(name for name in self._gradients if name not in self._totals)):
-            gradient, held = self._take(name), self._held[name]
+            gradient, held, earlier = self._take(name), self._held[name], self._earlier.pop(name, None)
             if gradient is not None:
-                held.parameter.grad = laid_out_as(held.parameter, gradient.to(held.parameter.dtype))
-            if (earlier := self._earlier.pop(name, None)) is not None:
-                held.parameter.grad = earlier if gradient is None else earlier.add_(held.parameter.grad)
+                summed = held.like(gradient.to(held.parameter.dtype))
+                held.parameter.grad = summed if earlier is None else earlier.add_(summed)
+            elif earlier is not None:
+                held.parameter.grad = earlier
 
     def _take(self, name: str) -> torch.Tensor | None:
         """The gradient so far, which nothing else then holds."""
@@ -113,7 +113,7 @@ class GradientSums:
             room -= size
         return buckets
 
-    def _start(self, bucket: Sequence[str], group: Any) -> None:
+    def _start(self, bucket: Sequence[str], group: dist.ProcessGroup | None) -> None:
         """Start one all-reduce. The gradients become views of its buffer."""
         gradients = []
         for name in bucket:
@@ -140,7 +140,7 @@ class _Total:
         """Set when the next gradient is the last."""
         self.is_complete = False
 
-    def _add(self, working: Any) -> None:
+    def _add(self, working: torch.Tensor) -> None:
         gradient, working.grad = working.grad, None
         if gradient is not None:
             self._total = gradient.to(self._dtype) if self._total is None else self._total.add_(gradient)

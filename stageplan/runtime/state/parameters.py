@@ -4,7 +4,6 @@ Under ZeRO-1 and above each block's parameters are one FSDP unit. Otherwise they
 are summed once a step (`stageplan.runtime.state.gradients`).
 """
 
-import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -16,84 +15,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageplan.capture.task import Task, copy_attributes
-from stageplan.lower.collectives import Axis, Conversion
 from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
-from stageplan.passes.fused_projections import FusedOrder
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.sharding.types import Move, ShardRange, SplitDim
-from stageplan.torch_internals import not_a_view, storage_id
-
-
-@dataclasses.dataclass(frozen=True)
-class ShardedParameter:
-    """One parameter on this rank."""
-
-    parameter: Any
-    """A DTensor with the whole shape."""
-    window: tuple[slice, ...]
-    """Which elements of the whole, in its held order, this rank has."""
-    splits: tuple[tuple[Axis, SplitDim], ...]
-    """How the whole was cut down to that, first along the model axis and then along the data axis."""
-    order: FusedOrder | None
-    compute_dtype: torch.dtype
-    gradient_dtype: torch.dtype
-    unit: "FsdpUnit | None"
-
-    def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a tensor with the parameter's shape and the model's own order."""
-        return (self.order.held(whole) if self.order else whole)[self.window]
-
-    def whole(self, tensor: Any) -> torch.Tensor:
-        """The parameter, or a tensor laid out like it, in the model's own order. All the submesh's ranks call this."""
-        whole = self.gathered(tensor)
-        return self.order.original(whole) if self.order else whole
-
-    def gathered(self, tensor: Any) -> torch.Tensor:
-        whole = local(tensor).detach()
-        for axis, cut in reversed(self.splits):
-            whole = Conversion.of((Move.ALL_GATHER, Move.NOTHING), axis, cut, None)(whole)
-        return whole
-
-    def like(self, shard: torch.Tensor) -> DTensor:
-        """A DTensor that is laid out like the parameter, on the parameter's device."""
-        spec = self.parameter
-        return DTensor.from_local(shard, spec.device_mesh, spec.placements, shape=spec.shape, stride=spec.stride())
-
-
-def local(tensor: Any) -> torch.Tensor:
-    """The memory of a DTensor's shard, outside autograd."""
-    with torch.no_grad():
-        return tensor.to_local()
-
-
-class FsdpUnit(nn.Module):
-    """Parameters that FSDP gathers together. It knows nothing of graphs, so all of a model's graphs share it."""
-
-    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
-        super().__init__()
-        self.slots = {name: f"p{at}" for at, name in enumerate(parameters)}
-        for name, slot in self.slots.items():
-            self.register_parameter(slot, parameters[name])
-
-    def forward(self, body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
-        slots = ((name, getattr(self, slot)) for name, slot in self.slots.items())
-        gathered = {name: p.to_local() if isinstance(p, DTensor) else p for name, p in slots}
-        outputs = body(gathered, *inputs)
-        # FSDP frees the gathered parameters, and with them any output that is a view of one.
-        freed = set(map(storage_id, gathered.values()))
-        return tuple(output.clone() if storage_id(output) in freed else not_a_view(output) for output in outputs)
-
-
-class FsdpRoot(nn.Module):
-    """The root of a rank's FSDP units, inside which each forward pass runs."""
-
-    def __init__(self, units: Sequence[FsdpUnit]) -> None:
-        super().__init__()
-        self.units = nn.ModuleList(units)
-
-    def forward(self, body: BlockFunction, *received: torch.Tensor) -> Tensors:
-        return tuple(map(not_a_view, body(*received)))  # FSDP warns of views, lest they be written in place
+from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit
+from stageplan.runtime.state.sharded import ShardedParameter, local
+from stageplan.sharding.types import ShardRange, SplitDim
 
 
 class Parameters:

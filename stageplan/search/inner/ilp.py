@@ -1,11 +1,11 @@
-"""The stage ILP. It minimises the seconds of `Problem.price`, under a limit on its bytes.
+"""The stage ILP, after Alpa's (arXiv 2201.12023). It minimises the seconds of `Problem.score`.
 
 Variables:
 - `pick[c][o]`, binary: choice c takes option o, and each choice takes one (`__init__`).
 - a flow for each user of a value and each pair of types, whose sums by type are the picks at its two ends, and a
   conversion that is at least each user's flow, so that users share it (`_conversions`).
 - for each tensor that backward needs, whether it is kept whole, and whether split (`_kept`).
-- for each part, how many of its blocks take each level of recomputation, in binary digits (`_Count`).
+- for each group, how many of its blocks take each level of recomputation, in binary digits (`_Count`).
 
 Objective (`seconds`): per microbatch the operators, conversions, recomputation and exposed FSDP traffic; per step the
 gradient sums and the optimizer.
@@ -17,23 +17,23 @@ microbatches in flight; and the largest block's temporary needs.
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from operator import attrgetter, methodcaller
-from typing import Any
+from typing import TypeAlias
 
 import highspy
 import pulp
 
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.cost_graph import Edge, Endpoint, SavedTensor
-from stageplan.search.inner.problem import Answer, BlockGroup, Problem, zero3_bytes
+from stageplan.search.inner.problem import Answer, BlockGroup, Problem
 from stageplan.sharding.types import ShardType, split_dim
 
 RELATIVE_GAP = 1e-6
 _MOST_NODES = 2000  # a limit on work, not on time, so that the answer does not depend on the machine
 _TYPICAL_SIZE = 1e3  # seconds and bytes are scaled to about this, far from the solver's tolerances
 
-Expression = Any
-Amount = Callable[[Cost], float]
-"""A sum of currencies."""
+Expression: TypeAlias = pulp.LpAffineExpression
+Term = Callable[[Cost], float]
+"""A sum of a cost's fields."""
 
 
 def fastest(problem: Problem, memory_bytes: float | None = None) -> Answer | None:
@@ -53,17 +53,15 @@ def fastest_with_parameter_bytes(problem: Problem, least_bytes: float, most_byte
     return model.solve(model.seconds())
 
 
-def cheapest(problem: Problem, weight_seconds: float, saved_seconds: float) -> Answer:
+def cheapest(problem: Problem, weight_seconds: float, saved_seconds: float) -> Answer | None:
     """The fastest answer, if each byte of parameters and each byte saved for backward costs so many seconds."""
     model = _Model(problem)
     memory = model.for_all_blocks(lambda c: weight_seconds * c.parameters + saved_seconds * c.saved, model.per_second)
-    answer = model.solve(model.seconds() + memory)
-    assert answer is not None, "every operator can run whole"
-    return answer
+    return model.solve(model.seconds() + memory)
 
 
 class _Highs(pulp.HiGHS):
-    def findSolutionValues(self, lp: Any) -> tuple[int, int]:
+    def findSolutionValues(self, lp: pulp.LpProblem) -> tuple[int, int]:
         """Takes the best answer so far when the limit on nodes ends the search. PuLP's own raises a KeyError."""
         if lp.solverModel.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
             return pulp.LpStatusInfeasible, pulp.LpSolutionInfeasible
@@ -102,7 +100,7 @@ class _Model:
     def variable(self, most: float | None = None, category: str = pulp.LpContinuous) -> Expression:
         return self.lp.add_variable(f"x{next(self._numbers):06}", 0, most, category)
 
-    def require(self, constraint: Any) -> None:
+    def require(self, constraint: pulp.LpConstraint) -> None:
         self.lp.addConstraint(constraint)
 
     def at_least(self, expressions: Iterable[Expression]) -> Expression:
@@ -150,24 +148,24 @@ class _Model:
 
     def _kept(self, group: BlockGroup, saved: SavedTensor) -> Iterator[tuple[Expression, Cost]]:
         savers = [self._by_type(group, end) for end in saved.savers]
-        for is_split, size in ((False, saved.whole_bytes), (True, saved.split_bytes)):
+        for is_split in (False, True):
             saves = [
                 pulp.lpSum(p for t, p in types.items() if (split_dim(t) is not None) == is_split) for types in savers
             ]
-            yield saves[0] if len(saves) == 1 else self.at_least(saves), Cost(saved=size)
+            yield saves[0] if len(saves) == 1 else self.at_least(saves), Cost(saved=saved.bytes_if(is_split))
 
-    def _sum(self, at: int, amount: Amount, unit: float) -> Expression:
-        """For one block of a part."""
+    def _sum(self, at: int, amount: Term, unit: float) -> Expression:
+        """For one block of a group."""
         summed = pulp.LpAffineExpression()
         for paid, cost in self.terms[at]:
             if size := amount(cost):
                 summed += paid * (size * unit)
         return summed
 
-    def for_all_blocks(self, amount: Amount, unit: float) -> Expression:
+    def for_all_blocks(self, amount: Term, unit: float) -> Expression:
         return pulp.lpSum(self._sum(at, amount, unit * group.count) for at, group in enumerate(self.problem.groups))
 
-    def _bounded(self, at: int, amount: Amount, unit: float) -> tuple[Expression, float, float]:
+    def _bounded(self, at: int, amount: Term, unit: float) -> tuple[Expression, float, float]:
         cost_graph = self.problem.groups[at].cost_graph
         return self._sum(at, amount, unit), amount(cost_graph.least) * unit, amount(cost_graph.most) * unit
 
@@ -185,7 +183,7 @@ class _Model:
         busy = self.for_all_blocks(lambda c: c.forward + c.backward, unit) + self._by_level("recompute_seconds", unit)
         if traffic := self.for_all_blocks(attrgetter("traffic"), unit):
             busy = self.at_least([busy + traffic * (1 - problem.overlap), traffic])
-        return busy + self.for_all_blocks(problem.once, unit / problem.microbatches)
+        return busy + self.for_all_blocks(attrgetter("once_a_step_seconds"), unit / problem.microbatches)
 
     def memory(self) -> Expression:
         unit = self.per_byte
@@ -197,7 +195,7 @@ class _Model:
         ]
         return (
             self.for_all_blocks(attrgetter("resident"), unit)
-            + self.at_least(self._sum(at, zero3_bytes, unit) for at in range(len(self.counts)))
+            + self.at_least(self._sum(at, attrgetter("fsdp_bytes"), unit) for at in range(len(self.counts)))
             + self.problem.in_flight * self._by_level("kept_bytes", unit)
             + self.at_least(recomputed)
         )
@@ -228,7 +226,7 @@ class _Count:
 
     def if_any(self, expression: Expression, least: float, most: float) -> Expression:
         if self._values[0] or not self._digits:
-            return expression * bool(self._values[0])
+            return expression if self._values[0] else pulp.LpAffineExpression()
         return self._gated(self._model.at_least(self._digits.values()), expression, least, most)
 
     def _gated(self, gate: Expression, expression: Expression, least: float, most: float) -> Expression:

@@ -17,7 +17,7 @@ _RUNNERS_UP = 3
 class Loser:
     candidate: Candidate
     seconds: float
-    """A lower bound, unless it was priced."""
+    """A lower bound, unless there is an estimate."""
     memory_bytes: float = 0
     """Likewise."""
     estimate: Estimate | None = None
@@ -31,7 +31,9 @@ def explain(context: SearchContext, best: Estimate, losers: Iterable[Loser]) -> 
     has_too_large = False
     for loser in ranked:
         candidate, is_too_large = loser.candidate, loser.memory_bytes > limit
-        is_wanted = (loser.estimate and not is_too_large and len(found) < _RUNNERS_UP) or is_too_large > has_too_large
+        is_wanted = (loser.estimate and not is_too_large and len(found) < _RUNNERS_UP) or (
+            is_too_large and not has_too_large
+        )
         if (is_wanted or not traits(candidate) <= shown) and (candidate.configs, candidate.schedule) not in seen:
             seen.add((candidate.configs, candidate.schedule))
             shown |= traits(candidate)
@@ -40,10 +42,10 @@ def explain(context: SearchContext, best: Estimate, losers: Iterable[Loser]) -> 
     return sorted(found, key=lambda alternative: alternative.step_seconds is None)
 
 
-def traits(candidate: Candidate) -> set[tuple[str, object]]:
+def traits(candidate: Candidate, with_zero: bool = True) -> set[tuple[str, object]]:
     first, schedule = candidate.configs[0], candidate.schedule
     found: set[tuple[str, object]] = {("pp", schedule.submeshes), ("tp", first.tp), ("schedule", schedule.name)}
-    return found | {("zero", first.zero)} if candidate.boundaries else found  # an outline has no level yet
+    return found | {("zero", first.zero)} if with_zero else found
 
 
 def _alternative(context: SearchContext, best: Estimate, loser: Loser) -> Alternative:
@@ -51,7 +53,7 @@ def _alternative(context: SearchContext, best: Estimate, loser: Loser) -> Altern
     if loser.memory_bytes > context.cluster.usable_memory_bytes:
         need = f"needs {'' if loser.estimate else 'over '}{format_bytes(loser.memory_bytes)}"
         return Alternative(layout=layout, reason=f"does not fit: {need}")
-    assert loser.estimate, "only what cannot fit goes without a price"
+    assert loser.estimate, "only what cannot fit goes without an estimate"
     ours, theirs = best.seconds_by_use(), loser.estimate.seconds_by_use()
     use = max(ours, key=lambda use: theirs[use] - ours[use])
     reason = f"{slower:.1%} slower: +{format_seconds(theirs[use] - ours[use])} {USES[use]}"

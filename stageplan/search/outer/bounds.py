@@ -1,128 +1,147 @@
-"""Lower bounds on a candidate's time and memory, quick enough to take for thousands of candidates and cuts."""
+"""Lower bounds on a candidate's time and memory, quick enough to take for thousands of candidates and cuts.
 
-import functools
+Many ways to cut are bounded at once. Arrays have the axes (way, submesh, chunk), or the first of these.
+"""
+
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from stageplan.cost.collectives import SEND, between_submeshes
-from stageplan.cost.cost import Cost
+from stageplan.cost.cost import Amount, Cost
 from stageplan.cost.kernels import pass_seconds
-from stageplan.plan.schedule import SINGLE, ZERO_BUBBLE, Schedule
+from stageplan.cost.sends import CutBytes
+from stageplan.plan.schedule import ZERO_BUBBLE, Schedule
 from stageplan.plan.timeline import blocking_share, exposed_seconds
-from stageplan.search.context import SearchContext, SubmeshConfig
+from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.drafts import Draft, Drafts
 from stageplan.search.outer.candidates import Candidate
 
+_TERMS = len(Cost._fields)
+
 
 class Bound(NamedTuple):
-    """Each has a row for each way to cut, and a column for each submesh."""
-
     seconds: np.ndarray
-    """Until the step ends, as far as that depends on this submesh."""
+    """(way, submesh): until the step ends, as far as that depends on this submesh."""
     memory_bytes: np.ndarray
+    """(way, submesh)"""
     stage_seconds: np.ndarray
-    """Of one microbatch, with a column for each stage."""
+    """(way, stage): of one microbatch."""
+
+
+class _StageSums(NamedTuple):
+    """Over each stage's blocks."""
+
+    cost: Cost
+    least_kept_bytes: np.ndarray
+    """Of one microbatch, with the most recomputation."""
+    relaxed_seconds: np.ndarray
+    """For each price: the least that recomputation and the kept bytes cost together. The price is the first axis."""
+    prices: np.ndarray
+    """(price, 1, submesh): in seconds per byte."""
 
 
 class Bounds:
     def __init__(self, context: SearchContext, drafts: Drafts) -> None:
         self._context, self._drafts = context, drafts
-        self._link = functools.cache(functools.partial(between_submeshes, context.cluster))
-        for method in ("least_seconds", "_sums", "_cut_bytes", "_links"):
-            setattr(self, method, functools.cache(getattr(self, method)))
+        cache_methods(self, "least_seconds", "_running_sums", "_cut_bytes", "_stages")
 
     def least_seconds(self, tp: int, rows: int) -> np.ndarray:
         """For each block, what a microbatch takes if every operator has its best strategy and nothing is converted."""
         context = self._context
         costs = [context.operator_cost_graph(block, tp, rows).least for block in context.blocks]
-        return np.array([cost.forward + cost.backward + cost.recompute_seconds(context.levels[0]) for cost in costs])
+        return np.array([cost.microbatch_seconds(context.levels[0]) for cost in costs])
 
     def rough_seconds(self, candidate: Candidate) -> float:
         """A bound that needs no ILP and no cuts."""
-        return _step_seconds(candidate.schedule, [self.least_seconds(s.tp, s.rows) for s in candidate.distinct])
+        return _step_seconds(candidate.schedule, [self.least_seconds(c.tp, c.rows) for c in candidate.distinct])
 
     def drafted_seconds(self, candidate: Candidate) -> float:
         """The same under the best of the drafts, so with the conversions on the model axis."""
-        each = [self._drafts.seconds(s.tp, s.rows, draft) for s in candidate.distinct for draft in self._drafts.of(s)]
+        each = [self._drafts.seconds(c.tp, c.rows, draft) for c in candidate.distinct for draft in self._drafts.of(c)]
         return _step_seconds(candidate.schedule, each)
 
-    def _sums(self, config: SubmeshConfig, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
-        """Running sums over the blocks, and some prices of memory in seconds per byte.
+    def at(self, candidate: Candidate, ways: np.ndarray, workspace_bytes: Amount = 0) -> Bound:
+        """`ways` has a row of boundaries for each way to cut. With each submesh's workspace, it is only a guess."""
+        context, schedule = self._context, candidate.schedule
+        stages, timeline = self._stages(schedule), context.timeline(schedule)
+        sums, in_flight = self._stage_sums(candidate, ways), timeline.in_flight[stages]
+        send_seconds, buffer_bytes = self._at_cuts(candidate, ways)
 
-        The columns are the currencies, the least that can be kept, and at each price the least of a block's
-        recomputation plus what it then keeps.
-        """
+        unallocated = np.where(timeline.has_begun[stages], 0, sums.cost.accumulated)
+        resident_bytes = (sums.cost.resident - unallocated + buffer_bytes).sum(-1) + workspace_bytes
+        room_bytes = context.cluster.usable_memory_bytes - resident_bytes
+        # A Lagrangian relaxation: whatever the price of memory, fitting in the room takes at least this recomputation.
+        relaxed = (sums.relaxed_seconds * in_flight).sum(-1) - sums.prices * room_bytes
+        recompute_seconds = relaxed.max(0) / in_flight.max(1)
+
+        stage_seconds = np.empty((len(ways), schedule.stages))
+        stage_seconds[:, stages] = sums.cost.forward + sums.cost.backward
+        return Bound(
+            self._seconds(candidate, sums.cost, recompute_seconds, send_seconds.sum(-1)),
+            resident_bytes + (sums.least_kept_bytes * in_flight).sum(-1),
+            stage_seconds,
+        )
+
+    def _seconds(self, candidate: Candidate, cost: Cost, recompute: np.ndarray, sending: np.ndarray) -> np.ndarray:
+        """For each way and submesh. `recompute` and `sending` are of one microbatch."""
+        device, microbatches = self._context.cluster.device, candidate.schedule.microbatches
+        overhead, passes = pass_seconds(device), cost.forward + cost.backward
+        defers = np.array([candidate.defers(at, self._context.compiled) for at in range(len(candidate.configs))])
+        deferred = np.where(defers[:, None], cost.weight, 0)
+
+        busy = (passes + 2 * overhead).sum(-1) + recompute
+        working = microbatches * (busy + exposed_seconds(cost.traffic.sum(-1), busy, device.overlap) + sending)
+        gathering = exposed_seconds(cost.first_gather, cost.forward + overhead, device.overlap).sum(-1)
+        ending = (cost.early_sums + cost.late_sums + cost.update).sum(-1)
+        if not defers[0]:  # the first stage sums its gradients during its last backward
+            ending[:, 0] -= cost.early_sums[:, 0, 0] * device.overlap
+
+        # The first microbatch must reach a submesh, and the last must travel back. Only deferred work can follow that.
+        way_there = gathering[:, :1] + _before(cost.forward[..., 0])
+        way_back = _before((cost.backward - deferred)[..., 0]) + ending[:, :1] - microbatches * deferred.sum(-1)
+        by_submesh = np.maximum(gathering, way_there) + working + np.maximum(ending, way_back)
+        one_microbatch = gathering[:, :1] + (passes - deferred).sum((1, 2))[:, None] + ending[:, :1]
+        return np.maximum(by_submesh, one_microbatch)
+
+    def _stages(self, schedule: Schedule) -> np.ndarray:
+        """(submesh, chunk): the stage's number."""
+        return np.array([schedule.stages_of(submesh) for submesh in range(schedule.submeshes)])
+
+    def _stage_sums(self, candidate: Candidate, ways: np.ndarray) -> _StageSums:
+        stages, levels = self._stages(candidate.schedule), len(self._context.levels)
+        sums = np.empty((_TERMS + 1 + levels, len(ways), *stages.shape))
+        prices = np.empty((levels, 1, len(stages)))
+        for config, submeshes in candidate.runs:
+            draft = self._drafts.of(config)[candidate.draft]
+            running, own_prices = self._running_sums(config, draft)
+            by_stage = np.diff(running[ways], axis=1)  # (way, stage, column)
+            for users, cost in self._drafts.shared(config, draft).items():
+                by_stage[np.diff(np.searchsorted(users, ways)) > 0, :_TERMS] += cost
+            sums[:, :, submeshes] = by_stage[:, stages[submeshes]].transpose(3, 0, 1, 2)
+            prices[:, 0, submeshes] = own_prices[:, None]
+        return _StageSums(Cost(*sums[:_TERMS]), sums[_TERMS], sums[_TERMS + 1 :], prices)
+
+    def _running_sums(self, config: SubmeshConfig, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
+        """Over the blocks, with a column for each figure of `_StageSums`. And the prices."""
         table, levels = self._drafts.table(config, draft), self._context.levels
         blocks = Cost(*table.T)
-        seconds, kept = (
-            np.array([each(level) for level in levels]) for each in (blocks.recompute_seconds, blocks.kept_bytes)
-        )
-        prices = np.array([0.0, *_steps(seconds.sum(1), kept.sum(1))])
-        estimate = (seconds + prices[:, None, None] * kept).min(1)
-        rows = np.column_stack([table, kept.min(0), *estimate])
-        return np.vstack([np.zeros(rows.shape[1]), rows.cumsum(0)]), prices
+        seconds = np.array([blocks.recompute_seconds(level) for level in levels])  # (level, block)
+        kept_bytes = np.array([blocks.kept_bytes(level) for level in levels])
+        prices = np.array([0.0, *_break_even_prices(seconds.sum(1), kept_bytes.sum(1))])
+        relaxed = (seconds + prices[:, None, None] * kept_bytes).min(1)
+        columns = np.column_stack([table, kept_bytes.min(0), *relaxed])
+        return np.vstack([np.zeros(columns.shape[1]), columns.cumsum(0)]), prices
 
-    def at(self, candidate: Candidate, boundaries: np.ndarray, more_bytes: Any = 0) -> Bound:
-        """`boundaries` has a row for each way to cut. With `more_bytes` for each submesh, the result is an estimate."""
-        context, schedule = self._context, candidate.schedule
-        overlap, count = context.cluster.device.overlap, len(Cost._fields)
-        stages = np.array([schedule.stages_of(submesh) for submesh in range(schedule.submeshes)])
-        around = pass_seconds(context.cluster.device)
-        in_flight = context.timeline(schedule).in_flight[stages]
-        sums: Any = None
-        for config in candidate.distinct:
-            draft = self._drafts.of(config)[candidate.draft]
-            running, own_prices = self._sums(config, draft)
-            by_stage = np.diff(running[boundaries], axis=1)
-            for users, cost in self._drafts.shared(config, draft).items():
-                by_stage[np.diff(np.searchsorted(users, boundaries)) > 0, :count] += cost
-            own = by_stage[:, stages].transpose(3, 0, 1, 2)  # currency, way, submesh, chunk
-            if sums is None:
-                sums, prices = own, np.repeat(own_prices[:, None, None], schedule.submeshes, 2)
-            else:
-                here = np.array([each == config for each in candidate.configs])
-                sums[:, :, here], prices[:, 0, here] = own[:, :, here], own_prices[:, None]
-        each, submesh = Cost(*sums[:count]), Cost(*sums[:count].sum(-1))
-
-        resident = submesh.resident - (each.accumulated * (1 - context.timeline(schedule).has_begun[stages])).sum(-1)
-        sending, buffer_bytes = self._at_cuts(candidate, boundaries, stages)
-        resident += buffer_bytes + more_bytes
-        room_bytes = context.cluster.usable_memory_bytes - resident
-        most = in_flight.max(1)
-        # Memory that is over the limit costs at least this much recomputation, whichever price is put on it.
-        recompute = (((sums[count + 1 :] * in_flight).sum(-1) - prices * room_bytes) / most).max(0)
-        busy = submesh.forward + submesh.backward + recompute + 2 * around * schedule.chunks
-        each_microbatch = busy + exposed_seconds(submesh.traffic, busy, overlap) + sending
-        defers = np.array([candidate.defers(at, context.compiled) for at in range(schedule.submeshes)])
-        put_off = each.weight * defers[:, None]
-        # The first microbatch must reach a submesh, and the last must travel back. Only put-off work can follow that.
-        there, back = (np.cumsum(way[..., 0], 1) - way[..., 0] for way in (each.forward, each.backward - put_off))
-        opening = exposed_seconds(each.first_gather, each.forward + around, overlap).sum(-1)
-        ending = submesh.early_sums + submesh.late_sums + submesh.update
-        ending[:, 0] -= each.early_sums[:, 0, 0] * overlap * ~defers[0]
-        seconds = np.maximum(opening, opening[:, :1] + there) + schedule.microbatches * each_microbatch
-        seconds += np.maximum(ending, back + ending[:, :1] - schedule.microbatches * put_off.sum(-1))
-        through_every_stage = (each.forward + each.backward - put_off).sum((1, 2))[:, None]
-        seconds = np.maximum(seconds, opening[:, :1] + through_every_stage + ending[:, :1])
-        stage_seconds = np.empty((len(boundaries), schedule.stages))
-        stage_seconds[:, stages] = each.forward + each.backward
-        return Bound(seconds, resident + (sums[count] * in_flight).sum(-1), stage_seconds)
-
-    def _at_cuts(
-        self, candidate: Candidate, boundaries: np.ndarray, stages: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each submesh, how long its own sends hold it up for one microbatch, and its receive buffers' bytes."""
+    def _at_cuts(self, candidate: Candidate, ways: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each stage, how long its own sends hold it up for one microbatch, and its buffers' bytes."""
         schedule = candidate.schedule
-        latencies, seconds_per_byte, is_held = self._links(schedule)
-        least = np.min([self._cut_bytes(s.rows) / s.tp for s in candidate.distinct], axis=0)
-        values, gradients = least[:, boundaries]
-        sends = latencies + seconds_per_byte * values
-        # A stage has buffers for its inputs and its outputs' gradients, and may hold on to what it sends.
-        before, after = values + is_held * gradients, gradients + is_held * values
-        seconds, each_bytes = sends[:, :-1] + sends[:, 1:], before[:, :-1] + after[:, 1:]
-        return seconds[:, stages].sum(-1), schedule.microbatches * each_bytes[:, stages].sum(-1)
+        sends, stages = self._context.sends(schedule), self._stages(schedule)
+        least = np.min([self._cut_bytes(config.rows) / config.tp for config in candidate.distinct], axis=0)
+        received, sent = (CutBytes(*least[:, ways[:, cuts]]) for cuts in (stages, stages + 1))
+        seconds = sends.seconds(stages, received.values) + sends.seconds(stages + 1, sent.values)
+        blocking = blocking_share(schedule, self._context.cluster.device.overlap)
+        return blocking * seconds, sends.buffer_bytes(stages, received, sent)
 
     def _cut_bytes(self, rows: int) -> np.ndarray:
         """Before each block: of all that crosses, and of what has a gradient."""
@@ -130,15 +149,10 @@ class Bounds:
         crossing = self._context.crossing
         return np.array([[sum(map(sizes.bytes, kind)) for kind in (c, needs.intersection(c))] for c in crossing]).T
 
-    def _links(self, schedule: Schedule) -> np.ndarray:
-        """For each edge: the sender's wait in seconds and in seconds per byte, and whether it keeps what it sent."""
-        cluster, links = self._context.cluster, np.zeros((3, schedule.stages + 1))
-        blocking = blocking_share(schedule, cluster.device.overlap)
-        for stage in range(1, schedule.stages):
-            if (before := schedule.submesh_of(stage - 1)) != (home := schedule.submesh_of(stage)):
-                latency, rate = self._link(schedule.submeshes, before, home).links[SEND]
-                links[:, stage] = blocking * latency, blocking / rate, schedule.name not in SINGLE
-        return links
+
+def _before(seconds: np.ndarray) -> np.ndarray:
+    """For each submesh, the sum over the earlier ones."""
+    return np.cumsum(seconds, 1) - seconds
 
 
 def _step_seconds(schedule: Schedule, block_seconds: Sequence[np.ndarray]) -> float:
@@ -151,7 +165,7 @@ def _step_seconds(schedule: Schedule, block_seconds: Sequence[np.ndarray]) -> fl
     return busy * max(schedule.microbatches / schedule.submeshes, 1 / 2)
 
 
-def _steps(seconds: np.ndarray, kept_bytes: np.ndarray) -> Iterator[float]:
+def _break_even_prices(seconds: np.ndarray, kept_bytes: np.ndarray) -> Iterator[float]:
     """The seconds per byte of going from each level of recomputation to the next."""
     for more_seconds, fewer_bytes in zip(np.diff(seconds), -np.diff(kept_bytes)):
         yield max(more_seconds, 0) / fewer_bytes if fewer_bytes > 0 else 0.0

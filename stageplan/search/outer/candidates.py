@@ -1,20 +1,24 @@
-"""The outer search's candidates: submesh counts and shapes, microbatch counts, schedules, and ways to hold weights."""
+"""The outer search's candidates: submesh counts and shapes, microbatch counts, schedules, and ZeRO levels."""
 
 import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import sympy
 
 from stageplan.errors import LayoutError
 from stageplan.limits import MOST_MICROBATCHES
-from stageplan.plan.layout import ZERO_LEVELS, Layout, one_or_each
+from stageplan.plan.layout import ZERO_LEVELS, Layout, for_each, one_or_each
 from stageplan.plan.plan import microbatch_rows
 from stageplan.plan.schedule import SCHEDULES, SINGLE, V_SHAPED, ZERO_BUBBLE, Schedule
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.stage import StageSpec
+
+Boundaries = tuple[int, ...]
+"""The first block of each stage, and then the number of blocks."""
 
 _CHUNKS = (2, 3, 4, 8)
 _GROUPS_APART = 8  # shard groups fill a node, or this many times the size before
@@ -26,14 +30,24 @@ class Candidate:
     """One for each submesh."""
     schedule: Schedule
     draft: int = 0
-    boundaries: tuple[int, ...] = ()
-    """The first block of each stage and then the number of blocks, once the cuts are chosen."""
+    boundaries: Boundaries = ()
+    """Empty until the cuts are chosen."""
 
     @classmethod
     def of(cls, dps: Sequence[int], tps: Sequence[int], batch_rows: int, schedule: Schedule) -> "Candidate":
         rows = microbatch_rows(batch_rows, schedule.microbatches, list(set(dps)))
         distinct = {dp: SubmeshConfig(dp, tp, rows // dp) for dp, tp in set(zip(dps, tps))}
         return cls(tuple(map(distinct.__getitem__, dps)), schedule)
+
+    @classmethod
+    def of_layout(cls, layout: Layout, batch_rows: int, boundaries: Boundaries) -> "Candidate":
+        """The inverse of `layout`."""
+        schedule = layout.timetable()
+        dps, tps = (for_each(widths, schedule.submeshes) for widths in (layout.dp or 1, layout.tp or 1))
+        return cls.of(dps, tps, batch_rows, schedule).with_zero(layout.zero or 0, layout.shard_group).cut_at(boundaries)
+
+    def cut_at(self, boundaries: Boundaries) -> "Candidate":
+        return Candidate(self.configs, self.schedule, self.draft, boundaries)
 
     def with_zero(self, zero: int, shard_group: int | None) -> "Candidate":
         """The same, at a ZeRO level. Without a group, the whole data axis shares one copy."""
@@ -42,16 +56,20 @@ class Candidate:
         }
         return dataclasses.replace(self, configs=tuple(changed[config] for config in self.configs))
 
+    @cached_property
+    def runs(self) -> list[tuple[SubmeshConfig, slice]]:
+        """Each stretch of submeshes that are alike."""
+        return _runs(self.configs)
+
     @property
     def distinct(self) -> list[SubmeshConfig]:
-        return [config for config, _ in itertools.groupby(self.configs, lambda config: config)]
+        return [config for config, _ in self.runs]
 
     def config_of(self, stage: int) -> SubmeshConfig:
         return self.configs[self.schedule.submesh_of(stage)]
 
     def defers(self, submesh: int, compiled: bool) -> bool:
-        config = self.configs[submesh]
-        return self.schedule.defers_weights(config.zero if config.shards > 1 else 0, compiled)
+        return self.schedule.defers_weights(self.configs[submesh].effective_zero, compiled)
 
     def reshapes_before(self, stage: int) -> bool:
         return 0 < stage < self.schedule.stages and self.config_of(stage - 1).tp != self.config_of(stage).tp
@@ -73,6 +91,13 @@ class Candidate:
             shard_group=groups.pop() if len(groups) == 1 else None,
             cuts=[context.blocks[at].name for at in self.boundaries[1:-1]] if self.boundaries else None,
         )
+
+
+def _runs(configs: Sequence[SubmeshConfig]) -> list[tuple[SubmeshConfig, slice]]:
+    runs, start = [], 0
+    for config, alike in itertools.groupby(configs):
+        runs.append((config, slice(start, start := start + len(list(alike)))))
+    return runs
 
 
 def _pinned_chunks(layout: Layout) -> int | None:
@@ -153,21 +178,25 @@ def _schedules(layout: Layout, tps: Sequence[int]) -> Iterator[tuple[str, int]]:
 def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Candidate]:
     """The candidate at each ZeRO level and size of shard group that is worth trying."""
     layout, schedule, configs = context.layout, candidate.schedule, candidate.distinct
-    zeros = [layout.zero] if layout.zero is not None else ZERO_LEVELS[(layout.shard_group or 1) > 1 :]
-    if layout.zero is None and (layout.shard_group == 1 or all(config.dp == 1 for config in configs)):
+    if layout.zero is not None:
+        zeros = [layout.zero]
+    elif layout.shard_group == 1 or all(config.dp == 1 for config in configs):
         zeros = [0]
+    else:
+        zeros = [zero for zero in ZERO_LEVELS if zero or not layout.shard_group]
     groups = [layout.shard_group]
     if layout.zero is None and layout.shard_group is None and len(configs) == 1:
         size = max(context.cluster.devices_per_node // configs[0].tp, 1)
         while size < configs[0].dp:
-            groups += [size] * (size > 1 and configs[0].dp % size == 0)
+            if size > 1 and configs[0].dp % size == 0:
+                groups.append(size)
             size *= _GROUPS_APART
     for zero in zeros:
         for group in groups if zero else [None]:
-            held = candidate.with_zero(zero, group)
+            variant = candidate.with_zero(zero, group)
             # Without its split backward, a zero-bubble schedule is only a worse interleaved one.
-            if layout.schedule or schedule.name not in ZERO_BUBBLE or held.defers(0, context.compiled):
-                yield held
+            if layout.schedule or schedule.name not in ZERO_BUBBLE or variant.defers(0, context.compiled):
+                yield variant
 
 
 def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str]) -> Iterator[list[int]]:
@@ -185,9 +214,9 @@ def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str])
                 if max(odd, rest) <= cluster.devices_per_node:
                     shapes += [[odd, *[rest] * (count - 1)], [*[rest] * (count - 1), odd]][: count - 1]
         else:
-            dps, tps = (w if isinstance(w, list) else [w] * count for w in (layout.dp, layout.tp))
+            dps, tps = for_each(layout.dp or 0, count), for_each(layout.tp or 0, count)
             shapes = [[tp or devices // dp for dp, tp in zip(dps, tps)]]
-            if any(not tp or devices % tp or dp not in (None, devices // tp) for dp, tp in zip(dps, shapes[0])):
+            if any(not tp or devices % tp or dp not in (0, devices // tp) for dp, tp in zip(dps, shapes[0])):
                 continue
         if count > len(context.blocks):
             refusals.append(f"the model divides into at most {len(context.blocks)} stages, not {count}")

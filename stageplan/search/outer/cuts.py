@@ -1,17 +1,14 @@
 """Chooses a candidate's cuts: balanced by dynamic programming, and then moved while its bounds improve."""
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from stageplan.cost.cost import Amount
 from stageplan.errors import LayoutError
-from stageplan.search.context import SearchContext
+from stageplan.search.context import SearchContext, cache_methods
 from stageplan.search.outer.bounds import Bound, Bounds
-from stageplan.search.outer.candidates import Candidate
-
-Boundaries = tuple[int, ...]
+from stageplan.search.outer.candidates import Boundaries, Candidate
 
 _LIGHTEST_TRIED = 4
 
@@ -29,9 +26,9 @@ class CutSearch:
                 f"cuts={cuts} must name modules in the order in which they run, each with work before it, "
                 "and none between the reading and the writing of a buffer."
             )
-        self._balanced = functools.cache(self._balanced)  # type: ignore[method-assign]
+        cache_methods(self, "_balanced")
 
-    def first(self, candidate: Candidate) -> Boundaries | None:
+    def balanced(self, candidate: Candidate) -> Boundaries | None:
         """Cuts that even out the stages' arithmetic, or None if there are none that the candidate allows."""
         if self._pinned:
             return self._pinned if self._allows(candidate, np.array([self._pinned]))[0] else None
@@ -68,7 +65,7 @@ class CutSearch:
         reshaping = boundaries[:, [stage for stage in stages if candidate.reshapes_before(stage)]]
         return (np.diff(boundaries) > 0).all(1) & self._can_change_shape[reshaping].all(1)
 
-    def improved(self, candidate: Candidate, for_memory: bool = False, more_bytes: Any = 0) -> Boundaries:
+    def improved(self, candidate: Candidate, for_memory: bool = False, workspace_bytes: Amount = 0) -> Boundaries:
         """Hands one block at a time from the worst submesh to another, while that helps. Fitting comes before speed."""
         schedule, boundaries = candidate.schedule, np.array(candidate.boundaries)
         if self._pinned or schedule.submeshes == 1:
@@ -77,14 +74,15 @@ class CutSearch:
         places = np.arange(len(boundaries))
         ways = boundaries[None]
         for _ in range(len(self._context.blocks)):
-            loads, scores = _scores(self._bounds.at(candidate, ways, more_bytes), limit)
+            loads, scores = _scores(self._bounds.at(candidate, ways, workspace_bytes), limit)
             best = np.lexsort(scores[::-1])[0]
             if best == 0 and len(ways) > 1:
                 break
             boundaries, order = ways[best], loads[best].argsort(kind="stable")
             givers = np.array(schedule.stages_of(order[-1]))[:, None, None]
             takers = np.concatenate([schedule.stages_of(at) for at in order[:-1][:_LIGHTEST_TRIED]])[:, None]
-            moves = boundaries + (places > takers) - (places > givers).astype(int)
+            # Every boundary between the two stages moves one block towards the giver.
+            moves = boundaries + (places > takers).astype(int) - (places > givers).astype(int)
             ways = np.vstack([boundaries, moves.reshape(-1, len(boundaries))])
             ways = ways[self._allows(candidate, ways)]
             if len(ways) == 1:
@@ -101,7 +99,7 @@ def _scores(bound: Bound, limit_bytes: float) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _balance(costs: Sequence[np.ndarray]) -> Boundaries | None:
-    """The edges with the least greatest cost, and among those the most even. None if every way costs infinity.
+    """The boundaries with the least greatest cost, and among those the most even. None if every way costs infinity.
 
     Each stage has a matrix of what blocks i to j - 1 cost there.
     """

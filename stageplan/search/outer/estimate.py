@@ -1,21 +1,22 @@
-"""Prices a candidate whose stages are sharded: chooses recomputation to fit, and simulates the schedule."""
+"""Estimates a candidate's step: chooses each block's recomputation to fit, and simulates the schedule."""
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from stageplan.cost.collectives import between_submeshes
 from stageplan.cost.kernels import pass_seconds
 from stageplan.cost.memory import StageCosts, fit
-from stageplan.plan.plan import Alternative, Memory, Plan, Stage, Subject, Time
-from stageplan.plan.timeline import exposed_seconds
-from stageplan.search.context import SearchContext
+from stageplan.ir.graph import BATCH_ROWS
+from stageplan.plan.layout import Layout
+from stageplan.plan.plan import Memory, Time
+from stageplan.plan.timeline import Moments, exposed_seconds
+from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.drafts import Draft
 from stageplan.search.inner.stage import StageProblem, StageSpec
-from stageplan.search.outer.candidates import Candidate
+from stageplan.search.outer.candidates import Boundaries, Candidate
 
 
 @dataclass(frozen=True)
@@ -53,27 +54,30 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, context: SearchContext) -> None:
-        self._context = context
+    def __init__(self, context: SearchContext, drafts_of: Callable[[SubmeshConfig], Sequence[Draft]]) -> None:
+        self.context, self._drafts_of = context, drafts_of
         self._costs: dict[object, StageCosts | None] = {}
         self.problem = functools.cache(functools.partial(StageProblem, context))
-        self._link = functools.cache(functools.partial(between_submeshes, context.cluster))
-        self._fit = functools.cache(self._fit)  # type: ignore[method-assign]
+        cache_methods(self, "_fit")
 
-    def costs(self, spec: StageSpec, draft: Draft) -> StageCosts | None:
-        key = (self.key(spec), draft)
-        if key not in self._costs:
-            self._costs[key] = self.problem(spec).costs(draft.picks)
-        return self._costs[key]
+    def best_for(self, layout: Layout, boundaries: Boundaries) -> Estimate:
+        """Where a plan's `layout` leaves only the draft to choose. If none fits, it is the one that needs least."""
+        candidate = Candidate.of_layout(layout, self.context.capture.sizes(BATCH_ROWS), boundaries)
+        return min(filter(None, map(self.estimate, self.with_each_draft(candidate))), key=self.rank)
 
-    def key(self, spec: StageSpec) -> object:
-        """Equal for stages with the same problem."""
-        marks = self._context.block_keys(spec.config.tp)[spec.blocks.start : spec.blocks.stop]
-        return marks, spec.config, spec.reshapes
+    def with_each_draft(self, candidate: Candidate) -> Iterator[Candidate]:
+        """Drafts that equal an earlier one on all of the candidate's submeshes are left out."""
+        drafts = list(zip(*map(self._drafts_of, candidate.distinct)))
+        return (dataclasses.replace(candidate, draft=drafts.index(each)) for each in dict.fromkeys(drafts))
 
-    def price(self, candidate: Candidate, drafts: Sequence[Draft]) -> Estimate | None:
-        """With a draft for each stage. It may not fit. None if a value cannot be converted to cross a cut."""
+    def rank(self, estimate: Estimate) -> tuple[float, float]:
+        """Less is better: fitting comes before speed."""
+        return max(estimate.peak_memory_bytes, self.context.cluster.usable_memory_bytes), estimate.step_seconds
+
+    def estimate(self, candidate: Candidate, drafts: Sequence[Draft] = ()) -> Estimate | None:
+        """Under the candidate's draft, or one for each stage. None if a value cannot be converted to cross a cut."""
         schedule = candidate.schedule
+        drafts = drafts or [self._drafts_of(candidate.config_of(at))[candidate.draft] for at in range(schedule.stages)]
         stages: dict[int, StageEstimate] = {}
         for submesh in range(schedule.submeshes):
             own = self.submesh(candidate, submesh, [drafts[stage] for stage in schedule.stages_of(submesh)])
@@ -81,42 +85,41 @@ class Estimator:
                 return None
             stages.update(zip(schedule.stages_of(submesh), own))
         ordered = [stages[stage] for stage in range(schedule.stages)]
-        seconds = self._context.timeline(schedule).simulate(ordered, self._context.cluster.device.overlap)
+        seconds = self.context.timeline(schedule).simulate(ordered, self.context.cluster.device.overlap)
         return Estimate(candidate, ordered, seconds)
 
     def submesh(self, candidate: Candidate, submesh: int, drafts: Sequence[Draft]) -> list[StageEstimate] | None:
-        context, schedule, numbers = self._context, candidate.schedule, candidate.schedule.stages_of(submesh)
-        costs = [each for at, draft in zip(numbers, drafts) if (each := self.costs(candidate.spec(at), draft))]
+        context, schedule, numbers = self.context, candidate.schedule, candidate.schedule.stages_of(submesh)
+        costs = [each for at, draft in zip(numbers, drafts) if (each := self._stage_costs(candidate.spec(at), draft))]
         if len(costs) < len(numbers):
             return None
-        # The engine allocates the receive buffers of all microbatches at once. All but 1F1B also hold on to what they
-        # have sent, until the step ends; a microbatch's output is counted with its activations.
-        each_bytes = sum(stage.received_bytes + stage.sent_gradient_bytes for stage in costs)
-        if schedule.name != "1f1b":
-            for at, stage in zip(numbers, costs):
-                each_bytes += stage.received_gradient_bytes * (at - 1 not in numbers and schedule.name != "gpipe")
-                each_bytes += stage.sent_bytes * (at + 1 not in numbers and schedule.name != "gpipe")
-        batch_bytes = context.batch_bytes(candidate.configs[submesh].rows, schedule.microbatches)
-        defers = candidate.defers(submesh, context.compiled)
-        moments = context.timeline(schedule).moments[submesh]
-        places, memory = self._fit(
-            tuple(costs), moments.tobytes(), schedule.microbatches * each_bytes + batch_bytes, defers
-        )
-        return [self._stage(candidate, *each, defers, memory) for each in zip(numbers, drafts, costs, places)]
+        sends, defers = context.sends(schedule), candidate.defers(submesh, context.compiled)
+        buffer_bytes = context.batch_bytes(candidate.configs[submesh].rows, schedule.microbatches)
+        buffer_bytes += sum(int(sends.buffer_bytes(at, each.received, each.sent)) for at, each in zip(numbers, costs))
+        mixes, memory = self._fit(tuple(costs), context.timeline(schedule).moments[submesh], buffer_bytes, defers)
+        return [self._stage(candidate, *each, defers, memory) for each in zip(numbers, drafts, costs, mixes)]
+
+    def key(self, spec: StageSpec) -> object:
+        """Equal for stages with the same problem."""
+        blocks = self.context.block_keys(spec.config.tp)[spec.blocks.start : spec.blocks.stop]
+        return blocks, spec.config, spec.reshapes
+
+    def _stage_costs(self, spec: StageSpec, draft: Draft) -> StageCosts | None:
+        key = (self.key(spec), draft)
+        if key not in self._costs:
+            self._costs[key] = self.problem(spec).costs(draft.picks)
+        return self._costs[key]
 
     def _fit(
-        self, costs: tuple[StageCosts, ...], moments: bytes, buffer_bytes: int, defers: bool
+        self, costs: tuple[StageCosts, ...], moments: Moments, buffer_bytes: int, defers: bool
     ) -> tuple[list[np.ndarray], Memory]:
-        context = self._context
+        cluster = self.context.cluster
         # On a GPU Adam takes the roots of all its second moments at once. On a CPU it goes one parameter at a time.
-        if context.cluster.device.host_microseconds:
+        if cluster.device.host_microseconds:
             update_bytes = 2 * max(stage.largest_parameter_bytes for stage in costs)
         else:
             update_bytes = sum(stage.total.gradients for stage in costs)
-        table = np.frombuffer(moments, int).reshape(-1, 3 * len(costs) + 1)
-        return fit(
-            costs, table, context.levels, buffer_bytes, update_bytes, defers, context.cluster.usable_memory_bytes
-        )
+        return fit(costs, moments, self.context.levels, buffer_bytes, update_bytes, defers, cluster.usable_memory_bytes)
 
     def _stage(
         self,
@@ -124,79 +127,33 @@ class Estimator:
         number: int,
         draft: Draft,
         costs: StageCosts,
-        places: np.ndarray,
+        mix: np.ndarray,
         defers: bool,
         memory: Memory,
     ) -> StageEstimate:
-        context, schedule, cost = self._context, candidate.schedule, costs.total
-        device, levels = context.cluster.device, [context.levels[place] for place in places.tolist()]
-        seconds = costs.recompute_seconds
-        recompute = sum(seconds[level][at] for at, level in enumerate(levels))
-        weight = defers * sum(each for each, level in zip(costs.blocks.weight.tolist(), levels) if level == "none")
-        around = pass_seconds(device)
-        forward, backward = cost.forward + around, cost.backward + recompute + around
+        context, cost, device = self.context, costs.total, self.context.cluster.device
+        levels, by_level = [context.levels[place] for place in mix.tolist()], costs.recompute_seconds
+        recompute = sum(by_level[level][at] for at, level in enumerate(levels))
+        deferrable = (seconds for seconds, level in zip(costs.blocks.weight.tolist(), levels) if level == "none")
+        forward, backward = cost.forward + pass_seconds(device), cost.backward + recompute + pass_seconds(device)
+
         exposed = exposed_seconds(cost.traffic, forward + backward, device.overlap)
         in_forward = 1 / 3 if candidate.config_of(number).zero == 3 else 0  # one of ZeRO-3's three collectives
-        opening = exposed_seconds(cost.first_gather, forward, device.overlap)
-        closing = (
-            exposed_seconds(cost.early_sums, backward, device.overlap)
-            if number == 0 and not defers
-            else cost.early_sums
-        )
-        homes = schedule.submesh_of(max(number - 1, 0)), schedule.submesh_of(number)
-        send = self._link(schedule.submeshes, *homes).send_seconds(costs.received_bytes) * (homes[0] != homes[1])
-        count, once = schedule.microbatches, opening + closing + cost.late_sums
+        first_gather = exposed_seconds(cost.first_gather, forward, device.overlap)
+        sums_early = number == 0 and not defers
+        early_sums = exposed_seconds(cost.early_sums, backward, device.overlap) if sums_early else cost.early_sums
+
+        count, once = candidate.schedule.microbatches, first_gather + early_sums + cost.late_sums
         computation = count * (forward + backward - recompute - cost.model_axis)
         return StageEstimate(
             draft,
             levels,
             forward_seconds=float(forward + exposed * in_forward),
             backward_seconds=float(backward + exposed * (1 - in_forward)),
-            weight_seconds=float(weight),
-            send_seconds=send,
+            weight_seconds=float(sum(deferrable)) if defers else 0.0,
+            send_seconds=float(context.sends(candidate.schedule).seconds(number, costs.received.values)),
             update_seconds=float(once + cost.update),
-            opening_seconds=float(opening),
+            opening_seconds=float(first_gather),
             time=(computation, count * recompute, count * cost.model_axis, count * exposed + once, cost.update),
             memory=memory,
         )
-
-    def plan(self, estimate: Estimate, subject: Subject, proven_best: bool, alternatives: list[Alternative]) -> Plan:
-        pinned, layout = self._context.layout, estimate.candidate.layout(self._context)
-        levels = {level for stage in estimate.stages for level in stage.levels}
-        return Plan(
-            layout=dataclasses.replace(
-                layout,
-                recompute=levels.pop() if len(levels) == 1 else None,
-                cuts=layout.cuts if pinned.cuts is None else pinned.cuts,
-                shard=pinned.shard,
-                split_weights=pinned.split_weights,
-            ),
-            step_seconds=estimate.step_seconds,
-            proven_best=proven_best,
-            cluster=self._context.cluster,
-            subject=subject,
-            stages=self.plan_stages(estimate),
-            alternatives=alternatives,
-        )
-
-    def plan_stages(self, estimate: Estimate) -> list[Stage]:
-        candidate, stages = estimate.candidate, []
-        for number, stage in enumerate(estimate.stages):
-            problem, config = self.problem(candidate.spec(number)), candidate.config_of(number)
-            answer, width = problem.answer(stage.draft.picks), config.dp * config.tp
-            first = candidate.schedule.submesh_of(number) * width
-            stages.append(
-                Stage(
-                    ranks=list(range(first, first + width)),
-                    dp=config.dp,
-                    tp=config.tp,
-                    parameters=dict(problem.placements(answer)),
-                    blocks=problem.blocks(stage.levels),
-                    shardings=problem.shardings(answer),
-                    received=problem.received(),
-                    time=Time(**dict(zip(Time.model_fields, stage.time))),
-                    memory=stage.memory,
-                    **{name: value for name, value in vars(stage).items() if name.endswith("_seconds")},
-                )
-            )
-        return stages

@@ -1,14 +1,17 @@
-"""The outer search. Candidates queue under a bound on their time, and the first in line is worked out further:
+"""The outer search is best-first. Candidates queue under a bound on their time, and the first in line goes one step on:
 
-1. an outline, with a mesh and a schedule, gets its drafts;
-2. it becomes one candidate for each way to hold weights and each draft;
-3. such a candidate gets its cuts;
-4. a candidate with cuts is priced, and where memory is short it is cut once more, knowing what the bounds left out.
+| state     | has                              | next                                                     |
+|-----------|----------------------------------|----------------------------------------------------------|
+| `MESH`    | submeshes and a schedule         | gets its drafts, and a tighter bound                     |
+| `DRAFTED` | drafts                           | becomes one candidate for each ZeRO variant and draft    |
+| `UNCUT`   | those, and balanced cuts         | gets cuts that improve its bound                         |
+| `CUT`     | cuts                             | is estimated; where memory is short, it is cut once more |
+| `RECUT`   | cuts that count the workspace    | is estimated                                             |
 
-The search ends when the first in line cannot beat the best price. Then the winner is polished.
+The search ends when the first in line cannot beat the best estimate. Then the winner is refined.
 """
 
-import dataclasses
+import enum
 import heapq
 import math
 import os
@@ -25,25 +28,33 @@ from stageplan.plan.plan import Plan, Subject
 from stageplan.report.progress import status
 from stageplan.report.units import format_bytes, format_seconds
 from stageplan.search.context import SearchContext
-from stageplan.search.inner.drafts import MEMORY_PRICES, Draft, Drafts
+from stageplan.search.inner.drafts import Drafts
 from stageplan.search.outer.alternatives import Loser, explain, traits
 from stageplan.search.outer.bounds import Bounds
-from stageplan.search.outer.candidates import Candidate, candidates, zero_variants
-from stageplan.search.outer.cuts import Boundaries, CutSearch
+from stageplan.search.outer.candidates import Boundaries, Candidate, candidates, zero_variants
+from stageplan.search.outer.cuts import CutSearch
 from stageplan.search.outer.estimate import Estimate, Estimator
 from stageplan.search.outer.refine import Refiner
+from stageplan.search.outer.to_plan import to_plan
 
-_TRIES_FOR_A_RIVAL = 3
+_TRIES_FOR_AN_ALTERNATIVE = 3
 _ROUNDING = 1 + 1e-9
-_OUTLINE, _DRAFTED, _UNCUT, _CUT, _RECUT = range(5)
+
+
+class _State(enum.IntEnum):
+    MESH, DRAFTED, UNCUT, CUT, RECUT = range(5)
 
 
 class _Entry(NamedTuple):
     seconds: float
     preference: tuple[int, ...]
     """Among equals. No two entries have the same."""
-    state: int
+    state: _State
     candidate: Candidate
+
+    @property
+    def traits(self) -> set[tuple[str, object]]:
+        return traits(self.candidate, with_zero=self.state >= _State.UNCUT)
 
 
 def search(context: SearchContext, subject: Subject, time_limit: float | None = None, prune: bool = True) -> Plan:
@@ -58,11 +69,11 @@ def search(context: SearchContext, subject: Subject, time_limit: float | None = 
         if outer.best:
             outer.estimate_alternatives()
         report("Sharding the winner's stages")
-        drafted = outer.best[1] if outer.best else outer.leanest()
-        best = drafted if outer.interrupted else Refiner(context, outer.estimator, pool).refine(drafted)
+        drafted = outer.best or outer.leanest()
+        best = drafted if outer.interrupted else Refiner(outer.estimator, pool).refine(drafted)
     if best.peak_memory_bytes > context.cluster.usable_memory_bytes:
         raise _no_plan_fits(context, drafted)
-    return outer.estimator.plan(best, subject, not outer.interrupted, explain(context, best, outer.losers))
+    return to_plan(outer.estimator, best, subject, not outer.interrupted, explain(context, best, outer.losers))
 
 
 class _Search:
@@ -71,21 +82,26 @@ class _Search:
     ) -> None:
         self._context, self._deadline, self._prune, self._report = context, deadline, prune, report
         self._limit = context.cluster.usable_memory_bytes
-        self._drafts, self.estimator = Drafts(context, pool), Estimator(context)
-        self._bounds = Bounds(context, self._drafts)
+        drafts = Drafts(context, pool)
+        self.estimator, self._bounds = Estimator(context, drafts.of), Bounds(context, drafts)
         self._cuts = CutSearch(context, self._bounds)
         self._queue: list[_Entry] = []
         self._uncut: list[tuple[float, Candidate]] = []
         self._cuts_tried: dict[Candidate, set[Boundaries]] = {}
         self.losers: list[Loser] = []
-        self.best: tuple[tuple[float, tuple[int, ...]], Estimate] | None = None
+        self.best: Estimate | None = None
+        self._best_rank: tuple[float, tuple[int, ...]] = (math.inf, ())
         self.interrupted = self._is_late = False
 
-    def run(self, outlines: Sequence[Candidate]) -> None:
-        self._queue = [_Entry(self._bounds.rough_seconds(c), (at,), _OUTLINE, c) for at, c in enumerate(outlines)]
+    @property
+    def _best_seconds(self) -> float:
+        return self.best.step_seconds if self.best else math.inf
+
+    def run(self, meshes: Sequence[Candidate]) -> None:
+        self._queue = [_Entry(self._bounds.rough_seconds(c), (at,), _State.MESH, c) for at, c in enumerate(meshes)]
         heapq.heapify(self._queue)
         while self._queue:
-            best_seconds = self.best[1].step_seconds if self.best else math.inf
+            best_seconds = self._best_seconds
             if self._prune and self._queue[0].seconds > best_seconds * _ROUNDING:
                 return
             self._is_late = time.monotonic() > self._deadline
@@ -98,95 +114,83 @@ class _Search:
             self._advance(entry)
 
     def estimate_alternatives(self) -> None:
-        """For each schedule, mesh and ZeRO level without a price, follows its most promising entries to one."""
-        estimate = {trait for loser in self.losers if loser.estimate for trait in traits(loser.candidate)}
-        for trait in sorted({trait for entry in self._queue for trait in traits(entry.candidate)} - estimate, key=str):
-            for state in (_OUTLINE, _DRAFTED, _UNCUT, _CUT):
-                entries = (e for e in self._queue if e.state == state and trait in traits(e.candidate))
-                for entry in heapq.nsmallest(_TRIES_FOR_A_RIVAL * (time.monotonic() < self._deadline), entries):
+        """For each schedule, mesh and ZeRO level without an estimate, follows its most promising entries to one."""
+        known = {trait for loser in self.losers if loser.estimate for trait in traits(loser.candidate)}
+        for trait in sorted({trait for entry in self._queue for trait in entry.traits} - known, key=str):
+            for state in (_State.MESH, _State.DRAFTED, _State.UNCUT, _State.CUT):
+                if time.monotonic() >= self._deadline:
+                    return
+                entries = (e for e in self._queue if e.state == state and trait in e.traits)
+                for entry in heapq.nsmallest(_TRIES_FOR_AN_ALTERNATIVE, entries):
                     self._queue.remove(entry)
                     self._advance(entry)
 
     def _advance(self, entry: _Entry) -> None:
-        (self._draft, self._expand, self._cut, self._price, self._price)[entry.state](entry)
+        (self._draft, self._expand, self._cut, self._estimate, self._estimate)[entry.state](entry)
 
-    def _push(self, parent: _Entry, number: int, seconds: float, candidate: Candidate) -> None:
+    def _push(self, parent: _Entry, number: int, candidate: Candidate, seconds: float, memory_bytes: float = 0) -> None:
+        """Queue a candidate in the next state, unless its bounds show that it cannot fit."""
+        if memory_bytes > self._limit and self._prune:
+            self.losers.append(Loser(candidate, seconds, memory_bytes))
+            return
         seconds = 0.0 if self._is_late else seconds  # out of time and without a plan, the first that may fit will do
-        heapq.heappush(self._queue, _Entry(seconds, (*parent.preference, number), parent.state + 1, candidate))
+        heapq.heappush(self._queue, _Entry(seconds, (*parent.preference, number), _State(parent.state + 1), candidate))
 
     def _draft(self, entry: _Entry) -> None:
-        if self._cuts.first(entry.candidate):
-            self._push(entry, 0, self._bounds.drafted_seconds(entry.candidate), entry.candidate)
+        if boundaries := self._cuts.balanced(entry.candidate):
+            self._push(entry, 0, entry.candidate.cut_at(boundaries), self._bounds.drafted_seconds(entry.candidate))
 
     def _expand(self, entry: _Entry) -> None:
-        boundaries = self._cuts.first(entry.candidate)
-        assert boundaries
-        drafts = list(zip(*map(self._drafts.of, entry.candidate.distinct)))
-        distinct = [at for at in range(len(MEMORY_PRICES)) if drafts.index(drafts[at]) == at]
-        held = ((each, draft) for each in zero_variants(self._context, entry.candidate) for draft in distinct)
-        for number, (each, draft) in enumerate(held):
-            candidate = Candidate(each.configs, each.schedule, draft, boundaries)
-            bound = self._bounds.at(candidate, np.array([boundaries]))
+        variants = zero_variants(self._context, entry.candidate)
+        for number, candidate in enumerate(each for v in variants for each in self.estimator.with_each_draft(v)):
+            bound = self._bounds.at(candidate, np.array([candidate.boundaries]))
             # Other cuts can even out the submeshes, but hardly lower their mean.
             seconds, memory_bytes = float(bound.seconds.mean()), float(bound.memory_bytes.mean())
             self._uncut.append((memory_bytes, candidate))
-            if memory_bytes > self._limit and self._prune:
-                self.losers.append(Loser(candidate, seconds, memory_bytes))
-            else:
-                self._push(entry, number, seconds, candidate)
+            self._push(entry, number, candidate, seconds, memory_bytes)
 
     def _cut(self, entry: _Entry) -> None:
-        is_usual = entry.candidate.schedule.name.endswith("1f1b")  # so that no plan loses to one written by hand
-        found = [
-            self._cuts.improved(entry.candidate),
-            entry.candidate.boundaries,
-            is_usual and self._cuts.even(entry.candidate),
-        ]
-        self._push_cuts(entry, [boundaries for boundaries in found if boundaries])
+        candidate = entry.candidate
+        ways = [self._cuts.improved(candidate), candidate.boundaries]
+        if candidate.schedule.name.endswith("1f1b") and (even := self._cuts.even(candidate)):
+            ways.append(even)  # so that no plan loses to one written by hand
+        self._push_cuts(entry, ways)
 
     def _push_cuts(self, entry: _Entry, found: Sequence[Boundaries]) -> None:
-        known = self._cuts_tried.setdefault(dataclasses.replace(entry.candidate, boundaries=()), set())
+        known = self._cuts_tried.setdefault(entry.candidate.cut_at(()), set())
         if not (ways := [boundaries for boundaries in dict.fromkeys(found) if boundaries not in known]):
             return
         known.update(ways)
         bound = self._bounds.at(entry.candidate, np.array(ways))
-        for number, (boundaries, seconds, memory_bytes) in enumerate(
-            zip(ways, bound.seconds.max(1), bound.memory_bytes.max(1))
-        ):
-            candidate = dataclasses.replace(entry.candidate, boundaries=boundaries)
-            if memory_bytes > self._limit and self._prune:
-                self.losers.append(Loser(candidate, seconds, memory_bytes))
-            else:
-                self._push(entry, number, float(seconds), candidate)
+        seconds, memory_bytes = bound.seconds.max(1).tolist(), bound.memory_bytes.max(1).tolist()
+        for number, boundaries in enumerate(ways):
+            self._push(entry, number, entry.candidate.cut_at(boundaries), seconds[number], memory_bytes[number])
 
-    def _price(self, entry: _Entry) -> None:
-        if not (estimate := self._estimate_of(entry.candidate)):
+    def _estimate(self, entry: _Entry) -> None:
+        if not (estimate := self.estimator.estimate(entry.candidate)):
             return
         self.losers.append(Loser(entry.candidate, estimate.step_seconds, estimate.peak_memory_bytes, estimate))
+        fits = estimate.peak_memory_bytes <= self._limit
         rank = (float(np.float32(estimate.step_seconds)), entry.preference)  # rounding noise must not break a tie
-        if estimate.peak_memory_bytes <= self._limit and (not self.best or rank < self.best[0]):
-            self.best = rank, estimate
+        if fits and rank < self._best_rank:
+            self.best, self._best_rank = estimate, rank
         is_recomputed = any(level != self._context.levels[0] for stage in estimate.stages for level in stage.levels)
-        if entry.state == _CUT and (is_recomputed or estimate.peak_memory_bytes > self._limit):
+        if entry.state == _State.CUT and (is_recomputed or not fits):
             self._cut_again(entry, estimate)
 
     def _cut_again(self, entry: _Entry, estimate: Estimate) -> None:
         """The bounds leave out the workspace, so cuts overload the stages with most of it, such as the head's."""
-        memories = [stage.memory for stage in estimate.stages[: entry.candidate.schedule.submeshes]]
-        more_bytes = np.array([memory.workspace for memory in memories])
-        best_seconds = self.best[1].step_seconds if self.best and self._prune else math.inf
+        candidate = entry.candidate
+        workspace_bytes = np.array([stage.memory.workspace for stage in estimate.stages[: len(candidate.configs)]])
+        best_seconds = self._best_seconds if self._prune else math.inf
 
-        def estimate(boundaries: Boundaries) -> np.ndarray:
-            return self._bounds.at(entry.candidate, np.array([boundaries]), more_bytes).seconds
+        def seconds_with(boundaries: Boundaries) -> np.ndarray:
+            return self._bounds.at(candidate, np.array([boundaries]), workspace_bytes).seconds
 
-        if estimate(entry.candidate.boundaries).mean() <= best_seconds:
-            boundaries = self._cuts.improved(entry.candidate, more_bytes=more_bytes)
-            self._push_cuts(entry, [boundaries] if estimate(boundaries).max() <= best_seconds else [])
-
-    def _estimate_of(self, candidate: Candidate) -> Estimate | None:
-        stages = range(candidate.schedule.stages)
-        drafts: list[Draft] = [self._drafts.of(candidate.config_of(stage))[candidate.draft] for stage in stages]
-        return self.estimator.price(candidate, drafts)
+        if seconds_with(candidate.boundaries).mean() <= best_seconds:
+            boundaries = self._cuts.improved(candidate, workspace_bytes=workspace_bytes)
+            if seconds_with(boundaries).max() <= best_seconds:
+                self._push_cuts(entry, [boundaries])
 
     def leanest(self) -> Estimate:
         """The candidate that needs least, with cuts for memory alone."""
@@ -196,7 +200,7 @@ class _Search:
                 break
             self._report("Nothing fits so far. Looking for the least memory that would do")
             for boundaries in dict.fromkeys([candidate.boundaries, self._cuts.improved(candidate, for_memory=True)]):
-                estimate = self._estimate_of(dataclasses.replace(candidate, boundaries=boundaries))
+                estimate = self.estimator.estimate(candidate.cut_at(boundaries))
                 if estimate and (not leanest or estimate.peak_memory_bytes < leanest.peak_memory_bytes):
                     leanest = estimate
         if not leanest:

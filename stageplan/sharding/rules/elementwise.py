@@ -2,10 +2,9 @@
 
 import torch
 
-from stageplan.capture.markers import FunctionCall
-from stageplan.ir.custom_functions import is_elementwise
+from stageplan.ir.custom_functions import FunctionCall, is_elementwise
 from stageplan.ir.graph import Operator
-from stageplan.passes.canonicalize import ELEMENTWISE_LOSSES
+from stageplan.ir.operators import ELEMENTWISE_LOSSES
 from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
 
 

@@ -1,7 +1,7 @@
 """Matrix products."""
 
 from stageplan.ir.graph import Operator
-from stageplan.passes.fused_projections import GROUPED_PRODUCTS
+from stageplan.ir.operators import GROUPED_PRODUCTS
 from stageplan.sharding.relation import Relation, RelationFunction, factors, relate
 
 
@@ -14,7 +14,7 @@ def linear(op: Operator) -> Relation | None:
 def matmul(op: Operator) -> Relation:
     (first, left), (second, right) = op.operands
     patterns = {first: "... m k" if left.ndim > 1 else "k", second: "... k n" if right.ndim > 1 else "k"}
-    out = "..." + " m" * (left.ndim > 1) + " n" * (right.ndim > 1)
+    out = "..." + (" m" if left.ndim > 1 else "") + (" n" if right.ndim > 1 else "")
     inputs = (factors(patterns[first], left), factors(patterns[second], right))
     return Relation(inputs, (factors(out, op.output),), matrices=(first, second))
 

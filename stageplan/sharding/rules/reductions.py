@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from stageplan.ir.graph import Operator
-from stageplan.passes.canonicalize import VECTOR_LOSSES
+from stageplan.ir.operators import VECTOR_LOSSES
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
 from stageplan.sharding.rules.elementwise import elementwise
 from stageplan.sharding.types import ShardRange

@@ -1,0 +1,26 @@
+"""Checks the kinds of the public calls' arguments."""
+
+from types import UnionType
+
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+from stageplan.capture.task import Task
+from stageplan.errors import InputError
+from stageplan.sharding.custom import Rule
+
+
+def check_task(task: Task) -> None:
+    require("model", task.model, nn.Module)
+    require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
+    require("rules", task.rules, list | tuple)
+    for rule in task.rules:
+        require("Each of rules", rule, Rule)
+
+
+def require(name: str, argument: object, kind: type | UnionType) -> None:
+    if not isinstance(argument, kind):
+        expected = " or ".join(
+            option.__name__.replace("NoneType", "None") for option in getattr(kind, "__args__", [kind])
+        )
+        raise InputError(f"{name} must be {expected}, not {type(argument).__name__}.")

@@ -1,0 +1,214 @@
+"""What one operator costs under a strategy, and what one value costs to convert, on a rank of the model axis."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from stageplan.cluster.cluster import Device
+from stageplan.cost.collectives import Group
+from stageplan.cost.cost import Cost
+from stageplan.cost.cost_graph import Issued, Option
+from stageplan.cost.fusion import Fusion
+from stageplan.cost.kernels import kernel_seconds, tiled_flops
+from stageplan.cost.profiles import Profile
+from stageplan.ir.custom_functions import FunctionCall
+from stageplan.ir.graph import Graph, Operator, Shape, Sizes, Value
+from stageplan.ir.operators import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
+from stageplan.sharding.strategies import Strategy
+from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape
+from stageplan.sharding.values import resting_types
+
+_LOOKUPS = ("embedding", "index", "index_select", "gather")  # these read only what they return
+
+
+@dataclass(frozen=True)
+class OperatorCosts:
+    """For one model axis and one microbatch size."""
+
+    graph: Graph
+    sizes: Sizes
+    device: Device
+    model_axis: Group
+    profile_of: Callable[[Operator], Profile]
+    is_view: Callable[[Operator], bool]
+    _shapes: dict[tuple[Shape, ShardType], tuple[int, ...]] = field(default_factory=dict)
+    _conversions: dict[tuple[int, Move, Move, bool], Option] = field(default_factory=dict)
+
+    def local_shape(self, value: Value, shard_type: ShardType) -> tuple[int, ...]:
+        key = (value.shape, shard_type)
+        if key not in self._shapes:
+            self._shapes[key] = local_shape(value, shard_type, self.sizes, self.model_axis.ranks)
+        return self._shapes[key]
+
+    def local_bytes(self, value: Value, shard_type: ShardType) -> int:
+        return math.prod(self.local_shape(value, shard_type)) * value.dtype.itemsize
+
+    def port_types(self, value: Value) -> tuple[ShardType, ...]:
+        return tuple(resting_types(self.graph, value, self.model_axis.ranks, self.sizes))
+
+    def conversion(self, value: Value, forward: Move, backward: Move, is_recomputed: bool = False) -> Option:
+        whole_bytes = self.sizes.bytes(value)
+        key = (whole_bytes, forward, backward, is_recomputed)
+        if key not in self._conversions:
+            there, back = (self._move_seconds(move, whole_bytes) for move in (forward, backward))
+            again = there if is_recomputed else 0.0
+            cost = Cost(there, back, model_axis=there + back, full_recompute=again, selective_recompute=again)
+            passes = (("forward", forward), ("backward", backward))
+            issued = tuple((phase, move.value, whole_bytes) for phase, move in passes if move.communicates)
+            self._conversions[key] = Option("conversion", cost, collectives=issued)
+        return self._conversions[key]
+
+    def _move_seconds(self, move: Move, whole_bytes: int) -> float:
+        if move == Move.NOTHING:
+            return 0.0
+        copied_bytes = whole_bytes / (self.model_axis.ranks if move in (Move.SLICE, Move.ALL_TO_ALL) else 1)
+        copy = kernel_seconds(self.device, 0, 2 * copied_bytes)
+        return copy + (self.model_axis.seconds(move, whole_bytes) if move.communicates else 0)
+
+    def option(self, operator: Operator, strategy: Strategy, is_recomputed: bool, fusion: Fusion | None) -> Option:
+        """`is_recomputed` says whether the block's recomputation would reach it. A compiled block has a `fusion`."""
+        call = _LocalCall(self, operator, strategy, is_recomputed, fusion)
+        return call.as_view() if self.is_view(operator) else call.as_kernel()
+
+
+class _Tensor(NamedTuple):
+    value: Value
+    shard_type: ShardType
+    local_bytes: int
+
+
+class _LocalCall:
+    """One rank's share of an operator."""
+
+    def __init__(
+        self, costs: OperatorCosts, operator: Operator, strategy: Strategy, is_recomputed: bool, fusion: Fusion | None
+    ) -> None:
+        self._costs, self._graph, self._device = costs, costs.graph, costs.device
+        self._operator, self._strategy, self._profile = operator, strategy, costs.profile_of(operator)
+        self._is_recomputed, self._fusion = is_recomputed, fusion
+        self._is_fused = fusion is not None and operator in fusion.fused
+        self._is_trained = self._passes_gradient(operator)
+        self._dtype = operator.autocast or operator.output.dtype
+        typed = zip((*operator.inputs, *operator.outputs), (*strategy.inputs, *strategy.outputs))
+        self._tensors = [_Tensor(value, kind, costs.local_bytes(value, kind)) for value, kind in typed]
+        self._share = 1.0
+        """Of the whole operator's work."""
+        if strategy.extent is not None:
+            extent = costs.sizes(strategy.extent)
+            self._share = ShardRange.of(extent, costs.model_axis.ranks, 0).size / extent
+
+        added_bytes = self._added_gradient_bytes()
+        self._adding_seconds = kernel_seconds(self._device, 0, 3 * added_bytes) if added_bytes else 0.0
+        self._temporary_bytes = self._profile.temporary_bytes * self._share
+        if self._profile.backward_bytes:  # the gradient that is added is a new tensor
+            self._temporary_bytes += added_bytes
+
+    def _passes_gradient(self, operator: Operator) -> bool:
+        return not self._graph.differentiable.isdisjoint(operator.outputs)
+
+    def _added_gradient_bytes(self) -> int:
+        """Of its inputs' gradients, those that are added to one which a later user of the input has made."""
+        if self._fusion or not self._is_trained:
+            return 0
+        graph, operator = self._graph, self._operator
+        return sum(
+            local_bytes
+            for value, _, local_bytes in self._tensors[: len(operator.inputs)]
+            if value in graph.differentiable
+            and value not in graph.parameter_names
+            and next(filter(self._passes_gradient, reversed(graph.consumers[value])), operator) is not operator
+        )
+
+    def as_view(self) -> Option:
+        """A view costs only the host's time, which a GPU hides and compilation removes."""
+        is_free = self._device.multiprocessors or self._fusion
+        forward = 0.0 if is_free else self._device.launch_microseconds * 1e-6
+        if self._profile.backward_bytes and not self._fusion:  # as a slice's, which is as large as the whole
+            backward = kernel_seconds(self._device, 0, self._profile.backward_bytes * self._share)
+        else:
+            backward = forward if self._is_trained else 0.0
+        again = forward if self._is_recomputed else 0.0
+        cost = Cost(forward, backward + self._adding_seconds, full_recompute=again, selective_recompute=again)
+        # Where the view and its base are both live, they are the same memory.
+        alias_bytes = self._tensors[-1].local_bytes if self._operator.inputs[0] in self._graph.producers else 0
+        return Option(self._strategy.name, cost, self._temporary_bytes - alias_bytes)
+
+    def as_kernel(self) -> Option:
+        graph, operator, profile = self._graph, self._operator, self._profile
+        is_matrix_product = operator.name in MATRIX_PRODUCTS and profile.forward_flops and len(operator.inputs) > 1
+        kernels = self._product_kernels() if is_matrix_product else self._other_kernels()
+        issued = self._statistics_gather()
+        gather = sum(self._costs.model_axis.seconds(Move.ALL_GATHER, size) for _, _, size in issued)
+        forward = kernels.forward + gather
+        again = forward if self._is_recomputed else 0.0
+
+        # A fused kernel computes again what it would have saved, unless that is random.
+        saved_bytes = 0.0 if self._is_fused and not operator.is_random else profile.own_saved_bytes * self._share
+        is_kept = is_product(operator) and (self._is_recomputed or not self._fusion)
+        cost = Cost(
+            forward,
+            kernels.backward + self._adding_seconds,
+            weight=kernels.weight,
+            model_axis=gather,
+            full_recompute=again,
+            selective_recompute=0.0 if is_product(operator) else again,
+            saved=saved_bytes,
+            products=self._tensors[-1].local_bytes + saved_bytes if is_kept else 0.0,
+            deferred=kernels.deferred,
+        )
+        weights = [t for t in self._tensors if t.value in graph.parameter_names and t.value in graph.differentiable]
+        workspace_bytes = saved_bytes if self._is_fused else self._temporary_bytes
+        return Option(self._strategy.name, cost, workspace_bytes, issued, sum(t.local_bytes for t in weights))
+
+    def _product_kernels(self) -> Cost:
+        """One product gives the result, and one gives each factor's gradient."""
+        graph, operator, tensors = self._graph, self._operator, self._tensors
+        matrices = [at for at, value in enumerate(operator.inputs) if value.ndim > 1]
+        factors = matrices[-2:] if matrices and operator.name != "linear" else [0, 1]
+        involved = [*(tensors[at] for at in factors), tensors[-1]]
+        flops, moved_bytes = self._profile.forward_flops * self._share, sum(t.local_bytes for t in involved)
+        is_batched = all(tensor.value.ndim > 2 for tensor in involved)
+
+        def seconds_to_make(result: _Tensor) -> float:
+            shape = self._costs.local_shape(result.value, result.shard_type)
+            tiled = tiled_flops(self._device, flops, shape, is_batched)
+            return kernel_seconds(self._device, tiled, moved_bytes, self._dtype)
+
+        gradients = {at: seconds_to_make(tensors[at]) for at in factors if tensors[at].value in graph.differentiable}
+        cost = Cost(seconds_to_make(tensors[-1]), sum(gradients.values()) if self._is_trained else 0.0)
+        if self._fusion or not (weight := deferrable_weight(graph, operator)):
+            return cost
+        activation_bytes = sum(t.local_bytes for t in tensors if t.value not in graph.parameter_names)
+        return cost._replace(weight=gradients[operator.inputs.index(weight)], deferred=activation_bytes)
+
+    def _other_kernels(self) -> Cost:
+        """One kernel each way, bound by its arithmetic or by the bytes that it moves."""
+        operator, profile, fusion, share = self._operator, self._profile, self._fusion, self._share
+        moved = [tensor for tensor in self._tensors if not fusion or fusion.moves(operator, tensor.value)]
+        if not moved:  # it lies wholly inside a fused kernel
+            return Cost()
+        own_bytes = 0 if self._is_fused else profile.own_saved_bytes * share
+        if operator.name in _LOOKUPS:
+            forward_bytes: float = 2 * self._tensors[-1].local_bytes
+        else:
+            forward_bytes = sum(tensor.local_bytes for tensor in moved) + own_bytes
+        backward_bytes: float = sum(t.local_bytes for t in moved if t.value in self._graph.differentiable)
+        if profile.saved or own_bytes or self._is_fused:  # the backward reads the forward's tensors again
+            backward_bytes += forward_bytes
+        if isinstance(operator.target, FunctionCall) or operator.name == ATTENTION:  # these may be many kernels
+            forward_bytes = max(forward_bytes, profile.forward_bytes * share)
+            backward_bytes = max(backward_bytes, profile.backward_bytes * share)
+        work = share / self._device.attention_share if operator.name == ATTENTION else share
+        forward = kernel_seconds(self._device, profile.forward_flops * work, forward_bytes, self._dtype)
+        if not self._is_trained:
+            return Cost(forward)
+        return Cost(forward, kernel_seconds(self._device, profile.backward_flops * work, backward_bytes, self._dtype))
+
+    def _statistics_gather(self) -> tuple[Issued, ...]:
+        """A kernel on a part of the vocabulary gathers a few numbers for each element of its result."""
+        kernel, costs = self._strategy.kernel, self._costs
+        if not kernel or not kernel.finish:
+            return ()
+        elements = costs.model_axis.ranks * kernel.statistics * math.prod(costs.sizes.shape(self._operator.output))
+        return (("forward", Move.ALL_GATHER.value, elements * max(self._dtype.itemsize, 4)),)

@@ -1,0 +1,44 @@
+"""What the cuts of a pipeline cost: the time of each send, and the buffers on both sides."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stageplan.cluster.cluster import Cluster
+from stageplan.cost.collectives import SEND, between_submeshes
+from stageplan.cost.cost import Amount
+from stageplan.plan.schedule import SINGLE, Schedule
+
+
+class CutBytes(NamedTuple):
+    """What crosses a cut for one microbatch, on one rank."""
+
+    values: Amount
+    gradients: Amount
+
+
+class Sends:
+    """Cut `n` lies before stage `n`, and one more lies after the last. Each method takes one number or an array."""
+
+    def __init__(self, cluster: Cluster, schedule: Schedule) -> None:
+        self._microbatches = schedule.microbatches
+        self._latency_seconds, self._seconds_per_byte = np.zeros((2, schedule.stages + 1))
+        # Schedules with several stages on a submesh hold on to what they have sent, until the step ends.
+        self._is_held = np.full(schedule.stages + 1, schedule.name not in SINGLE)
+        self._is_held[0] = False
+        for stage in range(1, schedule.stages):
+            sender, receiver = schedule.submesh_of(stage - 1), schedule.submesh_of(stage)
+            if sender == receiver:
+                self._is_held[stage] = False
+            else:
+                latency, rate = between_submeshes(cluster, schedule.submeshes, sender, receiver).links[SEND]
+                self._latency_seconds[stage], self._seconds_per_byte[stage] = latency, 1 / rate
+
+    def seconds(self, cut: int | np.ndarray, sent_bytes: Amount) -> Amount:
+        return self._latency_seconds[cut] + self._seconds_per_byte[cut] * sent_bytes
+
+    def buffer_bytes(self, stage: int | np.ndarray, received: CutBytes, sent: CutBytes) -> Amount:
+        """torch's pipelining allocates the buffers for all microbatches' inputs and output gradients at once."""
+        held_back = np.where(self._is_held[stage], received.gradients, 0)
+        held_on = np.where(self._is_held[stage + 1], sent.values, 0)
+        return self._microbatches * (received.values + sent.gradients + held_back + held_on)

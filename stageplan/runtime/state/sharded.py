@@ -1,0 +1,55 @@
+"""One parameter on one rank, and the ways between its shard and the whole."""
+
+import dataclasses
+from typing import cast
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from stageplan.lower.collectives import Axis, Conversion
+from stageplan.passes.fused_projections import FusedOrder
+from stageplan.runtime.state.fsdp_units import FsdpUnit
+from stageplan.sharding.types import Move, SplitDim
+from stageplan.torch_internals import laid_out_as
+
+
+@dataclasses.dataclass(frozen=True)
+class ShardedParameter:
+    parameter: DTensor
+    """With the whole shape."""
+    window: tuple[slice, ...]
+    """Which elements of the whole, in its held order, this rank has."""
+    splits: tuple[tuple[Axis, SplitDim], ...]
+    """How the whole was cut down to that, first along the model axis and then along the data axis."""
+    order: FusedOrder | None
+    compute_dtype: torch.dtype
+    gradient_dtype: torch.dtype
+    unit: FsdpUnit | None
+
+    def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor with the parameter's shape and the model's own order."""
+        return (self.order.held(whole) if self.order else whole)[self.window]
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The parameter, or a tensor laid out like it, in the model's own order. All the submesh's ranks call this."""
+        whole = self.gathered(tensor)
+        return self.order.original(whole) if self.order else whole
+
+    def gathered(self, tensor: torch.Tensor) -> torch.Tensor:
+        whole = local(tensor).detach()
+        for axis, cut in reversed(self.splits):
+            whole = Conversion.of((Move.ALL_GATHER, Move.NOTHING), axis, cut, None)(whole)
+        return whole
+
+    def like(self, shard: torch.Tensor) -> DTensor:
+        """A DTensor that is laid out like the parameter, on the parameter's device."""
+        spec = self.parameter
+        if shard.dtype == spec.dtype:
+            return laid_out_as(spec, shard)
+        return DTensor.from_local(shard, spec.device_mesh, spec.placements, shape=spec.shape, stride=spec.stride())
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory of a DTensor's shard, outside autograd."""
+    with torch.no_grad():
+        return cast(DTensor, tensor).to_local()

@@ -1,0 +1,56 @@
+"""Writes an estimate down as a `Plan`, which names modules and parameters, and holds no graph."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from stageplan.plan.plan import Alternative, Plan, Stage, Subject, Time
+from stageplan.search.outer.estimate import Estimate, Estimator
+
+
+def to_plan(
+    estimator: Estimator,
+    estimate: Estimate,
+    subject: Subject,
+    proven_best: bool = True,
+    alternatives: Sequence[Alternative] = (),
+) -> Plan:
+    pinned, layout = estimator.context.layout, estimate.candidate.layout(estimator.context)
+    levels = {level for stage in estimate.stages for level in stage.levels}
+    return Plan(
+        layout=dataclasses.replace(
+            layout,
+            recompute=levels.pop() if len(levels) == 1 else None,
+            cuts=layout.cuts if pinned.cuts is None else pinned.cuts,
+            shard=pinned.shard,
+            split_weights=pinned.split_weights,
+        ),
+        step_seconds=estimate.step_seconds,
+        proven_best=proven_best,
+        cluster=estimator.context.cluster,
+        subject=subject,
+        stages=to_stages(estimator, estimate),
+        alternatives=list(alternatives),
+    )
+
+
+def to_stages(estimator: Estimator, estimate: Estimate) -> list[Stage]:
+    candidate, stages = estimate.candidate, []
+    for number, stage in enumerate(estimate.stages):
+        problem, config = estimator.problem(candidate.spec(number)), candidate.config_of(number)
+        answer, width = problem.answer(stage.draft.picks), config.dp * config.tp
+        first = candidate.schedule.submesh_of(number) * width
+        stages.append(
+            Stage(
+                ranks=list(range(first, first + width)),
+                dp=config.dp,
+                tp=config.tp,
+                parameters=dict(problem.placements(answer)),
+                blocks=problem.blocks(stage.levels),
+                shardings=problem.shardings(answer),
+                received=problem.received(),
+                time=Time(**dict(zip(Time.model_fields, stage.time))),
+                memory=stage.memory,
+                **{name: value for name, value in vars(stage).items() if name.endswith("_seconds")},
+            )
+        )
+    return stages
