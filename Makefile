@@ -1,21 +1,26 @@
-# Every target sets up its own virtual environment. `make test TORCH=2.11.0` uses another release, in its own.
+# Targets set up their own virtual environment. `make test TORCH=2.11.0` uses another release, in its own.
 PYTHON ?= python3
 DEFAULT_TORCH := 2.13.0
 TORCH ?= $(DEFAULT_TORCH)
 VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
+# Packages are compiled as they are imported, which is far quicker than compiling them all.
+export PYTHONDONTWRITEBYTECODE :=
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+# test-gpu installs nothing, so that it runs where there is no network.
+GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 # The demo and the benchmarks run CPU ranks, also on a machine with GPUs.
 TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
-.PHONY: demo test lint test-models test-fuzz test-compile test-examples test-browser test-hosts test-install
+.PHONY: demo test lint test-sweeps test-models test-fuzz test-compile test-examples test-browser test-hosts
+.PHONY: test-install test-gpu
 .PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
 .PHONY: bench-schedules bench-loading
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet torch==$(TORCH)
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
 	touch $@
 
 demo: $(READY)
@@ -23,21 +28,28 @@ demo: $(READY)
 	$(TORCHRUN) --nproc-per-node 4 examples/train_llama.py
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(PYTEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+test-sweeps: $(READY)
+	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/capture/test_capture.py \
+		-k 'not compiled'
+
+test-gpu:
+	$(GPU_PYTHON) -m tests.gpu
+
 test-models: $(READY)
-	$(BIN)/pytest -m '' tests/models tests/capture/test_repeated_layers.py tests/runtime/test_layouts.py
+	$(PYTEST) -m '' tests/models tests/capture/test_repeated_layers.py
 
 test-fuzz: $(READY)
-	$(BIN)/pytest -m '' tests/test_random_models.py
+	$(PYTEST) -m '' tests/test_random_models.py
 
 test-compile: $(READY)
-	$(BIN)/pytest -m '' tests/runtime/test_schedules.py -k 'compiled and inductor'
+	$(PYTEST) -m long tests/runtime/test_schedules.py -k compiled
 
 test-browser: $(READY)
 	$(BIN)/pip install --quiet playwright

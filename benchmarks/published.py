@@ -18,7 +18,9 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 import stageplan as sp
 
-RANKING = ("aleph-", "vtrain-", "bloom-", "nanotron-8.86b-8h100")
+RANKING = ("aleph-", "vtrain-", "bloom-", "lucie-", "nanotron-8.86b-8h100")
+UNSEEN = ("aleph-13b-s8k-128a100-fa2", "aleph-13b-s2k-64a100-fa2rms", "lucie-", "vtrain-1.3b-s1k-8a100")
+"""The sweeps that the cost model was not built with."""
 TARGETS = {"regret": 0.03, "scaled error": 0.06, "raw error": 0.15}
 MODEL = ("arch", "layers", "hidden", "ffn", "heads", "kv_heads", "vocab", "tied_embeddings", "seq_len", "global_batch")
 PRESETS = {"A100-40": "a100-40gb", "A100": "a100-80gb", "H100": "h100-sxm", "B200": "b200"}
@@ -67,7 +69,7 @@ def layout_of(run):
 
 def rank(runs, verbose):
     print(f"{'sweep':40}{'layouts':>8}{'regret':>8}{'scaled':>8}{'raw':>8}{'predicted / measured':>22}")
-    scores = []
+    scores = {}
     finished = (
         r for r in runs if r["sweep"].startswith(RANKING) and r["status"] == "ok" and "SUSPECT" not in r["note"]
     )
@@ -76,13 +78,18 @@ def rank(runs, verbose):
         pairs = [(predict(run).step_seconds, float(run["step_seconds"])) for run in fastest.values()]
         ratio = statistics.median(predicted / measured for predicted, measured in pairs)
         errors = [statistics.mean(abs(p / factor / measured - 1) for p, measured in pairs) for factor in (ratio, 1)]
-        scores.append([min(pairs)[1] / min(measured for _, measured in pairs) - 1, *errors])
-        print(f"{sweep:40}{len(pairs):8}{''.join(f'{score:8.1%}' for score in scores[-1])}{ratio:22.2f}", flush=True)
+        scores[sweep] = [min(pairs)[1] / min(measured for _, measured in pairs) - 1, *errors]
+        print(f"{sweep:40}{len(pairs):8}{''.join(f'{score:8.1%}' for score in scores[sweep])}{ratio:22.2f}", flush=True)
         for layout, (predicted, measured) in zip(fastest, pairs) if verbose else ():
             print(f"    {' '.join(layout):20}{predicted:8.2f}{measured:8.2f}{predicted / measured / ratio:8.2f}")
-    means = dict(zip(TARGETS, map(statistics.mean, zip(*scores))))
-    print(", ".join(f"{name} {score:.1%} (target {TARGETS[name]:.0%})" for name, score in means.items()))
-    return all(score <= TARGETS[name] for name, score in means.items())
+    holds = True
+    for title, is_unseen in (("built with", False), ("not built with", True)):
+        if own := [score for sweep, score in scores.items() if sweep.startswith(UNSEEN) == is_unseen]:
+            means = dict(zip(TARGETS, map(statistics.mean, zip(*own))))
+            figures = (f"{name} {score:.1%} (target {TARGETS[name]:.0%})" for name, score in means.items())
+            print(f"{len(own)} sweeps that the model was {title}: {', '.join(figures)}")
+            holds &= all(score <= TARGETS[name] for name, score in means.items())
+    return holds
 
 
 def memory(runs, verbose):

@@ -7,21 +7,56 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.processes import EXAMPLES, TORCHRUN, numbers, output_of, python, run
+from tests.support.processes import EXAMPLES, TORCHRUN, numbers, output_of, python, run, script_in
+
+SCRIPT = """
+import torch
+import stageplan as sp
+
+torch.manual_seed(0)
+model, x = torch.nn.Linear(4, 4), torch.arange(16.0).view(4, 4)
+print("expected", model(x).square().mean().item())
+parallel = sp.parallelize(model, x, loss_fn=lambda output, _: output.square().mean(), layout=sp.Layout(dp=2))
+print("nodes", parallel.plan.cluster.nodes, "loss", parallel.step(x).item())
+"""
 
 
-def test_two_torchrun_agents_train_as_one_job():
+def test_two_torchrun_agents_train_as_one_job(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    agent = [*TORCHRUN, "--nnodes", 2, "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", port]
-    script = [EXAMPLES / "train_llama.py", "--steps", 11]
-    with python(*agent, "--node-rank", 0, *script) as first, python(*agent, "--node-rank", 1, *script) as second:
-        text, _ = output_of(first), output_of(second)
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+    agent = [*TORCHRUN, "--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", port]
+    with python(*agent, "--node-rank", 0, script) as first, python(*agent, "--node-rank", 1, script) as second:
+        for text in output_of(first), output_of(second):
+            assert numbers("nodes", text) == [2]
+            assert numbers("loss", text) == pytest.approx(numbers("expected", text))
+
+
+@pytest.mark.long
+def test_training_a_small_llama():
+    text = run(*TORCHRUN, "--standalone", "--nproc-per-node", 4, EXAMPLES / "train_llama.py", "--steps", 11)
     assert "on 4 × cpu" in text
     assert "pp 2 × dp 1 × tp 2" in text
     before, after = numbers("loss", text)
     assert after < before - 1
+
+
+@pytest.mark.long
+def test_the_printed_script_fine_tunes_distilgpt2_on_text(tmp_path):
+    (tmp_path / "text.txt").write_text(topics["types"], "utf-8")
+    flags = "--cluster cpu --devices-per-node 2 --memory-gib 8 --batch 4 --seq-len 64 -o plan.json"
+    printed = run("-m", "stageplan", "plan", "distilbert/distilgpt2", *flags.split(), cwd=tmp_path)
+    (tmp_path / "train.py").write_text(script_in(printed).replace("TEXT = None", "TEXT = 'text.txt'"))
+    print(run(*TORCHRUN, "--standalone", "--nproc-per-node", 2, "train.py", cwd=tmp_path))
+
+    ids = torch.tensor(AutoTokenizer.from_pretrained(tmp_path / "trained")(topics["types"]).input_ids[: 16 * 64])
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(name)(ids.view(16, 64), labels=ids.view(16, 64)).loss.item()
+        for name in ("distilbert/distilgpt2", tmp_path / "trained")
+    )
+    print(f"Plain transformers: {before:.3f} before, {after:.3f} after")
+    assert after < before - 0.3
 
 
 @pytest.mark.long

@@ -26,6 +26,7 @@ def endless(m, x):
         ("capture.capture.MOST_MODULES", lambda: mlp(12), "modules"),
     ],
 )
+@pytest.mark.own_captures
 def test_a_graph_over_its_limit_is_refused(monkeypatch, limit, build, things):
     monkeypatch.setattr(f"stageplan.{limit}", 40)
     with pytest.raises(sp.CaptureError, match=f"over 40 {things}"):

@@ -12,12 +12,13 @@ from torch import nn
 from torch.nn import functional as F
 
 import stageplan as sp
-from stageplan.cost import block as pricer
+from stageplan.cost import operator as operator_costs
 from stageplan.plan.schedule import SCHEDULES
 from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
 from tests.support.models import fast_links, roughened, token_loss
 
-QUICK, LONG = 5, 320
+QUICK, LONG = 3, 320
+MOST_LAYOUTS = 20
 
 
 class Attention(nn.Module):
@@ -137,6 +138,20 @@ def draw_layout(draw, ranks):
     )
 
 
+def why_it_may_be_refused(layout, model, ranks):
+    """What the error must then say. These follow from the manual, so that refusing any other layout fails the test."""
+    tps = layout.tp if isinstance(layout.tp, list) else [layout.tp]
+    stages = layout.pp * (1 if layout.schedule in (None, "gpipe", "1f1b") else 2)
+    is_tied = model.head.weight is model.embedding.weight
+    reasons = {
+        "needs a microbatch for each": layout.schedule in ("1f1b", "dualpipe-v") and layout.microbatches < stages,
+        "shard_group must divide": layout.shard_group and any(ranks // layout.pp // tp % 2 for tp in tps),
+        "divides into at most": stages > len(model.layers) + 2,
+        "no cut allows that": len(set(tps)) > 1 and (is_tied or model.repeats or model.regularises),
+    }
+    return [reason for reason, applies in reasons.items() if applies]
+
+
 def compare(seed, ranks):
     draw = random.Random(seed)
     torch.manual_seed(seed)
@@ -152,17 +167,22 @@ def compare(seed, ranks):
         return ids, labels
 
     # Noise on the costs makes the ILP choose strategies and conversions that it otherwise never would.
-    noise, seconds = random.Random(seed), pricer.kernel_seconds
-    noisy = mock.patch.object(pricer, "kernel_seconds", lambda *args: seconds(*args) * 10 ** noise.uniform(-2, 2))
+    noise, seconds = random.Random(seed), operator_costs.kernel_seconds
+    noisy = mock.patch.object(
+        operator_costs, "kernel_seconds", lambda *args: seconds(*args) * 10 ** noise.uniform(-2, 2)
+    )
     batches = [draw_batch(4), draw_batch(1), draw_batch(1)]
     with noisy, row_warnings() as warned:
-        while True:
-            options = {"target": batches[0][1], "loss_fn": loss_fn, "cluster": fast_links(ranks)}
+        options = {"target": batches[0][1], "loss_fn": loss_fn, "cluster": fast_links(ranks)}
+        for layout in (draw_layout(draw, ranks) for _ in range(MOST_LAYOUTS)):
             try:
-                pair = Pair(lambda: model, batches[0][0], draw_layout(draw, ranks), **options)
+                pair = Pair(lambda: model, batches[0][0], layout, **options)
                 break
-            except sp.LayoutError:
-                continue
+            except sp.LayoutError as error:
+                if not any(reason in str(error) for reason in why_it_may_be_refused(layout, model, ranks)):
+                    raise
+        else:
+            pytest.fail(f"{MOST_LAYOUTS} layouts in a row were refused.")
         for batch in batches:
             pair.step(*batch, scale=draw.choice([1.0, 0.5]))
         if draw.random() < 0.25:

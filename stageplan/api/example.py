@@ -33,8 +33,8 @@ class Example:
     def of(
         cls,
         task: Task,
-        inputs: Any,
-        target: Any,
+        inputs: object,
+        target: object,
         batch_dims: BatchDims | None,
         device: torch.device,
         compile: bool | None,

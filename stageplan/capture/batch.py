@@ -31,7 +31,7 @@ class Batch:
 
     @classmethod
     def of(
-        cls, inputs: Any, target: Any = None, batch_dims: BatchDims | None = None, needs_rows: bool = True
+        cls, inputs: object, target: object = None, batch_dims: BatchDims | None = None, needs_rows: bool = True
     ) -> "Batch":
         if isinstance(inputs, Mapping):
             inputs = {key: inputs[key] for key in sorted(inputs, key=str)}
@@ -83,7 +83,7 @@ class Batch:
         return _map(self.inputs, "", put), _map(self.target, "", put)
 
 
-def take_tensors(inputs: Any, target: Any = None) -> tuple[dict[str, torch.Tensor], Any, Any]:
+def take_tensors(inputs: object, target: object = None) -> tuple[dict[str, torch.Tensor], Any, Any]:
     """The tensors by name, in the order given, and the inputs and the target with slots in their place."""
     tensors: dict[str, torch.Tensor] = {}
 

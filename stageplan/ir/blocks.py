@@ -10,7 +10,6 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -48,10 +47,10 @@ def make_block(graph: Graph, name: str, operators: Sequence[Operator], outputs: 
     return Block(name, tuple(operators), inputs, tuple(outputs), kind)
 
 
-def describe_call(operator: Operator, numbers: Mapping[Value, Any]) -> tuple[Any, ...]:
+def describe_call(operator: Operator, numbers: Mapping[Value, object]) -> tuple[object, ...]:
     """The operator as plain data, the same in every process."""
 
-    def describe(leaf: Any) -> Any:
+    def describe(leaf: object) -> object:
         if isinstance(leaf, Value):
             return ("value", numbers[leaf])
         return "device" if isinstance(leaf, torch.device) else leaf
@@ -61,7 +60,7 @@ def describe_call(operator: Operator, numbers: Mapping[Value, Any]) -> tuple[Any
     return (*call, operator.rule) if operator.rule else call
 
 
-def digest(*parts: Any) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 

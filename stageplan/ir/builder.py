@@ -24,11 +24,11 @@ class Builder:
         self.producers.update(dict.fromkeys(operator.outputs, operator))
         return operator.outputs
 
-    def emit(self, target: Any, shape: Shape, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Value:
+    def emit(self, target: Any, shape: Shape, dtype: torch.dtype, /, *args: object, **kwargs: object) -> Value:
         output = Value(tuple(map(plain, shape)), dtype)
         return self.add(Operator(target, bind(target, args, kwargs), (output,), self.scope))[0]
 
-    def emit_like(self, target: Any, value: Value, /, *args: Any, **kwargs: Any) -> Value:
+    def emit_like(self, target: Any, value: Value, /, *args: object, **kwargs: object) -> Value:
         """`target(value, ...)`, where the result has the shape and dtype of `value`."""
         return self.emit(target, value.shape, value.dtype, value, *args, **kwargs)
 
@@ -59,7 +59,7 @@ class Builder:
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         return value if value.dtype == dtype else self.emit(aten.to.dtype, value.shape, dtype, value, dtype)
 
-    def full(self, like: Value, fill: Any) -> Value:
+    def full(self, like: Value, fill: object) -> Value:
         size = list(like.shape)
         return self.emit(aten.full.default, like.shape, like.dtype, size, fill, dtype=like.dtype, device=ANY_DEVICE)
 

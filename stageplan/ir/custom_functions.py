@@ -33,11 +33,11 @@ class FunctionCall:
     def __name__(self) -> str:
         return f"{self.function.__name__}.apply"
 
-    def __call__(self, arguments: Sequence[Any]) -> list[torch.Tensor]:
+    def __call__(self, arguments: Sequence[object]) -> list[torch.Tensor]:
         return tensors_among(self.function.apply(*arguments))
 
 
-def tensors_among(result: Any) -> list[torch.Tensor]:
+def tensors_among(result: object) -> list[torch.Tensor]:
     return [item for item in (result if isinstance(result, tuple) else (result,)) if isinstance(item, torch.Tensor)]
 
 

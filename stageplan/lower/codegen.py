@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -160,7 +160,7 @@ class _Writer:
         self.names[name] = constant
         return name
 
-    def _arguments(self, positional: list[Any], keywords: dict[str, Any]) -> str:
+    def _arguments(self, positional: Sequence[object], keywords: Mapping[str, object]) -> str:
         return ", ".join([*map(self._text, positional), *(f"{key}={self._text(arg)}" for key, arg in keywords.items())])
 
     def _text(self, argument: object) -> str:

@@ -1,6 +1,7 @@
 """What selective recomputation keeps: the results of the kernels behind a block's products and attention."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
@@ -24,7 +25,11 @@ _PRODUCT_KERNELS = frozenset(
 )
 
 
-def keep_all_products() -> Any:
+Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]
+"""For the forward pass, and for its recomputation."""
+
+
+def keep_all_products() -> Contexts:
     """For a compiled block, in which nothing is overwritten."""
     return create_selective_checkpoint_contexts(_policy)
 
@@ -42,11 +47,11 @@ class SelectiveCheckpoint:
         finally:
             self._is_keeping = False
 
-    def contexts(self) -> Any:
+    def contexts(self) -> Contexts:
         return create_selective_checkpoint_contexts(
             lambda context, kernel, *_, **__: _policy(context, kernel if self._is_keeping else None)
         )
 
 
-def _policy(_: Any, kernel: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+def _policy(_: object, kernel: object, *args: object, **kwargs: object) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE if kernel in _PRODUCT_KERNELS else CheckpointPolicy.PREFER_RECOMPUTE

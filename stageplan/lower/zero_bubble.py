@@ -13,6 +13,8 @@ from torch.nn import functional
 
 _Product = tuple[GradientEdge, torch.Tensor, torch.Tensor]
 """A weight, and two tensors whose product over all their rows is its gradient."""
+_Defer = Callable[[torch.Tensor, torch.Tensor], None]
+"""Takes a product's input and its output's gradient."""
 
 
 class DeferredGradients:
@@ -43,7 +45,9 @@ class DeferredGradients:
 
 class _InputHalf(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, data: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, defer: Any) -> Any:
+    def forward(
+        ctx: Any, data: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, defer: _Defer
+    ) -> torch.Tensor:
         ctx.save_for_backward(data, weight)
         ctx.defer = defer
         return functional.linear(data, weight, bias)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, is_reshape, permutation, rewrite
-from stageplan.ir.graph import Graph, Operator, Value, aten, bind, map_leaves
+from stageplan.ir.graph import Graph, Operator, Shape, Value, aten, bind, map_leaves
 from stageplan.ir.operators import ELEMENTWISE_LOSSES, VECTOR_LOSSES
 
 _NO_REDUCTION, _MEAN = 0, 1
@@ -139,7 +139,7 @@ def _count_labels(builder: Builder, loss: Operator, dtype: torch.dtype) -> Value
     return builder.emit(aten.sum.default, (), dtype, counted, dtype=dtype)
 
 
-def _broadcast(values: tuple[Value, ...]) -> tuple[Any, ...]:
+def _broadcast(values: tuple[Value, ...]) -> Shape:
     ndim = max(value.ndim for value in values)
     padded = [(1,) * (ndim - value.ndim) + value.shape for value in values]
     return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))

@@ -25,7 +25,7 @@ class PeakMemory(TorchDispatchMode):
             super().__enter__()
         return self
 
-    def __exit__(self, *error: Any) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._is_gpu:
             self.peak = torch.cuda.max_memory_allocated()
         else:

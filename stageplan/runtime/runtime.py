@@ -44,7 +44,7 @@ class Runtime:
         self._has_warned_of_size = False
 
     def score(
-        self, mode: Mode, inputs: Any, target: Any, is_local: bool, scale: Scale = 1.0
+        self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale = 1.0
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss and metrics. In train mode, its gradients are added too."""
         with self.monitor.during(_CALLS[mode]):
@@ -52,14 +52,14 @@ class Runtime:
             loss, metrics = step.scores(reports)
             return loss, {name.removeprefix(METRIC): metric for name, metric in metrics.items()}
 
-    def predict(self, inputs: Any) -> Any:
+    def predict(self, inputs: object) -> Any:
         with self.monitor.during("predict"):
             step, reports = self._run("predict", inputs, None, False, 1.0)
             form = step.program.capture.output_form
             assert form is not None
             return form.fill(assemble(step.program, self.mesh, step.sizes, reports, step.feed))
 
-    def _run(self, mode: Mode, inputs: Any, target: Any, is_local: bool, scale: Scale) -> tuple[Step, Reports]:
+    def _run(self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale) -> tuple[Step, Reports]:
         mesh = self.mesh
         call = f"{_CALLS[mode]}(local={is_local}, scale={scale if isinstance(scale, int | float) else '...'})"
         batch, part_rows = agree_on_batch(
@@ -77,7 +77,7 @@ class Runtime:
         key = self.random_state.next_call(mode == "train")
         return step, step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
 
-    def _read(self, inputs: Any, target: Any, scale: object) -> Batch:
+    def _read(self, inputs: object, target: object, scale: object) -> Batch:
         if not isinstance(scale, int | float) and not (isinstance(scale, torch.Tensor) and scale.ndim == 0):
             raise InputError(f"scale must be a number or a scalar tensor, not {type(scale).__name__}.")
         for name, held in self.parameters.held.items():

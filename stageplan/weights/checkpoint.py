@@ -38,7 +38,7 @@ _MANIFEST, _EXTRA = "checkpoint.json", "extra.pt"
 _SAVE = re.compile(r"save-[0-9a-f]{32}")
 
 
-def save(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], extra: Any) -> None:
+def save(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], extra: object) -> None:
     job, held = state.mesh.job, state.parameters.held
     job.together(lambda: check_plain(extra))
     own = job.together(lambda: [describe_optimizer(each, held) for each in optimizers])
@@ -129,7 +129,7 @@ def _in_original_order(held: ShardedParameter, tensor: DTensor) -> torch.Tensor:
     return held.like(held.whole(tensor)[held.window].clone())
 
 
-def _in_held_order(held: ShardedParameter, loaded: Any) -> torch.Tensor:
+def _in_held_order(held: ShardedParameter, loaded: torch.Tensor) -> torch.Tensor:
     return local(loaded) if held.order is None else held.shard_of(held.gathered(loaded)).clone()
 
 
@@ -163,7 +163,7 @@ def _open(state: ModelState, folder: Path, optimizers: int) -> tuple[dict[str, A
     return manifest, contents, stored
 
 
-def _transfer(function: Callable[..., Any], tensors: dict[str, torch.Tensor], path: Path, job: Job) -> None:
+def _transfer(function: Callable[..., object], tensors: dict[str, torch.Tensor], path: Path, job: Job) -> None:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(existing checkpoint|TypedStorage)")
         try:

@@ -15,13 +15,13 @@ from stageplan.runtime.state.state_dict import ModelState
 from stageplan.weights.optimizers import SavedOptimizer, group_members
 
 
-def serialised(contents: Any) -> bytes:
+def serialised(contents: object) -> bytes:
     stream = io.BytesIO()
     torch.save(contents, stream)
     return stream.getvalue()
 
 
-def check_plain(extra: Any) -> None:
+def check_plain(extra: object) -> None:
     """What cannot be read back must be refused now, not when the run is resumed."""
     try:
         _read(serialised(extra))
@@ -33,7 +33,7 @@ def check_plain(extra: Any) -> None:
         ) from error
 
 
-def extras_by_groups(job: Job, by_rank: Sequence[Sequence[SavedOptimizer]], extra: Any) -> dict[str, Any]:
+def extras_by_groups(job: Job, by_rank: Sequence[Sequence[SavedOptimizer]], extra: object) -> dict[str, Any]:
     """A scheduler's state has an entry for each group. Where stages have groups of their own, each one's is kept."""
     groups = [[optimizer["groups"] for optimizer in optimizers] for optimizers in by_rank]
     if len({repr([[settings for _, settings in each] for each in own]) for own in groups}) == 1:

@@ -21,7 +21,7 @@ from stageplan.capture.task import named_tensors, replace_tensors, restoring_ten
 from stageplan.torch_internals import pytree
 from stageplan.weights.rng import own_streams, seed_all
 
-Initialiser = Callable[[nn.Module], Any]
+Initialiser = Callable[[nn.Module], object]
 Settled = Callable[[str], torch.Tensor | None]
 
 

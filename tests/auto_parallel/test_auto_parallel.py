@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
 from tests.support.compare import assert_near, row_warnings
+from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, gpt2, llama, mlp, randn, roughened, tokens
 
 S0, S1, S2, R = Shard(0), Shard(1), Shard(2), Replicate()
@@ -80,8 +81,11 @@ PLACEMENTS = {
 }
 
 
-@pytest.mark.parametrize("interface", [by_function, by_class])
-@pytest.mark.parametrize("shape", PLACEMENTS, ids=str)
+@pytest.mark.parametrize(
+    ("interface", "shape"),
+    matrix([by_function, by_class], PLACEMENTS, quick=[(by_class, (4,)), (by_function, (2, 2))]),
+    ids=lambda item: getattr(item, "__name__", str(item)),
+)
 def test_matches_one_process_and_holds_a_quarter(ranks, interface, shape):
     def case():
         mesh = init_device_mesh("cpu", shape)
@@ -96,7 +100,7 @@ def test_matches_one_process_and_holds_a_quarter(ranks, interface, shape):
     ranks(4).run(case)
 
 
-@pytest.mark.parametrize(("build", "shape"), [(llama, (4,)), (functools.partial(gpt2, vocab_size=101), (2, 2))])
+@pytest.mark.parametrize(("build", "shape"), [long(llama, (4,)), (functools.partial(gpt2, vocab_size=101), (2, 2))])
 def test_a_meta_transformer_is_loaded_and_gives_the_whole_batchs_loss(ranks, build, shape):
     def case():
         torch.manual_seed(0)
@@ -140,7 +144,7 @@ def odd_model():
     return model
 
 
-@pytest.mark.parametrize("rows", [(S0, R), (S0, S0), (R, R)], ids=str)
+@pytest.mark.parametrize("rows", [(S0, R), long((S0, S0)), long((R, R))], ids=str)
 def test_odd_sizes_shared_inputs_and_outputs_without_rows(ranks, rows):
     def case():
         torch.manual_seed(0)
@@ -218,6 +222,8 @@ def test_bad_input_raises_on_every_rank(ranks):
         output = by_class(nn.Sequential(Layer(), nn.Tanh()), mesh, (x,), [(S0,)], [(S0,)])(x[:2])
         with pytest.raises(sp.InputError, match="changed in place"):
             output.mul_(2).sum().backward()
+        with pytest.raises(sp.InputError, match="meta device"):
+            module(x[:2].to("meta" if dist.get_rank() else "cpu"))
         with pytest.raises(sp.InputError, match="is a set"):
             module({1} if dist.get_rank() else x[:2])
         with pytest.raises(sp.InputError, match="no second derivatives"):

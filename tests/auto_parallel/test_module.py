@@ -14,6 +14,7 @@ import stageplan as sp
 from tests.support.compare import assert_near
 from tests.support.models import Calling, randn
 
+pytestmark = pytest.mark.own_captures
 X = randn(4, 4)
 
 

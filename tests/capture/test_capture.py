@@ -9,12 +9,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, matches, row_warnings
 from tests.support.graphs import captured, names
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, fast_links, gpt2, llama, randn, tokens
 
 X = randn(4, 6, 8)
@@ -58,7 +60,9 @@ def functions():
     return Reverse.apply, RoundAndClip.apply
 
 
-@pytest.mark.parametrize("pins", [{"pp": 2, "tp": 2}, {"dp": 2, "tp": 2, "zero": 3, "recompute": "full"}], ids=str)
+@pytest.mark.parametrize(
+    "pins", [long({"pp": 2, "tp": 2}), {"dp": 2, "tp": 2, "zero": 3, "recompute": "full"}], ids=str
+)
 def test_custom_functions_keep_their_backward(ranks, pins):
     def case():
         reverse, round_and_clip = functions()
@@ -255,6 +259,7 @@ def test_a_missing_or_constant_loss_is_explained():
         sp.Planner(Layer().requires_grad_(False), X, loss_fn=lambda output, _: output.mean())
 
 
+@pytest.mark.own_captures
 def test_capture_leaves_the_model_as_it_was():
     model = gpt2(1).eval()
     before, parameters = copy.deepcopy(model.state_dict()), list(model.parameters())
@@ -308,7 +313,7 @@ def test_state_that_the_model_carries_from_step_to_step(ranks):
 def test_a_sparse_embedding_gets_its_gradient_dense(ranks):
     def case():
         model, ids = nn.Embedding(4, 2, sparse=True), torch.tensor([[1], [1]])
-        parallel = sp.parallelize(model, ids, loss_fn=lambda output, _: output.sum())
+        parallel = sp.parallelize(model, ids, loss_fn=lambda output, _: output.sum(), layout=Layout(dp=2))
         parallel.step(ids)
         return next(parallel.parameters()).grad.full_tensor()[:, 0].tolist()
 
@@ -327,6 +332,7 @@ def test_a_function_that_is_defined_in_each_pass_is_refused():
         captured(around(reverse)(), X)
 
 
+@pytest.mark.own_captures
 def test_what_the_user_set_on_a_parameter_stays(ranks):
     def case():
         torch.manual_seed(0)
@@ -340,14 +346,24 @@ def test_what_the_user_set_on_a_parameter_stays(ranks):
     ranks(2).run(case)
 
 
-def test_the_weight_of_l1_loss_is_kept_or_refused(ranks):
-    def case():
-        try:
-            matches(Layer, X, target=X, loss_fn=lambda output, x: F.l1_loss(output, x, weight=x.abs()))
-        except sp.CaptureError as error:  # in the releases that drop it
-            assert "loses the weight" in str(error)
+def l1_loss_hides_its_weight():
+    """Some releases of torch do not show it to a trace."""
 
-    ranks(1).run(case)
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return "weight" not in kwargs
+
+    with Spy():
+        return F.l1_loss(X, X, weight=X)
+
+
+def test_the_weight_of_l1_loss_is_refused_where_torch_would_drop_it(ranks):
+    options = {"target": X, "loss_fn": lambda output, x: F.l1_loss(output, x, weight=x.abs())}
+    if l1_loss_hides_its_weight():
+        with pytest.raises(sp.CaptureError, match="loses the weight"):
+            sp.Planner(Layer(), X, **options)
+    else:
+        ranks(1).run(matches, Layer, X, **options)
 
 
 def test_an_output_that_cannot_be_returned_is_named():

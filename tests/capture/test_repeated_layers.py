@@ -108,8 +108,8 @@ def remembered(notes):
         ([plain, plain, lambda m, x: (lambda a, b: b - a)(m.a(x), m.b(x))], {}),
         ([plain, plain, lambda m, x: m.a(x) - m.b(x.detach())], {}),
         ([plain, plain, lambda m, x: Reversed.apply(m.a(x)) - m.b(x)], {}),
-        ([plain, plain, lambda m, x: plain(m, Reversed.apply(x))], None),
-        ([plain, lambda m, x: plain(m, Reversed.apply(x)), plain], None),
+        ([plain, plain, lambda m, x: plain(m, Reversed.apply(x))], {}),
+        ([plain, lambda m, x: plain(m, Reversed.apply(x)), plain], {}),
         ([plain, lambda m, x: m.a(x) / x.shape[1], lambda m, x: m.a(x) / 6], {}),
         ([plain, *(lambda m, x, n=n: plain(m, x) if x.shape[1] < n else x for n in (20, 9))], {"2": "1"}),
         ([plain, lambda m, x: m.a(x.mul_(2)), lambda m, x: m.a(x.mul_(2))], {}),
@@ -130,7 +130,7 @@ def remembered(notes):
 )
 def test_layers_of_one_class_that_may_differ(copied, functions, expected):
     found = copied(stack(*functions), randn(2, 6, 4), lambda output, _: output.sum())
-    assert expected is None or found == expected
+    assert found == expected
 
 
 @pytest.mark.parametrize(
@@ -147,10 +147,16 @@ def test_a_number_from_a_layers_own_tensor_is_not_taken_from_another_layer(copie
     model = stack(*[function] * 3)
     for at, layer in enumerate(model):
         layer.number, layer.numbers = torch.tensor(at + 1), torch.tensor([at + 1, 0])
-    try:
-        assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {}
-    except CaptureError as error:  # which of these export can read depends on its release
-        assert "contents" in str(error) or "value" in str(error)
+    loss_fn = lambda output, _: output.sum()  # noqa: E731
+    try:  # which of these export can read depends on its release, so a layer alone shows what is expected
+        copied(model[:1], randn(2, 4), loss_fn)
+    except CaptureError:
+        with pytest.raises(CaptureError, match=r"depends on a tensor.s contents|branches on a tensor.s value"):
+            copied(model, randn(2, 4), loss_fn)
+        print("REFUSED")
+    else:
+        assert copied(model, randn(2, 4), loss_fn) == {}
+        print("KEPT")
 
 
 def test_a_tensor_that_leaves_a_layer_by_a_side_door_makes_every_layer_traced(copied):

@@ -9,12 +9,19 @@ import sys
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
+import transformers
+from safetensors.torch import load_file
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 
 import stageplan as sp
 from stageplan.cli.main import main
+from tests.support.families import FAMILIES
 from tests.support.models import gpt2, llama
-from tests.support.processes import TORCHRUN, numbers, run
+from tests.support.processes import TORCHRUN, numbers, run, script_in
 
 SIZE = ["--batch", "8", "--seq-len", "16"]
 SMALL = ["--cluster", "CPU", "--devices-per-node", "4", *SIZE]
@@ -47,6 +54,15 @@ def stageplan(*arguments):
     return exit.value.code, output.read()
 
 
+def train(folder, script):
+    """The losses that a script prints."""
+    os.chdir(folder)
+    sys.path.append(str(folder))
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        exec(script, {})
+    return numbers("loss", output.getvalue())
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -54,10 +70,6 @@ def folder(tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text(llama(2).config.to_json_string(), "utf-8-sig", newline="\r\n")
     (tmp_path / "own_model.py").write_text(OWN_MODEL)
     return tmp_path
-
-
-def script_in(text):
-    return re.search(r"Save this as train.py.*?\n\n(.*)\n\nRun it", text, re.DOTALL)[1]
 
 
 def test_help_and_show_do_not_import_torch(folder):
@@ -77,26 +89,46 @@ def test_each_layout_field_is_a_flag_and_the_printed_script_trains(folder, ranks
     assert plan.layout.pins().keys() == vars(plan.layout).keys()
     assert (plan.layout.tp, plan.layout.shard) == ([2, 1], {"*.q_proj.weight": 0, "lm_head.*": None})
     assert text.endswith("torchrun --standalone --nproc-per-node 4 train.py\n")
-    unsaved = stageplan("plan", "own_model:build", *SMALL[:4], "--pp", 2, "--dtype", "bfloat16")[1]
+    unsaved = stageplan("plan", "own_model:build", *SMALL[:4], "--pp", 2, "--tp", 1, "--dtype", "bfloat16")[1]
     assert "MixedPrecisionPolicy(param_dtype=torch.bfloat16" in unsaved
 
-    def train(script):
-        os.chdir(folder)
-        sys.path.append(str(folder))
-        with contextlib.redirect_stdout(io.StringIO()) as output:
-            exec(script, {})
-        return numbers("loss", output.getvalue())
-
     for script in map(script_in, (text, unsaved)):
-        first, _, last = ranks(4).run(train, script)[0]
+        first, *_, last = ranks(4).run(train, folder, script)[0]
         assert last < first
+
+
+def test_the_printed_script_takes_weights_a_tokenizer_and_text_and_saves(folder, ranks):
+    (folder / "it's mine.txt").write_text("to be or not " * 4, "utf-8-sig")  # one row
+    words = Tokenizer(WordLevel({word: at for at, word in enumerate(["to", "be", "or", "not"], 3)}))
+    words.pre_tokenizer = Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained("base")
+    (original := llama(2)).save_pretrained("base")
+    script = script_in(stageplan("plan", "base", *SMALL, "--devices-per-node", 2, "--dp", 2, "-o", "plan.json")[1])
+    losses = ranks(2).run(train, folder, script.replace("TEXT = None", 'TEXT = "it\'s mine.txt"'))[0]
+
+    ids = transformers.AutoTokenizer.from_pretrained("trained")("to be or not " * 4, return_tensors="pt").input_ids
+    assert losses[0] == pytest.approx(original(ids, labels=ids).loss.item(), abs=1e-3)
+    assert transformers.AutoModelForCausalLM.from_pretrained("trained")(ids, labels=ids).loss < losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize(
+    "family", ["ViT", *(pytest.param(f, marks=pytest.mark.long) for f in ("RoBERTa", "T5", "BERT"))]
+)
+def test_the_printed_script_runs_for_other_kinds_of_model(folder, ranks, family):
+    FAMILIES[family][0]().save_pretrained("base")
+    flags = ["--cluster", "cpu", "--devices-per-node", 1, *(SIZE[:2] if family == "ViT" else SIZE)]
+    script = script_in(stageplan("plan", "base", *flags, "-o", "plan.json")[1])
+    losses = ranks(1).run(train, folder, script)[0]
+    assert len(losses) == 10 and all(0 < loss < 10 for loss in losses)
+    before, after = (load_file(folder / name / "model.safetensors") for name in ("base", "trained"))
+    assert sum(map(torch.numel, before.values())) == sum(map(torch.numel, after.values()))
 
 
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        ("config.json", [*SIZE, "--tp", 2, "--zero", 3, "--schedule", "zbv"]),
-        ("own_model:build", ["--schedule", "1f1b"]),
+        ("config.json", [*SIZE, "--tp", 2, "--zero", 3, "--schedule", "zbv", "--microbatches", 2]),
+        ("own_model:build", ["--schedule", "1f1b", "--tp", 1]),
     ],
 )
 def test_dry_run_runs_any_rank(folder, ranks, model, flags):

@@ -39,11 +39,20 @@ def test_what_is_in_flight():
 
 
 def test_small_and_ragged_matrices_waste_part_of_a_gpu():
-    gpu, cpu = sp.Cluster.preset("a100-80gb").device, sp.Cluster.preset("cpu").device
-    assert tiled_flops(gpu, 1.0, (2, 8192, 16384), False) == 1 + 108 / 128**2
-    assert tiled_flops(gpu, 1.0, (128, 129), False) == (2 + 108) * 128 / 129
-    assert tiled_flops(gpu, 1.0, (108, 64, 64), True) == 2 * 4
-    assert tiled_flops(cpu, 1.0, (128, 129), False) == 1
+    def spent(rows, columns, inner=4096, device="a100-80gb"):
+        """Over the arithmetic that the product needs."""
+        flops = 2 * rows * columns * inner
+        return tiled_flops(sp.Cluster.preset(device).device, flops, (rows, columns), False) / flops
+
+    assert 1 < spent(16_384, 16_384) < 1.01
+    assert spent(16_384, 16_384) < spent(4096, 4096) < spent(1024, 1024)
+    # One column more begins a new tile, which takes as long as a full one.
+    assert 129 * spent(16_384, 129) == pytest.approx(256 * spent(16_384, 256))
+    assert 128 * spent(16_384, 128) < 0.75 * 129 * spent(16_384, 129)
+    # One tile keeps one of the 108 multiprocessors busy, unless its sum is long enough to be shared out.
+    assert spent(128, 128, inner=128) > 100
+    assert spent(128, 128, inner=2**20) < 3
+    assert spent(128, 129, device="cpu") == 1
 
 
 def test_collectives_inside_and_between_nodes():

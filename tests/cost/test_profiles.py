@@ -4,10 +4,9 @@ import torch
 from torch import nn
 
 import stageplan as sp
-from stageplan.capture.markers import FunctionCall
 from stageplan.cost.profiles import profiler
-from stageplan.ir.operators import ATTENTION
-from stageplan.passes.fused_projections import GROUPED_PRODUCTS
+from stageplan.ir.custom_functions import FunctionCall
+from stageplan.ir.operators import ATTENTION, GROUPED_PRODUCTS
 from tests.support.families import FAMILIES
 from tests.support.graphs import captured
 from tests.support.models import llama, randn, tokens

@@ -1,4 +1,4 @@
-"""What earlier releases stored still opens. Each folder is named after the plan format of the release that wrote it."""
+"""What earlier releases stored still opens. A folder is named after its plan format, or the commit that wrote it."""
 
 import json
 from pathlib import Path
@@ -9,6 +9,7 @@ import torch
 import stageplan as sp
 from stageplan.plan.plan import FORMAT_VERSION
 from stageplan.weights import checkpoint
+from tests.formats import resume
 from tests.formats.make import X, loss_fn, model
 from tests.support.compare import Pair
 
@@ -30,7 +31,7 @@ def test_stored_files_open_whole_and_training_goes_on(ranks, folder):
     assert (plan.layout.pp, plan.layout.chunks, plan.layout.zero, plan.layout.shard_group) == (2, 1, 3, 2)
     assert "pp 2 × dp 2 × tp 1, ZeRO-3" in str(plan) and "Where the time goes" in plan.to_html()
 
-    def resume():
+    def go_on():
         pair = Pair(model, X, loss_fn=loss_fn, plan=folder / "plan.json", cluster=cluster)
         ours, theirs = (
             torch.optim.AdamW(pair.parallel.parameters()),
@@ -46,4 +47,17 @@ def test_stored_files_open_whole_and_training_goes_on(ranks, folder):
                 optimizer.step()
                 optimizer.zero_grad()
 
-    ranks(4).run(resume)
+    ranks(4).run(go_on)
+
+
+@pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("release-*")), ids=lambda folder: folder.name)
+def test_a_releases_run_goes_on_with_the_losses_that_it_had(ranks, folder):
+    def go_on():
+        parallel = sp.parallelize(resume.Model(), resume.batch(0), plan=folder / "plan.json")
+        optimizer = torch.optim.AdamW(parallel.parameters())
+        first = parallel.load_checkpoint(folder / "checkpoint", optimizer)["step"]
+        return resume.train(parallel, optimizer, range(first, 7)), parallel.full_state_dict().get("calls")
+
+    losses, calls = ranks(4).run(go_on)[0]
+    assert losses == pytest.approx(json.loads((folder / "losses.json").read_bytes()), rel=1e-5)
+    assert calls == 7 * 2

@@ -8,8 +8,8 @@ from tests.support.models import Calling, Layer, llama, randn, tokens
 
 def generated(parallel):
     """The code of the rank's distinct blocks."""
-    stages = parallel._runtime._pipeline[0].stages.values()
-    return {step.run.__code__ for stage in stages for step in stage._steps}
+    stages = parallel._runtime._scheduled[0].lowered.stages.values()
+    return {call.run.__code__ for stage in stages for call in stage._calls}
 
 
 def test_a_rank_lowers_only_its_own_blocks_and_runs_them_on_plain_tensors(ranks):

@@ -10,12 +10,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan import Cluster, Layout, Plan
-from stageplan.api import planner as planner_module
+from stageplan.api import example
 from tests.support.compare import Pair
 from tests.support.models import Tagger, fast_links, token_loss, tokens
 
 IDS, LABELS = tokens(vocabulary=16).values()
 CPUS = Cluster.preset("cpu", devices_per_node=4)
+NARROW = Layout(pp=1, tp=1, microbatches=1)  # where the search is not the subject
 LAYOUT = Layout(pp=2, tp=2, microbatches=2, split_weights=True)
 
 
@@ -86,7 +87,7 @@ def test_one_plan_serves_other_graphs_and_refuses_other_models(ranks, plan, tmp_
             "mp_policy": {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)},
             "pp=2, but the layout pins pp=4": {"layout": Layout(pp=4)},
             "cluster that differs": {"cluster": CPUS},
-            "for 2 devices, but the job has 4": {"plan": planner_for().search(Cluster.preset("cpu", 1, 2))},
+            "for 2 devices, but the job has 4": {"plan": planner_for().search(Cluster.preset("cpu", 1, 2), NARROW)},
         }
         for message, options in mismatches.items():
             with pytest.raises(sp.PlanMismatch, match=message):
@@ -111,31 +112,32 @@ def test_options_left_out_come_from_the_plan(ranks):
 
 @pytest.fixture
 def searches(monkeypatch):
-    calls, search = [], planner_module.search
-    monkeypatch.setattr(planner_module, "search", lambda *args: calls.append(args) or search(*args))
+    calls, search = [], example.search
+    monkeypatch.setattr(example, "search", lambda *args: calls.append(args) or search(*args))
     return calls
 
 
 def test_the_cache_is_keyed_by_everything_that_the_plan_depends_on(tmp_path, searches):
-    first = planner_for().search(CPUS, cache=tmp_path)
-    assert planner_for().search(CPUS, cache=tmp_path) == first  # other weights, and no second search
+    planner = planner_for()
+    first = planner.search(CPUS, NARROW, cache=tmp_path)
+    assert planner_for().search(CPUS, NARROW, cache=tmp_path) == first  # other weights, and no second search
     assert len(searches) == 1
 
     frozen, changed, policy = Tagger(), Tagger(), MixedPrecisionPolicy(torch.bfloat16)
     frozen.head.requires_grad_(False)
     changed.layers[1].norm = nn.LayerNorm(8, eps=1e-3)
     changes = [
-        (planner_for(ids=IDS[:, :7]), CPUS, None),
-        (planner_for(ids=IDS[:4]), CPUS, None),
-        (planner_for(Tagger().double()), CPUS, None),
-        (planner_for(mp_policy=policy), CPUS, None),
-        (planner_for(Tagger().double(), mp_policy=policy), CPUS, None),
-        (planner_for(frozen), CPUS, None),
-        (planner_for(changed), CPUS, None),
-        (planner_for(loss_fn=lambda logits, labels: token_loss(logits, labels, label_smoothing=0.1)), CPUS, None),
-        (planner_for(), Cluster.preset("cpu", 1, 4, memory_gib=1), None),
-        (planner_for(), Cluster.preset("cpu", 1, 2), None),
-        (planner_for(), CPUS, Layout(pp=2)),
+        (planner_for(ids=IDS[:, :7]), CPUS, NARROW),
+        (planner_for(ids=IDS[:4]), CPUS, NARROW),
+        (planner_for(Tagger().double()), CPUS, NARROW),
+        (planner_for(mp_policy=policy), CPUS, NARROW),
+        (planner_for(Tagger().double(), mp_policy=policy), CPUS, NARROW),
+        (planner_for(frozen), CPUS, NARROW),
+        (planner_for(changed), CPUS, NARROW),
+        (planner_for(loss_fn=lambda logits, labels: token_loss(logits, labels, label_smoothing=0.1)), CPUS, NARROW),
+        (planner, Cluster.preset("cpu", 1, 4, memory_gib=1), NARROW),
+        (planner, Cluster.preset("cpu", 1, 2), NARROW),
+        (planner, CPUS, Layout(pp=2, tp=1)),
     ]
     for count, (planner, cluster, layout) in enumerate(changes, 2):
         planner.search(cluster, layout, cache=tmp_path)
@@ -144,16 +146,16 @@ def test_the_cache_is_keyed_by_everything_that_the_plan_depends_on(tmp_path, sea
 
 def test_a_truncated_entry_is_searched_again(tmp_path, searches):
     planner = planner_for()
-    first = planner.search(CPUS, cache=tmp_path)
+    first = planner.search(CPUS, NARROW, cache=tmp_path)
     (entry,) = tmp_path.iterdir()
     entry.write_bytes(entry.read_bytes()[:100])
-    assert planner.search(CPUS, cache=tmp_path) == first == Plan.load(entry)
+    assert planner.search(CPUS, NARROW, cache=tmp_path) == first == Plan.load(entry)
     assert len(searches) == 2
 
 
 def test_two_jobs_never_leave_a_torn_file(ranks, plan, tmp_path):
     def job():
-        found = planner_for().search(CPUS, cache=tmp_path)
+        found = planner_for().search(CPUS, NARROW, cache=tmp_path)
         (entry,) = tmp_path.glob("*.json")
         with ThreadPoolExecutor(1) as pool:
             writes = [pool.submit((found, plan)[at % 2].save, entry) for at in range(100)]
@@ -168,4 +170,4 @@ def test_two_jobs_never_leave_a_torn_file(ranks, plan, tmp_path):
 def test_a_cache_that_cannot_be_written_does_not_lose_the_plan(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(UserWarning, match="not cached"):
-        assert planner_for().search(CPUS, cache=tmp_path / "file").stages
+        assert planner_for().search(CPUS, NARROW, cache=tmp_path / "file").stages

@@ -32,7 +32,9 @@ def fail_in_microbatch_two(how):
 
     layers = {name: Layer() for name in "abcd"}
     model = Calling(lambda m, x: m.d(Trap.apply(m.c(m.b(m.a(x))))).mean(), **layers)
-    parallel = sp.parallelize(model, randn(4, 8), layout=Layout(cuts=list("bcd"), microbatches=4), timeout=12)
+    parallel = sp.parallelize(
+        model, randn(4, 8), layout=Layout(cuts=list("bcd"), microbatches=4, schedule="1f1b"), timeout=12
+    )
     parallel.step(randn(4, 8))
     with pytest.raises(sp.RankFailure) as caught:
         parallel.step(randn(4, 8))
@@ -64,6 +66,7 @@ def test_the_other_ranks_end_and_name_the_rank_stage_and_microbatch(how, blame):
         )
 
 
+@pytest.mark.own_captures
 def test_an_error_in_one_ranks_set_up_is_raised_on_all(ranks):
     def case():
         def forward(model, x):
@@ -79,6 +82,6 @@ def test_an_error_in_one_ranks_set_up_is_raised_on_all(ranks):
         with pytest.raises(sp.NoPlanFits) as caught:
             sp.parallelize(model, randn(4, 8), cluster=sp.Cluster.preset("cpu", 1, 2, memory_gib=1e-7))
         assert caught.value.least_memory_bytes > 0
-        assert sp.parallelize(model, randn(4, 8)).step(randn(4, 8)).isfinite()
+        assert sp.parallelize(model, randn(4, 8), layout=Layout(dp=2)).step(randn(4, 8)).isfinite()
 
     ranks(2).run(case)

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, assert_same_gradients, matches, whole_gradients, whole_parameters
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, Tagger, fast_links, llama, mlp, randn, roughened, token_loss, tokens
 
 IDS, LABELS = tokens(vocabulary=16).values()
@@ -23,7 +24,7 @@ def tied():
 
 @pytest.mark.parametrize(
     ("count", "pins"),
-    [(4, {"pp": 2}), (4, {"dp": 2, "zero": 0}), (4, {"dp": 2, "zero": 1}), (4, {"dp": 2, "zero": 3})],
+    [(4, {"pp": 2}), (4, {"dp": 2, "zero": 0}), long(4, {"dp": 2, "zero": 1}), (4, {"dp": 2, "zero": 3})],
     ids=str,
 )
 def test_three_steps_count_once_each_with_a_tied_weight_and_sequence_split_norms(ranks, count, pins):
@@ -45,7 +46,7 @@ def test_three_steps_count_once_each_with_a_tied_weight_and_sequence_split_norms
 )
 def test_copies_of_a_tied_weight_stay_equal(ranks, pins):
     def case():
-        pair = Pair(tied, IDS, Layout(**pins), target=LABELS, loss_fn=token_loss)
+        pair = Pair(tied, IDS, Layout(microbatches=4, **pins), target=LABELS, loss_fn=token_loss)
         optimizers = [torch.optim.SGD(model.parameters(), 0.1, 0.9) for model in (pair.parallel, pair.reference)]
         for _ in range(3):
             pair.step(IDS, LABELS)
@@ -85,7 +86,7 @@ def test_clipping_uses_the_whole_models_norm(ranks, pins):
     ranks(4).run(case)
 
 
-@pytest.mark.parametrize("pins", [{"dp": 2, "zero": 3}, {"tp": 2, "split_weights": True}], ids=str)
+@pytest.mark.parametrize("pins", [{"dp": 2, "zero": 3}, long({"tp": 2, "split_weights": True})], ids=str)
 def test_lora_with_a_frozen_first_stage_and_a_frozen_tied_embedding(ranks, pins):
     def build():
         config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], layers_to_transform=[1])
@@ -107,7 +108,7 @@ def test_lora_with_a_frozen_first_stage_and_a_frozen_tied_embedding(ranks, pins)
     assert first_stage.memory.gradients == first_stage.memory.optimizer == 0
 
 
-@pytest.mark.parametrize("pins", [{"pp": 2}, {"dp": 2, "zero": 1}, {"dp": 2, "zero": 3}], ids=str)
+@pytest.mark.parametrize("pins", [{"pp": 2}, {"dp": 2, "zero": 1}, long({"dp": 2, "zero": 3})], ids=str)
 def test_a_layer_that_is_never_called_is_kept_unchanged(ranks, tmp_path, pins):
     def build():
         members = {"body": mlp(2), "spare": nn.Linear(8, 3), "gain": nn.Parameter(torch.tensor(2.0))}
@@ -119,7 +120,7 @@ def test_a_layer_that_is_never_called_is_kept_unchanged(ranks, tmp_path, pins):
         pair.step(randn(8, 8))
         optimizer.step()
         pair.parallel.save_checkpoint(tmp_path, optimizer)
-        other = sp.parallelize(build(), randn(8, 8))
+        other = sp.parallelize(build(), randn(8, 8), layout=Layout(dp=2, zero=0))
         other.load_checkpoint(tmp_path)
         return other.full_state_dict(), pair.reference.state_dict()
 
@@ -131,7 +132,7 @@ def test_a_layer_that_is_never_called_is_kept_unchanged(ranks, tmp_path, pins):
 @pytest.mark.parametrize(
     "pins",
     [
-        {"pp": 2, "dp": 2, "zero": 0},
+        long({"pp": 2, "dp": 2, "zero": 0}),
         {"dp": 2, "tp": 2, "zero": 3, "split_weights": True},
         {"pp": 2, "dp": 2, "zero": 1},
     ],

@@ -12,10 +12,11 @@ from torch.nn import functional
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, assert_same_gradients, matches, whole_gradients
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, Tagger, fast_links, gpt2, llama, mlp, randn, token_loss, tokens
 
 
-@pytest.mark.parametrize(("count", "pins"), [(4, {"tp": 4}), (4, {"pp": 2, "tp": 2})], ids=str)
+@pytest.mark.parametrize(("count", "pins"), [(4, {"tp": 4}), long(4, {"pp": 2, "tp": 2})], ids=str)
 def test_lengths_change_under_a_plan_that_splits_the_sequence(ranks, count, pins):
     def case():
         layout = Layout(microbatches=2, shard={"*": None}, **pins)
@@ -42,7 +43,7 @@ def test_a_sliding_window_is_dropped_only_for_lengths_within_it(ranks):
 
 
 @pytest.mark.parametrize(
-    "pins", [{"pp": 2, "dp": 2, "zero": 3}, {"pp": 2, "tp": [1, 2]}, {"dp": 4, "zero": 0}], ids=str
+    "pins", [{"pp": 2, "dp": 2, "zero": 3}, {"pp": 2, "tp": [1, 2]}, long({"dp": 4, "zero": 0})], ids=str
 )
 def test_short_batches_are_filled_with_rows_that_carry_no_weight(ranks, pins):
     def loss_fn(logits, labels):
@@ -65,7 +66,7 @@ def test_short_batches_are_filled_with_rows_that_carry_no_weight(ranks, pins):
 
 
 @pytest.mark.parametrize(
-    "pins", [{"pp": 2, "dp": 2, "zero": 1}, {"dp": 2, "tp": 2, "zero": 3, "split_weights": True}], ids=str
+    "pins", [{"pp": 2, "dp": 2, "zero": 1}, long({"dp": 2, "tp": 2, "zero": 3, "split_weights": True})], ids=str
 )
 def test_evaluate_and_predict_in_any_order_have_no_dropout_and_change_nothing(ranks, pins):
     def case():
@@ -138,7 +139,7 @@ def test_keywords_nones_unbatched_tables_other_batch_dimensions_and_flags(ranks)
     ranks(4).run(case)
 
 
-@pytest.mark.parametrize(("count", "tp", "schedule"), [(4, 1, "1f1b"), (4, 1, "gpipe"), (8, 2, "1f1b")])
+@pytest.mark.parametrize(("count", "tp", "schedule"), [(4, 1, "1f1b"), long(4, 1, "gpipe"), long(8, 2, "1f1b")])
 def test_integer_boolean_and_detached_values_cross_several_cuts(ranks, count, tp, schedule):
     def forward(model, x):
         first = model.a(x)
@@ -163,7 +164,9 @@ def test_integer_boolean_and_detached_values_cross_several_cuts(ranks, count, tp
     ranks(count).run(case)
 
 
-@pytest.mark.parametrize("pins", [{"pp": 2, "dp": 2}, {"dp": 2, "tp": 2}, {"pp": 2, "tp": [1, 2]}, {"dp": 4}], ids=str)
+@pytest.mark.parametrize(
+    "pins", [{"pp": 2, "dp": 2}, {"dp": 2, "tp": 2}, long({"pp": 2, "tp": [1, 2]}), long({"dp": 4})], ids=str
+)
 def test_each_rank_may_load_only_its_own_rows(ranks, pins):
     def case():
         ids, labels = tokens(vocabulary=16).values()
@@ -229,7 +232,7 @@ def test_what_a_parallel_model_cannot_do_names_what_to_use(ranks):
     ranks(1).run(case)
 
 
-@pytest.mark.parametrize("skipped", [0, 1, 2])
+@pytest.mark.parametrize("skipped", [0, long(1), 2])
 def test_a_path_that_leaves_a_stage_nothing_to_do(ranks, skipped):
     def forward(model, x, skip):
         for at, layer in enumerate(model.layers):

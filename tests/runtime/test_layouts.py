@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from stageplan import Layout
-from stageplan.runtime.state.parameters import local
+from stageplan.runtime.state.sharded import local
 from tests.support.compare import Pair
+from tests.support.marks import matrix
 from tests.support.models import gpt2, llama, tokens
 
 LAYOUTS = {
@@ -39,17 +40,13 @@ def train(build, layout):
     return pair.parallel.plan, held
 
 
-QUICK_FOR_GPT2 = ("searched", "tp4", "pp2-zero1", "pp2-tp[1,2]", "pp2-fsdp2-tp2")
+QUICK = [
+    *((llama, name) for name in ("fsdp4", "pp2-tp[1,2]", "pp2-fsdp2-tp2", "one-device")),
+    *((gpt2, name) for name in ("searched", "tp4", "pp2-zero1")),
+]
 
 
-@pytest.mark.parametrize(
-    ("build", "name"),
-    [
-        pytest.param(build, name, marks=[] if build is llama or name in QUICK_FOR_GPT2 else pytest.mark.long)
-        for build in (llama, gpt2)
-        for name in LAYOUTS
-    ],
-)
+@pytest.mark.parametrize(("build", "name"), matrix([llama, gpt2], LAYOUTS, quick=QUICK))
 def test_matches_one_process_and_holds_its_share(ranks, build, name):
     count, layout = LAYOUTS[name]
     if build is gpt2 and name == "pp2-tp[1,2]":

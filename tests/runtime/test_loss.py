@@ -8,10 +8,13 @@ from torch.nn import functional
 
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, matches, row_warnings, step_in_pieces, whole_gradients
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, Tagger, fast_links, llama, mlp, randn, token_loss, tokens
 
 
-@pytest.mark.parametrize(("count", "pins"), [(2, {"pp": 2}), (2, {"dp": 2, "zero": 3}), (4, {"pp": 2, "dp": 2})])
+@pytest.mark.parametrize(
+    ("count", "pins"), [long(2, {"pp": 2}), (2, {"dp": 2, "zero": 3}), long(4, {"pp": 2, "dp": 2})]
+)
 def test_mean_and_sum_losses_with_any_number_of_microbatches(ranks, count, pins):
     def case():
         for reduction in ("mean", "sum"):
@@ -134,7 +137,7 @@ def test_each_term_of_a_loss_has_its_own_denominator(ranks):
 def test_an_example_with_one_tensor_as_ids_and_labels(ranks):
     def case():
         ids = tokens()["input_ids"]
-        Pair(lambda: llama(2), {"input_ids": ids, "labels": ids}, Layout(pp=2)).step(tokens())
+        Pair(lambda: llama(2), {"input_ids": ids, "labels": ids}, Layout(pp=2, microbatches=2)).step(tokens())
 
     ranks(2).run(case)
 
@@ -194,7 +197,7 @@ def test_interacting_rows_give_one_warning_and_the_mean_over_pieces(ranks, opera
         assert len(warned) == 1
         assert f"`{operator}`" in warned[0]
         with row_warnings() as warned:
-            matches(lambda: mlp(2), x, Layout(dp=1, microbatches=1), target=y, loss_fn=INTERACTING[operator])
+            matches(lambda: mlp(2), x, Layout(pp=2, microbatches=1), target=y, loss_fn=INTERACTING[operator])
         assert not warned
 
     ranks(2).run(case)

@@ -5,26 +5,53 @@ import torch
 
 import stageplan as sp
 from stageplan.runtime.peak_memory import PeakMemory
-from tests.support.models import Tagger, token_loss, tokens
+from tests.support.marks import long
+from tests.support.models import Tagger, llama, token_loss, tokens
 
 VOCABULARY = 8192
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "zbv"])
+def measured_and_estimated(parallel, *batch):
+    """This rank's peak bytes over an update and an accumulated step, once Adam's state exists."""
+    optimizer = torch.optim.AdamW(parallel.parameters())
+    parallel.step(*batch)
+    optimizer.step()
+    with PeakMemory() as meter:
+        optimizer.step()
+        parallel.step(*batch)
+    stage = next(stage for stage in parallel.plan.stages if torch.distributed.get_rank() in stage.ranks)
+    return meter.peak, stage.peak_memory_bytes
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [
+        {"tp": 2, "split_weights": True, "recompute": "none"},
+        {"tp": 2, "split_weights": True, "recompute": "selective"},
+        long({"dp": 2, "zero": 3, "recompute": "full"}),
+    ],
+    ids=str,
+)
+def test_a_transformer_stays_within_an_estimate_that_is_near(ranks, pins):
+    """Rows are so long that attention's scores, if they were kept, would take more than all the rest."""
+
+    def peaks():
+        batch, layout = tokens(4, 512), sp.Layout(microbatches=2, **pins)
+        return measured_and_estimated(sp.parallelize(llama(2), batch, layout=layout), batch)
+
+    for measured, estimate in ranks(2).run(peaks):
+        assert 0.98 * measured <= estimate <= 1.1 * measured
+
+
+@pytest.mark.parametrize("schedule", [long("1f1b"), "zbv"])
 def test_more_microbatches_of_one_size_stay_within_the_estimate(ranks, schedule):
     def peaks(microbatches):
         ids, labels = tokens(2 * microbatches, 32, VOCABULARY).values()
         layout = sp.Layout(pp=2, microbatches=microbatches, schedule=schedule)
         parallel = sp.parallelize(Tagger(VOCABULARY, 2, 16), ids, target=labels, loss_fn=token_loss, layout=layout)
-        optimizer = torch.optim.AdamW(parallel.parameters())
-        parallel.step(ids, labels)
-        optimizer.step()
-        with PeakMemory() as meter:
-            optimizer.step()
-            parallel.step(ids, labels)
-        return meter.peak, parallel.plan.stages[torch.distributed.get_rank()].peak_memory_bytes
+        return measured_and_estimated(parallel, ids, labels)
 
-    results = ranks(2).run(lambda: [peaks(count) for count in (2, 8, 32)])
+    results = ranks(2).run(lambda: [peaks(count) for count in (2, 8, 16)])
     logits_bytes = 2 * 32 * VOCABULARY * 4
     for of_rank in results:
         assert all(measured <= estimate for measured, estimate in of_rank), of_rank

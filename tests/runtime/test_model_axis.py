@@ -11,8 +11,9 @@ from torch.profiler import ProfilerActivity, profile
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.lower import collectives as conversions
+from stageplan.lower import collectives
 from tests.support.compare import Pair, matches
+from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, fast_links, gpt2, llama, mlp, randn, roughened, tokens
 
 SIZES = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "pad_token_id": 0}
@@ -25,7 +26,7 @@ def test_per_head_norms_and_an_output_bias(ranks):
         )
         return roughened(transformers.Qwen3ForCausalLM(config))
 
-    layout = Layout(tp=2, split_weights=True, shard={"*o_proj.weight": 1, "*_proj.weight": 0})
+    layout = Layout(tp=2, microbatches=1, split_weights=True, shard={"*o_proj.weight": 1, "*_proj.weight": 0})
     plan = ranks(2).run(matches, build, tokens(), layout, cluster=fast_links(2))[0]
     assert "S2 S1 P -> P" in [name for sharding in plan.stages[0].shardings for name in sharding.strategies]
 
@@ -37,7 +38,12 @@ def test_fused_projections_split_by_heads_and_are_saved_in_the_original_order(ra
 
     def case():
         layout = Layout(
-            dp=2, tp=2, zero=3, split_weights=True, shard={"*qkv_proj.weight": 0, "*gate_up_proj.weight": 0}
+            dp=2,
+            tp=2,
+            zero=3,
+            microbatches=1,
+            split_weights=True,
+            shard={"*qkv_proj.weight": 0, "*gate_up_proj.weight": 0},
         )
         pair = Pair(build, tokens(), layout)
         pair.step(tokens())
@@ -54,8 +60,8 @@ def test_fused_projections_split_by_heads_and_are_saved_in_the_original_order(ra
     "sizes",
     [
         {"vocab_size": 101, "hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 6},
-        {"vocab_size": 101, "num_key_value_heads": 1, "tie_word_embeddings": True},
-        {"num_key_value_heads": 2},
+        long({"vocab_size": 101, "num_key_value_heads": 1, "tie_word_embeddings": True}),
+        long({"num_key_value_heads": 2}),
     ],
     ids=str,
 )
@@ -65,7 +71,7 @@ def test_sizes_that_the_model_axis_does_not_divide(ranks, sizes):
     ranks(4).run(matches, lambda: llama(1, **sizes), batch, layout, cluster=fast_links(4))
 
 
-@pytest.mark.parametrize("vocabulary", [101, 102, 5])
+@pytest.mark.parametrize("vocabulary", [long(101), long(102), 5])
 def test_an_uneven_split_under_fsdp_saves_and_loads(ranks, tmp_path, vocabulary):
     def build():
         return Calling(lambda model, ids: model.table(ids).square().mean(), table=nn.Embedding(vocabulary, 3))
@@ -97,23 +103,23 @@ STRIDED = {
 }
 
 
-@pytest.mark.parametrize("view", STRIDED)
-def test_a_cut_after_a_strided_view(ranks, view):
+@pytest.mark.parametrize(
+    ("view", "tp"),
+    matrix(STRIDED, [1, 2, [1, 2], [2, 1]], quick=[("transpose", 2), ("stepped slice", 1), ("expand", [2, 1])]),
+    ids=str,
+)
+def test_a_cut_after_a_strided_view(ranks, view, tp):
     def build():
         return Calling(lambda m, x: m.second(STRIDED[view](m.first(x))).square().mean(), first=Layer(), second=Layer())
 
-    def case():
-        for tp in (1, 2, [1, 2], [2, 1]):
-            matches(build, randn(4, 8, 8), Layout(cuts=["second"], tp=tp, microbatches=2), cluster=fast_links(4))
-
-    ranks(4).run(case)
+    ranks(4).run(matches, build, randn(4, 8, 8), Layout(cuts=["second"], tp=tp, microbatches=2), cluster=fast_links(4))
 
 
 def test_a_cut_between_shapes_that_do_not_divide_a_row(ranks):
     def build():
         return Calling(lambda model, x: model.body(x).square().mean(), body=mlp(2, width=5))
 
-    ranks(8).run(matches, build, randn(6, 3, 5), Layout(pp=2, tp=[2, 4], microbatches=2))
+    ranks(8).run(matches, build, randn(6, 3, 5), Layout(pp=2, tp=[2, 4], microbatches=2, schedule="1f1b"))
 
 
 def test_each_rank_sends_only_its_share_across_a_cut(ranks):
@@ -121,15 +127,16 @@ def test_each_rank_sends_only_its_share_across_a_cut(ranks):
         layout = Layout(pp=2, tp=tp, microbatches=2, chunks=1)
         pair = Pair(lambda: mlp(2), randn(4, 6, 8), layout, loss_fn=lambda out, _: out.mean())
         pair.step(randn(4, 6, 8))
-        (stage,) = pair.parallel._runtime._pipeline[0].stages.values()
-        return [wire.example().numel() for wire in stage.outgoing]
+        (stage,) = pair.parallel._runtime._scheduled[0].lowered.stages.values()
+        return [transfer.example().numel() for transfer in stage.outgoing]
 
     for tp in (2, [2, 1]):
         assert ranks(4).run(case, tp)[:2] == [[2 * 6 * 8 // 2]] * 2
 
 
-@pytest.mark.parametrize("build", [llama, gpt2])
-@pytest.mark.parametrize("links", ["slow", "fast"])
+@pytest.mark.parametrize(
+    ("build", "links"), matrix([llama, gpt2], ["slow", "fast"], quick=[(llama, "fast"), (gpt2, "slow")])
+)
 def test_blocks_issue_exactly_the_collectives_that_were_priced(ranks, build, links):
     def case():
         layout = Layout(tp=2, microbatches=1, split_weights=links == "slow")
@@ -151,10 +158,10 @@ def test_blocks_issue_exactly_the_collectives_that_were_priced(ranks, build, lin
                 "all-to-all", torch.distributed.all_to_all_single, lambda out, _: 2 * out.nbytes
             ),
         )
-        gather = recording("all-gather", conversions.all_gather_single, lambda out, _: out.nbytes)
-        scatter = recording("reduce-scatter", conversions.reduce_scatter_single, lambda _, whole: whole.nbytes)
+        gather = recording("all-gather", collectives.all_gather_single, lambda out, _: out.nbytes)
+        scatter = recording("reduce-scatter", collectives.reduce_scatter_single, lambda _, whole: whole.nbytes)
         with (
-            mock.patch.multiple(conversions, dist=dist, all_gather_single=gather, reduce_scatter_single=scatter),
+            mock.patch.multiple(collectives, dist=dist, all_gather_single=gather, reduce_scatter_single=scatter),
             profile(activities=[ProfilerActivity.CPU]) as profiler,
         ):
             pair.parallel.step(tokens())
@@ -165,7 +172,7 @@ def test_blocks_issue_exactly_the_collectives_that_were_priced(ranks, build, lin
     priced = [(c.phase, c.kind, c.bytes) for block in stage.blocks for c in stage.shardings[block.sharding].collectives]
     assert priced
     assert Counter(issued) == Counter(priced)
-    # Beside them: the opening check, the loss, and at most one bucket of partial gradients.
+    # Beside them: the batch check, the loss, and at most one bucket of partial gradients.
     assert all_calls - len(priced) in (2, 3)
 
 

@@ -1,6 +1,7 @@
 """Gradients match one process under every schedule and memory option."""
 
 import functools
+import itertools
 
 import pytest
 import torch
@@ -13,8 +14,9 @@ from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.schedule import SCHEDULES, SINGLE, ZERO_BUBBLE
 from stageplan.plan.timeline import Timeline
 from stageplan.runtime.microbatches import MicrobatchPasses
-from stageplan.runtime.state.parameters import local
+from stageplan.runtime.state.sharded import local
 from tests.support.compare import Pair, assert_near, reference_loss, whole_gradients
+from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, Tagger, gpt2, llama, roughened, token_loss, tokens
 
 IDS, LABELS = tokens(vocabulary=16).values()
@@ -44,9 +46,9 @@ def train(build, layout, inputs=IDS, target=LABELS, loss_fn=token_loss, **option
     return pair.parallel.plan
 
 
-def in_order(name):
-    """Also returns the passes that the engine asked for, and how many products each backward put off."""
-    order, put_off = [], []
+def in_order(name, dp):
+    """Also returns the passes that torch's schedule asked for, and how many products each backward deferred."""
+    order, deferred = [], []
 
     class Recording(MicrobatchPasses):
         def forward(self, stage, received):
@@ -55,24 +57,26 @@ def in_order(name):
 
         def after_backward(self, stage):
             order.append((stage, "I"))
-            put_off.append(len(self.deferred._products) if self.deferred else 0)
+            deferred.append(len(self.deferred._products) if self.deferred else 0)
             weight_half = super().after_backward(stage)
             return lambda: order.append((stage, "W")) or weight_half()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stageplan.runtime.lowered.MicrobatchPasses", Recording)
-        plan = train(tagger, Layout(pp=2, dp=2, zero=1, microbatches=4, schedule=name, chunks=1 + (name not in SINGLE)))
-    return plan, order, put_off
+        patch.setattr("stageplan.runtime.step.MicrobatchPasses", Recording)
+        plan = train(
+            tagger, Layout(pp=2, dp=dp, zero=1, microbatches=4, schedule=name, chunks=1 if name in SINGLE else 2)
+        )
+    return plan, order, deferred
 
 
-@pytest.mark.parametrize("name", SCHEDULES)
-def test_each_schedule_matches_and_runs_in_the_order_that_is_simulated(ranks, name):
-    results = ranks(4).run(in_order, name)
+@pytest.mark.parametrize(("name", "dp"), [*((name, 1) for name in SCHEDULES), *(long(name, 2) for name in SCHEDULES)])
+def test_each_schedule_matches_and_runs_in_the_order_that_is_simulated(ranks, name, dp):
+    results = ranks(2 * dp).run(in_order, name, dp)
     plan = results[0][0]
-    for actions, (_, order, put_off) in zip(Timeline(plan.layout.timetable()).actions, results[::2]):
+    for actions, (_, order, deferred) in zip(Timeline(plan.layout.timetable()).actions, results[::dp]):
         halves = [(stage, half) for stage, kind, _ in actions for half in kind.replace("B", "IW")]
         assert order[: len(halves)] == halves
-        assert any(put_off) == (name in ZERO_BUBBLE)
+        assert any(deferred) == (name in ZERO_BUBBLE)
     assert any(stage.weight_seconds for stage in plan.stages) == (name in ZERO_BUBBLE)
 
 
@@ -99,14 +103,13 @@ CONDITIONS = {
 }
 
 
-@pytest.mark.parametrize("name", ZERO_BUBBLE)
-def test_zero_bubble_schedules_are_exact_where_the_engines_own_split_is_not(ranks, name):
-    def check():
-        for condition, (build, pins) in CONDITIONS.items():
-            plan = train(build, Layout(pp=2, microbatches=4, schedule=name, chunks=2, **pins))
-            assert any(stage.weight_seconds for stage in plan.stages) == (condition.startswith("a ")), condition
-
-    ranks(4).run(check)
+@pytest.mark.parametrize(
+    ("name", "condition"), matrix(ZERO_BUBBLE, CONDITIONS, quick=list(zip(itertools.cycle(ZERO_BUBBLE), CONDITIONS)))
+)
+def test_zero_bubble_schedules_are_exact_where_torchs_own_split_is_not(ranks, name, condition):
+    build, pins = CONDITIONS[condition]
+    plan = ranks(4).run(train, build, Layout(pp=2, microbatches=4, schedule=name, chunks=2, **pins))[0]
+    assert any(stage.weight_seconds for stage in plan.stages) == condition.startswith("a ")
 
 
 @pytest.mark.parametrize(
@@ -151,11 +154,11 @@ def test_the_search_takes_a_zero_bubble_schedule_only_where_it_can_split_the_bac
     ("build", "pins"),
     [
         (gpt2, {"pp": 2, "tp": 2, "schedule": "zbv", "microbatches": 4, "split_weights": True}),
-        (
+        long(
             llama,
             {"pp": 2, "tp": [1, 2], "schedule": "interleaved-zero-bubble", "chunks": 2, "microbatches": 2, "zero": 1},
         ),
-        (llama, {"dp": 2, "tp": 2, "zero": 2, "microbatches": 2, "recompute": "selective", "split_weights": True}),
+        long(llama, {"dp": 2, "tp": 2, "zero": 2, "microbatches": 2, "recompute": "selective", "split_weights": True}),
     ],
     ids=lambda item: getattr(item, "__name__", str(item)),
 )
@@ -168,7 +171,7 @@ def test_transformers(ranks, build, pins):
     [
         {"pp": 4, "schedule": "interleaved-1f1b", "chunks": 2, "microbatches": 2},
         {"pp": 2, "schedule": "looped-bfs", "chunks": 4, "microbatches": 3, "zero": 2},
-        {"pp": 2, "schedule": "interleaved-zero-bubble", "chunks": 1, "microbatches": 4, "zero": 0},
+        long({"pp": 2, "schedule": "interleaved-zero-bubble", "chunks": 1, "microbatches": 4, "zero": 0}),
         {"pp": 1, "schedule": "zbv", "microbatches": 2, "dp": 4, "zero": 1},
     ],
     ids=str,
@@ -177,7 +180,7 @@ def test_unusual_counts(ranks, pins):
     ranks(4).run(train, functools.partial(tagger, 7), Layout(**pins))
 
 
-@pytest.mark.parametrize("zero", [1, 2, 3])
+@pytest.mark.parametrize("zero", [1, long(2), long(3)])
 def test_a_shard_group_holds_one_copy(ranks, zero, tmp_path):
     def check():
         layout = Layout(dp=4, zero=zero, shard_group=2, microbatches=2)
@@ -202,15 +205,15 @@ def test_each_zero_level_gathers_and_reduces_as_often_as_it_says(ranks):
         with torch.profiler.profile() as profile:
             pair.parallel.step(IDS, LABELS)
         names = [event.name for event in profile.events() if event.name.startswith("c10d::")]
-        gathers = sum("gather" in name for name in names) - 1  # the opening check
+        gathers = sum("gather" in name for name in names) - 1  # the batch check
         return gathers / 4, sum("reduce_scatter" in name for name in names) / 4  # for each of the four blocks
 
     # ZeRO-3 gathers three blocks twice for each microbatch, and the last one once.
     assert ranks(2).run(lambda: [count(zero) for zero in range(4)])[0] == [(0, 0), (1, 1), (1, 4), (7, 4)]
 
 
-@pytest.mark.parametrize("zero", [0, 1])
-def test_put_off_gradients_are_summed_in_float32(ranks, zero):
+@pytest.mark.parametrize("zero", [long(0), 1])
+def test_deferred_gradients_are_summed_in_float32(ranks, zero):
     def gradients(name):
         policy, cuts = MixedPrecisionPolicy(torch.bfloat16), ["layers.1", "layers.2", "layers.3"]
         layout = Layout(pp=2, dp=2, zero=zero, microbatches=4, schedule=name, cuts=cuts)
@@ -226,7 +229,7 @@ def test_put_off_gradients_are_summed_in_float32(ranks, zero):
     ranks(4).run(check)
 
 
-def test_a_put_off_product_has_no_gradient_until_its_second_half():
+def test_a_deferred_product_has_no_gradient_until_its_second_half():
     deferred, x = DeferredGradients(), torch.randn(3, 2, 4, requires_grad=True)
     linear, other = nn.Linear(4, 5), nn.Parameter(torch.randn(5, 6))
     expected = torch.autograd.grad((linear(x).flatten(0, 1) @ other).square().sum(), [x, *linear.parameters(), other])

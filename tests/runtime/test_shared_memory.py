@@ -46,7 +46,7 @@ summed_weights = model_of(lambda m, x: m.a(x) @ (m.p + m.q), ("p", 4, 4), ("q", 
 CASES = {
     "a receive buffer": (model_of(before_a_cut, ("p", 3, 4)), 2, {"cuts": ["c"], "microbatches": 8}),
     "a view that is sent": (model_of(across_a_cut, ("p", 3, 4), ("w", 4, 4)), 2, {"cuts": ["b"], "microbatches": 2}),
-    "a put-off product": (
+    "a deferred product": (
         positioned_layers,
         2,
         {"pp": 2, "cuts": ["2", "3", "4"], "microbatches": 8, "schedule": "interleaved-zero-bubble"},

@@ -13,6 +13,7 @@ from stageplan.search.context import SubmeshConfig
 from stageplan.search.inner.ilp import fastest
 from stageplan.search.inner.problem import Answer
 from stageplan.search.inner.stage import StageProblem, StageSpec
+from tests.support.marks import long
 from tests.support.models import fast_links, llama, tokens
 
 
@@ -47,33 +48,33 @@ def middle_stage(layer, shape, cluster, zero):
     return dataclasses.replace(problem, microbatches=4, in_flight=3)
 
 
-def every_price(problem):
+def every_score(problem):
     mixes = [list(map(Counter, itertools.combinations_with_replacement(p.levels, p.count))) for p in problem.groups]
     for picks in itertools.product(*problem.allowed):
         for levels in itertools.product(*mixes):
-            if not (price := problem.price(Answer(picks, levels))):
+            if not (score := problem.score(Answer(picks, levels))):
                 break
-            yield price
+            yield score
 
 
 @pytest.mark.parametrize(
     ("layer", "shape", "cluster", "zero"),
     [
         (Pair, (2048, 256), sp.Cluster.preset("h100-sxm"), 3),
-        (Pair, (16, 256), fast_links(8), 0),
+        long(Pair, (16, 256), fast_links(8), 0),
         (Fork, (512, 256), sp.Cluster.preset("cpu"), 1),
     ],
 )
 def test_the_optimum_equals_brute_force_under_every_memory_limit(layer, shape, cluster, zero):
     problem = middle_stage(layer, shape, cluster, zero)
-    prices = sorted(set(every_price(problem)))
-    least_bytes = min(memory for _, memory in prices)
+    scores = sorted(set(every_score(problem)))
+    least_bytes = min(memory for _, memory in scores)
     assert fastest(problem, least_bytes - 100) is None
 
     optima = set()
-    for limit in [None, *(int(least_bytes + 100 + (prices[0][1] - least_bytes) * step / 6) for step in range(6))]:
-        found_seconds, found_bytes = problem.price(fastest(problem, limit))
-        best = min(seconds for seconds, memory in prices if limit is None or memory <= limit)
+    for limit in [None, *(int(least_bytes + 100 + (scores[0][1] - least_bytes) * step / 6) for step in range(6))]:
+        found_seconds, found_bytes = problem.score(fastest(problem, limit))
+        best = min(seconds for seconds, memory in scores if limit is None or memory <= limit)
         assert found_seconds == pytest.approx(best, rel=2e-6)
         assert limit is None or found_bytes <= limit
         optima.add(best)
@@ -97,7 +98,7 @@ def test_the_ilp_finds_megatron_without_being_told():
 
 def test_the_limit_on_nodes_ends_a_search_without_an_error(monkeypatch):
     problem = middle_stage(Pair, (2048, 256), sp.Cluster.preset("h100-sxm"), 3)
-    limit = 0.9 * problem.price(fastest(problem))[1]
-    assert problem.price(fastest(problem, limit))[1] <= limit
+    limit = 0.9 * problem.score(fastest(problem))[1]
+    assert problem.score(fastest(problem, limit))[1] <= limit
     monkeypatch.setattr("stageplan.search.inner.ilp._MOST_NODES", 0)
     assert fastest(problem, limit) is None  # it has had no node in which to find one

@@ -2,11 +2,13 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import random
 import sys
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +19,7 @@ from stageplan.plan.schedule import SCHEDULES
 from stageplan.search.inner import ilp
 from stageplan.search.outer import search as outer
 from tests.support.compare import matches
+from tests.support.marks import long
 from tests.support.models import Tagger, token_loss, tokens
 
 H100 = Cluster.preset("h100-sxm", devices_per_node=4)
@@ -44,13 +47,13 @@ def planner():
 )
 def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
     example = planner_for(layers=3, rows=4, tied=tied)._example
-    priced, price = [], outer._Search._price
+    priced, estimate = [], outer._Search._estimate
 
     def recording(search, entry):
-        price(search, entry)
+        estimate(search, entry)
         priced.append((entry.seconds, search._bounds.rough_seconds(entry.candidate), search.losers[-1]))
 
-    monkeypatch.setattr(outer._Search, "_price", recording)
+    monkeypatch.setattr(outer._Search, "_estimate", recording)
     pruned = outer.search(example.context(cluster, Layout()), example.subject)
     priced_when_pruning = len(priced)
     full = outer.search(example.context(cluster, Layout()), example.subject, prune=False)
@@ -82,7 +85,7 @@ def test_a_long_search_shows_progress_on_a_terminal_only(planner, monkeypatch, c
     for is_terminal in (False, True):
         monkeypatch.setattr(sys.stderr, "isatty", lambda is_terminal=is_terminal: is_terminal)
         monkeypatch.setenv("TERM", "xterm")
-        planner.search(H100, Layout(pp=2))
+        planner.search(H100, Layout(pp=2, tp=1))
         out, err = capsys.readouterr()
         assert ("Searching" in err, out) == (is_terminal, "")
 
@@ -172,25 +175,27 @@ def test_cuts_count_the_head():
     assert first > second
 
 
-@pytest.mark.parametrize("time_limit", [0, 1])
-def test_a_time_limit_gives_a_valid_plan_that_is_not_proven_best(planner, tmp_path, monkeypatch, time_limit):
-    clock = iter(range(10**6))
-    monkeypatch.setattr("stageplan.search.outer.search.time", type("Clock", (), {"monotonic": lambda: next(clock) / 3}))
-    cluster = Cluster.preset("h100-sxm", nodes=2)
+@pytest.mark.parametrize(("time_limit", "is_enough"), [(0, False), (1, False), (10**4, True)])
+def test_a_plan_is_proven_best_and_cached_only_if_the_time_limit_is_enough(
+    tmp_path, monkeypatch, time_limit, is_enough
+):
+    planner, cluster = planner_for(layers=2), H100
+    clock = itertools.count(step=1 / 3)
+    monkeypatch.setattr(outer, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     plan = planner.search(cluster, time_limit=time_limit, cache=tmp_path)
-    assert not plan.proven_best
-    assert "not proven best" in str(plan)
+    assert plan.proven_best == is_enough
+    assert ("not proven best" not in str(plan)) == is_enough
+    assert len(list(tmp_path.iterdir())) == is_enough
     assert plan.peak_memory_bytes <= cluster.usable_memory_bytes
-    assert not list(tmp_path.iterdir())
-    assert planner.search(cluster, plan.layout).proven_best
+    assert plan == planner.search(cluster) if is_enough else plan.step_seconds >= planner.search(cluster).step_seconds
 
 
 @pytest.mark.parametrize(
     ("devices", "layout"),
     [
-        (4, Layout(pp=4)),
+        long(4, Layout(pp=4)),
         (3, None),
-        (6, None),
+        long(6, None),
         (6, Layout(pp=2, tp=3, split_weights=True)),
         (4, Layout(pp=4, microbatches=2)),
     ],
@@ -222,13 +227,27 @@ def test_cuts_move_again_to_leave_room_for_the_logits():
     assert planner.search(cluster, layout).step_seconds <= planner.search(cluster, by_hand).step_seconds
 
 
-def test_what_a_pinned_search_fits_the_free_one_fits():
-    planner = planner_for(layers=2, width=2048, vocabulary=1024, rows=4, length=4096)
+def least_gib(planner, cluster, layout):
     with pytest.raises(sp.NoPlanFits) as raised:
-        planner.search(Cluster.preset("l40s", 4, 1, memory_gib=0.01), Layout(split_weights=True))
-    cluster = Cluster.preset("l40s", 4, 1, memory_gib=raised.value.least_memory_bytes / 2**30)
-    plan = planner.search(cluster)
-    assert planner.search(cluster, plan.layout).peak_memory_bytes <= cluster.usable_memory_bytes
+        planner.search(cluster.resized(memory_gib=1e-4), layout)
+    return raised.value.least_memory_bytes / 2**30
+
+
+def test_megatrons_split_competes_on_memory():
+    """The free drafts gather weights, and that workspace makes them need a ninth more."""
+    planner, cluster = planner_for(layers=1, width=512, rows=2, length=4096), Cluster.preset("h100-sxm")
+    cluster = cluster.resized(memory_gib=least_gib(planner, cluster, Layout(tp=8, split_weights=True)))
+    plan = planner.search(cluster, Layout(tp=8))
+    assert not plan.layout.split_weights
+    assert planner.search(cluster, plan.layout).stages == plan.stages
+
+
+def test_megatrons_split_competes_on_speed():
+    """The free drafts fit here too, but take half as long again."""
+    planner, cluster = planner_for(layers=2, vocabulary=256, rows=4, length=256), Cluster.preset("l40s", 1, 4)
+    pinned = Layout(tp=4, split_weights=True)
+    cluster = cluster.resized(memory_gib=1.3 * least_gib(planner, cluster, pinned))
+    assert planner.search(cluster, Layout(tp=4)).step_seconds <= planner.search(cluster, pinned).step_seconds
 
 
 def test_arguments_of_a_near_kind(planner, tmp_path):

@@ -13,12 +13,13 @@ from stageplan.capture.task import Task
 from stageplan.capture.to_ir import convert
 from stageplan.passes.canonicalize import canonicalize
 from stageplan.passes.functionalize import functionalize
-from stageplan.sharding import check, strategies
+from stageplan.sharding import strategies
 from stageplan.sharding.check import check_rule
 from stageplan.sharding.relation import relate
 from stageplan.sharding.rules import RULES, relations_of
 from tests.support.graphs import CPU
 from tests.support.models import Calling
+from tests.support.rows import check_rows
 
 aten = torch.ops.aten
 
@@ -322,7 +323,7 @@ def test_a_dimension_with_a_factor_treats_its_rows_independently(case):
     """The data axis relies on this, also for rules that leave the model axis nothing to split."""
     found, sizes = operators(case)
     for operator, inputs in found:
-        check.check_rows(operator, inputs, sizes)
+        check_rows(operator, inputs, sizes)
 
 
 def test_every_rule_has_a_case():

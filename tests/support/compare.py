@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 
 import stageplan as sp
-from stageplan.runtime.state.parameters import local
+from stageplan.runtime.state.sharded import local
 from stageplan.torch_internals import pytree
 
 TOLERANCE = 1e-4
@@ -26,6 +26,7 @@ def reference_loss(model, inputs, target=None, loss_fn=None):
 def assert_near(found, expected, what, floor=0.0):
     """Within `TOLERANCE` of the expected tensor's largest entry."""
     assert found.shape == expected.shape, what
+    found, expected = found.cpu(), expected.cpu()
     if expected.numel():
         error, size = (found.double() - expected.double()).abs().max(), expected.abs().max()
         assert error <= TOLERANCE * max(size, floor), f"{what} is off by {error:.3g} of {size:.3g}"
@@ -81,14 +82,16 @@ def matches(build, inputs, layout=None, *, target=None, **options):
     return pair.parallel.plan
 
 
+def pieces_of(pair, batch):
+    plan = pair.parallel.plan
+    count = plan.microbatches * plan.stages[0].dp
+    return [pytree.tree_map_only(torch.Tensor, lambda t, at=at: t.chunk(count)[at], batch) for at in range(count)]
+
+
 def step_in_pieces(pair, inputs, target=None):
     """Where rows interact, the reference is the mean loss over the same pieces of the batch."""
-    plan = pair.parallel.plan
-    pieces = plan.microbatches * plan.stages[0].dp
-    expected = 0
-    for piece in range(pieces):
-        part = pytree.tree_map_only(torch.Tensor, lambda tensor, at=piece: tensor.chunk(pieces)[at], (inputs, target))
-        expected = expected + reference_loss(pair.reference, *part, pair.loss_fn) / pieces
+    pieces = pieces_of(pair, (inputs, target))
+    expected = sum(reference_loss(pair.reference, *piece, pair.loss_fn) for piece in pieces) / len(pieces)
     expected.backward()
     assert_near(pair.parallel.step(inputs, target), expected.detach(), "the loss")
     assert_same_gradients(pair.parallel, pair.reference)

@@ -2,16 +2,19 @@
 
 import gc
 
+import peft  # noqa: F401
 import torch
 import transformers
 
 import stageplan as sp
-from tests.support.families import FAMILIES
+import tests.support.compare
+import tests.support.ranks  # noqa: F401
+from tests.support.models import gpt2, llama, tokens
 
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
-for build, batch in (FAMILIES["Llama"], FAMILIES["GPT-2"]):
-    sp.Planner(build(), batch())  # a first capture imports and caches much
+for build in (llama, gpt2):  # a first capture and a first search import and cache much
+    sp.Planner(build(1), tokens()).search(sp.Cluster.preset("cpu", 1, 1), sp.Layout(microbatches=1))
 assert sp.parallelize and sp.auto_parallel  # these are imported when first used
 torch.optim.AdamW([torch.zeros(1)])
 gc.freeze()

@@ -62,3 +62,8 @@ def numbers(label, text):
 def run(*arguments, **options):
     with python(*arguments, **options) as process:
         return output_of(process)
+
+
+def script_in(text):
+    """Of what `stageplan plan` prints."""
+    return re.search(r"Save this as train.py.*?\n\n(.*)\n\nRun it", text, re.DOTALL)[1]

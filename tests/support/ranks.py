@@ -2,9 +2,9 @@
 
 import contextlib
 import gc
-import importlib
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -14,6 +14,9 @@ from multiprocessing.connection import wait
 
 import cloudpickle
 import pytest
+import torch
+
+from tests.support.shared_captures import sharing_captures
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
@@ -24,7 +27,8 @@ class Ranks:
     """`ranks.run(function, *args)` calls the function on every rank, and returns their results."""
 
     def __init__(self, count):
-        self.count = count
+        self.count, self.captures = count, None
+        """`captures` is a folder through which the ranks share them."""
         self._processes, self._pipes, self._cases = [], [], 0
 
     def _start(self):
@@ -45,8 +49,9 @@ class Ranks:
         if not self._processes:
             self._start()
         self._cases += 1
+        self._signal(signal.SIGCONT)
         for pipe in self._pipes:
-            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs)))
+            pipe.send_bytes(cloudpickle.dumps((function, args, kwargs, self.captures)))
         found, deadline = {}, time.monotonic() + timeout
         while not set(range(self.count) if expected is None else expected) <= found.keys():
             waiting = [pipe for rank, pipe in enumerate(self._pipes) if rank not in found]
@@ -63,7 +68,12 @@ class Ranks:
                     deadline = min(deadline, time.monotonic() + 3)
         if len(found) < self.count or any(kind != "returned" for kind, _ in found.values()):
             self.close()
+        self._signal(signal.SIGSTOP)  # gloo's threads poll, and idle ranks would take a quarter of the machine
         return found
+
+    def _signal(self, number):
+        for process in self._processes:
+            os.kill(process.pid, number)
 
     def run(self, function, *args, **kwargs):
         found = self.outcomes(function, *args, **kwargs)
@@ -84,16 +94,16 @@ class Ranks:
 
 def _serve(rank, count, folder, pipe):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    torch = importlib.import_module("torch")
     torch.set_num_threads(1)
     for case in range(sys.maxsize):
         with contextlib.suppress(EOFError):
-            function, args, kwargs = cloudpickle.loads(pipe.recv_bytes())
+            function, args, kwargs, captures = cloudpickle.loads(pipe.recv_bytes())
             # A fresh process group for each case also ends the groups that the one before made.
             address = f"file://{folder}/{case}"
             torch.distributed.init_process_group("gloo", address, timedelta(seconds=120), count, rank)
             try:
-                outcome = ("returned", function(*args, **kwargs))
+                with sharing_captures(captures):
+                    outcome = ("returned", function(*args, **kwargs))
             except BaseException:
                 outcome = ("raised", traceback.format_exc())
             pipe.send_bytes(cloudpickle.dumps(outcome))

@@ -17,7 +17,6 @@ import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import assert_near
 from tests.support.models import Calling, Tagger, mlp, randn, token_loss, tokens
-from tests.support.ranks import Ranks
 
 
 def build(dropout=0.0):
@@ -73,12 +72,12 @@ def resumed(folder, layout, dropout=0.0):
 
 
 def test_a_run_resumes_under_other_plans_and_device_counts(ranks, tmp_path):
-    losses, state = ranks(4).run(unbroken, tmp_path, Layout(pp=2, dp=2, zero=3))[0]
+    losses, state = ranks(4).run(unbroken, tmp_path, Layout(pp=2, dp=2, zero=3, microbatches=2))[0]
     others = {
-        2: Layout(tp=2, split_weights=True),
-        3: Layout(pp=3),
+        2: Layout(tp=2, microbatches=1, split_weights=True),
+        3: Layout(pp=3, microbatches=4),
         1: None,
-        4: Layout(dp=2, tp=2, zero=1, split_weights=True),
+        4: Layout(dp=2, tp=2, zero=1, microbatches=1, split_weights=True),
     }
     for count, layout in others.items():
         later_losses, later_state = ranks(count).run(resumed, tmp_path, layout)[0]
@@ -140,7 +139,7 @@ def test_a_rank_killed_during_a_save_leaves_the_previous_checkpoint(ranks, tmp_p
             small().load_checkpoint(tmp_path / "new")
 
     for name in ("old", "new"):
-        outcomes = Ranks(2).outcomes(save_and_die, tmp_path / name, name == "old")
+        outcomes = ranks(2).outcomes(save_and_die, tmp_path / name, name == "old")
         assert outcomes == {0: ("returned", None), 1: ("died", None)}
     ranks(2).run(load)
 
@@ -180,7 +179,9 @@ def test_checkpoints_that_cannot_be_used_change_nothing(ranks, tmp_path):
                 parallel.load_checkpoint(*arguments)
         torch.testing.assert_close(parallel.full_state_dict(), before, rtol=0, atol=0)
         with pytest.raises(sp.InputError, match=r"2\.norm\.weight is missing there"):
-            sp.parallelize(mlp(3), randn(4, 8), loss_fn=lambda output, _: output.mean()).load_checkpoint(good)
+            sp.parallelize(
+                mlp(3), randn(4, 8), loss_fn=lambda output, _: output.mean(), layout=Layout(dp=2)
+            ).load_checkpoint(good)
         with pytest.raises(sp.InputError, match=r"plain values.*Path"):
             parallel.save_checkpoint(good, extra={"where": Path()})
 

@@ -36,7 +36,7 @@ def test_initial_weights_depend_on_the_seed_and_not_on_the_plan(ranks):
         model = on_meta(lambda: Calling(lambda m, x: m.body(x).mean(), body=mlp(4)))
         return sp.parallelize(model, X, layout=layout, seed=seed).full_state_dict()
 
-    layouts = [Layout(pp=4), Layout(dp=4, zero=3), Layout(dp=2, tp=2, zero=1, split_weights=True)]
+    layouts = [Layout(pp=4, microbatches=4), Layout(dp=4, zero=3), Layout(dp=2, tp=2, zero=1, split_weights=True)]
     first, *others = (ranks(4).run(case, layout, 7)[0] for layout in layouts)
     for other in others:
         torch.testing.assert_close(other, first, rtol=0, atol=0)

@@ -12,6 +12,7 @@ from stageplan import Layout
 from stageplan.weights.files import WeightFiles
 from tests.support.compare import assert_near
 from tests.support.families import FAMILIES
+from tests.support.marks import long
 from tests.support.models import gpt2, llama, mlp, randn, tokens
 
 
@@ -20,7 +21,7 @@ def one_update(parallel):
     torch.optim.SGD(parallel.parameters(), 0.5).step()
 
 
-@pytest.mark.parametrize(("build", "pins"), [(llama, {"pp": 2}), (gpt2, {"tp": 2, "split_weights": True})])
+@pytest.mark.parametrize(("build", "pins"), [long(llama, {"pp": 2}), (gpt2, {"tp": 2, "split_weights": True})])
 def test_sharded_files_in_and_out(ranks, tmp_path, build, pins):
     original = build(2)
     original.save_pretrained(tmp_path / "in", max_shard_size="20KB")
@@ -29,7 +30,9 @@ def test_sharded_files_in_and_out(ranks, tmp_path, build, pins):
     def case():
         with torch.device("meta"):
             model = build(2)
-        parallel = sp.parallelize(model, tokens(), weights=tmp_path / "in", layout=Layout(dp=2, zero=3, **pins))
+        parallel = sp.parallelize(
+            model, tokens(), weights=tmp_path / "in", layout=Layout(dp=2, zero=3, microbatches=2, **pins)
+        )
         loaded = parallel.full_state_dict()
         one_update(parallel)
         parallel.save_pretrained(tmp_path / "out", shard_bytes=20_000)
@@ -138,13 +141,13 @@ def prompted():
     ("build", "load"),
     [
         (shared_by_hand, transformers.AutoModelForCausalLM.from_pretrained),
-        (prompted, lambda folder: peft.PeftModel.from_pretrained(base(), folder)),
+        long(prompted, lambda folder: peft.PeftModel.from_pretrained(base(), folder)),
     ],
     ids=["layers shared by hand", "a prompt encoder"],
 )
 def test_exports_that_need_more_than_the_distinct_tensors(ranks, tmp_path, build, load):
     def case():
-        parallel = sp.parallelize(build(), tokens(), layout=Layout(dp=2))
+        parallel = sp.parallelize(build(), tokens(), layout=Layout(dp=2, microbatches=1))
         one_update(parallel)
         parallel.save_pretrained(tmp_path)
         assert_near(load(tmp_path).eval()(**tokens()).loss.detach(), parallel.evaluate(tokens()), "the loss")

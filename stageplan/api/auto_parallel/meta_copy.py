@@ -46,7 +46,7 @@ class MetaCopy:
         unset = [name for name, buffer in buffers.items() if buffer.is_meta]
         return buffers | dict(initial_values(model, own_initialiser(model), unset, 0))
 
-    def initial_values(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, torch.Tensor | None]]:
+    def initial_values(self, *args: object, **kwargs: object) -> Iterator[tuple[str, torch.Tensor | None]]:
         """Each whole tensor, the same on every rank, from the model's `init_weights` or else its modules' resets."""
         model = self._model
         initialise = own_initialiser(model)

@@ -1,13 +1,20 @@
 """The modules that FSDP wraps. They hold parameters and no code: each call is handed the block to run."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from stageplan.lower.stage import BlockFunction, Tensors
 from stageplan.torch_internals import not_a_view, storage_id
+
+
+def fsdp(module: nn.Module) -> FSDPModule:
+    """`fully_shard` has changed the module's class, which a type checker cannot know."""
+    return cast(FSDPModule, module)
 
 
 class FsdpUnit(nn.Module):

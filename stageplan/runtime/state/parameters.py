@@ -7,20 +7,25 @@ are summed once a step (`stageplan.runtime.state.gradients`).
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, UnshardHandle, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageplan.capture.task import Task, copy_attributes
+from stageplan.ir.graph import Value
 from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
 from stageplan.runtime.dist.mesh import Mesh
-from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit
+from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit, fsdp
 from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.sharding.types import ShardRange, SplitDim
+
+_Place = tuple[int, int]
+"""A stage, and a block within it."""
+_UNUSED: _Place = (-1, 0)
 
 
 class Parameters:
@@ -31,15 +36,15 @@ class Parameters:
         self._originals = {name: p for name, p in task.model.named_parameters() if name in mesh.placements}
         self.working: dict[str, torch.Tensor] = {}
         """During a call: the tensors that blocks get. A unit's are here only while it is gathered."""
-        self._gathers: list[Any] = []
+        self._gathers: list[UnshardHandle | None] = []
         self._has_gathered = False
 
-        groups = self._groups(program)
-        units: dict[Any, Any] = {
-            key: FsdpUnit({name: self._on_model_axis(name) for name in names}) for key, names in groups.items()
+        units = {
+            key: FsdpUnit({name: self._on_model_axis(name) for name in names})
+            for key, names in self._groups(program).items()
         }
-        self._units: list[Any] = list(units.values())
-        self.root: Any = FsdpRoot(self._units)
+        self._units = list(units.values())
+        self.root = FsdpRoot(self._units)
         # Under 1F1B the last block's backward follows its forward at once, and would have to wait for its weights.
         last = (len(program.stages) - 1, len(program.stages[-1]) - 1) if mesh.schedule.name == "1f1b" else None
         for (place, _), unit in units.items():
@@ -47,26 +52,25 @@ class Parameters:
         if units:
             self._shard(self.root, reshard_after_forward=False)
             self.root.to_empty(device=mesh.job.device)
-            root: Any = self.root  # it is an FSDP module now
-            root.set_reshard_after_backward(mesh.zero == 3)
+            fsdp(self.root).set_reshard_after_backward(mesh.zero == 3)
         # FSDP's own guess at the next unit, from the order of forward passes, is wrong when microbatches interleave.
-        placed: list[Any] = sorted(((key[0], unit) for key, unit in units.items() if key[0]), key=lambda item: item[0])
-        for (before, earlier), (after, later) in itertools.pairwise(placed):
-            if before[0] == after[0]:
-                later.set_modules_to_backward_prefetch([earlier])
+        placed = sorted(((place, unit) for (place, _), unit in units.items() if place), key=lambda item: item[0])
+        for ((stage, _), earlier), ((next_stage, _), later) in itertools.pairwise(placed):
+            if stage == next_stage:
+                fsdp(later).set_modules_to_backward_prefetch([fsdp(earlier)])
         unit_of = {name: unit for unit in self._units for name in unit.slots}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
 
-    def _groups(self, program: Program) -> dict[tuple[tuple[int, int] | None, torch.dtype], list[str]]:
-        """The FSDP units, by (stage, block) and dtype. Parameters that several blocks use are one, under None."""
-        groups: dict[Any, list[str]] = defaultdict(list)
-        users: dict[Any, list[tuple[int, int]]] = defaultdict(list)
+    def _groups(self, program: Program) -> dict[tuple[_Place | None, torch.dtype], list[str]]:
+        """The FSDP units, by block and dtype. Parameters that several blocks use are one, under None."""
+        groups: dict[tuple[_Place | None, torch.dtype], list[str]] = defaultdict(list)
+        users: dict[Value, list[_Place]] = defaultdict(list)
         for stage in self._mesh.stages:
             for at, placed in enumerate(program.stages[stage]):
                 for value in placed.block.inputs:
                     users[value].append((stage, at))
         for name, original in self._originals.items():
-            places = users[program.graph.parameters[name]] or [(-1, 0)]
+            places = users[program.graph.parameters[name]] or [_UNUSED]
             if self._mesh.zero and original.ndim and original.is_floating_point():  # FSDP takes no others
                 groups[places[0] if len(places) == 1 else None, original.dtype].append(name)
         return groups
@@ -82,7 +86,9 @@ class Parameters:
             window[dim] = slice(part.start, part.stop)
         return window
 
-    def _empty(self, name: str, device: torch.device | str, mesh: Any, placements: Sequence[Placement]) -> nn.Parameter:
+    def _empty(
+        self, name: str, device: torch.device | str, mesh: DeviceMesh | None, placements: Sequence[Placement]
+    ) -> nn.Parameter:
         original = self._originals[name]
         shard = torch.empty([s.stop - s.start for s in self._model_window(name)], dtype=original.dtype, device=device)
         if mesh is not None:
@@ -99,10 +105,10 @@ class Parameters:
         dtypes = self._task.compute_dtype(sample), self._task.gradient_dtype(sample)
         policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)  # the graph does its own casting
         mesh = self._mesh.device_mesh["data"]
-        sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=reshard_after_forward, mp_policy=policy)
+        fully_shard(module, mesh=mesh, reshard_after_forward=reshard_after_forward, mp_policy=policy)
         # The graph weighs each piece of the batch itself, so gradients are summed, not averaged.
-        sharded.set_gradient_divide_factor(1.0)
-        sharded.set_force_sum_reduction_for_comms(True)
+        fsdp(module).set_gradient_divide_factor(1.0)
+        fsdp(module).set_force_sum_reduction_for_comms(True)
 
     def _hold(self, name: str, unit: FsdpUnit | None, program: Program) -> ShardedParameter:
         mesh, original, window = self._mesh, self._originals[name], self._model_window(name)
@@ -139,29 +145,30 @@ class Parameters:
         if self._mesh.zero not in (1, 2):
             return
         # All gathers start now, and run while the first microbatch is on its way.
-        self._gathers = [unit.unshard(async_op=True) for unit in self._units]
+        self._gathers = [fsdp(unit).unshard(async_op=True) for unit in self._units]
         for unit in self._units:
-            unit.set_requires_gradient_sync(self._mesh.zero == 2)
+            fsdp(unit).set_requires_gradient_sync(self._mesh.zero == 2)
         if not self._has_gathered:  # under mixed precision, FSDP's backward fails on a unit that it has never gathered
             self._finish_gathers()
             self._has_gathered = True
 
     def _finish_gathers(self) -> None:
         while self._gathers:
-            self._gathers.pop().wait()
+            if gather := self._gathers.pop():
+                gather.wait()
 
     def end_call(self) -> None:
         """Drop every gathered or cast copy, since the optimizer is about to outdate them."""
         self.working = {}
         self._finish_gathers()
         for unit in self._units:
-            unit.reshard()
+            fsdp(unit).reshard()
 
     def reduce_from_now(self, names: Collection[str]) -> None:
         """Under ZeRO-1, the units with only these parameters reduce their gradients when their next backward ends."""
         for unit in self._units:
             if all(name in names for name in unit.slots):
-                unit.set_requires_gradient_sync(True)
+                fsdp(unit).set_requires_gradient_sync(True)
 
     def collect_gradients(self) -> None:
         """Have FSDP widen or reduce the gradients of ZeRO-1, as it does at the end of any backward through its root."""

@@ -18,7 +18,7 @@ def embedding(op: Operator) -> Relation | None:
 
 
 def embed_own_ids(
-    part: ShardRange, weight: torch.Tensor, indices: torch.Tensor, padding_idx: int, **_: Any
+    part: ShardRange, weight: torch.Tensor, indices: torch.Tensor, padding_idx: int, **_: object
 ) -> torch.Tensor:
     """The vectors of the ids in this rank's part of the table, and zeros for the others."""
     foreign = _foreign(indices, part)

@@ -1,0 +1,68 @@
+"""`make test-gpu`: everything that one GPU can show, in under eight minutes and with no network.
+
+Without a GPU it runs small on the CPU. Name checks to run only those: `python -m tests.gpu calibration`.
+"""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from tests.gpu import checks
+from tests.gpu.checks import Row
+from tests.gpu.device import IS_GPU
+
+MOST_SECONDS = 460
+
+
+def cuda_tests(seconds):
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", Path(__file__).parent]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+        try:
+            output = process.communicate(timeout=seconds)[0]
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with the processes that its cases started
+    print(output)
+    return [Row("tests", checks.verdict(process.returncode == 0), output.strip().splitlines()[-1])]
+
+
+# Each with the most seconds that it may take, while there are that many left.
+CHECKS = {
+    cuda_tests: 170,
+    checks.main_job: 90,
+    checks.ranks_of_a_large_plan: 120,
+    checks.calibration: 60,
+    checks.two_ranks_on_one_device: 110,
+    checks.main_job_compiled: 180,
+}
+
+
+def main(names):
+    if unknown := set(names) - {check.__name__ for check in CHECKS}:
+        sys.exit(f"There is no check {min(unknown)}. Choose from: {', '.join(check.__name__ for check in CHECKS)}.")
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    start, rows = time.monotonic(), []
+    for check in (check for check in CHECKS if not names or check.__name__ in names):
+        name, elapsed = check.__name__.replace("_", " "), time.monotonic() - start
+        print(f"[{elapsed:3.0f} s] {name}", flush=True)
+        try:
+            rows.extend(check(min(CHECKS[check], MOST_SECONDS - elapsed)))
+        except Exception as error:
+            rows.append(Row(name, "FAILED", str(error)))
+
+    device = torch.cuda.get_device_name() if IS_GPU else "the CPU: there is NO GPU, so these are the small forms"
+    print(f"\ntorch {torch.__version__} on {device}. {time.monotonic() - start:.0f} s in all.\n")
+    width = max(len(row.check) for row in rows)
+    for check, result, figures in [Row("check", "result", "figures"), *rows]:
+        print(f"{check:{width}}  {result:11}  {' '.join(figures.split())[:200]}")
+    sys.exit(any(row.result == "FAILED" for row in rows))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,222 @@
+"""What one GPU can show besides the tests. Each check yields rows of the final table, and runs small on a CPU.
+
+A check fails for a wrong result, or for memory that the plan would not have left. Times are only reported.
+"""
+
+import gc
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from datetime import timedelta
+from pydoc_data.topics import topics
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+import stageplan as sp
+from stageplan.cli.dry_run import measure_alone
+from stageplan.report.units import format_bytes, format_seconds
+from stageplan.runtime.peak_memory import PeakMemory
+from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, in_new_processes, to_device, wait_for_device
+from tests.support.compare import Pair
+from tests.support.models import llama, tokens
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+LOSS_TOLERANCE = 2e-2  # a few of bfloat16's steps of 2**-8
+WARM_UP, TIMED = 2, 6 if IS_GPU else 2
+
+
+class Row(NamedTuple):
+    check: str
+    result: str
+    figures: str = ""
+
+
+def verdict(holds):
+    return "ok" if holds else "FAILED"
+
+
+def config_of(layers, width, heads, vocabulary):
+    sizes = {"hidden_size": width, "intermediate_size": width * 7 // 2, "num_attention_heads": heads}
+    return LlamaConfig(num_hidden_layers=layers, num_key_value_heads=heads // 4, vocab_size=vocabulary, **sizes)
+
+
+def text_batches(rows, length):
+    """The bytes of Python's own documentation."""
+    text = torch.tensor(list("\n".join(topics.values()).encode()))
+    return [{"input_ids": ids, "labels": ids} for ids in text.unfold(0, length, length).split(rows)[: WARM_UP + TIMED]]
+
+
+class Training(NamedTuple):
+    losses: list[float]
+    seconds: float
+    peak_bytes: int
+
+    def __str__(self):
+        return f"{format_seconds(self.seconds)}, {format_bytes(self.peak_bytes)}"
+
+
+def train(model, forward_and_backward, batches):
+    optimizer, losses, seconds = torch.optim.AdamW(model.parameters(), lr=1e-4), [], []
+
+    def step(batch):
+        losses.append(float(forward_and_backward(batch)))
+        optimizer.step()
+        optimizer.zero_grad()
+        wait_for_device()
+
+    for batch in batches:
+        start = time.perf_counter()
+        step(batch)
+        seconds.append(time.perf_counter() - start)
+    with PeakMemory() as meter:
+        step(batches[0])
+    return Training(losses, statistics.median(seconds[WARM_UP:]), meter.peak)
+
+
+def in_plain_pytorch(folder, batches, compile):
+    model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(DEVICE).train()
+    for layer in model.model.layers if compile else ():
+        layer.compile(dynamic=False)
+
+    def forward_and_backward(batch):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            loss = model(**to_device(batch)).loss
+        loss.backward()
+        return loss.detach()
+
+    return train(model, forward_and_backward, batches)
+
+
+def _main_job(compile):
+    config, shape = (config_of(8, 2048, 16, 32_000), (4, 2048)) if IS_GPU else (config_of(2, 64, 4, 256), (4, 64))
+    batches, name = text_batches(*shape), "main job, compiled" if compile else "main job"
+    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as trained:
+        torch.manual_seed(0)
+        with DEVICE:
+            LlamaForCausalLM(config).save_pretrained(first)
+        plain = in_plain_pytorch(first, batches, compile)
+        torch.compiler.reset()
+        gc.collect()  # the two take turns on the device, so that each peak is its own
+
+        with torch.device("meta"):
+            model = LlamaForCausalLM(config)
+        layout = sp.Layout(microbatches=1, recompute="none")
+        parallel = sp.parallelize(model, batches[0], weights=first, mp_policy=BFLOAT16, compile=compile, layout=layout)
+        ours = train(parallel, parallel.step, batches)
+        error = max(abs(own / other - 1) for own, other in zip(ours.losses, plain.losses))
+        predicted = f"{format_seconds(parallel.plan.step_seconds)}, {format_bytes(parallel.plan.peak_memory_bytes)}"
+        rows = [
+            Row(
+                f"{name}: losses",
+                verdict(error < LOSS_TOLERANCE and ours.losses[-1] < ours.losses[0]),
+                f"{ours.losses[0]:.3f} to {ours.losses[-1]:.3f}, within {error:.1e} of plain PyTorch's",
+            ),
+            Row(f"{name}: a step", "measured", f"{ours}; plain PyTorch {plain}; predicted {predicted}"),
+        ]
+        if not compile:
+            parallel.save_pretrained(trained)
+            exported = AutoModelForCausalLM.from_pretrained(trained).to(DEVICE)
+            with torch.no_grad():
+                own, theirs = float(parallel.evaluate(batches[0])), float(exported(**to_device(batches[0])).loss)
+            holds = abs(own / theirs - 1) < LOSS_TOLERANCE
+            rows.append(Row(f"{name}: export", verdict(holds), f"loss {own:.3f}; from_pretrained gives {theirs:.3f}"))
+    return rows
+
+
+def main_job(seconds):
+    return in_a_new_process(_main_job, False, seconds=seconds)
+
+
+def main_job_compiled(seconds):
+    return in_a_new_process(_main_job, True, seconds=seconds)
+
+
+def _calibration():
+    preset, measured = sp.Cluster.detect().device, sp.Cluster.calibrate().device
+    names = ("tflops_16_bit", "tflops_32_bit", "attention_share", "memory_gbytes_per_second", "launch_microseconds")
+    return [
+        Row(
+            f"calibration: {name}", "measured", f"{getattr(measured, name):g}; the preset has {getattr(preset, name):g}"
+        )
+        for name in names
+    ]
+
+
+def calibration(seconds):
+    return in_a_new_process(_calibration, seconds=seconds)
+
+
+def _one_rank(rank):
+    """Llama-3-8B's sizes on 16 devices like this one."""
+    config, shape = (config_of(32, 4096, 32, 128_256), (32, 4096)) if IS_GPU else (config_of(2, 64, 8, 256), (16, 64))
+    with torch.device("meta"):
+        model = LlamaForCausalLM(config)
+    batch, cluster = tokens(*shape, config.vocab_size), sp.Cluster.detect().resized(nodes=2, devices_per_node=8)
+    layout = sp.Layout(pp=2, tp=2, zero=3, schedule="1f1b", microbatches=4, split_weights=True)
+    plan = sp.Planner(model, batch, mp_policy=BFLOAT16).search(cluster, layout)
+    run = measure_alone(model, batch, {}, plan, rank, 2, lambda _: None)
+    needed_bytes = run.predicted_bytes / cluster.device.usable_share
+    return Row(
+        f"rank {rank} of 16, alone",
+        verdict(needed_bytes / 2 < run.peak_bytes <= needed_bytes),
+        f"{format_seconds(run.seconds)}, {format_bytes(run.peak_bytes)}; "
+        f"predicted {format_seconds(run.predicted_seconds)}, {format_bytes(run.predicted_bytes)}",
+    )
+
+
+def ranks_of_a_large_plan(seconds):
+    for rank in (0, 15):
+        yield in_a_new_process(_one_rank, rank, seconds=seconds / 2)
+
+
+def _connect():
+    dist.init_process_group("nccl" if IS_GPU else "gloo", timeout=timedelta(seconds=20))
+    dist.all_reduce(total := torch.ones(1, device=DEVICE))
+    assert total.item() == 2
+
+
+TWO_RANK_LAYOUTS = {
+    "dp 2, ZeRO-0": sp.Layout(dp=2, zero=0, microbatches=2),
+    "dp 2, ZeRO-1": sp.Layout(dp=2, zero=1, microbatches=2),
+    "dp 2, ZeRO-3": sp.Layout(dp=2, zero=3, microbatches=2),
+    "tp 2": sp.Layout(tp=2, split_weights=True, microbatches=1),
+    "pp 2, 1f1b": sp.Layout(pp=2, schedule="1f1b", microbatches=4),
+    "pp 2, zbv": sp.Layout(pp=2, schedule="zbv", microbatches=4),
+}
+
+
+def _two_ranks():
+    _connect()
+    for name, layout in TWO_RANK_LAYOUTS.items():
+        try:
+            pair = Pair(lambda: llama(2, tie_word_embeddings=True), tokens(), layout, timeout=40)
+            for seed in (1, 2):
+                pair.step(tokens(seed=seed))
+        except Exception as error:
+            raise RuntimeError(f"under {name}: {error}") from error
+
+
+def _two_hosts():
+    """NCCL refuses two ranks on one GPU, unless they claim to be on different hosts. They then meet on sockets."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
+    common |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "NCCL_NET": "Socket"}
+    return [common | {"RANK": str(rank), "LOCAL_RANK": "0", "NCCL_HOSTID": f"host-{rank}"} for rank in range(2)]
+
+
+def two_ranks_on_one_device(seconds):
+    name, start = f"two {'NCCL' if IS_GPU else 'gloo'} ranks", time.monotonic()
+    if IS_GPU:  # NVIDIA does not support this way, so that it fails is no fault of ours
+        try:
+            in_new_processes(_connect, environments=_two_hosts(), seconds=seconds / 2)
+        except (RuntimeError, TimeoutError) as error:
+            return [Row(name, "unavailable", f"a bare all-reduce fails: {error}")]
+    in_new_processes(_two_ranks, environments=_two_hosts(), seconds=seconds - (time.monotonic() - start))
+    return [Row(name, "ok", f"one process's gradients under {'; '.join(TWO_RANK_LAYOUTS)}")]

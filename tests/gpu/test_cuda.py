@@ -1,0 +1,83 @@
+"""One device: a GPU over NCCL, or else the CPU. Each case runs in a new process, since a fork cannot use CUDA."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import stageplan as sp
+from tests.gpu.device import BFLOAT16, DEVICE, in_a_new_process, to_device
+from tests.support.compare import Pair, assert_near, whole_gradients
+from tests.support.models import gpt2, llama, tokens
+
+pytestmark = pytest.mark.long
+
+
+def distances_from_float32(compile):
+    """Of our gradients and of plain PyTorch's in bfloat16, and the operators that our step ran."""
+    torch.manual_seed(0)
+    model, batch = llama(2, hidden_size=512, intermediate_size=1024, vocab_size=4096), tokens(4, 256, 4096)
+    exact, plain = copy.deepcopy(model).to(DEVICE), copy.deepcopy(model).to(DEVICE)
+    for parameter in plain.parameters():
+        parameter.data = parameter.data.bfloat16()
+    for each in (exact, plain):
+        each(**to_device(batch)).loss.backward()
+    parallel = sp.parallelize(model, batch, mp_policy=BFLOAT16, compile=compile)
+    parallel.step(batch)
+    parallel.zero_grad()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        parallel.step(batch)
+
+    def distance(gradients):
+        return float(sum((gradients[name] - p.grad).square().sum() for name, p in exact.named_parameters()).sqrt())
+
+    theirs = {name: parameter.grad for name, parameter in plain.named_parameters()}
+    return distance(whole_gradients(parallel)), distance(theirs), {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_bfloat16_is_as_near_as_plain_pytorch_and_attention_is_fused(compile):
+    ours, theirs, names = in_a_new_process(distances_from_float32, compile)
+    assert ours <= 2 * theirs
+    assert any("flash_attention" in name or "cudnn_attention" in name for name in names)
+
+
+def a_whole_loop(folder):
+    pair = Pair(lambda: gpt2(2), tokens(), sp.Layout(microbatches=2, recompute="selective"))
+    parallel, reference = pair.parallel, pair.reference
+    pair.step(tokens())
+    loss = parallel.step(to_device(tokens(5, 7)))  # a batch may be on the device already, and of another shape
+    (expected := reference(**tokens(5, 7)).loss).backward()
+    assert_near(loss, expected.detach(), "the loss")
+    assert_near(parallel.clip_grad_norm_(0.5), nn.utils.clip_grad_norm_(reference.parameters(), 0.5), "the norm")
+    optimizers = [torch.optim.SGD(model.parameters(), 0.1, momentum=0.9) for model in (parallel, reference)]
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+    parallel.save_checkpoint(folder, optimizers[0])
+    parallel.step(tokens())
+    optimizers[0].step()
+    parallel.load_checkpoint(folder, optimizers[0])
+    ids = {"input_ids": tokens()["input_ids"]}
+    assert_near(parallel.evaluate(tokens()), reference(**tokens()).loss.detach(), "the loss")
+    assert_near(parallel.predict(ids).logits, reference(**ids).logits.detach(), "the logits")
+    return {parameter.device.type for parameter in parallel.parameters()}
+
+
+def test_float32_steps_clipping_a_checkpoint_and_predictions_match_the_cpu(tmp_path):
+    assert in_a_new_process(a_whole_loop, tmp_path) == {DEVICE.type}
+
+
+def gradients_with_dropout():
+    found = []
+    for recompute in ("none", "full"):
+        pair = Pair(lambda: gpt2(1, resid_pdrop=0.5, attn_pdrop=0.5), tokens(), sp.Layout(recompute=recompute))
+        pair.parallel.step(tokens())
+        found.append({name: gradient.cpu() for name, gradient in whole_gradients(pair.parallel).items()})
+    for name in (name for name in found[0] if name.endswith("weight")):
+        assert_near(found[1][name], found[0][name], name)
+
+
+def test_recomputation_repeats_the_devices_random_numbers():
+    in_a_new_process(gradients_with_dropout)

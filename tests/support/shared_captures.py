@@ -1,0 +1,80 @@
+"""Lets ranks, and later cases, read a capture that one rank has made. Tracing takes most of a case's time.
+
+A capture is filed under a hash of all that it is given, the model's code and attributes included. That cannot see what
+a forward pass reads from elsewhere, such as the rank, nor repeat its side effects. Tests that depend on either are
+marked `own_captures`. Long tests share none.
+"""
+
+import contextlib
+import fcntl
+import functools
+import hashlib
+import io
+import operator
+import pickle
+from unittest import mock
+
+import cloudpickle
+import torch
+
+from stageplan.capture.capture import capture
+from stageplan.torch_internals import OpOverload
+
+_USERS = ("api.example", "api.auto_parallel.signature", "runtime.runtime")
+
+
+class _Describer(cloudpickle.Pickler):
+    """Writes a model without the values of its parameters and buffers, which no trace sees."""
+
+    def __init__(self, file, model):
+        super().__init__(file)
+        self._numbers = {id(tensor): at for at, tensor in enumerate([*model.parameters(), *model.buffers()])}
+
+    def persistent_id(self, item):
+        if not isinstance(item, torch.Tensor):
+            return None
+        contents = self._numbers[id(item)] if id(item) in self._numbers else item.tolist()
+        return id(item) in self._numbers, contents, tuple(item.shape), item.dtype, item.requires_grad, vars(item)
+
+
+class _Writer(pickle.Pickler):
+    def persistent_id(self, item):
+        return str(item) if isinstance(item, OpOverload) else None
+
+
+class _Reader(pickle.Unpickler):
+    def persistent_load(self, name):
+        return operator.attrgetter(name)(torch.ops)
+
+
+def key_of(task, batch, *arguments, **options):
+    gradients = [tensor.requires_grad for tensor in batch.tensors.values()]
+    _Describer(file := io.BytesIO(), task.model).dump(
+        (task, batch.structure, batch.shapes, gradients, arguments, options)
+    )
+    return hashlib.sha256(file.getvalue()).hexdigest()
+
+
+def _shared_capture(folder, *arguments, **options):
+    try:
+        path = folder / key_of(*arguments, **options)
+    except (pickle.PicklingError, TypeError, RuntimeError):
+        return capture(*arguments, **options)
+    with path.open("a+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if stored := file.read():
+            return _Reader(io.BytesIO(stored)).load()
+        found = capture(*arguments, **options)
+        with contextlib.suppress(pickle.PicklingError, AttributeError):  # it holds a class that only this rank has
+            _Writer(contents := io.BytesIO()).dump(found)
+            file.write(contents.getvalue())
+        return found
+
+
+@contextlib.contextmanager
+def sharing_captures(folder):
+    with contextlib.ExitStack() as stack:
+        for module in _USERS if folder else ():
+            stack.enter_context(mock.patch(f"stageplan.{module}.capture", functools.partial(_shared_capture, folder)))
+        yield
