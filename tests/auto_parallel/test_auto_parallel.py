@@ -75,27 +75,29 @@ def by_class(model, mesh, inputs, given, wanted, budget=(None, None)):
         return autop.apply_placement(autop.optimize_placement())
 
 
-PLACEMENTS = {
-    (4,): [((S0,), (S0,)), ((R,), (R,)), ((S1,), (S2,)), ((S0,), (R,))],
-    (2, 2): [((S0, R), (S0, R)), ((R, S0), (S2, S0)), ((S0, S0), (S0, S0)), ((R, R), (S2, S2)), ((S0, S1), (S0, S0))],
-}
+# The mesh's shape, the input's placements and the output's.
+PLACEMENTS = [
+    *(((4,), *pair) for pair in [((S0,), (S0,)), ((R,), (R,)), ((S1,), (S2,)), ((S0,), (R,))]),
+    *(((2, 2), *pair) for pair in [((S0, R), (S0, R)), ((R, S0), (S2, S0)), ((S0, S0), (S0, S0))]),
+    *(((2, 2), *pair) for pair in [((R, R), (S2, S2)), ((S0, S1), (S0, S0))]),
+]
+QUICK = [*((by_class, PLACEMENTS[at]) for at in (2, 3)), *((by_function, PLACEMENTS[at]) for at in (5, 7, 8))]
 
 
 @pytest.mark.parametrize(
-    ("interface", "shape"),
-    matrix([by_function, by_class], PLACEMENTS, quick=[(by_class, (4,)), (by_function, (2, 2))]),
+    ("interface", "placements"),
+    matrix([by_function, by_class], PLACEMENTS, quick=QUICK),
     ids=lambda item: getattr(item, "__name__", str(item)),
 )
-def test_matches_one_process_and_holds_a_quarter(ranks, interface, shape):
+def test_matches_one_process_and_holds_a_quarter(ranks, interface, placements):
     def case():
-        mesh = init_device_mesh("cpu", shape)
-        for given, wanted in PLACEMENTS[shape]:
-            torch.manual_seed(0)
-            model, x = mlp(2), randn(8, 4, 8).requires_grad_()
-            module = interface(model, mesh, (x,), [given], [wanted])
-            assert share(module) == 0.25, given
-            for _ in range(2):  # gradients add up
-                compare(module, model, mesh, (x,), [given], [wanted])
+        torch.manual_seed(0)
+        shape, given, wanted = placements
+        mesh, model, x = init_device_mesh("cpu", shape), mlp(2), randn(8, 4, 8).requires_grad_()
+        module = interface(model, mesh, (x,), [given], [wanted])
+        assert share(module) == 0.25
+        for _ in range(2):  # gradients add up
+            compare(module, model, mesh, (x,), [given], [wanted])
 
     ranks(4).run(case)
 

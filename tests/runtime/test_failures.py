@@ -33,7 +33,7 @@ def fail_in_microbatch_two(how):
     layers = {name: Layer() for name in "abcd"}
     model = Calling(lambda m, x: m.d(Trap.apply(m.c(m.b(m.a(x))))).mean(), **layers)
     parallel = sp.parallelize(
-        model, randn(4, 8), layout=Layout(cuts=list("bcd"), microbatches=4, schedule="1f1b"), timeout=12
+        model, randn(4, 8), layout=Layout(cuts=list("bcd"), microbatches=4, schedule="1f1b"), timeout=10
     )
     parallel.step(randn(4, 8))
     with pytest.raises(sp.RankFailure) as caught:

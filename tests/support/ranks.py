@@ -20,7 +20,7 @@ from tests.support.shared_captures import sharing_captures
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.support.preload"])
-_CASES_PER_START = 4
+_CASES_PER_START = 24
 
 
 class Ranks:

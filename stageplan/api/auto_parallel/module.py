@@ -43,7 +43,7 @@ class ShardedModule(nn.Module):
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self).get("_model"), name)
 
-    def __setattr__(self, name: str, item: object) -> None:
+    def __setattr__(self, name: str, item: Any) -> None:
         if name in vars(self) or hasattr(type(self), name):
             super().__setattr__(name, item)
         else:

@@ -50,7 +50,7 @@ class _Name(str):
     """Stands for a tensor in the model's output."""
 
 
-def _matched(output: object, given: object) -> Iterator[tuple[str, Any]]:
+def _matched(output: object, given: Any) -> Iterator[tuple[str, Any]]:
     is_listed = isinstance(given, list | tuple)
     if given is None or isinstance(given, Placement) or (is_listed and any(isinstance(p, Placement) for p in given)):
         yield from ((leaf, given) for leaf in pytree.tree_leaves(output) if isinstance(leaf, _Name))
