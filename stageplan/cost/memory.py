@@ -4,6 +4,7 @@ A *mix* gives each block a level of recomputation, as its place in a list of lev
 as the rows of an array.
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +17,17 @@ from stageplan.cost.sends import CutBytes
 from stageplan.plan.layout import RECOMPUTE
 from stageplan.plan.plan import Memory
 from stageplan.plan.timeline import Moments
+
+
+class _FsdpBytes(NamedTuple):
+    """During each block's backward, in which FSDP fetches the weights of the block before."""
+
+    computing: np.ndarray
+    """With the block's own weights, and the gradients of the block after it, which are still being reduced."""
+    reducing: np.ndarray
+    """At its end, with its own gradients and their flat copy."""
+    allocated: np.ndarray
+    """Of ZeRO-1's whole gradients, by the later blocks, if this is the stage's first backward."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +49,20 @@ class StageCosts:
     @cached_property
     def recompute_seconds(self) -> dict[str, list[float]]:
         return {level: self.blocks.recompute_seconds(level).tolist() for level in RECOMPUTE}
+
+    @cached_property
+    def kept_bytes(self) -> dict[str, np.ndarray]:
+        return {level: self.blocks.kept_bytes(level) for level in RECOMPUTE}
+
+    @cached_property
+    def fsdp_bytes(self) -> _FsdpBytes:
+        blocks = self.blocks
+        prefetched = np.append(0, blocks.zero3_weights)[:-1]
+        return _FsdpBytes(
+            computing=prefetched + blocks.zero3_weights + np.append(blocks.flat_gradients, 0)[1:],
+            reducing=prefetched + self.gradient_bytes + blocks.flat_gradients,
+            allocated=_from_here_on(blocks.accumulated) - blocks.accumulated,
+        )
 
     @cached_property
     def total(self) -> Cost:
@@ -61,14 +87,19 @@ def fit(
     mixes = np.zeros((1, sum(sizes)), int)
     activations, workspace = _at_fullest_moment(stages, moments, levels, mixes, defers)
     if activations[0] + workspace[0] > room_bytes and len(levels) > 1:
-        seconds = np.hstack([[stage.blocks.recompute_seconds(level) for level in levels] for stage in stages])
-        kept_bytes = np.hstack([[stage.blocks.kept_bytes(level) for level in levels] for stage in stages])
+        seconds = np.hstack([[stage.recompute_seconds[level] for level in levels] for stage in stages])
+        kept_bytes = np.hstack([[stage.kept_bytes[level] for level in levels] for stage in stages])
         mixes = _cheapest_mixes(seconds, kept_bytes, np.repeat(moments.most_in_flight.clip(0.5), sizes))
         activations, workspace = _at_fullest_moment(stages, moments, levels, mixes, defers)
     fits = activations + workspace <= room_bytes
     best = fits.argmax() if fits.any() else (activations + workspace).argmin()
     memory = _by_kind(resident, activations[best], workspace[best], buffer_bytes, update_bytes)
-    return np.split(mixes[best], np.cumsum(sizes)[:-1]), memory
+    return _by_stage(stages, mixes[best]), memory
+
+
+def _by_stage(stages: Sequence[StageCosts], mixes: np.ndarray) -> list[np.ndarray]:
+    ends = itertools.accumulate((len(stage.peak_bytes) for stage in stages), initial=0)
+    return [mixes[..., start:stop] for start, stop in itertools.pairwise(ends)]
 
 
 def _cheapest_mixes(seconds: np.ndarray, kept_bytes: np.ndarray, in_flight: np.ndarray) -> np.ndarray:
@@ -105,20 +136,16 @@ class _StageBytes(NamedTuple):
 
 
 def _stage_bytes(stage: StageCosts, levels: Sequence[str], mixes: np.ndarray, defers: bool) -> _StageBytes:
-    blocks = stage.blocks
-    kept = np.array([blocks.kept_bytes(level) for level in levels])[mixes, np.arange(mixes.shape[1])]  # (mix, block)
+    blocks, fsdp = stage.blocks, stage.fsdp_bytes
+    kept = np.array([stage.kept_bytes[level] for level in levels])[mixes, np.arange(mixes.shape[1])]  # (mix, block)
     is_recomputed = np.array([level != "none" for level in levels])[mixes]
     deferred = np.where(is_recomputed, 0, blocks.deferred if defers else 0)
 
     # When a block's backward runs, what it and the later blocks kept is gone, and what the later ones deferred is new.
     change = _from_here_on(deferred - kept) - deferred
     computing = np.maximum(stage.peak_bytes, deferred) + np.where(is_recomputed, blocks.checkpoint, 0)
-    # FSDP holds this block's weights and the next one's gradients meanwhile, and fetches the weights of the one before.
-    computing += blocks.zero3_weights + np.append(blocks.flat_gradients, 0)[1:]
-    reducing = stage.gradient_bytes + blocks.flat_gradients
-    backward = np.maximum(computing, reducing) + np.append(0, blocks.zero3_weights)[:-1] + change
-    allocated_before = _from_here_on(blocks.accumulated) - blocks.accumulated
-    first_backward = np.maximum(backward, blocks.accumulated + change) + allocated_before
+    backward = np.maximum(computing + fsdp.computing, fsdp.reducing) + change
+    first_backward = np.maximum(backward, blocks.accumulated + change) + fsdp.allocated
 
     all_kept = kept.sum(1) + stage.fixed.saved
     at_the_end = stage.fixed.flat_gradients - all_kept  # the shared parameters' gradients are reduced last
@@ -128,15 +155,14 @@ def _stage_bytes(stage: StageCosts, levels: Sequence[str], mixes: np.ndarray, de
 
 def _from_here_on(amounts: np.ndarray) -> np.ndarray:
     """For each block, the sum over it and the later ones."""
-    return np.cumsum(amounts[..., ::-1], axis=-1)[..., ::-1]
+    return amounts[..., ::-1].cumsum(-1)[..., ::-1]
 
 
 def _at_fullest_moment(
     stages: Sequence[StageCosts], moments: Moments, levels: Sequence[str], mixes: np.ndarray, defers: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each mix, the activations and the workspace."""
-    by_stage = np.hsplit(mixes, np.cumsum([len(stage.peak_bytes) for stage in stages])[:-1])
-    each = [_stage_bytes(stage, levels, own, defers) for stage, own in zip(stages, by_stage)]
+    each = [_stage_bytes(stage, levels, own, defers) for stage, own in zip(stages, _by_stage(stages, mixes))]
     kept, deferred, backward, first_backward = map(np.array, zip(*each))  # (stage, mix)
 
     activations = moments.in_flight @ kept + moments.deferred @ deferred  # (moment, mix)

@@ -13,7 +13,7 @@ from stageplan.cost.fusion import Fusion
 from stageplan.cost.kernels import kernel_seconds, tiled_flops
 from stageplan.cost.profiles import Profile
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph, Operator, Shape, Sizes, Value
+from stageplan.ir.graph import Graph, Operator, Sizes, Value
 from stageplan.ir.operators import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape
@@ -32,11 +32,12 @@ class OperatorCosts:
     model_axis: Group
     profile_of: Callable[[Operator], Profile]
     is_view: Callable[[Operator], bool]
-    _shapes: dict[tuple[Shape, ShardType], tuple[int, ...]] = field(default_factory=dict)
+    _shapes: dict[tuple[Value, ShardType], tuple[int, ...]] = field(default_factory=dict)
+    _port_types: dict[Value, tuple[ShardType, ...]] = field(default_factory=dict)
     _conversions: dict[tuple[int, Move, Move, bool], Option] = field(default_factory=dict)
 
     def local_shape(self, value: Value, shard_type: ShardType) -> tuple[int, ...]:
-        key = (value.shape, shard_type)
+        key = (value, shard_type)
         if key not in self._shapes:
             self._shapes[key] = local_shape(value, shard_type, self.sizes, self.model_axis.ranks)
         return self._shapes[key]
@@ -45,7 +46,9 @@ class OperatorCosts:
         return math.prod(self.local_shape(value, shard_type)) * value.dtype.itemsize
 
     def port_types(self, value: Value) -> tuple[ShardType, ...]:
-        return tuple(resting_types(self.graph, value, self.model_axis.ranks, self.sizes))
+        if value not in self._port_types:
+            self._port_types[value] = tuple(resting_types(self.graph, value, self.model_axis.ranks, self.sizes))
+        return self._port_types[value]
 
     def conversion(self, value: Value, forward: Move, backward: Move, is_recomputed: bool = False) -> Option:
         whole_bytes = self.sizes.bytes(value)

@@ -24,12 +24,12 @@ class Sends:
         self._microbatches = schedule.microbatches
         self._latency_seconds, self._seconds_per_byte = np.zeros((2, schedule.stages + 1))
         # Schedules with several stages on a submesh hold on to what they have sent, until the step ends.
-        self._is_held = np.full(schedule.stages + 1, schedule.name not in SINGLE)
-        self._is_held[0] = False
+        self._held_copies = np.full(schedule.stages + 1, 0 if schedule.name in SINGLE else 1)
+        self._held_copies[0] = 0
         for stage in range(1, schedule.stages):
             sender, receiver = schedule.submesh_of(stage - 1), schedule.submesh_of(stage)
             if sender == receiver:
-                self._is_held[stage] = False
+                self._held_copies[stage] = 0
             else:
                 latency, rate = between_submeshes(cluster, schedule.submeshes, sender, receiver).links[SEND]
                 self._latency_seconds[stage], self._seconds_per_byte[stage] = latency, 1 / rate
@@ -39,6 +39,5 @@ class Sends:
 
     def buffer_bytes(self, stage: int | np.ndarray, received: CutBytes, sent: CutBytes) -> Amount:
         """torch's pipelining allocates the buffers for all microbatches' inputs and output gradients at once."""
-        held_back = np.where(self._is_held[stage], received.gradients, 0)
-        held_on = np.where(self._is_held[stage + 1], sent.values, 0)
-        return self._microbatches * (received.values + sent.gradients + held_back + held_on)
+        held = self._held_copies[stage] * received.gradients + self._held_copies[stage + 1] * sent.values
+        return self._microbatches * (received.values + sent.gradients + held)

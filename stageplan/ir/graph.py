@@ -55,6 +55,7 @@ class Sizes:
     def __init__(self, numbers: Mapping[sympy.Symbol, int]) -> None:
         self.numbers = {symbol: sympy.Integer(number) for symbol, number in numbers.items()}
         self._known: dict[Size, Any] = {}
+        self._shapes: dict[Shape, tuple[int, ...]] = {}
 
     def __call__(self, size: Size) -> Any:
         if not isinstance(size, sympy.Basic):
@@ -64,7 +65,9 @@ class Sizes:
         return self._known[size]
 
     def shape(self, value: Value) -> tuple[int, ...]:
-        return tuple(self(size) for size in value.shape)
+        if value.shape not in self._shapes:
+            self._shapes[value.shape] = tuple(map(self, value.shape))
+        return self._shapes[value.shape]
 
     def bytes(self, value: Value) -> int:
         return math.prod(self.shape(value)) * value.dtype.itemsize

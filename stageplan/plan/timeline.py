@@ -134,7 +134,7 @@ class Timeline:
                 if ready is None:
                     break
                 actions.pop()
-                start = max(clock, ready)
+                start = ready if ready > clock else clock
                 clock = start + seconds[kind][stage]
                 if spans is not None:
                     spans.append(Span(stage, kind, microbatch, start, clock))
@@ -142,7 +142,7 @@ class Timeline:
                 if receiver == count:
                     arrivals[stage, False, microbatch] = clock
                 elif receiver >= 0 and kind != "W":
-                    send = sends[max(stage, receiver)]
+                    send = sends[receiver if kind == "F" else stage]
                     arrivals[receiver, kind == "F", microbatch] = clock + send
                     clock += blocking * send
                     awake.add(homes[receiver])

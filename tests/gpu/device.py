@@ -47,6 +47,10 @@ def in_new_processes(function, *args, environments=({},), seconds=300):
                     raise RuntimeError("the process died") from None
                 if has_failed:
                     raise RuntimeError(results[pipe])
+        for pipe in running:
+            pipe.close()
+        for process in running.values():
+            process.join(10)
         return [results[pipe] for pipe in running]
     finally:
         for process in running.values():

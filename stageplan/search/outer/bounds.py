@@ -3,6 +3,7 @@
 Many ways to cut are bounded at once. Arrays have the axes (way, submesh, chunk), or the first of these.
 """
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ class Bounds:
     def __init__(self, context: SearchContext, drafts: Drafts) -> None:
         self._context, self._drafts = context, drafts
         cache_methods(self, "least_seconds", "_running_sums", "_cut_bytes", "_stages")
+        # A mesh's ZeRO variants and drafts are bounded one after the other, with the same cuts.
+        self._at_cuts = functools.lru_cache(1)(self._sends_and_buffers)
 
     def least_seconds(self, tp: int, rows: int) -> np.ndarray:
         """For each block, what a microbatch takes if every operator has its best strategy and nothing is converted."""
@@ -58,15 +61,16 @@ class Bounds:
 
     def drafted_seconds(self, candidate: Candidate) -> float:
         """The same under the best of the drafts, so with the conversions on the model axis."""
-        each = [self._drafts.seconds(c.tp, c.rows, draft) for c in candidate.distinct for draft in self._drafts.of(c)]
-        return _step_seconds(candidate.schedule, each)
+        drafted = {(c.tp, c.rows, draft) for c in candidate.distinct for draft in self._drafts.of(c)}
+        return _step_seconds(candidate.schedule, [self._drafts.seconds(*each) for each in drafted])
 
     def at(self, candidate: Candidate, ways: np.ndarray, workspace_bytes: Amount = 0) -> Bound:
         """`ways` has a row of boundaries for each way to cut. With each submesh's workspace, it is only a guess."""
         context, schedule = self._context, candidate.schedule
         stages, timeline = self._stages(schedule), context.timeline(schedule)
         sums, in_flight = self._stage_sums(candidate, ways), timeline.in_flight[stages]
-        send_seconds, buffer_bytes = self._at_cuts(candidate, ways)
+        shapes = tuple((config.tp, config.rows) for config in candidate.distinct)
+        send_seconds, buffer_bytes = self._at_cuts(schedule, shapes, ways.tobytes())
 
         unallocated = np.where(timeline.has_begun[stages], 0, sums.cost.accumulated)
         resident_bytes = (sums.cost.resident - unallocated + buffer_bytes).sum(-1) + workspace_bytes
@@ -115,7 +119,7 @@ class Bounds:
         for config, submeshes in candidate.runs:
             draft = self._drafts.of(config)[candidate.draft]
             running, own_prices = self._running_sums(config, draft)
-            by_stage = np.diff(running[ways], axis=1)  # (way, stage, column)
+            by_stage = running[ways[:, 1:]] - running[ways[:, :-1]]  # (way, stage, column)
             for users, cost in self._drafts.shared(config, draft).items():
                 by_stage[np.diff(np.searchsorted(users, ways)) > 0, :_TERMS] += cost
             sums[:, :, submeshes] = by_stage[:, stages[submeshes]].transpose(3, 0, 1, 2)
@@ -133,11 +137,13 @@ class Bounds:
         columns = np.column_stack([table, kept_bytes.min(0), *relaxed])
         return np.vstack([np.zeros(columns.shape[1]), columns.cumsum(0)]), prices
 
-    def _at_cuts(self, candidate: Candidate, ways: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _sends_and_buffers(
+        self, schedule: Schedule, shapes: tuple[tuple[int, int], ...], packed_ways: bytes
+    ) -> tuple[np.ndarray, np.ndarray]:
         """For each stage, how long its own sends hold it up for one microbatch, and its buffers' bytes."""
-        schedule = candidate.schedule
+        ways = np.frombuffer(packed_ways, int).reshape(-1, schedule.stages + 1)
         sends, stages = self._context.sends(schedule), self._stages(schedule)
-        least = np.min([self._cut_bytes(config.rows) / config.tp for config in candidate.distinct], axis=0)
+        least = np.min([self._cut_bytes(rows) / tp for tp, rows in shapes], axis=0)
         received, sent = (CutBytes(*least[:, ways[:, cuts]]) for cuts in (stages, stages + 1))
         seconds = sends.seconds(stages, received.values) + sends.seconds(stages + 1, sent.values)
         blocking = blocking_share(schedule, self._context.cluster.device.overlap)

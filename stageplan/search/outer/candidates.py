@@ -72,6 +72,8 @@ class Candidate:
         return self.schedule.defers_weights(self.configs[submesh].effective_zero, compiled)
 
     def reshapes_before(self, stage: int) -> bool:
+        if len(self.runs) == 1:
+            return False
         return 0 < stage < self.schedule.stages and self.config_of(stage - 1).tp != self.config_of(stage).tp
 
     def spec(self, stage: int) -> StageSpec:

@@ -77,7 +77,9 @@ class Estimator:
     def estimate(self, candidate: Candidate, drafts: Sequence[Draft] = ()) -> Estimate | None:
         """Under the candidate's draft, or one for each stage. None if a value cannot be converted to cross a cut."""
         schedule = candidate.schedule
-        drafts = drafts or [self._drafts_of(candidate.config_of(at))[candidate.draft] for at in range(schedule.stages)]
+        if not drafts:
+            by_submesh = [self._drafts_of(config)[candidate.draft] for config in candidate.configs]
+            drafts = [by_submesh[schedule.submesh_of(stage)] for stage in range(schedule.stages)]
         stages: dict[int, StageEstimate] = {}
         for submesh in range(schedule.submeshes):
             own = self.submesh(candidate, submesh, [drafts[stage] for stage in schedule.stages_of(submesh)])
