@@ -14,7 +14,7 @@ LAYERS = [
     *("cluster", "plan", "report"),
     *("ir", "sharding", "passes", "capture", "cost"),
     *("search.pins", "search.context", "search.inner", "search.outer", "search"),
-    *("lower", "runtime.dist", "runtime.state", "runtime", "weights"),
+    *("lower", "runtime.distributed", "runtime.state", "runtime", "weights"),
     *("api", "api.auto_parallel", "cli", "__init__", "__main__"),
 ]
 # What each of these does not need, though it comes earlier.
@@ -31,7 +31,7 @@ UNKNOWN_TO = {
 LAZY_AND_UPWARD = {
     ("plan.plan", "report.page"),
     ("plan.plan", "report.text"),
-    ("cluster.cluster", "runtime.dist.calibration"),
+    ("cluster.cluster", "runtime.distributed.calibration"),
 }
 PACKAGE = ROOT / "stageplan"
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

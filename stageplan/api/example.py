@@ -19,7 +19,7 @@ from stageplan.ir.indices import check_positions
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Precision, Subject
-from stageplan.runtime.dist.hosts import Hosts
+from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.programs import ProgramCache
 from stageplan.search.adapt import adapt
 from stageplan.search.context import SearchContext

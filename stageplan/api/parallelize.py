@@ -19,8 +19,8 @@ from stageplan.errors import InputError, LayoutError
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
-from stageplan.runtime.dist.job import Job
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.job import Job
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.runtime import Runtime
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters

@@ -148,8 +148,8 @@ def calibrate(output: Annotated[Path, Option("--output", "-o", help="The cluster
 
     Start it as a training script: torchrun --nproc-per-node 8 -m stageplan calibrate -o cluster.toml
     """
-    from stageplan.runtime.dist.calibration import calibrate
-    from stageplan.runtime.dist.job import Job
+    from stageplan.runtime.distributed.calibration import calibrate
+    from stageplan.runtime.distributed.job import Job
 
     job = Job(timeout_seconds=600)
     job.from_first_rank(lambda: flags.check_outputs([output], []))

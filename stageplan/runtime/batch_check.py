@@ -11,8 +11,8 @@ import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.errors import InputError
-from stageplan.runtime.dist.job import Job
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.job import Job
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import part_of
 from stageplan.torch_internals import all_gather_single
 

@@ -10,7 +10,7 @@ from stageplan.lower.codegen import Lookup
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.lower.zero_bubble import DeferredGradients
-from stageplan.runtime.dist.failure import FailureMonitor
+from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.parameters import Parameters
 

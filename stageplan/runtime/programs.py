@@ -13,7 +13,7 @@ from stageplan.errors import CaptureError
 from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
 from stageplan.plan.plan import Plan
-from stageplan.runtime.dist.hosts import Hosts
+from stageplan.runtime.distributed.hosts import Hosts
 
 T = TypeVar("T")
 

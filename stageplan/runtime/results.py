@@ -9,7 +9,7 @@ import torch.distributed as dist
 from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import LARGEST, SMALLEST
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
 
 Reports = Sequence[Mapping[str, torch.Tensor]]

@@ -13,8 +13,8 @@ from stageplan.capture.task import METRIC, Mode, Task
 from stageplan.errors import InputError
 from stageplan.lower.program import Program
 from stageplan.runtime.batch_check import agree_on_batch, check_has_values
-from stageplan.runtime.dist.failure import FailureMonitor
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.failure import FailureMonitor
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.pipeline import TorchSchedule
 from stageplan.runtime.programs import ProgramCache, ShapeCache

@@ -10,8 +10,8 @@ from stageplan.ir.graph import Sizes
 from stageplan.lower.codegen import LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.zero_bubble import DeferredGradients
-from stageplan.runtime.dist.failure import FailureMonitor
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.failure import FailureMonitor
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.lowered import LoweredProgram
 from stageplan.runtime.microbatches import MicrobatchPasses

@@ -24,7 +24,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.runtime.dist.job import Job
+from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.random_state import RandomState
 from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.runtime.state.state_dict import ModelState

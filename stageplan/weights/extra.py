@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.runtime.dist.job import Job
+from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.weights.optimizers import SavedOptimizer, group_members
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError, StageplanError
-from stageplan.runtime.dist.job import Job
+from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.state_dict import from_first_rank
 from stageplan.torch_internals import transient_buffers

@@ -83,8 +83,8 @@ def test_calibration_gives_every_rank_the_same_cluster_with_its_own_figures(rank
     def measure():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LOCAL_WORLD_SIZE", "2")
-            patch.setattr("stageplan.runtime.dist.calibration._SECONDS_EACH", 0.01)
-            patch.setattr("stageplan.runtime.dist.calibration._PASSES", 2)
+            patch.setattr("stageplan.runtime.distributed.calibration._SECONDS_EACH", 0.01)
+            patch.setattr("stageplan.runtime.distributed.calibration._PASSES", 2)
             state = torch.get_rng_state()
             cluster = sp.Cluster.calibrate()
         assert torch.equal(state, torch.get_rng_state())

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from stageplan.errors import LayoutError
 from stageplan.lower.collectives import Axis, Conversion
-from stageplan.runtime.dist.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
+from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardRange, ShardType, SplitDim, split_dim
 
 Placements = tuple[Placement, ...]

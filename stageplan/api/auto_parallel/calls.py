@@ -19,7 +19,7 @@ from stageplan.errors import InputError
 from stageplan.ir.blocks import digest
 from stageplan.plan.plan import Plan
 from stageplan.runtime.batch_check import check_has_values
-from stageplan.runtime.dist.hosts import is_fake
+from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.programs import ShapeCache
 from stageplan.torch_internals import hook_ids, pytree, version_of
 

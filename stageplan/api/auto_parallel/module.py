@@ -13,7 +13,7 @@ from stageplan.api.auto_parallel.calls import Calls
 from stageplan.api.auto_parallel.meta_copy import MetaCopy, copy_with
 from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError
-from stageplan.runtime.dist.hosts import is_fake
+from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.torch_internals import own_tensors, share_members
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 import torch.distributed as dist
 
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.sharded import local
 

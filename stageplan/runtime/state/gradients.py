@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.sharded import ShardedParameter, local
 

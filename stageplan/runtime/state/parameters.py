@@ -18,7 +18,7 @@ from stageplan.capture.task import Task, copy_attributes
 from stageplan.ir.graph import Value
 from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit, fsdp
 from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.sharding.types import ShardRange, SplitDim

@@ -9,9 +9,9 @@ from torch import nn
 
 from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError
-from stageplan.runtime.dist.hosts import is_fake
-from stageplan.runtime.dist.job import Job
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.hosts import is_fake
+from stageplan.runtime.distributed.job import Job
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.torch_internals import transient_buffers

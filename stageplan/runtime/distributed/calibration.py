@@ -18,7 +18,7 @@ from stageplan.cluster.cluster import detected
 from stageplan.cost.collectives import NETWORK_EFFICIENCY, bus_share
 from stageplan.cost.kernels import tiled_flops
 from stageplan.report.progress import status
-from stageplan.runtime.dist.job import Job
+from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import all_gather_single, pytree, reduce_scatter_single
 
 _SECONDS_EACH = 0.15

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from stageplan.cluster.detect import own_gpu, uses_gpus
-from stageplan.runtime.dist.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
+from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
 
 
 class Job(Hosts):

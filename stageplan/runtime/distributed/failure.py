@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from stageplan.errors import RankFailure, StageplanError
 from stageplan.report.units import numbered
-from stageplan.runtime.dist.mesh import Mesh
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.torch_internals import default_store
 
 _DISTRIBUTED = str(Path(dist.__file__).parent)
