@@ -158,9 +158,9 @@ class _Log(TorchFunctionMode):
             number = log.numbering.numbers[id(theirs)]
             if number == len(self.numbering.tensors):
                 with unobserved():
-                    hollow: Any = storageless_tensor(_Answer, theirs.requires_grad)
-                hollow.logged, hollow.repeats = _logged(theirs), self._repeats
-                self.numbering.add(hollow)
+                    empty: Any = storageless_tensor(_Answer, theirs.requires_grad)
+                empty.logged, empty.repeats = _logged(theirs), self._repeats
+                self.numbering.add(empty)
             return self.numbering.tensors[number]
 
         self.has_answered, result = True, log.calls[at][1]

@@ -24,6 +24,7 @@ _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 IN_THE_PLAN = ("mp_policy", "compile")
 _OPTIONS = ("target", "loss_fn", "batch_dims", "rules", *IN_THE_PLAN)
 _FUNCTION_INSTEAD = "Name package.module:function, where the function returns (model, inputs)."
+_BYTES = 256  # a trial's tokens stay below this
 _NEXT_TOKEN = ("ForCausalLM", "LMHeadModel")
 _LABEL_FOR_EACH_TOKEN = (*_NEXT_TOKEN, "ForMaskedLM", "ForConditionalGeneration", "TokenClassification")
 _LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification")
@@ -97,6 +98,8 @@ def _from_config(name: str, rows: int | None, length: int | None) -> Source:
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
         raise InputError(f"{name} is not a language model or a classifier. {_FUNCTION_INSTEAD}")
+    # The decoder of an encoder-decoder model wants its labels shifted, which a text script does not do.
+    learns_text = kind.__name__.endswith(_NEXT_TOKEN) and not getattr(config, "is_encoder_decoder", False)
     with torch.device("meta"):
         model = kind(config)
     columns = _columns(model, rows, length)
@@ -104,7 +107,7 @@ def _from_config(name: str, rows: int | None, length: int | None) -> Source:
         key: torch.zeros(shape, dtype=torch.long if classes else torch.float32, device="meta")
         for key, (shape, classes) in columns.items()
     }
-    if kind.__name__.endswith(_NEXT_TOKEN):
+    if learns_text:
         assert rows and length
         data_code = script.text_data(rows, length, _if_it_has(name, "tokenizer*.json"), columns["labels"].classes or 0)
     else:
@@ -163,7 +166,8 @@ def _columns(model: Any, rows: int | None, length: int | None) -> dict[str, scri
         image = (config.num_channels, *(side if isinstance(side, list | tuple) else (side, side)))
         return {key: script.Column((rows, *image)), "labels": script.Column((rows,), config.num_labels)}
     assert length
-    ids = labels = script.Column((rows, length), model.get_input_embeddings().weight.shape[0])
+    vocabulary = getattr(config.get_text_config(), "vocab_size", None) or _BYTES
+    ids = labels = script.Column((rows, length), min(vocabulary, _BYTES))
     if getattr(config, "problem_type", None) == "multi_label_classification":
         labels = script.Column((rows, config.num_labels))
     elif kind.endswith(_LABEL_FOR_EACH_ROW):

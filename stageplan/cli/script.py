@@ -72,7 +72,7 @@ def batches():
     order = torch.Generator().manual_seed(0)
     while True:
         ids = rows[torch.randint(len(rows), ({rows},), generator=order)]
-        yield {{"input_ids": ids, "labels": ids}}"""
+        yield {{"input_ids": ids, "labels": ids}}  # for a model that shifts the labels itself, as nearly all do"""
 
 _RANDOM = """\
 def batches():

@@ -165,7 +165,9 @@ class Cluster(_Record):
     @classmethod
     def calibrate(cls) -> "Cluster":
         """The running job, with its devices and links measured. Every rank calls this. It takes under a minute."""
-        from stageplan.runtime.distributed.calibration import calibrate  # it needs the runtime, which imports this module
+        from stageplan.runtime.distributed.calibration import (
+            calibrate,  # it needs the runtime, which imports this module
+        )
 
         return calibrate()
 

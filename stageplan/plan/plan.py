@@ -216,15 +216,15 @@ class Plan(_Record):
         """Write the plan as JSON. A reader sees the old file or the new one, never a part."""
         path = Path(path).expanduser()
         text = json.dumps({"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}, indent=1)
-        draft = path.parent / f".{path.name}.{uuid.uuid4().hex}"
+        staging = path.parent / f".{path.name}.{uuid.uuid4().hex}"
         try:
-            draft.write_text(text + "\n", "utf-8")
-            draft.replace(path)
+            staging.write_text(text + "\n", "utf-8")
+            staging.replace(path)
         except OSError as error:
             raise InputError(f"Cannot write the plan file {path}: {error.strerror}") from error
         finally:
             with contextlib.suppress(OSError):
-                draft.unlink()
+                staging.unlink()
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":

@@ -3,6 +3,7 @@
 Every rank makes the same choices here, since they depend only on what the ranks have checked to be equal.
 """
 
+import copy
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -47,6 +48,12 @@ class ProgramCache:
         self._admit(new)
         captures.append(new)
         return self._program(new, new.sizes), new.sizes
+
+    def fork(self) -> "ProgramCache":
+        """One that knows the same programs, and captures later ones for itself."""
+        twin = copy.copy(self)
+        twin._captures = {kind: list(captures) for kind, captures in self._captures.items()}
+        return twin
 
     def _admit(self, new: Capture) -> None:
         _agree_on_graph(self._hosts, new)

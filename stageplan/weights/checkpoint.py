@@ -57,21 +57,21 @@ def save(state: ModelState, random: RandomState, folder: Path, optimizers: Seque
                         tensors[f"optimizer/{number}/{name}/{key}"] = _in_original_order(held[name], entry)
 
     def commit() -> None:
-        _write(draft / _EXTRA, serialised({"extra": extra, "extras": extras, "optimizers": described}))
-        manifest = {"format_version": FORMAT_VERSION, "save": draft.name, "seed": random.seed, "steps": random.steps}
-        _write(draft / _MANIFEST, json.dumps(manifest, indent=1).encode())
-        (draft / _MANIFEST).replace(folder / _MANIFEST)
+        _write(staging / _EXTRA, serialised({"extra": extra, "extras": extras, "optimizers": described}))
+        manifest = {"format_version": FORMAT_VERSION, "save": staging.name, "seed": random.seed, "steps": random.steps}
+        _write(staging / _MANIFEST, json.dumps(manifest, indent=1).encode())
+        (staging / _MANIFEST).replace(folder / _MANIFEST)
 
-    draft = folder / job.from_first_rank(lambda: f"save-{uuid.uuid4().hex}")
+    staging = folder / job.from_first_rank(lambda: f"save-{uuid.uuid4().hex}")
     try:
-        _together(job, f"write the checkpoint {folder}", lambda: draft.mkdir(parents=True, exist_ok=True))
-        _together(job, f"write the checkpoint {folder}", lambda: _transfer(dcp.save, tensors, draft, job))
-        _together(job, f"write the checkpoint {folder}", lambda: _check_shared(draft))
+        _together(job, f"write the checkpoint {folder}", lambda: staging.mkdir(parents=True, exist_ok=True))
+        _together(job, f"write the checkpoint {folder}", lambda: _transfer(dcp.save, tensors, staging, job))
+        _together(job, f"write the checkpoint {folder}", lambda: _check_shared(staging))
         _together(job, f"write the checkpoint {folder}", commit if job.rank == 0 else lambda: None)
     except InputError:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(staging, ignore_errors=True)
         raise
-    job.from_first_rank(lambda: _remove_other_saves(draft))
+    job.from_first_rank(lambda: _remove_other_saves(staging))
 
 
 def load(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer]) -> Any:
@@ -185,8 +185,8 @@ def _together(job: Job, what: str, work: Callable[[], T]) -> T:
     return job.together(guarded)
 
 
-def _check_shared(draft: Path) -> None:
-    if not any(path.name == ".metadata" for path in draft.iterdir()):
+def _check_shared(staging: Path) -> None:
+    if not any(path.name == ".metadata" for path in staging.iterdir()):
         raise OSError("this rank does not see what rank 0 wrote; the folder must be on a file system that all share")
 
 

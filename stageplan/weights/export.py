@@ -37,25 +37,25 @@ def save_pretrained(state: ModelState, folder: Path, shard_bytes: int) -> None:
 
         return job.from_first_rank(guarded)
 
-    draft = on_first_rank(_new_draft, folder)
+    staging = on_first_rank(_new_staging, folder)
     try:
         if is_adapter:
             whole = dict(state.on_first_rank(_adapter_names(state)))
-            on_first_rank(_write_adapter, state, whole, draft)
+            on_first_rank(_write_adapter, state, whole, staging)
         else:
             files = _divide(state, shard_bytes)
             for file, keys in files.items():
                 whole = dict(state.on_first_rank(dict.fromkeys(keys.values())))
-                on_first_rank(_write_shard, keys, whole, draft / file)
+                on_first_rank(_write_shard, keys, whole, staging / file)
                 del whole
-            on_first_rank(_write_descriptions, state, files, draft)
-        on_first_rank(_publish, draft, folder, is_adapter)
+            on_first_rank(_write_descriptions, state, files, staging)
+        on_first_rank(_publish, staging, folder, is_adapter)
     finally:
         if job.rank == 0:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
 
 
-def _new_draft(folder: Path) -> Path:
+def _new_staging(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     return Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
 
@@ -83,18 +83,18 @@ def _write_shard(keys: Mapping[str, str], whole: Mapping[str, torch.Tensor], pat
     save_file(tensors, path, metadata={"format": "pt"})
 
 
-def _write_descriptions(state: ModelState, files: Mapping[str, Mapping[str, str]], draft: Path) -> None:
+def _write_descriptions(state: ModelState, files: Mapping[str, Mapping[str, str]], staging: Path) -> None:
     model: Any = state.model
     if len(files) > 1:
         size = sum(state.tensors[name].nbytes for keys in files.values() for name in keys.values())
         index = {"metadata": {"total_size": size}, "weight_map": {key: file for file in files for key in files[file]}}
-        (draft / INDEX).write_text(json.dumps(index, indent=1), "utf-8")
+        (staging / INDEX).write_text(json.dumps(index, indent=1), "utf-8")
     if hasattr(getattr(model, "config", None), "save_pretrained"):
         config = copy.deepcopy(model.config)
         config.architectures, config.dtype = [type(model).__name__], next(model.parameters()).dtype
-        config.save_pretrained(draft)
+        config.save_pretrained(staging)
     if hasattr(getattr(model, "generation_config", None), "save_pretrained"):
-        model.generation_config.save_pretrained(draft)
+        model.generation_config.save_pretrained(staging)
 
 
 def _adapter_names(state: ModelState) -> list[str]:
@@ -112,19 +112,19 @@ def _adapter_names(state: ModelState) -> list[str]:
     return own + others
 
 
-def _write_adapter(state: ModelState, whole: Mapping[str, torch.Tensor], draft: Path) -> None:
+def _write_adapter(state: ModelState, whole: Mapping[str, torch.Tensor], staging: Path) -> None:
     model: Any = state.model
     tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
     with restoring_tensors(model):  # peft runs a prompt encoder, to save what it gives
         replace_tensors(model, {state.tensors[name]: tensor for name, tensor in whole.items()})
-        model.save_pretrained(str(draft), state_dict=tensors, save_embedding_layers=False)
+        model.save_pretrained(str(staging), state_dict=tensors, save_embedding_layers=False)
 
 
-def _publish(draft: Path, folder: Path, is_adapter: bool) -> None:
-    written = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+def _publish(staging: Path, folder: Path, is_adapter: bool) -> None:
+    written = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
     for name in written:
         (folder / name).parent.mkdir(exist_ok=True)
-        (draft / name).replace(folder / name)
+        (staging / name).replace(folder / name)
     for path in () if is_adapter else list(folder.iterdir()):
         if _WEIGHT_FILES.fullmatch(path.name) and Path(path.name) not in written:
             path.unlink()  # of an earlier export, which a loader might take for this one's

@@ -1,5 +1,6 @@
 """A sharded module follows what the user does to it, as the model would."""
 
+import copy
 import threading
 import warnings
 
@@ -106,6 +107,22 @@ def test_shared_buffers_stay_shared_and_weight_norm_is_copied(ranks):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch's, that it is deprecated
             assert_same_call(*sharded(lambda: nn.Sequential(nn.utils.weight_norm(nn.Linear(4, 4)))))
+
+    ranks(2).run(case)
+
+
+def test_a_copy_captures_its_own_later_graphs(ranks):
+    def build():
+        model = Calling(lambda m, x: m.a(x) * (1 if m.training else m.factors[0]), a=nn.Linear(4, 4))
+        model.factors = [2.0]
+        return model
+
+    def case():
+        module, model = sharded(build)
+        twin = copy.deepcopy(module)
+        twin.factors[0] = 3.0
+        assert_near(twin.eval()(own(X)), 1.5 * own(model.eval()(X)), "the copy's output")
+        assert_same_call(module.eval(), model)
 
     ranks(2).run(case)
 

@@ -147,16 +147,17 @@ def test_a_number_from_a_layers_own_tensor_is_not_taken_from_another_layer(copie
     model = stack(*[function] * 3)
     for at, layer in enumerate(model):
         layer.number, layer.numbers = torch.tensor(at + 1), torch.tensor([at + 1, 0])
-    loss_fn = lambda output, _: output.sum()  # noqa: E731
+
+    def loss_fn(output, _):
+        return output.sum()
+
     try:  # which of these export can read depends on its release, so a layer alone shows what is expected
         copied(model[:1], randn(2, 4), loss_fn)
     except CaptureError:
         with pytest.raises(CaptureError, match=r"depends on a tensor.s contents|branches on a tensor.s value"):
             copied(model, randn(2, 4), loss_fn)
-        print("REFUSED")
     else:
         assert copied(model, randn(2, 4), loss_fn) == {}
-        print("KEPT")
 
 
 def test_a_tensor_that_leaves_a_layer_by_a_side_door_makes_every_layer_traced(copied):

@@ -9,10 +9,8 @@ import sys
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 import transformers
-from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
@@ -115,13 +113,14 @@ def test_the_printed_script_takes_weights_a_tokenizer_and_text_and_saves(folder,
     "family", ["ViT", *(pytest.param(f, marks=pytest.mark.long) for f in ("RoBERTa", "T5", "BERT"))]
 )
 def test_the_printed_script_runs_for_other_kinds_of_model(folder, ranks, family):
-    FAMILIES[family][0]().save_pretrained("base")
+    (original := FAMILIES[family][0]()).save_pretrained("base")
     flags = ["--cluster", "cpu", "--devices-per-node", 1, *(SIZE[:2] if family == "ViT" else SIZE)]
     script = script_in(stageplan("plan", "base", *flags, "-o", "plan.json")[1])
     losses = ranks(1).run(train, folder, script)[0]
     assert len(losses) == 10 and all(0 < loss < 10 for loss in losses)
-    before, after = (load_file(folder / name / "model.safetensors") for name in ("base", "trained"))
-    assert sum(map(torch.numel, before.values())) == sum(map(torch.numel, after.values()))
+    trained = type(original).from_pretrained("trained")
+    changes = [(after - before).abs().max() for before, after in zip(original.parameters(), trained.parameters())]
+    assert 1e-4 < max(changes) < 2e-3  # Adam moves a weight by about its learning rate in each step
 
 
 @pytest.mark.parametrize(

@@ -17,29 +17,30 @@ from tests.gpu import checks
 from tests.gpu.checks import Row
 from tests.gpu.device import IS_GPU
 
-MOST_SECONDS = 460
+MOST_SECONDS, LEAST_SECONDS = 450, 30
 
 
 def cuda_tests(seconds):
+    """pytest prints for itself."""
     command = [sys.executable, "-m", "pytest", "-q", "-m", "", Path(__file__).parent]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(command, start_new_session=True) as process:
         try:
-            output = process.communicate(timeout=seconds)[0]
+            status = process.wait(seconds)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the processes that its cases started
-    print(output)
-    return [Row("tests", checks.verdict(process.returncode == 0), output.strip().splitlines()[-1])]
+    return [Row("cuda tests", checks.verdict(status == 0), "tests/gpu/test_cuda.py")]
 
 
 # Each with the most seconds that it may take, while there are that many left.
 CHECKS = {
     cuda_tests: 170,
     checks.main_job: 90,
-    checks.ranks_of_a_large_plan: 120,
+    checks.main_job_compiled: 150,
+    checks.first_rank_of_a_large_plan: 90,
     checks.calibration: 60,
     checks.two_ranks_on_one_device: 110,
-    checks.main_job_compiled: 180,
+    checks.last_rank_of_a_large_plan: 90,
 }
 
 
@@ -51,6 +52,9 @@ def main(names):
     for check in (check for check in CHECKS if not names or check.__name__ in names):
         name, elapsed = check.__name__.replace("_", " "), time.monotonic() - start
         print(f"[{elapsed:3.0f} s] {name}", flush=True)
+        if MOST_SECONDS - elapsed < LEAST_SECONDS:
+            rows.append(Row(name, "not run", f"no time is left; run python -m tests.gpu {check.__name__}"))
+            continue
         try:
             rows.extend(check(min(CHECKS[check], MOST_SECONDS - elapsed)))
         except Exception as error:
@@ -61,7 +65,7 @@ def main(names):
     width = max(len(row.check) for row in rows)
     for check, result, figures in [Row("check", "result", "figures"), *rows]:
         print(f"{check:{width}}  {result:11}  {' '.join(figures.split())[:200]}")
-    sys.exit(any(row.result == "FAILED" for row in rows))
+    sys.exit(any(row.result in ("FAILED", "not run") for row in rows))
 
 
 if __name__ == "__main__":

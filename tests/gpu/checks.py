@@ -1,4 +1,4 @@
-"""What one GPU can show besides the tests. Each check yields rows of the final table, and runs small on a CPU.
+"""What one GPU can show besides the tests. Each check returns rows of the final table, and runs small on a CPU.
 
 A check fails for a wrong result, or for memory that the plan would not have left. Times are only reported.
 """
@@ -27,6 +27,7 @@ from tests.support.models import llama, tokens
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LOSS_TOLERANCE = 2e-2  # a few of bfloat16's steps of 2**-8
+LEARNING_RATE = 1e-5 if IS_GPU else 1e-4  # so small that training does not magnify rounding errors
 WARM_UP, TIMED = 2, 6 if IS_GPU else 2
 
 
@@ -61,7 +62,7 @@ class Training(NamedTuple):
 
 
 def train(model, forward_and_backward, batches):
-    optimizer, losses, seconds = torch.optim.AdamW(model.parameters(), lr=1e-4), [], []
+    optimizer, losses, seconds = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE), [], []
 
     def step(batch):
         losses.append(float(forward_and_backward(batch)))
@@ -99,6 +100,7 @@ def _main_job(compile):
         torch.manual_seed(0)
         with DEVICE:
             LlamaForCausalLM(config).save_pretrained(first)
+        gc.collect()
         plain = in_plain_pytorch(first, batches, compile)
         torch.compiler.reset()
         gc.collect()  # the two take turns on the device, so that each peak is its own
@@ -151,6 +153,12 @@ def calibration(seconds):
     return in_a_new_process(_calibration, seconds=seconds)
 
 
+def _fill(module):
+    """Drawing billions of random weights on the host would take a minute, and their values do not matter here."""
+    for parameter in module.parameters(recurse=False):
+        parameter.fill_(0.01)
+
+
 def _one_rank(rank):
     """Llama-3-8B's sizes on 16 devices like this one."""
     config, shape = (config_of(32, 4096, 32, 128_256), (32, 4096)) if IS_GPU else (config_of(2, 64, 8, 256), (16, 64))
@@ -159,7 +167,7 @@ def _one_rank(rank):
     batch, cluster = tokens(*shape, config.vocab_size), sp.Cluster.detect().resized(nodes=2, devices_per_node=8)
     layout = sp.Layout(pp=2, tp=2, zero=3, schedule="1f1b", microbatches=4, split_weights=True)
     plan = sp.Planner(model, batch, mp_policy=BFLOAT16).search(cluster, layout)
-    run = measure_alone(model, batch, {}, plan, rank, 2, lambda _: None)
+    run = measure_alone(model, batch, {"init_fn": _fill}, plan, rank, 2, lambda _: None)
     needed_bytes = run.predicted_bytes / cluster.device.usable_share
     return Row(
         f"rank {rank} of 16, alone",
@@ -169,9 +177,12 @@ def _one_rank(rank):
     )
 
 
-def ranks_of_a_large_plan(seconds):
-    for rank in (0, 15):
-        yield in_a_new_process(_one_rank, rank, seconds=seconds / 2)
+def first_rank_of_a_large_plan(seconds):
+    return [in_a_new_process(_one_rank, 0, seconds=seconds)]
+
+
+def last_rank_of_a_large_plan(seconds):
+    return [in_a_new_process(_one_rank, 15, seconds=seconds)]
 
 
 def _connect():

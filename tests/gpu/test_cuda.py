@@ -69,15 +69,18 @@ def test_float32_steps_clipping_a_checkpoint_and_predictions_match_the_cpu(tmp_p
     assert in_a_new_process(a_whole_loop, tmp_path) == {DEVICE.type}
 
 
-def gradients_with_dropout():
-    found = []
-    for recompute in ("none", "full"):
-        pair = Pair(lambda: gpt2(1, resid_pdrop=0.5, attn_pdrop=0.5), tokens(), sp.Layout(recompute=recompute))
-        pair.parallel.step(tokens())
-        found.append({name: gradient.cpu() for name, gradient in whole_gradients(pair.parallel).items()})
-    for name in (name for name in found[0] if name.endswith("weight")):
-        assert_near(found[1][name], found[0][name], name)
+def gradients_with_dropout(recompute, probability):
+    layout = sp.Layout(microbatches=2, recompute=recompute)
+    pair = Pair(lambda: gpt2(1, resid_pdrop=probability, attn_pdrop=probability), tokens(), layout)
+    pair.parallel.step(tokens())
+    return whole_gradients(pair.parallel)["transformer.h.0.attn.c_attn.weight"]
+
+
+def dropout_under_recomputation():
+    kept = gradients_with_dropout("none", 0.5)
+    assert_near(gradients_with_dropout("full", 0.5), kept, "the gradient")
+    assert (gradients_with_dropout("none", 0.0) - kept).norm() > 0.1 * kept.norm()
 
 
 def test_recomputation_repeats_the_devices_random_numbers():
-    in_a_new_process(gradients_with_dropout)
+    in_a_new_process(dropout_under_recomputation)

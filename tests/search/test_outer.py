@@ -47,20 +47,20 @@ def planner():
 )
 def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
     example = planner_for(layers=3, rows=4, tied=tied)._example
-    priced, estimate = [], outer._Search._estimate
+    estimated, estimate = [], outer._Search._estimate
 
     def recording(search, entry):
         estimate(search, entry)
-        priced.append((entry.seconds, search._bounds.rough_seconds(entry.candidate), search.losers[-1]))
+        estimated.append((entry.seconds, search._bounds.rough_seconds(entry.candidate), search.losers[-1]))
 
     monkeypatch.setattr(outer._Search, "_estimate", recording)
     pruned = outer.search(example.context(cluster, Layout()), example.subject)
-    priced_when_pruning = len(priced)
+    estimated_when_pruning = len(estimated)
     full = outer.search(example.context(cluster, Layout()), example.subject, prune=False)
 
     assert (pruned.layout, pruned.stages, pruned.step_seconds) == (full.layout, full.stages, full.step_seconds)
-    assert priced_when_pruning < len(priced) - priced_when_pruning
-    fitting = [each for each in priced if each[2].memory_bytes <= cluster.usable_memory_bytes]
+    assert estimated_when_pruning < len(estimated) - estimated_when_pruning
+    fitting = [each for each in estimated if each[2].memory_bytes <= cluster.usable_memory_bytes]
     for bound_seconds, rough_seconds, found in fitting:
         assert max(rough_seconds, bound_seconds) <= found.seconds * (1 + 1e-9), found.candidate
 

@@ -34,7 +34,7 @@ class _Describer(cloudpickle.Pickler):
         if not isinstance(item, torch.Tensor):
             return None
         contents = self._numbers[id(item)] if id(item) in self._numbers else item.tolist()
-        return id(item) in self._numbers, contents, tuple(item.shape), item.dtype, item.requires_grad, vars(item)
+        return id(item) in self._numbers, contents, item.shape, item.dtype, item.is_meta, item.requires_grad, vars(item)
 
 
 class _Writer(pickle.Pickler):
@@ -48,10 +48,8 @@ class _Reader(pickle.Unpickler):
 
 
 def key_of(task, batch, *arguments, **options):
-    gradients = [tensor.requires_grad for tensor in batch.tensors.values()]
-    _Describer(file := io.BytesIO(), task.model).dump(
-        (task, batch.structure, batch.shapes, gradients, arguments, options)
-    )
+    flags = [(tensor.requires_grad, tensor.is_meta) for tensor in batch.tensors.values()]
+    _Describer(file := io.BytesIO(), task.model).dump((task, batch.structure, batch.shapes, flags, arguments, options))
     return hashlib.sha256(file.getvalue()).hexdigest()
 
 

@@ -56,9 +56,10 @@ class Calls:
         """Kept, so that nothing else takes an id that a kind of call goes by."""
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Calls":
-        """For a copy of the model, on the same process groups. What is lowered holds no model, so they share it."""
+        """For a copy of the model, on the same process groups."""
         twin = copy.copy(self)
         twin._task = dataclasses.replace(self._task, model=copy.deepcopy(self._task.model, copies))
+        twin._programs, twin._forwards, twin._last = self._programs.fork(), ShapeCache(), None
         return twin
 
     def __call__(self, given: object) -> object:

@@ -13,8 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from stageplan.cluster.cluster import Cluster, Device, InterNode, IntraNode, Link
-from stageplan.cluster.cluster import detected
+from stageplan.cluster.cluster import Cluster, Device, InterNode, IntraNode, Link, detected
 from stageplan.cost.collectives import NETWORK_EFFICIENCY, bus_share
 from stageplan.cost.kernels import tiled_flops
 from stageplan.report.progress import status

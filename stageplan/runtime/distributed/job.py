@@ -4,7 +4,6 @@ import atexit
 import os
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -25,7 +24,9 @@ class Job(Hosts):
             self._start_process_group()
         # A fifth of the time is kept for finding out which rank is at fault.
         self._timeout = timedelta(seconds=max(0.8 * timeout_seconds, timeout_seconds - 5))
-        super().__init__(dist.new_group(backend=host_backend(), timeout=max(SLOW_WORK_TIMEOUT, self._timeout)), self.device)
+        super().__init__(
+            dist.new_group(backend=host_backend(), timeout=max(SLOW_WORK_TIMEOUT, self._timeout)), self.device
+        )
         self.host = dist.new_group(backend=host_backend(), timeout=self._timeout)
         """For small checks, which must not wait for the device."""
         self.world = self.own_group([list(range(self.ranks))])

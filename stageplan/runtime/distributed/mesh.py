@@ -9,9 +9,9 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stageplan.lower.collectives import Axis
 from stageplan.plan.plan import Plan
-from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.fake_group import fake_pipeline_group
 from stageplan.runtime.distributed.hosts import is_fake
+from stageplan.runtime.distributed.job import Job
 
 
 class Mesh:
