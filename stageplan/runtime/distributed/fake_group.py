@@ -17,7 +17,7 @@ class _Done(dist.Work):
 
 
 class _FakePipelineGroup(PythonProcessGroup):
-    """Answers with ones. torch's pipelining takes that for a yes when it asks its neighbours, and it is a valid index too."""
+    """Answers with ones: a yes where torch's pipelining asks a stage's neighbours, and a valid index too."""
 
     def send(self, tensors: Sequence[torch.Tensor], peer: int, tag: int) -> dist.Work:
         return _Done()
