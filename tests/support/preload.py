@@ -13,8 +13,9 @@ from tests.support.models import gpt2, llama, tokens
 
 torch.set_num_threads(1)
 transformers.logging.set_verbosity_error()
-for build in (llama, gpt2):  # a first capture and a first search import and cache much
-    sp.Planner(build(1), tokens()).search(sp.Cluster.preset("cpu", 1, 1), sp.Layout(microbatches=1))
+# A first capture imports and caches much. A search would run a backward, after which CUDA builds refuse to fork.
+for build in (llama, gpt2):
+    sp.Planner(build(1), tokens())
 assert sp.parallelize and sp.auto_parallel  # these are imported when first used
 torch.optim.AdamW([torch.zeros(1)])
 gc.freeze()
