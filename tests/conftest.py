@@ -32,7 +32,7 @@ def captures(tmp_path_factory, request):
 @pytest.fixture(autouse=True)
 def shared_captures(captures, request):
     """The folder, if this test shares its captures."""
-    folder = None if any(map(request.node.get_closest_marker, ("own_captures", "long"))) else captures
+    folder = None if request.node.get_closest_marker("own_captures") else captures
     with sharing_captures(folder):
         yield folder
 

@@ -11,19 +11,19 @@ import pytest
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, assert_same_gradients, pieces_of, row_warnings, step_in_pieces
 from tests.support.families import FAMILIES
+from tests.support.marks import long, matrix
 
 LAYOUTS = {
     "pp2-tp2": Layout(pp=2, tp=2, microbatches=2, split_weights=True),
     "pp2-fsdp2": Layout(pp=2, dp=2, microbatches=2, zero=3),
 }
 WHOLE_BATCH = Layout(pp=2, tp=2, microbatches=1, split_weights=True)
-QUICK = {
-    ("T5", "pp2-fsdp2"),
-    ("BLOOM", "pp2-tp2"),
-    ("ResNet", "pp2-fsdp2"),
-    ("U-Net", "pp2-tp2"),
-    ("Mixtral", "pp2-tp2"),
+ON_TWO_RANKS = {
+    "T5": Layout(pp=2, microbatches=2, schedule="1f1b"),
+    "BLOOM": Layout(tp=2, microbatches=2, split_weights=True),
+    "Mixtral": Layout(tp=2, microbatches=2, split_weights=True),
 }
+QUICK = [("ResNet", "pp2-fsdp2"), ("U-Net", "pp2-tp2")]
 ROUTED = {"Qwen3-MoE"}  # tokens are sorted by expert, which no rule can show to be harmless
 NOT_DENSE_TRANSFORMERS = {"Mamba", "ResNet", "ConvNeXt", "U-Net", "nn.LSTM"}
 
@@ -58,10 +58,12 @@ def split_share(plan):
     return sum(size for name, size in sizes.items() if name in split) / sum(sizes.values())
 
 
-@pytest.mark.parametrize(
-    ("family", "layout"),
-    [pytest.param(f, name, marks=[] if (f, name) in QUICK else pytest.mark.long) for f in FAMILIES for name in LAYOUTS],
-)
+@pytest.mark.parametrize("family", ON_TWO_RANKS)
+def test_matches_one_process_on_two_ranks(ranks, family):
+    ranks(2).run(compare, family, ON_TWO_RANKS[family])
+
+
+@pytest.mark.parametrize(("family", "layout"), matrix(FAMILIES, LAYOUTS, quick=QUICK))
 def test_matches_one_process(ranks, family, layout):
     plan = ranks(4).run(compare, family, LAYOUTS[layout])[0]
     if layout == "pp2-tp2":
@@ -69,6 +71,6 @@ def test_matches_one_process(ranks, family, layout):
         assert family in NOT_DENSE_TRANSFORMERS or split_share(plan) >= 0.9
 
 
-@pytest.mark.parametrize("family", ["ResNet", pytest.param("Mixtral", marks=pytest.mark.long)])
+@pytest.mark.parametrize("family", [long("ResNet"), long("Mixtral")])
 def test_rows_that_interact_match_one_process_if_the_batch_stays_whole(ranks, family):
     ranks(4).run(compare, family, WHOLE_BATCH)

@@ -42,7 +42,7 @@ def test_three_steps_count_once_each_with_a_tied_weight_and_sequence_split_norms
 
 
 @pytest.mark.parametrize(
-    "pins", [{"pp": 4}, {"pp": 2, "dp": 2, "zero": 3}, {"pp": 2, "tp": 2, "split_weights": True}], ids=str
+    "pins", [long({"pp": 4}), {"pp": 2, "dp": 2, "zero": 3}, {"pp": 2, "tp": 2, "split_weights": True}], ids=str
 )
 def test_copies_of_a_tied_weight_stay_equal(ranks, pins):
     def case():
@@ -134,7 +134,7 @@ def test_a_layer_that_is_never_called_is_kept_unchanged(ranks, tmp_path, pins):
     [
         long({"pp": 2, "dp": 2, "zero": 0}),
         {"dp": 2, "tp": 2, "zero": 3, "split_weights": True},
-        {"pp": 2, "dp": 2, "zero": 1},
+        long({"pp": 2, "dp": 2, "zero": 1}),
     ],
     ids=str,
 )

@@ -43,7 +43,7 @@ def test_a_sliding_window_is_dropped_only_for_lengths_within_it(ranks):
 
 
 @pytest.mark.parametrize(
-    "pins", [{"pp": 2, "dp": 2, "zero": 3}, {"pp": 2, "tp": [1, 2]}, long({"dp": 4, "zero": 0})], ids=str
+    "pins", [{"pp": 2, "dp": 2, "zero": 3}, long({"pp": 2, "tp": [1, 2]}), long({"dp": 4, "zero": 0})], ids=str
 )
 def test_short_batches_are_filled_with_rows_that_carry_no_weight(ranks, pins):
     def loss_fn(logits, labels):

@@ -41,7 +41,7 @@ def train(build, layout):
 
 
 QUICK = [
-    *((llama, name) for name in ("fsdp4", "pp2-tp[1,2]", "pp2-fsdp2-tp2", "one-device")),
+    *((llama, name) for name in ("pp2-tp[1,2]", "pp2-fsdp2-tp2", "one-device")),
     *((gpt2, name) for name in ("searched", "tp4", "pp2-zero1")),
 ]
 

@@ -27,7 +27,7 @@ def measured_and_estimated(parallel, *batch):
     "pins",
     [
         {"tp": 2, "split_weights": True, "recompute": "none"},
-        {"tp": 2, "split_weights": True, "recompute": "selective"},
+        long({"tp": 2, "split_weights": True, "recompute": "selective"}),
         long({"dp": 2, "zero": 3, "recompute": "full"}),
     ],
     ids=str,

@@ -170,7 +170,7 @@ def test_transformers(ranks, build, pins):
     "pins",
     [
         {"pp": 4, "schedule": "interleaved-1f1b", "chunks": 2, "microbatches": 2},
-        {"pp": 2, "schedule": "looped-bfs", "chunks": 4, "microbatches": 3, "zero": 2},
+        long({"pp": 2, "schedule": "looped-bfs", "chunks": 4, "microbatches": 3, "zero": 2}),
         long({"pp": 2, "schedule": "interleaved-zero-bubble", "chunks": 1, "microbatches": 4, "zero": 0}),
         {"pp": 1, "schedule": "zbv", "microbatches": 2, "dp": 4, "zero": 1},
     ],

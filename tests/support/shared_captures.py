@@ -2,7 +2,7 @@
 
 A capture is filed under a hash of all that it is given, the model's code and attributes included. That cannot see what
 a forward pass reads from elsewhere, such as the rank, nor repeat its side effects. Tests that depend on either are
-marked `own_captures`. Long tests share none.
+marked `own_captures`.
 """
 
 import contextlib

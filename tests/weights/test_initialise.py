@@ -16,6 +16,7 @@ from stageplan import Layout
 from stageplan.weights.initialise import initial_values, own_initialiser
 from tests.support.compare import assert_near, whole_parameters
 from tests.support.families import FAMILIES
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, gpt2, llama, mlp, randn, tokens
 
 X = randn(8, 8)
@@ -61,10 +62,12 @@ def test_rank_zeros_weights_buffers_and_constants_are_used_everywhere(ranks):
     ranks(4).run(case)
 
 
-@pytest.mark.parametrize("build", [lambda: llama(2, tie_word_embeddings=True), lambda: gpt2(2)], ids=["llama", "gpt2"])
+@pytest.mark.parametrize(
+    "build", [lambda: llama(2, tie_word_embeddings=True), long(lambda: gpt2(2))], ids=["llama", "gpt2"]
+)
 def test_a_meta_model_gets_its_computed_buffers_and_one_tied_weight(ranks, build):
     def case():
-        parallel = sp.parallelize(on_meta(build), tokens(), layout=Layout(pp=2))
+        parallel = sp.parallelize(on_meta(build), tokens(), layout=Layout(pp=2, microbatches=2))
         tied = next(iter(whole_parameters(parallel).values()))
         return parallel.step(tokens()), tied, parallel.full_state_dict()
 

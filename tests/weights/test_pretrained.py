@@ -63,7 +63,7 @@ def test_a_peft_model_loads_its_base_and_exports_its_adapter(ranks, tmp_path):
         with pytest.raises(sp.InputError, match=r"lack .*lora_A.*init_fn"):
             sp.parallelize(build(), tokens(), weights=tmp_path / "base")
         parallel = sp.parallelize(
-            build(), tokens(), weights=tmp_path / "base", init_fn=init_adapter, layout=Layout(pp=2)
+            build(), tokens(), weights=tmp_path / "base", init_fn=init_adapter, layout=Layout(pp=2, microbatches=2)
         )
         before = parallel.step(tokens())
         one_update(parallel)
@@ -160,6 +160,6 @@ def test_a_trained_weight_that_an_adapter_leaves_out_is_named(ranks, tmp_path):
         model = FAMILIES["LoRA on Llama"][0]()
         model.get_input_embeddings().requires_grad_()
         with pytest.warns(UserWarning, match="embed_tokens.weight is trained"):
-            sp.parallelize(model, tokens()).save_pretrained(tmp_path)
+            sp.parallelize(model, tokens(), layout=Layout(microbatches=1)).save_pretrained(tmp_path)
 
     ranks(1).run(case)
