@@ -63,12 +63,8 @@ class LoweredStage:
 
         ports = dict(port for block in placed for port in block.port_types())
         types = {**program.received[number], **ports}
-        self._arriving = [
-            context.conversion(transfer.value, transfer.shard_type, types[transfer.value]) for transfer in self.incoming
-        ]
-        self._leaving = [
-            context.conversion(transfer.value, types[transfer.value], transfer.shard_type) for transfer in self.outgoing
-        ]
+        self._arriving = [context.conversion(t.value, t.shard_type, types[t.value]) for t in self.incoming]
+        self._leaving = [context.conversion(t.value, types[t.value], t.shard_type) for t in self.outgoing]
         self._counted_once = {
             value: context.conversion(value, REPLICATED, INVARIANT)
             for value in map(graph.parameters.__getitem__, partial)
@@ -118,11 +114,8 @@ class LoweredStage:
                 known[transfer.value] = _converted(conversion, transfer.unpack(flat))
             for at, call in enumerate(self._calls):
                 body = functools.partial(self._run_block, call, known, given, rng.within(self._number, at))
-                known.update(
-                    zip(
-                        call.outputs, source.with_gathered(call.parameters, body, *(known[v] for v in call.activations))
-                    )
-                )
+                activations = map(known.__getitem__, call.activations)
+                known.update(zip(call.outputs, source.with_gathered(call.parameters, body, *activations)))
                 for value in call.last_uses:
                     del known[value]
             for buffer, contents in self._written.items():
