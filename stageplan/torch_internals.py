@@ -16,42 +16,12 @@ from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fake_tensor_cache
 from torch.distributed import pipelining
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = [
-    "PIPELINING_WANTS_EVERY_GRADIENT",
-    "TORCH_SCHEDULES",
-    "FakeTensor",
-    "FakeTensorMode",
-    "OpOverload",
-    "PythonProcessGroup",
-    "TorchDispatchMode",
-    "all_gather_single",
-    "backward_hook_owners",
-    "default_store",
-    "function_of",
-    "hook_ids",
-    "laid_out_as",
-    "not_a_view",
-    "overload_of",
-    "own_tensors",
-    "pytree",
-    "reduce_scatter_single",
-    "schedule_actions",
-    "schema_of",
-    "share_members",
-    "skip_warm_up_sends_to_self",
-    "start_fake_process_group",
-    "storage_id",
-    "storageless_tensor",
-    "transient_buffers",
-    "unobserved",
-    "version_of",
-    "without_fake_tensor_cache",
-    "without_stack_traces",
-]
+__all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "pytree"]  # those that are passed on
 
 # Renamed in torch 2.13, which deprecates the older names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -193,6 +163,33 @@ def laid_out_as(example: DTensor, shard: torch.Tensor) -> DTensor:
 def default_store() -> dist.Store:
     """The key-value store through which the job's ranks met."""
     return dist.distributed_c10d._get_default_store()
+
+
+def is_registered(group: dist.ProcessGroup) -> bool:
+    """Whether the group has not been destroyed."""
+    return group in dist.distributed_c10d._world.pg_map
+
+
+def abort_process_groups(group: dist.ProcessGroup | None = None) -> None:
+    """End one of NCCL's groups, or all, without waiting for their collectives."""
+    dist.distributed_c10d._abort_process_group(group)
+
+
+@contextlib.contextmanager
+def unbound_default_group() -> Iterator[None]:
+    """New groups connect by themselves. With a `device_id` they are split off the default one, which needs all ranks."""
+    default = dist.distributed_c10d._get_default_group()
+    device, default.bound_device_id = default.bound_device_id, None
+    try:
+        yield
+    finally:
+        default.bound_device_id = device
+
+
+def forget_mesh(mesh: DeviceMesh) -> None:
+    """Let go of its groups. DTensor's caches would also hand it to the tensors of a later, equal mesh."""
+    getattr(mesh, "_pg_registry", {}).clear()
+    importlib.import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
 
 def not_a_view(tensor: torch.Tensor) -> torch.Tensor:

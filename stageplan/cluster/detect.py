@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
+from stageplan.cluster import launcher
 from stageplan.errors import InputError
 
 
@@ -18,12 +19,16 @@ def uses_gpus() -> bool:
 
 def own_gpu() -> int:
     """The GPU that the user chose, or the only one that this rank sees, or the local rank's."""
-    count, local_rank = torch.cuda.device_count(), int(os.environ.get("LOCAL_RANK", 0))
+    count, local_rank = torch.cuda.device_count(), launcher.local_rank()
     if count == 1 or (torch.cuda.is_initialized() and torch.cuda.current_device() > 0):
         return torch.cuda.current_device()
     if local_rank >= count:
         raise InputError(f"Local rank {local_rank} has no GPU: this node shows {count}. Start one rank for each.")
     return local_rank
+
+
+def own_device() -> torch.device:
+    return torch.device("cuda", own_gpu()) if uses_gpus() else torch.device("cpu")
 
 
 def device_memory_bytes() -> int:
@@ -44,10 +49,10 @@ class Hardware(NamedTuple):
 
 
 def running_hardware() -> Hardware:
-    ranks = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    # Launchers other than torchrun do not say how many ranks share a node. It is usual to start one for each GPU.
+    ranks = dist.get_world_size() if dist.is_initialized() else launcher.ranks()
+    # Other launchers than torchrun and srun do not say how many ranks share a node. It is usual to start one for each GPU.
     usual = min(ranks, torch.cuda.device_count()) if uses_gpus() else ranks
-    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", usual))
+    local_ranks = launcher.ranks_per_node() or usual
     per_node = math.gcd(ranks, local_ranks)
     memory_gib = device_memory_bytes() / 2**30
     if not uses_gpus():
@@ -55,7 +60,7 @@ def running_hardware() -> Hardware:
     gpu_name = torch.cuda.get_device_name(own_gpu())
     preset, unknown_gpu = preset_for(gpu_name, memory_gib)
     assumptions = [unknown_gpu] if unknown_gpu else []
-    if "LOCAL_WORLD_SIZE" not in os.environ and ranks > usual:
+    if not launcher.ranks_per_node() and ranks > usual:
         assumptions.append(
             f"LOCAL_WORLD_SIZE is not set. Assuming {usual} ranks on each node, one for each GPU that this one sees."
         )

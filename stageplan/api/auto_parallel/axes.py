@@ -15,6 +15,7 @@ from stageplan.errors import LayoutError
 from stageplan.lower.collectives import Axis, Conversion
 from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardRange, ShardType, SplitDim, split_dim
+from stageplan.torch_internals import unbound_default_group
 
 Placements = tuple[Placement, ...]
 
@@ -129,4 +130,5 @@ class Axes:
 
 def _group_of(ranks: list[int], **options: Any) -> dist.ProcessGroup:
     """The mesh may be a part of the job, whose other ranks do not make this call."""
-    return dist.new_group(ranks, use_local_synchronization=len(ranks) < dist.get_world_size(), **options)
+    with unbound_default_group():  # pytorch#129965
+        return dist.new_group(ranks, use_local_synchronization=len(ranks) < dist.get_world_size(), **options)

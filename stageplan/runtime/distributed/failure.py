@@ -62,7 +62,6 @@ class FailureMonitor:
         except StageplanError:
             raise
         except Exception as error:
-            self._job.has_failed = True
             self._failure = RankFailure(self._explain(error))
             raise self._failure from error
         finally:

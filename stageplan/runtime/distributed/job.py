@@ -1,51 +1,106 @@
 """The running job: its device and its process groups."""
 
 import atexit
-import os
+import sys
+import warnings
 from collections.abc import Sequence
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
-from stageplan.cluster.detect import own_gpu, uses_gpus
-from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
+from stageplan.cluster import launcher
+from stageplan.cluster.detect import own_device
+from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend, is_fake
+from stageplan.torch_internals import abort_process_groups, default_store, is_registered
+
+_EXIT_WAIT_SECONDS = 10
 
 
 class Job(Hosts):
     def __init__(self, timeout_seconds: float) -> None:
         self.timeout_seconds = timeout_seconds
-        self.has_failed = False
-        self.device = torch.device("cpu")
-        if uses_gpus():
-            self.device = torch.device("cuda", own_gpu())
-            torch.cuda.set_device(self.device)
-        if not dist.is_initialized():
-            self._start_process_group()
         # A fifth of the time is kept for finding out which rank is at fault.
         self._timeout = timedelta(seconds=max(0.8 * timeout_seconds, timeout_seconds - 5))
-        super().__init__(
-            dist.new_group(backend=host_backend(), timeout=max(SLOW_WORK_TIMEOUT, self._timeout)), self.device
-        )
-        self.host = dist.new_group(backend=host_backend(), timeout=self._timeout)
-        """For small checks, which must not wait for the device."""
-        self.world = self.own_group([list(range(self.ranks))])
+        self._groups: list[dist.ProcessGroup] = []
+        device = own_device()
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        if not dist.is_initialized():
+            _start_process_group(device, timeout_seconds)
+        self.connect(device)
 
-    def _start_process_group(self) -> None:
-        backend = "nccl" if self.device.type == "cuda" else "gloo"
-        if "RANK" in os.environ:
-            dist.init_process_group(backend, timeout=timedelta(seconds=max(self.timeout_seconds, 60)))
-        else:
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        # After a failure, ending the group in good order would wait for collectives that never finish.
-        atexit.register(lambda: dist.is_initialized() and not self.has_failed and dist.destroy_process_group())
+    def connect(self, device: torch.device) -> None:
+        """Make the job-wide groups. Those from before a failure may have collectives that never finish."""
+        super().__init__(self._host_group(max(SLOW_WORK_TIMEOUT, self._timeout)), device)
+        self.host = self._host_group(self._timeout)
+        """For small checks, which must not wait for the device."""
+        self.world = self.own_group([range(self.ranks)])
+
+    def _host_group(self, timeout: timedelta) -> dist.ProcessGroup:
+        self._groups.append(dist.new_group(backend=host_backend(), timeout=timeout))
+        return self._groups[-1]
 
     def new_groups(self, groups: Sequence[Sequence[int]]) -> list[dist.ProcessGroup]:
         """Create all of `groups`, as every rank must, and return those with this rank."""
         created = [(ranks, dist.new_group(list(ranks), timeout=self._timeout)) for ranks in groups]
-        return [group for ranks, group in created if self.rank in ranks]
+        own = [group for ranks, group in created if self.rank in ranks]
+        self._groups += own
+        return own
 
     def own_group(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup:
         """The same, where every rank is in exactly one."""
         (group,) = self.new_groups(groups)
         return group
+
+    def close(self, in_good_order: bool = True) -> None:
+        """End the groups that were made here. Out of order, NCCL's are aborted: ending them would wait for the others."""
+        while self._groups:
+            if not is_registered(group := self._groups.pop()):  # the user has ended the default group
+                continue
+            if not in_good_order and dist.get_backend(group) == "nccl":
+                abort_process_groups(group)
+            else:
+                dist.destroy_process_group(group)
+        del self.slow_group, self.host, self.world
+
+
+def all_arrive(place: str, seconds: float) -> bool:
+    """Whether every rank comes to `place` within that time. It needs no process group, so it works after a failure."""
+    if is_fake():
+        return True
+    try:
+        store = dist.PrefixStore(f"stageplan/{place}", default_store())
+        if store.add("ranks", 1) == dist.get_world_size():
+            store.set("all", "")
+        store.wait(["all"], timedelta(seconds=seconds))
+    except RuntimeError:  # the time is up, or the store has died with its host
+        return False
+    return True
+
+
+def _start_process_group(device: torch.device, timeout_seconds: float) -> None:
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    if (rank := launcher.rank()) is not None:
+        timeout = timedelta(seconds=max(timeout_seconds, 60))
+        dist.init_process_group(backend, timeout=timeout, rank=rank, world_size=launcher.ranks())
+    else:
+        if (tasks := launcher.tasks_left_apart()) > 1:
+            warnings.warn(
+                f"Slurm has {tasks} tasks for this job, but this process trains alone, as a job of one rank. To form "
+                "one job of them, export MASTER_ADDR and MASTER_PORT and start the script with srun, or use torchrun.",
+                stacklevel=4,
+            )
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(end_process_group)
+
+
+def end_process_group() -> None:
+    """At exit. Under NCCL, ending a group in good order blocks for as long as another rank is still using it."""
+    if not dist.is_initialized():
+        return
+    has_raised = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
+    if dist.get_backend() == "nccl" and (has_raised or not all_arrive("exit", _EXIT_WAIT_SECONDS)):
+        abort_process_groups()
+    else:
+        dist.destroy_process_group()

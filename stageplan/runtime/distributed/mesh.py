@@ -1,5 +1,6 @@
 """A rank's place under a plan, and its process groups. Every rank creates every group, in the same order."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -27,8 +28,8 @@ class Mesh:
         grids = [torch.tensor(stage.ranks, device="cpu").view(stage.dp, stage.tp) for stage in firsts]
         self.data, self.model = self._axis(grids, 0), self._axis(grids, 1)
         self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])
-        # NCCL needs all of a group in its first batch of sends, and a frozen stage would never issue one.
-        dist.all_reduce(torch.zeros(1, device=job.device), group=self.pipeline_group)
+        if self.schedule.submeshes > 1:
+            self._connect_pipeline()
         if is_fake():
             self.pipeline_group = fake_pipeline_group(range(place, job.ranks, self.width))
 
@@ -66,6 +67,18 @@ class Mesh:
         self.parts = math.gcd(*(stage.dp for stage in plan.stages))
         """Into how many parts a batch is cut first, so that all stages agree on which rows a rank has."""
         self.part = place * self.parts // self.width
+
+    def _connect_pipeline(self) -> None:
+        """NCCL makes a communicator at its first use, and blocks the host until all of its ranks have come."""
+        token, group = torch.zeros(1, device=self.job.device), self.pipeline_group
+        dist.all_reduce(token, group=group)  # batches of sends use the group's, and a frozen stage would issue none
+        # A send on its own uses one for the pair of ranks. All take the pairs in one order, so none waits in a circle.
+        homes = map(self.schedule.submesh_of, range(self.schedule.stages))
+        for first, second in sorted({(min(pair), max(pair)) for pair in itertools.pairwise(homes)}):
+            if first == self.submesh != second:
+                dist.send(token, group=group, group_dst=second)
+            elif first != self.submesh == second:
+                dist.recv(token, group=group, group_src=first)
 
     def _axis(self, grids: Sequence[torch.Tensor], dim: int) -> Axis:
         """Along one dimension of each submesh's grid of ranks."""
