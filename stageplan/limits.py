@@ -11,6 +11,10 @@ MOST_MODULES = 200_000
 MOST_TRACED_CALLS = 100_000
 MOST_OPERATORS = 200_000
 """With the copies of layers that were traced once."""
+MOST_WATCHED_ITEMS = 10_000
+"""A longer list or dict is taken for data, and a change within it is not noticed."""
+MOST_COMPARED_BYTES = 2**20
+"""A larger tensor that the model holds is not summed up at each call."""
 MOST_CLUSTER_FILE_BYTES = 2**20
 MOST_CONFIG_FILE_BYTES = 2**24
 MOST_PLAN_FILE_BYTES = 2**28

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import inspect
+import logging
 import weakref
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType, SimpleNamespace
@@ -29,6 +30,9 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 
 # In torch 2.11, whatever crosses a cut must be a float and must have a gradient to send back.
 PIPELINING_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(pipelining.PipelineStage.__init__).parameters
+
+MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
+"""The attributes in which torch keeps a module's members and hooks."""
 
 TORCH_SCHEDULES: Mapping[str, Any] = MappingProxyType(
     {
@@ -120,6 +124,11 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._buffers
 
 
+def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
+    """The same, and its submodules."""
+    return module._parameters, module._buffers, module._modules
+
+
 def function_of(node: Any) -> type[torch.autograd.Function] | None:
     """The custom `autograd.Function` behind a node of the backward graph, if there is one."""
     return getattr(node, "_forward_cls", None)
@@ -131,12 +140,27 @@ def backward_hook_owners(model: nn.Module) -> Iterator[str]:
         if module._backward_hooks or module._backward_pre_hooks:
             yield name or type(model).__name__
     for name, parameter in model.named_parameters():
-        if not isinstance(parameter, DTensor) and (parameter._backward_hooks or parameter._post_accumulate_grad_hooks):
+        if not isinstance(parameter, DTensor) and has_gradient_hooks(parameter):
             yield name
 
 
-def hook_ids(module: nn.Module) -> list[int]:
-    return [*module._forward_pre_hooks, *module._forward_hooks, *module._backward_pre_hooks, *module._backward_hooks]
+def has_gradient_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def hook_tables(module: nn.Module) -> dict[str, dict[int, Any]]:
+    return {
+        "forward pre-hook": module._forward_pre_hooks,
+        "forward hook": module._forward_hooks,
+        "backward pre-hook": module._backward_pre_hooks,
+        "backward hook": module._backward_hooks,
+    }
+
+
+def global_hooks() -> dict[str, dict[int, Any]]:
+    """Those that every module runs."""
+    tables = torch.nn.modules.module
+    return {"forward pre-hook": tables._global_forward_pre_hooks, "forward hook": tables._global_forward_hooks}
 
 
 def unobserved() -> contextlib.AbstractContextManager[Any]:
@@ -177,7 +201,7 @@ def abort_process_groups(group: dist.ProcessGroup | None = None) -> None:
 
 @contextlib.contextmanager
 def unbound_default_group() -> Iterator[None]:
-    """New groups connect by themselves. With a `device_id` they are split off the default one, which needs all ranks."""
+    """New groups connect alone. With a `device_id` they are split off the default one, which needs all ranks."""
     default = dist.distributed_c10d._get_default_group()
     device, default.bound_device_id = default.bound_device_id, None
     try:
@@ -206,12 +230,14 @@ def without_fake_tensor_cache(fake: torch.Tensor) -> contextlib.AbstractContextM
 @contextlib.contextmanager
 def without_stack_traces() -> Iterator[None]:
     """Spares export the recording of a stack for each operator, in the releases that have this setting."""
-    settings = vars(torch.fx.config)
+    settings, log = vars(torch.fx.config), logging.getLogger("torch.fx.experimental.symbolic_shapes")
+    was_disabled, log.disabled = log.disabled, True  # it would look for those stacks, and report that it finds none
     before = settings.get("do_not_emit_stack_traces")
     if before is not None:
         settings["do_not_emit_stack_traces"] = True
     try:
         yield
     finally:
+        log.disabled = was_disabled
         if before is not None:
             settings["do_not_emit_stack_traces"] = before

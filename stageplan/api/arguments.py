@@ -12,10 +12,16 @@ from stageplan.sharding.custom import Rule
 
 def check_task(task: Task) -> None:
     require("model", task.model, nn.Module)
+    require_function("loss_fn", task.loss_fn)
     require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
     require("rules", task.rules, list | tuple)
     for rule in task.rules:
         require("Each of rules", rule, Rule)
+
+
+def require_function(name: str, argument: object) -> None:
+    if argument is not None and not callable(argument):
+        raise InputError(f"{name} must be a function or None, not {type(argument).__name__}.")
 
 
 def require(name: str, argument: object, kind: type | UnionType) -> None:

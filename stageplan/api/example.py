@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.api.arguments import check_task, require
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.capture import Capture, capture
-from stageplan.capture.task import Task
+from stageplan.capture.task import Task, named_tensors, restoring_modes
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError
@@ -21,6 +21,8 @@ from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Precision, Subject
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.programs import ProgramCache
+from stageplan.runtime.read_tracker import ReadTracker
+from stageplan.runtime.state.sharing import check_unshared
 from stageplan.search.adapt import adapt
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import least_stages
@@ -47,11 +49,18 @@ class Example:
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
-        captured = capture(task, batch, batch.rows, "train", device)
+        with restoring_modes(task.model):
+            if not task.model.training:
+                task.model.train()
+            tracker = ReadTracker(task)
+            captured = tracker.capture(lambda task: capture(task, batch, batch.rows, "train", device))
         check_positions(captured.graph, captured.sizes)
-        return cls(task, batch, captured, batch_dims or {}, bool(compile))
+        return cls(tracker, batch, captured, batch_dims or {}, bool(compile))
 
-    def __init__(self, task: Task, batch: Batch, captured: Capture, batch_dims: BatchDims, compile: bool) -> None:
+    def __init__(
+        self, tracker: ReadTracker, batch: Batch, captured: Capture, batch_dims: BatchDims, compile: bool
+    ) -> None:
+        self.tracker, task, self.keyword_order = tracker, tracker.task, batch.keyword_order
         self.capture, self.structure = captured, batch.structure
         parameters = dict(task.model.named_parameters())
         first_names = {parameter: name for name, parameter in parameters.items()}
@@ -71,6 +80,10 @@ class Example:
             compile=compile,
             graph_fingerprint=self.capture.fingerprint,
         )
+
+    def check_unshared(self) -> None:
+        plain = {path: self.tracker.reads.entries[path].item for path in self.capture.sources.values()}
+        check_unshared(named_tensors(self.tracker.task.model) | plain)
 
     def context(self, cluster: Cluster, layout: Layout) -> SearchContext:
         blocks = self.capture.blocks(layout.cuts or (), at_least=least_stages(layout))
@@ -102,7 +115,7 @@ class Example:
     def programs(self, hosts: Hosts, plan: Plan, kind: Hashable, keeping_rows_whole: str) -> ProgramCache:
         """`kind` is that of the example's own call."""
         adapted = functools.partial(adapt, element_bytes=self.element_bytes)
-        return ProgramCache(hosts, plan, adapted, self.capture, kind, keeping_rows_whole)
+        return ProgramCache(hosts, plan, adapted, self.tracker, self.capture, kind, keeping_rows_whole)
 
 
 def precision_of(policy: MixedPrecisionPolicy | None) -> Precision | None:

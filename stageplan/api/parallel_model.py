@@ -1,6 +1,7 @@
 """`ParallelModel`: what `parallelize` returns."""
 
 import functools
+import gc
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, NoReturn, cast
 import torch
 from torch import nn
 
+from stageplan.api.arguments import require
 from stageplan.errors import InputError, StageplanError
 from stageplan.plan.plan import Plan
 from stageplan.runtime.feed import part_of
@@ -26,13 +28,27 @@ class ParallelModel(nn.Module):
 
     def __init__(self, runtime: Runtime, state: ModelState) -> None:
         super().__init__()
-        self._runtime, self._state = runtime, state
+        self._open: tuple[Runtime, ModelState] | None = runtime, state
+        self._plan, self._parts, self._part = runtime.mesh.plan, runtime.mesh.parts, runtime.mesh.part
         self.metrics: dict[str, torch.Tensor] = {}
         """`loss_fn`'s metrics for the whole batch, from the last `step` or `evaluate`."""
 
+    def _opened(self) -> tuple[Runtime, ModelState]:
+        if self._open is None:
+            raise StageplanError("This ParallelModel has been closed. Make another with parallelize.")
+        return self._open
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._opened()[0]
+
+    @property
+    def _state(self) -> ModelState:
+        return self._opened()[1]
+
     @property
     def plan(self) -> Plan:
-        return self._runtime.mesh.plan
+        return self._plan
 
     def step(
         self, inputs: Any, target: Any = None, scale: float | torch.Tensor = 1.0, *, local: bool = False
@@ -56,12 +72,12 @@ class ParallelModel(nn.Module):
     @property
     def data_size(self) -> int:
         """Into how many equal parts a batch is cut, for `local=True`."""
-        return self._runtime.mesh.parts
+        return self._parts
 
     @property
     def data_rank(self) -> int:
         """Which of those parts this rank needs."""
-        return self._runtime.mesh.part
+        return self._part
 
     def rows(self, batch_size: int) -> range:
         """This rank's part of a batch."""
@@ -74,21 +90,40 @@ class ParallelModel(nn.Module):
         for name, held in self._runtime.parameters.held.items():
             yield f"{prefix}.{name}" if prefix else name, cast(nn.Parameter, held.parameter)
 
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """The same without names. A rank that trains nothing also gives a placeholder, which an optimizer needs."""
+        yield from super().parameters()
+        if (placeholder := self._runtime.parameters.placeholder) is not None:
+            yield placeholder
+
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """The model's own, which every rank has whole."""
+        return self._state.model.named_buffers(prefix, recurse, remove_duplicate)
+
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the gradients by their norm over the whole model, and return that norm."""
-        if not float(norm_type) > 0:
-            raise InputError(f"norm_type must be positive, or inf, not {norm_type!r}.")
-        runtime, dtypes = (
-            self._runtime,
-            {tensor.dtype for tensor in self._state.tensors.values() if tensor.requires_grad},
-        )
+
+        def check() -> str:
+            is_on_device = isinstance(max_norm, torch.Tensor) and not max_norm.is_cpu  # reading it would stall
+            limit, kind = 0.0 if is_on_device else _number("max_norm", max_norm), _number("norm_type", norm_type)
+            if not kind > 0:
+                raise InputError(f"norm_type must be positive, or inf, not {norm_type!r}.")
+            if not limit >= 0:
+                raise InputError(f"max_norm must not be negative, and is {max_norm!r}. To clip nothing, pass inf.")
+            return f"{limit}, {kind}"
+
+        runtime = self._runtime
+        dtypes = {tensor.dtype for tensor in self._state.tensors.values() if tensor.requires_grad}
         dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
-        with runtime.monitor.during("clip_grad_norm_"):
-            return clip_by_norm(runtime.parameters, runtime.mesh, max_norm, float(norm_type), dtype)
+        with runtime.call("clip_grad_norm_", check):
+            limit = max_norm if isinstance(max_norm, torch.Tensor) else float(max_norm)
+            return clip_by_norm(runtime.parameters, runtime.mesh, limit, float(norm_type), dtype)
 
     def full_state_dict(self) -> dict[str, Any]:
         """On rank 0 the model's `state_dict()`, whole and on the CPU. Elsewhere `{}`."""
-        with self._runtime.monitor.during("full_state_dict"):
+        with self._runtime.call("full_state_dict", saves=True):
             return self._state.full_state_dict()
 
     def save_checkpoint(self, folder: PathLike, optimizer: Optimizers = None, extra: Any = None) -> None:
@@ -96,25 +131,34 @@ class ParallelModel(nn.Module):
 
         An earlier checkpoint in the folder stays whole until this one is.
         """
-        with self._runtime.monitor.during("save_checkpoint"):
-            checkpoint.save(
-                self._state, self._runtime.random_state, Path(folder).expanduser(), _listed(optimizer), extra
-            )
+        runtime = self._runtime
+        with runtime.call("save_checkpoint", lambda: _check_checkpoint(folder, optimizer), saves=True):
+            checkpoint.save(self._state, runtime.random_state, Path(folder).expanduser(), _listed(optimizer), extra)
 
     def load_checkpoint(self, folder: PathLike, optimizer: Optimizers = None) -> Any:
-        """Load a checkpoint that was saved under any plan, and return its `extra`.
-
-        Part of a checkpoint is a pickle, so load only those that you trust.
-        """
-        with self._runtime.monitor.during("load_checkpoint"):
-            return checkpoint.load(
-                self._state, self._runtime.random_state, Path(folder).expanduser(), _listed(optimizer)
-            )
+        """Load a checkpoint that was saved under any plan, and return its `extra`."""
+        runtime = self._runtime
+        with runtime.call("load_checkpoint", lambda: _check_checkpoint(folder, optimizer)):
+            return checkpoint.load(self._state, runtime.random_state, Path(folder).expanduser(), _listed(optimizer))
 
     def save_pretrained(self, folder: PathLike, *, shard_bytes: int = 2 * 10**9) -> None:
         """Write safetensors files of up to `shard_bytes`, and any config. For a peft model, write the adapter."""
-        with self._runtime.monitor.during("save_pretrained"):
+
+        def check() -> str:
+            require("folder", folder, str | os.PathLike)
+            require("shard_bytes", shard_bytes, int | float)
+            self._state.check_keys()
+            return ""
+
+        with self._runtime.call("save_pretrained", check, saves=True):
             export.save_pretrained(self._state, Path(folder).expanduser(), shard_bytes)
+
+    def close(self) -> None:
+        """Free the process groups, the thread and the memory that this has made. The default group stays."""
+        if self._open:
+            self._runtime.close()
+            self._open, self.metrics = None, {}
+            gc.collect()  # FSDP's modules refer to each other
 
     def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError("A ParallelModel is not called directly. Use step(), evaluate() or predict().")
@@ -137,6 +181,18 @@ class ParallelModel(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.plan)
+
+
+def _number(name: str, argument: Any) -> float:
+    try:
+        return float(argument)
+    except (TypeError, ValueError, RuntimeError):
+        raise InputError(f"{name} must be a number, not {argument!r}.") from None
+
+
+def _check_checkpoint(folder: object, optimizer: Optimizers) -> str:
+    require("folder", folder, str | os.PathLike)
+    return f"with {len(_listed(optimizer))} optimizers"
 
 
 def _listed(optimizer: Optimizers) -> list[torch.optim.Optimizer]:

@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.api.arguments import require
+from stageplan.api.arguments import require, require_function
 from stageplan.api.example import Example, policy_of
 from stageplan.api.parallel_model import ParallelModel, PathLike
 from stageplan.capture.batch import BatchDims
-from stageplan.capture.task import Task, named_tensors, on_meta, replace_tensors
+from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
 from stageplan.plan.layout import Layout
@@ -24,9 +24,12 @@ from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.runtime import Runtime
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.released import ReleasedParameter, as_meta_model, release_parameters
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.sharding.custom import Rule
 from stageplan.weights.sources import Sources
+
+_DEFAULT_TIMEOUT = 600
 
 
 def parallelize(
@@ -45,12 +48,13 @@ def parallelize(
     weights: PathLike | None = None,
     init_fn: Callable[[nn.Module], Any] | None = None,
     seed: int = 0,
-    timeout: float = 600,
+    timeout: float = _DEFAULT_TIMEOUT,
     rules: Sequence[Rule] = (),
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
-    After this call `model` no longer holds its weights. Use the result's `parameters()`.
+    After this call `model` no longer holds its weights. Use the result's `parameters()`. Its buffers, attributes, hooks
+    and modes still count, and it is in train mode.
 
     Args:
         model: any module, with real weights (rank 0's count) or on the meta device.
@@ -67,29 +71,22 @@ def parallelize(
         timeout: seconds that a rank waits for another before it fails.
         rules: how your own operators may be split.
     """
-    require("timeout", timeout, int | float)
-    if not 0 < timeout < math.inf:
-        raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
-    job = Job(timeout)
+    is_timeout = isinstance(timeout, int | float) and 0 < timeout < math.inf
+    job = Job(timeout if is_timeout else _DEFAULT_TIMEOUT)
 
-    def check_arguments() -> Sources:
+    def check_arguments() -> None:
+        require("timeout", timeout, int | float)
+        if not is_timeout:
+            raise InputError(f"timeout must be a positive number of seconds, not {timeout!r}.")
         require("model", model, nn.Module)
         require("plan", plan, Plan | str | os.PathLike | None)
         require("layout", layout, Layout | None)
         require("cluster", cluster, Cluster | None)
         require("seed", seed, int)
-        return Sources(model, weights, init_fn)
+        require("weights", weights, str | os.PathLike | None)
+        require_function("init_fn", init_fn)
 
-    sources = job.together(check_arguments)
-    seed, given = job.from_first_rank(lambda: (seed, plan if isinstance(plan, Plan | None) else Plan.load(plan)))
-    if given:
-        mp_policy = mp_policy or policy_of(given.subject.precision)
-        batch_dims = given.subject.batch_dims if batch_dims is None else batch_dims
-        compile = given.subject.compile if compile is None else compile
-    task = Task(model, loss_fn, mp_policy, rules)
-    example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
-
-    def choose_plan() -> Plan:
+    def choose_plan(example: Example, given: Plan | None) -> Plan:
         if given:
             check_match(given, example.subject, job.ranks, layout, cluster)
             return given
@@ -100,18 +97,44 @@ def parallelize(
             )
         return example.search(cluster or Cluster.detect(), layout, cache)
 
-    chosen = job.from_first_rank(choose_plan)
-    remedy = "Layout(dp=1, microbatches=1) keeps the batch whole."
-    programs = example.programs(job, chosen, ("train", example.structure), remedy)
-    mesh = Mesh(job, chosen)
-    parameters = Parameters(task, programs.first, mesh)
-    buffers = Buffers(sources.fill(job, parameters, seed), job.device)
+    with job.closing_if_refused():
+        job.together(check_arguments)
+        _warn_if_released(model, weights, init_fn)
+        with as_meta_model(model):
+            sources = job.together(lambda: Sources(model, weights, init_fn))
+        seed, given = job.from_first_rank(lambda: (seed, plan if isinstance(plan, Plan | None) else Plan.load(plan)))
+        if given:
+            mp_policy = mp_policy or policy_of(given.subject.precision)
+            batch_dims = given.subject.batch_dims if batch_dims is None else batch_dims
+            compile = given.subject.compile if compile is None else compile
+        task = Task(model, loss_fn, mp_policy, rules)
+        example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
+        job.together(example.check_unshared)
+        chosen = job.from_first_rank(lambda: choose_plan(example, given))
+
+        kind = "train", example.structure, tuple(job.gather(example.keyword_order))
+        programs = example.programs(job, chosen, kind, "Layout(dp=1, microbatches=1) keeps the batch whole.")
+        mesh, buffers = Mesh(job, chosen), Buffers(model, job.device)
+        with as_meta_model(model):
+            parameters = Parameters(task, programs.first, mesh)
+            buffer_values = sources.fill(job, parameters, seed)
+            state = ModelState(model, mesh, parameters, buffers)
     _warn_of_16_bit_weights(model)
-    # The model is kept only to capture other graphs.
-    replace_tensors(model, {tensor: on_meta(tensor) for tensor in named_tensors(model).values()})
-    return ParallelModel(
-        Runtime(task, programs, mesh, parameters, buffers, seed), ModelState(model, mesh, parameters, buffers)
-    )
+    buffers.fill(buffer_values)
+    release_parameters(model)
+    if not model.training:
+        model.train()
+    programs.keep_first_for_present_state()
+    return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)
+
+
+def _warn_if_released(model: nn.Module, weights: object, init_fn: object) -> None:
+    if weights is None and init_fn is None and any(isinstance(p, ReleasedParameter) for p in model.parameters()):
+        warnings.warn(
+            "This model has been through parallelize before, and no longer holds its weights, so it is initialised "
+            "anew. To go on from trained weights, load a checkpoint, or pass weights=.",
+            stacklevel=3,
+        )
 
 
 def _warn_of_16_bit_weights(model: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """A batch as the user gives it: named tensors, their batch dimensions, and the structure around them."""
 
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -33,9 +34,8 @@ class Batch:
     def of(
         cls, inputs: object, target: object = None, batch_dims: BatchDims | None = None, needs_rows: bool = True
     ) -> "Batch":
-        if isinstance(inputs, Mapping):
-            inputs = {key: inputs[key] for key in sorted(inputs, key=str)}
-        tensors, inputs, target = take_tensors(inputs, target)
+        tensors, slots, target = take_tensors(_sorted(inputs), target)
+        inputs = {key: slots[key] for key in inputs} if isinstance(inputs, Mapping) else slots
         dims = {name: _batch_dim(name, tensor, batch_dims or {}) for name, tensor in tensors.items()}
         if needs_rows and all(dim is None for dim in dims.values()):
             raise InputError("The batch has no tensor with a batch dimension.")
@@ -43,9 +43,26 @@ class Batch:
 
     @property
     def structure(self) -> str:
-        """Equal for batches that differ only in their tensors' sizes and contents."""
+        """Equal for batches that differ only in their tensors' sizes and contents, and in the order of keywords."""
         kinds = [(tensor.ndim, tensor.dtype, self.dims[name]) for name, tensor in self.tensors.items()]
-        return repr((self.inputs, self.target, kinds))
+        return repr((_sorted(self.inputs), self.target, kinds))
+
+    @property
+    def keyword_order(self) -> int:
+        """A model can see it. The same in every process."""
+        return zlib.crc32(repr(list(self.inputs) if isinstance(self.inputs, Mapping) else ()).encode())
+
+    def describe(self, shapes: Mapping[str, tuple[object, ...]]) -> dict[str, str]:
+        """Each input in a few words, for a message."""
+        said = {}
+
+        def note(name: str, leaf: Any) -> None:
+            dtype = str(self.tensors[name].dtype).removeprefix("torch.") if isinstance(leaf, _Slot) else None
+            said[name] = f"{dtype} of shape {shapes[name]}" if dtype else repr(leaf)
+
+        _map(self.inputs, "", note)
+        _map(self.target, "target", note)
+        return said
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -81,6 +98,10 @@ class Batch:
             return tensors[leaf.name] if isinstance(leaf, _Slot) else leaf
 
         return _map(self.inputs, "", put), _map(self.target, "", put)
+
+
+def _sorted(inputs: object) -> object:
+    return {key: inputs[key] for key in sorted(inputs, key=str)} if isinstance(inputs, Mapping) else inputs
 
 
 def take_tensors(inputs: object, target: object = None) -> tuple[dict[str, torch.Tensor], Any, Any]:

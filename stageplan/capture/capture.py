@@ -8,11 +8,12 @@ from functools import cached_property
 import torch
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.export import OutputForm, trace
+from stageplan.capture.export import OutputForm, Request, Trace, trace
 from stageplan.capture.guards import Domain
+from stageplan.capture.reads import Reads
 from stageplan.capture.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.task import Mode, Task
-from stageplan.capture.to_ir import convert
+from stageplan.capture.to_ir import Converted, convert
 from stageplan.capture.watcher import TooLarge, check_size
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
@@ -38,10 +39,19 @@ class Capture:
     fused_orders: Mapping[str, FusedOrder]
     module_classes: Mapping[str, str]
     output_form: OutputForm | None
+    sources: Mapping[Value, str]
+    """The paths of the constants that are read again at each call."""
+    fixed_tensors: frozenset[str]
+    """The paths of those whose values the graph depends on."""
 
     @property
     def graph(self) -> Graph:
         return self.whole_batch.graph
+
+    @cached_property
+    def buffers_read(self) -> list[str]:
+        used = {*self.graph.consumers, *self.graph.outputs.values(), *self.whole_batch.totals.consumers}
+        return [name for name, value in self.graph.buffers.items() if value in used]
 
     @cached_property
     def block_starts(self) -> BlockStarts:
@@ -94,13 +104,13 @@ def capture(
     """Capture for whole batches of `rows` rows. `fused_orders` are those of the parameters, once they are held."""
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
     takes_shortcuts = not every_layer and bool(layers_of(task.model))  # asked now, since a trace may add hooks
+    reads = Reads(task)
+    variables = {path: reads.entries[path] for path in task.variables}
     try:
-        traced = trace(task, batch, rows, mode, device, every_layer)
+        traced = trace(Request(task, batch, rows, mode, device, variables), every_layer)
         converted = convert(traced, task, batch)
-    except (
-        CaptureError,
-        TraceEveryLayer,
-    ) as error:  # a shortcut may be at fault, and would blur the message if it is not
+    except (CaptureError, TraceEveryLayer) as error:
+        # A shortcut may be at fault, and would blur the message if it is not.
         if not takes_shortcuts or isinstance(error, TooLarge):
             raise
         return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
@@ -118,6 +128,22 @@ def capture(
         raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")
     if not any(operator.output in graph.staged for operator in graph.operators):
         raise CaptureError("The model's output depends on none of its parameters.")
-    return Capture(
-        whole_batch, sizes, converted.domain, causal_masks, fused_orders, converted.classes, traced.output_form
-    )
+    sources, fixed = _sources(reads, traced, converted, causal_masks)
+    found = converted.domain, causal_masks, fused_orders, converted.classes, traced.output_form, sources, fixed
+    return Capture(whole_batch, sizes, *found)
+
+
+def _sources(
+    reads: Reads, traced: Trace, converted: Converted, causal_masks: Iterable[Graph]
+) -> tuple[dict[Value, str], frozenset[str]]:
+    """Where the constants are kept, and which tensors' values have gone into the graph.
+
+    A constant that is kept nowhere, such as one that the forward pass made from numbers, becomes the graph's own.
+    """
+    constants, consumers = converted.graph.constants, converted.graph.consumers
+    sources = {value: path for value, tensor in constants.items() if (path := reads.path_of(tensor))}
+    sources |= converted.variables
+    numbers = traced.plain_tensors.taken_as_numbers({t: len(consumers.get(v, ())) for v, t in constants.items()})
+    fixed = {*map(reads.path_of, numbers), *(sources.get(value) for mask in causal_masks for value in mask.consumers)}
+    constants.update({value: t.detach() if value in sources else t.detach().clone() for value, t in constants.items()})
+    return sources, frozenset(path for path in fixed if path)

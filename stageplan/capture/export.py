@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +16,12 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from stageplan.capture.batch import Batch
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.markers import MarkedCall, functions_behind, marking
+from stageplan.capture.plain_tensors import PlainTensors
 from stageplan.capture.python_state import keeping_state
+from stageplan.capture.reads import Entry
 from stageplan.capture.repeated_layers import RepeatedLayers
 from stageplan.capture.task import Mode, Task, copy_attributes, named_tensors, prepared
+from stageplan.capture.variables import as_tensor, is_number, standing_in
 from stageplan.capture.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import (
@@ -58,37 +61,71 @@ class Trace:
     function_calls: Sequence[MarkedCall]
     first_read_of_contents: str
     repeated_calls: Sequence[tuple[str, str]]
+    plain_tensors: PlainTensors
+    numbers: Mapping[str, torch.Tensor]
+    """The variables that are numbers, with their values. Their stand-ins are the program's last inputs."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """To trace a task for a whole batch of `rows` rows, with the other sizes of `batch`."""
+
+    task: Task
+    batch: Batch
+    rows: int
+    mode: Mode
+    device: torch.device
+    variables: Mapping[str, Entry]
+
+    @property
+    def numbers(self) -> dict[str, torch.Tensor]:
+        return {path: as_tensor(entry.item) for path, entry in self.variables.items() if is_number(entry.item)}
 
 
 class _Traced(nn.Module):
-    """The task as a module from the batch's tensors to a flat list of tensors."""
+    """The task as a module from the batch's tensors, and then the numbers', to a flat list of tensors."""
 
     def __init__(
-        self, task: Task, batch: Batch, mode: Mode, notes: dict[str, Any], repeats: RepeatedLayers | None
+        self,
+        request: Request,
+        fakes: Mapping[torch.Tensor, torch.Tensor],
+        notes: dict[str, Any],
+        repeats: RepeatedLayers | None,
     ) -> None:
         super().__init__()
-        self.model = task.model
-        self.task, self.batch, self.mode = task, batch, mode
+        self.model = request.task.model
         self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext()
-        self.note = notes.update  # export undoes what a forward pass writes to its module
-        self.fake = named_tensors(task.model).__getitem__
+        # Export looks for tensors in a module's attributes, and undoes what a forward pass writes to them.
+        given = request, list(request.numbers), {new: old for old, new in fakes.items()}, named_tensors(self.model)
+        self.note, self.given = notes.update, lambda: given
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+        request, paths, own, fakes = self.given()
+        task, batch, plain_tensors = request.task, request.batch, PlainTensors(request.device)
         for name, tensor in named_tensors(self.model).items():  # export has put tensors of its own in their place
-            copy_attributes(self.fake(name), tensor)
-        named = dict(zip(self.batch.tensors, tensors))
-        rows = {name: named[name].shape[dim] for name, dim in self.batch.dims.items() if dim is not None}
+            copy_attributes(fakes[name], tensor)
+        parameters = {own[fakes[name]]: traced for name, traced in self.model.named_parameters()}
+        named, numbers = dict(zip(batch.tensors, tensors)), dict(zip(paths, tensors[len(batch.tensors) :]))
+        rows = {name: named[name].shape[dim] for name, dim in batch.dims.items() if dim is not None}
         # With symbolic sizes, to cache an operator's result takes as long as to work it out. Only a long trace gains.
         uncached = contextlib.ExitStack()
         uncached.enter_context(without_fake_tensor_cache(tensors[0]))
-        watcher = Watcher(rows, self.model.parameters(), on_long_trace=uncached.close)
-        with uncached, self.shortcuts(self.model, watcher), keeping_state(self.model, watcher), watcher:
-            output, target = self.task.call(self.batch, named)
-            outputs = self._flatten(output) if self.mode in ("predict", "call") else self.task.score(output, target)
+        watcher = Watcher(rows, parameters, plain_tensors, on_long_trace=uncached.close)
+        try:
+            with (
+                uncached,
+                self.shortcuts(self.model, watcher),
+                keeping_state(self.model, watcher),
+                standing_in(request.variables, numbers),
+                watcher,
+            ):
+                output, target = task.call(batch, named)
+                outputs = self._flatten(output) if request.mode in ("predict", "call") else task.score(output, target)
+        except GuardOnDataDependentSymNode as error:  # export would print all that it has traced
+            raise CaptureError(_NO_BRANCHING) from error
         watcher.finish()
-        self.note(
-            names=list(outputs), functions=functions_behind(outputs.values()), read=watcher.first_read_of_contents
-        )
+        self.note(names=list(outputs), functions=functions_behind(outputs.values()))
+        self.note(read=watcher.first_read_of_contents, plain_tensors=plain_tensors)
         return list(outputs.values())
 
     def _flatten(self, output: Any) -> dict[str, torch.Tensor]:
@@ -105,25 +142,22 @@ class _Traced(nn.Module):
         return tensors
 
 
-def trace(task: Task, batch: Batch, rows: int, mode: Mode, device: torch.device, every_layer: bool) -> Trace:
-    """Trace for a whole batch of `rows` rows, with the other sizes of `batch`."""
-    if owner := next(backward_hook_owners(task.model), None):
+def trace(request: Request, every_layer: bool) -> Trace:
+    if owner := next(backward_hook_owners(request.task.model), None):
         raise CaptureError(
             f"{owner!r} has a backward hook, which cannot be traced. Remove it, or write what it does as a "
             "torch.autograd.Function, which is kept."
         )
     try:
-        return _export_until_sound(functools.partial(_export, task, batch, rows, mode, device), every_layer)
+        return _export_until_sound(functools.partial(_export, request), every_layer)
     except FixedBatchSize as error:
         raise CaptureError(str(error)) from None
     except TooLarge:
         raise
     except Exception as error:
-        place = locate(error, task.model)
+        place = locate(error, request.task.model)
         if isinstance(error, CaptureError):
             cause = str(error)
-        elif isinstance(error, GuardOnDataDependentSymNode):
-            cause = _NO_BRANCHING
         else:
             first_line = str(error).strip().partition("\n")[0]
             cause = (
@@ -153,14 +187,9 @@ def _export_until_sound(export: Callable[..., tuple[Trace, list[type[Function]]]
 
 
 def _export(
-    task: Task,
-    batch: Batch,
-    rows: int,
-    mode: Mode,
-    device: torch.device,
-    functions: Sequence[type[Function]],
-    repeats: RepeatedLayers | None,
+    request: Request, functions: Sequence[type[Function]], repeats: RepeatedLayers | None
 ) -> tuple[Trace, list[type[Function]]]:
+    task, batch, mode, device, numbers = request.task, request.batch, request.mode, request.device, request.numbers
     with FakeTensorMode():
         fakes: dict[torch.Tensor, torch.Tensor] = {
             buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device=device) for buffer in task.model.buffers()
@@ -172,12 +201,14 @@ def _export(
             copy_attributes(tensor, fake)
         # Each input is a tensor of its own: export would merge one tensor that is passed under two names.
         # One row would fix the batch size at 1, while a graph for two rows also runs one.
-        shapes = batch.shapes_with_rows(max(rows, 2))
+        shapes = batch.shapes_with_rows(max(request.rows, 2))
         tensors = [torch.empty(shapes[name], dtype=t.dtype, device=device) for name, t in batch.tensors.items()]
         for fake, real in zip(tensors, batch.tensors.values()):
             fake.requires_grad_(mode == "call" and real.requires_grad)
+        stand_ins = [torch.empty((), dtype=number.dtype, device=device) for number in numbers.values()]
     has_rows = any(dim is not None for dim in batch.dims.values())  # if not, fixed sizes let any dimension be split
     dynamic = [_dynamic_dims(tensor, dim) if has_rows else {} for tensor, dim in zip(tensors, batch.dims.values())]
+    dynamic += [{} for _ in stand_ins]
     notes: dict[str, Any] = {}
     with (
         prepared(task.model, mode, fakes),
@@ -185,11 +216,11 @@ def _export(
         torch.enable_grad(),
         without_stack_traces(),
     ):
-        module = _Traced(task, batch, mode, notes, repeats)
-        program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
+        module = _Traced(request, fakes, notes, repeats)
+        program = torch.export.export(module, (tensors + stand_ins,), dynamic_shapes=(dynamic,), strict=False)
     repeated = repeats.calls if repeats else ()
-    traced = Trace(program, mode, device, notes["names"], notes.get("form"), calls, notes["read"], repeated)
-    return traced, notes["functions"]
+    found = notes["names"], notes.get("form"), calls, notes["read"], repeated, notes["plain_tensors"]
+    return Trace(program, mode, device, *found, numbers), notes["functions"]
 
 
 def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:

@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.task import copy_attributes
 from stageplan.capture.watcher import Watcher
-from stageplan.torch_internals import hook_ids, pytree, storageless_tensor, unobserved, version_of
+from stageplan.torch_internals import hook_tables, pytree, storageless_tensor, unobserved, version_of
 
 _MOST_LOGS_TRIED = 4
 _READS_OF_FORM = frozenset(
@@ -282,7 +282,7 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
             is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
             if not name[-1].isdigit() or classes[type(child)] < 2 or is_container:
                 visit(f"{prefix}{name}.", child)
-            elif list(child.children()) and not hook_ids(child) and all(map(is_own, child.modules())):
+            elif list(child.children()) and not any(hook_tables(child).values()) and all(map(is_own, child.modules())):
                 found[prefix + name] = child
 
     visit("", model)

@@ -26,6 +26,8 @@ class Task:
     loss_fn: Callable[[Any, Any], Any] | None = None
     mp_policy: MixedPrecisionPolicy | None = None
     rules: Sequence[Any] = ()
+    variables: tuple[str, ...] = ()
+    """The paths of what changes at every step, and is traced with a stand-in."""
 
     def compute_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         if self.mp_policy and self.mp_policy.param_dtype and tensor.is_floating_point():
@@ -115,23 +117,31 @@ def restoring_tensors(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def restoring_modes(model: nn.Module) -> Iterator[None]:
+    flags = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, flag in flags.items():
+            module.training = flag
+
+
+@contextlib.contextmanager
 def prepared(model: nn.Module, mode: Mode, fakes: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
     """The model in the given mode, with fakes for its tensors and no key-value cache. All is put back after."""
-    modules = list(model.modules())
-    flags = [module.training for module in modules]
-    configs = [getattr(module, "config", None) for module in modules]
+    configs = [getattr(module, "config", None) for module in model.modules()]
     caching: list[Any] = [config for config in configs if getattr(config, "use_cache", None) is True]
-    try:
-        # A model that is already training keeps the parts that the user set to eval mode, such as frozen batch norms.
-        if mode != "call" and (mode != "train" or not model.training):
-            model.train(mode == "train")
-        for config in caching:
-            config.use_cache = False
-        with restoring_tensors(model):
+    with restoring_modes(model), restoring_tensors(model):
+        # Where the user has chosen the mode, parts keep theirs: frozen batch norms in training, or dropout in a sample.
+        if mode == "train" and not any(module.training for module in model.modules()):
+            model.train()
+        elif mode in ("evaluate", "predict") and model.training:
+            model.eval()
+        try:
+            for config in caching:
+                config.use_cache = False
             replace_tensors(model, fakes)
             yield
-    finally:
-        for module, flag in zip(modules, flags):
-            module.training = flag
-        for config in caching:
-            config.use_cache = True
+        finally:
+            for config in caching:
+                config.use_cache = True

@@ -1,7 +1,7 @@
 """Turns an exported program into a `Graph`, with its `no_grad` and `autocast` regions inlined."""
 
 import operator as python_operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +32,8 @@ class Converted:
     """The operators whose outputs share memory with their first input."""
     classes: dict[str, str]
     """The class of each module that ran."""
+    variables: Mapping[Value, str]
+    """The constants that stand for numbers, with their paths."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,14 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     held |= {buffer: Value(tuple(buffer.shape), buffer.dtype) for buffer in model.buffers()}
 
     constants: dict[Value, torch.Tensor] = {}
-    remaining_inputs, arguments = iter(inputs.values()), []
-    for _, spec in placeholders:
+    variables = {Value((), number.dtype): path for path, number in trace.numbers.items()}
+    remaining_inputs, arguments = iter([*inputs.values(), *variables]), []
+    for node, spec in placeholders:
         name = (spec.target or "").removeprefix("model.")
         if spec.kind == InputKind.USER_INPUT:
-            arguments.append(next(remaining_inputs))
+            arguments.append(value := next(remaining_inputs))
+            if value in variables and node.users:
+                constants[value] = trace.numbers[variables[value]]
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
             arguments.append(held[python_operator.attrgetter(name)(model)])
         else:
@@ -61,7 +66,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
             if tensor not in held:
                 _check_constant(name, tensor)
                 held[tensor] = Value(tuple(tensor.shape), tensor.dtype)
-                constants[held[tensor]] = tensor.detach().clone()  # or only rank 0 would follow a later change
+                constants[held[tensor]] = tensor
             arguments.append(held[tensor])
 
     converter = _Converter(trace, symbols, constants)
@@ -81,7 +86,8 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
         gradient_inputs=frozenset(n for n, t in batch.tensors.items() if trace.mode == "call" and t.requires_grad),
     )
     classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
-    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes)
+    used = {value: path for value, path in variables.items() if value in constants}
+    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, used)
 
 
 def _check_constant(name: str, tensor: Any) -> None:

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from stageplan.capture.plain_tensors import PlainTensors
 from stageplan.errors import CaptureError
 from stageplan.limits import MOST_TRACED_CALLS
 from stageplan.torch_internals import pytree
@@ -54,12 +55,19 @@ def check_size(count: int, things: str, limit: int) -> None:
 
 class Watcher(TorchFunctionMode):
     def __init__(
-        self, batch_sizes: Mapping[str, Any], parameters: Iterable[torch.Tensor], on_long_trace: Callable[[], None]
+        self,
+        batch_sizes: Mapping[str, Any],
+        parameters: Mapping[torch.Tensor, torch.Tensor],
+        plain_tensors: PlainTensors,
+        on_long_trace: Callable[[], None],
     ) -> None:
-        """`batch_sizes` are the symbolic rows of each input."""
+        """`batch_sizes` are the symbolic rows of each input.
+
+        `parameters` leads from the model's own, which a loss may have closed over, to those that are traced.
+        """
         super().__init__()
-        self._batch_sizes, self._on_long_trace = batch_sizes, on_long_trace
-        self._parameters = set(parameters)
+        self._batch_sizes, self._plain_tensors, self._on_long_trace = batch_sizes, plain_tensors, on_long_trace
+        self._traced, self._parameters = parameters, set(parameters.values())
         self._frozen: set[torch.Tensor] = set()
         self.operands: set[torch.Tensor] = set()
         self._uniform_draws: set[torch.Tensor] = set()
@@ -74,6 +82,8 @@ class Watcher(TorchFunctionMode):
         self._line = next(_users_lines(traceback.walk_stack(sys._getframe())), self._line)
         name = getattr(func, "__name__", "")
         attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
+        if args and isinstance(args[0], torch.Tensor):
+            args = (self._traced.get(args[0], args[0]), *args[1:])
         if name in _REFUSED:
             raise CaptureError(_REFUSED[name])
         if func is functional.l1_loss and "weight" not in (kwargs or {}) and _has_dropped_weight():
@@ -91,6 +101,7 @@ class Watcher(TorchFunctionMode):
                 self._on_long_trace()
             check_size(self._calls, "calls of torch to trace", MOST_TRACED_CALLS)
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
+            args, kwargs = self._plain_tensors.on_device(name, (args, kwargs))
         if (
             name in ("lt", "__lt__")
             and args[0] in self._uniform_draws
@@ -99,6 +110,7 @@ class Watcher(TorchFunctionMode):
         ):
             return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
         result = func(*args, **(kwargs or {}))
+        self._plain_tensors.note_call(name, (args, kwargs), result)
         if func is torch.rand and result.ndim == 0:
             self._uniform_draws.add(result)
         if not self.first_read_of_contents and _depends_on_contents(result):
@@ -107,6 +119,7 @@ class Watcher(TorchFunctionMode):
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
         """Export records neither inference mode nor a parameter that is frozen for a while, but it records a detach."""
+        tensor = self._traced.get(tensor, tensor)
         self.operands.add(tensor)
         stops_gradient = tensor in self._frozen or (torch.is_inference_mode_enabled() and tensor.requires_grad)
         return tensor.detach() if stops_gradient else tensor

@@ -13,6 +13,7 @@ from stageplan.cli import flags
 from stageplan.cli.script import usage
 from stageplan.cluster.cluster import preset_names
 from stageplan.errors import InputError, StageplanError
+from stageplan.files import write_text
 from stageplan.plan.layout import RECOMPUTE, Layout
 from stageplan.plan.plan import Plan
 from stageplan.plan.schedule import SCHEDULES
@@ -120,7 +121,7 @@ def _show(plan: Plan, html: Path | None) -> None:
     print(plan, flush=True)
     if html:
         with status("Drawing the report", quiet_seconds=0):
-            html.expanduser().write_text(plan.to_html(), "utf-8")
+            write_text(html, plan.to_html(), "the report")
         print(printable(f"\nThe report is in {html}."))
 
 
@@ -140,6 +141,40 @@ def dry_run(
 
         outcome = run_alone(model, saved, rank, steps, report)
     print(printable(outcome))
+
+
+@app.command()
+def check(
+    model: Annotated[
+        str | None, Argument(help="As for plan. It must fit on one device. The default is built in.")
+    ] = None,
+    batch: Annotated[int | None, Option(min=1, help="Rows in a whole batch. The default is 4 for each rank.")] = None,
+    seq_len: Annotated[int | None, Option(min=1, max=2**20, help="Tokens in a row. The default is 32.")] = None,
+    timeout: Annotated[float, Option(min=1, max=10**6, help="Seconds, after which a layout is taken to hang.")] = 300,
+) -> None:
+    """Compare the gradients under each kind of layout with one process's, on the running job.
+
+    Start it as a training script: torchrun --nproc-per-node 8 -m stageplan check
+    """
+    import torch
+
+    from stageplan.cli import check
+    from stageplan.cli.models import load
+    from stageplan.runtime.distributed.job import Job
+
+    if model is None and (batch or seq_len):
+        raise InputError("--batch and --seq-len are for a MODEL. The built-in models have their own.")
+    job = Job(timeout)
+
+    def own_cases() -> list[Any]:
+        assert model
+        torch.manual_seed(0)
+        return check.own_cases(load(model, batch, seq_len, usual=(4 * job.ranks, 32)), job.ranks)
+
+    cases = job.together(own_cases) if model else check.built_in_cases(job.ranks)
+    matches = check.check(job, cases, model is not None, timeout)
+    job.gather(None)  # torchrun ends the others as soon as one rank exits, and rank 0 may not have printed yet
+    raise typer.Exit(0 if matches else 1)
 
 
 @app.command()

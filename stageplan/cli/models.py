@@ -1,6 +1,5 @@
 """Builds the model and the batch that MODEL stands for."""
 
-import json
 import pkgutil
 import re
 import sys
@@ -15,15 +14,15 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan.cli import script
+from stageplan.cli.configs import FUNCTION_INSTEAD, build, read_config
 from stageplan.cli.flags import Dtype
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
-from stageplan.limits import MOST_CONFIG_FILE_BYTES, MOST_LAYERS, read_within
+from stageplan.limits import MOST_LAYERS
 
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 IN_THE_PLAN = ("mp_policy", "compile")
 _OPTIONS = ("target", "loss_fn", "batch_dims", "rules", *IN_THE_PLAN)
-_FUNCTION_INSTEAD = "Name package.module:function, where the function returns (model, inputs)."
 _BYTES = 256  # a trial's tokens stay below this
 _NEXT_TOKEN = ("ForCausalLM", "LMHeadModel")
 _LABEL_FOR_EACH_TOKEN = (*_NEXT_TOKEN, "ForMaskedLM", "ForConditionalGeneration", "TokenClassification")
@@ -38,17 +37,20 @@ class Source:
     """How a training script makes the model again."""
     data_code: script.Code
     options: Mapping[str, Any] = field(default_factory=dict)
+    classes: Mapping[str, int] = field(default_factory=dict)
+    """For inputs that hold ids or labels: how many there are to choose from."""
 
 
 def is_function(name: str) -> bool:
     return bool(_FUNCTION.fullmatch(name))
 
 
-def load(name: str, rows: int | None, length: int | None) -> Source:
+def load(name: str, rows: int | None, length: int | None, usual: tuple[int, int] | None = None) -> Source:
+    """`usual` has the rows and the length to take where they are needed and not given."""
     if re.search(r"\.py(:|$)", name):
         raise InputError(f"{name} names a Python file. Name its module and a function, as in {Path(name).stem}:build.")
     if not is_function(name):
-        return _from_config(name, rows, length)
+        return _from_config(name, rows, length, usual)
     if rows or length:
         raise InputError(f"{name} gives its own inputs, so leave out --batch and --seq-len.")
     return _from_function(name)
@@ -84,24 +86,25 @@ def _from_function(name: str) -> Source:
     return Source(model, inputs, model_code, script.example_data("target" in options), options)
 
 
-def _from_config(name: str, rows: int | None, length: int | None) -> Source:
+def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[int, int] | None) -> Source:
     try:
         import transformers
     except ImportError as error:
         raise InputError(f"{name} needs transformers. Run: pip install transformers") from error
     transformers.logging.set_verbosity_error()
-    config, reading = _config(name)
+    config, reading = read_config(name)
     if (getattr(config, "num_hidden_layers", 0) or 0) > MOST_LAYERS:
         raise InputError(f"{name} has {config.num_hidden_layers:,} layers, over the limit of {MOST_LAYERS:,}.")
     kinds = [kind for kind in config.architectures or () if kind.endswith(_LABEL_FOR_EACH_TOKEN + _LABEL_FOR_EACH_ROW)]
     kind = next((getattr(transformers, kind) for kind in kinds if hasattr(transformers, kind)), None)
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
-        raise InputError(f"{name} is not a language model or a classifier. {_FUNCTION_INSTEAD}")
+        raise InputError(f"{name} is not a language model or a classifier. {FUNCTION_INSTEAD}")
     # The decoder of an encoder-decoder model wants its labels shifted, which a text script does not do.
     learns_text = kind.__name__.endswith(_NEXT_TOKEN) and not getattr(config, "is_encoder_decoder", False)
-    with torch.device("meta"):
-        model = kind(config)
+    model = build(name, kind, config)
+    if usual:
+        rows, length = rows or usual[0], length or (usual[1] if model.main_input_name == "input_ids" else None)
     columns = _columns(model, rows, length)
     inputs = {
         key: torch.zeros(shape, dtype=torch.long if classes else torch.float32, device="meta")
@@ -113,7 +116,8 @@ def _from_config(name: str, rows: int | None, length: int | None) -> Source:
     else:
         data_code = script.random_data(columns)
     model_code = script.model_from_config(reading, kind.__name__, _if_it_has(name, "*.safetensors"))
-    return Source(model, inputs, model_code, data_code)
+    classes = {key: column.classes for key, column in columns.items() if column.classes}
+    return Source(model, inputs, model_code, data_code, classes=classes)
 
 
 def _if_it_has(name: str, files: str) -> str | None:
@@ -126,37 +130,11 @@ def _if_it_has(name: str, files: str) -> str | None:
     return str(folder) if is_the_folders_model and any(folder.glob(files)) else None
 
 
-def _config(name: str) -> tuple[Any, script.Code]:
-    """The config, and the Python that reads it. Code that comes with a model is never run."""
-    import transformers
-
-    path = Path(name).expanduser()
-    try:
-        if not path.exists() and path.suffix != ".json":
-            config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-            return config, script.Code(f"transformers.AutoConfig.from_pretrained({name!r})")
-        path = path / "config.json" if path.is_dir() else path
-        fields = json.loads(read_within(path, MOST_CONFIG_FILE_BYTES))
-        if not isinstance(fields, dict) or fields.get("model_type") not in transformers.CONFIG_MAPPING:
-            raise ValueError("its model_type is missing, or transformers does not know it")
-        reading = f"transformers.AutoConfig.for_model(**json.loads(Path({str(path)!r}).read_bytes()))"
-        return transformers.AutoConfig.for_model(**fields), script.Code(
-            reading, ["import json", "from pathlib import Path"]
-        )
-    except Exception as error:  # the hub's client and a config's own checks raise many kinds
-        cause = " ".join(str(error).split()).partition(". ")[0].rstrip(".")
-        advice = "" if path.exists() else "Check the name, and log in if the model is gated. "
-        raise InputError(
-            f"Cannot read the config of {name}. {advice}The cause: {cause}.\n"
-            f"Code that comes with a model is never run. For a model of your own: {_FUNCTION_INSTEAD}"
-        ) from error
-
-
 def _columns(model: Any, rows: int | None, length: int | None) -> dict[str, script.Column]:
     """The main input and the labels."""
     config, key, kind = model.config, model.main_input_name, type(model).__name__
     if key not in ("input_ids", "pixel_values"):
-        raise InputError(f"{kind} takes {key}, whose shape no flag gives. {_FUNCTION_INSTEAD}")
+        raise InputError(f"{kind} takes {key}, whose shape no flag gives. {FUNCTION_INSTEAD}")
     if rows is None or (length is None and key == "input_ids"):
         raise InputError("Give the size of a whole batch, such as --batch 512 --seq-len 8192.")
     if key == "pixel_values":

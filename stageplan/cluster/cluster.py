@@ -4,7 +4,6 @@ import math
 import os
 import warnings
 from importlib import resources
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import tomli
@@ -12,6 +11,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from stageplan.errors import InputError, name_fields
+from stageplan.files import write_text
 from stageplan.limits import MOST_CLUSTER_FILE_BYTES, MOST_DEVICES, read_within
 
 GIB = 2**30
@@ -149,10 +149,7 @@ class Cluster(_Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file that `load` reads."""
-        try:
-            Path(path).expanduser().write_text(tomli_w.dumps(self.model_dump(exclude_defaults=True)), "utf-8")
-        except OSError as error:
-            raise InputError(f"Cannot write the cluster file {path}: {error.strerror}") from error
+        write_text(path, tomli_w.dumps(self.model_dump(exclude_defaults=True)), "the cluster file")
 
     @classmethod
     def detect(cls) -> "Cluster":

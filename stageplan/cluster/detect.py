@@ -50,7 +50,7 @@ class Hardware(NamedTuple):
 
 def running_hardware() -> Hardware:
     ranks = dist.get_world_size() if dist.is_initialized() else launcher.ranks()
-    # Other launchers than torchrun and srun do not say how many ranks share a node. It is usual to start one for each GPU.
+    # Only torchrun and srun say how many ranks share a node. It is usual to start one for each GPU.
     usual = min(ranks, torch.cuda.device_count()) if uses_gpus() else ranks
     local_ranks = launcher.ranks_per_node() or usual
     per_node = math.gcd(ranks, local_ranks)

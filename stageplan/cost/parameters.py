@@ -6,7 +6,7 @@ from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
 from stageplan.cost.kernels import memory_seconds
-from stageplan.sharding.types import Move
+from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardType
 
 _ADAM_STATES = 2
 _ADAM_PASSES = 20  # torch's AdamW, unless fused, is eight operators that read and write this many tensors in all
@@ -34,10 +34,10 @@ class ParameterCosts:
     model_axis: Group
     zero: int
 
-    def cost(self, size: ElementBytes, elements: int, is_trained: bool, is_partial: bool, is_shared: bool) -> Cost:
+    def cost(self, size: ElementBytes, elements: int, is_trained: bool, shard_type: ShardType, is_shared: bool) -> Cost:
         """For the `elements` of a parameter on one rank of the model axis.
 
-        A partial one has its gradient summed over the model axis. One that several blocks share stays gathered.
+        A replicated one has its gradient summed or copied over the model axis. One that blocks share stays gathered.
         """
         shard_bytes = elements * size.stored / self.shards.ranks
         weight_bytes = elements * size.compute
@@ -48,8 +48,9 @@ class ParameterCosts:
         device, summed_bytes = self.device, elements * size.summed
         summed_shard_bytes = summed_bytes / self.shards.ranks
         update_rate = (device.update_gbytes_per_second or device.memory_gbytes_per_second / _ADAM_PASSES) * 1e9
+        over_model_axis = {REPLICATED: Move.ALL_REDUCE, INVARIANT: Move.ALL_GATHER}.get(shard_type)
         cost = cost._replace(
-            late_sums=self.model_axis.transfer_seconds(Move.ALL_REDUCE, summed_shard_bytes) if is_partial else 0.0,
+            late_sums=self.model_axis.transfer_seconds(over_model_axis, summed_shard_bytes) if over_model_axis else 0.0,
             update=self._host_seconds + shard_bytes / update_rate,
             gradients=shard_bytes,
             optimizer=_ADAM_STATES * shard_bytes,

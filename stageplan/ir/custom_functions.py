@@ -9,7 +9,7 @@ from torch import fx
 from torch.autograd import Function
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from stageplan.ir.graph import Operator, Sizes, leaves
+from stageplan.ir.graph import ROWS, Operator, Sizes, leaves
 from stageplan.torch_internals import OpOverload
 
 _COPIES = ("detach", "alias", "_to_copy", "clone")
@@ -54,7 +54,23 @@ def is_elementwise(call: Operator) -> bool:
         return _name(node) in _COPIES + _FILLS or torch.Tag.pointwise in node.target.tags
 
     graph = _both_passes(call)
-    return graph is not None and all(keeps_positions(node) for node in graph.nodes if _name(node))
+    if graph is None or not all(keeps_positions(node) for node in graph.nodes if _name(node)):
+        return False
+    return _numbers_in(graph) == _numbers_in(_both_passes(call, growth=2))  # a shard is smaller than the whole
+
+
+def computes_with_rows(call: Operator) -> bool:
+    """Whether either pass computes with the number of rows, as `grad / grad.shape[0]` does. It would get a piece's."""
+    return _numbers_in(_both_passes(call)) != _numbers_in(_both_passes(call, rows=5))
+
+
+def _numbers_in(graph: fx.Graph | None) -> list[object] | None:
+    """Those that elementwise operators and fills take. Sizes come in lists, or go to other operators."""
+    if graph is None:
+        return None
+    named = (node for node in graph.nodes if _name(node))
+    nodes = (n for n in named if torch.Tag.pointwise in n.target.tags or _name(n) in (*_FILLS, "full", "full_like"))
+    return [repr(arg) for node in nodes for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, int | float)]
 
 
 def has_linear_backward(call: Operator) -> bool:
@@ -79,12 +95,16 @@ def _name(node: fx.Node) -> str:
     return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
 
 
-def _both_passes(call: Operator) -> fx.Graph | None:
-    """A graph from the inputs and the outputs' gradients to the inputs' gradients, or None if there is none."""
+def _both_passes(call: Operator, rows: int = 3, growth: int = 1) -> fx.Graph | None:
+    """A graph from the inputs and the outputs' gradients to the inputs' gradients, or None if there is none.
+
+    `growth` multiplies every size of every tensor.
+    """
     values, meta = (*call.inputs, *call.outputs), torch.device("meta")
     numbers = [*(size for value in values for size in value.shape), *leaves(list(call.args.values()))]
-    sizes = Sizes({symbol: 3 for number in numbers for symbol in getattr(number, "free_symbols", ())})
-    tensors = [torch.empty(sizes.shape(value), dtype=value.dtype, device=meta) for value in values]
+    sizes = Sizes({symbol: 3 for number in numbers for symbol in getattr(number, "free_symbols", ())} | {ROWS: rows})
+    shapes = ([size if size == 1 else growth * size for size in sizes.shape(value)] for value in values)
+    tensors = [torch.empty(shape, dtype=value.dtype, device=meta) for shape, value in zip(shapes, values)]
     for tensor in tensors[: len(call.inputs)]:
         tensor.requires_grad_(tensor.is_floating_point())
 

@@ -1,30 +1,37 @@
 """Checks ids, labels and positions against the tables that they index."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 
 from stageplan.errors import InputError
-from stageplan.ir.graph import Graph, Sizes, Value
+from stageplan.ir.graph import Graph, Operator, Sizes, Value
 
 _CPU = torch.device("cpu")
 
 
-def index_limits(graph: Graph) -> dict[tuple[str, int, int | None], Value]:
-    """The ids and labels that follow from the batch, each under (its user, its limit, the value that is ignored)."""
-    limits: dict[tuple[str, int, int | None], Value] = {}
+class IndexLimit(NamedTuple):
+    user: Operator
+    entries: int
+    ignored: int | None = None
+
+
+def index_limits(graph: Graph) -> dict[IndexLimit, Value]:
+    """The ids and labels that follow from the batch."""
+    limits: dict[IndexLimit, Value] = {}
     for operator in graph.operators:
         args = operator.args
         if operator.name == "embedding" and args["indices"] not in graph.staged:
-            limits[operator.describe(), args["weight"].shape[0], None] = args["indices"]
+            limits[IndexLimit(operator, args["weight"].shape[0])] = args["indices"]
         elif "ignore_index" in args and args["target"] not in graph.staged:
             classes = args["self"].shape[min(1, args["self"].ndim - 1)]
             if not args["target"].dtype.is_floating_point:
-                limits[operator.describe(), classes, args["ignore_index"]] = args["target"]
-    return {key: value for key, value in limits.items() if isinstance(key[1], int)}
+                limits[IndexLimit(operator, classes, args["ignore_index"])] = args["target"]
+    return {limit: value for limit, value in limits.items() if isinstance(limit.entries, int)}
 
 
-def check_indices(indices: Mapping[tuple[str, int, int | None], torch.Tensor]) -> None:
+def check_indices(indices: Mapping[IndexLimit, torch.Tensor]) -> None:
     """An index out of range would raise on one rank only, halfway through the step."""
     for (user, limit, ignored), tensor in indices.items():
         outside = (tensor < 0) | (tensor >= limit)
@@ -32,8 +39,8 @@ def check_indices(indices: Mapping[tuple[str, int, int | None], torch.Tensor]) -
             outside &= tensor != ignored
         if outside.any():
             raise InputError(
-                f"The batch gives the index {int(tensor[outside][0])} to {user}, which takes 0 to {limit - 1}. "
-                "Check the tokenizer, the labels and the sequence length against the model's config."
+                f"The batch gives the index {int(tensor[outside][0])} to {user.describe()}, which takes 0 to "
+                f"{limit - 1}. Check the tokenizer, the labels and the sequence length against the model's config."
             )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stageplan.ir.custom_functions import has_linear_backward, has_own_backward
+from stageplan.ir.custom_functions import computes_with_rows, has_linear_backward, has_own_backward
 from stageplan.ir.graph import ROWS, Graph, Operator, Size, Value, has_rows, leaves, plain
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.rules.indexing import index_dims
@@ -49,6 +49,20 @@ class Rows:
         place = self.dims.get(operator.inputs[0]) if operator.name in names and len(operator.inputs) == 1 else None
         return place is not None and place.dim in reduced_dims(operator)
 
+    def is_extreme(self, operator: Operator, value: Value, *names: str) -> bool:
+        """Whether `value` is what such a reduction finds, and not the row in which it finds it."""
+        return self.reduces_rows(operator, *names) and value is operator.output
+
+    def is_summary(self, graph: Graph, value: Value) -> bool:
+        """Whether the value sees the rows only through their sums and extremes, and so follows from the pieces'."""
+        operator = graph.producers.get(value)
+        if operator is None or self.is_shared(value):
+            return True
+        if any(source in self.dims for source in operator.inputs):
+            return self.is_extreme(operator, value, "sum", "mean", "max", "amax", "any", "min", "amin", "all")
+        is_real = not any(source.dtype.is_complex for source in operator.inputs)
+        return is_real and not operator.is_random and all(self.is_summary(graph, each) for each in operator.inputs)
+
 
 def _uses_row_count(operator: Operator) -> bool:
     """Whether the number of rows is among the operator's arguments, other than as the shape of its output."""
@@ -75,7 +89,8 @@ def follow_rows(graph: Graph) -> Rows:
             rows.reduced.update(value for value, place in zip(operator.outputs, places) if not place)
         # Without rows, a custom backward gets each piece's gradient in turn, where one process gives it their sum.
         is_custom = has_own_backward(operator) and operator.output in graph.differentiable
-        if is_custom and not any(places) and not has_linear_backward(operator):
+        is_nonlinear = is_custom and not any(places) and not has_linear_backward(operator)
+        if is_nonlinear or (has_own_backward(operator) and any(places) and computes_with_rows(operator)):
             rows.mixing.append(operator)
         rows.dims.update((value, place) for value, place in zip(operator.outputs, places) if place)
     return rows

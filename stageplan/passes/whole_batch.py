@@ -10,7 +10,8 @@ and means over rows that it is made of, and each gets its true denominator:
 Rows that only fill up a short batch are left out of every sum. Where the loss is not linear in its sums, rows interact:
 that term is averaged over the pieces, and the operator is reported.
 
-Metrics need no gradient, so their sums are added up after the step, and the rest is computed from those.
+Metrics need no gradient, so their sums are added up after the step, and the rest is computed from those. So is
+the new value of a *tallied* buffer, which follows from sums or extremes over the rows, as a count of hits does.
 """
 
 import dataclasses
@@ -28,6 +29,8 @@ REAL_ROWS = "<real rows>"
 """The input that tells a piece's rows from filler."""
 SUMMED, LARGEST, SMALLEST = "sum:", "max:", "min:"
 """How an output is combined over the pieces, as the start of its name."""
+BUFFER = "buffer:"
+"""Starts the name of a tallied buffer among the summary's outputs."""
 
 _LINEAR = frozenset(
     {"neg", "to", "reshape", "permute", "expand", "sum", "mean", "select", "slice", "contiguous", "detach"}
@@ -44,15 +47,35 @@ class WholeBatch:
     totals: Graph
     """Run on the batch before the step. Its outputs, added up over all rows, are inputs of `graph` by name."""
     summary: Graph
-    """Run after the step, on the combined outputs of `graph`. Gives the metrics."""
+    """Run after the step, on the combined outputs of `graph`. Gives the metrics and the tallied buffers."""
     row_dims: dict[Value, RowDim]
     summed_outputs: tuple[str, ...]
     """Of the original outputs, those that are added up over the pieces."""
     mixing: tuple[Operator, ...]
+    tallied: tuple[str, ...]
+    writes_in_turn: bool
+    """Whether each microbatch writes the graph's `updates`. If not, all would write the same, and the last one does."""
+
+    @property
+    def results(self) -> dict[str, Value]:
+        """The graph's outputs, without those that only the summary needs."""
+        return {name: value for name, value in self.graph.outputs.items() if name not in self.summary.inputs}
+
+    @property
+    def dealing(self) -> list[Operator]:
+        """The operators that hand the entries of a tensor without rows to the rows in turn."""
+        scatters = (operator for operator in self.mixing if operator.name == "masked_scatter")
+        return [op for op in scatters if not any(map(has_rows, op.args["source"].shape))]
 
 
 def for_whole_batch(graph: Graph) -> WholeBatch:
-    rewriter = _Rewriter(graph, follow_rows(graph))
+    rows = follow_rows(graph)
+    contents = {name: graph.producers[value].args["contents"] for name, value in graph.updates.items()}
+    tallied = {
+        name: value for name, value in contents.items() if value in rows.reduced and rows.is_summary(graph, value)
+    }
+    graph = dataclasses.replace(graph, updates={n: value for n, value in graph.updates.items() if n not in tallied})
+    rewriter = _Rewriter(graph, rows)
     rewriter.use_totals_within_rows()
     outputs, metrics = {}, {}
     for name, value in graph.outputs.items():
@@ -64,6 +87,7 @@ def for_whole_batch(graph: Graph) -> WholeBatch:
             outputs[name] = rewriter.piece(value, graph.operators[-1])  # an output without rows adds up like a loss
         else:
             outputs[name] = value
+    metrics |= {BUFFER + name: rewriter.summarised(value) for name, value in tallied.items()}
 
     inputs = {**graph.inputs, REAL_ROWS: rewriter.real_rows}
     rewritten = dataclasses.replace(graph, operators=rewriter.operators(), inputs=inputs)
@@ -73,16 +97,18 @@ def for_whole_batch(graph: Graph) -> WholeBatch:
 
     # An operator mixes rows only if its own result is still used: a total or a metric may have taken its place.
     extremes = {value for name, value in rewriter.statistics.items() if not name.startswith(SUMMED)}
-    used = {*main.consumers, *main.outputs.values()} - (extremes - main.consumers.keys())
+    extremes |= {main.producers[value].inputs[0] for value in extremes if value in rewriter.detached}
+    operands = {value for op in main.operators if op.output not in rewriter.detached for value in op.inputs}
+    used = {*main.consumers, *main.outputs.values()} - (extremes - operands)
     mixing = [op for op in (*rewriter.rows.mixing, *rewriter.averaged) if not used.isdisjoint(op.outputs)]
-    # Each piece sees what the one before wrote to a buffer, where one process would see the old value throughout.
-    read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
-    mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
-    # And a figure of the whole batch, such as its rows, would be written once for each piece.
-    with_totals = set(rewriter.changed.values())
-    mixing += [operator for operator in main.ancestors(main.updates.values()) if operator in with_totals]
+    in_turn = not all(map(rows.is_shared, main.updates.values()))
+    if in_turn:
+        # Each piece sees what the one before wrote to a buffer, where one process would see the old value throughout.
+        read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
+        mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
+        mixing = mixing or [main.producers[value] for value in main.updates.values()]
     summed = tuple(name for name, value in outputs.items() if value is not graph.outputs[name])
-    return WholeBatch(main, totals, summary, rewriter.rows.dims, summed, tuple(dict.fromkeys(mixing)))
+    return WholeBatch(main, totals, summary, rows.dims, summed, tuple(dict.fromkeys(mixing)), tuple(tallied), in_turn)
 
 
 def _for_all_rows(operator: Operator) -> Operator:
@@ -101,6 +127,7 @@ class _Rewriter:
         self.total_inputs: dict[str, Value] = {}
         self.total_parts: dict[str, Value] = {}
         self.statistics: dict[str, Value] = {}
+        self.detached: set[Value] = set()
         self.summary = Builder()
         self.summary_inputs: dict[str, Value] = {}
         self.averaged: list[Operator] = []
@@ -247,21 +274,25 @@ class _Rewriter:
         if value in self._summarised:
             return self._summarised[value]
         operator = self.graph.producers.get(value)
-        if operator is None or self.rows.is_shared(value) or self.rows.reduces_rows(operator, "max", "amax", "any"):
+        if (
+            operator is None
+            or self.rows.is_shared(value)
+            or self.rows.is_extreme(operator, value, "max", "amax", "any")
+        ):
             combined, statistic = LARGEST, value  # filler repeats a real row, so it changes no extreme
-        elif self.rows.reduces_rows(operator, "min", "amin", "all"):
+        elif self.rows.is_extreme(operator, value, "min", "amin", "all"):
             combined, statistic = SMALLEST, value
+        elif self.rows.reduces_rows(operator, "sum", "mean"):
+            combined, statistic = SUMMED, self._sum_over_real_rows(operator)
         elif any(source in self.rows.dims for source in operator.inputs):
-            combined, statistic = (
-                SUMMED,
-                self._sum_over_real_rows(operator)
-                if self.rows.reduces_rows(operator, "sum", "mean")
-                else self._times_share(value, operator),
-            )
+            combined, statistic = SUMMED, self._times_share(value, operator)
         else:
             derived = _for_all_rows(operator).with_inputs(self.summarised).with_new_outputs()
             self._summarised.update(zip(operator.outputs, self.summary.add(derived)))
             return self._summarised[value]
+        if self.graph.is_open and operator:  # the user's backward does not start from it
+            statistic = self._builder(operator).emit_like(aten.detach.default, statistic)
+            self.detached.add(statistic)
         name = f"{combined}{len(self.statistics)}"
         self.statistics[name] = statistic
         self.summary_inputs[name] = self._summarised[value] = dataclasses.replace(statistic)

@@ -4,18 +4,16 @@ A plan's lasting part names modules and parameters: its stages, their meshes and
 placement. That serves every graph of the model. Its shardings hold for the one graph whose fingerprint it records.
 """
 
-import contextlib
 import json
 import math
 import os
-import uuid
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError, name_fields
+from stageplan.files import write_text
 from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
 
@@ -214,17 +212,8 @@ class Plan(_Record):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the plan as JSON. A reader sees the old file or the new one, never a part."""
-        path = Path(path).expanduser()
         text = json.dumps({"format_version": FORMAT_VERSION, **self.model_dump(mode="json")}, indent=1)
-        staging = path.parent / f".{path.name}.{uuid.uuid4().hex}"
-        try:
-            staging.write_text(text + "\n", "utf-8")
-            staging.replace(path)
-        except OSError as error:
-            raise InputError(f"Cannot write the plan file {path}: {error.strerror}") from error
-        finally:
-            with contextlib.suppress(OSError):
-                staging.unlink()
+        write_text(path, text + "\n", "the plan file")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Plan":

@@ -5,14 +5,16 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
-from stageplan.ir.graph import Value
+from stageplan.ir.graph import BATCH_ROWS, Value
 from stageplan.ir.indices import check_indices, index_limits
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng, seeded_generator
 from stageplan.lower.stage import BlockFunctions, LoweredStage
-from stageplan.passes.whole_batch import REAL_ROWS
+from stageplan.passes.whole_batch import BUFFER, REAL_ROWS
+from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
+from stageplan.torch_internals import storage_id, version_of
 
 NamedTensors = Mapping[str, torch.Tensor]
 
@@ -26,54 +28,93 @@ class LoweredProgram:
         context: LoweringContext,
         stages: Iterable[int],
         given_rows: int,
+        buffers: Buffers,
+        tracker: ReadTracker,
         partial: Collection[str] = (),
     ) -> None:
         """`context` is for the rows that run at once, and `given_rows` are all that this rank is given.
 
         `partial` are the parameters whose gradients the caller will sum over the model axis.
         """
-        graph, totals, device = program.graph, program.capture.whole_batch.totals, context.device
-        self._device, self._given_rows = device, given_rows
+        graph, whole_batch, device = program.graph, program.capture.whole_batch, context.device
+        self._graph, self._whole_batch, self._sources = graph, whole_batch, program.capture.sources
+        self._device, self._given_rows, self._buffers, self._tracker = device, given_rows, buffers, tracker
         functions: BlockFunctions = {}
         self.stages = {at: LoweredStage(program, at, context, partial, functions) for at in stages}
 
-        given, limits = context.sizes.with_rows(given_rows), index_limits(graph)
+        given, limits, totals = context.sizes.with_rows(given_rows), index_limits(graph), whole_batch.totals
         self._totals = {on: lower_whole(LoweringContext(totals, given, on), totals.outputs) for on in {_CPU, device}}
         self._indices, self.has_indices = lower_whole(LoweringContext(graph, given, _CPU), limits), bool(limits)
+        summary, whole = whole_batch.summary, context.sizes.with_rows(context.sizes(BATCH_ROWS))
+        self._summary = lower_whole(LoweringContext(summary, whole, device), summary.outputs)
         self._input_names = {value: name for name, value in graph.inputs.items()}
         self._buffer_names = {value: name for name, value in graph.buffers.items()}
-        self._constants: dict[torch.device, dict[Value, torch.Tensor]] = {device: {}, _CPU: dict(graph.constants)}
+        self._held_for_totals = [v for v in totals.consumers if v in self._buffer_names or v in graph.constants]
+        self._on_device: dict[Value, torch.Tensor] = {}
+        self._on_host: dict[Value, tuple[torch.Tensor, int, torch.Tensor]] = {}
 
-    def lookup(self, inputs: NamedTensors, buffers: Buffers, device: torch.device) -> Lookup:
-        """Finds an input, a buffer or a constant, on `device`."""
+    def _held(self, value: Value) -> torch.Tensor:
+        """A buffer or a constant, as it is now and wherever it is."""
+        if value in self._buffer_names:
+            return self._buffers[self._buffer_names[value]]
+        return self._tracker.tensor(self._sources[value]) if value in self._sources else self._graph.constants[value]
+
+    def lookup(self, inputs: NamedTensors, writes: bool = True) -> Lookup:
+        """Finds an input, a buffer or a constant, on the rank's device. Unless it `writes`, it copies buffers."""
+        updated = () if writes else map(self._graph.buffers.__getitem__, self._graph.updates)
+        copies = {value: self._held(value).clone() for value in updated}
 
         def given(value: Value) -> torch.Tensor:
             if value in self._input_names:
-                return inputs[self._input_names[value]].to(device)
-            if value in self._buffer_names:
-                return buffers.on(device, self._buffer_names[value])
-            if value not in self._constants[device]:
-                self._constants[device][value] = self._constants[_CPU][value].to(device)
-            return self._constants[device][value]
+                return _to(self._device, inputs[self._input_names[value]])
+            if value not in self._on_device:
+                self._on_device[value] = _to(self._device, self._held(value))
+            return copies.get(value, self._on_device[value])
+
+        return given
+
+    def _lookup_on_host(self, inputs: NamedTensors) -> Lookup:
+        def given(value: Value) -> torch.Tensor:
+            if value in self._input_names:
+                return inputs[self._input_names[value]].to(_CPU)
+            if (tensor := self._held(value)).is_cpu:
+                return tensor
+            known, version, _ = self._on_host.get(value, (None, 0, None))
+            if known is None or storage_id(known) != storage_id(tensor) or version != version_of(tensor):
+                self._on_host[value] = tensor, version_of(tensor), tensor.to(_CPU)  # it stalls, so only after a write
+            return self._on_host[value][2]
 
         return given
 
     @torch.no_grad()
-    def totals(self, inputs: NamedTensors, buffers: Buffers, are_real: bool = True) -> dict[str, torch.Tensor]:
+    def totals(self, inputs: NamedTensors, are_real: bool = True) -> dict[str, torch.Tensor]:
         """What the loss needs to know of all the given rows, such as their count of labels. Filler rows count as none.
 
-        They are computed where the inputs are, and end on the rank's device.
+        A call begins with this. They are computed on the host if all that they need is there.
         """
-        device = _CPU if _on_host(inputs) else self._device
+        self._on_device = {
+            v: t for v, t in self._on_device.items() if v not in self._sources and v not in self._buffer_names
+        }
+        on_host = _on_host(inputs) and all(self._held(value).is_cpu for value in self._held_for_totals)
+        device, lookup = (_CPU, self._lookup_on_host) if on_host else (self._device, self.lookup)
         real_rows = torch.full([self._given_rows], are_real, device=device)
-        totals = self._totals[device](self.lookup({**inputs, REAL_ROWS: real_rows}, buffers, device))
-        return {name: total.to(self._device, non_blocking=device != self._device) for name, total in totals.items()}
+        totals = self._totals[device](lookup({**inputs, REAL_ROWS: real_rows}))
+        return {name: _to(self._device, total) for name, total in totals.items()}
 
     @torch.no_grad()
-    def check_indices(self, inputs: NamedTensors, totals: NamedTensors, buffers: Buffers) -> None:
+    def check_indices(self, inputs: NamedTensors, totals: NamedTensors) -> None:
         """Only for inputs on the CPU: looking at those on the device would stall it."""
         if _on_host(inputs):
-            check_indices(self._indices(self.lookup({**inputs, **totals}, buffers, _CPU)))
+            check_indices(self._indices(self._lookup_on_host({**inputs, **totals})))
+
+    @torch.no_grad()
+    def summarise(self, statistics: NamedTensors) -> dict[str, torch.Tensor]:
+        """From the whole batch's statistics, write the buffers that follow from them, and return the metrics."""
+        names = {value: name for name, value in self._whole_batch.summary.inputs.items()}
+        results = self._summary(lambda value: statistics[names[value]])
+        for name in self._whole_batch.tallied:
+            self._buffers[name].copy_(results.pop(BUFFER + name))
+        return results
 
     @contextlib.contextmanager
     def running(self, call: tuple[int, ...], place: tuple[int, ...]) -> Iterator[Rng]:
@@ -84,6 +125,10 @@ class LoweredProgram:
             rng = Rng(generator, call, place)
             rng.seed(0, True, 0)  # for draws that no block announces
             yield rng
+
+
+def _to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to(device, non_blocking=device.type != "cpu")
 
 
 def _on_host(inputs: NamedTensors) -> bool:

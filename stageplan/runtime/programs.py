@@ -8,13 +8,19 @@ import warnings
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from torch import nn
+
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture
-from stageplan.errors import CaptureError
+from stageplan.capture.task import Task
+from stageplan.errors import CaptureError, LayoutError
 from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
+from stageplan.passes.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.hosts import Hosts
+from stageplan.runtime.opening import first_other
+from stageplan.runtime.read_tracker import ReadTracker, checksum
 
 T = TypeVar("T")
 
@@ -22,43 +28,76 @@ Adapt = Callable[[Plan, Capture], Plan]
 """Gives a plan's shardings for another capture. The runtime itself knows no solver."""
 
 _MOST_SHAPES_KEPT = 64
+_MOST_STATES_KEPT = 32
 
 
 class ProgramCache:
-    """Calls of one *kind* can share a graph, if it holds for their sizes."""
+    """Calls of one *kind* can share a graph, if the model is in the same state and the graph holds for their sizes."""
 
     def __init__(
-        self, hosts: Hosts, plan: Plan, adapt: Adapt, first: Capture, kind: Hashable, keeping_rows_whole: str
+        self,
+        hosts: Hosts,
+        plan: Plan,
+        adapt: Adapt,
+        tracker: ReadTracker,
+        first: Capture,
+        kind: Hashable,
+        keeping_rows_whole: str,
     ) -> None:
-        """`first` is the example's capture. `keeping_rows_whole` tells the user how to, if rows interact."""
+        """`first` is what `tracker` has captured last. `keeping_rows_whole` tells the user how to, if rows interact."""
         self._hosts, self._plan, self._adapt, self._remedy = hosts, plan, adapt, keeping_rows_whole
-        self._captures = {kind: [first]}
+        self.tracker = tracker
+        self._captures: dict[Hashable, list[Capture]] = {}
         self._programs: dict[Capture, list[Program]] = {}
         self._has_warned = False
-        self._admit(first)
+        self._first_kind = kind
+        self._admit(first, kind)
         self.first = self._program(first, first.sizes)
 
-    def find(self, kind: Hashable, batch: Batch, rows: int, capture: Callable[[], Capture]) -> tuple[Program, Sizes]:
-        """For a whole batch of `rows` rows like `batch`'s. `capture` is called if no known graph holds for it."""
-        captures = self._captures.setdefault(kind, [])
-        for known in captures:
+    def find(
+        self, kind: Hashable, states: Hashable, batch: Batch, rows: int, capture: Callable[[Task], Capture]
+    ) -> tuple[Program, Sizes]:
+        """For a whole batch of `rows` rows like `batch`'s. `capture` is called if no known graph holds for it.
+
+        `states` has each rank's state of the model.
+        """
+        for known in self._captures.get((kind, states), ()):
             if sizes := known.sizes_for(batch, rows):
                 return self._program(known, sizes), sizes
-        new = self._hosts.together(capture)
-        self._admit(new)
-        captures.append(new)
+        new = self._hosts.together(lambda: self.tracker.capture(capture))
+        self._admit(new, kind)
         return self._program(new, new.sizes), new.sizes
 
-    def fork(self) -> "ProgramCache":
-        """One that knows the same programs, and captures later ones for itself."""
+    def keep_first_for_present_state(self) -> None:
+        """For when stageplan itself has changed the model, in ways that change no graph."""
+        self.tracker.has_changed()
+        self._captures = {(self._first_kind, tuple(self._hosts.gather(self.tracker.state))): [self.first.capture]}
+
+    def for_model(self, model: nn.Module) -> "ProgramCache":
+        """One that knows the same programs, and captures later ones from a copy of the model."""
         twin = copy.copy(self)
-        twin._captures = {kind: list(captures) for kind, captures in self._captures.items()}
+        twin.tracker, twin._programs = self.tracker.for_model(model), dict(self._programs)
+        twin._captures = {key: list(captures) for key, captures in self._captures.items()}
         return twin
 
-    def _admit(self, new: Capture) -> None:
+    def _admit(self, new: Capture, kind: Hashable) -> None:
         _agree_on_graph(self._hosts, new)
-        splits_rows = self._plan.microbatches > 1 or any(stage.dp > 1 for stage in self._plan.stages)
-        if (mixing := new.whole_batch.mixing) and splits_rows and not self._has_warned:
+        if self._plan.microbatches > 1 or any(stage.dp > 1 for stage in self._plan.stages):
+            self._check_rows(new.whole_batch)
+        self._captures.setdefault((kind, tuple(self._hosts.gather(self.tracker.state))), []).append(new)
+        if len(self._captures) > _MOST_STATES_KEPT:
+            for dropped in self._captures.pop(next(iter(self._captures))):
+                self._programs.pop(dropped, None)
+
+    def _check_rows(self, whole_batch: WholeBatch) -> None:
+        """For a plan that splits the batch."""
+        if dealing := whole_batch.dealing:
+            raise LayoutError(
+                f"{dealing[0].describe()} deals out a tensor that is not split over the batch's rows, so each part of "
+                f"the batch would get its first entries. Give that input one entry for each row, and split it too. "
+                f"{self._remedy}"
+            )
+        if (mixing := whole_batch.mixing) and not self._has_warned:
             self._has_warned = True
             more = f" (and at {len(mixing) - 1} more operators)" if len(mixing) > 1 else ""
             warnings.warn(
@@ -80,17 +119,17 @@ class ProgramCache:
 
 
 def _agree_on_graph(hosts: Hosts, new: Capture) -> None:
-    fingerprints = hosts.gather(new.fingerprint)
-    if len(set(fingerprints)) > 1:
-        other = next(rank for rank, theirs in enumerate(fingerprints) if theirs != fingerprints[0])
+    if other := first_other(hosts.gather(new.fingerprint)):
         raise CaptureError(
-            f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, give an "
-            "example batch of the same shapes, and use no Python random numbers in `forward`."
+            f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, change them alike, "
+            "give an example batch of the same shapes, and use no Python random numbers in `forward`."
         )
-    constants = new.graph.constants
-    if constants:  # a plain tensor attribute may have been drawn differently on each rank
-        shared = hosts.from_first_rank(lambda: [tensor.cpu() for tensor in constants.values()])
-        constants.update(zip(list(constants), shared))
+    # A plain tensor may have been drawn differently on each rank. Rank 0's counts, as it does for the weights.
+    constants = list(new.graph.constants.values()) if hosts.ranks > 1 else []
+    by_rank = hosts.gather(list(map(checksum, constants)))
+    for tensor, checksums in zip(constants, zip(*by_rank)):
+        if first_other(checksums):
+            tensor.copy_(hosts.from_first_rank(tensor.cpu))
 
 
 class ShapeCache(Generic[T]):

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 import torch.distributed as dist
 
-from stageplan.ir.graph import Sizes
+from stageplan.ir.graph import Graph, Sizes
+from stageplan.lower.collectives import Axis
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import LARGEST, SMALLEST
 from stageplan.runtime.distributed.mesh import Mesh
@@ -17,10 +18,19 @@ Reports = Sequence[Mapping[str, torch.Tensor]]
 
 
 def combine(
-    program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, names: Sequence[str]
+    graph: Graph,
+    sizes: Sizes,
+    reports: Reports,
+    names: Sequence[str],
+    model_axis: Axis,
+    groups: Sequence[dist.ProcessGroup],
+    device: torch.device,
 ) -> dict[str, torch.Tensor]:
-    """Outputs without rows, added up over all pieces, or their extreme taken if their name says so."""
-    results, outputs = {}, program.graph.outputs
+    """Outputs without rows, added up over all pieces, or their extreme taken if their name says so.
+
+    The first rank of the model axis speaks for a piece, and the sum is over each of `groups` in turn.
+    """
+    results, outputs = {}, graph.outputs
     extremes = [name for name in names if name.startswith((LARGEST, SMALLEST))]
     for chosen, is_sum in (([name for name in names if name not in extremes], True), (extremes, False)):
         if not chosen:
@@ -28,17 +38,16 @@ def combine(
         signs = [-1 if name.startswith(SMALLEST) else 1 for name in chosen]
         shapes, parts = [sizes.shape(outputs[name]) for name in chosen], []
         for name, sign, shape in zip(chosen, signs, shapes):
-            if name in reports[0] and mesh.model.rank == 0:
+            if name in reports[0] and model_axis.rank == 0:
                 stacked = torch.stack([report[name].reshape(-1) for report in reports]).double()
                 parts.append(stacked.sum(0) if is_sum else (sign * stacked).amax(0))
             else:
                 parts.append(
-                    torch.full(
-                        [math.prod(shape)], 0 if is_sum else -math.inf, dtype=torch.float64, device=mesh.job.device
-                    )
+                    torch.full([math.prod(shape)], 0 if is_sum else -math.inf, dtype=torch.float64, device=device)
                 )
         flat = torch.cat(parts)
-        dist.all_reduce(flat, dist.ReduceOp.SUM if is_sum else dist.ReduceOp.MAX, group=mesh.job.world)
+        for group in groups:
+            dist.all_reduce(flat, dist.ReduceOp.SUM if is_sum else dist.ReduceOp.MAX, group=group)
         for name, sign, shape, part in zip(chosen, signs, shapes, flat.split(list(map(math.prod, shapes)))):
             results[name] = (sign * part).view(shape).to(outputs[name].dtype)
     return results
@@ -46,8 +55,8 @@ def combine(
 
 def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed) -> dict[str, torch.Tensor]:
     """Every output of the graph, for the whole batch."""
-    whole_batch, outputs, device = program.capture.whole_batch, program.graph.outputs, mesh.job.device
-    results = combine(program, mesh, sizes, reports, whole_batch.summed_outputs)
+    whole_batch, outputs, device = program.capture.whole_batch, program.capture.whole_batch.results, mesh.job.device
+    results = combine(program.graph, sizes, reports, whole_batch.summed_outputs, mesh.model, [mesh.job.world], device)
     for name, value in outputs.items():
         if name in results:
             continue

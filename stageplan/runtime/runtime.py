@@ -1,25 +1,30 @@
-"""One rank's side of `step`, `evaluate` and `predict`: checks the call, finds what is lowered for it, and runs it."""
+"""One rank's side of a `ParallelModel`'s calls: checks each, finds what is lowered for it, and runs it."""
 
+import contextlib
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import capture
-from stageplan.capture.task import METRIC, Mode, Task
+from stageplan.capture.task import METRIC, Mode
 from stageplan.errors import InputError
 from stageplan.lower.program import Program
-from stageplan.runtime.batch_check import agree_on_batch, check_has_values
+from stageplan.runtime.batch_check import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
+from stageplan.runtime.opening import agree_on_call
 from stageplan.runtime.pipeline import TorchSchedule
 from stageplan.runtime.programs import ProgramCache, ShapeCache
 from stageplan.runtime.results import Reports, assemble
 from stageplan.runtime.state.buffers import Buffers
+from stageplan.runtime.state.misuse import MisuseChecks, is_updating
+from stageplan.runtime.state.overflow import share_overflow
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.random_state import RandomState
 from stageplan.runtime.step import Step
@@ -30,18 +35,47 @@ _CALLS: Mapping[Mode, str] = {"train": "step", "evaluate": "evaluate", "predict"
 
 
 class Runtime:
-    def __init__(
-        self, task: Task, programs: ProgramCache, mesh: Mesh, parameters: Parameters, buffers: Buffers, seed: int
-    ) -> None:
+    def __init__(self, programs: ProgramCache, mesh: Mesh, parameters: Parameters, buffers: Buffers, seed: int) -> None:
         self.mesh, self.parameters, self.buffers = mesh, parameters, buffers
         self.monitor = FailureMonitor(mesh)
         self.random_state = RandomState(seed)
-        self._task, self._programs = task, programs
-        self._frozen = set(mesh.plan.subject.frozen)
+        self._programs, self._tracker = programs, programs.tracker
+        self._misuse = MisuseChecks(self._tracker.task.model, parameters, buffers, mesh)
         self._steps = ShapeCache[Step]()
         self._scheduled: tuple[Step, TorchSchedule] | None = None
         self._modes_run: set[Mode] = set()
-        self._has_warned_of_size = False
+        self._warned_of: set[str] = set()
+
+    @contextlib.contextmanager
+    def call(self, name: str, check: Callable[[], object] = lambda: "", saves: bool = False) -> Iterator[None]:
+        """Around a call without a batch. `check` raises for bad arguments, and gives those that all ranks must share.
+
+        A call that only `saves` also runs after a failure, if all ranks make it.
+        """
+
+        def prepare() -> tuple[str, tuple[()]]:
+            if saves and is_updating():
+                raise InputError(
+                    f"{name} was called in the middle of the optimizer's step, so only some weights are updated. "
+                    "In a signal handler, set a flag, and save from your loop."
+                )
+            if saves and (lost := self._misuse.lost_assignment()):
+                warnings.warn(lost, stacklevel=2)
+            return f"{name}({check()})", ()
+
+        with self.monitor.during(name, self._reconnect if saves else None):
+            agree_on_call(self.mesh.job, prepare)
+            yield
+
+    def _reconnect(self) -> None:
+        self.mesh.job.connect(self.mesh.job.device)
+        self.parameters.gather_over(Mesh(self.mesh.job, self.mesh.plan))
+
+    def close(self) -> None:
+        self.monitor.close()
+        self._misuse.close()
+        self.parameters.free()
+        self.mesh.close(in_good_order=not self.monitor.has_failed)
 
     def score(
         self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale = 1.0
@@ -49,6 +83,10 @@ class Runtime:
         """The whole batch's loss and metrics. In train mode, its gradients are added too."""
         with self.monitor.during(_CALLS[mode]):
             step, reports = self._run(mode, inputs, target, is_local, scale)
+            if mode == "train":
+                if self.mesh.schedule.submeshes > 1 and (step.has_float16 or torch.is_tensor(scale) or scale > 1):
+                    share_overflow(self.parameters, self.mesh)
+                self._misuse.after_step()
             loss, metrics = step.scores(reports)
             return loss, {name.removeprefix(METRIC): metric for name, metric in metrics.items()}
 
@@ -57,42 +95,50 @@ class Runtime:
             step, reports = self._run("predict", inputs, None, False, 1.0)
             form = step.program.capture.output_form
             assert form is not None
+            step.summarise(reports)
             return form.fill(assemble(step.program, self.mesh, step.sizes, reports, step.feed))
 
     def _run(self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale) -> tuple[Step, Reports]:
-        mesh = self.mesh
-        call = f"{_CALLS[mode]}(local={is_local}, scale={scale if isinstance(scale, int | float) else '...'})"
-        batch, part_rows = agree_on_batch(
-            mesh, lambda: self._read(inputs, target, scale), call, is_local, mode not in self._modes_run
-        )
+        mesh, read = self.mesh, functools.partial(self._read, mode, inputs, target, is_local, scale)
+        agreed = agree_on_batch(mesh, read, self._tracker, is_local, mode not in self._modes_run)
         self._modes_run.add(mode)
-        shape = (mode, batch.structure, tuple(batch.shapes_with_rows(0).values()), part_rows, is_local)
-        step = self._steps.get(shape, lambda: self._lower(mode, batch, Feed(mesh.plan, part_rows)))
+        batch, part_rows, *settings = agreed
+        shape = (mode, batch.structure, tuple(batch.shapes_with_rows(0).values()), part_rows, is_local, *settings)
+        step = self._steps.get(shape, lambda: self._lower(mode, agreed))
         if mode == "train":
             self._warn_if_larger(batch.shapes_with_rows(step.feed.batch_rows))
+        self._warn_of_autocast()
         totals = step.checked_totals(batch, is_local)
 
         schedule = self._schedule_for(step) if mode == "train" else None
         first_row = sum(part_rows[: mesh.part]) if is_local else 0
         key = self.random_state.next_call(mode == "train")
-        return step, step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
+        with self.monitor.out_of_step():
+            return step, step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
 
-    def _read(self, inputs: object, target: object, scale: object) -> Batch:
-        if not isinstance(scale, int | float) and not (isinstance(scale, torch.Tensor) and scale.ndim == 0):
+    def _read(self, mode: Mode, inputs: object, target: object, is_local: bool, scale: object) -> tuple[str, Batch]:
+        if not isinstance(scale, Real) and not (isinstance(scale, torch.Tensor) and scale.ndim == 0):
             raise InputError(f"scale must be a number or a scalar tensor, not {type(scale).__name__}.")
-        for name, held in self.parameters.held.items():
-            if held.parameter.requires_grad == (name in self._frozen):
-                raise InputError(f"requires_grad of {name} has changed. Freeze and unfreeze before parallelize.")
         batch = Batch.of(inputs, target, self.mesh.plan.subject.batch_dims)
         check_has_values(batch.tensors)
-        return batch
+        if self._tracker.has_changed():
+            self._misuse.look_at_model()
+        self._misuse.before_call({**batch.tensors, "scale": scale} if mode == "train" else None)
+        shown = "..." if isinstance(scale, torch.Tensor) and not scale.is_cpu else float(scale)
+        return f"{_CALLS[mode]}(local={bool(is_local)}, scale={shown})", batch
 
-    def _lower(self, mode: Mode, batch: Batch, feed: Feed) -> Step:
-        fused_orders = self._programs.first.capture.fused_orders
-        anew = functools.partial(capture, self._task, batch, feed.batch_rows, mode, self.mesh.job.device, fused_orders)
-        program, sizes = self._programs.find((mode, batch.structure), batch, feed.batch_rows, anew)
+    def _lower(self, mode: Mode, agreed: Agreed) -> Step:
+        batch, feed = agreed.batch, Feed(self.mesh.plan, agreed.part_rows)
+        device, fused_orders = self.mesh.job.device, self._programs.first.capture.fused_orders
+        program, sizes = self._programs.find(
+            (mode, batch.structure, agreed.orders),
+            agreed.states,
+            batch,
+            feed.batch_rows,
+            lambda task: capture(task, batch, feed.batch_rows, mode, device, fused_orders),
+        )
         _check_pieces(program, batch, feed)
-        return Step(program, sizes, feed, batch.rows, self.mesh, self.parameters, self.buffers)
+        return Step(program, sizes, feed, batch.rows, self.mesh, self.parameters, self.buffers, self._tracker)
 
     def _schedule_for(self, step: Step) -> TorchSchedule:
         if not self._scheduled or self._scheduled[0] is not step:
@@ -100,15 +146,30 @@ class Runtime:
             self._scheduled = step, TorchSchedule(step.lowered.stages, self.mesh)
         return self._scheduled[1]
 
+    def _warn_once(self, subject: str, message: str) -> None:
+        if subject not in self._warned_of:
+            self._warned_of.add(subject)
+            warnings.warn(message, stacklevel=6)
+
     def _warn_if_larger(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, planned in self.mesh.plan.subject.input_shapes.items():
-            if not self._has_warned_of_size and any(new > old for new, old in zip(shapes.get(name, ()), planned)):
-                self._has_warned_of_size = True
-                warnings.warn(
+            if any(new > old for new, old in zip(shapes.get(name, ()), planned)):
+                self._warn_once(
+                    "size",
                     f"Input {name!r} has the shape {shapes[name]}, larger than the {tuple(planned)} that the plan was "
                     "made for, so it may not fit in memory. Give parallelize the largest batch that you expect.",
-                    stacklevel=5,
                 )
+
+    def _warn_of_autocast(self) -> None:
+        kind, policy = self.mesh.job.device.type, self._tracker.task.mp_policy
+        if torch.is_autocast_enabled(kind) and (dtype := torch.get_autocast_dtype(kind)) != (
+            policy and policy.param_dtype
+        ):
+            self._warn_once(
+                "autocast",
+                "An autocast around step, evaluate or predict has no effect. To compute in that dtype, give "
+                f"parallelize mp_policy=MixedPrecisionPolicy(param_dtype={dtype}).",
+            )
 
 
 def _check_pieces(program: Program, batch: Batch, feed: Feed) -> None:

@@ -1,13 +1,13 @@
 """A rank's work in a step, an evaluation or a prediction, on batches of one shape."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch.distributed as dist
 
 from stageplan.capture.batch import Batch
 from stageplan.ir.graph import Sizes
-from stageplan.lower.codegen import LoweringContext, lower_whole
+from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.program import Program
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.runtime.distributed.failure import FailureMonitor
@@ -16,6 +16,7 @@ from stageplan.runtime.feed import Feed
 from stageplan.runtime.lowered import LoweredProgram
 from stageplan.runtime.microbatches import MicrobatchPasses
 from stageplan.runtime.pipeline import TorchSchedule, run_forward_only
+from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.results import Reports, combine
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.gradients import GradientSums
@@ -32,18 +33,19 @@ class Step:
         mesh: Mesh,
         parameters: Parameters,
         buffers: Buffers,
+        tracker: ReadTracker,
     ) -> None:
         """`given_rows` are the rows that this rank is given: all of the batch's, or its own part's."""
         self.program, self.sizes, self.feed = program, sizes, feed
         self._mesh, self._parameters, self._buffers = mesh, parameters, buffers
-        graph, summary, device = program.graph, program.capture.whole_batch.summary, mesh.job.device
+        graph, device = program.graph, mesh.job.device
         defers = graph.differentiable and mesh.schedule.defers_weights(mesh.zero, mesh.plan.subject.compile)
         self._deferred = DeferredGradients() if defers else None
         piece_sizes = sizes.with_rows(feed.piece_rows(mesh.data.ranks))
         context = LoweringContext(graph, piece_sizes, device, mesh.model, self._deferred)
         self._partial = program.partial_gradients(mesh.stages)
-        self.lowered = LoweredProgram(program, context, mesh.stages, given_rows, self._partial)
-        self._summary = lower_whole(LoweringContext(summary, sizes, device), summary.outputs)
+        self.lowered = LoweredProgram(program, context, mesh.stages, given_rows, buffers, tracker, self._partial)
+        self.has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
         self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
         made = {value for at in mesh.stages for placed in program.stages[at] for value in placed.block.outputs}
         self._written = [name for name, value in graph.updates.items() if value in made and mesh.model.rank == 0]
@@ -51,18 +53,18 @@ class Step:
 
     def checked_totals(self, batch: Batch, is_local: bool) -> dict[str, torch.Tensor]:
         """The whole batch's totals, once its ids and labels have been checked."""
-        mesh, lowered, buffers = self._mesh, self.lowered, self._buffers
+        mesh, lowered = self._mesh, self.lowered
         if not is_local:
-            totals = lowered.totals(batch.tensors, buffers)
-            lowered.check_indices(batch.tensors, totals, buffers)
+            totals = lowered.totals(batch.tensors)
+            lowered.check_indices(batch.tensors, totals)
             return totals
-        totals = lowered.totals(batch.tensors, buffers, are_real=self.feed.part_rows[mesh.part] > 0)
+        totals = lowered.totals(batch.tensors, are_real=self.feed.part_rows[mesh.part] > 0)
         if mesh.parts > 1:
             is_first_of_part = mesh.data.rank % (mesh.data.ranks // mesh.parts) == 0
             for name, total in totals.items():
                 totals[name] = total.clone() if is_first_of_part else torch.zeros_like(total)
                 dist.all_reduce(totals[name], group=mesh.data.group)
-        mesh.job.together(lambda: lowered.check_indices(batch.tensors, totals, buffers))
+        mesh.job.together(lambda: lowered.check_indices(batch.tensors, totals))
         return totals
 
     def run(
@@ -80,8 +82,9 @@ class Step:
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, device)
         with lowered.running(call, (mesh.submesh, mesh.data.rank)) as rng:
             self._parameters.begin_call()
+            writers = range(len(pieces))[0 if self.program.capture.whole_batch.writes_in_turn else -1 :]
             microbatches = [
-                (lowered.lookup({**piece, **totals}, self._buffers, device), rng.for_piece(number, mesh.data.rank))
+                (lowered.lookup({**piece, **totals}, number in writers), rng.for_piece(number, mesh.data.rank))
                 for number, piece in enumerate(pieces)
             ]
             sums = GradientSums(self._parameters, mesh, self._trained, self._partial) if schedule else None
@@ -100,6 +103,13 @@ class Step:
 
     def scores(self, reports: Reports) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss and metrics."""
-        combined = combine(self.program, self._mesh, self.sizes, reports, list(self.program.graph.outputs))
-        names = {value: name for name, value in self.program.capture.whole_batch.summary.inputs.items()}
-        return combined["loss"], self._summary(lambda value: combined[names[value]])
+        combined = self._combined(reports, list(self.program.graph.outputs))
+        return combined["loss"], self.lowered.summarise(combined)
+
+    def summarise(self, reports: Reports) -> None:
+        """For a call without a loss."""
+        self.lowered.summarise(self._combined(reports, list(self.program.capture.whole_batch.summary.inputs)))
+
+    def _combined(self, reports: Reports, names: Sequence[str]) -> dict[str, torch.Tensor]:
+        job = self._mesh.job
+        return combine(self.program.graph, self.sizes, reports, names, self._mesh.model, [job.world], job.device)

@@ -23,7 +23,7 @@ from stageplan.plan.layout import RECOMPUTE, Layout
 from stageplan.plan.timeline import Timeline
 from stageplan.search.pins import Pins, pins_for
 from stageplan.sharding.strategies import Strategy, strategies
-from stageplan.sharding.types import REPLICATED, ShardType
+from stageplan.sharding.types import ShardType
 from stageplan.sharding.values import effective
 
 
@@ -220,7 +220,7 @@ class SearchContext:
             self.element_bytes[self.graph.parameter_names[value]],
             elements=self.operator_costs(config.tp, config.rows).local_bytes(value, shard_type) // value.dtype.itemsize,
             is_trained=value in self.graph.differentiable,
-            is_partial=shard_type == REPLICATED,
+            shard_type=shard_type,
             is_shared=value in self.shared,
         )
         return cost if value in self.users else Cost(parameters=cost.parameters)

@@ -1,41 +1,38 @@
 """Sharded checkpoints on `torch.distributed.checkpoint`, which load under any plan and device count.
 
-    folder/checkpoint.json    the format version, the name of the folder below, and the random state
+    folder/checkpoint.json    the format version, the name of the folder below, its checksums, the random state
     folder/save-<id>/         torch's files: the weights, the optimizers' state by parameter name, and `extra.pt`
 
 A save writes a new `save-<id>`, and only then replaces `checkpoint.json`. Until then the earlier one is what loads.
 Tensors are stored whole-shaped and in the model's own order, and a tied one once.
 """
 
-import json
-import os
-import re
+import functools
 import shutil
 import uuid
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
+from stageplan.files import cause_of, write_durably
 from stageplan.runtime.distributed.job import Job
+from stageplan.runtime.opening import first_other
 from stageplan.runtime.state.random_state import RandomState
 from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.runtime.state.state_dict import ModelState
-from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, serialised
+from stageplan.weights import storage
+from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, plain_extra_states, read_plain, serialised
+from stageplan.weights.manifest import MANIFEST, SAVE, Manifest
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
-_MANIFEST, _EXTRA = "checkpoint.json", "extra.pt"
-_SAVE = re.compile(r"save-[0-9a-f]{32}")
+_EXTRA = "extra.pt"
 
 
 def save(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], extra: object) -> None:
@@ -46,9 +43,9 @@ def save(state: ModelState, random: RandomState, folder: Path, optimizers: Seque
     described = [merge_descriptions(of_each_rank) for of_each_rank in zip(*by_rank, strict=True)]
     extras = extras_by_groups(job, by_rank, extra)
     tensors: dict[str, torch.Tensor] = {}
-    for name in state.lasting_names():
-        if name in state.buffers.tensors:
-            tensors[f"model/{name}"] = state.buffers.tensors[name]
+    for name in state.lasting_names:
+        if name in state.buffers:
+            tensors[f"model/{name}"] = state.buffers[name].detach()
         elif _is_first_holder(state, name):
             tensors[f"model/{name}"] = _in_original_order(held[name], held[name].parameter)
             for number, optimizer in enumerate(optimizers):
@@ -56,29 +53,51 @@ def save(state: ModelState, random: RandomState, folder: Path, optimizers: Seque
                     if isinstance(entry, DTensor):
                         tensors[f"optimizer/{number}/{name}/{key}"] = _in_original_order(held[name], entry)
 
-    def commit() -> None:
-        _write(staging / _EXTRA, serialised({"extra": extra, "extras": extras, "optimizers": described}))
-        manifest = {"format_version": FORMAT_VERSION, "save": staging.name, "seed": random.seed, "steps": random.steps}
-        _write(staging / _MANIFEST, json.dumps(manifest, indent=1).encode())
-        (staging / _MANIFEST).replace(folder / _MANIFEST)
-
+    contents = {"extra": extra, "extras": extras, "optimizers": described, "modules": plain_extra_states(state)}
     staging = folder / job.from_first_rank(lambda: f"save-{uuid.uuid4().hex}")
     try:
-        _together(job, f"write the checkpoint {folder}", lambda: staging.mkdir(parents=True, exist_ok=True))
-        _together(job, f"write the checkpoint {folder}", lambda: _transfer(dcp.save, tensors, staging, job))
-        _together(job, f"write the checkpoint {folder}", lambda: _check_shared(staging))
-        _together(job, f"write the checkpoint {folder}", commit if job.rank == 0 else lambda: None)
+        _write(job, staging, tensors, contents, random)
     except InputError:
         shutil.rmtree(staging, ignore_errors=True)
         raise
     job.from_first_rank(lambda: _remove_other_saves(staging))
 
 
+def _write(job: Job, staging: Path, tensors: dict[str, torch.Tensor], contents: object, random: RandomState) -> None:
+    together = functools.partial(_together, job, f"write the checkpoint {staging.parent}")
+    together(lambda: staging.mkdir(parents=True, exist_ok=True))
+    together(lambda: storage.write_tensors(tensors, staging, job.slow_group))
+    together(lambda: write_durably(staging / _EXTRA, serialised(contents)) if job.rank == 0 else _check_shared(staging))
+    names = job.from_first_rank(lambda: [path.name for path in staging.iterdir()])
+    by_rank = job.gather(together(lambda: {name: storage.checksum(staging / name) for name in _own(job, names)}))
+    files = dict(sorted(pair for checksums in by_rank for pair in checksums.items()))
+
+    def commit() -> None:
+        manifest = Manifest(save=staging.name, seed=random.seed, steps=random.steps, files=files)
+        write_durably(staging / MANIFEST, manifest.to_bytes())
+        (staging / MANIFEST).replace(staging.parent / MANIFEST)
+
+    together(commit if job.rank == 0 else lambda: None)
+
+
+def _own(job: Job, files: Iterable[str]) -> list[str]:
+    """The ranks share out the files to sum up."""
+    return sorted(files)[job.rank :: job.ranks]
+
+
 def load(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer]) -> Any:
     """Nothing changes until every rank has read all that it needs."""
     job, held = state.mesh.job, state.parameters.held
     reading = f"read the checkpoint {folder}"
-    manifest, contents, stored = _together(job, reading, lambda: _open(state, folder, len(optimizers)))
+    manifest = _together(job, reading, lambda: Manifest.load(folder))
+    saves, folders = zip(*job.gather((manifest.save, folder)))
+    if other := first_other(saves):
+        raise InputError(
+            f"Rank 0 would load {folders[0]}, but rank {other} finds another checkpoint in {folders[other]}. "
+            "Every rank must load the same one."
+        )
+    _together(job, reading, lambda: _check_files(job, folder / manifest.save, manifest))
+    contents, stored = _together(job, reading, lambda: _open(state, folder, manifest, len(optimizers)))
     saved: list[SavedOptimizer] = contents["optimizers"][: len(optimizers)]
     settings = job.together(lambda: [group_settings(*pair, held) for pair in zip(optimizers, saved)])
 
@@ -88,22 +107,22 @@ def load(state: ModelState, random: RandomState, folder: Path, optimizers: Seque
             return torch.empty(stored[key].size, dtype=dtype, device="cpu")
         return held[name].like(torch.empty_like(local(held[name].parameter), dtype=dtype))
 
-    names = [name for name in state.lasting_names() if name in held or name in state.buffers.tensors]
+    names = [name for name in state.lasting_names if name in held or name in state.buffers]
     tensors = {f"model/{name}": empty(name, f"model/{name}") for name in names}
     for number, description in enumerate(saved):
         for name in (name for name in names if name in held):
             keys = [f"optimizer/{number}/{name}/{key}" for key in description["sharded"].get(name, ())]
             tensors |= {key: empty(name, key) for key in keys}
-    _together(job, reading, lambda: _transfer(dcp.load, tensors, folder / manifest["save"], job))
+    _together(job, reading, lambda: storage.read_tensors(tensors, folder / manifest.save, job.slow_group))
 
     for name in names:
         if name in held:
             local(held[name].parameter).copy_(_in_held_order(held[name], tensors.pop(f"model/{name}")))
         else:
-            state.buffers.tensors[name].copy_(tensors.pop(f"model/{name}"))
+            state.buffers.fill({name: tensors.pop(f"model/{name}")})
     for number, optimizer in enumerate(optimizers):
         ours = {item.parameter: name for name, item in held.items()}
-        order = [ours[parameter] for group in optimizer.param_groups for parameter in group["params"]]
+        order = [ours.get(parameter, "") for group in optimizer.param_groups for parameter in group["params"]]
         entries = {}
         for position, name in enumerate(order):
             entry = dict(saved[number]["plain"].get(name, {}))
@@ -115,7 +134,8 @@ def load(state: ModelState, random: RandomState, folder: Path, optimizers: Seque
                 entries[position] = entry
         groups = [group | theirs for group, theirs in zip(optimizer.state_dict()["param_groups"], settings[number])]
         optimizer.load_state_dict({"state": entries, "param_groups": groups})
-    random.seed, random.steps, random.calls_since = manifest["seed"], manifest["steps"], 0
+    random.seed, random.steps, random.calls_since = manifest.seed, manifest.steps, 0
+    job.together(lambda: state.set_extra_states(contents.get("modules", {})))
     return own_extra(state, contents, optimizers)
 
 
@@ -133,71 +153,56 @@ def _in_held_order(held: ShardedParameter, loaded: torch.Tensor) -> torch.Tensor
     return local(loaded) if held.order is None else held.shard_of(held.gathered(loaded)).clone()
 
 
-def _open(state: ModelState, folder: Path, optimizers: int) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, Any]]:
-    if not (folder / _MANIFEST).is_file():
-        raise InputError(
-            f"{folder} holds no complete checkpoint: it has no {_MANIFEST}. A save may have been cut short."
-        )
-    manifest = json.loads((folder / _MANIFEST).read_bytes())
-    if manifest["format_version"] > FORMAT_VERSION:
-        raise InputError(
-            f"The checkpoint {folder} has format_version {manifest['format_version']}, which is newer than this "
-            f"release of stageplan reads ({FORMAT_VERSION}). Upgrade stageplan."
-        )
-    if not _SAVE.fullmatch(manifest["save"]) or {type(manifest["seed"]), type(manifest["steps"])} != {int}:
-        raise InputError(f"The fields save, seed and steps of {folder / _MANIFEST} are damaged.")
-    contents = torch.load(folder / manifest["save"] / _EXTRA, "cpu", weights_only=True)
-    stored: Any = dcp.FileSystemReader(folder / manifest["save"]).read_metadata().state_dict_metadata
+def _check_files(job: Job, save: Path, manifest: Manifest) -> None:
+    if manifest.files:
+        storage.check_files(save, {name: manifest.files[name] for name in _own(job, manifest.files)})
+        return
+    spans = {_EXTRA: [(0, -1)]}
+    for item in storage.read_metadata(save).storage_data.values():
+        spans.setdefault(item.relative_path, []).append((item.offset, item.length))
+    for name in _own(job, spans):
+        storage.check_archives(save / name, spans[name])
+
+
+def _open(
+    state: ModelState, folder: Path, manifest: Manifest, optimizers: int
+) -> tuple[dict[str, Any], Mapping[str, Any]]:
+    contents = read_plain(folder / manifest.save / _EXTRA)
+    stored: Any = storage.read_metadata(folder / manifest.save).state_dict_metadata
     if optimizers and optimizers != len(contents["optimizers"]):
         raise InputError(f"The checkpoint {folder} has {len(contents['optimizers'])} optimizers, not {optimizers}.")
     theirs = {
         key.removeprefix("model/"): tuple(entry.size) for key, entry in stored.items() if key.startswith("model/")
     }
-    ours = {name: tuple(state.tensors[name].shape) for name in state.lasting_names()}
+    ours = {name: state.shape_of(name) for name in state.lasting_names}
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             raise InputError(
                 f"The checkpoint {folder} is of another model: {name} is {theirs.get(name, 'missing')} there, "
                 f"and {ours.get(name, 'missing')} here."
             )
-    return manifest, contents, stored
-
-
-def _transfer(function: Callable[..., object], tensors: dict[str, torch.Tensor], path: Path, job: Job) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(existing checkpoint|TypedStorage)")
-        try:
-            function(tensors, checkpoint_id=path, process_group=job.slow_group)
-        except CheckpointException as error:  # it is no `Exception`
-            rank, (cause, _) = min(error.failures.items())
-            raise OSError(f"on rank {rank}, {type(cause).__name__}: {cause}") from error
+    return contents, stored
 
 
 def _together(job: Job, what: str, work: Callable[[], T]) -> T:
     def guarded() -> T:
         try:
             return work()
-        except InputError:
-            raise
-        except Exception as error:  # a damaged file can make an unpickler raise nearly anything
-            raise InputError(f"Cannot {what}: {type(error).__name__}: {error}") from error
+        except InputError as error:
+            raise InputError(f"Cannot {what}: {error}") from error
+        except Exception as error:
+            cause = cause_of(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
+            raise InputError(f"Cannot {what}: {cause}") from error
 
     return job.together(guarded)
 
 
 def _check_shared(staging: Path) -> None:
-    if not any(path.name == ".metadata" for path in staging.iterdir()):
+    if not any(path.name == storage.METADATA for path in staging.iterdir()):
         raise OSError("this rank does not see what rank 0 wrote; the folder must be on a file system that all share")
-
-
-def _write(path: Path, contents: bytes) -> None:
-    with path.open("wb") as file:
-        file.write(contents)
-        file.flush()
-        os.fsync(file.fileno())
 
 
 def _remove_other_saves(kept: Path) -> None:
     for path in kept.parent.iterdir():
-        if path != kept and _SAVE.fullmatch(path.name):
+        if path != kept and SAVE.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)

@@ -6,6 +6,7 @@ import re
 import shutil
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
-from stageplan.capture.task import replace_tensors, restoring_tensors
 from stageplan.errors import InputError
+from stageplan.files import cause_of
 from stageplan.runtime.state.state_dict import ModelState
+from stageplan.torch_internals import storage_id
+from stageplan.weights.conversions import as_published
 from stageplan.weights.files import INDEX, SINGLE
 
 _SAVES_AN_ADAPTER = ("get_base_model", "_hf_peft_config_loaded")  # peft's wrapper; transformers' add_adapter
@@ -26,33 +29,36 @@ _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safeten
 def save_pretrained(state: ModelState, folder: Path, shard_bytes: int) -> None:
     """Files are written beside the folder's contents first, so that a failure leaves an earlier export as it was."""
     job, is_adapter = state.mesh.job, any(getattr(state.model, sign, False) for sign in _SAVES_AN_ADAPTER)
-    state.check_keys()
 
     def on_first_rank(work: Callable[..., Any], *args: Any) -> Any:
         def guarded() -> Any:
             try:
                 return work(*args)
             except (OSError, SafetensorError) as error:
-                raise InputError(f"Cannot write the model to {folder}: {error}") from error
+                cause = cause_of(error if isinstance(error, OSError) else OSError(str(error)))
+                raise InputError(f"Cannot write the model to {folder}: {cause}") from error
 
         return job.from_first_rank(guarded)
 
-    staging = on_first_rank(_new_staging, folder)
+    staging, left_out = on_first_rank(_new_staging, folder), ""
     try:
         if is_adapter:
             whole = dict(state.on_first_rank(_adapter_names(state)))
             on_first_rank(_write_adapter, state, whole, staging)
         else:
-            files = _divide(state, shard_bytes)
-            for file, keys in files.items():
+            contents = {}
+            for file, keys in on_first_rank(_divide, state, shard_bytes).items():
                 whole = dict(state.on_first_rank(dict.fromkeys(keys.values())))
-                on_first_rank(_write_shard, keys, whole, staging / file)
+                contents[file] = on_first_rank(_write_shard, state, keys, whole, staging / file)
                 del whole
-            on_first_rank(_write_descriptions, state, files, staging)
+            on_first_rank(_write_index, contents, staging)
+            left_out = on_first_rank(_write_configs, state, staging)
         on_first_rank(_publish, staging, folder, is_adapter)
     finally:
         if job.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
+    if left_out:
+        raise InputError(f"The weights are in {folder}, but {left_out}")
 
 
 def _new_staging(folder: Path) -> Path:
@@ -62,13 +68,26 @@ def _new_staging(folder: Path) -> Path:
 
 def _divide(state: ModelState, shard_bytes: int) -> dict[str, dict[str, str]]:
     """For each file, its keys and the tensors' names. A tied tensor stands once if the model's loader ties it again."""
-    tied_again = getattr(state.model, "all_tied_weights_keys", ())
+    model, tied_again = state.model, getattr(state.model, "all_tied_weights_keys", ())
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    keys = {k: name for k, name in state.keys.items() if not (k in tied_again and k != name and name in state.keys)}
+    keys = {key: name for key, name in keys.items() if key not in unsaved}
+
+    def shapes(some: Mapping[str, str]) -> set[tuple[str, torch.Size]]:
+        published = as_published(model, {key: state.tensors[name] for key, name in some.items()})
+        return {(key, tensor.shape) for key, tensor in published.items()}
+
+    def is_complete(shard: Mapping[str, str]) -> bool:
+        """Tensors that are published as one must be in one file."""
+        try:
+            return shapes(shard) <= all_shapes
+        except (RuntimeError, ValueError, KeyError, IndexError):
+            return False
+
     shards: list[dict[str, str]] = [{}]
-    room = shard_bytes
-    for key, name in state.keys.items():
-        if key in tied_again and key != name and name in state.keys:
-            continue
-        if shards[-1] and state.tensors[name].nbytes > room:
+    room, all_shapes = shard_bytes, shapes(keys)
+    for key, name in keys.items():
+        if shards[-1] and state.tensors[name].nbytes > room and is_complete(shards[-1]):
             shards.append({})
             room = shard_bytes
         shards[-1][key] = name
@@ -78,23 +97,45 @@ def _divide(state: ModelState, shard_bytes: int) -> dict[str, dict[str, str]]:
     return {f"model-{at:05}-of-{len(shards):05}.safetensors": shard for at, shard in enumerate(shards, 1)}
 
 
-def _write_shard(keys: Mapping[str, str], whole: Mapping[str, torch.Tensor], path: Path) -> None:
-    tensors = {key: whole[name] if key == name else whole[name].clone() for key, name in keys.items()}
+def _write_shard(
+    state: ModelState, keys: Mapping[str, str], whole: Mapping[str, torch.Tensor], path: Path
+) -> dict[str, int]:
+    """Returns the bytes under each key of the file."""
+    tensors = as_published(state.model, {key: whole[name] for key, name in keys.items()})
+    storages = Counter(map(storage_id, tensors.values()))
+    for key, tensor in tensors.items():  # safetensors takes no tensors that share memory
+        is_alone = storages[storage_id(tensor)] == 1 and tensor.is_contiguous()
+        tensors[key] = tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
     save_file(tensors, path, metadata={"format": "pt"})
+    return {key: tensor.nbytes for key, tensor in tensors.items()}
 
 
-def _write_descriptions(state: ModelState, files: Mapping[str, Mapping[str, str]], staging: Path) -> None:
-    model: Any = state.model
-    if len(files) > 1:
-        size = sum(state.tensors[name].nbytes for keys in files.values() for name in keys.values())
-        index = {"metadata": {"total_size": size}, "weight_map": {key: file for file in files for key in files[file]}}
-        (staging / INDEX).write_text(json.dumps(index, indent=1), "utf-8")
-    if hasattr(getattr(model, "config", None), "save_pretrained"):
-        config = copy.deepcopy(model.config)
-        config.architectures, config.dtype = [type(model).__name__], next(model.parameters()).dtype
-        config.save_pretrained(staging)
-    if hasattr(getattr(model, "generation_config", None), "save_pretrained"):
-        model.generation_config.save_pretrained(staging)
+def _write_index(contents: Mapping[str, Mapping[str, int]], staging: Path) -> None:
+    if len(contents) > 1:
+        size = sum(sum(sizes.values()) for sizes in contents.values())
+        files = {key: file for file, sizes in contents.items() for key in sizes}
+        (staging / INDEX).write_text(
+            json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=1), "utf-8"
+        )
+
+
+def _write_configs(state: ModelState, staging: Path) -> str:
+    """Returns what was left out, and why. A config that is refused is no reason to lose the weights."""
+    model, faults = state.model, []
+    for name in ("config", "generation_config"):
+        if not hasattr(config := getattr(model, name, None), "save_pretrained"):
+            continue
+        try:
+            config = copy.deepcopy(config)
+            if name == "config":
+                config.architectures, config.dtype = [type(model).__name__], next(model.parameters()).dtype
+            config.save_pretrained(staging)
+        except OSError:
+            raise
+        except Exception as error:
+            (staging / f"{name}.json").unlink(missing_ok=True)
+            faults.append(f"model.{name} could not be saved with them: {' '.join(str(error).split())[:400]}")
+    return " ".join(faults)
 
 
 def _adapter_names(state: ModelState) -> list[str]:
@@ -115,14 +156,15 @@ def _adapter_names(state: ModelState) -> list[str]:
 def _write_adapter(state: ModelState, whole: Mapping[str, torch.Tensor], staging: Path) -> None:
     model: Any = state.model
     tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
-    with restoring_tensors(model):  # peft runs a prompt encoder, to save what it gives
-        replace_tensors(model, {state.tensors[name]: tensor for name, tensor in whole.items()})
+    with state.holding(state.tensors | dict(whole)):  # peft runs a prompt encoder, to save what it gives
         model.save_pretrained(str(staging), state_dict=tensors, save_embedding_layers=False)
 
 
 def _publish(staging: Path, folder: Path, is_adapter: bool) -> None:
     written = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
+    (usual := staging / ".mode").touch()  # safetensors lets only the owner read its files, whatever the umask
     for name in written:
+        shutil.copymode(usual, staging / name)
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
     for path in () if is_adapter else list(folder.iterdir()):

@@ -1,9 +1,11 @@
 """The user's own part of a checkpoint, such as the step count and a scheduler's state."""
 
 import io
+import pickle
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,6 +33,27 @@ def check_plain(extra: object) -> None:
             f"extra must hold only tensors and plain values, not {named[1] if named else error}. "
             "For a scheduler, pass its state_dict()."
         ) from error
+
+
+def plain_extra_states(state: ModelState) -> dict[str, Any]:
+    """Of the modules that have a `get_extra_state`. One that cannot be kept is no reason to lose the weights."""
+    kept = {}
+    for path, extra in state.extra_states().items():
+        try:
+            check_plain(extra)
+            kept[path] = extra
+        except InputError:
+            warnings.warn(
+                f"The extra state of {path or 'the model'} is not plain data, and is not saved.", stacklevel=4
+            )
+    return kept
+
+
+def read_plain(path: Path) -> Any:
+    try:
+        return _read(path.read_bytes())
+    except pickle.UnpicklingError as error:  # torch's message would advise running its code
+        raise InputError(f"{path} holds more than tensors and plain values, and was not loaded.") from error
 
 
 def extras_by_groups(job: Job, by_rank: Sequence[Sequence[SavedOptimizer]], extra: object) -> dict[str, Any]:

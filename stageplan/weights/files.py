@@ -12,9 +12,10 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from stageplan.errors import InputError
-from stageplan.weights.legacy import Read, converted_keys
+from stageplan.weights.conversions import Read, converted_keys
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+_LFS_POINTER = b"version https://git-lfs"
 _PEFT_PARTS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.\w+)\.")
 
 
@@ -26,11 +27,12 @@ class WeightFiles:
         self._shapes: dict[str, list[int]] = {}
         try:
             for path in _paths(source):
+                _check_not_a_pointer(path)
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
                         self._files[key], self._shapes[key] = path, file.get_slice(key).get_shape()
         except (OSError, SafetensorError, ValueError, KeyError) as error:
-            raise InputError(f"Cannot read the weights {source}: {type(error).__name__}: {error}") from error
+            raise InputError(f"Cannot read the weights {source}: {error}") from error
 
     @cached_property
     def _converted(self) -> dict[str, Callable[[Read], torch.Tensor]]:
@@ -42,6 +44,9 @@ class WeightFiles:
         spellings = [spelling for name in names for spelling in _spellings(name, prefix)]
         direct = next((key for key in spellings if key in self._files), None)
         return direct or next((key for key in spellings if key in self._converted), None)
+
+    def differs(self, key: str, other: str) -> bool:
+        return key != other and not (self.shape(key) == self.shape(other) and self.read(key).equal(self.read(other)))
 
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._make(key, lambda stored: torch.empty(self._shapes[stored], device="meta")).shape)
@@ -58,16 +63,22 @@ class WeightFiles:
             return file.get_tensor(key)
 
 
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
+
+
+def _check_not_a_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise OSError(f"{path.name} is a git-lfs pointer, and not the weights. Run `git lfs pull` in its folder.")
+
+
 def _paths(source: str | os.PathLike[str]) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_file():
         return [path]
     if not path.is_dir():
-        if (
-            not isinstance(source, str)
-            or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", source)
-            or path.suffix == ".safetensors"
-        ):
+        if not isinstance(source, str) or not is_hub_name(source) or path.suffix == ".safetensors":
             raise FileNotFoundError("there is no such file or folder")
         path = _download(source)
     if (path / SINGLE).is_file():
@@ -82,7 +93,13 @@ def _download(name: str) -> Path:
         from huggingface_hub import snapshot_download
     except ImportError as error:
         raise InputError(f"There is no folder {name}, and a hub name needs `pip install stageplan[hf]`.") from error
-    return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX]))
+    try:
+        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX]))
+    except Exception as error:  # the hub's client raises many kinds
+        raise FileNotFoundError(
+            f"there is no such folder, and the Hugging Face hub gives no model of that name ({type(error).__name__}). "
+            "Check the name, and log in if the model is gated."
+        ) from error
 
 
 def _spellings(name: str, base_prefix: str) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
+from stageplan.runtime.state.parameters import Placeholder
 from stageplan.runtime.state.sharded import ShardedParameter
 
 _MEMBERS = ("params", "param_names")
@@ -27,9 +28,10 @@ def group_members(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) ->
     if not isinstance(optimizer, Optimizer):
         raise InputError(f"optimizer must be an Optimizer or a list of them, not {type(optimizer).__name__}.")
     names = {item.parameter: name for name, item in held.items()}
-    if any(parameter not in names for group in optimizer.param_groups for parameter in group["params"]):
+    groups = [[p for p in group["params"] if not isinstance(p, Placeholder)] for group in optimizer.param_groups]
+    if any(parameter not in names for group in groups for parameter in group):
         raise InputError("The optimizer has a parameter that is not from this ParallelModel's parameters().")
-    return [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups]
+    return [[names[parameter] for parameter in group] for group in groups]
 
 
 def describe_optimizer(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) -> SavedOptimizer:

@@ -52,6 +52,12 @@ class Sources:
                         f"{tuple(tensor.shape)}. Build the model from the config that belongs to these weights."
                     )
                 self._keys[name] = key
+                for alias in names[tensor][1:]:
+                    if (other := files.find([alias])) and files.differs(key, other):
+                        raise InputError(
+                            f"The model ties {alias} to {name}, but {files.source} has other values for each. Build it "
+                            "with them untied, as with tie_word_embeddings=False in its config."
+                        )
         lacking = [name for name in self._parameters if name in self._meta and name not in self._keys]
         if not self._keys or (lacking and self._init_fn is None):
             raise InputError(

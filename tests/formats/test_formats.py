@@ -8,7 +8,7 @@ import torch
 
 import stageplan as sp
 from stageplan.plan.plan import FORMAT_VERSION
-from stageplan.weights import checkpoint
+from stageplan.weights import manifest
 from tests.formats import resume
 from tests.formats.make import X, loss_fn, model
 from tests.support.compare import Pair
@@ -21,7 +21,7 @@ def test_every_format_has_a_fixture():
         return {json.loads((folder / name).read_bytes())["format_version"] for folder in FOLDERS}
 
     assert versions("plan.json") == set(range(1, FORMAT_VERSION + 1))
-    assert versions("checkpoint/checkpoint.json") == set(range(1, checkpoint.FORMAT_VERSION + 1))
+    assert versions("checkpoint/checkpoint.json") == set(range(1, manifest.FORMAT_VERSION + 1))
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -60,4 +60,4 @@ def test_a_releases_run_goes_on_with_the_losses_that_it_had(ranks, folder):
 
     losses, calls = ranks(4).run(go_on)[0]
     assert losses == pytest.approx(json.loads((folder / "losses.json").read_bytes()), rel=1e-5)
-    assert calls == 7 * 2
+    assert calls == 3 * 2 + 4  # that release counted each microbatch

@@ -154,7 +154,7 @@ def test_a_bfloat16_policy_is_as_close_to_float32_as_one_process_in_bfloat16(ran
         errors = [sum((side[name] - exact[name]).square().sum() for name in ours).sqrt() for side in (ours, theirs)]
         assert 0.1 * errors[1] < errors[0] <= 2 * errors[1]
         assert {tensor.dtype for tensor in (*pair.parallel.parameters(), *ours.values())} == {torch.float32}
-        assert {buffer.dtype for buffer in pair.parallel._runtime.buffers.tensors.values()} == {torch.float32}
+        assert {buffer.dtype for buffer in pair.parallel.buffers()} == {torch.float32}
 
     ranks(4).run(case)
 

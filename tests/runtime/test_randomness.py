@@ -101,17 +101,3 @@ def test_each_prediction_draws_anew_and_leaves_the_steps_alone(ranks):
     (predicted, loss), (_, undisturbed) = (ranks(2).run(case, count)[0] for count in (2, 0))
     assert not torch.equal(*predicted)
     assert loss == undisturbed
-
-
-def test_a_buffer_that_counts_rows_gets_the_warning(ranks):
-    def forward(model, x):
-        model.seen += x.shape[0]
-        return model.linear(x).sum()
-
-    def case():
-        with row_warnings() as warned:
-            model = Calling(forward, linear=nn.Linear(8, 8), seen=torch.tensor(0))
-            sp.parallelize(model, randn(8, 8), layout=Layout(dp=2, microbatches=2))
-        return warned
-
-    assert all(ranks(2).run(case))

@@ -9,40 +9,46 @@ from stageplan.api.auto_parallel.outputs import placed, wanted_placements
 from stageplan.api.auto_parallel.parameters import DTensorParameters
 from stageplan.api.auto_parallel.signature import Signature
 from stageplan.capture.batch import Batch
-from stageplan.capture.task import Task
 from stageplan.errors import InputError
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.graph import Sizes
 from stageplan.lower.codegen import LoweringContext
+from stageplan.lower.collectives import Axis
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import REAL_ROWS
 from stageplan.runtime.lowered import LoweredProgram
+from stageplan.runtime.read_tracker import ReadTracker
+from stageplan.runtime.results import combine
 from stageplan.runtime.state.buffers import Buffers
 
 
 class Forward:
-    def __init__(self, signature: Signature, batch: Batch, program: Program, sizes: Sizes) -> None:
+    def __init__(
+        self, signature: Signature, batch: Batch, program: Program, sizes: Sizes, tracker: ReadTracker
+    ) -> None:
         self._signature, self._batch, self._capture, self._sizes = signature, batch, program.capture, sizes
         axes, graph = signature.axes, program.graph
         self._rows = axes.rows_at(batch.rows, axes.own)
         context = LoweringContext(graph, sizes.with_rows(self._rows), axes.hosts.device, axes.model)
-        self._lowered = LoweredProgram(program, context, [0], self._rows)
+        self._task, self._buffers = tracker.task, Buffers(tracker.task.model, axes.hosts.device)
+        self._lowered = LoweredProgram(program, context, [0], self._rows, self._buffers, tracker)
         self._wanted = wanted_placements(program.capture, axes, signature.outputs)
         ports = (port for block in program.stages[0] for port in block.port_types())
         self._types = {graph.parameter_names[v]: shard_type for v, shard_type in ports if v in graph.parameter_names}
         self._is_random = any(operator.is_random or has_own_backward(operator) for operator in graph.operators)
 
-    def __call__(self, task: Task, tensors: Mapping[str, torch.Tensor]) -> object:
+    def __call__(self, tensors: Mapping[str, torch.Tensor]) -> object:
         axes, lowered, device = self._signature.axes, self._lowered, self._signature.axes.hosts.device
-        parameters, buffers = dict(task.model.named_parameters()), Buffers(dict(task.model.named_buffers()), device)
+        task, buffers, parameters = self._task, self._buffers, dict(self._task.model.named_parameters())
         _check_tensors(parameters, buffers.tensors)
+        buffers.move_to_device()
         inputs = {name: self._input(name, tensor) for name, tensor in tensors.items()}
-        totals = {name: axes.sum_over_data(total) for name, total in lowered.totals(inputs, buffers).items()}
+        totals = {name: axes.sum_over_data(total) for name, total in lowered.totals(inputs).items()}
         if lowered.has_indices and device.type == "cpu":
-            axes.hosts.together(lambda: lowered.check_indices(inputs, totals, buffers))
+            axes.hosts.together(lambda: lowered.check_indices(inputs, totals))
 
         real_rows = torch.ones(self._rows, dtype=torch.bool, device=device)
-        lookup = lowered.lookup({**inputs, **totals, REAL_ROWS: real_rows}, buffers, device)
+        lookup = lowered.lookup({**inputs, **totals, REAL_ROWS: real_rows})
         # The seed comes from torch's own stream, so that `manual_seed` and `checkpoint` work as they do elsewhere.
         seed = axes.draw_seed() if self._is_random else 0
         with lowered.running((seed,), tuple(axes.own[dim] for dim in axes.data_dims)) as rng:
@@ -50,8 +56,11 @@ class Forward:
         if axes.data.ranks > 1:
             updates = self._capture.graph.updates
             buffers.share_updates(updates, updates, axes.data, axes.data_groups)
+        if statistics := list(self._capture.whole_batch.summary.inputs):
+            graph = self._capture.graph
+            lowered.summarise(combine(graph, self._sizes, [outputs], statistics, Axis(), axes.data_groups, device))
 
-        outputs = {n: placed(t, n, self._capture, self._sizes, axes, self._wanted[n]) for n, t in outputs.items()}
+        outputs = {n: placed(outputs[n], n, self._capture, self._sizes, axes, to) for n, to in self._wanted.items()}
         for output in outputs.values():
             if output.grad_fn:
                 output.register_hook(_refuse_second_derivatives)

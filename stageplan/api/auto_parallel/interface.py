@@ -1,6 +1,5 @@
 """`AutoParallel` and `auto_parallel`."""
 
-import dataclasses
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from stageplan.api.example import Example
 from stageplan.capture.batch import take_tensors
 from stageplan.capture.task import Task
 from stageplan.errors import InputError, LayoutError
+from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.sharding.custom import Rule
 
 
@@ -52,7 +52,7 @@ class AutoParallel:
         self.add_input_constraints([None] * len(self._tensors))
         self._outputs: object = None
         self._bounds = (0.0, 1.0)
-        self._solved: tuple[ShardingPlacement, Signature, Example, str] | None = None
+        self._solved: tuple[ShardingPlacement, Signature, Example] | None = None
 
     def __enter__(self) -> "AutoParallel":
         return self
@@ -91,12 +91,13 @@ class AutoParallel:
     def optimize_placement(self, verbose: bool = True) -> ShardingPlacement:
         """Solve the ILP. With `verbose`, the result goes to the `stageplan` logger, at the level INFO."""
         axes = Axes(self._mesh, list(self._placements.values()))
-        signature, batch, captured = Signature.settle(self._task, axes, self._placements, self._outputs, self._inputs)
-        example = Example(self._task, batch, captured, batch.dims, False)
+        tracker = ReadTracker(self._task)
+        signature, batch, captured = Signature.settle(tracker, axes, self._placements, self._outputs, self._inputs)
+        example = Example(tracker, batch, captured, batch.dims, False)
         sharded = axes.hosts.from_first_rank(lambda: place(example, axes, *self._bounds))
         if verbose and axes.hosts.rank == 0:
             logging.getLogger("stageplan").info("%s", sharded)
-        self._solved = sharded, signature, example, kind_of_call(self._task.model, self._inputs)
+        self._solved = sharded, signature, example
         return sharded
 
     def apply_placement(self, sharding_placement: ShardingPlacement | None = None) -> nn.Module:
@@ -105,9 +106,11 @@ class AutoParallel:
             self.optimize_placement(verbose=False)
         if self._solved is None or sharding_placement not in (None, self._solved[0]):
             raise InputError("apply_placement takes what the last optimize_placement returned.")
-        sharded, signature, example, kind = self._solved
+        sharded, signature, example = self._solved
+        hosts, remedy = signature.axes.hosts, "Replicated inputs keep it whole."
+        programs = example.programs(hosts, sharded.plan, tuple(hosts.gather(kind_of_call(self._inputs))), remedy)
         model = distributed_copy(self._task.model, signature.axes, sharded.placements)
-        calls = Calls(dataclasses.replace(self._task, model=model), signature, example, kind, sharded.plan)
+        calls = Calls(signature, example.subject.input_shapes, programs.for_model(model))
         return ShardedModule(model, calls, MetaCopy(self._task.model, signature.axes))
 
 

@@ -25,7 +25,7 @@ class InOrder:
 def wanted_placements(capture: Capture, axes: Axes, given: object) -> dict[str, Placements]:
     """By the outputs' names in the graph. `None` means that rows stay split, and that all else is replicated."""
     assert capture.output_form
-    outputs = capture.graph.outputs
+    outputs = capture.whole_batch.results
     if isinstance(given, InOrder):
         if not isinstance(given.placements, list | tuple) or len(given.placements) != len(outputs):
             raise LayoutError(f"The model gives {len(outputs)} tensors. Pass a list with placements for each.")
@@ -71,7 +71,7 @@ def _matched(output: object, given: Any) -> Iterator[tuple[str, Any]]:
 def split_on_model_axis(capture: Capture, axes: Axes, wanted: Mapping[str, Placements]) -> dict[Value, int]:
     """The outputs that their block can leave as they are wanted."""
     dims = {}
-    for name, value in capture.graph.outputs.items():
+    for name, value in capture.whole_batch.results.items():
         placements = {wanted[name][dim] for dim in axes.model_dims}
         if len(placements) == 1 and isinstance(placement := placements.pop(), Shard) and value in capture.graph.staged:
             size = value.shape[placement.dim]

@@ -5,12 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from stageplan.api.auto_parallel.axes import Axes
 from stageplan.capture.task import Task
 from stageplan.errors import InputError
+from stageplan.lower.collectives import Conversion
 from stageplan.lower.stage import BlockFunction, Tensors
-from stageplan.sharding.types import ShardType
+from stageplan.sharding.types import INVARIANT, ShardType
 from stageplan.torch_internals import storage_id, version_of
 
 
@@ -23,7 +25,16 @@ class DTensorParameters:
         parameter = self._parameters[name]
         dtypes = self._task.compute_dtype(parameter), self._task.gradient_dtype(parameter)
         options = {"forward_dtype": dtypes[0], "backward_dtype": dtypes[1]}
-        return self._axes.for_block(parameter, False, self._types[name], **options).contiguous()
+        gathered = self._axes.for_block(parameter, False, self._types[name], **options).contiguous()
+        if self._types[name] == INVARIANT and self._axes.model.ranks > 1 and gathered.requires_grad:
+            return Conversion(lambda weight: weight.view_as(weight), self._of_first_rank)(gathered)
+        return gathered
+
+    def _of_first_rank(self, gradient: torch.Tensor) -> torch.Tensor:
+        """CUDA's kernels do not repeat bit for bit, so the model axis's copies would drift apart (pytorch#160169)."""
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.broadcast(gradient, group=self._axes.model.group, group_src=0)
+        return gradient
 
     def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         tensors = {name: self._gather(name) for name in names}

@@ -14,6 +14,7 @@ from stageplan.capture.capture import Capture, capture
 from stageplan.capture.guards import UndeclaredRows
 from stageplan.capture.task import Task
 from stageplan.errors import InputError, LayoutError
+from stageplan.runtime.read_tracker import ReadTracker
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Signature:
 
     @classmethod
     def settle(
-        cls, task: Task, axes: Axes, placements: Mapping[str, Placements], outputs: object, inputs: object
+        cls, tracker: ReadTracker, axes: Axes, placements: Mapping[str, Placements], outputs: object, inputs: object
     ) -> tuple["Signature", Batch, Capture]:
         """A replicated input has rows too if the model matches it with them, as it does labels. Each rank slices it."""
         shapes = {name: tensor.shape for name, tensor in take_tensors(inputs)[0].items()}
@@ -37,7 +38,8 @@ class Signature:
         while True:
             try:
                 batch = signature.batch(inputs, shapes)
-                return signature, batch, axes.hosts.together(functools.partial(signature.capture, task, batch))
+                anew = functools.partial(signature.capture, batch=batch)
+                return signature, batch, axes.hosts.together(functools.partial(tracker.capture, anew))
             except UndeclaredRows as error:
                 if error.name in signature.with_rows or shapes[error.name][0] != batch.rows:
                     raise LayoutError(

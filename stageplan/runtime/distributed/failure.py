@@ -13,7 +13,7 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ import torch.distributed as dist
 
 from stageplan.errors import RankFailure, StageplanError
 from stageplan.report.units import numbered
+from stageplan.runtime.distributed.device_queue import DeviceQueue
+from stageplan.runtime.distributed.job import all_arrive
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.torch_internals import default_store
 
@@ -30,61 +32,115 @@ _LOST_PEER = re.compile("gloo|nccl|time.?.?out|connection", re.IGNORECASE)
 _MOST_RANKS_NAMED = 4
 
 
+class _Interrupted(StageplanError):
+    """For a call inside another. If nothing catches it, it ends the outer call at some arbitrary place."""
+
+
 class FailureMonitor:
     def __init__(self, mesh: Mesh) -> None:
         self._job, self._width, self._schedule = mesh.job, mesh.width, mesh.schedule
         self._store = dist.PrefixStore(f"stageplan/{mesh.job.host.group_name}", default_store())
         self._interval_seconds = min(1.0, mesh.job.timeout_seconds / 30)
-        self._place: str | None = None
-        self._since = 0.0
-        self._queued: torch.cuda.Event | None = None
-        """On a GPU a call returns before its work is done. This event says when it is."""
-        self._caller = threading.get_ident()
+        self._call: str | None = None
+        self._place, self._since = "", 0.0
+        self._threads: set[int] = set()
+        """Those that the call has run on. On a GPU, backward has one of its own."""
+        self._is_in_step = True
         self._failure: RankFailure | None = None
-        if mesh.job.ranks > 1:
-            threading.Thread(target=_watch, args=(weakref.ref(self), self._interval_seconds), daemon=True).start()
+        self._can_save: bool | None = None
+        """After a failure: whether all ranks have met again. None until that is known."""
+        is_watched = mesh.job.ranks > 1
+        self._queue = DeviceQueue(mesh.job.device) if is_watched and mesh.job.device.type != "cpu" else None
+        self._closed = threading.Event()
+        arguments = weakref.ref(self), self._interval_seconds, self._closed
+        self._watcher = threading.Thread(target=_watch, args=arguments, daemon=True)
+        if is_watched:
+            self._watcher.start()
+
+    @property
+    def has_failed(self) -> bool:
+        return self._failure is not None
+
+    def close(self) -> None:
+        self._refuse_if_busy("close")
+        self._closed.set()
+        if self._watcher.is_alive():
+            self._watcher.join()
 
     def reached(self, place: str, stage: int | None = None) -> None:
         self._place = place if stage is None or self._schedule.chunks == 1 else f"{place} in stage {stage}"
         self._since = time.monotonic()
+        self._threads.add(threading.get_ident())
+        if self._queue:
+            self._queue.mark(self._place)
 
     @contextlib.contextmanager
-    def during(self, call: str) -> Iterator[None]:
-        """Turns any failure of the call, but an error that all ranks raise together, into a `RankFailure`."""
-        if self._failure:
-            raise RankFailure(f"An earlier call failed, so the ranks are out of step. Restart the job. {self._failure}")
-        self._caller = threading.get_ident()
-        self.reached(f"the start of {call}")
-        self._queued = None
+    def during(self, call: str, reconnect: Callable[[], None] | None = None) -> Iterator[None]:
+        """Turns any failure of the call, but an error that all ranks raise together, into a `RankFailure`.
+
+        After that, only a call that can `reconnect` runs.
+        """
+        self._refuse_if_busy(call)
+        if self._failure and not (reconnect and self._meet_again(reconnect)):
+            saving = "" if self._can_save is False else " If every rank is alive, they can still save."
+            raise RankFailure(
+                f"An earlier call failed, so the ranks are out of step. Restart the job.{saving} {self._failure}"
+            )
+        self._call, self._threads, self._is_in_step = call, set(), True
         try:
+            self.reached(f"the start of {call}")
             with torch.inference_mode(False):  # what a call caches must serve later steps too
                 yield
-        except StageplanError:
-            raise
-        except Exception as error:
+        except BaseException as error:
+            is_refusal = isinstance(error, StageplanError) and not isinstance(error, _Interrupted)
+            if is_refusal and self._is_in_step:
+                raise
+            if self._job.has_shared(error):
+                raise RankFailure(f"Rank {self._job.rank} raised {type(error).__name__}: {error}") from error
+            self._can_save = None
             self._failure = RankFailure(self._explain(error))
-            raise self._failure from error
+            if isinstance(error, Exception):
+                raise self._failure from error
+            raise
         finally:
-            if self._job.device.type == "cuda" and not self._failure:
-                queued = torch.cuda.Event()
-                queued.record()
-                self._queued = queued
-            else:
-                self._place = None
+            self._call = None
+
+    @contextlib.contextmanager
+    def out_of_step(self) -> Iterator[None]:
+        """Around work in which the ranks go their own ways, so that any error is a failure."""
+        self._is_in_step = False
+        yield
+        self._is_in_step = True
+
+    def _refuse_if_busy(self, call: str) -> None:
+        if self._call:
+            raise _Interrupted(
+                f"{call} was called in the middle of {self._call}, as from a signal handler or another thread. "
+                "Set a flag there, and make the call from your loop."
+            )
+
+    def _meet_again(self, reconnect: Callable[[], None]) -> bool:
+        if self._can_save is None:  # the others may have to wait out their timeout first
+            self._can_save = all_arrive(f"{self._job.host.group_name}/again", 2 * self._job.timeout_seconds)
+            if self._can_save:
+                reconnect()
+        return self._can_save
 
     def _explain(self, error: BaseException) -> str:
-        place, self._place = self._place, None
+        place, self._call = self._place, None
         while error.__cause__:
             error = error.__cause__
         frames = traceback.extract_tb(error.__traceback__)
-        in_a_collective = frames[-1].filename.startswith(_DISTRIBUTED) and _LOST_PEER.search(str(error))
+        in_a_collective = frames and frames[-1].filename.startswith(_DISTRIBUTED) and _LOST_PEER.search(str(error))
         is_own = not (in_a_collective or isinstance(error, dist.DistError))
         cause = f"{type(error).__name__}: {error}"
         if self._job.ranks > 1:
             self._post(place, "raised" if is_own else "gave up", cause)
         if is_own:
             return f"{self._name(self._job.rank)} failed in {place}, with {cause}"
-        return f"{self._blame()} {self._name(self._job.rank)} was waiting, and had reached {place}."
+        blame, has_lost_a_rank = self._blame()
+        self._can_save = False if has_lost_a_rank else None
+        return f"{blame} {self._name(self._job.rank)} was waiting, and had reached {place}."
 
     def _name(self, rank: int) -> str:
         stages = self._schedule.stages_of(rank // self._width)
@@ -98,13 +154,14 @@ class FailureMonitor:
         keys = map(str, range(self._job.ranks))
         return [json.loads(self._store.get(key)) if self._store.check([key]) else None for key in keys]
 
-    def _blame(self) -> str:
+    def _blame(self) -> tuple[str, bool]:
+        """Who is at fault, and whether a rank is lost."""
         try:
             earlier = self._posts()
             time.sleep(3 * self._interval_seconds)
             later = self._posts()
         except RuntimeError:
-            return f"{self._name(0)}, or its machine, is gone: the job's store does not answer."
+            return f"{self._name(0)}, or its machine, is gone: the job's store does not answer.", True
         raised, silent, busy = [], [], []
         for rank, (before, post) in enumerate(zip(earlier, later)):
             if post and post[0] == "raised":
@@ -114,30 +171,26 @@ class FailureMonitor:
             elif post and post[0] == "busy":
                 busy.append(f"{self._name(rank)} is stalled in {post[1]}.")
         waited = f"No rank answered within the timeout of {self._job.timeout_seconds:g} s."
-        return " ".join((raised or silent + busy)[:_MOST_RANKS_NAMED]) or waited
+        return " ".join((raised or silent + busy)[:_MOST_RANKS_NAMED]) or waited, bool(silent and not raised)
 
     def check(self) -> None:
         """Called now and then by the watching thread."""
-        place, waited_seconds = self._place, time.monotonic() - self._since
-        if place is None or waited_seconds < self._interval_seconds:
+        on_device = self._queue and self._queue.working_since()
+        place, since = on_device or (self._place, self._since)
+        waited_seconds = time.monotonic() - since
+        if not (on_device or self._call) or waited_seconds < self._interval_seconds:
             return
-        if (queued := self._queued) and queued.query():
-            return
-        frame = sys._current_frames().get(self._caller)
-        is_waiting = queued or (frame and frame.f_code.co_filename.startswith(_DISTRIBUTED))
+        frames = filter(None, map(sys._current_frames().get, list(self._threads)))
+        is_waiting = on_device or any(frame.f_code.co_filename.startswith(_DISTRIBUTED) for frame in frames)
         self._post(place, "waiting" if is_waiting else "busy")
         # NCCL ends the process at its timeout without raising, so say who is at fault before it does.
-        if (
-            self._job.device.type == "cuda"
-            and 0 <= waited_seconds - self._job.timeout_seconds / 2 < self._interval_seconds
-        ):
+        if self._queue and 0 <= waited_seconds - self._job.timeout_seconds / 2 < self._interval_seconds:
             logging.getLogger("stageplan").warning(
-                "%s %s has reached %s.", self._blame(), self._name(self._job.rank), place
+                "%s %s has reached %s.", self._blame()[0], self._name(self._job.rank), place
             )
 
 
-def _watch(monitor: "weakref.ref[FailureMonitor]", interval_seconds: float) -> None:
-    while (alive := monitor()) is not None:
+def _watch(monitor: "weakref.ref[FailureMonitor]", interval_seconds: float, closed: threading.Event) -> None:
+    while not closed.wait(interval_seconds) and (alive := monitor()) is not None:
         alive.check()
         del alive
-        time.sleep(interval_seconds)

@@ -31,6 +31,7 @@ class Hosts:
         self.slow_group, self.device = slow_group, device
         """A gloo group that waits for slow work, such as a capture."""
         self.rank, self.ranks = dist.get_rank(slow_group), dist.get_world_size(slow_group)
+        self._shared: Exception | None = None
 
     def gather(self, item: T) -> list[T]:
         """Every rank's item."""
@@ -52,9 +53,14 @@ class Hosts:
     def share_failure(self, error: Exception | None) -> None:
         """Every rank calls this. One that has no error of its own to raise raises another's."""
         failures = self.gather(None if error is None else _portable(error, self.rank))
+        self._shared = error
         for failure in failures if error is None else ():
             if failure is not None:
                 raise failure
+
+    def has_shared(self, error: BaseException) -> bool:
+        """Whether the other ranks have just been told of this error, and so raise too."""
+        return error is self._shared
 
     def from_first_rank(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0, and give every rank its result or its error."""

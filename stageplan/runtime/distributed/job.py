@@ -1,9 +1,10 @@
 """The running job: its device and its process groups."""
 
 import atexit
+import contextlib
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 from stageplan.cluster import launcher
 from stageplan.cluster.detect import own_device
+from stageplan.errors import StageplanError
 from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend, is_fake
 from stageplan.torch_internals import abort_process_groups, default_store, is_registered
 
@@ -53,8 +55,17 @@ class Job(Hosts):
         (group,) = self.new_groups(groups)
         return group
 
+    @contextlib.contextmanager
+    def closing_if_refused(self) -> Iterator[None]:
+        """All ranks raise such an error together, and may try again."""
+        try:
+            yield
+        except StageplanError:
+            self.close()
+            raise
+
     def close(self, in_good_order: bool = True) -> None:
-        """End the groups that were made here. Out of order, NCCL's are aborted: ending them would wait for the others."""
+        """End the groups that were made here. Out of order, NCCL's are aborted, lest they wait for the others."""
         while self._groups:
             if not is_registered(group := self._groups.pop()):  # the user has ended the default group
                 continue

@@ -13,6 +13,7 @@ from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.fake_group import fake_pipeline_group
 from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.distributed.job import Job
+from stageplan.torch_internals import forget_mesh
 
 
 class Mesh:
@@ -67,6 +68,10 @@ class Mesh:
         self.parts = math.gcd(*(stage.dp for stage in plan.stages))
         """Into how many parts a batch is cut first, so that all stages agree on which rows a rank has."""
         self.part = place * self.parts // self.width
+
+    def close(self, in_good_order: bool) -> None:
+        forget_mesh(self.device_mesh)
+        self.job.close(in_good_order)
 
     def _connect_pipeline(self) -> None:
         """NCCL makes a communicator at its first use, and blocks the host until all of its ranks have come."""

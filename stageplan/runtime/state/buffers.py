@@ -1,44 +1,71 @@
-"""The model's buffers. Every rank has them all, and moves to its device those that it uses."""
+"""The model's buffers. They stay in the model, where the user can read and write them, and every rank has them all."""
 
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
+from torch import nn
 
+from stageplan.capture.task import copy_attributes, replace_tensors
 from stageplan.lower.collectives import Axis
-from stageplan.torch_internals import version_of
+from stageplan.torch_internals import own_tensors
 
 
 class Buffers:
-    def __init__(self, tensors: Mapping[str, torch.Tensor], device: torch.device) -> None:
-        self.tensors = dict(tensors)
-        self._device = device
-        self._on_host: dict[str, tuple[int, torch.Tensor]] = {}
+    def __init__(self, model: nn.Module, device: torch.device) -> None:
+        self._model, self._device = model, device
+        paths = {name: name.rpartition(".") for name, _ in model.named_buffers()}
+        self._places = {
+            name: (own_tensors(model.get_submodule(path))[1], own) for name, (path, _, own) in paths.items()
+        }
 
-    def on(self, device: torch.device, name: str) -> torch.Tensor:
-        """The buffer on `device`. Once it has been on the rank's own, that copy is the one that is kept and written."""
-        tensor = self.tensors[name]
-        if device == self._device:
-            self.tensors[name] = tensor.to(device)
-            return self.tensors[name]
-        if tensor.device == device:
-            return tensor
-        if self._on_host.get(name, (None,))[0] != version_of(tensor):  # fetching it would stall every step
-            self._on_host[name] = version_of(tensor), tensor.to(device)
-        return self._on_host[name][1]
+    def __contains__(self, name: str) -> bool:
+        return name in self._places
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        table, own = self._places[name]
+        return table[own]
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: self[name] for name in self._places}
+
+    def are_in_place(self) -> bool:
+        """Whether the model still has these buffers and no others, in the modules that had them."""
+        now = dict(self._model.named_buffers())
+        return now.keys() == self._places.keys() and all(now[n] is t.get(own) for n, (t, own) in self._places.items())
+
+    @torch.no_grad()
+    def fill(self, values: Mapping[str, torch.Tensor]) -> None:
+        """Give the buffers these values, on the rank's device. One that is there already stays the same object."""
+        replacements = {}
+        for name, value in values.items():
+            buffer = self[name]
+            is_alike = (buffer.device, buffer.shape) == (self._device, value.shape)
+            if is_alike and buffer.is_contiguous() and not buffer.is_inference():
+                buffer.copy_(value)
+            else:
+                replacements[buffer] = value.to(self._device, buffer.dtype, copy=True)
+                copy_attributes(buffer, replacements[buffer])
+        if replacements:
+            replace_tensors(self._model, replacements)
+
+    def move_to_device(self) -> None:
+        """Those that the user has assigned from elsewhere."""
+        self.fill({n: t for n, t in self.tensors.items() if t.device != self._device or t.is_inference()})
 
     def share_updates(
         self, updated: Collection[str], own: Collection[str], data: Axis, groups: Sequence[dist.ProcessGroup]
     ) -> None:
-        """Give every rank the buffers that a call wrote: the data axis's mean for floats, else its first rank's.
+        """Give every rank the buffers that its stages wrote: the data axis's mean for floats, else its first rank's.
 
         For each buffer, one line of ranks along the data axis has it among its `own`. The sum is over each of `groups`.
         """
         for is_float, dtype in ((True, torch.float64), (False, torch.int64)):
-            names = [name for name in updated if self.tensors[name].is_floating_point() == is_float]
+            names = [name for name in updated if self[name].is_floating_point() == is_float]
             if not names:
                 continue
-            buffers, parts = [self.on(self._device, name).detach() for name in names], []
+            buffers, parts = [self[name].detach() for name in names], []
             for name, buffer in zip(names, buffers):
                 part = buffer.reshape(-1).to(dtype)
                 counts = name in own and (is_float or data.rank == 0)

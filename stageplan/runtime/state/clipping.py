@@ -11,7 +11,7 @@ from stageplan.runtime.state.sharded import local
 
 
 def clip_by_norm(
-    parameters: Parameters, mesh: Mesh, max_norm: float, norm_type: float, dtype: torch.dtype
+    parameters: Parameters, mesh: Mesh, max_norm: float | torch.Tensor, norm_type: float, dtype: torch.dtype
 ) -> torch.Tensor:
     """Scale all gradients as `torch.nn.utils.clip_grad_norm_` would on the whole model, and return their norm."""
     gradients = {

@@ -3,6 +3,9 @@
 FSDP sums over the ranks that share a copy. The rest is done here: over the copies on the data axis, over the model axis
 for replicated parameters with partial gradients, and between the submeshes that share a parameter. Gradients of earlier
 steps are already summed, so a step begins by dropping them on all ranks of each sum but the first.
+
+A replicated parameter with a whole gradient takes that of the model axis's first rank. CUDA's kernels do not repeat bit
+for bit, so its copies would otherwise drift apart (pytorch#160169).
 """
 
 from collections import deque
@@ -24,6 +27,8 @@ class _Sum:
     group: dist.ProcessGroup | None
     is_first: bool
     names: Sequence[str]
+    of_equals: bool = False
+    """Whether each rank has the whole, and the first rank's stands for all."""
 
 
 class GradientSums:
@@ -35,9 +40,11 @@ class GradientSums:
         plain = [name for name in held if not held[name].unit]
         self._over_data = _Sum(mesh.data.group, mesh.data.rank == 0, plain if mesh.data.ranks > 1 else [])
         sharded = [name for name in held if held[name].unit and mesh.replicas.ranks > 1]
+        replicated = [name for name in held if mesh.model.ranks > 1 and mesh.placements[name] is None]
         self._others = [
             _Sum(mesh.replicas.group, mesh.replicas.rank == 0, sharded),
             _Sum(mesh.model.group, mesh.model.rank == 0, [name for name in held if name in partial]),
+            _Sum(mesh.model.group, True, [name for name in replicated if name not in partial], of_equals=True),
         ]
         for tie, group in mesh.tie_groups.items():
             self._others.append(_Sum(group, mesh.submesh == tie[0], [n for n in held if mesh.holders[n] == tie]))
@@ -67,7 +74,7 @@ class GradientSums:
 
         def start_what_is_complete() -> None:
             while early and all(self._totals[name].is_complete for name in early[0]):
-                self._start(early.popleft(), self._over_data.group)
+                self._start(early.popleft(), self._over_data)
 
         for name in summed.intersection(own):
             self._totals[name].on_completion = start_what_is_complete
@@ -78,7 +85,7 @@ class GradientSums:
         left = [name for name in self._over_data.names if name not in self._gradients]
         for each in (_Sum(self._over_data.group, self._over_data.is_first, left), *self._others):
             for bucket in self._buckets(each.names):
-                self._start(bucket, each.group)
+                self._start(bucket, each)
             while self._running:
                 self._running.pop().wait()
         for name in (*self._totals, *(name for name in self._gradients if name not in self._totals)):
@@ -113,8 +120,8 @@ class GradientSums:
             room -= size
         return buckets
 
-    def _start(self, bucket: Sequence[str], group: dist.ProcessGroup | None) -> None:
-        """Start one all-reduce. The gradients become views of its buffer."""
+    def _start(self, bucket: Sequence[str], over: _Sum) -> None:
+        """Start one collective. The gradients become views of its buffer."""
         gradients = []
         for name in bucket:
             gradient, held = self._take(name), self._held[name]
@@ -123,7 +130,10 @@ class GradientSums:
             gradients.append(gradient.to(held.gradient_dtype))
         parts = [gradient.reshape(-1) for gradient in gradients]
         flat = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
-        self._running.append(dist.all_reduce(flat, group=group, async_op=True))
+        if over.of_equals:
+            self._running.append(dist.broadcast(flat, group=over.group, group_src=0, async_op=True))
+        else:
+            self._running.append(dist.all_reduce(flat, group=over.group, async_op=True))
         for name, gradient, part in zip(bucket, gradients, flat.split([len(part) for part in parts])):
             self._gradients[name] = part.view(gradient.shape)
 

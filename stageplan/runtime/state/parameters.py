@@ -4,6 +4,7 @@ Under ZeRO-1 and above each block's parameters are one FSDP unit. Otherwise they
 are summed once a step (`stageplan.runtime.state.gradients`).
 """
 
+import dataclasses
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
@@ -26,6 +27,10 @@ from stageplan.sharding.types import ShardRange, SplitDim
 _Place = tuple[int, int]
 """A stage, and a block within it."""
 _UNUSED: _Place = (-1, 0)
+
+
+class Placeholder(nn.Parameter):
+    """It is no part of the model."""
 
 
 class Parameters:
@@ -60,6 +65,10 @@ class Parameters:
                 fsdp(later).set_modules_to_backward_prefetch([fsdp(earlier)])
         unit_of = {name: unit for unit in self._units for name in unit.slots}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
+        self.placeholder = None
+        """For a rank that trains nothing, since torch's optimizers and its `GradScaler` want a parameter."""
+        if not any(original.requires_grad for original in self._originals.values()):
+            self.placeholder = Placeholder(torch.zeros(1, 1, device=mesh.job.device))
 
     def _groups(self, program: Program) -> dict[tuple[_Place | None, torch.dtype], list[str]]:
         """The FSDP units, by block and dtype. Parameters that several blocks use are one, under None."""
@@ -138,6 +147,18 @@ class Parameters:
         """Keep this rank's shard of a parameter's values, if it has one."""
         if held := self.held.get(name):
             local(held.parameter).copy_(held.shard_of(whole.detach()))
+
+    def gather_over(self, mesh: Mesh) -> None:
+        """From now on, use the groups of an equal mesh to make parameters whole."""
+        for name, held in self.held.items():
+            splits = tuple((mesh.model if axis is self._mesh.model else mesh.shards, cut) for axis, cut in held.splits)
+            self.held[name] = dataclasses.replace(held, splits=splits)
+        self._mesh = mesh
+
+    def free(self) -> None:
+        """An optimizer may still hold the parameters."""
+        for held in self.held.values():
+            held.parameter.grad = None
 
     def begin_call(self) -> None:
         plain = ((name, held) for name, held in self.held.items() if not held.unit)

@@ -1,5 +1,6 @@
 """The model's state under its own names, moved between whole tensors and the ranks' shards."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from stageplan.capture.task import named_tensors
+from stageplan.capture.task import named_tensors, on_meta, replace_tensors, restoring_tensors
 from stageplan.errors import InputError
 from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.distributed.job import Job
@@ -32,18 +33,38 @@ def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[t
 class ModelState:
     def __init__(self, model: nn.Module, mesh: Mesh, parameters: Parameters, buffers: Buffers) -> None:
         self.model, self.mesh, self.parameters, self.buffers = model, mesh, parameters, buffers
-        self.tensors = named_tensors(model)
-        """The model's own, on the meta device."""
+        self.tensors = {name: on_meta(tensor) for name, tensor in named_tensors(model).items()}
+        """The model's, without values."""
         names = {id(tensor): name for name, tensor in self.tensors.items()}
-        self._entries: dict[str, Any] = model.state_dict(keep_vars=True)
+        with self.holding(self.tensors):
+            self._entries: dict[str, Any] = model.state_dict(keep_vars=True)
         self.keys = {key: names[id(entry)] for key, entry in self._entries.items() if id(entry) in names}
         """From each key of the model's `state_dict()` to its tensor's first name. Tied tensors have several keys."""
-
-    def lasting_names(self) -> list[str]:
+        aliases, transient = model.named_buffers(remove_duplicate=False), transient_buffers(model)
+        lasting = {*model.parameters(), *(buffer for name, buffer in aliases if name not in transient)}
+        self.lasting_names = [name for name, tensor in named_tensors(model).items() if tensor in lasting]
         """Every parameter and persistent buffer, whatever a hook makes of the model's `state_dict()`."""
-        buffers, transient = self.model.named_buffers(remove_duplicate=False), transient_buffers(self.model)
-        lasting = {*self.model.parameters(), *(buffer for name, buffer in buffers if name not in transient)}
-        return [name for name, tensor in self.tensors.items() if tensor in lasting]
+        modules = model.named_modules(remove_duplicate=False)
+        self._with_extra = {p: m for p, m in modules if type(m).get_extra_state is not nn.Module.get_extra_state}
+
+    @contextlib.contextmanager
+    def holding(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
+        """For a while, the model has these in place of its own."""
+        own = named_tensors(self.model)
+        with restoring_tensors(self.model):
+            replace_tensors(self.model, {own[name]: tensor for name, tensor in tensors.items() if name in own})
+            yield
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """The user may have given a buffer another one."""
+        return tuple((self.buffers[name] if name in self.buffers else self.tensors[name]).shape)
+
+    def extra_states(self) -> dict[str, Any]:
+        return {path: module.get_extra_state() for path, module in self._with_extra.items()}
+
+    def set_extra_states(self, states: Mapping[str, Any]) -> None:
+        for path in self._with_extra.keys() & states.keys():
+            self._with_extra[path].set_extra_state(states[path])
 
     def check_keys(self) -> None:
         """A hook of `state_dict()` has run on the meta tensors, so what it computes has no values."""
@@ -58,8 +79,8 @@ class ModelState:
         """Each tensor, whole and on the CPU, one at a time. Every rank runs through this; only rank 0 gets anything."""
         job = self.mesh.job
         for name in names:
-            if name in self.buffers.tensors:
-                whole, source = self.buffers.tensors[name], 0
+            if name in self.buffers:
+                whole, source = self.buffers[name].detach(), 0
             else:
                 submesh = self.mesh.holders[name][0]
                 source = submesh * self.mesh.width
@@ -81,4 +102,6 @@ class ModelState:
         whole = dict(self.on_first_rank(dict.fromkeys(self.keys.values())))
         if self.mesh.job.rank > 0:
             return {}
-        return {key: whole[self.keys[key]] if key in self.keys else entry for key, entry in self._entries.items()}
+        extras = {f"{path}._extra_state".lstrip("."): extra for path, extra in self.extra_states().items()}
+        entries = {key: extras.get(key, entry) for key, entry in self._entries.items()}
+        return {key: whole[self.keys[key]] if key in self.keys else entry for key, entry in entries.items()}

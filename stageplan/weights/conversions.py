@@ -1,4 +1,4 @@
-"""Reads files whose tensors transformers now names, or joins, in another way than when they were published.
+"""Between a model's own tensors and those in its published files, which transformers may rename, join or split.
 
 The conversions are transformers' own, so they follow the installed release.
 """
@@ -45,6 +45,15 @@ def converted_keys(model: nn.Module, keys: Iterable[str]) -> Iterator[tuple[str,
         for target_pattern in converter.target_patterns:
             target = name.replace(converter.target_patterns[0], target_pattern)
             yield target, partial(convert, name, converter, target)
+
+
+def as_published(model: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Some of a model's state dict, as transformers' own `save_pretrained` writes it, and as other programs read it."""
+    if not hasattr(type(model), "base_model_prefix"):
+        return tensors
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
 
 
 def _renamed(key: str, read: Read) -> torch.Tensor:

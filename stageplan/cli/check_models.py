@@ -1,0 +1,65 @@
+"""The small models that `stageplan check` trains. Between them they use what a plan can split, and need only torch."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+_VOCABULARY, _WIDTH, _HEADS, _LENGTH, _CLASSES = 50, 32, 8, 16, 5
+LAYERS = 6
+
+
+class Subject(NamedTuple):
+    name: str
+    model: nn.Module
+    inputs: Any
+    options: Mapping[str, Any]
+    """For `parallelize`."""
+
+
+class _Layer(nn.Module):
+    """Causal attention with grouped heads and a fused projection, and a gated feed-forward part."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.first_norm, self.second_norm = nn.LayerNorm(_WIDTH), nn.RMSNorm(_WIDTH)
+        self.qkv, self.out = nn.Linear(_WIDTH, 4 * _WIDTH, bias=False), nn.Linear(2 * _WIDTH, _WIDTH)
+        self.gate_and_up, self.down = nn.Linear(_WIDTH, 96), nn.Linear(48, _WIDTH)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        parts = self.qkv(self.first_norm(x)).split([2 * _WIDTH, _WIDTH, _WIDTH], -1)
+        query, key, value = (part.unflatten(-1, (-1, 2 * _WIDTH // _HEADS)).transpose(1, 2) for part in parts)
+        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        gate, up = self.gate_and_up(self.second_norm(x)).chunk(2, -1)
+        return x + self.down(functional.silu(gate) * up)
+
+
+class _Decoder(nn.Module):
+    """Its head is tied to its embedding."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding, self.norm = nn.Embedding(_VOCABULARY, _WIDTH), nn.LayerNorm(_WIDTH)
+        self.layers = nn.Sequential(*(_Layer() for _ in range(LAYERS)))
+
+    def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits = functional.linear(self.norm(self.layers(self.embedding(ids))), self.embedding.weight) / _WIDTH**0.5
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+def decoder(rows: int) -> Subject:
+    ids, labels = torch.randint(_VOCABULARY, (2, rows, _LENGTH))
+    labels[0, : _LENGTH // 2] = -100
+    return Subject("decoder", _Decoder(), {"ids": ids, "labels": labels}, {})
+
+
+def classifier(rows: int) -> Subject:
+    """Its first convolution is frozen, and its loss has class weights."""
+    convolutions = (nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.GELU()) for _ in range(LAYERS))
+    model = nn.Sequential(nn.Conv2d(3, 8, 2, 2).requires_grad_(False), *convolutions, nn.Flatten())
+    model.append(nn.Linear(8 * 4 * 4, _CLASSES))
+    options = {"target": torch.randint(_CLASSES, [rows]), "loss_fn": nn.CrossEntropyLoss(torch.rand(_CLASSES) + 0.5)}
+    return Subject("classifier", model, torch.randn(rows, 3, 8, 8), options)

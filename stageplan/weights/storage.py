@@ -1,0 +1,124 @@
+"""torch's checkpoint files, read without trusting them: no code of theirs runs, and damage is found."""
+
+import io
+import pickle
+import re
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.metadata import Metadata
+
+from stageplan.errors import InputError
+from stageplan.files import cause_of
+
+METADATA = ".metadata"
+_DATA_FILE = re.compile(r"__\d+_\d+\.distcp")
+_RECORDS = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
+    },
+}
+"""All that torch's description of tensors is made of. Its other entries would be unpickled as they are."""
+_READ_BYTES = 2**24
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] == "pathlib" and name == "PosixPath":
+            return PurePosixPath
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if is_dtype or name in _RECORDS.get(module, ()):
+            return super().find_class(module, name)
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is no part of a checkpoint, and was not run")
+
+
+def read_metadata(folder: Path) -> Metadata:
+    try:
+        metadata = _MetadataUnpickler(io.BytesIO((folder / METADATA).read_bytes())).load()
+        if not all(_DATA_FILE.fullmatch(item.relative_path) for item in metadata.storage_data.values()):
+            raise pickle.UnpicklingError("it names a file that is no part of a checkpoint")
+    except Exception as error:  # a damaged file can make an unpickler raise nearly anything
+        raise InputError(f"Cannot read {folder / METADATA}: {error}") from error
+    return metadata
+
+
+class _Reader(dcp.FileSystemReader):
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        return read_metadata(Path(self.path))
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().write_data(*args, **kwargs)
+        except RuntimeError as error:  # after a failed write, `torch.save` fails again to close its archive
+            raise error.__context__ or error from None
+
+
+def write_tensors(tensors: dict[str, torch.Tensor], folder: Path, group: dist.ProcessGroup) -> None:
+    _transfer(dcp.save, tensors, storage_writer=_Writer(folder), process_group=group)
+
+
+def read_tensors(tensors: dict[str, torch.Tensor], folder: Path, group: dist.ProcessGroup) -> None:
+    _transfer(dcp.load, tensors, storage_reader=_Reader(folder), process_group=group)
+
+
+def _transfer(function: Any, tensors: dict[str, torch.Tensor], **options: object) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(existing checkpoint|TypedStorage)")
+        try:
+            function(tensors, **options)
+        except CheckpointException as error:  # it is no `Exception`
+            rank, (cause, _) = min(error.failures.items())
+            said = cause_of(cause) if isinstance(cause, OSError) else f"{type(cause).__name__}: {cause}"
+            raise InputError(f"on rank {rank}, {said}") from error
+
+
+def checksum(path: Path) -> str:
+    """The file's CRC-32."""
+    number = 0
+    with path.open("rb") as file:
+        while chunk := file.read(_READ_BYTES):
+            number = zlib.crc32(chunk, number)
+    return f"{number:08x}"
+
+
+def check_files(folder: Path, checksums: Mapping[str, str]) -> None:
+    for name, expected in checksums.items():
+        if not (folder / name).is_file():
+            raise InputError(f"{folder / name} is missing. Copy the checkpoint again, or load an earlier one.")
+        if checksum(folder / name) != expected:
+            raise damaged(folder / name)
+
+
+def check_archives(path: Path, spans: Iterable[tuple[int, int]]) -> None:
+    """For a file without a checksum. What `torch.save` wrote into it are zip archives, which have their own."""
+    with path.open("rb") as file:
+        for offset, length in spans:
+            file.seek(offset)
+            try:
+                archive = zipfile.ZipFile(io.BytesIO(file.read(length)))
+                has_checksums = any(member.CRC for member in archive.infolist())  # torch can be told to skip them
+                is_damaged = has_checksums and archive.testzip() is not None
+            except Exception as error:
+                raise damaged(path) from error
+            if is_damaged:
+                raise damaged(path)
+
+
+def damaged(path: Path) -> InputError:
+    return InputError(
+        f"{path} is damaged: it does not match its checksum. Copy the checkpoint again, or load an earlier one."
+    )
