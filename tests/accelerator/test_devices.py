@@ -1,0 +1,84 @@
+"""Tensors reach the pretend accelerator from wherever the user has them, and a step does not wait for it."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import stageplan as sp
+from tests.accelerator.device import NAME, host_waits
+from tests.accelerator.job import as_rank, run_rank
+from tests.support.compare import assert_near, reference_loss
+from tests.support.marks import long
+from tests.support.models import Calling, Layer, Tagger, llama, randn, token_loss, tokens
+
+ALONE = sp.Layout(microbatches=1, recompute="none")
+X, CLASSES = randn(4, 8), torch.tensor([0, 3, 7, 3])
+
+
+@pytest.mark.parametrize(("rank", "zero"), [(0, 3), (7, 0), long(0, 0), long(7, 3)])
+def test_a_llama_on_all_three_axes_does_not_wait_in_its_second_step(accelerator, rank, zero):
+    layout = sp.Layout(pp=2, dp=2, tp=2, microbatches=2, schedule="1f1b", zero=zero, split_weights=True)
+    assert accelerator(run_rank, rank, 8, lambda: llama(1), tokens(), layout=layout).waits == []
+
+
+def waits_of_a_step_that_matches(model, inputs, target, loss_fn, place="cpu"):
+    """A rank that is alone has true values. Returns the second step's waits."""
+    reference = copy.deepcopy(model)
+    with as_rank():
+        given = inputs.to(place), target.to(place)
+        parallel = sp.parallelize(model, given[0], target=given[1], loss_fn=loss_fn, layout=ALONE)
+        for _ in range(2):
+            with host_waits() as waits:
+                loss = parallel.step(*given)
+            (expected := reference_loss(reference, inputs, target, loss_fn)).backward()
+            assert_near(loss, expected.detach(), "the loss")
+        for name, parameter in parallel.named_parameters():
+            assert_near(parameter.grad.to_local(), reference.get_parameter(name).grad, name, floor=1e-3)
+        state = parallel.full_state_dict()
+        for name, expected in reference.state_dict().items():
+            assert_near(state[name], expected, name)
+    return waits
+
+
+@pytest.mark.parametrize("place", ["cpu", NAME])
+def test_a_batch_may_be_on_the_cpu_or_on_the_device(accelerator, place):
+    ids, labels = tokens(vocabulary=16).values()
+    assert accelerator(waits_of_a_step_that_matches, Tagger(layers=1), ids, labels, token_loss, place) == []
+
+
+def normalised():
+    return nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 8))
+
+
+def test_buffers_are_written_on_the_device(accelerator):
+    assert accelerator(waits_of_a_step_that_matches, normalised(), X, CLASSES, functional.cross_entropy) == []
+
+
+@pytest.mark.parametrize("rank", [0, long(3)])
+def test_written_buffers_are_shared_without_a_wait(accelerator, rank):
+    options = {"loss_fn": functional.cross_entropy, "layout": sp.Layout(cuts=["2"], dp=2, microbatches=2, zero=0)}
+    run = accelerator(run_rank, rank, 4, normalised, randn(8, 8), CLASSES.repeat(2), **options)
+    assert run.waits == []
+
+
+def with_a_plain_attribute():
+    model = Calling(lambda m, x: m.layer(x) * m.scales, layer=Layer())
+    model.scales = randn(8)
+    return model
+
+
+ON_THE_CPU = {
+    "class weights": (Layer, CLASSES, nn.CrossEntropyLoss(weight=randn(8).abs())),
+    "pos_weight": (Layer, (X > 0).float(), nn.BCEWithLogitsLoss(pos_weight=randn(8).abs())),
+    "attribute": (with_a_plain_attribute, CLASSES, functional.cross_entropy),
+}
+
+
+@pytest.mark.xfail(strict=True, reason="a plain tensor on the CPU is not moved to the device for the capture")
+@pytest.mark.parametrize("name", ON_THE_CPU)
+def test_plain_tensors_on_the_cpu_follow_the_model(accelerator, name):
+    build, target, loss_fn = ON_THE_CPU[name]
+    assert accelerator(waits_of_a_step_that_matches, build(), X, target, loss_fn) == []

@@ -1,0 +1,85 @@
+"""Every rank of a layout on the pretend accelerator: none waits on the host, and their calls fit together."""
+
+import functools
+
+import pytest
+import torch
+from torch.distributed.fsdp import MixedPrecisionPolicy
+
+import stageplan as sp
+from stageplan.plan.schedule import LOOPED, SCHEDULES
+from tests.accelerator.job import run_all
+from tests.accelerator.replay import communicators, replay
+from tests.support.marks import long, matrix
+from tests.support.models import Tagger, llama, token_loss, tokens
+
+IDS, LABELS = tokens(16, 4, vocabulary=16).values()
+
+
+def tagger(layers=2, tied=True, frozen=()):
+    model = Tagger(layers=layers, tied=tied)
+    for name in frozen:
+        model.get_submodule(name).requires_grad_(False)
+    return model
+
+
+def layout_of(schedule, pp, **pins):
+    chunks = 2 if schedule in LOOPED else None
+    return sp.Layout(pp=pp, schedule=schedule, chunks=chunks, **{"microbatches": 2 * pp, "recompute": "none"} | pins)
+
+
+def check(runs):
+    replay([run.calls for run in runs])
+    for run in runs:
+        assert run.waits == []
+        assert {each for each in communicators(run.calls) if "pair" in each} <= run.connected
+
+
+def check_tagger(accelerator, ranks, layout, **settings):
+    build = functools.partial(tagger, **settings)
+    check(accelerator(run_all, ranks, build, IDS, LABELS, loss_fn=token_loss, layout=layout))
+
+
+QUICK = [("1f1b", 3), ("gpipe", 2), ("zbv", 1), ("interleaved-1f1b", 0)]
+
+
+@pytest.mark.parametrize(("schedule", "zero"), matrix(SCHEDULES, range(4), quick=QUICK))
+def test_each_schedule_and_zero_level_with_tied_weights(accelerator, schedule, zero):
+    check_tagger(accelerator, 4, layout_of(schedule, 2, dp=2, zero=zero))
+
+
+@pytest.mark.parametrize(
+    ("schedule", "pp"), matrix(SCHEDULES, [2, 4], quick=[(s, 2) for s in SCHEDULES if s not in dict(QUICK)])
+)
+def test_a_frozen_first_stage_gets_no_gradients_back(accelerator, schedule, pp):
+    layout = layout_of(schedule, pp, zero=0)
+    check_tagger(accelerator, pp, layout, layers=2 * pp - 2, tied=False, frozen=["embedding"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("pp", [3, 4])
+def test_longer_pipelines(accelerator, schedule, pp):
+    check_tagger(accelerator, pp, layout_of(schedule, pp, zero=0), layers=6)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("schedule", "zero"), [("1f1b", 1), ("interleaved-1f1b", 2), ("zbv", 3)])
+def test_hsdp(accelerator, schedule, zero):
+    check_tagger(accelerator, 8, layout_of(schedule, 2, dp=4, zero=zero, shard_group=2))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("schedule", "zero"), [("1f1b", 0), ("gpipe", 3), ("looped-bfs", 1), ("dualpipe-v", 2)])
+def test_unequal_tp(accelerator, schedule, zero):
+    layout = layout_of(schedule, 2, dp=[4, 2], tp=[1, 2], zero=zero, split_weights=True)
+    check_tagger(accelerator, 8, layout, tied=False)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "pp", "zero", "recompute"), [long("1f1b", 4, 3, "selective"), long("zbv", 2, 1, "none")]
+)
+def test_a_llama_in_bfloat16_on_all_three_axes(accelerator, schedule, pp, zero, recompute):
+    layout = layout_of(schedule, pp, dp=2, tp=2, zero=zero, recompute=recompute, split_weights=True)
+    build, policy = functools.partial(llama, 4, tie_word_embeddings=True), MixedPrecisionPolicy(torch.bfloat16)
+    check(accelerator(run_all, 4 * pp, build, tokens(16), layout=layout, mp_policy=policy))
