@@ -5,9 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from stageplan.cluster.cluster import Device
+from stageplan.cost.attention import attention_bytes
 from stageplan.cost.collectives import Group
-from stageplan.cost.cost import Cost
+from stageplan.cost.cost import Cost, total
 from stageplan.cost.cost_graph import Issued, Option
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.kernels import kernel_seconds, tiled_flops
@@ -15,6 +18,7 @@ from stageplan.cost.profiles import Profile
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import Graph, Operator, Sizes, Value
 from stageplan.ir.operators import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
+from stageplan.sharding.rules.attention import AttentionKernel
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape
 from stageplan.sharding.values import resting_types
@@ -162,7 +166,28 @@ class _LocalCall:
         )
         weights = [t for t in self._tensors if t.value in graph.parameter_names and t.value in graph.differentiable]
         workspace_bytes = saved_bytes if self._is_fused else self._temporary_bytes
-        return Option(self._strategy.name, cost, workspace_bytes, issued, sum(t.local_bytes for t in weights))
+        option = Option(self._strategy.name, cost, workspace_bytes, issued, sum(t.local_bytes for t in weights))
+        return self._as_attention(option) if profile.attention else option
+
+    def _as_attention(self, option: Option) -> Option:
+        """Selective recomputation keeps only what the products give, and makes the kernel's inputs again."""
+        named = zip(self._operator.operands, self._strategy.inputs)
+        shapes = {name: self._costs.local_shape(value, kind) for (name, value), kind in named}
+        assert self._profile.attention
+        own = attention_bytes(self._operator, self._profile.attention, shapes)
+        if own.scores:
+            products = option.cost.products and self._tensors[-1].local_bytes + own.scores
+            return option._replace(cost=option.cost._replace(products=products))
+        if not own.copies:
+            return option
+        copying = kernel_seconds(self._device, 0, 2 * own.copies)  # they are written, and then read
+        again = copying if self._is_recomputed else 0.0
+        added = Cost(copying, full_recompute=again, selective_recompute=again)
+        if self._is_trained:
+            summing = kernel_seconds(self._device, 0, 2 * own.repeated_heads) if own.repeated_heads else 0.0
+            added = added._replace(backward=summing, saved=own.copies)
+        temporary_bytes = own.repeated_heads if self._is_trained else own.copies  # the heads' gradients, until summed
+        return option._replace(cost=total([option.cost, added]), workspace_bytes=option.workspace_bytes + temporary_bytes)
 
     def _product_kernels(self) -> Cost:
         """One product gives the result, and one gives each factor's gradient."""
@@ -202,11 +227,15 @@ class _LocalCall:
         if isinstance(operator.target, FunctionCall) or operator.name == ATTENTION:  # these may be many kernels
             forward_bytes = max(forward_bytes, profile.forward_bytes * share)
             backward_bytes = max(backward_bytes, profile.backward_bytes * share)
-        work = share / self._device.attention_share if operator.name == ATTENTION else share
-        forward = kernel_seconds(self._device, profile.forward_flops * work, forward_bytes, self._dtype)
+        work, dtype = share, self._dtype
+        if profile.attention == AttentionKernel.QUADRATIC:
+            dtype = torch.promote_types(dtype, torch.float32)
+        elif profile.attention:
+            work /= self._device.attention_share
+        forward = kernel_seconds(self._device, profile.forward_flops * work, forward_bytes, dtype)
         if not self._is_trained:
             return Cost(forward)
-        return Cost(forward, kernel_seconds(self._device, profile.backward_flops * work, backward_bytes, self._dtype))
+        return Cost(forward, kernel_seconds(self._device, profile.backward_flops * work, backward_bytes, dtype))
 
     def _statistics_gather(self) -> tuple[Issued, ...]:
         """A kernel on a part of the vocabulary gathers a few numbers for each element of its result."""

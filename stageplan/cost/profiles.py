@@ -1,5 +1,6 @@
 """What an operator computes, moves and keeps, as torch itself reports it on meta tensors."""
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from stageplan.cluster.cluster import Device
 from stageplan.ir.graph import ROWS, Operator, Sizes
 from stageplan.ir.operators import ATTENTION, GROUPED_PRODUCTS, is_product
+from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel
 from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id
 
 _META = torch.device("meta")
@@ -22,6 +24,8 @@ class Profile(NamedTuple):
 
     saved: frozenset[int]
     """Which of its inputs and then outputs it keeps for backward, by position."""
+    attention: AttentionKernel | None = None
+    """The kernel, if the operator is attention."""
     forward_flops: float = 0
     backward_flops: float = 0
     forward_bytes: float = 0
@@ -41,8 +45,11 @@ def profiler(
     It is drawn as a line through two runs, since some amounts do not grow with the rows, such as a copy of a weight.
     """
     counts = _FEW_ROWS, max(sizes(ROWS), 2 * _FEW_ROWS)
-    is_fused = operator.name == ATTENTION and (device.multiprocessors or not operator.args["dropout_p"])
-    measure = _fused_attention if is_fused else _run
+    trained = {name for (name, _), needs_gradient in zip(operator.operands, differentiable) if needs_gradient}
+    kernel = None
+    if operator.name == ATTENTION:
+        kernel = attention_kernel(operator, sizes, not device.multiprocessors, "attn_mask" in trained)
+    measure = _run if kernel in (None, AttentionKernel.QUADRATIC) else functools.partial(_fused_attention, kernel)
     try:
         few, many = (measure(operator, differentiable, sizes.with_rows(count)) for count in counts)
     except (RuntimeError, ValueError):
@@ -51,7 +58,8 @@ def profiler(
 
     def at(rows: int) -> Profile:
         part = (rows - counts[0]) / (counts[1] - counts[0])
-        return Profile(few.saved, *(max(low + (high - low) * part, 0) for low, high in zip(few[1:], many[1:])))
+        amounts = (max(low + (high - low) * part, 0) for low, high in zip(few[2:], many[2:]))
+        return Profile(few.saved, kernel, *amounts)
 
     return at
 
@@ -108,10 +116,10 @@ def _run(operator: Operator, differentiable: Sequence[bool], sizes: Sizes) -> Pr
     known = [storage_id(tensor) for tensor in (*inputs, *outputs)]
     return Profile(
         frozenset(at for at, storage in enumerate(known) if storage in storages),
-        forward_flops,
-        backward_flops,
-        forward.moved_bytes,
-        backward.moved_bytes,
+        forward_flops=forward_flops,
+        backward_flops=backward_flops,
+        forward_bytes=forward.moved_bytes,
+        backward_bytes=backward.moved_bytes,
         own_saved_bytes=sum(size for storage, size in storages.items() if storage not in known),
         temporary_bytes=max(forward.temporary_bytes, backward.temporary_bytes),
     )
@@ -129,16 +137,21 @@ def _grouped_flops(left: Sequence[int], right: Sequence[int]) -> int:
     return 2 * math.prod(left if len(right) == 3 else left[-2:]) * right[-1]
 
 
-def _fused_attention(operator: Operator, differentiable: Sequence[bool], sizes: Sizes) -> Profile:
-    """On meta tensors attention keeps its square of scores, which a fused kernel does not. CPUs fuse no dropout."""
+def _fused_attention(
+    kernel: AttentionKernel | None, operator: Operator, differentiable: Sequence[bool], sizes: Sizes
+) -> Profile:
+    """On meta tensors attention keeps its square of scores, which a fused kernel does not.
+
+    The copies that the kernel is given depend on the strategy, so they are left to `cost/attention.py`.
+    """
     query, key, value = (sizes.shape(operator.args[name]) for name in ("query", "key", "value"))
     queries = math.prod(query[:-1])
     flops = 2 * queries * key[-2] * (query[-1] + value[-1]) * (0.5 if operator.args["is_causal"] else 1)
     if not any(differentiable):
-        return Profile(frozenset(), flops)
+        return Profile(frozenset(), kernel, flops)
     own_bytes = 4 * queries  # one log-sum-exp for each
-    if (mask := operator.args["attn_mask"]) and mask.dtype == torch.bool:
-        own_bytes += sizes.bytes(mask) * operator.output.dtype.itemsize  # torch turns it into a mask to add
+    copied = ("key", "value") if kernel == AttentionKernel.FUSED_ON_REPEATED_HEADS else ()
+    kept = [name not in copied and operand.dtype != torch.bool for name, operand in operator.operands]
+    saved = frozenset(at for at, is_kept in enumerate([*kept, True]) if is_kept)
     # The backward computes the scores again, and then four products for the forward's two.
-    saved = frozenset(range(len(operator.inputs) + 1))
-    return Profile(saved, flops, 2.5 * flops, own_saved_bytes=own_bytes, temporary_bytes=own_bytes)
+    return Profile(saved, kernel, flops, 2.5 * flops, own_saved_bytes=own_bytes, temporary_bytes=own_bytes)

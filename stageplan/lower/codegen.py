@@ -12,7 +12,8 @@ from torch import nn
 from stageplan.ir.blocks import Block, make_block
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.graph import Graph, Operator, Sizes, Value, has_rows, unbind
-from stageplan.ir.operators import deferrable_weight, is_product
+from stageplan.ir.operators import ATTENTION, deferrable_weight, is_product
+from stageplan.lower.attention import attention_on
 from stageplan.lower.collectives import Axis, Conversion
 from stageplan.lower.rng import Rng
 from stageplan.lower.selective_recompute import SelectiveCheckpoint
@@ -114,15 +115,12 @@ class _Writer:
         inputs = [self.read(value, shard_type) for value, shard_type in zip(operator.inputs, strategy.inputs)]
         args = operator.concrete_args(inputs, context.sizes, context.device)
         args = strategy.local_args(operator, args, context.sizes, axis.ranks, axis.rank)
+        function = self._name(self._function(operator, strategy), operator.name)
         if kernel is None:
-            defers = context.deferred and deferrable_weight(context.graph, operator)
-            target = getattr(context.deferred, operator.name) if defers else operator.target
-            if context.selective and is_product(operator):
-                target = functools.partial(context.selective.keeping, target)
-            expression = f"{self._name(target, operator.name)}({self._arguments(*unbind(operator.target, args))})"
+            expression = f"{function}({self._arguments(*unbind(operator.target, args))})"
         else:
             arguments = self._arguments([], args)
-            expression = f"{self._name(kernel.local, operator.name)}({arguments})"
+            expression = f"{function}({arguments})"
             if kernel.finish:
                 gather = Conversion.of((Move.ALL_GATHER, Move.SLICE), axis, SplitDim(0, 1, axis.ranks), None)
                 gathered = f"{self._name(gather, 'gather')}({expression}.unsqueeze(0))"
@@ -140,6 +138,20 @@ class _Writer:
         self._lines.append((line, [*inputs, *outputs]))
         if may_draw and is_split and any(map(has_own_backward, context.graph.operators)):
             self._seed(number, operator, axis.ranks)  # a backward that draws must find the model axis in step
+
+    def _function(self, operator: Operator, strategy: Strategy) -> Callable[..., Any]:
+        context = self._context
+        if strategy.kernel:
+            function = strategy.kernel.local
+        elif context.deferred and deferrable_weight(context.graph, operator):
+            function = getattr(context.deferred, operator.name)
+        else:
+            function = operator.target
+        if operator.name == ATTENTION:
+            function = attention_on(context.device, operator, context.sizes, function)
+        if context.selective and is_product(operator):
+            function = functools.partial(context.selective.keeping, function)
+        return function
 
     def _seed(self, number: int, operator: Operator, part: int) -> None:
         rows = any(has_rows(size) for value in operator.outputs for size in value.shape)

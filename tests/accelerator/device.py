@@ -97,9 +97,9 @@ def _is_ours(leaf):
 
 def _in_step(tensor):
     """An operator in place may have changed the shape, as `arange` does to its `out`."""
-    if isinstance(tensor, OnDevice):
-        if (tensor.shape, tensor.stride()) != (tensor.contents.shape, tensor.contents.stride()):
-            tensor.data = OnDevice(tensor.contents)
+    contents = getattr(tensor, "contents", tensor)
+    if (tensor.shape, tensor.stride()) != (contents.shape, contents.stride()):
+        tensor.data = OnDevice(contents)
     return tensor
 
 

@@ -1,13 +1,48 @@
-"""Attention, with grouped key and value heads."""
+"""Attention, with grouped key and value heads: how it is split, and which kernel runs it."""
 
+import enum
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Operator
+from stageplan.ir.graph import Operator, Sizes
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, relate
 from stageplan.sharding.types import ShardRange
+
+_LARGEST_FLASH_HEAD = 256
+_ALIGNMENT_BYTES = 16
+
+
+class AttentionKernel(enum.Enum):
+    FUSED = enum.auto()
+    FUSED_ON_REPEATED_HEADS = enum.auto()
+    """The memory-efficient kernel takes no grouped heads, so the lowering repeats them."""
+    QUADRATIC = enum.auto()
+    """Plain operators, in float32 at least, which keep the square of scores."""
+
+
+def attention_kernel(op: Operator, sizes: Sizes, on_cpu: bool, trains_mask: bool = False) -> AttentionKernel:
+    """The lowering and the cost model both go by this. It follows torch's `sdp_utils`, for GPUs from the A100 on."""
+    query, key, value, mask = (op.args[name] for name in ("query", "key", "value", "attn_mask"))
+    if {query.ndim, key.ndim, value.ndim} != {4} or not query.shape[0] == key.shape[0] == value.shape[0]:
+        return AttentionKernel.QUADRATIC
+    is_grouped = not query.shape[1] == key.shape[1] == value.shape[1]
+    if is_grouped and not op.args["enable_gqa"]:  # they are broadcast
+        return AttentionKernel.QUADRATIC
+
+    key_size, value_size, itemsize = sizes(key.shape[-1]), sizes(value.shape[-1]), op.output.dtype.itemsize
+    suits_flash = key_size == value_size and key.shape[1] == value.shape[1]
+    if on_cpu:
+        suits_flash &= not op.args["dropout_p"] and not (mask and (trains_mask or mask.ndim not in (2, 4)))
+        return AttentionKernel.FUSED if suits_flash else AttentionKernel.QUADRATIC
+    is_skewed = op.args["is_causal"] and sizes(query.shape[-2]) != sizes(key.shape[-2])
+    if suits_flash and itemsize == 2 and key_size <= _LARGEST_FLASH_HEAD and not mask and not is_skewed:
+        return AttentionKernel.FUSED
+    if itemsize > 4 or any(size * itemsize % _ALIGNMENT_BYTES for size in (key_size, value_size)):
+        return AttentionKernel.QUADRATIC
+    return AttentionKernel.FUSED_ON_REPEATED_HEADS if is_grouped else AttentionKernel.FUSED
 
 
 def attention(op: Operator) -> list[Relation]:
@@ -24,7 +59,12 @@ def attention(op: Operator) -> list[Relation]:
 
 
 def with_shared_heads(
-    part: ShardRange, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, **args: Any
+    part: ShardRange,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attend: Callable[..., torch.Tensor] = functional.scaled_dot_product_attention,
+    **args: Any,
 ) -> torch.Tensor:
     """Some query heads against whole keys and values, for when there are fewer key heads than ranks."""
     group = part.extent // key.shape[-3]
@@ -34,7 +74,7 @@ def with_shared_heads(
         heads = heads.narrow(-3, first, last - first + 1)
         return heads if first == last else heads.repeat_interleave(group, -3).narrow(-3, part.start % group, part.size)
 
-    return functional.scaled_dot_product_attention(query, needed(key), needed(value), **args)
+    return attend(query, needed(key), needed(value), **args)
 
 
 RULES: dict[str, RelationFunction] = {"scaled_dot_product_attention": attention}
