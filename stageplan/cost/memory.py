@@ -45,6 +45,7 @@ class StageCosts:
     received: CutBytes
     sent: CutBytes
     largest_parameter_bytes: float
+    has_all_to_all: bool
 
     @cached_property
     def recompute_seconds(self) -> dict[str, list[float]]:

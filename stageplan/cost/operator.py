@@ -187,7 +187,9 @@ class _LocalCall:
             summing = kernel_seconds(self._device, 0, 2 * own.repeated_heads) if own.repeated_heads else 0.0
             added = added._replace(backward=summing, saved=own.copies)
         temporary_bytes = own.repeated_heads if self._is_trained else own.copies  # the heads' gradients, until summed
-        return option._replace(cost=total([option.cost, added]), workspace_bytes=option.workspace_bytes + temporary_bytes)
+        return option._replace(
+            cost=total([option.cost, added]), workspace_bytes=option.workspace_bytes + temporary_bytes
+        )
 
     def _product_kernels(self) -> Cost:
         """One product gives the result, and one gives each factor's gradient."""

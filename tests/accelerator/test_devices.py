@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 import stageplan as sp
 from tests.accelerator.device import NAME, host_waits
@@ -49,12 +50,55 @@ def test_a_batch_may_be_on_the_cpu_or_on_the_device(accelerator, place):
     assert accelerator(waits_of_a_step_that_matches, Tagger(layers=1), ids, labels, token_loss, place) == []
 
 
+def test_grouped_heads_are_repeated_on_the_device_under_a_plan_that_was_made_without_one(accelerator):
+    def attend(model, x):
+        heads = model.layer(x)
+        return functional.scaled_dot_product_attention(heads, heads[:, :2], heads[:, 2:], enable_gqa=True).mean()
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if "scaled_dot_product_attention" in str(function):
+                heads.append([tensor.shape[1] for tensor in args[:3]])
+            return function(*args, **kwargs or {})
+
+    def case():
+        with as_rank():
+            parallel = sp.parallelize(model, x, plan=plan)
+            with Spy():
+                parallel.step(x)
+        return parallel.plan.subject.graph_fingerprint, heads
+
+    model, x, heads = Calling(attend, layer=nn.Linear(8, 8)), randn(2, 4, 3, 8), []
+    plan = sp.Planner(model, x).search(sp.Cluster.preset("cpu", 1, 1), ALONE)
+    assert accelerator(case) == (plan.subject.graph_fingerprint, [[4, 4, 4]])
+
+
 def normalised():
     return nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Linear(8, 8))
 
 
 def test_buffers_are_written_on_the_device(accelerator):
     assert accelerator(waits_of_a_step_that_matches, normalised(), X, CLASSES, functional.cross_entropy) == []
+
+
+@pytest.mark.parametrize("local", [False, True])
+def test_a_batch_on_the_device_is_compared_with_other_ranks_only_once(accelerator, local):
+    def case():
+        with as_rank(1, 2), host_waits() as waits:
+            x, classes = X.to(NAME, non_blocking=True), CLASSES.to(NAME, non_blocking=True)
+            layout = sp.Layout(dp=2, microbatches=1, zero=0)
+            parallel = sp.parallelize(
+                nn.Linear(8, 8), x, target=classes, loss_fn=functional.cross_entropy, layout=layout
+            )
+            counts = []
+            for _ in range(2):
+                waits.clear()
+                parallel.step(x, classes, local=local)
+                counts.append(len(waits))
+        return counts
+
+    first, second = accelerator(case)
+    assert first > second == 0
 
 
 @pytest.mark.parametrize("rank", [0, long(3)])

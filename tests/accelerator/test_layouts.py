@@ -37,7 +37,12 @@ def check(runs):
 
 def check_tagger(accelerator, ranks, layout, **settings):
     build = functools.partial(tagger, **settings)
-    check(accelerator(run_all, ranks, build, IDS, LABELS, loss_fn=token_loss, layout=layout))
+    check(runs := accelerator(run_all, ranks, build, IDS, LABELS, loss_fn=token_loss, layout=layout))
+    # So small a model needs no memory but its communicators'.
+    with pytest.raises(sp.NoPlanFits) as raised:
+        gpus = sp.Cluster.preset("h100-sxm", 1, ranks, memory_gib=0.1)
+        sp.Planner(build(), IDS, LABELS, token_loss).search(gpus, runs[0].plan.layout)
+    assert round(0.95 * raised.value.least_memory_bytes / 0.6e9) == max(len(communicators(run.calls)) for run in runs)
 
 
 QUICK = [("1f1b", 3), ("gpipe", 2), ("zbv", 1), ("interleaved-1f1b", 0)]

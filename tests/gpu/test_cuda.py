@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import stageplan as sp
-from tests.gpu.device import BFLOAT16, DEVICE, in_a_new_process, to_device
+from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, to_device
 from tests.support.compare import Pair, assert_near, whole_gradients
 from tests.support.models import gpt2, llama, tokens
 
@@ -41,6 +41,21 @@ def test_bfloat16_is_as_near_as_plain_pytorch_and_attention_is_fused(compile):
     ours, theirs, names = in_a_new_process(distances_from_float32, compile)
     assert ours <= 2 * theirs
     assert any("flash_attention" in name or "cudnn_attention" in name for name in names)
+
+
+def operators_with_grouped_heads_in_float32():
+    batch = tokens(4, 64) | {"attention_mask": (torch.arange(64) < torch.tensor([[64], [60], [33], [9]])).long()}
+    pair = Pair(lambda: llama(1, hidden_size=256), batch, sp.Layout(microbatches=1, recompute="selective"))
+    pair.step(batch)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        pair.parallel.step(batch)
+    return {event.name for event in profile.events()}
+
+
+def test_grouped_heads_that_flash_attention_cannot_take_are_still_fused():
+    names = in_a_new_process(operators_with_grouped_heads_in_float32)
+    assert f"aten::_scaled_dot_product_{'efficient_attention' if IS_GPU else 'flash_attention_for_cpu'}" in names
+    assert "aten::_scaled_dot_product_attention_math" not in names
 
 
 def a_whole_loop(folder):

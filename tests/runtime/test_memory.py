@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import stageplan as sp
+from stageplan.plan.layout import RECOMPUTE
 from stageplan.runtime.peak_memory import PeakMemory
-from tests.support.marks import long
+from tests.support.marks import long, matrix
 from tests.support.models import Tagger, llama, token_loss, tokens
 
 VOCABULARY = 8192
@@ -40,6 +41,23 @@ def test_a_transformer_stays_within_an_estimate_that_is_near(ranks, pins):
         return measured_and_estimated(sp.parallelize(llama(2), batch, layout=layout), batch)
 
     for measured, estimate in ranks(2).run(peaks):
+        assert 0.98 * measured <= estimate <= 1.1 * measured
+
+
+@pytest.mark.parametrize(
+    ("size", "tp", "recompute"),
+    matrix([(2, 512), (6, 1024)], [2, 1], RECOMPUTE, quick=[((2, 512), 2, "none"), ((2, 512), 1, "selective")]),
+    ids=str,
+)
+def test_attention_keeps_a_whole_mask_on_each_rank_unless_it_is_recomputed(ranks, size, tp, recompute):
+    layers, length = size
+
+    def peaks():
+        batch = tokens(4, length) | {"attention_mask": torch.ones(4, length, dtype=torch.int64)}
+        layout = sp.Layout(tp=tp, microbatches=2, recompute=recompute, split_weights=True)
+        return measured_and_estimated(sp.parallelize(llama(layers), batch, layout=layout), batch)
+
+    for measured, estimate in ranks(tp).run(peaks):
         assert 0.98 * measured <= estimate <= 1.1 * measured
 
 

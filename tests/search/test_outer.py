@@ -17,6 +17,7 @@ import stageplan as sp
 from stageplan import Cluster, Layout
 from stageplan.plan.schedule import SCHEDULES
 from stageplan.search.inner import ilp
+from stageplan.search.outer import communicators
 from stageplan.search.outer import search as outer
 from tests.support.compare import matches
 from tests.support.marks import long
@@ -36,6 +37,13 @@ def planner():
     return planner_for()
 
 
+@pytest.fixture
+def small_communicators(monkeypatch):
+    """For GPUs that are scaled down to these models, which one true communicator would fill."""
+    for name in ("COMMUNICATOR_BYTES", "ALL_TO_ALL_BYTES"):
+        monkeypatch.setattr(communicators, name, getattr(communicators, name) // 1000)
+
+
 @pytest.mark.parametrize(
     ("cluster", "tied"),
     [
@@ -45,6 +53,7 @@ def planner():
     ],
     ids=["slow network", "little memory", "cpu"],
 )
+@pytest.mark.usefixtures("small_communicators")
 def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
     example = planner_for(layers=3, rows=4, tied=tied)._example
     estimated, estimate = [], outer._Search._estimate
@@ -96,6 +105,7 @@ def test_a_plans_layout_gives_the_plan_again(planner):
     assert planner.search(plan.cluster, plan.layout).stages == plan.stages
 
 
+@pytest.mark.usefixtures("small_communicators")
 def test_less_memory_costs_time_and_recomputes_only_what_it_must():
     planner, layout = planner_for(layers=8, length=8192, vocabulary=64), Layout(dp=4, microbatches=1, zero=3)
     roomy = planner.search(H100, layout)
@@ -210,6 +220,7 @@ def test_awkward_counts_use_every_device_and_hold_each_parameter_once(ranks, dev
     assert all(stage.parameters for stage in plan.stages)
 
 
+@pytest.mark.usefixtures("small_communicators")
 def test_cuts_count_a_tied_weight_in_both_of_its_stages():
     planner = planner_for(layers=12, vocabulary=16_384, length=128, tied=True)
     layout = Layout(pp=4, schedule="1f1b", microbatches=8, recompute="full")
@@ -219,6 +230,7 @@ def test_cuts_count_a_tied_weight_in_both_of_its_stages():
     assert plan.peak_memory_bytes <= by_hand.peak_memory_bytes
 
 
+@pytest.mark.usefixtures("small_communicators")
 def test_cuts_move_again_to_leave_room_for_the_logits():
     planner = planner_for(layers=12, vocabulary=8192, length=4096)
     layout = Layout(pp=4, schedule="1f1b", microbatches=8)
@@ -233,6 +245,7 @@ def least_gib(planner, cluster, layout):
     return raised.value.least_memory_bytes / 2**30
 
 
+@pytest.mark.usefixtures("small_communicators")
 def test_megatrons_split_competes_on_memory():
     """The free drafts gather weights, and that workspace makes them need a ninth more."""
     planner, cluster = planner_for(layers=1, width=512, rows=2, length=4096), Cluster.preset("h100-sxm")
@@ -242,6 +255,7 @@ def test_megatrons_split_competes_on_memory():
     assert planner.search(cluster, plan.layout).stages == plan.stages
 
 
+@pytest.mark.usefixtures("small_communicators")
 def test_megatrons_split_competes_on_speed():
     """The free drafts fit here too, but take half as long again."""
     planner, cluster = planner_for(layers=2, vocabulary=256, rows=4, length=256), Cluster.preset("l40s", 1, 4)

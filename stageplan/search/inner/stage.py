@@ -143,6 +143,7 @@ class StageProblem:
         peaks = [group.cost_graph.peak_bytes(group.picks(answer), keeps_gradients) for group in groups[:-1]]
         # The shapes are stated, since another graph may leave the stage no blocks.
         peak_bytes, gradient_bytes = np.reshape(peaks, (-1, 2))[self._group_of].T
+        issued = (collective for options in picked for option in options for collective in option.collectives)
         return StageCosts(
             Cost(*np.reshape(each, (-1, len(fixed)))[self._group_of].T),
             peak_bytes=peak_bytes + self._waiting_bytes(answer) if zero < 2 else peak_bytes,
@@ -151,6 +152,7 @@ class StageProblem:
             received=self._crossing_bytes(0),
             sent=self._crossing_bytes(1),
             largest_parameter_bytes=max(option.cost.gradients for options in picked for option in options),
+            has_all_to_all=any(kind == Move.ALL_TO_ALL.value for _, kind, _ in issued),
         )
 
     def _waiting_bytes(self, answer: Answer) -> np.ndarray:

@@ -17,6 +17,7 @@ from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.drafts import Draft
 from stageplan.search.inner.stage import StageProblem, StageSpec
 from stageplan.search.outer.candidates import Boundaries, Candidate
+from stageplan.search.outer.communicators import nccl_bytes, needed_bytes, room_bytes
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class StageEstimate:
     time: tuple[float, ...]
     """The fields of a `Time`."""
     memory: Memory
+    nccl_bytes: int
+    needed_bytes: int
+    """The usable memory that its submesh needs: `memory`, or more where NCCL takes some of it."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,10 @@ class Estimate:
     @functools.cached_property
     def peak_memory_bytes(self) -> int:
         return max(stage.memory.total for stage in self.stages[: len(self.candidate.configs)])
+
+    @functools.cached_property
+    def needed_bytes(self) -> int:
+        return max(stage.needed_bytes for stage in self.stages[: len(self.candidate.configs)])
 
     def seconds_by_use(self) -> dict[str, float]:
         """Of a step on the average device."""
@@ -72,7 +80,7 @@ class Estimator:
 
     def rank(self, estimate: Estimate) -> tuple[float, float]:
         """Less is better: fitting comes before speed."""
-        return max(estimate.peak_memory_bytes, self.context.cluster.usable_memory_bytes), estimate.step_seconds
+        return max(estimate.needed_bytes, self.context.cluster.usable_memory_bytes), estimate.step_seconds
 
     def estimate(self, candidate: Candidate, drafts: Sequence[Draft] = ()) -> Estimate | None:
         """Under the candidate's draft, or one for each stage. None if a value cannot be converted to cross a cut."""
@@ -98,8 +106,10 @@ class Estimator:
         sends, defers = context.sends(schedule), candidate.defers(submesh, context.compiled)
         buffer_bytes = context.batch_bytes(candidate.configs[submesh].rows, schedule.microbatches)
         buffer_bytes += sum(int(sends.buffer_bytes(at, each.received, each.sent)) for at, each in zip(numbers, costs))
-        mixes, memory = self._fit(tuple(costs), context.timeline(schedule).moments[submesh], buffer_bytes, defers)
-        return [self._stage(candidate, *each, defers, memory) for each in zip(numbers, drafts, costs, mixes)]
+        nccl = nccl_bytes(context, candidate, submesh, any(each.has_all_to_all for each in costs))
+        moments, limit_bytes = context.timeline(schedule).moments[submesh], room_bytes(context.cluster, nccl)
+        mixes, memory = self._fit(tuple(costs), moments, buffer_bytes, defers, limit_bytes)
+        return [self._stage(candidate, *each, defers, memory, nccl) for each in zip(numbers, drafts, costs, mixes)]
 
     def key(self, spec: StageSpec) -> object:
         """Equal for stages with the same problem."""
@@ -113,15 +123,14 @@ class Estimator:
         return self._costs[key]
 
     def _fit(
-        self, costs: tuple[StageCosts, ...], moments: Moments, buffer_bytes: int, defers: bool
+        self, costs: tuple[StageCosts, ...], moments: Moments, buffer_bytes: int, defers: bool, limit_bytes: int
     ) -> tuple[list[np.ndarray], Memory]:
-        cluster = self.context.cluster
         # On a GPU Adam takes the roots of all its second moments at once. On a CPU it goes one parameter at a time.
-        if cluster.device.host_microseconds:
+        if self.context.cluster.device.host_microseconds:
             update_bytes = 2 * max(stage.largest_parameter_bytes for stage in costs)
         else:
             update_bytes = sum(stage.total.gradients for stage in costs)
-        return fit(costs, moments, self.context.levels, buffer_bytes, update_bytes, defers, cluster.usable_memory_bytes)
+        return fit(costs, moments, self.context.levels, buffer_bytes, update_bytes, defers, limit_bytes)
 
     def _stage(
         self,
@@ -132,6 +141,7 @@ class Estimator:
         mix: np.ndarray,
         defers: bool,
         memory: Memory,
+        nccl: int,
     ) -> StageEstimate:
         context, cost, device = self.context, costs.total, self.context.cluster.device
         levels, by_level = [context.levels[place] for place in mix.tolist()], costs.recompute_seconds
@@ -158,4 +168,6 @@ class Estimator:
             opening_seconds=float(first_gather),
             time=(computation, count * recompute, count * cost.model_axis, count * exposed + once, cost.update),
             memory=memory,
+            nccl_bytes=nccl,
+            needed_bytes=needed_bytes(context.cluster, memory.total, nccl),
         )

@@ -7,6 +7,7 @@ from concurrent.futures import Executor
 from stageplan.search.inner.drafts import Draft
 from stageplan.search.inner.ilp import fastest
 from stageplan.search.inner.problem import Answer, Problem, Score
+from stageplan.search.outer.communicators import room_bytes
 from stageplan.search.outer.estimate import Estimate, Estimator, StageEstimate
 
 _MOST_LIMITED_PROBLEMS = 2  # each takes ten times as long as one without a limit
@@ -29,7 +30,8 @@ class Refiner:
         for stage, problem, answer in zip(stages, problems, free):
             full = self._problem(estimate, stage, with_recomputation=True)
             now, best = self._score(estimate, stage, full), problem.score(answer) if answer else None
-            spare_bytes = self._limit_bytes - estimate.stages[stage].memory.total
+            own = estimate.stages[stage]
+            spare_bytes = room_bytes(self._context.cluster, own.nccl_bytes) - own.memory.total
             may_gain = spare_bytes < 0 or (best and now.seconds > best.seconds * _WORTH_A_LIMIT)
             if may_gain and len(limited) < _MOST_LIMITED_PROBLEMS:
                 limited[stage] = full, now.memory_bytes + spare_bytes / estimate.candidate.schedule.chunks
@@ -75,7 +77,7 @@ class Refiner:
         }
 
         def rank(own: list[StageEstimate]) -> tuple[float, float]:
-            return max(own[0].memory.total, self._limit_bytes), sum(sum(stage.time) for stage in own)
+            return max(own[0].needed_bytes, self._limit_bytes), sum(sum(stage.time) for stage in own)
 
         stages = dict(enumerate(estimate.stages))
         for number in range(schedule.stages):

@@ -32,6 +32,7 @@ from stageplan.search.inner.drafts import Drafts
 from stageplan.search.outer.alternatives import Loser, explain, traits
 from stageplan.search.outer.bounds import Bounds
 from stageplan.search.outer.candidates import Boundaries, Candidate, candidates, zero_variants
+from stageplan.search.outer.communicators import room_bytes
 from stageplan.search.outer.cuts import CutSearch
 from stageplan.search.outer.estimate import Estimate, Estimator
 from stageplan.search.outer.refine import Refiner
@@ -71,7 +72,7 @@ def search(context: SearchContext, subject: Subject, time_limit: float | None = 
         report("Sharding the winner's stages")
         drafted = outer.best or outer.leanest()
         best = drafted if outer.interrupted else Refiner(outer.estimator, pool).refine(drafted)
-    if best.peak_memory_bytes > context.cluster.usable_memory_bytes:
+    if best.needed_bytes > context.cluster.usable_memory_bytes:
         raise _no_plan_fits(context, drafted)
     return to_plan(outer.estimator, best, subject, not outer.interrupted, explain(context, best, outer.losers))
 
@@ -169,8 +170,8 @@ class _Search:
     def _estimate(self, entry: _Entry) -> None:
         if not (estimate := self.estimator.estimate(entry.candidate)):
             return
-        self.losers.append(Loser(entry.candidate, estimate.step_seconds, estimate.peak_memory_bytes, estimate))
-        fits = estimate.peak_memory_bytes <= self._limit
+        self.losers.append(Loser(entry.candidate, estimate.step_seconds, estimate.needed_bytes, estimate))
+        fits = estimate.needed_bytes <= self._limit
         rank = (float(np.float32(estimate.step_seconds)), entry.preference)  # rounding noise must not break a tie
         if fits and rank < self._best_rank:
             self.best, self._best_rank = estimate, rank
@@ -179,9 +180,11 @@ class _Search:
             self._cut_again(entry, estimate)
 
     def _cut_again(self, entry: _Entry, estimate: Estimate) -> None:
-        """The bounds leave out the workspace, so cuts overload the stages with most of it, such as the head's."""
+        """The bounds leave out the workspace and NCCL, so cuts overload the stages with most, such as the head's."""
         candidate = entry.candidate
-        workspace_bytes = np.array([stage.memory.workspace for stage in estimate.stages[: len(candidate.configs)]])
+        firsts = estimate.stages[: len(candidate.configs)]
+        taken_bytes = [self._limit - room_bytes(self._context.cluster, stage.nccl_bytes) for stage in firsts]
+        workspace_bytes = np.array([stage.memory.workspace for stage in firsts]) + taken_bytes
         best_seconds = self._best_seconds if self._prune else math.inf
 
         def seconds_with(boundaries: Boundaries) -> np.ndarray:
@@ -196,12 +199,12 @@ class _Search:
         """The candidate that needs least, with cuts for memory alone."""
         leanest: Estimate | None = None
         for least_bytes, candidate in sorted(self._uncut, key=lambda item: item[0]):
-            if leanest and (least_bytes >= leanest.peak_memory_bytes or time.monotonic() > self._deadline):
+            if leanest and (least_bytes >= leanest.needed_bytes or time.monotonic() > self._deadline):
                 break
             self._report("Nothing fits so far. Looking for the least memory that would do")
             for boundaries in dict.fromkeys([candidate.boundaries, self._cuts.improved(candidate, for_memory=True)]):
                 estimate = self.estimator.estimate(candidate.cut_at(boundaries))
-                if estimate and (not leanest or estimate.peak_memory_bytes < leanest.peak_memory_bytes):
+                if estimate and (not leanest or estimate.needed_bytes < leanest.needed_bytes):
                     leanest = estimate
         if not leanest:
             raise LayoutError(
@@ -214,10 +217,12 @@ class _Search:
 
 def _no_plan_fits(context: SearchContext, leanest: Estimate) -> NoPlanFits:
     cluster = context.cluster
-    memory = max((stage.memory for stage in leanest.stages), key=lambda memory: memory.total)
-    kinds = sorted(memory.model_dump().items(), key=lambda item: -item[1])
+    fullest = max(leanest.stages, key=lambda stage: stage.needed_bytes)
+    kinds = sorted(fullest.memory.model_dump().items(), key=lambda item: -item[1])
+    if fullest.needed_bytes > fullest.memory.total:
+        kinds.append(("NCCL's communicators", fullest.nccl_bytes))
     contents = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds if size).replace("_", " ")
-    least_bytes = math.ceil((memory.total + 16) * (1 + 1e-6) / cluster.device.usable_share)
+    least_bytes = math.ceil((fullest.needed_bytes + 16) * (1 + 1e-6) / cluster.device.usable_share)
     return NoPlanFits(
         f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
         f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(context)}. "

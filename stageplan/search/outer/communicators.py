@@ -1,0 +1,48 @@
+"""The memory that NCCL takes on a GPU, outside torch's allocator, and what that leaves for tensors.
+
+Half of what `usable_share` holds back is meant for NCCL. Only what a rank needs beyond that is taken from the tensors.
+"""
+
+import bisect
+import math
+
+from stageplan.cluster.cluster import Cluster
+from stageplan.search.context import SearchContext
+from stageplan.search.outer.candidates import Candidate
+
+COMMUNICATOR_BYTES = 600_000_000
+ALL_TO_ALL_BYTES = 3_300_000_000
+"""Its first use connects every pair of ranks."""
+
+
+def communicators(context: SearchContext, candidate: Candidate, submesh: int) -> int:
+    """How many of the groups in `runtime/distributed/mesh.py` a rank connects. NCCL does so at a group's first use."""
+    config, schedule = candidate.configs[submesh], candidate.schedule
+    axes = sum(ranks > 1 for ranks in (config.shards, config.dp // config.shards, config.tp, schedule.submeshes))
+    beside = (at + step for at in schedule.stages_of(submesh) for step in (-1, 1))
+    neighbours = {schedule.submesh_of(at) for at in beside if 0 <= at < schedule.stages} - {submesh}
+    tied = {tuple(users) for value, users in context.shared.items() if value in context.graph.differentiable}
+    holders = {frozenset(schedule.submesh_of(bisect.bisect(candidate.boundaries, at) - 1) for at in t) for t in tied}
+    ties = sum(submesh in submeshes and len(submeshes) > 1 for submeshes in holders)
+    return 1 + axes + len(neighbours) + ties  # the first is the whole job's, which sums the loss even on one rank
+
+
+def nccl_bytes(context: SearchContext, candidate: Candidate, submesh: int, has_all_to_all: bool) -> int:
+    if not context.cluster.device.multiprocessors:
+        return 0
+    return communicators(context, candidate, submesh) * COMMUNICATOR_BYTES + has_all_to_all * ALL_TO_ALL_BYTES
+
+
+def room_bytes(cluster: Cluster, nccl: int) -> int:
+    """The most that tensors may take beside `nccl` bytes."""
+    return min(cluster.usable_memory_bytes, math.floor(cluster.usable_memory_bytes * _with_nccl(cluster)) - nccl)
+
+
+def needed_bytes(cluster: Cluster, tensors: int, nccl: int) -> int:
+    """The least `usable_memory_bytes` that has room for both. It does not depend on the memory that there is."""
+    return max(tensors, math.ceil((tensors + nccl) / _with_nccl(cluster)))
+
+
+def _with_nccl(cluster: Cluster) -> float:
+    """What tensors and NCCL may fill together, for each usable byte."""
+    return (1 + 1 / cluster.device.usable_share) / 2
