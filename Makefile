@@ -46,7 +46,7 @@ test-models: $(READY)
 	$(PYTEST) -m '' tests/models tests/capture/test_repeated_layers.py
 
 test-fuzz: $(READY)
-	$(PYTEST) -m '' tests/test_random_models.py
+	$(PYTEST) -m '' tests/test_random_models.py tests/test_random_loops.py
 
 test-compile: $(READY)
 	$(PYTEST) -m long tests/runtime/test_schedules.py -k compiled

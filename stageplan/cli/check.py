@@ -44,8 +44,8 @@ def layouts(ranks: int) -> dict[str, Layout]:
     found = {}
 
     def add(name: str, pp: int = 1, tp: int = 1, **pins: Any) -> None:
-        pins = {"zero": 0, "microbatches": 2, "recompute": "none", "split_weights": tp > 1} | pins
-        pins |= {"schedule": pins.get("schedule", "1f1b"), "microbatches": 2 * pp} if pp > 1 else {}
+        usual: dict[str, Any] = {"zero": 0, "schedule": "1f1b", "microbatches": 2 * pp, "recompute": "none"}
+        pins = usual | {"split_weights": tp > 1} | pins
         pins["zero"] = pins["zero"] if ranks > pp * tp else 0
         found[f"pp {pp} × dp {ranks // pp // tp} × tp {tp}, {name.format(**pins)}"] = Layout(pp=pp, tp=tp, **pins)
 
@@ -57,7 +57,12 @@ def layouts(ranks: int) -> dict[str, Layout]:
     if ranks > factor:
         add("HSDP", zero=3, shard_group=factor)
     add("ZeRO-{zero}, selective recomputation", tp=factor, zero=3, recompute="selective")
-    add("sequence parallel", tp=math.gcd(ranks, 8) if factor == 2 else factor, shard={"*": None}, split_weights=False)
+    add(
+        "split activations, whole weights",
+        tp=math.gcd(ranks, 8) if factor == 2 else factor,
+        shard={"*": None},
+        split_weights=False,
+    )
     for number, schedule in enumerate(SCHEDULES):
         add(
             "ZeRO-{zero}, {schedule}",
@@ -183,7 +188,8 @@ def _compare(job: Job, subject: Subject, layout: Layout, timeout_seconds: float)
     reference, target = copy.deepcopy(subject.model).to(job.device), subject.options.get("target")
     loss_of = _in_one_process(reference, subject, job.device)
     options = {"layout": layout, "cluster": _fast_links(), "timeout": timeout_seconds, **subject.options}
-    parallel, differences = parallelize(copy.deepcopy(subject.model), subject.inputs, **options), {}
+    parallel = parallelize(copy.deepcopy(subject.model), subject.inputs, **options)
+    differences: dict[str, float] = {}
     optimizers = [torch.optim.SGD(each.parameters(), _STEP_SIZE) for each in (parallel, reference)]
     for step in range(1, _STEPS + 1):
         loss, expected = parallel.step(subject.inputs, target), job.together(loss_of)

@@ -128,7 +128,7 @@ class ReadTracker:
         known = self.task.variables
         records = [path for path in self._outermost(new) if not isinstance(self._counted[path].item, float)]
         attempts = (tuple(self._outermost(dict.fromkeys([*known, *added]))) for added in (new, records, ()))
-        found, variables = plain, ()
+        found, variables = plain, tuple[str, ...]()
         for attempt in filter(None, dict.fromkeys(attempts)):
             if general := self._try(capture, plain, attempt):
                 found, variables = general, attempt

@@ -123,7 +123,8 @@ def _write_configs(state: ModelState, staging: Path) -> str:
     """Returns what was left out, and why. A config that is refused is no reason to lose the weights."""
     model, faults = state.model, []
     for name in ("config", "generation_config"):
-        if not hasattr(config := getattr(model, name, None), "save_pretrained"):
+        config: Any = getattr(model, name, None)
+        if not hasattr(config, "save_pretrained"):
             continue
         try:
             config = copy.deepcopy(config)

@@ -121,7 +121,6 @@ ON_THE_CPU = {
 }
 
 
-@pytest.mark.xfail(strict=True, reason="a plain tensor on the CPU is not moved to the device for the capture")
 @pytest.mark.parametrize("name", ON_THE_CPU)
 def test_plain_tensors_on_the_cpu_follow_the_model(accelerator, name):
     build, target, loss_fn = ON_THE_CPU[name]

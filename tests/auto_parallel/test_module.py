@@ -141,3 +141,20 @@ def test_what_is_refused(ranks):
             sharded(locked)
 
     ranks(2).run(case)
+
+
+def test_buffers_are_live_and_counts_are_the_whole_batchs(ranks):
+    def forward(model, x):
+        hidden = model.a(x) * model.scale
+        model.hits += (hidden > 0).sum()
+        return hidden
+
+    def case():
+        module, model = sharded(lambda: Calling(forward, a=nn.Linear(4, 4), scale=torch.ones(4), hits=torch.tensor(0)))
+        for scale in (1, -2):
+            for each in (module, model):
+                each.scale.fill_(scale)
+            assert_same_call(module, model)
+            assert module.hits == model.hits > 0
+
+    ranks(2).run(case)

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import sys
-from unittest import mock
 
 import pytest
 import torch.distributed as dist
@@ -16,7 +15,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
 import stageplan as sp
-from stageplan.cli.main import main
+from tests.support.command import stageplan
 from tests.support.families import FAMILIES
 from tests.support.models import gpt2, llama
 from tests.support.processes import TORCHRUN, numbers, run, script_in
@@ -37,19 +36,6 @@ def broken():
 def alone():
     return Tagger()
 """
-
-
-def stageplan(*arguments):
-    """The exit status, or the error that gives 1, and what was printed."""
-    output = io.TextIOWrapper(io.BytesIO(), "utf-8")
-    with (
-        mock.patch.object(sys, "argv", ["stageplan", *map(str, arguments)]),
-        contextlib.redirect_stdout(output),
-        pytest.raises(SystemExit) as exit,
-    ):
-        main()
-    output.seek(0)
-    return exit.value.code, output.read()
 
 
 def train(folder, script):
@@ -150,6 +136,7 @@ def test_dry_run_runs_any_rank(folder, ranks, model, flags):
     ("arguments", "message"),
     [
         (["missing.json", *SMALL], "Cannot read the config of missing.json"),
+        (["./models/absent", *SMALL], "there is no file or folder models/absent"),
         (["own_model.py", *SMALL], "as in own_model:build"),
         (["config.json", "--cluster", "cpu"], "--batch 512 --seq-len 8192"),
         (["config.json", "--cluster", "h1000", *SIZE], "one of: .*h100-sxm"),
@@ -170,6 +157,21 @@ def test_dry_run_runs_any_rank(folder, ranks, model, flags):
 def test_an_error_is_a_few_lines(folder, arguments, message):
     error, text = stageplan("plan", *arguments)
     assert re.match(f"error: .*{message}", error) and len(error.splitlines()) <= 3 and not text
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"hidden_act": "swiglu"}, "transformers knows no hidden_act 'swiglu'"),
+        ({"attn_implementation": "flash_attention_2"}, "asks for flash_attention_2.*Remove attn_implementation"),
+        ({"num_layers": 2}, "has the key num_layers.*Did you mean num_hidden_layers"),
+    ],
+)
+def test_a_mistake_in_a_config_is_named_in_one_line(folder, fields, message):
+    config = llama(2).config.to_dict()
+    del config["num_hidden_layers"]
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    assert re.fullmatch(f"error: .*{message}.*", stageplan("plan", ".", *SMALL)[0])
 
 
 def test_code_that_comes_with_a_model_is_never_run(folder):

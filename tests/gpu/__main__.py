@@ -35,6 +35,7 @@ def cuda_tests(seconds):
 # Each with the most seconds that it may take, while there are that many left.
 CHECKS = {
     cuda_tests: 170,
+    checks.stageplan_check: 40,
     checks.main_job: 90,
     checks.main_job_compiled: 150,
     checks.first_rank_of_a_large_plan: 90,

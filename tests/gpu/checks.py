@@ -18,12 +18,13 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
 import stageplan as sp
+from stageplan.cli import check
 from stageplan.cli.dry_run import measure_alone
 from stageplan.report.units import format_bytes, format_seconds
+from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.peak_memory import PeakMemory
 from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, in_new_processes, to_device, wait_for_device
-from tests.support.compare import Pair
-from tests.support.models import llama, tokens
+from tests.support.models import tokens
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LOSS_TOLERANCE = 2e-2  # a few of bfloat16's steps of 2**-8
@@ -153,6 +154,16 @@ def calibration(seconds):
     return in_a_new_process(_calibration, seconds=seconds)
 
 
+def _stageplan_check():
+    job = Job(timeout_seconds=60)
+    return check.check(job, check.built_in_cases(job.ranks), may_skip=False, timeout_seconds=60)
+
+
+def stageplan_check(seconds):
+    """It prints its own table."""
+    return [Row("stageplan check", verdict(in_a_new_process(_stageplan_check, seconds=seconds)), "on one rank")]
+
+
 def _fill(module):
     """Drawing billions of random weights on the host would take a minute, and their values do not matter here."""
     for parameter in module.parameters(recurse=False):
@@ -191,27 +202,6 @@ def _connect():
     assert total.item() == 2
 
 
-TWO_RANK_LAYOUTS = {
-    "dp 2, ZeRO-0": sp.Layout(dp=2, zero=0, microbatches=2),
-    "dp 2, ZeRO-1": sp.Layout(dp=2, zero=1, microbatches=2),
-    "dp 2, ZeRO-3": sp.Layout(dp=2, zero=3, microbatches=2),
-    "tp 2": sp.Layout(tp=2, split_weights=True, microbatches=1),
-    "pp 2, 1f1b": sp.Layout(pp=2, schedule="1f1b", microbatches=4),
-    "pp 2, zbv": sp.Layout(pp=2, schedule="zbv", microbatches=4),
-}
-
-
-def _two_ranks():
-    _connect()
-    for name, layout in TWO_RANK_LAYOUTS.items():
-        try:
-            pair = Pair(lambda: llama(2, tie_word_embeddings=True), tokens(), layout, timeout=40)
-            for seed in (1, 2):
-                pair.step(tokens(seed=seed))
-        except Exception as error:
-            raise RuntimeError(f"under {name}: {error}") from error
-
-
 def _two_hosts():
     """NCCL refuses two ranks on one GPU, unless they claim to be on different hosts. They then meet on sockets."""
     with socket.socket() as probe:
@@ -229,5 +219,7 @@ def two_ranks_on_one_device(seconds):
             in_new_processes(_connect, environments=_two_hosts(), seconds=seconds / 2)
         except (RuntimeError, TimeoutError) as error:
             return [Row(name, "unavailable", f"a bare all-reduce fails: {error}")]
-    in_new_processes(_two_ranks, environments=_two_hosts(), seconds=seconds - (time.monotonic() - start))
-    return [Row(name, "ok", f"one process's gradients under {'; '.join(TWO_RANK_LAYOUTS)}")]
+    results = in_new_processes(
+        _stageplan_check, environments=_two_hosts(), seconds=seconds - (time.monotonic() - start)
+    )
+    return [Row(name, verdict(all(results)), f"stageplan check, under {len(check.layouts(2))} layouts")]

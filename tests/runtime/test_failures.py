@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.models import Calling, Layer, randn
+from tests.support.models import Calling, Layer, llama, randn, tokens
 from tests.support.ranks import Ranks
 
 
@@ -85,3 +85,28 @@ def test_an_error_in_one_ranks_set_up_is_raised_on_all(ranks):
         assert sp.parallelize(model, randn(4, 8), layout=Layout(dp=2)).step(randn(4, 8)).isfinite()
 
     ranks(2).run(case)
+
+
+def test_batches_that_differ_between_ranks_are_described_in_the_users_terms(ranks):
+    def case():
+        parallel = sp.parallelize(
+            Calling(lambda m, x, flag: m.layer(x).mean(), layer=Layer()), {"x": randn(4, 8), "flag": True}
+        )
+        rank = dist.get_rank()
+        for batch, message in [
+            ({"x": randn(4 + rank, 8), "flag": True}, r"\(4, 8\).* for 'x', but rank 1 called with .*\(5, 8\)"),
+            ({"x": randn(4, 8).to([torch.float32, torch.float64][rank]), "flag": True}, "float32.*float64"),
+            ({"x": randn(4, 8), "flag": rank == 0}, "True for 'flag', but rank 1 called with False"),
+        ]:
+            with pytest.raises(sp.InputError, match=message) as caught:
+                parallel.step(batch)
+            assert not re.search(r"_[A-Z]|TreeSpec|<", str(caught.value))
+
+    ranks(2).run(case)
+
+
+def test_a_refused_model_gets_a_few_lines_and_no_dump_of_its_graph(capfd):
+    model = llama(1, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    with pytest.raises(sp.CaptureError, match="branches on a tensor's value") as caught:
+        sp.Planner(model, tokens())
+    assert len(str(caught.value).splitlines()) <= 6 and len("".join(capfd.readouterr()).splitlines()) <= 2

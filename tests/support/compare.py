@@ -4,10 +4,13 @@ import contextlib
 import copy
 import warnings
 from collections.abc import Mapping
+from unittest import mock
 
 import torch
 
 import stageplan as sp
+from stageplan.capture.task import restoring_modes
+from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.sharded import local
 from stageplan.torch_internals import pytree
 
@@ -61,9 +64,16 @@ class Pair:
 
     def __init__(self, build, inputs, layout=None, *, target=None, loss_fn=None, **options):
         torch.manual_seed(0)
-        model = build()
-        self.reference, self.loss_fn = copy.deepcopy(model).train(), loss_fn
-        self.parallel = sp.parallelize(model, inputs, target=target, loss_fn=loss_fn, layout=layout, **options)
+        self.model = build()
+        self.reference, self.loss_fn = copy.deepcopy(self.model), loss_fn
+        if not self.reference.training:
+            self.reference.train()
+        self.parallel = sp.parallelize(self.model, inputs, target=target, loss_fn=loss_fn, layout=layout, **options)
+
+    def change(self, change):
+        """Do the same to both models."""
+        change(self.model)
+        change(self.reference)
 
     def step(self, inputs, target=None, scale=1.0):
         """Step both, and assert that the losses and the accumulated gradients match."""
@@ -73,6 +83,21 @@ class Pair:
         assert_near(loss, expected.detach(), "the loss")
         assert_same_gradients(self.parallel, self.reference)
         return loss
+
+    @torch.no_grad()
+    def evaluate(self, inputs, target=None):
+        with restoring_modes(self.reference):
+            expected = reference_loss(self.reference.eval(), inputs, target, self.loss_fn)
+        assert_near(loss := self.parallel.evaluate(inputs, target), expected, "the loss")
+        return loss
+
+    def assert_same_buffers(self):
+        for (name, found), expected in zip(self.model.named_buffers(), self.reference.buffers(), strict=True):
+            assert_near(found, expected.detach(), name)
+
+    def assert_same_weights(self):
+        for name, found in whole_parameters(self.parallel).items():
+            assert_near(found.detach(), self.reference.get_parameter(name).detach(), name)
 
 
 def matches(build, inputs, layout=None, *, target=None, **options):
@@ -110,3 +135,15 @@ def row_warnings():
 def whole_parameters(parallel):
     """The values of the parameters that this rank holds."""
     return {name: held.whole(held.parameter) for name, held in parallel._runtime.parameters.held.items()}
+
+
+@contextlib.contextmanager
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+def counting_captures():
+    """A context that yields a mock, whose `call_count` is the number of times that the model was captured."""
+    return mock.patch.object(ReadTracker, "capture", autospec=True, side_effect=ReadTracker.capture)

@@ -110,7 +110,8 @@ class AutoParallel:
         hosts, remedy = signature.axes.hosts, "Replicated inputs keep it whole."
         programs = example.programs(hosts, sharded.plan, tuple(hosts.gather(kind_of_call(self._inputs))), remedy)
         model = distributed_copy(self._task.model, signature.axes, sharded.placements)
-        calls = Calls(signature, example.subject.input_shapes, programs.for_model(model))
+        shapes = {name: tuple(shape) for name, shape in example.subject.input_shapes.items()}
+        calls = Calls(signature, shapes, programs.for_model(model))
         return ShardedModule(model, calls, MetaCopy(self._task.model, signature.axes))
 
 

@@ -138,7 +138,7 @@ def _watching(clippings: list[None]) -> type[DTensor]:
         ) -> Any:
             watched = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if type(leaf) is cls]
             for gradient in watched:
-                gradient.__class__ = DTensor
+                gradient.__class__ = DTensor  # type: ignore[assignment]
             if "norm" in getattr(func, "__name__", "") and not clippings and _is_called_from(clip_grad.__file__):
                 clippings.append(None)
                 warnings.warn(

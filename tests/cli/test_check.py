@@ -1,0 +1,80 @@
+"""`stageplan check` passes where gradients are right, and fails where they are wrong or a rank hangs."""
+
+import os
+import re
+import sys
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from stageplan.cli import check
+from stageplan.plan.schedule import SCHEDULES
+from stageplan.runtime.state.gradients import GradientSums
+from stageplan.runtime.state.sharded import local
+from tests.support.command import stageplan
+from tests.support.models import llama
+from tests.support.processes import TORCHRUN, run
+
+
+def checking(endings, *arguments):
+    """With only the layouts whose names end so."""
+    layouts = check.layouts(dist.get_world_size())
+    with mock.patch.object(check, "layouts", lambda _: {n: each for n, each in layouts.items() if n.endswith(endings)}):
+        return stageplan("check", *arguments)
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 6, 8, 16])
+def test_the_layouts_cover_all_that_the_ranks_allow(count):
+    layouts = check.layouts(count).values()
+    assert all(count % (layout.pp * layout.tp) == 0 for layout in layouts)
+    assert {layout.zero for layout in layouts} == ({0, 1, 2, 3} if count > 1 else {0})
+    if count not in (1, 5):
+        assert {layout.schedule for layout in layouts if layout.pp > 1} == set(SCHEDULES)
+        assert any(layout.tp > 1 for layout in layouts)
+
+
+def test_it_fails_where_one_ranks_gradient_is_slightly_wrong(ranks):
+    finish = GradientSums.finish
+
+    def spoil(sums):
+        finish(sums)
+        held = sums._parameters.held.get("layers.3.down.weight")
+        if dist.get_rank() == 1 and held.unit:
+            local(held.parameter.grad).mul_(1.001)
+
+    def case():
+        with mock.patch.object(GradientSums, "finish", spoil):
+            return checking(("ZeRO-0", "ZeRO-2"))
+
+    (status, text), other = ranks(2).run(case)
+    assert (status, other) == (1, (1, ""))
+    assert f"torch {torch.__version__}, gloo" in text and "ranks: 2; hosts: 1; devices: CPU" in text
+    assert re.search(r"ZeRO-0 .* ok\n.*ZeRO-2 .* DIFFERS in the gradient of layers.3.down.weight .* on rank 1\n", text)
+    assert text.endswith("1 of 2 match one process, to 1e-04.\n")
+
+
+def test_it_checks_a_model_from_its_config(ranks, tmp_path):
+    llama(1, attention_dropout=0.5).config.save_pretrained(tmp_path)
+    status, text = ranks(2).run(checking, ("selective recomputation",), tmp_path, "--seq-len", 8)[0]
+    assert status == 0 and re.search(r"LlamaForCausalLM +pp 1 × dp 1 × tp 2.* ok\n\n1 of 1 match", text)
+
+
+def test_a_hang_ends_at_the_timeout_and_names_the_layout(ranks, tmp_path):
+    def case():
+        sys.stderr = (tmp_path / str(os.getpid())).open("w")
+        with mock.patch.object(check, "parallelize", lambda *_, **__: time.sleep(600)):
+            checking(("ZeRO-1",), "--timeout", 1)
+
+    assert ranks(2).outcomes(case) == dict.fromkeys(range(2), ("died", None))
+    for path in tmp_path.iterdir():
+        assert re.match(r"error: Rank \d hangs in decoder, under pp 1 × dp 2 × tp 1, ZeRO-1\.", path.read_text())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("count", [1, 2, 3, 4])
+def test_every_layout_passes_under_torchrun(count):
+    text = run(*TORCHRUN, "--standalone", "--nproc-per-node", count, "-m", "stageplan", "check")
+    assert re.search(r"\n(\d+) of \1 match one process", text) and text.count(" ok\n") >= len(check.layouts(count))
