@@ -145,5 +145,6 @@ def _sources(
     sources |= converted.variables
     numbers = traced.plain_tensors.taken_as_numbers({t: len(consumers.get(v, ())) for v, t in constants.items()})
     fixed = {*map(reads.path_of, numbers), *(sources.get(value) for mask in causal_masks for value in mask.consumers)}
+    fixed.update(path for value, t in constants.items() if value not in sources for path in reads.sharing_memory(t))
     constants.update({value: t.detach() if value in sources else t.detach().clone() for value, t in constants.items()})
     return sources, frozenset(path for path in fixed if path)

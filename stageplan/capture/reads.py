@@ -28,7 +28,16 @@ from torch import nn
 
 from stageplan.capture.task import Task
 from stageplan.limits import MOST_WATCHED_ITEMS
-from stageplan.torch_internals import MODULE_TABLES, global_hooks, hook_tables, member_tables, own_tensors, unobserved
+from stageplan.torch_internals import (
+    MODULE_TABLES,
+    FakeTensor,
+    global_hooks,
+    hook_tables,
+    member_tables,
+    own_tensors,
+    storage_id,
+    unobserved,
+)
 
 ORDER = "'s order"
 """Ends the path under which a dict's keys are filed."""
@@ -56,6 +65,7 @@ class Reads:
         self.entries: dict[str, Entry] = {}
         self._closed = {*closed, *task.variables}
         self._paths: dict[int, str] = {}
+        self._by_storage: dict[int, list[str]] = {}
         self._names: set[str] = set(_CALLED_WITHOUT_NAME)
         self._unnamed: dict[str, list[Callable[[], None]]] = {}
         """Files the attributes of each name, once a function turns out to have that name in it."""
@@ -87,7 +97,13 @@ class Reads:
         return list(map(len, self._views)), list(map(_IS_TRAINED, self._parameters)), list(map(_FORM, self._others))
 
     def path_of(self, tensor: torch.Tensor) -> str | None:
-        return self._paths.get(id(tensor))
+        """Export hands a parameter back as another tensor over the same elements."""
+        twins = (path for path in self.sharing_memory(tensor) if _view_of(self.entries[path].item) == _view_of(tensor))
+        return self._paths.get(id(tensor)) or next(twins, None)
+
+    def sharing_memory(self, tensor: torch.Tensor) -> list[str]:
+        """The paths of the plain tensors in the same storage."""
+        return self._by_storage.get(storage_id(tensor), []) if tensor.layout == torch.strided else []
 
     def _file(
         self, path: str, item: Any, parent: str, put: Callable[[Any], object] | None = None, is_held: bool = False
@@ -105,8 +121,12 @@ class Reads:
             self._file_below(path, item, is_held)
 
     def _file_below(self, path: str, item: Any, is_held: bool) -> None:
-        if isinstance(item, torch.Tensor):
+        if isinstance(item, FakeTensor):  # a trace has left it behind
+            return
+        elif isinstance(item, torch.Tensor):
             self._others.append(item)
+            if type(item) in (torch.Tensor, nn.Parameter) and item.layout == torch.strided:
+                self._by_storage.setdefault(storage_id(item), []).append(path)
         elif _package_of(type(item)) == "stageplan":
             return
         elif isinstance(item, nn.Module):
@@ -227,13 +247,17 @@ class Reads:
 
 def _form_of(item: Any) -> object:
     if isinstance(item, torch.Tensor | np.ndarray):
-        return _FORM(item)
+        return None if isinstance(item, FakeTensor) else _FORM(item)
     if isinstance(item, types.FunctionType):
         return id(item.__code__)
     is_looked_into = isinstance(item, _CONTAINERS) or hasattr(item, "__dict__") or hasattr(item, "__slots__")
     if isinstance(item, type | types.ModuleType) or not (is_looked_into or _parts_of(item)):
         return id(item)
     return id(type(item))
+
+
+def _view_of(tensor: torch.Tensor) -> object:
+    return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
 def _parts_of(item: Any) -> tuple[str, ...]:

@@ -48,9 +48,10 @@ def read_config(name: str) -> tuple[Any, script.Code]:
 
 def _check_keys(name: str, fields: Mapping[str, Any], kind: Any) -> None:
     """transformers keeps a key that it does not know, and takes its default for the one that was meant."""
-    if kind.has_no_defaults_at_init:
+    try:
+        defaults, aliases = kind().to_dict(), kind.attribute_map
+    except Exception:  # a config that is made of others may have no defaults
         return
-    defaults, aliases = kind().to_dict(), kind.attribute_map
     given = {aliases.get(key, key) for key in fields}
     unknown = [key for key, entry in fields.items() if type(entry) is int and aliases.get(key, key) not in defaults]
     main_sizes = [aliases.get(key, key) for key in _MAIN_SIZES]

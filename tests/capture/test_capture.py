@@ -303,7 +303,7 @@ def test_state_that_the_model_carries_from_step_to_step(ranks):
                 pair.step(X)
 
     ranks(1).run(case)
-    assert names(captured(with_buffer(), X).whole_batch.mixing) == ["overwrite"]
+    assert captured(with_buffer(), X).whole_batch.tallied == ("centre",)
     plain = Calling(centred, layer=Layer())
     plain.centre = torch.zeros(8)
     with pytest.raises(sp.CaptureError, match="changes 'centre'"):

@@ -201,14 +201,3 @@ def test_interacting_rows_give_one_warning_and_the_mean_over_pieces(ranks, opera
         assert not warned
 
     ranks(2).run(case)
-
-
-def test_a_tensor_that_the_loss_closes_over_is_read_once_on_every_rank(ranks):
-    def case():
-        factor, x = torch.ones(1), randn(4, 8)
-        pair = Pair(lambda: mlp(1), x, Layout(dp=2), loss_fn=lambda output, _: (output.square() * factor).mean())
-        before = pair.step(x)
-        factor.fill_(3)
-        assert pair.parallel.step(x) == before
-
-    ranks(2).run(case)

@@ -23,32 +23,33 @@ def regression(layout, build=lambda: mlp(2), **options):
     return Pair(build, X, layout, target=Y, loss_fn=nn.MSELoss(), **options)
 
 
-def test_the_models_own_parameters_refuse_to_be_trained_saved_or_run(ranks, tmp_path):
-    def case():
-        torch.manual_seed(0)
-        model = llama(1)
-        count, before = sum(p.numel() for p in model.parameters()), torch.optim.AdamW(model.parameters())
-        parallel = sp.parallelize(model, tokens(), layout=DATA)
-        parallel.step(tokens())
-        for mistake in (
-            before.step,
-            lambda: torch.optim.SGD(model.parameters(), 0.1).step(),
-            model.zero_grad,
-            lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
-            lambda: torch.save(model.state_dict(), io.BytesIO()),
-            lambda: torch.save(model, io.BytesIO()),
-            lambda: model.save_pretrained(tmp_path / str(dist.get_rank())),
-            lambda: model.load_state_dict({}),
-            lambda: copy.deepcopy(model),
-            lambda: model(**tokens()),
-        ):
-            with pytest.raises(sp.StageplanError, match=RELEASED):
-                mistake()
-        assert model.num_parameters() == count == sum(p.numel() for p in model.parameters() if p.requires_grad)
-        assert model.config.vocab_size == 96 and "q_proj" in repr(model)
-        assert parallel.step(tokens()).isfinite()
+def use_the_released_model(folder):
+    torch.manual_seed(0)
+    model = llama(1)
+    count, before = sum(p.numel() for p in model.parameters()), torch.optim.AdamW(model.parameters())
+    parallel = sp.parallelize(model, tokens(), layout=DATA)
+    parallel.step(tokens())
+    for mistake in (
+        before.step,
+        lambda: torch.optim.SGD(model.parameters(), 0.1).step(),
+        model.zero_grad,
+        lambda: nn.utils.clip_grad_norm_(model.parameters(), 1.0),
+        lambda: torch.save(model.state_dict(), io.BytesIO()),
+        lambda: torch.save(model, io.BytesIO()),
+        lambda: model.save_pretrained(folder / str(dist.get_rank())),
+        lambda: model.load_state_dict({}),
+        lambda: copy.deepcopy(model),
+        lambda: model(**tokens()),
+    ):
+        with pytest.raises(sp.StageplanError, match=RELEASED):
+            mistake()
+    assert model.num_parameters() == count == sum(p.numel() for p in model.parameters() if p.requires_grad)
+    assert model.config.vocab_size == 96 and "q_proj" in repr(model)
+    assert parallel.step(tokens()).isfinite()
 
-    ranks(2).run(case)
+
+def test_the_models_own_parameters_refuse_to_be_trained_saved_or_run(ranks, tmp_path):
+    ranks(2).run(use_the_released_model, tmp_path)
     assert not list(tmp_path.rglob("*.safetensors"))
 
 

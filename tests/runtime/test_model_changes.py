@@ -64,7 +64,7 @@ def test_attributes_containers_modes_and_hooks(ranks):
         for change in CHANGES:
             pair.change(change)
             losses.add(float(pair.step(X)))
-        assert len(losses) == len(CHANGES) - 1  # removing the hook leads back to an earlier state
+        assert len(losses) == len(CHANGES) - 2  # stopping the dropout and removing the hook lead back to earlier losses
 
     ranks(2).run(case)
 
@@ -188,17 +188,13 @@ def test_keywords_arrive_in_the_order_in_which_they_were_given(ranks):
 
 
 def test_a_forward_pass_that_keeps_its_own_records_gets_a_warning(ranks):
-    def forward(model, x):
-        model.seen.append(hidden := model.layer(x))
-        return hidden.mean()
-
     def case():
-        model = Calling(forward, layer=Layer())
-        model.seen = []
-        with pytest.warns(UserWarning, match=r"stores a tensor in model\.seen"):
+        model, seen = Calling(lambda m, x: m.layer(x).mean(), layer=Layer()), []
+        model.layer.register_forward_hook(lambda _, __, output: seen.append(output))
+        with pytest.warns(UserWarning, match="stores a tensor in .*seen"):
             pair = Pair(lambda: model, X, DATA)
         with counting_captures() as captures:
-            pair.step(X)
+            pair.parallel.step(X)
         assert captures.call_count == 0
 
     ranks(2).run(case)

@@ -15,7 +15,7 @@ PIECES = Layout(dp=2, microbatches=2, zero=0)
 
 def counting():
     def forward(model, x):
-        hidden = model.first(x)
+        hidden = model.first(x) - model.average.clone()
         with torch.no_grad():
             model.hits += (hidden > 0).sum()
             model.float_hits += (hidden > 0).sum(0)

@@ -168,7 +168,7 @@ def test_checkpoints_that_cannot_be_used_change_nothing(ranks, tmp_path):
         before, good = parallel.full_state_dict(), damaged("good", lambda _: None)
         faults = {
             "newer than this release": (damaged("newer", edit(format_version=99)),),
-            "are damaged": (damaged("elsewhere", edit(save="../good")),),
+            "checkpoint.json is damaged: save": (damaged("elsewhere", edit(save="../good")),),
             "Cannot read": (damaged("torn", lambda folder: os.truncate(max(folder.glob("*/*.distcp")), 100)),),
             "no complete checkpoint": (tmp_path / "missing",),
             "is SGD, not AdamW": (good, optimizer),

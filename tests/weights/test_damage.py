@@ -1,6 +1,7 @@
 """Damaged, foreign and mixed-up files are refused, and an error never costs the trained weights."""
 
 import errno
+import io
 import os
 import pickle
 import resource
@@ -18,6 +19,7 @@ from safetensors.torch import load_file
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.weights.storage import read_metadata
 from tests.formats import resume
 from tests.support.compare import Pair, assert_near
 from tests.support.families import FAMILIES
@@ -53,7 +55,7 @@ def test_damage_to_any_file_is_refused_with_its_name_and_changes_nothing(ranks, 
         files = sorted(path.relative_to(good) for path in good.rglob("*") if path.is_file())
         assert len(files) == 5
         for number, name in enumerate(files):
-            folder, zeros = tmp_path / str(number), bytes(4096 if name.suffix == ".distcp" else 2)
+            folder, zeros = tmp_path / str(number), bytes(4096) if name.suffix == ".distcp" else b"??"
             on_first_rank(lambda f=folder, n=name, z=zeros: overwrite(shutil.copytree(good, f) / n, z))
             with pytest.raises(sp.InputError, match=rf"{name.name} is damaged"):
                 pair.parallel.load_checkpoint(folder)
@@ -75,11 +77,13 @@ def test_a_released_checkpoint_without_checksums_runs_no_code_and_shows_damage(r
         on_first_rank(lambda: change(min(shutil.copytree(RELEASED / "checkpoint", tmp_path / name).glob(pattern))))
         return tmp_path / name
 
-    def zero_the_last_tensor(path):
+    def zero_a_tensor(path):
         contents = path.read_bytes()
-        start = contents.rindex(b"/data/0", 0, contents.rindex(b"/data/0"))
-        start += -start % 64 + 64 * (-start % 64 < 11)  # torch aligns a tensor's bytes
-        path.write_bytes(contents[:start] + bytes(4) + contents[start + 4 :])
+        item = next(
+            each for each in read_metadata(path.parent).storage_data.values() if each.relative_path == path.name
+        )
+        values = torch.load(io.BytesIO(contents[item.offset :][: item.length])).numpy().tobytes()
+        path.write_bytes(contents.replace(values, bytes(len(values))))
 
     def case():
         parallel = sp.parallelize(resume.Model(), resume.batch(0), layout=DATA)
@@ -87,7 +91,7 @@ def test_a_released_checkpoint_without_checksums_runs_no_code_and_shows_damage(r
         faults = {
             r"refers to \w+\.mkdir": changed("a", "*/.metadata", lambda path: path.write_bytes(pickle.dumps(trap))),
             r"extra\.pt": changed("b", "*/extra.pt", lambda path: torch.save(trap, path)),
-            r"__0_0\.distcp is damaged": changed("c", "*/*.distcp", zero_the_last_tensor),
+            r"__0_0\.distcp is damaged": changed("c", "*/*.distcp", zero_a_tensor),
         }
         for message, folder in faults.items():
             with pytest.raises(sp.InputError, match=message):
