@@ -16,7 +16,7 @@ TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone
 .PHONY: demo test lint test-sweeps test-models test-fuzz test-compile test-examples test-browser test-hosts
 .PHONY: test-install test-gpu
 .PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
-.PHONY: bench-schedules bench-loading
+.PHONY: bench-schedules bench-loading bench-reads
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -36,8 +36,8 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test-sweeps: $(READY)
-	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/capture/test_capture.py \
-		-k 'not compiled'
+	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator \
+		tests/capture/test_capture.py -k 'not compiled'
 
 test-gpu:
 	$(GPU_PYTHON) -m tests.gpu
@@ -69,6 +69,9 @@ bench-planning: $(READY)
 
 bench-step: $(READY)
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/step.py
+
+bench-reads: $(READY)
+	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/reads.py
 
 bench-published: $(READY)
 	$(BIN)/python benchmarks/published.py "$(RUNS)"

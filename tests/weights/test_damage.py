@@ -161,7 +161,7 @@ def test_the_weights_can_be_saved_after_a_step_has_failed(ranks, tmp_path):
         pair = Pair(build, X, DATA, timeout=4)
         pair.step(X)
         on_first_rank((tmp_path / "armed").touch)
-        with pytest.raises(sp.RankFailure, match="Rank 1 .* MemoryError"):
+        with pytest.raises(sp.RankFailure, match=r"Rank 1 .* MemoryError"):
             pair.parallel.step(X)
         with pytest.raises(sp.RankFailure, match="they can still save"):
             pair.parallel.evaluate(X)
