@@ -119,6 +119,26 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def shard_storage_id(tensor: DTensor) -> int:
+    return storage_id(tensor._local_tensor)
+
+
+def is_view_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
+    """As autograd sees it."""
+    return tensor._base is not None and tensor._base is (other if other._base is None else other._base)
+
+
+@contextlib.contextmanager
+def accepted_by_foreach(kind: type) -> Iterator[None]:
+    """Enters a tensor subclass in the lists in which DTensor enters itself."""
+    modules = map(importlib.import_module, ("torch.optim.optimizer", "torch.utils._foreach_utils"))
+    with contextlib.ExitStack() as stack:
+        for accepted in (module._foreach_supported_types for module in modules):
+            accepted.append(kind)
+            stack.callback(accepted.remove, kind)
+        yield
+
+
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The module's own parameters and buffers, as tables that can be written without running its hooks."""
     return module._parameters, module._buffers

@@ -16,6 +16,8 @@ import functools
 import itertools
 import numbers
 import operator
+import pickle
+import random
 import sys
 import sysconfig
 import types
@@ -63,6 +65,7 @@ class Reads:
     def __init__(self, task: Task, closed: Collection[str] = ()) -> None:
         """Nothing is filed below the paths in `closed`, nor below the task's variables."""
         self.entries: dict[str, Entry] = {}
+        self._generators: dict[str, Any] = {}
         self._closed = {*closed, *task.variables}
         self._paths: dict[int, str] = {}
         self._by_storage: dict[int, list[str]] = {}
@@ -95,6 +98,10 @@ class Reads:
 
     def _current_sizes(self) -> tuple[list[Any], ...]:
         return list(map(len, self._views)), list(map(_IS_TRAINED, self._parameters)), list(map(_FORM, self._others))
+
+    def generator_states(self) -> dict[str, bytes]:
+        """Of the user's own generators of random numbers, other than torch's."""
+        return {path: pickle.dumps(generator) for path, generator in self._generators.items()}
 
     def path_of(self, tensor: torch.Tensor) -> str | None:
         """Export hands a parameter back as another tensor over the same elements."""
@@ -129,6 +136,8 @@ class Reads:
                 self._by_storage.setdefault(storage_id(item), []).append(path)
         elif _package_of(type(item)) == "stageplan":
             return
+        elif type(item) in (random.Random, np.random.Generator, np.random.RandomState):
+            self._generators[path] = item
         elif isinstance(item, nn.Module):
             self._file_module(path, item)
         elif isinstance(item, _CONTAINERS):
@@ -190,21 +199,27 @@ class Reads:
                 self._file_variable(f"{path} → {name}", functools.partial(_contents, cell), path, put)
         self._file(f"{path}'s defaults", (function.__defaults__, function.__kwdefaults__), path)
         if _is_users(code.co_filename):
-            for name in _globals_of(code):
+            for name in _arguments_of(code, "LOAD_GLOBAL"):
                 self._file_key(f"{path} → {name}", function.__globals__, name, path)
+            for name in _arguments_of(code, "IMPORT_NAME"):
+                self._file_key(f"{path} → module {name}", sys.modules, name, path)
         if not _is_infrastructure(function):
-            for name in _names_in(code):
-                self._names.add(name)
-                for file in self._unnamed.pop(name, ()):
-                    file()
+            self._note_names(code)
+
+    def _note_names(self, code: types.CodeType) -> None:
+        for name in _names_in(code):
+            self._names.add(name)
+            for file in self._unnamed.pop(name, ()):
+                file()
 
     def _file_class(self, path: str, kind: type) -> None:
-        """Its attributes are its instances' too."""
-        if _is_infrastructure(kind):
-            return
-        for name in vars(kind):
-            get, put = functools.partial(vars(kind).get, name, _ABSENT), functools.partial(setattr, kind, name)
-            self._when_named(name, functools.partial(self._file_variable, f"{path}.{name}", get, path, put))
+        """Its attributes are its instances' too. Of torch's own, only getters count, as a scheduler's `get_last_lr`."""
+        for name, member in vars(kind).items():
+            if not _is_infrastructure(kind):
+                get, put = functools.partial(vars(kind).get, name, _ABSENT), functools.partial(setattr, kind, name)
+                self._when_named(name, functools.partial(self._file_variable, f"{path}.{name}", get, path, put))
+            elif name.startswith("get_") and isinstance(member, types.FunctionType) and not issubclass(kind, nn.Module):
+                self._when_named(name, functools.partial(self._note_names, member.__code__))
         for base in kind.__bases__:
             self._file_kind(base)
 
@@ -312,6 +327,6 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 @functools.lru_cache(4096)
-def _globals_of(code: types.CodeType) -> tuple[str, ...]:
+def _arguments_of(code: types.CodeType, instruction_name: str) -> tuple[str, ...]:
     instructions = (instruction for each in _with_inner(code) for instruction in dis.get_instructions(each))
-    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"))
+    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname == instruction_name))

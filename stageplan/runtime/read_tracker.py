@@ -5,6 +5,7 @@ were written into the graph.
 """
 
 import dataclasses
+import inspect
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -18,7 +19,7 @@ from stageplan.capture.capture import Capture
 from stageplan.capture.reads import ORDER, Entry, Reads
 from stageplan.capture.task import Task
 from stageplan.capture.variables import as_tensor, compute_alike, is_number
-from stageplan.errors import StageplanError
+from stageplan.errors import CaptureError, StageplanError
 from stageplan.limits import MOST_COMPARED_BYTES
 from stageplan.torch_internals import FakeTensor, version_of
 
@@ -95,7 +96,13 @@ class ReadTracker:
     def capture(self, capture: Callable[[Task], Capture]) -> Capture:
         """Capture in the present state. Afterwards, `state` may have another number for it."""
         restless = self._count_changes()
+        generators = self.reads.generator_states()
         found = capture(dataclasses.replace(self.task, variables=()))
+        if drawn := [path for path, state in self.reads.generator_states().items() if state != generators[path]]:
+            raise CaptureError(
+                f"The forward pass draws from {drawn[0]}, which a graph would freeze at its first number. Draw with "
+                "torch, or outside the model."
+            )
         self._note_writes()
         found = self._with_variables(capture, found, [path for path in restless if path not in self._not_variables])
         self._warn_if_restless(path for path in restless if path not in self.task.variables)
@@ -153,9 +160,10 @@ class ReadTracker:
         before = self.reads.entries
         if not self.has_changed():
             return
+        imported = tuple(p for p, new in self._counted.items() if p not in before and inspect.ismodule(new.item))
         for path, entry in self._counted.items():
             is_changed = path not in before or before[path].form != self.reads.entries[path].form
-            if is_changed and (entry.put or path.endswith(ORDER)):
+            if is_changed and (entry.put or path.endswith(ORDER)) and not path.startswith(imported):
                 self._written.add(path)
                 _warn_of_write(path, entry, before)
         self._look()
@@ -182,12 +190,17 @@ def _warn_of_write(path: str, entry: Entry, before: dict[str, Entry]) -> None:
             "no values. Return it from loss_fn as a metric, or from the model for predict(), or copy it to a buffer.",
             stacklevel=2,
         )
-    elif is_number(entry.item) and path in before:
+    elif is_number(entry.item) and (path in before or _has_class_default(path, entry, before)):
         warnings.warn(
             f"The forward pass changes {path}. Its Python runs only when it is captured, so steps neither change that "
             "number nor see it change. If the loss depends on it, change it in your loop, or keep it in a buffer.",
             stacklevel=2,
         )
+
+
+def _has_class_default(path: str, entry: Entry, before: dict[str, Entry]) -> bool:
+    owner = before[entry.parent].item if entry.parent in before else None
+    return is_number(default := getattr(type(owner), path.rpartition(".")[2], None)) and default != entry.item
 
 
 def _is_quick_to_read(item: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import capture
 from stageplan.capture.task import METRIC, Mode
-from stageplan.errors import InputError
+from stageplan.errors import InputError, RankFailure
 from stageplan.lower.program import Program
 from stageplan.runtime.batch_check import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.distributed.failure import FailureMonitor
@@ -59,11 +59,13 @@ class Runtime:
                     f"{name} was called in the middle of the optimizer's step, so only some weights are updated. "
                     "In a signal handler, set a flag, and save from your loop."
                 )
-            if saves and (lost := self._misuse.lost_assignment()):
-                warnings.warn(lost, stacklevel=2)
             return f"{name}({check()})", ()
 
-        with self.monitor.during(name, self._reconnect if saves else None):
+        if saves and not self.monitor.has_failed:
+            # The others may have given up on this rank while it was in the user's code. It hears of that here.
+            with contextlib.suppress(RankFailure), self.monitor.during(name):
+                agree_on_call(self.mesh.job, prepare)
+        with self.monitor.during(name, self._reconnect if saves else None), self._misuse.guard.lifted():
             agree_on_call(self.mesh.job, prepare)
             yield
 
@@ -81,17 +83,16 @@ class Runtime:
         self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale = 1.0
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss and metrics. In train mode, its gradients are added too."""
-        with self.monitor.during(_CALLS[mode]):
+        with self.monitor.during(_CALLS[mode]), self._misuse.guard.lifted():
             step, reports = self._run(mode, inputs, target, is_local, scale)
-            if mode == "train":
-                if self.mesh.schedule.submeshes > 1 and (step.has_float16 or torch.is_tensor(scale) or scale > 1):
-                    share_overflow(self.parameters, self.mesh)
-                self._misuse.after_step()
+            may_be_scaled = step.has_float16 or torch.is_tensor(scale) or scale > 1
+            if mode == "train" and self.mesh.schedule.submeshes > 1 and may_be_scaled:
+                share_overflow(self.parameters, self.mesh)
             loss, metrics = step.scores(reports)
             return loss, {name.removeprefix(METRIC): metric for name, metric in metrics.items()}
 
     def predict(self, inputs: object) -> Any:
-        with self.monitor.during("predict"):
+        with self.monitor.during("predict"), self._misuse.guard.lifted():
             step, reports = self._run("predict", inputs, None, False, 1.0)
             form = step.program.capture.output_form
             assert form is not None

@@ -100,9 +100,8 @@ def test_hooks_assignments_and_replaced_parameters_are_refused_until_they_are_un
             if handle:
                 handle.remove()
 
-        parameter.data = parameter.data * 2
-        with pytest.raises(sp.InputError, match=r"\.data was assigned to.*copy_"):
-            pair.parallel.step(X, Y)
+        with pytest.raises(sp.InputError, match=r"Assigning to \.data.*copy_"):
+            parameter.data = parameter.data * 2
         with torch.no_grad():
             for each in (*pair.parallel.parameters(), *pair.reference.parameters()):
                 each.copy_(each * 0.5)

@@ -1,6 +1,9 @@
 """What the loop changes between steps has the effect that it has in one process."""
 
+import random
+import sys
 import types
+from unittest import mock
 
 import numpy as np
 import peft
@@ -208,3 +211,48 @@ def test_an_autocast_around_a_step_gets_a_warning(ranks):
         assert_near(loss, pair.reference(X).detach(), "the loss")
 
     ranks(2).run(case)
+
+
+@pytest.mark.parametrize("kind", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_a_draw_from_a_generator_of_ones_own_is_refused(kind):
+    model, generator = Layer(), kind(0)
+    with pytest.raises(sp.CaptureError, match="draws from loss_fn → generator"):
+        sp.Planner(model, X, loss_fn=lambda output, _: output.mean() * generator.random())
+    model.unused = generator
+    assert sp.Planner(model, X, loss_fn=lambda output, _: output.mean())
+
+
+@pytest.mark.own_captures
+def test_a_counter_that_starts_from_its_classs_default_gets_a_warning():
+    class WarmUp:
+        calls = 0
+
+        def __call__(self, output, _):
+            self.calls += 1
+            return output.mean() * self.calls
+
+    with pytest.warns(UserWarning, match=r"changes loss_fn\.calls"):
+        sp.Planner(Layer(), X, loss_fn=WarmUp())
+
+
+@pytest.mark.own_captures
+def test_a_schedulers_rate_and_a_module_that_the_loss_imports_are_followed(ranks, tmp_path):
+    (tmp_path / "own_settings.py").write_text("SCALE = 1.0")
+
+    def case():
+        scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)], 1.0), 1, 0.5)
+
+        def loss_fn(output, _):
+            import own_settings
+
+            return output.square().mean() * scheduler.get_last_lr()[0] * own_settings.SCALE
+
+        with mock.patch.object(sys, "path", [str(tmp_path), *sys.path]):
+            pair = Pair(Layer, X, loss_fn=loss_fn)
+        first = pair.step(X)
+        sys.modules["own_settings"].SCALE = 4.0
+        assert pair.step(X) == pytest.approx(4 * first)
+        scheduler.optimizer.step(), scheduler.step()
+        assert pair.step(X) == pytest.approx(2 * first)
+
+    ranks(1).run(case)

@@ -30,6 +30,8 @@ from stageplan.torch_internals import default_store
 _DISTRIBUTED = str(Path(dist.__file__).parent)
 _LOST_PEER = re.compile("gloo|nccl|time.?.?out|connection", re.IGNORECASE)
 _MOST_RANKS_NAMED = 4
+_LOST_RANK_SECONDS = 10
+"""How long a save waits for a rank that did not answer."""
 
 
 class _Interrupted(StageplanError):
@@ -49,6 +51,7 @@ class FailureMonitor:
         self._failure: RankFailure | None = None
         self._can_save: bool | None = None
         """After a failure: whether all ranks have met again. None until that is known."""
+        self._has_lost_a_rank = False
         is_watched = mesh.job.ranks > 1
         self._queue = DeviceQueue(mesh.job.device) if is_watched and mesh.job.device.type != "cpu" else None
         self._closed = threading.Event()
@@ -82,7 +85,11 @@ class FailureMonitor:
         """
         self._refuse_if_busy(call)
         if self._failure and not (reconnect and self._meet_again(reconnect)):
-            saving = "" if self._can_save is False else " If every rank is alive, they can still save."
+            saving = (
+                ""
+                if self._can_save is False or self._has_lost_a_rank
+                else " If every rank is alive, they can still save."
+            )
             raise RankFailure(
                 f"An earlier call failed, so the ranks are out of step. Restart the job.{saving} {self._failure}"
             )
@@ -121,7 +128,12 @@ class FailureMonitor:
 
     def _meet_again(self, reconnect: Callable[[], None]) -> bool:
         if self._can_save is None:  # the others may have to wait out their timeout first
-            self._can_save = all_arrive(f"{self._job.host.group_name}/again", 2 * self._job.timeout_seconds)
+            seconds = (
+                min(self._job.timeout_seconds, _LOST_RANK_SECONDS)
+                if self._has_lost_a_rank
+                else 2 * self._job.timeout_seconds
+            )
+            self._can_save = all_arrive(f"{self._job.host.group_name}/again", seconds)
             if self._can_save:
                 reconnect()
         return self._can_save
@@ -138,8 +150,7 @@ class FailureMonitor:
             self._post(place, "raised" if is_own else "gave up", cause)
         if is_own:
             return f"{self._name(self._job.rank)} failed in {place}, with {cause}"
-        blame, has_lost_a_rank = self._blame()
-        self._can_save = False if has_lost_a_rank else None
+        blame, self._has_lost_a_rank = self._blame()
         return f"{blame} {self._name(self._job.rank)} was waiting, and had reached {place}."
 
     def _name(self, rank: int) -> str:
