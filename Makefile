@@ -16,7 +16,7 @@ TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone
 .PHONY: demo test lint test-sweeps test-models test-fuzz test-compile test-examples test-browser test-hosts
 .PHONY: test-install test-gpu
 .PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
-.PHONY: bench-schedules bench-loading bench-reads
+.PHONY: bench-schedules bench-loading bench-reads bench-trials
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -49,7 +49,7 @@ test-fuzz: $(READY)
 	$(PYTEST) -m '' tests/test_random_models.py tests/test_random_loops.py
 
 test-compile: $(READY)
-	$(PYTEST) -m long tests/runtime/test_schedules.py -k compiled
+	$(PYTEST) -m long tests/runtime -k compiled
 
 test-browser: $(READY)
 	$(BIN)/pip install --quiet playwright
@@ -65,6 +65,7 @@ test-examples: $(READY)
 	$(BIN)/pytest -m long tests/test_examples.py tests/cli
 
 bench-planning: $(READY)
+	$(BIN)/pip install --quiet 'pulp>=3.3.1,<4'  # for the commit that it compares with
 	$(BIN)/python benchmarks/planning.py
 
 bench-step: $(READY)
@@ -81,6 +82,9 @@ bench-grid: $(READY)
 
 bench-prediction: $(READY)
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/prediction.py
+
+bench-trials: $(READY)
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/trials.py
 
 bench-memory: $(READY)
 	$(TORCHRUN) --nproc-per-node 4 benchmarks/memory.py

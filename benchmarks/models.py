@@ -32,3 +32,15 @@ def vit() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
 
 
 MODELS = {"Llama": llama, "GPT-2": gpt2, "ViT": vit}
+LAYOUTS = [
+    {},
+    {"dp": 2, "zero": 0, "microbatches": 4},
+    {"dp": 2, "zero": 1, "microbatches": 2},
+    {"dp": 2, "zero": 3, "microbatches": 1},
+    {"dp": 2, "zero": 2, "microbatches": 2, "recompute": "full"},
+    {"tp": 2, "microbatches": 1, "split_weights": True},
+    {"pp": 2, "microbatches": 2, "schedule": "gpipe"},
+    {"pp": 2, "microbatches": 4, "schedule": "1f1b"},
+    {"pp": 2, "microbatches": 4, "schedule": "zbv"},
+]
+"""Pins for two ranks. The first leaves everything to the search."""

@@ -9,22 +9,11 @@ import sys
 
 import torch.distributed as dist
 from measuring import medians, show, take_turns, trainer
-from models import MODELS
+from models import LAYOUTS, MODELS
 
 import stageplan as sp
 
 MOST_MEDIAN_ERROR, MOST_REGRET, ROUNDS = 0.15, 0.10, 10
-LAYOUTS = [
-    {},
-    {"dp": 2, "zero": 0, "microbatches": 4},
-    {"dp": 2, "zero": 1, "microbatches": 2},
-    {"dp": 2, "zero": 3, "microbatches": 1},
-    {"dp": 2, "zero": 2, "microbatches": 2, "recompute": "full"},
-    {"tp": 2, "microbatches": 1, "split_weights": True},
-    {"pp": 2, "microbatches": 2, "schedule": "gpipe"},
-    {"pp": 2, "microbatches": 4, "schedule": "1f1b"},
-    {"pp": 2, "microbatches": 4, "schedule": "zbv"},
-]
 
 dist.init_process_group("gloo")
 show(f"{'predicted ms':>13}{'measured':>10}{'error':>8}")

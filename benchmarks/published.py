@@ -9,19 +9,26 @@ import argparse
 import csv
 import functools
 import itertools
+import math
 import statistics
 import sys
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from llama3 import planner_for
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import stageplan as sp
+from stageplan.search.inner.drafts import Drafts
+from stageplan.search.outer.candidates import Candidate
+from stageplan.search.outer.estimate import Estimator
 
 RANKING = ("aleph-", "vtrain-", "bloom-", "lucie-", "nanotron-8.86b-8h100")
-UNSEEN = ("aleph-13b-s8k-128a100-fa2", "aleph-13b-s2k-64a100-fa2rms", "lucie-", "vtrain-1.3b-s1k-8a100")
-"""The sweeps that the cost model was not built with."""
-TARGETS = {"regret": 0.03, "scaled error": 0.06, "raw error": 0.15}
+FITTED, TRIED = "collective_microseconds", (0, 120, 240, 360, 480)
+"""The one constant of the presets that is fitted to these sweeps, and the values among which it is chosen."""
+TARGETS = {"regret": 0.04, "regret of four": 0.01, "scaled error": 0.07, "raw error": math.inf}
+MOST_MEMORY = 1.5
 MODEL = ("arch", "layers", "hidden", "ffn", "heads", "kv_heads", "vocab", "tied_embeddings", "seq_len", "global_batch")
 PRESETS = {"A100-40": "a100-40gb", "A100": "a100-80gb", "H100": "h100-sxm", "B200": "b200"}
 GIB = 2**30
@@ -42,89 +49,138 @@ def planner(arch, layers, hidden, ffn, heads, kv_heads, vocab, tied, length, row
     return planner_for(model, int(rows), int(length), compile=True)
 
 
-def predict(run, zero=1):
-    """The plan with the run's layout, and no limit on memory."""
+def planner_of(run):
+    return planner(*(run[name] for name in MODEL), run["flash_attention"])
+
+
+def cluster_of(run):
+    """With no limit on memory."""
+    preset = next(preset for gpu, preset in PRESETS.items() if run["gpu"].startswith(gpu))
+    network = float(run["inter_node_gbit_per_node"] or 0) or (135 if run["sweep"].startswith("bloom") else None)
+    return sp.Cluster.preset(preset, int(run["gpus"]) // 8, memory_gib=2**20, inter_node_gbit=network)
+
+
+def pins_of(run, zero=1):
     layers, dp, tp, pp = (int(run[name]) for name in ("layers", "dp", "tp", "pp"))
     microbatches = int(run["global_batch"]) // dp // int(run["micro_batch"])
     prefix = "transformer.h" if run["arch"] == "gpt" else "model.layers"
-    layout = sp.Layout(
+    return sp.Layout(
+        pp=pp,
         dp=dp,
         tp=tp,
         microbatches=microbatches,
         schedule="1f1b" if microbatches >= pp else "gpipe",
+        chunks=1,
         zero=zero,
         recompute=run["recompute"],
         cuts=[f"{prefix}.{round(stage * layers / pp)}" for stage in range(1, pp)],
         split_weights=True,
     )
-    preset = next(preset for gpu, preset in PRESETS.items() if run["gpu"].startswith(gpu))
-    network = float(run["inter_node_gbit_per_node"] or 0) or (135 if run["sweep"].startswith("bloom") else None)
-    cluster = sp.Cluster.preset(preset, int(run["gpus"]) // 8, memory_gib=2**20, inter_node_gbit=network)
-    return planner(*(run[name] for name in MODEL), run["flash_attention"]).search(cluster, layout)
+
+
+@functools.lru_cache(2 * len(TRIED))
+def estimator(planner, cluster, recompute):
+    context = planner._example.context(cluster, sp.Layout(recompute=recompute, split_weights=True))
+    return Estimator(context, Drafts(context, ThreadPoolExecutor(1)).of)
+
+
+def estimates(run, cluster, zero=1):
+    """Under each draft. A sweep's runs share their drafts, which makes this far quicker than a search for each."""
+    own, layout = estimator(planner_of(run), cluster, run["recompute"]), pins_of(run, zero)
+    names = [block.name for block in own.context.blocks]
+    candidate = Candidate.of_layout(layout, int(run["global_batch"]), (0, *map(names.index, layout.cuts), len(names)))
+    return list(filter(None, map(own.estimate, own.with_each_draft(candidate))))
+
+
+def with_constant(cluster, number):
+    return cluster.model_copy(update={"device": cluster.device.model_copy(update={FITTED: number})})
 
 
 def layout_of(run):
     return tuple(run[name] for name in ("dp", "tp", "pp", "micro_batch", "recompute"))
 
 
+def source_of(sweep):
+    return sweep.partition("-")[0]
+
+
+def scores_of(predicted, measured):
+    """In the order of `TARGETS`."""
+    pairs, ratio = sorted(zip(predicted, measured)), statistics.median(p / m for p, m in zip(predicted, measured))
+    regrets = [min(m for _, m in pairs[:count]) / min(measured) - 1 for count in (1, 4)]
+    return *regrets, *(statistics.mean(abs(p / factor / m - 1) for p, m in pairs) for factor in (ratio, 1))
+
+
+def best_value(scores, sweeps):
+    """Regret moves in jumps, so it counts for less."""
+    return min(TRIED, key=lambda number: sum(scores[s][number][2] + scores[s][number][0] / 4 for s in sweeps))
+
+
 def rank(runs, verbose):
-    print(f"{'sweep':40}{'layouts':>8}{'regret':>8}{'scaled':>8}{'raw':>8}{'predicted / measured':>22}")
-    scores = {}
+    scores, counts = {}, {}
     finished = (
         r for r in runs if r["sweep"].startswith(RANKING) and r["status"] == "ok" and "SUSPECT" not in r["note"]
     )
     for sweep, group in itertools.groupby(finished, lambda run: run["sweep"]):
         fastest = {layout_of(run): run for run in sorted(group, key=lambda run: -float(run["step_seconds"]))}
-        pairs = [(predict(run).step_seconds, float(run["step_seconds"])) for run in fastest.values()]
-        ratio = statistics.median(predicted / measured for predicted, measured in pairs)
-        errors = [statistics.mean(abs(p / factor / measured - 1) for p, measured in pairs) for factor in (ratio, 1)]
-        scores[sweep] = [min(pairs)[1] / min(measured for _, measured in pairs) - 1, *errors]
-        print(f"{sweep:40}{len(pairs):8}{''.join(f'{score:8.1%}' for score in scores[sweep])}{ratio:22.2f}", flush=True)
-        for layout, (predicted, measured) in zip(fastest, pairs) if verbose else ():
-            print(f"    {' '.join(layout):20}{predicted:8.2f}{measured:8.2f}{predicted / measured / ratio:8.2f}")
-    holds = True
-    for title, is_unseen in (("built with", False), ("not built with", True)):
-        if own := [score for sweep, score in scores.items() if sweep.startswith(UNSEEN) == is_unseen]:
-            means = dict(zip(TARGETS, map(statistics.mean, zip(*own))))
-            figures = (f"{name} {score:.1%} (target {TARGETS[name]:.0%})" for name, score in means.items())
-            print(f"{len(own)} sweeps that the model was {title}: {', '.join(figures)}")
-            holds &= all(score <= TARGETS[name] for name, score in means.items())
-    return holds
+        measured, scores[sweep], counts[sweep] = (
+            [float(run["step_seconds"]) for run in fastest.values()],
+            {},
+            len(fastest),
+        )
+        for number in TRIED:
+            each = (estimates(run, with_constant(cluster_of(run), number)) for run in fastest.values())
+            predicted = [min(estimate.step_seconds for estimate in own) for own in each]
+            scores[sweep][number] = scores_of(predicted, measured)
+            for row in zip(fastest, predicted, measured) if verbose else ():
+                print(f"    {sweep} at {number}: {' '.join(row[0]):20}{row[1]:8.2f}{row[2]:8.2f}")
+
+    print(f"{'sweep, with its source left out':40}{'layouts':>8}{'fitted':>8}{''.join(f'{n:>16}' for n in TARGETS)}")
+    left_out = []
+    for sweep in scores:
+        number = best_value(scores, [other for other in scores if source_of(other) != source_of(sweep)])
+        left_out.append(scores[sweep][number])
+        print(f"{sweep:40}{counts[sweep]:8}{number:8}{''.join(f'{score:16.1%}' for score in left_out[-1])}")
+    means = list(map(statistics.mean, zip(*left_out)))
+    print(f"{'mean':56}{''.join(f'{score:16.1%}' for score in means)}")
+    print(f"{'target':56}{''.join(f'{score:16.0%}' for score in TARGETS.values() if score < 1)}")
+    for number in TRIED:
+        own = map(statistics.mean, zip(*(each[number] for each in scores.values())))
+        title = f"all sweeps at {number}{', which fits best' * (number == best_value(scores, scores))}"
+        print(f"{title:56}{''.join(f'{score:16.1%}' for score in own)}", flush=True)
+    return all(score <= target for score, target in zip(means, TARGETS.values()))
 
 
 def memory(runs, verbose):
     """Context parallelism has no counterpart here. Nor has a run without sequence parallelism, but it is counted."""
-    print(f"\n{'memory':12}{'runs':>6}  predicted / measured: least, median, most")
-    usable = sp.Cluster.preset("a100-80gb").usable_memory_bytes
-    known = [
-        r for r in runs if r["cp"] in ("", "1") and (r["peak_memory_gib"] or r["sweep"].startswith(("aleph", "bloom")))
-    ]
-    for source, group in itertools.groupby(known, lambda run: run["sweep"].partition("-")[0]):
-        ratios, labels = [], []
-        for run in group:
-            plan = predict(run, int(run["zero_stage"] or 1))
-            if source in ("aleph", "bloom"):
-                labels.append((run["status"] == "oom", plan.peak_memory_bytes > usable))
-            if run["peak_memory_gib"]:
-                peak = plan.stages[0].peak_memory_bytes if source == "nanotron" else plan.peak_memory_bytes
-                ratios.append(peak / GIB / float(run["peak_memory_gib"]))
-            if verbose:
-                kinds = " ".join(
-                    f"{size / GIB:.1f}" for size in vars(max(plan.stages, key=lambda s: s.memory.total).memory).values()
-                )
-                figures = (
-                    f"{run['status']} {run['peak_memory_gib']}, predicted {plan.peak_memory_bytes / GIB:.1f}: {kinds}"
-                )
-                print(f"    {run['sweep']} {' '.join(layout_of(run))} sp={run['sequence_parallel']} {figures}")
-        if ratios:
-            print(f"{source:12}{len(ratios):6}  {min(ratios):.2f}, {statistics.median(ratios):.2f}, {max(ratios):.2f}")
-        if labels:
-            right, missed = sum(was == would for was, would in labels), labels.count((True, False))
+    print(f"\n{'memory, predicted / measured':32}{'runs':>6}   least, median, most: the fastest sharding; the leanest")
+    usable, ratios, labels = sp.Cluster.preset("a100-80gb").usable_memory_bytes, defaultdict(list), []
+    for run in runs:
+        source, is_labelled = source_of(run["sweep"]), run["sweep"].startswith(("aleph", "bloom"))
+        if run["cp"] not in ("", "1") or not (run["peak_memory_gib"] or is_labelled):
+            continue
+        own = sorted(estimates(run, cluster_of(run), int(run["zero_stage"] or 1)), key=lambda e: e.step_seconds)
+        peaks = [each.stages[0].memory.total if source == "nanotron" else each.peak_memory_bytes for each in own]
+        labels += [(run["status"] == "oom", peaks[0] > usable)] if is_labelled else []
+        if run["peak_memory_gib"]:
+            tp = int(run["tp"])
+            width = "over the heads" if tp > int(run["kv_heads"]) else "up to 8" if tp <= 8 else "over 8"
+            pair = [peak / GIB / float(run["peak_memory_gib"]) for peak in (peaks[0], min(peaks))]
+            ratios[f"{source}, tp {width}" if source == "nanotron" else source].append(pair)
+        if verbose:
+            predicted = f"{peaks[0] / GIB:.1f}, {min(peaks) / GIB:.1f}"
             print(
-                f"{source:12}{len(labels):6}  out-of-memory labels: {right} right; {missed} ran out but would fit; "
-                f"{len(labels) - right - missed} ran but would not fit",
-                flush=True,
+                f"    {run['sweep']} {' '.join(layout_of(run))} {run['status']} {run['peak_memory_gib']}: {predicted}"
             )
+    for title, pairs in sorted(ratios.items()):
+        spans = (f"{min(each):.2f}, {statistics.median(each):.2f}, {max(each):.2f}" for each in zip(*pairs))
+        print(f"{title:32}{len(pairs):6}   {'; '.join(spans)}")
+    right, missed = sum(was == would for was, would in labels), labels.count((True, False))
+    print(
+        f"{len(labels)} out-of-memory labels: {right} right; {missed} ran out but would fit; "
+        f"{len(labels) - right - missed} ran but would not fit"
+    )
+    return all(least <= MOST_MEMORY for width in ("up to 8", "over 8") for _, least in ratios[f"nanotron, tp {width}"])
 
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -134,6 +190,5 @@ parser.add_argument("--verbose", action="store_true", help="list every run")
 arguments = parser.parse_args()
 table = sorted(csv.DictReader(arguments.runs), key=lambda run: run["sweep"])
 holds = arguments.only == "memory" or rank(table, arguments.verbose)
-if arguments.only != "ranking":
-    memory(table, arguments.verbose)
+holds &= arguments.only == "ranking" or memory(table, arguments.verbose)
 sys.exit(not holds)

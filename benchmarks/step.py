@@ -116,7 +116,7 @@ pairs = {
         "pipelining",
         1.05,
     ),
-    "searched, foreach": (ours(foreach=True), "DDP, foreach", 1.05),
+    "searched, foreach": (ours(foreach=True), "DDP, foreach", 1.02),
 }
 # On GPUs AdamW updates all tensors in each call, unless told otherwise. On CPUs it must be told to.
 steps = by_hand | {"DDP, foreach": data_parallel(DistributedDataParallel(llama()[0]), foreach=True)}

@@ -5,7 +5,7 @@ import importlib
 import inspect
 import logging
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -89,10 +89,23 @@ def overload_of(operator: Any) -> Any:
     return operator if isinstance(operator, OpOverload) else None
 
 
+def fake_backend() -> str:
+    """Its collectives return at once, and move no data."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers it
+    return "fake"
+
+
 def start_fake_process_group(rank: int, ranks: int) -> None:
-    """Collectives on it return at once, and move no data."""
-    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers the backend
-    dist.init_process_group("fake", store=dist.HashStore(), rank=rank, world_size=ranks)
+    dist.init_process_group(fake_backend(), store=dist.HashStore(), rank=rank, world_size=ranks)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def when_backward_ends(callback: Callable[[], object]) -> None:
+    """From within a backward pass."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]
 
 
 class PythonProcessGroup(dist.ProcessGroup):

@@ -30,3 +30,8 @@ def require(name: str, argument: object, kind: type | UnionType) -> None:
             option.__name__.replace("NoneType", "None") for option in getattr(kind, "__args__", [kind])
         )
         raise InputError(f"{name} must be {expected}, not {type(argument).__name__}.")
+
+
+def require_count(name: str, argument: object, least: int) -> None:
+    if not isinstance(argument, int) or isinstance(argument, bool) or argument < least:
+        raise InputError(f"{name} must be a whole number, {least} or more, not {argument!r}.")

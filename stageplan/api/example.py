@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.api.arguments import check_task, require
+from stageplan.api.arguments import check_task, require, require_count
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.capture import Capture, capture
 from stageplan.capture.task import Task, named_tensors, restoring_modes
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError
+from stageplan.garbage import collecting_seldom
 from stageplan.ir.indices import check_positions
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
@@ -26,7 +27,7 @@ from stageplan.runtime.state.sharing import check_unshared
 from stageplan.search.adapt import adapt
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import least_stages
-from stageplan.search.outer.search import search
+from stageplan.search.outer.search import search, shortlist
 from stageplan.search.pins import named_dims
 
 
@@ -49,7 +50,7 @@ class Example:
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
-        with restoring_modes(task.model):
+        with restoring_modes(task.model), collecting_seldom():
             if not task.model.training:
                 task.model.train()
             tracker = ReadTracker(task)
@@ -99,23 +100,44 @@ class Example:
         cache: str | os.PathLike[str] | None,
         time_limit: float | None = None,
     ) -> Plan:
-        require("cluster", cluster, Cluster)
-        require("layout", layout, Layout | None)
-        require("time_limit", time_limit, int | float | None)
-        require("cache", cache, str | os.PathLike | None)
-        layout = layout or Layout()
-        entry = CacheEntry(cache, self.subject, cluster, layout, self.element_bytes) if cache is not None else None
+        _check_search(cluster, layout, time_limit)
+        entry = self.cache_entry(cache, cluster, layout)
         if entry and (plan := entry.read()):
             return plan
-        plan = search(self.context(cluster, layout), self.subject, time_limit)
+        plan = search(self.context(cluster, layout or Layout()), self.subject, time_limit)
         if entry and plan.proven_best:
             entry.write(plan)
         return plan
+
+    def shortlist(
+        self, cluster: Cluster, layout: Layout | None, count: int, time_limit: float | None = None
+    ) -> list[Plan]:
+        _check_search(cluster, layout, time_limit)
+        require_count("count", count, least=1)
+        return shortlist(self.context(cluster, layout or Layout()), self.subject, count, time_limit)
+
+    def cache_entry(
+        self, cache: str | os.PathLike[str] | None, cluster: Cluster, layout: Layout | None, trials: int = 0
+    ) -> CacheEntry | None:
+        require("cache", cache, str | os.PathLike | None)
+        if cache is None:
+            return None
+        return CacheEntry(cache, self.subject, cluster, layout or Layout(), self.element_bytes, trials)
+
+    def training_programs(self, hosts: Hosts, plan: Plan) -> ProgramCache:
+        kind = "train", self.structure, tuple(hosts.gather(self.keyword_order))
+        return self.programs(hosts, plan, kind, "Layout(dp=1, microbatches=1) keeps the batch whole.")
 
     def programs(self, hosts: Hosts, plan: Plan, kind: Hashable, keeping_rows_whole: str) -> ProgramCache:
         """`kind` is that of the example's own call."""
         adapted = functools.partial(adapt, element_bytes=self.element_bytes)
         return ProgramCache(hosts, plan, adapted, self.tracker, self.capture, kind, keeping_rows_whole)
+
+
+def _check_search(cluster: object, layout: object, time_limit: object) -> None:
+    require("cluster", cluster, Cluster)
+    require("layout", layout, Layout | None)
+    require("time_limit", time_limit, int | float | None)
 
 
 def precision_of(policy: MixedPrecisionPolicy | None) -> Precision | None:

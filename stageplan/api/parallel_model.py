@@ -17,6 +17,7 @@ from stageplan.runtime.feed import part_of
 from stageplan.runtime.runtime import Runtime
 from stageplan.runtime.state.clipping import clip_by_norm
 from stageplan.runtime.state.state_dict import ModelState
+from stageplan.runtime.stats import Stats
 from stageplan.weights import checkpoint, export
 
 PathLike = str | os.PathLike[str]
@@ -49,6 +50,11 @@ class ParallelModel(nn.Module):
     @property
     def plan(self) -> Plan:
         return self._plan
+
+    @property
+    def stats(self) -> Stats:
+        """`step_seconds`, `tokens_per_second`, `mfu` and `peak_memory_bytes`, over the last few steps."""
+        return self._runtime.clock.stats()
 
     def step(
         self, inputs: Any, target: Any = None, scale: float | torch.Tensor = 1.0, *, local: bool = False

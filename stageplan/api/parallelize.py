@@ -9,10 +9,11 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.api.arguments import require, require_function
+from stageplan.api.arguments import require, require_count, require_function
 from stageplan.api.example import Example, policy_of
 from stageplan.api.parallel_model import ParallelModel, PathLike
-from stageplan.capture.batch import BatchDims
+from stageplan.api.trials import fastest_plan
+from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
@@ -50,6 +51,7 @@ def parallelize(
     seed: int = 0,
     timeout: float = _DEFAULT_TIMEOUT,
     rules: Sequence[Rule] = (),
+    trials: int = 0,
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
@@ -70,6 +72,7 @@ def parallelize(
         seed: of a meta model's initial weights, and of the random numbers in a step.
         timeout: seconds that a rank waits for another before it fails.
         rules: how your own operators may be split.
+        trials: how many of the likeliest plans to time on the running job. The fastest is used.
     """
     is_timeout = isinstance(timeout, int | float) and 0 < timeout < math.inf
     job = Job(timeout if is_timeout else _DEFAULT_TIMEOUT)
@@ -85,24 +88,24 @@ def parallelize(
         require("seed", seed, int)
         require("weights", weights, str | os.PathLike | None)
         require_function("init_fn", init_fn)
+        require_count("trials", trials, least=0)
+        if trials and plan is not None:
+            raise InputError("trials chooses a plan, and plan gives one. Leave out one of the two.")
 
     def choose_plan(example: Example, given: Plan | None) -> Plan:
         if given:
             check_match(given, example.subject, job.ranks, layout, cluster)
             return given
-        if isinstance(cluster, Cluster) and cluster.devices != job.ranks:
-            raise LayoutError(
-                f"The cluster has {cluster.devices} devices, but the job has {job.ranks} ranks. Leave out cluster, "
-                "or start as many ranks. To plan for a cluster that is not running, use Planner."
-            )
-        return example.search(cluster or Cluster.detect(), layout, cache)
+        return example.search(running_cluster(cluster, job.ranks), layout, cache)
 
     with job.closing_if_refused():
         job.together(check_arguments)
         _warn_if_released(model, weights, init_fn)
         with as_meta_model(model):
             sources = job.together(lambda: Sources(model, weights, init_fn))
-        seed, given = job.from_first_rank(lambda: (seed, plan if isinstance(plan, Plan | None) else Plan.load(plan)))
+        seed, trials, given = job.from_first_rank(
+            lambda: (seed, trials, plan if isinstance(plan, Plan | None) else Plan.load(plan))
+        )
         if given:
             mp_policy = mp_policy or policy_of(given.subject.precision)
             batch_dims = given.subject.batch_dims if batch_dims is None else batch_dims
@@ -110,10 +113,13 @@ def parallelize(
         task = Task(model, loss_fn, mp_policy, rules)
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
-        chosen = job.from_first_rank(lambda: choose_plan(example, given))
+        if trials:
+            running = job.from_first_rank(lambda: running_cluster(cluster, job.ranks))
+            chosen = fastest_plan(job, example, Batch.of(inputs, target, batch_dims), running, layout, trials, cache)
+        else:
+            chosen = job.from_first_rank(lambda: choose_plan(example, given))
 
-        kind = "train", example.structure, tuple(job.gather(example.keyword_order))
-        programs = example.programs(job, chosen, kind, "Layout(dp=1, microbatches=1) keeps the batch whole.")
+        programs = example.training_programs(job, chosen)
         mesh, buffers = Mesh(job, chosen), Buffers(model, job.device)
         with as_meta_model(model):
             parameters = Parameters(task, programs.first, mesh)
@@ -126,6 +132,15 @@ def parallelize(
         model.train()
     programs.keep_first_for_present_state()
     return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)
+
+
+def running_cluster(cluster: Cluster | None, ranks: int) -> Cluster:
+    if cluster and cluster.devices != ranks:
+        raise LayoutError(
+            f"The cluster has {cluster.devices} devices, but the job has {ranks} ranks. Leave out cluster, "
+            "or start as many ranks. To plan for a cluster that is not running, use Planner."
+        )
+    return cluster or Cluster.detect()
 
 
 def _warn_if_released(model: nn.Module, weights: object, init_fn: object) -> None:

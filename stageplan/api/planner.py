@@ -50,3 +50,10 @@ class Planner:
         soon as it has one, with `proven_best` false.
         """
         return self._example.search(cluster, layout, cache, time_limit)
+
+    def shortlist(self, cluster: Cluster, layout: Layout | None = None, count: int = 4) -> list[Plan]:
+        """`search`'s plan, and then those that are likeliest to beat it where the cost model errs.
+
+        There are fewer than `count` if no more fit the layout and the memory.
+        """
+        return self._example.shortlist(cluster, layout, count)

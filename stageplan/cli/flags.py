@@ -1,18 +1,77 @@
-"""Reads the flags that are more than a number or a name."""
+"""The flags that several commands share, and the reading of those that are more than a number or a name."""
 
 import enum
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated
+
+from typer import Argument, Option
 
 from stageplan.cluster.cluster import Cluster, preset_names
 from stageplan.errors import InputError
+from stageplan.plan.layout import RECOMPUTE, Layout
+from stageplan.plan.schedule import SCHEDULES
 
 
 class Dtype(str, enum.Enum):
     bfloat16 = "bfloat16"
     float16 = "float16"
     float32 = "float32"
+
+
+Model = Annotated[
+    str,
+    Argument(
+        help="A Hugging Face name, folder or config.json, or package.module:function that returns (model, inputs).",
+    ),
+]
+Html = Annotated[Path | None, Option(help="Write the report to this file.")]
+Nodes = Annotated[int | None, Option(help="The default is 1, the file's, or the running job's.")]
+Rows = Annotated[int | None, Option(min=1, help="Rows in a whole batch, over all devices.")]
+Length = Annotated[int | None, Option(min=1, max=2**20, help="Tokens in a row.")]
+Output = Annotated[Path | None, Option("--output", "-o", help="Save the plan to this file.")]
+DevicesPerNode = Annotated[int | None, Option(help="The default is 8, the file's, or the running job's.")]
+MemoryGib = Annotated[float | None, Option(help="Of one device.")]
+InterNodeGbit = Annotated[float | None, Option(help="The network's rate, for one node.")]
+ComputeDtype = Annotated[
+    Dtype | None, Option(case_sensitive=False, help="To compute in. The default is bfloat16 on GPUs.")
+]
+Compile = Annotated[bool, Option("--compile", help="Plan for torch.compile.")]
+TimeLimit = Annotated[float | None, Option(min=0, help="Seconds, after which the best so far will do.")]
+Cache = Annotated[Path | None, Option(help="A folder of earlier plans.")]
+Pp = Annotated[int | None, Option(help="Pin the number of submeshes.")]
+Dp = Annotated[str | None, Option(metavar="N[,N...]", help="Pin the data axis, or each submesh's.")]
+Tp = Annotated[str | None, Option(metavar="N[,N...]", help="Pin the model axis, or each submesh's.")]
+Microbatches = Annotated[int | None, Option(help="Pin their count in a step.")]
+ScheduleName = Annotated[str | None, Option(help=f"Pin one of {', '.join(SCHEDULES)}.")]
+Chunks = Annotated[int | None, Option(help="Pin the stages on each submesh.")]
+Zero = Annotated[int | None, Option(help="Pin the ZeRO level, 0 to 3.")]
+ShardGroup = Annotated[int | None, Option(help="Pin how many data-axis ranks share one copy.")]
+Recompute = Annotated[str | None, Option(help=f"Pin one of {', '.join(RECOMPUTE)}.")]
+Cuts = Annotated[str | None, Option(metavar="NAME[,NAME...]", help="Pin the modules that begin stages.")]
+Shard = Annotated[
+    list[str] | None, Option(metavar="PATTERN=DIM", help="Pin a split dimension, or none. May be repeated.")
+]
+SplitWeights = Annotated[bool, Option("--split-weights", help="Split weights as Megatron does.")]
+
+
+def layout(given: SimpleNamespace) -> Layout:
+    return Layout(
+        pp=given.pp,
+        dp=widths("--dp", given.dp),
+        tp=widths("--tp", given.tp),
+        microbatches=given.microbatches,
+        schedule=given.schedule and given.schedule.lower(),
+        chunks=given.chunks,
+        zero=given.zero,
+        shard_group=given.shard_group,
+        recompute=given.recompute and given.recompute.lower(),
+        cuts=None if given.cuts is None else items(given.cuts),
+        shard=dimensions(given.shard) if given.shard else None,
+        split_weights=given.split_weights,
+    )
 
 
 def items(text: str) -> list[str]:

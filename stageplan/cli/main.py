@@ -4,7 +4,8 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated, Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -14,22 +15,15 @@ from stageplan.cli.script import usage
 from stageplan.cluster.cluster import preset_names
 from stageplan.errors import InputError, StageplanError
 from stageplan.files import write_text
-from stageplan.plan.layout import RECOMPUTE, Layout
 from stageplan.plan.plan import Plan
-from stageplan.plan.schedule import SCHEDULES
 from stageplan.report.progress import status
 from stageplan.report.text import printable
 from stageplan.version import __version__
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+if TYPE_CHECKING:
+    from stageplan.cli.models import Source
 
-Model = Annotated[
-    str,
-    Argument(
-        help="A Hugging Face name, folder or config.json, or package.module:function that returns (model, inputs).",
-    ),
-]
-Html = Annotated[Path | None, Option(help="Write the report to this file.")]
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _version(is_asked: bool) -> None:
@@ -45,73 +39,103 @@ def _(version: Annotated[bool, Option("--version", help="Print the release.", ca
 
 @app.command()
 def plan(
-    model: Model,
+    model: flags.Model,
     cluster: Annotated[str, Option(help=f"A TOML file, or one of {', '.join(preset_names())}.")],
-    nodes: Annotated[int | None, Option(help="The default is 1, or the file's.")] = None,
-    batch: Annotated[int | None, Option(min=1, help="Rows in a whole batch, over all devices.")] = None,
-    seq_len: Annotated[int | None, Option(min=1, max=2**20, help="Tokens in a row.")] = None,
-    output: Annotated[Path | None, Option("--output", "-o", help="Save the plan to this file.")] = None,
-    html: Html = None,
-    devices_per_node: Annotated[int | None, Option(help="The default is 8, or the file's.")] = None,
-    memory_gib: Annotated[float | None, Option(help="Of one device.")] = None,
-    inter_node_gbit: Annotated[float | None, Option(help="The network's rate, for one node.")] = None,
-    dtype: Annotated[
-        flags.Dtype | None, Option(case_sensitive=False, help="To compute in. The default is bfloat16 on GPUs.")
-    ] = None,
-    compile: Annotated[bool, Option("--compile", help="Plan for torch.compile.")] = False,
-    time_limit: Annotated[float | None, Option(min=0, help="Seconds, after which the best so far will do.")] = None,
-    cache: Annotated[Path | None, Option(help="A folder of earlier plans.")] = None,
-    pp: Annotated[int | None, Option(help="Pin the number of submeshes.")] = None,
-    dp: Annotated[str | None, Option(metavar="N[,N...]", help="Pin the data axis, or each submesh's.")] = None,
-    tp: Annotated[str | None, Option(metavar="N[,N...]", help="Pin the model axis, or each submesh's.")] = None,
-    microbatches: Annotated[int | None, Option(help="Pin their count in a step.")] = None,
-    schedule: Annotated[str | None, Option(help=f"Pin one of {', '.join(SCHEDULES)}.")] = None,
-    chunks: Annotated[int | None, Option(help="Pin the stages on each submesh.")] = None,
-    zero: Annotated[int | None, Option(help="Pin the ZeRO level, 0 to 3.")] = None,
-    shard_group: Annotated[int | None, Option(help="Pin how many data-axis ranks share one copy.")] = None,
-    recompute: Annotated[str | None, Option(help=f"Pin one of {', '.join(RECOMPUTE)}.")] = None,
-    cuts: Annotated[str | None, Option(metavar="NAME[,NAME...]", help="Pin the modules that begin stages.")] = None,
-    shard: Annotated[
-        list[str] | None, Option(metavar="PATTERN=DIM", help="Pin a split dimension, or none. May be repeated.")
-    ] = None,
-    split_weights: Annotated[bool, Option("--split-weights", help="Split weights as Megatron does.")] = False,
+    nodes: flags.Nodes = None,
+    batch: flags.Rows = None,
+    seq_len: flags.Length = None,
+    output: flags.Output = None,
+    html: flags.Html = None,
+    devices_per_node: flags.DevicesPerNode = None,
+    memory_gib: flags.MemoryGib = None,
+    inter_node_gbit: flags.InterNodeGbit = None,
+    dtype: flags.ComputeDtype = None,
+    compile: flags.Compile = False,
+    time_limit: flags.TimeLimit = None,
+    cache: flags.Cache = None,
+    pp: flags.Pp = None,
+    dp: flags.Dp = None,
+    tp: flags.Tp = None,
+    microbatches: flags.Microbatches = None,
+    schedule: flags.ScheduleName = None,
+    chunks: flags.Chunks = None,
+    zero: flags.Zero = None,
+    shard_group: flags.ShardGroup = None,
+    recompute: flags.Recompute = None,
+    cuts: flags.Cuts = None,
+    shard: flags.Shard = None,
+    split_weights: flags.SplitWeights = False,
 ) -> None:
     """Search for a plan. It needs a model's config, and neither its weights nor a GPU."""
-    layout = Layout(
-        pp=pp,
-        dp=flags.widths("--dp", dp),
-        tp=flags.widths("--tp", tp),
-        microbatches=microbatches,
-        schedule=schedule and schedule.lower(),
-        chunks=chunks,
-        zero=zero,
-        shard_group=shard_group,
-        recompute=recompute and recompute.lower(),
-        cuts=None if cuts is None else flags.items(cuts),
-        shard=flags.dimensions(shard) if shard else None,
-        split_weights=split_weights,
+    given = SimpleNamespace(**locals())
+    layout, machines = (
+        flags.layout(given),
+        flags.cluster(cluster).resized(nodes, devices_per_node, memory_gib, inter_node_gbit),
     )
-    machines = flags.cluster(cluster).resized(nodes, devices_per_node, memory_gib, inter_node_gbit)
     flags.check_outputs([output, html], [model, cluster])
     with status("Building the model", quiet_seconds=0) as report:
         from stageplan.api.planner import Planner
-        from stageplan.cli.models import load, policy_for
+        from stageplan.cli.models import load, options_for
 
         source = load(model, batch, seq_len)
         report("Capturing the model")
-        options: dict[str, Any] = {"mp_policy": policy_for(None, machines), **source.options}
-        options |= {"mp_policy": policy_for(dtype, machines)} if dtype else {}
-        options |= {"compile": True} if compile else {}
-        planner = Planner(source.model, source.inputs, **options)
-    found = planner.search(machines, layout, cache, time_limit)
-    if output:
-        found.save(output)
-    _show(found, html)
-    print(printable(usage(found, source.model_code, source.data_code, output)))
+        planner = Planner(source.model, source.inputs, **options_for(source, machines, dtype, compile))
+    _hand_over(planner.search(machines, layout, cache, time_limit), source, output, html)
 
 
 @app.command()
-def show(plan: Annotated[Path, Argument(help="A saved plan.")], html: Html = None) -> None:
+def tune(
+    model: flags.Model,
+    trials: Annotated[int, Option(min=1, help="How many plans to time.")] = 4,
+    cluster: Annotated[str | None, Option(help="As for plan. The default is detected.")] = None,
+    nodes: flags.Nodes = None,
+    batch: flags.Rows = None,
+    seq_len: flags.Length = None,
+    output: flags.Output = None,
+    html: flags.Html = None,
+    devices_per_node: flags.DevicesPerNode = None,
+    memory_gib: flags.MemoryGib = None,
+    inter_node_gbit: flags.InterNodeGbit = None,
+    dtype: flags.ComputeDtype = None,
+    compile: flags.Compile = False,
+    time_limit: flags.TimeLimit = None,
+    cache: flags.Cache = None,
+    pp: flags.Pp = None,
+    dp: flags.Dp = None,
+    tp: flags.Tp = None,
+    microbatches: flags.Microbatches = None,
+    schedule: flags.ScheduleName = None,
+    chunks: flags.Chunks = None,
+    zero: flags.Zero = None,
+    shard_group: flags.ShardGroup = None,
+    recompute: flags.Recompute = None,
+    cuts: flags.Cuts = None,
+    shard: flags.Shard = None,
+    split_weights: flags.SplitWeights = False,
+) -> None:
+    """Time the likeliest plans on the running job, and keep the fastest.
+
+    Start it as a training script: torchrun --nproc-per-node 8 -m stageplan tune MODEL -o plan.json
+    """
+    given = SimpleNamespace(**locals())
+    from stageplan.cli.tune import tune
+    from stageplan.runtime.distributed.job import Job
+
+    layout, job = flags.layout(given), Job(timeout_seconds=3600)  # the first step of a trial may have to compile
+    job.from_first_rank(lambda: flags.check_outputs([output, html], [model, *filter(None, [cluster])]))
+    found, source = tune(job, given, layout)
+    job.from_first_rank(lambda: _hand_over(found, source, output, html))
+
+
+def _hand_over(plan: Plan, source: "Source", output: Path | None, html: Path | None) -> None:
+    if output:
+        plan.save(output)
+    _show(plan, html)
+    print(printable(usage(plan, source.model_code, source.data_code, output)))
+
+
+@app.command()
+def show(plan: Annotated[Path, Argument(help="A saved plan.")], html: flags.Html = None) -> None:
     """Explain a saved plan."""
     flags.check_outputs([html], [plan])
     _show(Plan.load(plan), html)
@@ -127,7 +151,7 @@ def _show(plan: Plan, html: Path | None) -> None:
 
 @app.command()
 def dry_run(
-    model: Model,
+    model: flags.Model,
     plan: Annotated[Path, Option(help="A saved plan for that model.")],
     rank: Annotated[int, Option(min=0)] = 0,
     steps: Annotated[int, Option(min=1, help="To time, after a first one.")] = 2,

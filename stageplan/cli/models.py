@@ -56,6 +56,13 @@ def load(name: str, rows: int | None, length: int | None, usual: tuple[int, int]
     return _from_function(name)
 
 
+def options_for(source: Source, cluster: Cluster, dtype: Dtype | None, compile: bool) -> dict[str, Any]:
+    """For `Planner`. A flag comes before what a function has returned."""
+    options: dict[str, Any] = {"mp_policy": policy_for(None, cluster), **source.options}
+    options |= {"mp_policy": policy_for(dtype, cluster)} if dtype else {}
+    return options | ({"compile": True} if compile else {})
+
+
 def policy_for(dtype: Dtype | None, cluster: Cluster) -> MixedPrecisionPolicy | None:
     dtype = dtype or (Dtype.float32 if cluster.name.startswith("cpu") else Dtype.bfloat16)
     return None if dtype == Dtype.float32 else MixedPrecisionPolicy(getattr(torch, dtype.value))

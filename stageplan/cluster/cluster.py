@@ -40,6 +40,12 @@ class Device(_Record):
     """The share of the matrix rate that fused attention reaches."""
     multiprocessors: Annotated[int, Field(ge=0)] = 0
     """Of a GPU. They make small matrix products slow. With 0, the shape does not count."""
+    peak_tflops_16_bit: _Positive | None = None
+    """The vendor's figure, of which the MFU is a share. The default is `tflops_16_bit`."""
+    dispatch_microseconds: _Duration = 0.0
+    """The host's time to issue one operator to a GPU, which computes meanwhile."""
+    collective_microseconds: _Duration = 0.0
+    """The same for a collective, with the wait for the slowest of its ranks' hosts."""
     host_microseconds: _Duration = 0.0
     """Python's time to gather, reduce or update one parameter. It is 0 for a GPU, which computes meanwhile."""
     update_gbytes_per_second: _Positive | None = None
@@ -185,7 +191,10 @@ def detected() -> tuple[Cluster, str]:
 
     found = running_hardware()
     cluster = Cluster.preset(found.preset, found.nodes, found.devices_per_node, found.memory_gib)
-    return cluster.model_copy(update={"name": found.name}), found.assumption
+    if found.name != found.preset:  # another GPU's peak would give a wrong MFU
+        device = cluster.device.model_copy(update={"peak_tflops_16_bit": None})
+        cluster = cluster.model_copy(update={"name": found.name, "device": device})
+    return cluster, found.assumption
 
 
 def preset_names() -> list[str]:

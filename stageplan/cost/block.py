@@ -9,7 +9,7 @@ from stageplan.cost.operator import OperatorCosts
 from stageplan.ir.blocks import Block
 from stageplan.ir.graph import Operator, Value
 from stageplan.sharding.strategies import Strategy
-from stageplan.sharding.types import Move, ShardType, split_dim
+from stageplan.sharding.types import REGATHERED, Move, ShardType, is_kept_split
 from stageplan.sharding.values import effective, moves
 
 
@@ -26,7 +26,7 @@ def conversions_along(
     conversions = {}
     for made, used in sorted(edge.pairs()):
         if pair := moves(costs.graph, edge.value, made, used):
-            option = costs.conversion(edge.value, *pair, is_recomputed)
+            option = costs.conversion(edge.value, *pair, is_recomputed, regathers=used == REGATHERED)
             if is_saved_weight and pair[0] != Move.NOTHING:  # the copy lives until backward
                 option = option._replace(cost=option.cost._replace(saved=costs.local_bytes(edge.value, used)))
             conversions[made, used] = option
@@ -95,7 +95,7 @@ class _Builder:
             elif base in self._graph.staged:
                 saved = activations.setdefault(base, SavedTensor(self._costs.sizes.bytes(base)))
                 saved.savers.append(endpoints[operator][at])
-                if any(split_dim(shard_type) is not None for shard_type in endpoints[operator][at].types):
+                if any(map(is_kept_split, endpoints[operator][at].types)):
                     saved.split_bytes = saved.whole_bytes / self._costs.model_axis.ranks
         return list(activations.values()), weights
 

@@ -19,6 +19,12 @@ def bus_share(kind: str, ranks: int) -> float:
     return (ranks - 1) / ranks * {"all-reduce": 2, "all-to-all": 1 / ranks}.get(kind, 1)
 
 
+def _round_trips(kind: str, ranks: int) -> float:
+    """A small all-reduce goes up a tree and down again. A ring passes every rank, one after the other."""
+    is_ring = kind in (Move.ALL_GATHER.value, Move.REDUCE_SCATTER.value)
+    return max(math.log2(ranks), (ranks - 1) / 2 if is_ring else 0)
+
+
 @dataclass(frozen=True)
 class Group:
     """Ranks that take part in a collective, while every other such group of the job does the same."""
@@ -38,7 +44,7 @@ class Group:
             link = cluster.intra_node.link(kind, members)
             latency, rate = link.latency_microseconds * 1e-6, link.gbytes_per_second * 1e9
             if not is_inside:
-                latency = max(latency, cluster.inter_node.latency_microseconds * 1e-6 * math.log2(ranks))
+                latency = max(latency, cluster.inter_node.latency_microseconds * 1e-6 * _round_trips(kind, ranks))
                 # A ring leaves each node once, so its members there pool their shares of the network.
                 pooled = 1 if kind in (SEND, "all-to-all") else members
                 rate = share if members == 1 else min(rate, share * pooled)
@@ -60,9 +66,9 @@ class Group:
         return latency + sent_bytes / rate
 
 
-def between_submeshes(cluster: Cluster, submeshes: int, first: int, second: int) -> Group:
-    """A rank of one submesh and its peer in another."""
+def stride_between(cluster: Cluster, submeshes: int, first: int, second: int) -> int:
+    """For the `Group` of a rank of one submesh and its peer in another."""
     width = cluster.devices // submeshes
     low, high = min(first, second) * width, (max(first, second) + 1) * width - 1
     shares_node = low // cluster.devices_per_node == high // cluster.devices_per_node
-    return Group.of(cluster, 2, 1 if shares_node else cluster.devices_per_node)
+    return 1 if shares_node else cluster.devices_per_node

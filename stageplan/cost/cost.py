@@ -1,5 +1,6 @@
 """The seconds and bytes that one choice costs, in the terms that the search adds up."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -19,6 +20,10 @@ class Cost(NamedTuple):
     selective_recompute: Amount = 0.0
     traffic: Amount = 0.0
     """Gathers and reductions on the data axis, which run beside the computation."""
+    host_forward: Amount = 0.0
+    """What a GPU's host takes to issue the work, until `with_host` has counted that."""
+    host_backward: Amount = 0.0
+    host_recompute: Amount = 0.0
     # Seconds for each step.
     first_gather: Amount = 0.0
     """The one gather of ZeRO-1 and ZeRO-2."""
@@ -43,6 +48,8 @@ class Cost(NamedTuple):
     accumulated: Amount = 0.0
     """The part of `gathered` that the stage's first backward allocates: the whole gradients of ZeRO-1."""
     # Bytes while one block runs.
+    regathered: Amount = 0.0
+    """Gathered activations that are left out of `saved`. A recomputed block has them all at once."""
     zero3_weights: Amount = 0.0
     """Its gathered weights, under ZeRO-3."""
     flat_gradients: Amount = 0.0
@@ -76,6 +83,28 @@ class Cost(NamedTuple):
         if level == "none":
             return self.saved
         return self.checkpoint + self.products if level == "selective" else self.checkpoint
+
+    def with_host(self) -> "Cost":
+        """For a block. The host runs ahead of the device, so the slower of the two sets the pace.
+
+        Where they are about as fast, each keeps the other waiting now and then. The hypotenuse is a maximum that is
+        rounded in that way.
+        """
+        if not self.host_forward:
+            return self
+        backward, with_recompute = (
+            math.hypot(self.backward, self.host_backward),
+            self.host_backward + self.host_recompute,
+        )
+        return self._replace(
+            forward=math.hypot(self.forward, self.host_forward),
+            backward=backward,
+            full_recompute=math.hypot(self.backward + self.full_recompute, with_recompute) - backward,
+            selective_recompute=math.hypot(self.backward + self.selective_recompute, with_recompute) - backward,
+            host_forward=0.0,
+            host_backward=0.0,
+            host_recompute=0.0,
+        )
 
     def times(self, count: float) -> "Cost":
         return Cost(*[amount * count for amount in self])

@@ -14,7 +14,7 @@ import numpy as np
 
 from stageplan.cost.cost import Cost, least, most, total
 from stageplan.ir.graph import Value
-from stageplan.sharding.types import ShardType, split_dim
+from stageplan.sharding.types import ShardType, is_kept_split
 
 Issued = tuple[str, str, int]
 """A collective's phase, its kind and the bytes of its whole tensor."""
@@ -27,6 +27,8 @@ class Option(NamedTuple):
     """What the operator needs only while it runs, besides its inputs and outputs."""
     collectives: tuple[Issued, ...] = ()
     weight_gradient_bytes: float = 0
+    working_bytes: float = 0
+    """`workspace_bytes` with its activations or their gradients. The ILP takes the greatest for the workspace."""
 
 
 class Endpoint(NamedTuple):
@@ -39,7 +41,7 @@ class Endpoint(NamedTuple):
         return self.types[picks[self.choice]]
 
     def is_split_under(self, picks: Sequence[int]) -> bool:
-        return split_dim(self.type_under(picks)) is not None
+        return is_kept_split(self.type_under(picks))
 
 
 @dataclass

@@ -8,6 +8,8 @@ import torch
 from stageplan.cluster.cluster import Device
 
 _TILE = 128
+_FULL_RATE_TILES = (4096 // _TILE) ** 2
+"""A device's matrix rate is measured on results of this size and more, so it includes what their last wave loses."""
 
 
 def kernel_seconds(device: Device, flops: float, moved_bytes: float, dtype: torch.dtype = torch.float32) -> float:
@@ -28,7 +30,8 @@ def tiled_flops(device: Device, flops: float, shape: Sequence[int], is_batched: 
     tiles = batch * math.ceil(rows / _TILE) * math.ceil(shape[-1] / _TILE)
     splits = max(min(device.multiprocessors / tiles, flops / 2 / math.prod(shape) / _TILE), 1)
     idle_tiles = device.multiprocessors / splits  # half a wave, since a usual tile is two of these
-    return flops * (tiles + idle_tiles) * _TILE**2 / math.prod(shape)
+    paid_tiles = (tiles + idle_tiles) / (1 + device.multiprocessors / _FULL_RATE_TILES)
+    return flops * max(paid_tiles, tiles) * _TILE**2 / math.prod(shape)
 
 
 def pass_seconds(device: Device) -> float:

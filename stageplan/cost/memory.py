@@ -66,6 +66,11 @@ class StageCosts:
         )
 
     @cached_property
+    def edge(self) -> Cost:
+        """Of the first block and the shared parameters. Their weights are needed first, and their gradients last."""
+        return Cost(*(float(each[:1].sum()) + fixed for each, fixed in zip(self.blocks, self.fixed)))
+
+    @cached_property
     def total(self) -> Cost:
         return Cost(*(float(each.sum()) + fixed for each, fixed in zip(self.blocks, self.fixed)))
 
@@ -144,7 +149,9 @@ def _stage_bytes(stage: StageCosts, levels: Sequence[str], mixes: np.ndarray, de
 
     # When a block's backward runs, what it and the later blocks kept is gone, and what the later ones deferred is new.
     change = _from_here_on(deferred - kept) - deferred
-    computing = np.maximum(stage.peak_bytes, deferred) + np.where(is_recomputed, blocks.checkpoint, 0)
+    computing = np.maximum(stage.peak_bytes, deferred) + np.where(
+        is_recomputed, blocks.checkpoint + blocks.regathered, 0
+    )
     backward = np.maximum(computing + fsdp.computing, fsdp.reducing) + change
     first_backward = np.maximum(backward, blocks.accumulated + change) + fsdp.allocated
 

@@ -38,7 +38,7 @@ class OperatorCosts:
     is_view: Callable[[Operator], bool]
     _shapes: dict[tuple[Value, ShardType], tuple[int, ...]] = field(default_factory=dict)
     _port_types: dict[Value, tuple[ShardType, ...]] = field(default_factory=dict)
-    _conversions: dict[tuple[int, Move, Move, bool], Option] = field(default_factory=dict)
+    _conversions: dict[tuple[int, Move, Move, bool, bool], Option] = field(default_factory=dict)
 
     def local_shape(self, value: Value, shard_type: ShardType) -> tuple[int, ...]:
         key = (value, shard_type)
@@ -54,17 +54,39 @@ class OperatorCosts:
             self._port_types[value] = tuple(resting_types(self.graph, value, self.model_axis.ranks, self.sizes))
         return self._port_types[value]
 
-    def conversion(self, value: Value, forward: Move, backward: Move, is_recomputed: bool = False) -> Option:
+    def conversion(
+        self, value: Value, forward: Move, backward: Move, is_recomputed: bool = False, regathers: bool = False
+    ) -> Option:
+        """If it `regathers`, the backward makes the forward move again, unless a recomputation has just done so."""
         whole_bytes = self.sizes.bytes(value)
-        key = (whole_bytes, forward, backward, is_recomputed)
+        key = (whole_bytes, forward, backward, is_recomputed, regathers)
         if key not in self._conversions:
-            there, back = (self._move_seconds(move, whole_bytes) for move in (forward, backward))
-            again = there if is_recomputed else 0.0
-            cost = Cost(there, back, model_axis=there + back, full_recompute=again, selective_recompute=again)
-            passes = (("forward", forward), ("backward", backward))
+            backwards = (forward, backward) if regathers else (backward,)
+            there, back = (
+                self._move_seconds(forward, whole_bytes),
+                sum(self._move_seconds(m, whole_bytes) for m in backwards),
+            )
+            repeats = is_recomputed and not regathers
+            cost = Cost(
+                there,
+                back,
+                model_axis=there + back,
+                full_recompute=there if repeats else 0.0,
+                selective_recompute=there if repeats else 0.0,
+                host_forward=self._host_seconds(forward),
+                host_backward=sum(map(self._host_seconds, backwards)),
+                host_recompute=self._host_seconds(forward) if repeats else 0.0,
+                regathered=whole_bytes if regathers else 0.0,
+            )
+            passes = [("forward", forward), *(("backward", move) for move in backwards)]
             issued = tuple((phase, move.value, whole_bytes) for phase, move in passes if move.communicates)
             self._conversions[key] = Option("conversion", cost, collectives=issued)
         return self._conversions[key]
+
+    def _host_seconds(self, move: Move) -> float:
+        if move == Move.NOTHING:
+            return 0.0
+        return 1e-6 * (self.device.collective_microseconds if move.communicates else self.device.dispatch_microseconds)
 
     def _move_seconds(self, move: Move, whole_bytes: int) -> float:
         if move == Move.NOTHING:
@@ -128,7 +150,7 @@ class _LocalCall:
         )
 
     def as_view(self) -> Option:
-        """A view costs only the host's time, which a GPU hides and compilation removes."""
+        """A view costs only the host's time, which compilation removes."""
         is_free = self._device.multiprocessors or self._fusion
         forward = 0.0 if is_free else self._device.launch_microseconds * 1e-6
         if self._profile.backward_bytes and not self._fusion:  # as a slice's, which is as large as the whole
@@ -137,9 +159,20 @@ class _LocalCall:
             backward = forward if self._is_trained else 0.0
         again = forward if self._is_recomputed else 0.0
         cost = Cost(forward, backward + self._adding_seconds, full_recompute=again, selective_recompute=again)
+        cost = cost if self._fusion else self._with_dispatch(cost)
         # Where the view and its base are both live, they are the same memory.
         alias_bytes = self._tensors[-1].local_bytes if self._operator.inputs[0] in self._graph.producers else 0
         return Option(self._strategy.name, cost, self._temporary_bytes - alias_bytes)
+
+    def _with_dispatch(self, cost: Cost, backward_kernels: int = 1, collectives: int = 0) -> Cost:
+        if not (seconds := self._device.dispatch_microseconds * 1e-6):
+            return cost
+        forward = seconds + collectives * self._device.collective_microseconds * 1e-6
+        return cost._replace(
+            host_forward=forward,
+            host_backward=backward_kernels * seconds if self._is_trained else 0.0,
+            host_recompute=forward if self._is_recomputed else 0.0,
+        )
 
     def as_kernel(self) -> Option:
         graph, operator, profile = self._graph, self._operator, self._profile
@@ -164,9 +197,14 @@ class _LocalCall:
             products=self._tensors[-1].local_bytes + saved_bytes if is_kept else 0.0,
             deferred=kernels.deferred,
         )
+        if forward:  # it is not inside another's fused kernel
+            cost = self._with_dispatch(cost, 2 if is_matrix_product else 1, len(issued))
         weights = [t for t in self._tensors if t.value in graph.parameter_names and t.value in graph.differentiable]
         workspace_bytes = saved_bytes if self._is_fused else self._temporary_bytes
-        option = Option(self._strategy.name, cost, workspace_bytes, issued, sum(t.local_bytes for t in weights))
+        activations = (t for t in self._tensors if t.value in graph.producers and t.value in graph.staged)
+        in_use = sum(t.local_bytes for t in activations if not self._fusion or self._fusion.moves(operator, t.value))
+        gradient_bytes = sum(t.local_bytes for t in weights)
+        option = Option(self._strategy.name, cost, workspace_bytes, issued, gradient_bytes, workspace_bytes + in_use)
         return self._as_attention(option) if profile.attention else option
 
     def _as_attention(self, option: Option) -> Option:

@@ -77,6 +77,21 @@ class ParameterCosts:
         gathered = cost.gathered + weight_bytes if is_shared else cost.gathered
         return cost._replace(backward=cost.backward + pack, traffic=cost.traffic + reduce, gathered=gathered)
 
+    def whole_for_a_step(self, size: ElementBytes, elements: int) -> Cost:
+        """What it adds to a split parameter's cost to gather all its `elements` once, and scatter their gradient."""
+        weight_bytes, summed_bytes, ranks = elements * size.compute, elements * size.summed, self.model_axis.ranks
+
+        def over_both_axes(move: Move, whole_bytes: float) -> float:
+            groups = [(self.model_axis, whole_bytes), *([(self.shards, whole_bytes / ranks)] if self.zero else [])]
+            moving = sum(group.seconds(move, group_bytes) for group, group_bytes in groups)
+            return moving + memory_seconds(self.device, 2 * whole_bytes) + self._host_seconds
+
+        return Cost(
+            backward=memory_seconds(self.device, weight_bytes + 2 * summed_bytes),
+            late_sums=over_both_axes(Move.ALL_GATHER, weight_bytes) + over_both_axes(Move.REDUCE_SCATTER, summed_bytes),
+            gathered=weight_bytes + summed_bytes,
+        )
+
     def _weight_cost(self, weight_bytes: int, is_cast: bool, is_shared: bool) -> Cost:
         """Of having the whole weight in the dtype to compute in."""
         if self.zero == 0:
@@ -97,9 +112,10 @@ class ParameterCosts:
     def block_cost(self) -> Cost:
         """The start-up time of a block's collectives on the data axis."""
         gather, reduce = map(self.shards.startup_seconds, (Move.ALL_GATHER, Move.REDUCE_SCATTER))
+        host = self.device.collective_microseconds * 1e-6
         return [
             Cost(early_sums=self.replicas.startup_seconds(Move.ALL_REDUCE)),
             Cost(first_gather=gather, early_sums=reduce),
-            Cost(first_gather=gather, traffic=reduce),
-            Cost(traffic=2 * gather + reduce),
+            Cost(first_gather=gather, traffic=reduce, host_backward=host),
+            Cost(traffic=2 * gather + reduce, host_forward=host, host_backward=2 * host),
         ][self.zero]

@@ -3,14 +3,15 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from stageplan.cluster.cluster import Device
-from stageplan.ir.graph import ROWS, Operator, Sizes
+from stageplan.ir.blocks import Block, describe_call
+from stageplan.ir.graph import BATCH_ROWS, ROWS, Graph, Operator, Sizes
 from stageplan.ir.operators import ATTENTION, GROUPED_PRODUCTS, is_product
 from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel
 from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id
@@ -35,6 +36,49 @@ class Profile(NamedTuple):
     """What else it keeps, such as a dropout mask."""
     temporary_bytes: float = 0
     """The most that either pass needs besides its results and what is kept."""
+
+
+class Profiles:
+    """Of a graph's operators. Each distinct one is run once."""
+
+    def __init__(self, graph: Graph, sizes: Sizes, device: Device) -> None:
+        self._graph, self._sizes, self._device = graph, sizes, device
+        self._equals: dict[str, Operator] = {}
+        self.first_equal, self._profiler = functools.cache(self._find_equal), functools.cache(self._make_profiler)
+
+    def _find_equal(self, operator: Operator) -> Operator:
+        """One operator stands for all with the same call, shapes and need of gradients."""
+        needs = self._graph.differentiable
+        tensors = {v: (v.shape, v.dtype, v in needs) for v in (*operator.inputs, *operator.outputs)}
+        key = repr((describe_call(operator, tensors), [tensors[value] for value in operator.outputs]))
+        return self._equals.setdefault(key, operator)
+
+    def _needing_gradients(self, operator: Operator) -> list[bool]:
+        needs = self._graph.differentiable
+        return [value in needs and not needs.isdisjoint(operator.outputs) for value in operator.inputs]
+
+    def _make_profiler(self, operator: Operator) -> Callable[[int], Profile]:
+        return profiler(operator, self._needing_gradients(operator), self._sizes, self._device)
+
+    def of(self, operator: Operator, rows: int) -> Profile:
+        return self._profiler(self.first_equal(operator))(rows)
+
+    def model_flops(self, blocks: Iterable[Block]) -> float:
+        """Of a step on the whole batch, as the MFU counts them (arXiv 2204.02311): nothing is computed twice."""
+        rows, flops = self._sizes(BATCH_ROWS), 0.0
+        kinds: dict[object, list[Block]] = {}
+        for block in blocks:
+            kinds.setdefault(block.kind, []).append(block)
+        for equal in kinds.values():
+            for operator in equal[0].operators:
+                if operator.name == ATTENTION:
+                    needs = self._needing_gradients(operator)
+                    forward = _fused_attention(None, operator, needs, self._sizes.with_rows(rows)).forward_flops
+                    flops += len(equal) * forward * (3 if any(needs) else 1)
+                elif not operator.is_view:
+                    profile = self.of(operator, rows)
+                    flops += len(equal) * (profile.forward_flops + profile.backward_flops)
+        return flops
 
 
 def profiler(

@@ -1,11 +1,12 @@
 """What the cuts of a pipeline cost: the time of each send, and the buffers on both sides."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from stageplan.cluster.cluster import Cluster
-from stageplan.cost.collectives import SEND, between_submeshes
+from stageplan.cost.collectives import SEND, Group, stride_between
 from stageplan.cost.cost import Amount
 from stageplan.plan.schedule import SINGLE, Schedule
 
@@ -26,12 +27,13 @@ class Sends:
         # Schedules with several stages on a submesh hold on to what they have sent, until the step ends.
         self._held_copies = np.full(schedule.stages + 1, 0 if schedule.name in SINGLE else 1)
         self._held_copies[0] = 0
+        link_at = functools.cache(lambda stride: Group.of(cluster, 2, stride).links[SEND])
         for stage in range(1, schedule.stages):
             sender, receiver = schedule.submesh_of(stage - 1), schedule.submesh_of(stage)
             if sender == receiver:
                 self._held_copies[stage] = 0
             else:
-                latency, rate = between_submeshes(cluster, schedule.submeshes, sender, receiver).links[SEND]
+                latency, rate = link_at(stride_between(cluster, schedule.submeshes, sender, receiver))
                 self._latency_seconds[stage], self._seconds_per_byte[stage] = latency, 1 / rate
 
     def seconds(self, cut: int | np.ndarray, sent_bytes: Amount) -> Amount:

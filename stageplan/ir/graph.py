@@ -78,13 +78,13 @@ class Sizes:
 
 def map_leaves(argument: Any, function: Callable[[Any], Any]) -> Any:
     """Apply `function` inside an operator's argument, which may be a list."""
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, (list, tuple)):
         return [map_leaves(item, function) for item in argument]
     return function(argument)
 
 
 def leaves(argument: Any) -> list[Any]:
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, (list, tuple)):
         return [leaf for item in argument for leaf in leaves(item)]
     return [argument]
 
@@ -167,13 +167,18 @@ class Operator:
         return f"`{self.name}` in {self.module or 'the top-level forward or the loss'}"
 
     def with_args(self, function: Callable[[Any], Any]) -> "Operator":
-        return dataclasses.replace(self, args={name: map_leaves(arg, function) for name, arg in self.args.items()})
+        return self._with({name: map_leaves(arg, function) for name, arg in self.args.items()}, self.outputs)
 
     def with_inputs(self, function: Callable[[Value], Value]) -> "Operator":
         return self.with_args(lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf)
 
     def with_new_outputs(self) -> "Operator":
-        return dataclasses.replace(self, outputs=tuple(dataclasses.replace(value) for value in self.outputs))
+        return self._with(self.args, tuple(Value(value.shape, value.dtype) for value in self.outputs))
+
+    def _with(self, args: Mapping[str, Any], outputs: tuple[Value, ...]) -> "Operator":
+        """Every pass does this to every operator, and `dataclasses.replace` takes three times as long."""
+        settings = self.scope, self.returns_sequence, self.autocast, self.grad_enabled, self.rule
+        return Operator(self.target, args, outputs, *settings)
 
     def concrete_args(self, inputs: Iterable[Any], sizes: Sizes, device: torch.device) -> dict[str, Any]:
         """The arguments with `inputs` in place of the values, and numbers in place of the symbols."""

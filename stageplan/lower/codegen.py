@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
@@ -13,14 +13,15 @@ from stageplan.ir.blocks import Block, make_block
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.graph import Graph, Operator, Sizes, Value, has_rows, unbind
 from stageplan.ir.operators import ATTENTION, deferrable_weight, is_product
+from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
 from stageplan.lower.collectives import Axis, Conversion
 from stageplan.lower.rng import Rng
 from stageplan.lower.selective_recompute import SelectiveCheckpoint
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.plan import Sharding
-from stageplan.sharding.strategies import Strategy, strategies, whole
-from stageplan.sharding.types import INVARIANT, Move, ShardType, SplitDim, split_dim
+from stageplan.sharding.strategies import Strategy, offered_strategies, whole
+from stageplan.sharding.types import INVARIANT, REGATHERED, Move, ShardType, SplitDim, split_dim
 from stageplan.sharding.values import effective, moves
 
 Lookup = Callable[[Value], torch.Tensor]
@@ -39,6 +40,8 @@ class LoweringContext:
     deferred: DeferredGradients | None = None
     """Where products defer their weights' gradients, if they do."""
     selective: SelectiveCheckpoint | None = None
+    regathers: Literal["eager", "compiled"] | None = "eager"
+    """In which kind of code an activation is gathered again in backward. None where recomputation gathers it anyway."""
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -67,7 +70,9 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
     ports = (sharding.inputs, sharding.outputs) if sharding else (itertools.repeat(INVARIANT),) * 2
     arguments = [writer.define(value, shard_type) for value, shard_type in zip(block.inputs, ports[0])]
     for at, operator in enumerate(block.operators):
-        available = {s.name: s for s in strategies(operator, context.axis.ranks, context.sizes)} if sharding else {}
+        available = (
+            {s.name: s for s in offered_strategies(operator, context.axis.ranks, context.sizes)} if sharding else {}
+        )
         writer.call(at, operator, available[sharding.strategies[at]] if sharding else whole(operator))
     results = [writer.read(value, shard_type) for value, shard_type in zip(block.outputs, ports[1])]
     return LoweredBlock(writer.source(arguments, results), writer.names)
@@ -95,6 +100,8 @@ class _Writer:
         self._made: dict[Value, ShardType] = {}
         self._variables: dict[tuple[Value, ShardType], _Variable] = {}
         self._lines: list[tuple[str, list[str]]] = []
+        self._regathers: dict[str, str] = {}
+        """From a gathered tensor's variable to that of its `Regather`."""
 
     def define(self, value: Value, shard_type: ShardType) -> _Variable:
         shard_type = effective(self._context.graph, value, shard_type)
@@ -106,9 +113,20 @@ class _Writer:
         shard_type, made = effective(self._context.graph, value, shard_type), self._made[value]
         if (value, shard_type) not in self._variables:
             source, conversion = self._variables[value, made], self._context.conversion(value, made, shard_type)
-            line = f"{self.define(value, shard_type)} = {self._name(conversion, f'{made}_to_{shard_type}')}({source})"
-            self._lines.append((line, [source]))
+            target, function = self.define(value, shard_type), self._name(conversion, f"{made}_to_{shard_type}")
+            if shard_type == REGATHERED and self._context.regathers:
+                self._gather_for_now(target, function, source)
+            else:
+                self._lines.append((f"{target} = {function}({source})", [source]))
         return self._variables[value, shard_type]
+
+    def _gather_for_now(self, target: str, conversion: str, source: str) -> None:
+        is_eager = self._context.regathers == "eager"
+        gather = self._name(regather.gather if is_eager else regather.gather_compiled, "gather")
+        self._lines.append((f"{target} = {gather}({conversion}, {source})", [source]))
+        if is_eager:
+            self._regathers[target], kind = f"{target}_again", self._name(regather.Regather, "Regather")
+            self._lines.append((f"{target}_again = {kind}({conversion}, {source}, {target})", [source, target]))
 
     def call(self, number: int, operator: Operator, strategy: Strategy) -> None:
         context, axis, kernel = self._context, self._context.axis, strategy.kernel
@@ -131,6 +149,8 @@ class _Writer:
             # A cached cast would outlive its microbatch, and with it the weight that FSDP gathered.
             autocast = functools.partial(torch.autocast, context.device.type, operator.autocast, cache_enabled=False)
             line = f"with {self._name(autocast, 'autocast')}(): {line}"
+        if again := next(filter(None, map(self._regathers.get, inputs)), None):
+            line = f"with {again}.saving(): {line}"
         may_draw = operator.is_random or has_own_backward(operator)
         is_split = any(split_dim(shard_type) is not None for shard_type in strategy.outputs)
         if may_draw:

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
+from stageplan.lower.profiling import named_range
 from stageplan.sharding.types import Move, ShardRange, SplitDim
 from stageplan.torch_internals import all_gather_single, reduce_scatter_single
 
@@ -85,28 +86,32 @@ def _pad_with_zeros(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Ten
 
 def _all_reduce(axis: Axis, partial_sum: torch.Tensor) -> torch.Tensor:
     total = partial_sum.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=axis.group)
+    with named_range("stageplan: all-reduce"):
+        dist.all_reduce(total, group=axis.group)
     return total
 
 
 def _all_gather(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
     padded = _padded(axis, cut, local).contiguous()
     stacked = padded.new_empty(axis.ranks, *padded.shape)
-    all_gather_single(stacked.view(-1), padded.view(-1), group=axis.group)
+    with named_range("stageplan: all-gather"):
+        all_gather_single(stacked.view(-1), padded.view(-1), group=axis.group)
     return _unstack(cut, stacked)
 
 
 def _reduce_scatter(axis: Axis, cut: SplitDim, partial_sum: torch.Tensor) -> torch.Tensor:
     stacked = _stack(axis, cut, partial_sum)
     padded = stacked.new_empty(stacked.shape[1:])
-    reduce_scatter_single(padded.view(-1), stacked.view(-1), group=axis.group)
+    with named_range("stageplan: reduce-scatter"):
+        reduce_scatter_single(padded.view(-1), stacked.view(-1), group=axis.group)
     return _trimmed(axis, cut, padded)
 
 
 def _all_to_all(axis: Axis, source: SplitDim, target: SplitDim, local: torch.Tensor) -> torch.Tensor:
     sent = _stack(axis, target, _padded(axis, source, local))
     received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=axis.group)
+    with named_range("stageplan: all-to-all"):
+        dist.all_to_all_single(received, sent, group=axis.group)
     return _trimmed(axis, target, _unstack(source, received))
 
 

@@ -7,8 +7,8 @@ from stageplan.capture.capture import Capture
 from stageplan.ir.blocks import Block, crossing_values
 from stageplan.ir.graph import Sizes, Value
 from stageplan.plan.plan import Plan, Sharding
-from stageplan.sharding.strategies import strategies
-from stageplan.sharding.types import INVARIANT, REPLICATED, ShardType, can_split, split_dim
+from stageplan.sharding.strategies import offered_strategies
+from stageplan.sharding.types import INVARIANT, ShardType, can_split, resting_dim, split_dim
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,11 @@ class Program:
         self.reporters = {name: makers.get(value, len(plan.stages) - 1) for name, value in self.graph.outputs.items()}
         """The stage that gives each of the graph's outputs."""
 
-    def partial_gradients(self, stages: Iterable[int]) -> set[str]:
-        """The parameters whose gradients in these stages must be summed over the model axis."""
+    def parameters_of_type(self, wanted: ShardType, stages: Iterable[int]) -> list[str]:
+        """Those that a block of these stages takes in that type, in an order that all ranks share."""
         names = self.graph.parameter_names
         ports = (port for at in stages for placed in self.stages[at] for port in placed.port_types())
-        return {names[value] for value, shard_type in ports if value in names and shard_type == REPLICATED}
+        return sorted({names[value] for value, shard_type in ports if value in names and shard_type == wanted})
 
     def holds_at(self, sizes: Sizes) -> bool:
         """Whether the plan's shardings can run at these sizes. A very short sequence may leave a rank nothing."""
@@ -58,14 +58,15 @@ class Program:
             typed = [*self.received[at].items(), *(port for placed in self.stages[at] for port in placed.port_types())]
             for value, shard_type in typed:
                 name = self.graph.parameter_names.get(value)
-                if name and stage.parameters.get(name, -1) != split_dim(shard_type):
+                if name and stage.parameters.get(name, -1) != resting_dim(shard_type):
                     return False
                 if (dim := split_dim(shard_type)) is not None and not can_split(value.shape[dim], stage.tp, sizes):
                     return False
             for placed in {id(placed.sharding): placed for placed in self.stages[at]}.values():
                 names = placed.sharding.strategies
                 offered = [
-                    {s.name for s in strategies(operator, stage.tp, sizes)} for operator in placed.block.operators
+                    {s.name for s in offered_strategies(operator, stage.tp, sizes)}
+                    for operator in placed.block.operators
                 ]
                 if len(names) != len(offered) or any(name not in open_ for name, open_ in zip(names, offered)):
                     return False

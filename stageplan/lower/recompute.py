@@ -18,7 +18,9 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
     is_one_graph = compiled and not any(operator.is_random for operator in placed.block.operators)
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
     if placed.recompute != "none":  # what is deferred must be kept, and that is most of what recomputation would save
-        context = replace(context, deferred=None)
+        context = replace(context, deferred=None, regathers=None)
+    elif compiled:
+        context = replace(context, regathers="compiled")
     if placed.recompute == "selective":
         context = replace(context, selective=None if is_one_graph else SelectiveCheckpoint())
         options["context_fn"] = context.selective.contexts if context.selective else keep_all_products

@@ -11,11 +11,13 @@ from stageplan.ir.graph import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.collectives import Conversion
+from stageplan.lower.profiling import BackwardRanges, named_range
 from stageplan.lower.program import PlacedBlock, Program
 from stageplan.lower.recompute import lower_with_recompute
 from stageplan.lower.rng import Rng
 from stageplan.lower.send_recv import Transfer
 from stageplan.sharding.types import INVARIANT, REPLICATED
+from stageplan.torch_internals import is_profiling
 
 Tensors = tuple[torch.Tensor, ...]
 BlockFunction = Callable[..., Tensors]
@@ -31,6 +33,7 @@ class ParameterSource(Protocol):
 
 @dataclass(frozen=True)
 class _BlockCall:
+    name: str
     inputs: Sequence[Value]
     activations: Sequence[Value]
     """What earlier blocks make. FSDP learns from their gradients that this block's backward is over."""
@@ -94,7 +97,18 @@ class LoweredStage:
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
             own = [name for name in names if name not in self._shared]
             copied, last_uses = may_share_gradient(graph, block), [v for v in activations if v not in needed]
-            calls.append(_BlockCall(block.inputs, activations, own, block.outputs, run, copied, last_uses))
+            calls.append(
+                _BlockCall(
+                    f"stageplan: block {block.name}",
+                    block.inputs,
+                    activations,
+                    own,
+                    block.outputs,
+                    run,
+                    copied,
+                    last_uses,
+                )
+            )
             needed.update(activations)
         return calls[::-1]
 
@@ -112,10 +126,14 @@ class LoweredStage:
             known |= {buffer: given(buffer).clone() for buffer in self._written}  # recomputation must see the old one
             for transfer, conversion, flat in zip(self.incoming, self._arriving, received):
                 known[transfer.value] = _converted(conversion, transfer.unpack(flat))
+            backward = BackwardRanges() if is_profiling() else None
             for at, call in enumerate(self._calls):
                 body = functools.partial(self._run_block, call, known, given, rng.within(self._number, at))
                 activations = map(known.__getitem__, call.activations)
-                known.update(zip(call.outputs, source.with_gathered(call.parameters, body, *activations)))
+                with named_range(call.name):
+                    known.update(zip(call.outputs, source.with_gathered(call.parameters, body, *activations)))
+                if backward:
+                    backward.begin_at(map(known.__getitem__, call.outputs), f"{call.name}, backward")
                 for value in call.last_uses:
                     del known[value]
             for buffer, contents in self._written.items():

@@ -9,6 +9,7 @@ tried again.
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from stageplan.ir.builder import Builder, Replacement, rewrite
@@ -62,16 +63,16 @@ def is_causal(graph: Graph, sizes: Sizes) -> bool:
     """Whether the graph's mask lets each query see exactly the keys up to its own position."""
     mask, sizes = graph.outputs["mask"], sizes.with_rows(2)
     length = sizes(mask.shape[-1])
-    keys, step = torch.arange(length, device=_CPU), max(_ELEMENTS_AT_ONCE // length, 1)
+    keys, step = np.arange(length, dtype=np.int32), max(_ELEMENTS_AT_ONCE // length, 1)
     whole: dict[Value, torch.Tensor] = {value: tensor.cpu() for value, tensor in graph.constants.items()}
     for start in range(0, length, step):
         queries = slice(start, start + step)
-        part, visible = _query_rows(graph, mask, queries, sizes, whole), keys <= keys[queries, None]
+        part, visible = _query_rows(graph, mask, queries, sizes, whole), torch.from_numpy(keys <= keys[queries, None])
         if part.dtype == torch.bool:
-            correct = part == visible
+            is_right = not np.logical_xor(part.numpy(), visible.numpy()).any()  # many times as fast as torch's
         else:
-            correct = torch.where(visible, part == 0, part <= torch.finfo(part.dtype).min)
-        if not correct.all():
+            is_right = bool(torch.where(visible, part == 0, part <= torch.finfo(part.dtype).min).all())
+        if not is_right:
             return False
     return True
 

@@ -14,10 +14,24 @@ from stageplan.version import __version__
 
 class CacheEntry:
     def __init__(
-        self, folder: str | os.PathLike[str], subject: Subject, cluster: Cluster, layout: Layout, stored_as: object
+        self,
+        folder: str | os.PathLike[str],
+        subject: Subject,
+        cluster: Cluster,
+        layout: Layout,
+        stored_as: object,
+        trials: int,
     ) -> None:
         """`stored_as` stands for how the parameters are stored, which changes their cost but not the graph."""
-        parts = (FORMAT_VERSION, __version__, subject.model_dump_json(), cluster.model_dump_json(), layout, stored_as)
+        parts = (
+            FORMAT_VERSION,
+            __version__,
+            subject.model_dump_json(),
+            cluster.model_dump_json(),
+            layout,
+            stored_as,
+            trials,
+        )
         self._path = Path(folder).expanduser() / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.json"
 
     def read(self) -> Plan | None:

@@ -1,6 +1,6 @@
 """Whether a given plan is for this model, this job and these options."""
 
-from stageplan.cluster.cluster import Cluster
+from stageplan.cluster.cluster import Cluster, preset_names
 from stageplan.errors import PlanMismatch
 from stageplan.plan.layout import Layout, one_or_each
 from stageplan.plan.plan import Plan, Subject
@@ -30,7 +30,7 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
         return f"The plan is for compile={planned.compile}, not {subject.compile}"
     if planned.batch_dims != subject.batch_dims:
         return f"The plan's batch_dims are {planned.batch_dims}, not {subject.batch_dims}"
-    if cluster is not None and cluster != plan.cluster:
+    if cluster is not None and cluster != plan.cluster and cluster != _with_retuned_preset(plan):
         fields = [name for name in Cluster.model_fields if getattr(cluster, name) != getattr(plan.cluster, name)]
         return f"The plan is for a cluster that differs from the given one in {', '.join(fields)}"
     for name, pin in layout.pins().items():
@@ -38,3 +38,11 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
         if chosen != (one_or_each(pin) if name in ("dp", "tp") and isinstance(pin, list) else pin):
             return f"The plan has {name}={chosen!r}, but the layout pins {name}={pin!r}"
     return None
+
+
+def _with_retuned_preset(plan: Plan) -> Cluster | None:
+    """The presets had other speeds before plan format 3."""
+    if plan.work or (cluster := plan.cluster).name not in preset_names():
+        return None
+    sizes = cluster.nodes, cluster.devices_per_node, cluster.device.memory_gib, cluster.inter_node.gbit_per_node
+    return Cluster.preset(cluster.name, *sizes)

@@ -17,9 +17,9 @@ from stageplan.files import write_text
 from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
-_ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R)$")]
+_ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W)$")]
 _Count = Annotated[int, Field(gt=0)]
 _Dtype = Literal["float16", "bfloat16", "float32", "float64"] | None
 
@@ -127,6 +127,31 @@ class Alternative(_Record):
     reason: str
 
 
+class Trial(_Record):
+    """A plan that was timed on the running job."""
+
+    layout: Layout
+    step_seconds: float
+    """As predicted."""
+    measured_seconds: float | None
+    """None if it ran out of memory."""
+
+
+class Work(_Record):
+    """What one step gets done."""
+
+    flops: Annotated[float, Field(ge=0)]
+    is_16_bit: bool
+    """Whether most matrix products are."""
+    length: _Count | None
+    """Of a row, in tokens."""
+
+    def mfu(self, cluster: Cluster, step_seconds: float) -> float:
+        device = cluster.device
+        tflops = (device.peak_tflops_16_bit or device.tflops_16_bit) if self.is_16_bit else device.tflops_32_bit
+        return self.flops / step_seconds / (cluster.devices * tflops * 1e12)
+
+
 class Precision(_Record):
     """A `MixedPrecisionPolicy`, with dtypes by name."""
 
@@ -161,6 +186,19 @@ class Plan(_Record):
     subject: Subject
     stages: Annotated[list[Stage], Field(min_length=1)]
     alternatives: list[Alternative]
+    work: Work | None = None
+    """Plans before format 3 have none."""
+    trials: list[Trial] = []
+
+    @property
+    def model_flops(self) -> float | None:
+        """The arithmetic of one step, without recomputation, and with causal attention halved."""
+        return self.work.flops if self.work else None
+
+    @property
+    def mfu(self) -> float | None:
+        """The predicted share of the devices' peak rate that `model_flops` takes."""
+        return self.work.mfu(self.cluster, self.step_seconds) if self.work else None
 
     @property
     def peak_memory_bytes(self) -> int:

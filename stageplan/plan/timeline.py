@@ -168,5 +168,10 @@ def blocking_share(schedule: Schedule, overlap: float) -> float:
 
 
 def exposed_seconds(traffic: Any, busy: Any, overlap: float) -> Any:
-    """The part of some traffic that the computation beside it does not hide."""
-    return np.maximum(traffic * (1 - overlap), traffic - busy)
+    """The part of some traffic that the computation beside it does not hide. Each slows the other while both run."""
+    return np.maximum(traffic * (1 - overlap), traffic - busy * overlap)
+
+
+def exposed_beyond(unhidden: Any, traffic: Any, busy: Any, overlap: float) -> Any:
+    """The same, where a part of the traffic has no computation beside it."""
+    return unhidden + exposed_seconds(traffic - unhidden, busy, overlap)

@@ -29,3 +29,8 @@ def status(text: str, quiet_seconds: float = _QUIET_SECONDS) -> Iterator[Callabl
         yield report
     finally:
         line.stop()
+
+
+def announce(text: str) -> None:
+    """A line that stays, also in a job's log."""
+    Console(stderr=True).print(Text(text), soft_wrap=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Sharding, Stage
+from stageplan.report.units import format_count
 
 USES = {
     "computation": "computation",
@@ -110,3 +111,18 @@ def columns(layout: Layout) -> list[str]:
 
 def span(items: Sequence[object], between: str = "–") -> str:
     return between.join(map(str, dict.fromkeys([*items[:1], *items[-1:]])))
+
+
+def rate(plan: Plan) -> tuple[str, str]:
+    """The predicted amount, and what it is of."""
+    length = plan.work.length if plan.work else None
+    per_second = plan.subject.batch_rows * (length or 1) / plan.step_seconds
+    return format_count(
+        round(per_second)
+    ) if per_second >= 100 else f"{per_second:.3g}", f"{'tokens' if length else 'rows'} a second"
+
+
+def microbatch_size(plan: Plan) -> tuple[int, str]:
+    """Its rows over the whole data axis, and on one device of each submesh."""
+    rows = plan.microbatch_rows(plan.subject.batch_rows)
+    return rows, "/".join(dict.fromkeys(str(rows // stage.dp) for stage in plan.stages))

@@ -4,14 +4,24 @@ import math
 import re
 
 from stageplan.plan.plan import Plan
-from stageplan.report.summary import batch, columns, distinct_blocks, layout_line, recomputed, span, split_parameters
+from stageplan.report.summary import (
+    batch,
+    columns,
+    distinct_blocks,
+    layout_line,
+    microbatch_size,
+    rate,
+    recomputed,
+    span,
+    split_parameters,
+)
 from stageplan.report.units import format_bytes, format_count, format_seconds
 
 _MOST_ROWS = 12
 
 
 def describe(plan: Plan) -> str:
-    sections = [_summary(plan), _stages(plan), _memory(plan), _model_axis(plan), _alternatives(plan)]
+    sections = [_summary(plan), _stages(plan), _memory(plan), _model_axis(plan), _trials(plan), _alternatives(plan)]
     return printable("\n\n".join(section for section in sections if section))
 
 
@@ -23,12 +33,14 @@ def printable(text: str) -> str:
 def _summary(plan: Plan) -> str:
     subject, cluster = plan.subject, plan.cluster
     parameters = sum(map(math.prod, subject.parameter_shapes.values()))
+    rows, on_a_device = microbatch_size(plan)
     lines = [
         f"Plan for {subject.model} ({format_count(parameters)} parameters, {batch(plan)}) "
         f"on {cluster.devices} × {cluster.name}",
-        f"  {layout_line(plan.layout)}, microbatch size {plan.microbatch_rows(subject.batch_rows)}",
+        f"  {layout_line(plan.layout)}, microbatch size {rows} ({on_a_device} on a device)",
         f"  predicted: {format_seconds(plan.step_seconds)} a step, {plan.idle_share:.0%} of it idle in the pipeline; "
         f"peak memory {format_bytes(plan.peak_memory_bytes)} of {format_bytes(cluster.usable_memory_bytes)} usable",
+        f"  that is {' '.join(rate(plan))}{'' if plan.mfu is None else f', and an MFU of {plan.mfu:.1%}'}",
     ]
     if not plan.proven_best:
         lines.append("  not proven best: the time limit ended the search")
@@ -73,6 +85,20 @@ def _model_axis(plan: Plan) -> str:
     parameters = _table(["split parameters", "dimension", "count"], split, 3 * _MOST_ROWS)
     collectives = _table(header, [[span(names, " … "), *said] for said, names in rows.items()])
     return f"{collectives}\n\n{parameters if split else 'No parameter is split.'}"
+
+
+def _trials(plan: Plan) -> str:
+    rows = [
+        [
+            *columns(trial.layout),
+            format_seconds(trial.step_seconds),
+            format_seconds(trial.measured_seconds) if trial.measured_seconds else "out of memory",
+            "chosen" if trial.layout == plan.layout else "",
+        ]
+        for trial in plan.trials
+    ]
+    header = ["pp × dp × tp", "ZeRO", "micro", "schedule", "predicted", "measured", ""]
+    return f"trials:\n{_table(header, rows, 2 * _MOST_ROWS)}" if rows else ""
 
 
 def _alternatives(plan: Plan) -> str:

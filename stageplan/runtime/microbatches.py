@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 
 from stageplan.lower.codegen import Lookup
+from stageplan.lower.profiling import named_range
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.lower.zero_bubble import DeferredGradients
@@ -40,7 +41,8 @@ class MicrobatchPasses:
             self.reports[number].update(report)
             return sent
 
-        sent = self.parameters.root(run, *received)
+        with named_range(f"stageplan: stage {stage}, microbatch {number}, forward"):
+            sent = self.parameters.root(run, *received)
         for tensor in sent:
             if tensor.grad_fn:
                 tensor.register_hook(lambda _: self.before_backward(stage, number))

@@ -1,6 +1,7 @@
 """Runs a rank's stages under one of torch's pipeline schedules, or forward only."""
 
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torch.nn import functional
 
+from stageplan.lower.profiling import named_range
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.plan.schedule import SINGLE
 from stageplan.runtime.distributed.mesh import Mesh
@@ -59,6 +61,18 @@ class _StageModule(nn.Module):
         return self.passes.after_backward(self._number)
 
 
+class _NamedStage(PipelineStage):
+    """Its backward passes are ranges in a profile."""
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        with named_range(f"stageplan: stage {self.stage_index}, microbatch {bwd_chunk_id}, backward"):
+            return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+
+    def backward_weight_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        with named_range(f"stageplan: stage {self.stage_index}, microbatch {bwd_chunk_id}, weights' gradients"):
+            return super().backward_weight_one_chunk(bwd_chunk_id, *args, **kwargs)
+
+
 class TorchSchedule:
     """torch's stages and schedule for one microbatch shape. They hold the receive buffers, and are quick to build."""
 
@@ -66,7 +80,7 @@ class TorchSchedule:
         schedule, device = mesh.schedule, mesh.job.device
         self._modules = [_StageModule(number, stage, device) for number, stage in lowered.items()]
         stages = [
-            PipelineStage(
+            _NamedStage(
                 module,
                 number,
                 schedule.stages,

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
@@ -27,6 +28,7 @@ from stageplan.runtime.state.misuse import MisuseChecks, is_updating
 from stageplan.runtime.state.overflow import share_overflow
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.random_state import RandomState
+from stageplan.runtime.stats import StepClock, StepSize
 from stageplan.runtime.step import Step
 
 Scale = float | torch.Tensor
@@ -41,6 +43,8 @@ class Runtime:
         self.random_state = RandomState(seed)
         self._programs, self._tracker = programs, programs.tracker
         self._misuse = MisuseChecks(self._tracker.task.model, parameters, buffers, mesh)
+        planned = programs.first
+        self.clock = StepClock(mesh.plan, StepSize(planned, planned.capture.sizes).tokens, mesh.job.device)
         self._steps = ShapeCache[Step]()
         self._scheduled: tuple[Step, TorchSchedule] | None = None
         self._modes_run: set[Mode] = set()
@@ -61,6 +65,8 @@ class Runtime:
                 )
             return f"{name}({check()})", ()
 
+        if saves:
+            self.clock.interrupt()
         if saves and not self.monitor.has_failed:
             # The others may have given up on this rank while it was in the user's code. It hears of that here.
             with contextlib.suppress(RankFailure), self.monitor.during(name):
@@ -100,6 +106,7 @@ class Runtime:
             return form.fill(assemble(step.program, self.mesh, step.sizes, reports, step.feed))
 
     def _run(self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale) -> tuple[Step, Reports]:
+        started = time.perf_counter()
         mesh, read = self.mesh, functools.partial(self._read, mode, inputs, target, is_local, scale)
         agreed = agree_on_batch(mesh, read, self._tracker, is_local, mode not in self._modes_run)
         self._modes_run.add(mode)
@@ -110,6 +117,10 @@ class Runtime:
             self._warn_if_larger(batch.shapes_with_rows(step.feed.batch_rows))
         self._warn_of_autocast()
         totals = step.checked_totals(batch, is_local)
+        if mode == "train":
+            self.clock.begin_step(step.size, started)
+        else:
+            self.clock.interrupt()
 
         schedule = self._schedule_for(step) if mode == "train" else None
         first_row = sum(part_rows[: mesh.part]) if is_local else 0

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from stageplan.capture.batch import Batch
 from stageplan.ir.graph import Sizes
 from stageplan.lower.codegen import LoweringContext
+from stageplan.lower.profiling import named_range
 from stageplan.lower.program import Program
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.runtime.distributed.failure import FailureMonitor
@@ -21,6 +22,8 @@ from stageplan.runtime.results import Reports, combine
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.stats import StepSize
+from stageplan.sharding.types import REPLICATED, WHOLE_FOR_A_STEP
 
 
 class Step:
@@ -37,13 +40,15 @@ class Step:
     ) -> None:
         """`given_rows` are the rows that this rank is given: all of the batch's, or its own part's."""
         self.program, self.sizes, self.feed = program, sizes, feed
+        self.size = StepSize(program, sizes)
         self._mesh, self._parameters, self._buffers = mesh, parameters, buffers
         graph, device = program.graph, mesh.job.device
         defers = graph.differentiable and mesh.schedule.defers_weights(mesh.zero, mesh.plan.subject.compile)
         self._deferred = DeferredGradients() if defers else None
         piece_sizes = sizes.with_rows(feed.piece_rows(mesh.data.ranks))
         context = LoweringContext(graph, piece_sizes, device, mesh.model, self._deferred)
-        self._partial = program.partial_gradients(mesh.stages)
+        self._partial = set(program.parameters_of_type(REPLICATED, mesh.stages))
+        self._whole = program.parameters_of_type(WHOLE_FOR_A_STEP, mesh.stages)
         self.lowered = LoweredProgram(program, context, mesh.stages, given_rows, buffers, tracker, self._partial)
         self.has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
         self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
@@ -81,7 +86,7 @@ class Step:
         mesh, device, lowered = self._mesh, self._mesh.job.device, self.lowered
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, device)
         with lowered.running(call, (mesh.submesh, mesh.data.rank)) as rng:
-            self._parameters.begin_call()
+            self._parameters.begin_call(self._whole)
             writers = range(len(pieces))[0 if self.program.capture.whole_batch.writes_in_turn else -1 :]
             microbatches = [
                 (lowered.lookup({**piece, **totals}, number in writers), rng.for_piece(number, mesh.data.rank))
@@ -95,7 +100,8 @@ class Step:
                 run_forward_only(lowered.stages, mesh, passes)
             monitor.reached(f"the end of microbatch {len(pieces) - 1}, the last")
             if sums:
-                sums.finish()
+                with named_range("stageplan: gradient sums"):
+                    sums.finish()
             self._parameters.end_call()
         if mesh.job.ranks > 1:
             self._buffers.share_updates(self.program.graph.updates, self._written, mesh.data, [mesh.job.world])

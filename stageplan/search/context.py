@@ -13,17 +13,17 @@ from stageplan.cost.cost import Cost, total
 from stageplan.cost.cost_graph import CostGraph
 from stageplan.cost.operator import OperatorCosts
 from stageplan.cost.parameters import ElementBytes, ParameterCosts
-from stageplan.cost.profiles import Profile, profiler
+from stageplan.cost.profiles import Profiles
 from stageplan.cost.sends import Sends
 from stageplan.cost.views import views
-from stageplan.ir.blocks import Block, crossing_values, describe_call
+from stageplan.ir.blocks import Block, crossing_values
 from stageplan.ir.graph import Operator, Value
 from stageplan.passes.rows import RowDim
 from stageplan.plan.layout import RECOMPUTE, Layout
 from stageplan.plan.timeline import Timeline
 from stageplan.search.pins import Pins, pins_for
-from stageplan.sharding.strategies import Strategy, strategies
-from stageplan.sharding.types import ShardType
+from stageplan.sharding.strategies import Strategy, offered_strategies
+from stageplan.sharding.types import WHOLE_FOR_A_STEP, ShardType, split
 from stageplan.sharding.values import effective
 
 
@@ -80,10 +80,10 @@ class SearchContext:
         self.unused = self._place_unused_parameters()
 
         self._block_of = {operator: block for block in blocks for operator in block.operators}
-        self._equals: dict[str, Operator] = {}
+        self.profiles = Profiles(self.graph, capture.sizes, cluster.device)
         self._cost_graphs: dict[object, CostGraph] = {}
         self._numbers: dict[object, int] = {}
-        cache_methods(self, "_first_equal", "_profiler", "_strategies", "_views", "_pins", "identity", "block_keys")
+        cache_methods(self, "_strategies", "_views", "_pins", "identity", "block_keys")
         cache_methods(self, "operator_costs", "parameter_costs", "parameter_cost", "own_ports", "batch_bytes")
 
     def _place_unused_parameters(self) -> list[list[Value]]:
@@ -97,18 +97,6 @@ class SearchContext:
                 unused[at].append(value)
         return unused
 
-    def _first_equal(self, operator: Operator) -> Operator:
-        """One operator stands for all with the same call, shapes and need of gradients."""
-        tensors = {v: (v.shape, v.dtype, v in self.graph.differentiable) for v in (*operator.inputs, *operator.outputs)}
-        key = repr((describe_call(operator, tensors), [tensors[value] for value in operator.outputs]))
-        return self._equals.setdefault(key, operator)
-
-    def _profiler(self, operator: Operator) -> Callable[[int], Profile]:
-        needs = self.graph.differentiable
-        trained = not needs.isdisjoint(operator.outputs)
-        differentiable = [trained and value in needs for value in operator.inputs]
-        return profiler(operator, differentiable, self.capture.sizes, self.cluster.device)
-
     def _views(self, block: Block) -> set[Operator]:
         return views(block, self.capture.sizes)
 
@@ -119,13 +107,13 @@ class SearchContext:
 
     def _strategies(self, operator: Operator, tp: int) -> list[Strategy]:
         values, distinct = (*operator.inputs, *operator.outputs), {}
-        for strategy in reversed(strategies(operator, tp, self.capture.sizes)):
+        for strategy in reversed(offered_strategies(operator, tp, self.capture.sizes)):
             types = (*strategy.inputs, *strategy.outputs)
             distinct[tuple(effective(self.graph, *typed) for typed in zip(values, types))] = strategy
         return list(distinct.values())[::-1]
 
     def _strategies_on(self, tp: int) -> Callable[[Operator], Sequence[Strategy]]:
-        return lambda operator: self._strategies(self._first_equal(operator), tp)
+        return lambda operator: self._strategies(self.profiles.first_equal(operator), tp)
 
     def pins(self, tp: int) -> Pins:
         """The layout's."""
@@ -145,7 +133,7 @@ class SearchContext:
             self.capture.sizes.with_rows(rows),
             self.cluster.device,
             Group.of(self.cluster, tp, 1),
-            functools.cache(lambda operator: self._profiler(self._first_equal(operator))(rows)),
+            functools.cache(functools.partial(self.profiles.of, rows=rows)),
             self._is_view,
         )
 
@@ -216,8 +204,12 @@ class SearchContext:
         return total([cost, self.parameter_costs(config).block_cost()]) if at == self.own_ports(block)[0] else cost
 
     def parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:
-        cost = self.parameter_costs(config).cost(
-            self.element_bytes[self.graph.parameter_names[value]],
+        costs, size = self.parameter_costs(config), self.element_bytes[self.graph.parameter_names[value]]
+        if shard_type == WHOLE_FOR_A_STEP:
+            elements = self.capture.sizes.bytes(value) // value.dtype.itemsize
+            return total([self.parameter_cost(value, split(0), config), costs.whole_for_a_step(size, elements)])
+        cost = costs.cost(
+            size,
             elements=self.operator_costs(config.tp, config.rows).local_bytes(value, shard_type) // value.dtype.itemsize,
             is_trained=value in self.graph.differentiable,
             shard_type=shard_type,

@@ -1,16 +1,17 @@
 """Derives from an operator's rule the ways in which it can run on the model axis."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.ir.graph import Operator, Size, Sizes, Value
+from stageplan.ir.graph import Operator, Size, Sizes, Value, has_rows
 from stageplan.sharding.relation import Factors, Kernel, Relation
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.types import (
     INVARIANT,
     PARTIAL,
+    REGATHERED,
     REPLICATED,
     ShardRange,
     ShardType,
@@ -19,6 +20,8 @@ from stageplan.sharding.types import (
     local_shape,
     split,
 )
+
+_SAVES_ITS_INPUT_UNCOPIED = ("linear", "addmm", "mm", "matmul")
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,19 @@ def strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
     for relation in relations:
         found += _splits(operator, relation, ranks, sizes)
     return list({strategy.name: strategy for strategy in reversed(found)}.values())[::-1]
+
+
+def offered_strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
+    """For a plan. A product of an activation with a split weight may also gather that activation again in backward."""
+    found = strategies(operator, ranks, sizes)
+    if operator.name not in _SAVES_ITS_INPUT_UNCOPIED or operator.autocast:
+        return found
+    activations = [at for at, value in enumerate(operator.inputs) if any(map(has_rows, value.shape))]
+    if len(activations) != 1:
+        return found
+    at = activations[0]
+    gathering = [each for each in found if each.inputs[at] == REPLICATED and each.extent is not None]
+    return found + [replace(s, inputs=(*s.inputs[:at], REGATHERED, *s.inputs[at + 1 :])) for s in gathering]
 
 
 def _splits(operator: Operator, relation: Relation, ranks: int, sizes: Sizes) -> Iterator[Strategy]:

@@ -7,6 +7,10 @@
 | `I`    | replicated                | replicated      |
 | `R`    | replicated                | a partial sum   |
 
+Two more are `R` to an operator, and take less memory. `G` is a gathered activation, of which backward keeps only the
+shard, and which it gathers again (arXiv 2205.05198). `W` is a parameter that rests as `S0` with its optimizer state,
+and is gathered once for the whole step, as ZeRO-1 does on the data axis.
+
 A type fixes its gradient's type, so the forward graph alone gives the communication of both passes.
 
 A dimension is split as `torch.chunk` splits it. One that holds the rows, as a flattened `rows × length` does, is split
@@ -23,6 +27,8 @@ ShardType = str
 PARTIAL: ShardType = "P"
 INVARIANT: ShardType = "I"
 REPLICATED: ShardType = "R"
+REGATHERED: ShardType = "G"
+WHOLE_FOR_A_STEP: ShardType = "W"
 
 
 def split(dim: int) -> ShardType:
@@ -31,6 +37,16 @@ def split(dim: int) -> ShardType:
 
 def split_dim(shard_type: ShardType) -> int | None:
     return int(shard_type[1:]) if shard_type[0] == "S" else None
+
+
+def resting_dim(shard_type: ShardType) -> int | None:
+    """The dimension on which a parameter of this type is split between steps."""
+    return 0 if shard_type == WHOLE_FOR_A_STEP else split_dim(shard_type)
+
+
+def is_kept_split(shard_type: ShardType) -> bool:
+    """Whether an operator that saves an input of this type holds only a shard of it."""
+    return shard_type[0] in ("S", REGATHERED)
 
 
 class Move(enum.Enum):
@@ -53,6 +69,7 @@ class Move(enum.Enum):
 _CONVERSIONS = {
     # from, to: forward, backward
     ("S", "R"): (Move.ALL_GATHER, Move.REDUCE_SCATTER),
+    ("S", "G"): (Move.ALL_GATHER, Move.REDUCE_SCATTER),
     ("S", "I"): (Move.ALL_GATHER, Move.SLICE),
     ("S", "S"): (Move.ALL_TO_ALL, Move.ALL_TO_ALL),
     ("P", "S"): (Move.REDUCE_SCATTER, Move.ALL_GATHER),

@@ -1,12 +1,23 @@
 """The types that a value of a graph can take, as both the search and the lowering need them."""
 
 from stageplan.ir.graph import Graph, Sizes, Value
-from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardType, can_split, conversion, split
+from stageplan.sharding.types import (
+    INVARIANT,
+    REGATHERED,
+    REPLICATED,
+    WHOLE_FOR_A_STEP,
+    Move,
+    ShardType,
+    can_split,
+    conversion,
+    split,
+)
 
 
 def effective(graph: Graph, value: Value, shard_type: ShardType) -> ShardType:
-    """The two replicated types differ only in their gradient, so a value without one has just the first."""
-    return INVARIANT if shard_type == REPLICATED and value not in graph.differentiable else shard_type
+    """The replicated types differ only in their backward, so a value without a gradient has just the first."""
+    shard_type = REPLICATED if shard_type == WHOLE_FOR_A_STEP else shard_type
+    return INVARIANT if shard_type in (REPLICATED, REGATHERED) and value not in graph.differentiable else shard_type
 
 
 def moves(graph: Graph, value: Value, source: ShardType, target: ShardType) -> tuple[Move, Move] | None:
@@ -28,4 +39,8 @@ def resting_types(graph: Graph, value: Value, ranks: int, sizes: Sizes) -> list[
     ):
         return [INVARIANT]
     splits = [split(dim) for dim, size in enumerate(value.shape) if can_split(size, ranks, sizes)]
-    return [INVARIANT, *([REPLICATED] if value in graph.differentiable else []), *splits]
+    if value not in graph.differentiable:
+        return [INVARIANT, *splits]
+    # In an open graph the user runs the backward, so there is no step.
+    is_weight = value in graph.parameter_names and value.ndim > 1 and not graph.is_open
+    return [INVARIANT, REPLICATED, *splits, *([WHOLE_FOR_A_STEP] if is_weight and split(0) in splits else [])]

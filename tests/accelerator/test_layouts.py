@@ -8,8 +8,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan.plan.schedule import LOOPED, SCHEDULES
-from tests.accelerator.job import run_all
+from tests.accelerator.job import run_all, run_rank
 from tests.accelerator.replay import communicators, replay
+from tests.support import forcing
 from tests.support.marks import long, matrix
 from tests.support.models import Tagger, llama, token_loss, tokens
 
@@ -88,3 +89,10 @@ def test_a_llama_in_bfloat16_on_all_three_axes(accelerator, schedule, pp, zero, 
     layout = layout_of(schedule, pp, dp=2, tp=2, zero=zero, recompute=recompute, split_weights=True)
     build, policy = functools.partial(llama, 4, tie_word_embeddings=True), MixedPrecisionPolicy(torch.bfloat16)
     check(accelerator(run_all, 4 * pp, build, tokens(16), layout=layout, mp_policy=policy))
+
+
+@pytest.mark.parametrize("force", [forcing.regathering, forcing.whole_for_a_step])
+def test_the_choices_that_save_memory(accelerator, force):
+    pins = {"dp": 2, "tp": 2, "zero": 1, "microbatches": 2, "recompute": "none"}
+    plan = force(sp.Planner(tagger(), IDS, LABELS, token_loss), 4, **pins)
+    check([accelerator(run_rank, rank, 4, tagger, IDS, LABELS, loss_fn=token_loss, plan=plan) for rank in range(4)])

@@ -44,24 +44,42 @@ def test_small_and_ragged_matrices_waste_part_of_a_gpu():
         flops = 2 * rows * columns * inner
         return tiled_flops(sp.Cluster.preset(device).device, flops, (rows, columns), False) / flops
 
-    assert 1 < spent(16_384, 16_384) < 1.01
-    assert spent(16_384, 16_384) < spent(4096, 4096) < spent(1024, 1024)
+    # The device's rate was measured on products of these sizes.
+    assert spent(16_384, 16_384) == spent(4096, 4096) == 1 < spent(2048, 4096) < spent(1024, 1024)
     # One column more begins a new tile, which takes as long as a full one.
     assert 129 * spent(16_384, 129) == pytest.approx(256 * spent(16_384, 256))
     assert 128 * spent(16_384, 128) < 0.75 * 129 * spent(16_384, 129)
     # One tile keeps one of the 108 multiprocessors busy, unless its sum is long enough to be shared out.
-    assert spent(128, 128, inner=128) > 100
+    assert spent(128, 128, inner=128) > 90
     assert spent(128, 128, inner=2**20) < 3
     assert spent(128, 129, device="cpu") == 1
 
 
 def test_collectives_inside_and_between_nodes():
     cluster = sp.Cluster.preset("h100-sxm", nodes=4, inter_node_gbit=800)
-    assert Group.of(cluster, 8, 1).transfer_seconds(Move.ALL_REDUCE, 1e9) == pytest.approx(2 * 7 / 8 / 430.1)
-    assert Group.of(cluster, 2, 1).seconds(Move.ALL_GATHER, 1e9) == pytest.approx(5.2e-6 + 1 / 2 / 244.7)
+    assert Group.of(cluster, 8, 1).transfer_seconds(Move.ALL_REDUCE, 1e9) == pytest.approx(2 * 7 / 8 / 454)
+    assert Group.of(cluster, 2, 1).seconds(Move.ALL_GATHER, 1e9) == pytest.approx(23e-6 + 1 / 2 / 255)
     # With one member a node, a ring gets an eighth of the node's 100 GB/s; with eight, all of it.
     assert Group.of(cluster, 4, 8).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(3 / 4 / (12.5 * 0.9))
     assert Group.of(cluster, 32, 1).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(31 / 32 / (100 * 0.9))
+    # A ring of 32 makes 31 hops, and a tree five each way.
+    assert Group.of(cluster, 32, 1).startup_seconds(Move.ALL_GATHER) == pytest.approx(31 * 10e-6)
+    assert Group.of(cluster, 32, 1).startup_seconds(Move.ALL_REDUCE) == pytest.approx(10 * 10e-6)
+
+
+def test_the_host_sets_the_pace_of_small_operators_and_not_of_large_ones():
+    h100 = sp.Cluster.preset("h100-sxm", devices_per_node=1)
+
+    def forward_seconds(width, dispatch_microseconds):
+        with torch.device("meta"):
+            model, x = nn.Sequential(*(nn.Linear(width, width) for _ in range(10))), torch.empty(width, width)
+        device = h100.device.model_copy(update={"dispatch_microseconds": dispatch_microseconds})
+        planner = sp.Planner(model, x, loss_fn=lambda output, _: output.sum())
+        plan = planner.search(h100.model_copy(update={"device": device}), sp.Layout(microbatches=1))
+        return plan.stages[0].forward_seconds
+
+    assert 10 * 100e-6 < forward_seconds(8, 100) < 15 * 100e-6  # ten products, and the loss
+    assert forward_seconds(8192, 100) == pytest.approx(forward_seconds(8192, 0), rel=0.01)
 
 
 def test_memory_by_kind():

@@ -61,3 +61,15 @@ def test_a_releases_run_goes_on_with_the_losses_that_it_had(ranks, folder):
     losses, calls = ranks(4).run(go_on)[0]
     assert losses == pytest.approx(json.loads((folder / "losses.json").read_bytes()), rel=1e-5)
     assert calls == 3 * 2 + 4  # that release counted each microbatch
+
+
+def test_a_released_plan_goes_with_todays_form_of_its_preset(ranks):
+    def case():
+        options = {"loss_fn": loss_fn, "plan": Path(__file__).parent / "format-2" / "plan.json"}
+        pair = Pair(model, X, cluster=sp.Cluster.preset("h100-sxm", devices_per_node=4), **options)
+        assert pair.parallel.plan.mfu is None
+        pair.step(X)
+        with pytest.raises(sp.PlanMismatch, match="differs from the given one"):
+            Pair(model, X, cluster=sp.Cluster.preset("h100-sxm", devices_per_node=4, memory_gib=40), **options)
+
+    ranks(4).run(case)

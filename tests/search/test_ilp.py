@@ -100,5 +100,5 @@ def test_the_limit_on_nodes_ends_a_search_without_an_error(monkeypatch):
     problem = middle_stage(Pair, (2048, 256), sp.Cluster.preset("h100-sxm"), 3)
     limit = 0.9 * problem.score(fastest(problem))[1]
     assert problem.score(fastest(problem, limit))[1] <= limit
-    monkeypatch.setattr("stageplan.search.inner.ilp._MOST_NODES", 0)
+    monkeypatch.setattr("stageplan.search.inner.linear._MOST_NODES", 0)
     assert fastest(problem, limit) is None  # it has had no node in which to find one

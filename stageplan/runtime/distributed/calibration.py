@@ -96,7 +96,8 @@ class _Bench:
             "tflops_32_bit": rates[torch.float32] / 1e12,
             "attention_share": min(self._attention_rate(usual) / rates[usual], 1),
             "memory_gbytes_per_second": 8 * 2 * large.nbytes / self._seconds(lambda: _chain(large, 8)) / 1e9,
-            "launch_microseconds": self._launch_seconds() * 1e6,
+            # A GPU's smallest kernels are quicker than their launches.
+            "dispatch_microseconds" if self._is_gpu else "launch_microseconds": self._launch_seconds() * 1e6,
             "host_microseconds": host_seconds * 1e6,
             "update_gbytes_per_second": 4 * elements / max(update_seconds - host_seconds, update_seconds / 4) / 1e9,
             "overlap": self._overlap() if self._is_gpu and self._job.ranks > 1 else device.overlap,
@@ -150,9 +151,10 @@ class _Bench:
     def intra_node(self) -> IntraNode:
         width = self._base.devices_per_node
         measured: dict[Any, list[Link]] = {kind: [] for kind in _KINDS}
+        small_bytes = 2**24 if self._is_gpu else 2**12  # NCCL runs smaller ones by another protocol, on another line
         for ranks, group in self._within_node.items():
             for kind in _KINDS if ranks == 2 else _KINDS[:-1]:
-                measured[kind].append(self._link(kind, group, ranks))
+                measured[kind].append(self._link(kind, group, ranks, small_bytes))
         if width == 1:
             return self._base.intra_node
         narrowest, widest = measured["all-gather"][0], measured["all-gather"][-1]
@@ -167,18 +169,19 @@ class _Bench:
         nodes, width = self._base.nodes, self._base.devices_per_node
         if nodes == 1:
             return self._base.inter_node
-        link = self._link("all-reduce", self._between_nodes, nodes)
+        link = self._link("all-reduce", self._between_nodes, nodes, 2**12)
         return InterNode(
             gbit_per_node=_rounded(link.gbytes_per_second * 8 * width / NETWORK_EFFICIENCY),
             latency_microseconds=_rounded(link.latency_microseconds / math.log2(nodes)),
         )
 
-    def _link(self, kind: str, group: dist.ProcessGroup, ranks: int) -> Link:
-        """The straight line through the times of a small transfer and a large one."""
-        sizes = [max(size // 4 // ranks**2, 1) * ranks**2 for size in (2**12, self._large_bytes)]
+    def _link(self, kind: str, group: dist.ProcessGroup, ranks: int, small_bytes: int) -> Link:
+        """The straight line through the times of a transfer of `small_bytes` and a large one."""
+        sizes = [max(size // 4 // ranks**2, 1) * ranks**2 for size in (small_bytes, self._large_bytes)]
         small, large = (self._within_a_step(self._transfer(kind, group, ranks, elements)) for elements in sizes)
-        rate = 4 * sizes[1] * bus_share(kind, ranks) / max(large - small, large / 4)
-        return Link(ranks=ranks, gbytes_per_second=_rounded(rate / 1e9), latency_microseconds=_rounded(small * 1e6))
+        element_seconds = max(large - small, large / 4) / (sizes[1] - sizes[0])
+        rate, latency = 4 * bus_share(kind, ranks) / element_seconds, max(small - sizes[0] * element_seconds, 0)
+        return Link(ranks=ranks, gbytes_per_second=_rounded(rate / 1e9), latency_microseconds=_rounded(latency * 1e6))
 
     def _within_a_step(self, transfer: Callable[[], object]) -> float:
         """Between computations, a transfer on CPUs must also wake its threads and wait for the slowest rank."""

@@ -52,7 +52,7 @@ class FailureMonitor:
         self._can_save: bool | None = None
         """After a failure: whether all ranks have met again. None until that is known."""
         self._has_lost_a_rank = False
-        is_watched = mesh.job.ranks > 1
+        is_watched = mesh.job.ranks > 1 and not mesh.job.is_fake
         self._queue = DeviceQueue(mesh.job.device) if is_watched and mesh.job.device.type != "cpu" else None
         self._closed = threading.Event()
         arguments = weakref.ref(self), self._interval_seconds, self._closed

@@ -31,12 +31,13 @@ class Hosts:
         self.slow_group, self.device = slow_group, device
         """A gloo group that waits for slow work, such as a capture."""
         self.rank, self.ranks = dist.get_rank(slow_group), dist.get_world_size(slow_group)
+        self.is_fake = dist.get_backend(slow_group) == "fake"
         self._shared: Exception | None = None
 
     def gather(self, item: T) -> list[T]:
         """Every rank's item."""
         items = [item] * self.ranks
-        if not is_fake():
+        if not self.is_fake:
             dist.all_gather_object(items, item, group=self.slow_group)
         return items
 
@@ -64,7 +65,7 @@ class Hosts:
 
     def from_first_rank(self, work: Callable[[], T]) -> T:
         """Do `work` on rank 0, and give every rank its result or its error."""
-        if is_fake():
+        if self.is_fake:
             return work()
         result: list[Any] = [self.together(work if self.rank == 0 else lambda: None)]
         dist.broadcast_object_list(result, group=self.slow_group, group_src=0)

@@ -13,14 +13,22 @@ import torch.distributed as dist
 from stageplan.cluster import launcher
 from stageplan.cluster.detect import own_device
 from stageplan.errors import StageplanError
+from stageplan.runtime.distributed.fake_group import fake_pipeline_group
 from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend, is_fake
-from stageplan.torch_internals import abort_process_groups, default_store, is_registered
+from stageplan.torch_internals import (
+    abort_process_groups,
+    default_store,
+    fake_backend,
+    is_registered,
+    unbound_default_group,
+)
 
 _EXIT_WAIT_SECONDS = 10
 
 
 class Job(Hosts):
-    def __init__(self, timeout_seconds: float) -> None:
+    def __init__(self, timeout_seconds: float, is_alone: bool = False) -> None:
+        """If it `is_alone`, its groups are fake ones, on which each rank goes its own way."""
         self.timeout_seconds = timeout_seconds
         # A fifth of the time is kept for finding out which rank is at fault.
         self._timeout = timedelta(seconds=max(0.8 * timeout_seconds, timeout_seconds - 5))
@@ -30,6 +38,7 @@ class Job(Hosts):
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             _start_process_group(device, timeout_seconds)
+        self._backend = fake_backend() if is_alone else None
         self.connect(device)
 
     def connect(self, device: torch.device) -> None:
@@ -40,12 +49,13 @@ class Job(Hosts):
         self.world = self.own_group([range(self.ranks)])
 
     def _host_group(self, timeout: timedelta) -> dist.ProcessGroup:
-        self._groups.append(dist.new_group(backend=host_backend(), timeout=timeout))
+        self._groups.append(dist.new_group(backend=self._backend or host_backend(), timeout=timeout))
         return self._groups[-1]
 
     def new_groups(self, groups: Sequence[Sequence[int]]) -> list[dist.ProcessGroup]:
         """Create all of `groups`, as every rank must, and return those with this rank."""
-        created = [(ranks, dist.new_group(list(ranks), timeout=self._timeout)) for ranks in groups]
+        with unbound_default_group() if self._backend else contextlib.nullcontext():
+            created = [(ranks, dist.new_group(list(ranks), self._timeout, self._backend)) for ranks in groups]
         own = [group for ranks, group in created if self.rank in ranks]
         self._groups += own
         return own
@@ -54,6 +64,11 @@ class Job(Hosts):
         """The same, where every rank is in exactly one."""
         (group,) = self.new_groups(groups)
         return group
+
+    def fake_pipeline_group(self, ranks: Sequence[int]) -> dist.ProcessGroup:
+        with unbound_default_group():
+            self._groups.append(fake_pipeline_group(ranks))
+        return self._groups[-1]
 
     @contextlib.contextmanager
     def closing_if_refused(self) -> Iterator[None]:
@@ -73,7 +88,8 @@ class Job(Hosts):
                 abort_process_groups(group)
             else:
                 dist.destroy_process_group(group)
-        del self.slow_group, self.host, self.world
+        for name in ("slow_group", "host", "world"):
+            vars(self).pop(name, None)
 
 
 def all_arrive(place: str, seconds: float) -> bool:

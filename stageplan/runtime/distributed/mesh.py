@@ -10,8 +10,6 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stageplan.lower.collectives import Axis
 from stageplan.plan.plan import Plan
-from stageplan.runtime.distributed.fake_group import fake_pipeline_group
-from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import forget_mesh
 
@@ -31,8 +29,8 @@ class Mesh:
         self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])
         if self.schedule.submeshes > 1:
             self._connect_pipeline()
-        if is_fake():
-            self.pipeline_group = fake_pipeline_group(range(place, job.ranks, self.width))
+        if job.is_fake:
+            self.pipeline_group = job.fake_pipeline_group(range(place, job.ranks, self.width))
 
         self.shards, self.replicas = self.data, Axis()
         """The data axis, divided into the ranks that share one copy of a parameter and those with the same shard."""

@@ -56,7 +56,10 @@ class GradientSums:
                 self._earlier[name], parameter.grad = parameter.grad, None
         for name in {name for each in (self._over_data, *self._others) if not each.is_first for name in each.names}:
             held[name].parameter.grad = None
-        self._totals = {name: _Total(held[name], parameters.working[name]) for name in plain}
+        self._totals = {name: _Total(held[name].gradient_dtype, parameters.working[name]) for name in plain}
+        for name, total in self._totals.items():
+            total.add(_take_gradient(held[name]))
+        self._of_whole = {name: _Total(held[name].gradient_dtype, whole) for name, whole in parameters.whole.items()}
         self._gradients: dict[str, torch.Tensor | None] = {}
         self._early: deque[list[str]] | None = None
         """The buckets that the running backward will complete, in the order expected."""
@@ -69,7 +72,7 @@ class GradientSums:
         stages = [self._mesh.plan.stages[at].parameters for at in self._mesh.stages]
         own = [name for name in stages[0] if not any(name in other for other in stages[1:])]
         self._parameters.reduce_from_now(set(own))
-        summed = set(self._over_data.names)
+        summed = set(self._over_data.names).difference(self._of_whole)
         self._early = early = deque(self._buckets(name for name in reversed(own) if name in summed))
 
         def start_what_is_complete() -> None:
@@ -82,6 +85,8 @@ class GradientSums:
     def finish(self) -> None:
         self._parameters.reduce_from_now(self._parameters.held)
         self._parameters.collect_gradients()
+        for name in self._of_whole:
+            self._scatter(name)
         left = [name for name in self._over_data.names if name not in self._gradients]
         for each in (_Sum(self._over_data.group, self._over_data.is_first, left), *self._others):
             for bucket in self._buckets(each.names):
@@ -96,15 +101,25 @@ class GradientSums:
             elif earlier is not None:
                 held.parameter.grad = earlier
 
+    def _scatter(self, name: str) -> None:
+        """Add to the gradient of a parameter's shard that of its whole copy."""
+        held, whole = self._held[name], self._of_whole[name].take()
+        if whole is None:
+            whole = torch.zeros_like(self._parameters.whole[name], dtype=held.gradient_dtype)
+        shard = held.scattered(whole)
+        if name in self._totals:
+            self._totals[name].add(shard)
+        else:
+            earlier, shard = _take_gradient(held), shard.to(held.parameter.dtype)
+            held.parameter.grad = held.like(shard if earlier is None else earlier.add_(shard))
+
     def _take(self, name: str) -> torch.Tensor | None:
         """The gradient so far, which nothing else then holds."""
         if name in self._gradients:
             return self._gradients.pop(name)
         if name in self._totals:
             return self._totals[name].take()
-        parameter = self._held[name].parameter
-        gradient, parameter.grad = parameter.grad, None
-        return None if gradient is None else local(gradient)
+        return _take_gradient(self._held[name])
 
     def _buckets(self, names: Iterable[str]) -> list[list[str]]:
         """Small gradients travel together. Sizes are those of the whole, which are the same on every rank."""
@@ -138,22 +153,29 @@ class GradientSums:
             self._gradients[name] = part.view(gradient.shape)
 
 
-class _Total:
-    """Adds up the microbatches' gradients of a parameter outside FSDP, on top of its earlier ones."""
+def _take_gradient(held: ShardedParameter) -> torch.Tensor | None:
+    gradient, held.parameter.grad = held.parameter.grad, None
+    return None if gradient is None else local(gradient).detach()
 
-    def __init__(self, held: ShardedParameter, working: torch.Tensor) -> None:
-        self._dtype = held.gradient_dtype
-        self._total = None if held.parameter.grad is None else local(held.parameter.grad).detach().to(self._dtype)
-        held.parameter.grad = None
-        self._hook = working.requires_grad_().register_post_accumulate_grad_hook(self._add)
+
+class _Total:
+    """Adds up the microbatches' gradients of a tensor outside FSDP."""
+
+    def __init__(self, dtype: torch.dtype, working: torch.Tensor) -> None:
+        self._dtype = dtype
+        self._total: torch.Tensor | None = None
+        self._hook = working.requires_grad_().register_post_accumulate_grad_hook(self._after_backward)
         self.on_completion: Callable[[], None] | None = None
         """Set when the next gradient is the last."""
         self.is_complete = False
 
-    def _add(self, working: torch.Tensor) -> None:
-        gradient, working.grad = working.grad, None
+    def add(self, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
             self._total = gradient.to(self._dtype) if self._total is None else self._total.add_(gradient)
+
+    def _after_backward(self, working: torch.Tensor) -> None:
+        gradient, working.grad = working.grad, None
+        self.add(gradient)
         if self.on_completion:
             self.is_complete = True
             self.on_completion()

@@ -6,7 +6,7 @@ are summed once a step (`stageplan.runtime.state.gradients`).
 
 import dataclasses
 import itertools
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -41,6 +41,8 @@ class Parameters:
         self._originals = {name: p for name, p in task.model.named_parameters() if name in mesh.placements}
         self.working: dict[str, torch.Tensor] = {}
         """During a call: the tensors that blocks get. A unit's are here only while it is gathered."""
+        self.whole: dict[str, torch.Tensor] = {}
+        """During a call: in place of those, the parameters that are gathered over both axes for all of it."""
         self._gathers: list[UnshardHandle | None] = []
         self._has_gathered = False
 
@@ -160,9 +162,11 @@ class Parameters:
         for held in self.held.values():
             held.parameter.grad = None
 
-    def begin_call(self) -> None:
-        plain = ((name, held) for name, held in self.held.items() if not held.unit)
-        self.working = {name: local(held.parameter).detach().to(held.compute_dtype) for name, held in plain}
+    def begin_call(self, whole: Sequence[str]) -> None:
+        held = self.held
+        self.whole = {name: held[name].gathered(held[name].parameter, held[name].compute_dtype) for name in whole}
+        plain = ((name, each) for name, each in held.items() if not each.unit)
+        self.working = {name: local(each.parameter).detach().to(each.compute_dtype) for name, each in plain}
         if self._mesh.zero not in (1, 2):
             return
         # All gathers start now, and run while the first microbatch is on its way.
@@ -180,7 +184,7 @@ class Parameters:
 
     def end_call(self) -> None:
         """Drop every gathered or cast copy, since the optimizer is about to outdate them."""
-        self.working = {}
+        self.working, self.whole = {}, {}
         self._finish_gathers()
         for unit in self._units:
             fsdp(unit).reshard()
@@ -201,9 +205,10 @@ class Parameters:
     def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
         # Another graph than the plan's may ask for a unit inside that unit's own call.
-        closed = next((unit for name in names if (unit := self.held[name].unit) and name not in self.working), None)
+        ready = ChainMap(self.whole, self.working) if self.whole else self.working
+        closed = next((unit for name in names if (unit := self.held[name].unit) and name not in ready), None)
         if closed is None:
-            return body(self.working, *inputs)
+            return body(ready, *inputs)
 
         def while_gathered(gathered: Mapping[str, torch.Tensor], *inputs: torch.Tensor) -> Tensors:
             self.working.update(gathered)

@@ -35,11 +35,17 @@ class ShardedParameter:
         whole = self.gathered(tensor)
         return self.order.original(whole) if self.order else whole
 
-    def gathered(self, tensor: torch.Tensor) -> torch.Tensor:
-        whole = local(tensor).detach()
+    def gathered(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+        whole = local(tensor).detach().to(dtype)
         for axis, cut in reversed(self.splits):
             whole = Conversion.of((Move.ALL_GATHER, Move.NOTHING), axis, cut, None)(whole)
         return whole
+
+    def scattered(self, partial_sum: torch.Tensor) -> torch.Tensor:
+        """The way back of `gathered`, for a gradient: this rank's shard of the sum over those ranks."""
+        for axis, cut in self.splits:
+            partial_sum = Conversion.of((Move.REDUCE_SCATTER, Move.NOTHING), axis, None, cut)(partial_sum)
+        return partial_sum
 
     def like(self, shard: torch.Tensor) -> DTensor:
         """A DTensor that is laid out like the parameter, on the parameter's device."""

@@ -10,7 +10,6 @@ from torch import nn
 
 from stageplan.capture.task import named_tensors, on_meta, replace_tensors, restoring_tensors
 from stageplan.errors import InputError
-from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
@@ -21,7 +20,7 @@ from stageplan.torch_internals import transient_buffers
 def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
     """Rank 0's value of each tensor, one at a time."""
     for name, tensor in tensors.items():
-        if job.rank == 0 or is_fake():
+        if job.rank == 0 or job.is_fake:
             copy = tensor.detach().to(job.device).contiguous()
         else:
             copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=job.device)

@@ -3,8 +3,8 @@
 There are far too many candidates to solve each one's stages. So all are compared under a few drafts, and only the
 winner's stages are solved for themselves (`stageplan.search.outer.refine`).
 
-Three drafts put rising prices on memory. The fourth is held to Megatron's split (arXiv 1909.08053), which often needs
-less of the workspace that the ILP does not see.
+Three drafts put rising prices on memory. The fourth is held to Megatron's split (arXiv 1909.08053), which holds no
+whole weights, whatever the ZeRO level.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from stageplan.search.inner.problem import Problem
 from stageplan.search.inner.stage import Picks, StageProblem, StageSpec
 from stageplan.sharding.types import ShardType
 
-# What all the parameters, and all that a microbatch saves, are worth as a share of that microbatch's time.
+# What all the parameters' state, and all that a microbatch saves, are worth as a share of that microbatch's time.
 MEMORY_PRICES = ((1e-4, 1e-4), (1.0, 0.1), (100.0, 100.0))
 _MEGATRON_PRICE = 1  # its place among those
 _ROWS_APART = 8  # microbatch sizes within this factor share their drafts
@@ -65,14 +65,14 @@ class Drafts:
         typical = total(group.cost_graph.least.times(group.count) for group in free.groups)
         seconds = typical.forward + typical.backward
         rates = [
-            (weights * seconds / (tp * typical.parameters + 1), saved * seconds / (tp * typical.saved + 1))
+            (weights * seconds / (tp * typical.resident + 1), saved * seconds / (tp * typical.saved + 1))
             for weights, saved in MEMORY_PRICES
         ]
 
-        answers = [answer for answer in self._pool.map(lambda rate: cheapest(free, *rate), rates) if answer]
+        answers = [answer for answer in cheapest(free, rates, self._pool) if answer]
         assert len(answers) == len(rates), "every operator can run whole"
         unpinned = answers[_MEGATRON_PRICE]
-        pinned = None if megatron.allows(unpinned) else cheapest(megatron, *rates[_MEGATRON_PRICE])
+        pinned = None if megatron.allows(unpinned) else cheapest(megatron, [rates[_MEGATRON_PRICE]], self._pool)[0]
         answers.append(pinned or unpinned)
         distinct: dict[object, Draft] = {}
         return [distinct.setdefault(tuple(answer.picks), Draft(whole.picks(answer))) for answer in answers]
@@ -80,7 +80,9 @@ class Drafts:
     def seconds(self, tp: int, rows: int, draft: Draft) -> np.ndarray:
         """For each block, what its operators and conversions take for one microbatch."""
         places, distinct = self._blocks(tp, rows, draft)
-        return np.array([block.cost.microbatch_seconds(self._context.levels[0]) for block in distinct])[places]
+        return np.array([block.cost.with_host().microbatch_seconds(self._context.levels[0]) for block in distinct])[
+            places
+        ]
 
     def table(self, config: SubmeshConfig, draft: Draft) -> np.ndarray:
         """A row for each block, with a column for each term of a `Cost`. It leaves out cuts and shared parameters."""
@@ -89,7 +91,7 @@ class Drafts:
         for position, cost, types in distinct:
             block = context.blocks[position]
             parameters = (context.port_cost(block, port, types[port], config) for port in context.own_ports(block))
-            costs.append(total([cost, *parameters]))
+            costs.append(total([cost, *parameters]).with_host())
         return np.array(costs)[places]
 
     def shared(self, config: SubmeshConfig, draft: Draft) -> dict[tuple[int, ...], np.ndarray]:

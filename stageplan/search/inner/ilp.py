@@ -7,31 +7,26 @@ Variables:
 - for each tensor that backward needs, whether it is kept whole, and whether split (`_kept`).
 - for each group, how many of its blocks take each level of recomputation, in binary digits (`_Count`).
 
-Objective (`seconds`): per microbatch the operators, conversions, recomputation and exposed FSDP traffic; per step the
-gradient sums and the optimizer.
+Objective (`seconds`): per microbatch the operators, conversions, recomputation, the host's work and exposed FSDP
+traffic; per step the gradient sums and the optimizer.
 
 Constraint (`memory`): parameters, gradients, optimizer state and gathered weights; the saved activations of the
-microbatches in flight; and the largest block's temporary needs.
+microbatches in flight; the largest block's temporary needs; and the largest operator's (`workspace`).
 """
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor
 from operator import attrgetter, methodcaller
-from typing import TypeAlias
-
-import highspy
-import pulp
 
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.cost_graph import Edge, Endpoint, SavedTensor
+from stageplan.search.inner.linear import Expression, LinearProgram, added, constant, weighted
 from stageplan.search.inner.problem import Answer, BlockGroup, Problem
-from stageplan.sharding.types import ShardType, split_dim
+from stageplan.sharding.types import ShardType, is_kept_split
 
-RELATIVE_GAP = 1e-6
-_MOST_NODES = 2000  # a limit on work, not on time, so that the answer does not depend on the machine
 _TYPICAL_SIZE = 1e3  # seconds and bytes are scaled to about this, far from the solver's tolerances
 
-Expression: TypeAlias = pulp.LpAffineExpression
 Term = Callable[[Cost], float]
 """A sum of a cost's fields."""
 
@@ -40,7 +35,7 @@ def fastest(problem: Problem, memory_bytes: float | None = None) -> Answer | Non
     """The fastest answer within the memory given, or None if none fits."""
     model = _Model(problem)
     if memory_bytes is not None:
-        model.require(model.memory() <= memory_bytes * model.per_byte * (1 - 1e-7))  # the solver has tolerances
+        model.require(model.memory(), most=memory_bytes * model.per_byte * (1 - 1e-7))  # the solver has tolerances
     return model.solve(model.seconds())
 
 
@@ -48,34 +43,24 @@ def fastest_with_parameter_bytes(problem: Problem, least_bytes: float, most_byte
     """The fastest answer whose parameters take so many bytes on a device, or None if there is none."""
     model = _Model(problem)
     held = model.for_all_blocks(attrgetter("parameters"), model.per_byte)
-    model.require(held >= (least_bytes - 0.5) * model.per_byte)
-    model.require(held <= (most_bytes + 0.5) * model.per_byte)
+    model.require(held, (least_bytes - 0.5) * model.per_byte, (most_bytes + 0.5) * model.per_byte)
     return model.solve(model.seconds())
 
 
-def cheapest(problem: Problem, weight_seconds: float, saved_seconds: float) -> Answer | None:
-    """The fastest answer, if each byte of parameters and each byte saved for backward costs so many seconds."""
+def cheapest(problem: Problem, prices: Sequence[tuple[float, float]], pool: Executor) -> list[Answer | None]:
+    """The fastest answer at each pair of prices: the seconds that a byte of the parameters' state costs, and a byte of
+    activations."""
     model = _Model(problem)
-    memory = model.for_all_blocks(lambda c: weight_seconds * c.parameters + saved_seconds * c.saved, model.per_second)
-    return model.solve(model.seconds() + memory)
+    seconds, unit, rate = model.seconds(), model.per_byte, model.per_second / model.per_byte
+    state = model.for_all_blocks(attrgetter("resident"), unit)
+    activations = model.for_all_blocks(attrgetter("saved"), unit) + model.workspace()
+    return list(pool.map(model.solve, [seconds + (state * one + activations * other) * rate for one, other in prices]))
 
 
-class _Highs(pulp.HiGHS):
-    def findSolutionValues(self, lp: pulp.LpProblem) -> tuple[int, int]:
-        """Takes the best answer so far when the limit on nodes ends the search. PuLP's own raises a KeyError."""
-        if lp.solverModel.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
-            return pulp.LpStatusInfeasible, pulp.LpSolutionInfeasible
-        values = list(lp.solverModel.getSolution().col_value)
-        for variable in lp.variables():
-            variable.varValue = values[variable.index]
-        return pulp.LpStatusOptimal, pulp.LpSolutionIntegerFeasible
-
-
-class _Model:
+class _Model(LinearProgram):
     def __init__(self, problem: Problem) -> None:
+        super().__init__()
         self.problem = problem
-        self.lp = pulp.LpProblem("stage")
-        self._numbers = itertools.count()
         typical = total(group.cost_graph.least.times(group.count) for group in problem.groups)
         self.per_second = _TYPICAL_SIZE / (typical.forward + typical.backward + typical.traffic or 1e-6)
         self.per_byte = _TYPICAL_SIZE / (typical.resident + typical.saved + 1)
@@ -83,10 +68,10 @@ class _Model:
         self.pick: list[dict[int, Expression]] = []
         for options in problem.allowed:
             self.pick.append(
-                {option: self.variable(1, pulp.LpInteger) if len(options) > 1 else 1 for option in options}
+                {at: self.variable(1, is_whole=True) if len(options) > 1 else constant(1) for at in options}
             )
             if len(options) > 1:
-                self.require(pulp.lpSum(self.pick[-1].values()) == 1)
+                self.require(added(self.pick[-1].values()), 1, 1)
         self.terms = [list(self._terms(group)) for group in problem.groups]
         self.counts = [self._counts(group) for group in problem.groups]
 
@@ -94,21 +79,8 @@ class _Model:
         if len(group.levels) == 1:
             return {group.levels[0]: _Count(self, range(group.count, group.count + 1))}
         counts = {level: _Count(self, range(group.count + 1)) for level in group.levels}
-        self.require(pulp.lpSum(count.value for count in counts.values()) == group.count)
+        self.require(added(count.value for count in counts.values()), group.count, group.count)
         return counts
-
-    def variable(self, most: float | None = None, category: str = pulp.LpContinuous) -> Expression:
-        return self.lp.add_variable(f"x{next(self._numbers):06}", 0, most, category)
-
-    def require(self, constraint: pulp.LpConstraint) -> None:
-        self.lp.addConstraint(constraint)
-
-    def at_least(self, expressions: Iterable[Expression]) -> Expression:
-        """The greatest of `expressions`, wherever less is better."""
-        bound = self.variable()
-        for expression in expressions:
-            self.require(bound >= expression)
-        return bound
 
     def _terms(self, group: BlockGroup) -> Iterator[tuple[Expression, Cost]]:
         """Each cost of one block, with the variable that says whether it is paid."""
@@ -123,7 +95,7 @@ class _Model:
         by_type: dict[ShardType, list[Expression]] = {}
         for option, picked in self.pick[group.choices[end.choice]].items():
             by_type.setdefault(end.types[option], []).append(picked)
-        return {shard_type: pulp.lpSum(picks) for shard_type, picks in by_type.items()}
+        return {shard_type: added(picks) for shard_type, picks in by_type.items()}
 
     def _conversions(self, group: BlockGroup, edge: Edge) -> Iterator[tuple[Expression, Cost]]:
         made = self._by_type(group, edge.source)
@@ -137,9 +109,7 @@ class _Model:
                 flows = {pair: self.variable(1) for pair in pairs}
                 for side, picks in enumerate((made, used)):
                     for shard_type, picked in picks.items():
-                        self.require(
-                            pulp.lpSum(flow for pair, flow in flows.items() if pair[side] == shard_type) == picked
-                        )
+                        self.require(added(f for pair, f in flows.items() if pair[side] == shard_type) - picked, 0, 0)
             for pair, flow in flows.items():
                 flows_by_pair.setdefault(pair, []).append(flow)
         for pair, users in flows_by_pair.items():
@@ -149,21 +119,15 @@ class _Model:
     def _kept(self, group: BlockGroup, saved: SavedTensor) -> Iterator[tuple[Expression, Cost]]:
         savers = [self._by_type(group, end) for end in saved.savers]
         for is_split in (False, True):
-            saves = [
-                pulp.lpSum(p for t, p in types.items() if (split_dim(t) is not None) == is_split) for types in savers
-            ]
+            saves = [added(p for t, p in types.items() if is_kept_split(t) == is_split) for types in savers]
             yield saves[0] if len(saves) == 1 else self.at_least(saves), Cost(saved=saved.bytes_if(is_split))
 
     def _sum(self, at: int, amount: Term, unit: float) -> Expression:
         """For one block of a group."""
-        summed = pulp.LpAffineExpression()
-        for paid, cost in self.terms[at]:
-            if size := amount(cost):
-                summed += paid * (size * unit)
-        return summed
+        return weighted((paid, amount(cost) * unit) for paid, cost in self.terms[at])
 
     def for_all_blocks(self, amount: Term, unit: float) -> Expression:
-        return pulp.lpSum(self._sum(at, amount, unit * group.count) for at, group in enumerate(self.problem.groups))
+        return added(self._sum(at, amount, unit * group.count) for at, group in enumerate(self.problem.groups))
 
     def _bounded(self, at: int, amount: Term, unit: float) -> tuple[Expression, float, float]:
         cost_graph = self.problem.groups[at].cost_graph
@@ -171,7 +135,7 @@ class _Model:
 
     def _by_level(self, method: str, unit: float) -> Expression:
         """The sum over all blocks of what a method of `Cost` gives for the block's level."""
-        return pulp.lpSum(
+        return added(
             count.times(*self._bounded(at, methodcaller(method, level), unit))
             for at, counts in enumerate(self.counts)
             for level, count in counts.items()
@@ -181,8 +145,9 @@ class _Model:
     def seconds(self) -> Expression:
         unit, problem = self.per_second, self.problem
         busy = self.for_all_blocks(lambda c: c.forward + c.backward, unit) + self._by_level("recompute_seconds", unit)
+        busy += added(self._sum(at, group.host_seconds, unit * group.count) for at, group in enumerate(problem.groups))
         if traffic := self.for_all_blocks(attrgetter("traffic"), unit):
-            busy = self.at_least([busy + traffic * (1 - problem.overlap), traffic])
+            busy = self.at_least([busy + traffic * (1 - problem.overlap), traffic + busy * (1 - problem.overlap)])
         return busy + self.for_all_blocks(attrgetter("once_a_step_seconds"), unit / problem.microbatches)
 
     def memory(self) -> Expression:
@@ -196,18 +161,27 @@ class _Model:
         return (
             self.for_all_blocks(attrgetter("resident"), unit)
             + self.at_least(self._sum(at, attrgetter("fsdp_bytes"), unit) for at in range(len(self.counts)))
-            + self.problem.in_flight * self._by_level("kept_bytes", unit)
+            + self._by_level("kept_bytes", unit) * self.problem.in_flight
             + self.at_least(recomputed)
+            + self.workspace()
         )
 
+    def workspace(self) -> Expression:
+        """What the operator that needs most needs while it runs."""
+        needs = [
+            [(picked, options[option].working_bytes * self.per_byte) for option, picked in self.pick[choice].items()]
+            for group in self.problem.groups
+            for choice, options in zip(group.choices, group.cost_graph.choices)
+        ]
+        floor = max(min((size for _, size in each), default=0) for each in needs)
+        return self.at_least(weighted(each) for each in needs if any(size and size >= floor for _, size in each))
+
     def solve(self, objective: Expression) -> Answer | None:
-        self.lp.setObjective(objective)
-        options = {"mip_max_nodes": _MOST_NODES, "mip_feasibility_tolerance": 1e-8}
-        self.lp.solve(_Highs(msg=False, threads=1, gapRel=RELATIVE_GAP, **options))
-        if self.lp.status != pulp.LpStatusOptimal:
+        if (solution := self.minimise(objective)) is None:
             return None
-        picks = [max(picked, key=lambda option: pulp.value(picked[option])) for picked in self.pick]
-        return Answer(picks, [{level: count.result() for level, count in counts.items()} for counts in self.counts])
+        picks = [max(picked, key=lambda option: picked[option].value(solution)) for picked in self.pick]
+        levels = [{level: round(n.value.value(solution)) for level, n in counts.items()} for counts in self.counts]
+        return Answer(picks, levels)
 
 
 class _Count:
@@ -215,22 +189,19 @@ class _Count:
 
     def __init__(self, model: _Model, values: range) -> None:
         self._model, self._values = model, values
-        self._digits = {2**place: model.variable(1, pulp.LpInteger) for place in range((len(values) - 1).bit_length())}
-        self.value = values[0] + pulp.lpSum(weight * digit for weight, digit in self._digits.items())
+        self._digits = [(model.variable(1, is_whole=True), 2**place) for place in range((len(values) - 1).bit_length())]
+        self.value = constant(values[0]) + weighted(self._digits)
         if self._digits:
-            model.require(self.value <= values[-1])
+            model.require(self.value, most=values[-1])
 
     def times(self, expression: Expression, least: float, most: float) -> Expression:
-        products = (weight * self._gated(digit, expression, least, most) for weight, digit in self._digits.items())
-        return self._values[0] * expression + pulp.lpSum(products)
+        products = ((self._gated(digit, expression, least, most), weight) for digit, weight in self._digits)
+        return expression * self._values[0] + weighted(products)
 
     def if_any(self, expression: Expression, least: float, most: float) -> Expression:
         if self._values[0] or not self._digits:
-            return expression if self._values[0] else pulp.LpAffineExpression()
-        return self._gated(self._model.at_least(self._digits.values()), expression, least, most)
+            return expression if self._values[0] else Expression()
+        return self._gated(self._model.at_least(digit for digit, _ in self._digits), expression, least, most)
 
     def _gated(self, gate: Expression, expression: Expression, least: float, most: float) -> Expression:
-        return self._model.at_least([expression - most * (1 - gate), least * gate])
-
-    def result(self) -> int:
-        return round(pulp.value(self.value))
+        return self._model.at_least([expression - (constant(1) - gate) * most, gate * least])

@@ -5,9 +5,10 @@ That objective is linear enough to optimise. What a plan reports is finer (`stag
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from stageplan.cost.cost import total
+from stageplan.cost.cost import Cost, total
 from stageplan.cost.cost_graph import CostGraph, Option
 from stageplan.plan.timeline import exposed_seconds
 
@@ -32,6 +33,15 @@ class BlockGroup:
 
     def picks(self, answer: Answer) -> tuple[int, ...]:
         return tuple(answer.picks[choice] for choice in self.choices)
+
+    @cached_property
+    def _host_weight(self) -> float:
+        least = self.cost_graph.least
+        return min((least.host_forward + least.host_backward) / (least.forward + least.backward or 1), 1)
+
+    def host_seconds(self, cost: Cost) -> float:
+        """What the host's time adds, along a tangent to `Cost.with_host`."""
+        return self._host_weight * (cost.host_forward + cost.host_backward)
 
 
 class Score(NamedTuple):
@@ -65,10 +75,12 @@ class Problem:
         every = total(cost.times(group.count) for cost, group in zip(each, self.groups))
         blocks = [(cost, level, n) for cost, levels in zip(each, answer.levels) for level, n in levels.items() if n]
         busy = sum(n * cost.microbatch_seconds(level) for cost, level, n in blocks)
+        busy += sum(group.count * group.host_seconds(cost) for cost, group in zip(each, self.groups))
         each_microbatch = busy + exposed_seconds(every.traffic, busy, self.overlap)
         memory_bytes = (
             every.resident
             + max(cost.fsdp_bytes for cost in each)
+            + max(option.working_bytes for options in picked for option in options)
             + self.in_flight * sum(n * cost.kept_bytes(level) for cost, level, n in blocks)
             + max((cost.saved for cost, level, _ in blocks if level != "none"), default=0)
         )

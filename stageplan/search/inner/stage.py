@@ -18,7 +18,7 @@ from stageplan.plan.plan import BlockPlan, Collective, Sharding
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.problem import Answer, BlockGroup, Problem
 from stageplan.search.pins import Pins
-from stageplan.sharding.types import INVARIANT, Move, ShardType, split_dim, type_at_cut
+from stageplan.sharding.types import INVARIANT, WHOLE_FOR_A_STEP, Move, ShardType, resting_dim, split_dim, type_at_cut
 
 Picks = Mapping[int, Sequence[int]]
 """A sharding for each identity of block: the option taken at each choice of its cost graph."""
@@ -137,7 +137,7 @@ class StageProblem:
         groups, answer, zero = self.problem.groups, self.answer(picks), self.spec.config.effective_zero
         if (picked := self.problem.picked(answer)) is None:
             return None
-        *each, fixed = (total(option.cost for option in options) for options in picked)
+        *each, fixed = (total(option.cost for option in options).with_host() for options in picked)
         is_cast = any(size.compute != size.summed for size in self._context.element_bytes.values())
         keeps_gradients = zero > 1 or (zero == 1 and is_cast)
         peaks = [group.cost_graph.peak_bytes(group.picks(answer), keeps_gradients) for group in groups[:-1]]
@@ -172,7 +172,8 @@ class StageProblem:
         return [
             at
             for at, shard_type in enumerate(types)
-            if split_dim(shard_type) in self._dims.get(value, [split_dim(shard_type)])
+            if resting_dim(shard_type) in self._dims.get(value, [resting_dim(shard_type)])
+            and not (shard_type == WHOLE_FOR_A_STEP and value in self._context.shared)
         ]
 
     def _between_blocks(self, values: list[Value]) -> CostGraph:
@@ -213,7 +214,7 @@ class StageProblem:
         def dim(value: Value) -> int | None:
             if value not in self._choice_of:
                 return self._dims.get(value, [None])[0]
-            return split_dim(self._costs.port_types(value)[answer.picks[self._choice_of[value]]])
+            return resting_dim(self._costs.port_types(value)[answer.picks[self._choice_of[value]]])
 
         return {self._context.graph.parameter_names[value]: dim(value) for value in self._parameters}
 

@@ -9,6 +9,7 @@ from stageplan.report.units import format_bytes, format_seconds
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import Candidate
 from stageplan.search.outer.estimate import Estimate
+from stageplan.search.outer.uncertainty import traffic_seconds
 
 _RUNNERS_UP = 3
 
@@ -57,9 +58,12 @@ def _alternative(context: SearchContext, best: Estimate, loser: Loser) -> Altern
     ours, theirs = best.seconds_by_use(), loser.estimate.seconds_by_use()
     use = max(ours, key=lambda use: theirs[use] - ours[use])
     reason = f"{slower:.1%} slower: +{format_seconds(theirs[use] - ours[use])} {USES[use]}"
+    if slower <= -0.0005:
+        has_more_traffic = traffic_seconds(loser.estimate) > traffic_seconds(best)
+        reason = f"only {-slower:.1%} faster, with more {'traffic' if has_more_traffic else 'memory'}"
     return Alternative(
         layout=layout,
         step_seconds=loser.seconds,
         peak_memory_bytes=loser.estimate.peak_memory_bytes,
-        reason=reason if slower >= 0.0005 else "no faster",
+        reason=reason if abs(slower) >= 0.0005 else "no faster",
     )

@@ -13,7 +13,7 @@ from stageplan.cost.cost import Amount, Cost
 from stageplan.cost.kernels import pass_seconds
 from stageplan.cost.sends import CutBytes
 from stageplan.plan.schedule import ZERO_BUBBLE, Schedule
-from stageplan.plan.timeline import blocking_share, exposed_seconds
+from stageplan.plan.timeline import blocking_share, exposed_beyond, exposed_seconds
 from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.drafts import Draft, Drafts
 from stageplan.search.outer.candidates import Candidate
@@ -33,7 +33,8 @@ class Bound(NamedTuple):
 class _StageSums(NamedTuple):
     """Over each stage's blocks."""
 
-    cost: Cost
+    terms: np.ndarray
+    """Those of a `Cost`, along the first axis. The way is the second axis of every array here."""
     least_kept_bytes: np.ndarray
     """Of one microbatch, with the most recomputation."""
     relaxed_seconds: np.ndarray
@@ -45,7 +46,7 @@ class _StageSums(NamedTuple):
 class Bounds:
     def __init__(self, context: SearchContext, drafts: Drafts) -> None:
         self._context, self._drafts = context, drafts
-        cache_methods(self, "least_seconds", "_running_sums", "_cut_bytes", "_stages")
+        cache_methods(self, "least_seconds", "_running_sums", "_cut_bytes", "_stages", "_first_blocks_sums")
         # A mesh's ZeRO variants and drafts are bounded one after the other, with the same cuts.
         self._at_cuts = functools.lru_cache(1)(self._sends_and_buffers)
 
@@ -53,7 +54,7 @@ class Bounds:
         """For each block, what a microbatch takes if every operator has its best strategy and nothing is converted."""
         context = self._context
         costs = [context.operator_cost_graph(block, tp, rows).least for block in context.blocks]
-        return np.array([cost.microbatch_seconds(context.levels[0]) for cost in costs])
+        return np.array([cost.with_host().microbatch_seconds(context.levels[0]) for cost in costs])
 
     def rough_seconds(self, candidate: Candidate) -> float:
         """A bound that needs no ILP and no cuts."""
@@ -66,40 +67,56 @@ class Bounds:
 
     def at(self, candidate: Candidate, ways: np.ndarray, workspace_bytes: Amount = 0) -> Bound:
         """`ways` has a row of boundaries for each way to cut. With each submesh's workspace, it is only a guess."""
-        context, schedule = self._context, candidate.schedule
+        return self._at([candidate], ways, self._stage_sums(candidate, ways), workspace_bytes)
+
+    def of_variants(self, variants: Sequence[Candidate]) -> Bound:
+        """For candidates that differ only in their ZeRO variant and draft. They take the place of the ways."""
+        ways = np.array([variants[0].boundaries])
+        each = [self._stage_sums(variant, ways) for variant in variants]
+        return self._at(variants, ways, _StageSums(*(np.concatenate(parts, axis=1) for parts in zip(*each))), 0)
+
+    def _at(self, variants: Sequence[Candidate], ways: np.ndarray, sums: _StageSums, workspace_bytes: Amount) -> Bound:
+        context, candidate, schedule = self._context, variants[0], variants[0].schedule
         stages, timeline = self._stages(schedule), context.timeline(schedule)
-        sums, in_flight = self._stage_sums(candidate, ways), timeline.in_flight[stages]
+        cost, in_flight = Cost(*sums.terms), timeline.in_flight[stages]
         shapes = tuple((config.tp, config.rows) for config in candidate.distinct)
         send_seconds, buffer_bytes = self._at_cuts(schedule, shapes, ways.tobytes())
 
-        unallocated = np.where(timeline.has_begun[stages], 0, sums.cost.accumulated)
-        resident_bytes = (sums.cost.resident - unallocated + buffer_bytes).sum(-1) + workspace_bytes
+        unallocated = np.where(timeline.has_begun[stages], 0, cost.accumulated)
+        resident_bytes = (cost.resident - unallocated + buffer_bytes).sum(-1) + workspace_bytes
         room_bytes = context.cluster.usable_memory_bytes - resident_bytes
         # A Lagrangian relaxation: whatever the price of memory, fitting in the room takes at least this recomputation.
         relaxed = (sums.relaxed_seconds * in_flight).sum(-1) - sums.prices * room_bytes
         recompute_seconds = relaxed.max(0) / in_flight.max(1)
 
-        stage_seconds = np.empty((len(ways), schedule.stages))
-        stage_seconds[:, stages] = sums.cost.forward + sums.cost.backward
+        stage_seconds = np.empty((len(cost.forward), schedule.stages))
+        stage_seconds[:, stages] = cost.forward + cost.backward
         return Bound(
-            self._seconds(candidate, sums.cost, recompute_seconds, send_seconds.sum(-1)),
-            resident_bytes + (sums.least_kept_bytes * in_flight).sum(-1),
+            self._seconds(variants, cost, recompute_seconds, send_seconds.sum(-1)),
+            resident_bytes + (sums.least_kept_bytes[0] * in_flight).sum(-1),
             stage_seconds,
         )
 
-    def _seconds(self, candidate: Candidate, cost: Cost, recompute: np.ndarray, sending: np.ndarray) -> np.ndarray:
+    def _seconds(
+        self, variants: Sequence[Candidate], cost: Cost, recompute: np.ndarray, sending: np.ndarray
+    ) -> np.ndarray:
         """For each way and submesh. `recompute` and `sending` are of one microbatch."""
-        device, microbatches = self._context.cluster.device, candidate.schedule.microbatches
+        device, microbatches = self._context.cluster.device, variants[0].schedule.microbatches
         overhead, passes = pass_seconds(device), cost.forward + cost.backward
-        defers = np.array([candidate.defers(at, self._context.compiled) for at in range(len(candidate.configs))])
-        deferred = np.where(defers[:, None], cost.weight, 0)
+        defers = np.zeros((len(variants), len(variants[0].configs)), bool)
+        for row, variant in zip(defers, variants):
+            for _, submeshes in variant.runs:
+                row[submeshes] = variant.defers(submeshes.start, self._context.compiled)
+        deferred = np.where(defers[..., None], cost.weight, 0)
 
         busy = (passes + 2 * overhead).sum(-1) + recompute
         working = microbatches * (busy + exposed_seconds(cost.traffic.sum(-1), busy, device.overlap) + sending)
         gathering = exposed_seconds(cost.first_gather, cost.forward + overhead, device.overlap).sum(-1)
         ending = (cost.early_sums + cost.late_sums + cost.update).sum(-1)
-        if not defers[0]:  # the first stage sums its gradients during its last backward
-            ending[:, 0] -= cost.early_sums[:, 0, 0] * device.overlap
+        # Unless it defers them, the first stage sums its gradients during its last backward.
+        edge = np.array([self._first_blocks_sums(variant.configs[0], variant.draft) for variant in variants])
+        sums, slowest = cost.early_sums[:, 0, 0], (cost.backward + cost.full_recompute + overhead)[:, 0, 0]
+        ending[:, 0] += np.where(defers[:, 0], 0, exposed_beyond(edge, sums, slowest, device.overlap) - sums)
 
         # The first microbatch must reach a submesh, and the last must travel back. Only deferred work can follow that.
         way_there = gathering[:, :1] + _before(cost.forward[..., 0])
@@ -107,6 +124,9 @@ class Bounds:
         by_submesh = np.maximum(gathering, way_there) + working + np.maximum(ending, way_back)
         one_microbatch = gathering[:, :1] + (passes - deferred).sum((1, 2))[:, None] + ending[:, :1]
         return np.maximum(by_submesh, one_microbatch)
+
+    def _first_blocks_sums(self, config: SubmeshConfig, draft: int) -> float:
+        return Cost(*self._drafts.table(config, self._drafts.of(config)[draft])[0]).early_sums
 
     def _stages(self, schedule: Schedule) -> np.ndarray:
         """(submesh, chunk): the stage's number."""
@@ -124,7 +144,7 @@ class Bounds:
                 by_stage[np.diff(np.searchsorted(users, ways)) > 0, :_TERMS] += cost
             sums[:, :, submeshes] = by_stage[:, stages[submeshes]].transpose(3, 0, 1, 2)
             prices[:, 0, submeshes] = own_prices[:, None]
-        return _StageSums(Cost(*sums[:_TERMS]), sums[_TERMS], sums[_TERMS + 1 :], prices)
+        return _StageSums(sums[:_TERMS], sums[_TERMS : _TERMS + 1], sums[_TERMS + 1 :], prices)
 
     def _running_sums(self, config: SubmeshConfig, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
         """Over the blocks, with a column for each figure of `_StageSums`. And the prices."""

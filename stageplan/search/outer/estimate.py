@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from stageplan.cost.cost import Cost
 from stageplan.cost.kernels import pass_seconds
 from stageplan.cost.memory import StageCosts, fit
 from stageplan.ir.graph import BATCH_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Memory, Time
-from stageplan.plan.timeline import Moments, exposed_seconds
+from stageplan.plan.timeline import Moments, exposed_beyond, exposed_seconds
 from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.drafts import Draft
 from stageplan.search.inner.stage import StageProblem, StageSpec
@@ -35,6 +36,8 @@ class StageEstimate:
     opening_seconds: float
     time: tuple[float, ...]
     """The fields of a `Time`."""
+    unseen_traffic: float
+    """The seconds of a step's transfers that are not in `time`: the sends, and what computation is taken to hide."""
     memory: Memory
     nccl_bytes: int
     needed_bytes: int
@@ -54,6 +57,11 @@ class Estimate:
     @functools.cached_property
     def needed_bytes(self) -> int:
         return max(stage.needed_bytes for stage in self.stages[: len(self.candidate.configs)])
+
+    @functools.cached_property
+    def unseen_traffic_seconds(self) -> float:
+        """On the average device."""
+        return sum(stage.unseen_traffic for stage in self.stages) / len(self.candidate.configs)
 
     def seconds_by_use(self) -> dict[str, float]:
         """Of a step on the average device."""
@@ -151,22 +159,30 @@ class Estimator:
 
         exposed = exposed_seconds(cost.traffic, forward + backward, device.overlap)
         in_forward = 1 / 3 if candidate.config_of(number).zero == 3 else 0  # one of ZeRO-3's three collectives
-        first_gather = exposed_seconds(cost.first_gather, forward, device.overlap)
-        sums_early = number == 0 and not defers
-        early_sums = exposed_seconds(cost.early_sums, backward, device.overlap) if sums_early else cost.early_sums
+        # Nothing runs before the first block's weights have come, or after its gradients are complete.
+        edge = costs.edge if number == 0 else Cost()
+        hidden_edge = edge.traffic * (1 - exposed / cost.traffic) if cost.traffic else 0
+        first_gather = exposed_beyond(edge.first_gather, cost.first_gather, forward, device.overlap)
+        first_gather += hidden_edge * in_forward
+        early_sums = cost.early_sums + hidden_edge * (1 - 2 * in_forward)
+        if number == 0 and not defers:
+            early_sums += exposed_beyond(edge.early_sums, cost.early_sums, backward, device.overlap) - cost.early_sums
 
         count, once = candidate.schedule.microbatches, first_gather + early_sums + cost.late_sums
         computation = count * (forward + backward - recompute - cost.model_axis)
+        send = float(context.sends(candidate.schedule).seconds(number, costs.received.values))
+        hidden = count * (cost.traffic - exposed) + cost.first_gather + cost.early_sums - first_gather - early_sums
         return StageEstimate(
             draft,
             levels,
             forward_seconds=float(forward + exposed * in_forward),
             backward_seconds=float(backward + exposed * (1 - in_forward)),
             weight_seconds=float(sum(deferrable)) if defers else 0.0,
-            send_seconds=float(context.sends(candidate.schedule).seconds(number, costs.received.values)),
+            send_seconds=send,
             update_seconds=float(once + cost.update),
             opening_seconds=float(first_gather),
             time=(computation, count * recompute, count * cost.model_axis, count * exposed + once, cost.update),
+            unseen_traffic=float(hidden + 2 * count * send),
             memory=memory,
             nccl_bytes=nccl,
             needed_bytes=needed_bytes(context.cluster, memory.total, nccl),

@@ -8,14 +8,21 @@
 | `CUT`     | cuts                             | is estimated; where memory is short, it is cut once more |
 | `RECUT`   | cuts that count the workspace    | is estimated                                             |
 
-The search ends when the first in line cannot beat the best estimate. Then the winner is refined.
+The search ends when the first in line cannot beat the best estimate. The winner is the safest of those that are
+about as fast, and is then refined.
+
+Where recomputation and idle time come together, the bounds are far too low. So a search that has made a few dozen
+estimates also trusts that a bound is at least about half as loose as the tightest of its mesh and schedule was.
 """
 
 import enum
+import functools
 import heapq
+import itertools
 import math
 import os
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import NamedTuple
@@ -24,6 +31,7 @@ import numpy as np
 
 from stageplan.cluster.cluster import GIB
 from stageplan.errors import LayoutError, NoPlanFits
+from stageplan.garbage import collecting_seldom
 from stageplan.plan.plan import Plan, Subject
 from stageplan.report.progress import status
 from stageplan.report.units import format_bytes, format_seconds
@@ -37,9 +45,14 @@ from stageplan.search.outer.cuts import CutSearch
 from stageplan.search.outer.estimate import Estimate, Estimator
 from stageplan.search.outer.refine import Refiner
 from stageplan.search.outer.to_plan import to_plan
+from stageplan.search.outer.uncertainty import AS_FAST, cautious_seconds, likeliest_rivals, middle_shape
 
 _TRIES_FOR_AN_ALTERNATIVE = 3
 _ROUNDING = 1 + 1e-9
+_EXACT_ESTIMATES = 32
+_TRUSTED_LOOSENESS = 0.6
+_MOST_AS_FAST = 4
+_SLOWEST_RIVAL, _MOST_RIVALS = 1.6, 24
 
 
 class _State(enum.IntEnum):
@@ -52,14 +65,26 @@ class _Entry(NamedTuple):
     """Among equals. No two entries have the same."""
     state: _State
     candidate: Candidate
+    bound_seconds: float
+    """`seconds` begins as this, and may be raised to what is likely."""
 
     @property
     def traits(self) -> set[tuple[str, object]]:
         return traits(self.candidate, with_zero=self.state >= _State.UNCUT)
 
+    def has(self, trait: tuple[str, object]) -> bool:
+        return trait in self.traits
+
 
 def search(context: SearchContext, subject: Subject, time_limit: float | None = None, prune: bool = True) -> Plan:
-    with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report:
+    return shortlist(context, subject, 1, time_limit, prune)[0]
+
+
+def shortlist(
+    context: SearchContext, subject: Subject, count: int, time_limit: float | None = None, prune: bool = True
+) -> list[Plan]:
+    """The best plan, and then those that are likeliest to beat it where the cost model errs."""
+    with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report, collecting_seldom():
         deadline = math.inf if time_limit is None else time.monotonic() + time_limit
         outer = _Search(context, pool, deadline, prune, report)
         within_nodes = candidates(context, subject.batch_rows, across_nodes=False)
@@ -67,14 +92,20 @@ def search(context: SearchContext, subject: Subject, time_limit: float | None = 
         if not outer.best:
             tried = set(within_nodes)
             outer.run([c for c in candidates(context, subject.batch_rows, across_nodes=True) if c not in tried])
+        drafted = outer.safest() if outer.best else outer.leanest()
         if outer.best:
             outer.estimate_alternatives()
         report("Sharding the winner's stages")
-        drafted = outer.best or outer.leanest()
-        best = drafted if outer.interrupted else Refiner(outer.estimator, pool).refine(drafted)
-    if best.needed_bytes > context.cluster.usable_memory_bytes:
-        raise _no_plan_fits(context, drafted)
-    return to_plan(outer.estimator, best, subject, not outer.interrupted, explain(context, best, outer.losers))
+        refiner = Refiner(outer.estimator, pool)
+        best = drafted if outer.interrupted else refiner.refine(drafted)
+        if best.needed_bytes > context.cluster.usable_memory_bytes:
+            raise _no_plan_fits(context, drafted)
+        plans = [to_plan(outer.estimator, best, subject, not outer.interrupted, explain(context, best, outer.losers))]
+        for rival in outer.rivals(best, count - 1) if count > 1 else ():
+            report(f"Sharding the stages of plan {len(plans) + 1} of {count}")
+            rival = rival if time.monotonic() > deadline else refiner.refine(rival)
+            plans.append(to_plan(outer.estimator, rival, subject, not outer.interrupted))
+    return plans
 
 
 class _Search:
@@ -91,7 +122,10 @@ class _Search:
         self._cuts_tried: dict[Candidate, set[Boundaries]] = {}
         self.losers: list[Loser] = []
         self.best: Estimate | None = None
-        self._best_rank: tuple[float, tuple[int, ...]] = (math.inf, ())
+        self._fitting: list[tuple[Estimate, tuple[int, ...]]] = []
+        """Each with its entry's preference."""
+        self._looseness: dict[object, float] = {}
+        """For each mesh and schedule, the least share by which an estimate has exceeded its bound."""
         self.interrupted = self._is_late = False
 
     @property
@@ -99,7 +133,8 @@ class _Search:
         return self.best.step_seconds if self.best else math.inf
 
     def run(self, meshes: Sequence[Candidate]) -> None:
-        self._queue = [_Entry(self._bounds.rough_seconds(c), (at,), _State.MESH, c) for at, c in enumerate(meshes)]
+        bounds = map(self._bounds.rough_seconds, meshes)
+        self._queue = [_Entry(s, (at,), _State.MESH, mesh, s) for at, (mesh, s) in enumerate(zip(meshes, bounds))]
         heapq.heapify(self._queue)
         while self._queue:
             best_seconds = self._best_seconds
@@ -110,21 +145,64 @@ class _Search:
                 self.interrupted = True
                 return
             entry = heapq.heappop(self._queue)
+            if (seconds := self._likely_seconds(entry)) > entry.seconds * _ROUNDING:
+                heapq.heappush(self._queue, entry._replace(seconds=seconds))
+                continue
             so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if self.best else ""
             self._report(f"Searching: {so_far}none can beat {format_seconds(min(entry.seconds, best_seconds))}")
             self._advance(entry)
 
+    def _likely_seconds(self, entry: _Entry) -> float:
+        """Still less than it will take, as far as the estimates of its kin tell."""
+        if not self._prune or len(self._fitting) < _EXACT_ESTIMATES or entry.state < _State.UNCUT:
+            return entry.bound_seconds
+        return entry.bound_seconds * (1 + _TRUSTED_LOOSENESS * self._looseness.get(_kin(entry.candidate), 0))
+
+    def safest(self) -> Estimate:
+        """Of the estimates that are about as fast as the best."""
+        self._follow_meshes(AS_FAST, _MOST_AS_FAST)
+        most_seconds = self._best_seconds * AS_FAST
+        near = (each for each in self._fitting if each[0].step_seconds <= most_seconds)
+        return min(near, key=lambda each: (np.float32(cautious_seconds(each[0], self._limit)), each[1]))[0]
+
+    def rivals(self, winner: Estimate, count: int) -> list[Estimate]:
+        self._follow_meshes(_SLOWEST_RIVAL, _MOST_RIVALS)
+        fastest_first = sorted((estimate for estimate, _ in self._fitting), key=lambda each: each.step_seconds)
+        distinct: dict[object, Estimate] = {}
+        for each in (winner, *fastest_first):  # other cuts or another draft would make a near copy
+            distinct.setdefault((each.candidate.configs, each.candidate.schedule), each)
+        return likeliest_rivals(winner, list(distinct.values())[1:], count)
+
+    def _follow_meshes(self, slowdown: float, most: int) -> None:
+        """Looks for a better estimate of each mesh and microbatch size that may be within `slowdown` of the best."""
+        to_beat = defaultdict[tuple[int, ...], float](lambda: self._best_seconds * slowdown)
+        for estimate, _ in self._fitting:
+            mesh = _mesh_of(estimate.candidate)
+            to_beat[mesh] = min(to_beat[mesh], estimate.step_seconds)
+
+        def is_near(entry: _Entry, mesh: tuple[int, ...]) -> bool:
+            return entry.seconds < to_beat[mesh] and _mesh_of(entry.candidate) == mesh
+
+        queued = ((_mesh_of(entry.candidate), entry.seconds) for entry in sorted(self._queue))
+        for mesh in [*dict.fromkeys(mesh for mesh, seconds in queued if seconds < to_beat[mesh])][:most]:
+            self._follow(functools.partial(is_near, mesh=mesh))
+
     def estimate_alternatives(self) -> None:
-        """For each schedule, mesh and ZeRO level without an estimate, follows its most promising entries to one."""
+        """Gets an estimate for each schedule, mesh and ZeRO level that has none."""
         known = {trait for loser in self.losers if loser.estimate for trait in traits(loser.candidate)}
         for trait in sorted({trait for entry in self._queue for trait in entry.traits} - known, key=str):
-            for state in (_State.MESH, _State.DRAFTED, _State.UNCUT, _State.CUT):
-                if time.monotonic() >= self._deadline:
-                    return
-                entries = (e for e in self._queue if e.state == state and trait in e.traits)
-                for entry in heapq.nsmallest(_TRIES_FOR_AN_ALTERNATIVE, entries):
-                    self._queue.remove(entry)
-                    self._advance(entry)
+            self._follow(functools.partial(_Entry.has, trait=trait))
+
+    def _follow(self, is_wanted: Callable[[_Entry], bool]) -> None:
+        """Takes the most promising of these entries through every state."""
+        for state in (_State.MESH, _State.DRAFTED, _State.UNCUT, _State.CUT):
+            if time.monotonic() >= self._deadline:
+                return
+            self._queue.sort()  # which is a heap too
+            places = (at for at, entry in enumerate(self._queue) if entry.state == state and is_wanted(entry))
+            first = list(itertools.islice(places, _TRIES_FOR_AN_ALTERNATIVE))
+            for entry in [self._queue.pop(at - taken) for taken, at in enumerate(first)]:
+                self._advance(entry)
 
     def _advance(self, entry: _Entry) -> None:
         (self._draft, self._expand, self._cut, self._estimate, self._estimate)[entry.state](entry)
@@ -135,18 +213,21 @@ class _Search:
             self.losers.append(Loser(candidate, seconds, memory_bytes))
             return
         seconds = 0.0 if self._is_late else seconds  # out of time and without a plan, the first that may fit will do
-        heapq.heappush(self._queue, _Entry(seconds, (*parent.preference, number), _State(parent.state + 1), candidate))
+        preference, state = (*parent.preference, number), _State(parent.state + 1)
+        heapq.heappush(self._queue, _Entry(seconds, preference, state, candidate, seconds))
 
     def _draft(self, entry: _Entry) -> None:
         if boundaries := self._cuts.balanced(entry.candidate):
             self._push(entry, 0, entry.candidate.cut_at(boundaries), self._bounds.drafted_seconds(entry.candidate))
 
     def _expand(self, entry: _Entry) -> None:
-        variants = zero_variants(self._context, entry.candidate)
-        for number, candidate in enumerate(each for v in variants for each in self.estimator.with_each_draft(v)):
-            bound = self._bounds.at(candidate, np.array([candidate.boundaries]))
-            # Other cuts can even out the submeshes, but hardly lower their mean.
-            seconds, memory_bytes = float(bound.seconds.mean()), float(bound.memory_bytes.mean())
+        levels = zero_variants(self._context, entry.candidate)
+        if not (variants := [each for level in levels for each in self.estimator.with_each_draft(level)]):
+            return
+        bound = self._bounds.of_variants(variants)
+        # Other cuts can even out the submeshes, but hardly lower their mean.
+        means = zip(variants, bound.seconds.mean(1).tolist(), bound.memory_bytes.mean(1).tolist())
+        for number, (candidate, seconds, memory_bytes) in enumerate(means):
             self._uncut.append((memory_bytes, candidate))
             self._push(entry, number, candidate, seconds, memory_bytes)
 
@@ -172,9 +253,12 @@ class _Search:
             return
         self.losers.append(Loser(entry.candidate, estimate.step_seconds, estimate.needed_bytes, estimate))
         fits = estimate.needed_bytes <= self._limit
-        rank = (float(np.float32(estimate.step_seconds)), entry.preference)  # rounding noise must not break a tie
-        if fits and rank < self._best_rank:
-            self.best, self._best_rank = estimate, rank
+        if entry.bound_seconds:
+            kin, looseness = _kin(entry.candidate), estimate.step_seconds / entry.bound_seconds - 1
+            self._looseness[kin] = min(looseness, self._looseness.get(kin, math.inf))
+        if fits:
+            self._fitting.append((estimate, entry.preference))
+            self.best = estimate if estimate.step_seconds < self._best_seconds else self.best
         is_recomputed = any(level != self._context.levels[0] for stage in estimate.stages for level in stage.levels)
         if entry.state == _State.CUT and (is_recomputed or not fits):
             self._cut_again(entry, estimate)
@@ -213,6 +297,14 @@ class _Search:
                 "same dp and tp."
             )
         return leanest
+
+
+def _kin(candidate: Candidate) -> object:
+    return tuple(config.tp for config in candidate.distinct), candidate.schedule
+
+
+def _mesh_of(candidate: Candidate) -> tuple[int, ...]:
+    return len(candidate.configs), *middle_shape(candidate)
 
 
 def _no_plan_fits(context: SearchContext, leanest: Estimate) -> NoPlanFits:

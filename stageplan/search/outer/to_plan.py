@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
+from stageplan.cost.work import work_of
 from stageplan.plan.plan import Alternative, Plan, Stage, Subject, Time
 from stageplan.search.outer.estimate import Estimate, Estimator
 
@@ -14,7 +15,8 @@ def to_plan(
     proven_best: bool = True,
     alternatives: Sequence[Alternative] = (),
 ) -> Plan:
-    pinned, layout = estimator.context.layout, estimate.candidate.layout(estimator.context)
+    context = estimator.context
+    pinned, layout = context.layout, estimate.candidate.layout(context)
     levels = {level for stage in estimate.stages for level in stage.levels}
     return Plan(
         layout=dataclasses.replace(
@@ -26,10 +28,11 @@ def to_plan(
         ),
         step_seconds=estimate.step_seconds,
         proven_best=proven_best,
-        cluster=estimator.context.cluster,
+        cluster=context.cluster,
         subject=subject,
         stages=to_stages(estimator, estimate),
         alternatives=list(alternatives),
+        work=work_of(context.graph, context.blocks, context.capture.sizes, context.profiles),
     )
 
 

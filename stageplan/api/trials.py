@@ -1,0 +1,186 @@
+"""Times the plans of a shortlist on the running job, and picks the fastest.
+
+A trial has weights, buffers and process groups of its own, and frees them all. It never reads a weight file.
+"""
+
+import contextlib
+import gc
+import math
+import os
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from stageplan.api.example import Example
+from stageplan.capture.batch import Batch
+from stageplan.capture.task import replace_tensors, restoring_modes, restoring_tensors
+from stageplan.cluster.cluster import GIB, Cluster
+from stageplan.errors import InputError, NoPlanFits
+from stageplan.plan.layout import Layout
+from stageplan.plan.plan import Plan, Trial
+from stageplan.report.progress import announce
+from stageplan.report.summary import layout_line
+from stageplan.report.units import format_seconds
+from stageplan.runtime.distributed.job import Job
+from stageplan.runtime.distributed.mesh import Mesh
+from stageplan.runtime.runtime import Runtime
+from stageplan.runtime.state.buffers import Buffers
+from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
+from stageplan.runtime.state.sharded import local
+
+_SECONDS_EACH, _FEWEST_STEPS, _MOST_STEPS = 4.0, 2, 15
+
+
+def fastest_plan(
+    job: Job,
+    example: Example,
+    batch: Batch,
+    cluster: Cluster,
+    layout: Layout | None,
+    count: int,
+    cache: str | os.PathLike[str] | None,
+    time_limit: float | None = None,
+) -> Plan:
+    """Every rank calls this. Rank 0's cluster, layout, cache and batch count."""
+    if known := job.from_first_rank(lambda: (e := example.cache_entry(cache, cluster, layout, count)) and e.read()):
+        return known
+    plans = job.from_first_rank(lambda: example.shortlist(cluster, layout, count, time_limit))
+    batch, trials = job.from_first_rank(lambda: _with_values(batch)), []
+    for number, plan in enumerate(plans, 1):
+        seconds = _measure(job, example, batch, plan) if _fits(job, example, batch, plan) else None
+        trials.append(Trial(layout=plan.layout, step_seconds=plan.step_seconds, measured_seconds=seconds))
+        if job.rank == 0:
+            outcome = f"{format_seconds(seconds)} a step" if seconds else "out of memory"
+            predicted = format_seconds(plan.step_seconds)
+            announce(f"Trial {number} of {len(plans)}: {layout_line(plan.layout)}: {outcome} (predicted {predicted})")
+    seconds, best = min((trial.measured_seconds or math.inf, at) for at, trial in enumerate(trials))
+    if seconds == math.inf:
+        raise NoPlanFits(
+            f"All {len(plans)} plans that were tried ran out of memory, though they are predicted to fit. Other "
+            "tensors or programs may be using the devices. Free those, or plan for a cluster with less memory_gib."
+        )
+    fastest = plans[best].model_copy(update={"trials": trials})
+    if job.rank == 0 and fastest.proven_best and (entry := example.cache_entry(cache, cluster, layout, count)):
+        entry.write(fastest)
+    return fastest
+
+
+def _with_values(batch: Batch) -> Batch:
+    tensors = {
+        name: _ones_like(t) if t.is_meta else t.detach().to("cpu", copy=True) for name, t in batch.tensors.items()
+    }
+    return Batch(tensors, batch.dims, batch.rows, batch.inputs, batch.target)
+
+
+def _ones_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Ones are a valid id, label and mask."""
+    return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
+
+
+def _fits(job: Job, example: Example, batch: Batch, plan: Plan) -> bool:
+    """Each rank tries alone, since one that runs out of memory inside a collective leaves the others stuck."""
+    device, fits = plan.cluster.device, True
+    nccl_bytes = 0 if job.device.type == "cpu" else int(device.memory_gib * GIB * (1 - device.usable_share) / 2)
+    try:
+        with _training(Job(job.timeout_seconds, is_alone=True), example, batch, plan) as train:
+            _room_for_nccl = torch.empty(nccl_bytes, dtype=torch.uint8, device=job.device)
+            train(1)
+            train(2)  # with Adam's state, and gradients that are being accumulated
+    except Exception as error:  # any other comes of the values that fake collectives leave, or will come again
+        fits = not _is_out_of_memory(error)
+    _room_for_nccl = train = None  # type: ignore[assignment]
+    _free_memory(job)
+    return all(job.gather(fits))
+
+
+def _is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None:
+        return False
+    is_own = isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    return is_own or _is_out_of_memory(error.__cause__)
+
+
+def _measure(job: Job, example: Example, batch: Batch, plan: Plan) -> float:
+    """The median time of a step on the slowest rank."""
+
+    def timed(train: Callable[[int], None]) -> float:
+        dist.barrier(job.slow_group)
+        start = time.perf_counter()
+        train(1)
+        if job.device.type != "cpu":
+            torch.accelerator.synchronize()
+        return max(job.gather(time.perf_counter() - start))
+
+    with _training(Job(job.timeout_seconds), example, batch, plan) as train:
+        timed(train)  # it connects, compiles and makes Adam's state
+        times: list[float] = []
+        while len(times) < _FEWEST_STEPS or (len(times) < _MOST_STEPS and sum(times) < _SECONDS_EACH):
+            times.append(timed(train))
+    del train
+    _free_memory(job)
+    return statistics.median_low(times)
+
+
+def _free_memory(job: Job) -> None:
+    gc.collect()  # FSDP's modules refer to each other
+    if job.device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+@contextlib.contextmanager
+def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[Callable[[int], None]]:
+    """Yields a function that accumulates so many steps, and runs AdamW. Afterwards the model is as it was."""
+    model, arguments = example.tracker.task.model, batch.rebuild(batch.tensors)
+    with contextlib.ExitStack() as stack:
+        stack.callback(job.close, in_good_order=False)
+        for context in (warnings.catch_warnings(), restoring_modes(model), restoring_tensors(model)):
+            stack.enter_context(context)
+        warnings.simplefilter("ignore")  # the plan that is chosen gives its own
+        programs, mesh = example.training_programs(job, plan), Mesh(job, plan)
+        with as_meta_model(model):
+            parameters = Parameters(example.tracker.task, programs.first, mesh)
+        _fill(model, parameters, job.device)
+        if not model.training:
+            model.train()
+        programs.keep_first_for_present_state()
+        runtime = Runtime(programs, mesh, parameters, Buffers(model, job.device), seed=0)
+        stack.callback(runtime.close)
+        held = [each.parameter for each in parameters.held.values()]
+        optimizer = torch.optim.AdamW([{"params": held}], lr=0.0)
+
+        def train(steps: int) -> None:
+            nonlocal arguments
+            for _ in range(steps):
+                try:
+                    runtime.score("train", *arguments, is_local=False)
+                except InputError:  # an example need only have the right shapes
+                    arguments = batch.rebuild({name: _ones_like(tensor) for name, tensor in batch.tensors.items()})
+                    runtime.score("train", *arguments, is_local=False)
+            optimizer.step()
+            optimizer.zero_grad()
+
+        yield train
+
+
+@torch.no_grad()
+def _fill(model: torch.nn.Module, parameters: Parameters, device: torch.device) -> None:
+    """With the model's own values where it has them. Otherwise with any that keep the arithmetic ordinary."""
+    generator = torch.Generator(device)
+    for name, held in parameters.held.items():
+        original, shard = model.get_parameter(name), local(held.parameter)
+        if not isinstance(original, ReleasedParameter) and not original.is_meta:
+            parameters.assign(name, original)
+        elif original.ndim > 1 and original.is_floating_point():
+            shard.normal_(0, 0.02, generator=generator)
+        else:
+            shard.fill_(1)
+    copies = {}
+    for buffer in model.buffers():
+        values = torch.full(buffer.shape, buffer.is_floating_point(), device="cpu") if buffer.is_meta else buffer
+        copies[buffer] = values.to(device, buffer.dtype, copy=True)
+    replace_tensors(model, copies)

@@ -1,0 +1,33 @@
+"""`stageplan tune`: the trials of `parallelize`, for a model and a cluster that flags name."""
+
+from types import SimpleNamespace
+
+from stageplan.api.example import Example
+from stageplan.api.parallelize import running_cluster
+from stageplan.api.trials import fastest_plan
+from stageplan.capture.batch import Batch
+from stageplan.capture.task import Task
+from stageplan.cli import flags
+from stageplan.cli.models import Source, load, options_for
+from stageplan.cluster.cluster import Cluster, detected
+from stageplan.plan.layout import Layout
+from stageplan.plan.plan import Plan
+from stageplan.runtime.distributed.job import Job
+
+
+def tune(job: Job, given: SimpleNamespace, layout: Layout) -> tuple[Plan, Source]:
+    cluster = job.from_first_rank(lambda: running_cluster(_cluster(given), job.ranks))
+    source = job.together(lambda: load(given.model, given.batch, given.seq_len))
+    options = options_for(source, cluster, given.dtype, given.compile)
+    task = Task(source.model, options.get("loss_fn"), options["mp_policy"], options.get("rules", ()))
+    arguments = source.inputs, options.get("target"), options.get("batch_dims")
+    example = job.together(lambda: Example.of(task, *arguments, job.device, options.get("compile")))
+    batch = Batch.of(*arguments)
+    return fastest_plan(job, example, batch, cluster, layout, given.trials, given.cache, given.time_limit), source
+
+
+def _cluster(given: SimpleNamespace) -> Cluster:
+    """It takes the running job's size, unless a flag says otherwise."""
+    running, named = detected()[0], flags.cluster(given.cluster) if given.cluster else Cluster.detect()
+    sizes = given.nodes or running.nodes, given.devices_per_node or running.devices_per_node
+    return named.resized(*sizes, given.memory_gib, given.inter_node_gbit)

@@ -1,0 +1,26 @@
+"""How much a step gets done, for its rates: tokens a second, and the model's share of the devices' peak (MFU)."""
+
+from collections.abc import Iterable
+
+from stageplan.cost.profiles import Profiles
+from stageplan.ir.blocks import Block
+from stageplan.ir.graph import ROWS, Graph, Sizes
+from stageplan.ir.operators import is_product
+from stageplan.plan.plan import Work
+
+
+def work_of(graph: Graph, blocks: Iterable[Block], sizes: Sizes, profiles: Profiles) -> Work:
+    widths = [(op.autocast or op.output.dtype).itemsize for op in graph.operators if is_product(op)]
+    return Work(
+        flops=profiles.model_flops(blocks),
+        is_16_bit=2 * sum(width <= 2 for width in widths) > len(widths),
+        length=length_of(graph, sizes),
+    )
+
+
+def length_of(graph: Graph, sizes: Sizes) -> int | None:
+    """The tokens in a row: the other dimension of the largest input that is a matrix of ids or labels."""
+    inputs = (value for name, value in graph.inputs.items() if name.partition(".")[0] != "target")
+    matrices = (value for value in inputs if value.ndim == 2 and not value.dtype.is_floating_point)
+    lengths = (sizes(size) for value in matrices if ROWS in value.shape for size in value.shape if size != ROWS)
+    return max(lengths, default=None)

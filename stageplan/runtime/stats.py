@@ -1,0 +1,91 @@
+"""How fast the last few steps ran. It reads only the host's clock, so it never waits for the device."""
+
+import collections
+import functools
+import warnings
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from stageplan.cost.profiles import Profiles
+from stageplan.cost.work import length_of, work_of
+from stageplan.ir.graph import BATCH_ROWS, Sizes
+from stageplan.lower.program import Program
+from stageplan.plan.plan import Plan, Work
+from stageplan.report.units import format_seconds
+
+_STEPS = 8
+_FAR_SLOWER, _NEGLIGIBLE_SECONDS = 2, 0.02
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The rates are None until a second step has begun."""
+
+    step_seconds: float | None
+    tokens_per_second: float | None
+    mfu: float | None
+    peak_memory_bytes: int | None
+    """Of this rank's tensors. None on a CPU."""
+
+
+class StepSize:
+    """Of the batches of one shape."""
+
+    def __init__(self, program: Program, sizes: Sizes) -> None:
+        self._program, self._sizes = program, sizes
+        self.tokens: int = sizes(BATCH_ROWS) * (length_of(program.graph, sizes) or 1)
+        self.has_run = False
+
+    @functools.cached_property
+    def work(self) -> Work:
+        graph, blocks = self._program.graph, [placed.block for stage in self._program.stages for placed in stage]
+        return work_of(graph, blocks, self._sizes, Profiles(graph, self._sizes, self._program.plan.cluster.device))
+
+
+class _Timed(NamedTuple):
+    size: StepSize
+    seconds: float
+
+
+class StepClock:
+    """A step is *usual* unless it was the first of its shape, or an evaluation or a save followed it."""
+
+    def __init__(self, plan: Plan, planned_tokens: int, device: torch.device) -> None:
+        self._plan, self._planned_tokens, self._device = plan, planned_tokens, device
+        self._usual, self._all = (collections.deque[_Timed](maxlen=_STEPS) for _ in range(2))
+        self._running: tuple[StepSize, float] | None = None
+        self._is_usual = False
+        self._may_warn = not plan.trials
+
+    def begin_step(self, size: StepSize, started: float) -> None:
+        """`started` is by `time.perf_counter`."""
+        if self._running:
+            self._all.append(timed := _Timed(self._running[0], started - self._running[1]))
+            self._usual.extend([timed] if self._is_usual else [])
+        self._running, self._is_usual, size.has_run = (size, started), size.has_run, True
+        if self._may_warn and len(self._usual) == _STEPS and all(map(self._is_far_slower, self._usual)):
+            self._may_warn = False
+            warnings.warn(
+                f"Steps take {format_seconds(min(each.seconds for each in self._usual))} or more, and the plan "
+                f"predicts {format_seconds(self._plan.step_seconds)}. Unless your loop spends that time elsewhere, as "
+                "on loading data, another plan may be faster on this cluster. Time a few with `stageplan tune`, or "
+                "with trials=4.",
+                stacklevel=5,
+            )
+
+    def interrupt(self) -> None:
+        self._is_usual = False
+
+    def _is_far_slower(self, timed: _Timed) -> bool:
+        predicted = self._plan.step_seconds * max(timed.size.tokens / self._planned_tokens, 1)
+        return timed.seconds > _FAR_SLOWER * predicted + _NEGLIGIBLE_SECONDS
+
+    def stats(self) -> Stats:
+        peak_bytes = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None
+        if not (steps := self._usual or self._all):
+            return Stats(None, None, None, peak_bytes)
+        seconds = sum(each.seconds for each in steps)
+        mfu = sum(each.size.work.mfu(self._plan.cluster, seconds) for each in steps)
+        return Stats(seconds / len(steps), sum(each.size.tokens for each in steps) / seconds, mfu, peak_bytes)

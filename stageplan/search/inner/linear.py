@@ -1,0 +1,97 @@
+"""A mixed-integer linear program for HiGHS. A modelling library takes longer to state one than HiGHS to solve it."""
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+
+import highspy
+import numpy as np
+
+RELATIVE_GAP = 1e-6
+_MOST_NODES = 2000  # a limit on work, not on time, so that the answer does not depend on the machine
+_ONE = 0
+"""The variable that is fixed at 1, which carries an expression's constant."""
+
+
+class Expression(dict[int, float]):
+    """From each variable's number to its factor."""
+
+    def __add__(self, other: "Expression") -> "Expression":
+        return weighted([(self, 1), (other, 1)])
+
+    def __sub__(self, other: "Expression") -> "Expression":
+        return weighted([(self, 1), (other, -1)])
+
+    def __mul__(self, factor: float) -> "Expression":
+        return weighted([(self, factor)])
+
+    def value(self, solution: Sequence[float]) -> float:
+        return sum(factor * solution[variable] for variable, factor in self.items())
+
+
+def constant(number: float) -> Expression:
+    return Expression({_ONE: number})
+
+
+def weighted(terms: Iterable[tuple[Expression, float]]) -> Expression:
+    found = Expression()
+    for expression, weight in terms:
+        if weight:
+            for variable, factor in expression.items():
+                found[variable] = found.get(variable, 0.0) + weight * factor
+    return found
+
+
+def added(expressions: Iterable[Expression]) -> Expression:
+    return weighted(zip(expressions, itertools.repeat(1)))
+
+
+class LinearProgram:
+    """No variable is negative."""
+
+    def __init__(self) -> None:
+        self._most, self._is_whole = [1.0], [False]
+        self._rows: list[tuple[Expression, float, float]] = [(constant(1), 1, 1)]
+
+    def variable(self, most: float = math.inf, is_whole: bool = False) -> Expression:
+        self._most.append(most)
+        self._is_whole.append(is_whole)
+        return Expression({len(self._most) - 1: 1.0})
+
+    def require(self, expression: Expression, least: float = -math.inf, most: float = math.inf) -> None:
+        self._rows.append((expression, least, most))
+
+    def at_least(self, expressions: Iterable[Expression]) -> Expression:
+        """The greatest of `expressions`, wherever less is better."""
+        bound = self.variable()
+        for expression in expressions:
+            self.require(bound - expression, least=0)
+        return bound
+
+    def minimise(self, objective: Expression) -> Sequence[float] | None:
+        """The best solution that is found within the limit on nodes. Several threads may call this at once."""
+        solver, columns = highspy.Highs(), len(self._most)
+        options = {"mip_max_nodes": _MOST_NODES, "mip_rel_gap": RELATIVE_GAP, "mip_feasibility_tolerance": 1e-8}
+        for name, option in {"output_flag": False, "threads": 1, **options}.items():
+            solver.setOptionValue(name, option)
+        rows, least, most = zip(*self._rows)
+        starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)
+        variables = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
+        factors = np.fromiter(itertools.chain.from_iterable(row.values() for row in rows), float)
+        every = np.arange(columns, dtype=np.int32)
+        solver.addVars(columns, np.zeros(columns), np.array(self._most))
+        solver.changeColsCost(columns, every, np.array([objective.get(at, 0.0) for at in range(columns)]))
+        solver.addRows(
+            len(rows), np.array(least, float), np.array(most, float), len(factors), starts, variables, factors
+        )
+        # The relaxation's solution is usually whole already, and takes a fraction of the time.
+        solver.run()
+        if solver.getModelStatus() == highspy.HighsModelStatus.kOptimal:
+            relaxed = np.array(solver.getSolution().col_value)
+            if np.abs(relaxed - relaxed.round())[self._is_whole].max(initial=0) < 1e-7:
+                return relaxed.tolist()
+        solver.clearSolver()
+        solver.changeColsIntegrality(columns, every, np.array(self._is_whole, np.uint8))
+        solver.run()
+        is_feasible = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
+        return list(solver.getSolution().col_value) if is_feasible else None

@@ -1,0 +1,76 @@
+"""Chooses among estimates, knowing that they err, and most of all in the time that traffic takes."""
+
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from stageplan.search.outer.candidates import Candidate
+from stageplan.search.outer.estimate import Estimate
+
+AS_FAST = 1.02
+"""Predictions within this factor of each other do not tell which plan is faster."""
+_SHARE_FOR_MEMORY = 0.4
+_SCENARIOS = 512
+# How far each use of time may be off on a cluster that was never measured, as the deviation of its logarithm.
+_SPREAD_BY_USE = {"model_axis": 0.9, "data_axis": 0.9, "idle": 0.3, "recomputation": 0.2, "optimizer": 0.5}
+# What the model leaves out altogether is much the same for plans that are alike in one of these.
+_SPREAD_BY_TRAIT: Sequence[tuple[Callable[[Candidate], Hashable], float]] = (
+    (lambda candidate: (len(candidate.configs), middle_shape(candidate)[0]), 0.06),
+    (lambda candidate: middle_shape(candidate)[1], 0.05),
+    (lambda candidate: (candidate.configs[0].zero, candidate.configs[0].shards), 0.02),
+    (lambda candidate: (candidate.schedule.name, candidate.schedule.chunks), 0.02),
+)
+
+
+def middle_shape(candidate: Candidate) -> tuple[int, int]:
+    """The model axis and the rows of most of its submeshes. Only the first or the last may differ."""
+    config = candidate.configs[len(candidate.configs) // 2]
+    return config.tp, config.rows
+
+
+def traffic_seconds(estimate: Estimate) -> float:
+    uses = estimate.seconds_by_use()
+    return uses["model_axis"] + uses["data_axis"] + estimate.unseen_traffic_seconds
+
+
+def cautious_seconds(estimate: Estimate, usable_bytes: int) -> float:
+    """Its time, and up to `AS_FAST` times that the more it relies on traffic and the fuller its memory is."""
+    reliance = min(2 * traffic_seconds(estimate) / estimate.step_seconds, 1)
+    fullness = min(estimate.needed_bytes / usable_bytes, 1) ** 2
+    risk = (1 - _SHARE_FOR_MEMORY) * reliance + _SHARE_FOR_MEMORY * fullness
+    return estimate.step_seconds * (1 + (AS_FAST - 1) * risk)
+
+
+def likeliest_rivals(first: Estimate, others: Sequence[Estimate], count: int) -> list[Estimate]:
+    """One by one, those that most lower the expected time of the fastest so far, over random errors of the model."""
+    seconds = _seconds_in_scenarios([first, *others])
+    fastest, chosen = seconds[0], list[int]()
+    for _ in range(min(count, len(others))):
+        # Where none would ever win, the nearest comes first.
+        expected = np.log(np.minimum(seconds[1:], fastest)).mean(1) + 1e-4 * np.log(seconds[1:]).mean(1)
+        expected[chosen] = np.inf
+        chosen.append(int(expected.argmin()))
+        fastest = np.minimum(fastest, seconds[1 + chosen[-1]])
+    return [others[at] for at in chosen]
+
+
+def _seconds_in_scenarios(estimates: Sequence[Estimate]) -> np.ndarray:
+    """(estimate, scenario)"""
+    generator = np.random.default_rng(0)
+
+    def factors(spread: float) -> np.ndarray:
+        return generator.lognormal(0, spread, _SCENARIOS)
+
+    by_use, unhidden = {use: factors(spread) for use, spread in _SPREAD_BY_USE.items()}, generator.random(_SCENARIOS)
+    by_trait = [
+        {each: factors(spread) for each in dict.fromkeys(trait(e.candidate) for e in estimates)}
+        for trait, spread in _SPREAD_BY_TRAIT
+    ]
+    rows = []
+    for estimate in estimates:
+        seconds = sum(amount * by_use.get(use, 1) for use, amount in estimate.seconds_by_use().items())
+        seconds = seconds + max(estimate.unseen_traffic_seconds, 0) * by_use["data_axis"] * unhidden**2
+        for (trait, _), known in zip(_SPREAD_BY_TRAIT, by_trait):
+            seconds = seconds * known[trait(estimate.candidate)]
+        rows.append(seconds)
+    return np.array(rows)
