@@ -69,7 +69,7 @@ bench-planning: $(READY)
 	$(BIN)/python benchmarks/planning.py
 
 bench-step: $(READY)
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/step.py
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/step.py $(ONLY)
 
 bench-reads: $(READY)
 	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/reads.py

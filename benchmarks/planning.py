@@ -58,4 +58,4 @@ with tempfile.TemporaryDirectory() as folder:
     archive = subprocess.run(["git", "archive", BASELINE, "stageplan"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
     subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
     subprocess.run([sys.executable, "-m", "compileall", "-q", folder, ROOT / "stageplan"], check=True)
-    sys.exit(not all([compare(size, folder) for size in CASES]))
+    sys.exit(sum(not compare(size, folder) for size in CASES) > 0)

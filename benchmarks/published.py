@@ -25,8 +25,8 @@ from stageplan.search.outer.candidates import Candidate
 from stageplan.search.outer.estimate import Estimator
 
 RANKING = ("aleph-", "vtrain-", "bloom-", "lucie-", "nanotron-8.86b-8h100")
-FITTED, TRIED = "collective_microseconds", (0, 120, 240, 360, 480)
-"""The one constant of the presets that is fitted to these sweeps, and the values among which it is chosen."""
+TRIED = (0, 120, 240, 360, 480)
+"""For `collective_microseconds`, the one constant that is fitted to these sweeps."""
 TARGETS = {"regret": 0.04, "regret of four": 0.01, "scaled error": 0.07, "raw error": math.inf}
 MOST_MEMORY = 1.5
 MODEL = ("arch", "layers", "hidden", "ffn", "heads", "kv_heads", "vocab", "tied_embeddings", "seq_len", "global_batch")
@@ -78,7 +78,7 @@ def pins_of(run, zero=1):
     )
 
 
-@functools.lru_cache(2 * len(TRIED))
+@functools.lru_cache(2)
 def estimator(planner, cluster, recompute):
     context = planner._example.context(cluster, sp.Layout(recompute=recompute, split_weights=True))
     return Estimator(context, Drafts(context, ThreadPoolExecutor(1)).of)
@@ -92,8 +92,10 @@ def estimates(run, cluster, zero=1):
     return list(filter(None, map(own.estimate, own.with_each_draft(candidate))))
 
 
-def with_constant(cluster, number):
-    return cluster.model_copy(update={"device": cluster.device.model_copy(update={FITTED: number})})
+def predicted_seconds(run, microseconds):
+    cluster = cluster_of(run)
+    device = cluster.device.model_copy(update={"collective_microseconds": microseconds})
+    return min(each.step_seconds for each in estimates(run, cluster.model_copy(update={"device": device})))
 
 
 def layout_of(run):
@@ -111,9 +113,11 @@ def scores_of(predicted, measured):
     return *regrets, *(statistics.mean(abs(p / factor / m - 1) for p, m in pairs) for factor in (ratio, 1))
 
 
-def best_value(scores, sweeps):
+def best_fit(scores, sweeps):
     """Regret moves in jumps, so it counts for less."""
-    return min(TRIED, key=lambda number: sum(scores[s][number][2] + scores[s][number][0] / 4 for s in sweeps))
+    return min(
+        TRIED, key=lambda microseconds: sum(scores[s][microseconds][2] + scores[s][microseconds][0] / 4 for s in sweeps)
+    )
 
 
 def rank(runs, verbose):
@@ -128,26 +132,25 @@ def rank(runs, verbose):
             {},
             len(fastest),
         )
-        for number in TRIED:
-            each = (estimates(run, with_constant(cluster_of(run), number)) for run in fastest.values())
-            predicted = [min(estimate.step_seconds for estimate in own) for own in each]
-            scores[sweep][number] = scores_of(predicted, measured)
+        for microseconds in TRIED:
+            predicted = [predicted_seconds(run, microseconds) for run in fastest.values()]
+            scores[sweep][microseconds] = scores_of(predicted, measured)
             for row in zip(fastest, predicted, measured) if verbose else ():
-                print(f"    {sweep} at {number}: {' '.join(row[0]):20}{row[1]:8.2f}{row[2]:8.2f}")
+                print(f"    {sweep} at {microseconds}: {' '.join(row[0]):20}{row[1]:8.2f}{row[2]:8.2f}")
 
-    print(f"{'sweep, with its source left out':40}{'layouts':>8}{'fitted':>8}{''.join(f'{n:>16}' for n in TARGETS)}")
+    print(f"{'sweep, with its source left out':40}{'layouts':>8}{'fitted':>14}{''.join(f'{n:>16}' for n in TARGETS)}")
     left_out = []
     for sweep in scores:
-        number = best_value(scores, [other for other in scores if source_of(other) != source_of(sweep)])
-        left_out.append(scores[sweep][number])
-        print(f"{sweep:40}{counts[sweep]:8}{number:8}{''.join(f'{score:16.1%}' for score in left_out[-1])}")
+        microseconds = best_fit(scores, [other for other in scores if source_of(other) != source_of(sweep)])
+        left_out.append(scores[sweep][microseconds])
+        print(f"{sweep:40}{counts[sweep]:8}{microseconds:14}{''.join(f'{score:16.1%}' for score in left_out[-1])}")
     means = list(map(statistics.mean, zip(*left_out)))
-    print(f"{'mean':56}{''.join(f'{score:16.1%}' for score in means)}")
-    print(f"{'target':56}{''.join(f'{score:16.0%}' for score in TARGETS.values() if score < 1)}")
-    for number in TRIED:
-        own = map(statistics.mean, zip(*(each[number] for each in scores.values())))
-        title = f"all sweeps at {number}{', which fits best' * (number == best_value(scores, scores))}"
-        print(f"{title:56}{''.join(f'{score:16.1%}' for score in own)}", flush=True)
+    print(f"{'mean':62}{''.join(f'{score:16.1%}' for score in means)}")
+    print(f"{'target':62}{''.join(f'{score:16.0%}' for score in TARGETS.values() if score < 1)}")
+    for microseconds in TRIED:
+        own = map(statistics.mean, zip(*(each[microseconds] for each in scores.values())))
+        title = f"all sweeps at {microseconds}{', which fits best' * (microseconds == best_fit(scores, scores))}"
+        print(f"{title:62}{''.join(f'{score:16.1%}' for score in own)}", flush=True)
     return all(score <= target for score, target in zip(means, TARGETS.values()))
 
 

@@ -1,6 +1,6 @@
 """Times a training step on two CPU ranks, beside the same model parallelised by hand.
 
-make bench-step
+make bench-step [ONLY=searched]
 """
 
 import statistics
@@ -121,8 +121,10 @@ pairs = {
 # On GPUs AdamW updates all tensors in each call, unless told otherwise. On CPUs it must be told to.
 steps = by_hand | {"DDP, foreach": data_parallel(DistributedDataParallel(llama()[0]), foreach=True)}
 steps |= {name: step for name, (step, _, _) in pairs.items()}
+if sys.argv[1:] == ["searched"]:  # a shorter run
+    steps = {name: step for name, step in steps.items() if "DDP" in name or "searched" in name}
 seconds = take_turns(steps, ROUNDS)
-best = min(by_hand, key=lambda name: statistics.median(seconds[name]))
+best = min(by_hand.keys() & steps.keys(), key=lambda name: statistics.median(seconds[name]))
 show(f"{'':22}{'median ms':>10}{'quartiles':>14}{'last loss':>11}  median ratio within a round")
 misses = 0
 for name, step in steps.items():

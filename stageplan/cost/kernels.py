@@ -8,8 +8,6 @@ import torch
 from stageplan.cluster.cluster import Device
 
 _TILE = 128
-_FULL_RATE_TILES = (4096 // _TILE) ** 2
-"""A device's matrix rate is measured on results of this size and more, so it includes what their last wave loses."""
 
 
 def kernel_seconds(device: Device, flops: float, moved_bytes: float, dtype: torch.dtype = torch.float32) -> float:
@@ -21,17 +19,15 @@ def kernel_seconds(device: Device, flops: float, moved_bytes: float, dtype: torc
 def tiled_flops(device: Device, flops: float, shape: Sequence[int], is_batched: bool) -> float:
     """The arithmetic that a GPU spends on a matrix product whose result has `shape`.
 
-    It computes whole tiles, one on each multiprocessor at a time, and on average half of the last wave is idle. Where
-    there are too few tiles to go round, each one's sum is split.
+    It computes whole tiles, one on each multiprocessor at a time. Where there are too few to go round, each one's sum
+    is split. What the last of several waves leaves idle is part of the device's measured rate already.
     """
     if not device.multiprocessors or len(shape) < 2 or not math.prod(shape):
         return flops
     batch, rows = (math.prod(shape[:-2]), shape[-2]) if is_batched else (1, math.prod(shape[:-1]))
     tiles = batch * math.ceil(rows / _TILE) * math.ceil(shape[-1] / _TILE)
     splits = max(min(device.multiprocessors / tiles, flops / 2 / math.prod(shape) / _TILE), 1)
-    idle_tiles = device.multiprocessors / splits  # half a wave, since a usual tile is two of these
-    paid_tiles = (tiles + idle_tiles) / (1 + device.multiprocessors / _FULL_RATE_TILES)
-    return flops * max(paid_tiles, tiles) * _TILE**2 / math.prod(shape)
+    return flops * max(tiles, device.multiprocessors / splits) * _TILE**2 / math.prod(shape)
 
 
 def pass_seconds(device: Device) -> float:

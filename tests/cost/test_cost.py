@@ -45,12 +45,12 @@ def test_small_and_ragged_matrices_waste_part_of_a_gpu():
         return tiled_flops(sp.Cluster.preset(device).device, flops, (rows, columns), False) / flops
 
     # The device's rate was measured on products of these sizes.
-    assert spent(16_384, 16_384) == spent(4096, 4096) == 1 < spent(2048, 4096) < spent(1024, 1024)
+    assert spent(16_384, 16_384) == spent(4096, 4096) == 1 < spent(1024, 1024, inner=128)
     # One column more begins a new tile, which takes as long as a full one.
     assert 129 * spent(16_384, 129) == pytest.approx(256 * spent(16_384, 256))
     assert 128 * spent(16_384, 128) < 0.75 * 129 * spent(16_384, 129)
     # One tile keeps one of the 108 multiprocessors busy, unless its sum is long enough to be shared out.
-    assert spent(128, 128, inner=128) > 90
+    assert spent(128, 128, inner=128) > 100
     assert spent(128, 128, inner=2**20) < 3
     assert spent(128, 129, device="cpu") == 1
 
@@ -78,7 +78,7 @@ def test_the_host_sets_the_pace_of_small_operators_and_not_of_large_ones():
         plan = planner.search(h100.model_copy(update={"device": device}), sp.Layout(microbatches=1))
         return plan.stages[0].forward_seconds
 
-    assert 10 * 100e-6 < forward_seconds(8, 100) < 15 * 100e-6  # ten products, and the loss
+    assert 10 * 100e-6 < forward_seconds(8, 100) < 20 * 100e-6  # ten products, and a few operators for the loss
     assert forward_seconds(8192, 100) == pytest.approx(forward_seconds(8192, 0), rel=0.01)
 
 

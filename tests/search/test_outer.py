@@ -17,7 +17,7 @@ import stageplan as sp
 from stageplan import Cluster, Layout
 from stageplan.plan.schedule import SCHEDULES
 from stageplan.search.inner import ilp
-from stageplan.search.outer import communicators
+from stageplan.search.outer import best_first, communicators
 from stageplan.search.outer import search as outer
 from tests.support.compare import matches
 from tests.support.marks import long
@@ -56,13 +56,13 @@ def small_communicators(monkeypatch):
 @pytest.mark.usefixtures("small_communicators")
 def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
     example = planner_for(layers=3, rows=4, tied=tied)._example
-    estimated, estimate = [], outer._Search._estimate
+    estimated, estimate = [], best_first.BestFirst._estimate
 
     def recording(search, entry):
         estimate(search, entry)
         estimated.append((entry.seconds, search._bounds.rough_seconds(entry.candidate), search.losers[-1]))
 
-    monkeypatch.setattr(outer._Search, "_estimate", recording)
+    monkeypatch.setattr(best_first.BestFirst, "_estimate", recording)
     pruned = outer.search(example.context(cluster, Layout()), example.subject)
     estimated_when_pruning = len(estimated)
     full = outer.search(example.context(cluster, Layout()), example.subject, prune=False)
@@ -191,7 +191,7 @@ def test_a_plan_is_proven_best_and_cached_only_if_the_time_limit_is_enough(
 ):
     planner, cluster = planner_for(layers=2), H100
     clock = itertools.count(step=1 / 3)
-    monkeypatch.setattr(outer, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    monkeypatch.setattr(best_first, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     plan = planner.search(cluster, time_limit=time_limit, cache=tmp_path)
     assert plan.proven_best == is_enough
     assert ("not proven best" not in str(plan)) == is_enough
@@ -276,3 +276,22 @@ def test_arguments_of_a_near_kind(planner, tmp_path):
         Layout(zero=3.0)
     with pytest.raises(sp.LayoutError, match="which would be 1 or 2 or 4"):
         planner.search(H100, Layout(shard_group=3))
+
+
+@pytest.mark.long
+@pytest.mark.usefixtures("small_communicators")
+@pytest.mark.parametrize(("memory_gib", "gbit"), [(0.6, 3200), (0.8, 100), (1.0, 400)])
+def test_trusting_the_bounds_looseness_loses_under_a_percent(monkeypatch, memory_gib, gbit):
+    planner = planner_for(layers=24, rows=16, length=16384)
+    cluster = Cluster.preset("h100-sxm", 4, 4, memory_gib=memory_gib, inter_node_gbit=gbit)
+    counts, estimate = Counter(), best_first.BestFirst._estimate
+
+    def counting(*arguments):
+        counts[best_first._EXACT_ESTIMATES] += 1
+        estimate(*arguments)
+
+    monkeypatch.setattr(best_first.BestFirst, "_estimate", counting)
+    trusting = planner.search(cluster, Layout(pp=4))
+    monkeypatch.setattr(best_first, "_EXACT_ESTIMATES", 10**9)
+    assert trusting.step_seconds <= 1.01 * planner.search(cluster, Layout(pp=4)).step_seconds
+    assert counts[32] < counts[10**9]

@@ -65,6 +65,12 @@ class Candidate:
     def distinct(self) -> list[SubmeshConfig]:
         return [config for config, _ in self.runs]
 
+    @property
+    def outline(self) -> tuple[int, int, int]:
+        """Its submeshes, and the model axis and the rows of most of them. Only the first or the last may differ."""
+        middle = self.configs[len(self.configs) // 2]
+        return len(self.configs), middle.tp, middle.rows
+
     def config_of(self, stage: int) -> SubmeshConfig:
         return self.configs[self.schedule.submesh_of(stage)]
 

@@ -60,6 +60,14 @@ class CutSearch:
         boundaries = (0, *(layers[-(-stage * len(layers) // stages)] for stage in range(1, stages)), len(kinds))
         return boundaries if self._allows(candidate, np.array([boundaries]))[0] else None
 
+    def neighbours(self, candidate: Candidate) -> list[Boundaries]:
+        """The ways in which one cut is moved by one block."""
+        if self._pinned:
+            return []
+        moves = np.eye(len(candidate.boundaries), dtype=int)[1:-1]
+        ways = np.array(candidate.boundaries) + np.vstack([moves, -moves])
+        return list(map(tuple, ways[self._allows(candidate, ways)].tolist()))
+
     def _allows(self, candidate: Candidate, boundaries: np.ndarray) -> np.ndarray:
         stages = range(candidate.schedule.stages) if len(candidate.distinct) > 1 else ()
         reshaping = boundaries[:, [stage for stage in stages if candidate.reshapes_before(stage)]]

@@ -1,79 +1,29 @@
-"""The outer search is best-first. Candidates queue under a bound on their time, and the first in line goes one step on:
+"""From a context to plans: runs the best-first search, picks its winner and any rivals, and refines them."""
 
-| state     | has                              | next                                                     |
-|-----------|----------------------------------|----------------------------------------------------------|
-| `MESH`    | submeshes and a schedule         | gets its drafts, and a tighter bound                     |
-| `DRAFTED` | drafts                           | becomes one candidate for each ZeRO variant and draft    |
-| `UNCUT`   | those, and balanced cuts         | gets cuts that improve its bound                         |
-| `CUT`     | cuts                             | is estimated; where memory is short, it is cut once more |
-| `RECUT`   | cuts that count the workspace    | is estimated                                             |
-
-The search ends when the first in line cannot beat the best estimate. The winner is the safest of those that are
-about as fast, and is then refined.
-
-Where recomputation and idle time come together, the bounds are far too low. So a search that has made a few dozen
-estimates also trusts that a bound is at least about half as loose as the tightest of its mesh and schedule was.
-"""
-
-import enum
 import functools
-import heapq
-import itertools
 import math
 import os
-import time
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from stageplan.cluster.cluster import GIB
-from stageplan.errors import LayoutError, NoPlanFits
+from stageplan.errors import NoPlanFits
 from stageplan.garbage import collecting_seldom
 from stageplan.plan.plan import Plan, Subject
 from stageplan.report.progress import status
-from stageplan.report.units import format_bytes, format_seconds
+from stageplan.report.units import format_bytes
 from stageplan.search.context import SearchContext
-from stageplan.search.inner.drafts import Drafts
-from stageplan.search.outer.alternatives import Loser, explain, traits
-from stageplan.search.outer.bounds import Bounds
-from stageplan.search.outer.candidates import Boundaries, Candidate, candidates, zero_variants
-from stageplan.search.outer.communicators import room_bytes
-from stageplan.search.outer.cuts import CutSearch
-from stageplan.search.outer.estimate import Estimate, Estimator
+from stageplan.search.outer.alternatives import explain
+from stageplan.search.outer.best_first import ROUNDING, BestFirst
+from stageplan.search.outer.candidates import candidates
+from stageplan.search.outer.estimate import Estimate
 from stageplan.search.outer.refine import Refiner
 from stageplan.search.outer.to_plan import to_plan
-from stageplan.search.outer.uncertainty import AS_FAST, cautious_seconds, likeliest_rivals, middle_shape
+from stageplan.search.outer.uncertainty import AS_FAST, cautious_seconds, likeliest_rivals
 
-_TRIES_FOR_AN_ALTERNATIVE = 3
-_ROUNDING = 1 + 1e-9
-_EXACT_ESTIMATES = 32
-_TRUSTED_LOOSENESS = 0.6
-_MOST_AS_FAST = 4
+_MOST_AS_FAST, _MOST_MOVED_CUTS = 4, 48
 _SLOWEST_RIVAL, _MOST_RIVALS = 1.6, 24
-
-
-class _State(enum.IntEnum):
-    MESH, DRAFTED, UNCUT, CUT, RECUT = range(5)
-
-
-class _Entry(NamedTuple):
-    seconds: float
-    preference: tuple[int, ...]
-    """Among equals. No two entries have the same."""
-    state: _State
-    candidate: Candidate
-    bound_seconds: float
-    """`seconds` begins as this, and may be raised to what is likely."""
-
-    @property
-    def traits(self) -> set[tuple[str, object]]:
-        return traits(self.candidate, with_zero=self.state >= _State.UNCUT)
-
-    def has(self, trait: tuple[str, object]) -> bool:
-        return trait in self.traits
 
 
 def search(context: SearchContext, subject: Subject, time_limit: float | None = None, prune: bool = True) -> Plan:
@@ -85,226 +35,63 @@ def shortlist(
 ) -> list[Plan]:
     """The best plan, and then those that are likeliest to beat it where the cost model errs."""
     with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report, collecting_seldom():
-        deadline = math.inf if time_limit is None else time.monotonic() + time_limit
-        outer = _Search(context, pool, deadline, prune, report)
+        outer = BestFirst(context, pool, time_limit, prune, report)
         within_nodes = candidates(context, subject.batch_rows, across_nodes=False)
         outer.run(within_nodes)
         if not outer.best:
             tried = set(within_nodes)
             outer.run([c for c in candidates(context, subject.batch_rows, across_nodes=True) if c not in tried])
-        drafted = outer.safest() if outer.best else outer.leanest()
         if outer.best:
             outer.estimate_alternatives()
+        drafted = _with_moved_cuts(outer, _safest(outer)) if outer.best else outer.leanest()
         report("Sharding the winner's stages")
         refiner = Refiner(outer.estimator, pool)
         best = drafted if outer.interrupted else refiner.refine(drafted)
         if best.needed_bytes > context.cluster.usable_memory_bytes:
             raise _no_plan_fits(context, drafted)
         plans = [to_plan(outer.estimator, best, subject, not outer.interrupted, explain(context, best, outer.losers))]
-        for rival in outer.rivals(best, count - 1) if count > 1 else ():
+        for rival in _rivals(outer, best, count - 1) if count > 1 else ():
             report(f"Sharding the stages of plan {len(plans) + 1} of {count}")
-            rival = rival if time.monotonic() > deadline else refiner.refine(rival)
+            rival = rival if outer.is_out_of_time() else refiner.refine(rival)
             plans.append(to_plan(outer.estimator, rival, subject, not outer.interrupted))
     return plans
 
 
-class _Search:
-    def __init__(
-        self, context: SearchContext, pool: Executor, deadline: float, prune: bool, report: Callable[[str], None]
-    ) -> None:
-        self._context, self._deadline, self._prune, self._report = context, deadline, prune, report
-        self._limit = context.cluster.usable_memory_bytes
-        drafts = Drafts(context, pool)
-        self.estimator, self._bounds = Estimator(context, drafts.of), Bounds(context, drafts)
-        self._cuts = CutSearch(context, self._bounds)
-        self._queue: list[_Entry] = []
-        self._uncut: list[tuple[float, Candidate]] = []
-        self._cuts_tried: dict[Candidate, set[Boundaries]] = {}
-        self.losers: list[Loser] = []
-        self.best: Estimate | None = None
-        self._fitting: list[tuple[Estimate, tuple[int, ...]]] = []
-        """Each with its entry's preference."""
-        self._looseness: dict[object, float] = {}
-        """For each mesh and schedule, the least share by which an estimate has exceeded its bound."""
-        self.interrupted = self._is_late = False
-
-    @property
-    def _best_seconds(self) -> float:
-        return self.best.step_seconds if self.best else math.inf
-
-    def run(self, meshes: Sequence[Candidate]) -> None:
-        bounds = map(self._bounds.rough_seconds, meshes)
-        self._queue = [_Entry(s, (at,), _State.MESH, mesh, s) for at, (mesh, s) in enumerate(zip(meshes, bounds))]
-        heapq.heapify(self._queue)
-        while self._queue:
-            best_seconds = self._best_seconds
-            if self._prune and self._queue[0].seconds > best_seconds * _ROUNDING:
-                return
-            self._is_late = time.monotonic() > self._deadline
-            if self._is_late and self.best:
-                self.interrupted = True
-                return
-            entry = heapq.heappop(self._queue)
-            if (seconds := self._likely_seconds(entry)) > entry.seconds * _ROUNDING:
-                heapq.heappush(self._queue, entry._replace(seconds=seconds))
-                continue
-            so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if self.best else ""
-            self._report(f"Searching: {so_far}none can beat {format_seconds(min(entry.seconds, best_seconds))}")
-            self._advance(entry)
-
-    def _likely_seconds(self, entry: _Entry) -> float:
-        """Still less than it will take, as far as the estimates of its kin tell."""
-        if not self._prune or len(self._fitting) < _EXACT_ESTIMATES or entry.state < _State.UNCUT:
-            return entry.bound_seconds
-        return entry.bound_seconds * (1 + _TRUSTED_LOOSENESS * self._looseness.get(_kin(entry.candidate), 0))
-
-    def safest(self) -> Estimate:
-        """Of the estimates that are about as fast as the best."""
-        self._follow_meshes(AS_FAST, _MOST_AS_FAST)
-        most_seconds = self._best_seconds * AS_FAST
-        near = (each for each in self._fitting if each[0].step_seconds <= most_seconds)
-        return min(near, key=lambda each: (np.float32(cautious_seconds(each[0], self._limit)), each[1]))[0]
-
-    def rivals(self, winner: Estimate, count: int) -> list[Estimate]:
-        self._follow_meshes(_SLOWEST_RIVAL, _MOST_RIVALS)
-        fastest_first = sorted((estimate for estimate, _ in self._fitting), key=lambda each: each.step_seconds)
-        distinct: dict[object, Estimate] = {}
-        for each in (winner, *fastest_first):  # other cuts or another draft would make a near copy
-            distinct.setdefault((each.candidate.configs, each.candidate.schedule), each)
-        return likeliest_rivals(winner, list(distinct.values())[1:], count)
-
-    def _follow_meshes(self, slowdown: float, most: int) -> None:
-        """Looks for a better estimate of each mesh and microbatch size that may be within `slowdown` of the best."""
-        to_beat = defaultdict[tuple[int, ...], float](lambda: self._best_seconds * slowdown)
-        for estimate, _ in self._fitting:
-            mesh = _mesh_of(estimate.candidate)
-            to_beat[mesh] = min(to_beat[mesh], estimate.step_seconds)
-
-        def is_near(entry: _Entry, mesh: tuple[int, ...]) -> bool:
-            return entry.seconds < to_beat[mesh] and _mesh_of(entry.candidate) == mesh
-
-        queued = ((_mesh_of(entry.candidate), entry.seconds) for entry in sorted(self._queue))
-        for mesh in [*dict.fromkeys(mesh for mesh, seconds in queued if seconds < to_beat[mesh])][:most]:
-            self._follow(functools.partial(is_near, mesh=mesh))
-
-    def estimate_alternatives(self) -> None:
-        """Gets an estimate for each schedule, mesh and ZeRO level that has none."""
-        known = {trait for loser in self.losers if loser.estimate for trait in traits(loser.candidate)}
-        for trait in sorted({trait for entry in self._queue for trait in entry.traits} - known, key=str):
-            self._follow(functools.partial(_Entry.has, trait=trait))
-
-    def _follow(self, is_wanted: Callable[[_Entry], bool]) -> None:
-        """Takes the most promising of these entries through every state."""
-        for state in (_State.MESH, _State.DRAFTED, _State.UNCUT, _State.CUT):
-            if time.monotonic() >= self._deadline:
-                return
-            self._queue.sort()  # which is a heap too
-            places = (at for at, entry in enumerate(self._queue) if entry.state == state and is_wanted(entry))
-            first = list(itertools.islice(places, _TRIES_FOR_AN_ALTERNATIVE))
-            for entry in [self._queue.pop(at - taken) for taken, at in enumerate(first)]:
-                self._advance(entry)
-
-    def _advance(self, entry: _Entry) -> None:
-        (self._draft, self._expand, self._cut, self._estimate, self._estimate)[entry.state](entry)
-
-    def _push(self, parent: _Entry, number: int, candidate: Candidate, seconds: float, memory_bytes: float = 0) -> None:
-        """Queue a candidate in the next state, unless its bounds show that it cannot fit."""
-        if memory_bytes > self._limit and self._prune:
-            self.losers.append(Loser(candidate, seconds, memory_bytes))
-            return
-        seconds = 0.0 if self._is_late else seconds  # out of time and without a plan, the first that may fit will do
-        preference, state = (*parent.preference, number), _State(parent.state + 1)
-        heapq.heappush(self._queue, _Entry(seconds, preference, state, candidate, seconds))
-
-    def _draft(self, entry: _Entry) -> None:
-        if boundaries := self._cuts.balanced(entry.candidate):
-            self._push(entry, 0, entry.candidate.cut_at(boundaries), self._bounds.drafted_seconds(entry.candidate))
-
-    def _expand(self, entry: _Entry) -> None:
-        levels = zero_variants(self._context, entry.candidate)
-        if not (variants := [each for level in levels for each in self.estimator.with_each_draft(level)]):
-            return
-        bound = self._bounds.of_variants(variants)
-        # Other cuts can even out the submeshes, but hardly lower their mean.
-        means = zip(variants, bound.seconds.mean(1).tolist(), bound.memory_bytes.mean(1).tolist())
-        for number, (candidate, seconds, memory_bytes) in enumerate(means):
-            self._uncut.append((memory_bytes, candidate))
-            self._push(entry, number, candidate, seconds, memory_bytes)
-
-    def _cut(self, entry: _Entry) -> None:
-        candidate = entry.candidate
-        ways = [self._cuts.improved(candidate), candidate.boundaries]
-        if candidate.schedule.name.endswith("1f1b") and (even := self._cuts.even(candidate)):
-            ways.append(even)  # so that no plan loses to one written by hand
-        self._push_cuts(entry, ways)
-
-    def _push_cuts(self, entry: _Entry, found: Sequence[Boundaries]) -> None:
-        known = self._cuts_tried.setdefault(entry.candidate.cut_at(()), set())
-        if not (ways := [boundaries for boundaries in dict.fromkeys(found) if boundaries not in known]):
-            return
-        known.update(ways)
-        bound = self._bounds.at(entry.candidate, np.array(ways))
-        seconds, memory_bytes = bound.seconds.max(1).tolist(), bound.memory_bytes.max(1).tolist()
-        for number, boundaries in enumerate(ways):
-            self._push(entry, number, entry.candidate.cut_at(boundaries), seconds[number], memory_bytes[number])
-
-    def _estimate(self, entry: _Entry) -> None:
-        if not (estimate := self.estimator.estimate(entry.candidate)):
-            return
-        self.losers.append(Loser(entry.candidate, estimate.step_seconds, estimate.needed_bytes, estimate))
-        fits = estimate.needed_bytes <= self._limit
-        if entry.bound_seconds:
-            kin, looseness = _kin(entry.candidate), estimate.step_seconds / entry.bound_seconds - 1
-            self._looseness[kin] = min(looseness, self._looseness.get(kin, math.inf))
-        if fits:
-            self._fitting.append((estimate, entry.preference))
-            self.best = estimate if estimate.step_seconds < self._best_seconds else self.best
-        is_recomputed = any(level != self._context.levels[0] for stage in estimate.stages for level in stage.levels)
-        if entry.state == _State.CUT and (is_recomputed or not fits):
-            self._cut_again(entry, estimate)
-
-    def _cut_again(self, entry: _Entry, estimate: Estimate) -> None:
-        """The bounds leave out the workspace and NCCL, so cuts overload the stages with most, such as the head's."""
-        candidate = entry.candidate
-        firsts = estimate.stages[: len(candidate.configs)]
-        taken_bytes = [self._limit - room_bytes(self._context.cluster, stage.nccl_bytes) for stage in firsts]
-        workspace_bytes = np.array([stage.memory.workspace for stage in firsts]) + taken_bytes
-        best_seconds = self._best_seconds if self._prune else math.inf
-
-        def seconds_with(boundaries: Boundaries) -> np.ndarray:
-            return self._bounds.at(candidate, np.array([boundaries]), workspace_bytes).seconds
-
-        if seconds_with(candidate.boundaries).mean() <= best_seconds:
-            boundaries = self._cuts.improved(candidate, workspace_bytes=workspace_bytes)
-            if seconds_with(boundaries).max() <= best_seconds:
-                self._push_cuts(entry, [boundaries])
-
-    def leanest(self) -> Estimate:
-        """The candidate that needs least, with cuts for memory alone."""
-        leanest: Estimate | None = None
-        for least_bytes, candidate in sorted(self._uncut, key=lambda item: item[0]):
-            if leanest and (least_bytes >= leanest.needed_bytes or time.monotonic() > self._deadline):
-                break
-            self._report("Nothing fits so far. Looking for the least memory that would do")
-            for boundaries in dict.fromkeys([candidate.boundaries, self._cuts.improved(candidate, for_memory=True)]):
-                estimate = self.estimator.estimate(candidate.cut_at(boundaries))
-                if estimate and (not leanest or estimate.needed_bytes < leanest.needed_bytes):
-                    leanest = estimate
-        if not leanest:
-            raise LayoutError(
-                f"{self._context.layout} gives neighbouring stages different shapes, but no cut allows that. Stages "
-                "that share a tied weight, or pass a value that does not begin with the batch dimension, need the "
-                "same dp and tp."
-            )
-        return leanest
+def _cautious(outer: BestFirst, estimate: Estimate) -> float:
+    """Rounding noise must not break a tie."""
+    limit_bytes = outer.context.cluster.usable_memory_bytes
+    return (
+        float(np.float32(cautious_seconds(estimate, limit_bytes))) if estimate.needed_bytes <= limit_bytes else math.inf
+    )
 
 
-def _kin(candidate: Candidate) -> object:
-    return tuple(config.tp for config in candidate.distinct), candidate.schedule
+def _safest(outer: BestFirst) -> Estimate:
+    """Of the estimates that are about as fast as the best."""
+    outer.estimate_meshes(AS_FAST, _MOST_AS_FAST)
+    near = (each for each in outer.fitting if each[0].step_seconds <= outer.best_seconds * AS_FAST)
+    return min(near, key=lambda each: (_cautious(outer, each[0]), each[1]))[0]
 
 
-def _mesh_of(candidate: Candidate) -> tuple[int, ...]:
-    return len(candidate.configs), *middle_shape(candidate)
+def _with_moved_cuts(outer: BestFirst, estimate: Estimate) -> Estimate:
+    """Cuts were chosen by the bounds. For the winner there is time to ask the estimates."""
+    tries_left = _MOST_MOVED_CUTS
+    while 0 < len(ways := outer.cuts.neighbours(estimate.candidate)) <= tries_left and not outer.is_out_of_time():
+        tries_left -= len(ways)
+        moved = filter(None, (outer.estimator.estimate(estimate.candidate.cut_at(way)) for way in ways))
+        faster = [each for each in moved if each.step_seconds * ROUNDING < estimate.step_seconds]
+        if (best := min([estimate, *faster], key=functools.partial(_cautious, outer))) is estimate:
+            break
+        estimate = best
+    return estimate
+
+
+def _rivals(outer: BestFirst, winner: Estimate, count: int) -> list[Estimate]:
+    outer.estimate_meshes(_SLOWEST_RIVAL, _MOST_RIVALS)
+    fastest_first = sorted((estimate for estimate, _ in outer.fitting), key=lambda each: each.step_seconds)
+    distinct: dict[object, Estimate] = {}
+    for each in (winner, *fastest_first):  # other cuts or another draft would make a near copy
+        distinct.setdefault((each.candidate.configs, each.candidate.schedule), each)
+    return likeliest_rivals(winner, list(distinct.values())[1:], count)
 
 
 def _no_plan_fits(context: SearchContext, leanest: Estimate) -> NoPlanFits:

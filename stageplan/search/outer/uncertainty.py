@@ -15,17 +15,11 @@ _SCENARIOS = 512
 _SPREAD_BY_USE = {"model_axis": 0.9, "data_axis": 0.9, "idle": 0.3, "recomputation": 0.2, "optimizer": 0.5}
 # What the model leaves out altogether is much the same for plans that are alike in one of these.
 _SPREAD_BY_TRAIT: Sequence[tuple[Callable[[Candidate], Hashable], float]] = (
-    (lambda candidate: (len(candidate.configs), middle_shape(candidate)[0]), 0.06),
-    (lambda candidate: middle_shape(candidate)[1], 0.05),
+    (lambda candidate: candidate.outline[:2], 0.06),
+    (lambda candidate: candidate.outline[2], 0.05),
     (lambda candidate: (candidate.configs[0].zero, candidate.configs[0].shards), 0.02),
     (lambda candidate: (candidate.schedule.name, candidate.schedule.chunks), 0.02),
 )
-
-
-def middle_shape(candidate: Candidate) -> tuple[int, int]:
-    """The model axis and the rows of most of its submeshes. Only the first or the last may differ."""
-    config = candidate.configs[len(candidate.configs) // 2]
-    return config.tp, config.rows
 
 
 def traffic_seconds(estimate: Estimate) -> float:
