@@ -4,6 +4,7 @@ import gc
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 
 import torch
@@ -36,6 +37,7 @@ def take_turns(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
     The order changes from round to round, since a step's time depends on what ran before it.
     """
     seconds = {name: [] for name in steps}
+    warnings.filterwarnings("ignore", "Steps take")  # the other contenders' steps lie between its own
     gc.collect()
     gc.freeze()  # or every full collection would walk all the contenders' graphs, in whichever step it fell
     for number in range(WARM_UP + rounds):

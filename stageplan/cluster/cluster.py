@@ -46,6 +46,8 @@ class Device(_Record):
     """The host's time to issue one operator to a GPU, which computes meanwhile."""
     collective_microseconds: _Duration = 0.0
     """The same for a collective, with the wait for the slowest of its ranks' hosts."""
+    jitter: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of a pass that a pipeline loses at each hand-over, since equal passes do not take equally long."""
     host_microseconds: _Duration = 0.0
     """Python's time to gather, reduce or update one parameter. It is 0 for a GPU, which computes meanwhile."""
     update_gbytes_per_second: _Positive | None = None

@@ -59,8 +59,14 @@ def _alternative(context: SearchContext, best: Estimate, loser: Loser) -> Altern
     use = max(ours, key=lambda use: theirs[use] - ours[use])
     reason = f"{slower:.1%} slower: +{format_seconds(theirs[use] - ours[use])} {USES[use]}"
     if slower <= -0.0005:
-        has_more_traffic = traffic_seconds(loser.estimate) > traffic_seconds(best)
-        reason = f"only {-slower:.1%} faster, with more {'traffic' if has_more_traffic else 'memory'}"
+        costs = {
+            "traffic": traffic_seconds(loser.estimate) > traffic_seconds(best),
+            "idle time": theirs["idle"] > ours["idle"] + 1e-3 * best.step_seconds,
+            "memory": loser.estimate.needed_bytes > best.needed_bytes,
+        }
+        reason = (
+            f"only {-slower:.1%} faster, with more {' and '.join(name for name, has in costs.items() if has) or 'risk'}"
+        )
     return Alternative(
         layout=layout,
         step_seconds=loser.seconds,

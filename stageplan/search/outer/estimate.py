@@ -171,6 +171,7 @@ class Estimator:
         count, once = candidate.schedule.microbatches, first_gather + early_sums + cost.late_sums
         computation = count * (forward + backward - recompute - cost.model_axis)
         send = float(context.sends(candidate.schedule).seconds(number, costs.received.values))
+        send += device.jitter * (forward + backward) / 2 if send else 0
         hidden = count * (cost.traffic - exposed) + cost.first_gather + cost.early_sums - first_gather - early_sums
         return StageEstimate(
             draft,

@@ -28,8 +28,8 @@ def traffic_seconds(estimate: Estimate) -> float:
 
 
 def cautious_seconds(estimate: Estimate, usable_bytes: int) -> float:
-    """Its time, and up to `AS_FAST` times that the more it relies on traffic and the fuller its memory is."""
-    reliance = min(2 * traffic_seconds(estimate) / estimate.step_seconds, 1)
+    """Its time, and up to `AS_FAST` times that the more it relies on traffic and waits, and the fuller it is."""
+    reliance = min(2 * (traffic_seconds(estimate) + estimate.seconds_by_use()["idle"]) / estimate.step_seconds, 1)
     fullness = min(estimate.needed_bytes / usable_bytes, 1) ** 2
     risk = (1 - _SHARE_FOR_MEMORY) * reliance + _SHARE_FOR_MEMORY * fullness
     return estimate.step_seconds * (1 + (AS_FAST - 1) * risk)
