@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.utils import clip_grad
 
 from stageplan.errors import InputError
-from stageplan.torch_internals import accepted_by_foreach, is_view_of, pytree, shard_storage_id
+from stageplan.torch_internals import accepted_by_foreach, is_view_of, pytree, shard_storage_id, unobserved
 
 _TO_NUMBERS = ("item", "tolist", "__float__", "__int__", "__bool__", "__index__")
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
@@ -61,14 +61,20 @@ class _Guarded(DTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__") and (attribute := getattr(func, "__self__").__name__) == "grad":  # noqa: B009
+            with unobserved():  # `zero_grad` comes here twice for each parameter, so this way is short
+                gradient = func(*args)
+            if type(gradient) is DTensor:
+                gradient.__class__ = cls
+            return gradient
         kinds = {leaf: type(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, _Guarded)}
         first: Any = args[0] if args and isinstance(args[0], DTensor) else None
         for tensor in kinds:
             tensor.__class__ = DTensor  # type: ignore[assignment]
         try:
-            name = getattr(func, "__name__", "")
             if first is not None:
-                _check_write(f"{func.__self__.__name__}=" if name == "__set__" else name, first, args[1:])  # type: ignore[attr-defined]
+                _check_write(f"{attribute}=" if name == "__set__" else name, first, args[1:])
             cls._check_read(name, first)
             result = func(*args, **(kwargs or {}))
             for made in pytree.tree_leaves(result):
