@@ -21,6 +21,7 @@ print("nodes", parallel.plan.cluster.nodes, "loss", parallel.step(x).item())
 """
 
 
+@pytest.mark.long
 def test_two_torchrun_agents_train_as_one_job(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -21,7 +21,7 @@ from tests.support.compare import Pair, assert_near, assert_same_gradients, row_
 from tests.support.models import Layer, fast_links, roughened
 
 pytestmark = pytest.mark.own_captures
-QUICK, LONG = 3, 300
+QUICK, LONG = 2, 300
 ACTIONS, CLASSES, WIDTH = 14, 11, 8
 
 

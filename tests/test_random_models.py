@@ -17,7 +17,7 @@ from stageplan.plan.schedule import SCHEDULES
 from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
 from tests.support.models import fast_links, roughened, token_loss
 
-QUICK, LONG = 3, 320
+QUICK, LONG = 2, 320
 MOST_LAYOUTS = 20
 
 

@@ -91,7 +91,7 @@ def test_a_llama_in_bfloat16_on_all_three_axes(accelerator, schedule, pp, zero, 
     check(accelerator(run_all, 4 * pp, build, tokens(16), layout=layout, mp_policy=policy))
 
 
-@pytest.mark.parametrize("force", [forcing.regathering, forcing.whole_for_a_step])
+@pytest.mark.parametrize("force", [long(forcing.regathering), forcing.whole_for_a_step])
 def test_the_choices_that_save_memory(accelerator, force):
     pins = {"dp": 2, "tp": 2, "zero": 1, "microbatches": 2, "recompute": "none"}
     plan = force(sp.Planner(tagger(), IDS, LABELS, token_loss), 4, **pins)

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import stageplan as sp
 from stageplan import Layout
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, llama, randn, tokens
 from tests.support.ranks import Ranks
 
@@ -48,7 +49,7 @@ def fail_in_microbatch_two(how):
     [
         ("dies", "Rank 2 (stage 2) does not answer"),
         ("stalls", "Rank 2 (stage 2) is stalled in the forward of microbatch 2"),
-        ("raises", "Rank 2 (stage 2) failed in the forward of microbatch 2, with ZeroDivisionError"),
+        long("raises", "Rank 2 (stage 2) failed in the forward of microbatch 2, with ZeroDivisionError"),
     ],
 )
 def test_the_other_ranks_end_and_name_the_rank_stage_and_microbatch(how, blame):

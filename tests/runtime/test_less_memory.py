@@ -12,19 +12,21 @@ from stageplan.runtime.state.sharded import local
 from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
 from tests.support.compare import Pair, assert_near, whole_gradients
-from tests.support.marks import long
+from tests.support.marks import matrix
 from tests.support.models import fast_links, gpt2, llama, tokens
 
 BATCH = tokens(8, 11)  # no model axis divides its length
 LAYOUTS = [
+    {"tp": 2, "microbatches": 2},
     {"tp": 2, "dp": 2, "zero": 3, "microbatches": 2, "recompute": "none"},
-    long({"tp": 2, "dp": 2, "zero": 0, "microbatches": 2, "recompute": "selective"}),
-    long({"tp": 2, "dp": 2, "zero": 1, "microbatches": 2, "recompute": "full"}),
-    long({"tp": 2, "dp": 2, "zero": 2, "microbatches": 1, "recompute": "none"}),
+    {"tp": 2, "dp": 2, "zero": 0, "microbatches": 2, "recompute": "selective"},
+    {"tp": 2, "dp": 2, "zero": 1, "microbatches": 2, "recompute": "full"},
+    {"tp": 2, "dp": 2, "zero": 2, "microbatches": 1, "recompute": "none"},
     {"tp": 2, "pp": 2, "schedule": "zbv", "microbatches": 4, "recompute": "none"},
-    long({"tp": 2, "pp": 2, "schedule": "1f1b", "microbatches": 4, "recompute": "none"}),
-    long({"tp": 4, "pp": 1, "microbatches": 2, "recompute": "none"}),
+    {"tp": 2, "pp": 2, "schedule": "1f1b", "microbatches": 4, "recompute": "none"},
+    {"tp": 4, "pp": 1, "microbatches": 2, "recompute": "none"},
 ]
+FORCES = [forcing.regathering, forcing.whole_for_a_step]
 
 
 def train(build, plan, folder, **options):
@@ -44,13 +46,16 @@ def train(build, plan, folder, **options):
     return pair
 
 
-@pytest.mark.parametrize("pins", LAYOUTS, ids=str)
-@pytest.mark.parametrize("force", [forcing.regathering, forcing.whole_for_a_step])
-@pytest.mark.parametrize("model", [llama, long(gpt2)])
+@pytest.mark.parametrize(
+    ("model", "force", "pins"),
+    matrix([llama, gpt2], FORCES, LAYOUTS, quick=[(llama, force, {"tp": 2, "microbatches": 2}) for force in FORCES]),
+    ids=lambda each: getattr(each, "__name__", str(each)),
+)
 def test_training_matches(ranks, tmp_path, model, force, pins):
     build = functools.partial(model, 2)
-    plan = force(sp.Planner(build(), BATCH), 4, **pins)
-    ranks(4).run(lambda: train(build, plan, tmp_path).evaluate(BATCH))
+    count = pins["tp"] * pins.get("dp", 1) * pins.get("pp", 1)
+    plan = force(sp.Planner(build(), BATCH), count, **pins)
+    ranks(count).run(lambda: train(build, plan, tmp_path).evaluate(BATCH))
 
 
 @pytest.mark.long
@@ -62,7 +67,7 @@ def test_whole_weights_under_hsdp(ranks, tmp_path, zero):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("force", [forcing.regathering, forcing.whole_for_a_step])
+@pytest.mark.parametrize("force", FORCES)
 def test_bfloat16_is_as_near_as_under_another_plan(ranks, force):
     policy, pins = MixedPrecisionPolicy(torch.bfloat16), {"tp": 2, "dp": 2, "zero": 1, "microbatches": 2}
     planner = sp.Planner(llama(2), BATCH, mp_policy=policy)
@@ -100,6 +105,7 @@ def test_compiled_blocks_gather_again_too(ranks):
     assert kept - again >= 4 * (4 * 256 * 32 * 4 // 2)  # each layer's two gathered inputs, less their shards
 
 
+@pytest.mark.long
 def test_gathering_again_saves_what_is_predicted(ranks):
     batch, pins = tokens(4, 256), {"tp": 2, "microbatches": 1, "recompute": "none"}
     planner = sp.Planner(llama(4), batch)
@@ -116,6 +122,7 @@ def test_gathering_again_saves_what_is_predicted(ranks):
         assert kept - again >= 7 * (4 * 256 * 32 * 4 // 2)  # one of the eight is whole at the peak
 
 
+@pytest.mark.long
 def test_a_whole_weights_optimizer_state_is_sharded(ranks):
     def build():
         return llama(2, hidden_size=128, intermediate_size=512)

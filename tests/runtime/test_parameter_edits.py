@@ -84,6 +84,7 @@ def test_foreach_clipping_and_a_penalty_of_ones_own_match(ranks):
     ranks(2).run(case)
 
 
+@pytest.mark.long
 def test_the_weights_can_be_saved_after_one_rank_has_stalled_in_its_own_collective(ranks):
     def case():
         pair = Pair(lambda: nn.Linear(8, 4), X, FSDP, target=Y, loss_fn=nn.MSELoss(), timeout=3)

@@ -43,7 +43,7 @@ def test_a_plans_flops_and_mfu():
 
 def test_stats_follow_the_batches_and_leave_out_first_steps_and_evaluations(ranks):
     def case():
-        parallel = sp.parallelize(llama(2), tokens(8, 16), layout=Layout(pp=2, microbatches=2))
+        parallel = sp.parallelize(llama(2), tokens(8, 16), layout=Layout(dp=2, microbatches=2, zero=0))
         assert parallel.stats.step_seconds is parallel.stats.peak_memory_bytes is None
         with steps_that_take(60, 1, 30, 30, 60, 3):
             for call, length in (("step", 16), ("step", 16), ("step", 16), ("evaluate", 16), *[("step", 8)] * 3):

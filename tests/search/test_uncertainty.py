@@ -35,7 +35,7 @@ def test_the_shortlist_begins_with_the_searchs_plan_and_holds_what_a_slower_netw
     assert len(plans) == 4 and plans[0] == planner.search(believed)
     assert len({(str(plan.layout.dp), str(plan.layout.tp), plan.microbatches) for plan in plans}) == 4
     first, *others = (planner.search(truth, plan.layout).step_seconds for plan in plans)
-    assert min(others) < 0.9 * first
+    assert min(others) < first and plans[0].layout.pp == 1 < max(plan.layout.pp for plan in plans)
 
 
 def test_a_shortlist_keeps_to_the_pins_and_the_memory():

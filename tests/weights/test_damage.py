@@ -23,6 +23,7 @@ from stageplan.weights.storage import read_metadata
 from tests.formats import resume
 from tests.support.compare import Pair, assert_near
 from tests.support.families import FAMILIES
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, gpt2, llama, mlp, randn, tokens
 
 X, DATA = randn(4, 64), Layout(dp=2, microbatches=1, zero=3)
@@ -253,7 +254,7 @@ def llava():
     return transformers.LlavaForConditionalGeneration(config)
 
 
-@pytest.mark.parametrize("build", [FAMILIES["Qwen3-MoE"][0], llava], ids=["Qwen3-MoE", "LLaVA"])
+@pytest.mark.parametrize("build", [long(FAMILIES["Qwen3-MoE"][0]), llava], ids=["Qwen3-MoE", "LLaVA"])
 def test_an_export_has_the_keys_and_the_mode_of_transformers_own(ranks, tmp_path, build):
     (model := build()).save_pretrained(tmp_path / "theirs")
 

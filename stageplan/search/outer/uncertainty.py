@@ -12,7 +12,8 @@ AS_FAST = 1.02
 _SHARE_FOR_MEMORY = 0.4
 _SCENARIOS = 512
 # How far each use of time may be off on a cluster that was never measured, as the deviation of its logarithm.
-_SPREAD_BY_USE = {"model_axis": 0.9, "data_axis": 0.9, "idle": 0.3, "recomputation": 0.2, "optimizer": 0.5}
+_SPREAD_BY_USE = {"model_axis": 0.6, "data_axis": 0.6, "idle": 0.3, "recomputation": 0.2, "optimizer": 0.5}
+_NETWORK_BIAS, _NETWORK_SPREAD = 0.3, 1.0  # for both axes at once. A network is more often slower than its figures.
 # What the model leaves out altogether is much the same for plans that are alike in one of these.
 _SPREAD_BY_TRAIT: Sequence[tuple[Callable[[Candidate], Hashable], float]] = (
     (lambda candidate: candidate.outline[:2], 0.06),
@@ -56,6 +57,8 @@ def _seconds_in_scenarios(estimates: Sequence[Estimate]) -> np.ndarray:
         return generator.lognormal(0, spread, _SCENARIOS)
 
     by_use, unhidden = {use: factors(spread) for use, spread in _SPREAD_BY_USE.items()}, generator.random(_SCENARIOS)
+    network = generator.lognormal(_NETWORK_BIAS, _NETWORK_SPREAD, _SCENARIOS)
+    by_use |= {axis: by_use[axis] * network for axis in ("model_axis", "data_axis")}
     by_trait = [
         {each: factors(spread) for each in dict.fromkeys(trait(e.candidate) for e in estimates)}
         for trait, spread in _SPREAD_BY_TRAIT
