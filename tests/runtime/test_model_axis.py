@@ -166,14 +166,16 @@ def test_blocks_issue_exactly_the_collectives_that_were_priced(ranks, build, lin
         ):
             pair.parallel.step(tokens())
         all_calls = sum(event.name.startswith("c10d::") for event in profiler.events())
-        return pair.parallel.plan.stages[0], issued, all_calls
+        program = pair.parallel._runtime._programs.first
+        return pair.parallel.plan.stages[0], issued, all_calls, set(program.parameters_of_type("R", [0]))
 
-    stage, issued, all_calls = ranks(2).run(case)[0]
+    stage, issued, all_calls, partial = ranks(2).run(case)[0]
     priced = [(c.phase, c.kind, c.bytes) for block in stage.blocks for c in stage.shardings[block.sharding].collectives]
     assert priced
     assert Counter(issued) == Counter(priced)
-    # Beside them: the batch check, the loss, and at most one bucket of partial gradients.
-    assert all_calls - len(priced) in (2, 3)
+    # Beside them: the batch check, the loss, and a bucket for each kind of gradient that a whole weight has.
+    whole = {name for name, dim in stage.parameters.items() if dim is None}
+    assert all_calls - len(priced) == 2 + bool(partial) + bool(whole - partial)
 
 
 def test_a_z_loss_where_one_ranks_classes_are_all_masked_out(ranks):

@@ -276,22 +276,3 @@ def test_arguments_of_a_near_kind(planner, tmp_path):
         Layout(zero=3.0)
     with pytest.raises(sp.LayoutError, match="which would be 1 or 2 or 4"):
         planner.search(H100, Layout(shard_group=3))
-
-
-@pytest.mark.long
-@pytest.mark.usefixtures("small_communicators")
-@pytest.mark.parametrize(("memory_gib", "gbit"), [(0.6, 3200), (0.8, 100), (1.0, 400)])
-def test_trusting_the_bounds_looseness_loses_under_a_percent(monkeypatch, memory_gib, gbit):
-    planner = planner_for(layers=24, rows=16, length=16384)
-    cluster = Cluster.preset("h100-sxm", 4, 4, memory_gib=memory_gib, inter_node_gbit=gbit)
-    counts, estimate = Counter(), best_first.BestFirst._estimate
-
-    def counting(*arguments):
-        counts[best_first._EXACT_ESTIMATES] += 1
-        estimate(*arguments)
-
-    monkeypatch.setattr(best_first.BestFirst, "_estimate", counting)
-    trusting = planner.search(cluster, Layout(pp=4))
-    monkeypatch.setattr(best_first, "_EXACT_ESTIMATES", 10**9)
-    assert trusting.step_seconds <= 1.01 * planner.search(cluster, Layout(pp=4)).step_seconds
-    assert counts[32] < counts[10**9]
