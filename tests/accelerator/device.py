@@ -13,6 +13,8 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
+from stageplan.torch_internals import fake_backend
+
 aten = torch.ops.aten
 
 NAME = "pretend"
@@ -205,5 +207,5 @@ def register():
         kernels.impl(factory, functools.partial(_run, factory), "PrivateUse1")
     torch._C._set_only_lift_cpu_tensors(True)  # or `torch.tensor(..., device=)` would copy unseen
     torch.autograd.set_multithreading_enabled(False)  # the setting above holds for this thread only
-    dist.Backend.backend_capability["fake"].append(NAME)
+    dist.Backend.backend_capability[fake_backend()].append(NAME)
     return kernels

@@ -20,8 +20,8 @@ from tests.support.models import fast_links
 def as_rank(rank=0, ranks=1):
     """Yields the list of the rank's calls to its process groups."""
     dist.destroy_process_group()
-    start_fake_process_group(rank, ranks)
     register()
+    start_fake_process_group(rank, ranks)
     _clear_sharding_prop_cache()  # it would hand this rank the mesh of the one before
     own_device = mock.patch("stageplan.runtime.distributed.job.own_device", lambda: torch.device(NAME, 0))
     with own_device, Recorder().recording() as calls:
