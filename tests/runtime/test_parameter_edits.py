@@ -59,7 +59,7 @@ def test_writes_that_a_dtensor_would_drop_are_refused_and_the_remedy_works(ranks
 
 def test_a_number_from_one_shard_gets_one_warning(ranks):
     def case():
-        for read in (lambda w: w.norm().item(), lambda w: float(w.grad.abs().max()), lambda w: bool(w.isnan().any())):
+        for read in (lambda w: w.norm().item(), lambda w: float(w.grad.abs().max()), lambda w: bool(w.isnan().sum())):
             _, weight, theirs = trained(FSDP)
             with no_warnings():
                 assert_near(weight.grad.norm().full_tensor(), theirs.grad.norm(), "the norm")
