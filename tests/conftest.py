@@ -7,6 +7,10 @@ from tests.support.ranks import Ranks
 from tests.support.shared_captures import sharing_captures
 
 
+def pytest_addoption(parser):
+    parser.addoption("--backend", default="gloo", choices=["gloo", "nccl"], help="under nccl, all ranks share one GPU")
+
+
 def pytest_collection_finish():
     torch.set_num_threads(1)
     gc.freeze()  # or every full collection would walk all of torch and transformers
@@ -38,11 +42,11 @@ def shared_captures(captures, request):
 
 
 @pytest.fixture
-def ranks(pools, shared_captures):
+def ranks(pools, shared_captures, request):
     """`ranks(4)` gives four running ranks."""
 
     def running(count):
-        pool = pools.setdefault(count, Ranks(count))
+        pool = pools.setdefault(count, Ranks(count, request.config.getoption("backend")))
         pool.captures = shared_captures
         return pool
 

@@ -102,11 +102,10 @@ class Example:
     ) -> Plan:
         _check_search(cluster, layout, time_limit)
         entry = self.cache_entry(cache, cluster, layout)
-        if entry and (plan := entry.read()):
+        if plan := entry.read():
             return plan
         plan = search(self.context(cluster, layout or Layout()), self.subject, time_limit)
-        if entry and plan.proven_best:
-            entry.write(plan)
+        entry.write(plan)
         return plan
 
     def shortlist(
@@ -118,10 +117,8 @@ class Example:
 
     def cache_entry(
         self, cache: str | os.PathLike[str] | None, cluster: Cluster, layout: Layout | None, trials: int = 0
-    ) -> CacheEntry | None:
+    ) -> CacheEntry:
         require("cache", cache, str | os.PathLike | None)
-        if cache is None:
-            return None
         return CacheEntry(cache, self.subject, cluster, layout or Layout(), self.element_bytes, trials)
 
     def training_programs(self, hosts: Hosts, plan: Plan) -> ProgramCache:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from stageplan.api.example import Example
 from stageplan.capture.batch import Batch
 from stageplan.capture.task import replace_tensors, restoring_modes, restoring_tensors
-from stageplan.cluster.cluster import GIB, Cluster
+from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, NoPlanFits
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Trial
@@ -32,6 +32,7 @@ from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
 from stageplan.runtime.state.sharded import local
+from stageplan.search.outer.communicators import reserved_bytes
 
 _SECONDS_EACH, _FEWEST_STEPS, _MOST_STEPS = 4.0, 2, 15
 
@@ -47,10 +48,11 @@ def fastest_plan(
     time_limit: float | None = None,
 ) -> Plan:
     """Every rank calls this. Rank 0's cluster, layout, cache and batch count."""
-    if known := job.from_first_rank(lambda: (e := example.cache_entry(cache, cluster, layout, count)) and e.read()):
+    entry = job.from_first_rank(lambda: example.cache_entry(cache, cluster, layout, count))
+    if known := job.from_first_rank(entry.read):
         return known
     plans = job.from_first_rank(lambda: example.shortlist(cluster, layout, count, time_limit))
-    batch, trials = job.from_first_rank(lambda: _with_values(batch)), []
+    batch, trials = job.from_first_rank(batch.with_values), []
     for number, plan in enumerate(plans, 1):
         seconds = _measure(job, example, batch, plan) if _fits(job, example, batch, plan) else None
         trials.append(Trial(layout=plan.layout, step_seconds=plan.step_seconds, measured_seconds=seconds))
@@ -65,27 +67,14 @@ def fastest_plan(
             "tensors or programs may be using the devices. Free those, or plan for a cluster with less memory_gib."
         )
     fastest = plans[best].model_copy(update={"trials": trials})
-    if job.rank == 0 and fastest.proven_best and (entry := example.cache_entry(cache, cluster, layout, count)):
+    if job.rank == 0:
         entry.write(fastest)
     return fastest
 
 
-def _with_values(batch: Batch) -> Batch:
-    tensors = {
-        name: _ones_like(t) if t.is_meta else t.detach().to("cpu", copy=True) for name, t in batch.tensors.items()
-    }
-    return Batch(tensors, batch.dims, batch.rows, batch.inputs, batch.target)
-
-
-def _ones_like(tensor: torch.Tensor) -> torch.Tensor:
-    """Ones are a valid id, label and mask."""
-    return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
-
-
 def _fits(job: Job, example: Example, batch: Batch, plan: Plan) -> bool:
     """Each rank tries alone, since one that runs out of memory inside a collective leaves the others stuck."""
-    device, fits = plan.cluster.device, True
-    nccl_bytes = 0 if job.device.type == "cpu" else int(device.memory_gib * GIB * (1 - device.usable_share) / 2)
+    fits, nccl_bytes = True, 0 if job.device.type == "cpu" else reserved_bytes(plan.cluster)
     try:
         with _training(Job(job.timeout_seconds, is_alone=True), example, batch, plan) as train:
             _room_for_nccl = torch.empty(nccl_bytes, dtype=torch.uint8, device=job.device)
@@ -135,7 +124,7 @@ def _free_memory(job: Job) -> None:
 @contextlib.contextmanager
 def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[Callable[[int], None]]:
     """Yields a function that accumulates so many steps, and runs AdamW. Afterwards the model is as it was."""
-    model, arguments = example.tracker.task.model, batch.rebuild(batch.tensors)
+    model, arguments = example.tracker.task.model, batch.arguments
     with contextlib.ExitStack() as stack:
         stack.callback(job.close, in_good_order=False)
         for context in (warnings.catch_warnings(), restoring_modes(model), restoring_tensors(model)):
@@ -159,7 +148,7 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
                 try:
                     runtime.score("train", *arguments, is_local=False)
                 except InputError:  # an example need only have the right shapes
-                    arguments = batch.rebuild({name: _ones_like(tensor) for name, tensor in batch.tensors.items()})
+                    arguments = batch.of_ones().arguments
                     runtime.score("train", *arguments, is_local=False)
             optimizer.step()
             optimizer.zero_grad()

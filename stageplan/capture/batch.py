@@ -91,6 +91,19 @@ class Batch:
         }
         return replace(self, tensors={name: row.detach().to("cpu", copy=True) for name, row in rows.items()}, rows=1)
 
+    def with_values(self) -> "Batch":
+        """A copy on the CPU, with ones in place of meta tensors."""
+        copies = {name: t.detach().to("cpu", copy=True) for name, t in self.tensors.items() if not t.is_meta}
+        return replace(self, tensors=self.of_ones().tensors | copies)
+
+    def of_ones(self) -> "Batch":
+        """Ones are a valid id, label and mask."""
+        return replace(self, tensors={name: torch.ones_like(t, device="cpu") for name, t in self.tensors.items()})
+
+    @property
+    def arguments(self) -> tuple[Any, Any]:
+        return self.rebuild(self.tensors)
+
     def rebuild(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
         """The inputs and the target, with `tensors` in place of the batch's own."""
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 
 from stageplan.api.parallelize import parallelize
+from stageplan.capture.batch import Batch
 from stageplan.cli.models import IN_THE_PLAN, is_function, load
 from stageplan.cluster.detect import device_memory_bytes, uses_gpus
 from stageplan.errors import InputError
@@ -19,7 +20,7 @@ from stageplan.plan.plan import Plan
 from stageplan.report.summary import span
 from stageplan.report.units import format_bytes, format_seconds, numbered
 from stageplan.runtime.peak_memory import PeakMemory
-from stageplan.torch_internals import pytree, start_fake_process_group
+from stageplan.torch_internals import start_fake_process_group
 
 
 class DryRun(NamedTuple):
@@ -64,7 +65,7 @@ def measure_alone(
     report: Callable[[str], None],
 ) -> DryRun:
     """`options` are for `parallelize`."""
-    inputs, target = pytree.tree_map_only(torch.Tensor, _with_values, (inputs, options.get("target")))
+    inputs, target = Batch.of(inputs, options.get("target"), plan.subject.batch_dims).with_values().arguments
     is_gpu = uses_gpus()
     if not is_gpu:
         torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))  # as under torchrun
@@ -100,8 +101,3 @@ def measure_alone(
 def _stages_of(plan: Plan, rank: int) -> tuple[int, ...]:
     schedule = plan.layout.timetable()
     return schedule.stages_of(rank * schedule.submeshes // plan.cluster.devices)
-
-
-def _with_values(tensor: torch.Tensor) -> torch.Tensor:
-    """Ones are a valid id, label and mask."""
-    return torch.ones(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor

@@ -15,14 +15,14 @@ from stageplan.version import __version__
 class CacheEntry:
     def __init__(
         self,
-        folder: str | os.PathLike[str],
+        folder: str | os.PathLike[str] | None,
         subject: Subject,
         cluster: Cluster,
         layout: Layout,
         stored_as: object,
         trials: int,
     ) -> None:
-        """`stored_as` stands for how the parameters are stored, which changes their cost but not the graph."""
+        """Without a folder it keeps nothing. How parameters are `stored_as` changes their cost, not the graph."""
         parts = (
             FORMAT_VERSION,
             __version__,
@@ -32,17 +32,20 @@ class CacheEntry:
             stored_as,
             trials,
         )
-        self._path = Path(folder).expanduser() / f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.json"
+        name = f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.json"
+        self._path = None if folder is None else Path(folder).expanduser() / name
 
     def read(self) -> Plan | None:
         """The plan, or None if there is none or its file is damaged."""
         try:
-            return Plan.load(self._path)
+            return self._path and Plan.load(self._path)
         except InputError:
             return None
 
     def write(self, plan: Plan) -> None:
-        """Store the plan. A cache that cannot be written is no reason to lose a search."""
+        """Store the plan, if it is proven best. A cache that cannot be written is no reason to lose a search."""
+        if not self._path or not plan.proven_best:
+            return
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             plan.save(self._path)

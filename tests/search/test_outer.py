@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import itertools
+import math
 import os
 import random
 import sys
 import time
 from collections import Counter
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -72,6 +74,18 @@ def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
     fitting = [each for each in estimated if each[2].memory_bytes <= cluster.usable_memory_bytes]
     for bound_seconds, rough_seconds, found in fitting:
         assert max(rough_seconds, bound_seconds) <= found.seconds * (1 + 1e-9), found.candidate
+
+
+@pytest.mark.usefixtures("small_communicators")
+def test_trusting_how_loose_the_bounds_are_saves_estimates_and_keeps_the_plan(monkeypatch):
+    planner, found = planner_for(layers=8, rows=16, length=2048), {}
+    cluster = Cluster.preset("h100-sxm", 2, 2, memory_gib=0.8, inter_node_gbit=10)
+    for exact in (2, math.inf):
+        monkeypatch.setattr(best_first, "_EXACT_ESTIMATES", exact)
+        estimate = best_first.BestFirst._estimate
+        with mock.patch.object(best_first.BestFirst, "_estimate", autospec=True, side_effect=estimate) as calls:
+            found[exact] = planner.search(cluster).step_seconds, calls.call_count
+    assert found[2][0] == found[math.inf][0] and found[2][1] < found[math.inf][1]
 
 
 def test_the_result_does_not_depend_on_threads(planner, monkeypatch):

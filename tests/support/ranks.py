@@ -19,23 +19,33 @@ import torch
 from tests.support.shared_captures import sharing_captures
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(["tests.support.preload"])
 _CASES_PER_START = 24
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+def as_a_host(rank):
+    """NCCL refuses two ranks on one GPU, unless they claim to be on different hosts. They then meet on sockets."""
+    sockets = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "NCCL_NET": "Socket"}
+    return sockets | {"NCCL_HOSTID": f"host-{rank}", "NCCL_MAX_NCHANNELS": "1"}
 
 
 class Ranks:
     """`ranks.run(function, *args)` calls the function on every rank, and returns their results."""
 
-    def __init__(self, count):
-        self.count, self.captures = count, None
+    def __init__(self, count, backend="gloo"):
+        """Under NCCL, the ranks share one GPU."""
+        self.count, self.backend, self.captures = count, backend, None
         """`captures` is a folder through which the ranks share them."""
         self._processes, self._pipes, self._cases = [], [], 0
 
     def _start(self):
+        # A capture starts CUDA, which a fork then cannot use.
+        _CONTEXT.set_forkserver_preload(["torch" if self.backend == "nccl" else "tests.support.preload"])
         self._folder = tempfile.TemporaryDirectory()
         for rank in range(self.count):
             ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(target=_serve, args=(rank, self.count, self._folder.name, theirs), daemon=True)
+            arguments = rank, self.count, self.backend, self._folder.name, theirs
+            process = _CONTEXT.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)
@@ -92,15 +102,16 @@ class Ranks:
         self._processes, self._pipes, self._cases = [], [], 0
 
 
-def _serve(rank, count, folder, pipe):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+def _serve(rank, count, backend, folder, pipe):
+    os.environ |= as_a_host(rank) | {"LOCAL_WORLD_SIZE": str(count)} if backend == "nccl" else as_a_host(rank)
+    torch.backends.cudnn.allow_tf32 = False
     torch.set_num_threads(1)
     for case in range(sys.maxsize):
         with contextlib.suppress(EOFError):
             function, args, kwargs, captures = cloudpickle.loads(pipe.recv_bytes())
             # A fresh process group for each case also ends the groups that the one before made.
             address = f"file://{folder}/{case}"
-            torch.distributed.init_process_group("gloo", address, timedelta(seconds=120), count, rank)
+            torch.distributed.init_process_group(backend, address, timedelta(seconds=120), count, rank)
             try:
                 with sharing_captures(captures):
                     outcome = ("returned", function(*args, **kwargs))

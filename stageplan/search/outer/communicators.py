@@ -33,9 +33,14 @@ def nccl_bytes(context: SearchContext, candidate: Candidate, submesh: int, has_a
     return communicators(context, candidate, submesh) * COMMUNICATOR_BYTES + has_all_to_all * ALL_TO_ALL_BYTES
 
 
+def reserved_bytes(cluster: Cluster) -> int:
+    """NCCL's half of what is held back."""
+    return math.floor(cluster.usable_memory_bytes * _with_nccl(cluster)) - cluster.usable_memory_bytes
+
+
 def room_bytes(cluster: Cluster, nccl: int) -> int:
     """The most that tensors may take beside `nccl` bytes."""
-    return min(cluster.usable_memory_bytes, math.floor(cluster.usable_memory_bytes * _with_nccl(cluster)) - nccl)
+    return cluster.usable_memory_bytes - max(nccl - reserved_bytes(cluster), 0)
 
 
 def needed_bytes(cluster: Cluster, tensors: int, nccl: int) -> int:
