@@ -31,6 +31,12 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 # In torch 2.11, whatever crosses a cut must be a float and must have a gradient to send back.
 PIPELINING_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(pipelining.PipelineStage.__init__).parameters
 
+# Attention's kernels, which also give the log-sum-exp. A GPU's takes sequences of several lengths, as `varlen_attn`.
+CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+FLASH = torch.ops.aten._flash_attention_forward.default
+FLASH_BACKWARD = torch.ops.aten._flash_attention_backward.default
+
 MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 """The attributes in which torch keeps a module's members and hooks."""
 
@@ -97,6 +103,32 @@ def fake_backend() -> str:
 
 def start_fake_process_group(rank: int, ranks: int) -> None:
     dist.init_process_group(fake_backend(), store=dist.HashStore(), rank=rank, world_size=ranks)
+
+
+def group_named(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside a custom operator, where torch has turned it off. A checkpoint around that sees nothing of it."""
+    keys = torch._C.DispatchKey
+    with contextlib.ExitStack() as stack:
+        for key in (keys.AutogradFunctionality, keys.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda tensor: tensor))
+        yield
+
+
+def run_own_kernel(operator: OpOverload, *args: object, **kwargs: object) -> Any:
+    """The Python behind a custom operator, so that a dispatch mode sees what it runs."""
+    keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+    return operator.redispatch(keys, *args, **kwargs)
 
 
 def is_profiling() -> bool:

@@ -10,9 +10,9 @@ from tests.support.processes import ROOT
 
 # A module may import from its own layer and from earlier ones. It belongs to the longest name that it begins with.
 LAYERS = [
-    *("version", "errors", "limits", "files", "garbage", "torch_internals"),
+    *("version", "errors", "limits", "files", "garbage", "torch_internals", "profiling"),
     *("cluster", "plan", "report"),
-    *("ir", "sharding", "passes", "capture", "cost"),
+    *("ir", "sharding", "regions", "passes", "capture", "cost"),
     *("search.pins", "search.context", "search.inner", "search.outer", "search"),
     *("lower", "runtime.distributed", "runtime.state", "runtime", "weights"),
     *("api", "api.auto_parallel", "cli", "__init__", "__main__"),
@@ -21,6 +21,7 @@ LAYERS = [
 UNKNOWN_TO = {
     "ir": ("cluster", "plan"),
     "sharding": ("cluster", "plan"),
+    "regions": ("cluster", "plan"),
     "passes": ("cluster", "plan"),
     "capture": ("cluster", "plan"),
     "lower": ("cost", "search"),

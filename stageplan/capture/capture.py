@@ -20,12 +20,15 @@ from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
 from stageplan.ir.graph import Graph, Sizes, Value
 from stageplan.limits import MOST_MODULES
 from stageplan.passes.canonicalize import canonicalize
-from stageplan.passes.causal_attention import is_causal, restore_causal_attention
+from stageplan.passes.context_parallel import SplitPositions, split_positions
 from stageplan.passes.functionalize import functionalize
 from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
 from stageplan.passes.penalties import move_penalties
 from stageplan.passes.row_sums import spell_out_row_sums
 from stageplan.passes.whole_batch import WholeBatch, for_whole_batch
+from stageplan.regions.attention.match import match_attention
+from stageplan.regions.attention.spans import pattern_of
+from stageplan.regions.head.match import match_heads
 from stageplan.sharding.custom import with_rules
 
 
@@ -35,7 +38,8 @@ class Capture:
     sizes: Sizes
     """The sizes to plan for, with the whole batch's rows."""
     domain: Domain
-    causal_masks: tuple[Graph, ...]
+    dropped_masks: Mapping[Graph, str]
+    """The spans of the masks that attention does without, and the pattern that they must have."""
     fused_orders: Mapping[str, FusedOrder]
     module_classes: Mapping[str, str]
     output_form: OutputForm | None
@@ -43,6 +47,8 @@ class Capture:
     """The paths of the constants that are read again at each call."""
     fixed_tensors: frozenset[str]
     """The paths of those whose values the graph depends on."""
+    unsplit: "Capture | None" = None
+    """If its positions are split, what it was made from."""
 
     @property
     def graph(self) -> Graph:
@@ -72,7 +78,21 @@ class Capture:
     def sizes_for(self, batch: Batch, rows: int) -> Sizes | None:
         """The symbols' numbers for a whole batch of `rows` rows like `batch`'s, or None if it needs another capture."""
         sizes = self.domain.sizes(batch.shapes, rows)
-        return sizes if sizes and all(is_causal(mask, sizes) for mask in self.causal_masks) else None
+        if not sizes or any(pattern_of(mask, sizes) != pattern for mask, pattern in self.dropped_masks.items()):
+            return None
+        return sizes.with_context_ranks(self.sizes.context_ranks)
+
+    @cached_property
+    def split_positions(self) -> SplitPositions:
+        return split_positions(self.graph, self.sizes)
+
+    def with_context_ranks(self, ranks: int) -> "Capture":
+        """For so many ranks that share each row."""
+        if ranks == 1:
+            return self
+        graph = self.split_positions.graph
+        whole_batch, sizes = dataclasses.replace(self.whole_batch, graph=graph), self.sizes.with_context_ranks(ranks)
+        return dataclasses.replace(self, whole_batch=whole_batch, sizes=sizes, unsplit=self)
 
     def at(self, sizes: Sizes) -> "Capture":
         return dataclasses.replace(self, sizes=sizes)
@@ -118,8 +138,8 @@ def capture(
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
     graph = canonicalize(functionalize(converted.graph, converted.aliases))
-    graph, causal_masks = restore_causal_attention(graph, sizes)
-    graph, fused_orders = group_fused_projections(graph, fused_orders)
+    graph, dropped_masks = match_attention(graph, sizes)
+    graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
     graph = with_rules(move_penalties(spell_out_row_sums(graph)), task.rules)
     if mode in ("evaluate", "predict"):
         graph = dataclasses.replace(graph, trainable=frozenset())
@@ -128,13 +148,13 @@ def capture(
         raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")
     if not any(operator.output in graph.staged for operator in graph.operators):
         raise CaptureError("The model's output depends on none of its parameters.")
-    sources, fixed = _sources(reads, traced, converted, causal_masks)
-    found = converted.domain, causal_masks, fused_orders, converted.classes, traced.output_form, sources, fixed
+    sources, fixed = _sources(reads, traced, converted, dropped_masks)
+    found = converted.domain, dropped_masks, fused_orders, converted.classes, traced.output_form, sources, fixed
     return Capture(whole_batch, sizes, *found)
 
 
 def _sources(
-    reads: Reads, traced: Trace, converted: Converted, causal_masks: Iterable[Graph]
+    reads: Reads, traced: Trace, converted: Converted, dropped_masks: Iterable[Graph]
 ) -> tuple[dict[Value, str], frozenset[str]]:
     """Where the constants are kept, and which tensors' values have gone into the graph.
 
@@ -144,7 +164,7 @@ def _sources(
     sources = {value: path for value, tensor in constants.items() if (path := reads.path_of(tensor))}
     sources |= converted.variables
     numbers = traced.plain_tensors.taken_as_numbers({t: len(consumers.get(v, ())) for v, t in constants.items()})
-    fixed = {*map(reads.path_of, numbers), *(sources.get(value) for mask in causal_masks for value in mask.consumers)}
+    fixed = {*map(reads.path_of, numbers), *(sources.get(value) for mask in dropped_masks for value in mask.consumers)}
     fixed.update(path for value, t in constants.items() if value not in sources for path in reads.sharing_memory(t))
     constants.update({value: t.detach() if value in sources else t.detach().clone() for value, t in constants.items()})
     return sources, frozenset(path for path in fixed if path)

@@ -43,6 +43,7 @@ TimeLimit = Annotated[float | None, Option(min=0, help="Seconds, after which the
 Cache = Annotated[Path | None, Option(help="A folder of earlier plans.")]
 Pp = Annotated[int | None, Option(help="Pin the number of submeshes.")]
 Dp = Annotated[str | None, Option(metavar="N[,N...]", help="Pin the data axis, or each submesh's.")]
+Cp = Annotated[int | None, Option(help="Pin how many ranks share the positions of a row.")]
 Tp = Annotated[str | None, Option(metavar="N[,N...]", help="Pin the model axis, or each submesh's.")]
 Microbatches = Annotated[int | None, Option(help="Pin their count in a step.")]
 ScheduleName = Annotated[str | None, Option(help=f"Pin one of {', '.join(SCHEDULES)}.")]
@@ -62,6 +63,7 @@ def layout(given: SimpleNamespace) -> Layout:
         pp=given.pp,
         dp=widths("--dp", given.dp),
         tp=widths("--tp", given.tp),
+        cp=given.cp,
         microbatches=given.microbatches,
         schedule=given.schedule and given.schedule.lower(),
         chunks=given.chunks,

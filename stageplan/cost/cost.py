@@ -16,6 +16,8 @@ class Cost(NamedTuple):
     """The part of `backward` that a zero-bubble schedule can defer."""
     model_axis: Amount = 0.0
     """The part of `forward` and `backward` that conversions take."""
+    context_axis: Amount = 0.0
+    """The part that goes on traffic between the ranks that share a row."""
     full_recompute: Amount = 0.0
     selective_recompute: Amount = 0.0
     traffic: Amount = 0.0

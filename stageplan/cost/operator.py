@@ -15,9 +15,11 @@ from stageplan.cost.cost_graph import Issued, Option
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.kernels import kernel_seconds, tiled_flops
 from stageplan.cost.profiles import Profile
+from stageplan.cost.region import exchanges, region_cost
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import Graph, Operator, Sizes, Value
 from stageplan.ir.operators import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
+from stageplan.ir.region import Region, Site
 from stageplan.sharding.rules.attention import AttentionKernel
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape
@@ -34,6 +36,7 @@ class OperatorCosts:
     sizes: Sizes
     device: Device
     model_axis: Group
+    context_axis: Group
     profile_of: Callable[[Operator], Profile]
     is_view: Callable[[Operator], bool]
     _shapes: dict[tuple[Value, ShardType], tuple[int, ...]] = field(default_factory=dict)
@@ -98,6 +101,8 @@ class OperatorCosts:
     def option(self, operator: Operator, strategy: Strategy, is_recomputed: bool, fusion: Fusion | None) -> Option:
         """`is_recomputed` says whether the block's recomputation would reach it. A compiled block has a `fusion`."""
         call = _LocalCall(self, operator, strategy, is_recomputed, fusion)
+        if isinstance(operator.target, Region):
+            return call.as_region()
         return call.as_view() if self.is_view(operator) else call.as_kernel()
 
 
@@ -130,7 +135,9 @@ class _LocalCall:
         added_bytes = self._added_gradient_bytes()
         self._adding_seconds = kernel_seconds(self._device, 0, 3 * added_bytes) if added_bytes else 0.0
         self._temporary_bytes = self._profile.temporary_bytes * self._share
-        if self._profile.backward_bytes:  # the gradient that is added is a new tensor
+        if self._profile.backward_bytes or isinstance(
+            operator.target, Region
+        ):  # the gradient that is added is a new tensor
             self._temporary_bytes += added_bytes
 
     def _passes_gradient(self, operator: Operator) -> bool:
@@ -199,13 +206,35 @@ class _LocalCall:
         )
         if forward:  # it is not inside another's fused kernel
             cost = self._with_dispatch(cost, 2 if is_matrix_product else 1, len(issued))
+        option = self._option(cost, saved_bytes if self._is_fused else self._temporary_bytes, issued)
+        return self._as_attention(option) if profile.attention else option
+
+    def as_region(self) -> Option:
+        costs, graph, operator = self._costs, self._graph, self._operator
+        typed = list(zip(operator.operands, self._strategy.inputs))
+        shapes = {name: costs.local_shape(value, kind) for (name, value), kind in typed}
+        trained = {name for name, value in operator.operands if self._is_trained and value in graph.differentiable}
+        flags = not self._device.multiprocessors, self._fusion is not None
+        work = operator.target.work(Site(operator, costs.sizes, shapes, trained, self._strategy.variant, *flags))
+        issued = self._statistics_gather()
+        gather = sum(costs.model_axis.seconds(Move.ALL_GATHER, size) for _, _, size in issued)
+        defers = not self._fusion and deferrable_weight(graph, operator) is not None
+        cost = region_cost(
+            work, self._device, costs.context_axis, operator.inputs[0].dtype, self._is_recomputed, defers
+        )
+        around = Cost(gather, self._adding_seconds, model_axis=gather, full_recompute=gather * self._is_recomputed)
+        around = around._replace(host_forward=len(issued) * self._device.collective_microseconds * 1e-6)
+        return self._option(
+            total([cost, around]), work.temporary_bytes + self._temporary_bytes, (*issued, *exchanges(work))
+        )
+
+    def _option(self, cost: Cost, workspace_bytes: float, issued: tuple[Issued, ...]) -> Option:
+        graph, operator = self._graph, self._operator
         weights = [t for t in self._tensors if t.value in graph.parameter_names and t.value in graph.differentiable]
-        workspace_bytes = saved_bytes if self._is_fused else self._temporary_bytes
         activations = (t for t in self._tensors if t.value in graph.producers and t.value in graph.staged)
         in_use = sum(t.local_bytes for t in activations if not self._fusion or self._fusion.moves(operator, t.value))
         gradient_bytes = sum(t.local_bytes for t in weights)
-        option = Option(self._strategy.name, cost, workspace_bytes, issued, gradient_bytes, workspace_bytes + in_use)
-        return self._as_attention(option) if profile.attention else option
+        return Option(self._strategy.name, cost, workspace_bytes, issued, gradient_bytes, workspace_bytes + in_use)
 
     def _as_attention(self, option: Option) -> Option:
         """Selective recomputation keeps only what the products give, and makes the kernel's inputs again."""

@@ -13,6 +13,7 @@ from stageplan.cluster.cluster import Device
 from stageplan.ir.blocks import Block, describe_call
 from stageplan.ir.graph import BATCH_ROWS, ROWS, Graph, Operator, Sizes
 from stageplan.ir.operators import ATTENTION, GROUPED_PRODUCTS, is_product
+from stageplan.ir.region import Region, Site
 from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel
 from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id
 
@@ -91,6 +92,8 @@ def profiler(
     counts = _FEW_ROWS, max(sizes(ROWS), 2 * _FEW_ROWS)
     trained = {name for (name, _), needs_gradient in zip(operator.operands, differentiable) if needs_gradient}
     kernel = None
+    if isinstance(operator.target, Region):
+        return lambda rows: _region_profile(operator, trained, sizes.with_rows(rows))
     if operator.name == ATTENTION:
         kernel = attention_kernel(operator, sizes, not device.multiprocessors, "attn_mask" in trained)
     measure = _run if kernel in (None, AttentionKernel.QUADRATIC) else functools.partial(_fused_attention, kernel)
@@ -106,6 +109,13 @@ def profiler(
         return Profile(few.saved, kernel, *amounts)
 
     return at
+
+
+def _region_profile(operator: Operator, trained: set[str], sizes: Sizes) -> Profile:
+    """The rest depends on the strategy, and is the region's `Work`."""
+    region, shapes = operator.target, {name: sizes.shape(value) for name, value in operator.operands}
+    saved = frozenset(region.saved(operator) if trained else ())
+    return Profile(saved, None, *region.flops(Site(operator, sizes, shapes, trained)), own_saved_bytes=len(saved))
 
 
 class _Traffic(TorchDispatchMode):

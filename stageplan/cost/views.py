@@ -4,7 +4,7 @@ import torch
 
 from stageplan.ir.blocks import Block
 from stageplan.ir.graph import Operator, Sizes, Value
-from stageplan.ir.operators import ATTENTION
+from stageplan.ir.operators import ATTENTION, MASKED_ATTENTION
 from stageplan.torch_internals import storage_id
 
 _META = torch.device("meta")
@@ -29,6 +29,9 @@ def views(block: Block, sizes: Sizes) -> set[Operator]:
             tensors.update(zip(operator.outputs, outputs))
             if storage_id(outputs[0]) == storage_id(inputs[0]):
                 found.add(operator)
+        elif operator.name == MASKED_ATTENTION:
+            rows, heads, length, size = sizes.shape(operator.output)
+            tensors[operator.output] = tensor(Value((rows, length, heads, size), operator.output.dtype)).transpose(1, 2)
         elif operator.name in (ATTENTION, "to") or torch.Tag.pointwise in getattr(operator.target, "tags", ()):
             output = operator.output
             if like := next((value for value in operator.inputs if value.shape == output.shape), None):

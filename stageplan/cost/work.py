@@ -10,7 +10,7 @@ from stageplan.plan.plan import Work
 
 
 def work_of(graph: Graph, blocks: Iterable[Block], sizes: Sizes, profiles: Profiles) -> Work:
-    widths = [(op.autocast or op.output.dtype).itemsize for op in graph.operators if is_product(op)]
+    widths = [(op.autocast or op.inputs[0].dtype).itemsize for op in graph.operators if is_product(op)]
     return Work(
         flops=profiles.model_flops(blocks),
         is_16_bit=2 * sum(width <= 2 for width in widths) > len(widths),

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -22,6 +22,8 @@ ROWS = sympy.Symbol("rows", integer=True, positive=True)
 """The rows that one run of the graph sees: one rank's piece of one microbatch."""
 BATCH_ROWS = sympy.Symbol("batch_rows", integer=True, positive=True)
 """The rows of the whole batch."""
+CONTEXT_RANKS = sympy.Symbol("context_ranks", integer=True, positive=True)
+"""How many ranks share the positions of a row, in a graph that splits them."""
 
 
 def has_rows(size: Size) -> bool:
@@ -71,6 +73,13 @@ class Sizes:
 
     def bytes(self, value: Value) -> int:
         return math.prod(self.shape(value)) * value.dtype.itemsize
+
+    @property
+    def context_ranks(self) -> int:
+        return int(self.numbers.get(CONTEXT_RANKS, 1))
+
+    def with_context_ranks(self, ranks: int) -> "Sizes":
+        return Sizes({**self.numbers, CONTEXT_RANKS: ranks})
 
     def with_rows(self, rows: int) -> "Sizes":
         return Sizes({**self.numbers, ROWS: rows})
@@ -268,11 +277,11 @@ class Graph:
         used = {*self.outputs.values(), *self.consumers}
         return all(value in self.producers or value in self.constants for value in used)
 
-    def ancestors(self, values: Iterable[Value]) -> tuple[Operator, ...]:
-        """The operators needed to compute `values`, in running order."""
+    def ancestors(self, values: Iterable[Value], known: Collection[Value] = ()) -> tuple[Operator, ...]:
+        """The operators needed to compute `values`, in running order, if some are `known` already."""
         needed, kept = set(values), []
         for operator in reversed(self.operators):
-            if not needed.isdisjoint(operator.outputs):
+            if not needed.isdisjoint(operator.outputs) and operator.output not in known:
                 needed.update(operator.inputs)
                 kept.append(operator)
         return tuple(reversed(kept))

@@ -25,7 +25,7 @@ def index_limits(graph: Graph) -> dict[IndexLimit, Value]:
         if operator.name == "embedding" and args["indices"] not in graph.staged:
             limits[IndexLimit(operator, args["weight"].shape[0])] = args["indices"]
         elif "ignore_index" in args and args["target"] not in graph.staged:
-            classes = args["self"].shape[min(1, args["self"].ndim - 1)]
+            classes = args["self"].shape[min(1, args["self"].ndim - 1)] if "self" in args else args["weight"].shape[0]
             if not args["target"].dtype.is_floating_point:
                 limits[IndexLimit(operator, classes, args["ignore_index"])] = args["target"]
     return {limit: value for limit, value in limits.items() if isinstance(limit.entries, int)}

@@ -10,7 +10,7 @@ import torch
 from stageplan.ir.blocks import Block
 from stageplan.ir.graph import Graph, Operator, Value
 from stageplan.ir.operators import is_product
-from stageplan.lower.collectives import Conversion
+from stageplan.sharding.collectives import Conversion
 
 OWN_GRADIENT = Conversion(lambda tensor: tensor, torch.clone)
 _NORMS = ("layer_norm", "rms_norm", "group_norm")

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
@@ -11,15 +11,16 @@ from torch import nn
 
 from stageplan.ir.blocks import Block, make_block
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.ir.graph import Graph, Operator, Sizes, Value, has_rows, unbind
+from stageplan.ir.graph import CONTEXT_RANKS, Graph, Operator, Sizes, Value, has_rows, unbind
 from stageplan.ir.operators import ATTENTION, deferrable_weight, is_product
+from stageplan.ir.region import CONTEXT_AXIS, Region
 from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
-from stageplan.lower.collectives import Axis, Conversion
 from stageplan.lower.rng import Rng
 from stageplan.lower.selective_recompute import SelectiveCheckpoint
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.plan import Sharding
+from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.strategies import Strategy, offered_strategies, whole
 from stageplan.sharding.types import INVARIANT, REGATHERED, Move, ShardType, SplitDim, split_dim
 from stageplan.sharding.values import effective, moves
@@ -42,6 +43,7 @@ class LoweringContext:
     selective: SelectiveCheckpoint | None = None
     regathers: Literal["eager", "compiled"] | None = "eager"
     """In which kind of code an activation is gathered again in backward. None where recomputation gathers it anyway."""
+    context_axis: Axis = field(default_factory=Axis)
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -78,11 +80,16 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
     return LoweredBlock(writer.source(arguments, results), writer.names)
 
 
-def lower_whole(context: LoweringContext, outputs: Mapping[Key, Value]) -> Callable[[Lookup], dict[Key, torch.Tensor]]:
-    """A function that computes `outputs` with nothing split, given a way to look up what they start from."""
+def lower_whole(
+    context: LoweringContext, outputs: Mapping[Key, Value], known: Collection[Value] = ()
+) -> Callable[[Lookup], dict[Key, torch.Tensor]]:
+    """A function that computes `outputs` with nothing split, given a way to look up what they start from.
+
+    Values that are `known` are looked up too.
+    """
     if not outputs:
         return lambda _: {}
-    block = make_block(context.graph, "", context.graph.ancestors(outputs.values()), list(outputs.values()))
+    block = make_block(context.graph, "", context.graph.ancestors(outputs.values(), known), list(outputs.values()))
     lowered = lower_block(context, block)
     return lambda lookup: dict(zip(outputs, lowered.forward(None, *map(lookup, block.inputs))))
 
@@ -133,6 +140,9 @@ class _Writer:
         inputs = [self.read(value, shard_type) for value, shard_type in zip(operator.inputs, strategy.inputs)]
         args = operator.concrete_args(inputs, context.sizes, context.device)
         args = strategy.local_args(operator, args, context.sizes, axis.ranks, axis.rank)
+        args |= {
+            name: context.context_axis for name, arg in args.items() if isinstance(arg, str) and arg == CONTEXT_AXIS
+        }
         function = self._name(self._function(operator, strategy), operator.name)
         if kernel is None:
             expression = f"{function}({self._arguments(*unbind(operator.target, args))})"
@@ -161,12 +171,12 @@ class _Writer:
 
     def _function(self, operator: Operator, strategy: Strategy) -> Callable[..., Any]:
         context = self._context
-        if strategy.kernel:
-            function = strategy.kernel.local
-        elif context.deferred and deferrable_weight(context.graph, operator):
-            function = getattr(context.deferred, operator.name)
-        else:
-            function = operator.target
+        function = strategy.kernel.local if strategy.kernel else operator.target
+        if context.deferred and deferrable_weight(context.graph, operator):
+            if isinstance(operator.target, Region):
+                function = functools.partial(function, linear=context.deferred.linear)
+            else:
+                function = getattr(context.deferred, operator.name)
         if operator.name == ATTENTION:
             function = attention_on(context.device, operator, context.sizes, function)
         if context.selective and is_product(operator):
@@ -175,6 +185,8 @@ class _Writer:
 
     def _seed(self, number: int, operator: Operator, part: int) -> None:
         rows = any(has_rows(size) for value in operator.outputs for size in value.shape)
+        if any(CONTEXT_RANKS in getattr(size, "free_symbols", ()) for size in operator.output.shape):
+            part += self._context.context_axis.rank * (self._context.axis.ranks + 1)
         self._lines.append((f"rng is None or {self._name(Rng.seed, 'seed')}(rng, {number}, {rows}, {part})", []))
 
     def source(self, arguments: list[_Variable], results: list[_Variable]) -> str:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from stageplan.lower.collectives import Conversion
+from stageplan.sharding.collectives import Conversion
 from stageplan.torch_internals import storage_id
 
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 import torch
 
+from stageplan.torch_internals import default_generator
+
 
 @dataclass(frozen=True)
 class Rng:
@@ -35,7 +37,7 @@ class Rng:
 @contextlib.contextmanager
 def seeded_generator(device: torch.device) -> Iterator[torch.Generator]:
     """The device's generator. Afterwards the user's own stream goes on as if nothing had been drawn."""
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator = default_generator(device)
     state = generator.get_state()
     try:
         yield generator

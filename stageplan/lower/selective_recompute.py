@@ -7,6 +7,9 @@ from typing import Any
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from stageplan.ir.graph import aten
+from stageplan.regions.attention.kernel import attend
+from stageplan.regions.head.kernel import statistics_in_tiles
+from stageplan.torch_internals import overload_of
 
 _PRODUCT_KERNELS = frozenset(
     operator.default
@@ -22,7 +25,7 @@ _PRODUCT_KERNELS = frozenset(
         aten._scaled_dot_product_efficient_attention,
         aten._scaled_dot_product_cudnn_attention,
     )
-)
+) | {overload_of(attend), overload_of(statistics_in_tiles)}
 
 
 Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from stageplan.ir.graph import ROWS, Value
 from stageplan.lower.codegen import LoweringContext
-from stageplan.lower.collectives import Conversion
+from stageplan.sharding.collectives import Conversion
 from stageplan.sharding.types import Move, ShardType, SplitDim, local_shape
 
 

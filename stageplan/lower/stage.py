@@ -10,12 +10,12 @@ import torch
 from stageplan.ir.graph import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
-from stageplan.lower.collectives import Conversion
-from stageplan.lower.profiling import BackwardRanges, named_range
 from stageplan.lower.program import PlacedBlock, Program
 from stageplan.lower.recompute import lower_with_recompute
 from stageplan.lower.rng import Rng
 from stageplan.lower.send_recv import Transfer
+from stageplan.profiling import BackwardRanges, named_range
+from stageplan.sharding.collectives import Conversion
 from stageplan.sharding.types import INVARIANT, REPLICATED
 from stageplan.torch_internals import is_profiling
 
@@ -77,7 +77,9 @@ class LoweredStage:
         self._written = {graph.buffers[name]: value for name, value in graph.updates.items() if value in ports}
 
         derived = [v for v in (*ports, *self._reported.values()) if v in graph.producers and v not in graph.staged]
-        self._derive = lower_whole(context, {value: value for value in derived})
+        self.on_host = [value for value in derived if getattr(graph.producers[value].target, "is_on_host", False)]
+        """What the stage looks up, since it is computed before the passes begin."""
+        self._derive = lower_whole(context, {value: value for value in derived}, self.on_host)
         users = [value for block in placed for value in block.block.inputs if value in graph.parameter_names]
         self._shared = list(dict.fromkeys(graph.parameter_names[v] for v in users if users.count(v) > 1))
         self._calls = self._lower_blocks(context, placed, program.plan.subject.compile, functions)

@@ -23,6 +23,8 @@ class Layout:
     """The width of the data axis: one number, or one per submesh."""
     tp: int | Sequence[int] | None = None
     """The width of the model axis: one number, or one per submesh."""
+    cp: int | None = None
+    """How many ranks share the positions of a row. Pinning `dp` or `tp` without it means 1."""
     microbatches: int | None = None
     schedule: str | None = None
     chunks: int | None = None
@@ -31,7 +33,7 @@ class Layout:
     """0 replicates parameters. 1 shards them, and gathers and reduces once a step. 2 reduces for every microbatch.
     3 also gathers at each use."""
     shard_group: int | None = None
-    """How many ranks of the data axis share one copy. With `zero` pinned to 1 or more, the default is all of them."""
+    """How many of the `dp × cp` ranks share one copy. With `zero` pinned to 1 or more, the default is all of them."""
     recompute: str | None = None
     """`selective` keeps what matrix products and attention give, and `full` only a block's inputs."""
     cuts: Sequence[str] | None = None
@@ -47,7 +49,7 @@ class Layout:
                 object.__setattr__(self, name, list(getattr(self, name)))
         if self.split_weights is None:
             object.__setattr__(self, "split_weights", False)
-        for name in ("pp", "microbatches", "chunks", "shard_group"):
+        for name in ("pp", "cp", "microbatches", "chunks", "shard_group"):
             self._require(name, _is_count(getattr(self, name)), "a positive whole number")
         self._require("microbatches", (self.microbatches or 0) <= MOST_MICROBATCHES, f"at most {MOST_MICROBATCHES:,}")
         for name in ("dp", "tp"):

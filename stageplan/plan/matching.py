@@ -33,7 +33,7 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
     if cluster is not None and cluster != plan.cluster and cluster != _with_retuned_preset(plan):
         fields = [name for name in Cluster.model_fields if getattr(cluster, name) != getattr(plan.cluster, name)]
         return f"The plan is for a cluster that differs from the given one in {', '.join(fields)}"
-    for name, pin in layout.pins().items():
+    for name, pin in (({"cp": 1} if layout.dp or layout.tp else {}) | layout.pins()).items():
         chosen = getattr(plan.layout, name)
         if chosen != (one_or_each(pin) if name in ("dp", "tp") and isinstance(pin, list) else pin):
             return f"The plan has {name}={chosen!r}, but the layout pins {name}={pin!r}"

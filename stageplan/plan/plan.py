@@ -17,7 +17,7 @@ from stageplan.files import write_text
 from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 _ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W)$")]
 _Count = Annotated[int, Field(gt=0)]
@@ -70,6 +70,7 @@ class Time(_Record):
     data_axis: float
     """The part of its traffic that computation does not hide."""
     optimizer: float
+    context_axis: float = 0.0
 
 
 class Memory(_Record):
@@ -92,6 +93,7 @@ class Stage(_Record):
     ranks: list[int]
     dp: _Count
     tp: _Count
+    cp: _Count = 1
     parameters: dict[str, Annotated[int, Field(ge=0)] | None]
     """Name → the dimension split on the model axis, or `None`. A tied parameter may stand in several stages."""
     blocks: list[BlockPlan]
@@ -225,18 +227,21 @@ class Plan(_Record):
         schedule = layout.timetable()
         firsts, width = self.stages[: schedule.submeshes], self.cluster.devices // schedule.submeshes
         shapes = [one_or_each([getattr(stage, axis) for stage in firsts]) for axis in ("dp", "tp")]
-        if [schedule.stages, layout.dp, layout.tp] != [len(self.stages), *shapes]:
-            raise ValueError("layout.pp, chunks, dp and tp must be those of the stages; to change them, search again")
+        widths = {stage.cp for stage in self.stages}
+        if [schedule.stages, layout.dp, layout.tp, {layout.cp}] != [len(self.stages), *shapes, widths]:
+            raise ValueError(
+                "layout.pp, chunks, dp, cp and tp must be those of the stages; to change them, search again"
+            )
         if objection := schedule.objection():
             raise ValueError(f"layout.schedule and layout.microbatches do not go together: {objection}")
         for at, stage in enumerate(self.stages):
             submesh = schedule.submesh_of(at)
             ranks = list(range(submesh * width, (submesh + 1) * width))
-            is_share = stage.dp * stage.tp * schedule.submeshes == self.cluster.devices
+            is_share = stage.dp * stage.cp * stage.tp * schedule.submeshes == self.cluster.devices
             if stage.ranks != ranks or stage.tp != firsts[submesh].tp or not is_share:
                 raise ValueError(f"stages.{at}: ranks, dp and tp must be an equal share of the cluster's devices")
-            if stage.dp % (layout.shard_group or 1):
-                raise ValueError(f"layout.shard_group must divide stages.{at}.dp")
+            if stage.dp * stage.cp % (layout.shard_group or 1):
+                raise ValueError(f"layout.shard_group must divide stages.{at}.dp × cp")
             if any(block.sharding >= len(stage.shardings) for block in stage.blocks):
                 raise ValueError(f"stages.{at}.blocks names a sharding that the stage lacks")
             for name, dim in stage.parameters.items():
@@ -270,7 +275,8 @@ class Plan(_Record):
                 f"reads ({FORMAT_VERSION}). Upgrade stageplan."
             )
         try:
-            return cls.model_validate(_from_format_1(fields) if version == 1 else fields)
+            fields = _from_format_1(fields) if version == 1 else fields
+            return cls.model_validate(_with_whole_rows(fields) if version < 4 else fields)
         except ValidationError as error:
             raise InputError(f"Cannot use the plan file {path}: {name_fields(error)}") from error
         except LayoutError as error:
@@ -303,6 +309,16 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     whole_axis = layout.get("dp") if isinstance(layout.get("dp"), int) else None
     return {**fields, "layout": {**layout, "chunks": 1, "shard_group": whole_axis if layout.get("zero") else 1}}
+
+
+def _with_whole_rows(fields: Any) -> Any:
+    """Before format 4, no layout had a context axis."""
+    if isinstance(fields, list):
+        return list(map(_with_whole_rows, fields))
+    if not isinstance(fields, dict) or not isinstance(fields.get("layout"), dict):
+        return fields
+    others = {name: _with_whole_rows(fields[name]) for name in ("alternatives", "trials") if name in fields}
+    return {**fields, **others, "layout": {**fields["layout"], "cp": 1}}
 
 
 def microbatch_rows(batch_rows: int, microbatches: int, dps: list[int]) -> int:

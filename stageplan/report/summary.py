@@ -15,10 +15,17 @@ USES = {
     "recomputation": "recomputation",
     "model_axis": "model-axis traffic",
     "data_axis": "data-axis traffic",
+    "context_axis": "context-axis traffic",
     "optimizer": "optimizer",
     "idle": "idle time",
     "passes": "forward and backward",
     "update": "gradient sums and optimizer",
+}
+
+_VARIANTS = {
+    "chunked": "the loss is computed in chunks, without whole logits",
+    "gathered keys": "attention gathers keys and values over the context axis",
+    "split heads": "attention trades positions for heads over the context axis (Ulysses)",
 }
 
 
@@ -64,6 +71,12 @@ def _parameters_between(stage: Stage, first: str, following: str | None) -> dict
     return {name: stage.parameters[name] for name in names[begin:end]}
 
 
+def kernels(plan: Plan) -> list[str]:
+    """What the plan's regions do other than the plain way."""
+    names = (name for stage in plan.stages for sharding in stage.shardings for name in sharding.strategies)
+    return [_VARIANTS.get(each, each) for each in dict.fromkeys(name.partition(", ")[2] for name in names) if each]
+
+
 def split_parameters(stages: Iterable[Stage]) -> Counter[tuple[str, int]]:
     """How many parameters of each pattern are split on each dimension."""
     split = ((name, dim) for stage in stages for name, dim in stage.parameters.items() if dim is not None)
@@ -78,12 +91,30 @@ def batch(plan: Plan) -> str:
 
 
 def layout_line(layout: Layout) -> str:
-    mesh = f"pp {layout.pp} × dp {_widths(layout.dp)} × tp {_widths(layout.tp)}"
+    mesh = f"pp {layout.pp} × {submesh(layout)}"
     count = f"{layout.microbatches} microbatch{'' if layout.microbatches == 1 else 'es'}"
-    group = f" in groups of {layout.shard_group}" if layout.zero and layout.shard_group not in (None, layout.dp) else ""
+    group = f" in groups of {layout.shard_group}" if _is_hybrid(layout) else ""
     chunks = f" with {layout.chunks} chunks" if (layout.chunks or 1) > 1 else ""
     schedule = f" under {layout.schedule}{chunks}" if layout.pp != 1 or chunks else ""
     return f"{mesh}, ZeRO-{layout.zero}{group}, {count}{schedule}"
+
+
+def submesh(shape: Layout | Stage) -> str:
+    return f"dp {_widths(shape.dp)}{_context(shape, ' × cp {}')} × tp {_widths(shape.tp)}"
+
+
+def widths(shape: Layout | Stage) -> str:
+    """For a column headed dp × tp."""
+    return f"{_widths(shape.dp)} × {_widths(shape.tp)}{_context(shape, ', cp {}')}"
+
+
+def _context(shape: Layout | Stage, words: str) -> str:
+    return words.format(shape.cp) if (shape.cp or 1) > 1 else ""
+
+
+def _is_hybrid(layout: Layout) -> bool:
+    whole = layout.dp * (layout.cp or 1) if isinstance(layout.dp, int) else None
+    return bool(layout.zero) and layout.shard_group not in (None, whole)
 
 
 def _widths(widths: int | Sequence[int] | None) -> str:
@@ -99,10 +130,10 @@ def recomputed(stage: Stage) -> str:
 
 def columns(layout: Layout) -> list[str]:
     """The mesh, the ZeRO level with any shard group, the microbatches, and the schedule with any chunks."""
-    group = f"/{layout.shard_group}" if layout.zero and layout.shard_group not in (None, layout.dp) else ""
+    group = f"/{layout.shard_group}" if _is_hybrid(layout) else ""
     chunks = f" ×{layout.chunks}" if (layout.chunks or 1) > 1 else ""
     return [
-        f"{layout.pp} × {_widths(layout.dp)} × {_widths(layout.tp)}",
+        f"{layout.pp} × {widths(layout)}",
         f"{layout.zero}{group}",
         str(layout.microbatches),
         f"{layout.schedule}{chunks}" if layout.pp != 1 or chunks else "",

@@ -8,12 +8,14 @@ from stageplan.report.summary import (
     batch,
     columns,
     distinct_blocks,
+    kernels,
     layout_line,
     microbatch_size,
     rate,
     recomputed,
     span,
     split_parameters,
+    widths,
 )
 from stageplan.report.units import format_bytes, format_count, format_seconds
 
@@ -41,6 +43,7 @@ def _summary(plan: Plan) -> str:
         f"  predicted: {format_seconds(plan.step_seconds)} a step, {plan.idle_share:.0%} of it idle in the pipeline; "
         f"peak memory {format_bytes(plan.peak_memory_bytes)} of {format_bytes(cluster.usable_memory_bytes)} usable",
         f"  that is {' '.join(rate(plan))}{'' if plan.mfu is None else f', and an MFU of {plan.mfu:.1%}'}",
+        *(f"  {words}" for words in kernels(plan)),
     ]
     if not plan.proven_best:
         lines.append("  not proven best: the time limit ended the search")
@@ -52,7 +55,7 @@ def _stages(plan: Plan) -> str:
         [
             str(at),
             span(stage.ranks),
-            f"{stage.dp} × {stage.tp}",
+            widths(stage),
             span([block.name for block in stage.blocks], " … "),
             recomputed(stage),
             *map(format_seconds, (stage.forward_seconds, stage.backward_seconds, stage.update_seconds)),
@@ -74,7 +77,7 @@ def _memory(plan: Plan) -> str:
 def _model_axis(plan: Plan) -> str:
     """The collectives of each distinct block, and which parameters are split."""
     rows: dict[tuple[str, ...], list[str]] = {}
-    for blocks in (blocks for blocks in distinct_blocks(plan) if blocks.tp > 1):
+    for blocks in (blocks for blocks in distinct_blocks(plan) if blocks.tp > 1 or blocks.sharding.collectives):
         passes = map(blocks.collectives, ("forward", "backward"))
         said = tuple(", ".join(f"{count} {kind}" for kind, (count, _) in each.items()) or "none" for each in passes)
         rows.setdefault(said, []).extend(blocks.names)
@@ -118,6 +121,6 @@ def _alternatives(plan: Plan) -> str:
 def _table(header: list[str], rows: list[list[str]], most: int = _MOST_ROWS) -> str:
     if len(rows) > most:
         rows = [*rows[: most // 2], ["…"] + [""] * (len(header) - 1), *rows[-most // 2 + 1 :]]
-    widths = [max(map(len, column)) for column in zip(header, *rows)]
-    lines = [header, ["─" * width for width in widths], *rows]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+    sizes = [max(map(len, column)) for column in zip(header, *rows)]
+    lines = [header, ["─" * size for size in sizes], *rows]
+    return "\n".join("  ".join(map(str.ljust, line, sizes)).rstrip() for line in lines)

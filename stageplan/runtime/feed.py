@@ -44,15 +44,15 @@ class Feed:
     def microbatches(
         self, batch: Batch, first_row: int, dp: int, data_rank: int, device: torch.device
     ) -> list[dict[str, torch.Tensor]]:
-        """The rank's pieces of `batch`, which begins at row `first_row` of the whole."""
+        """The rank's pieces of `batch`, which begins at row `first_row` of the whole. They stay where the batch is."""
         size = self.piece_rows(dp)
-        unsplit = {name: _to(device, tensor) for name, tensor in batch.tensors.items() if batch.dims[name] is None}
+        unsplit = {name: _own(tensor) for name, tensor in batch.tensors.items() if batch.dims[name] is None}
         positions, pieces = torch.arange(size, device=device), []
         for rows in self.pieces(dp, data_rank):
             piece = {REAL_ROWS: positions < len(rows), **unsplit}
             for name, dim in batch.dims.items():
                 if dim is not None:
-                    piece[name] = _to(device, _take(batch.tensors[name], dim, rows.start - first_row, len(rows), size))
+                    piece[name] = _own(_take(batch.tensors[name], dim, rows.start - first_row, len(rows), size))
             pieces.append(piece)
         return pieces
 
@@ -64,6 +64,6 @@ def _take(tensor: torch.Tensor, dim: int, start: int, count: int, size: int) -> 
     return torch.cat([*real, *[tensor.narrow(dim, 0, 1)] * (size - count)], dim)
 
 
-def _to(device: torch.device, tensor: torch.Tensor) -> torch.Tensor:
+def _own(tensor: torch.Tensor) -> torch.Tensor:
     """Autograd cannot keep a tensor that was made in inference mode, so that is copied."""
-    return tensor.detach().to(device, non_blocking=device.type != "cpu", copy=tensor.is_inference())
+    return tensor.clone() if tensor.is_inference() else tensor.detach()

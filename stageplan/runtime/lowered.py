@@ -1,6 +1,7 @@
 """A program lowered for one rank and one batch shape. Both `parallelize` and `auto_parallel` run their stages so."""
 
 import contextlib
+import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
@@ -42,9 +43,12 @@ class LoweredProgram:
         functions: BlockFunctions = {}
         self.stages = {at: LoweredStage(program, at, context, partial, functions) for at in stages}
 
-        given, limits, totals = context.sizes.with_rows(given_rows), index_limits(graph), whole_batch.totals
+        unsplit = (program.capture.unsplit or program.capture).graph
+        given, limits, totals = context.sizes.with_rows(given_rows), index_limits(unsplit), whole_batch.totals
         self._totals = {on: lower_whole(LoweringContext(totals, given, on), totals.outputs) for on in {_CPU, device}}
-        self._indices, self.has_indices = lower_whole(LoweringContext(graph, given, _CPU), limits), bool(limits)
+        self._indices, self.has_indices = lower_whole(LoweringContext(unsplit, given, _CPU), limits), bool(limits)
+        on_host = {value: value for stage in self.stages.values() for value in stage.on_host}
+        self._derive_on_host = lower_whole(dataclasses.replace(context, device=_CPU), on_host)
         summary, whole = whole_batch.summary, context.sizes.with_rows(context.sizes(BATCH_ROWS))
         self._summary = lower_whole(LoweringContext(summary, whole, device), summary.outputs)
         self._input_names = {value: name for name, value in graph.inputs.items()}
@@ -60,18 +64,25 @@ class LoweredProgram:
         return self._tracker.tensor(self._sources[value]) if value in self._sources else self._graph.constants[value]
 
     def lookup(self, inputs: NamedTensors, writes: bool = True) -> Lookup:
-        """Finds an input, a buffer or a constant, on the rank's device. Unless it `writes`, it copies buffers."""
+        """Finds an input, a buffer or a constant, on the rank's device. Unless it `writes`, it copies buffers.
+
+        It also has what follows from them on the host. If that needs an input which is on the device, it waits here.
+        """
         updated = () if writes else map(self._graph.buffers.__getitem__, self._graph.updates)
-        copies = {value: self._held(value).clone() for value in updated}
+        own = {value: self._held(value).clone() for value in updated} | self._derive_on_host(
+            self._lookup_on_host(inputs)
+        )
+        own |= {value: _to(self._device, inputs[name]) for value, name in self._input_names.items() if name in inputs}
+        return lambda value: own[value] if value in own else self._held_on_device(value)
 
-        def given(value: Value) -> torch.Tensor:
-            if value in self._input_names:
-                return _to(self._device, inputs[self._input_names[value]])
-            if value not in self._on_device:
-                self._on_device[value] = _to(self._device, self._held(value))
-            return copies.get(value, self._on_device[value])
+    def _held_on_device(self, value: Value) -> torch.Tensor:
+        if value not in self._on_device:
+            self._on_device[value] = _to(self._device, self._held(value))
+        return self._on_device[value]
 
-        return given
+    def _lookup_on_device(self, inputs: NamedTensors) -> Lookup:
+        names = self._input_names
+        return lambda value: _to(self._device, inputs[names[value]]) if value in names else self._held_on_device(value)
 
     def _lookup_on_host(self, inputs: NamedTensors) -> Lookup:
         def given(value: Value) -> torch.Tensor:
@@ -96,7 +107,7 @@ class LoweredProgram:
             v: t for v, t in self._on_device.items() if v not in self._sources and v not in self._buffer_names
         }
         on_host = _on_host(inputs) and all(self._held(value).is_cpu for value in self._held_for_totals)
-        device, lookup = (_CPU, self._lookup_on_host) if on_host else (self._device, self.lookup)
+        device, lookup = (_CPU, self._lookup_on_host) if on_host else (self._device, self._lookup_on_device)
         real_rows = torch.full([self._given_rows], are_real, device=device)
         totals = self._totals[device](lookup({**inputs, REAL_ROWS: real_rows}))
         return {name: _to(self._device, total) for name, total in totals.items()}

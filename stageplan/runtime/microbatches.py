@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 import torch
 
 from stageplan.lower.codegen import Lookup
-from stageplan.lower.profiling import named_range
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.lower.zero_bubble import DeferredGradients
+from stageplan.profiling import named_range
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.parameters import Parameters

@@ -7,7 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from stageplan.cluster.detect import uses_gpus
-from stageplan.torch_internals import TorchDispatchMode, pytree
+from stageplan.torch_internals import TorchDispatchMode, pytree, run_own_kernel
 
 
 class PeakMemory(TorchDispatchMode):
@@ -34,6 +34,12 @@ class PeakMemory(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back here with the local tensors
+        if func.namespace == "stageplan":
+            super().__enter__()
+            try:
+                return run_own_kernel(func, *args, **(kwargs or {}))
+            finally:
+                super().__exit__(None, None, None)
         result = func(*args, **(kwargs or {}))
         for tensor in pytree.tree_leaves((args, result)):
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_meta:

@@ -9,9 +9,9 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torch.nn import functional
 
-from stageplan.lower.profiling import named_range
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.plan.schedule import SINGLE
+from stageplan.profiling import named_range
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.microbatches import MicrobatchPasses
 from stageplan.torch_internals import PIPELINING_WANTS_EVERY_GRADIENT, TORCH_SCHEDULES, skip_warm_up_sends_to_self

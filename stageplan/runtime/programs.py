@@ -51,7 +51,7 @@ class ProgramCache:
         self._programs: dict[Capture, list[Program]] = {}
         self._has_warned = False
         self._first_kind = kind
-        self._admit(first, kind)
+        first = self._admit(first, kind)
         self.first = self._program(first, first.sizes)
 
     def find(
@@ -64,8 +64,7 @@ class ProgramCache:
         for known in self._captures.get((kind, states), ()):
             if sizes := known.sizes_for(batch, rows):
                 return self._program(known, sizes), sizes
-        new = self._hosts.together(lambda: self.tracker.capture(capture))
-        self._admit(new, kind)
+        new = self._admit(self._hosts.together(lambda: self.tracker.capture(capture)), kind)
         return self._program(new, new.sizes), new.sizes
 
     def keep_first_for_present_state(self) -> None:
@@ -80,14 +79,19 @@ class ProgramCache:
         twin._captures = {key: list(captures) for key, captures in self._captures.items()}
         return twin
 
-    def _admit(self, new: Capture, kind: Hashable) -> None:
+    def _admit(self, new: Capture, kind: Hashable) -> Capture:
+        """Returns it as the plan runs it."""
         _agree_on_graph(self._hosts, new)
+        new = new.with_context_ranks(cp := self._plan.stages[0].cp)
+        if new.unsplit and new.graph.differentiable and (objection := new.unsplit.split_positions.objection):
+            raise LayoutError(f"The plan has cp={cp}, but now {objection}. Plan again, with cp=1.")
         if self._plan.microbatches > 1 or any(stage.dp > 1 for stage in self._plan.stages):
             self._check_rows(new.whole_batch)
         self._captures.setdefault((kind, tuple(self._hosts.gather(self.tracker.state))), []).append(new)
         if len(self._captures) > _MOST_STATES_KEPT:
             for dropped in self._captures.pop(next(iter(self._captures))):
                 self._programs.pop(dropped, None)
+        return new
 
     def _check_rows(self, whole_batch: WholeBatch) -> None:
         """For a plan that splits the batch."""

@@ -7,7 +7,6 @@ import torch
 import torch.distributed as dist
 
 from stageplan.ir.graph import Graph, Sizes
-from stageplan.lower.collectives import Axis
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import LARGEST, SMALLEST
 from stageplan.runtime.distributed.mesh import Mesh
@@ -22,13 +21,13 @@ def combine(
     sizes: Sizes,
     reports: Reports,
     names: Sequence[str],
-    model_axis: Axis,
+    speaks: bool,
     groups: Sequence[dist.ProcessGroup],
     device: torch.device,
 ) -> dict[str, torch.Tensor]:
     """Outputs without rows, added up over all pieces, or their extreme taken if their name says so.
 
-    The first rank of the model axis speaks for a piece, and the sum is over each of `groups` in turn.
+    One rank `speaks` for each piece, and the sum is over each of `groups` in turn.
     """
     results, outputs = {}, graph.outputs
     extremes = [name for name in names if name.startswith((LARGEST, SMALLEST))]
@@ -38,7 +37,7 @@ def combine(
         signs = [-1 if name.startswith(SMALLEST) else 1 for name in chosen]
         shapes, parts = [sizes.shape(outputs[name]) for name in chosen], []
         for name, sign, shape in zip(chosen, signs, shapes):
-            if name in reports[0] and model_axis.rank == 0:
+            if name in reports[0] and speaks:
                 stacked = torch.stack([report[name].reshape(-1) for report in reports]).double()
                 parts.append(stacked.sum(0) if is_sum else (sign * stacked).amax(0))
             else:
@@ -56,7 +55,7 @@ def combine(
 def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed) -> dict[str, torch.Tensor]:
     """Every output of the graph, for the whole batch."""
     whole_batch, outputs, device = program.capture.whole_batch, program.capture.whole_batch.results, mesh.job.device
-    results = combine(program.graph, sizes, reports, whole_batch.summed_outputs, mesh.model, [mesh.job.world], device)
+    results = combine(program.graph, sizes, reports, whole_batch.summed_outputs, mesh.speaks, [mesh.job.world], device)
     for name, value in outputs.items():
         if name in results:
             continue
@@ -64,7 +63,7 @@ def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed:
         piece_rows = feed.piece_rows(stage.dp)
         shape, found = sizes.with_rows(piece_rows).shape(value), {}
         for data_rank in range(stage.dp if place else 1):
-            source, count = stage.ranks[data_rank * stage.tp], len(reports) if place else 1
+            source, count = stage.ranks[data_rank * stage.cp * stage.tp], len(reports) if place else 1
             if source == mesh.job.rank:
                 pieces = torch.stack([report[name] for report in reports[:count]]).contiguous()
             else:

@@ -8,9 +8,9 @@ import torch.distributed as dist
 from stageplan.capture.batch import Batch
 from stageplan.ir.graph import Sizes
 from stageplan.lower.codegen import LoweringContext
-from stageplan.lower.profiling import named_range
 from stageplan.lower.program import Program
 from stageplan.lower.zero_bubble import DeferredGradients
+from stageplan.profiling import named_range
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
@@ -46,14 +46,14 @@ class Step:
         defers = graph.differentiable and mesh.schedule.defers_weights(mesh.zero, mesh.plan.subject.compile)
         self._deferred = DeferredGradients() if defers else None
         piece_sizes = sizes.with_rows(feed.piece_rows(mesh.data.ranks))
-        context = LoweringContext(graph, piece_sizes, device, mesh.model, self._deferred)
+        context = LoweringContext(graph, piece_sizes, device, mesh.model, self._deferred, context_axis=mesh.context)
         self._partial = set(program.parameters_of_type(REPLICATED, mesh.stages))
         self._whole = program.parameters_of_type(WHOLE_FOR_A_STEP, mesh.stages)
         self.lowered = LoweredProgram(program, context, mesh.stages, given_rows, buffers, tracker, self._partial)
         self.has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
         self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
         made = {value for at in mesh.stages for placed in program.stages[at] for value in placed.block.outputs}
-        self._written = [name for name, value in graph.updates.items() if value in made and mesh.model.rank == 0]
+        self._written = [name for name, value in graph.updates.items() if value in made and mesh.speaks]
         """The buffers for which this rank speaks."""
 
     def checked_totals(self, batch: Batch, is_local: bool) -> dict[str, torch.Tensor]:
@@ -65,10 +65,10 @@ class Step:
             return totals
         totals = lowered.totals(batch.tensors, are_real=self.feed.part_rows[mesh.part] > 0)
         if mesh.parts > 1:
-            is_first_of_part = mesh.data.rank % (mesh.data.ranks // mesh.parts) == 0
+            is_first_of_part = mesh.tokens.rank % (mesh.tokens.ranks // mesh.parts) == 0
             for name, total in totals.items():
                 totals[name] = total.clone() if is_first_of_part else torch.zeros_like(total)
-                dist.all_reduce(totals[name], group=mesh.data.group)
+                dist.all_reduce(totals[name], group=mesh.tokens.group)
         mesh.job.together(lambda: lowered.check_indices(batch.tensors, totals))
         return totals
 
@@ -95,7 +95,7 @@ class Step:
             sums = GradientSums(self._parameters, mesh, self._trained, self._partial) if schedule else None
             passes = MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, self._deferred, sums)
             if schedule:
-                schedule.run(passes, scale)
+                schedule.run(passes, scale / mesh.context.ranks)  # each has the whole loss of its rows
             else:
                 run_forward_only(lowered.stages, mesh, passes)
             monitor.reached(f"the end of microbatch {len(pieces) - 1}, the last")
@@ -118,4 +118,4 @@ class Step:
 
     def _combined(self, reports: Reports, names: Sequence[str]) -> dict[str, torch.Tensor]:
         job = self._mesh.job
-        return combine(self.program.graph, self.sizes, reports, names, self._mesh.model, [job.world], job.device)
+        return combine(self.program.graph, self.sizes, reports, names, self._mesh.speaks, [job.world], job.device)

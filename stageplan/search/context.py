@@ -32,12 +32,14 @@ class SubmeshConfig:
     """A submesh's shape, and how a stage runs on it."""
 
     dp: int
+    """The whole token side, over which gradients are summed. A layout's `dp` is this over `cp`."""
     tp: int
     rows: int
     """Of one microbatch, on one rank."""
     zero: int = 0
     shards: int = 1
-    """How many ranks of the data axis share one copy."""
+    """How many ranks of the token side share one copy."""
+    cp: int = 1
 
     @property
     def effective_zero(self) -> int:
@@ -66,6 +68,7 @@ class SearchContext:
         self.capture, self.graph, self.blocks = capture, capture.graph, blocks
         self.element_bytes, self.cluster, self.layout = element_bytes, cluster, layout
         self._named_dims, self.compiled = named_dims, compiled
+        self.cp = capture.sizes.context_ranks
         self.levels = [layout.recompute] if layout.recompute else RECOMPUTE
         self.timeline = functools.cache(Timeline)
         self.sends = functools.cache(functools.partial(Sends, cluster))
@@ -85,6 +88,14 @@ class SearchContext:
         self._numbers: dict[object, int] = {}
         cache_methods(self, "_strategies", "_views", "_pins", "identity", "block_keys")
         cache_methods(self, "operator_costs", "parameter_costs", "parameter_cost", "own_ports", "batch_bytes")
+
+    def with_cp(self, cp: int) -> "SearchContext":
+        """The same search, with each row shared among so many ranks."""
+        capture = self.capture.with_context_ranks(cp)
+        blocks = capture.block_starts.blocks(block.name for block in self.blocks)
+        return SearchContext(
+            capture, blocks, self.element_bytes, self.cluster, self.layout, self._named_dims, self.compiled
+        )
 
     def _place_unused_parameters(self) -> list[list[Value]]:
         """For each block, the parameters that this graph never uses and that follow the block's own in the model."""
@@ -109,7 +120,7 @@ class SearchContext:
         values, distinct = (*operator.inputs, *operator.outputs), {}
         for strategy in reversed(offered_strategies(operator, tp, self.capture.sizes)):
             types = (*strategy.inputs, *strategy.outputs)
-            distinct[tuple(effective(self.graph, *typed) for typed in zip(values, types))] = strategy
+            distinct[strategy.variant, tuple(effective(self.graph, *typed) for typed in zip(values, types))] = strategy
         return list(distinct.values())[::-1]
 
     def _strategies_on(self, tp: int) -> Callable[[Operator], Sequence[Strategy]]:
@@ -133,6 +144,7 @@ class SearchContext:
             self.capture.sizes.with_rows(rows),
             self.cluster.device,
             Group.of(self.cluster, tp, 1),
+            Group.of(self.cluster, self.cp, stride=tp),
             functools.cache(functools.partial(self.profiles.of, rows=rows)),
             self._is_view,
         )

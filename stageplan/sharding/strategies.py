@@ -6,6 +6,8 @@ from typing import Any
 
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.graph import Operator, Size, Sizes, Value, has_rows
+from stageplan.ir.operators import HEAD_AND_LOSS
+from stageplan.ir.region import Region
 from stageplan.sharding.relation import Factors, Kernel, Relation
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.types import (
@@ -21,7 +23,7 @@ from stageplan.sharding.types import (
     split,
 )
 
-_SAVES_ITS_INPUT_UNCOPIED = ("linear", "addmm", "mm", "matmul")
+_SAVES_ITS_INPUT_UNCOPIED = ("linear", "addmm", "mm", "matmul", HEAD_AND_LOSS)
 
 
 @dataclass(frozen=True)
@@ -34,16 +36,20 @@ class Strategy:
     """The size of the factor that is split, if one is."""
     kernel: Kernel | None = None
     shape_argument: str | None = None
+    variant: str = ""
+    """Which of a region's kernels runs."""
 
     @property
     def name(self) -> str:
-        """As a plan stores it: `R S0 -> S2`."""
-        return f"{' '.join(self.inputs)} -> {' '.join(self.outputs)}"
+        """As a plan stores it: `R S0 -> S2`, or `R S0 I -> I, chunked`."""
+        return f"{' '.join(self.inputs)} -> {' '.join(self.outputs)}{self.variant and ', '}{self.variant}"
 
     def local_args(
         self, operator: Operator, args: dict[str, Any], sizes: Sizes, ranks: int, rank: int
     ) -> dict[str, Any]:
         """The operator's concrete arguments as one rank passes them, to the operator or to the kernel."""
+        if self.variant:
+            args = {**args, "variant": self.variant}
         if self.shape_argument:
             args = {
                 **args,
@@ -58,6 +64,17 @@ def whole(operator: Operator, shard_type: ShardType = INVARIANT) -> Strategy:
 
 def strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
     """Every operator can run whole, so a missing rule costs speed and never correctness."""
+    found, region = _by_types(operator, ranks, sizes), operator.target
+    if not isinstance(region, Region):
+        return found
+    return [
+        replace(each, variant=variant)
+        for each in found
+        for variant in region.variants(operator, sizes, ranks if each.inputs[:1] == (split(1),) else 1)
+    ]
+
+
+def _by_types(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
     found = [whole(operator)]
     if ranks == 1:
         return found
@@ -77,7 +94,8 @@ def offered_strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Str
     found = strategies(operator, ranks, sizes)
     if operator.name not in _SAVES_ITS_INPUT_UNCOPIED or operator.autocast:
         return found
-    activations = [at for at, value in enumerate(operator.inputs) if any(map(has_rows, value.shape))]
+    floats = ((at, value) for at, value in enumerate(operator.inputs) if value.dtype.is_floating_point)
+    activations = [at for at, value in floats if any(map(has_rows, value.shape))]
     if len(activations) != 1:
         return found
     at = activations[0]

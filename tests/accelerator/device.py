@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
-from stageplan.torch_internals import fake_backend
+from stageplan.torch_internals import fake_backend, run_own_kernel
 
 aten = torch.ops.aten
 
@@ -78,6 +78,8 @@ class OnDevice(torch.Tensor):
 def _run(operator, *args, **kwargs):
     if operator is aten.record_stream.default:
         return None
+    if operator.namespace == "stageplan":
+        return run_own_kernel(operator, *args, **kwargs)
     leaves, structure = pytree.tree_flatten((args, kwargs))
     _check_devices(operator, args, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
     if reason := _reason_to_wait(operator, args, kwargs):

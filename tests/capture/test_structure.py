@@ -30,9 +30,13 @@ def test_causal_grouped_attention_is_restored_and_equal_layers_are_one_kind():
     assert capture.sizes_for(Batch.of(tokens(3, 40)), 3)
 
 
-def test_a_mask_that_depends_on_the_batch_stays():
+def reaches(capture):
+    return [op.target.reach for op in capture.graph.operators if op.name == "masked_attention"]
+
+
+def test_a_mask_that_depends_on_the_batch_makes_a_region():
     batch = tokens() | {"attention_mask": torch.ones(8, 12, dtype=torch.long)}
-    assert attention_calls(captured(llama(1), batch)) == [(False, False, False, 8)]
+    assert reaches(captured(llama(1), batch)) == [(None, 0)]
 
 
 def test_a_sliding_window_is_causal_only_up_to_its_width():
@@ -40,16 +44,16 @@ def test_a_sliding_window_is_causal_only_up_to_its_width():
     short = captured(transformers.MistralForCausalLM(config), tokens(length=6))
     assert attention_calls(short)[0][:2] == (True, True)
     assert [bool(short.sizes_for(Batch.of(tokens(length=length)), 8)) for length in (7, 9)] == [True, False]
-    assert attention_calls(captured(transformers.MistralForCausalLM(config), tokens(length=9)))[0][:2] == (False, False)
+    assert reaches(captured(transformers.MistralForCausalLM(config), tokens(length=9))) == [(7, 0)]
 
 
-def test_a_constant_mask_that_is_not_causal_stays():
+def test_a_constant_mask_that_is_not_causal_makes_a_region():
     def forward(model, x):
         positions = torch.arange(x.shape[1])
         heads = model.layer(x)[:, None]
         return F.scaled_dot_product_attention(heads, heads, heads, positions <= positions[:, None] + 1).mean()
 
-    assert attention_calls(captured(Calling(forward, layer=Layer()), randn(2, 5, 8)))[0][:2] == (False, False)
+    assert reaches(captured(Calling(forward, layer=Layer()), randn(2, 5, 8))) == [(None, 1)]
 
 
 def test_layers_that_differ_by_a_constant_are_different_kinds():

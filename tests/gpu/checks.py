@@ -6,7 +6,6 @@ A check fails for a wrong result, or for memory that the plan would not have lef
 import gc
 import socket
 import statistics
-import sys
 import tempfile
 import time
 from datetime import timedelta
@@ -24,9 +23,10 @@ from stageplan.report.units import format_bytes, format_seconds
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.peak_memory import PeakMemory
 from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, in_new_processes, to_device, wait_for_device
+from tests.support import forcing
 from tests.support.models import tokens
+from tests.support.ranks import as_a_host
 
-LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 LOSS_TOLERANCE = 2e-2  # a few of bfloat16's steps of 2**-8
 LEARNING_RATE = 1e-5 if IS_GPU else 1e-4  # so small that training does not magnify rounding errors
 WARM_UP, TIMED = 2, 6 if IS_GPU else 2
@@ -139,6 +139,41 @@ def main_job_compiled(seconds):
     return in_a_new_process(_main_job, True, seconds=seconds)
 
 
+def _long_rows():
+    """One row under each kind of mask, and with its loss in chunks. Plain PyTorch is transformers as it comes."""
+    config, length = (config_of(4, 2048, 16, 128_256), 16_384) if IS_GPU else (config_of(2, 64, 4, 256), 256)
+    config.max_position_embeddings, at, rows = length, torch.arange(length)[None], []
+    extras = {
+        "no mask": {},
+        "a little padding": {"attention_mask": (at < length - length // 100).long()},
+        "documents": {"position_ids": at % (length // 32)},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        with DEVICE:
+            LlamaForCausalLM(config).save_pretrained(folder)
+        with torch.device("meta"):
+            model = LlamaForCausalLM(config)
+        for name, extra in [*extras.items(), ("loss in chunks", {})]:
+            batches = [batch | extra for batch in text_batches(1, length)]
+            gc.collect()
+            plain = in_plain_pytorch(folder, batches, False)
+            gc.collect()
+            planner, variant = sp.Planner(model, batches[0], mp_policy=BFLOAT16), "chunked" * (name not in extras)
+            plan = forcing.variant(variant, planner, sp.Cluster.detect(), microbatches=1, recompute="none")
+            parallel = sp.parallelize(model, batches[0], weights=folder, plan=plan)
+            ours = train(parallel, parallel.step, batches)
+            parallel.close()
+            error = max(abs(own / other - 1) for own, other in zip(ours.losses, plain.losses))
+            predicted = f"{format_seconds(plan.step_seconds)}, {format_bytes(plan.peak_memory_bytes)}"
+            figures = f"{ours}; plain PyTorch {plain}; predicted {predicted}; losses within {error:.1e}"
+            rows.append(Row(f"a long row, {name}", verdict(error < LOSS_TOLERANCE), figures))
+    return rows
+
+
+def long_rows(seconds):
+    return in_a_new_process(_long_rows, seconds=seconds)
+
+
 def _calibration():
     preset, measured = sp.Cluster.detect().device, sp.Cluster.calibrate().device
     names = ("tflops_16_bit", "tflops_32_bit", "attention_share", "memory_gbytes_per_second", "launch_microseconds")
@@ -203,13 +238,11 @@ def _connect():
 
 
 def _two_hosts():
-    """NCCL refuses two ranks on one GPU, unless they claim to be on different hosts. They then meet on sockets."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = str(probe.getsockname()[1])
     common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
-    common |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "NCCL_NET": "Socket"}
-    return [common | {"RANK": str(rank), "LOCAL_RANK": "0", "NCCL_HOSTID": f"host-{rank}"} for rank in range(2)]
+    return [common | {"RANK": str(rank), "LOCAL_RANK": "0"} | as_a_host(rank) for rank in range(2)]
 
 
 def two_ranks_on_one_device(seconds):

@@ -1,13 +1,16 @@
 """One device: a GPU over NCCL, or else the CPU. Each case runs in a new process, since a fork cannot use CUDA."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
 import stageplan as sp
+from stageplan.regions.attention import fused
 from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, to_device
+from tests.regions import test_attention as masks
 from tests.support.compare import Pair, assert_near, whole_gradients
 from tests.support.models import gpt2, llama, tokens
 
@@ -99,3 +102,36 @@ def dropout_under_recomputation():
 
 def test_recomputation_repeats_the_devices_random_numbers():
     in_a_new_process(dropout_under_recomputation)
+
+
+def distances_under_masks(size):
+    """For each form that runs in bands: of our gradients from float32's, and of plain PyTorch's in bfloat16."""
+    found, batch = {}, {name: each[:3] for name, each in masks.batch(300).items()}
+    for form in sorted(masks.IN_BANDS - {"added", "finite fill"}):
+        torch.manual_seed(0)
+        model = masks.model_of(masks.FORMS[form], size)
+        exact, plain = copy.deepcopy(model), copy.deepcopy(model).bfloat16()
+        exact(**batch).backward()
+        plain(**batch | {"x": batch["x"].bfloat16()}).backward()
+        parallel = sp.parallelize(model, batch, mp_policy=BFLOAT16, layout=masks.ALONE)
+        with mock.patch.object(fused, "backward", wraps=fused.backward) as in_bands:
+            parallel.step(batch)
+        assert in_bands.called, form
+        ours, theirs = whole_gradients(parallel), {name: each.grad for name, each in plain.named_parameters()}
+        for name, expected in ((name, each.grad) for name, each in exact.named_parameters() if each.grad is not None):
+            if name != "k.bias":  # which is zero in theory
+                found[form, name] = [
+                    float((each[name].cpu() - expected).norm() / expected.norm()) for each in (ours, theirs)
+                ]
+        parallel.close()
+    return found
+
+
+@pytest.mark.parametrize("size", [64, 20])
+def test_bands_in_bfloat16_are_as_near_as_plain_pytorch(size):
+    far = {
+        key: pair
+        for key, pair in in_a_new_process(distances_under_masks, size).items()
+        if not pair[0] <= 2 * max(pair[1], 2**-8)
+    }
+    assert not far

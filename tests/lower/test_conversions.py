@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from stageplan.ir.graph import ROWS, Sizes, Value
-from stageplan.lower.collectives import Axis, Conversion
 from stageplan.sharding import check
+from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.types import SplitDim, conversion
 
 

@@ -24,7 +24,7 @@ ON_TWO_RANKS = {
     "Mixtral": Layout(tp=2, microbatches=2, split_weights=True),
 }
 QUICK = [("ResNet", "pp2-fsdp2"), ("U-Net", "pp2-tp2")]
-ROUTED = {"Qwen3-MoE"}  # tokens are sorted by expert, which no rule can show to be harmless
+ROUTED = {"Qwen3-MoE", "gpt-oss"}  # tokens are sorted by expert, which no rule can show to be harmless
 NOT_DENSE_TRANSFORMERS = {"Mamba", "ResNet", "ConvNeXt", "U-Net", "nn.LSTM"}
 
 

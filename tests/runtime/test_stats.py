@@ -75,7 +75,7 @@ def test_a_profile_has_named_ranges(ranks):
     def case():
         layout = Layout(cuts=["model.layers.1"], tp=2, microbatches=2, schedule="1f1b", split_weights=True)
         parallel = sp.parallelize(llama(2), tokens(), layout=layout)
-        with mock.patch("stageplan.lower.profiling.record_function", side_effect=AssertionError):
+        with mock.patch("stageplan.profiling.record_function", side_effect=AssertionError):
             parallel.step(tokens())
         with torch.profiler.profile() as profile:
             parallel.step(tokens())

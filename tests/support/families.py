@@ -43,6 +43,16 @@ def padded_tokens():
     return batch | {"attention_mask": mask, "labels": batch["labels"].masked_fill(mask == 0, -100)}
 
 
+def left_padded_tokens():
+    return {name: tensor.flip(1) for name, tensor in padded_tokens().items()}
+
+
+def packed_tokens():
+    return tokens() | {
+        "position_ids": torch.stack([torch.arange(12) % length for length in (5, 12, 3, 1, 7, 2, 11, 4)])
+    }
+
+
 def translation():
     return padded_tokens() | {"labels": tokens(length=10, seed=2)["labels"]}
 
@@ -162,6 +172,7 @@ FAMILIES = {
     "GPTBigCode": _causal("gpt_bigcode", _ENCODER),
     "MPT": _causal("mpt", {"vocab_size": 96, "d_model": 32, "n_layers": 2, "n_heads": 4, "max_seq_len": 32}),
     "Qwen3-MoE": _causal("qwen3_moe", head_dim=8, num_experts=4, **_EXPERTS),
+    "gpt-oss": _causal("gpt_oss", head_dim=8, sliding_window=8, num_local_experts=4, num_experts_per_tok=2),
     "RoBERTa": _family("SequenceClassification", "roberta", _ENCODER, sentences),
     "DistilBERT": _family(
         "MaskedLM",

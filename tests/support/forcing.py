@@ -36,3 +36,16 @@ def whole_for_a_step(planner, ranks, **pins):
         plan = planner.search(fast_links(ranks), sp.Layout(**pins))
     assert any("W" in each.inputs for stage in plan.stages for each in stage.shardings)
     return plan
+
+
+def variant(name, planner, cluster, **pins):
+    """Every region that has this variant takes it. The cluster may be a number of ranks."""
+
+    def only(*arguments):
+        found = offered_strategies(*arguments)
+        return [each for each in found if each.variant == name] or found
+
+    with mock.patch.object(context, "offered_strategies", only):
+        plan = planner.search(fast_links(cluster) if isinstance(cluster, int) else cluster, sp.Layout(**pins))
+    assert not name or any(name in each for stage in plan.stages for own in stage.shardings for each in own.strategies)
+    return plan

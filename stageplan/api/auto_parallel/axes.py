@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from stageplan.errors import LayoutError
-from stageplan.lower.collectives import Axis, Conversion
 from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
+from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardRange, ShardType, SplitDim, split_dim
 from stageplan.torch_internals import unbound_default_group
 

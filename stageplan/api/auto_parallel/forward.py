@@ -13,7 +13,6 @@ from stageplan.errors import InputError
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.graph import Sizes
 from stageplan.lower.codegen import LoweringContext
-from stageplan.lower.collectives import Axis
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import REAL_ROWS
 from stageplan.runtime.lowered import LoweredProgram
@@ -58,7 +57,7 @@ class Forward:
             buffers.share_updates(updates, updates, axes.data, axes.data_groups)
         if statistics := list(self._capture.whole_batch.summary.inputs):
             graph = self._capture.graph
-            lowered.summarise(combine(graph, self._sizes, [outputs], statistics, Axis(), axes.data_groups, device))
+            lowered.summarise(combine(graph, self._sizes, [outputs], statistics, True, axes.data_groups, device))
 
         outputs = {n: placed(outputs[n], n, self._capture, self._sizes, axes, to) for n, to in self._wanted.items()}
         for output in outputs.values():

@@ -10,8 +10,8 @@ import torch.distributed as dist
 from stageplan.api.auto_parallel.axes import Axes
 from stageplan.capture.task import Task
 from stageplan.errors import InputError
-from stageplan.lower.collectives import Conversion
 from stageplan.lower.stage import BlockFunction, Tensors
+from stageplan.sharding.collectives import Conversion
 from stageplan.sharding.types import INVARIANT, ShardType
 from stageplan.torch_internals import storage_id, version_of
 

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from stageplan.lower.collectives import Axis
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
+from stageplan.sharding.collectives import Axis
 from stageplan.torch_internals import forget_mesh
 
 
@@ -24,18 +24,24 @@ class Mesh:
         self.placements = {name: dim for at in self.stages for name, dim in plan.stages[at].parameters.items()}
 
         firsts = plan.stages[: self.schedule.submeshes]
-        grids = [torch.tensor(stage.ranks, device="cpu").view(stage.dp, stage.tp) for stage in firsts]
-        self.data, self.model = self._axis(grids, 0), self._axis(grids, 1)
+        grids = [torch.tensor(stage.ranks, device="cpu").view(-1, stage.tp) for stage in firsts]
+        self.tokens, self.model = self._axis(grids, 0), self._axis(grids, 1)
+        """The token side sums gradients. It is the data axis, which shares out the rows, times the context axis."""
+        cp = firsts[0].cp
+        self.context = self._axis([grid.view(-1, cp, grid.shape[1]) for grid in grids], 1) if cp > 1 else Axis()
+        self.data = Axis(self.tokens.ranks // cp, self.tokens.rank // cp)
+        self.speaks = self.model.rank == self.context.rank == 0
+        """Whether it is the first of the ranks that have the same results of the same rows."""
         self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])
         if self.schedule.submeshes > 1:
             self._connect_pipeline()
         if job.is_fake:
             self.pipeline_group = job.fake_pipeline_group(range(place, job.ranks, self.width))
 
-        self.shards, self.replicas = self.data, Axis()
-        """The data axis, divided into the ranks that share one copy of a parameter and those with the same shard."""
+        self.shards, self.replicas = self.tokens, Axis()
+        """The token side, divided into the ranks that share one copy of a parameter and those with the same shard."""
         group = plan.layout.shard_group or 0
-        if group > 1 and any(group < stage.dp for stage in firsts):
+        if group > 1 and any(group < stage.dp * cp for stage in firsts):
             copies = [grid.view(-1, group, grid.shape[1]) for grid in grids]  # (replicas, shards, tp)
             self.shards, self.replicas = self._axis(copies, 1), self._axis(copies, 0)
         self.zero = (plan.layout.zero or 0) if self.shards.ranks > 1 and group != 1 else 0

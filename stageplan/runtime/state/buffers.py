@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 from stageplan.capture.task import copy_attributes, replace_tensors
-from stageplan.lower.collectives import Axis
+from stageplan.sharding.collectives import Axis
 from stageplan.torch_internals import own_tensors
 
 

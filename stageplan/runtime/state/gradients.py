@@ -38,7 +38,7 @@ class GradientSums:
         self._parameters, self._mesh = parameters, mesh
         self._held = held = {name: item for name, item in parameters.held.items() if name in trained}
         plain = [name for name in held if not held[name].unit]
-        self._over_data = _Sum(mesh.data.group, mesh.data.rank == 0, plain if mesh.data.ranks > 1 else [])
+        self._over_data = _Sum(mesh.tokens.group, mesh.tokens.rank == 0, plain if mesh.tokens.ranks > 1 else [])
         sharded = [name for name in held if held[name].unit and mesh.replicas.ranks > 1]
         replicated = [name for name in held if mesh.model.ranks > 1 and mesh.placements[name] is None]
         self._others = [

@@ -6,9 +6,9 @@ from typing import cast
 import torch
 from torch.distributed.tensor import DTensor
 
-from stageplan.lower.collectives import Axis, Conversion
 from stageplan.passes.fused_projections import FusedOrder
 from stageplan.runtime.state.fsdp_units import FsdpUnit
+from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.types import Move, SplitDim
 from stageplan.torch_internals import laid_out_as
 

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stageplan.cost.cost import Cost, total
+from stageplan.ir.region import Region
 from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.ilp import cheapest
 from stageplan.search.inner.problem import Problem
@@ -58,7 +59,7 @@ class Drafts:
         context = self._context
         spec = StageSpec(range(len(context.blocks)), SubmeshConfig(1, tp, rows))
         whole = StageProblem(context, spec)
-        if tp == 1:
+        if tp == 1 and not any(isinstance(op.target, Region) for block in context.blocks for op in block.operators):
             only = Draft(whole.picks(whole.answer(dict.fromkeys(whole.identities, ()))))
             return [only] * (len(MEMORY_PRICES) + 1)
         free, megatron = map(_for_drafting, (whole, StageProblem(context, spec, context.megatron_pins(tp))))

@@ -152,7 +152,7 @@ class StageProblem:
             received=self._crossing_bytes(0),
             sent=self._crossing_bytes(1),
             largest_parameter_bytes=max(option.cost.gradients for options in picked for option in options),
-            has_all_to_all=any(kind == Move.ALL_TO_ALL.value for _, kind, _ in issued),
+            has_all_to_all=any(kind.startswith(Move.ALL_TO_ALL.value) for _, kind, _ in issued),
         )
 
     def _waiting_bytes(self, answer: Answer) -> np.ndarray:

@@ -68,14 +68,16 @@ class _Entry(NamedTuple):
 class BestFirst:
     def __init__(
         self,
-        context: SearchContext,
         pool: Executor,
-        time_limit: float | None,
+        deadline: float,
         prune: bool,
         report: Callable[[str], None],
+        context: SearchContext,
+        seconds_to_beat: float,
     ) -> None:
         self.context, self._prune, self._report = context, prune, report
-        self._deadline = math.inf if time_limit is None else time.monotonic() + time_limit
+        self._deadline = deadline
+        self._seconds_to_beat = seconds_to_beat
         self._limit = context.cluster.usable_memory_bytes
         drafts = Drafts(context, pool)
         self.estimator, self._bounds = Estimator(context, drafts.of), Bounds(context, drafts)
@@ -93,7 +95,7 @@ class BestFirst:
 
     @property
     def best_seconds(self) -> float:
-        return self.best.step_seconds if self.best else math.inf
+        return min(self.best.step_seconds if self.best else math.inf, self._seconds_to_beat)
 
     def run(self, meshes: Sequence[Candidate]) -> None:
         bounds = map(self._bounds.rough_seconds, meshes)
@@ -104,14 +106,14 @@ class BestFirst:
             if self._prune and self._queue[0].seconds > best_seconds * ROUNDING:
                 return
             self._is_late = self.is_out_of_time()
-            if self._is_late and self.best:
+            if self._is_late and best_seconds < math.inf:
                 self.interrupted = True
                 return
             entry = heapq.heappop(self._queue)
             if (seconds := self._likely_seconds(entry)) > entry.seconds * ROUNDING:
                 heapq.heappush(self._queue, entry._replace(seconds=seconds))
                 continue
-            so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if self.best else ""
+            so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if best_seconds < math.inf else ""
             self._report(f"Searching: {so_far}none can beat {format_seconds(min(entry.seconds, best_seconds))}")
             self._advance(entry)
 
@@ -120,6 +122,10 @@ class BestFirst:
         if not self._prune or len(self.fitting) < _EXACT_ESTIMATES or entry.state < _State.UNCUT:
             return entry.bound_seconds
         return entry.bound_seconds * (1 + _TRUSTED_LOOSENESS * self._looseness.get(_kin(entry.candidate), 0))
+
+    @property
+    def has_candidates(self) -> bool:
+        return bool(self._uncut)
 
     def is_out_of_time(self) -> bool:
         return time.monotonic() >= self._deadline
@@ -209,7 +215,7 @@ class BestFirst:
             self._looseness[kin] = min(looseness, self._looseness.get(kin, math.inf))
         if fits:
             self.fitting.append((estimate, entry.preference))
-            self.best = estimate if estimate.step_seconds < self.best_seconds else self.best
+            self.best = min(self.best or estimate, estimate, key=lambda each: each.step_seconds)
         is_recomputed = any(level != self.context.levels[0] for stage in estimate.stages for level in stage.levels)
         if entry.state == _State.CUT and (is_recomputed or not fits):
             self._cut_again(entry, estimate)

@@ -34,9 +34,10 @@ class Candidate:
     """Empty until the cuts are chosen."""
 
     @classmethod
-    def of(cls, dps: Sequence[int], tps: Sequence[int], batch_rows: int, schedule: Schedule) -> "Candidate":
+    def of(cls, dps: Sequence[int], tps: Sequence[int], cp: int, batch_rows: int, schedule: Schedule) -> "Candidate":
+        """`dps` are as in a layout."""
         rows = microbatch_rows(batch_rows, schedule.microbatches, list(set(dps)))
-        distinct = {dp: SubmeshConfig(dp, tp, rows // dp) for dp, tp in set(zip(dps, tps))}
+        distinct = {dp: SubmeshConfig(dp * cp, tp, rows // dp, cp=cp) for dp, tp in set(zip(dps, tps))}
         return cls(tuple(map(distinct.__getitem__, dps)), schedule)
 
     @classmethod
@@ -44,7 +45,8 @@ class Candidate:
         """The inverse of `layout`."""
         schedule = layout.timetable()
         dps, tps = (for_each(widths, schedule.submeshes) for widths in (layout.dp or 1, layout.tp or 1))
-        return cls.of(dps, tps, batch_rows, schedule).with_zero(layout.zero or 0, layout.shard_group).cut_at(boundaries)
+        uncut = cls.of(dps, tps, layout.cp or 1, batch_rows, schedule)
+        return uncut.with_zero(layout.zero or 0, layout.shard_group).cut_at(boundaries)
 
     def cut_at(self, boundaries: Boundaries) -> "Candidate":
         return Candidate(self.configs, self.schedule, self.draft, boundaries)
@@ -52,7 +54,8 @@ class Candidate:
     def with_zero(self, zero: int, shard_group: int | None) -> "Candidate":
         """The same, at a ZeRO level. Without a group, the whole data axis shares one copy."""
         changed = {
-            s: SubmeshConfig(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1) for s in self.distinct
+            s: SubmeshConfig(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1, s.cp)
+            for s in self.distinct
         }
         return dataclasses.replace(self, configs=tuple(changed[config] for config in self.configs))
 
@@ -90,7 +93,8 @@ class Candidate:
         groups = {config.shards for config in self.configs}
         return Layout(
             pp=len(self.configs),
-            dp=one_or_each([config.dp for config in self.configs]),
+            dp=one_or_each([config.dp // config.cp for config in self.configs]),
+            cp=self.configs[0].cp,
             tp=one_or_each([config.tp for config in self.configs]),
             microbatches=self.schedule.microbatches,
             schedule=self.schedule.name,
@@ -136,12 +140,14 @@ def least_stages(layout: Layout) -> int:
 def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> list[Candidate]:
     """In the order of preference among equals. Unless `across_nodes`, a searched model axis stays within a node."""
     layout, found, undivided = context.layout, [], set[int]()
-    refusals = [f"pp × dp × tp must be the cluster's {context.cluster.devices} devices, in every stage"]
+    cp, axes = context.cp, "pp × dp × tp" if context.cp == 1 else "pp × dp × cp × tp"
+    refusals = [f"{axes} must be the cluster's {context.cluster.devices} devices, in every stage"]
     for tps in _model_axes(context, across_nodes, refusals):
-        dps = [context.cluster.devices // len(tps) // tp for tp in tps]
-        if any(dp % (layout.shard_group or 1) for dp in dps):
-            undivided.update(dps)
-            refusals.append(f"shard_group must divide dp, which would be {' or '.join(map(str, sorted(undivided)))}")
+        dps = [context.cluster.devices // len(tps) // tp // cp for tp in tps]
+        if any(dp * cp % (layout.shard_group or 1) for dp in dps):
+            undivided.update(dp * cp for dp in dps)
+            counts = " or ".join(map(str, sorted(undivided)))
+            refusals.append(f"shard_group must divide dp{' × cp' * (cp > 1)}, which would be {counts}")
             continue
         divisors = [n for n in sympy.divisors(math.ceil(batch_rows / math.lcm(*set(dps)))) if n <= MOST_MICROBATCHES]
         for name, chunks in _schedules(layout, tps):
@@ -160,7 +166,7 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
                 elif objection := schedule.objection():
                     refusals.append(objection)
                 else:
-                    found.append(Candidate.of(dps, tps, batch_rows, schedule))
+                    found.append(Candidate.of(dps, tps, cp, batch_rows, schedule))
     if not found and across_nodes:
         raise LayoutError(f"{layout} cannot be met: {refusals[-1]}.")
     return found
@@ -212,13 +218,14 @@ def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str])
     layout, cluster = context.layout, context.cluster
     pinned = pinned_submeshes(layout)
     for count in sympy.divisors(cluster.devices):
-        devices = cluster.devices // count
-        if pinned not in (None, count):
+        devices, rest = divmod(cluster.devices // count, context.cp)
+        if rest or pinned not in (None, count):
             continue
         if layout.dp is None and layout.tp is None:
             widths = [tp for tp in sympy.divisors(devices) if across_nodes or cluster.devices_per_node % tp == 0]
             shapes = [[tp] * count for tp in widths]
-            for odd, rest in itertools.permutations(widths if 1 < count <= len(context.blocks) else (), 2):
+            may_differ = 1 < count <= len(context.blocks) and context.cp == 1
+            for odd, rest in itertools.permutations(widths if may_differ else (), 2):
                 if max(odd, rest) <= cluster.devices_per_node:
                     shapes += [[odd, *[rest] * (count - 1)], [*[rest] * (count - 1), odd]][: count - 1]
         else:
@@ -228,6 +235,9 @@ def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str])
                 continue
         if count > len(context.blocks):
             refusals.append(f"the model divides into at most {len(context.blocks)} stages, not {count}")
+            continue
+        if context.cp > 1 and len(set(shapes[0])) > 1:
+            refusals.append("with cp, all submeshes must have the same dp and tp")
             continue
         for shape in shapes:
             try:

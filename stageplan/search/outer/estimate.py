@@ -169,9 +169,10 @@ class Estimator:
             early_sums += exposed_beyond(edge.early_sums, cost.early_sums, backward, device.overlap) - cost.early_sums
 
         count, once = candidate.schedule.microbatches, first_gather + early_sums + cost.late_sums
-        computation = count * (forward + backward - recompute - cost.model_axis)
+        computation = count * (forward + backward - recompute - cost.model_axis - cost.context_axis)
         send = float(context.sends(candidate.schedule).seconds(number, costs.received.values))
         send += device.jitter * (forward + backward) / 2 if send else 0
+        on_axes = count * cost.model_axis, count * exposed + once
         hidden = count * (cost.traffic - exposed) + cost.first_gather + cost.early_sums - first_gather - early_sums
         return StageEstimate(
             draft,
@@ -182,7 +183,7 @@ class Estimator:
             send_seconds=send,
             update_seconds=float(once + cost.update),
             opening_seconds=float(first_gather),
-            time=(computation, count * recompute, count * cost.model_axis, count * exposed + once, cost.update),
+            time=(computation, count * recompute, *on_axes, cost.update, count * cost.context_axis),
             unseen_traffic=float(hidden + 2 * count * send),
             memory=memory,
             nccl_bytes=nccl,

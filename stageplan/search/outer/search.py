@@ -3,6 +3,8 @@
 import functools
 import math
 import os
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,6 +19,7 @@ from stageplan.search.context import SearchContext
 from stageplan.search.outer.alternatives import explain
 from stageplan.search.outer.best_first import ROUNDING, BestFirst
 from stageplan.search.outer.candidates import candidates
+from stageplan.search.outer.context_axis import contexts
 from stageplan.search.outer.estimate import Estimate
 from stageplan.search.outer.refine import Refiner
 from stageplan.search.outer.to_plan import to_plan
@@ -35,26 +38,53 @@ def shortlist(
 ) -> list[Plan]:
     """The best plan, and then those that are likeliest to beat it where the cost model errs."""
     with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report, collecting_seldom():
-        outer = BestFirst(context, pool, time_limit, prune, report)
-        within_nodes = candidates(context, subject.batch_rows, across_nodes=False)
-        outer.run(within_nodes)
-        if not outer.best:
-            tried = set(within_nodes)
-            outer.run([c for c in candidates(context, subject.batch_rows, across_nodes=True) if c not in tried])
-        if outer.best:
-            outer.estimate_alternatives()
-        drafted = _with_moved_cuts(outer, _safest(outer)) if outer.best else outer.leanest()
+        deadline = math.inf if time_limit is None else time.monotonic() + time_limit
+        outers = _search_each_context(
+            context, subject.batch_rows, functools.partial(BestFirst, pool, deadline, prune, report)
+        )
+        is_proven = not any(outer.interrupted for outer in outers)
+        outer, drafted = _winner(outers)
         report("Sharding the winner's stages")
-        refiner = Refiner(outer.estimator, pool)
-        best = drafted if outer.interrupted else refiner.refine(drafted)
+        best = Refiner(outer.estimator, pool).refine(drafted) if is_proven else drafted
         if best.needed_bytes > context.cluster.usable_memory_bytes:
             raise _no_plan_fits(context, drafted)
-        plans = [to_plan(outer.estimator, best, subject, not outer.interrupted, explain(context, best, outer.losers))]
-        for rival in _rivals(outer, best, count - 1) if count > 1 else ():
+        losers = [loser for each in outers for loser in each.losers]
+        plans = [to_plan(outer.estimator, best, subject, is_proven, explain(context, best, losers))]
+        for outer, rival in _rivals(outers, best, count - 1) if count > 1 else ():
             report(f"Sharding the stages of plan {len(plans) + 1} of {count}")
-            rival = rival if outer.is_out_of_time() else refiner.refine(rival)
-            plans.append(to_plan(outer.estimator, rival, subject, not outer.interrupted))
+            rival = rival if outer.is_out_of_time() else Refiner(outer.estimator, pool).refine(rival)
+            plans.append(to_plan(outer.estimator, rival, subject, is_proven))
     return plans
+
+
+def _search_each_context(
+    context: SearchContext, batch_rows: int, begin: Callable[[SearchContext, float], BestFirst]
+) -> list[BestFirst]:
+    """One search for each width of the context axis. The model axis leaves a node only if nothing else fits."""
+    outers: list[BestFirst] = []
+
+    def best() -> Estimate | None:
+        return min(filter(None, (outer.best for outer in outers)), key=lambda each: each.step_seconds, default=None)
+
+    for each in contexts(context, best):
+        outers.append(begin(each, outers[-1].best_seconds if outers else math.inf))
+        outers[-1].run(candidates(each, batch_rows, across_nodes=False))
+        if outers[-1].interrupted:
+            break
+    if not best():
+        tried = set(candidates(first := outers[0].context, batch_rows, across_nodes=False))
+        outers[0].run([each for each in candidates(first, batch_rows, across_nodes=True) if each not in tried])
+    return outers
+
+
+def _winner(outers: Sequence[BestFirst]) -> tuple[BestFirst, Estimate]:
+    """If nothing fits, it is what needs least."""
+    if not (fitting := [outer for outer in outers if outer.best]):
+        leanest = [(outer, outer.leanest()) for outer in outers if outer.has_candidates or outer is outers[0]]
+        return min(leanest, key=lambda each: each[1].needed_bytes)
+    outer = min(fitting, key=lambda each: min(_cautious(each, estimate) for estimate, _ in each.fitting))
+    outer.estimate_alternatives()
+    return outer, _with_moved_cuts(outer, _safest(outer))
 
 
 def _cautious(outer: BestFirst, estimate: Estimate) -> float:
@@ -68,7 +98,8 @@ def _cautious(outer: BestFirst, estimate: Estimate) -> float:
 def _safest(outer: BestFirst) -> Estimate:
     """Of the estimates that are about as fast as the best."""
     outer.estimate_meshes(AS_FAST, _MOST_AS_FAST)
-    near = (each for each in outer.fitting if each[0].step_seconds <= outer.best_seconds * AS_FAST)
+    assert outer.best
+    near = (each for each in outer.fitting if each[0].step_seconds <= outer.best.step_seconds * AS_FAST)
     return min(near, key=lambda each: (_cautious(outer, each[0]), each[1]))[0]
 
 
@@ -85,13 +116,17 @@ def _with_moved_cuts(outer: BestFirst, estimate: Estimate) -> Estimate:
     return estimate
 
 
-def _rivals(outer: BestFirst, winner: Estimate, count: int) -> list[Estimate]:
-    outer.estimate_meshes(_SLOWEST_RIVAL, _MOST_RIVALS)
-    fastest_first = sorted((estimate for estimate, _ in outer.fitting), key=lambda each: each.step_seconds)
+def _rivals(outers: Sequence[BestFirst], winner: Estimate, count: int) -> list[tuple[BestFirst, Estimate]]:
+    for outer in outers:
+        outer.estimate_meshes(_SLOWEST_RIVAL, _MOST_RIVALS // len(outers))
+    fitting = (estimate for outer in outers for estimate, _ in outer.fitting)
     distinct: dict[object, Estimate] = {}
-    for each in (winner, *fastest_first):  # other cuts or another draft would make a near copy
+    for each in (winner, *sorted(fitting, key=lambda each: each.step_seconds)):
+        # Other cuts or another draft would make a near copy.
         distinct.setdefault((each.candidate.configs, each.candidate.schedule), each)
-    return likeliest_rivals(winner, list(distinct.values())[1:], count)
+    by_cp = {outer.context.cp: outer for outer in outers}
+    rivals = likeliest_rivals(winner, list(distinct.values())[1:], count)
+    return [(by_cp[rival.candidate.configs[0].cp], rival) for rival in rivals]
 
 
 def _no_plan_fits(context: SearchContext, leanest: Estimate) -> NoPlanFits:

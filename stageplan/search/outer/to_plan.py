@@ -29,7 +29,7 @@ def to_plan(
         step_seconds=estimate.step_seconds,
         proven_best=proven_best,
         cluster=context.cluster,
-        subject=subject,
+        subject=subject.model_copy(update={"graph_fingerprint": context.capture.fingerprint}),
         stages=to_stages(estimator, estimate),
         alternatives=list(alternatives),
         work=work_of(context.graph, context.blocks, context.capture.sizes, context.profiles),
@@ -45,7 +45,8 @@ def to_stages(estimator: Estimator, estimate: Estimate) -> list[Stage]:
         stages.append(
             Stage(
                 ranks=list(range(first, first + width)),
-                dp=config.dp,
+                dp=config.dp // config.cp,
+                cp=config.cp,
                 tp=config.tp,
                 parameters=dict(problem.placements(answer)),
                 blocks=problem.blocks(stage.levels),

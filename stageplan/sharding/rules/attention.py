@@ -11,7 +11,7 @@ from stageplan.ir.graph import Operator, Sizes
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, relate
 from stageplan.sharding.types import ShardRange
 
-_LARGEST_FLASH_HEAD = 256
+LARGEST_FLASH_HEAD = 256
 _ALIGNMENT_BYTES = 16
 
 
@@ -38,7 +38,7 @@ def attention_kernel(op: Operator, sizes: Sizes, on_cpu: bool, trains_mask: bool
         suits_flash &= not op.args["dropout_p"] and not (mask and (trains_mask or mask.ndim not in (2, 4)))
         return AttentionKernel.FUSED if suits_flash else AttentionKernel.QUADRATIC
     is_skewed = op.args["is_causal"] and sizes(query.shape[-2]) != sizes(key.shape[-2])
-    if suits_flash and itemsize == 2 and key_size <= _LARGEST_FLASH_HEAD and not mask and not is_skewed:
+    if suits_flash and itemsize == 2 and key_size <= LARGEST_FLASH_HEAD and not mask and not is_skewed:
         return AttentionKernel.FUSED
     if itemsize > 4 or any(size * itemsize % _ALIGNMENT_BYTES for size in (key_size, value_size)):
         return AttentionKernel.QUADRATIC
@@ -74,7 +74,7 @@ def with_shared_heads(
         heads = heads.narrow(-3, first, last - first + 1)
         return heads if first == last else heads.repeat_interleave(group, -3).narrow(-3, part.start % group, part.size)
 
-    return attend(query, needed(key), needed(value), **args)
+    return attend(query=query, key=needed(key), value=needed(value), **args)
 
 
 RULES: dict[str, RelationFunction] = {"scaled_dot_product_attention": attention}

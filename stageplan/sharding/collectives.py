@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import functional
 
-from stageplan.lower.profiling import named_range
+from stageplan.profiling import named_range
 from stageplan.sharding.types import Move, ShardRange, SplitDim
 from stageplan.torch_internals import all_gather_single, reduce_scatter_single
 

@@ -1,0 +1,91 @@
+"""What the target of a region's operator tells the search and the lowering. It states its work as plain numbers."""
+
+import abc
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from stageplan.ir.graph import Operator, Sizes
+
+CONTEXT_AXIS = "<context axis>"
+"""An argument that stands for the rank's place on the context axis, as a device stands for the rank's own."""
+
+
+class Site(NamedTuple):
+    """One rank's share of a region, under one strategy."""
+
+    operator: "Operator"
+    sizes: "Sizes"
+    shapes: Mapping[str, tuple[int, ...]]
+    """Of the operands, by name."""
+    trained: Collection[str]
+    """The operands that get a gradient."""
+    variant: str = ""
+    on_cpu: bool = False
+    is_compiled: bool = False
+
+
+class Kernels(NamedTuple):
+    """`count` kernels of one kind, with the arithmetic and the memory traffic of them all."""
+
+    count: float = 1
+    flops: float = 0
+    moved_bytes: float = 0
+    result: tuple[int, ...] = ()
+    """The shape that each gives, if they are matrix products."""
+    is_attention: bool = False
+
+
+class Exchange(NamedTuple):
+    """A collective on the context axis."""
+
+    kind: str
+    whole_bytes: int
+
+
+class Work(NamedTuple):
+    forward: Sequence[Kernels | Exchange]
+    backward: Sequence[Kernels | Exchange] = ()
+    deferred: Sequence[Kernels] = ()
+    """More of the backward, which a zero-bubble schedule can put off."""
+    deferred_bytes: float = 0
+    """What is kept until then."""
+    saved_bytes: float = 0
+    """What backward needs, besides the operator's own inputs and outputs."""
+    kept_bytes: float = 0
+    """What selective recomputation keeps."""
+    temporary_bytes: float = 0
+
+
+class Region(abc.ABC):
+    """Subclasses are frozen dataclasses, since blocks and graphs are told apart by a target's `repr`."""
+
+    is_on_host = False
+    """Whether its result follows from the batch, and is computed and kept on the host."""
+
+    @property
+    @abc.abstractmethod
+    def __name__(self) -> str: ...
+
+    @abc.abstractmethod
+    def __call__(self, **args: Any) -> Any:
+        """Takes the operator's arguments by name, and a strategy's `variant` if it has one."""
+
+    @abc.abstractmethod
+    def relations(self, operator: "Operator") -> Any:
+        """Its sharding rule."""
+
+    def variants(self, operator: "Operator", sizes: "Sizes", heads: int) -> Sequence[str]:
+        """The kernels that can run it, where the model axis splits dimension 1 of its first input so many ways."""
+        return ("",)
+
+    def saved(self, operator: "Operator") -> Collection[int]:
+        """Which of its inputs and then outputs it keeps for backward, by position."""
+        return ()
+
+    def flops(self, site: Site) -> tuple[float, float]:
+        """The model's own arithmetic in each pass, with nothing done twice."""
+        return 0, 0
+
+    def work(self, site: Site) -> Work:
+        return Work(())

@@ -1,0 +1,1 @@
+"""Attention under a mask, without a tensor of length × length."""

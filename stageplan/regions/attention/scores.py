@@ -1,0 +1,179 @@
+"""Reads how a model computes a square of queries × keys, such as a mask, as elementwise steps on smaller tensors."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from stageplan.ir.builder import ANY_DEVICE, Builder
+from stageplan.ir.graph import Operator, Shape, Size, Value, aten, plain
+from stageplan.regions.attention.program import look_up
+
+_ELEMENTWISE = frozenset({"to", "where", "masked_fill", "__and__", "__or__", "__invert__", "rsub", "floor_divide"})
+_PLAIN_ARGUMENTS = (type(None), bool, int, float, str, torch.dtype, Value)
+_PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
+
+
+class Square:
+    """Every tensor of its `steps` has four dimensions, which broadcast to rows × heads × queries × keys, or has none.
+
+    They start from `leaves`, which are values of the graph, and from the `scores`.
+    """
+
+    def __init__(self, graph: Builder, shape: Shape, takes_scores: bool, made: dict[object, Value]) -> None:
+        """`made` has the leaves that have been added to the graph, so that its layers share them."""
+        self.graph, self.shape, self._takes_scores, self._made = graph, shape, takes_scores, made
+        self.steps = Builder()
+        self.leaves: list[Value] = []
+        self.product: Operator | None = None
+        self.scores = Value(shape, torch.float32)
+        self.from_scores: dict[Value, None] = {}
+        """The graph's values that are computed from the product."""
+        self._taken: dict[Value, Value] = {}
+
+    def in_four_dimensions(self, shape: Shape) -> Shape | None:
+        rows, heads = self.shape[:2]
+        shape = (1,) * (2 - len(shape)) + tuple(shape)
+        if len(shape) == 4:
+            return shape
+        leads: dict[Size, Shape] = {plain(rows * heads): (rows, heads), rows: (rows, 1), heads: (1, heads), 1: (1, 1)}
+        lead = leads.get(plain(math.prod(shape[:-2])))
+        return lead and (*lead, *shape[-2:])
+
+    def take(self, value: Value) -> Value:
+        """What stands for one of the graph's values among the steps. Raises `Unreadable` for an odd shape."""
+        if value not in self._taken:
+            operator = self.graph.producers.get(value)
+            found = self._take_result(operator) if operator and is_square(value) else None
+            if (
+                operator
+                and found
+                and (operator is self.product or not self.from_scores.keys().isdisjoint(operator.inputs))
+            ):
+                self.from_scores[value] = None
+            self._taken[value] = found or self._leaf(value)
+        return self._taken[value]
+
+    def _leaf(self, value: Value) -> Value:
+        if value.ndim:  # one without dimensions would be promoted differently with them
+            if not (shape := self.in_four_dimensions(value.shape)):
+                raise Unreadable
+            return self._new_leaf((value, shape), lambda: self.graph.reshape(value, shape))
+        return self._new_leaf(value, lambda: value)
+
+    def _new_leaf(self, key: object, make: Callable[[], Value]) -> Value:
+        if key not in self._made:
+            self._made[key] = make()
+        self.leaves += [self._made[key]] * (self._made[key] not in self.leaves)
+        return self._made[key]
+
+    def _take_result(self, operator: Operator) -> Value | None:
+        name, args, output = operator.name, operator.args, operator.output
+        if name in _PRODUCTS:
+            return self._take_product(operator)
+        if not operator.grad_enabled or operator.is_random or len(operator.outputs) > 1:
+            return None
+        if name in ("expand", "contiguous"):
+            return self.take(args["self"])
+        if name == "reshape":
+            is_alike = self.in_four_dimensions(args["self"].shape) == self.in_four_dimensions(output.shape)
+            return self.take(args["self"]) if is_alike else None
+        if name == "full":
+            like, fill = Value((1, 1, 1, 1), output.dtype), args["fill_value"]
+            return self._new_leaf((like.dtype, fill), lambda: self.graph.full(like, fill))
+        if name in ("tril", "triu") and isinstance(args["diagonal"], int):
+            return self._take_triangle(operator)
+        if name == "permute":
+            return self._take_table(operator)
+        is_elementwise = torch.Tag.pointwise in getattr(operator.target, "tags", ()) or name in _ELEMENTWISE
+        is_elementwise |= name in ("min", "max") and "other" in args
+        if not is_elementwise or not all(isinstance(arg, _PLAIN_ARGUMENTS) for arg in args.values()):
+            return None
+        step = operator.with_inputs(self.take)
+        return self.steps.add(dataclasses.replace(step, outputs=(Value(_broadcast(step.inputs), output.dtype),)))[0]
+
+    def step(self, target: object, dtype: torch.dtype, *args: object) -> Value:
+        shape = _broadcast([arg for arg in args if isinstance(arg, Value)])
+        return self.steps.emit(target, shape, dtype, *args)
+
+    def positions(self, dim: int) -> Value:
+        """Those of the queries, for dimension 2, or of the keys."""
+        length = self.shape[dim]
+
+        def make() -> Value:
+            numbers = self.graph.emit(aten.arange.default, (length,), torch.long, length, device=ANY_DEVICE)
+            return self.graph.reshape(numbers, (1, 1, length, 1) if dim == 2 else (1, 1, 1, length))
+
+        return self._new_leaf((dim, length), make)
+
+    def _take_triangle(self, operator: Operator) -> Value:
+        distance = self.step(aten.sub.Tensor, torch.long, self.positions(3), self.positions(2))
+        is_outside = aten.gt.Scalar if operator.name == "tril" else aten.lt.Scalar
+        outside = self.step(is_outside, torch.bool, distance, operator.args["diagonal"])
+        return self.step(aten.masked_fill.Scalar, operator.output.dtype, self.take(operator.args["self"]), outside, 0)
+
+    def _take_table(self, permute: Operator) -> Value | None:
+        """A bias for each head and relative position. The table then crosses blocks, where the square would have."""
+        source = self.graph.producers.get(permute.inputs[0])
+        if not source or source.name != "embedding" or list(permute.args["dims"]) != [2, 0, 1]:
+            return None
+        table, args = source.args["weight"], source.args
+        if args["padding_idx"] != -1 or args["scale_grad_by_freq"] or not source.grad_enabled:
+            return None
+        copy = self._new_leaf((table, "copy"), lambda: self.graph.emit_like(aten.clone.default, table))
+        shape = (1, table.shape[1], *self.shape[2:])
+        return self.steps.emit(look_up, shape, table.dtype, table=copy, ids=self.take(args["indices"]))
+
+    def _take_product(self, product: Operator) -> Value | None:
+        if not self._takes_scores or self.product or self.in_four_dimensions(product.output.shape) != self.shape:
+            return None
+        self.product, self.scores = product, Value(self.shape, product.output.dtype)
+        if product.name != "baddbmm":
+            return self.scores
+        args, dtype = product.args, self.scores.dtype
+        if not all(isinstance(args[name], int | float) for name in ("alpha", "beta")):
+            raise Unreadable
+        scaled = self.step(aten.mul.Tensor, dtype, self.scores, args["alpha"])
+        return (
+            self.step(aten.add.Tensor, dtype, scaled, self._times(args["self"], args["beta"]))
+            if args["beta"]
+            else scaled
+        )
+
+    def _times(self, value: Value, factor: float) -> Value:
+        return self.take(value) if factor == 1 else self.step(aten.mul.Tensor, value.dtype, self.take(value), factor)
+
+    def paths_to_scores(self, value: Value) -> int:
+        step = self.steps.producers.get(value)
+        return sum(map(self.paths_to_scores, step.inputs)) if step else value is self.scores
+
+    def program(self, result: Value) -> str:
+        """The steps as `program.run` takes them. Its operands are the `leaves`."""
+        numbers = {value: at for at, value in enumerate([self.scores, *self.leaves, *self.steps.producers])}
+
+        def spelt(argument: object) -> object:
+            if isinstance(argument, Value):
+                return {"tensor": numbers[argument]}
+            return {"dtype": str(argument).removeprefix("torch.")} if isinstance(argument, torch.dtype) else argument
+
+        steps = [
+            [step.name if step.target is look_up else step.target.__name__, spelt(step.output.dtype), arguments]
+            for step in self.steps.operators
+            for arguments in [{name: spelt(argument) for name, argument in step.args.items()}]
+        ]
+        return json.dumps([steps, numbers[result]])
+
+
+class Unreadable(Exception):
+    """The operators are no attention that a region can run."""
+
+
+def is_square(value: Value) -> bool:
+    return value.ndim >= 2 and 1 not in value.shape[-2:]
+
+
+def _broadcast(values: Sequence[Value]) -> Shape:
+    shapes = [value.shape for value in values if value.ndim]
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes))

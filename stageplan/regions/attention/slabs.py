@@ -1,0 +1,137 @@
+"""Runs any attention a slab at a time: some queries against the keys in their spans, with the model's own steps.
+
+The backward computes each slab again, so none is kept.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from stageplan.regions.attention import program
+from stageplan.torch_internals import default_generator, with_autograd
+
+_FEWEST_QUERIES = 16
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""cuDNN's is built anew for each shape."""
+
+
+class Recipe(NamedTuple):
+    scale: float
+    dropout: float
+    program: str
+    """Of the scores if it `is_written_out`, and else of the mask, if there is one."""
+    is_written_out: bool
+    is_plain: bool
+    """Whether exact spans say all that the program does."""
+
+
+class Inputs(NamedTuple):
+    """The first three are rows × heads × positions × size."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    sinks: torch.Tensor | None
+    operands: Sequence[torch.Tensor]
+
+    @property
+    def flat(self) -> list[torch.Tensor]:
+        return [self.query, self.key, self.value, *([] if self.sinks is None else [self.sinks]), *self.operands]
+
+    def like(self, flat: Sequence[torch.Tensor]) -> "Inputs":
+        has_sinks = self.sinks is not None
+        return Inputs(flat[0], flat[1], flat[2], flat[3] if has_sinks else None, flat[3 + has_sinks :])
+
+    def cut(self, queries: slice, keys: slice) -> "Inputs":
+        operands = [program.cut(operand, queries, keys) for operand in self.operands]
+        return Inputs(self.query[:, :, queries], self.key[:, :, keys], self.value[:, :, keys], self.sinks, operands)
+
+
+def squares_in_a_slab(recipe: Recipe, rows: int, heads: int, on_cpu: bool, itemsize: int, has_bias: bool) -> int:
+    """A fused kernel needs only the mask, which the heads share unless it `has_bias` for each."""
+    is_fused = not recipe.is_written_out and (not recipe.dropout if on_cpu else itemsize <= 4)
+    return rows if is_fused and not has_bias else rows * heads
+
+
+def queries_in_a_slab(squares: int, key_count: int, on_cpu: bool) -> int:
+    elements, most = (2**21, 256) if on_cpu else (2**26, 1024)
+    return min(max(elements // (squares * key_count), _FEWEST_QUERIES), most)
+
+
+def _slabs(recipe: Recipe, inputs: Inputs, spans: np.ndarray, wanted: np.ndarray) -> Iterator[tuple[slice, slice]]:
+    query, has_bias = inputs.query, any(each.ndim and each.shape[1] > 1 for each in inputs.operands)
+    squares = squares_in_a_slab(recipe, query.shape[0], query.shape[1], query.is_cpu, query.itemsize, has_bias)
+    size = queries_in_a_slab(squares, inputs.key.shape[2], query.is_cpu)
+    for first, end in np.flatnonzero(np.diff(wanted, prepend=False, append=False)).reshape(-1, 2).tolist():
+        for queries in (slice(start, min(start + size, end)) for start in range(first, end, size)):
+            if len(seeing := spans[:, queries][spans[:, queries, 1] > 0]):
+                yield queries, slice(int(seeing[:, 0].min()), int(seeing[:, 1].max()))
+
+
+def forward(
+    recipe: Recipe, inputs: Inputs, spans: np.ndarray, wanted: np.ndarray, seed: int, out: torch.Tensor
+) -> None:
+    """Writes the `wanted` queries into `out`."""
+    with _drawing(recipe, seed, out.device):
+        for queries, keys in _slabs(recipe, inputs, spans, wanted):
+            slab = inputs.cut(queries, keys)
+            # Whether there are gradients may decide on the kernel, and so on what is drawn.
+            found = _traced(recipe, slab, [True] * 3)[0].detach() if recipe.dropout else _attend(recipe, slab)
+            out[:, :, queries] = found
+
+
+def backward(
+    recipe: Recipe, inputs: Inputs, spans: np.ndarray, wanted: np.ndarray, seed: int, given: torch.Tensor, sums: Inputs
+) -> None:
+    """Adds the gradients to `sums`, but for those of its tensors that are empty."""
+    are_trained = [bool(each.numel()) for each in sums.flat]
+    with _drawing(recipe, seed, given.device):
+        for queries, keys in _slabs(recipe, inputs, spans, wanted):
+            out, leaves = _traced(recipe, inputs.cut(queries, keys), are_trained)
+            found = torch.autograd.grad(out, leaves, given[:, :, queries], materialize_grads=True)
+            for total, gradient in zip((s for s, has in zip(sums.cut(queries, keys).flat, are_trained) if has), found):
+                total.add_(gradient)
+            del out, leaves, found
+
+
+@contextlib.contextmanager
+def _drawing(recipe: Recipe, seed: int, device: torch.device) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(sdpa_kernel(_KERNELS))
+        if recipe.dropout:
+            generator = default_generator(device)
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        yield
+
+
+def _traced(recipe: Recipe, slab: Inputs, are_trained: Sequence[bool]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    with with_autograd():
+        flat = [each.detach() for each in slab.flat]
+        leaves = [each.requires_grad_() for each, is_trained in zip(flat, are_trained) if is_trained]
+        return _attend(recipe, slab.like(flat)), leaves
+
+
+def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
+    query, key, value, sinks, operands = slab
+    shape, groups = (*query.shape[:3], key.shape[2]), query.shape[1] // key.shape[1]
+    if not recipe.is_written_out:
+        if (mask := program.run(recipe.program, None, operands) if recipe.program else None) is not None:
+            mask = (mask.to(query.dtype) if mask.is_floating_point() else mask).expand(-1, -1, *shape[2:]).contiguous()
+        if groups > 1 and not query.is_cpu:
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        options = {"scale": recipe.scale, "enable_gqa": query.shape[1] != key.shape[1]}
+        return functional.scaled_dot_product_attention(query, key, value, mask, recipe.dropout, **options)  # type: ignore[arg-type]
+
+    by_group = (*key.shape[:2], groups * shape[2], -1)
+    scores = program.run(recipe.program, (query.reshape(by_group) @ key.mT).view(shape), operands)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.expand(*shape[:3], 1)], -1)
+    scores = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
+    scores = functional.dropout((scores if sinks is None else scores[..., :-1]).to(value.dtype), recipe.dropout)
+    return (scores.reshape(by_group) @ value).view(*shape[:3], -1)

@@ -1,0 +1,51 @@
+"""The operators that bring a row's positions together again, over the context axis."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stageplan.ir.graph import Operator
+from stageplan.ir.region import Exchange, Kernels, Region, Site, Work
+from stageplan.regions.positions import gather_positions, sum_over_context
+from stageplan.sharding.relation import Relation, all_but, relate
+
+
+def _work(site: Site, forward: str, backward: str, ranks: int) -> Work:
+    whole_bytes = ranks * math.prod(site.shapes["part"]) * site.operator.output.dtype.itemsize
+    there, back = ([Exchange(kind, whole_bytes), Kernels(1, 0, 2 * whole_bytes)] for kind in (forward, backward))
+    return Work(there, back if site.trained else (), temporary_bytes=whole_bytes)
+
+
+@dataclass(frozen=True)
+class SumOverContext(Region):
+    @property
+    def __name__(self) -> str:
+        return "sum_over_context"
+
+    def __call__(self, **args: Any) -> torch.Tensor:
+        return sum_over_context(args["part"], args["axis"])
+
+    def relations(self, operator: Operator) -> Relation:
+        return relate(operator, part="...", out="...", linear=True)
+
+    def work(self, site: Site) -> Work:
+        return _work(site, "all-reduce", "all-reduce", 1)
+
+
+@dataclass(frozen=True)
+class GatherPositions(Region):
+    @property
+    def __name__(self) -> str:
+        return "gather_positions"
+
+    def __call__(self, **args: Any) -> torch.Tensor:
+        return gather_positions(args["part"], args["dim"], args["length"], args["axis"])
+
+    def relations(self, operator: Operator) -> Relation:
+        pattern = all_but(operator.output.ndim, operator.args["dim"])
+        return relate(operator, part=pattern, out=pattern)
+
+    def work(self, site: Site) -> Work:
+        return _work(site, "all-gather", "reduce-scatter", site.sizes.context_ranks)

@@ -1,0 +1,1 @@
+"""The last linear layer with its cross-entropy, which need not hold the logits whole."""

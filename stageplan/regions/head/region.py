@@ -1,0 +1,151 @@
+"""The operator of a head and its loss: how it is split, what it does on a rank, and how it is called there."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from stageplan.ir.graph import Operator, Sizes
+from stageplan.ir.operators import HEAD_AND_LOSS
+from stageplan.ir.region import Kernels, Region, Site, Work
+from stageplan.regions.head.kernel import statistics_in_tiles, tile_shape
+from stageplan.sharding.relation import Kernel, Relation, relate
+from stageplan.sharding.rules.vocabulary import loss_from_statistics, own_statistics
+from stageplan.sharding.types import ShardRange
+
+CHUNKED = "chunked"
+
+
+@dataclass(frozen=True)
+class HeadAndLoss(Region):
+    """Gives a loss for each token, from its `input`, the head's `weight` and `bias`, and its `target`."""
+
+    steps: tuple[tuple[str, Any], ...]
+    """What leads from the product to the logits: `to` a dtype, `mul` or `div` by a number, and at most one `tanh`."""
+    dtype: torch.dtype
+    """Of the logits and the loss."""
+
+    @property
+    def __name__(self) -> str:
+        return HEAD_AND_LOSS
+
+    def relations(self, operator: Operator) -> Relation:
+        kernels = {"v": Kernel(self.statistics, self.finish, statistics=3)}
+        return relate(
+            operator, input="t _", weight="v _", bias="v", target="t", out="t", kernels=kernels, matrices=("weight",)
+        )
+
+    def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
+        """Logits that are no wider than the input take less memory whole."""
+        classes, width = sizes.shape(operator.args["weight"])
+        return ("", CHUNKED) if classes > width else ("",)
+
+    def saved(self, operator: Operator) -> Collection[int]:
+        return 0, 1
+
+    def __call__(self, **args: Any) -> torch.Tensor:
+        if args.get("variant") == CHUNKED:
+            whole = ShardRange.of(args["weight"].shape[0], 1, 0)
+            return self.finish(self.statistics(whole, **args).unsqueeze(0), whole, **args)
+        options = {name: args[name] for name in ("ignore_index", "label_smoothing")}
+        return functional.cross_entropy(
+            self._logits(**args), args["target"], args["class_weights"], reduction="none", **options
+        )
+
+    def _logits(self, linear: Callable[..., torch.Tensor] = functional.linear, **args: Any) -> torch.Tensor:
+        logits = linear(args["input"], args["weight"], args["bias"])
+        for name, argument in self.steps:
+            logits = logits.tanh() if name == "tanh" else getattr(logits, name)(argument)
+        return logits
+
+    def statistics(self, part: ShardRange, **args: Any) -> torch.Tensor:
+        target, weights = args["target"], args["class_weights"]
+        if args.get("variant") != CHUNKED:
+            options = {name: args[name] for name in ("ignore_index", "label_smoothing")}
+            return own_statistics(part, self._logits(**args), target, weights, **options)
+        spread, wide = None, torch.promote_types(args["input"].dtype, torch.float32)
+        if args["label_smoothing"]:
+            ones = torch.ones(part.size, dtype=wide, device=target.device)
+            spread = ones if weights is None else weights[part.start : part.stop].to(wide)
+        ids = (target - part.start).masked_fill(target == args["ignore_index"], -1)
+        found = statistics_in_tiles(args["input"], args["weight"], args["bias"], ids, spread, *self._scale_and_cap())
+        # Whole logits would make torch refuse a label that is no class.
+        is_wrong = ((target < 0) | (target >= part.extent)) & (target != args["ignore_index"])
+        return found.masked_fill(is_wrong, torch.nan)
+
+    def _scale_and_cap(self) -> tuple[float, float]:
+        factors = [1.0]
+        for name, argument in self.steps:
+            if name == "tanh":
+                factors.append(1.0)
+            elif name != "to":
+                factors[-1] *= argument if name == "mul" else 1 / argument
+        return factors[0], factors[1] if len(factors) > 1 else 0.0
+
+    def finish(self, statistics: torch.Tensor, part: ShardRange, **args: Any) -> torch.Tensor:
+        given = args["target"], args["class_weights"], args["ignore_index"], args["label_smoothing"]
+        return loss_from_statistics(statistics, part.extent, *given).to(self.dtype)
+
+    def flops(self, site: Site) -> tuple[float, float]:
+        forward = 2 * math.prod(site.shapes["input"]) * site.shapes["weight"][0]
+        return forward, forward * len({"input", "weight"}.intersection(site.trained))
+
+    def work(self, site: Site) -> Work:
+        work = self._chunked_work(site) if site.variant == CHUNKED else self._whole_work(site)
+        return work if site.trained else Work(work.forward, temporary_bytes=work.temporary_bytes)
+
+    def _products(self, site: Site, tokens: int, classes: int) -> dict[str, Kernels]:
+        """Those that give the logits, and each gradient that is wanted, in tiles of this shape."""
+        (all_tokens, width), all_classes = site.shapes["input"], site.shapes["weight"][0]
+        count, itemsize = all_tokens * all_classes / (tokens * classes), site.operator.inputs[0].dtype.itemsize
+        moved_bytes = count * itemsize * (tokens * classes + (tokens + classes) * width)
+        shapes = {"logits": (tokens, classes), "input": (tokens, width), "weight": (classes, width)}
+        wanted = ("logits", *site.trained)
+        return {
+            n: Kernels(count, self.flops(site)[0], moved_bytes, shape) for n, shape in shapes.items() if n in wanted
+        }
+
+    def _whole_work(self, site: Site) -> Work:
+        tokens, classes = site.shapes["input"][0], site.shapes["weight"][0]
+        products, logits = self._products(site, tokens, classes), tokens * classes
+        first = last = site.operator.inputs[0].dtype.itemsize
+        passes, saved, temporary = [(first, 2 * first)], first, first  # in bytes for each logit
+        if not site.is_compiled:
+            passes, saved = [], self.dtype.itemsize
+            for name, argument in self.steps:
+                before, last = last, argument.itemsize if name == "to" else last
+                passes.append((before + last, (before + last) * (2 if name == "tanh" else 1)))
+                saved += last if name == "tanh" else 0
+            passes.append((2 * last, 3 * last))
+            is_part = classes < site.sizes(site.operator.args["weight"].shape[0])
+            temporary = last + (0 if not self.steps else first) if is_part else 2 * last
+        forward, backward = ([Kernels(1, 0, logits * each) for each in side] for side in zip(*passes))
+        return Work(
+            [products["logits"], *forward],
+            [*backward, *filter(None, [products.get("input")])],
+            [*filter(None, [products.get("weight")])],
+            deferred_bytes=first * (logits + math.prod(site.shapes["input"])),
+            saved_bytes=logits * saved,
+            kept_bytes=logits * first,
+            temporary_bytes=logits * temporary,
+        )
+
+    def _chunked_work(self, site: Site) -> Work:
+        (all_tokens, width), all_classes = site.shapes["input"], site.shapes["weight"][0]
+        tokens, classes = tile_shape(all_tokens, all_classes, site.on_cpu)
+        products, logits = self._products(site, tokens, classes), all_tokens * all_classes
+        count, is_narrow = products["logits"].count, site.operator.inputs[0].dtype.itemsize < 4
+        has_cap = bool(self._scale_and_cap()[1])
+        passes = 6 + 1.5 * is_narrow + 6 * has_cap  # over a tile, in float32
+        sums = count * (tokens + classes) * width * 10 * is_narrow
+        return Work(
+            [products["logits"], Kernels(20 * count, 0, 4 * logits * passes)],
+            [*products.values(), Kernels(20 * count, 0, 4 * logits * (passes + 1.5 * is_narrow + 3 * has_cap) + sums)],
+            saved_bytes=28 * all_tokens,
+            kept_bytes=12 * all_tokens,
+            temporary_bytes=tokens * classes * (4 + 2 * is_narrow + 4 * has_cap)
+            + is_narrow * width * (4 * (all_tokens + classes) + 2 * max(tokens, classes)),
+        )

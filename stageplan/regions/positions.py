@@ -1,0 +1,70 @@
+"""How the ranks of the context axis share out a row's positions (arXiv 2407.21783).
+
+A row is filled up to twice as many equal pieces as there are ranks. Each rank takes one piece from the head and one
+from the tail, so that all have the same work under a causal mask. The filler repeats the last position.
+"""
+
+import torch
+from torch.nn import functional
+
+from stageplan.sharding.collectives import Axis, Conversion
+from stageplan.sharding.types import Move, SplitDim
+
+
+def own_positions(length: int, axis: Axis, device: torch.device) -> torch.Tensor:
+    """The filler's are `length` or more."""
+    size = -(-length // (2 * axis.ranks))
+    piece = torch.arange(size, device=device)
+    return torch.cat([piece + axis.rank * size, piece + (2 * axis.ranks - 1 - axis.rank) * size])
+
+
+def own_part(whole: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
+    length = whole.shape[dim]
+    return whole.index_select(dim, own_positions(length, axis, whole.device).clamp(max=length - 1))
+
+
+def in_order(parts: torch.Tensor, dim: int, length: int, ranks: int) -> torch.Tensor:
+    """From the ranks' parts, laid end to end."""
+    pieces = parts.chunk(2 * ranks, dim)
+    return torch.cat([*pieces[::2], *pieces[::-2]], dim).narrow(dim, 0, length)
+
+
+def by_rank(whole: torch.Tensor, dim: int, ranks: int) -> torch.Tensor:
+    """The inverse of `in_order`, with zeros for the filler."""
+    if filler := -whole.shape[dim] % (2 * ranks):
+        whole = functional.pad(whole, [0, 0] * (whole.ndim - dim - 1) + [0, filler])
+    pieces = whole.chunk(2 * ranks, dim)
+    return torch.cat([piece for rank in range(ranks) for piece in (pieces[rank], pieces[-1 - rank])], dim)
+
+
+def gather_positions(part: torch.Tensor, dim: int, length: int, axis: Axis) -> torch.Tensor:
+    """The gradient of the whole is a partial sum on each rank, as that of every value without positions is."""
+    return in_order(_gathering(dim, part.shape[dim] * axis.ranks, axis)(part), dim, length, axis.ranks)
+
+
+def scatter_gradient(partial_sum: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
+    """The backward of `gather_positions`."""
+    parts = by_rank(partial_sum, dim, axis.ranks)
+    return _gathering(dim, parts.shape[dim], axis).backward(parts)
+
+
+def _gathering(dim: int, size: int, axis: Axis) -> Conversion:
+    return Conversion.of((Move.ALL_GATHER, Move.REDUCE_SCATTER), axis, SplitDim(dim, 1, size), None)
+
+
+def sum_over_context(part: torch.Tensor, axis: Axis) -> torch.Tensor:
+    return Conversion.of((Move.ALL_REDUCE, Move.ALL_REDUCE), axis, None, None)(part)
+
+
+def heads_for_positions(part: torch.Tensor, length: int, axis: Axis) -> torch.Tensor:
+    """From all heads at the rank's positions to its share of the heads at all, as in Ulysses (arXiv 2309.14509)."""
+    positions, heads = SplitDim(2, 1, part.shape[2] * axis.ranks), SplitDim(1, 1, part.shape[1])
+    exchange = Conversion.of((Move.ALL_TO_ALL, Move.ALL_TO_ALL), axis, positions, heads)
+    return in_order(exchange(part), 2, length, axis.ranks)
+
+
+def positions_for_heads(some_heads: torch.Tensor, axis: Axis) -> torch.Tensor:
+    """The way back."""
+    parts = by_rank(some_heads, 2, axis.ranks)
+    positions, heads = SplitDim(2, 1, parts.shape[2]), SplitDim(1, 1, parts.shape[1] * axis.ranks)
+    return Conversion.of((Move.ALL_TO_ALL, Move.ALL_TO_ALL), axis, heads, positions)(parts)
