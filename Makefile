@@ -16,7 +16,7 @@ TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone
 .PHONY: demo test lint test-sweeps test-models test-fuzz test-compile test-examples test-browser test-hosts
 .PHONY: test-install test-gpu
 .PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
-.PHONY: bench-schedules bench-loading bench-reads bench-trials
+.PHONY: bench-schedules bench-loading bench-reads bench-trials bench-long-rows bench-long-context
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -36,7 +36,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test-sweeps: $(READY)
-	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator \
+	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions \
 		tests/capture/test_capture.py -k 'not compiled'
 
 test-gpu:
@@ -66,7 +66,7 @@ test-examples: $(READY)
 
 bench-planning: $(READY)
 	$(BIN)/pip install --quiet 'pulp>=3.3.1,<4'  # for the commit that it compares with
-	$(BIN)/python benchmarks/planning.py
+	$(BIN)/python benchmarks/planning.py $(BASELINE)
 
 bench-step: $(READY)
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/step.py $(ONLY)
@@ -76,6 +76,13 @@ bench-reads: $(READY)
 
 bench-published: $(READY)
 	$(BIN)/python benchmarks/published.py "$(RUNS)"
+
+bench-long-context: $(READY)
+	$(BIN)/python benchmarks/long_context.py "$(RUNS)" "$(MODELS)"
+
+bench-long-rows: $(READY)
+	status=0; for ranks in $(or $(RANKS),1 2 4); do \
+		$(TORCHRUN) --nproc-per-node $$ranks benchmarks/long_rows.py || status=1; done; exit $$status
 
 bench-grid: $(READY)
 	$(BIN)/python benchmarks/grid.py

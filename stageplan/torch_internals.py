@@ -276,8 +276,13 @@ def unbound_default_group() -> Iterator[None]:
 
 
 def forget_mesh(mesh: DeviceMesh) -> None:
-    """Let go of its groups. DTensor's caches would also hand it to the tensors of a later, equal mesh."""
+    """Let go of its groups."""
     getattr(mesh, "_pg_registry", {}).clear()
+    clear_dtensor_caches()
+
+
+def clear_dtensor_caches() -> None:
+    """They would hand a mesh whose groups have ended to the tensors of a later, equal one."""
     importlib.import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
 

@@ -65,7 +65,7 @@ def parallelize(
             the output's `loss`, or the output itself.
         batch_dims: input name → its batch dimension, or `None` if it is not split. The default is 0.
         mp_policy: the dtypes to compute in, and to sum gradients in.
-        compile: whether to `torch.compile` each distinct block. Each new batch shape compiles again.
+        compile: whether to `torch.compile` each distinct block. A second length compiles once more, for all.
         plan: a plan or its file. Otherwise one is searched for within `layout` on `cluster`, or read from `cache`.
         weights: for a meta model, a Hugging Face name or folder, or a safetensors file.
         init_fn: for a meta model, called on each module, children first. The default is the model's own initialiser.

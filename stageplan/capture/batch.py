@@ -3,15 +3,39 @@
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from stageplan.errors import InputError
+from stageplan.errors import CaptureError, InputError
 
 BatchDims = Mapping[str, int | None]
 
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device)
+_FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+"""Collators add these for FlashAttention. They have no rows, change at every step, and say what positions do."""
+
+
+@dataclass(frozen=True)
+class _Withheld:
+    """Stands for one of those, and fails if the model uses it."""
+
+    name: str
+
+    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        raise CaptureError(
+            f"The model uses {self.name}, which cannot be split with the batch's rows. Have it tell documents apart by "
+            "position_ids. For a transformers model, use attn_implementation='sdpa'."
+        )
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):  # as when it is pickled
+            raise AttributeError(name)
+        self._refuse()
+
+    __bool__ = __index__ = __len__ = __getitem__ = _refuse
+
+
+_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, _Withheld)
 
 
 @dataclass(frozen=True)
@@ -34,6 +58,8 @@ class Batch:
     def of(
         cls, inputs: object, target: object = None, batch_dims: BatchDims | None = None, needs_rows: bool = True
     ) -> "Batch":
+        if isinstance(inputs, Mapping) and "position_ids" in inputs and set(_FLASH_KEYS).isdisjoint(batch_dims or ()):
+            inputs = {key: _Withheld(key) if key in _FLASH_KEYS and x is not None else x for key, x in inputs.items()}
         tensors, slots, target = take_tensors(_sorted(inputs), target)
         inputs = {key: slots[key] for key in inputs} if isinstance(inputs, Mapping) else slots
         dims = {name: _batch_dim(name, tensor, batch_dims or {}) for name, tensor in tensors.items()}
@@ -99,6 +125,12 @@ class Batch:
     def of_ones(self) -> "Batch":
         """Ones are a valid id, label and mask."""
         return replace(self, tensors={name: torch.ones_like(t, device="cpu") for name, t in self.tensors.items()})
+
+    def of_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> "Batch":
+        """One row of meta tensors."""
+        return replace(
+            self, tensors={n: t.new_empty(shapes[n], device="meta") for n, t in self.tensors.items()}, rows=1
+        )
 
     @property
     def arguments(self) -> tuple[Any, Any]:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import torch
 
 from stageplan.cluster.cluster import Device
-from stageplan.cost.attention import attention_bytes
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.cost_graph import Issued, Option
@@ -20,6 +19,7 @@ from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import Graph, Operator, Sizes, Value
 from stageplan.ir.operators import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
 from stageplan.ir.region import Region, Site
+from stageplan.regions.attention.copies import attention_bytes
 from stageplan.sharding.rules.attention import AttentionKernel
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape
@@ -182,7 +182,7 @@ class _LocalCall:
         )
 
     def as_kernel(self) -> Option:
-        graph, operator, profile = self._graph, self._operator, self._profile
+        operator, profile = self._operator, self._profile
         is_matrix_product = operator.name in MATRIX_PRODUCTS and profile.forward_flops and len(operator.inputs) > 1
         kernels = self._product_kernels() if is_matrix_product else self._other_kernels()
         issued = self._statistics_gather()

@@ -115,7 +115,8 @@ def _region_profile(operator: Operator, trained: set[str], sizes: Sizes) -> Prof
     """The rest depends on the strategy, and is the region's `Work`."""
     region, shapes = operator.target, {name: sizes.shape(value) for name, value in operator.operands}
     saved = frozenset(region.saved(operator) if trained else ())
-    return Profile(saved, None, *region.flops(Site(operator, sizes, shapes, trained)), own_saved_bytes=len(saved))
+    forward, backward = region.flops(Site(operator, sizes, shapes, trained))
+    return Profile(saved, None, forward, backward, own_saved_bytes=bool(saved))  # it saves some, whatever the strategy
 
 
 class _Traffic(TorchDispatchMode):
@@ -196,7 +197,7 @@ def _fused_attention(
 ) -> Profile:
     """On meta tensors attention keeps its square of scores, which a fused kernel does not.
 
-    The copies that the kernel is given depend on the strategy, so they are left to `cost/attention.py`.
+    The copies that the kernel is given depend on the strategy, so they are left to `regions/attention/copies.py`.
     """
     query, key, value = (sizes.shape(operator.args[name]) for name in ("query", "key", "value"))
     queries = math.prod(query[:-1])

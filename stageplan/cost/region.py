@@ -30,14 +30,16 @@ def region_cost(
     work: Work, device: Device, context_axis: Group, dtype: torch.dtype, is_recomputed: bool, defers: bool
 ) -> Cost:
     def seconds(kernels: Kernels) -> float:
-        flops = kernels.flops / kernels.count / (device.attention_share if kernels.is_attention else 1)
+        flops = kernels.flops / kernels.launches / (device.attention_share if kernels.is_attention else 1)
         flops = tiled_flops(device, flops, kernels.result, False)
-        return kernels.count * kernel_seconds(device, flops, kernels.moved_bytes / kernels.count, dtype)
+        return kernels.launches * kernel_seconds(device, flops, kernels.moved_bytes / kernels.launches, dtype)
 
     def priced(steps: Sequence[Kernels | Exchange]) -> _Pass:
         kernels = [each for each in steps if isinstance(each, Kernels)]
         sent = [context_axis.seconds(Move(each.kind), each.whole_bytes) for each in steps if isinstance(each, Exchange)]
-        host = sum(k.count for k in kernels) * device.dispatch_microseconds + len(sent) * device.collective_microseconds
+        host = (
+            sum(k.launches for k in kernels) * device.dispatch_microseconds + len(sent) * device.collective_microseconds
+        )
         products = sum(seconds(each) for each in kernels if each.flops)
         return _Pass(sum(map(seconds, kernels)) + sum(sent), sum(sent), products, host * 1e-6)
 

@@ -189,7 +189,9 @@ class Operator:
         settings = self.scope, self.returns_sequence, self.autocast, self.grad_enabled, self.rule
         return Operator(self.target, args, outputs, *settings)
 
-    def concrete_args(self, inputs: Iterable[Any], sizes: Sizes, device: torch.device) -> dict[str, Any]:
+    def concrete_args(
+        self, inputs: Iterable[Any], sizes: Callable[[Size], Any], device: torch.device
+    ) -> dict[str, Any]:
         """The arguments with `inputs` in place of the values, and numbers in place of the symbols."""
         remaining = iter(inputs)
 

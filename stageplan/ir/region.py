@@ -26,9 +26,9 @@ class Site(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    """`count` kernels of one kind, with the arithmetic and the memory traffic of them all."""
+    """Kernels of one kind, with the arithmetic and the memory traffic of them all."""
 
-    count: float = 1
+    launches: float = 1
     flops: float = 0
     moved_bytes: float = 0
     result: tuple[int, ...] = ()

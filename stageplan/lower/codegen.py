@@ -3,26 +3,27 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar
 
 import torch
 from torch import nn
 
-from stageplan.ir.blocks import Block, make_block
+from stageplan.ir.blocks import Block, digest, make_block
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.ir.graph import CONTEXT_RANKS, Graph, Operator, Sizes, Value, has_rows, unbind
+from stageplan.ir.graph import CONTEXT_RANKS, ROWS, Graph, Operator, Size, Sizes, Value, has_rows, unbind
 from stageplan.ir.operators import ATTENTION, deferrable_weight, is_product
 from stageplan.ir.region import CONTEXT_AXIS, Region
 from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
+from stageplan.lower.lengths import Code, Lengths
 from stageplan.lower.rng import Rng
 from stageplan.lower.selective_recompute import SelectiveCheckpoint
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.plan import Sharding
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.strategies import Strategy, offered_strategies, whole
-from stageplan.sharding.types import INVARIANT, REGATHERED, Move, ShardType, SplitDim, split_dim
+from stageplan.sharding.types import INVARIANT, REGATHERED, Move, ShardRange, ShardType, SplitDim, extent, split_dim
 from stageplan.sharding.values import effective, moves
 
 Lookup = Callable[[Value], torch.Tensor]
@@ -57,13 +58,18 @@ class LoweringContext:
 
 
 class LoweredBlock(nn.Module):
-    """`forward(rng, *inputs)` returns the block's outputs. It holds no tensors, so equal blocks share one."""
+    """`forward(lengths, rng, *inputs)` returns the block's outputs. It holds no tensors, so equal blocks share one."""
 
-    def __init__(self, code: str, names: dict[str, Any]) -> None:
+    def __init__(self, code: str, names: dict[str, Any], lengths: Sequence[Size], file: str) -> None:
+        """torch.compile takes functions of one `file` for one, and so sizes in which they differ for changing."""
         super().__init__()
-        self.code = code
-        exec(compile(code, "<stageplan block>", "exec"), names)
+        self.code, self._lengths, self.file = code, lengths, file
+        exec(compile(code, file, "exec"), names)
         self.forward = names["forward"]
+
+    def at(self, sizes: Sizes) -> Callable[..., Any]:
+        """A function of the random numbers and the inputs."""
+        return functools.partial(self.forward, tuple(map(sizes, self._lengths)))
 
 
 def lower_block(context: LoweringContext, block: Block, sharding: Sharding | None = None) -> LoweredBlock:
@@ -77,7 +83,10 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
         )
         writer.call(at, operator, available[sharding.strategies[at]] if sharding else whole(operator))
     results = [writer.read(value, shard_type) for value, shard_type in zip(block.outputs, ports[1])]
-    return LoweredBlock(writer.source(arguments, results), writer.names)
+    site = digest(block.kind, sharding, context.axis.ranks, context.context_axis.ranks, context.sizes(ROWS))
+    return LoweredBlock(
+        writer.source(arguments, results), writer.names, writer.lengths.wanted, f"<stageplan block {site}>"
+    )
 
 
 def lower_whole(
@@ -90,12 +99,8 @@ def lower_whole(
     if not outputs:
         return lambda _: {}
     block = make_block(context.graph, "", context.graph.ancestors(outputs.values(), known), list(outputs.values()))
-    lowered = lower_block(context, block)
-    return lambda lookup: dict(zip(outputs, lowered.forward(None, *map(lookup, block.inputs))))
-
-
-class _Variable(str):
-    """A name in the code, among an operator's arguments."""
+    run = lower_block(context, block).at(context.sizes)
+    return lambda lookup: dict(zip(outputs, run(None, *map(lookup, block.inputs))))
 
 
 class _Writer:
@@ -104,28 +109,52 @@ class _Writer:
     def __init__(self, context: LoweringContext) -> None:
         self._context = context
         self.names: dict[str, Any] = {}
+        self.lengths = Lengths(context.sizes)
         self._made: dict[Value, ShardType] = {}
-        self._variables: dict[tuple[Value, ShardType], _Variable] = {}
+        self._variables: dict[tuple[Value, ShardType], Code] = {}
         self._lines: list[tuple[str, list[str]]] = []
         self._regathers: dict[str, str] = {}
         """From a gathered tensor's variable to that of its `Regather`."""
 
-    def define(self, value: Value, shard_type: ShardType) -> _Variable:
+    def define(self, value: Value, shard_type: ShardType) -> Code:
         shard_type = effective(self._context.graph, value, shard_type)
         self._made.setdefault(value, shard_type)
-        return self._variables.setdefault((value, shard_type), _Variable(f"v{len(self._variables)}"))
+        return self._variables.setdefault((value, shard_type), Code(f"v{len(self._variables)}"))
 
-    def read(self, value: Value, shard_type: ShardType) -> _Variable:
+    def read(self, value: Value, shard_type: ShardType) -> Code:
         """The variable with the value in a type. Users of one type share its conversion."""
         shard_type, made = effective(self._context.graph, value, shard_type), self._made[value]
         if (value, shard_type) not in self._variables:
-            source, conversion = self._variables[value, made], self._context.conversion(value, made, shard_type)
-            target, function = self.define(value, shard_type), self._name(conversion, f"{made}_to_{shard_type}")
+            source, function = self._variables[value, made], self._conversion(value, made, shard_type)
+            target = self.define(value, shard_type)
             if shard_type == REGATHERED and self._context.regathers:
                 self._gather_for_now(target, function, source)
             else:
                 self._lines.append((f"{target} = {function}({source})", [source]))
         return self._variables[value, shard_type]
+
+    def _conversion(self, value: Value, source: ShardType, target: ShardType) -> str:
+        """It is made as the block runs, if it splits a length."""
+        context, hint = self._context, f"{source}_to_{target}"
+        cuts = [self._cut(value, shard_type) for shard_type in (source, target)]
+        if not any(cut and isinstance(cut.extent, Code) for cut in cuts):
+            return self._name(context.conversion(value, source, target), hint)
+        made = (f"{self._name(SplitDim, 'SplitDim')}({c.dim}, {c.outer}, {c.extent})" if c else "None" for c in cuts)
+        given = self._arguments([moves(context.graph, value, source, target), context.axis], {})
+        return f"{self._name(Conversion.of, hint)}({given}, {', '.join(made)})"
+
+    def _cut(self, value: Value, shard_type: ShardType) -> SplitDim | None:
+        cut = SplitDim.of(value, shard_type, self._context.sizes)
+        return cut and replace(cut, extent=self.lengths(extent(value.shape[cut.dim])))
+
+    def _local_shape(self, value: Value, shard_type: ShardType) -> list[Size]:
+        shape, axis = list(map(self.lengths, value.shape)), self._context.axis
+        if (cut := self._cut(value, shard_type)) and isinstance(cut.extent, Code):
+            part = f"{self._name(ShardRange.of, 'part')}({cut.extent}, {axis.ranks}, {axis.rank})"
+            shape[cut.dim] = Code(f"{cut.outer} * {part}.size")
+        elif cut:
+            shape[cut.dim] = cut.outer * ShardRange.of(cut.extent, axis.ranks, axis.rank).size
+        return shape
 
     def _gather_for_now(self, target: str, conversion: str, source: str) -> None:
         is_eager = self._context.regathers == "eager"
@@ -138,8 +167,10 @@ class _Writer:
     def call(self, number: int, operator: Operator, strategy: Strategy) -> None:
         context, axis, kernel = self._context, self._context.axis, strategy.kernel
         inputs = [self.read(value, shard_type) for value, shard_type in zip(operator.inputs, strategy.inputs)]
-        args = operator.concrete_args(inputs, context.sizes, context.device)
+        args = operator.concrete_args(inputs, self.lengths, context.device)
         args = strategy.local_args(operator, args, context.sizes, axis.ranks, axis.rank)
+        if strategy.shape_argument:
+            args[strategy.shape_argument] = self._local_shape(operator.output, strategy.outputs[0])
         args |= {
             name: context.context_axis for name, arg in args.items() if isinstance(arg, str) and arg == CONTEXT_AXIS
         }
@@ -189,7 +220,7 @@ class _Writer:
             part += self._context.context_axis.rank * (self._context.axis.ranks + 1)
         self._lines.append((f"rng is None or {self._name(Rng.seed, 'seed')}(rng, {number}, {rows}, {part})", []))
 
-    def source(self, arguments: list[_Variable], results: list[_Variable]) -> str:
+    def source(self, arguments: list[Code], results: list[Code]) -> str:
         """The function's text. Each variable is deleted after its last use, as eager code would free it."""
         alive, body = set[str](results), [f"return ({''.join(f'{result}, ' for result in results)})"]
         for line, variables in reversed(self._lines):
@@ -197,7 +228,7 @@ class _Writer:
                 body.append(f"del {', '.join(dead)}")
             alive.update(variables)
             body.append(line)
-        return "\n    ".join([f"def forward({', '.join(['rng', *arguments])}):", *reversed(body)])
+        return "\n    ".join([f"def forward({', '.join(['lengths', 'rng', *arguments])}):", *reversed(body)])
 
     def _name(self, constant: object, hint: str = "c") -> str:
         name = f"{hint if hint.isidentifier() else 'function'}_{len(self.names)}"
@@ -208,7 +239,7 @@ class _Writer:
         return ", ".join([*map(self._text, positional), *(f"{key}={self._text(arg)}" for key, arg in keywords.items())])
 
     def _text(self, argument: object) -> str:
-        if isinstance(argument, _Variable):
+        if isinstance(argument, Code):
             return argument
         if isinstance(argument, list):
             return f"[{', '.join(map(self._text, argument))}]"

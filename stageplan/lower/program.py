@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from stageplan.capture.capture import Capture
 from stageplan.ir.blocks import Block, crossing_values
@@ -43,6 +44,8 @@ class Program:
         }
         self.reporters = {name: makers.get(value, len(plan.stages) - 1) for name, value in self.graph.outputs.items()}
         """The stage that gives each of the graph's outputs."""
+        self.compiled: dict[int, dict[object, Any]] = {}
+        """The rank's compiled blocks, by the rows of a piece. They serve every length."""
 
     def parameters_of_type(self, wanted: ShardType, stages: Iterable[int]) -> list[str]:
         """Those that a block of these stages takes in that type, in an order that all ranks share."""

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from stageplan.lower.codegen import LoweringContext, lower_block
+from stageplan.lower.codegen import LoweredBlock, LoweringContext, lower_block
 from stageplan.lower.program import PlacedBlock
 from stageplan.lower.selective_recompute import SelectiveCheckpoint, keep_all_products
 
 
-def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled: bool) -> Callable[..., Any]:
+def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled: bool) -> LoweredBlock:
+    """torch compiles it for the first length, and for all lengths when it meets a second."""
     # Seeding a draw breaks the graph, and a break inside a checkpoint would leave all of it eager.
     is_one_graph = compiled and not any(operator.is_random for operator in placed.block.operators)
     options: dict[str, Any] = {"use_reentrant": False, "preserve_rng_state": False}
@@ -25,14 +26,17 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
         context = replace(context, selective=None if is_one_graph else SelectiveCheckpoint())
         options["context_fn"] = context.selective.contexts if context.selective else keep_all_products
 
-    body: Callable[..., Any] = lower_block(context, placed.block, placed.sharding).forward
+    lowered = lower_block(context, placed.block, placed.sharding)
+    body: Callable[..., Any] = lowered.forward
     if compiled and not is_one_graph:
-        body = torch.compile(body, dynamic=False)
+        body = torch.compile(body)
     if placed.recompute != "none":
         body = partial(checkpoint, body, **options)
-    if not is_one_graph:
-        return body
-    # torch keeps compiled graphs by code object, and only a few for each. So every block gets a function of its own.
-    names = {"inner": body}
-    exec("def block(rng, *inputs): return inner(None, *inputs)", names)
-    return torch.compile(names["block"], dynamic=False)
+    if is_one_graph:
+        # torch keeps only a few compiled graphs for each code object. So every block gets a function of its own.
+        names = {"inner": body}
+        code = "def block(lengths, rng, *inputs): return inner(lengths, None, *inputs)"
+        exec(compile(code, lowered.file, "exec"), names)
+        body = torch.compile(names["block"])
+    lowered.forward = body
+    return lowered

@@ -9,7 +9,7 @@ import torch
 
 from stageplan.ir.graph import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
-from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
+from stageplan.lower.codegen import Lookup, LoweredBlock, LoweringContext, lower_whole
 from stageplan.lower.program import PlacedBlock, Program
 from stageplan.lower.recompute import lower_with_recompute
 from stageplan.lower.rng import Rng
@@ -21,7 +21,7 @@ from stageplan.torch_internals import is_profiling
 
 Tensors = tuple[torch.Tensor, ...]
 BlockFunction = Callable[..., Tensors]
-BlockFunctions = dict[object, BlockFunction]
+BlockFunctions = dict[object, LoweredBlock]
 
 
 class ParameterSource(Protocol):
@@ -94,7 +94,7 @@ class LoweredStage:
             key = (block.kind, repr(item.sharding), item.recompute)
             if key not in functions:
                 functions[key] = lower_with_recompute(context, item, compiled)
-            run = functions[key]
+            run = functions[key].at(context.sizes)
             names = [graph.parameter_names[value] for value in block.inputs if value in graph.parameter_names]
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
             own = [name for name in names if name not in self._shared]

@@ -76,7 +76,7 @@ def _ratio(size: Size, other: Size) -> Size | None:
 
 @functools.lru_cache(maxsize=4096)
 def _own_shape(shape: Shape, place: _Place) -> Shape:
-    size = _ratio(shape[place.dim], place.length) * _own_length(place.length)  # type: ignore[operator]
+    size = _ratio(shape[place.dim], place.length) * _own_length(place.length)
     return (*shape[: place.dim], size, *shape[place.dim + 1 :])
 
 
@@ -114,9 +114,8 @@ class _Splitter:
     def _add_whole(self, operator: Operator) -> None:
         is_custom = has_own_backward(operator) and operator.output in self.graph.differentiable
         is_attention = operator.name in (ATTENTION, MASKED_ATTENTION) and operator.output.shape[-2] != 1
-        if is_attention or not self.places.keys().isdisjoint(operator.inputs):
-            self.mixing.append(operator)
-        elif is_custom and not has_linear_backward(operator):  # it would get a share of the gradient
+        is_nonlinear = is_custom and not has_linear_backward(operator)  # its backward would get a share of the gradient
+        if is_attention or is_nonlinear or not self.places.keys().isdisjoint(operator.inputs):
             self.mixing.append(operator)
         for value in operator.inputs:
             self._gather(value)

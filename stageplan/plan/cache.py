@@ -38,7 +38,7 @@ class CacheEntry:
     def read(self) -> Plan | None:
         """The plan, or None if there is none or its file is damaged."""
         try:
-            return self._path and Plan.load(self._path)
+            return Plan.load(self._path) if self._path else None
         except InputError:
             return None
 

@@ -14,8 +14,9 @@ from stageplan.sharding.relation import Relation, all_but, relate
 
 def _work(site: Site, forward: str, backward: str, ranks: int) -> Work:
     whole_bytes = ranks * math.prod(site.shapes["part"]) * site.operator.output.dtype.itemsize
-    there, back = ([Exchange(kind, whole_bytes), Kernels(1, 0, 2 * whole_bytes)] for kind in (forward, backward))
-    return Work(there, back if site.trained else (), temporary_bytes=whole_bytes)
+    copy = Kernels(1, 0, 2 * whole_bytes)
+    back: list[Exchange | Kernels] = [Exchange(backward, whole_bytes), copy] if site.trained else []
+    return Work([Exchange(forward, whole_bytes), copy], back, temporary_bytes=whole_bytes)
 
 
 @dataclass(frozen=True)

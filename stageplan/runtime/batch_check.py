@@ -19,7 +19,7 @@ _REMEDY = (
     "rows, use parallel.data_rank and parallel.data_size, and pass local=True."
 )
 _LOCAL_REMEDY = "Ranks with the same data_rank must pass the same rows, and all ranks the same unsplit inputs."
-_LOCAL_SHAPES = "With local=True the ranks' inputs may differ only in their rows. Pad them all to one length."
+_LOCAL_SHAPES = "With local=True the ranks' inputs may differ only in their sizes."
 
 
 class Agreed(NamedTuple):
@@ -30,6 +30,8 @@ class Agreed(NamedTuple):
     """Each rank's order of keywords."""
     states: Hashable
     """Each rank's state of the model."""
+    lengths: tuple[int, ...] = ()
+    """A digest of each part's shapes, if they differ in more than their rows."""
 
 
 def agree_on_batch(
@@ -46,12 +48,13 @@ def agree_on_batch(
         if job.ranks > 1:
             checksums.update({n: checksum(t) for n, t in batch.tensors.items() if t.is_cpu or with_device_contents})
             live.update(tracker.checksums())
-        form = batch.structure, batch.shapes_with_rows(0) if is_local else batch.shapes
-        unsplit = {name: number for name, number in checksums.items() if batch.dims[name] is None}
-        digests = map(digest, (form, unsplit, (checksums, batch.rows), live))
+        form = batch.structure, is_local or batch.shapes
+        unsplit = {n: (checksums.get(n), shape) for n, shape in batch.shapes.items() if batch.dims[n] is None}
+        own = checksums, batch.shapes if batch.rows else 0
+        digests = map(digest, (form, batch.shapes_with_rows(0), unsplit, own, live))
         return call, [batch.rows, batch.keyword_order, tracker.state, *digests]
 
-    rows, orders, states, forms, unsplit_contents, contents, live_contents = agree_on_call(job, prepare)
+    rows, orders, states, forms, lengths, unsplit_contents, contents, live_contents = agree_on_call(job, prepare)
     (batch,), ranks_per_part = batches, mesh.width // mesh.parts
     if other := first_other(forms):
         raise InputError(f"{_difference_of_form(job, batch, other, is_local)} {_LOCAL_SHAPES if is_local else _REMEDY}")
@@ -74,7 +77,11 @@ def agree_on_batch(
         donor = rows.index(max(rows))
         filler = job.gather(batch.first_row().tensors if job.rank == donor else {})[donor]
         batch = batch if batch.rows else dataclasses.replace(batch, tensors=filler, rows=1)
-    return Agreed(batch, tuple(rows[: mesh.width : ranks_per_part]), tuple(orders), tuple(states))
+        lengths = [lengths[rank if count else donor] for rank, count in enumerate(rows)]
+    firsts = slice(0, mesh.width, ranks_per_part)
+    return Agreed(
+        batch, tuple(rows[firsts]), tuple(orders), tuple(states), tuple(lengths[firsts] if first_other(lengths) else ())
+    )
 
 
 def check_has_values(inputs: Mapping[str, torch.Tensor]) -> None:
@@ -84,7 +91,7 @@ def check_has_values(inputs: Mapping[str, torch.Tensor]) -> None:
 
 
 def _difference_of_form(job: Job, batch: Batch, other: int, is_local: bool) -> str:
-    compared = batch.describe(batch.shapes_with_rows(0) if is_local else batch.shapes)
+    compared = batch.describe({name: (len(shape),) if is_local else shape for name, shape in batch.shapes.items()})
     (ours, our_words), (theirs, their_words) = map(
         job.gather((compared, batch.describe(batch.shapes))).__getitem__, (0, other)
     )

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
-from stageplan.ir.graph import BATCH_ROWS, Value
+from stageplan.ir.graph import BATCH_ROWS, ROWS, Value
 from stageplan.ir.indices import check_indices, index_limits
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
@@ -40,7 +40,8 @@ class LoweredProgram:
         graph, whole_batch, device = program.graph, program.capture.whole_batch, context.device
         self._graph, self._whole_batch, self._sources = graph, whole_batch, program.capture.sources
         self._device, self._given_rows, self._buffers, self._tracker = device, given_rows, buffers, tracker
-        functions: BlockFunctions = {}
+        kept = program.compiled if program.plan.subject.compile else {}
+        functions: BlockFunctions = kept.setdefault(context.sizes(ROWS), {})
         self.stages = {at: LoweredStage(program, at, context, partial, functions) for at in stages}
 
         unsplit = (program.capture.unsplit or program.capture).graph

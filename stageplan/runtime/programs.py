@@ -4,22 +4,25 @@ Every rank makes the same choices here, since they depend only on what the ranks
 """
 
 import copy
+import functools
+import itertools
 import warnings
-from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, Generic, TypeVar
 
 from torch import nn
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture
 from stageplan.capture.task import Task
-from stageplan.errors import CaptureError, LayoutError
+from stageplan.errors import CaptureError, InputError, LayoutError
 from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.opening import first_other
+from stageplan.runtime.ragged import PAD_ALIKE, check_lengths_may_differ
 from stageplan.runtime.read_tracker import ReadTracker, checksum
 
 T = TypeVar("T")
@@ -52,20 +55,45 @@ class ProgramCache:
         self._has_warned = False
         self._first_kind = kind
         first = self._admit(first, kind)
-        self.first = self._program(first, first.sizes)
+        self.first = self._program(first, first.sizes, lambda own: [own])
 
     def find(
-        self, kind: Hashable, states: Hashable, batch: Batch, rows: int, capture: Callable[[Task], Capture]
+        self,
+        kind: Hashable,
+        states: Hashable,
+        batch: Batch,
+        rows: int,
+        capture: Callable[[Task, Batch], Capture],
+        is_ragged: bool = False,
     ) -> tuple[Program, Sizes]:
         """For a whole batch of `rows` rows like `batch`'s. `capture` is called if no known graph holds for it.
 
-        `states` has each rank's state of the model.
+        `states` has each rank's state of the model. If it `is_ragged`, the ranks' lengths differ, and the one program
+        holds for them all.
         """
-        for known in self._captures.get((kind, states), ()):
-            if sizes := known.sizes_for(batch, rows):
-                return self._program(known, sizes), sizes
-        new = self._admit(self._hosts.together(lambda: self.tracker.capture(capture)), kind)
-        return self._program(new, new.sizes), new.sizes
+
+        def of_all(own: T) -> list[T]:
+            return self._hosts.gather(own) if is_ragged else [own]
+
+        def captured(like: Batch) -> Capture:
+            return self._admit(
+                self._hosts.together(lambda: self.tracker.capture(lambda task: capture(task, like))), kind
+            )
+
+        def new_captures() -> Iterator[Capture]:
+            shapes = of_all(batch.shapes_with_rows(1))
+            longest = {name: tuple(map(max, zip(*(each[name] for each in shapes)))) for name in batch.tensors}
+            for like in [batch.of_shapes(longest), batch.of_shapes(shapes[0])] if is_ragged else [batch]:
+                yield captured(like)
+
+        for known in itertools.chain(list(self._captures.get((kind, states), ())), new_captures()):
+            sizes = known.sizes_for(batch, rows)
+            by_rank = of_all(sizes.numbers if sizes else {})
+            if sizes and all(by_rank):
+                if is_ragged:
+                    check_lengths_may_differ(known.whole_batch, list(map(Sizes, by_rank)))
+                return self._program(known, sizes, of_all), sizes
+        raise InputError(f"The ranks' rows differ in length, and the model takes another path for some. {PAD_ALIKE}")
 
     def keep_first_for_present_state(self) -> None:
         """For when stageplan itself has changed the model, in ways that change no graph."""
@@ -111,15 +139,23 @@ class ProgramCache:
                 stacklevel=2,
             )
 
-    def _program(self, known: Capture, sizes: Sizes) -> Program:
+    def _program(self, known: Capture, sizes: Sizes, of_all: Callable[[Any], list[Any]]) -> Program:
+        """`of_all` gives every rank's item, if their sizes differ."""
         programs = self._programs.setdefault(known, [])
         if not programs and known.fingerprint == self._plan.subject.graph_fingerprint:
             programs.append(Program(known, self._plan))
         for program in programs:
-            if program.holds_at(sizes):
+            if all(of_all(program.holds_at(sizes))):
                 return program
-        programs.append(Program(known, self._hosts.from_first_rank(lambda: self._adapt(self._plan, known.at(sizes)))))
-        return programs[-1]
+        # The shortest rows leave the fewest ways to split them.
+        for numbers in sorted(of_all(sizes.numbers), key=lambda numbers: sum(numbers.values())):
+            adapted = functools.partial(self._adapt, self._plan, known.at(Sizes(numbers)))
+            programs.append(Program(known, self._hosts.from_first_rank(adapted)))
+            if all(of_all(programs[-1].holds_at(sizes))):
+                return programs[-1]
+        raise InputError(
+            f"The ranks' rows differ in length, and are too short for one sharding of them all. {PAD_ALIKE}"
+        )
 
 
 def _agree_on_graph(hosts: Hosts, new: Capture) -> None:

@@ -147,7 +147,8 @@ class Runtime:
             agreed.states,
             batch,
             feed.batch_rows,
-            lambda task: capture(task, batch, feed.batch_rows, mode, device, fused_orders),
+            lambda task, like: capture(task, like, feed.batch_rows, mode, device, fused_orders),
+            is_ragged=bool(agreed.lengths),
         )
         _check_pieces(program, batch, feed)
         return Step(program, sizes, feed, batch.rows, self.mesh, self.parameters, self.buffers, self._tracker)

@@ -9,7 +9,7 @@ from tests.support.models import Calling, Layer, llama, randn, tokens
 def generated(parallel):
     """The code of the rank's distinct blocks."""
     stages = parallel._runtime._scheduled[0].lowered.stages.values()
-    return {call.run.__code__ for stage in stages for call in stage._calls}
+    return {call.run.func.__code__ for stage in stages for call in stage._calls}
 
 
 def test_a_rank_lowers_only_its_own_blocks_and_runs_them_on_plain_tensors(ranks):
@@ -27,8 +27,8 @@ def test_a_rank_lowers_only_its_own_blocks_and_runs_them_on_plain_tensors(ranks)
         return linears, len(generated(parallel))
 
     linears = []
-    # Three layers of seven products share one module; then one layer and the head.
-    assert ranks(4).run(case) == [([False] * 21, 2)] * 2 + [([False] * 8, 2)] * 2
+    # Three layers of seven products share one module; then one layer, and the head within its region.
+    assert ranks(4).run(case) == [([False] * 21, 2)] * 2 + [([False] * 7, 2)] * 2
 
 
 def test_names_and_strings_from_the_model_stay_out_of_the_generated_code(ranks):

@@ -201,7 +201,7 @@ def test_bad_input_raises_on_every_rank_and_the_next_step_works(ranks):
             ("empty", lambda: parallel.step(ids[:0], labels[:0])),
             ("meta device", lambda: parallel.step(ids.to("meta"), labels)),
             ("index 16 to `embedding`", lambda: parallel.step(ids.masked_fill(ids == 3, 16), labels)),
-            ("index -1 to `cross_entropy_loss`", lambda: parallel.step(ids, labels.clamp(min=-1))),
+            ("index -1 to `linear_cross_entropy` in head", lambda: parallel.step(ids, labels.clamp(min=-1))),
             ("index 99", lambda: parallel.step(ids[own], labels[own].clamp(min=99 * parallel.data_rank), local=True)),
             ("same data_rank", lambda: parallel.step(ids[own].roll(rank), labels[own], local=True)),
             ("scale must be", lambda: parallel.step(ids, labels, scale="half")),

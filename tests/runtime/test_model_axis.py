@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.lower import collectives
+from stageplan.sharding import collectives
 from tests.support.compare import Pair, matches
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, fast_links, gpt2, llama, mlp, randn, roughened, tokens

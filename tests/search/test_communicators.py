@@ -13,7 +13,7 @@ GB = 10**9
 @pytest.fixture(scope="module")
 def planner():
     with torch.device("meta"):
-        model, ids = Tagger(4096, 6, 1024, tied=True), torch.zeros(8, 2048, dtype=torch.long)
+        model, ids = Tagger(1024, 6, 1024, tied=True), torch.zeros(8, 2048, dtype=torch.long)
     return sp.Planner(model, ids, ids, token_loss)
 
 

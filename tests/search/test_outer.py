@@ -205,7 +205,8 @@ def test_a_plan_is_proven_best_and_cached_only_if_the_time_limit_is_enough(
 ):
     planner, cluster = planner_for(layers=2), H100
     clock = itertools.count(step=1 / 3)
-    monkeypatch.setattr(best_first, "time", SimpleNamespace(monotonic=lambda: next(clock)))
+    for module in (best_first, outer):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: next(clock)))
     plan = planner.search(cluster, time_limit=time_limit, cache=tmp_path)
     assert plan.proven_best == is_enough
     assert ("not proven best" not in str(plan)) == is_enough

@@ -78,5 +78,5 @@ class Calls:
 
     def _lower(self, inputs: object, kinds: Hashable, states: Hashable, shapes: Shapes) -> Forward:
         batch = self._signature.batch(inputs, shapes)
-        found = self._programs.find(kinds, states, batch, batch.rows, lambda task: self._signature.capture(task, batch))
+        found = self._programs.find(kinds, states, batch, batch.rows, self._signature.capture)
         return Forward(self._signature, batch, *found, self._programs.tracker)

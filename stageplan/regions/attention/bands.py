@@ -36,7 +36,7 @@ def divide(spans: np.ndarray, key_count: int) -> Division:
 @functools.lru_cache(maxsize=16)
 def _divide(contents: bytes, shape: tuple[int, ...], key_count: int) -> Division:
     spans = np.frombuffer(contents, np.int32).reshape(shape)
-    rest = ~spans[..., 2].all(0)
+    rest = spans[..., 2].min(0) == 0
     bands = [band for row, own in enumerate(spans) for band in _bands(row, *np.where(rest, 0, own.T[:2]))]
     if sum(band.keys.stop - band.keys.start for band in bands) > _MOST_KEY_COPIES * len(spans) * key_count:
         return Division([], np.ones_like(rest))

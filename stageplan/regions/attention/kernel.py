@@ -54,7 +54,7 @@ def _new_results(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_
 def _new_gradients(inputs: Inputs, are_trained: list[bool]) -> list[torch.Tensor]:
     """Those of the query, the key and the value are always made. The others are empty unless they are wanted."""
     others = (t.new_zeros(t.shape if is_trained else 0) for t, is_trained in zip(inputs.flat[3:], are_trained))
-    return [*(_zeros(each, each.shape[-1]) for each in inputs[:3]), *others]  # type: ignore[arg-type, union-attr]
+    return [*(_zeros(each, each.shape[-1]) for each in inputs[:3]), *others]
 
 
 def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:

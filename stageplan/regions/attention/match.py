@@ -1,8 +1,8 @@
 """Turns attention under a mask, or written out, into the region.
 
 Export traces a causal model with a dense mask and with repeated key and value heads. Where the mask follows from the
-sizes alone and is causal or hides nothing, torch's own call is restored. That holds only for the length tried, since a sliding window is
-causal up to its width, so each new length is tried again.
+sizes alone, and is causal or hides nothing, torch's own call is restored. That holds only for the length tried, since a
+sliding window is causal up to its width, so each new length is tried again.
 """
 
 import contextlib
@@ -130,7 +130,13 @@ class Matcher:
         recipe: Recipe,
     ) -> Value:
         query, key, value = heads
-        args = {"query": query, "key": key, "value": value, "sinks": sinks, "operands": list(square.leaves)}
+        args: dict[str, object] = {
+            "query": query,
+            "key": key,
+            "value": value,
+            "sinks": sinks,
+            "operands": list(square.leaves),
+        }
         args |= {
             "spans": self._spans_of(builder, square, reading),
             "key_count": key.shape[2],

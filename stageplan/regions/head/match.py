@@ -4,14 +4,14 @@ import math
 from typing import Any
 
 from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph, Operator, Value, aten
+from stageplan.ir.graph import Graph, Operator, Shape, Value, aten, has_rows
 from stageplan.regions.head.region import HeadAndLoss
 
 
 def match_heads(graph: Graph) -> Graph:
     def replace(builder: Builder, loss: Operator) -> Replacement:
         chain = _chain(graph, builder, loss) if loss.name == "cross_entropy_loss" else None
-        return chain and _joined(graph, builder, chain, loss)
+        return _joined(graph, builder, chain, loss) if chain else None
 
     return rewrite(graph, replace) if any(op.name == "cross_entropy_loss" for op in graph.operators) else graph
 
@@ -30,7 +30,8 @@ def _chain(graph: Graph, builder: Builder, loss: Operator) -> list[Operator] | N
         is_transposed = not chain and logits.ndim > 2  # torch wants the classes second
         chain.insert(0, step)
         if step.name in ("linear", "matmul", "mm") and not is_transposed:
-            return chain if step.inputs[1].ndim == 2 and step.inputs[0].ndim > 1 else None
+            is_weight = step.inputs[1].ndim == 2 and not any(map(has_rows, step.inputs[1].shape))
+            return chain if is_weight and step.inputs[0].ndim > 1 else None
         if not (_puts_classes_second(step) if is_transposed else _keeps_classes_last(step)):
             return None
         logits = step.inputs[0]
@@ -74,7 +75,7 @@ def _joined(graph: Graph, builder: Builder, chain: list[Operator], loss: Operato
     is_summed &= (
         "dim" not in graph.consumers.get(loss.output, [loss])[0].args and loss.output not in graph.outputs.values()
     )
-    shape = loss.output.shape
+    shape: Shape | None = loss.output.shape
     for step in rest:
         before, after = (each.shape[:-1] for each in (step.inputs[0], step.output))
         if step.name == "slice" and is_summed and names.count("slice") == 1 and (ends := _cut_ends(step)):

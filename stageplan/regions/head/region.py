@@ -137,7 +137,7 @@ class HeadAndLoss(Region):
         (all_tokens, width), all_classes = site.shapes["input"], site.shapes["weight"][0]
         tokens, classes = tile_shape(all_tokens, all_classes, site.on_cpu)
         products, logits = self._products(site, tokens, classes), all_tokens * all_classes
-        count, is_narrow = products["logits"].count, site.operator.inputs[0].dtype.itemsize < 4
+        count, is_narrow = products["logits"].launches, site.operator.inputs[0].dtype.itemsize < 4
         has_cap = bool(self._scale_and_cap()[1])
         passes = 6 + 1.5 * is_narrow + 6 * has_cap  # over a tile, in float32
         sums = count * (tokens + classes) * width * 10 * is_narrow

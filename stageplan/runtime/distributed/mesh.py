@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
 from stageplan.sharding.collectives import Axis
-from stageplan.torch_internals import forget_mesh
+from stageplan.torch_internals import clear_dtensor_caches, forget_mesh
 
 
 class Mesh:
@@ -48,6 +48,7 @@ class Mesh:
 
         grid = grids[self.submesh].view(self.replicas.ranks, self.shards.ranks, -1)[self.replicas.rank]
         assert self.shards.group and self.model.group
+        clear_dtensor_caches()
         if self.model.ranks == 1:
             self.device_mesh = DeviceMesh.from_group(self.shards.group, job.device.type, mesh_dim_names=("data",))
         else:
