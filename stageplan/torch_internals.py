@@ -70,9 +70,9 @@ def schedule_actions(
         _stages=range(chunks),
     )
     actions = filter(None, TORCH_SCHEDULES[name]._calculate_single_rank_operations(counts, submesh))
-    parts = (part for action in actions for part in action.sub_actions or [action])
+    parts = [part for action in actions for part in action.sub_actions or [action]]
     kinds = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
-    return [(part.stage_index, kinds[part.computation_type.name], part.microbatch_index) for part in parts]
+    return [(part.stage_index, kinds[part.computation_type._name_], part.microbatch_index) for part in parts]
 
 
 def skip_warm_up_sends_to_self(stage: Any) -> None:

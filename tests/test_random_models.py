@@ -3,6 +3,8 @@
 A draw follows from its seed alone. `make test-fuzz` runs the long form.
 """
 
+import dataclasses
+import functools
 import random
 from unittest import mock
 
@@ -13,11 +15,12 @@ from torch.nn import functional as F
 
 import stageplan as sp
 from stageplan.cost import operator as operator_costs
+from stageplan.cost import region as region_costs
 from stageplan.plan.schedule import SCHEDULES
 from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
 from tests.support.models import fast_links, roughened, token_loss
 
-QUICK, LONG = 2, 320
+QUICK, LONG, WITH_MASKS = 2, 320, 160
 MOST_LAYOUTS = 20
 
 
@@ -38,6 +41,36 @@ class Attention(nn.Module):
             mixed = (q @ k.mT).softmax(-1) @ v
         else:
             mixed = F.scaled_dot_product_attention(q, k, v, is_causal=self.kind == "causal", enable_gqa=True)
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Masked(Attention):
+    """Id 0 is padding, and id 1 begins a document."""
+
+    def __init__(self, draw, width):
+        super().__init__(draw, width)
+        self.terms = [term for term in ("causal", "window", "padding", "documents") if draw.random() < 0.6] or [
+            "causal"
+        ]
+        self.kind = draw.choice(["call", "call", "by hand", "capped"])
+
+    def forward(self, x, ids):
+        parts = self.qkv(x).split([2 * self.heads, 2 * self.shared, 2 * self.shared], -1)
+        q, k, v = (part.unflatten(-1, (-1, 2)).transpose(1, 2) for part in parts)
+        keys, documents = torch.arange(ids.shape[1]), (ids == 1).cumsum(1)[:, None, None]
+        terms = {
+            "causal": keys <= keys[:, None],
+            "window": keys[:, None] - keys < 3,
+            "padding": ids[:, None, None] != 0,
+            "documents": documents == documents.mT,
+        }
+        mask = functools.reduce(torch.logical_and, map(terms.get, self.terms))
+        if self.kind == "call":
+            mixed = F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+        else:
+            k, v = (heads.repeat_interleave(self.heads // self.shared, 1) for heads in (k, v))
+            scores = (q @ k.mT).tanh() if self.kind == "capped" else q @ k.mT
+            mixed = scores.masked_fill(~mask, -1e9).softmax(-1) @ v
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
@@ -96,11 +129,12 @@ class Offset(nn.Module):
 
 
 class RandomModel(nn.Module):
-    def __init__(self, draw):
+    def __init__(self, draw, with_masks):
         super().__init__()
         self.vocabulary, width = draw.choice([11, 16, 23]), draw.choice([6, 8, 12])
         self.embedding = nn.Embedding(self.vocabulary, width, padding_idx=draw.choice([None, 3]))
         kinds, seed = draw.sample([Attention, Gated, Convolution, Scaled, Offset], draw.choice([1, 2])), draw.random()
+        kinds = [Masked, *[kind for kind in kinds if kind is not Convolution][:1]] if with_masks else kinds
         self.layers = nn.ModuleList(
             nn.Sequential(nn.LayerNorm(width), *(kind(random.Random(seed), width) for kind in kinds))
             for _ in range(draw.choice([2, 3]))
@@ -117,7 +151,7 @@ class RandomModel(nn.Module):
         first = x = self.embedding(ids)
         extra = 0
         for layer in [*self.layers, *self.layers[: self.repeats]]:
-            x = x + layer(x)
+            x = x + functools.reduce(lambda y, part: part(y, ids) if type(part) is Masked else part(y), layer, x)
             extra = extra + x.square().mean() * 0.1 if self.regularises else 0
         return self.head(x + first if self.skips else x), extra
 
@@ -138,6 +172,13 @@ def draw_layout(draw, ranks):
     )
 
 
+def with_a_context_axis(draw, layout, ranks):
+    tp = draw.choice([1, min(layout.tp) if isinstance(layout.tp, list) else layout.tp])
+    return dataclasses.replace(
+        layout, tp=tp, cp=draw.choice([cp for cp in (1, 2, 2, 3, 4) if ranks // layout.pp // tp % cp == 0])
+    )
+
+
 def why_it_may_be_refused(layout, model, ranks):
     """What the error must then say. These follow from the manual, so that refusing any other layout fails the test."""
     tps = layout.tp if isinstance(layout.tp, list) else [layout.tp]
@@ -147,6 +188,8 @@ def why_it_may_be_refused(layout, model, ranks):
         "needs a microbatch for each": layout.schedule in ("1f1b", "dualpipe-v") and layout.microbatches < stages,
         "shard_group must divide": layout.shard_group and any(ranks // layout.pp // tp % 2 for tp in tps),
         "divides into at most": stages > len(model.layers) + 2,
+        "cannot be met: `": layout.cp
+        and any(type(each) in (Scaled, Offset) and each.kind == 1 for each in model.modules()),
         "no cut allows that": len(set(tps)) > 1 and (is_tied or model.repeats or model.regularises),
     }
     return [reason for reason, applies in reasons.items() if applies]
@@ -155,26 +198,31 @@ def why_it_may_be_refused(layout, model, ranks):
 def compare(seed, ranks):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    model = roughened(RandomModel(draw))
+    model = roughened(RandomModel(draw, with_masks := seed >= LONG))
     settings = {"reduction": draw.choice(["mean", "sum"]), "label_smoothing": draw.choice([0.0, 0.1])}
 
     def loss_fn(output, labels):
         return token_loss(output[0], labels, **settings) + output[1]
 
     def draw_batch(fewest_rows):
-        ids, labels = torch.randint(model.vocabulary, (2, draw.randint(fewest_rows, 9), draw.randint(1, 9)))
+        ids, labels = torch.randint(
+            model.vocabulary,
+            (2, draw.randint(fewest_rows, 9), draw.randint(2 if with_masks and fewest_rows > 1 else 1, 9)),
+        )
         labels[1:].masked_fill_(torch.rand(labels[1:].shape) < 0.3, -100)
         return ids, labels
 
     # Noise on the costs makes the ILP choose strategies and conversions that it otherwise never would.
     noise, seconds = random.Random(seed), operator_costs.kernel_seconds
-    noisy = mock.patch.object(
-        operator_costs, "kernel_seconds", lambda *args: seconds(*args) * 10 ** noise.uniform(-2, 2)
-    )
+    noisy = [
+        mock.patch.object(costs, "kernel_seconds", lambda *args: seconds(*args) * 10 ** noise.uniform(-2, 2))
+        for costs in (operator_costs, region_costs)
+    ]
     batches = [draw_batch(4), draw_batch(1), draw_batch(1)]
-    with noisy, row_warnings() as warned:
+    with noisy[0], noisy[1], row_warnings() as warned:
         options = {"target": batches[0][1], "loss_fn": loss_fn, "cluster": fast_links(ranks)}
         for layout in (draw_layout(draw, ranks) for _ in range(MOST_LAYOUTS)):
+            layout = with_a_context_axis(draw, layout, ranks) if with_masks else layout
             try:
                 pair = Pair(lambda: model, batches[0][0], layout, **options)
                 break
@@ -192,7 +240,7 @@ def compare(seed, ranks):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.long if seed >= QUICK else ()) for seed in range(LONG)]
+    "seed", [pytest.param(seed, marks=pytest.mark.long if seed >= QUICK else ()) for seed in range(LONG + WITH_MASKS)]
 )
 def test_a_random_model_matches_one_process(ranks, seed):
     count = (4, 2, 4, 3, 2)[seed % 5]

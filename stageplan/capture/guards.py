@@ -75,7 +75,7 @@ class Symbols:
         if not isinstance(expression, sympy.Basic):
             return expression
         if expression not in self._known:
-            self._known[expression] = plain(sympy.sympify(expression.xreplace(self._names)))
+            self._known[expression] = plain(_without_idle_bounds(sympy.sympify(expression.xreplace(self._names))))
         return self._known[expression]
 
     def depends_on_contents(self, size: Size) -> bool:
@@ -85,6 +85,14 @@ class Symbols:
         guards = [self.size(self._shape_env.replace(guard.expr)) for guard in self._shape_env.guards]
         guards += [sympy.Ge(size, 2) for size in self._names.values() if not has_rows(size)]
         return tuple(dict.fromkeys(g for g in guards if isinstance(g, sympy.Basic) and not self.depends_on_contents(g)))
+
+
+def _without_idle_bounds(size: Any) -> Any:
+    """torch keeps such as `max(0, 1 - length)`, so that a size of 1 would not look like one."""
+    bounds = {"Max": sympy.Max, "Min": sympy.Min}
+    return size.replace(
+        lambda part: type(part).__name__ in bounds, lambda part: bounds[type(part).__name__](*part.args)
+    )
 
 
 def _expression(traced: Any) -> Any:

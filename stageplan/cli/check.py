@@ -22,11 +22,15 @@ from stageplan.cli.check_models import Subject
 from stageplan.cli.models import IN_THE_PLAN, Source
 from stageplan.cluster.cluster import Cluster, detected
 from stageplan.errors import InputError, LayoutError, NoPlanFits, StageplanError
+from stageplan.lower.program import Program
 from stageplan.plan.layout import Layout
+from stageplan.plan.plan import Plan
 from stageplan.plan.schedule import SCHEDULES, SINGLE
+from stageplan.report.summary import submesh
 from stageplan.report.text import printable
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.sharded import local
+from stageplan.sharding.strategies import offered_strategies
 from stageplan.torch_internals import pytree
 from stageplan.version import __version__
 from stageplan.weights.initialise import initial_values, own_initialiser
@@ -36,6 +40,8 @@ TOLERANCE = 1e-4
 _SMALLEST_GRADIENT = 1e-3
 """Of the model's largest. One that is zero in theory is rounding noise on both sides."""
 _STEPS, _STEP_SIZE = 2, 0.01
+_OTHER_KERNELS = "other kernels"
+"""In such a layout's name. Its regions take the variants that the search did not, such as a loss in chunks."""
 
 
 def layouts(ranks: int) -> dict[str, Layout]:
@@ -43,15 +49,17 @@ def layouts(ranks: int) -> dict[str, Layout]:
     factor = next((each for each in (2, 3) if ranks % each == 0), None)
     found = {}
 
-    def add(name: str, pp: int = 1, tp: int = 1, **pins: Any) -> None:
+    def add(name: str, pp: int = 1, tp: int = 1, cp: int = 1, **pins: Any) -> None:
         usual: dict[str, Any] = {"zero": 0, "schedule": "1f1b", "microbatches": 2 * pp, "recompute": "none"}
         pins = usual | {"split_weights": tp > 1} | pins
         pins["zero"] = pins["zero"] if ranks > pp * tp else 0
-        found[f"pp {pp} × dp {ranks // pp // tp} × tp {tp}, {name.format(**pins)}"] = Layout(pp=pp, tp=tp, **pins)
+        layout = Layout(pp=pp, dp=ranks // pp // cp // tp, cp=cp, tp=tp, **pins)
+        found[f"pp {pp} × {submesh(layout)}, {name.format(**pins)}"] = layout
 
     for zero in range(4):
         add("ZeRO-{zero}", zero=zero)
     add("ZeRO-{zero}, full recomputation", zero=3, recompute="full")
+    add(f"ZeRO-{{zero}}, {_OTHER_KERNELS}", zero=1)
     if factor is None:
         return found
     if ranks > factor:
@@ -63,6 +71,8 @@ def layouts(ranks: int) -> dict[str, Layout]:
         shard={"*": None},
         split_weights=False,
     )
+    add("ZeRO-{zero}", cp=factor, zero=3)
+    add(f"ZeRO-{{zero}}, {_OTHER_KERNELS}", cp=factor, zero=1)
     for number, schedule in enumerate(SCHEDULES):
         add(
             "ZeRO-{zero}, {schedule}",
@@ -74,6 +84,7 @@ def layouts(ranks: int) -> dict[str, Layout]:
     if ranks % 4 == 0:
         add("ZeRO-{zero}, {schedule}", pp=4, zero=1)
         add("ZeRO-{zero}, {schedule}", pp=2, tp=2, zero=2)
+        add(f"ZeRO-{{zero}}, {_OTHER_KERNELS}", cp=2, tp=2, zero=2)
     return found
 
 
@@ -81,7 +92,8 @@ def built_in_cases(ranks: int) -> list[tuple[Subject, str, Layout]]:
     torch.manual_seed(0)
     rows = 4 * ranks - 1  # one piece needs filler
     decoder, classifier, all_layouts = check_models.decoder(rows), check_models.classifier(rows), layouts(ranks).items()
-    return [(decoder, *each) for each in all_layouts] + [(classifier, *each) for each in list(all_layouts)[3::6]]
+    few = [(name, layout) for name, layout in all_layouts if layout.cp == 1 and _OTHER_KERNELS not in name][3::6]
+    return [(decoder, *each) for each in all_layouts] + [(classifier, *each) for each in few]
 
 
 class _InEvalMode(nn.Module):
@@ -132,7 +144,7 @@ def check(job: Job, cases: Sequence[tuple[Subject, str, Layout]], may_skip: bool
     for subject, name, layout in cases:
         try:
             with _ending_after(timeout_seconds, f"Rank {job.rank} hangs in {subject.name}, under {name}."):
-                difference, where = max(job.gather(_compare(job, subject, layout, 2 * timeout_seconds)))
+                difference, where = max(job.gather(_compare(job, subject, name, layout, 2 * timeout_seconds)))
             verdicts.append("ok" if difference <= TOLERANCE else "DIFFERS")
             outcome = f"{difference:.0e}  {verdicts[-1]}{'' if verdicts[-1] == 'ok' else f' in {where}'}"
         except (LayoutError, NoPlanFits) as error:
@@ -183,12 +195,16 @@ def _fast_links() -> Cluster:
     return cluster.model_copy(update={"device": device, "intra_node": links})
 
 
-def _compare(job: Job, subject: Subject, layout: Layout, timeout_seconds: float) -> tuple[float, str]:
+def _compare(job: Job, subject: Subject, name: str, layout: Layout, timeout_seconds: float) -> tuple[float, str]:
     """This rank's largest difference, and what it is in. An update lies between the steps."""
     reference, target = copy.deepcopy(subject.model).to(job.device), subject.options.get("target")
     loss_of = _in_one_process(reference, subject, job.device)
     options = {"layout": layout, "cluster": _fast_links(), "timeout": timeout_seconds, **subject.options}
     parallel = parallelize(copy.deepcopy(subject.model), subject.inputs, **options)
+    if _OTHER_KERNELS in name:
+        plan = _with_other_variants(parallel._runtime.programs.first)
+        parallel.close()
+        parallel = parallelize(copy.deepcopy(subject.model), subject.inputs, plan=plan, **options)
     differences: dict[str, float] = {}
     optimizers = [torch.optim.SGD(each.parameters(), _STEP_SIZE) for each in (parallel, reference)]
     for step in range(1, _STEPS + 1):
@@ -203,6 +219,21 @@ def _compare(job: Job, subject: Subject, layout: Layout, timeout_seconds: float)
             optimizer.zero_grad()
     parallel.close()
     return max((size, where) for where, size in differences.items())
+
+
+def _with_other_variants(program: Program) -> Plan:
+    stages = []
+    for stage, placed in zip(program.plan.stages, program.stages):
+        shardings = list(stage.shardings)
+        for block, own in zip(stage.blocks, placed):
+            names = []
+            for operator, name in zip(own.block.operators, own.sharding.strategies):
+                offered = [each.name for each in offered_strategies(operator, stage.tp, program.capture.sizes)]
+                others = (each for each in offered if each != name and each.split(",")[0] == name.split(",")[0])
+                names.append(next(others, name))
+            shardings[block.sharding] = own.sharding.model_copy(update={"strategies": names})
+        stages.append(stage.model_copy(update={"shardings": shardings}))
+    return program.plan.model_copy(update={"stages": stages})
 
 
 def _in_one_process(model: nn.Module, subject: Subject, device: torch.device) -> Callable[[], torch.Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-_VOCABULARY, _WIDTH, _HEADS, _LENGTH, _CLASSES = 50, 32, 8, 16, 5
+_VOCABULARY, _WIDTH, _HEADS, _LENGTH, _CLASSES, _WINDOW = 50, 32, 8, 15, 5, 6
 LAYERS = 6
 
 
@@ -28,32 +28,40 @@ class _Layer(nn.Module):
         self.qkv, self.out = nn.Linear(_WIDTH, 4 * _WIDTH, bias=False), nn.Linear(2 * _WIDTH, _WIDTH)
         self.gate_and_up, self.down = nn.Linear(_WIDTH, 96), nn.Linear(48, _WIDTH)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         parts = self.qkv(self.first_norm(x)).split([2 * _WIDTH, _WIDTH, _WIDTH], -1)
         query, key, value = (part.unflatten(-1, (-1, 2 * _WIDTH // _HEADS)).transpose(1, 2) for part in parts)
-        mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, mask, is_causal=mask is None, enable_gqa=True
+        )
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         gate, up = self.gate_and_up(self.second_norm(x)).chunk(2, -1)
         return x + self.down(functional.silu(gate) * up)
 
 
 class _Decoder(nn.Module):
-    """Its head is tied to its embedding."""
+    """Its head is tied to its embedding. Every other layer sees documents, padding and a window."""
 
     def __init__(self) -> None:
         super().__init__()
         self.embedding, self.norm = nn.Embedding(_VOCABULARY, _WIDTH), nn.LayerNorm(_WIDTH)
-        self.layers = nn.Sequential(*(_Layer() for _ in range(LAYERS)))
+        self.layers = nn.ModuleList(_Layer() for _ in range(LAYERS))
 
-    def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        logits = functional.linear(self.norm(self.layers(self.embedding(ids))), self.embedding.weight) / _WIDTH**0.5
+    def forward(self, ids: torch.Tensor, documents: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        x, keys, own = self.embedding(ids), torch.arange(ids.shape[1], device=ids.device), documents[:, None, None]
+        mask = (keys <= keys[:, None]) & (keys > keys[:, None] - _WINDOW) & (own == own.mT) & (own >= 0)
+        for number, layer in enumerate(self.layers):
+            x = layer(x, mask if number % 2 else None)
+        logits = functional.linear(self.norm(x), self.embedding.weight) / _WIDTH**0.5
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
 def decoder(rows: int) -> Subject:
     ids, labels = torch.randint(_VOCABULARY, (2, rows, _LENGTH))
     labels[0, : _LENGTH // 2] = -100
-    return Subject("decoder", _Decoder(), {"ids": ids, "labels": labels}, {})
+    documents = (torch.rand(rows, _LENGTH) < 0.15).cumsum(1)
+    documents[0, : _LENGTH // 2] = -1  # padding
+    return Subject("decoder", _Decoder(), {"ids": ids, "documents": documents, "labels": labels}, {})
 
 
 def classifier(rows: int) -> Subject:

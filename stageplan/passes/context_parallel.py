@@ -32,8 +32,14 @@ from stageplan.sharding.rules.reductions import reduced_dims
 
 class SplitPositions(NamedTuple):
     graph: Graph
-    objection: str | None
-    """Why the loss cannot be computed with the positions split, if so."""
+    mixing: str | None
+    """Names the first operator on the way to the loss that needs them together, if one does."""
+    splits_any: bool
+
+    @property
+    def objection(self) -> str | None:
+        """To a plan that splits them."""
+        return self.mixing or (None if self.splits_any else "the model has no positions that it treats apart")
 
 
 class _Place(NamedTuple):
@@ -58,9 +64,8 @@ def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
     splitter = _Splitter(rewrite(graph, as_region))
     split = splitter.split()
     needed = set(splitter.graph.ancestors([graph.outputs["loss"]] if "loss" in graph.outputs else []))
-    if mixing := [operator for operator in splitter.mixing if operator in needed]:
-        return SplitPositions(split, f"{mixing[0].describe()} mixes the positions of a row, or may")
-    return SplitPositions(split, None if splitter.places else "the model has no positions that it treats apart")
+    mixing = (f"{op.describe()} mixes the positions of a row, or may" for op in splitter.mixing if op in needed)
+    return SplitPositions(split, next(mixing, None), bool(splitter.places))
 
 
 def _own_length(length: Size) -> Size:
@@ -113,13 +118,18 @@ class _Splitter:
 
     def _add_whole(self, operator: Operator) -> None:
         is_custom = has_own_backward(operator) and operator.output in self.graph.differentiable
+        is_layer = any(value in self.graph.parameter_names for value in operator.inputs)
+        reads_rows = is_layer and any(map(self._is_sequence, operator.inputs))  # as a recurrent first layer does
         is_attention = operator.name in (ATTENTION, MASKED_ATTENTION) and operator.output.shape[-2] != 1
         is_nonlinear = is_custom and not has_linear_backward(operator)  # its backward would get a share of the gradient
-        if is_attention or is_nonlinear or not self.places.keys().isdisjoint(operator.inputs):
+        if is_attention or is_nonlinear or reads_rows or not self.places.keys().isdisjoint(operator.inputs):
             self.mixing.append(operator)
         for value in operator.inputs:
             self._gather(value)
         self._builder.add(operator)
+
+    def _is_sequence(self, value: Value) -> bool:
+        return ROWS in value.shape and any(size in self._lengths and not isinstance(size, int) for size in value.shape)
 
     def _add_split(self, operator: Operator) -> bool:
         places = [self.places.get(value) for value in operator.inputs]

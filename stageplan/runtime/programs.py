@@ -111,7 +111,7 @@ class ProgramCache:
         """Returns it as the plan runs it."""
         _agree_on_graph(self._hosts, new)
         new = new.with_context_ranks(cp := self._plan.stages[0].cp)
-        if new.unsplit and new.graph.differentiable and (objection := new.unsplit.split_positions.objection):
+        if new.unsplit and new.graph.differentiable and (objection := new.unsplit.split_positions.mixing):
             raise LayoutError(f"The plan has cp={cp}, but now {objection}. Plan again, with cp=1.")
         if self._plan.microbatches > 1 or any(stage.dp > 1 for stage in self._plan.stages):
             self._check_rows(new.whole_batch)

@@ -41,7 +41,7 @@ class Runtime:
         self.mesh, self.parameters, self.buffers = mesh, parameters, buffers
         self.monitor = FailureMonitor(mesh)
         self.random_state = RandomState(seed)
-        self._programs, self._tracker = programs, programs.tracker
+        self.programs, self._tracker = programs, programs.tracker
         self._misuse = MisuseChecks(self._tracker.task.model, parameters, buffers, mesh)
         planned = programs.first
         self.clock = StepClock(mesh.plan, StepSize(planned, planned.capture.sizes).tokens, mesh.job.device)
@@ -141,8 +141,8 @@ class Runtime:
 
     def _lower(self, mode: Mode, agreed: Agreed) -> Step:
         batch, feed = agreed.batch, Feed(self.mesh.plan, agreed.part_rows)
-        device, fused_orders = self.mesh.job.device, self._programs.first.capture.fused_orders
-        program, sizes = self._programs.find(
+        device, fused_orders = self.mesh.job.device, self.programs.first.capture.fused_orders
+        program, sizes = self.programs.find(
             (mode, batch.structure, agreed.orders),
             agreed.states,
             batch,

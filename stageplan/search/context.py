@@ -41,6 +41,11 @@ class SubmeshConfig:
     """How many ranks of the token side share one copy."""
     cp: int = 1
 
+    @functools.cached_property
+    def for_any_rows(self) -> "SubmeshConfig":
+        """What parameters cost does not depend on the rows."""
+        return dataclasses.replace(self, rows=1)
+
     @property
     def effective_zero(self) -> int:
         """One rank has nobody to share a copy with."""
@@ -87,7 +92,7 @@ class SearchContext:
         self._cost_graphs: dict[object, CostGraph] = {}
         self._numbers: dict[object, int] = {}
         cache_methods(self, "_strategies", "_views", "_pins", "identity", "block_keys")
-        cache_methods(self, "operator_costs", "parameter_costs", "parameter_cost", "own_ports", "batch_bytes")
+        cache_methods(self, "operator_costs", "parameter_costs", "_parameter_cost", "own_ports", "batch_bytes")
 
     def with_cp(self, cp: int) -> "SearchContext":
         """The same search, with each row shared among so many ranks."""
@@ -213,9 +218,16 @@ class SearchContext:
     def port_cost(self, block: Block, at: int, shard_type: ShardType, config: SubmeshConfig) -> Cost:
         """The first of a block's own parameters bears the start-up of the collectives that they share."""
         cost = self.parameter_cost(block.inputs[at], shard_type, config)
-        return total([cost, self.parameter_costs(config).block_cost()]) if at == self.own_ports(block)[0] else cost
+        return (
+            total([cost, self.parameter_costs(config.for_any_rows).block_cost()])
+            if at == self.own_ports(block)[0]
+            else cost
+        )
 
     def parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:
+        return self._parameter_cost(value, shard_type, config.for_any_rows)
+
+    def _parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:
         costs, size = self.parameter_costs(config), self.element_bytes[self.graph.parameter_names[value]]
         if shard_type == WHOLE_FOR_A_STEP:
             elements = self.capture.sizes.bytes(value) // value.dtype.itemsize

@@ -11,6 +11,7 @@ from stageplan.plan.schedule import LOOPED, SCHEDULES
 from tests.accelerator.job import run_all, run_rank
 from tests.accelerator.replay import communicators, replay
 from tests.support import forcing
+from tests.support.families import padded_tokens
 from tests.support.marks import long, matrix
 from tests.support.models import Tagger, llama, token_loss, tokens
 
@@ -96,3 +97,17 @@ def test_the_choices_that_save_memory(accelerator, force):
     pins = {"dp": 2, "tp": 2, "zero": 1, "microbatches": 2, "recompute": "none"}
     plan = force(sp.Planner(tagger(), IDS, LABELS, token_loss), 4, **pins)
     check([accelerator(run_rank, rank, 4, tagger, IDS, LABELS, loss_fn=token_loss, plan=plan) for rank in range(4)])
+
+
+@pytest.mark.parametrize(
+    ("variant", "pins"),
+    [
+        ("gathered keys", {"pp": 1, "zero": 3}),
+        long("split heads", {"pp": 2, "zero": 1, "schedule": "1f1b", "recompute": "selective"}),
+        long("chunked", {"pp": 1, "tp": 2, "zero": 0, "split_weights": True}),
+    ],
+)
+def test_padded_rows_on_a_context_axis(accelerator, variant, pins):
+    build, batch, ranks = functools.partial(llama, 1), padded_tokens(), 2 * pins["pp"] * pins.get("tp", 1)
+    plan = forcing.variant(variant, sp.Planner(build(), batch), ranks, cp=2, microbatches=2, **pins)
+    check([accelerator(run_rank, rank, ranks, build, batch, plan=plan) for rank in range(ranks)])

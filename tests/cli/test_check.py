@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from stageplan.cli import check
 from stageplan.plan.schedule import SCHEDULES
+from stageplan.regions.head import kernel as head_kernel
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.sharded import local
 from tests.support.command import stageplan
@@ -29,11 +30,11 @@ def checking(endings, *arguments):
 @pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 6, 8, 16])
 def test_the_layouts_cover_all_that_the_ranks_allow(count):
     layouts = check.layouts(count).values()
-    assert all(count % (layout.pp * layout.tp) == 0 for layout in layouts)
+    assert all(count % (layout.pp * layout.cp * layout.tp) == 0 for layout in layouts)
     assert {layout.zero for layout in layouts} == ({0, 1, 2, 3} if count > 1 else {0})
     if count not in (1, 5):
         assert {layout.schedule for layout in layouts if layout.pp > 1} == set(SCHEDULES)
-        assert any(layout.tp > 1 for layout in layouts)
+        assert any(layout.tp > 1 for layout in layouts) and any(layout.cp > 1 for layout in layouts)
 
 
 def test_it_fails_where_one_ranks_gradient_is_slightly_wrong(ranks):
@@ -54,6 +55,16 @@ def test_it_fails_where_one_ranks_gradient_is_slightly_wrong(ranks):
     assert f"torch {torch.__version__}, gloo" in text and "ranks: 2; hosts: 1; devices: CPU" in text
     assert re.search(r"ZeRO-0 .* ok\n.*ZeRO-2 .* DIFFERS in the gradient of layers.3.down.weight .* on rank 1\n", text)
     assert text.endswith("1 of 2 match one process, to 1e-04.\n")
+
+
+def test_the_other_kernels_are_checked_too(ranks):
+    def case():
+        with mock.patch.object(
+            head_kernel, "_add_product", lambda total, left, right: total.addmm_(left, right, alpha=1.01)
+        ):
+            return checking(("cp 2 × tp 1, ZeRO-3", "cp 2 × tp 1, ZeRO-1, other kernels"))
+
+    assert re.search(r"ZeRO-3 .* ok\n.*other kernels .* DIFFERS", ranks(2).run(case)[0][1])
 
 
 def test_it_checks_a_model_from_its_config(ranks, tmp_path):

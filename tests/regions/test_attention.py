@@ -103,7 +103,7 @@ def compare(form, layout, **options):
         for rows in (slice(None), slice(0, 3)):  # the first three have exact spans
             pair.step({name: each[rows] for name, each in batch().items()})
         pair.evaluate(batch(33))
-    assert not squares_in(pair.parallel._runtime._programs.first.graph)
+    assert not squares_in(pair.parallel._runtime.programs.first.graph)
     return in_bands.called
 
 
@@ -138,7 +138,7 @@ def test_weights_that_the_user_asks_for_are_made(ranks):
     def case():
         pair = Pair(lambda: model_of(attend), batch(), ALONE)
         pair.step(batch())
-        return squares_in(pair.parallel._runtime._programs.first.graph)
+        return squares_in(pair.parallel._runtime.programs.first.graph)
 
     assert "softmax" in ranks(1).run(case)[0]
 

@@ -166,7 +166,7 @@ def test_blocks_issue_exactly_the_collectives_that_were_priced(ranks, build, lin
         ):
             pair.parallel.step(tokens())
         all_calls = sum(event.name.startswith("c10d::") for event in profiler.events())
-        program = pair.parallel._runtime._programs.first
+        program = pair.parallel._runtime.programs.first
         return pair.parallel.plan.stages[0], issued, all_calls, set(program.parameters_of_type("R", [0]))
 
     stage, issued, all_calls, partial = ranks(2).run(case)[0]

@@ -106,7 +106,7 @@ def test_a_backward_that_is_not_linear_never_gets_a_partial_gradient(ranks):
         layout = sp.Layout(tp=2, microbatches=1, shard={"a.*": None, "b.weight": 0})
         pair = Pair(build, randn(4, 8), layout, cluster=fast_links(2))
         pair.step(randn(4, 8))
-        (operator,) = [op for op in pair.parallel._runtime._programs.first.graph.operators if "clipped" in op.name]
+        (operator,) = [op for op in pair.parallel._runtime.programs.first.graph.operators if "clipped" in op.name]
         assert [strategy.name for strategy in strategies(operator, 2, None)] == ["I -> I"]
 
     ranks(2).run(case)

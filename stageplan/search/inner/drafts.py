@@ -46,7 +46,7 @@ class _DraftedBlock(NamedTuple):
 class Drafts:
     def __init__(self, context: SearchContext, pool: Executor) -> None:
         self._context, self._pool = context, pool
-        cache_methods(self, "_solve", "seconds", "table", "shared", "_blocks")
+        cache_methods(self, "_solve", "seconds", "table", "shared", "_blocks", "_own_parameters")
 
     def of(self, config: SubmeshConfig) -> list[Draft]:
         """As many for every submesh. Equal ones are the same object."""
@@ -87,13 +87,15 @@ class Drafts:
 
     def table(self, config: SubmeshConfig, draft: Draft) -> np.ndarray:
         """A row for each block, with a column for each term of a `Cost`. It leaves out cuts and shared parameters."""
-        context, costs = self._context, []
+        costs = []
         places, distinct = self._blocks(config.tp, config.rows, draft)
         for position, cost, types in distinct:
-            block = context.blocks[position]
-            parameters = (context.port_cost(block, port, types[port], config) for port in context.own_ports(block))
-            costs.append(total([cost, *parameters]).with_host())
+            costs.append(total([cost, self._own_parameters(position, tuple(types), config.for_any_rows)]).with_host())
         return np.array(costs)[places]
+
+    def _own_parameters(self, position: int, types: Sequence[ShardType], config: SubmeshConfig) -> Cost:
+        context, block = self._context, self._context.blocks[position]
+        return total(context.port_cost(block, port, types[port], config) for port in context.own_ports(block))
 
     def shared(self, config: SubmeshConfig, draft: Draft) -> dict[tuple[int, ...], np.ndarray]:
         """The cost of the parameters that several blocks use, by those blocks. Each stage with one of them bears it."""
