@@ -40,8 +40,10 @@ def region_cost(
         host = (
             sum(k.launches for k in kernels) * device.dispatch_microseconds + len(sent) * device.collective_microseconds
         )
-        products = sum(seconds(each) for each in kernels if each.flops)
-        return _Pass(sum(map(seconds, kernels)) + sum(sent), sum(sent), products, host * 1e-6)
+        products, light = (
+            sum(seconds(k) for k in kernels if bool(k.flops) == is_product) for is_product in (True, False)
+        )
+        return _Pass(products + light + sum(sent), sum(sent), products, host * 1e-6)
 
     forward, backward, deferred = map(priced, (work.forward, work.backward, work.deferred))
     return Cost(

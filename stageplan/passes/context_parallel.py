@@ -129,7 +129,7 @@ class _Splitter:
         self._builder.add(operator)
 
     def _is_sequence(self, value: Value) -> bool:
-        return ROWS in value.shape and any(size in self._lengths and not isinstance(size, int) for size in value.shape)
+        return value.ndim > 2 and any({*value.shape[:2]} == {ROWS, length} for length in self._lengths)
 
     def _add_split(self, operator: Operator) -> bool:
         places = [self.places.get(value) for value in operator.inputs]
