@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from stageplan.capture.capture import Capture
+from stageplan.cluster.cluster import Device
 from stageplan.cost.profiles import Profiles
 from stageplan.ir.blocks import Block
 from stageplan.ir.graph import ROWS, Graph, Sizes
@@ -9,7 +11,12 @@ from stageplan.ir.operators import is_product
 from stageplan.plan.plan import Work
 
 
-def work_of(graph: Graph, blocks: Iterable[Block], sizes: Sizes, profiles: Profiles) -> Work:
+def work_of(capture: Capture, blocks: Iterable[Block], device: Device, profiles: Profiles | None = None) -> Work:
+    """`profiles` are the capture's, if they are known already."""
+    graph, sizes = (capture.unsplit or capture).graph, capture.sizes
+    if capture.unsplit:
+        blocks, profiles = capture.unsplit.blocks(), None
+    profiles = profiles or Profiles(graph, sizes, device)
     widths = [(op.autocast or op.inputs[0].dtype).itemsize for op in graph.operators if is_product(op)]
     return Work(
         flops=profiles.model_flops(blocks),

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.cost.profiles import Profiles
 from stageplan.cost.work import length_of, work_of
 from stageplan.ir.graph import BATCH_ROWS, Sizes
 from stageplan.lower.program import Program
@@ -40,8 +39,9 @@ class StepSize:
 
     @functools.cached_property
     def work(self) -> Work:
-        graph, blocks = self._program.graph, [placed.block for stage in self._program.stages for placed in stage]
-        return work_of(graph, blocks, self._sizes, Profiles(graph, self._sizes, self._program.plan.cluster.device))
+        program = self._program
+        blocks = [placed.block for stage in program.stages for placed in stage]
+        return work_of(program.capture.at(self._sizes), blocks, program.plan.cluster.device)
 
 
 class _Timed(NamedTuple):

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.cli.dry_run import measure_alone
 from stageplan.plan.schedule import SCHEDULES, SINGLE
 from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
@@ -116,10 +117,26 @@ def test_the_search_splits_one_long_row_unless_dp_or_tp_is_pinned():
     with torch.device("meta"):
         model = llama(2, num_attention_heads=1, num_key_value_heads=1)
     planner, cluster = sp.Planner(model, tokens(1, 8192)), sp.Cluster.preset("cpu", 1, 4)
-    assert planner.search(cluster).layout.cp == 4
+    plan, whole = planner.search(cluster), planner.search(cluster, Layout(cp=1))
+    assert plan.layout.cp == 4 and plan.model_flops == whole.model_flops and "context-axis traffic" in plan.to_html()
     assert planner.search(cluster, Layout(dp=1)).layout.cp == planner.search(cluster, Layout(tp=1)).layout.cp == 1
     with pytest.raises(sp.LayoutError, match="pp × dp × cp × tp must be the cluster's 4"):
         planner.search(cluster, Layout(cp=3))
+
+
+def test_a_dry_run_and_trials_take_a_context_axis(ranks):
+    def case():
+        plan = sp.parallelize(llama(1), left_padded_tokens(), layout=Layout(cp=2), trials=1).plan
+        assert plan.trials[0].measured_seconds
+        return plan
+
+    def alone(plan):
+        torch.distributed.destroy_process_group()
+        run = measure_alone(llama(1), left_padded_tokens(), {}, plan, 1, 1, lambda _: None)
+        torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        return run.peak_bytes / run.predicted_bytes
+
+    assert 0.7 < ranks(1).run(alone, ranks(2).run(case)[0])[0] < 1.3
 
 
 def test_ranks_draw_apart_for_their_positions_and_alike_for_a_row(ranks):

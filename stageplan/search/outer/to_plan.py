@@ -32,7 +32,7 @@ def to_plan(
         subject=subject.model_copy(update={"graph_fingerprint": context.capture.fingerprint}),
         stages=to_stages(estimator, estimate),
         alternatives=list(alternatives),
-        work=work_of(context.graph, context.blocks, context.capture.sizes, context.profiles),
+        work=work_of(context.capture, context.blocks, context.cluster.device, context.profiles),
     )
 
 
