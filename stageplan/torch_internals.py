@@ -164,6 +164,11 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def shard_of(tensor: Any) -> torch.Tensor:
+    """What `to_local` gives under `no_grad`, but at once."""
+    return tensor._local_tensor
+
+
 def shard_storage_id(tensor: DTensor) -> int:
     return storage_id(tensor._local_tensor)
 

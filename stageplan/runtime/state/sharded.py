@@ -1,7 +1,6 @@
 """One parameter on one rank, and the ways between its shard and the whole."""
 
 import dataclasses
-from typing import cast
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -10,7 +9,7 @@ from stageplan.passes.fused_projections import FusedOrder
 from stageplan.runtime.state.fsdp_units import FsdpUnit
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.types import Move, SplitDim
-from stageplan.torch_internals import laid_out_as
+from stageplan.torch_internals import laid_out_as, shard_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,5 +56,4 @@ class ShardedParameter:
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The memory of a DTensor's shard, outside autograd."""
-    with torch.no_grad():
-        return cast(DTensor, tensor).to_local()
+    return shard_of(tensor)
