@@ -144,10 +144,11 @@ def show(plan: Annotated[Path, Argument(help="A saved plan.")], html: flags.Html
 
 
 def _show(plan: Plan, html: Path | None) -> None:
-    print(plan, flush=True)
-    if html:
+    if html:  # first, since the reader of a pipe may not wait for all the text
         with status("Drawing the report", quiet_seconds=0):
             write_text(html, plan.to_html(), "the report")
+    print(plan, flush=True)
+    if html:
         print(printable(f"\nThe report is in {html}."))
 
 
