@@ -69,10 +69,13 @@ def _uses_row_count(operator: Operator) -> bool:
     return any(map(has_rows, leaves([arg for name, arg in operator.args.items() if name not in SHAPE_ARGUMENTS])))
 
 
+def is_arithmetic(operator: Operator) -> bool:
+    return operator.name in _ARITHMETIC or torch.Tag.pointwise in getattr(operator.target, "tags", ())
+
+
 def counts_rows(operator: Operator) -> bool:
     """Whether the operator computes with the number of rows, as in `total / x.shape[0]`."""
-    is_arithmetic = operator.name in _ARITHMETIC or torch.Tag.pointwise in getattr(operator.target, "tags", ())
-    return is_arithmetic and _uses_row_count(operator)
+    return is_arithmetic(operator) and _uses_row_count(operator)
 
 
 def follow_rows(graph: Graph) -> Rows:

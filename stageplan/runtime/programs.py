@@ -91,7 +91,7 @@ class ProgramCache:
             by_rank = of_all(sizes.numbers if sizes else {})
             if sizes and all(by_rank):
                 if is_ragged:
-                    check_lengths_may_differ(known.whole_batch, list(map(Sizes, by_rank)))
+                    check_lengths_may_differ((known.unsplit or known).whole_batch, list(map(Sizes, by_rank)))
                 return self._program(known, sizes, of_all), sizes
         raise InputError(f"The ranks' rows differ in length, and the model takes another path for some. {PAD_ALIKE}")
 

@@ -3,14 +3,16 @@
 from collections.abc import Sequence
 
 from stageplan.errors import InputError
-from stageplan.ir.graph import BATCH_ROWS, Sizes, leaves
+from stageplan.ir.graph import Sizes, leaves
+from stageplan.passes.rows import SHAPE_ARGUMENTS, is_arithmetic
 from stageplan.passes.whole_batch import WholeBatch
+from stageplan.sharding.rules.reductions import reduced_dims
 
 PAD_ALIKE = "Pad the rows of all ranks to one length."
 
 
 def check_lengths_may_differ(whole_batch: WholeBatch, by_rank: Sequence[Sizes]) -> None:
-    """What the ranks add up must have one shape, and no rank can tell the whole batch's count of positions."""
+    """What the ranks add up must have one shape, and no result may depend on how much padding a rank has."""
     varying = {
         symbol for symbol, number in by_rank[0].numbers.items() if any(s.numbers[symbol] != number for s in by_rank)
     }
@@ -24,11 +26,14 @@ def check_lengths_may_differ(whole_batch: WholeBatch, by_rank: Sequence[Sizes]) 
             raise InputError(
                 f"The ranks' rows differ in length, and a total has an entry for each position. {PAD_ALIKE}"
             )
-    for own in (graph, whole_batch.totals, whole_batch.summary):
-        for operator in own.operators:
-            used = symbols(list(operator.args.values()))
-            if any(each & varying and (BATCH_ROWS in each or own is whole_batch.summary) for each in used):
-                raise InputError(
-                    f"The ranks' rows differ in length, and {operator.describe()} takes a mean over all positions, "
-                    f"padding included. Divide a sum by a count of the labels or of the mask. Or: {PAD_ALIKE}"
-                )
+    for operator in (*graph.operators, *whole_batch.totals.operators, *whole_batch.summary.operators):
+        numbers = [
+            arg for name, arg in operator.args.items() if name not in SHAPE_ARGUMENTS and is_arithmetic(operator)
+        ]
+        if operator.name == "mean":
+            numbers = [operator.inputs[0].shape[dim] for dim in reduced_dims(operator)]
+        if operator.output.dtype.is_floating_point and any(each & varying for each in symbols(numbers)):
+            raise InputError(
+                f"The ranks' rows differ in length, and {operator.describe()} takes a mean over all positions, or "
+                f"computes with their number. Divide a sum by a count of the labels or of the mask. Or: {PAD_ALIKE}"
+            )

@@ -77,6 +77,10 @@ FORMS = {
     "two masks added": written_out(lambda _, x, s: x + (s.ones * -1e9).triu(1) + (1 - s.real.float()) * -1e9),
     "soft cap": written_out(lambda _, x, s: (x / 3).tanh() * 3 + torch.where(s.causal & s.real, 0, LOWEST)),
     "alibi": written_out(lambda m, x, s: (x - m.sinks.view(-1, 1, 1) * s.distance).masked_fill(~s.causal, LOWEST)),
+    "unread padding": written_out(lambda _, x, s: (x - 1e9 * (1.0 - s.real.float())).masked_fill(~s.causal, -1e9)),
+    "padding for each head": written_out(
+        lambda _, x, s: (x + ((~s.real) * -1e9).repeat(1, HEADS, 1, 1)).masked_fill(~s.causal, -1e9)
+    ),
     "sinks": written_out(lambda _, x, s: x * 0.3 + torch.where(s.causal & s.real, 0, LOWEST), sinks=True),
 }
 IN_BANDS = {"padding", "both directions", "window", "window both ways", "documents", "all at once", "added"}
@@ -107,7 +111,7 @@ def compare(form, layout, **options):
     return in_bands.called
 
 
-QUICK = ("all at once", "prefix", "relative bias", "soft cap", "sinks")
+QUICK = ("all at once", "prefix", "relative bias", "soft cap", "unread padding", "sinks")
 
 
 @pytest.mark.parametrize("form", [form if form in QUICK else long(form) for form in FORMS])
@@ -141,6 +145,19 @@ def test_weights_that_the_user_asks_for_are_made(ranks):
         return squares_in(pair.parallel._runtime.programs.first.graph)
 
     assert "softmax" in ranks(1).run(case)[0]
+
+
+def test_a_mask_for_each_window_is_not_taken_for_one_for_each_head(ranks):
+    def forward(model, x):
+        heads = model.q(x).view(-1, 5, HEADS, 4).transpose(1, 2)  # as many windows as heads
+        groups = torch.arange(HEADS * 5).view(HEADS, 5) // 3
+        scores = (heads @ heads.mT).view(-1, HEADS, HEADS, 5, 5) + -100.0 * (groups[:, None] != groups[..., None])[
+            :, None
+        ]
+        return (scores.view(-1, HEADS, 5, 5).softmax(-1) @ heads).square().mean()
+
+    x = randn(2, HEADS * 5, 16)
+    ranks(1).run(lambda: Pair(lambda: Calling(forward, q=nn.Linear(16, 16)), x, ALONE).step(x))
 
 
 @pytest.mark.parametrize("recompute", ["none", long("selective"), long("full")])

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.graph import Operator, Sizes, Value
+from stageplan.ir.graph import Operator, Sizes, Value, has_rows
+from stageplan.ir.operators import is_product
 from stageplan.regions.attention.scores import Square, is_square
 
 _HIDING = -9e3
@@ -83,9 +84,25 @@ class _Reader:
         self._square, self._steps, self._staged = square, square.steps.producers, staged
 
     def _unknown(self, value: Value) -> Reading:
-        """What differs between heads is taken for a bias, unless the user has passed it whole."""
+        """What differs between heads is taken for a bias, unless the user has passed it whole, or it may be huge."""
         is_bias = value.ndim == 4 and value.shape[1] != 1 and (value in self._steps or not is_square(value))
-        return Reading(is_plain=False, may_hide_more=not is_bias)
+        return Reading(is_plain=False, may_hide_more=not is_bias or self._may_be_huge(value, set()))
+
+    def _may_be_huge(self, value: Value, seen: set[Value]) -> bool:
+        """Whether a number that could hide a key goes into it. Products and lookups are taken to give none."""
+        step = self._steps.get(value) or self._square.graph.producers.get(value)
+        if value in seen or (step and (is_product(step) or step.name in ("embedding", "look_up"))):
+            return False
+        seen.add(value)
+        if not step:  # the batch's own numbers may be anything
+            return (
+                value.dtype.is_floating_point
+                and (any(map(has_rows, value.shape)) or is_square(value))
+                and value is not self._square.scores
+            )
+        numbers = (arg for arg in step.args.values() if isinstance(arg, int | float) and step.name != "slice")
+        is_own = value.dtype.is_floating_point and any(_hides(-abs(number)) for number in numbers)
+        return is_own or any(self._may_be_huge(each, seen) for each in step.inputs)
 
     def visible(self, flags: Value, when: bool) -> Reading:
         """Where a key is seen only if `flags` equals `when`."""

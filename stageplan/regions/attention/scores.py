@@ -38,6 +38,8 @@ class Square:
         shape = (1,) * (2 - len(shape)) + tuple(shape)
         if len(shape) == 4:
             return shape
+        if len(shape) > 4 and set(shape[:-2]) != {1}:  # which of those are the heads cannot be told
+            return None
         leads: dict[Size, Shape] = {plain(rows * heads): (rows, heads), rows: (rows, 1), heads: (1, heads), 1: (1, 1)}
         lead = leads.get(plain(math.prod(shape[:-2])))
         return lead and (*lead, *shape[-2:])
