@@ -47,7 +47,7 @@ def check_tagger(accelerator, ranks, layout, **settings):
     assert round(0.95 * raised.value.least_memory_bytes / 0.6e9) == max(len(communicators(run.calls)) for run in runs)
 
 
-QUICK = [("1f1b", 3), ("gpipe", 2), ("zbv", 1), ("interleaved-1f1b", 0)]
+QUICK = [("1f1b", 3), ("zbv", 1), ("interleaved-1f1b", 0)]
 
 
 @pytest.mark.parametrize(("schedule", "zero"), matrix(SCHEDULES, range(4), quick=QUICK))

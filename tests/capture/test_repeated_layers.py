@@ -65,6 +65,7 @@ def test_equal_layers_are_traced_once(copied):
     assert copied(llama(3), tokens()) == {"1": "0", "2": "0"}
 
 
+@pytest.mark.long
 def test_layers_that_differ_by_a_constant_are_told_apart(copied):
     assert copied(gpt2(2), tokens()) == {"1": "0"}
     assert copied(gpt2(2, scale_attn_by_inverse_layer_idx=True), tokens()) == {}

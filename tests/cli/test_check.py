@@ -57,6 +57,7 @@ def test_it_fails_where_one_ranks_gradient_is_slightly_wrong(ranks):
     assert text.endswith("1 of 2 match one process, to 1e-04.\n")
 
 
+@pytest.mark.long
 def test_the_other_kernels_are_checked_too(ranks):
     def case():
         with mock.patch.object(
@@ -67,6 +68,7 @@ def test_the_other_kernels_are_checked_too(ranks):
     assert re.search(r"ZeRO-3 .* ok\n.*other kernels .* DIFFERS", ranks(2).run(case)[0][1])
 
 
+@pytest.mark.long
 def test_it_checks_a_model_from_its_config(ranks, tmp_path):
     llama(1, attention_dropout=0.5).config.save_pretrained(tmp_path)
     status, text = ranks(2).run(checking, ("selective recomputation",), tmp_path, "--seq-len", 8)[0]

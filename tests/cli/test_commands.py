@@ -81,6 +81,7 @@ def test_each_layout_field_is_a_flag_and_the_printed_script_trains(folder, ranks
         assert last < first
 
 
+@pytest.mark.long
 def test_the_printed_script_takes_weights_a_tokenizer_and_text_and_saves(folder, ranks):
     (folder / "it's mine.txt").write_text("to be or not " * 4, "utf-8-sig")  # one row
     words = Tokenizer(WordLevel({word: at for at, word in enumerate(["to", "be", "or", "not"], 3)}))

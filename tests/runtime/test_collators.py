@@ -39,7 +39,7 @@ LAYOUTS = {
     "cp": (4, Layout(dp=2, cp=2, zero=2, microbatches=1)),
 }
 STEPS = [[(5, 7, 3), (2, 4)], [(13, 2), (3, 3, 4)], [(4,), (9, 12, 6)]]
-QUICK = [("padded without a mask", "fsdp"), ("flattened for flash attention", "fsdp")]
+QUICK = [("flattened for flash attention", "fsdp")]
 
 
 @pytest.mark.parametrize(("collator", "layout"), matrix(COLLATORS, LAYOUTS, quick=QUICK))

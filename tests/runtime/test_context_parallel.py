@@ -50,9 +50,7 @@ def train(build, plan, batches):
     return pair
 
 
-@pytest.mark.parametrize(
-    ("layout", "variant"), matrix(LAYOUTS, VARIANTS, quick=[("cp 2", "split heads"), ("tp", "gathered keys")])
-)
+@pytest.mark.parametrize(("layout", "variant"), matrix(LAYOUTS, VARIANTS, quick=[("cp 2", "split heads")]))
 def test_matches_with_any_length_padding_and_packing(ranks, layout, variant):
     pins, build = LAYOUTS[layout], functools.partial(llama, 2, num_key_value_heads=2, use_cache=False)
     plan = forcing.variant(variant, sp.Planner(build(), tokens()), count_of(pins), **pins)
@@ -61,6 +59,7 @@ def test_matches_with_any_length_padding_and_packing(ranks, layout, variant):
     ranks(count_of(pins)).run(lambda: train(build, plan, batches if layout != "tp" else batches[:2]).parallel.close())
 
 
+@pytest.mark.long
 def test_evaluation_prediction_and_own_rows(ranks):
     def case():
         pair = Pair(lambda: gpt2(1), tokens(), Layout(dp=2, cp=2, microbatches=1, zero=1))
@@ -124,6 +123,7 @@ def test_the_search_splits_one_long_row_unless_dp_or_tp_is_pinned():
         planner.search(cluster, Layout(cp=3))
 
 
+@pytest.mark.long
 def test_a_dry_run_and_trials_take_a_context_axis(ranks):
     def case():
         plan = sp.parallelize(llama(1), left_padded_tokens(), layout=Layout(cp=2), trials=1).plan
@@ -154,6 +154,7 @@ def test_ranks_draw_apart_for_their_positions_and_alike_for_a_row(ranks):
     assert all(len(row.unique()) == 2 for row in drawn) and not drawn[:, :2].equal(drawn[:, 2:4])
 
 
+@pytest.mark.long
 def test_a_checkpoint_moves_between_plans_with_and_without_it(ranks, tmp_path):
     def case():
         layouts = Layout(cp=2, pp=1, zero=3, microbatches=1), Layout(pp=2, microbatches=2), Layout(cp=2, pp=1, zero=1)

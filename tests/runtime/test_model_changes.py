@@ -118,6 +118,7 @@ def test_a_tensor_whose_value_python_has_read_is_followed_too(ranks):
     ranks(2).run(case)
 
 
+@pytest.mark.long
 def test_switching_an_adapter_off_and_on_captures_each_state_once(ranks):
     def build():
         return roughened(peft.get_peft_model(llama(1), peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"])))

@@ -181,6 +181,7 @@ def test_unusual_counts(ranks, pins):
 
 
 @pytest.mark.parametrize("zero", [1, long(2), long(3)])
+@pytest.mark.long
 def test_a_shard_group_holds_one_copy(ranks, zero, tmp_path):
     def check():
         layout = Layout(dp=4, zero=zero, shard_group=2, microbatches=2)
@@ -196,6 +197,7 @@ def test_a_shard_group_holds_one_copy(ranks, zero, tmp_path):
     ranks(4).run(check)
 
 
+@pytest.mark.long
 def test_each_zero_level_gathers_and_reduces_as_often_as_it_says(ranks):
     def count(zero):
         pair = Pair(

@@ -41,6 +41,7 @@ def test_a_plans_flops_and_mfu():
     assert plan.mfu == pytest.approx(plan.model_flops / plan.step_seconds / (2 * 713e12))
 
 
+@pytest.mark.long
 def test_stats_follow_the_batches_and_leave_out_first_steps_and_evaluations(ranks):
     def case():
         parallel = sp.parallelize(llama(2), tokens(8, 16), layout=Layout(dp=2, microbatches=2, zero=0))

@@ -100,6 +100,7 @@ def test_a_plan_that_does_not_fit_one_rank_is_never_run_together(ranks):
     ranks(2).run(case)
 
 
+@pytest.mark.long
 def test_a_meta_models_weights_are_read_once(ranks, tmp_path):
     llama(1).save_pretrained(tmp_path)
     example = {"input_ids": torch.full((4, 8), 1000), "labels": torch.empty(4, 8, dtype=torch.long, device="meta")}
@@ -128,6 +129,7 @@ def test_bad_arguments(ranks, options, message):
     ranks(2).run(case)
 
 
+@pytest.mark.long
 def test_tune_saves_a_plan_with_its_trials(ranks, tmp_path):
     llama(1).config.save_pretrained(tmp_path)
 

@@ -77,6 +77,7 @@ def test_the_pruned_search_equals_the_unpruned_one(cluster, tied, monkeypatch):
 
 
 @pytest.mark.usefixtures("small_communicators")
+@pytest.mark.long
 def test_trusting_how_loose_the_bounds_are_saves_estimates_and_keeps_the_plan(monkeypatch):
     planner, found = planner_for(layers=8, rows=16, length=2048), {}
     cluster = Cluster.preset("h100-sxm", 2, 2, memory_gib=0.8, inter_node_gbit=10)

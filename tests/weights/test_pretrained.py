@@ -47,6 +47,7 @@ def test_sharded_files_in_and_out(ranks, tmp_path, build, pins):
     assert loss < original(**tokens()).loss
 
 
+@pytest.mark.long
 def test_a_peft_model_loads_its_base_and_exports_its_adapter(ranks, tmp_path):
     base = llama(2)
     base.save_pretrained(tmp_path / "base")
