@@ -13,7 +13,7 @@ from stageplan.errors import InputError
 from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import all_gather_single
 
-_NUMBERS = 8
+_NUMBERS = 9
 """From each rank, whatever its call."""
 _FAILED = -1
 
@@ -48,6 +48,7 @@ def first_other(by_rank: Sequence[object]) -> int | None:
 
 
 def _exchange(job: Job, numbers: list[int]) -> list[list[int]]:
+    assert len(numbers) <= _NUMBERS
     own = torch.tensor(numbers + [0] * (_NUMBERS - len(numbers)), device="cpu")
     table = own.repeat(job.ranks, 1)  # a fake process group leaves it so
     all_gather_single(table.view(-1), own, group=job.host)

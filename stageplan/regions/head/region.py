@@ -123,6 +123,8 @@ class HeadAndLoss(Region):
             is_part = classes < site.sizes(site.operator.args["weight"].shape[0])
             temporary = last + (0 if not self.steps else first) if is_part else 2 * last
         forward, backward = ([Kernels(1, 0, logits * each) for each in side] for side in zip(*passes))
+        # The cost graph adds the weight's gradient, which is made only when the logits' temporaries are gone.
+        weight_gradient = first * math.prod(site.shapes["weight"]) * ("weight" in site.trained)
         return Work(
             [products["logits"], *forward],
             [*backward, *filter(None, [products.get("input")])],
@@ -130,7 +132,7 @@ class HeadAndLoss(Region):
             deferred_bytes=first * (logits + math.prod(site.shapes["input"])),
             saved_bytes=logits * saved,
             kept_bytes=logits * first,
-            temporary_bytes=logits * temporary,
+            temporary_bytes=max(logits * temporary - weight_gradient, 0),
         )
 
     def _chunked_work(self, site: Site) -> Work:
