@@ -112,6 +112,7 @@ class HeadAndLoss(Region):
         tokens, classes = site.shapes["input"][0], site.shapes["weight"][0]
         products, logits = self._products(site, tokens, classes), tokens * classes
         first = last = site.operator.inputs[0].dtype.itemsize
+        is_part = classes < site.sizes(site.operator.args["weight"].shape[0])
         passes, saved, temporary = [(first, 2 * first)], first, first  # in bytes for each logit
         if not site.is_compiled:
             passes, saved = [], self.dtype.itemsize
@@ -120,11 +121,10 @@ class HeadAndLoss(Region):
                 passes.append((before + last, (before + last) * (2 if name == "tanh" else 1)))
                 saved += last if name == "tanh" else 0
             passes.append((2 * last, 3 * last))
-            is_part = classes < site.sizes(site.operator.args["weight"].shape[0])
             temporary = last + (0 if not self.steps else first) if is_part else 2 * last
         forward, backward = ([Kernels(1, 0, logits * each) for each in side] for side in zip(*passes))
-        # The cost graph adds the weight's gradient, which is made only when the logits' temporaries are gone.
-        weight_gradient = first * math.prod(site.shapes["weight"]) * ("weight" in site.trained)
+        # The cost graph adds the weight's gradient, which is made only when torch's cross-entropy has freed its tensors.
+        weight_gradient = first * math.prod(site.shapes["weight"]) * ("weight" in site.trained and not is_part)
         return Work(
             [products["logits"], *forward],
             [*backward, *filter(None, [products.get("input")])],
