@@ -136,3 +136,17 @@ def test_a_whole_weights_optimizer_state_is_sharded(ranks):
 
     for measured, estimate in ranks(2).run(case):
         assert 0.98 * measured <= estimate <= 1.1 * measured
+
+
+@pytest.mark.long
+def test_gradients_that_are_summed_on_the_model_axis_are_not_held_twice(ranks):
+    def case():
+        layout = sp.Layout(dp=2, tp=2, zero=1, microbatches=1, shard={"*attn*proj*": 0, "*": None})
+        pair = Pair(lambda: llama(1), tokens(4, 512), layout, cluster=fast_links(4))
+        for _ in range(2):
+            pair.step(tokens(4, 512))
+        gradients = [local(each.grad) for each in pair.parallel.parameters()]
+        storages = {each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in gradients}
+        return sum(storages.values()) / sum(each.nbytes for each in gradients)
+
+    assert max(ranks(4).run(case)) < 1.05

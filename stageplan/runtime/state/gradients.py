@@ -19,6 +19,7 @@ from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.sharded import ShardedParameter, local
 
+_NEGLIGIBLE_SHARE = 1 / 32
 _BUCKET_BYTES = 2**22
 
 
@@ -93,6 +94,7 @@ class GradientSums:
                 self._start(bucket, each)
             while self._running:
                 self._running.pop().wait()
+        self._leave_flat_buffers()
         for name in (*self._totals, *(name for name in self._gradients if name not in self._totals)):
             gradient, held, earlier = self._take(name), self._held[name], self._earlier.pop(name, None)
             if gradient is not None:
@@ -100,6 +102,17 @@ class GradientSums:
                 held.parameter.grad = summed if earlier is None else earlier.add_(summed)
             elif earlier is not None:
                 held.parameter.grad = earlier
+
+    def _leave_flat_buffers(self) -> None:
+        """A unit's gradients share one buffer of FSDP's. If much of it has moved to buckets, the rest must not keep it."""
+        for unit in dict.fromkeys(unit for name in self._gradients if (unit := self._held[name].unit)):
+            own = {name: self._held[name] for name in unit.slots if name in self._held}
+            sizes = {name: local(held.parameter).numel() for name, held in own.items()}
+            if sum(sizes[name] for name in own if name in self._gradients) < _NEGLIGIBLE_SHARE * sum(sizes.values()):
+                continue
+            for held in own.values():
+                if held.parameter.grad is not None:
+                    held.parameter.grad = held.like(local(held.parameter.grad).clone())
 
     def _scatter(self, name: str) -> None:
         """Add to the gradient of a parameter's shard that of its whole copy."""
