@@ -123,7 +123,7 @@ class HeadAndLoss(Region):
             passes.append((2 * last, 3 * last))
             temporary = last + (0 if not self.steps else first) if is_part else 2 * last
         forward, backward = ([Kernels(1, 0, logits * each) for each in side] for side in zip(*passes))
-        # The cost graph adds the weight's gradient, which is made only when torch's cross-entropy has freed its tensors.
+        # The cost graph adds the weight's gradient, which is made only after torch's cross-entropy is done.
         weight_gradient = first * math.prod(site.shapes["weight"]) * ("weight" in site.trained and not is_part)
         return Work(
             [products["logits"], *forward],

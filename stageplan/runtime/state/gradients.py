@@ -104,7 +104,7 @@ class GradientSums:
                 held.parameter.grad = earlier
 
     def _leave_flat_buffers(self) -> None:
-        """A unit's gradients share one buffer of FSDP's. If much of it has moved to buckets, the rest must not keep it."""
+        """A unit's gradients share a buffer of FSDP's. If many have moved to buckets, the rest must not keep it."""
         for unit in dict.fromkeys(unit for name in self._gradients if (unit := self._held[name].unit)):
             own = {name: self._held[name] for name in unit.slots if name in self._held}
             sizes = {name: local(held.parameter).numel() for name, held in own.items()}
