@@ -20,7 +20,7 @@ from stageplan.plan.schedule import SCHEDULES
 from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
 from tests.support.models import fast_links, roughened, token_loss
 
-QUICK, LONG, WITH_MASKS = 2, 320, 160
+QUICK, LONG, WITH_MASKS = 1, 320, 160
 MOST_LAYOUTS = 20
 
 

@@ -55,9 +55,7 @@ def test_each_schedule_and_zero_level_with_tied_weights(accelerator, schedule, z
     check_tagger(accelerator, 4, layout_of(schedule, 2, dp=2, zero=zero))
 
 
-@pytest.mark.parametrize(
-    ("schedule", "pp"), matrix(SCHEDULES, [2, 4], quick=[(s, 2) for s in SCHEDULES if s not in dict(QUICK)])
-)
+@pytest.mark.parametrize(("schedule", "pp"), matrix(SCHEDULES, [2, 4], quick=[("gpipe", 2), ("dualpipe-v", 2)]))
 def test_a_frozen_first_stage_gets_no_gradients_back(accelerator, schedule, pp):
     layout = layout_of(schedule, pp, zero=0)
     check_tagger(accelerator, pp, layout, layers=2 * pp - 2, tied=False, frozen=["embedding"])

@@ -160,6 +160,7 @@ def test_odd_sizes_shared_inputs_and_outputs_without_rows(ranks, rows):
     ranks(4).run(case)
 
 
+@pytest.mark.long
 def test_the_memory_constraint_has_two_sides(ranks):
     def case():
         for shape, given in (((4,), (S0,)), ((4,), (R,)), ((2, 2), (S0, R))):

@@ -58,7 +58,7 @@ def split_share(plan):
     return sum(size for name, size in sizes.items() if name in split) / sum(sizes.values())
 
 
-@pytest.mark.parametrize("family", ON_TWO_RANKS)
+@pytest.mark.parametrize("family", ["T5", long("BLOOM"), "Mixtral"])
 def test_matches_one_process_on_two_ranks(ranks, family):
     ranks(2).run(compare, family, ON_TWO_RANKS[family])
 

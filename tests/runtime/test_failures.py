@@ -48,7 +48,7 @@ def fail_in_microbatch_two(how):
     ("how", "blame"),
     [
         ("dies", "Rank 2 (stage 2) does not answer"),
-        ("stalls", "Rank 2 (stage 2) is stalled in the forward of microbatch 2"),
+        long("stalls", "Rank 2 (stage 2) is stalled in the forward of microbatch 2"),
         long("raises", "Rank 2 (stage 2) failed in the forward of microbatch 2, with ZeroDivisionError"),
     ],
 )

@@ -93,6 +93,7 @@ def test_evaluate_and_predict_in_any_order_have_no_dropout_and_change_nothing(ra
     ranks(4).run(case)
 
 
+@pytest.mark.long
 def test_predict_gives_outputs_of_every_stage_in_their_own_structure(ranks):
     def forward(model, x):
         first = model.first(x)

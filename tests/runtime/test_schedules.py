@@ -176,6 +176,7 @@ def test_transformers(ranks, build, pins):
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_unusual_counts(ranks, pins):
     ranks(4).run(train, functools.partial(tagger, 7), Layout(**pins))
 

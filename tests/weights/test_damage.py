@@ -143,6 +143,7 @@ def test_a_bad_argument_on_any_rank_is_an_error_after_which_the_job_goes_on(rank
     ranks(2).run(case)
 
 
+@pytest.mark.long
 def test_the_weights_can_be_saved_after_a_step_has_failed(ranks, tmp_path):
     class Failing(torch.autograd.Function):
         @staticmethod

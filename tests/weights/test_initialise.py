@@ -32,6 +32,7 @@ def values(model, initialise=None, seed=0):
     return dict(initial_values(model, initialise or own_initialiser(model), names, seed))
 
 
+@pytest.mark.long
 def test_initial_weights_depend_on_the_seed_and_not_on_the_plan(ranks):
     def case(layout, seed):
         model = on_meta(lambda: Calling(lambda m, x: m.body(x).mean(), body=mlp(4)))

@@ -146,6 +146,7 @@ def prompted():
     ],
     ids=["layers shared by hand", "a prompt encoder"],
 )
+@pytest.mark.long
 def test_exports_that_need_more_than_the_distinct_tensors(ranks, tmp_path, build, load):
     def case():
         parallel = sp.parallelize(build(), tokens(), layout=Layout(dp=2, microbatches=1))
