@@ -87,7 +87,7 @@ def test_distilgpt2_has_the_losses_of_one_process():
 def test_packed_documents_train_alike_with_and_without_a_context_axis():
     script = [*TORCHRUN, "--standalone", "--nproc-per-node", 2, EXAMPLES / "finetune_packed.py", "--steps", 4]
     apart, shared = run(*script, "--documents", 2), run(*script, "--documents", 4, "--cp", 2)  # the same documents
-    assert "cp 2" in shared and numbers("loss", apart) == pytest.approx(numbers("loss", shared), abs=2e-3)
+    assert "cp 2" in shared and numbers("  loss", apart) == pytest.approx(numbers("  loss", shared), abs=2e-3)
     assert numbers("after:", apart) < numbers("before:", apart)
 
 

@@ -128,6 +128,13 @@ class Offset(nn.Module):
         ][self.kind]()
 
 
+class Layer(nn.Sequential):
+    def forward(self, x, ids):
+        for part in self:
+            x = part(x, ids) if type(part) is Masked else part(x)
+        return x
+
+
 class RandomModel(nn.Module):
     def __init__(self, draw, with_masks):
         super().__init__()
@@ -136,7 +143,7 @@ class RandomModel(nn.Module):
         kinds, seed = draw.sample([Attention, Gated, Convolution, Scaled, Offset], draw.choice([1, 2])), draw.random()
         kinds = [Masked, *[kind for kind in kinds if kind is not Convolution][:1]] if with_masks else kinds
         self.layers = nn.ModuleList(
-            nn.Sequential(nn.LayerNorm(width), *(kind(random.Random(seed), width) for kind in kinds))
+            Layer(nn.LayerNorm(width), *(kind(random.Random(seed), width) for kind in kinds))
             for _ in range(draw.choice([2, 3]))
         )
         self.head = nn.Linear(width, self.vocabulary, bias=draw.random() < 0.5)
@@ -151,7 +158,7 @@ class RandomModel(nn.Module):
         first = x = self.embedding(ids)
         extra = 0
         for layer in [*self.layers, *self.layers[: self.repeats]]:
-            x = x + functools.reduce(lambda y, part: part(y, ids) if type(part) is Masked else part(y), layer, x)
+            x = x + layer(x, ids)
             extra = extra + x.square().mean() * 0.1 if self.regularises else 0
         return self.head(x + first if self.skips else x), extra
 

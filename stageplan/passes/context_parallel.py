@@ -98,7 +98,9 @@ class _Splitter:
     def __init__(self, graph: Graph) -> None:
         self.graph, self._builder = graph, Builder()
         sequences = (value.shape for value in graph.inputs.values() if value.ndim > 1 and ROWS in value.shape[:2])
-        self._lengths = attended_lengths(graph) or [shape[shape[0] == ROWS] for shape in sequences]
+        self._lengths = attended_lengths(graph) or [
+            size for shape in sequences for size in shape[:2] if size not in (ROWS, 1)
+        ]
         self.places: dict[Value, _Place] = {}
         self.mixing: list[Operator] = []
         self._parts: dict[tuple[Value, _Place], Value] = {}
