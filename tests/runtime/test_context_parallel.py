@@ -126,16 +126,17 @@ def test_the_search_splits_one_long_row_unless_dp_or_tp_is_pinned():
 @pytest.mark.long
 def test_a_dry_run_and_trials_take_a_context_axis(ranks):
     def case():
-        plan = sp.parallelize(llama(1), batch, layout=Layout(cp=2), trials=1).plan
+        plan = sp.parallelize(build(), batch, layout=Layout(cp=2), trials=1).plan
         assert plan.trials[0].measured_seconds
         return plan
 
     def alone(plan):
         torch.distributed.destroy_process_group()
-        run = measure_alone(llama(1), batch, {}, plan, 1, 1, lambda _: None)
+        run = measure_alone(build(), batch, {}, plan, 1, 1, lambda _: None)
         torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
         return run.peak_bytes / run.predicted_bytes
 
+    build = functools.partial(llama, 4, hidden_size=64, intermediate_size=224)
     batch = tokens(4, 1024) | {"attention_mask": (torch.arange(1024) > 9).long().expand(4, -1)}
     assert 0.9 < ranks(1).run(alone, ranks(2).run(case)[0])[0] < 1.02
 

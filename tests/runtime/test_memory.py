@@ -49,11 +49,11 @@ def test_a_transformer_stays_within_an_estimate_that_is_near(ranks, pins):
     matrix([(2, 512), (6, 1024)], [2, 1], RECOMPUTE, quick=[((2, 512), 2, "none"), ((2, 512), 1, "selective")]),
     ids=str,
 )
-def test_attention_keeps_a_whole_mask_on_each_rank_unless_it_is_recomputed(ranks, size, tp, recompute):
+def test_attention_keeps_a_mask_that_is_passed_whole_unless_it_is_recomputed(ranks, size, tp, recompute):
     layers, length = size
 
     def peaks():
-        batch = tokens(4, length) | {"attention_mask": torch.ones(4, length, dtype=torch.int64)}
+        batch = tokens(4, length) | {"attention_mask": torch.ones(4, 1, length, length, dtype=torch.bool).tril()}
         layout = sp.Layout(tp=tp, microbatches=2, recompute=recompute, split_weights=True)
         return measured_and_estimated(sp.parallelize(llama(layers), batch, layout=layout), batch)
 
