@@ -17,6 +17,7 @@ TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone
 .PHONY: test-install test-gpu
 .PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
 .PHONY: bench-schedules bench-loading bench-reads bench-trials bench-long-rows bench-long-context
+.PHONY: bench-experts bench-experts-step bench-experts-memory
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -79,6 +80,15 @@ bench-published: $(READY)
 
 bench-long-context: $(READY)
 	$(BIN)/python benchmarks/long_context.py "$(RUNS)" "$(MODELS)"
+
+bench-experts: $(READY)
+	$(BIN)/python benchmarks/experts.py "$(RUNS)" "$(MODELS)" $(ONLY)
+
+bench-experts-step: $(READY)
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/experts_step.py
+
+bench-experts-memory: $(READY)
+	$(TORCHRUN) --nproc-per-node 4 benchmarks/experts_memory.py
 
 bench-long-rows: $(READY)
 	status=0; for ranks in $(or $(RANKS),1 2 4); do \

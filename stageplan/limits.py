@@ -15,6 +15,8 @@ MOST_WATCHED_ITEMS = 10_000
 """A longer list or dict is taken for data, and a change within it is not noticed."""
 MOST_COMPARED_BYTES = 2**20
 """A larger tensor that the model holds is not summed up at each call."""
+MOST_TAIL_BYTES = 2**32
+"""Of the part of a loss that runs on the whole batch. A larger one is averaged over pieces, with a warning."""
 MOST_CLUSTER_FILE_BYTES = 2**20
 MOST_CONFIG_FILE_BYTES = 2**24
 MOST_PLAN_FILE_BYTES = 2**28

@@ -37,6 +37,8 @@ CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_
 FLASH = torch.ops.aten._flash_attention_forward.default
 FLASH_BACKWARD = torch.ops.aten._flash_attention_backward.default
 
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+
 MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 """The attributes in which torch keeps a module's members and hooks."""
 

@@ -46,6 +46,7 @@ class Example:
         check_task(task)
         require("batch_dims", batch_dims, Mapping | None)
         require("compile", compile, bool | None)
+        require("exact_loss", task.exact_loss, bool | None)
         batch = Batch.of(inputs, target, batch_dims)
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
@@ -79,6 +80,7 @@ class Example:
             batch_rows=batch.rows,
             precision=precision_of(task.mp_policy),
             compile=compile,
+            exact_loss=task.exact_loss,
             graph_fingerprint=self.capture.fingerprint,
         )
 

@@ -52,6 +52,7 @@ def parallelize(
     timeout: float = _DEFAULT_TIMEOUT,
     rules: Sequence[Rule] = (),
     trials: int = 0,
+    exact_loss: bool | None = None,
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
@@ -73,6 +74,8 @@ def parallelize(
         timeout: seconds that a rank waits for another before it fails.
         rules: how your own operators may be split.
         trials: how many of the likeliest plans to time on the running job. The fastest is used.
+        exact_loss: whether a loss whose rows interact is the whole batch's, which can take a second forward pass. If
+            not, it is averaged over pieces of the batch. The default is a given plan's choice, and otherwise True.
     """
     is_timeout = isinstance(timeout, int | float) and 0 < timeout < math.inf
     job = Job(timeout if is_timeout else _DEFAULT_TIMEOUT)
@@ -110,7 +113,9 @@ def parallelize(
             mp_policy = mp_policy or policy_of(given.subject.precision)
             batch_dims = given.subject.batch_dims if batch_dims is None else batch_dims
             compile = given.subject.compile if compile is None else compile
-        task = Task(model, loss_fn, mp_policy, rules)
+        if exact_loss is None:
+            exact_loss = given.subject.exact_loss if given else True
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss)
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
         if trials:

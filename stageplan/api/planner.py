@@ -33,8 +33,9 @@ class Planner:
         mp_policy: MixedPrecisionPolicy | None = None,
         compile: bool | None = None,
         rules: Sequence[Rule] = (),
+        exact_loss: bool = True,
     ) -> None:
-        task = Task(model, loss_fn, mp_policy, rules)
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss)
         self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
 
     def search(

@@ -23,11 +23,13 @@ from stageplan.passes.canonicalize import canonicalize
 from stageplan.passes.context_parallel import SplitPositions, split_positions
 from stageplan.passes.functionalize import functionalize
 from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
+from stageplan.passes.hoisting import hoist_row_sums
 from stageplan.passes.penalties import move_penalties
 from stageplan.passes.row_sums import spell_out_row_sums
 from stageplan.passes.whole_batch import WholeBatch, for_whole_batch
 from stageplan.regions.attention.match import match_attention
 from stageplan.regions.attention.spans import pattern_of
+from stageplan.regions.experts.match import match_experts
 from stageplan.regions.head.match import match_heads
 from stageplan.sharding.custom import with_rules
 
@@ -47,8 +49,12 @@ class Capture:
     """The paths of the constants that are read again at each call."""
     fixed_tensors: frozenset[str]
     """The paths of those whose values the graph depends on."""
-    unsplit: "Capture | None" = None
-    """If its positions are split, what it was made from."""
+    made_from: "Capture | None" = None
+    """If its positions are split."""
+
+    @property
+    def unsplit(self) -> "Capture":
+        return self.made_from or self
 
     @property
     def graph(self) -> Graph:
@@ -57,6 +63,7 @@ class Capture:
     @cached_property
     def buffers_read(self) -> list[str]:
         used = {*self.graph.consumers, *self.graph.outputs.values(), *self.whole_batch.totals.consumers}
+        used.update(self.whole_batch.tail.consumers if self.whole_batch.tail else ())
         return [name for name, value in self.graph.buffers.items() if value in used]
 
     @cached_property
@@ -66,33 +73,27 @@ class Capture:
     @cached_property
     def fingerprint(self) -> str:
         """Changes with anything in the graph: an operator, a constant, a shape, a dtype, a name or what is frozen."""
-        graph = self.graph
-        named = {**graph.inputs, **graph.buffers, **graph.parameters}
-        values = [*named.values(), *graph.constants, *graph.producers]
-        numbers = {value: number for number, value in enumerate(values)}
-        calls = [(describe_call(operator, numbers), operator.scope) for operator in graph.operators]
-        results = [(name, numbers[value]) for name, value in (*graph.outputs.items(), *graph.updates.items())]
-        leaves = sorted(graph.trainable) + sorted(graph.gradient_inputs)
-        return digest(list(named), [(v.shape, v.dtype) for v in values], calls, results, leaves)
+        own, tail = _fingerprint(self.graph), self.whole_batch.tail
+        return digest(own, _fingerprint(tail)) if tail else own
 
     def sizes_for(self, batch: Batch, rows: int) -> Sizes | None:
         """The symbols' numbers for a whole batch of `rows` rows like `batch`'s, or None if it needs another capture."""
         sizes = self.domain.sizes(batch.shapes, rows)
         if not sizes or any(pattern_of(mask, sizes) != pattern for mask, pattern in self.dropped_masks.items()):
             return None
-        return sizes.with_context_ranks(self.sizes.context_ranks)
+        return sizes.with_ranks(self.sizes.context_ranks, self.sizes.expert_ranks)
 
     @cached_property
     def split_positions(self) -> SplitPositions:
         return split_positions(self.graph, self.sizes)
 
-    def with_context_ranks(self, ranks: int) -> "Capture":
-        """For so many ranks that share each row."""
-        if ranks == 1:
-            return self
-        graph = self.split_positions.graph
-        whole_batch, sizes = dataclasses.replace(self.whole_batch, graph=graph), self.sizes.with_context_ranks(ranks)
-        return dataclasses.replace(self, whole_batch=whole_batch, sizes=sizes, unsplit=self)
+    def with_ranks(self, context: int, expert: int) -> "Capture":
+        """For so many ranks that share each row, and so many that divide the experts."""
+        if context == 1:
+            return self if expert == self.sizes.expert_ranks else self.at(self.sizes.with_ranks(1, expert))
+        whole_batch = dataclasses.replace(self.whole_batch, graph=self.split_positions.graph)
+        sizes = self.sizes.with_ranks(context, expert)
+        return dataclasses.replace(self, whole_batch=whole_batch, sizes=sizes, made_from=self)
 
     def at(self, sizes: Sizes) -> "Capture":
         return dataclasses.replace(self, sizes=sizes)
@@ -109,6 +110,16 @@ class Capture:
         return self.block_starts.blocks(
             [*self.block_starts.natural_starts(self.module_classes, self.sizes, at_least), *cuts]
         )
+
+
+def _fingerprint(graph: Graph) -> str:
+    named = {**graph.inputs, **graph.buffers, **graph.parameters}
+    values = [*named.values(), *graph.constants, *graph.producers]
+    numbers = {value: number for number, value in enumerate(values)}
+    calls = [(describe_call(operator, numbers), operator.scope) for operator in graph.operators]
+    results = [(name, numbers[value]) for name, value in (*graph.outputs.items(), *graph.updates.items())]
+    leaves = sorted(graph.trainable) + sorted(graph.gradient_inputs)
+    return digest(list(named), [(v.shape, v.dtype) for v in values], calls, results, leaves)
 
 
 @torch.inference_mode(False)  # the caller's is not the model's own
@@ -140,10 +151,10 @@ def capture(
     graph = canonicalize(functionalize(converted.graph, converted.aliases))
     graph, dropped_masks = match_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
-    graph = with_rules(move_penalties(spell_out_row_sums(graph)), task.rules)
+    graph = with_rules(move_penalties(hoist_row_sums(spell_out_row_sums(match_experts(graph)))), task.rules)
     if mode in ("evaluate", "predict"):
         graph = dataclasses.replace(graph, trainable=frozenset())
-    whole_batch = for_whole_batch(graph)
+    whole_batch = for_whole_batch(graph, sizes, bool(task.exact_loss))
     if mode == "train" and not whole_batch.graph.differentiable:
         raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")
     if not any(operator.output in graph.staged for operator in graph.operators):

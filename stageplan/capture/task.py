@@ -26,6 +26,8 @@ class Task:
     loss_fn: Callable[[Any, Any], Any] | None = None
     mp_policy: MixedPrecisionPolicy | None = None
     rules: Sequence[Any] = ()
+    exact_loss: bool | None = True
+    """None is for plans from before there was a choice. Their loss is averaged over pieces, with a warning."""
     variables: tuple[str, ...] = ()
     """The paths of what changes at every step, and is traced with a stand-in."""
 

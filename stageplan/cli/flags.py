@@ -44,6 +44,7 @@ Cache = Annotated[Path | None, Option(help="A folder of earlier plans.")]
 Pp = Annotated[int | None, Option(help="Pin the number of submeshes.")]
 Dp = Annotated[str | None, Option(metavar="N[,N...]", help="Pin the data axis, or each submesh's.")]
 Cp = Annotated[int | None, Option(help="Pin how many ranks share the positions of a row.")]
+Ep = Annotated[int | None, Option(help="Pin among how many ranks a layer's experts are divided.")]
 Tp = Annotated[str | None, Option(metavar="N[,N...]", help="Pin the model axis, or each submesh's.")]
 Microbatches = Annotated[int | None, Option(help="Pin their count in a step.")]
 ScheduleName = Annotated[str | None, Option(help=f"Pin one of {', '.join(SCHEDULES)}.")]
@@ -64,6 +65,7 @@ def layout(given: SimpleNamespace) -> Layout:
         dp=widths("--dp", given.dp),
         tp=widths("--tp", given.tp),
         cp=given.cp,
+        ep=given.ep,
         microbatches=given.microbatches,
         schedule=given.schedule and given.schedule.lower(),
         chunks=given.chunks,

@@ -40,6 +40,8 @@ class Device(_Record):
     """The share of the matrix rate that fused attention reaches."""
     multiprocessors: Annotated[int, Field(ge=0)] = 0
     """Of a GPU. They make small matrix products slow. With 0, the shape does not count."""
+    has_grouped_kernel: bool = False
+    """Whether torch multiplies all of a rank's experts in one kernel, as it does in bfloat16 from the H100 on."""
     peak_tflops_16_bit: _Positive | None = None
     """The vendor's figure, of which the MFU is a share. The default is `tflops_16_bit`."""
     dispatch_microseconds: _Duration = 0.0

@@ -46,7 +46,8 @@ class Group:
             if not is_inside:
                 latency = max(latency, cluster.inter_node.latency_microseconds * 1e-6 * _round_trips(kind, ranks))
                 # A ring leaves each node once, so its members there pool their shares of the network.
-                pooled = 1 if kind in (SEND, "all-to-all") else members
+                # Of an all-to-all, what goes to the members of one's own node stays off the network.
+                pooled = {SEND: 1, "all-to-all": (ranks - 1) / max(ranks - members, 1)}.get(kind, members)
                 rate = share if members == 1 else min(rate, share * pooled)
             links[kind] = latency if ranks > 1 else 0.0, rate
         return cls(ranks, links)

@@ -37,6 +37,7 @@ class OperatorCosts:
     device: Device
     model_axis: Group
     context_axis: Group
+    expert_axis: Group
     profile_of: Callable[[Operator], Profile]
     is_view: Callable[[Operator], bool]
     _shapes: dict[tuple[Value, ShardType], tuple[int, ...]] = field(default_factory=dict)
@@ -214,13 +215,18 @@ class _LocalCall:
         typed = list(zip(operator.operands, self._strategy.inputs))
         shapes = {name: costs.local_shape(value, kind) for (name, value), kind in typed}
         trained = {name for name, value in operator.operands if self._is_trained and value in graph.differentiable}
-        flags = not self._device.multiprocessors, self._fusion is not None
+        flags = not self._device.multiprocessors, self._fusion is not None, self._device.has_grouped_kernel
         work = operator.target.work(Site(operator, costs.sizes, shapes, trained, self._strategy.variant, *flags))
         issued = self._statistics_gather()
         gather = sum(costs.model_axis.seconds(Move.ALL_GATHER, size) for _, _, size in issued)
         defers = not self._fusion and deferrable_weight(graph, operator) is not None
         cost = region_cost(
-            work, self._device, costs.context_axis, operator.inputs[0].dtype, self._is_recomputed, defers
+            work,
+            self._device,
+            (costs.context_axis, costs.expert_axis),
+            operator.inputs[0].dtype,
+            self._is_recomputed,
+            defers,
         )
         around = Cost(gather, self._adding_seconds, model_axis=gather, full_recompute=gather * self._is_recomputed)
         around = around._replace(host_forward=len(issued) * self._device.collective_microseconds * 1e-6)

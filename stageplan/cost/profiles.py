@@ -93,7 +93,7 @@ def profiler(
     trained = {name for (name, _), needs_gradient in zip(operator.operands, differentiable) if needs_gradient}
     kernel = None
     if isinstance(operator.target, Region):
-        return lambda rows: _region_profile(operator, trained, sizes.with_rows(rows))
+        return lambda rows: _region_profile(operator, trained, sizes.with_rows(rows).with_ranks(sizes.context_ranks, 1))
     if operator.name == ATTENTION:
         kernel = attention_kernel(operator, sizes, not device.multiprocessors, "attn_mask" in trained)
     measure = _run if kernel in (None, AttentionKernel.QUADRATIC) else functools.partial(_fused_attention, kernel)

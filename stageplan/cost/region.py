@@ -10,49 +10,64 @@ from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
 from stageplan.cost.cost_graph import Issued
 from stageplan.cost.kernels import kernel_seconds, tiled_flops
-from stageplan.ir.region import Exchange, Kernels, Work
+from stageplan.ir.region import Exchange, Kernels, Step, Wait, Work
 from stageplan.sharding.types import Move
 
-ON_THE_CONTEXT_AXIS = " on the context axis"
+_ON_AXIS = (" on the context axis", " among the experts")
 """Ends the kind of such a collective."""
+_LAUNCHES_AFTER_A_WAIT = 10  # until the host is ahead of the device again
 
 
 class _Pass(NamedTuple):
     """In seconds."""
 
     whole: float
-    traffic: float
-    products: float
+    traffic: Sequence[float]
+    """On each axis."""
+    kept: float
+    """What selective recomputation does not do again."""
     host: float
 
 
 def region_cost(
-    work: Work, device: Device, context_axis: Group, dtype: torch.dtype, is_recomputed: bool, defers: bool
+    work: Work, device: Device, axes: tuple[Group, Group], dtype: torch.dtype, is_recomputed: bool, defers: bool
 ) -> Cost:
+    """`axes` are the context axis, and the ranks that divide the experts."""
+
     def seconds(kernels: Kernels) -> float:
         flops = kernels.flops / kernels.launches / (device.attention_share if kernels.is_attention else 1)
         flops = tiled_flops(device, flops, kernels.result, False)
         return kernels.launches * kernel_seconds(device, flops, kernels.moved_bytes / kernels.launches, dtype)
 
-    def priced(steps: Sequence[Kernels | Exchange]) -> _Pass:
+    def priced(steps: Sequence[Step]) -> _Pass:
         kernels = [each for each in steps if isinstance(each, Kernels)]
-        sent = [context_axis.seconds(Move(each.kind), each.whole_bytes) for each in steps if isinstance(each, Exchange)]
+        sent = [each for each in steps if isinstance(each, Exchange)]
         host = (
             sum(k.launches for k in kernels) * device.dispatch_microseconds + len(sent) * device.collective_microseconds
         )
         products, light = (
             sum(seconds(k) for k in kernels if bool(k.flops) == is_product) for is_product in (True, False)
         )
-        return _Pass(products + light + sum(sent), sum(sent), products, host * 1e-6)
+        traffic, beside = [0.0, 0.0], 0.0
+        for each in sent:
+            sending = axes[each.is_for_experts].seconds(Move(each.kind), each.whole_bytes)
+            traffic[each.is_for_experts] += sending
+            beside += sending * each.is_overlapped
+        traffic[1] -= device.overlap * min(beside, products)
+        waiting = sum(isinstance(each, Wait) for each in steps) * 1e-6
+        waiting *= device.collective_microseconds + _LAUNCHES_AFTER_A_WAIT * device.dispatch_microseconds
+        whole = products + light + sum(traffic) + waiting
+        return _Pass(whole, traffic, whole if work.is_kept_whole else products, host * 1e-6)
 
     forward, backward, deferred = map(priced, (work.forward, work.backward, work.deferred))
     return Cost(
         forward.whole,
         backward.whole + deferred.whole,
         weight=deferred.whole if defers else 0.0,
-        context_axis=forward.traffic + backward.traffic,
+        context_axis=forward.traffic[0] + backward.traffic[0],
+        expert_axis=forward.traffic[1] + backward.traffic[1],
         full_recompute=forward.whole if is_recomputed else 0.0,
-        selective_recompute=forward.whole - forward.products if is_recomputed else 0.0,
+        selective_recompute=forward.whole - forward.kept if is_recomputed else 0.0,
         host_forward=forward.host,
         host_backward=backward.host + deferred.host,
         host_recompute=forward.host if is_recomputed else 0.0,
@@ -64,4 +79,6 @@ def region_cost(
 
 def exchanges(work: Work) -> Iterator[Issued]:
     for phase, steps in (("forward", work.forward), ("backward", work.backward)):
-        yield from ((phase, s.kind + ON_THE_CONTEXT_AXIS, s.whole_bytes) for s in steps if isinstance(s, Exchange))
+        yield from (
+            (phase, s.kind + _ON_AXIS[s.is_for_experts], s.whole_bytes) for s in steps if isinstance(s, Exchange)
+        )

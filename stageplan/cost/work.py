@@ -13,8 +13,8 @@ from stageplan.plan.plan import Work
 
 def work_of(capture: Capture, blocks: Iterable[Block], device: Device, profiles: Profiles | None = None) -> Work:
     """`profiles` are the capture's, if they are known already."""
-    graph, sizes = (capture.unsplit or capture).graph, capture.sizes
-    if capture.unsplit:
+    graph, sizes = capture.unsplit.graph, capture.sizes
+    if capture.made_from:
         blocks, profiles = capture.unsplit.blocks(), None
     profiles = profiles or Profiles(graph, sizes, device)
     widths = [(op.autocast or op.inputs[0].dtype).itemsize for op in graph.operators if is_product(op)]

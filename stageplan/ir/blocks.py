@@ -167,11 +167,12 @@ class BlockStarts:
 def crossing_values(graph: Graph, blocks: Sequence[Block]) -> list[list[Value]]:
     """For each block, the values that earlier blocks make and that it or later ones need.
 
-    One more entry, for the end of the graph, holds the loss if a backward pass starts from it.
+    One more entry, for the end of the graph, holds the loss if a backward pass starts from it, and what the tail takes.
     """
     last_use = {value: at for at, block in enumerate(blocks) for value in block.inputs}
-    if graph.differentiable and not graph.is_open:
-        last_use[graph.outputs["loss"]] = len(blocks)
+    if not graph.is_open:
+        is_trained, loss = bool(graph.differentiable), graph.outputs.get("loss")
+        last_use |= {value: len(blocks) for value in graph.ends if is_trained or value is not loss}
     crossing: list[list[Value]] = [[]]
     for at, block in enumerate(blocks):
         crossing.append([value for value in (*crossing[-1], *block.outputs) if last_use.get(value, at) > at])

@@ -10,6 +10,7 @@ from typing import Any
 import sympy
 import torch
 
+from stageplan.ir.region import Region
 from stageplan.torch_internals import OpOverload, schema_of
 
 aten = torch.ops.aten
@@ -24,6 +25,10 @@ BATCH_ROWS = sympy.Symbol("batch_rows", integer=True, positive=True)
 """The rows of the whole batch."""
 CONTEXT_RANKS = sympy.Symbol("context_ranks", integer=True, positive=True)
 """How many ranks share the positions of a row, in a graph that splits them."""
+EXPERT_RANKS = sympy.Symbol("expert_ranks", integer=True, positive=True)
+"""Among how many ranks a layer's experts are divided. No shape has it."""
+TO_TAIL = "to the tail:"
+"""Starts the name of an output from which the loss is computed afterwards, on the whole batch."""
 
 
 def has_rows(size: Size) -> bool:
@@ -78,8 +83,12 @@ class Sizes:
     def context_ranks(self) -> int:
         return int(self.numbers.get(CONTEXT_RANKS, 1))
 
-    def with_context_ranks(self, ranks: int) -> "Sizes":
-        return Sizes({**self.numbers, CONTEXT_RANKS: ranks})
+    @property
+    def expert_ranks(self) -> int:
+        return int(self.numbers.get(EXPERT_RANKS, 1))
+
+    def with_ranks(self, context: int, expert: int) -> "Sizes":
+        return Sizes({**self.numbers, CONTEXT_RANKS: context, EXPERT_RANKS: expert})
 
     def with_rows(self, rows: int) -> "Sizes":
         return Sizes({**self.numbers, ROWS: rows})
@@ -214,7 +223,7 @@ class Graph:
     operators: tuple[Operator, ...]
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
-    """A training graph has one named `loss`."""
+    """A training graph has one named `loss`, unless its tail does."""
     parameters: Mapping[str, Value] = field(default_factory=dict)
     """Every parameter of the model, used or not. A tied one stands once, under its first name."""
     trainable: frozenset[str] = frozenset()
@@ -225,7 +234,7 @@ class Graph:
     is_open: bool = False
     """Whether the user's own `backward()` starts from the outputs, where otherwise ours starts from the loss."""
     gradient_inputs: frozenset[str] = frozenset()
-    """The inputs of an open graph that require a gradient."""
+    """The inputs of an open graph or a tail that require a gradient."""
     split_outputs: Mapping[Value, int] = field(default_factory=dict)
     """The outputs of an open graph that are wanted split on the model axis, and along which dimension."""
 
@@ -250,6 +259,12 @@ class Graph:
         return {value: name for name, value in self.parameters.items()}
 
     @cached_property
+    def divided(self) -> frozenset[Value]:
+        """The parameters that expert parallelism divides."""
+        regions = (operator for operator in self.operators if isinstance(operator.target, Region))
+        return frozenset(value for operator in regions for value in operator.target.divided(operator))
+
+    @cached_property
     def staged(self) -> frozenset[Value]:
         """Values that depend on a parameter, a random draw or a written buffer: one stage computes each.
 
@@ -261,13 +276,18 @@ class Graph:
                 staged.update(operator.outputs)
         return frozenset(staged)
 
+    @property
+    def ends(self) -> list[Value]:
+        """The loss, and what the tail takes."""
+        return [value for name, value in self.outputs.items() if name == "loss" or name.startswith(TO_TAIL)]
+
     @cached_property
     def differentiable(self) -> frozenset[Value]:
         """Values on a path along which a gradient reaches a leaf."""
         reached = set(self.gradient_leaves)
         for operator in self.operators:
             reached.update(carried_gradients(operator, reached))
-        needed = reached.intersection(self.outputs.values() if self.is_open else [self.outputs.get("loss")])
+        needed = reached.intersection(self.outputs.values() if self.is_open else self.ends)
         for operator in reversed(self.operators):
             if not needed.isdisjoint(operator.outputs):
                 needed.update(reached.intersection(operator.inputs))

@@ -3,7 +3,7 @@
 from stageplan.ir.graph import Graph, Operator, Value
 
 ATTENTION = "scaled_dot_product_attention"
-MASKED_ATTENTION, HEAD_AND_LOSS = "masked_attention", "linear_cross_entropy"
+MASKED_ATTENTION, HEAD_AND_LOSS, EXPERTS = "masked_attention", "linear_cross_entropy", "experts"
 """The regions."""
 GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
 MATRIX_PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", *GROUPED_PRODUCTS})
@@ -23,7 +23,7 @@ def is_product(operator: Operator) -> bool:
     """Selective recomputation keeps what these give."""
     name = operator.name
     is_convolution = name.startswith("conv") and "weight" in operator.args
-    return name in MATRIX_PRODUCTS or name in (ATTENTION, MASKED_ATTENTION, HEAD_AND_LOSS) or is_convolution
+    return name in MATRIX_PRODUCTS or name in (ATTENTION, MASKED_ATTENTION, HEAD_AND_LOSS, EXPERTS) or is_convolution
 
 
 def deferrable_weight(graph: Graph, operator: Operator) -> Value | None:

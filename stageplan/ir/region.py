@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from stageplan.ir.graph import Operator, Sizes
+    from stageplan.ir.graph import Operator, Sizes, Value
 
 CONTEXT_AXIS = "<context axis>"
 """An argument that stands for the rank's place on the context axis, as a device stands for the rank's own."""
@@ -23,6 +23,7 @@ class Site(NamedTuple):
     variant: str = ""
     on_cpu: bool = False
     is_compiled: bool = False
+    has_grouped_kernel: bool = False
 
 
 class Kernels(NamedTuple):
@@ -37,15 +38,25 @@ class Kernels(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """A collective on the context axis."""
+    """A collective on the context axis, or among the ranks that divide the experts."""
 
     kind: str
     whole_bytes: int
+    is_for_experts: bool = False
+    is_overlapped: bool = False
+    """Whether it runs beside the region's products."""
+
+
+class Wait(NamedTuple):
+    """The host waits for a result of the device's."""
+
+
+Step = Kernels | Exchange | Wait
 
 
 class Work(NamedTuple):
-    forward: Sequence[Kernels | Exchange]
-    backward: Sequence[Kernels | Exchange] = ()
+    forward: Sequence[Step]
+    backward: Sequence[Step] = ()
     deferred: Sequence[Kernels] = ()
     """More of the backward, which a zero-bubble schedule can put off."""
     deferred_bytes: float = 0
@@ -55,6 +66,8 @@ class Work(NamedTuple):
     kept_bytes: float = 0
     """What selective recomputation keeps."""
     temporary_bytes: float = 0
+    is_kept_whole: bool = False
+    """Whether selective recomputation repeats nothing of it. Otherwise it repeats all but the products."""
 
 
 class Region(abc.ABC):
@@ -74,6 +87,14 @@ class Region(abc.ABC):
     @abc.abstractmethod
     def relations(self, operator: "Operator") -> Any:
         """Its sharding rule."""
+
+    def strategies(self, operator: "Operator", ranks: int, sizes: "Sizes") -> Any:
+        """Those that take the place of its rule's, if any do."""
+        return None
+
+    def divided(self, operator: "Operator") -> Sequence["Value"]:
+        """The parameters that expert parallelism divides."""
+        return ()
 
     def variants(self, operator: "Operator", sizes: "Sizes", heads: int) -> Sequence[str]:
         """The kernels that can run it, where the model axis splits dimension 1 of its first input so many ways."""

@@ -9,7 +9,7 @@ import torch
 
 from stageplan.ir.blocks import Block
 from stageplan.ir.graph import Graph, Operator, Value
-from stageplan.ir.operators import is_product
+from stageplan.ir.operators import EXPERTS, is_product
 from stageplan.sharding.collectives import Conversion
 
 OWN_GRADIENT = Conversion(lambda tensor: tensor, torch.clone)
@@ -29,6 +29,8 @@ def may_share_gradient(graph: Graph, block: Block) -> set[Value]:
 
 def _gets_new_gradient(operator: Operator, value: Value) -> bool:
     names = {name for name, operand in operator.operands if operand is value}
+    if operator.name == EXPERTS:
+        return True
     if operator.name in _NORMS:
         return names <= {"weight", "bias"}
     if operator.name in ("linear", "addmm") and names <= {"bias", "self"}:

@@ -12,10 +12,11 @@ from torch import nn
 from stageplan.ir.blocks import Block, digest, make_block
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.graph import CONTEXT_RANKS, ROWS, Graph, Operator, Size, Sizes, Value, has_rows, unbind
-from stageplan.ir.operators import ATTENTION, deferrable_weight, is_product
+from stageplan.ir.operators import ATTENTION, EXPERTS, deferrable_weight, is_product
 from stageplan.ir.region import CONTEXT_AXIS, Region
 from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
+from stageplan.lower.kept_choices import KeptChoices
 from stageplan.lower.lengths import Code, Lengths
 from stageplan.lower.rng import Rng
 from stageplan.lower.selective_recompute import SelectiveCheckpoint
@@ -45,6 +46,10 @@ class LoweringContext:
     regathers: Literal["eager", "compiled"] | None = "eager"
     """In which kind of code an activation is gathered again in backward. None where recomputation gathers it anyway."""
     context_axis: Axis = field(default_factory=Axis)
+    expert_axis: Axis = field(default_factory=Axis)
+    routing_tally: torch.Tensor | None = None
+    choices: KeptChoices | None = None
+    """Where a recomputed block keeps its router's choices, unless the compiler does."""
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -83,7 +88,8 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
         )
         writer.call(at, operator, available[sharding.strategies[at]] if sharding else whole(operator))
     results = [writer.read(value, shard_type) for value, shard_type in zip(block.outputs, ports[1])]
-    site = digest(block.kind, sharding, context.axis.ranks, context.context_axis.ranks, context.sizes(ROWS))
+    axes = context.axis, context.context_axis, context.expert_axis
+    site = digest(block.kind, sharding, [axis.ranks for axis in axes], context.sizes(ROWS))
     return LoweredBlock(
         writer.source(arguments, results), writer.names, writer.lengths.wanted, f"<stageplan block {site}>"
     )
@@ -210,6 +216,10 @@ class _Writer:
                 function = getattr(context.deferred, operator.name)
         if operator.name == ATTENTION:
             function = attention_on(context.device, operator, context.sizes, function)
+        if operator.name == EXPERTS:
+            function = functools.partial(function, axis=context.expert_axis, tally=context.routing_tally)
+        if context.choices and operator.name == "topk":
+            function = context.choices.topk
         if context.selective and is_product(operator):
             function = functools.partial(context.selective.keeping, function)
         return function

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from stageplan.ir.operators import EXPERTS
 from stageplan.lower.codegen import LoweredBlock, LoweringContext, lower_block
+from stageplan.lower.kept_choices import KeptChoices
 from stageplan.lower.program import PlacedBlock
-from stageplan.lower.selective_recompute import SelectiveCheckpoint, keep_all_products
+from stageplan.lower.selective_recompute import SelectiveCheckpoint, keep_all_products, keep_choices
 
 
 def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled: bool) -> LoweredBlock:
@@ -26,6 +28,12 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
         context = replace(context, selective=None if is_one_graph else SelectiveCheckpoint())
         options["context_fn"] = context.selective.contexts if context.selective else keep_all_products
 
+    if placed.recompute != "none" and any(operator.name == EXPERTS for operator in placed.block.operators):
+        if is_one_graph:
+            options.setdefault("context_fn", keep_choices)
+        else:
+            context = replace(context, choices=(choices := KeptChoices()))
+            options["context_fn"] = partial(choices.around, options.get("context_fn"))
     lowered = lower_block(context, placed.block, placed.sharding)
     body: Callable[..., Any] = lowered.forward
     if compiled and not is_one_graph:

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 from stageplan.ir.graph import aten
 from stageplan.regions.attention.kernel import attend
+from stageplan.regions.experts.kernel import mix
 from stageplan.regions.head.kernel import statistics_in_tiles
 from stageplan.torch_internals import overload_of
 
@@ -25,7 +26,7 @@ _PRODUCT_KERNELS = frozenset(
         aten._scaled_dot_product_efficient_attention,
         aten._scaled_dot_product_cudnn_attention,
     )
-) | {overload_of(attend), overload_of(statistics_in_tiles)}
+) | {overload_of(attend), overload_of(statistics_in_tiles), overload_of(mix)}
 
 
 Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]
@@ -33,8 +34,13 @@ Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]
 
 
 def keep_all_products() -> Contexts:
-    """For a compiled block, in which nothing is overwritten."""
-    return create_selective_checkpoint_contexts(_policy)
+    """For a compiled block, in which nothing is overwritten. It keeps a router's choices too."""
+    return create_selective_checkpoint_contexts([*_PRODUCT_KERNELS, aten.topk.default])
+
+
+def keep_choices() -> Contexts:
+    """For a compiled block, whose backward would otherwise choose again, with other rounding."""
+    return create_selective_checkpoint_contexts([aten.topk.default])
 
 
 class SelectiveCheckpoint:

@@ -22,7 +22,7 @@ class Transfer:
     def __init__(self, context: LoweringContext, value: Value, shard_type: ShardType, other_tp: int) -> None:
         axis = context.axis
         self.value, self.shard_type = value, shard_type
-        self._differentiable = value in context.graph.differentiable
+        self.is_differentiable = value in context.graph.differentiable
         self._shape = local_shape(value, shard_type, context.sizes, axis.ranks, axis.rank)
         self._elements = math.prod(self._shape)
         self._chunks: tuple[Conversion, Conversion] | None = None
@@ -40,17 +40,17 @@ class Transfer:
 
     def example(self) -> torch.Tensor:
         """A tensor like the one that travels, for torch's pipelining to size its buffers by."""
-        return torch.empty(self._elements, dtype=self.value.dtype, device="meta", requires_grad=self._differentiable)
+        return torch.empty(self._elements, dtype=self.value.dtype, device="meta", requires_grad=self.is_differentiable)
 
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor if self._differentiable else tensor.detach()
+        tensor = tensor if self.is_differentiable else tensor.detach()
         if self._chunks:
             rows = tensor.reshape(self._rows, self._row_elements)
             tensor = self._chunks[0]((functional.pad(rows, [0, self._padding]) if self._padding else rows).reshape(-1))
         return tensor.contiguous().view(-1)
 
     def unpack(self, flat: torch.Tensor) -> torch.Tensor:
-        flat = flat if self._differentiable else flat.detach()
+        flat = flat if self.is_differentiable else flat.detach()
         if self._chunks:
             flat = self._chunks[1](flat).view(self._rows, -1)[:, : self._row_elements]
         return flat.reshape(self._shape)

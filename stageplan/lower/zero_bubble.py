@@ -24,10 +24,14 @@ class DeferredGradients:
         self._products: list[_Product] = []
 
     def linear(self, data: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            return functional.linear(data, weight, bias)
         edge = get_gradient_edge(weight)
         return _InputHalf.apply(data, weight.detach(), bias, lambda x, dy: self._products.append((edge, dy, x)))
 
     def addmm(self, bias: torch.Tensor, data: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        if not torch.is_grad_enabled():
+            return functional.linear(data, weight.T, bias)
         edge = get_gradient_edge(weight)
         return _InputHalf.apply(data, weight.detach().T, bias, lambda x, dy: self._products.append((edge, x, dy)))
 

@@ -19,7 +19,7 @@ import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, rewrite
 from stageplan.ir.custom_functions import has_linear_backward, has_own_backward
-from stageplan.ir.graph import CONTEXT_RANKS, ROWS, Graph, Operator, Shape, Size, Sizes, Value, aten, plain
+from stageplan.ir.graph import CONTEXT_RANKS, ROWS, Graph, Operator, Shape, Size, Sizes, Value, aten, has_rows, plain
 from stageplan.ir.operators import ATTENTION, MASKED_ATTENTION
 from stageplan.ir.region import CONTEXT_AXIS
 from stageplan.regions.attention.match import Matcher, suits_region
@@ -63,7 +63,7 @@ def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
 
     splitter = _Splitter(rewrite(graph, as_region))
     split = splitter.split()
-    needed = set(splitter.graph.ancestors([graph.outputs["loss"]] if "loss" in graph.outputs else []))
+    needed = set(splitter.graph.ancestors(graph.ends))
     mixing = (f"{op.describe()} mixes the positions of a row, or may" for op in splitter.mixing if op in needed)
     return SplitPositions(split, next(mixing, None), bool(splitter.places))
 
@@ -150,7 +150,7 @@ class _Splitter:
         """Where a value is first split: it has rows, positions and more, as an embedding's result has."""
         shape = operator.output.shape
         for dim in (1, 0) if len(shape) > 2 and not operator.is_view else ():
-            if shape[dim] in self._lengths and (shape[1 - dim] == ROWS or (dim, shape[0], len(shape)) == (1, 1, 3)):
+            if shape[dim] in self._lengths and (has_rows(shape[1 - dim]) or (dim, shape[0], len(shape)) == (1, 1, 3)):
                 return _Place(dim, 1, shape[dim])
         return None
 

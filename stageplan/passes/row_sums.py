@@ -1,16 +1,65 @@
-"""Writes a weighted sum over rows, such as `losses @ weights`, as a product and a sum, which pieces can add up."""
+"""Spells out the sums over rows inside other operators, so that pieces can add them up.
+
+That is a weighted sum such as `losses @ weights`, and a count of the tokens that each expert or class gets.
+"""
 
 from typing import Any
 
-from stageplan.ir.builder import Builder, Replacement, rewrite
+import torch
+
+from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, rewrite
 from stageplan.ir.graph import Graph, Operator, Value, aten, has_rows
 from stageplan.sharding.rules import relations_of
 
 _PRODUCTS = frozenset({"matmul", "mm", "mv", "dot", "einsum"})
+_COUNTS = ("histc", "scatter_add", "index_add")
+_MOST_BINS = 1024
 
 
 def spell_out_row_sums(graph: Graph) -> Graph:
-    return rewrite(graph, _as_product_and_sum)
+    def respell(builder: Builder, operator: Operator) -> Replacement:
+        if operator.name == "repeat_interleave":
+            return _as_expansion(builder, operator)
+        return (_as_sum_of_matches if operator.name in _COUNTS else _as_product_and_sum)(builder, operator)
+
+    return rewrite(graph, respell)
+
+
+def _as_expansion(builder: Builder, operator: Operator) -> Replacement:
+    """Where it repeats each row's entries."""
+    source, times, dim = operator.inputs[0], operator.args["repeats"], operator.args.get("dim")
+    if not isinstance(times, int) or (dim is None and source.ndim != 1) or not has_rows(source.shape[dim or 0]):
+        return None
+    after = (dim or 0) % source.ndim + 1
+    before, rest = source.shape[:after], source.shape[after:]
+    repeated = builder.expand(builder.reshape(source, (*before, 1, *rest)), (*before, times, *rest))
+    return builder.reshape(repeated, operator.output.shape)
+
+
+def _as_sum_of_matches(builder: Builder, operator: Operator) -> Replacement:
+    """Each entry is compared with each bin, so only where those are few."""
+    args, output, bins = operator.args, operator.output, operator.output.shape[:1]
+    ids = builder.source(args["self"], "to") if operator.name == "histc" else args["index"]
+    has_few_bins = output.ndim == ids.ndim == 1 and isinstance(bins[0], int) and bins[0] <= _MOST_BINS
+    if not has_few_bins or not has_rows(ids.shape[0]) or ids.dtype.is_floating_point or args.get("alpha", 1) != 1:
+        return None
+    numbers = builder.emit(aten.arange.default, bins, torch.long, bins[0], device=ANY_DEVICE)
+    column, square = builder.reshape(ids, (*ids.shape, 1)), (*ids.shape, *bins)
+    if operator.name == "histc":
+        if args["min"] != 0 or args["max"] not in (bins[0] - 1, bins[0]) or not args["max"]:
+            return None
+        is_at_the_top = builder.emit(aten.eq.Scalar, column.shape, torch.bool, column, args["max"])
+        column = builder.emit_like(aten.masked_fill.Scalar, column, is_at_the_top, bins[0] - 1)
+    matches = builder.emit(aten.eq.Tensor, square, torch.bool, column, numbers)
+    if operator.name == "histc":  # which counts in floats on a CPU, and in integers on a GPU
+        return builder.cast(builder.reshape(builder.sum(matches, [0], torch.float32), bins), output.dtype)
+    if (added := operator.inputs[2]).shape != ids.shape:
+        return None
+    spread = builder.emit(
+        aten.where.ScalarOther, square, output.dtype, matches, builder.reshape(added, column.shape), 0
+    )
+    total = builder.reshape(builder.sum(spread, [0], output.dtype), bins)
+    return builder.emit_like(aten.add.Tensor, args["self"], total)
 
 
 def _as_product_and_sum(builder: Builder, operator: Operator) -> Replacement:

@@ -19,6 +19,7 @@ from stageplan.sharding.types import extent
 
 SHAPE_ARGUMENTS = ("size", "shape", "repeats")
 _ARITHMETIC = frozenset({"rsub", "where", "masked_fill", "clip", "full", "scalar_tensor"})  # beside the pointwise ones
+_ALONG_ROWS = ("cat", "split_with_sizes", "slice", "narrow")
 _FILLING = frozenset({"full", "rand", "randn", "randint", "expand", "repeat"})
 
 
@@ -114,6 +115,10 @@ def _places(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
     ):
         rows.numbering[operator.output] = operator.args["end"]
         return [RowDim(0)]
+    if all(given) and operator.name in _ALONG_ROWS and rows.numbering.keys().isdisjoint(operator.inputs):
+        places = [place for place in given if place]
+        if places and operator.args["dim"] % operator.output.ndim == places[0].dim:
+            return _places_in_groups(operator, places)
     if _uses_row_count(operator) and not counts_rows(operator):
         return None
     if not any(given):
@@ -144,6 +149,19 @@ def _places_from_nothing(operator: Operator) -> list[RowDim | None] | None:
     return [place] if place and operator.name in _FILLING else None
 
 
+def _places_in_groups(operator: Operator, given: list[RowDim]) -> list[RowDim | None] | None:
+    """Whole groups of all the rows can be joined and parted again, as with `cat([chosen, rejected])` and `chunk(2)`."""
+    dim, args = given[0].dim, operator.args
+    groups = {value.shape[dim] / place.outer for value, place in zip(operator.inputs, given) if place.dim == dim}
+    if len(groups) > 1 or any(place.dim != dim for place in given) or args.get("step", 1) != 1:
+        return None
+    group = groups.pop()
+    start, *counts = (
+        plain(size / group) for size in (args.get("start") or 0, *(v.shape[dim] for v in operator.outputs))
+    )
+    return [RowDim(dim, count) for count in counts] if all(type(n) is int for n in (start, *counts)) else None
+
+
 def _place_after_reshape(operator: Operator, place: RowDim) -> list[RowDim | None] | None:
     after = _only_row_dim(operator.output)
     if after is None:
@@ -158,13 +176,14 @@ def _place_after_reshape(operator: Operator, place: RowDim) -> list[RowDim | Non
 def _places_in_own_row(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
     """`tensor[arange(rows), ...]` reads each row's own entries."""
     source, indices = rows.dims.get(operator.inputs[0]), operator.args["indices"]
-    if source is None or source.outer != 1 or operator.inputs[0] in rows.numbering:
+    if source is None or operator.inputs[0] in rows.numbering:
         return None
     if [dim for dim, index in enumerate(indices) if index in rows.numbering] != [source.dim]:
         return None
     if rows.numbering[indices[source.dim]] != operator.inputs[0].shape[source.dim]:
         return None
-    if any(rows.dims[index].outer != 1 for index in operator.inputs[1:] if index in rows.dims):
+    outers = {index: rows.dims[index].outer for index in operator.inputs[1:] if index in rows.dims}
+    if any(outer != (1 if index in rows.numbering else source.outer) for index, outer in outers.items()):
         return None
     from_right = {index.ndim - rows.dims[index].dim for index in operator.inputs[1:] if index in rows.dims}
-    return [RowDim(index_dims(operator).stop - from_right.pop())] if len(from_right) == 1 else None
+    return [RowDim(index_dims(operator).stop - from_right.pop(), source.outer)] if len(from_right) == 1 else None

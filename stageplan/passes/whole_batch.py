@@ -8,7 +8,7 @@ and means over rows that it is made of, and each gets its true denominator:
 - a term that is the same in every piece, such as a weight penalty, is multiplied by the piece's share of the rows.
 
 Rows that only fill up a short batch are left out of every sum. Where the loss is not linear in its sums, rows interact:
-that term is averaged over the pieces, and the operator is reported.
+that part becomes a tail (`passes/tail.py`), or else is averaged over the pieces, and the operator is reported.
 
 Metrics need no gradient, so their sums are added up after the step, and the rest is computed from those. So is
 the new value of a *tallied* buffer, which follows from sums or extremes over the rows, as a count of hits does.
@@ -21,8 +21,9 @@ import sympy
 import torch
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import BATCH_ROWS, ROWS, Graph, Operator, Value, aten, has_rows
+from stageplan.ir.graph import BATCH_ROWS, ROWS, TO_TAIL, Graph, Operator, Sizes, Value, aten, has_rows
 from stageplan.passes.rows import SHAPE_ARGUMENTS, RowDim, Rows, counts_rows, follow_rows
+from stageplan.passes.tail import cut_off_tail
 from stageplan.sharding.rules.reductions import reduced_dims
 
 REAL_ROWS = "<real rows>"
@@ -55,11 +56,23 @@ class WholeBatch:
     tallied: tuple[str, ...]
     writes_in_turn: bool
     """Whether each microbatch writes the graph's `updates`. If not, all would write the same, and the last one does."""
+    tail: Graph | None = None
+    """Run on the whole batch, on outputs of `graph`."""
+    why_inexact: str = ""
+    """Why the tail does not have the operators that are still `mixing`."""
 
     @property
     def results(self) -> dict[str, Value]:
-        """The graph's outputs, without those that only the summary needs."""
-        return {name: value for name, value in self.graph.outputs.items() if name not in self.summary.inputs}
+        """The graph's outputs, without those that only the summary or the tail needs."""
+        outputs = self.graph.outputs.items()
+        return {
+            name: value for name, value in outputs if name not in self.summary.inputs and not name.startswith(TO_TAIL)
+        }
+
+    @property
+    def seeds_from_tail(self) -> bool:
+        """Whether the backward needs the tail's gradients, and so the results of all pieces."""
+        return bool(self.tail and self.tail.differentiable)
 
     @property
     def dealing(self) -> list[Operator]:
@@ -68,8 +81,20 @@ class WholeBatch:
         return [op for op in scatters if not any(map(has_rows, op.args["source"].shape))]
 
 
-def for_whole_batch(graph: Graph) -> WholeBatch:
-    rows = follow_rows(graph)
+def for_whole_batch(graph: Graph, sizes: Sizes, is_exact: bool) -> WholeBatch:
+    """Unless it `is_exact`, no tail is cut off."""
+    rows, is_scored = follow_rows(graph), "loss" in graph.outputs
+    averaged = _for_pieces(graph, rows, is_scored)
+    if not is_exact or not averaged.mixing or graph.is_open:
+        return averaged
+    cut, reason = cut_off_tail(graph, rows, averaged.mixing, _Rewriter(graph, rows).adds_up, sizes)
+    if not cut:
+        return dataclasses.replace(averaged, why_inexact=reason)
+    exact = _for_pieces(cut.rest, follow_rows(cut.rest), is_scored)
+    return dataclasses.replace(exact, tail=cut.tail, why_inexact=reason)
+
+
+def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
     contents = {name: graph.producers[value].args["contents"] for name, value in graph.updates.items()}
     tallied = {
         name: value for name, value in contents.items() if value in rows.reduced and rows.is_summary(graph, value)
@@ -81,7 +106,9 @@ def for_whole_batch(graph: Graph) -> WholeBatch:
     for name, value in graph.outputs.items():
         if name == "loss":
             outputs[name] = rewriter.piece(value, graph.operators[-1])
-        elif "loss" in graph.outputs:
+        elif name.startswith(TO_TAIL):
+            outputs[name] = rewriter.piece(value, graph.operators[-1]) if value in rows.reduced else value
+        elif is_scored:
             metrics[name] = rewriter.summarised(value)
         elif value in rewriter.rows.reduced or (value in graph.differentiable and rewriter.rows.is_shared(value)):
             outputs[name] = rewriter.piece(value, graph.operators[-1])  # an output without rows adds up like a loss
@@ -135,6 +162,7 @@ class _Rewriter:
         self.changed: dict[Operator, Operator] = {}
         """The operators that were given the whole batch's figures."""
         self._pieces: dict[Value, Value] = {}
+        self._adding_up: dict[Value, bool] = {}
         self._wholes: dict[Value, Value] = {}
         self._summarised: dict[Value, Value] = {}
         self._countable = self._find_countable()
@@ -207,6 +235,15 @@ class _Rewriter:
                 self.averaged.append(operator)
                 self._pieces[value] = self._times_share(value, operator)
         return self._pieces[value]
+
+    def adds_up(self, value: Value) -> bool:
+        """Whether its `piece` is exact."""
+        count = len(self.averaged)
+        if value not in self._adding_up:
+            self._pieces.clear()
+            self.piece(value, self.graph.operators[-1])
+            self._adding_up[value] = len(self.averaged) == count
+        return self._adding_up[value]
 
     def _on_pieces(self, operator: Operator) -> Operator | None:
         """The operator applied to pieces in place of whole values, if it is linear in them."""

@@ -1,6 +1,7 @@
 """The choices that a user can pin."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,8 @@ class Layout:
     """The width of the model axis: one number, or one per submesh."""
     cp: int | None = None
     """How many ranks share the positions of a row. Pinning `dp` or `tp` without it means 1."""
+    ep: int | None = None
+    """Among how many of a submesh's ranks a layer's experts are divided. It takes no further devices."""
     microbatches: int | None = None
     schedule: str | None = None
     chunks: int | None = None
@@ -49,7 +52,7 @@ class Layout:
                 object.__setattr__(self, name, list(getattr(self, name)))
         if self.split_weights is None:
             object.__setattr__(self, "split_weights", False)
-        for name in ("pp", "cp", "microbatches", "chunks", "shard_group"):
+        for name in ("pp", "cp", "ep", "microbatches", "chunks", "shard_group"):
             self._require(name, _is_count(getattr(self, name)), "a positive whole number")
         self._require("microbatches", (self.microbatches or 0) <= MOST_MICROBATCHES, f"at most {MOST_MICROBATCHES:,}")
         for name in ("dp", "tp"):
@@ -99,3 +102,8 @@ def one_or_each(widths: Sequence[int]) -> int | list[int]:
 def for_each(widths: int | Sequence[int], submeshes: int) -> list[int]:
     """The inverse of `one_or_each`."""
     return [widths] * submeshes if isinstance(widths, int) else list(widths)
+
+
+def expert_shards(shards: int, tp: int, ep: int) -> int:
+    """How many ranks share one copy of the same experts: those among the ranks that share one of everything else."""
+    return math.lcm(shards * tp, ep) // ep if shards > 1 else 1

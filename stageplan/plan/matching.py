@@ -30,7 +30,7 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
         return f"The plan is for compile={planned.compile}, not {subject.compile}"
     if planned.batch_dims != subject.batch_dims:
         return f"The plan's batch_dims are {planned.batch_dims}, not {subject.batch_dims}"
-    if cluster is not None and cluster != plan.cluster and cluster != _with_retuned_preset(plan):
+    if cluster is not None and _as_planned(cluster, plan) != plan.cluster and cluster != _with_retuned_preset(plan):
         fields = [name for name in Cluster.model_fields if getattr(cluster, name) != getattr(plan.cluster, name)]
         return f"The plan is for a cluster that differs from the given one in {', '.join(fields)}"
     for name, pin in (({"cp": 1} if layout.dp or layout.tp else {}) | layout.pins()).items():
@@ -38,6 +38,12 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
         if chosen != (one_or_each(pin) if name in ("dp", "tp") and isinstance(pin, list) else pin):
             return f"The plan has {name}={chosen!r}, but the layout pins {name}={pin!r}"
     return None
+
+
+def _as_planned(cluster: Cluster, plan: Plan) -> Cluster:
+    """Plans before format 5 do not say whether the device has the grouped kernel."""
+    device = cluster.device.model_copy(update={"has_grouped_kernel": plan.cluster.device.has_grouped_kernel})
+    return cluster.model_copy(update={"device": device})
 
 
 def _with_retuned_preset(plan: Plan) -> Cluster | None:

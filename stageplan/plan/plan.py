@@ -17,9 +17,9 @@ from stageplan.files import write_text
 from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
-_ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W)$")]
+_ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W|E)$")]
 _Count = Annotated[int, Field(gt=0)]
 _Dtype = Literal["float16", "bfloat16", "float32", "float64"] | None
 
@@ -71,6 +71,9 @@ class Time(_Record):
     """The part of its traffic that computation does not hide."""
     optimizer: float
     context_axis: float = 0.0
+    expert_axis: float = 0.0
+    first_pass: float = 0.0
+    """The extra forward pass that a loss needs if its rows interact."""
 
 
 class Memory(_Record):
@@ -94,8 +97,11 @@ class Stage(_Record):
     dp: _Count
     tp: _Count
     cp: _Count = 1
+    ep: _Count = 1
     parameters: dict[str, Annotated[int, Field(ge=0)] | None]
     """Name → the dimension split on the model axis, or `None`. A tied parameter may stand in several stages."""
+    divided: list[str] = []
+    """Those of which each of `ep` ranks holds its own experts."""
     blocks: list[BlockPlan]
     shardings: list[Sharding]
     received: list[_ShardType]
@@ -174,6 +180,8 @@ class Subject(_Record):
     batch_rows: _Count
     precision: Precision | None
     compile: bool = False
+    exact_loss: bool | None = None
+    """None before format 5: a loss whose rows interact is then averaged over pieces, with a warning."""
     graph_fingerprint: str
 
 
@@ -211,10 +219,26 @@ class Plan(_Record):
         return self.layout.microbatches or 1
 
     @property
+    def divided(self) -> list[str]:
+        """The parameters whose experts are divided among ranks."""
+        return [name for stage in self.stages for name in stage.divided]
+
+    @property
+    def first_pass_seconds(self) -> float:
+        """What the extra forward pass of a loss whose rows interact takes, on the average device."""
+        return sum(stage.time.first_pass for stage in self.stages if stage.time) / self.layout.timetable().submeshes
+
+    @property
     def idle_share(self) -> float:
         """The share of the devices' time in which they wait for another stage."""
         work = sum(self.microbatches * (s.forward_seconds + s.backward_seconds) + s.update_seconds for s in self.stages)
-        return max(1 - work / self.layout.timetable().submeshes / self.step_seconds, 0)
+        return max(
+            1
+            - (work + self.first_pass_seconds * self.layout.timetable().submeshes)
+            / self.layout.timetable().submeshes
+            / self.step_seconds,
+            0,
+        )
 
     def microbatch_rows(self, batch_rows: int) -> int:
         return microbatch_rows(batch_rows, self.microbatches, [stage.dp for stage in self.stages])
@@ -227,10 +251,10 @@ class Plan(_Record):
         schedule = layout.timetable()
         firsts, width = self.stages[: schedule.submeshes], self.cluster.devices // schedule.submeshes
         shapes = [one_or_each([getattr(stage, axis) for stage in firsts]) for axis in ("dp", "tp")]
-        widths = {stage.cp for stage in self.stages}
-        if [schedule.stages, layout.dp, layout.tp, {layout.cp}] != [len(self.stages), *shapes, widths]:
+        widths = {(stage.cp, stage.ep) for stage in self.stages}
+        if [schedule.stages, layout.dp, layout.tp, {(layout.cp, layout.ep)}] != [len(self.stages), *shapes, widths]:
             raise ValueError(
-                "layout.pp, chunks, dp, cp and tp must be those of the stages; to change them, search again"
+                "layout.pp, chunks, dp, cp, ep and tp must be those of the stages; to change them, search again"
             )
         if objection := schedule.objection():
             raise ValueError(f"layout.schedule and layout.microbatches do not go together: {objection}")
@@ -249,6 +273,11 @@ class Plan(_Record):
                     raise ValueError(
                         f"stages.{at}.parameters.{name} is not in subject.parameter_shapes with that dimension"
                     )
+            counts = (self.subject.parameter_shapes[n][:1] if n in stage.parameters else [] for n in stage.divided)
+            if width % stage.ep or any(not count or count[0] % stage.ep for count in counts):
+                raise ValueError(
+                    f"stages.{at}.ep must divide the stage's ranks, and the experts of all that it divides"
+                )
         if missing := set(self.subject.parameter_shapes).difference(*(stage.parameters for stage in self.stages)):
             raise ValueError(f"no stage holds the parameter {min(missing)}")
         return self
@@ -276,7 +305,8 @@ class Plan(_Record):
             )
         try:
             fields = _from_format_1(fields) if version == 1 else fields
-            return cls.model_validate(_with_whole_rows(fields) if version < 4 else fields)
+            fields = _with_one_rank_for(fields, "cp") if version < 4 else fields
+            return cls.model_validate(_with_one_rank_for(fields, "ep") if version < 5 else fields)
         except ValidationError as error:
             raise InputError(f"Cannot use the plan file {path}: {name_fields(error)}") from error
         except LayoutError as error:
@@ -311,14 +341,14 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     return {**fields, "layout": {**layout, "chunks": 1, "shard_group": whole_axis if layout.get("zero") else 1}}
 
 
-def _with_whole_rows(fields: Any) -> Any:
-    """Before format 4, no layout had a context axis."""
+def _with_one_rank_for(fields: Any, axis: str) -> Any:
+    """`cp` came with format 4, and `ep` with format 5."""
     if isinstance(fields, list):
-        return list(map(_with_whole_rows, fields))
+        return [_with_one_rank_for(each, axis) for each in fields]
     if not isinstance(fields, dict) or not isinstance(fields.get("layout"), dict):
         return fields
-    others = {name: _with_whole_rows(fields[name]) for name in ("alternatives", "trials") if name in fields}
-    return {**fields, **others, "layout": {**fields["layout"], "cp": 1}}
+    others = {name: _with_one_rank_for(fields[name], axis) for name in ("alternatives", "trials") if name in fields}
+    return {**fields, **others, "layout": {**fields["layout"], axis: 1}}
 
 
 def microbatch_rows(batch_rows: int, microbatches: int, dps: list[int]) -> int:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Sharding, Stage
-from stageplan.report.units import format_count
+from stageplan.report.units import format_count, format_seconds
 
 USES = {
     "computation": "computation",
@@ -16,6 +16,8 @@ USES = {
     "model_axis": "model-axis traffic",
     "data_axis": "data-axis traffic",
     "context_axis": "context-axis traffic",
+    "expert_axis": "traffic to the experts",
+    "first_pass": "the loss's first pass",
     "optimizer": "optimizer",
     "idle": "idle time",
     "passes": "forward and backward",
@@ -26,6 +28,7 @@ _VARIANTS = {
     "chunked": "the loss is computed in chunks, without whole logits",
     "gathered keys": "attention gathers keys and values over the context axis",
     "split heads": "attention trades positions for heads over the context axis (Ulysses)",
+    "overlapped dispatch": "tokens go to their experts in two waves, so that one travels while the other is computed",
 }
 
 
@@ -72,15 +75,30 @@ def _parameters_between(stage: Stage, first: str, following: str | None) -> dict
 
 
 def kernels(plan: Plan) -> list[str]:
-    """What the plan's regions do other than the plain way."""
+    """What the plan's regions and its loss do other than the plain way."""
     names = (name for stage in plan.stages for sharding in stage.shardings for name in sharding.strategies)
-    return [_VARIANTS.get(each, each) for each in dict.fromkeys(name.partition(", ")[2] for name in names) if each]
+    said = [_VARIANTS.get(each, each) for each in dict.fromkeys(name.partition(", ")[2] for name in names) if each]
+    if seconds := plan.first_pass_seconds:
+        said.append(
+            f"the loss's rows interact, so every microbatch runs forward twice, which adds {format_seconds(seconds)}; "
+            "exact_loss=False averages the loss over microbatches instead"
+        )
+    return said
 
 
 def split_parameters(stages: Iterable[Stage]) -> Counter[tuple[str, int]]:
     """How many parameters of each pattern are split on each dimension."""
     split = ((name, dim) for stage in stages for name, dim in stage.parameters.items() if dim is not None)
-    return Counter((re.sub(r"\.\d+\.", ".*.", name), dim) for name, dim in split)
+    return Counter((_pattern(name), dim) for name, dim in split)
+
+
+def divided_parameters(stages: Iterable[Stage]) -> Counter[str]:
+    """The same for those that are divided by expert."""
+    return Counter(_pattern(name) for stage in stages for name in stage.divided)
+
+
+def _pattern(name: str) -> str:
+    return re.sub(r"\.\d+\.", ".*.", name)
 
 
 def batch(plan: Plan) -> str:
@@ -100,16 +118,20 @@ def layout_line(layout: Layout) -> str:
 
 
 def submesh(shape: Layout | Stage) -> str:
-    return f"dp {_widths(shape.dp)}{_context(shape, ' × cp {}')} × tp {_widths(shape.tp)}"
+    return f"dp {_widths(shape.dp)}{_context(shape, ' × cp {}')} × tp {_widths(shape.tp)}{_experts(shape)}"
 
 
 def widths(shape: Layout | Stage) -> str:
     """For a column headed dp × tp."""
-    return f"{_widths(shape.dp)} × {_widths(shape.tp)}{_context(shape, ', cp {}')}"
+    return f"{_widths(shape.dp)} × {_widths(shape.tp)}{_context(shape, ', cp {}')}{_experts(shape)}"
 
 
 def _context(shape: Layout | Stage, words: str) -> str:
     return words.format(shape.cp) if (shape.cp or 1) > 1 else ""
+
+
+def _experts(shape: Layout | Stage) -> str:
+    return f", ep {shape.ep}" if (shape.ep or 1) > 1 else ""
 
 
 def _is_hybrid(layout: Layout) -> bool:

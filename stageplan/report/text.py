@@ -8,6 +8,7 @@ from stageplan.report.summary import (
     batch,
     columns,
     distinct_blocks,
+    divided_parameters,
     kernels,
     layout_line,
     microbatch_size,
@@ -85,6 +86,7 @@ def _model_axis(plan: Plan) -> str:
         return ""
     header = ["model axis: each block of", "forward", "backward"]
     split = [[pattern, str(dim), str(count)] for (pattern, dim), count in split_parameters(plan.stages).items()]
+    split += [[pattern, "by expert", str(count)] for pattern, count in divided_parameters(plan.stages).items()]
     parameters = _table(["split parameters", "dimension", "count"], split, 3 * _MOST_ROWS)
     collectives = _table(header, [[span(names, " … "), *said] for said, names in rows.items()])
     return f"{collectives}\n\n{parameters if split else 'No parameter is split.'}"

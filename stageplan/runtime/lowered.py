@@ -44,7 +44,7 @@ class LoweredProgram:
         functions: BlockFunctions = kept.setdefault(context.sizes(ROWS), {})
         self.stages = {at: LoweredStage(program, at, context, partial, functions) for at in stages}
 
-        unsplit = (program.capture.unsplit or program.capture).graph
+        unsplit = program.capture.unsplit.graph
         given, limits, totals = context.sizes.with_rows(given_rows), index_limits(unsplit), whole_batch.totals
         self._totals = {on: lower_whole(LoweringContext(totals, given, on), totals.outputs) for on in {_CPU, device}}
         self._indices, self.has_indices = lower_whole(LoweringContext(unsplit, given, _CPU), limits), bool(limits)
@@ -64,26 +64,31 @@ class LoweredProgram:
             return self._buffers[self._buffer_names[value]]
         return self._tracker.tensor(self._sources[value]) if value in self._sources else self._graph.constants[value]
 
-    def lookup(self, inputs: NamedTensors, writes: bool = True) -> Lookup:
+    def on_device(self, inputs: NamedTensors) -> NamedTensors:
+        return {name: _to(self._device, tensor) for name, tensor in inputs.items()}
+
+    def lookup(self, inputs: NamedTensors, writes: bool = True, moved: NamedTensors | None = None) -> Lookup:
         """Finds an input, a buffer or a constant, on the rank's device. Unless it `writes`, it copies buffers.
 
         It also has what follows from them on the host. If that needs an input which is on the device, it waits here.
+        Some of the inputs may have been `moved` to the device already.
         """
         updated = () if writes else map(self._graph.buffers.__getitem__, self._graph.updates)
         own = {value: self._held(value).clone() for value in updated} | self._derive_on_host(
             self._lookup_on_host(inputs)
         )
-        own |= {value: _to(self._device, inputs[name]) for value, name in self._input_names.items() if name in inputs}
-        return lambda value: own[value] if value in own else self._held_on_device(value)
+        given = self.on_device({**inputs, **(moved or {})})
+        own |= {value: given[name] for value, name in self._input_names.items() if name in given}
+        return lambda value: own[value] if value in own else self.held_on_device(value)
 
-    def _held_on_device(self, value: Value) -> torch.Tensor:
+    def held_on_device(self, value: Value) -> torch.Tensor:
         if value not in self._on_device:
             self._on_device[value] = _to(self._device, self._held(value))
         return self._on_device[value]
 
     def _lookup_on_device(self, inputs: NamedTensors) -> Lookup:
         names = self._input_names
-        return lambda value: _to(self._device, inputs[names[value]]) if value in names else self._held_on_device(value)
+        return lambda value: _to(self._device, inputs[names[value]]) if value in names else self.held_on_device(value)
 
     def _lookup_on_host(self, inputs: NamedTensors) -> Lookup:
         def given(value: Value) -> torch.Tensor:

@@ -12,8 +12,10 @@ from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.profiling import named_range
 from stageplan.runtime.distributed.failure import FailureMonitor
+from stageplan.runtime.results import Reports
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.tail import Seeds
 
 
 @dataclass
@@ -25,6 +27,8 @@ class MicrobatchPasses:
     """For each, how to look up what the graph starts from, and its random numbers."""
     deferred: DeferredGradients | None
     sums: GradientSums | None
+    seeds: Callable[[Reports, int], Seeds] = lambda *_: {}
+    """Gives a microbatch's, once the passes have reported what they depend on."""
     reports: list[dict[str, torch.Tensor]] = field(default_factory=list)
     _forwards: Counter[int] = field(default_factory=Counter)
     _backwards: Counter[int] = field(default_factory=Counter)
@@ -47,6 +51,14 @@ class MicrobatchPasses:
             if tensor.grad_fn:
                 tensor.register_hook(lambda _: self.before_backward(stage, number))
         return sent
+
+    def objective(self, sent: Tensors) -> torch.Tensor:
+        """What the backward of the latest microbatch starts from, given what the last stage has handed on."""
+        last = max(self.stages)
+        seeds = self.seeds(self.reports, self._forwards[last] - 1)
+        ends = [(end.value, flat) for end, flat in zip(self.stages[last].outgoing, sent) if end.is_differentiable]
+        terms = [(flat * seeds[value].flatten() if value in seeds else flat).sum() for value, flat in ends]
+        return sum(terms[1:], terms[0])
 
     def before_backward(self, stage: int, microbatch: int) -> None:
         self.monitor.reached(f"the backward of microbatch {microbatch}", stage)

@@ -108,7 +108,7 @@ class TorchSchedule:
         self._scale: float | torch.Tensor = 1.0
 
     def _scaled_loss(self, outputs: Tensors, _: torch.Tensor) -> torch.Tensor:
-        return outputs[0].sum() * self._scale
+        return self._modules[-1].passes.objective(outputs) * self._scale
 
     def run(self, passes: MicrobatchPasses, scale: float | torch.Tensor) -> None:
         """Run every microbatch, and the backward of `scale` times each one's loss."""
@@ -141,7 +141,7 @@ def run_forward_only(lowered: Mapping[int, LoweredStage], mesh: Mesh, passes: Mi
             elif round_ + 1 - number in microbatches:
                 arrived[number] = tuple(torch.empty_like(w.example(), device=mesh.job.device) for w in stage.incoming)
                 transfers += [dist.P2POp(dist.irecv, flat, mesh.peer(number - 1), group) for flat in arrived[number]]
-            if number + 1 not in lowered:
+            if number + 1 not in lowered and number + 1 < mesh.schedule.stages:
                 transfers += [
                     dist.P2POp(dist.isend, flat, mesh.peer(number + 1), group) for flat in sent.get(number, ())
                 ]

@@ -20,9 +20,10 @@ from stageplan.ir.graph import Sizes
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan
+from stageplan.regions.experts.division import objection_to_plan
+from stageplan.runtime.checks.opening import first_other
+from stageplan.runtime.checks.ragged import PAD_ALIKE, check_lengths_may_differ
 from stageplan.runtime.distributed.hosts import Hosts
-from stageplan.runtime.opening import first_other
-from stageplan.runtime.ragged import PAD_ALIKE, check_lengths_may_differ
 from stageplan.runtime.read_tracker import ReadTracker, checksum
 
 T = TypeVar("T")
@@ -91,7 +92,7 @@ class ProgramCache:
             by_rank = of_all(sizes.numbers if sizes else {})
             if sizes and all(by_rank):
                 if is_ragged:
-                    check_lengths_may_differ((known.unsplit or known).whole_batch, list(map(Sizes, by_rank)))
+                    check_lengths_may_differ(known.unsplit.whole_batch, list(map(Sizes, by_rank)))
                 return self._program(known, sizes, of_all), sizes
         raise InputError(f"The ranks' rows differ in length, and the model takes another path for some. {PAD_ALIKE}")
 
@@ -110,8 +111,11 @@ class ProgramCache:
     def _admit(self, new: Capture, kind: Hashable) -> Capture:
         """Returns it as the plan runs it."""
         _agree_on_graph(self._hosts, new)
-        new = new.with_context_ranks(cp := self._plan.stages[0].cp)
-        if new.unsplit and new.graph.differentiable and (objection := new.unsplit.split_positions.mixing):
+        cp, ep = self._plan.stages[0].cp, self._plan.stages[0].ep
+        if ep > 1 and (objection := objection_to_plan(new.graph, self._plan.divided)):
+            raise LayoutError(f"The plan has ep={ep}, but now {objection}. Plan again, with ep=1.")
+        new = new.with_ranks(cp, ep)
+        if cp > 1 and new.graph.differentiable and (objection := new.unsplit.split_positions.mixing):
             raise LayoutError(f"The plan has cp={cp}, but now {objection}. Plan again, with cp=1.")
         if self._plan.microbatches > 1 or any(stage.dp > 1 for stage in self._plan.stages):
             self._check_rows(new.whole_batch)
@@ -129,11 +133,12 @@ class ProgramCache:
                 f"the batch would get its first entries. Give that input one entry for each row, and split it too. "
                 f"{self._remedy}"
             )
-        if (mixing := whole_batch.mixing) and not self._has_warned:
+        if (mixing := whole_batch.mixing) and not self._has_warned and self.tracker.task.exact_loss is not False:
             self._has_warned = True
             more = f" (and at {len(mixing) - 1} more operators)" if len(mixing) > 1 else ""
+            why = f" That cannot be made exact, since {whole_batch.why_inexact}." if whole_batch.why_inexact else ""
             warnings.warn(
-                f"The rows of a batch interact, or may, at {mixing[0].describe()}{more}. The plan splits the batch, so "
+                f"The rows of a batch interact, or may, at {mixing[0].describe()}{more}.{why} The plan splits the batch, so "
                 "such statistics are taken over the rows that a rank runs at once, and results can differ from one "
                 f"process on the whole batch. {self._remedy}",
                 stacklevel=2,

@@ -15,21 +15,21 @@ from stageplan.capture.capture import capture
 from stageplan.capture.task import METRIC, Mode
 from stageplan.errors import InputError, RankFailure
 from stageplan.lower.program import Program
-from stageplan.runtime.batch_check import Agreed, agree_on_batch, check_has_values
+from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
+from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
-from stageplan.runtime.opening import agree_on_call
 from stageplan.runtime.pipeline import TorchSchedule
 from stageplan.runtime.programs import ProgramCache, ShapeCache
-from stageplan.runtime.results import Reports, assemble
+from stageplan.runtime.results import assemble
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.misuse import MisuseChecks, is_updating
 from stageplan.runtime.state.overflow import share_overflow
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.random_state import RandomState
 from stageplan.runtime.stats import StepClock, StepSize
-from stageplan.runtime.step import Step
+from stageplan.runtime.step import Outcome, Step
 
 Scale = float | torch.Tensor
 
@@ -44,7 +44,7 @@ class Runtime:
         self.programs, self._tracker = programs, programs.tracker
         self._misuse = MisuseChecks(self._tracker.task.model, parameters, buffers, mesh)
         planned = programs.first
-        self.clock = StepClock(mesh.plan, StepSize(planned, planned.capture.sizes).tokens, mesh.job.device)
+        self.clock = StepClock(mesh.plan, StepSize(planned, planned.capture.sizes).tokens, mesh.routing_tally)
         self._steps = ShapeCache[Step]()
         self._scheduled: tuple[Step, TorchSchedule] | None = None
         self._modes_run: set[Mode] = set()
@@ -90,22 +90,22 @@ class Runtime:
     ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss and metrics. In train mode, its gradients are added too."""
         with self.monitor.during(_CALLS[mode]), self._misuse.guard.lifted():
-            step, reports = self._run(mode, inputs, target, is_local, scale)
+            step, outcome = self._run(mode, inputs, target, is_local, scale)
             may_be_scaled = step.has_float16 or torch.is_tensor(scale) or scale > 1
-            if mode == "train" and self.mesh.schedule.submeshes > 1 and may_be_scaled:
+            if mode == "train" and (self.mesh.schedule.submeshes > 1 or self.mesh.experts) and may_be_scaled:
                 share_overflow(self.parameters, self.mesh)
-            loss, metrics = step.scores(reports)
+            loss, metrics = step.scores(outcome)
             return loss, {name.removeprefix(METRIC): metric for name, metric in metrics.items()}
 
     def predict(self, inputs: object) -> Any:
         with self.monitor.during("predict"), self._misuse.guard.lifted():
-            step, reports = self._run("predict", inputs, None, False, 1.0)
+            step, (reports, of_tail) = self._run("predict", inputs, None, False, 1.0)
             form = step.program.capture.output_form
             assert form is not None
             step.summarise(reports)
-            return form.fill(assemble(step.program, self.mesh, step.sizes, reports, step.feed))
+            return form.fill(assemble(step.program, self.mesh, step.sizes, reports, step.feed) | dict(of_tail))
 
-    def _run(self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale) -> tuple[Step, Reports]:
+    def _run(self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale) -> tuple[Step, Outcome]:
         started = time.perf_counter()
         mesh, read = self.mesh, functools.partial(self._read, mode, inputs, target, is_local, scale)
         agreed = agree_on_batch(mesh, read, self._tracker, is_local, mode not in self._modes_run)

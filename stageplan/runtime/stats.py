@@ -1,4 +1,4 @@
-"""How fast the last few steps ran. It reads only the host's clock, so it never waits for the device."""
+"""How fast the last few steps ran. Keeping the figures never waits for the device."""
 
 import collections
 import functools
@@ -27,6 +27,10 @@ class Stats:
     mfu: float | None
     peak_memory_bytes: int | None
     """Of this rank's tensors. None on a CPU."""
+    expert_imbalance: float | None = None
+    """The tokens that a layer's busiest expert gets in a microbatch, over the mean. None on a rank without experts."""
+    rank_imbalance: float | None = None
+    """The same for the busiest of the `ep` ranks."""
 
 
 class StepSize:
@@ -52,8 +56,9 @@ class _Timed(NamedTuple):
 class StepClock:
     """A step is *usual* unless it was the first of its shape, or an evaluation or a save followed it."""
 
-    def __init__(self, plan: Plan, planned_tokens: int, device: torch.device) -> None:
-        self._plan, self._planned_tokens, self._device = plan, planned_tokens, device
+    def __init__(self, plan: Plan, planned_tokens: int, routing_tally: torch.Tensor) -> None:
+        self._plan, self._planned_tokens, self._device = plan, planned_tokens, routing_tally.device
+        self._tally, self._earlier_tallies = routing_tally, collections.deque[torch.Tensor](maxlen=_STEPS)
         self._usual, self._all = (collections.deque[_Timed](maxlen=_STEPS) for _ in range(2))
         self._running: tuple[StepSize, float] | None = None
         self._is_usual = False
@@ -61,6 +66,7 @@ class StepClock:
 
     def begin_step(self, size: StepSize, started: float) -> None:
         """`started` is by `time.perf_counter`."""
+        self._earlier_tallies.append(self._tally.clone())
         if self._running:
             self._all.append(timed := _Timed(self._running[0], started - self._running[1]))
             self._usual.extend([timed] if self._is_usual else [])
@@ -84,8 +90,12 @@ class StepClock:
 
     def stats(self) -> Stats:
         peak_bytes = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None
+        *busiest, slots = (self._tally - next(iter(self._earlier_tallies), 0)).tolist()
+        imbalances = [each / slots if slots else None for each in busiest]
         if not (steps := self._usual or self._all):
-            return Stats(None, None, None, peak_bytes)
+            return Stats(None, None, None, peak_bytes, *imbalances)
         seconds = sum(each.seconds for each in steps)
         mfu = sum(each.size.work.mfu(self._plan.cluster, seconds) for each in steps)
-        return Stats(seconds / len(steps), sum(each.size.tokens for each in steps) / seconds, mfu, peak_bytes)
+        return Stats(
+            seconds / len(steps), sum(each.size.tokens for each in steps) / seconds, mfu, peak_bytes, *imbalances
+        )

@@ -1,12 +1,14 @@
 """A rank's work in a step, an evaluation or a prediction, on batches of one shape."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from stageplan.capture.batch import Batch
-from stageplan.ir.graph import Sizes
+from stageplan.ir.graph import TO_TAIL, Sizes
 from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.program import Program
 from stageplan.lower.zero_bubble import DeferredGradients
@@ -23,7 +25,15 @@ from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.stats import StepSize
+from stageplan.runtime.tail import LoweredTail, TailCall
+from stageplan.sharding.collectives import Axis
 from stageplan.sharding.types import REPLICATED, WHOLE_FOR_A_STEP
+
+
+class Outcome(NamedTuple):
+    reports: Reports
+    of_tail: Mapping[str, torch.Tensor]
+    """The outputs in which rows interact, for the whole batch."""
 
 
 class Step:
@@ -43,13 +53,17 @@ class Step:
         self.size = StepSize(program, sizes)
         self._mesh, self._parameters, self._buffers = mesh, parameters, buffers
         graph, device = program.graph, mesh.job.device
-        defers = graph.differentiable and mesh.schedule.defers_weights(mesh.zero, mesh.plan.subject.compile)
+        defers = graph.differentiable and mesh.schedule.defers_weights(mesh.dense.zero, mesh.plan.subject.compile)
         self._deferred = DeferredGradients() if defers else None
         piece_sizes = sizes.with_rows(feed.piece_rows(mesh.data.ranks))
         context = LoweringContext(graph, piece_sizes, device, mesh.model, self._deferred, context_axis=mesh.context)
+        context = replace(
+            context, expert_axis=mesh.experts.split if mesh.experts else Axis(), routing_tally=mesh.routing_tally
+        )
         self._partial = set(program.parameters_of_type(REPLICATED, mesh.stages))
         self._whole = program.parameters_of_type(WHOLE_FOR_A_STEP, mesh.stages)
         self.lowered = LoweredProgram(program, context, mesh.stages, given_rows, buffers, tracker, self._partial)
+        self._tail = LoweredTail(program, sizes, feed, mesh) if program.capture.whole_batch.tail else None
         self.has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
         self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
         made = {value for at in mesh.stages for placed in program.stages[at] for value in placed.block.outputs}
@@ -81,23 +95,40 @@ class Step:
         call: tuple[int, ...],
         scale: float | torch.Tensor,
         monitor: FailureMonitor,
-    ) -> Reports:
+    ) -> Outcome:
         """Run the microbatches, and with a schedule their backward. `call` sets this call's random numbers apart."""
         mesh, device, lowered = self._mesh, self._mesh.job.device, self.lowered
+        whole_batch = self.program.capture.whole_batch
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, device)
         with lowered.running(call, (mesh.submesh, mesh.data.rank)) as rng:
             self._parameters.begin_call(self._whole)
-            writers = range(len(pieces))[0 if self.program.capture.whole_batch.writes_in_turn else -1 :]
-            microbatches = [
-                (lowered.lookup({**piece, **totals}, number in writers), rng.for_piece(number, mesh.data.rank))
-                for number, piece in enumerate(pieces)
-            ]
+            unsplit = lowered.on_device({name: pieces[0][name] for name, dim in batch.dims.items() if dim is None})
+
+            def new_passes(writers: Container[int], sums: GradientSums | None) -> MicrobatchPasses:
+                microbatches = [
+                    (
+                        lowered.lookup({**piece, **totals}, number in writers, unsplit),
+                        rng.for_piece(number, mesh.data.rank),
+                    )
+                    for number, piece in enumerate(pieces)
+                ]
+                return MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, self._deferred, sums)
+
+            tail = self._tail and TailCall(self._tail, lowered.held_on_device, rng)
+            if tail and whole_batch.seeds_from_tail and len(pieces) > 1:
+                run_forward_only(lowered.stages, mesh, first := new_passes((), None))
+                tail.run(first.reports)
+                del first
             sums = GradientSums(self._parameters, mesh, self._trained, self._partial) if schedule else None
-            passes = MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, self._deferred, sums)
+            passes = new_passes(range(len(pieces))[0 if whole_batch.writes_in_turn else -1 :], sums)
+            if tail and whole_batch.seeds_from_tail:
+                passes.seeds = tail.seeds
             if schedule:
                 schedule.run(passes, scale / mesh.context.ranks)  # each has the whole loss of its rows
             else:
                 run_forward_only(lowered.stages, mesh, passes)
+            if tail:
+                tail.run(passes.reports)
             monitor.reached(f"the end of microbatch {len(pieces) - 1}, the last")
             if sums:
                 with named_range("stageplan: gradient sums"):
@@ -105,12 +136,14 @@ class Step:
             self._parameters.end_call()
         if mesh.job.ranks > 1:
             self._buffers.share_updates(self.program.graph.updates, self._written, mesh.data, [mesh.job.world])
-        return passes.reports
+        return Outcome(passes.reports, tail.shared_outputs() if tail else {})
 
-    def scores(self, reports: Reports) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    def scores(self, outcome: Outcome) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss and metrics."""
-        combined = self._combined(reports, list(self.program.graph.outputs))
-        return combined["loss"], self.lowered.summarise(combined)
+        names = [name for name in self.program.graph.outputs if not name.startswith(TO_TAIL)]
+        combined, of_tail = self._combined(outcome.reports, names), dict(outcome.of_tail)
+        loss = of_tail.pop("loss") if "loss" in of_tail else combined["loss"]
+        return loss, self.lowered.summarise(combined) | of_tail
 
     def summarise(self, reports: Reports) -> None:
         """For a call without a loss."""

@@ -19,11 +19,13 @@ from stageplan.cost.views import views
 from stageplan.ir.blocks import Block, crossing_values
 from stageplan.ir.graph import Operator, Value
 from stageplan.passes.rows import RowDim
-from stageplan.plan.layout import RECOMPUTE, Layout
+from stageplan.passes.tail import tail_bytes
+from stageplan.plan.layout import RECOMPUTE, Layout, expert_shards
+from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import Timeline
 from stageplan.search.pins import Pins, pins_for
 from stageplan.sharding.strategies import Strategy, offered_strategies
-from stageplan.sharding.types import WHOLE_FOR_A_STEP, ShardType, split
+from stageplan.sharding.types import DIVIDED, WHOLE_FOR_A_STEP, ShardType, split
 from stageplan.sharding.values import effective
 
 
@@ -40,6 +42,7 @@ class SubmeshConfig:
     shards: int = 1
     """How many ranks of the token side share one copy."""
     cp: int = 1
+    ep: int = 1
 
     @functools.cached_property
     def for_any_rows(self) -> "SubmeshConfig":
@@ -50,6 +53,10 @@ class SubmeshConfig:
     def effective_zero(self) -> int:
         """One rank has nobody to share a copy with."""
         return self.zero if self.shards > 1 else 0
+
+    @property
+    def expert_shards(self) -> int:
+        return expert_shards(self.shards, self.tp, self.ep)
 
 
 def cache_methods(instance: object, *names: str) -> None:
@@ -73,7 +80,8 @@ class SearchContext:
         self.capture, self.graph, self.blocks = capture, capture.graph, blocks
         self.element_bytes, self.cluster, self.layout = element_bytes, cluster, layout
         self._named_dims, self.compiled = named_dims, compiled
-        self.cp = capture.sizes.context_ranks
+        self.cp, self.ep = capture.sizes.context_ranks, capture.sizes.expert_ranks
+        self.divided = self.graph.divided if self.ep > 1 else frozenset()
         self.levels = [layout.recompute] if layout.recompute else RECOMPUTE
         self.timeline = functools.cache(Timeline)
         self.sends = functools.cache(functools.partial(Sends, cluster))
@@ -94,13 +102,19 @@ class SearchContext:
         cache_methods(self, "_strategies", "_views", "_pins", "identity", "block_keys")
         cache_methods(self, "operator_costs", "parameter_costs", "_parameter_cost", "own_ports", "batch_bytes")
 
-    def with_cp(self, cp: int) -> "SearchContext":
-        """The same search, with each row shared among so many ranks."""
-        capture = self.capture.with_context_ranks(cp)
-        blocks = capture.block_starts.blocks(block.name for block in self.blocks)
-        return SearchContext(
+    def with_ranks(self, cp: int, ep: int) -> "SearchContext":
+        """The same search, with each row shared among `cp` ranks, and the experts divided among `ep`."""
+        if (cp, ep) == (self.cp, self.ep):
+            return self
+        capture = self.capture.unsplit.with_ranks(cp, ep)
+        is_same = capture.graph is self.graph
+        blocks = self.blocks if is_same else capture.block_starts.blocks(block.name for block in self.blocks)
+        other = SearchContext(
             capture, blocks, self.element_bytes, self.cluster, self.layout, self._named_dims, self.compiled
         )
+        other.timeline, other.sends = self.timeline, self.sends
+        other.profiles = self.profiles if cp == self.cp else other.profiles
+        return other
 
     def _place_unused_parameters(self) -> list[list[Value]]:
         """For each block, the parameters that this graph never uses and that follow the block's own in the model."""
@@ -140,8 +154,13 @@ class SearchContext:
         return self._pins(tp, True)
 
     def _pins(self, tp: int, split_weights: bool) -> Pins:
-        sizes = self.capture.sizes
-        return pins_for(self.graph, self._named_dims(tp), split_weights, tp, sizes, self._strategies_on(tp))
+        named = {n: dim for n, dim in self._named_dims(tp).items() if self.graph.parameters[n] not in self.divided}
+        return pins_for(self.graph, named, split_weights, tp, self.capture.sizes, self._strategies_on(tp))
+
+    def pinned_experts(self) -> str | None:
+        """A parameter of experts that the layout splits on the model axis."""
+        named = self._named_dims(1).items()
+        return next((n for n, dim in named if dim is not None and self.graph.parameters[n] in self.graph.divided), None)
 
     def operator_costs(self, tp: int, rows: int) -> OperatorCosts:
         return OperatorCosts(
@@ -150,17 +169,19 @@ class SearchContext:
             self.cluster.device,
             Group.of(self.cluster, tp, 1),
             Group.of(self.cluster, self.cp, stride=tp),
+            Group.of(self.cluster, self.ep, stride=1),
             functools.cache(functools.partial(self.profiles.of, rows=rows)),
             self._is_view,
         )
 
-    def parameter_costs(self, config: SubmeshConfig) -> ParameterCosts:
+    def parameter_costs(self, config: SubmeshConfig, is_divided: bool) -> ParameterCosts:
+        inner, shards = (config.ep, config.expert_shards) if is_divided else (config.tp, config.shards)
         return ParameterCosts(
             self.cluster.device,
-            shards=Group.of(self.cluster, config.shards, stride=config.tp),
-            replicas=Group.of(self.cluster, config.dp // config.shards, stride=config.shards * config.tp),
+            shards=Group.of(self.cluster, shards, stride=inner),
+            replicas=Group.of(self.cluster, config.dp * config.tp // inner // shards, stride=shards * inner),
             model_axis=Group.of(self.cluster, config.tp, stride=1),
-            zero=config.effective_zero,
+            zero=config.zero if shards > 1 else 0,
         )
 
     def _number(self, key: object) -> int:
@@ -216,19 +237,19 @@ class SearchContext:
         return [at for at, value in enumerate(block.inputs) if len(self.users.get(value, ())) == 1]
 
     def port_cost(self, block: Block, at: int, shard_type: ShardType, config: SubmeshConfig) -> Cost:
-        """The first of a block's own parameters bears the start-up of the collectives that they share."""
-        cost = self.parameter_cost(block.inputs[at], shard_type, config)
+        """The first parameter of an FSDP unit bears the start-up of the collectives that they share."""
+        cost, is_divided = self.parameter_cost(block.inputs[at], shard_type, config), shard_type == DIVIDED
+        first = next(port for port in self.own_ports(block) if (block.inputs[port] in self.divided) == is_divided)
         return (
-            total([cost, self.parameter_costs(config.for_any_rows).block_cost()])
-            if at == self.own_ports(block)[0]
-            else cost
+            total([cost, self.parameter_costs(config.for_any_rows, is_divided).block_cost()]) if at == first else cost
         )
 
     def parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:
         return self._parameter_cost(value, shard_type, config.for_any_rows)
 
     def _parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:
-        costs, size = self.parameter_costs(config), self.element_bytes[self.graph.parameter_names[value]]
+        costs = self.parameter_costs(config, shard_type == DIVIDED)
+        size = self.element_bytes[self.graph.parameter_names[value]]
         if shard_type == WHOLE_FOR_A_STEP:
             elements = self.capture.sizes.bytes(value) // value.dtype.itemsize
             return total([self.parameter_cost(value, split(0), config), costs.whole_for_a_step(size, elements)])
@@ -240,6 +261,16 @@ class SearchContext:
             is_shared=value in self.shared,
         )
         return cost if value in self.users else Cost(parameters=cost.parameters)
+
+    def first_passes(self, schedule: Schedule) -> int:
+        """How many microbatches also run forward beforehand, for a loss whose rows interact."""
+        return schedule.microbatches if self.capture.whole_batch.seeds_from_tail and schedule.microbatches > 1 else 0
+
+    @functools.cached_property
+    def tail_bytes(self) -> int:
+        """What the last submesh needs for the loss on the whole batch."""
+        tail = self.capture.whole_batch.tail
+        return tail_bytes(tail.operators, self.capture.sizes) if tail else 0
 
     def can_change_shape(self, at: int) -> bool:
         """Whether the submeshes before and after block `at`'s start may differ in shape."""

@@ -64,12 +64,11 @@ def whole(operator: Operator, shard_type: ShardType = INVARIANT) -> Strategy:
 
 def strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
     """Every operator can run whole, so a missing rule costs speed and never correctness."""
-    found, region = _by_types(operator, ranks, sizes), operator.target
-    if not isinstance(region, Region):
-        return found
+    if not isinstance(region := operator.target, Region):
+        return _by_types(operator, ranks, sizes)
     return [
         replace(each, variant=variant)
-        for each in found
+        for each in region.strategies(operator, ranks, sizes) or _by_types(operator, ranks, sizes)
         for variant in region.variants(operator, sizes, ranks if each.inputs[:1] == (split(1),) else 1)
     ]
 

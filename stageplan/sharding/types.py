@@ -11,6 +11,9 @@ Two more are `R` to an operator, and take less memory. `G` is a gathered activat
 shard, and which it gathers again (arXiv 2205.05198). `W` is a parameter that rests as `S0` with its optimizer state,
 and is gathered once for the whole step, as ZeRO-1 does on the data axis.
 
+`E` is a parameter whose experts are divided among ranks of the whole submesh. It takes no part in the model axis, and
+is never converted.
+
 A type fixes its gradient's type, so the forward graph alone gives the communication of both passes.
 
 A dimension is split as `torch.chunk` splits it. One that holds the rows, as a flattened `rows × length` does, is split
@@ -29,6 +32,7 @@ INVARIANT: ShardType = "I"
 REPLICATED: ShardType = "R"
 REGATHERED: ShardType = "G"
 WHOLE_FOR_A_STEP: ShardType = "W"
+DIVIDED: ShardType = "E"
 
 
 def split(dim: int) -> ShardType:
@@ -144,6 +148,8 @@ def local_shape(value: Value, shard_type: ShardType, sizes: Sizes, ranks: int, r
     shape = list(sizes.shape(value))
     if cut := SplitDim.of(value, shard_type, sizes):
         shape[cut.dim] = cut.outer * ShardRange.of(cut.extent, ranks, rank).size
+    elif shard_type == DIVIDED:
+        shape[0] //= sizes.expert_ranks
     return tuple(shape)
 
 

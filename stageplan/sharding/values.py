@@ -2,6 +2,7 @@
 
 from stageplan.ir.graph import Graph, Sizes, Value
 from stageplan.sharding.types import (
+    DIVIDED,
     INVARIANT,
     REGATHERED,
     REPLICATED,
@@ -28,6 +29,8 @@ def moves(graph: Graph, value: Value, source: ShardType, target: ShardType) -> t
 
 def resting_types(graph: Graph, value: Value, ranks: int, sizes: Sizes) -> list[ShardType]:
     """The types in which a value may enter or leave a block. Buffers, the batch and most results are whole."""
+    if value in graph.divided and sizes.expert_ranks > 1:
+        return [DIVIDED]
     if (dim := graph.split_outputs.get(value)) is not None and can_split(value.shape[dim], ranks, sizes):
         return [split(dim)]
     is_result = value in graph.outputs.values() or value in graph.updates.values()

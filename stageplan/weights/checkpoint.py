@@ -20,8 +20,8 @@ from torch.optim import Optimizer
 
 from stageplan.errors import InputError
 from stageplan.files import cause_of, write_durably
+from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.distributed.job import Job
-from stageplan.runtime.opening import first_other
 from stageplan.runtime.state.random_state import RandomState
 from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.runtime.state.state_dict import ModelState

@@ -12,7 +12,7 @@ from stageplan.api.auto_parallel.signature import Signature
 from stageplan.capture.batch import take_tensors
 from stageplan.errors import InputError
 from stageplan.ir.blocks import digest
-from stageplan.runtime.batch_check import check_has_values
+from stageplan.runtime.checks.batch import check_has_values
 from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.programs import ProgramCache, ShapeCache
 from stageplan.torch_internals import pytree

@@ -1,7 +1,6 @@
 """Reads how a model computes a square of queries × keys, such as a mask, as elementwise steps on smaller tensors."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Callable, Sequence
 
@@ -9,7 +8,8 @@ import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder
 from stageplan.ir.graph import Operator, Shape, Size, Value, aten, plain
-from stageplan.regions.attention.program import look_up
+from stageplan.regions import program
+from stageplan.regions.attention.steps import look_up
 
 _ELEMENTWISE = frozenset({"to", "where", "masked_fill", "__and__", "__or__", "__invert__", "rsub", "floor_divide"})
 _PLAIN_ARGUMENTS = (type(None), bool, int, float, str, torch.dtype, Value)
@@ -152,20 +152,8 @@ class Square:
         return sum(map(self.paths_to_scores, step.inputs)) if step else value is self.scores
 
     def program(self, result: Value) -> str:
-        """The steps as `program.run` takes them. Its operands are the `leaves`."""
-        numbers = {value: at for at, value in enumerate([self.scores, *self.leaves, *self.steps.producers])}
-
-        def spelt(argument: object) -> object:
-            if isinstance(argument, Value):
-                return {"tensor": numbers[argument]}
-            return {"dtype": str(argument).removeprefix("torch.")} if isinstance(argument, torch.dtype) else argument
-
-        steps = [
-            [step.name if step.target is look_up else step.target.__name__, spelt(step.output.dtype), arguments]
-            for step in self.steps.operators
-            for arguments in [{name: spelt(argument) for name, argument in step.args.items()}]
-        ]
-        return json.dumps([steps, numbers[result]])
+        """The steps as `steps.run` takes them. Its operands are the `leaves`."""
+        return program.write([self.scores, *self.leaves], self.steps.operators, [result])
 
 
 class Unreadable(Exception):

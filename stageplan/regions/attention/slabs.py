@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stageplan.regions.attention import program
+from stageplan.regions.attention import steps
 from stageplan.torch_internals import default_generator, with_autograd
 
 _FEWEST_QUERIES = 16
@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
         return Inputs(flat[0], flat[1], flat[2], flat[3] if has_sinks else None, flat[3 + has_sinks :])
 
     def cut(self, queries: slice, keys: slice) -> "Inputs":
-        operands = [program.cut(operand, queries, keys) for operand in self.operands]
+        operands = [steps.cut(operand, queries, keys) for operand in self.operands]
         return Inputs(self.query[:, :, queries], self.key[:, :, keys], self.value[:, :, keys], self.sinks, operands)
 
 
@@ -121,7 +121,7 @@ def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
     query, key, value, sinks, operands = slab
     shape, groups = (*query.shape[:3], key.shape[2]), query.shape[1] // key.shape[1]
     if not recipe.is_written_out:
-        if (mask := program.run(recipe.program, None, operands) if recipe.program else None) is not None:
+        if (mask := steps.run(recipe.program, [None, *operands]) if recipe.program else None) is not None:
             mask = (mask.to(query.dtype) if mask.is_floating_point() else mask).expand(-1, -1, *shape[2:]).contiguous()
         if groups > 1 and not query.is_cpu:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -129,7 +129,7 @@ def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
         return functional.scaled_dot_product_attention(query, key, value, mask, recipe.dropout, **options)  # type: ignore[arg-type]
 
     by_group = (*key.shape[:2], groups * shape[2], -1)
-    scores = program.run(recipe.program, (query.reshape(by_group) @ key.mT).view(shape), operands)
+    scores = steps.run(recipe.program, [(query.reshape(by_group) @ key.mT).view(shape), *operands])
     if sinks is not None:
         scores = torch.cat([scores, sinks.expand(*shape[:3], 1)], -1)
     scores = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))

@@ -5,10 +5,10 @@ import math
 
 import numpy as np
 
-from stageplan.ir.region import Exchange, Kernels, Site, Work
+from stageplan.ir.region import Exchange, Kernels, Site, Step, Work
 from stageplan.regions.attention import fused
-from stageplan.regions.attention.program import count_steps
 from stageplan.regions.attention.slabs import Recipe, queries_in_a_slab, squares_in_a_slab
+from stageplan.regions.attention.steps import count_steps
 
 GATHER, ULYSSES = "gathered keys", "split heads"
 """The variants on the context axis."""
@@ -44,7 +44,7 @@ def of(site: Site, recipe: Recipe, reach: Reach) -> Work:
         query // site.shapes["query"][-1] * site.shapes["value"][-1],
         4 * math.prod(site.shapes["query"][:3]),
     )
-    forward, backward, saved = list[Exchange | Kernels](), list[Exchange | Kernels](), normalisers
+    forward, backward, saved = list[Step](), list[Step](), normalisers
     if site.variant == GATHER:
         key, value = key * ranks, value * ranks
         forward = [Exchange("all-gather", key), Exchange("all-gather", value), Kernels(4, 0, 4 * (key + value))]

@@ -3,15 +3,32 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from stageplan.plan.layout import expert_shards
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
 from stageplan.sharding.collectives import Axis
 from stageplan.torch_internals import clear_dtensor_caches, forget_mesh
+
+
+@dataclass(frozen=True)
+class ParameterMesh:
+    """The two axes over which a submesh holds some parameters: the experts', or all the others."""
+
+    split: Axis
+    """The model axis, or the ranks that divide the experts."""
+    summed: Axis
+    """The ranks with the same part, whose gradients add up."""
+    shards: Axis
+    replicas: Axis
+    """`summed`, divided into the ranks that share one copy and those with the same shard."""
+    zero: int
+    device_mesh: DeviceMesh
 
 
 class Mesh:
@@ -22,6 +39,8 @@ class Mesh:
         self.stages = self.schedule.stages_of(self.submesh)
         """The numbers of this rank's stages."""
         self.placements = {name: dim for at in self.stages for name, dim in plan.stages[at].parameters.items()}
+        """The dimension of each of its parameters that its mesh's `split` axis cuts."""
+        self.placements |= {name: 0 for at in self.stages for name in plan.stages[at].divided}
 
         firsts = plan.stages[: self.schedule.submeshes]
         grids = [torch.tensor(stage.ranks, device="cpu").view(-1, stage.tp) for stage in firsts]
@@ -38,23 +57,17 @@ class Mesh:
         if job.is_fake:
             self.pipeline_group = job.fake_pipeline_group(range(place, job.ranks, self.width))
 
-        self.shards, self.replicas = self.tokens, Axis()
-        """The token side, divided into the ranks that share one copy of a parameter and those with the same shard."""
-        group = plan.layout.shard_group or 0
-        if group > 1 and any(group < stage.dp * cp for stage in firsts):
-            copies = [grid.view(-1, group, grid.shape[1]) for grid in grids]  # (replicas, shards, tp)
-            self.shards, self.replicas = self._axis(copies, 1), self._axis(copies, 0)
-        self.zero = (plan.layout.zero or 0) if self.shards.ranks > 1 and group != 1 else 0
-
-        grid = grids[self.submesh].view(self.replicas.ranks, self.shards.ranks, -1)[self.replicas.rank]
-        assert self.shards.group and self.model.group
         clear_dtensor_caches()
-        if self.model.ranks == 1:
-            self.device_mesh = DeviceMesh.from_group(self.shards.group, job.device.type, mesh_dim_names=("data",))
-        else:
-            self.device_mesh = DeviceMesh.from_group(
-                [self.shards.group, self.model.group], job.device.type, grid, mesh_dim_names=("data", "model")
-            )
+        group, zero = plan.layout.shard_group or 0, plan.layout.zero or 0
+        shards = [group or len(grid) if zero else 1 for grid in grids]
+        self.dense = self._parameter_mesh(grids, shards, self.tokens, self.model, "model")
+        self.experts, self.divided = None, set(plan.divided)
+        if (ep := firsts[0].ep) > 1:
+            shards = [expert_shards(count, stage.tp, ep) for count, stage in zip(shards, firsts)]
+            grids = [grid.view(-1, ep) for grid in grids]
+            self.experts = self._parameter_mesh(grids, shards, self._axis(grids, 0), self._axis(grids, 1), "experts")
+        self.routing_tally = torch.zeros(3, dtype=torch.long, device=job.device)
+        """To which the experts' kernel adds how uneven the routing is."""
 
         holders: dict[str, set[int]] = {}
         for number, stage in enumerate(plan.stages):
@@ -75,8 +88,35 @@ class Mesh:
         self.part = place * self.parts // self.width
 
     def close(self, in_good_order: bool) -> None:
-        forget_mesh(self.device_mesh)
+        for each in self.parameter_meshes:
+            forget_mesh(each.device_mesh)
         self.job.close(in_good_order)
+
+    @property
+    def parameter_meshes(self) -> list[ParameterMesh]:
+        return [self.dense, *filter(None, [self.experts])]
+
+    def of(self, parameter: str) -> ParameterMesh:
+        return self.experts if self.experts and parameter in self.divided else self.dense
+
+    def _parameter_mesh(
+        self, grids: Sequence[torch.Tensor], counts: Sequence[int], summed: Axis, split: Axis, name: str
+    ) -> ParameterMesh:
+        """For each submesh, its ranks as `summed` × `split`, and how many share one copy."""
+        shards, replicas, device = summed, Axis(), self.job.device.type
+        if any(1 < count < len(grid) for count, grid in zip(counts, grids)):
+            copies = [grid.view(-1, n if n > 1 else len(grid), grid.shape[1]) for n, grid in zip(counts, grids)]
+            shards, replicas = self._axis(copies, 1), self._axis(copies, 0)  # of (replicas, shards, split)
+        assert shards.group and split.group
+        if split.ranks == 1:
+            device_mesh = DeviceMesh.from_group(shards.group, device, mesh_dim_names=("data",))
+        else:
+            grid = grids[self.submesh].view(replicas.ranks, shards.ranks, -1)[replicas.rank]
+            device_mesh = DeviceMesh.from_group(
+                [shards.group, split.group], device, grid, mesh_dim_names=("data", name)
+            )
+        zero = (self.plan.layout.zero or 0) if counts[self.submesh] > 1 else 0
+        return ParameterMesh(split, summed, shards, replicas, zero, device_mesh)
 
     def _connect_pipeline(self) -> None:
         """NCCL makes a communicator at its first use, and blocks the host until all of its ranks have come."""

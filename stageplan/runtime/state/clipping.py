@@ -21,7 +21,7 @@ def clip_by_norm(
     for name, gradient in gradients.items():
         is_copy = (
             mesh.holders[name][0] != mesh.submesh
-            or (mesh.replicas if parameters.held[name].unit else mesh.tokens).rank > 0
+            or (mesh.of(name).replicas if parameters.held[name].unit else mesh.of(name).summed).rank > 0
             or (mesh.model.rank > 0 and mesh.placements[name] is None)
         )
         if gradient.numel() and not is_copy:

@@ -10,7 +10,7 @@ for bit, so its copies would otherwise drift apart (pytorch#160169).
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
@@ -39,11 +39,15 @@ class GradientSums:
         self._parameters, self._mesh = parameters, mesh
         self._held = held = {name: item for name, item in parameters.held.items() if name in trained}
         plain = [name for name in held if not held[name].unit]
-        self._over_data = _Sum(mesh.tokens.group, mesh.tokens.rank == 0, plain if mesh.tokens.ranks > 1 else [])
-        sharded = [name for name in held if held[name].unit and mesh.replicas.ranks > 1]
+        self._over_data, self._others = list[_Sum](), list[_Sum]()
+        for each in mesh.parameter_meshes:
+            own, summed, replicas = [name for name in held if mesh.of(name) is each], each.summed, each.replicas
+            if summed.ranks > 1:
+                self._over_data.append(_Sum(summed.group, summed.rank == 0, [n for n in own if not held[n].unit]))
+            if replicas.ranks > 1:
+                self._others.append(_Sum(replicas.group, replicas.rank == 0, [n for n in own if held[n].unit]))
         replicated = [name for name in held if mesh.model.ranks > 1 and mesh.placements[name] is None]
-        self._others = [
-            _Sum(mesh.replicas.group, mesh.replicas.rank == 0, sharded),
+        self._others += [
             _Sum(mesh.model.group, mesh.model.rank == 0, [name for name in held if name in partial]),
             _Sum(mesh.model.group, True, [name for name in replicated if name not in partial], of_equals=True),
         ]
@@ -55,32 +59,37 @@ class GradientSums:
             parameter = held[name].parameter
             if parameter.grad is not None and held[name].gradient_dtype.itemsize < parameter.dtype.itemsize:
                 self._earlier[name], parameter.grad = parameter.grad, None
-        for name in {name for each in (self._over_data, *self._others) if not each.is_first for name in each.names}:
+        for name in {name for each in (*self._over_data, *self._others) if not each.is_first for name in each.names}:
             held[name].parameter.grad = None
         self._totals = {name: _Total(held[name].gradient_dtype, parameters.working[name]) for name in plain}
         for name, total in self._totals.items():
             total.add(_take_gradient(held[name]))
         self._of_whole = {name: _Total(held[name].gradient_dtype, whole) for name, whole in parameters.whole.items()}
         self._gradients: dict[str, torch.Tensor | None] = {}
-        self._early: deque[list[str]] | None = None
-        """The buckets that the running backward will complete, in the order expected."""
+        self._has_begun_early = False
         self._running: list[dist.Work] = []
 
     def begin_early(self) -> None:
         """The first stage's last backward has begun: sum each of its own gradients as soon as that is complete."""
-        if self._early is not None:
+        if self._has_begun_early:
             return
+        self._has_begun_early = True
         stages = [self._mesh.plan.stages[at].parameters for at in self._mesh.stages]
         own = [name for name in stages[0] if not any(name in other for other in stages[1:])]
         self._parameters.reduce_from_now(set(own))
-        summed = set(self._over_data.names).difference(self._of_whole)
-        self._early = early = deque(self._buckets(name for name in reversed(own) if name in summed))
+        for each in self._over_data:
+            summed = set(each.names).difference(self._of_whole)
+            self._start_when_complete([name for name in reversed(own) if name in summed], each)
+
+    def _start_when_complete(self, names: Sequence[str], over: _Sum) -> None:
+        """`names` are in the order in which the running backward is expected to complete them."""
+        buckets = deque(self._buckets(names))
 
         def start_what_is_complete() -> None:
-            while early and all(self._totals[name].is_complete for name in early[0]):
-                self._start(early.popleft(), self._over_data)
+            while buckets and all(self._totals[name].is_complete for name in buckets[0]):
+                self._start(buckets.popleft(), over)
 
-        for name in summed.intersection(own):
+        for name in names:
             self._totals[name].on_completion = start_what_is_complete
 
     def finish(self) -> None:
@@ -88,8 +97,8 @@ class GradientSums:
         self._parameters.collect_gradients()
         for name in self._of_whole:
             self._scatter(name)
-        left = [name for name in self._over_data.names if name not in self._gradients]
-        for each in (_Sum(self._over_data.group, self._over_data.is_first, left), *self._others):
+        left = [replace(each, names=[n for n in each.names if n not in self._gradients]) for each in self._over_data]
+        for each in (*left, *self._others):
             for bucket in self._buckets(each.names):
                 self._start(bucket, each)
             while self._running:

@@ -26,6 +26,8 @@ from stageplan.sharding.types import ShardRange, SplitDim
 
 _Place = tuple[int, int]
 """A stage, and a block within it."""
+_UnitKey = tuple[_Place | None, torch.dtype, bool]
+"""A unit's block, its dtype, and whether it is of experts that are divided."""
 _UNUSED: _Place = (-1, 0)
 
 
@@ -46,25 +48,33 @@ class Parameters:
         self._gathers: list[UnshardHandle | None] = []
         self._has_gathered = False
 
+        self._zero = mesh.dense.zero
+        self._stacks = {program.graph.parameter_names[value] for value in program.graph.divided}
         units = {
-            key: FsdpUnit({name: self._on_model_axis(name) for name in names})
+            key: FsdpUnit({name: self._on_split_axis(name) for name in names})
             for key, names in self._groups(program).items()
         }
         self._units = list(units.values())
         self.root = FsdpRoot(self._units)
         # Under 1F1B the last block's backward follows its forward at once, and would have to wait for its weights.
         last = (len(program.stages) - 1, len(program.stages[-1]) - 1) if mesh.schedule.name == "1f1b" else None
-        for (place, _), unit in units.items():
-            self._shard(unit, reshard_after_forward=mesh.zero == 3 and place not in (None, last))
+        by_place: dict[_Place, list[FsdpUnit]] = defaultdict(list)
+        for (place, *_), unit in units.items():
+            self._shard(unit, unit.slots, reshard_after_forward=self._zero == 3 and place not in (None, last))
+            by_place[place or _UNUSED].append(unit)
         if units:
-            self._shard(self.root, reshard_after_forward=False)
+            self._shard(self.root, {}, reshard_after_forward=False)
             self.root.to_empty(device=mesh.job.device)
-            fsdp(self.root).set_reshard_after_backward(mesh.zero == 3)
+            fsdp(self.root).set_reshard_after_backward(self._zero == 3)
+        self._following: dict[FsdpUnit, list[FsdpUnit]] = {}
+        """What to fetch during a unit's forward. FSDP counts on a host that runs ahead, and experts make it wait."""
         # FSDP's own guess at the next unit, from the order of forward passes, is wrong when microbatches interleave.
-        placed = sorted(((place, unit) for (place, _), unit in units.items() if place), key=lambda item: item[0])
-        for ((stage, _), earlier), ((next_stage, _), later) in itertools.pairwise(placed):
-            if stage == next_stage:
-                fsdp(later).set_modules_to_backward_prefetch([fsdp(earlier)])
+        for earlier, later in itertools.pairwise(sorted(by_place)):
+            if earlier[0] == later[0]:
+                for unit in by_place[later]:
+                    fsdp(unit).set_modules_to_backward_prefetch(list(map(fsdp, by_place[earlier])))
+                if mesh.experts and self._zero == 3:
+                    self._following |= dict.fromkeys(by_place[earlier], by_place[later])
         unit_of = {name: unit for unit in self._units for name in unit.slots}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
         self.placeholder = None
@@ -72,9 +82,9 @@ class Parameters:
         if not any(original.requires_grad for original in self._originals.values()):
             self.placeholder = Placeholder(torch.zeros(1, 1, device=mesh.job.device))
 
-    def _groups(self, program: Program) -> dict[tuple[_Place | None, torch.dtype], list[str]]:
-        """The FSDP units, by block and dtype. Parameters that several blocks use are one, under None."""
-        groups: dict[tuple[_Place | None, torch.dtype], list[str]] = defaultdict(list)
+    def _groups(self, program: Program) -> dict[_UnitKey, list[str]]:
+        """The FSDP units. Parameters that several blocks use are one, under None."""
+        groups: dict[_UnitKey, list[str]] = defaultdict(list)
         users: dict[Value, list[_Place]] = defaultdict(list)
         for stage in self._mesh.stages:
             for at, placed in enumerate(program.stages[stage]):
@@ -82,18 +92,19 @@ class Parameters:
                     users[value].append((stage, at))
         for name, original in self._originals.items():
             places = users[program.graph.parameters[name]] or [_UNUSED]
-            if self._mesh.zero and original.ndim and original.is_floating_point():  # FSDP takes no others
-                groups[places[0] if len(places) == 1 else None, original.dtype].append(name)
+            if self._mesh.of(name).zero and original.ndim and original.is_floating_point():  # FSDP takes no others
+                groups[places[0] if len(places) == 1 else None, original.dtype, name in self._mesh.divided].append(name)
         return groups
 
     def _placement(self, name: str) -> Placement:
         dim = self._mesh.placements[name]
         return Replicate() if dim is None else Shard(dim)
 
-    def _model_window(self, name: str) -> list[slice]:
+    def _split_window(self, name: str) -> list[slice]:
         window, dim = [slice(0, size) for size in self._originals[name].shape], self._mesh.placements[name]
         if dim is not None:
-            part = ShardRange.of(window[dim].stop, self._mesh.model.ranks, self._mesh.model.rank)
+            axis = self._mesh.of(name).split
+            part = ShardRange.of(window[dim].stop, axis.ranks, axis.rank)
             window[dim] = slice(part.start, part.stop)
         return window
 
@@ -101,38 +112,54 @@ class Parameters:
         self, name: str, device: torch.device | str, mesh: DeviceMesh | None, placements: Sequence[Placement]
     ) -> nn.Parameter:
         original = self._originals[name]
-        shard = torch.empty([s.stop - s.start for s in self._model_window(name)], dtype=original.dtype, device=device)
+        shard = torch.empty([s.stop - s.start for s in self._split_window(name)], dtype=original.dtype, device=device)
         if mesh is not None:
             stride = torch.empty(original.shape, device="meta").stride()
             shard = DTensor.from_local(shard, mesh, placements, shape=original.shape, stride=stride)
         return nn.Parameter(shard, original.requires_grad)
 
-    def _on_model_axis(self, name: str) -> nn.Parameter:
-        mesh = self._mesh.device_mesh["model"] if self._mesh.model.ranks > 1 else None
-        return self._empty(name, "meta", mesh, [self._placement(name)])
+    def _on_split_axis(self, name: str) -> nn.Parameter:
+        mesh = self._mesh.of(name).device_mesh
+        axis = mesh[mesh.mesh_dim_names[1]] if mesh.mesh_dim_names and mesh.ndim > 1 else None
+        return self._empty(name, "meta", axis, [self._placement(name)])
 
-    def _shard(self, module: nn.Module, reshard_after_forward: bool) -> None:
+    def _shard_dim(self, name: str) -> int:
+        """FSDP pads dimension 0 to a multiple of its ranks, which may be far more than there are experts."""
+        if name not in self._stacks:
+            return 0
+        sizes = {dim: each.stop - each.start for dim, each in enumerate(self._split_window(name))}
+        if name not in self._mesh.divided:  # that one may differ among the ranks of the model axis
+            sizes.pop(self._mesh.placements[name] or -1, None)
+        return next((dim for dim, size in sizes.items() if size % self._mesh.of(name).shards.ranks == 0), 0)
+
+    def _shard(self, module: nn.Module, slots: Mapping[str, str], reshard_after_forward: bool) -> None:
         sample = next(module.parameters())
         dtypes = self._task.compute_dtype(sample), self._task.gradient_dtype(sample)
         policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)  # the graph does its own casting
-        mesh = self._mesh.device_mesh["data"]
-        fully_shard(module, mesh=mesh, reshard_after_forward=reshard_after_forward, mp_policy=policy)
+        dims = {getattr(module, slot): Shard(self._shard_dim(name)) for name, slot in slots.items()}
+        fully_shard(
+            module,
+            mesh=self._mesh.of(next(iter(slots), "")).device_mesh["data"],
+            reshard_after_forward=reshard_after_forward,
+            shard_placement_fn=dims.get,
+            mp_policy=policy,
+        )
         # The graph weighs each piece of the batch itself, so gradients are summed, not averaged.
         fsdp(module).set_gradient_divide_factor(1.0)
         fsdp(module).set_force_sum_reduction_for_comms(True)
 
     def _hold(self, name: str, unit: FsdpUnit | None, program: Program) -> ShardedParameter:
-        mesh, original, window = self._mesh, self._originals[name], self._model_window(name)
-        dim = mesh.placements[name]
-        splits = [] if dim is None else [(mesh.model, SplitDim(dim, 1, original.shape[dim]))]
+        mesh, original, window = self._mesh.of(name), self._originals[name], self._split_window(name)
+        dim = self._mesh.placements[name]
+        splits = [] if dim is None else [(mesh.split, SplitDim(dim, 1, original.shape[dim]))]
         if unit:
-            parameter = getattr(unit, unit.slots[name])
-            splits.append((mesh.shards, SplitDim(0, 1, window[0].stop - window[0].start)))
+            parameter, dim = getattr(unit, unit.slots[name]), self._shard_dim(name)
+            splits.append((mesh.shards, SplitDim(dim, 1, window[dim].stop - window[dim].start)))
             part = ShardRange.of(splits[-1][1].extent, mesh.shards.ranks, mesh.shards.rank)
-            window[0] = slice(window[0].start + part.start, window[0].start + part.stop)
+            window[dim] = slice(window[dim].start + part.start, window[dim].start + part.stop)
         else:
             placements = [Replicate(), self._placement(name)][: mesh.device_mesh.ndim]
-            parameter = self._empty(name, mesh.job.device, mesh.device_mesh, placements)
+            parameter = self._empty(name, self._mesh.job.device, mesh.device_mesh, placements)
         copy_attributes(original, parameter)
         order = program.capture.fused_orders.get(name)
         return ShardedParameter(
@@ -145,15 +172,16 @@ class Parameters:
             unit,
         )
 
-    def assign(self, name: str, whole: torch.Tensor) -> None:
-        """Keep this rank's shard of a parameter's values, if it has one."""
+    def assign(self, name: str, values: torch.Tensor) -> None:
+        """Keep this rank's shard of a parameter's values, if it has one. They are all, or just its `rows`."""
         if held := self.held.get(name):
-            local(held.parameter).copy_(held.shard_of(whole.detach()))
+            local(held.parameter).copy_(held.shard_of(values.detach()))
 
     def gather_over(self, mesh: Mesh) -> None:
         """From now on, use the groups of an equal mesh to make parameters whole."""
         for name, held in self.held.items():
-            splits = tuple((mesh.model if axis is self._mesh.model else mesh.shards, cut) for axis, cut in held.splits)
+            old, new = self._mesh.of(name), mesh.of(name)
+            splits = tuple((new.split if axis is old.split else new.shards, cut) for axis, cut in held.splits)
             self.held[name] = dataclasses.replace(held, splits=splits)
         self._mesh = mesh
 
@@ -167,12 +195,12 @@ class Parameters:
         self.whole = {name: held[name].gathered(held[name].parameter, held[name].compute_dtype) for name in whole}
         plain = ((name, each) for name, each in held.items() if not each.unit)
         self.working = {name: local(each.parameter).detach().to(each.compute_dtype) for name, each in plain}
-        if self._mesh.zero not in (1, 2):
+        if self._zero not in (1, 2):
             return
         # All gathers start now, and run while the first microbatch is on its way.
         self._gathers = [fsdp(unit).unshard(async_op=True) for unit in self._units]
         for unit in self._units:
-            fsdp(unit).set_requires_gradient_sync(self._mesh.zero == 2)
+            fsdp(unit).set_requires_gradient_sync(self._zero == 2)
         if not self._has_gathered:  # under mixed precision, FSDP's backward fails on a unit that it has never gathered
             self._finish_gathers()
             self._has_gathered = True
@@ -197,7 +225,7 @@ class Parameters:
 
     def collect_gradients(self) -> None:
         """Have FSDP widen or reduce the gradients of ZeRO-1, as it does at the end of any backward through its root."""
-        if self._units and self._mesh.zero == 1:
+        if self._units and self._zero == 1:
             with torch.enable_grad():
                 token = torch.zeros((), device=self._mesh.job.device, requires_grad=True)
                 self.root(lambda: (token.clone(),))[0].backward()
@@ -212,6 +240,7 @@ class Parameters:
 
         def while_gathered(gathered: Mapping[str, torch.Tensor], *inputs: torch.Tensor) -> Tensors:
             self.working.update(gathered)
+            self._gathers += [fsdp(unit).unshard(async_op=True) for unit in self._following.get(closed, ())]
             outputs = self.with_gathered(names, body, *inputs)
             for name in gathered:
                 del self.working[name]

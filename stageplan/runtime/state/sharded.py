@@ -19,15 +19,26 @@ class ShardedParameter:
     window: tuple[slice, ...]
     """Which elements of the whole, in its held order, this rank has."""
     splits: tuple[tuple[Axis, SplitDim], ...]
-    """How the whole was cut down to that, first along the model axis and then along the data axis."""
+    """How the whole was cut down to that, first on the model axis or by expert, and then by FSDP."""
     order: FusedOrder | None
     compute_dtype: torch.dtype
     gradient_dtype: torch.dtype
     unit: FsdpUnit | None
 
-    def shard_of(self, whole: torch.Tensor) -> torch.Tensor:
-        """This rank's part of a tensor with the parameter's shape and the model's own order."""
-        return (self.order.held(whole) if self.order else whole)[self.window]
+    @property
+    def rows(self) -> slice | None:
+        """The range of dimension 0, in the model's own order, that holds this rank's part. None if that is spread."""
+        return self.window[0] if self.window and not (self.order and self.order.dim == 0) else None
+
+    def shard_of(self, values: torch.Tensor) -> torch.Tensor:
+        """This rank's part of a tensor like the parameter or like its `rows`, in the model's own order."""
+        window = self.window
+        if self.rows:
+            values, window = (
+                values[self.rows] if len(values) == len(self.parameter) else values,
+                (slice(None), *window[1:]),
+            )
+        return (self.order.held(values) if self.order else values)[window] if values.numel() else values[window]
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """The parameter, or a tensor laid out like it, in the model's own order. All the submesh's ranks call this."""

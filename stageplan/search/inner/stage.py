@@ -218,6 +218,9 @@ class StageProblem:
 
         return {self._context.graph.parameter_names[value]: dim(value) for value in self._parameters}
 
+    def divided(self) -> list[str]:
+        return [self._context.graph.parameter_names[v] for v in self._parameters if v in self._context.divided]
+
     def shardings(self, answer: Answer) -> list[Sharding]:
         found = []
         for block, group, options in zip(self._firsts, self.problem.groups, self.problem.picked(answer) or ()):

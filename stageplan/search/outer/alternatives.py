@@ -46,7 +46,7 @@ def explain(context: SearchContext, best: Estimate, losers: Iterable[Loser]) -> 
 def traits(candidate: Candidate, with_zero: bool = True) -> set[tuple[str, object]]:
     first, schedule = candidate.configs[0], candidate.schedule
     found: set[tuple[str, object]] = {("pp", schedule.submeshes), ("tp", first.tp), ("schedule", schedule.name)}
-    found.add(("cp", first.cp))
+    found |= {("cp", first.cp), ("ep", first.ep)}
     return found | {("zero", first.zero)} if with_zero else found
 
 

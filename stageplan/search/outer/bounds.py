@@ -46,7 +46,9 @@ class _StageSums(NamedTuple):
 class Bounds:
     def __init__(self, context: SearchContext, drafts: Drafts) -> None:
         self._context, self._drafts = context, drafts
-        cache_methods(self, "least_seconds", "_running_sums", "_cut_bytes", "_stages", "_first_blocks_sums")
+        cache_methods(
+            self, "least_seconds", "_least_forward", "_running_sums", "_cut_bytes", "_stages", "_first_blocks_sums"
+        )
         # A mesh's ZeRO variants and drafts are bounded one after the other, with the same cuts.
         self._at_cuts = functools.lru_cache(1)(self._sends_and_buffers)
 
@@ -58,12 +60,24 @@ class Bounds:
 
     def rough_seconds(self, candidate: Candidate) -> float:
         """A bound that needs no ILP and no cuts."""
-        return _step_seconds(candidate.schedule, [self.least_seconds(c.tp, c.rows) for c in candidate.distinct])
+        least = [self.least_seconds(config.tp, config.rows) for config in candidate.distinct]
+        return _step_seconds(candidate.schedule, least) + self._first_pass_seconds(candidate)
 
     def drafted_seconds(self, candidate: Candidate) -> float:
         """The same under the best of the drafts, so with the conversions on the model axis."""
         drafted = {(c.tp, c.rows, draft) for c in candidate.distinct for draft in self._drafts.of(c)}
-        return _step_seconds(candidate.schedule, [self._drafts.seconds(*each) for each in drafted])
+        return _step_seconds(
+            candidate.schedule, [self._drafts.seconds(*each) for each in drafted]
+        ) + self._first_pass_seconds(candidate)
+
+    def _first_pass_seconds(self, candidate: Candidate) -> float:
+        if not (count := self._context.first_passes(candidate.schedule)):
+            return 0.0
+        forward = np.min([self._least_forward(config.tp, config.rows) for config in candidate.distinct], axis=0)
+        return count * float(forward.sum()) / candidate.schedule.submeshes
+
+    def _least_forward(self, tp: int, rows: int) -> list[float]:
+        return [self._context.operator_cost_graph(b, tp, rows).least.with_host().forward for b in self._context.blocks]
 
     def at(self, candidate: Candidate, ways: np.ndarray, workspace_bytes: Amount = 0) -> Bound:
         """`ways` has a row of boundaries for each way to cut. With each submesh's workspace, it is only a guess."""
@@ -123,7 +137,8 @@ class Bounds:
         way_back = _before((cost.backward - deferred)[..., 0]) + ending[:, :1] - microbatches * deferred.sum(-1)
         by_submesh = np.maximum(gathering, way_there) + working + np.maximum(ending, way_back)
         one_microbatch = gathering[:, :1] + (passes - deferred).sum((1, 2))[:, None] + ending[:, :1]
-        return np.maximum(by_submesh, one_microbatch)
+        first_pass = self._context.first_passes(variants[0].schedule) * cost.forward.sum(-1)
+        return np.maximum(by_submesh, one_microbatch) + first_pass
 
     def _first_blocks_sums(self, config: SubmeshConfig, draft: int) -> float:
         return Cost(*self._drafts.table(config, self._drafts.of(config)[draft])[0]).early_sums

@@ -34,10 +34,12 @@ class Candidate:
     """Empty until the cuts are chosen."""
 
     @classmethod
-    def of(cls, dps: Sequence[int], tps: Sequence[int], cp: int, batch_rows: int, schedule: Schedule) -> "Candidate":
+    def of(
+        cls, dps: Sequence[int], tps: Sequence[int], cp: int, ep: int, batch_rows: int, schedule: Schedule
+    ) -> "Candidate":
         """`dps` are as in a layout."""
         rows = microbatch_rows(batch_rows, schedule.microbatches, list(set(dps)))
-        distinct = {dp: SubmeshConfig(dp * cp, tp, rows // dp, cp=cp) for dp, tp in set(zip(dps, tps))}
+        distinct = {dp: SubmeshConfig(dp * cp, tp, rows // dp, cp=cp, ep=ep) for dp, tp in set(zip(dps, tps))}
         return cls(tuple(map(distinct.__getitem__, dps)), schedule)
 
     @classmethod
@@ -45,7 +47,7 @@ class Candidate:
         """The inverse of `layout`."""
         schedule = layout.timetable()
         dps, tps = (for_each(widths, schedule.submeshes) for widths in (layout.dp or 1, layout.tp or 1))
-        uncut = cls.of(dps, tps, layout.cp or 1, batch_rows, schedule)
+        uncut = cls.of(dps, tps, layout.cp or 1, layout.ep or 1, batch_rows, schedule)
         return uncut.with_zero(layout.zero or 0, layout.shard_group).cut_at(boundaries)
 
     def cut_at(self, boundaries: Boundaries) -> "Candidate":
@@ -54,7 +56,7 @@ class Candidate:
     def with_zero(self, zero: int, shard_group: int | None) -> "Candidate":
         """The same, at a ZeRO level. Without a group, the whole data axis shares one copy."""
         changed = {
-            s: SubmeshConfig(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1, s.cp)
+            s: SubmeshConfig(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1, s.cp, s.ep)
             for s in self.distinct
         }
         return dataclasses.replace(self, configs=tuple(changed[config] for config in self.configs))
@@ -95,6 +97,7 @@ class Candidate:
             pp=len(self.configs),
             dp=one_or_each([config.dp // config.cp for config in self.configs]),
             cp=self.configs[0].cp,
+            ep=self.configs[0].ep,
             tp=one_or_each([config.tp for config in self.configs]),
             microbatches=self.schedule.microbatches,
             schedule=self.schedule.name,
@@ -166,7 +169,7 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
                 elif objection := schedule.objection():
                     refusals.append(objection)
                 else:
-                    found.append(Candidate.of(dps, tps, cp, batch_rows, schedule))
+                    found.append(Candidate.of(dps, tps, cp, context.ep, batch_rows, schedule))
     if not found and across_nodes:
         raise LayoutError(f"{layout} cannot be met: {refusals[-1]}.")
     return found
@@ -233,6 +236,9 @@ def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str])
             shapes = [[tp or devices // dp for dp, tp in zip(dps, tps)]]
             if any(not tp or devices % tp or dp not in (0, devices // tp) for dp, tp in zip(dps, shapes[0])):
                 continue
+        if cluster.devices // count % context.ep:
+            refusals.insert(1, f"ep must divide the {cluster.devices // count} devices of a submesh")
+            continue
         if count > len(context.blocks):
             refusals.append(f"the model divides into at most {len(context.blocks)} stages, not {count}")
             continue

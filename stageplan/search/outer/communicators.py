@@ -18,9 +18,10 @@ ALL_TO_ALL_BYTES = 3_300_000_000
 def communicators(context: SearchContext, candidate: Candidate, submesh: int) -> int:
     """How many of the groups in `runtime/distributed/mesh.py` a rank connects. NCCL does so at a group's first use."""
     config, schedule = candidate.configs[submesh], candidate.schedule
-    axes = sum(
-        ranks > 1 for ranks in (config.shards, config.dp // config.shards, config.cp, config.tp, schedule.submeshes)
-    )
+    widths = [config.shards, config.dp // config.shards, config.cp, config.tp, schedule.submeshes]
+    if config.ep > 1:
+        widths += [config.ep, config.expert_shards, config.dp * config.tp // config.ep // config.expert_shards]
+    axes = sum(ranks > 1 for ranks in widths)
     beside = (at + step for at in schedule.stages_of(submesh) for step in (-1, 1))
     neighbours = {schedule.submesh_of(at) for at in beside if 0 <= at < schedule.stages} - {submesh}
     tied = {tuple(users) for value, users in context.shared.items() if value in context.graph.differentiable}

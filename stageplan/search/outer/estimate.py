@@ -104,6 +104,10 @@ class Estimator:
             stages.update(zip(schedule.stages_of(submesh), own))
         ordered = [stages[stage] for stage in range(schedule.stages)]
         seconds = self.context.timeline(schedule).simulate(ordered, self.context.cluster.device.overlap)
+        if count := self.context.first_passes(schedule):  # in rounds, which the slowest submesh paces
+            each = [stage.forward_seconds + stage.send_seconds for stage in ordered]
+            slowest = max(sum(each[at] for at in schedule.stages_of(submesh)) for submesh in range(schedule.submeshes))
+            seconds += (count - 1) * slowest + sum(each)
         return Estimate(candidate, ordered, seconds)
 
     def submesh(self, candidate: Candidate, submesh: int, drafts: Sequence[Draft]) -> list[StageEstimate] | None:
@@ -114,6 +118,7 @@ class Estimator:
         sends, defers = context.sends(schedule), candidate.defers(submesh, context.compiled)
         buffer_bytes = context.batch_bytes(candidate.configs[submesh].rows, schedule.microbatches)
         buffer_bytes += sum(int(sends.buffer_bytes(at, each.received, each.sent)) for at, each in zip(numbers, costs))
+        buffer_bytes += context.tail_bytes if schedule.stages - 1 in numbers else 0
         nccl = nccl_bytes(context, candidate, submesh, any(each.has_all_to_all for each in costs))
         moments, limit_bytes = context.timeline(schedule).moments[submesh], room_bytes(context.cluster, nccl)
         mixes, memory = self._fit(tuple(costs), moments, buffer_bytes, defers, limit_bytes)
@@ -169,10 +174,12 @@ class Estimator:
             early_sums += exposed_beyond(edge.early_sums, cost.early_sums, backward, device.overlap) - cost.early_sums
 
         count, once = candidate.schedule.microbatches, first_gather + early_sums + cost.late_sums
-        computation = count * (forward + backward - recompute - cost.model_axis - cost.context_axis)
+        computation = count * (forward + backward - recompute - cost.model_axis - cost.context_axis - cost.expert_axis)
         send = float(context.sends(candidate.schedule).seconds(number, costs.received.values))
         send += device.jitter * (forward + backward) / 2 if send else 0
         on_axes = count * cost.model_axis, count * exposed + once
+        on_token_axes = count * cost.context_axis, count * cost.expert_axis
+        first_pass = context.first_passes(candidate.schedule) * (forward + exposed * in_forward)
         hidden = count * (cost.traffic - exposed) + cost.first_gather + cost.early_sums - first_gather - early_sums
         return StageEstimate(
             draft,
@@ -183,7 +190,7 @@ class Estimator:
             send_seconds=send,
             update_seconds=float(once + cost.update),
             opening_seconds=float(first_gather),
-            time=(computation, count * recompute, *on_axes, cost.update, count * cost.context_axis),
+            time=(computation, count * recompute, *on_axes, cost.update, *on_token_axes, first_pass),
             unseen_traffic=float(hidden + 2 * count * send),
             memory=memory,
             nccl_bytes=nccl,

@@ -42,10 +42,10 @@ class Refiner:
         return self._estimator.key(estimate.candidate.spec(stage))
 
     def _distinct_stages(self, estimate: Estimate) -> list[int]:
-        """Of those with a model or context axis, one for each problem, the slowest first."""
+        """Of those that have a choice of collectives, one for each problem, the slowest first."""
         distinct: dict[object, int] = {}
         for stage in sorted(range(len(estimate.stages)), key=lambda at: -sum(estimate.stages[at].time)):
-            if estimate.candidate.config_of(stage).tp > 1 or self._context.cp > 1:
+            if estimate.candidate.config_of(stage).tp > 1 or self._context.cp > 1 or self._context.ep > 1:
                 distinct.setdefault(self._key(estimate, stage), stage)
         return list(distinct.values())
 

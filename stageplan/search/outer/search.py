@@ -19,10 +19,10 @@ from stageplan.search.context import SearchContext
 from stageplan.search.outer.alternatives import explain
 from stageplan.search.outer.best_first import ROUNDING, BestFirst
 from stageplan.search.outer.candidates import candidates
-from stageplan.search.outer.context_axis import contexts
 from stageplan.search.outer.estimate import Estimate
 from stageplan.search.outer.refine import Refiner
 from stageplan.search.outer.to_plan import to_plan
+from stageplan.search.outer.token_axes import contexts
 from stageplan.search.outer.uncertainty import AS_FAST, cautious_seconds, likeliest_rivals
 
 _MOST_AS_FAST, _MOST_MOVED_CUTS = 4, 48
@@ -60,7 +60,7 @@ def shortlist(
 def _search_each_context(
     context: SearchContext, batch_rows: int, begin: Callable[[SearchContext, float], BestFirst]
 ) -> list[BestFirst]:
-    """One search for each width of the context axis. The model axis leaves a node only if nothing else fits."""
+    """One search for each `cp` and `ep` that is tried. The model axis leaves a node only if nothing else fits."""
     outers: list[BestFirst] = []
 
     def best() -> Estimate | None:
@@ -72,15 +72,16 @@ def _search_each_context(
         if outers[-1].interrupted:
             break
     if not best():
-        tried = set(candidates(first := outers[0].context, batch_rows, across_nodes=False))
-        outers[0].run([each for each in candidates(first, batch_rows, across_nodes=True) if each not in tried])
+        first = min(outers, key=lambda outer: (not outer.has_candidates, outer.context.cp, outer.context.ep))
+        tried = set(candidates(first.context, batch_rows, across_nodes=False))
+        first.run([each for each in candidates(first.context, batch_rows, across_nodes=True) if each not in tried])
     return outers
 
 
 def _winner(outers: Sequence[BestFirst]) -> tuple[BestFirst, Estimate]:
     """If nothing fits, it is what needs least."""
     if not (fitting := [outer for outer in outers if outer.best]):
-        leanest = [(outer, outer.leanest()) for outer in outers if outer.has_candidates or outer is outers[0]]
+        leanest = [(outer, outer.leanest()) for outer in [each for each in outers if each.has_candidates] or outers[:1]]
         return min(leanest, key=lambda each: each[1].needed_bytes)
     outer = min(fitting, key=lambda each: min(_cautious(each, estimate) for estimate, _ in each.fitting))
     outer.estimate_alternatives()
@@ -124,9 +125,9 @@ def _rivals(outers: Sequence[BestFirst], winner: Estimate, count: int) -> list[t
     for each in (winner, *sorted(fitting, key=lambda each: each.step_seconds)):
         # Other cuts or another draft would make a near copy.
         distinct.setdefault((each.candidate.configs, each.candidate.schedule), each)
-    by_cp = {outer.context.cp: outer for outer in outers}
+    by_ranks = {(outer.context.cp, outer.context.ep): outer for outer in outers}
     rivals = likeliest_rivals(winner, list(distinct.values())[1:], count)
-    return [(by_cp[rival.candidate.configs[0].cp], rival) for rival in rivals]
+    return [(by_ranks[rival.candidate.configs[0].cp, rival.candidate.configs[0].ep], rival) for rival in rivals]
 
 
 def _no_plan_fits(context: SearchContext, leanest: Estimate) -> NoPlanFits:

@@ -16,7 +16,7 @@ _SPREAD_BY_USE = {"model_axis": 0.6, "data_axis": 0.6, "idle": 0.3, "recomputati
 _NETWORK_BIAS, _NETWORK_SPREAD = 0.3, 1.0  # for both axes at once. A network is more often slower than its figures.
 # What the model leaves out altogether is much the same for plans that are alike in one of these.
 _SPREAD_BY_TRAIT: Sequence[tuple[Callable[[Candidate], Hashable], float]] = (
-    (lambda candidate: (*candidate.outline[:2], candidate.configs[0].cp), 0.06),
+    (lambda candidate: (*candidate.outline[:2], candidate.configs[0].cp, candidate.configs[0].ep), 0.06),
     (lambda candidate: candidate.outline[2], 0.05),
     (lambda candidate: (candidate.configs[0].zero, candidate.configs[0].shards), 0.02),
     (lambda candidate: (candidate.schedule.name, candidate.schedule.chunks), 0.02),
@@ -25,7 +25,7 @@ _SPREAD_BY_TRAIT: Sequence[tuple[Callable[[Candidate], Hashable], float]] = (
 
 def traffic_seconds(estimate: Estimate) -> float:
     uses = estimate.seconds_by_use()
-    return uses["model_axis"] + uses["data_axis"] + uses["context_axis"] + estimate.unseen_traffic_seconds
+    return sum(seconds for use, seconds in uses.items() if use.endswith("_axis")) + estimate.unseen_traffic_seconds
 
 
 def cautious_seconds(estimate: Estimate, usable_bytes: int) -> float:
@@ -59,7 +59,7 @@ def _seconds_in_scenarios(estimates: Sequence[Estimate]) -> np.ndarray:
     by_use, unhidden = {use: factors(spread) for use, spread in _SPREAD_BY_USE.items()}, generator.random(_SCENARIOS)
     network = generator.lognormal(_NETWORK_BIAS, _NETWORK_SPREAD, _SCENARIOS)
     by_use |= {axis: by_use[axis] * network for axis in ("model_axis", "data_axis")}
-    by_use["context_axis"] = by_use["model_axis"]  # both hold up the computation
+    by_use["context_axis"] = by_use["expert_axis"] = by_use["model_axis"]  # these hold up the computation
     by_trait = [
         {each: factors(spread) for each in dict.fromkeys(trait(e.candidate) for e in estimates)}
         for trait, spread in _SPREAD_BY_TRAIT

@@ -26,7 +26,8 @@ def check_lengths_may_differ(whole_batch: WholeBatch, by_rank: Sequence[Sizes]) 
             raise InputError(
                 f"The ranks' rows differ in length, and a total has an entry for each position. {PAD_ALIKE}"
             )
-    for operator in (*graph.operators, *whole_batch.totals.operators, *whole_batch.summary.operators):
+    others = filter(None, [whole_batch.totals, whole_batch.summary, whole_batch.tail])
+    for operator in (operator for each in (graph, *others) for operator in each.operators):
         numbers = [
             arg for name, arg in operator.args.items() if name not in SHAPE_ARGUMENTS and is_arithmetic(operator)
         ]

@@ -8,10 +8,10 @@ import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.errors import InputError
+from stageplan.runtime.checks.opening import agree_on_call, digest, first_other
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import part_of
-from stageplan.runtime.opening import agree_on_call, digest, first_other
 from stageplan.runtime.read_tracker import ReadTracker, checksum
 
 _REMEDY = (

@@ -1,0 +1,48 @@
+"""Reads the table of published jobs with experts and long rows, and plans them. docs/benchmarks.md credits its sources."""
+
+import csv
+import itertools
+import json
+import re
+from pathlib import Path
+
+import torch
+from llama3 import planner_for
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import stageplan as sp
+
+LEAST, MOST, MOST_CPU_SECONDS = 0.7, 1.4, 60
+
+
+def sweeps(table, models):
+    """Each sweep's runs, the fastest first. `models` has each model's config, under its name in the table."""
+    table, configs = (Path(path).read_text(encoding="utf-8-sig") for path in (table, models))
+    runs = [run | {"config": json.loads(configs)[run["model"]]} for run in csv.DictReader(table.splitlines())]
+    by_sweep = itertools.groupby(runs, lambda run: run["sweep"])
+    return {name: sorted(own, key=lambda run: float(run["step_seconds"])) for name, own in by_sweep}
+
+
+def cluster_of(run):
+    preset, network = "h100-sxm" if "H100" in run["gpu"] else "a100-80gb", float(run["inter_node_gbit_per_node"] or 0)
+    return sp.Cluster.preset(preset, int(run["gpus"]) // 8, inter_node_gbit=network or None)
+
+
+def planner_of(run):
+    length = int(run["seq_len"])
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**run["config"], max_position_embeddings=length))
+    return planner_for(model, int(run["global_batch"] or 1), length, compile=True)
+
+
+def pinned_plan(planner, cluster, layout):
+    """And a remark, if it fits only with more memory than the cluster has."""
+    try:
+        return planner.search(cluster, layout), ""
+    except sp.NoPlanFits:
+        return planner.search(cluster.resized(memory_gib=2**20), layout), " (it needs more memory here)"
+
+
+def measured_seconds(run):
+    """Two, where the source does not say how it counts."""
+    return [float(run["step_seconds"]), *map(float, re.findall(r"SCALE-UNSURE: ([\d.]+) s", run["note"]))]

@@ -1,0 +1,244 @@
+"""Finds where tokens are sorted by expert, multiplied in groups, and put back, and makes that one operator."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from stageplan.ir.builder import Builder, Replacement, rewrite
+from stageplan.ir.graph import Graph, Operator, Value, plain
+from stageplan.ir.operators import GROUPED_PRODUCTS
+from stageplan.regions.experts import roles
+from stageplan.regions.experts.body import Body, Unreadable
+from stageplan.regions.experts.region import Experts
+
+_INDEXED = {"index": "indices", "index_select": "index", "gather": "index"}
+_FILLED = {"index_copy": "source", "index_add": "source", "scatter": "src", "scatter_add": "src", "index_put": "values"}
+
+
+class _Found(NamedTuple):
+    tokens: Value
+    ids: Value
+    choices: int
+    weights: Value | None
+    body: Body
+    result: Value
+
+
+def match_experts(graph: Graph) -> Graph:
+    if not any(operator.name in GROUPED_PRODUCTS for operator in graph.operators):
+        return graph
+    position = {operator: at for at, operator in enumerate(graph.operators)}
+    sorts = (op for op in graph.operators if op.name in ("sort", "argsort") and op.output.ndim == 1)
+    found = {each.result: each for sort in sorts if (each := _match(graph, sort, position))}
+    current: dict[Value, Value] = {}
+
+    def replace(builder: Builder, operator: Operator) -> Replacement:
+        if not (match := found.get(operator.output)):
+            return None
+        current[match.result] = _emit(graph, builder, match, current)
+        return current[match.result]
+
+    return rewrite(graph, replace) if found else graph
+
+
+def _emit(graph: Graph, builder: Builder, found: _Found, current: dict[Value, Value]) -> Value:
+    tokens, body = current.get(found.tokens, found.tokens), found.body
+    ids = builder.reshape(found.ids, (tokens.shape[0], found.choices))
+    if found.weights is None:
+        weights = builder.full(Value(ids.shape, body.result.dtype), 1)
+    else:
+        weights = builder.reshape(found.weights, ids.shape)
+    region = Experts.of(graph, body)
+    shape = (tokens.shape[0], body.result.shape[1])
+    operands = {each.name: value for each, value in zip(region.operands, body.operands)}
+    mixed = builder.emit(region, shape, body.result.dtype, tokens=tokens, ids=ids, weights=weights, **operands)
+    return builder.cast(builder.reshape(mixed, found.result.shape), found.result.dtype)
+
+
+def _match(graph: Graph, sort: Operator, position: dict[Operator, int]) -> _Found | None:
+    if sort.inputs[0].dtype.is_floating_point:
+        return None
+    try:
+        return _Matcher(graph, sort, position).match()
+    except Unreadable:
+        return None
+
+
+def _taken(operator: Operator | None) -> tuple[Value, Value] | None:
+    """The source and the index, if the operator picks along the first dimension."""
+    if operator is None or operator.name not in _INDEXED or operator.args.get("dim", 0) or len(operator.inputs) != 2:
+        return None
+    index = operator.args[_INDEXED[operator.name]]
+    is_first = not isinstance(index, list) or (index[0] is not None and index[0].ndim == 1)
+    is_whole = operator.output.shape[1:] == operator.inputs[0].shape[1:]
+    return (operator.inputs[0], operator.inputs[1]) if is_first and is_whole else None
+
+
+class _Matcher:
+    def __init__(self, graph: Graph, sort: Operator, position: dict[Operator, int]) -> None:
+        self._graph, self._sort, self._position = graph, sort, position
+        self._slots, self._ids = sort.output.shape[0], sort.inputs[0]
+        while (source := graph.producers.get(self._ids)) and source.name == "reshape":
+            self._ids = source.inputs[0]
+        product = next((op for op in self._following() if op.name in GROUPED_PRODUCTS), None)
+        if product is None or [value.ndim for value in product.inputs] != [2, 3, 1]:
+            raise Unreadable
+        self._roles = roles.Roles(graph, sort, self._ids, product.inputs[1].shape[0])
+        self._sorted: set[Value] = set(sort.outputs)
+        """What depends on the sort."""
+
+    def _following(self) -> Iterator[Operator]:
+        """The operators that depend on the sort, in running order."""
+        reached = set(self._sort.outputs)
+        for operator in self._graph.operators[self._position[self._sort] + 1 :]:
+            if not reached.isdisjoint(operator.inputs):
+                reached.update(operator.outputs)
+                yield operator
+
+    def match(self) -> _Found:
+        entries: dict[Value, tuple[Value, int]] = {}
+        has_product = False
+        for operator in self._following():
+            if has_product and (leaving := self._leaving(operator)):
+                break
+            if (entry := self._entering(operator)) is not None:
+                entries[operator.output] = entry
+            self._sorted.update(operator.outputs)
+            has_product |= operator.name in GROUPED_PRODUCTS
+        else:
+            raise Unreadable
+        rows, is_summed = leaving
+        rows, weights = self._without_weights(rows)
+        operators = sorted(self._body_of(rows, entries), key=self._position.__getitem__)
+        used = {value for op in operators for value in op.inputs if value in entries}
+        if len(used) != 1:
+            raise Unreadable
+        tokens, choices = entries[next(iter(used))]
+        result = operator.output
+        if not is_summed:
+            result, weights = self._sum_of_choices(result, tokens, choices, weights)
+        elif result.shape[0] != tokens.shape[0]:
+            raise Unreadable
+        ids = {v for op in operators for v in op.inputs if self._are_ids(v)}
+        return _Found(tokens, self._ids, choices, weights, Body(self._graph, used.pop(), ids, operators, rows), result)
+
+    def _entering(self, operator: Operator) -> tuple[Value, int] | None:
+        """The tokens and how many choices each has, if the operator lays them out in the sorted slots."""
+        if not (taken := _taken(operator)) or taken[0] in self._sorted or taken[0].ndim != 2:
+            return None
+        source, index = taken
+        if self._roles.has(index, roles.order) and (repeated := self._repeated(source)):
+            return repeated
+        choices = self._choices(source)
+        return (source, choices) if choices and self._roles.has(index, roles.sorted_tokens(choices)) else None
+
+    def _choices(self, tokens: Value) -> int:
+        ratio = plain(self._slots / tokens.shape[0])
+        return int(ratio) if isinstance(ratio, int | float) and ratio == int(ratio) else 0
+
+    def _repeated(self, by_slot: Value) -> tuple[Value, int] | None:
+        """The same, if the value has each token once for each of its choices."""
+        operator = self._graph.producers.get(by_slot)
+        if not operator or not operator.inputs or not (choices := self._choices(tokens := operator.inputs[0])):
+            return None
+        if operator.name == "repeat_interleave":
+            is_repeated = (operator.args["repeats"], operator.args["dim"]) == (choices, 0)
+        else:
+            is_repeated = (taken := _taken(operator)) is not None and self._roles.has(taken[1], roles.tokens(choices))
+        return (tokens, choices) if is_repeated else None
+
+    def _leaving(self, operator: Operator) -> tuple[Value, bool] | None:
+        """The sorted rows, if the operator puts them back. And whether it also adds up each token's."""
+        if not operator.output.dtype.is_floating_point or operator.output.ndim != 2:
+            return None
+        if taken := _taken(operator):
+            return (
+                (taken[0], False)
+                if taken[0] in self._sorted and self._roles.has(taken[1], roles.inverse_order)
+                else None
+            )
+        args, blank = operator.args, self._graph.producers.get(operator.inputs[0])
+        if operator.name not in _FILLED or len(operator.inputs) != 3 or args.get("dim", 0) or args.get("alpha", 1) != 1:
+            return None
+        index, rows = operator.inputs[1], args[_FILLED[operator.name]]
+        is_blank = blank is not None and blank.name == "full" and blank.args["fill_value"] == 0
+        if not is_blank or "reduce" in args or args.get("indices", [index])[0] is not index:
+            return None
+        if rows.shape != (self._slots, operator.output.shape[1]):
+            return None
+        if operator.output.shape[0] == self._slots and self._roles.has(index, roles.order):
+            return rows, False
+        choices = self._choices(operator.output)
+        adds = operator.name.endswith("_add") or args.get("accumulate")
+        return (rows, True) if adds and choices and self._roles.has(index, roles.sorted_tokens(choices)) else None
+
+    def _is_idle(self, operator: Operator) -> bool:
+        """As the masking of ids that are out of range is."""
+        return operator.name == "masked_fill" and self._roles.has(operator.args["mask"], roles.nowhere)
+
+    def _without_weights(self, rows: Value) -> tuple[Value, Value | None]:
+        """The experts' own results, and the router's weights, if the sorted rows have been multiplied by those."""
+        value = rows
+        while (operator := self._graph.producers[value]).name == "to" or self._is_idle(operator):
+            value = operator.inputs[0]
+        factors = operator.inputs if operator.name == "mul" else ()
+        for own, other in itertools.permutations(factors, 2):
+            taken = _taken(self._graph.producers.get(self._source(other)))
+            is_column = other.shape == (self._slots, 1) and own.shape == rows.shape
+            if is_column and taken and taken[0] not in self._sorted and self._roles.has(taken[1], roles.order):
+                return own, taken[0]
+        return rows, None
+
+    def _source(self, value: Value) -> Value:
+        while (operator := self._graph.producers.get(value)) and operator.name in ("reshape", "to"):
+            value = operator.inputs[0]
+        return value
+
+    def _sum_of_choices(
+        self, by_slot: Value, tokens: Value, choices: int, weights: Value | None
+    ) -> tuple[Value, Value | None]:
+        """The value that has each token's sum, and the router's weights."""
+        value, apart = by_slot, (tokens.shape[0], choices, by_slot.shape[1])
+        if choices == 1:
+            return by_slot, weights
+        while len(users := self._graph.consumers.get(value, ())) == 1 and value not in self._graph.outputs.values():
+            user, others = users[0], [each for each in users[0].inputs if each is not value]
+            if user.name == "sum":
+                is_over_choices = value.shape[-2:] == apart[1:] and list(user.args.get("dim") or ()) in (
+                    [-2],
+                    [value.ndim - 2],
+                )
+                if is_over_choices:
+                    return user.output, weights
+                break
+            if user.name == "mul" and weights is None and [o.shape for o in others] == [(*value.shape[:-1], 1)]:
+                if others[0] in self._sorted or math.prod(value.shape[:-1]) != self._slots:
+                    break
+                weights = others[0]
+            elif user.name not in ("reshape", "to", "contiguous") or not user.output.dtype.is_floating_point:
+                break
+            value = user.output
+        raise Unreadable
+
+    def _are_ids(self, value: Value) -> bool:
+        is_plain = value in self._sorted and value.ndim == 1 and value.dtype in (torch.int32, torch.int64)
+        return is_plain and self._roles.has(value, roles.sorted_ids)
+
+    def _body_of(self, rows: Value, entries: dict[Value, tuple[Value, int]]) -> set[Operator]:
+        """The operators from the sorted tokens to `rows`."""
+        operators: set[Operator] = set()
+        pending = [rows]
+        while pending:
+            value = pending.pop()
+            if value in entries or value not in self._sorted or self._are_ids(value):
+                continue
+            if (operator := self._graph.producers[value]) not in operators:
+                operators.add(operator)
+                is_product = operator.name in GROUPED_PRODUCTS
+                if is_product and not (operator.inputs[2:] and self._roles.has(operator.inputs[2], roles.ends)):
+                    raise Unreadable
+                pending += operator.inputs[:2] if is_product else operator.inputs
+        return operators

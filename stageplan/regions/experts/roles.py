@@ -1,0 +1,128 @@
+"""Tells what the integers around a sort of expert ids mean, by computing them for a few routings.
+
+So there is no list of spellings: `histc` and `bincount` give the same ends, and a second sort inverts the first as well
+as a scatter does.
+"""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from stageplan.ir.graph import ROWS, Graph, Operator, Sizes, Value, leaves
+
+_CPU = torch.device("cpu")
+_MOVES = frozenset(
+    """
+    sort argsort histc cumsum floor_divide div to reshape permute expand contiguous detach repeat repeat_interleave
+    index index_select gather index_put index_copy index_add scatter scatter_add one_hot sum eq arange full
+    """.split()
+)
+_ON_IDS_ALONE = frozenset({"ge", "gt", "le", "lt", "clamp", "clamp_max"})
+"""With a count or a position these could drop tokens, but only in batches larger than the samples."""
+
+
+class Sample(NamedTuple):
+    ids: torch.Tensor
+    """One for each slot."""
+    order: torch.Tensor
+    """The slots, sorted by expert."""
+    experts: int
+
+
+Role = Callable[[Sample], torch.Tensor]
+
+
+def order(sample: Sample) -> torch.Tensor:
+    return sample.order
+
+
+def inverse_order(sample: Sample) -> torch.Tensor:
+    return sample.order.argsort()
+
+
+def sorted_ids(sample: Sample) -> torch.Tensor:
+    return sample.ids[sample.order]
+
+
+def ends(sample: Sample) -> torch.Tensor:
+    return sample.ids.bincount(minlength=sample.experts).cumsum(0)
+
+
+def nowhere(sample: Sample) -> torch.Tensor:
+    return torch.zeros_like(sample.ids)
+
+
+def sorted_tokens(choices: int) -> Role:
+    return lambda sample: sample.order // choices
+
+
+def tokens(choices: int) -> Role:
+    return lambda sample: torch.arange(len(sample.ids)) // choices
+
+
+class Roles:
+    def __init__(self, graph: Graph, sort: Operator, ids: Value, experts: int) -> None:
+        """`ids` is the router's choice, from which the input of `sort` is reshaped."""
+        self._graph, self._sort, self._ids, self._experts = graph, sort, ids, experts
+        self._known: list[dict[Value, torch.Tensor | None]] = [{ids: each} for each in self._routings]
+
+    @cached_property
+    def _sizes(self) -> Sizes:
+        """Small, but with two slots or more for each expert."""
+        symbols = [symbol for size in self._ids.shape for symbol in getattr(size, "free_symbols", ())]
+        sizes = Sizes(dict.fromkeys(symbols, 5) | {ROWS: 3})
+        return sizes.with_rows(3 * -(-2 * self._experts // math.prod(sizes.shape(self._ids))))
+
+    @property
+    def _routings(self) -> list[torch.Tensor]:
+        """One that uses every expert, and one that leaves all but one idle."""
+        shape = self._sizes.shape(self._ids)
+        spread = torch.randperm(math.prod(shape), generator=torch.Generator().manual_seed(0), device=_CPU)
+        return [
+            each.view(shape).to(self._ids.dtype) for each in (spread % self._experts, spread * 0 + self._experts // 2)
+        ]
+
+    def has(self, value: object, role: Role) -> bool:
+        """Whether the value has the role's number for each slot, perhaps repeated along its other dimensions."""
+        for known in self._known:
+            ids, by_expert, found = (self._compute(v, known) for v in (self._ids, self._sort.outputs[-1], value))
+            if ids is None or by_expert is None or found is None or not found.ndim:
+                return False
+            if (ids.flatten()[by_expert].diff() < 0).any():  # it is sorted downwards
+                return False
+            expected = role(Sample(ids.flatten().long(), by_expert, self._experts))
+            if len(found) != len(expected) or not (found.reshape(len(found), -1) == expected[:, None]).all():
+                return False
+        return True
+
+    def _compute(self, value: object, known: dict[Value, torch.Tensor | None]) -> torch.Tensor | None:
+        """None unless it follows from the ids and the sizes alone."""
+        if not isinstance(value, Value) or not (operator := self._graph.producers.get(value)):
+            return known.get(value) if isinstance(value, Value) else None
+        if value not in known:
+            known.update(dict.fromkeys(operator.outputs))
+            if self._is_harmless(operator) and self._has_known_sizes(operator):
+                inputs = [tensor for each in operator.inputs if (tensor := self._compute(each, known)) is not None]
+                if len(inputs) == len(operator.inputs):
+                    inputs = [inputs[0].float()] if operator.name == "histc" else inputs  # a GPU counts integers
+                    known.update(zip(operator.outputs, operator.run(inputs, self._sizes, _CPU)))
+        return known[value]
+
+    def _is_harmless(self, operator: Operator) -> bool:
+        if operator.name in _ON_IDS_ALONE:
+            return len(operator.inputs) == 1 and self._are_ids(operator.inputs[0])
+        return operator.name in _MOVES
+
+    def _are_ids(self, value: Value) -> bool:
+        operator = self._graph.producers.get(value)
+        if value is self._ids or operator is None:
+            return value is self._ids
+        keeps_values = ("reshape", "sort", "index", "index_select", "gather", *_ON_IDS_ALONE)
+        return operator.name in keeps_values and value is operator.output and self._are_ids(operator.inputs[0])
+
+    def _has_known_sizes(self, operator: Operator) -> bool:
+        sizes = leaves([*operator.args.values(), *(value.shape for value in operator.outputs)])
+        return all(getattr(size, "free_symbols", set()) <= self._sizes.numbers.keys() for size in sizes)

@@ -1,0 +1,85 @@
+"""A few operators as text, and running them. A kernel that `torch.compile` must not look into can take only tensors,
+numbers and text.
+"""
+
+import collections
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from stageplan.ir.graph import Operator, Value, aten, leaves, map_leaves, unbind
+
+
+def write(inputs: Sequence[Value | None], operators: Sequence[Operator], results: Sequence[Value]) -> str:
+    """An operator is one of aten's, or a function that `run` will be given by its name."""
+    numbers = {value: at for at, value in enumerate([*inputs, *(v for op in operators for v in op.outputs)])}
+
+    def spelt(argument: object) -> object:
+        if isinstance(argument, Value):
+            return {"tensor": numbers[argument]}
+        return {"dtype": str(argument).removeprefix("torch.")} if isinstance(argument, torch.dtype) else argument
+
+    steps = [
+        [
+            op.target.__name__,
+            [spelt(v.dtype) for v in op.outputs],
+            {n: map_leaves(a, spelt) for n, a in op.args.items()},
+        ]
+        for op in operators
+    ]
+    return json.dumps([len(inputs), steps, [numbers[value] for value in results]])
+
+
+def is_writable(operator: Operator) -> bool:
+    plain = Value | torch.dtype | bool | int | float | str | None
+    return getattr(operator.target, "namespace", "") == "aten" and all(
+        isinstance(leaf, plain) for leaf in leaves(list(operator.args.values()))
+    )
+
+
+class Step(NamedTuple):
+    target: Any
+    args: dict[str, Any]
+    inputs: list[int]
+    outputs: dict[int, torch.dtype]
+
+
+@functools.lru_cache(maxsize=256)
+def parsed(program: str) -> tuple[list[Step], list[int]]:
+    """The steps and the results. Tensors are numbered, the program's inputs first."""
+    count, listed, results = json.loads(
+        program, object_hook=lambda each: getattr(torch, each["dtype"]) if list(each) == ["dtype"] else each
+    )
+    steps = []
+    for name, dtypes, args in listed:
+        target = functools.reduce(getattr, name.split("."), aten) if "." in name else name
+        inputs = [leaf["tensor"] for leaf in leaves(list(args.values())) if isinstance(leaf, dict)]
+        steps.append(Step(target, args, inputs, dict(enumerate(dtypes, count))))
+        count += len(dtypes)
+    return steps, results
+
+
+def run(program: str, inputs: list[Any], **functions: Callable[..., Any]) -> list[torch.Tensor]:
+    """Each tensor is freed after its last use. So that the inputs can be too, their list is emptied."""
+    steps, results = parsed(program)
+    known = dict(enumerate(inputs))
+    inputs.clear()
+    uses = collections.Counter([*results, *(at for step in steps for at in step.inputs)])
+    for step in steps:
+        known.update(_results(step, known, functions.get(step.target, step.target)))
+        uses.subtract(step.inputs)
+        for at in {at for at in step.inputs if not uses[at]}:
+            del known[at]
+    return [known[at] for at in results]
+
+
+def _results(step: Step, known: dict[int, Any], target: Any) -> dict[int, torch.Tensor]:
+    def filled(leaf: Any) -> Any:
+        return known[leaf["tensor"]] if isinstance(leaf, dict) else leaf
+
+    positional, keywords = unbind(target, {name: map_leaves(arg, filled) for name, arg in step.args.items()})
+    made = leaves(target(*positional, **keywords))
+    return {at: tensor.to(dtype) for (at, dtype), tensor in zip(step.outputs.items(), made)}

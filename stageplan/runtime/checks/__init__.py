@@ -1,0 +1,1 @@
+"""What the ranks check and agree on before a call runs."""

@@ -1,0 +1,110 @@
+"""Runs the part of a loss in which rows interact, on the last submesh and for the whole batch (`passes/tail.py`)."""
+
+from collections.abc import Mapping
+
+import torch
+import torch.distributed as dist
+
+from stageplan.ir.graph import BATCH_ROWS, Sizes, Value
+from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
+from stageplan.lower.program import Program
+from stageplan.lower.rng import Rng
+from stageplan.profiling import named_range
+from stageplan.runtime.distributed.mesh import Mesh
+from stageplan.runtime.feed import Feed
+from stageplan.runtime.results import Reports, combine
+
+Named = Mapping[str, torch.Tensor]
+Seeds = Mapping[Value, torch.Tensor]
+"""The gradients from which a microbatch's backward starts."""
+
+
+class LoweredTail:
+    def __init__(self, program: Program, sizes: Sizes, feed: Feed, mesh: Mesh) -> None:
+        self._whole_batch, self._mesh, self._sizes = (
+            program.capture.whole_batch,
+            mesh,
+            sizes.with_rows(sizes(BATCH_ROWS)),
+        )
+        assert self._whole_batch.tail
+        self._graph, self._given = self._whole_batch.tail, program.graph.outputs
+        self._pieces, self._piece_rows = feed.pieces(mesh.data.ranks, mesh.data.rank), feed.piece_rows(mesh.data.ranks)
+        self._is_here = mesh.schedule.stages - 1 in mesh.stages
+        self._run = lower_whole(LoweringContext(self._graph, self._sizes, mesh.job.device), self._graph.outputs)
+
+    def run(self, reports: Reports, held: Lookup, rng: Rng) -> tuple[Named, Named]:
+        """Its outputs, and its inputs' gradients. On other submeshes there are none."""
+        if not self._is_here:
+            return {}, {}
+        graph = self._graph
+        with named_range("stageplan: the loss on the whole batch"), torch.enable_grad():
+            inputs = {value: self._whole(name, reports) for name, value in graph.inputs.items()}
+            trained = {n: inputs[v].requires_grad_() for n, v in graph.inputs.items() if v in graph.differentiable}
+            rng.within(-1).seed(0, False, 0)
+            outputs = self._run(lambda value: inputs[value] if value in inputs else held(value))
+            found = torch.autograd.grad(outputs["loss"], [*trained.values()], materialize_grads=True) if trained else ()
+        return {name: output.detach() for name, output in outputs.items()}, dict(zip(trained, found))
+
+    def seeds(self, gradients: Named, microbatch: int) -> Seeds:
+        return {self._given[name]: self._seed(name, gradient, microbatch) for name, gradient in gradients.items()}
+
+    def shared(self, outputs: Named) -> dict[str, torch.Tensor]:
+        """The outputs, on every rank."""
+        mesh, names = self._mesh, list(self._graph.outputs)
+        speaks = mesh.speaks and mesh.data.rank == 0
+        return combine(self._graph, self._sizes, [outputs], names, speaks, [mesh.job.world], mesh.job.device)
+
+    def _by_row(self, name: str, tensor: torch.Tensor, rows: int) -> torch.Tensor:
+        """A view with the rows first."""
+        place = self._whole_batch.row_dims[self._graph.inputs[name]]
+        return tensor.unflatten(place.dim, (self._sizes(place.outer), rows, -1)).movedim(place.dim + 1, 0)
+
+    @torch.no_grad()
+    def _whole(self, name: str, reports: Reports) -> torch.Tensor:
+        value, pieces, mesh = self._graph.inputs[name], [report[name] for report in reports], self._mesh
+        if name in self._whole_batch.summed_outputs:
+            wide = torch.promote_types(value.dtype, torch.float32) if value.dtype.is_floating_point else value.dtype
+            whole = torch.stack(pieces).sum(0, dtype=wide)
+        elif value in self._whole_batch.row_dims:
+            whole = pieces[0].new_zeros(
+                self._sizes.shape(value), dtype=torch.uint8 if value.dtype == torch.bool else None
+            )
+            by_row = self._by_row(name, whole, self._sizes(BATCH_ROWS))
+            for piece, rows in zip(pieces, self._pieces):
+                by_row[rows.start : rows.start + len(rows)] = self._by_row(name, piece, self._piece_rows)[: len(rows)]
+        else:
+            return pieces[0].clone()
+        whole = whole.zero_() if mesh.context.rank else whole  # the ranks that share rows have the same
+        if mesh.tokens.ranks > 1:
+            dist.all_reduce(whole, group=mesh.tokens.group)
+        return whole.to(value.dtype)
+
+    def _seed(self, name: str, gradient: torch.Tensor, microbatch: int) -> torch.Tensor:
+        value, rows = self._graph.inputs[name], self._pieces[microbatch]
+        if name in self._whole_batch.summed_outputs:
+            return gradient
+        if value not in self._whole_batch.row_dims:  # every piece has it
+            return gradient / (len(self._pieces) * self._mesh.data.ranks)
+        seed = gradient.new_zeros(self._sizes.with_rows(self._piece_rows).shape(value))
+        own = self._by_row(name, gradient, self._sizes(BATCH_ROWS))[rows.start : rows.start + len(rows)]
+        self._by_row(name, seed, self._piece_rows)[: len(rows)] = own
+        return seed
+
+
+class TailCall:
+    """In one call the tail runs once: after a first pass, at the end of a lone microbatch's forward, or at the end."""
+
+    def __init__(self, tail: LoweredTail, held: Lookup, rng: Rng) -> None:
+        self._tail, self._held, self._rng = tail, held, rng
+        self._found: tuple[Named, Named] | None = None
+
+    def run(self, reports: Reports) -> tuple[Named, Named]:
+        self._found = self._found or self._tail.run(reports, self._held, self._rng)
+        return self._found
+
+    def seeds(self, reports: Reports, microbatch: int) -> Seeds:
+        return self._tail.seeds(self.run(reports)[1], microbatch)
+
+    def shared_outputs(self) -> Named:
+        assert self._found
+        return self._tail.shared(self._found[0])
