@@ -57,6 +57,11 @@ class _Answer(torch.Tensor):
     logged: torch.Tensor
     repeats: "RepeatedLayers"
 
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        """A fake tensor answers this in Python, so it is in no log."""
+        return self.logged.device
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         for leaf in pytree.tree_leaves((args, kwargs)):

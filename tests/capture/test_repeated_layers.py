@@ -114,6 +114,7 @@ def remembered(notes):
         ([plain, lambda m, x: m.a(x) / x.shape[1], lambda m, x: m.a(x) / 6], {}),
         ([plain, *(lambda m, x, n=n: plain(m, x) if x.shape[1] < n else x for n in (20, 9))], {"2": "1"}),
         ([plain, lambda m, x: m.a(x.mul_(2)), lambda m, x: m.a(x.mul_(2))], {}),
+        ([plain, *[lambda m, x: m.a(x) + torch.ones(4, device=m.b(x).device)] * 2], {"2": "1"}),
     ],
     ids=[
         "equal",
@@ -127,6 +128,7 @@ def remembered(notes):
         "a size and an equal number",
         "a branch on the length",
         "a written input",
+        "a result's device",
     ],
 )
 def test_layers_of_one_class_that_may_differ(copied, functions, expected):
