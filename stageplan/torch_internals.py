@@ -42,6 +42,9 @@ GROUPED_MM = torch.ops.aten._grouped_mm.default
 MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 """The attributes in which torch keeps a module's members and hooks."""
 
+CALL_WITH_HOOKS = "_call_impl"
+"""The method of a module that runs its hooks and its `forward`."""
+
 TORCH_SCHEDULES: Mapping[str, Any] = MappingProxyType(
     {
         "1f1b": pipelining.Schedule1F1B,

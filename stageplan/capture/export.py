@@ -94,7 +94,7 @@ class _Traced(nn.Module):
     ) -> None:
         super().__init__()
         self.model = request.task.model
-        self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext()
+        self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext(lambda outputs: outputs)
         # Export looks for tensors in a module's attributes, and undoes what a forward pass writes to them.
         given = request, list(request.numbers), {new: old for old, new in fakes.items()}, named_tensors(self.model)
         self.note, self.given = notes.update, lambda: given
@@ -114,13 +114,14 @@ class _Traced(nn.Module):
         try:
             with (
                 uncached,
-                self.shortcuts(self.model, watcher),
                 keeping_state(self.model, watcher),
                 standing_in(request.variables, numbers),
                 watcher,
+                self.shortcuts(self.model, watcher) as as_traced,
             ):
                 output, target = task.call(batch, named)
                 outputs = self._flatten(output) if request.mode in ("predict", "call") else task.score(output, target)
+                outputs = as_traced(outputs)
         except GuardOnDataDependentSymNode as error:  # export would print all that it has traced
             raise CaptureError(_NO_BRANCHING) from error
         watcher.finish()

@@ -3,6 +3,7 @@
 The first layer of a kind is traced, and its calls to torch are logged. A later one runs its own Python too, but each
 call is only compared with the log, and answered from it. If all are equal, in their constants, their symbolic sizes and
 their wiring, one marker stands for the layer, and conversion copies the first one's operators to its place.
+A tensor that leaves it another way, as through a hook, gets a marker of its own when it is first used.
 
 A shortcut that turns out wrong never stops or repeats the user's Python, which may keep lists or counters. The forward
 pass runs to its end on another layer's tensors, and that trace only tells the next one which shortcuts to take.
@@ -22,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.task import copy_attributes
 from stageplan.capture.watcher import Watcher
-from stageplan.torch_internals import hook_tables, pytree, storageless_tensor, unobserved, version_of
+from stageplan.torch_internals import CALL_WITH_HOOKS, pytree, storage_id, storageless_tensor, unobserved, version_of
 
 _MOST_LOGS_TRIED = 4
 _READS_OF_FORM = frozenset(
@@ -43,7 +44,19 @@ def _(theirs: Any, ours: Any, results: list[torch.Tensor], call: int) -> list[to
     return [result.new_empty_strided(result.shape, result.stride()) for result in results]
 
 
+@torch.library.custom_op("stageplan::escape_marker", mutates_args=())
+def _escape_marker(theirs: torch.Tensor, sources: list[torch.Tensor], call: int) -> torch.Tensor:
+    raise NotImplementedError("The marker is only ever traced.")
+
+
+@_escape_marker.register_fake
+def _(theirs: torch.Tensor, sources: Any, call: int) -> torch.Tensor:
+    return theirs.new_empty_strided(theirs.shape, theirs.stride())
+
+
 REPEAT = torch.ops.stageplan.repeat_marker.default
+ESCAPE = torch.ops.stageplan.escape_marker.default
+"""A repeat's own version of a tensor that the traced layer made, and did not return."""
 
 
 class TraceEveryLayer(Exception):
@@ -51,7 +64,7 @@ class TraceEveryLayer(Exception):
 
 
 class _Answer(torch.Tensor):
-    """What a replayed call returns in place of a tensor. To use it outside its layer puts every shortcut in doubt."""
+    """What a replayed call returns in place of a tensor. A use that no mode replaces puts every shortcut in doubt."""
 
     __slots__ = ("logged", "repeats")  # its other attributes are the user's
     logged: torch.Tensor
@@ -76,6 +89,11 @@ def _logged(tree: Any) -> Any:
     """With traced tensors in place of answers: they have the right form, and the wrong values."""
     has_answers = any(isinstance(leaf, _Answer) for leaf in pytree.tree_leaves(tree))
     return pytree.tree_map_only(_Answer, lambda answer: answer.logged, tree) if has_answers else tree
+
+
+def _state(tensor: torch.Tensor) -> tuple[int, bool]:
+    with unobserved():
+        return version_of(tensor), tensor.requires_grad
 
 
 class _Numbering:
@@ -135,13 +153,13 @@ class _Log(TorchFunctionMode):
         super().__init__()
         self.name, self.numbering, self.equal, self._repeats = name, _Numbering(layer), earlier, repeats
         self.calls: list[tuple[Any, Any]] = []
-        self.versions: dict[int, int] = {}
+        self.states: dict[int, tuple[int, bool]] = {}
         self.is_repeatable, self.has_answered = True, False
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         numbering, at = self.numbering, len(self.calls)
         call = numbering.describe_call(func, args, kwargs)
-        self.note_versions(numbering.given[len(self.versions) :])
+        self.note_states(numbering.given[len(self.states) :])
         self.equal = [log for log in self.equal if at < len(log.calls) and log.calls[at][0] == call]
         result = self._replay(self.equal[0], at) if self.equal else self._trace(func, args, kwargs or {})
         self.calls.append((call, result))
@@ -172,12 +190,12 @@ class _Log(TorchFunctionMode):
         # Mapping over a Size would turn it into a tuple, which the log's later calls do not have.
         return result if isinstance(result, torch.Size) else pytree.tree_map_only(torch.Tensor, answer, result)
 
-    def note_versions(self, tensors: Sequence[torch.Tensor]) -> None:
+    def note_states(self, tensors: Sequence[torch.Tensor]) -> None:
         for tensor in tensors:
-            self.versions.setdefault(id(tensor), version_of(tensor))
+            self.states.setdefault(id(tensor), _state(tensor))
 
     def is_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return all(self.versions[id(tensor)] == version_of(tensor) for tensor in tensors)
+        return all(self.states[id(tensor)] == _state(tensor) for tensor in tensors)
 
     def can_give(self, numbers: Sequence[int]) -> bool:
         """Whether a marker can stand for a repeat of this layer, which returns the tensors with these numbers."""
@@ -188,6 +206,65 @@ class _Log(TorchFunctionMode):
             and self.is_unchanged([*given, *results])
             and all(each.requires_grad == (has_gradient and each.is_floating_point()) for each in _logged(results))
         )
+
+
+@dataclass(frozen=True)
+class _Repeat:
+    call: int
+    earlier: _Log
+    log: _Log
+    results: Mapping[int, torch.Tensor]
+    """The marker's, by the ids of the answers that the layer returned."""
+
+    def original(self, key: int) -> torch.Tensor:
+        """The traced layer's tensor for the answer with this id."""
+        return self.earlier.numbering.tensors[self.log.numbering.numbers[key]]
+
+    def can_give(self, theirs: torch.Tensor) -> bool:
+        """A marker's result has memory of its own, so it cannot stand for a view of what others may write to."""
+        shared = _logged([*self.earlier.numbering.given, *map(self.original, self.results)])
+        with unobserved():
+            return self.earlier.is_unchanged([theirs]) and storage_id(_logged(theirs)) not in map(storage_id, shared)
+
+
+class _Escapes(TorchFunctionMode):
+    """Puts traced tensors in place of the answers that are used after their layer has ended."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._repeats: dict[int, _Repeat] = {}
+        """By the ids of their answers."""
+        self._traced: dict[int, torch.Tensor] = {}
+        self._states: list[tuple[torch.Tensor, tuple[int, bool]]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if _Answer in types:
+            args, kwargs = self.replaced((args, kwargs))
+        return func(*args, **(kwargs or {}))
+
+    def add(self, repeat: _Repeat) -> None:
+        self._repeats |= dict.fromkeys(repeat.log.numbering.numbers, repeat)
+        self._traced |= repeat.results
+
+    def replaced(self, tree: Any) -> Any:
+        # Without gradients this may be a custom Function's forward, which autograd has tied to the answer itself.
+        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+            return tree
+        return pytree.tree_map_only(_Answer, self._replacement, tree)
+
+    def _replacement(self, answer: _Answer) -> torch.Tensor:
+        key, repeat = id(answer), self._repeats.get(id(answer))
+        if key not in self._traced and repeat and repeat.can_give(theirs := repeat.original(key)):
+            _, has_gradient = _state(theirs)
+            sources = repeat.log.numbering.given if has_gradient else []  # which lead to the Functions before it
+            made = self._traced[key] = ESCAPE(_logged(theirs), sources, repeat.call)
+            copy_attributes(answer, made)
+            self._states.append((made, (version_of(made), has_gradient)))
+        return self._traced.get(key, answer)
+
+    @property
+    def are_unchanged(self) -> bool:
+        return all(_state(tensor) == state for tensor, state in self._states)
 
 
 @dataclass
@@ -203,6 +280,7 @@ class RepeatedLayers:
     """Whether a layer began as a repeat and ended otherwise."""
     is_in_doubt: bool = False
     _logs: dict[object, list[_Log]] = field(default_factory=dict)
+    _escapes: _Escapes = field(default_factory=_Escapes)
 
     @property
     def is_sound(self) -> bool:
@@ -212,11 +290,20 @@ class RepeatedLayers:
         """None where every layer must be traced."""
         return None if self.is_in_doubt or (self.has_strayed and self.choices) else RepeatedLayers(self.found)
 
-    def taken(self, model: nn.Module, watcher: Watcher) -> contextlib.AbstractContextManager[None]:
-        layers = layers_of(model).items()
-        return _forwards(
-            {layer: functools.partial(self._call, name, layer, layer.forward, watcher) for name, layer in layers}
-        )
+    @contextlib.contextmanager
+    def taken(self, model: nn.Module, watcher: Watcher) -> Iterator[Callable[[Any], Any]]:
+        """Inside `watcher`, which then sees no answers. Yields a function that replaces those among the outputs."""
+        layers = layers_of(model)
+        for name, layer in layers.items():  # a layer's hooks run in its scope, so they are logged with it
+            call = functools.partial(self._call, name, layer, getattr(layer, CALL_WITH_HOOKS), watcher)
+            vars(layer)[CALL_WITH_HOOKS] = call
+        try:
+            with self._escapes:
+                yield self._escapes.replaced
+        finally:
+            for layer in layers.values():
+                del vars(layer)[CALL_WITH_HOOKS]
+        self.is_in_doubt |= not self._escapes.are_unchanged
 
     def _call(
         self, name: str, layer: nn.Module, forward: Callable[..., Any], watcher: Watcher, /, *args: Any, **kwargs: Any
@@ -240,11 +327,12 @@ class RepeatedLayers:
                 made = dict(zip(own, self._mark(earlier, log, own.values())))
                 for key, number in own.items():
                     copy_attributes(log.numbering.tensors[number], made[key])
+                self._escapes.add(_Repeat(len(self.calls) - 1, earlier, log, made))
                 return pytree.tree_unflatten([made.get(id(leaf), leaf) for leaf in leaves], spec)
         self.has_strayed |= log.has_answered
         given = log.numbering.given
         if log.is_repeatable and watcher.is_plain and log.is_unchanged(given) and not any(map(_may_be_a_number, given)):
-            log.note_versions(log.numbering.tensors)
+            log.note_states(log.numbering.tensors)
             logs.append(log)
         return _logged(output) if log.has_answered else output
 
@@ -261,19 +349,8 @@ def _may_be_a_number(tensor: torch.Tensor) -> bool:
         return not isinstance(tensor, nn.Parameter) and all(type(size) is int and size == 1 for size in tensor.shape)
 
 
-@contextlib.contextmanager
-def _forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module in forwards:
-            del vars(module)["forward"]
-
-
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost numbered modules that have a twin, and neither hooks nor parts that stand elsewhere too."""
+    """The outermost numbered modules that have a twin, and no parts that stand elsewhere too."""
     names = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
     found: dict[str, nn.Module] = {}
 
@@ -287,7 +364,7 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
             is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
             if not name[-1].isdigit() or classes[type(child)] < 2 or is_container:
                 visit(f"{prefix}{name}.", child)
-            elif list(child.children()) and not any(hook_tables(child).values()) and all(map(is_own, child.modules())):
+            elif list(child.children()) and all(map(is_own, child.modules())):
                 found[prefix + name] = child
 
     visit("", model)

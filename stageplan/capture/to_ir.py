@@ -1,7 +1,7 @@
 """Turns an exported program into a `Graph`, with its `no_grad` and `autocast` regions inlined."""
 
 import operator as python_operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.export import Trace
 from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
 from stageplan.capture.markers import MARKER
-from stageplan.capture.repeated_layers import REPEAT, TraceEveryLayer
+from stageplan.capture.repeated_layers import ESCAPE, REPEAT, TraceEveryLayer
 from stageplan.capture.task import Task
 from stageplan.capture.watcher import check_size
 from stageplan.errors import CaptureError
@@ -109,6 +109,8 @@ class _Converter:
         self._unchanged: dict[Value, Value] = {}
         """The input of each operator that returned that very tensor. Export then knows it by the newer value."""
         self._layers: dict[str, list[Operator]] = {}
+        self._copiers: dict[int, Callable[[Value], Value]] = {}
+        """For each repeat, from the traced layer's values to its own."""
         self.operators: list[Operator] = []
         self.aliases: set[Operator] = set()
         self._trace, self._symbols, self._device_type = trace, symbols, trace.device.type
@@ -140,6 +142,9 @@ class _Converter:
             return self.inline(args[4], args[5:], replace(region, autocast=dtype))
         if node.target is REPEAT:
             return self._repeat(self._scope(node), *args)
+        if node.target is ESCAPE:
+            theirs, _, call = args
+            return self._copiers[call](theirs)
         if isinstance(traced, (*SYMBOLIC, bool, int, float)):
             return self._symbols.size(traced)
         if not isinstance(node.target, OpOverload):
@@ -211,6 +216,7 @@ class _Converter:
             if operator in self.aliases:
                 self.aliases.add(copy)
         check_size(len(self.operators), "operators", MOST_OPERATORS)
+        self._copiers[call] = copy_of
         return list(map(copy_of, results))
 
     def _function_call(self, marker: dict[str, Any]) -> tuple[FunctionCall, dict[str, Any]]:

@@ -7,15 +7,18 @@ import itertools
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan import CaptureError
 from stageplan.capture import to_ir as convert
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import capture
+from stageplan.capture.repeated_layers import layers_of
 from stageplan.capture.task import Task
 from stageplan.ir.blocks import describe_call
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, padded_tokens
 from tests.support.graphs import CPU
+from tests.support.marks import long
 from tests.support.models import Calling, gpt2, llama, randn, tokens
 
 
@@ -41,14 +44,16 @@ def copied(monkeypatch):
         "stageplan.capture.capture.convert", lambda trace, *args: traces.append(trace) or original(trace, *args)
     )
 
-    def compare(model, inputs, loss_fn=None):
-        batch = Batch.of(inputs)
-        quick = capture(Task(model, loss_fn), batch, batch.rows, "train", CPU)
+    def compare(model, inputs, loss_fn=None, mode="train", dtype=None):
+        batch, task = Batch.of(inputs), Task(model, loss_fn, dtype and MixedPrecisionPolicy(param_dtype=dtype))
+        attributes = [set(vars(layer)) for layer in layers_of(model).values()]
+        quick = capture(task, batch, batch.rows, mode, CPU)
         calls = traces[-1].repeated_calls
-        full = capture(Task(model, loss_fn), batch, batch.rows, "train", CPU, every_layer=True)
+        full = capture(task, batch, batch.rows, mode, CPU, every_layer=True)
         assert not traces[-1].repeated_calls
         assert contents(quick) == contents(full)
-        assert not any("forward" in vars(module) for module in model.modules())
+        assert quick.graph.constants or quick.fingerprint == full.fingerprint
+        assert attributes == [set(vars(layer)) for layer in layers_of(model).values()]
         return {name.rpartition(".")[2]: traced.rpartition(".")[2] for traced, name in calls}
 
     return compare
@@ -69,6 +74,22 @@ def test_equal_layers_are_traced_once(copied):
 def test_layers_that_differ_by_a_constant_are_told_apart(copied):
     assert copied(gpt2(2), tokens()) == {"1": "0"}
     assert copied(gpt2(2, scale_attn_by_inverse_layer_idx=True), tokens()) == {}
+
+
+@pytest.mark.parametrize(
+    ("family", "mode", "dtype", "router_logits"),
+    [
+        long("Qwen3-MoE", "train", None, False),
+        long("Mixtral", "train", torch.bfloat16, True),
+        long("gpt-oss", "predict", None, True),
+    ],
+)
+def test_layers_of_experts_are_traced_once(copied, family, mode, dtype, router_logits):
+    model = FAMILIES[family][0](depth=2)
+    model.config.output_router_logits = router_logits
+    assert copied(model, tokens(), mode=mode, dtype=dtype) == {"1": "0", "2": "0", "3": "0"}
+    # The hooks are installed by now. The first layer finds that the mask is as long as the tokens.
+    assert copied(model, padded_tokens(), mode="evaluate", dtype=dtype) == {"2": "1", "3": "1"}
 
 
 class Reversed(torch.autograd.Function):
@@ -163,17 +184,75 @@ def test_a_number_from_a_layers_own_tensor_is_not_taken_from_another_layer(copie
         assert copied(model, randn(2, 4), loss_fn) == {}
 
 
-def test_a_tensor_that_leaves_a_layer_by_a_side_door_makes_every_layer_traced(copied):
-    notes = []
+def without_gradient(note):
+    with torch.no_grad():
+        return note * 2
+
+
+@pytest.mark.parametrize(
+    ("keep", "use", "is_copied"),
+    [
+        (lambda x, a, b: a, lambda note: note.to(note.device) * note, True),
+        long(lambda x, a, b: b, torch.sin, True),
+        long(lambda x, a, b: a.detach(), torch.sin, True),
+        long(lambda x, a, b: a.argmax(1), torch.sin, True),
+        long(lambda x, a, b: a.mul_(2), torch.sin, True),
+        long(lambda x, a, b: a, lambda note: note.mul_(2), False),
+        long(lambda x, a, b: a.detach(), lambda note: note.requires_grad_() * 2, False),
+        long(lambda x, a, b: b[:, :2], torch.sin, False),
+        long(lambda x, a, b: x[:, :2], torch.sin, False),
+        long(lambda x, a, b: a, Reversed.apply, False),
+        long(lambda x, a, b: a, lambda note: note.sin() + Reversed.apply(note), False),
+        long(lambda x, a, b: a, without_gradient, False),
+    ],
+    ids=[
+        "read",
+        "the output",
+        "detached",
+        "integers",
+        "written inside",
+        "written outside",
+        "given a gradient",
+        "a view of the output",
+        "a view of the input",
+        "a Function",
+        "a Function after a read",
+        "no_grad",
+    ],
+)
+@pytest.mark.parametrize("first_used", [0, long(2)])
+def test_a_tensor_that_leaves_a_layer_by_a_side_door(copied, keep, use, is_copied, first_used):
+    def noting(m, x):
+        output = m.b(x)
+        notes.append(keep(x, m.a(x), output))
+        return output
 
     def loss(output, _):
-        found, notes[:] = sum(note.sum() for note in notes), []
+        found, notes[:] = sum(use(note).sum() for note in notes[first_used:]), []
         return output.sum() + found
 
-    assert copied(stack(*[remembered(notes)] * 3), randn(2, 4), loss) == {}
+    notes = []
+    assert copied(stack(*[noting] * 4), randn(2, 4), loss) == ({"2": "1", "3": "1"} if is_copied else {})
 
 
-def test_a_side_door_that_is_tried_and_caught(copied):
+@pytest.mark.long
+def test_a_side_door_into_a_later_layer_makes_every_layer_traced(copied):
+    notes = []
+    model = stack(*[remembered(notes)] * 3, lambda m, x: m.a(x) + notes[-1])
+    assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {}
+
+
+@pytest.mark.long
+def test_a_layers_own_hooks_are_compared_with_it(copied):
+    model = stack(*[plain] * 5)
+    for layer, factor in zip(model[1:], (2, 3, 2, 3)):
+        layer.register_forward_pre_hook(lambda _, args: args[0].sin())
+        layer.register_forward_hook(lambda _, args, output, factor=factor: output * factor)
+    assert copied(model, randn(2, 4), lambda output, _: output.sum()) == {"3": "1", "4": "2"}
+
+
+@pytest.mark.parametrize(("use", "expected"), [(without_gradient, {}), long(torch.sin, {"2": "1", "3": "1"})])
+def test_a_side_door_that_is_tried_and_caught(copied, use, expected):
     def noting(m, x):
         notes[m] = m.a(x).mean()
         return m.b(x)
@@ -182,11 +261,11 @@ def test_a_side_door_that_is_tried_and_caught(copied):
         total = output.sum()
         for layer in model:
             with contextlib.suppress(Exception):
-                total = total + notes.pop(layer)
+                total = total + use(notes.pop(layer))
         return total
 
     notes, model = {}, stack(*[noting] * 4)
-    assert copied(model, randn(2, 4), loss) == {}
+    assert copied(model, randn(2, 4), loss) == expected
 
 
 def test_each_layer_runs_once_a_pass_though_it_is_no_repeat(copied):
