@@ -18,7 +18,7 @@ from stageplan.capture.task import Task
 from stageplan.capture.watcher import check_size
 from stageplan.errors import CaptureError
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph, Operator, Value, bind, leaves, map_leaves
+from stageplan.ir.graph import Graph, Operator, Value, aten, bind, leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
 
@@ -145,6 +145,8 @@ class _Converter:
         if node.target is ESCAPE:
             theirs, _, call = args
             return self._copiers[call](theirs)
+        if node.target is aten.set_.source_Tensor and args[0] is args[1]:
+            return args[0]  # `register_parametrization` does this to the parameter, which keeps its gradient
         if isinstance(traced, (*SYMBOLIC, bool, int, float)):
             return self._symbols.size(traced)
         if not isinstance(node.target, OpOverload):

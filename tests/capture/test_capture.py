@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -80,6 +81,17 @@ def test_a_function_whose_backward_mixes_rows_is_reported():
         backward = staticmethod(lambda ctx, gradient: gradient / gradient.norm())
 
     assert names(captured(around(lambda _, x: Normalise.apply(x))(), X).whole_batch.mixing) == ["Normalise.apply"]
+
+
+def test_a_parametrization_for_one_call_leaves_the_parameter_trained():
+    def forward(m, x):
+        parametrize.register_parametrization(m.linear, "weight", nn.Tanh())
+        loss = m.linear(x).sum()
+        parametrize.remove_parametrizations(m.linear, "weight", leave_parametrized=False)
+        return loss
+
+    graph = captured(Calling(forward, linear=nn.Linear(8, 8)), X).graph
+    assert names(graph.consumers[graph.parameters["linear.weight"]]) == ["tanh"]
 
 
 def writes_to_views(_, x):
