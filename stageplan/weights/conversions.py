@@ -4,7 +4,8 @@ The conversions are transformers' own, so they follow the installed release.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -14,8 +15,27 @@ from torch import nn
 Read = Callable[[str], torch.Tensor]
 
 
-def converted_keys(model: nn.Module, keys: Iterable[str]) -> Iterator[tuple[str, Callable[[Read], torch.Tensor]]]:
-    """Today's keys, each with a function that makes its tensor from the file's."""
+@dataclass(frozen=True)
+class Conversion:
+    """Makes one of the model's tensors from the file's."""
+
+    join: Callable[[Mapping[Any, Sequence[str]], Read], torch.Tensor]
+    sources: Mapping[Any, Sequence[str]]
+    """The stored keys that each of the conversion's patterns matches, in their order."""
+    is_stack: bool = False
+    """Whether index `n` of dimension 0 is made from each pattern's key `n` alone."""
+
+    def __call__(self, read: Read) -> torch.Tensor:
+        return self.join(self.sources, read)
+
+    def only(self, rows: slice) -> "Conversion | None":
+        """One that makes just these rows, from fewer keys. None if it takes all keys to make them."""
+        sources = {pattern: keys[rows] for pattern, keys in self.sources.items()}
+        return replace(self, sources=sources) if self.is_stack and all(sources.values()) else None
+
+
+def converted_keys(model: nn.Module, keys: Iterable[str]) -> Iterator[tuple[str, Conversion]]:
+    """Today's keys, each with what makes its tensor."""
     pretrained = next((module for module in model.modules() if hasattr(type(module), "base_model_prefix")), None)
     if pretrained is None:
         return
@@ -25,26 +45,30 @@ def converted_keys(model: nn.Module, keys: Iterable[str]) -> Iterator[tuple[str,
     transforms = get_model_conversion_mapping(pretrained)
     converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
     renamings = [transform for transform in transforms if transform not in converters]
-    sources: dict[str, list[tuple[str, Any]]] = {}
+    sources: dict[str, dict[Any, list[str]]] = {}
     for key in sorted(keys, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters)
-        sources.setdefault(name, []).append((key, pattern))
+        sources.setdefault(name, {}).setdefault(pattern, []).append(key)
 
-    def convert(name: str, converter: Any, target: str, read: Read) -> torch.Tensor:
+    def convert(
+        name: str, converter: Any, target: str, stored: Mapping[Any, Sequence[str]], read: Read
+    ) -> torch.Tensor:
         converter = copy.deepcopy(converter)
-        for key, pattern in sources[name]:
-            converter.add_tensor(name, key, pattern, partial(read, key))
+        for pattern, matches in stored.items():
+            for key in matches:
+                converter.add_tensor(name, key, pattern, partial(read, key))
         result = converter.convert(name, model=pretrained, config=pretrained.config)[target]
         return result[0] if isinstance(result, list) else result
 
-    for name, [(key, pattern), *_] in sources.items():
-        if pattern is None:
-            yield name, partial(_renamed, key)
+    for name, stored in sources.items():
+        if (pattern := next(iter(stored))) is None:
+            yield name, Conversion(_renamed, stored)
             continue
         converter = next(converter for converter in converters if pattern in converter.source_patterns)
+        is_stack = _stacks(converter.operations) and len(set(map(len, stored.values()))) == 1
         for target_pattern in converter.target_patterns:
             target = name.replace(converter.target_patterns[0], target_pattern)
-            yield target, partial(convert, name, converter, target)
+            yield target, Conversion(partial(convert, name, converter, target), stored, is_stack)
 
 
 def as_published(model: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -56,5 +80,21 @@ def as_published(model: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str
     return revert_weight_conversion(model, tensors)
 
 
-def _renamed(key: str, read: Read) -> torch.Tensor:
-    return read(key)
+def _renamed(stored: Mapping[Any, Sequence[str]], read: Read) -> torch.Tensor:
+    return read(stored[None][0])
+
+
+def _stacks(operations: Sequence[Any]) -> bool:
+    """Whether they stack their tensors along dimension 0, and then leave that dimension alone.
+
+    Shapes cannot tell: an operation may reorder the stack, or swap it with a dimension of the same size.
+    """
+    from transformers.core_model_loading import Chunk, Concatenate, MergeModulelist, Transpose
+
+    def keeps_stack(operation: Any) -> bool:
+        if type(operation) is Transpose:  # with `check_dims`, what it does depends on the stack's size
+            return min(operation.dim0, operation.dim1) > 0 and not getattr(operation, "check_dims", False)
+        return type(operation) in (Chunk, Concatenate) and operation.dim > 0
+
+    first, *others = operations
+    return type(first) is MergeModulelist and first.dim == 0 and all(map(keeps_stack, others))

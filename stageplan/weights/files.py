@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from stageplan.errors import InputError
-from stageplan.weights.conversions import Read, converted_keys
+from stageplan.weights.conversions import Conversion, Read, converted_keys
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
@@ -35,7 +35,7 @@ class WeightFiles:
             raise InputError(f"Cannot read the weights {source}: {error}") from error
 
     @cached_property
-    def _converted(self) -> dict[str, Callable[[Read], torch.Tensor]]:
+    def _converted(self) -> dict[str, Conversion]:
         return dict(converted_keys(self._model, self._files))
 
     def find(self, names: Sequence[str]) -> str | None:
@@ -51,8 +51,12 @@ class WeightFiles:
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._make(key, lambda stored: torch.empty(self._shapes[stored], device="meta")).shape)
 
-    def read(self, key: str) -> torch.Tensor:
-        return self._make(key, self._read_stored)
+    def read(self, key: str, rows: slice | None = None) -> torch.Tensor:
+        """The tensor, or only `rows` of its dimension 0. Of a stack of experts, only those experts are read."""
+        if rows is not None and key not in self._files and (part := self._converted[key].only(rows)):
+            return part(self._read_stored)
+        whole = self._make(key, self._read_stored)
+        return whole if rows is None else whole[rows]
 
     def _make(self, key: str, read: Read) -> torch.Tensor:
         return read(key) if key in self._files else self._converted[key](read)

@@ -1,11 +1,15 @@
 """Loading safetensors into a meta model, and exporting what `from_pretrained` reads."""
 
+import re
+
 import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import conversion_mapping
+from transformers import core_model_loading as loading
 
 import stageplan as sp
 from stageplan import Layout
@@ -87,6 +91,47 @@ def test_published_names_that_transformers_converts(tmp_path, family):
         key = files.find([name])
         assert files.shape(key) == parameter.shape
         assert torch.equal(files.read(key), parameter)
+
+
+@pytest.fixture
+def keys_read(monkeypatch):
+    keys, original = [], WeightFiles._read_stored
+    monkeypatch.setattr(WeightFiles, "_read_stored", lambda files, key: keys.append(key) or original(files, key))
+    return keys
+
+
+@pytest.mark.parametrize(("family", "for_each_expert"), [("Mixtral", 3), ("Qwen3-MoE", 3), ("gpt-oss", 0)])
+def test_some_rows_are_read_from_their_own_experts_alone(tmp_path, keys_read, family, for_each_expert):
+    model = FAMILIES[family][0]()
+    model.save_pretrained(tmp_path)
+    files = WeightFiles(tmp_path, model)
+    for rows in (slice(0, 1), slice(3, 9), slice(2, 2), slice(None, None, 2), slice(1, 3)):
+        keys_read.clear()
+        for name, parameter in model.named_parameters():
+            assert torch.equal(files.read(files.find([name]), rows), parameter[rows])
+    assert len(keys_read) == len(set(keys_read))
+    experts = [key.split(".")[5] for key in keys_read if re.search(r"experts\.\d", key)]
+    assert sorted(experts) == sorted(["1", "2"] * for_each_expert * model.config.num_hidden_layers)
+
+
+@pytest.mark.parametrize(
+    ("operations", "count"),
+    [
+        ([loading.MergeModulelist(0), loading.Transpose(1, 2)], 2),
+        ([loading.MergeModulelist(0), loading.Transpose(0, 1)], 12),
+        ([loading.MergeModulelist(1)], 12),
+        ([loading.Concatenate(0)], 12),
+    ],
+    ids=["transposed within", "transposed with the stack", "stacked along another", "concatenated"],
+)
+def test_all_keys_are_read_unless_dimension_0_is_their_stack(tmp_path, monkeypatch, keys_read, operations, count):
+    save_file({f"parts.{at}.weight": randn(12, 12, seed=at) for at in range(12)}, tmp_path / "model.safetensors")
+    converter = loading.WeightConverter("parts.*.weight", "joined", operations)
+    monkeypatch.setattr(conversion_mapping, "get_model_conversion_mapping", lambda _: [converter])
+    files = WeightFiles(tmp_path, llama(1))
+    rows = files.read("joined", slice(9, 11))
+    assert len(keys_read) == count
+    assert torch.equal(rows, files.read("joined")[9:11])
 
 
 def test_a_plain_module_from_and_to_one_file_and_files_that_cannot_be_used(ranks, tmp_path):
