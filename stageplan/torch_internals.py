@@ -45,6 +45,9 @@ MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 CALL_WITH_HOOKS = "_call_impl"
 """The method of a module that runs its hooks and its `forward`."""
 
+SET_GRAD_ENABLED = torch._C._set_grad_enabled
+"""What a `TorchFunctionMode` sees of `no_grad` and its like. It sees nothing where a custom Function begins."""
+
 TORCH_SCHEDULES: Mapping[str, Any] = MappingProxyType(
     {
         "1f1b": pipelining.Schedule1F1B,

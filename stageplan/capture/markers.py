@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
 from stageplan.ir.custom_functions import tensors_among
-from stageplan.torch_internals import function_of, pytree, storage_id, version_of
+from stageplan.torch_internals import SET_GRAD_ENABLED, function_of, pytree, storage_id, unobserved, version_of
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.Tensor)
 
@@ -84,6 +84,9 @@ class _Writes(TorchFunctionMode):
         self._storages, self.found = set(map(storage_id, tensors)), False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is SET_GRAD_ENABLED:  # export would take all that follows the Function to be without gradients
+            with unobserved():
+                return func(*args)
         given = tensors_among(tuple(pytree.tree_leaves((args, kwargs))))
         versions = list(map(version_of, given))
         result = func(*args, **(kwargs or {}))

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from stageplan.capture.plain_tensors import PlainTensors
 from stageplan.errors import CaptureError
 from stageplan.limits import MOST_TRACED_CALLS
-from stageplan.torch_internals import pytree
+from stageplan.torch_internals import SET_GRAD_ENABLED, pytree
 
 _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
@@ -78,6 +78,8 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
+        if func is SET_GRAD_ENABLED and not args[0] and not torch.is_grad_enabled():
+            return None  # export would never see the end of a `no_grad` inside a custom Function
         self._check_batch_sizes()
         self._line = next(_users_lines(traceback.walk_stack(sys._getframe())), self._line)
         name = getattr(func, "__name__", "")

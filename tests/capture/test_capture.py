@@ -83,6 +83,19 @@ def test_a_function_whose_backward_mixes_rows_is_reported():
     assert names(captured(around(lambda _, x: Normalise.apply(x))(), X).whole_batch.mixing) == ["Normalise.apply"]
 
 
+@pytest.mark.parametrize("region", [torch.no_grad, long(torch.enable_grad)])
+def test_a_function_that_switches_gradients_leaves_them_on_after_it(region):
+    class Squash(torch.autograd.Function):
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+        @staticmethod
+        def forward(ctx, x):
+            with region():
+                return x.detach().tanh()
+
+    assert "detach" not in names(captured(around(lambda _, x: Squash.apply(x))(), X).graph.operators)
+
+
 def test_a_parametrization_for_one_call_leaves_the_parameter_trained():
     def forward(m, x):
         parametrize.register_parametrization(m.linear, "weight", nn.Tanh())
