@@ -18,12 +18,21 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.task import copy_attributes
 from stageplan.capture.watcher import Watcher
-from stageplan.torch_internals import CALL_WITH_HOOKS, pytree, storage_id, storageless_tensor, unobserved, version_of
+from stageplan.torch_internals import (
+    CALL_WITH_HOOKS,
+    SET_GRAD_ENABLED,
+    pytree,
+    storage_id,
+    storageless_tensor,
+    unobserved,
+    version_of,
+)
 
 _MOST_LOGS_TRIED = 4
 _READS_OF_FORM = frozenset(
@@ -92,8 +101,16 @@ def _logged(tree: Any) -> Any:
 
 
 def _state(tensor: torch.Tensor) -> tuple[int, bool]:
+    """A parametrization raises a parameter's version, and writes nothing. Conversion sees to true writes to one."""
     with unobserved():
-        return version_of(tensor), tensor.requires_grad
+        return 0 if isinstance(tensor, nn.Parameter) else version_of(tensor), tensor.requires_grad
+
+
+def _sets_state(func: Any, args: Sequence[Any]) -> bool:
+    name = getattr(func, "__name__", "")
+    if name == "requires_grad_" and len(args) == 2:
+        return args[1] is not _state(args[0])[1]
+    return name in ("__set__", "requires_grad_")
 
 
 class _Numbering:
@@ -155,20 +172,31 @@ class _Log(TorchFunctionMode):
         self.calls: list[tuple[Any, Any]] = []
         self.states: dict[int, tuple[int, bool]] = {}
         self.is_repeatable, self.has_answered = True, False
+        self.wants_gradients = True
+        """As the layer's own `no_grad` and `enable_grad` have it."""
+        self._is_in_set = False
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        # `set_` goes past this mode to the tracer, whose own calls then arrive here. Conversion sees to it.
+        self._is_in_set = (self._is_in_set or func is torch.ops.aten.set_.source_Tensor) and get_proxy_mode() is None
+        if self._is_in_set:
+            return func(*args, **(kwargs or {}))
         numbering, at = self.numbering, len(self.calls)
-        call = numbering.describe_call(func, args, kwargs)
+        call = numbering.describe_call(func, args, kwargs), self.wants_gradients
         self.note_states(numbering.given[len(self.states) :])
         self.equal = [log for log in self.equal if at < len(log.calls) and log.calls[at][0] == call]
-        result = self._replay(self.equal[0], at) if self.equal else self._trace(func, args, kwargs or {})
+        # A custom Function's forward runs without gradients unasked, and its backward would not be seen.
+        self.is_repeatable &= torch.is_grad_enabled() == self.wants_gradients
+        if func is SET_GRAD_ENABLED:  # it takes effect in a repeat too
+            func(*args)
+            result, self.wants_gradients = None, torch.is_grad_enabled()
+        else:
+            result = self._replay(self.equal[0], at) if self.equal else self._trace(func, args, kwargs or {})
         self.calls.append((call, result))
         return result
 
     def _trace(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        # A custom Function's forward runs without gradients, and its backward would not be seen.
-        sets_state = getattr(func, "__name__", "") in ("__set__", "requires_grad_")
-        self.is_repeatable &= torch.is_grad_enabled() and not sets_state
+        self.is_repeatable &= not _sets_state(func, args)
         result = func(*_logged(args), **_logged(kwargs)) if self.has_answered else func(*args, **kwargs)
         # A number that is read from a tensor's contents would be answered with this layer's.
         gives_numbers = any(not isinstance(leaf, torch.Tensor | None) for leaf in pytree.tree_leaves(result))
@@ -331,7 +359,8 @@ class RepeatedLayers:
                 return pytree.tree_unflatten([made.get(id(leaf), leaf) for leaf in leaves], spec)
         self.has_strayed |= log.has_answered
         given = log.numbering.given
-        if log.is_repeatable and watcher.is_plain and log.is_unchanged(given) and not any(map(_may_be_a_number, given)):
+        is_plain = watcher.is_plain and log.wants_gradients
+        if log.is_repeatable and is_plain and log.is_unchanged(given) and not any(map(_may_be_a_number, given)):
             log.note_states(log.numbering.tensors)
             logs.append(log)
         return _logged(output) if log.has_answered else output

@@ -69,7 +69,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
                 constants[held[tensor]] = tensor
             arguments.append(held[tensor])
 
-    converter = _Converter(trace, symbols, constants)
+    converter = _Converter(trace, symbols, constants, {held[p] for p in model.parameters()})
     results = converter.inline(program.graph_module, arguments, _Region())
     results = [
         r for r, spec in zip(results, program.graph_signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT
@@ -104,8 +104,10 @@ def _check_constant(name: str, tensor: Any) -> None:
 
 
 class _Converter:
-    def __init__(self, trace: Trace, symbols: Symbols, constants: dict[Value, torch.Tensor]) -> None:
-        self._constants = constants
+    def __init__(
+        self, trace: Trace, symbols: Symbols, constants: dict[Value, torch.Tensor], parameters: set[Value]
+    ) -> None:
+        self._constants, self._parameters = constants, parameters
         self._unchanged: dict[Value, Value] = {}
         """The input of each operator that returned that very tensor. Export then knows it by the newer value."""
         self._layers: dict[str, list[Operator]] = {}
@@ -151,6 +153,8 @@ class _Converter:
             return self._symbols.size(traced)
         if not isinstance(node.target, OpOverload):
             raise _refusal(node, f"`{name}` holds a graph of its own, which cannot be sharded. Use plain operators.")
+        if self._trace.repeated_calls and self._escapes_the_logs(node.target, args):
+            raise TraceEveryLayer
         if traced is None and not schema_of(node.target).is_mutable:
             return None  # an assertion
 
@@ -179,6 +183,12 @@ class _Converter:
             if not operator.is_view and not schema_of(node.target).is_mutable:
                 self._unchanged[operator.output] = operator.inputs[0]
         return outputs if is_sequence or not outputs else outputs[0]
+
+    def _escapes_the_logs(self, target: OpOverload, args: Sequence[Any]) -> bool:
+        """A log does not see `set_`, nor that a parameter is written to or given another form."""
+        if target.overloadpacket is aten.set_:
+            return True
+        return schema_of(target).is_mutable and not self._parameters.isdisjoint(leaves(args[:1]))
 
     def _repeat(
         self, scope: tuple[str, ...], theirs: list[Value], ours: list[Value], results: list[Value], call: int

@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 
+import peft
 import pytest
 import torch
 from torch import nn
@@ -92,6 +93,14 @@ def test_layers_of_experts_are_traced_once(copied, family, mode, dtype, router_l
     assert copied(model, padded_tokens(), mode="evaluate", dtype=dtype) == {"2": "1", "3": "1"}
 
 
+@pytest.mark.long
+def test_lora_on_experts_is_traced_once(copied):
+    targets = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets)
+    model = peft.get_peft_model(FAMILIES["Mixtral"][0](depth=2), config)
+    assert copied(model, tokens()) == {"2": "1", "3": "1"}  # the first one's input has no gradient
+
+
 class Reversed(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -117,6 +126,31 @@ def scaled(m, x):
     return m.b(x)
 
 
+def gated(m, x):
+    with torch.no_grad():
+        gate = m.a(x).sigmoid()
+    return m.b(x) * gate
+
+
+class Gate(torch.autograd.Function):
+    """Its calls are those of `gated`."""
+
+    @staticmethod
+    def forward(ctx, x, weight, bias):
+        with torch.no_grad():
+            return nn.functional.linear(x, weight, bias).sigmoid()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None, None
+
+
+def transposes_a_weight(m, x):
+    with torch.no_grad():
+        m.a.weight.t_()
+    return plain(m, x)
+
+
 def remembered(notes):
     return lambda m, x: notes.append(m.a(x)) or m.b(x)
 
@@ -136,6 +170,9 @@ def remembered(notes):
         ([plain, *(lambda m, x, n=n: plain(m, x) if x.shape[1] < n else x for n in (20, 9))], {"2": "1"}),
         ([plain, lambda m, x: m.a(x.mul_(2)), lambda m, x: m.a(x.mul_(2))], {}),
         ([plain, *[lambda m, x: m.a(x) + torch.ones(4, device=m.b(x).device)] * 2], {"2": "1"}),
+        long([plain, gated, gated], {"2": "1"}),
+        long([plain, gated, *[lambda m, x: (lambda gate: m.b(x) * gate)(Gate.apply(x, m.a.weight, m.a.bias))] * 2], {}),
+        long([plain, transposes_a_weight, transposes_a_weight], {}),
     ],
     ids=[
         "equal",
@@ -150,6 +187,9 @@ def remembered(notes):
         "a branch on the length",
         "a written input",
         "a result's device",
+        "no_grad",
+        "a Function that looks like no_grad",
+        "a parameter given another form",
     ],
 )
 def test_layers_of_one_class_that_may_differ(copied, functions, expected):
