@@ -186,12 +186,13 @@ def memory(runs, verbose):
     return all(least <= MOST_MEMORY for width in ("up to 8", "over 8") for _, least in ratios[f"nanotron, tp {width}"])
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("runs", type=argparse.FileType(encoding="utf-8-sig"))
-parser.add_argument("--only", choices=["ranking", "memory"])
-parser.add_argument("--verbose", action="store_true", help="list every run")
-arguments = parser.parse_args()
-table = sorted(csv.DictReader(arguments.runs), key=lambda run: run["sweep"])
-holds = arguments.only == "memory" or rank(table, arguments.verbose)
-holds &= arguments.only == "ranking" or memory(table, arguments.verbose)
-sys.exit(not holds)
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("runs", type=argparse.FileType(encoding="utf-8-sig"))
+    parser.add_argument("--only", choices=["ranking", "memory"])
+    parser.add_argument("--verbose", action="store_true", help="list every run")
+    arguments = parser.parse_args()
+    table = sorted(csv.DictReader(arguments.runs), key=lambda run: run["sweep"])
+    holds = arguments.only == "memory" or rank(table, arguments.verbose)
+    holds &= arguments.only == "ranking" or memory(table, arguments.verbose)
+    sys.exit(not holds)

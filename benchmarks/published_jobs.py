@@ -1,4 +1,4 @@
-"""Reads the table of published jobs with experts and long rows, and plans them. docs/benchmarks.md credits its sources."""
+"""Reads and plans the published jobs with experts and long rows. docs/benchmarks.md credits their sources."""
 
 import csv
 import itertools

@@ -1,4 +1,4 @@
-"""Lets recomputation repeat a router's choices. A GPU's kernels are not repeatable, so a tie could fall the other way."""
+"""Lets recomputation repeat a router's choices. On a GPU, a tie could fall the other way the second time."""
 
 import contextlib
 from collections import deque

@@ -1,8 +1,8 @@
 """Cuts off the part of a loss in which rows interact, so that it can run once, on the whole batch.
 
 The *tail* is all that follows from such operators. What enters it is small: sums over the rows, as in a balancing or a
-Dice loss, or a few numbers for each row, as in a contrastive one. The rest of the graph gives those, piece by piece, and
-its backward starts from their gradients. This is GradCache (arXiv 2101.06983), for any loss.
+Dice loss, or a few numbers for each row, as in a contrastive one. The rest of the graph gives those, piece by piece,
+and its backward starts from their gradients. This is GradCache (arXiv 2101.06983), for any loss.
 """
 
 import math
@@ -106,7 +106,7 @@ def _objection(
     if is_most or not any(value in graph.staged and value in graph.producers for value in entering):
         return "much of the model follows, and would have to run on the whole batch"
     if (size := tail_bytes(operators, sizes)) > MOST_TAIL_BYTES:
-        return f"what follows would take {size / 2**30:.1f} GiB for the whole batch, over the limit of {MOST_TAIL_BYTES >> 30}"
+        return f"what follows would take {size / 2**30:.1f} GiB, over the limit of {MOST_TAIL_BYTES >> 30}"
     return ""
 
 

@@ -138,9 +138,9 @@ class ProgramCache:
             more = f" (and at {len(mixing) - 1} more operators)" if len(mixing) > 1 else ""
             why = f" That cannot be made exact, since {whole_batch.why_inexact}." if whole_batch.why_inexact else ""
             warnings.warn(
-                f"The rows of a batch interact, or may, at {mixing[0].describe()}{more}.{why} The plan splits the batch, so "
-                "such statistics are taken over the rows that a rank runs at once, and results can differ from one "
-                f"process on the whole batch. {self._remedy}",
+                f"The rows of a batch interact, or may, at {mixing[0].describe()}{more}.{why} The plan splits the "
+                "batch, so such statistics are taken over the rows that a rank runs at once, and results can differ "
+                f"from one process on the whole batch. {self._remedy}",
                 stacklevel=2,
             )
 

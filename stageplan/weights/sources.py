@@ -3,7 +3,7 @@
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
@@ -86,11 +86,15 @@ class Sources:
         real = job.from_first_rank(lambda: sorted(self._tensors.keys() - self._meta - self._keys.keys()))
         keep(from_first_rank(job, {name: self._tensors[name] for name in real}))
         needed = sorted({*parameters.held, *self._buffers}.difference(real))
-        job.together(lambda: keep(self._made(needed, seed)))
+        rows = {name: held.rows for name, held in parameters.held.items()}
+        job.together(lambda: keep(self._made(needed, rows, seed)))
         return {name: buffers[name] for name in self._buffers}
 
-    def _made(self, needed: list[str], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
-        yield from ((name, self._read(name)) for name in needed if name in self._keys)
+    def _made(
+        self, needed: list[str], rows: Mapping[str, slice | None], seed: int
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Of a stored tensor, only the rank's `rows` are read: for example, its own experts."""
+        yield from ((name, self._read(name, rows.get(name))) for name in needed if name in self._keys)
         for kind in (self._parameters, self._buffers):
             wanted = {name for name in needed if name in kind and name not in self._keys}
             try:
@@ -107,8 +111,8 @@ class Sources:
             except Exception as error:
                 raise InputError(f"Initialising the meta model raised {type(error).__name__}: {error}") from error
 
-    def _read(self, name: str) -> torch.Tensor:
-        stored, dtype = self._files.read(self._keys[name]), self._tensors[name].dtype
+    def _read(self, name: str, rows: slice | None = None) -> torch.Tensor:
+        stored, dtype = self._files.read(self._keys[name], rows), self._tensors[name].dtype
         if name in self._parameters and stored.dtype.itemsize == 1 < dtype.itemsize:
             raise InputError(
                 f"{self._keys[name]} is {stored.dtype} in {self._files.source}, so it is quantised, and means nothing "

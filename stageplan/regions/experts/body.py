@@ -1,4 +1,4 @@
-"""What the experts compute: the operators between the sorted tokens and their results, and those that prepare the stacks.
+"""What the experts compute: the operators from the sorted tokens to their results, and those that prepare weights.
 
 Their sharding rules say how the dimensions relate. That shows whether they treat the slots apart, which dimension of
 each weight runs over the experts, and which over the hidden features that the model axis can split.
@@ -241,7 +241,7 @@ def _takes_every_nth(operator: Operator) -> bool:
 
 
 def _with_reshape_last(builder: Builder, operator: Operator) -> Value | None:
-    """The halves of a fused projection lie group by group. To flatten each would copy it, and their product need not be."""
+    """A fused projection's halves lie group by group. To flatten each is a copy, and to flatten their product none."""
     sources = [builder.source(value, "reshape") for value in operator.inputs]
     output, shapes = operator.output, {value.shape for value in sources}
     is_alike = len(shapes) == 1 and all(value.shape == output.shape for value in operator.inputs)

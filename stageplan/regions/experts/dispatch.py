@@ -29,7 +29,7 @@ def capacity(slots: Any, ranks: int) -> Any:
 
 
 def count_slots(ids: torch.Tensor, experts: int, axis: Axis) -> torch.Tensor:
-    """On the device: a row for each rank, with its slots for each expert. Over several ranks, each adds its capacity."""
+    """On the device: a row for each rank, with its slots for each expert. Several ranks each add their capacity."""
     flat = ids.flatten().long()
     counts = flat.new_zeros(experts).scatter_add_(0, flat, torch.ones_like(flat))
     if axis.ranks == 1:

@@ -184,7 +184,7 @@ class _Matcher:
         value = rows
         while (operator := self._graph.producers[value]).name == "to" or self._is_idle(operator):
             value = operator.inputs[0]
-        factors = operator.inputs if operator.name == "mul" else ()
+        factors = list(operator.inputs) if operator.name == "mul" else []
         for own, other in itertools.permutations(factors, 2):
             taken = _taken(self._graph.producers.get(self._source(other)))
             is_column = other.shape == (self._slots, 1) and own.shape == rows.shape
@@ -201,13 +201,13 @@ class _Matcher:
         self, by_slot: Value, tokens: Value, choices: int, weights: Value | None
     ) -> tuple[Value, Value | None]:
         """The value that has each token's sum, and the router's weights."""
-        value, apart = by_slot, (tokens.shape[0], choices, by_slot.shape[1])
+        value, apart = by_slot, (choices, by_slot.shape[-1])
         if choices == 1:
             return by_slot, weights
         while len(users := self._graph.consumers.get(value, ())) == 1 and value not in self._graph.outputs.values():
             user, others = users[0], [each for each in users[0].inputs if each is not value]
             if user.name == "sum":
-                is_over_choices = value.shape[-2:] == apart[1:] and list(user.args.get("dim") or ()) in (
+                is_over_choices = value.shape[-2:] == apart and list(user.args.get("dim") or ()) in (
                     [-2],
                     [value.ndim - 2],
                 )

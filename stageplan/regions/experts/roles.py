@@ -1,6 +1,6 @@
 """Tells what the integers around a sort of expert ids mean, by computing them for a few routings.
 
-So there is no list of spellings: `histc` and `bincount` give the same ends, and a second sort inverts the first as well
+So there is no list of spellings: `histc` and a sum of one-hot rows give the same ends, and a second sort inverts the first as well
 as a scatter does.
 """
 
@@ -14,12 +14,10 @@ import torch
 from stageplan.ir.graph import ROWS, Graph, Operator, Sizes, Value, leaves
 
 _CPU = torch.device("cpu")
-_MOVES = frozenset(
-    """
+_MOVES = """
     sort argsort histc cumsum floor_divide div to reshape permute expand contiguous detach repeat repeat_interleave
     index index_select gather index_put index_copy index_add scatter scatter_add one_hot sum eq arange full
-    """.split()
-)
+"""
 _ON_IDS_ALONE = frozenset({"ge", "gt", "le", "lt", "clamp", "clamp_max"})
 """With a count or a position these could drop tokens, but only in batches larger than the samples."""
 
@@ -114,7 +112,7 @@ class Roles:
     def _is_harmless(self, operator: Operator) -> bool:
         if operator.name in _ON_IDS_ALONE:
             return len(operator.inputs) == 1 and self._are_ids(operator.inputs[0])
-        return operator.name in _MOVES
+        return operator.name in _MOVES.split()
 
     def _are_ids(self, value: Value) -> bool:
         operator = self._graph.producers.get(value)
