@@ -19,6 +19,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fa
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -255,6 +256,16 @@ def version_of(tensor: torch.Tensor) -> int:
 def storageless_tensor(kind: Any, requires_grad: bool) -> torch.Tensor:
     """An instance of a tensor subclass, made without running an operator that a trace would record."""
     return torch.Tensor._make_wrapper_subclass(kind, (), device=torch.device("meta"), requires_grad=requires_grad)
+
+
+def drop_empty_autocasts() -> None:
+    """Removes the `autocast` regions that hold no operator from the graph that is being traced."""
+    mode: Any = get_proxy_mode()
+    graph = mode.tracer.graph
+    for end in graph.find_nodes(op="call_function", target=torch.amp.autocast_mode._exit_autocast):
+        if (start := end.prev) is end.args[0]:
+            graph.erase_node(end)
+            graph.erase_node(start)
 
 
 def laid_out_as(example: DTensor, shard: torch.Tensor) -> DTensor:

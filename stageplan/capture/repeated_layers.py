@@ -27,6 +27,7 @@ from stageplan.capture.watcher import Watcher
 from stageplan.torch_internals import (
     CALL_WITH_HOOKS,
     SET_GRAD_ENABLED,
+    drop_empty_autocasts,
     pytree,
     storage_id,
     storageless_tensor,
@@ -187,8 +188,10 @@ class _Log(TorchFunctionMode):
         self.equal = [log for log in self.equal if at < len(log.calls) and log.calls[at][0] == call]
         # A custom Function's forward runs without gradients unasked, and its backward would not be seen.
         self.is_repeatable &= torch.is_grad_enabled() == self.wants_gradients
-        if func is SET_GRAD_ENABLED:  # it takes effect in a repeat too
-            func(*args)
+        if func is SET_GRAD_ENABLED:  # in a repeat it takes effect, but leaves no region in the trace
+            self.has_answered |= bool(self.equal)
+            with unobserved() if self.equal else contextlib.nullcontext():
+                func(*args)
             result, self.wants_gradients = None, torch.is_grad_enabled()
         else:
             result = self._replay(self.equal[0], at) if self.equal else self._trace(func, args, kwargs or {})
@@ -331,6 +334,7 @@ class RepeatedLayers:
         finally:
             for layer in layers.values():
                 del vars(layer)[CALL_WITH_HOOKS]
+        drop_empty_autocasts()  # repeats leave them, and export's time grows with the square of the regions
         self.is_in_doubt |= not self._escapes.are_unchanged
 
     def _call(
