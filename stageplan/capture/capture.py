@@ -134,7 +134,7 @@ def capture(
 ) -> Capture:
     """Capture for whole batches of `rows` rows. `fused_orders` are those of the parameters, once they are held."""
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
-    takes_shortcuts = not every_layer and bool(layers_of(task.model))  # asked now, since a trace may add hooks
+    takes_shortcuts = not every_layer and bool(layers_of(task.model))
     reads = Reads(task)
     variables = {path: reads.entries[path] for path in task.variables}
     try:

@@ -1,5 +1,6 @@
 """Builds a block's cost graph: its operators' strategies, its values' conversions, and what backward keeps."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from stageplan.cost.cost import Cost
@@ -19,6 +20,36 @@ def block_cost_graph(
     return _Builder(costs, block, Fusion(costs.graph, block) if compiled else None).build(strategies_of)
 
 
+def repriced(
+    known: CostGraph,
+    name: str,
+    costs: OperatorCosts,
+    block: Block,
+    strategies_of: Callable[[Operator], Sequence[Strategy]],
+    compiled: bool,
+) -> CostGraph:
+    """From the block's cost graph under other `costs`, where those differ only for the operators of this name."""
+    if all(operator.name != name for operator in block.operators):
+        return known
+    choices, recomputed = list(known.choices), _recomputed_operators(costs, block)
+    fusion = Fusion(costs.graph, block) if compiled else None
+    for at, operator in enumerate(block.operators, known.inputs + known.outputs):
+        if operator.name == name:
+            choices[at] = [costs.option(operator, s, operator in recomputed, fusion) for s in strategies_of(operator)]
+    return dataclasses.replace(known, choices=choices)
+
+
+def _recomputed_operators(costs: OperatorCosts, block: Block) -> set[Operator]:
+    """Recomputation stops once it has all that backward needs, which is often before the last product."""
+    operators = block.operators
+    for count in range(len(operators), 0, -1):
+        profile = costs.profile_of(operators[count - 1])
+        if profile.saved or profile.own_saved_bytes:
+            needs_results = profile.own_saved_bytes or max(profile.saved) >= len(operators[count - 1].inputs)
+            return set(operators[: count if needs_results else count - 1])
+    return set()
+
+
 def conversions_along(
     costs: OperatorCosts, edge: Edge, is_saved_weight: bool = False, is_recomputed: bool = False
 ) -> dict[tuple[ShardType, ShardType], Option]:
@@ -36,7 +67,7 @@ def conversions_along(
 class _Builder:
     def __init__(self, costs: OperatorCosts, block: Block, fusion: Fusion | None) -> None:
         self._costs, self._graph, self._block, self._fusion = costs, costs.graph, block, fusion
-        self._recomputed = self._recomputed_operators()
+        self._recomputed = _recomputed_operators(costs, block)
         self._choices = [self._port_options(value) for value in (*block.inputs, *block.outputs)]
         self._edges = {v: Edge(v, Endpoint(at, costs.port_types(v))) for at, v in enumerate(block.inputs)}
 
@@ -73,16 +104,6 @@ class _Builder:
         is_recomputed = operator in self._recomputed
         self._choices.append([self._costs.option(operator, s, is_recomputed, self._fusion) for s in strategies])
         return endpoints
-
-    def _recomputed_operators(self) -> set[Operator]:
-        """Recomputation stops once it has all that backward needs, which is often before the last product."""
-        operators = self._block.operators
-        for count in range(len(operators), 0, -1):
-            profile = self._costs.profile_of(operators[count - 1])
-            if profile.saved or profile.own_saved_bytes:
-                needs_results = profile.own_saved_bytes or max(profile.saved) >= len(operators[count - 1].inputs)
-                return set(operators[: count if needs_results else count - 1])
-        return set()
 
     def _saved(self, endpoints: Mapping[Operator, Sequence[Endpoint]]) -> tuple[list[SavedTensor], set[Value]]:
         """The activations that backward needs, and the weights and views of weights that it needs."""

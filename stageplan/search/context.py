@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from stageplan.capture.capture import Capture
 from stageplan.cluster.cluster import Cluster
-from stageplan.cost.block import block_cost_graph
+from stageplan.cost.block import block_cost_graph, repriced
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.cost_graph import CostGraph
@@ -16,8 +16,9 @@ from stageplan.cost.parameters import ElementBytes, ParameterCosts
 from stageplan.cost.profiles import Profiles
 from stageplan.cost.sends import Sends
 from stageplan.cost.views import views
-from stageplan.ir.blocks import Block, crossing_values
-from stageplan.ir.graph import Operator, Value
+from stageplan.ir.blocks import Block, BlockStarts, crossing_values
+from stageplan.ir.graph import Graph, Operator, Value
+from stageplan.ir.operators import EXPERTS
 from stageplan.passes.rows import RowDim
 from stageplan.passes.tail import tail_bytes
 from stageplan.plan.layout import RECOMPUTE, Layout, expert_shards
@@ -65,6 +66,9 @@ def cache_methods(instance: object, *names: str) -> None:
         setattr(instance, name, functools.cache(getattr(instance, name)))
 
 
+_THE_SAME_FOR_A_TWIN = ("_strategies", "_views", "_pins", "identity", "block_keys", "own_ports", "batch_bytes")
+
+
 class SearchContext:
     def __init__(
         self,
@@ -97,9 +101,11 @@ class SearchContext:
 
         self._block_of = {operator: block for block in blocks for operator in block.operators}
         self.profiles = Profiles(self.graph, capture.sizes, cluster.device)
+        self.twin: SearchContext | None = None
+        """One that divides the experts too, among other ranks. Only their operators and parameters cost another amount."""
         self._cost_graphs: dict[object, CostGraph] = {}
         self._numbers: dict[object, int] = {}
-        cache_methods(self, "_strategies", "_views", "_pins", "identity", "block_keys")
+        cache_methods(self, "_strategies", "_views", "_blocks_of", "_pins", "identity", "block_keys")
         cache_methods(self, "operator_costs", "parameter_costs", "_parameter_cost", "own_ports", "batch_bytes")
 
     def with_ranks(self, cp: int, ep: int) -> "SearchContext":
@@ -108,13 +114,19 @@ class SearchContext:
             return self
         capture = self.capture.unsplit.with_ranks(cp, ep)
         is_same = capture.graph is self.graph
-        blocks = self.blocks if is_same else capture.block_starts.blocks(block.name for block in self.blocks)
+        blocks = self.blocks if is_same else self._blocks_of(capture.graph)
         other = SearchContext(
             capture, blocks, self.element_bytes, self.cluster, self.layout, self._named_dims, self.compiled
         )
         other.timeline, other.sends = self.timeline, self.sends
         other.profiles = self.profiles if cp == self.cp else other.profiles
+        if cp == self.cp and 1 not in (ep, self.ep):
+            other.twin = twin = self.twin or self
+            vars(other).update({name: getattr(twin, name) for name in _THE_SAME_FOR_A_TWIN})
         return other
+
+    def _blocks_of(self, split: Graph) -> list[Block]:
+        return BlockStarts(split).blocks(block.name for block in self.blocks)
 
     def _place_unused_parameters(self) -> list[list[Value]]:
         """For each block, the parameters that this graph never uses and that follow the block's own in the model."""
@@ -217,8 +229,9 @@ class SearchContext:
         """The block's cost graph, without what its parameters cost to hold."""
         key = (self.identity(block, tp), tp, rows)
         if key not in self._cost_graphs:
-            costs = self.operator_costs(tp, rows)
-            self._cost_graphs[key] = block_cost_graph(costs, block, self._strategies_on(tp), self.compiled)
+            given = self.operator_costs(tp, rows), block, self._strategies_on(tp), self.compiled
+            known = self.twin and self.twin.operator_cost_graph(block, tp, rows)
+            self._cost_graphs[key] = repriced(known, EXPERTS, *given) if known else block_cost_graph(*given)
         return self._cost_graphs[key]
 
     def cost_graph(self, block: Block, config: SubmeshConfig) -> CostGraph:

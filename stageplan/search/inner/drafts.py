@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stageplan.cost.cost import Cost, total
-from stageplan.ir.region import Region
+from stageplan.ir.operators import EXPERTS
 from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.ilp import cheapest
 from stageplan.search.inner.problem import Problem
@@ -44,8 +44,8 @@ class _DraftedBlock(NamedTuple):
 
 
 class Drafts:
-    def __init__(self, context: SearchContext, pool: Executor) -> None:
-        self._context, self._pool = context, pool
+    def __init__(self, context: SearchContext, pool: Executor, of_twin: "Drafts | None" = None) -> None:
+        self._context, self._pool, self._of_twin = context, pool, of_twin
         cache_methods(self, "_solve", "seconds", "table", "shared", "_blocks", "_own_parameters")
 
     def of(self, config: SubmeshConfig) -> list[Draft]:
@@ -57,9 +57,13 @@ class Drafts:
 
     def _solve(self, tp: int, rows: int) -> list[Draft]:
         context = self._context
+        if self._of_twin:
+            theirs = self._of_twin._solve(tp, rows)
+            own = {draft: self._with_fastest_dispatch(draft, tp, rows) for draft in theirs}
+            return list(map(own.__getitem__, theirs))
         spec = StageSpec(range(len(context.blocks)), SubmeshConfig(1, tp, rows))
         whole = StageProblem(context, spec)
-        if tp == 1 and not any(isinstance(op.target, Region) for block in context.blocks for op in block.operators):
+        if tp == 1 and all(len(options) == 1 for options in whole.problem.allowed):
             only = Draft(whole.picks(whole.answer(dict.fromkeys(whole.identities, ()))))
             return [only] * (len(MEMORY_PRICES) + 1)
         free, megatron = map(_for_drafting, (whole, StageProblem(context, spec, context.megatron_pins(tp))))
@@ -77,6 +81,17 @@ class Drafts:
         answers.append(pinned or unpinned)
         distinct: dict[object, Draft] = {}
         return [distinct.setdefault(tuple(answer.picks), Draft(whole.picks(answer))) for answer in answers]
+
+    def _with_fastest_dispatch(self, draft: Draft, tp: int, rows: int) -> Draft:
+        """The experts' options differ only in their variant, so the other picks hold for them all."""
+        context, picks = self._context, {identity: list(own) for identity, own in draft.picks.items()}
+        for identity, block in {context.identity(block, tp): block for block in context.blocks}.items():
+            cost_graph = context.operator_cost_graph(block, tp, rows)
+            for at, operator in enumerate(block.operators, cost_graph.inputs + cost_graph.outputs):
+                if operator.name == EXPERTS:
+                    seconds = [option.cost.microbatch_seconds("none") for option in cost_graph.choices[at]]
+                    picks[identity][at] = seconds.index(min(seconds))
+        return Draft(picks)
 
     def seconds(self, tp: int, rows: int, draft: Draft) -> np.ndarray:
         """For each block, what its operators and conversions take for one microbatch."""

@@ -18,9 +18,9 @@ _RUNNERS_UP = 3
 class Loser:
     candidate: Candidate
     seconds: float
-    """A lower bound, unless there is an estimate."""
+    """A lower bound, unless there is an estimate that fits."""
     memory_bytes: float = 0
-    """Likewise."""
+    """A lower bound, unless there is an estimate."""
     estimate: Estimate | None = None
 
 

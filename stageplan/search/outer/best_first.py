@@ -73,13 +73,16 @@ class BestFirst:
         prune: bool,
         report: Callable[[str], None],
         context: SearchContext,
-        seconds_to_beat: float,
+        others: Sequence["BestFirst"],
     ) -> None:
+        """`others` are the searches with another `cp` or `ep`, which it must beat. More may join them."""
         self.context, self._prune, self._report = context, prune, report
         self._deadline = deadline
-        self._seconds_to_beat = seconds_to_beat
+        self._others = others
         self._limit = context.cluster.usable_memory_bytes
-        drafts = Drafts(context, pool)
+        self._drafts = drafts = Drafts(
+            context, pool, next((o._drafts for o in others if o.context is context.twin), None)
+        )
         self.estimator, self._bounds = Estimator(context, drafts.of), Bounds(context, drafts)
         self.cuts = CutSearch(context, self._bounds)
         self._queue: list[_Entry] = []
@@ -95,27 +98,32 @@ class BestFirst:
 
     @property
     def best_seconds(self) -> float:
-        return min(self.best.step_seconds if self.best else math.inf, self._seconds_to_beat)
+        return min((each.best.step_seconds for each in (self, *self._others) if each.best), default=math.inf)
 
-    def run(self, meshes: Sequence[Candidate]) -> None:
+    def queue(self, meshes: Sequence[Candidate]) -> None:
         bounds = map(self._bounds.rough_seconds, meshes)
         self._queue = [_Entry(s, (at,), _State.MESH, mesh, s) for at, (mesh, s) in enumerate(zip(meshes, bounds))]
         heapq.heapify(self._queue)
-        while self._queue:
-            best_seconds = self.best_seconds
-            if self._prune and self._queue[0].seconds > best_seconds * ROUNDING:
-                return
-            self._is_late = self.is_out_of_time()
-            if self._is_late and best_seconds < math.inf:
-                self.interrupted = True
-                return
-            entry = heapq.heappop(self._queue)
-            if (seconds := self._likely_seconds(entry)) > entry.seconds * ROUNDING:
-                heapq.heappush(self._queue, entry._replace(seconds=seconds))
-                continue
-            so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if best_seconds < math.inf else ""
-            self._report(f"Searching: {so_far}none can beat {format_seconds(min(entry.seconds, best_seconds))}")
-            self._advance(entry)
+
+    @property
+    def first_in_line(self) -> float:
+        """Its seconds, or infinity if no candidate can win any more."""
+        if not self._queue or (self._prune and self._queue[0].seconds > self.best_seconds * ROUNDING):
+            return math.inf
+        return self._queue[0].seconds
+
+    def step(self) -> None:
+        best_seconds, self._is_late = self.best_seconds, self.is_out_of_time()
+        if self._is_late and best_seconds < math.inf:
+            self.interrupted = True
+            return
+        entry = heapq.heappop(self._queue)
+        if (seconds := self._likely_seconds(entry)) > entry.seconds * ROUNDING:
+            heapq.heappush(self._queue, entry._replace(seconds=seconds))
+            return
+        so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if best_seconds < math.inf else ""
+        self._report(f"Searching: {so_far}none can beat {format_seconds(min(entry.seconds, best_seconds))}")
+        self._advance(entry)
 
     def _likely_seconds(self, entry: _Entry) -> float:
         """Still less than it will take, as far as the estimates of its kin tell."""
@@ -208,9 +216,10 @@ class BestFirst:
     def _estimate(self, entry: _Entry) -> None:
         if not (estimate := self.estimator.estimate(entry.candidate)):
             return
-        self.losers.append(Loser(entry.candidate, estimate.step_seconds, estimate.needed_bytes, estimate))
         fits = estimate.needed_bytes <= self._limit
-        if entry.bound_seconds:
+        seconds = estimate.step_seconds if fits else entry.bound_seconds
+        self.losers.append(Loser(entry.candidate, seconds, estimate.needed_bytes, estimate))
+        if entry.bound_seconds and fits:
             kin, looseness = _kin(entry.candidate), estimate.step_seconds / entry.bound_seconds - 1
             self._looseness[kin] = min(looseness, self._looseness.get(kin, math.inf))
         if fits:
@@ -254,6 +263,14 @@ class BestFirst:
                 "same dp and tp."
             )
         return leanest
+
+
+def race(searches: Sequence[BestFirst]) -> None:
+    """Runs them as if they had one queue."""
+    while (
+        first := min(searches, key=lambda each: each.first_in_line)
+    ).first_in_line < math.inf and not first.interrupted:
+        first.step()
 
 
 def _kin(candidate: Candidate) -> object:

@@ -13,6 +13,7 @@ from stageplan.cost.memory import StageCosts, fit
 from stageplan.ir.graph import BATCH_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Memory, Time
+from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import Moments, exposed_beyond, exposed_seconds
 from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.drafts import Draft
@@ -48,7 +49,12 @@ class StageEstimate:
 class Estimate:
     candidate: Candidate
     stages: Sequence[StageEstimate]
-    step_seconds: float
+    simulate: Callable[[], float]
+
+    @functools.cached_property
+    def step_seconds(self) -> float:
+        """It is slow to work out, and of no use for one that does not fit."""
+        return self.simulate()
 
     @functools.cached_property
     def peak_memory_bytes(self) -> int:
@@ -103,12 +109,15 @@ class Estimator:
                 return None
             stages.update(zip(schedule.stages_of(submesh), own))
         ordered = [stages[stage] for stage in range(schedule.stages)]
+        return Estimate(candidate, ordered, functools.partial(self._step_seconds, schedule, ordered))
+
+    def _step_seconds(self, schedule: Schedule, ordered: Sequence[StageEstimate]) -> float:
         seconds = self.context.timeline(schedule).simulate(ordered, self.context.cluster.device.overlap)
         if count := self.context.first_passes(schedule):  # in rounds, which the slowest submesh paces
             each = [stage.forward_seconds + stage.send_seconds for stage in ordered]
             slowest = max(sum(each[at] for at in schedule.stages_of(submesh)) for submesh in range(schedule.submeshes))
             seconds += (count - 1) * slowest + sum(each)
-        return Estimate(candidate, ordered, seconds)
+        return seconds
 
     def submesh(self, candidate: Candidate, submesh: int, drafts: Sequence[Draft]) -> list[StageEstimate] | None:
         context, schedule, numbers = self.context, candidate.schedule, candidate.schedule.stages_of(submesh)

@@ -17,12 +17,12 @@ from stageplan.report.progress import status
 from stageplan.report.units import format_bytes
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.alternatives import explain
-from stageplan.search.outer.best_first import ROUNDING, BestFirst
+from stageplan.search.outer.best_first import ROUNDING, BestFirst, race
 from stageplan.search.outer.candidates import candidates
 from stageplan.search.outer.estimate import Estimate
 from stageplan.search.outer.refine import Refiner
 from stageplan.search.outer.to_plan import to_plan
-from stageplan.search.outer.token_axes import contexts
+from stageplan.search.outer.token_axes import contexts, worth_trying
 from stageplan.search.outer.uncertainty import AS_FAST, cautious_seconds, likeliest_rivals
 
 _MOST_AS_FAST, _MOST_MOVED_CUTS = 4, 48
@@ -58,7 +58,7 @@ def shortlist(
 
 
 def _search_each_context(
-    context: SearchContext, batch_rows: int, begin: Callable[[SearchContext, float], BestFirst]
+    context: SearchContext, batch_rows: int, begin: Callable[[SearchContext, list[BestFirst]], BestFirst]
 ) -> list[BestFirst]:
     """One search for each `cp` and `ep` that is tried. The model axis leaves a node only if nothing else fits."""
     outers: list[BestFirst] = []
@@ -66,15 +66,18 @@ def _search_each_context(
     def best() -> Estimate | None:
         return min(filter(None, (outer.best for outer in outers)), key=lambda each: each.step_seconds, default=None)
 
-    for each in contexts(context, best):
-        outers.append(begin(each, outers[-1].best_seconds if outers else math.inf))
-        outers[-1].run(candidates(each, batch_rows, across_nodes=False))
-        if outers[-1].interrupted:
+    for together in contexts(context, best):
+        for each in together:
+            outers.append(begin(each, outers))
+            outers[-1].queue(worth_trying(candidates(each, batch_rows, across_nodes=False), each, together))
+        race(outers[-len(together) :])
+        if any(outer.interrupted for outer in outers):
             break
     if not best():
-        first = min(outers, key=lambda outer: (not outer.has_candidates, outer.context.cp, outer.context.ep))
+        first = min(outers, key=lambda outer: (outer.context.cp, outer.context.ep))
         tried = set(candidates(first.context, batch_rows, across_nodes=False))
-        first.run([each for each in candidates(first.context, batch_rows, across_nodes=True) if each not in tried])
+        first.queue([each for each in candidates(first.context, batch_rows, across_nodes=True) if each not in tried])
+        race([first])
     return outers
 
 

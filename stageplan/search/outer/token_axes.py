@@ -1,9 +1,6 @@
-"""Which values of `cp` and `ep` the search tries. Each pair is a search of its own, which must beat the ones before.
+"""Which values of `cp` and `ep` the search tries. Each pair is a search of its own, which must beat the others."""
 
-`cp` is chosen first, at the likeliest `ep`. Then `ep` is raised and lowered from there, for as long as that gains.
-"""
-
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import sympy
 
@@ -12,7 +9,7 @@ from stageplan.ir.graph import BATCH_ROWS
 from stageplan.passes.context_parallel import attended_lengths
 from stageplan.regions.experts.division import expert_count, objection_to_dividing
 from stageplan.search.context import SearchContext
-from stageplan.search.outer.candidates import pinned_submeshes
+from stageplan.search.outer.candidates import Candidate, pinned_submeshes
 from stageplan.search.outer.estimate import Estimate
 
 _LONG_ROW = 8192
@@ -21,22 +18,29 @@ Best = Callable[[], Estimate | None]
 """Gives the best estimate so far."""
 
 
-def contexts(context: SearchContext, best: Best) -> Iterator[SearchContext]:
+def contexts(context: SearchContext, best: Best) -> Iterator[list[SearchContext]]:
+    """For each `cp` in turn, those that are searched side by side."""
     eps = _expert_ranks(context)
-    first = max((ep for ep in eps if ep <= context.cluster.devices_per_node), default=eps[0])
-    by_cp = {}
     for cp in _context_ranks(context, best):
-        by_cp[cp] = context.with_ranks(cp, first)
-        yield by_cp[cp]
-    chosen = by_cp[winner.candidate.configs[0].cp if (winner := best()) else min(by_cp)]
-    for onwards in ([ep for ep in eps if ep > first], [ep for ep in eps if 1 < ep < first][::-1]):
-        for ep in onwards:
-            before = best()
-            yield chosen.with_ranks(chosen.cp, ep)
-            if before and best() is before:
-                break
-    if first > 1 == eps[0]:  # it has no all-to-all, and so is another kind of plan
-        yield chosen.with_ranks(chosen.cp, 1)
+        if winner := best():
+            eps = [ep for ep in eps if winner.candidate.configs[0].ep <= ep <= 2 * winner.candidate.configs[0].ep]
+        found = [context.with_ranks(cp, eps[0])]
+        for ep in eps[1:]:
+            found.append(found[-1].with_ranks(cp, ep))
+        yield found
+
+
+def worth_trying(meshes: list[Candidate], context: SearchContext, together: Sequence[SearchContext]) -> list[Candidate]:
+    """Where `ep` is searched on several nodes, the submeshes are alike, and experts are divided over a node at least."""
+    cluster, layout = context.cluster, context.layout
+    if len(together) == 1 or cluster.nodes == 1 or layout.dp or layout.tp:
+        return meshes
+    wider = [each.ep for each in together if 1 < context.ep < each.ep <= cluster.devices_per_node]
+    return [
+        mesh
+        for mesh in meshes
+        if len(mesh.distinct) == 1 and all(cluster.devices // len(mesh.configs) % ep for ep in wider)
+    ]
 
 
 def _expert_ranks(context: SearchContext) -> list[int]:
