@@ -16,6 +16,11 @@ from stageplan.torch_internals import own_tensors, pytree
 Mode = Literal["train", "evaluate", "predict", "call"]
 """In a `call` the model stays in the mode that it is in, and the user differentiates its outputs."""
 METRIC = "metric:"
+_FOR_TRACING: Mapping[str, tuple[tuple[object, ...], object]] = {
+    "use_cache": ((True,), False),
+    "_experts_implementation_internal": (("eager", "batched_mm", "deepgemm", "sonicmoe"), "grouped_mm"),
+}
+"""Settings of transformers' configs: no key-value cache, and the form of experts that becomes a region."""
 
 
 @dataclass(frozen=True)
@@ -130,20 +135,17 @@ def restoring_modes(model: nn.Module) -> Iterator[None]:
 
 @contextlib.contextmanager
 def prepared(model: nn.Module, mode: Mode, fakes: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-    """The model in the given mode, with fakes for its tensors and no key-value cache. All is put back after."""
-    configs = [getattr(module, "config", None) for module in model.modules()]
-    caching: list[Any] = [config for config in configs if getattr(config, "use_cache", None) is True]
-    with restoring_modes(model), restoring_tensors(model):
+    """The model in the given mode, with fake tensors, and its configs set for tracing. All is put back after."""
+    with restoring_modes(model), restoring_tensors(model), contextlib.ExitStack() as stack:
         # Where the user has chosen the mode, parts keep theirs: frozen batch norms in training, or dropout in a sample.
         if mode == "train" and not any(module.training for module in model.modules()):
             model.train()
         elif mode in ("evaluate", "predict") and model.training:
             model.eval()
-        try:
-            for config in caching:
-                config.use_cache = False
-            replace_tensors(model, fakes)
-            yield
-        finally:
-            for config in caching:
-                config.use_cache = True
+        for config in (getattr(module, "config", None) for module in model.modules()):
+            for name, (others, wanted) in _FOR_TRACING.items():
+                if isinstance(now := getattr(config, name, None), bool | str) and now in others:
+                    stack.callback(setattr, config, name, now)
+                    setattr(config, name, wanted)
+        replace_tensors(model, fakes)
+        yield

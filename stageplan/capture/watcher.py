@@ -1,6 +1,7 @@
 """Watches a forward pass while it is traced, for what `torch.export` would drop without a word."""
 
 import contextlib
+import functools
 import linecache
 import os
 import sys
@@ -18,8 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.plain_tensors import PlainTensors
 from stageplan.errors import CaptureError
+from stageplan.ir.graph import bind
 from stageplan.limits import MOST_TRACED_CALLS
-from stageplan.torch_internals import SET_GRAD_ENABLED, pytree
+from stageplan.regions.experts.products import grouped_mm
+from stageplan.torch_internals import GROUPED_MM, SET_GRAD_ENABLED, pytree
 
 _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
@@ -111,7 +114,7 @@ class Watcher(TorchFunctionMode):
             and args[1] <= 0
         ):
             return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
-        result = func(*args, **(kwargs or {}))
+        result = _traceable(name, func, args, kwargs or {})()
         self._plain_tensors.note_call(name, (args, kwargs), result)
         if func is torch.rand and result.ndim == 0:
             self._uniform_draws.add(result)
@@ -152,6 +155,14 @@ class Watcher(TorchFunctionMode):
                     "or -1 in place of len(x) or a number, and do not loop over the rows in Python. "
                     f"It happens {_quote(*self._line)}"
                 )
+
+
+def _traceable(name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+    if name == "_grouped_mm":
+        rows, stack, ends, *others = bind(GROUPED_MM, args, kwargs).values()
+        if (rows.ndim, stack.ndim) == (2, 3) and rows.dtype != torch.bfloat16 and all(each is None for each in others):
+            return functools.partial(grouped_mm, rows, stack, ends)
+    return functools.partial(func, *args, **kwargs)
 
 
 def _has_dropped_weight() -> bool:

@@ -119,8 +119,13 @@ def permutation(operator: Operator) -> list[int] | None:
 RESHAPES = frozenset({"reshape", "view", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel"}) | {
     "view_as",
     "reshape_as",
+    *(f"atleast_{ndim}d" for ndim in (1, 2, 3)),
 }
 
 
 def is_reshape(operator: Operator) -> bool:
-    return operator.name in RESHAPES and operator.output.dtype == operator.inputs[0].dtype
+    return (
+        operator.name in RESHAPES
+        and not operator.returns_sequence
+        and operator.output.dtype == operator.inputs[0].dtype
+    )

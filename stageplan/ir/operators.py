@@ -5,7 +5,7 @@ from stageplan.ir.graph import Graph, Operator, Value
 ATTENTION = "scaled_dot_product_attention"
 MASKED_ATTENTION, HEAD_AND_LOSS, EXPERTS = "masked_attention", "linear_cross_entropy", "experts"
 """The regions."""
-GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback")
+GROUPED_PRODUCTS = ("_grouped_mm", "transformers::grouped_mm_fallback", "stageplan::grouped_mm")
 MATRIX_PRODUCTS = frozenset({"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", *GROUPED_PRODUCTS})
 ELEMENTWISE_LOSSES = frozenset(
     {"mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "kl_div", "soft_margin_loss"}

@@ -20,7 +20,7 @@ from stageplan.regions.experts.products import Groups
 from stageplan.sharding.collectives import Axis
 from stageplan.torch_internals import all_gather_single
 
-ROOM = Fraction(3, 2)
+ROOM = Fraction(5, 4)
 """A rank's capacity, as a multiple of the slots that it gets under even routing."""
 
 

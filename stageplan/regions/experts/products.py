@@ -73,3 +73,28 @@ class Groups:
         for expert in (at for at, size in enumerate(self._sizes) if is_first and not size):
             total[expert].zero_()
         return total
+
+
+@torch.library.custom_op("stageplan::grouped_mm", mutates_args=())
+def grouped_mm(rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """Is traced in place of torch's, which runs in other dtypes than bfloat16 but cannot be traced in them."""
+    return _between(ends).times(rows, stack, rows.new_zeros(len(rows), stack.shape[2]))
+
+
+def _between(ends: torch.Tensor) -> Groups:
+    return Groups(ends.diff(prepend=ends.new_zeros(1)), ends.device)
+
+
+@torch.library.custom_op("stageplan::grouped_mm_backward", mutates_args=())
+def _stack_gradient(rows: torch.Tensor, given: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    return _between(ends).stack_gradient(rows, given, stack, None).contiguous()
+
+
+def _differentiate(ctx: Any, given: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, None]:
+    rows, stack, ends = ctx.saved_tensors
+    return grouped_mm(given, stack.mT, ends), _stack_gradient(rows, given, stack, ends), None
+
+
+grouped_mm.register_fake(lambda rows, stack, ends: rows.new_empty(rows.shape[0], stack.shape[2]))
+grouped_mm.register_autograd(_differentiate, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+_stack_gradient.register_fake(lambda rows, given, stack, ends: stack.new_empty(stack.shape))

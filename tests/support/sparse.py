@@ -1,0 +1,89 @@
+"""Small mixtures of experts: transformers' own, and some written by hand."""
+
+import peft
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+
+from tests.support.models import roughened
+
+_SIZES = {
+    **{"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8},
+    **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32, "sliding_window": 8},
+    **{"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2, "first_k_dense_replace": 1, "num_dense_layers": 1},
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"], 4),
+    **dict.fromkeys(["num_experts_per_tok", "num_experts_per_token", "moe_k", "moe_topk", "n_group"], 2),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 16),
+    **{"topk_group": 1, "kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8},
+    **{"v_head_dim": 8, "n_shared_experts": 1, "router_aux_loss_coef": 0.5},
+}
+
+
+def sparse(model_type, **settings):
+    """With those of the small sizes that its config has."""
+    known = transformers.AutoConfig.for_model(model_type).to_dict()
+    sizes = {name: size for name, size in _SIZES.items() if name in known}
+    if "kv_lora_rank" in sizes:  # latent attention has a key for every head
+        sizes = {name: size for name, size in sizes.items() if name != "head_dim"} | {"num_key_value_heads": 4}
+    still = {name: 0.0 for name, x in known.items() if isinstance(x, float) and ("drop" in name or "jitter" in name)}
+    config = transformers.AutoConfig.for_model(model_type, **sizes | still | settings)
+    return roughened(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def lora_on_experts():
+    experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=experts, task_type="CAUSAL_LM")
+    return roughened(peft.get_peft_model(sparse("qwen3_moe"), config))
+
+
+def sum_by_unsorting(results, weights, order):
+    by_choice = results[order.argsort()].view(*weights.shape, -1)
+    return (by_choice * weights[..., None]).sum(1)
+
+
+def sum_by_adding(results, weights, order):
+    weighted = results * weights.flatten()[order, None]
+    return results.new_zeros(weights.shape[0], results.shape[1]).index_add(0, order // weights.shape[1], weighted)
+
+
+def sum_by_scattering(results, weights, order):
+    tokens = (order // weights.shape[1])[:, None].expand(-1, results.shape[1])
+    weighted = weights.flatten().gather(0, order)[:, None] * results
+    return results.new_zeros(weights.shape[0], results.shape[1]).scatter_add(0, tokens, weighted)
+
+
+class Mixture(nn.Module):
+    """A layer with two matrices for each expert. Its buffer `favour` can steer the routing."""
+
+    def __init__(self, width=8, hidden=16, experts=4, choices=2, add_up=sum_by_unsorting, between=functional.gelu):
+        super().__init__()
+        self.router, self.choices, self.add_up, self.between = nn.Linear(width, experts), choices, add_up, between
+        self.up = nn.Parameter(torch.randn(experts, width, hidden) / width**0.5)
+        self.down = nn.Parameter(torch.randn(experts, hidden, width) / hidden**0.5)
+        self.register_buffer("favour", torch.zeros(experts))
+
+    def forward(self, x):
+        tokens = x.flatten(0, -2)
+        scores = self.router(tokens).softmax(-1)
+        ids = (scores + self.favour).topk(self.choices).indices
+        order = ids.flatten().argsort()
+        ends = functional.one_hot(ids.flatten(), len(self.up)).sum(0).cumsum(0, dtype=torch.int32)
+        hidden = self.between(functional.grouped_mm(tokens[order // self.choices], self.up, offs=ends))
+        results = functional.grouped_mm(hidden, self.down, offs=ends)
+        return x + self.add_up(results.tanh(), scores.gather(1, ids), order).view_as(x)
+
+
+class Mixtures(nn.Module):
+    def __init__(self, layers=2, width=8, **settings):
+        super().__init__()
+        self.first = nn.Linear(width, width)
+        self.layers = nn.Sequential(*(Mixture(width, **settings) for _ in range(layers)))
+
+    def forward(self, x):
+        return self.layers(self.first(x)).square().mean()
+
+    def favour(self, *experts):
+        """All tokens then go to these."""
+        for layer in self.layers:
+            layer.favour.zero_()[list(experts)] = 10
