@@ -14,7 +14,7 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
 .PHONY: demo test lint test-sweeps test-models test-fuzz test-compile test-examples test-browser test-hosts
-.PHONY: test-install test-gpu
+.PHONY: test-install test-gpu test-sparse-models
 .PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
 .PHONY: bench-schedules bench-loading bench-reads bench-trials bench-long-rows bench-long-context
 .PHONY: bench-experts bench-experts-step bench-experts-memory
@@ -44,7 +44,10 @@ test-gpu:
 	$(GPU_PYTHON) -m tests.gpu
 
 test-models: $(READY)
-	$(PYTEST) -m '' tests/models tests/capture/test_repeated_layers.py
+	$(PYTEST) -m '' tests/models tests/capture/test_repeated_layers.py --ignore tests/models/test_sparse_families.py
+
+test-sparse-models: $(READY)
+	$(BIN)/pytest -m '' tests/models/test_sparse_families.py
 
 test-fuzz: $(READY)
 	$(PYTEST) -m '' tests/test_random_models.py tests/test_random_loops.py

@@ -44,3 +44,21 @@ LAYOUTS = [
     {"pp": 2, "microbatches": 4, "schedule": "zbv"},
 ]
 """Pins for two ranks. The first leaves everything to the search."""
+
+
+def mixture_of_experts(rows=8, length=128, width=256):
+    """DeepSeek-V3's router, with Llama's attention."""
+    torch.manual_seed(0)
+    config = transformers.Glm4MoeConfig(
+        vocab_size=1024,
+        hidden_size=width,
+        num_hidden_layers=4,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        first_k_dense_replace=0,
+        n_routed_experts=16,
+        num_experts_per_tok=2,
+        moe_intermediate_size=width,
+    )
+    ids = torch.randint(1024, (rows, length))
+    return transformers.Glm4MoeForCausalLM(config), {"input_ids": ids, "labels": ids}

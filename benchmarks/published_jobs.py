@@ -1,6 +1,8 @@
 """Reads and plans the published jobs with experts and long rows. docs/benchmarks.md credits their sources."""
 
+import contextlib
 import csv
+import dataclasses
 import itertools
 import json
 import re
@@ -36,11 +38,16 @@ def planner_of(run):
 
 
 def pinned_plan(planner, cluster, layout):
-    """And a remark, if it fits only with more memory than the cluster has."""
-    try:
-        return planner.search(cluster, layout), ""
-    except sp.NoPlanFits:
-        return planner.search(cluster.resized(memory_gib=2**20), layout), " (it needs more memory here)"
+    """And a remark, if not all of the pins fit in memory here."""
+    degrees = sp.Layout(**{name: getattr(layout, name) for name in ("pp", "dp", "cp", "tp", "ep", "split_weights")})
+    for pins, remark in [
+        (layout, ""),
+        (dataclasses.replace(layout, recompute=None), " (pinned without its recomputation)"),
+        (degrees, " (only its degrees are pinned)"),
+    ]:
+        with contextlib.suppress(sp.NoPlanFits):
+            return planner.search(cluster, pins), remark
+    return planner.search(cluster.resized(memory_gib=2**20), layout), " (it needs more memory here)"
 
 
 def measured_seconds(run):

@@ -128,3 +128,18 @@ def test_a_killed_run_resumes_under_another_plan_and_exports(tmp_path):
     print(f"Plain transformers: {loss:.6f}")
     assert numbers("after:", second) == pytest.approx([loss], rel=1e-4)
     assert loss < numbers("before:", first)[0]
+
+
+@pytest.mark.long
+def test_planning_deepseek_v3():
+    with python(EXAMPLES / "plan_deepseek_v3.py") as process:
+        text = output_of(process)
+    assert "(671B parameters" in text and "by expert" in text
+
+
+@pytest.mark.long
+def test_a_mixture_of_experts_learns_alike_with_and_without_ep():
+    script = [*TORCHRUN, "--standalone", "--nproc-per-node", 2, EXAMPLES / "train_experts.py", "--steps", 10]
+    whole, divided = run(*script, "--ep", 1), run(*script, "--ep", 2)
+    assert "ep 2" in divided and numbers("  loss", whole) == pytest.approx(numbers("  loss", divided), abs=2e-3)
+    assert numbers("after:", divided)[0] < numbers("before:", divided)[0] - 1

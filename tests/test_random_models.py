@@ -19,8 +19,9 @@ from stageplan.cost import region as region_costs
 from stageplan.plan.schedule import SCHEDULES
 from tests.support.compare import Pair, assert_near, reference_loss, row_warnings
 from tests.support.models import fast_links, roughened, token_loss
+from tests.support.sparse import Mixture, sum_by_adding, sum_by_scattering, sum_by_unsorting
 
-QUICK, LONG, WITH_MASKS = 1, 320, 160
+QUICK, LONG, WITH_MASKS, WITH_EXPERTS = 1, 320, 160, 120
 MOST_LAYOUTS = 20
 
 
@@ -128,6 +129,15 @@ class Offset(nn.Module):
         ][self.kind]()
 
 
+class Experts(Mixture):
+    def __init__(self, draw, width):
+        add_up = draw.choice([sum_by_adding, sum_by_scattering, sum_by_unsorting])
+        super().__init__(width, draw.choice([4, 12]), 12, draw.choice([1, 2, 3]), add_up)
+        self.favour[: draw.choice([0, 0, 1, 3])] = 10
+        for parameter in self.parameters():
+            parameter.requires_grad_(draw.random() < 0.8)
+
+
 class Layer(nn.Sequential):
     def forward(self, x, ids):
         for part in self:
@@ -136,12 +146,14 @@ class Layer(nn.Sequential):
 
 
 class RandomModel(nn.Module):
-    def __init__(self, draw, with_masks):
+    def __init__(self, draw, with_masks, with_experts):
         super().__init__()
         self.vocabulary, width = draw.choice([11, 16, 23]), draw.choice([6, 8, 12])
         self.embedding = nn.Embedding(self.vocabulary, width, padding_idx=draw.choice([None, 3]))
         kinds, seed = draw.sample([Attention, Gated, Convolution, Scaled, Offset], draw.choice([1, 2])), draw.random()
         kinds = [Masked, *[kind for kind in kinds if kind is not Convolution][:1]] if with_masks else kinds
+        if with_experts:  # torch's own grouped product wants rows of 16 bytes
+            self.embedding, width, kinds = nn.Embedding(self.vocabulary, 8), 8, [*kinds[:1], Experts]
         self.layers = nn.ModuleList(
             Layer(nn.LayerNorm(width), *(kind(random.Random(seed), width) for kind in kinds))
             for _ in range(draw.choice([2, 3]))
@@ -205,11 +217,14 @@ def why_it_may_be_refused(layout, model, ranks):
 def compare(seed, ranks):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    model = roughened(RandomModel(draw, with_masks := seed >= LONG))
+    model = roughened(RandomModel(draw, with_masks := seed >= LONG, with_experts := seed >= LONG + WITH_MASKS))
     settings = {"reduction": draw.choice(["mean", "sum"]), "label_smoothing": draw.choice([0.0, 0.1])}
 
+    interacts = with_experts and draw.random() < 0.5
+
     def loss_fn(output, labels):
-        return token_loss(output[0], labels, **settings) + output[1]
+        loss = token_loss(output[0], labels, **settings) + output[1]
+        return loss + output[0].softmax(-1).mean((0, 1)).square().sum() if interacts else loss
 
     def draw_batch(fewest_rows):
         ids, labels = torch.randint(
@@ -230,6 +245,10 @@ def compare(seed, ranks):
         options = {"target": batches[0][1], "loss_fn": loss_fn, "cluster": fast_links(ranks)}
         for layout in (draw_layout(draw, ranks) for _ in range(MOST_LAYOUTS)):
             layout = with_a_context_axis(draw, layout, ranks) if with_masks else layout
+            if with_experts:
+                layout = dataclasses.replace(
+                    layout, ep=draw.choice([ranks // layout.pp, None, 2 - ranks // layout.pp % 2])
+                )
             try:
                 pair = Pair(lambda: model, batches[0][0], layout, **options)
                 break
@@ -247,7 +266,11 @@ def compare(seed, ranks):
 
 
 @pytest.mark.parametrize(
-    "seed", [pytest.param(seed, marks=pytest.mark.long if seed >= QUICK else ()) for seed in range(LONG + WITH_MASKS)]
+    "seed",
+    [
+        pytest.param(seed, marks=pytest.mark.long if seed >= QUICK else ())
+        for seed in range(LONG + WITH_MASKS + WITH_EXPERTS)
+    ],
 )
 def test_a_random_model_matches_one_process(ranks, seed):
     count = (4, 2, 4, 3, 2)[seed % 5]

@@ -46,15 +46,10 @@ _OTHER_KERNELS = "other kernels"
 
 def layouts(ranks: int) -> dict[str, Layout]:
     """Each ZeRO level, schedule and kind of axis, alone and together. The data axis takes the ranks that are left."""
-    factor = next((each for each in (2, 3) if ranks % each == 0), None)
-    found = {}
+    factor, found = _factor(ranks), dict[str, Layout]()
 
-    def add(name: str, pp: int = 1, tp: int = 1, cp: int = 1, **pins: Any) -> None:
-        usual: dict[str, Any] = {"zero": 0, "schedule": "1f1b", "microbatches": 2 * pp, "recompute": "none"}
-        pins = usual | {"split_weights": tp > 1} | pins
-        pins["zero"] = pins["zero"] if ranks > pp * tp else 0
-        layout = Layout(pp=pp, dp=ranks // pp // cp // tp, cp=cp, tp=tp, **pins)
-        found[f"pp {pp} × {submesh(layout)}, {name.format(**pins)}"] = layout
+    def add(name: str, **pins: Any) -> None:
+        found.update([_named(ranks, name, **pins)])
 
     for zero in range(4):
         add("ZeRO-{zero}", zero=zero)
@@ -88,12 +83,40 @@ def layouts(ranks: int) -> dict[str, Layout]:
     return found
 
 
+def expert_layouts(ranks: int) -> dict[str, Layout]:
+    """Experts that are divided among few ranks and among many, beside each other axis."""
+    if (factor := _factor(ranks)) is None:
+        return {}
+    most = math.gcd(ranks, 8) if factor == 2 else factor
+    return dict(
+        [
+            _named(ranks, "ZeRO-{zero}", ep=factor, zero=3, microbatches=1),
+            _named(ranks, f"ZeRO-{{zero}}, full recomputation, {_OTHER_KERNELS}", ep=most, zero=1, recompute="full"),
+            _named(ranks, "ZeRO-{zero}", ep=most, tp=factor, zero=2),
+            *([_named(ranks, "ZeRO-{zero}, {schedule}", ep=2, pp=2, zero=1)] if ranks % 4 == 0 else []),
+        ]
+    )
+
+
+def _factor(ranks: int) -> int | None:
+    return next((each for each in (2, 3) if ranks % each == 0), None)
+
+
+def _named(ranks: int, name: str, pp: int = 1, tp: int = 1, cp: int = 1, **pins: Any) -> tuple[str, Layout]:
+    usual: dict[str, Any] = {"zero": 0, "schedule": "1f1b", "microbatches": 2 * pp, "recompute": "none", "ep": 1}
+    pins = usual | {"split_weights": tp > 1} | pins
+    pins["zero"] = pins["zero"] if ranks > pp * tp else 0
+    layout = Layout(pp=pp, dp=ranks // pp // cp // tp, cp=cp, tp=tp, **pins)
+    return f"pp {pp} × {submesh(layout)}, {name.format(**pins)}", layout
+
+
 def built_in_cases(ranks: int) -> list[tuple[Subject, str, Layout]]:
     torch.manual_seed(0)
     rows = 4 * ranks - 1  # one piece needs filler
     decoder, classifier, all_layouts = check_models.decoder(rows), check_models.classifier(rows), layouts(ranks).items()
     few = [(name, layout) for name, layout in all_layouts if layout.cp == 1 and _OTHER_KERNELS not in name][3::6]
-    return [(decoder, *each) for each in all_layouts] + [(classifier, *each) for each in few]
+    by_model = (decoder, all_layouts), (classifier, few), (check_models.mixture(rows), expert_layouts(ranks).items())
+    return [(subject, *each) for subject, own in by_model for each in own]
 
 
 class _InEvalMode(nn.Module):
@@ -126,7 +149,8 @@ def own_cases(source: Source, ranks: int) -> list[tuple[Subject, str, Layout]]:
     batch = Batch.of(source.inputs, options.get("target"), options.get("batch_dims"))
     inputs, options["target"] = batch.rebuild({name: with_values(name, each) for name, each in batch.tensors.items()})
     subject = Subject(type(model).__name__, _InEvalMode(model.float()), inputs, options)
-    return [(subject, *each) for each in layouts(ranks).items()]
+    has_stacks = any(parameter.ndim == 3 for parameter in model.parameters())
+    return [(subject, *each) for each in (layouts(ranks) | (expert_layouts(ranks) if has_stacks else {})).items()]
 
 
 def check(job: Job, cases: Sequence[tuple[Subject, str, Layout]], may_skip: bool, timeout_seconds: float) -> bool:

@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 _VOCABULARY, _WIDTH, _HEADS, _LENGTH, _CLASSES, _WINDOW = 50, 32, 8, 15, 5, 6
+_EXPERTS, _SPARSE_LAYERS = 24, 3
 LAYERS = 6
 
 
@@ -62,6 +63,43 @@ def decoder(rows: int) -> Subject:
     documents = (torch.rand(rows, _LENGTH) < 0.15).cumsum(1)
     documents[0, : _LENGTH // 2] = -1  # padding
     return Subject("decoder", _Decoder(), {"ids": ids, "documents": documents, "labels": labels}, {})
+
+
+class _Mixture(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.norm, self.router = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _EXPERTS)
+        self.gate_and_up = nn.Parameter(torch.randn(_EXPERTS, _WIDTH, 96) / _WIDTH**0.5)
+        self.down = nn.Parameter(torch.randn(_EXPERTS, 48, _WIDTH) / 48**0.5)
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Also gives its balancing loss. Every token's first choice is the first expert, whose rank is overfull."""
+        tokens = self.norm(x).flatten(0, 1)
+        scores = self.router(tokens).softmax(1)
+        ids = functional.pad(scores[:, 1:].argmax(1, keepdim=True) + 1, [1, 0])
+        order, chosen = ids.flatten().argsort(), functional.one_hot(ids.flatten(), _EXPERTS)
+        ends = chosen.sum(0).cumsum(0, dtype=torch.int32)
+        gate, up = functional.grouped_mm(tokens[order // 2], self.gate_and_up, offs=ends).chunk(2, 1)
+        results = functional.grouped_mm(functional.silu(gate) * up, self.down, offs=ends)[order.argsort()]
+        mixed = (results.view(-1, 2, _WIDTH) * scores.gather(1, ids)[..., None]).sum(1)
+        return x + mixed.view_as(x), (chosen.float().mean(0) * scores.mean(0)).sum()
+
+
+class _Mixtures(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(_Mixture() for _ in range(_SPARSE_LAYERS))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        losses = []
+        for layer in self.layers:
+            x, balancing = layer(x)
+            losses.append(balancing)
+        return x.square().mean() + torch.stack(losses).sum()
+
+
+def mixture(rows: int) -> Subject:
+    return Subject("experts", _Mixtures(), torch.randn(rows, _LENGTH, _WIDTH), {})
 
 
 def classifier(rows: int) -> Subject:

@@ -64,9 +64,14 @@ def parsed(program: str) -> tuple[list[Step], list[int]]:
 
 def run(program: str, inputs: list[Any], **functions: Callable[..., Any]) -> list[torch.Tensor]:
     """Each tensor is freed after its last use. So that the inputs can be too, their list is emptied."""
-    steps, results = parsed(program)
     known = dict(enumerate(inputs))
     inputs.clear()
+    return run_steps(*parsed(program), known, **functions)
+
+
+def run_steps(
+    steps: Sequence[Step], results: Sequence[int], known: dict[int, Any], **functions: Callable[..., Any]
+) -> list[torch.Tensor]:
     uses = collections.Counter([*results, *(at for step in steps for at in step.inputs)])
     for step in steps:
         known.update(_results(step, known, functions.get(step.target, step.target)))
@@ -81,5 +86,6 @@ def _results(step: Step, known: dict[int, Any], target: Any) -> dict[int, torch.
         return known[leaf["tensor"]] if isinstance(leaf, dict) else leaf
 
     positional, keywords = unbind(target, {name: map_leaves(arg, filled) for name, arg in step.args.items()})
-    made = leaves(target(*positional, **keywords))
-    return {at: tensor.to(dtype) for (at, dtype), tensor in zip(step.outputs.items(), made)}
+    made = target(*positional, **keywords)
+    made = made if len(step.outputs) > 1 or isinstance(made, list | tuple) else [made]
+    return {at: made[number].to(dtype) for number, (at, dtype) in enumerate(step.outputs.items())}

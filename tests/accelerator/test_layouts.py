@@ -13,7 +13,8 @@ from tests.accelerator.replay import communicators, replay
 from tests.support import forcing
 from tests.support.families import padded_tokens
 from tests.support.marks import long, matrix
-from tests.support.models import Tagger, llama, token_loss, tokens
+from tests.support.models import Tagger, llama, randn, token_loss, tokens
+from tests.support.sparse import Mixtures
 
 IDS, LABELS = tokens(16, 4, vocabulary=16).values()
 
@@ -30,10 +31,10 @@ def layout_of(schedule, pp, **pins):
     return sp.Layout(pp=pp, schedule=schedule, chunks=chunks, **{"microbatches": 2 * pp, "recompute": "none"} | pins)
 
 
-def check(runs):
+def check(runs, waits=0):
     replay([run.calls for run in runs])
     for run in runs:
-        assert run.waits == []
+        assert len(run.waits) == waits, run.waits
         assert {each for each in communicators(run.calls) if "pair" in each} <= run.connected
 
 
@@ -109,3 +110,20 @@ def test_padded_rows_on_a_context_axis(accelerator, variant, pins):
     build, batch, ranks = functools.partial(llama, 1), padded_tokens(), 2 * pins["pp"] * pins.get("tp", 1)
     plan = forcing.variant(variant, sp.Planner(build(), batch), ranks, cp=2, microbatches=2, **pins)
     check([accelerator(run_rank, rank, ranks, build, batch, plan=plan) for rank in range(ranks)])
+
+
+@pytest.mark.parametrize(
+    ("variant", "ranks", "pins"),
+    [
+        ("overlapped dispatch", 4, {"pp": 1, "dp": 4, "zero": 3, "microbatches": 2}),
+        long("", 8, {"pp": 2, "tp": 2, "zero": 1, "microbatches": 2, "schedule": "1f1b", "recompute": "full"}),
+        long("", 4, {"pp": 1, "dp": 2, "cp": 2, "zero": 0, "microbatches": 1}),
+    ],
+)
+def test_experts_with_a_loss_whose_rows_interact(accelerator, variant, ranks, pins):
+    """The host waits for the split sizes alone, once in each forward pass of a layer."""
+    x, options = randn(8, 4, 8), {"loss_fn": lambda mean, _: mean.sqrt()}
+    plan = forcing.variant(variant, sp.Planner(Mixtures(), x, **options), ranks, ep=2, **{"recompute": "none"} | pins)
+    runs = [accelerator(run_rank, rank, ranks, Mixtures, x, plan=plan, **options) for rank in range(ranks)]
+    passes = 1 + (plan.microbatches > 1) + (plan.layout.recompute == "full")
+    check(runs, waits=2 // pins["pp"] * plan.microbatches * passes)

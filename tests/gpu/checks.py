@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, MixtralConfig
 
 import stageplan as sp
 from stageplan.cli import check
@@ -29,6 +29,7 @@ from tests.support.ranks import as_a_host
 
 LOSS_TOLERANCE = 2e-2  # a few of bfloat16's steps of 2**-8
 LEARNING_RATE = 1e-5 if IS_GPU else 1e-4  # so small that training does not magnify rounding errors
+_SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "vocab_size")
 WARM_UP, TIMED = 2, 6 if IS_GPU else 2
 
 
@@ -94,20 +95,23 @@ def in_plain_pytorch(folder, batches, compile):
     return train(model, forward_and_backward, batches)
 
 
-def _main_job(compile):
+def _main_job(compile, experts=0):
     config, shape = (config_of(8, 2048, 16, 32_000), (4, 2048)) if IS_GPU else (config_of(2, 64, 4, 256), (4, 64))
     batches, name = text_batches(*shape), "main job, compiled" if compile else "main job"
+    if experts:
+        sizes = {key: getattr(config, key) for key in _SIZES} | {"intermediate_size": config.hidden_size // 2}
+        config, name = MixtralConfig(num_local_experts=experts, output_router_logits=True, **sizes), "experts"
     with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as trained:
         torch.manual_seed(0)
         with DEVICE:
-            LlamaForCausalLM(config).save_pretrained(first)
+            AutoModelForCausalLM.from_config(config).save_pretrained(first)
         gc.collect()
         plain = in_plain_pytorch(first, batches, compile)
         torch.compiler.reset()
         gc.collect()  # the two take turns on the device, so that each peak is its own
 
         with torch.device("meta"):
-            model = LlamaForCausalLM(config)
+            model = AutoModelForCausalLM.from_config(config)
         layout = sp.Layout(microbatches=1, recompute="none")
         parallel = sp.parallelize(model, batches[0], weights=first, mp_policy=BFLOAT16, compile=compile, layout=layout)
         ours = train(parallel, parallel.step, batches)
@@ -137,6 +141,10 @@ def main_job(seconds):
 
 def main_job_compiled(seconds):
     return in_a_new_process(_main_job, True, seconds=seconds)
+
+
+def experts(seconds):
+    return in_a_new_process(_main_job, False, 16, seconds=seconds)
 
 
 def _long_rows():

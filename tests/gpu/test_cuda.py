@@ -13,6 +13,7 @@ from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, to_devi
 from tests.regions import test_attention as masks
 from tests.support.compare import Pair, assert_near, whole_gradients
 from tests.support.models import gpt2, llama, tokens
+from tests.support.sparse import Mixtures
 
 pytestmark = pytest.mark.long
 
@@ -135,3 +136,26 @@ def test_bands_in_bfloat16_are_as_near_as_plain_pytorch(size):
         if not pair[0] <= 2 * max(pair[1], 2**-8)
     }
     assert not far
+
+
+def distances_of_experts(compile):
+    """All tokens go to the same experts, so that rounding changes no choice, and some experts get none."""
+    torch.manual_seed(0)
+    model, x = Mixtures(2, 256, hidden=512, experts=8).to(DEVICE), torch.randn(4, 257, 256, device=DEVICE)
+    model.favour(1, 6)
+    gradients = []
+    for dtype in (torch.float32, torch.bfloat16):
+        plain = copy.deepcopy(model).to(dtype)
+        gradients.append(
+            torch.cat([g.flatten() for g in torch.autograd.grad(plain(x.to(dtype)), [*plain.parameters()])])
+        )
+    parallel = sp.parallelize(model, x, mp_policy=BFLOAT16, compile=compile, layout=sp.Layout(recompute="full"))
+    parallel.step(x)
+    ours = torch.cat([each.flatten() for each in whole_gradients(parallel).values()])
+    return float((ours - gradients[0]).norm()), float((gradients[1] - gradients[0]).norm())
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_experts_in_bfloat16_are_as_near_as_plain_pytorch(compile):
+    ours, theirs = in_a_new_process(distances_of_experts, compile)
+    assert ours <= 2 * theirs

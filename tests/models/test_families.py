@@ -1,6 +1,6 @@
 """Unmodified models of many families match one process. A few run by default, and all in `make test-models`.
 
-Where rows interact, a split batch cannot match the whole one. Those families are compared with the whole batch under a
+Under batch norm, a split batch cannot match the whole one. Such a family is compared with the whole batch under a
 plan that keeps it whole, and under the others with what the manual promises: that term is taken over each piece.
 """
 
@@ -9,7 +9,7 @@ import math
 import pytest
 
 from stageplan import Layout
-from tests.support.compare import Pair, assert_near, assert_same_gradients, pieces_of, row_warnings, step_in_pieces
+from tests.support.compare import Pair, row_warnings, step_in_pieces
 from tests.support.families import FAMILIES
 from tests.support.marks import long, matrix
 
@@ -24,21 +24,10 @@ ON_TWO_RANKS = {
     "Mixtral": Layout(tp=2, microbatches=2, split_weights=True),
 }
 QUICK = [("ResNet", "pp2-fsdp2"), ("U-Net", "pp2-tp2")]
-ROUTED = {"Qwen3-MoE", "gpt-oss"}  # tokens are sorted by expert, which no rule can show to be harmless
 NOT_DENSE_TRANSFORMERS = {"Mamba", "ResNet", "ConvNeXt", "U-Net", "nn.LSTM"}
 
 
-def step_with_balancing_in_pieces(pair, batch):
-    """The cross-entropy is the whole batch's, with its ignored labels. Only the balancing loss is a mean of pieces."""
-    model, pieces = pair.reference, pieces_of(pair, batch)
-    balancing = sum(model(**piece).aux_loss for piece in pieces) / len(pieces)
-    expected = model(**batch, output_router_logits=False).loss + model.router_aux_loss_coef * balancing
-    expected.backward()
-    assert_near(pair.parallel.step(batch), expected.detach(), "the loss")
-    assert_same_gradients(pair.parallel, model)
-
-
-INTERACTING = {"ResNet": step_in_pieces, "Mixtral": step_with_balancing_in_pieces}
+INTERACTING = {"ResNet": step_in_pieces}
 
 
 def compare(family, layout):
@@ -47,7 +36,7 @@ def compare(family, layout):
     with row_warnings() as warned:
         pair = Pair(build, batch, layout)
         (INTERACTING[family] if is_split and family in INTERACTING else Pair.step)(pair, batch)
-    assert len(warned) == (is_split and family in {*INTERACTING, *ROUTED}), warned
+    assert len(warned) == (is_split and family in INTERACTING), warned
     return pair.parallel.plan
 
 
@@ -71,6 +60,6 @@ def test_matches_one_process(ranks, family, layout):
         assert family in NOT_DENSE_TRANSFORMERS or split_share(plan) >= 0.9
 
 
-@pytest.mark.parametrize("family", [long("ResNet"), long("Mixtral")])
+@pytest.mark.parametrize("family", [long("ResNet")])
 def test_rows_that_interact_match_one_process_if_the_batch_stays_whole(ranks, family):
     ranks(4).run(compare, family, WHOLE_BATCH)

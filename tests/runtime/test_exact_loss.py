@@ -73,7 +73,7 @@ QUICK = [("against_both_views", "pieces"), ("two_towers", "pipeline"), ("dice", 
 
 
 def model_for(loss):
-    return Calling(loss, layers=mlp(2), scale=nn.Parameter(torch.tensor(1.5)))
+    return Calling(loss, layers=nn.Sequential(mlp(2), mlp(2)), scale=nn.Parameter(torch.tensor(1.5)))
 
 
 @pytest.mark.parametrize(("loss", "layout"), matrix(LOSSES, LAYOUTS, quick=QUICK))
@@ -200,7 +200,7 @@ def test_batch_norm_stays_inexact_under_a_loss_that_is_exact():
     whole_batch = captured(model, X[:, 0], loss_fn=lambda y, _: (y @ y.T).logsumexp(1).mean()).whole_batch
     assert (
         whole_batch.tail
-        and [op.module for op in whole_batch.mixing] == ["1"]
+        and {op.module for op in whole_batch.mixing} == {"1"}
         and "batch norm" in whole_batch.why_inexact
     )
 

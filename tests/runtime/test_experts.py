@@ -256,7 +256,8 @@ def test_memory_is_never_over_the_prediction(ranks, variant, favoured):
         return measured_and_estimated(sp.parallelize(model, x, plan=plan), x)
 
     measured, estimate = max(ranks(4).run(case))
-    assert 0.98 * measured <= estimate <= 1.25 * measured
+    assert 0.98 * measured <= estimate
+    assert not favoured or estimate <= 1.25 * measured  # the plan leaves room for this routing
 
 
 def penalised(output, model):
@@ -285,3 +286,15 @@ def test_the_search_divides_experts_that_hold_most_of_the_weights():
     # Each of the 2 × 1,024 × 2 slots of a rank travels four times in each layer, and the busiest rank has a tenth more.
     sent = [each.bytes for each in plan.stages[0].shardings[-1].collectives if each.kind.startswith("all-to-all")]
     assert sum(sent) / 4 == pytest.approx(4 * 1.1 * 4096 * 1024 * 4 / plan.microbatches)
+
+
+@pytest.mark.long
+def test_compiled_experts_with_biases_match_for_any_number_of_slots(ranks):
+    def case():
+        build = functools.partial(sparse, "gpt_oss", num_hidden_layers=1)
+        pair = Pair(build, tokens(), Layout(pp=1, dp=2, ep=2, microbatches=1, recompute="none"), compile=True)
+        for seed in range(12):
+            pair.step(tokens(seed=seed))
+        assert not torch._dynamo.utils.counters["unimplemented"]  # as it would be after too many recompilations
+
+    ranks(2).run(case)

@@ -6,6 +6,7 @@ import transformers
 from torch import nn
 
 from tests.support.models import llama, randn, roughened, tokens
+from tests.support.sparse import sparse
 
 _DECODER = {
     "vocab_size": 96,
@@ -173,6 +174,7 @@ FAMILIES = {
     "MPT": _causal("mpt", {"vocab_size": 96, "d_model": 32, "n_layers": 2, "n_heads": 4, "max_seq_len": 32}),
     "Qwen3-MoE": _causal("qwen3_moe", head_dim=8, num_experts=4, **_EXPERTS),
     "gpt-oss": _causal("gpt_oss", head_dim=8, sliding_window=8, num_local_experts=4, num_experts_per_tok=2),
+    "DeepSeek-V3": (lambda depth=1: sparse("deepseek_v3", num_hidden_layers=2 * depth), tokens),
     "RoBERTa": _family("SequenceClassification", "roberta", _ENCODER, sentences),
     "DistilBERT": _family(
         "MaskedLM",

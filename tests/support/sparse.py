@@ -31,6 +31,26 @@ def sparse(model_type, **settings):
     return roughened(transformers.AutoModelForCausalLM.from_config(config))
 
 
+_LINEAR_ATTENTION = {
+    "layer_types": ["linear_attention", "full_attention"],
+    **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
+    **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
+}
+_AS_THEY_ARE = """
+    afmoe aria_text axk1 cohere2_moe deepseek_v2 deepseek_v3 deepseek_v4 dots1 ergo ernie4_5_moe exaone_moe flex_olmo glm4_moe
+    glm4_moe_lite gpt_oss granitemoe granitemoe_swa granitemoeshared hunyuan_v1_moe hy_v3 inkling_text inkling2_text
+    inkling2_loop_text jamba kolibri1 laguna lara_mini mellum mimo_v2_flash minicpm5_moe minimax minimax_m2
+    minimax_m3_vl_text mixtral nemotron_h olmoe qwen2_moe qwen3_moe solar_open axk2 deepseek_v32 glm_moe_dsa hy_v4 dots3_note_text
+"""
+SPARSE_FAMILIES = {
+    **{name: {} for name in _AS_THEY_ARE.split()},
+    **dict.fromkeys(["qwen3_next", "qwen3_5_moe_text", "qwen4_exp_text", "qwen4_moe_text"], _LINEAR_ATTENTION),
+    "gemma4_text": {"enable_moe_block": True, "top_k_experts": 2, "vocab_size_per_layer_input": 96},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_chunk_size": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+}
+
+
 def lora_on_experts():
     experts = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
     config = peft.LoraConfig(r=2, target_modules=["q_proj"], target_parameters=experts, task_type="CAUSAL_LM")

@@ -28,7 +28,7 @@ def product(rows: Value, stack: Value) -> None:
     """Each slot times its expert's matrix. The kernel supplies this function, and the next two."""
 
 
-def look_up(stack: Value, ids: Value) -> None:
+def look_up(stack: Value, ids: Value, shape: list[int]) -> None:
     """Each slot's expert's entry."""
 
 
@@ -179,16 +179,19 @@ class Body:
 
     def programs(self) -> tuple[str, str]:
         """From the operands to the prepared weights. And from the sorted tokens, their ids and those to the result."""
-        operators = [self._for_any_slots(op) if op.name == "reshape" else op for op in self.operators]
+        operators = [self._for_any_slots(op) if op.name in ("reshape", "look_up") else op for op in self.operators]
         return (
             program.write(self.operands, self.preparation, self.prepared),
             program.write([self.rows, self.ids, *self.prepared], operators, [self.result]),
         )
 
-    def _for_any_slots(self, reshape: Operator) -> Operator:
-        output = reshape.output
-        shape = [-1 if self.feature_dims.get(output) == dim else size for dim, size in enumerate(output.shape)]
-        return Operator(reshape_slots, {"rows": reshape.inputs[0], "shape": shape[1:]}, reshape.outputs)
+    def _for_any_slots(self, operator: Operator) -> Operator:
+        """And for any share of the hidden features."""
+        output = operator.output
+        shape = [-1 if self.feature_dims.get(output) == dim else size for dim, size in enumerate(output.shape)][1:]
+        if operator.name == "reshape":
+            return Operator(reshape_slots, {"rows": operator.inputs[0], "shape": shape}, operator.outputs)
+        return Operator(look_up, {**operator.args, "shape": shape}, operator.outputs)
 
 
 def _inputs(operators: Sequence[Operator], known: Collection[Value]) -> list[Value]:

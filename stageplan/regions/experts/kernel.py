@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch.nn import functional
 
 from stageplan.regions import program
+from stageplan.regions.experts import steps
 from stageplan.regions.experts.dispatch import Dispatch, Round, add_to_tally, capacity, count_slots
 from stageplan.regions.experts.products import Groups, has_one_kernel
 from stageplan.sharding.collectives import Axis
@@ -21,7 +22,7 @@ from stageplan.torch_internals import group_named, storage_id, with_autograd
 _INPUTS = "Tensor tokens, Tensor ids, Tensor weights, Tensor[] operands"
 _SETTINGS = (
     "str group, int ranks, int waves, int experts, int width, ScalarType dtype, str preparation, str body, "
-    "int[] stacks, bool[] are_kept, bool is_trained"
+    "int[] stacks, bool[] are_kept, bool is_trained, bool is_compiled"
 )
 Tensors = list[torch.Tensor]
 
@@ -41,12 +42,19 @@ class Settings(NamedTuple):
     """For each product, the place of its stack among the prepared weights."""
     are_kept: Sequence[bool]
     """For each product, whether backward needs its result."""
-    is_trained: bool
+    is_trained: bool = False
+    is_compiled: bool = False
 
     @property
     def axis(self) -> Axis:
         group = self.group and group_named(self.group)
         return Axis(self.ranks, dist.get_rank(group), group) if group else Axis()
+
+    def routed(self, ids: torch.Tensor) -> torch.Tensor:
+        """Evenly on a fake group, where a dry run's router sees values that mean nothing."""
+        if not self.group or dist.get_backend(self.axis.group) != "fake":
+            return ids
+        return torch.arange(ids.numel(), device=ids.device).view(ids.shape) % self.experts
 
     def needs_the_host(self, prepared: Tensors) -> bool:
         return self.ranks > 1 or not all(has_one_kernel(prepared[at]) for at in self.stacks)
@@ -60,18 +68,8 @@ class Settings(NamedTuple):
     def run_body(
         self, rows: torch.Tensor, groups: Groups, prepared: Tensors, product: Callable[..., Any]
     ) -> torch.Tensor:
-        first, ids = self.axis.rank * self.experts // self.ranks, None
-        if any(1 in step.inputs for step in program.parsed(self.body)[0]):
-            ids = torch.repeat_interleave(groups.on_device, output_size=len(rows)) + first
-        return program.run(
-            self.body,
-            [rows, ids, *prepared],
-            product=product,
-            look_up=lambda stack, ids: functional.embedding(ids - first, stack.reshape(len(stack), -1)).view(
-                -1, *stack.shape[1:]
-            ),
-            reshape_slots=lambda rows, shape: rows.reshape(len(rows), *shape),
-        )[0]
+        first = self.axis.rank * self.experts // self.ranks
+        return steps.run(self.body, first, self.is_compiled, rows, groups, prepared, product)
 
 
 def _sum_of_choices(by_slot: torch.Tensor, dispatch: Dispatch, weights: torch.Tensor | None = None) -> torch.Tensor:
@@ -85,7 +83,7 @@ def _forward(
 ) -> Tensors:
     """Gives each token's sum, and for backward: each slot's result, the counts, and what is kept."""
     settings, prepared = Settings(*rest), program.run(Settings(*rest).preparation, [*operands])
-    table = count_slots(ids, settings.experts, settings.axis)
+    table = count_slots(ids := settings.routed(ids), settings.experts, settings.axis)
     table = table.cpu() if settings.needs_the_host(prepared) else table
     if tally is not None:
         add_to_tally(tally, table[:, : settings.experts])
@@ -180,7 +178,7 @@ def _backward(given: torch.Tensor, saved: Tensors, are_trained: list[bool], *res
     """The gradients of the tokens, the router's weights and the operands. One that is not wanted is empty."""
     (results, table, *kept), (tokens, ids, weights, operands), settings = saved, rest[:4], Settings(*rest[4:])
     dispatch, gradients = (
-        Dispatch(ids, table, settings.axis, settings.waves),
+        Dispatch(settings.routed(ids), table, settings.axis, settings.waves),
         _new_gradients(given, saved, [False] * len(are_trained), *rest),
     )
     scales, along = weights.flatten()[dispatch.order], results.new_empty(len(results))

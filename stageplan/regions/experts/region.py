@@ -49,9 +49,7 @@ class Experts(Region):
         )
         stacks = tuple(body.prepared.index(product.args["stack"]) for product in body.products)
         result = body.result.shape[1], body.result.dtype
-        return cls(
-            Settings("", 1, 1, body.experts, *result, *body.programs(), stacks, body.are_kept, False), operands, body
-        )
+        return cls(Settings("", 1, 1, body.experts, *result, *body.programs(), stacks, body.are_kept), operands, body)
 
     @property
     def __name__(self) -> str:
@@ -108,7 +106,7 @@ class Experts(Region):
         tokens, ids, weights = (args[name] for name in _BY_TOKEN)
         is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in (tokens, weights, *operands))
         group, waves = axis.group.group_name if axis.group else "", 2 if args.get("variant") == OVERLAPPED else 1
-        settings = group, axis.ranks, waves, *self.settings[3:-1], is_trained
+        settings = group, axis.ranks, waves, *self.settings[3:-2], is_trained, torch.compiler.is_compiling()
         return mix(tokens, ids, weights, operands, args.get("tally"), *settings)[0]
 
     def for_own_tokens(self, part: ShardRange, **args: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """What the experts' kernel does on a rank, as plain numbers."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
@@ -40,6 +41,13 @@ class _Call:
         self._slots = math.prod(site.shapes["ids"])
         self._waves = 2 if site.variant == OVERLAPPED else 1
         self._busiest = self._slots * (1 + _UNEVENNESS * math.log2(self._ranks))
+        self._room = capacity(self._slots, self._ranks)
+        self._is_one_kernel = site.has_grouped_kernel and body.rows.dtype.itemsize == 2
+        self._token, self._result = self._bytes([body.rows]), self._bytes([body.result])
+        """The bytes of a slot on its way to its expert, and back."""
+        self._kept = list(itertools.compress((each.output for each in body.products), body.are_kept))
+        stacks = (each.args["stack"] for each in body.products)
+        self._stack_bytes = [self._experts * self._bytes([stack]) for stack in stacks if stack in self._trained]
 
     def width(self, value: Value) -> float:
         """The elements for one slot, or for one expert."""
@@ -61,10 +69,9 @@ class _Call:
         inner, outer, experts = round(self.width(rows)), round(self.width(multiplying.output)), self._experts
         padded = self._busiest + (0 if self._site.on_cpu else _HALF_A_TILE * experts)
         moved_bytes = self._busiest * self._bytes([rows, multiplying.output]) + experts * self._bytes([stack])
-        is_one_kernel = self._site.has_grouped_kernel and stack.dtype.itemsize == 2
-        launches = self._waves if is_one_kernel else max(experts, self._waves)
+        launches = self._waves if self._is_one_kernel else max(experts, self._waves)
         count = max(round(padded / launches), 1)
-        shapes = (count, outer), (count, inner), (inner * (experts if is_one_kernel else 1), outer)
+        shapes = (count, outer), (count, inner), (inner * (experts if self._is_one_kernel else 1), outer)
         return [Kernels(launches, 2 * padded * inner * outer, moved_bytes, shape) for shape in shapes]
 
     def _preparation(self) -> list[Kernels]:
@@ -83,61 +90,80 @@ class _Call:
         whole_bytes = round(self._ranks * self._busiest * self._bytes([value]) / self._waves)
         return [Exchange("all-to-all", whole_bytes, True, at > 0) for at in range(self._waves) if self._ranks > 1]
 
+    def _leaves_the_fusion(self, value: Value) -> bool:
+        users = [operator for operator in self._body.operators if value in operator.inputs]
+        views = (user for user in users if user.is_view)
+        is_taken = value is self._body.result or any(user.target is product for user in users)
+        return is_taken or any(self._leaves_the_fusion(view.output) for view in views)
+
+    def _light(self) -> tuple[list[Value], float]:
+        """What the steps between the products make, and the bytes that they move in a forward pass."""
+        body = self._body
+        steps = [op for op in body.operators if op.target is not product and not op.is_view]
+        made, read = [op.output for op in steps], [v for op in steps if op.name != "look_up" for v in op.inputs]
+        if self._site.is_compiled:
+            made = list(filter(self._leaves_the_fusion, made))
+            read = [each.output for each in body.products if each.output is not body.result]
+        return made, self._busiest * self._bytes([*made, *read])
+
+    def _moves(self) -> Kernels:
+        """Rows are gathered and added up where they belong, and sorted by expert and back where they are computed."""
+        moved_bytes = self._slots * (2 * self._token + self._result)
+        if self._ranks == 1:
+            return Kernels(_ROUTING_LAUNCHES, 0, moved_bytes)
+        moved_bytes += 2 * self._busiest * (self._token + self._result * (self._experts > 1))
+        return Kernels(_ROUTING_LAUNCHES * (1 + self._waves), 0, moved_bytes)
+
+    def _forward(self) -> list[Step]:
+        body, (made, light_bytes) = self._body, self._light()
+        steps: list[Step] = [*self._preparation(), self._moves(), *(self._products(p)[0] for p in body.products)]
+        if self._ranks > 1:
+            steps += [Exchange("all-gather", 8 * self._ranks * body.experts, True)]
+            steps += [*self._exchange(body.rows), *self._exchange(body.result)]
+            light_bytes += 2 * self._busiest * self._bytes(self._kept) * self._is_one_kernel  # a copy, to keep it
+        if self._ranks > 1 or not self._is_one_kernel:
+            steps.append(Wait())
+        return [*steps, Kernels(self._waves * len(made) or 1, 0, light_bytes)]
+
+    def _backward(self) -> list[Step]:
+        body, (made, light_bytes) = self._body, self._light()
+        adding = 3 * sum(self._stack_bytes) * (self._waves - 1) * self._is_one_kernel
+        steps: list[Step] = [*self._preparation() * 3, self._moves(), Kernels(2, 0, 4 * self._slots * self._result)]
+        steps.append(Kernels(3 * self._waves * len(made) or 1, 0, 3.5 * light_bytes + adding))  # with their forward
+        for each in body.products:
+            steps += itertools.compress(self._products(each)[1:], self.needs(each))
+        return [
+            *steps,
+            *self._exchange(body.result),
+            *(self._exchange(body.rows) if body.rows in self._trained else []),
+        ]
+
+    def _temporary_bytes(self) -> float:
+        """In the fullest round, of which nothing may have been kept."""
+        token, result, first = self._token, self._result, self._bytes(self._kept[:1])
+        prepared_bytes = self._experts * self._bytes(op.output for op in self._body.preparation if not op.is_view)
+        for_a_slot = self._bytes([*self._light()[0], *self._kept]) + token + result
+        own_bytes = self._slots * _INDEX_BYTES + prepared_bytes
+        if self._ranks > 1:
+            for_a_slot += self._waves * (token + result)
+            own_bytes += self._slots * (token + result)
+        if self._site.trained:
+            for_a_slot += first * (2 if self._ranks > 1 else 1)
+            own_bytes += sum(self._stack_bytes) if prepared_bytes else 0
+            if self._is_one_kernel and self._ranks > 1:  # a later round's gradient is made before it is added
+                own_bytes += max(self._stack_bytes, default=0)
+        return own_bytes + self._room / self._waves * for_a_slot
+
     def work(self) -> Work:
-        body, site, slots, is_alone = self._body, self._site, self._slots, self._ranks == 1
-        light = [op for op in body.operators if op.target is not product and op.name != "look_up" and not op.is_view]
-        made = [op.output for op in body.operators if op in light or op.name == "look_up"]
-        light_bytes = self._bytes([*made, *(v for op in light for v in op.inputs)]) * self._busiest
-        kept = [each.output for each, is_kept in zip(body.products, body.are_kept) if is_kept]
-        token, result, products = (
-            self._bytes([body.rows]),
-            self._bytes([body.result]),
-            [*map(self._products, body.products)],
-        )
-        # Rows are gathered and added up where they belong, and sorted by expert and back where they are computed.
-        sorting = 0 if is_alone else self._busiest * 2 * (token + result * (self._experts > 1))
-        moves = Kernels(
-            _ROUTING_LAUNCHES * (1 if is_alone else 1 + self._waves), 0, slots * (2 * token + result) + sorting
-        )
-        copies = 2 * self._busiest * self._bytes(kept) * (site.has_grouped_kernel and not is_alone)
-        waits = [Wait()] if not is_alone or not (site.has_grouped_kernel and body.rows.dtype.itemsize == 2) else []
-        forward: list[Step] = [
-            *self._preparation(),
-            *waits,
-            moves,
-            *(each[0] for each in products),
-        ]
-        forward += [Kernels(self._waves * len(made) or 1, 0, light_bytes + copies)]
-        forward += [Exchange("all-gather", 8 * self._ranks * body.experts, True)] * (not is_alone)
-        forward += [*self._exchange(body.rows), *self._exchange(body.result)]
-
-        room, every_value = capacity(slots, self._ranks), self._bytes(made) + self._bytes(kept)
-        prepared_bytes = self._experts * self._bytes(op.output for op in body.preparation if not op.is_view)
-        in_a_round = room / self._waves * (every_value + (token + result) * (1 if is_alone else 1 + self._waves))
-        temporary_bytes = slots * (_INDEX_BYTES + (0 if is_alone else token)) + in_a_round + prepared_bytes
-        if not site.trained:
-            return Work(forward, temporary_bytes=temporary_bytes + slots * result)
-
-        stacks = [each.args["stack"] for each in body.products if each.args["stack"] in self._trained]
-        stack_bytes = self._experts * self._bytes(stacks)
-        adding = 3 * stack_bytes * (self._waves - 1) * site.has_grouped_kernel
-        backward: list[Step] = [*self._preparation() * 3, moves, Kernels(2, 0, 4 * slots * result)]
-        backward += [Kernels(3 * self._waves * len(made) or 1, 0, 3.5 * light_bytes + adding)]
-        backward += [
-            k for p, each in zip(body.products, products) for k, needed in zip(each[1:], self.needs(p)) if needed
-        ]
-        backward += [*self._exchange(body.result), *(self._exchange(body.rows) if "tokens" in site.trained else [])]
-        saved_bytes = slots * result + room * (self._bytes(kept) + (0 if is_alone else token))
-        temporary_bytes += room / self._waves * (2 * self._bytes(kept[:1]) if not is_alone else self._bytes(kept[:1]))
-        temporary_bytes += (prepared_bytes and stack_bytes) + (0 if is_alone else slots * result)
-        if site.has_grouped_kernel and not is_alone:  # a later round's gradient is made before it is added
-            temporary_bytes += self._experts * max((self._bytes([each]) for each in stacks), default=0)
-        kept_bytes = saved_bytes + site.shapes["tokens"][0] * result
+        if not self._site.trained:
+            return Work(self._forward(), temporary_bytes=self._temporary_bytes() + self._slots * self._result)
+        saved_bytes = self._slots * self._result + self._room * self._bytes(self._kept)
+        saved_bytes += self._room * self._token if self._ranks > 1 else 0
         return Work(
-            forward,
-            backward,
+            self._forward(),
+            self._backward(),
             saved_bytes=saved_bytes,
-            kept_bytes=kept_bytes,
-            temporary_bytes=temporary_bytes,
+            kept_bytes=saved_bytes + self._site.shapes["tokens"][0] * self._result,
+            temporary_bytes=self._temporary_bytes(),
             is_kept_whole=True,
         )

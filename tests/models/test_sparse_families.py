@@ -1,0 +1,43 @@
+"""Every family with transformers' experts interface that can be built as a small causal model matches one process."""
+
+import functools
+
+import pytest
+
+import stageplan as sp
+from stageplan import Layout
+from tests.support.compare import Pair, row_warnings
+from tests.support.families import padded_tokens
+from tests.support.marks import long
+from tests.support.sparse import SPARSE_FAMILIES, sparse
+
+LAYOUTS = [
+    Layout(pp=2, tp=2, ep=2, microbatches=2, schedule="1f1b"),
+    Layout(pp=1, dp=2, cp=2, ep=2, zero=3, microbatches=1),
+]
+WITHOUT_CP = Layout(pp=1, dp=4, ep=2, zero=3, microbatches=1)
+
+
+def compare(family, is_balanced):
+    settings = SPARSE_FAMILIES[family] | ({"output_router_logits": True} if is_balanced else {})
+    build, batch, plans = functools.partial(sparse, family, use_cache=False, **settings), padded_tokens(), []
+    with row_warnings() as warned:
+        for layout in LAYOUTS:
+            try:
+                pair = Pair(build, batch, layout)
+            except sp.LayoutError as error:
+                assert "mixes the positions" in str(error)
+                pair = Pair(build, batch, WITHOUT_CP)
+            pair.step(batch)
+            plans.append(pair.parallel.plan)
+            pair.parallel.close()
+    assert all(plan.divided for plan in plans)
+    return plans[1].layout.cp, bool(plans[0].first_pass_seconds), warned[:1]
+
+
+@pytest.mark.parametrize("is_balanced", [False, True], ids=["plain", "balanced"])
+@pytest.mark.parametrize("family", list(map(long, SPARSE_FAMILIES)))
+def test_matches_one_process(ranks, family, is_balanced):
+    cp, has_first_pass, warned = ranks(4).run(compare, family, is_balanced, timeout=900)[0]
+    print(f"{family}: cp {cp}, {'a' if has_first_pass else 'no'} first pass")
+    assert not warned and (is_balanced or not has_first_pass)
