@@ -37,7 +37,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test-sweeps: $(READY)
-	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions \
+	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \
 		tests/capture/test_capture.py -k 'not compiled'
 
 test-gpu:

@@ -10,7 +10,6 @@ from typing import Any
 import sympy
 import torch
 
-from stageplan.ir.region import Region
 from stageplan.torch_internals import OpOverload, schema_of
 
 aten = torch.ops.aten
@@ -261,7 +260,7 @@ class Graph:
     @cached_property
     def divided(self) -> frozenset[Value]:
         """The parameters that expert parallelism divides."""
-        regions = (operator for operator in self.operators if isinstance(operator.target, Region))
+        regions = (operator for operator in self.operators if hasattr(operator.target, "divided"))
         return frozenset(value for operator in regions for value in operator.target.divided(operator))
 
     @cached_property

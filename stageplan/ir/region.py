@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
-    from stageplan.ir.graph import Operator, Sizes, Value
+    from stageplan.ir.graph import Operator, Sizes
 
 CONTEXT_AXIS = "<context axis>"
 """An argument that stands for the rank's place on the context axis, as a device stands for the rank's own."""
@@ -91,10 +91,6 @@ class Region(abc.ABC):
     def strategies(self, operator: "Operator", ranks: int, sizes: "Sizes") -> Any:
         """Those that take the place of its rule's, if any do."""
         return None
-
-    def divided(self, operator: "Operator") -> Sequence["Value"]:
-        """The parameters that expert parallelism divides."""
-        return ()
 
     def variants(self, operator: "Operator", sizes: "Sizes", heads: int) -> Sequence[str]:
         """The kernels that can run it, where the model axis splits dimension 1 of its first input so many ways."""

@@ -80,6 +80,8 @@ def _run(operator, *args, **kwargs):
         return None
     if operator.namespace == "stageplan":
         return run_own_kernel(operator, *args, **kwargs)
+    if operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        return operator.decompose(*args, **kwargs)  # inside a region's kernel, autograd has not done so
     leaves, structure = pytree.tree_flatten((args, kwargs))
     _check_devices(operator, args, [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)])
     if reason := _reason_to_wait(operator, args, kwargs):

@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.accelerator.device import NAME
+from stageplan.torch_internals import run_own_kernel
+from tests.accelerator.device import NAME, OnDevice
 from tests.accelerator.replay import Collective, Group, Transfer
 
 _HOST_BACKENDS = ("gloo", "fake")
@@ -59,6 +60,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         if DTensor in types:
             return NotImplemented  # it comes back here with the local tensors
+        if operator.namespace == "stageplan" and OnDevice in types:  # a region's kernel may communicate
+            with self:
+                return run_own_kernel(operator, *args, **kwargs or {})
         if operator.namespace in ("c10d", "_c10d_functional", "_dtensor"):
             named = dict(zip((argument.name for argument in operator._schema.arguments), args)) | (kwargs or {})
             if "process_group" in named or "group_name" in named:

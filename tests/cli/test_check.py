@@ -19,11 +19,13 @@ from tests.support.command import stageplan
 from tests.support.models import llama
 from tests.support.processes import TORCHRUN, run
 
+KINDS = check.layouts, check.expert_layouts
+
 
 def checking(endings, *arguments):
     """With only the layouts whose names end so."""
-    layouts = check.layouts(dist.get_world_size())
-    with mock.patch.object(check, "layouts", lambda _: {n: each for n, each in layouts.items() if n.endswith(endings)}):
+    chosen = [{n: each for n, each in kind(dist.get_world_size()).items() if n.endswith(endings)} for kind in KINDS]
+    with mock.patch.multiple(check, layouts=lambda _: chosen[0], expert_layouts=lambda _: chosen[1]):
         return stageplan("check", *arguments)
 
 
@@ -43,7 +45,7 @@ def test_it_fails_where_one_ranks_gradient_is_slightly_wrong(ranks):
     def spoil(sums):
         finish(sums)
         held = sums._parameters.held.get("layers.3.down.weight")
-        if dist.get_rank() == 1 and held.unit:
+        if dist.get_rank() == 1 and held and held.unit:
             local(held.parameter.grad).mul_(1.001)
 
     def case():
@@ -54,7 +56,8 @@ def test_it_fails_where_one_ranks_gradient_is_slightly_wrong(ranks):
     assert (status, other) == (1, (1, ""))
     assert f"torch {torch.__version__}, gloo" in text and "ranks: 2; hosts: 1; devices: CPU" in text
     assert re.search(r"ZeRO-0 .* ok\n.*ZeRO-2 .* DIFFERS in the gradient of layers.3.down.weight .* on rank 1\n", text)
-    assert text.endswith("1 of 2 match one process, to 1e-04.\n")
+    assert re.search(r"experts .*tp 2, ep 2, ZeRO-0 .* ok", text)
+    assert text.endswith("2 of 3 match one process, to 1e-04.\n")
 
 
 @pytest.mark.long

@@ -7,9 +7,9 @@ import stageplan as sp
 from stageplan.cost.profiles import profiler
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.operators import ATTENTION, GROUPED_PRODUCTS
-from tests.support.families import FAMILIES
 from tests.support.graphs import captured
 from tests.support.models import llama, randn, tokens
+from tests.support.sparse import Mixtures
 
 GPU, CPU = (sp.Cluster.preset(name).device for name in ("a100-80gb", "cpu"))
 
@@ -45,11 +45,10 @@ def test_attention_with_dropout_keeps_its_scores_on_a_cpu_only():
     assert plain.own_saved_bytes >= 2 * 4 * 2 * 64 * 64  # the scores before and after dropout
 
 
-def test_experts_cost_their_arithmetic():
-    capture = captured(FAMILIES["Mixtral"][0](), tokens())
-    experts = first(capture, *GROUPED_PRODUCTS)
-    profile = profiler(experts, [True, True, False], capture.sizes, GPU)(1)
-    flops = 2 * (12 * 2) * 32 * (2 * 48)  # each token meets the gate and up projections of two experts
+def test_grouped_products_outside_a_region_cost_their_arithmetic():
+    capture = captured(Mixtures(1, between=lambda hidden: hidden.cumsum(0)), torch.ones(4, 12, 8))
+    profile = profiler(first(capture, *GROUPED_PRODUCTS), [True, True, False], capture.sizes, GPU)(1)
+    flops = 2 * (12 * 2) * 8 * 16  # each token meets two experts
     assert (profile.forward_flops, profile.backward_flops) == (flops, 2 * flops)
 
 

@@ -9,9 +9,9 @@ import torch
 import stageplan as sp
 from stageplan.plan.plan import FORMAT_VERSION
 from stageplan.weights import manifest
-from tests.formats import resume
+from tests.formats import resume, sparse
 from tests.formats.make import X, loss_fn, model
-from tests.support.compare import Pair
+from tests.support.compare import Pair, row_warnings
 
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
 
@@ -73,3 +73,21 @@ def test_a_released_plan_goes_with_todays_form_of_its_preset(ranks):
             Pair(model, X, cluster=sp.Cluster.preset("h100-sxm", devices_per_node=4, memory_gib=40), **options)
 
     ranks(4).run(case)
+
+
+@pytest.mark.long
+def test_a_released_plan_of_a_sparse_model_runs_as_it_did_and_its_checkpoint_loads_under_ep(ranks):
+    folder = Path(__file__).parent / "sparse-6a7c203"
+
+    def go_on(**options):
+        parallel = sp.parallelize(sparse.model(), sparse.batch(0), **options)
+        parallel.load_checkpoint(folder / "checkpoint")
+        return sparse.train(parallel)
+
+    def case():
+        with row_warnings() as warned:
+            as_stored = go_on(plan=folder / "plan.json")
+        return len(warned), as_stored, go_on(layout=sp.Layout(pp=1, dp=4, ep=4, microbatches=1), exact_loss=False)
+
+    (warnings, *runs), expected = ranks(4).run(case)[0], json.loads((folder / "losses.json").read_bytes())
+    assert warnings == 1 and all(losses == pytest.approx(expected, rel=1e-5) for losses in runs)

@@ -181,23 +181,19 @@ def test_metrics_are_the_whole_batchs(ranks):
 INTERACTING = {
     "sqrt": lambda output, target: functional.mse_loss(output, target).sqrt(),
     "cumsum": lambda output, target: output.cumsum(0).square().mean(),
-    "sub": lambda output, target: (output - output.mean(0)).square().mean(),
+    "sub": lambda output, target: (output - output.mean(0) / 2).square().mean(),
     "matmul": lambda output, target: functional.cross_entropy(output @ target.T, torch.arange(output.shape[0])),
 }
 
 
 @pytest.mark.parametrize("operator", INTERACTING)
-def test_interacting_rows_give_one_warning_and_the_mean_over_pieces(ranks, operator):
+def test_interacting_rows_match_or_give_the_mean_over_pieces_if_asked(ranks, operator):
     def case():
         x, y = randn(8, 8), randn(8, 8, seed=2)
+        options = {"target": y, "loss_fn": INTERACTING[operator]}
         with row_warnings() as warned:
-            pair = Pair(lambda: mlp(2), x, Layout(dp=2, microbatches=2), target=y, loss_fn=INTERACTING[operator])
-            step_in_pieces(pair, x, y)
-            pair.parallel.evaluate(x, y)
-        assert len(warned) == 1
-        assert f"`{operator}`" in warned[0]
-        with row_warnings() as warned:
-            matches(lambda: mlp(2), x, Layout(pp=2, microbatches=1), target=y, loss_fn=INTERACTING[operator])
+            matches(lambda: mlp(2), x, Layout(dp=2, microbatches=2), **options)
+            step_in_pieces(Pair(lambda: mlp(2), x, Layout(dp=2, microbatches=2), exact_loss=False, **options), x, y)
         assert not warned
 
     ranks(2).run(case)

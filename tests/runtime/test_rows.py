@@ -70,13 +70,15 @@ INTERACTING = {
 
 @pytest.mark.own_captures
 @pytest.mark.parametrize("name", INTERACTING)
-def test_what_cannot_be_put_together_from_pieces_gets_the_warning(ranks, name):
+def test_what_cannot_be_put_together_from_pieces_runs_on_the_whole_batch(ranks, name):
     def case():
         forward, loss_fn = INTERACTING[name]
         with row_warnings() as warned:
-            model = Calling(forward, layer=Layer(), centre=torch.zeros(8))
-            sp.parallelize(model, X, loss_fn=loss_fn, layout=PIECES).step(X)
-        assert len(warned) == 1
+            pair = Pair(lambda: Calling(forward, layer=Layer(), centre=torch.zeros(8)), X, PIECES, loss_fn=loss_fn)
+            pair.step(X)
+        pair.assert_same_buffers()
+        assert not warned
+        assert not loss_fn or pair.parallel.metrics == loss_fn(pair.reference(X), None)[1]
 
     ranks(2).run(case)
 

@@ -331,7 +331,7 @@ def test_every_rule_has_a_case():
     assert RULES.keys() - checked == RANDOM.keys() | GROUPED
 
 
-GROUPED = {"_grouped_mm", "transformers::grouped_mm_fallback"}
+GROUPED = {"_grouped_mm", "transformers::grouped_mm_fallback", "stageplan::grouped_mm"}
 RANDOM = {
     "dropout": lambda x: F.dropout(x),
     "alpha_dropout": lambda x: F.alpha_dropout(x, training=True),
@@ -359,7 +359,7 @@ def test_random_operators_give_each_rank_its_own_shape(name, monkeypatch):
 def test_grouped_products(name, monkeypatch):
     import transformers.integrations.moe  # noqa: F401  # registers its operator
 
-    product = aten._grouped_mm if name == "_grouped_mm" else torch.ops.transformers.grouped_mm_fallback
+    product = getattr(getattr(torch.ops, name.rpartition("::")[0] or "aten"), name.rpartition("::")[2])
     tensors = [torch.randn(shape).mul(2).round().bfloat16().requires_grad_() for shape in [(2, 8, 16), (2, 16, 32)]]
     offsets = torch.tensor([8, 16], dtype=torch.int32)
     monkeypatch.setitem(CASES, name, (lambda x, w, o: product(x.view(-1, 16), w.view(2, 16, 32), o), *tensors, offsets))

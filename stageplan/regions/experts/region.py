@@ -56,6 +56,7 @@ class Experts(Region):
         return EXPERTS
 
     def divided(self, operator: Operator) -> list[Value]:
+        """The parameters that expert parallelism divides."""
         return [operator.args[each.name] for each in self.operands if each.is_divided]
 
     def relations(self, operator: Operator) -> list[Relation]:

@@ -46,7 +46,7 @@ class _DraftedBlock(NamedTuple):
 class Drafts:
     def __init__(self, context: SearchContext, pool: Executor, of_twin: "Drafts | None" = None) -> None:
         self._context, self._pool, self._of_twin = context, pool, of_twin
-        cache_methods(self, "_solve", "seconds", "table", "shared", "_blocks", "_own_parameters")
+        cache_methods(self, "_solve", "seconds", "shared", "_blocks", "_own_parameters")
 
     def of(self, config: SubmeshConfig) -> list[Draft]:
         """As many for every submesh. Equal ones are the same object."""

@@ -186,8 +186,11 @@ class BestFirst:
             self._push(entry, 0, entry.candidate.cut_at(boundaries), self._bounds.drafted_seconds(entry.candidate))
 
     def _expand(self, entry: _Entry) -> None:
-        levels = zero_variants(self.context, entry.candidate)
-        if not (variants := [each for level in levels for each in self.estimator.with_each_draft(level)]):
+        levels = [(self._bounds.state_bytes(each), each) for each in zero_variants(self.context, entry.candidate)]
+        most_bytes = max(self._limit, min((size for size, _ in levels), default=0)) if self._prune else math.inf
+        self.losers += [Loser(each, entry.seconds, size) for size, each in levels if size > most_bytes]
+        kept = (each for size, each in levels if size <= most_bytes)
+        if not (variants := [each for level in kept for each in self.estimator.with_each_draft(level)]):
             return
         bound = self._bounds.of_variants(variants)
         # Other cuts can even out the submeshes, but hardly lower their mean.

@@ -4,6 +4,7 @@ Many ways to cut are bounded at once. Arrays have the axes (way, submesh, chunk)
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from stageplan.search.inner.drafts import Draft, Drafts
 from stageplan.search.outer.candidates import Candidate
 
 _TERMS = len(Cost._fields)
+_MOST_TABLES_KEPT = 1024  # each has tens of kilobytes
 
 
 class Bound(NamedTuple):
@@ -46,9 +48,8 @@ class _StageSums(NamedTuple):
 class Bounds:
     def __init__(self, context: SearchContext, drafts: Drafts) -> None:
         self._context, self._drafts = context, drafts
-        cache_methods(
-            self, "least_seconds", "_least_forward", "_running_sums", "_cut_bytes", "_stages", "_first_blocks_sums"
-        )
+        cache_methods(self, "least_seconds", "_least_forward", "_cut_bytes", "_stages", "_first_blocks_sums")
+        self._running_sums = functools.lru_cache(_MOST_TABLES_KEPT)(self._summed_tables)
         # A mesh's ZeRO variants and drafts are bounded one after the other, with the same cuts.
         self._at_cuts = functools.lru_cache(1)(self._sends_and_buffers)
 
@@ -78,6 +79,28 @@ class Bounds:
 
     def _least_forward(self, tp: int, rows: int) -> list[float]:
         return [self._context.operator_cost_graph(b, tp, rows).least.with_host().forward for b in self._context.blocks]
+
+    def state_bytes(self, candidate: Candidate) -> float:
+        """A bound on the memory that needs no drafts: the parameters' state, if all of it were split evenly."""
+        return min(map(self._state_bytes, candidate.distinct)) / len(candidate.configs)
+
+    def _state_bytes(self, config: SubmeshConfig) -> float:
+        found = 0.0
+        for (at_rest, gathered), split, shards in zip(
+            self._whole_state, (config.tp, config.ep), (config.shards, config.expert_shards)
+        ):
+            found += (at_rest / shards + gathered * (shards > 1 and config.zero < 3)) / split
+        return found
+
+    @functools.cached_property
+    def _whole_state(self) -> list[list[int]]:
+        """For the parameters that are not divided by expert, and those that are: with Adam's state, and as gathered."""
+        context, found = self._context, [[0, 0], [0, 0]]
+        for value in context.users:
+            size, own = context.element_bytes[context.graph.parameter_names[value]], found[value in context.divided]
+            own[0] += math.prod(value.shape) * size.stored * (4 if value in context.graph.differentiable else 1)
+            own[1] += math.prod(value.shape) * size.compute
+        return found
 
     def at(self, candidate: Candidate, ways: np.ndarray, workspace_bytes: Amount = 0) -> Bound:
         """`ways` has a row of boundaries for each way to cut. With each submesh's workspace, it is only a guess."""
@@ -141,7 +164,7 @@ class Bounds:
         return np.maximum(by_submesh, one_microbatch) + first_pass
 
     def _first_blocks_sums(self, config: SubmeshConfig, draft: int) -> float:
-        return Cost(*self._drafts.table(config, self._drafts.of(config)[draft])[0]).early_sums
+        return Cost(*self._running_sums(config, self._drafts.of(config)[draft])[0][1, :_TERMS]).early_sums
 
     def _stages(self, schedule: Schedule) -> np.ndarray:
         """(submesh, chunk): the stage's number."""
@@ -161,7 +184,7 @@ class Bounds:
             prices[:, 0, submeshes] = own_prices[:, None]
         return _StageSums(sums[:_TERMS], sums[_TERMS : _TERMS + 1], sums[_TERMS + 1 :], prices)
 
-    def _running_sums(self, config: SubmeshConfig, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
+    def _summed_tables(self, config: SubmeshConfig, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
         """Over the blocks, with a column for each figure of `_StageSums`. And the prices."""
         table, levels = self._drafts.table(config, draft), self._context.levels
         blocks = Cost(*table.T)

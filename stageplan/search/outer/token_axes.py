@@ -13,17 +13,21 @@ from stageplan.search.outer.candidates import Candidate, pinned_submeshes
 from stageplan.search.outer.estimate import Estimate
 
 _LONG_ROW = 8192
-_MOST_IN_VAIN = 2
+_MOST_IN_VAIN, _LEAST_GAIN = 2, 1.01
 Best = Callable[[], Estimate | None]
 """Gives the best estimate so far."""
 
 
 def contexts(context: SearchContext, best: Best) -> Iterator[list[SearchContext]]:
-    """For each `cp` in turn, those that are searched side by side."""
+    """For each `cp` in turn, those that are searched side by side.
+
+    Once a plan fits, a wider `cp` is tried only with that plan's `ep`, and with the largest that stays within a node.
+    """
     eps = _expert_ranks(context)
     for cp in _context_ranks(context, best):
         if winner := best():
-            eps = [ep for ep in eps if winner.candidate.configs[0].ep <= ep <= 2 * winner.candidate.configs[0].ep]
+            within_a_node = max((ep for ep in eps if ep <= context.cluster.devices_per_node), default=eps[0])
+            eps = sorted({winner.candidate.configs[0].ep, within_a_node})
         found = [context.with_ranks(cp, eps[0])]
         for ep in eps[1:]:
             found.append(found[-1].with_ranks(cp, ep))
@@ -76,7 +80,7 @@ def _context_ranks(context: SearchContext, best: Best) -> Iterator[int]:
         if context.capture.split_positions.objection:
             return
         yield cp
-        in_vain = in_vain + 1 if before and best() is before else 0
+        in_vain = in_vain + 1 if before and (best() or before).step_seconds * _LEAST_GAIN > before.step_seconds else 0
 
 
 def _may_gain(context: SearchContext, best: Estimate, length: int, cp: int) -> bool:
