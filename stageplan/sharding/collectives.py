@@ -3,7 +3,8 @@
 Megatron's f is the conversion from I to R, and its g that from P to I (arXiv 1909.08053). Its sequence parallelism
 converts from S to R and from P to S (arXiv 2205.05198).
 
-Collectives need equal sizes, so the last part of an uneven split is padded while it travels.
+Collectives need equal sizes, so the last part of an uneven split is padded while it travels. Results are
+contiguous, since some operators, such as `view_as_complex`, take nothing else.
 """
 
 from collections.abc import Callable
@@ -133,7 +134,7 @@ def _padded(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
 
 
 def _trimmed(axis: Axis, cut: SplitDim, padded: torch.Tensor) -> torch.Tensor:
-    return _window(padded, cut, 0, ShardRange.of(cut.extent, axis.ranks, axis.rank).size)
+    return _window(padded, cut, 0, ShardRange.of(cut.extent, axis.ranks, axis.rank).size).contiguous()
 
 
 def _stack(axis: Axis, cut: SplitDim, whole: torch.Tensor) -> torch.Tensor:
@@ -146,4 +147,4 @@ def _stack(axis: Axis, cut: SplitDim, whole: torch.Tensor) -> torch.Tensor:
 def _unstack(cut: SplitDim, stacked: torch.Tensor) -> torch.Tensor:
     """The inverse of `_stack`."""
     parts = stacked.unflatten(cut.dim + 1, (cut.outer, -1)).movedim(0, cut.dim + 1)
-    return _window(parts.flatten(cut.dim, cut.dim + 2), cut, 0, cut.extent)
+    return _window(parts.flatten(cut.dim, cut.dim + 2), cut, 0, cut.extent).contiguous()

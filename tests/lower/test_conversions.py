@@ -26,6 +26,7 @@ def test_every_conversion_with_even_uneven_and_row_wise_splits(ranks):
             seed = check._distribute(gradient, value, check._gradient_type(target), 4, sizes)[axis.rank]
             cuts = (SplitDim.of(value, shard_type, sizes) for shard_type in (source, target))
             converted = Conversion.of(moves, axis, *cuts)(local)
+            assert converted.is_contiguous()
             converted.backward(seed)
             for mine, expected, shard_type in (
                 (converted, whole, target),

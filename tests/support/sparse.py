@@ -36,17 +36,32 @@ _LINEAR_ATTENTION = {
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
 }
+_DELTA_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 8, "linear_num_heads": 4}
 _AS_THEY_ARE = """
-    afmoe aria_text axk1 cohere2_moe deepseek_v2 deepseek_v3 deepseek_v4 dots1 ergo ernie4_5_moe exaone_moe flex_olmo glm4_moe
+    afmoe aria_text axk1 cohere2_moe deepseek_v2 deepseek_v3 dots1 ergo ernie4_5_moe exaone_moe flex_olmo glm4_moe
     glm4_moe_lite gpt_oss granitemoe granitemoe_swa granitemoeshared hunyuan_v1_moe hy_v3 inkling_text inkling2_text
     inkling2_loop_text jamba kolibri1 laguna lara_mini mellum mimo_v2_flash minicpm5_moe minimax minimax_m2
-    minimax_m3_vl_text mixtral nemotron_h olmoe qwen2_moe qwen3_moe solar_open axk2 deepseek_v32 glm_moe_dsa hy_v4 dots3_note_text
+    minimax_m3_vl_text mixtral nemotron_h olmoe phimoe qwen2_moe qwen3_moe solar_open axk2 deepseek_v32 glm_moe_dsa hy_v4 dots3_note_text
 """
 SPARSE_FAMILIES = {
     **{name: {} for name in _AS_THEY_ARE.split()},
     **dict.fromkeys(["qwen3_next", "qwen3_5_moe_text", "qwen4_exp_text", "qwen4_moe_text"], _LINEAR_ATTENTION),
     "gemma4_text": {"enable_moe_block": True, "top_k_experts": 2, "vocab_size_per_layer_input": 96},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_chunk_size": 4},
+    "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},
+    "beam": {"mlp_layer_types": ["dense", "sparse"]},
+    "flint": {"mlp_only_layers": [0]},
+    "kimi_linear": _DELTA_ATTENTION,
+    "bailing_hybrid": _DELTA_ATTENTION | {"num_expert_group": 2},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "zaya": {"num_experts_per_tok": 1, "router_hidden_size": 8},
+    "longcat_flash": {
+        "num_layers": 2,
+        "ffn_hidden_size": 48,
+        "expert_ffn_hidden_size": 16,
+        "zero_expert_num": 2,
+        "head_dim": 4,
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
 }
 
