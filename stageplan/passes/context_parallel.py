@@ -63,7 +63,8 @@ def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
 
     splitter = _Splitter(rewrite(graph, as_region))
     split = splitter.split()
-    needed = set(splitter.graph.ancestors(graph.ends))
+    ends = (end for end in graph.ends if end in graph.differentiable or end is graph.outputs.get("loss"))
+    needed = set(splitter.graph.ancestors(ends))
     mixing = (f"{op.describe()} mixes the positions of a row, or may" for op in splitter.mixing if op in needed)
     return SplitPositions(split, next(mixing, None), bool(splitter.places))
 

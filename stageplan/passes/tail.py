@@ -39,7 +39,7 @@ def cut_off_tail(
     # The earlier an operator, the more follows from it.
     for first in range(0, len(roots), max(len(roots) // _MOST_TRIES, 1)):
         operators = _tail_from(graph, roots[first:], rows, adds_up)
-        if not (objection := _objection(graph, operators, reasons, rows, sizes)):
+        if not (objection := _objection(graph, operators, wanted, reasons, rows, sizes)):
             return _cut(graph, operators), reason
         reason = reason or objection
     return None, reason
@@ -51,12 +51,16 @@ def tail_bytes(operators: Iterable[Operator], sizes: Sizes) -> int:
     return 2 * sum(map(sizes.bytes, values))
 
 
+def _is_batch_norm(operator: Operator) -> bool:
+    return "batch_norm" in operator.name or operator.name == "normalize_and_track"
+
+
 def _reasons(graph: Graph) -> dict[Operator, str]:
     """For each operator from which something follows that no tail can have."""
     reasons: dict[Operator, str] = {}
     for operator in reversed(graph.operators):
         users = (user for value in operator.outputs for user in graph.consumers.get(value, ()))
-        if "batch_norm" in operator.name or operator.name == "normalize_and_track":
+        if _is_batch_norm(operator):
             reasons[operator] = "batch norm is never made exact"
         elif not set(graph.updates.values()).isdisjoint(operator.outputs):
             reasons[operator] = "a buffer is written from the result"
@@ -94,12 +98,19 @@ def _entering(graph: Graph, operators: Sequence[Operator]) -> list[Value]:
 
 
 def _objection(
-    graph: Graph, operators: Sequence[Operator], reasons: dict[Operator, str], rows: Rows, sizes: Sizes
+    graph: Graph,
+    operators: Sequence[Operator],
+    interacting: set[Operator],
+    reasons: dict[Operator, str],
+    rows: Rows,
+    sizes: Sizes,
 ) -> str:
     entering = _entering(graph, operators)
     if reason := next((reasons[op] for op in operators if op in reasons and op.output in graph.staged), None):
         return reason
-    if any(value not in rows.dims and any(map(has_rows, value.shape)) for value in entering):
+    # After a sort, say, a piece's rows have moved, and its indices mean nothing to the whole batch.
+    may_have_moved = any(op in interacting and not _is_batch_norm(op) for op in graph.ancestors(entering))
+    if may_have_moved or any(value not in rows.dims and any(map(has_rows, value.shape)) for value in entering):
         return "they interact earlier too"
     weights = [math.prod(value.shape) for value in entering if value in graph.parameter_names and value.ndim > 1]
     is_most = sum(weights) > _MOST_SHARE_OF_WEIGHTS * sum(math.prod(value.shape) for value in graph.parameters.values())
@@ -123,7 +134,8 @@ def _cut(graph: Graph, operators: Sequence[Operator]) -> Cut:
     )
     builder, outputs = Builder(), {name: value for name, value in graph.outputs.items() if name not in tail.outputs}
     for name, value in inputs.items():
-        if value in graph.staged and value not in tail.differentiable:
+        is_real_or_complex = value.dtype.is_floating_point or value.dtype.is_complex
+        if value in graph.staged and is_real_or_complex and value not in tail.differentiable:
             value = builder.emit_like(aten.detach.default, value)
         elif value in graph.parameter_names:  # only a block can read it
             value = builder.emit_like(aten.clone.default, value)

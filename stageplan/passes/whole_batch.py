@@ -102,10 +102,12 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
     graph = dataclasses.replace(graph, updates={n: value for n, value in graph.updates.items() if n not in tallied})
     rewriter = _Rewriter(graph, rows)
     rewriter.use_totals_within_rows()
-    outputs, metrics = {}, {}
+    outputs, totalled, metrics = {}, {}, {}
     for name, value in graph.outputs.items():
         if name == "loss":
             outputs[name] = rewriter.piece(value, graph.operators[-1])
+        elif name.startswith(TO_TAIL) and rewriter.is_known(value):
+            totalled[name] = rewriter.whole(value)
         elif name.startswith(TO_TAIL):
             outputs[name] = rewriter.piece(value, graph.operators[-1]) if value in rows.reduced else value
         elif is_scored:
@@ -114,6 +116,8 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
             outputs[name] = rewriter.piece(value, graph.operators[-1])  # an output without rows adds up like a loss
         else:
             outputs[name] = value
+    summed = tuple(name for name, value in outputs.items() if value is not graph.outputs[name])
+    outputs |= totalled
     metrics |= {BUFFER + name: rewriter.summarised(value) for name, value in tallied.items()}
 
     inputs = {**graph.inputs, REAL_ROWS: rewriter.real_rows}
@@ -134,7 +138,6 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
         read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
         mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
         mixing = mixing or [main.producers[value] for value in main.updates.values()]
-    summed = tuple(name for name, value in outputs.items() if value is not graph.outputs[name])
     return WholeBatch(main, totals, summary, rows.dims, summed, tuple(dict.fromkeys(mixing)), tuple(tallied), in_turn)
 
 
@@ -193,7 +196,7 @@ class _Rewriter:
                 countable.update(value for value in operator.outputs if value not in needs_a_total)
         return countable
 
-    def _is_known(self, operand: object) -> bool:
+    def is_known(self, operand: object) -> bool:
         """Whether every piece can have the operand's whole-batch value."""
         return not isinstance(operand, Value) or operand in self._countable or self.rows.is_shared(operand)
 
@@ -202,12 +205,12 @@ class _Rewriter:
         for operator in self.graph.operators:
             if operator.output in self.rows.reduced:
                 continue
-            if any(value in self.rows.reduced and not self._is_known(value) for value in operator.inputs):
+            if any(value in self.rows.reduced and not self.is_known(value) for value in operator.inputs):
                 self.averaged.append(operator)
             elif counts_rows(operator) or not self.rows.reduced.isdisjoint(operator.inputs):
-                self.changed[operator] = _for_all_rows(operator).with_inputs(self._whole)
+                self.changed[operator] = _for_all_rows(operator).with_inputs(self.whole)
 
-    def _whole(self, value: Value) -> Value:
+    def whole(self, value: Value) -> Value:
         if value not in self._countable:
             return value
         if value not in self._wholes:
@@ -217,14 +220,14 @@ class _Rewriter:
                 self.total_parts[name] = self._sum_over_real_rows(operator)
                 self.total_inputs[name] = self._wholes[value] = dataclasses.replace(value)
             else:
-                derived = _for_all_rows(operator).with_inputs(self._whole).with_new_outputs()
+                derived = _for_all_rows(operator).with_inputs(self.whole).with_new_outputs()
                 self._wholes.update(zip(operator.outputs, self._builder(operator).add(derived)))
         return self._wholes[value]
 
     def piece(self, value: Value, user: Operator) -> Value:
         """A value that adds up, over the pieces, to what `value` is for the whole batch."""
-        if self._is_known(value):
-            return self._times_share(self._whole(value), user)
+        if self.is_known(value):
+            return self._times_share(self.whole(value), user)
         if value not in self._pieces:
             operator = self.graph.producers[value]
             if self.rows.reduces_rows(operator, "sum", "mean"):
@@ -252,21 +255,21 @@ class _Rewriter:
             return None
         if operator.name in _LINEAR:
             return operator.with_inputs(lambda value: self.piece(value, operator))
-        if operator.name in ("add", "sub", "rsub") or (operator.name == "where" and self._is_known(args["condition"])):
+        if operator.name in ("add", "sub", "rsub") or (operator.name == "where" and self.is_known(args["condition"])):
             for name in ("self", "other"):
                 term = args[name]
                 if not isinstance(term, Value):
                     term = self._builder(operator).full(Value((), operator.output.dtype), term)
                 args[name] = self.piece(term, operator)
             if operator.name == "where":
-                args["condition"] = self._whole(args["condition"])
+                args["condition"] = self.whole(args["condition"])
             target = aten.where.self if operator.name == "where" else getattr(aten, operator.name).Tensor
             return dataclasses.replace(operator, target=target, args=args)
-        if operator.name in ("mul", "div") and args.get("rounding_mode") is None and self._is_known(second):
+        if operator.name in ("mul", "div") and args.get("rounding_mode") is None and self.is_known(second):
             args["self"] = self.piece(args["self"], operator)
-            args["other"] = self._whole(second) if isinstance(second, Value) else args["other"]
-        elif operator.name == "mul" and isinstance(first, Value) and self._is_known(first):
-            args["self"], args["other"] = self._whole(args["self"]), self.piece(args["other"], operator)
+            args["other"] = self.whole(second) if isinstance(second, Value) else args["other"]
+        elif operator.name == "mul" and isinstance(first, Value) and self.is_known(first):
+            args["self"], args["other"] = self.whole(args["self"]), self.piece(args["other"], operator)
         else:
             return None
         return dataclasses.replace(operator, args=args)

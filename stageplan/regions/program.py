@@ -66,7 +66,8 @@ def run(program: str, inputs: list[Any], **functions: Callable[..., Any]) -> lis
     """Each tensor is freed after its last use. So that the inputs can be too, their list is emptied."""
     known = dict(enumerate(inputs))
     inputs.clear()
-    return run_steps(*parsed(program), known, **functions)
+    steps, results = parsed(program)
+    return run_steps(steps, results, known, **functions)
 
 
 def run_steps(

@@ -114,7 +114,7 @@ class Step:
                 ]
                 return MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, self._deferred, sums)
 
-            tail = self._tail and TailCall(self._tail, lowered.held_on_device, rng)
+            tail = self._tail and TailCall(self._tail, lowered.held_on_device, rng, scale)
             if tail and whole_batch.seeds_from_tail and len(pieces) > 1:
                 run_forward_only(lowered.stages, mesh, first := new_passes((), None))
                 tail.run(first.reports)

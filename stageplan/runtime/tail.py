@@ -32,7 +32,7 @@ class LoweredTail:
         self._is_here = mesh.schedule.stages - 1 in mesh.stages
         self._run = lower_whole(LoweringContext(self._graph, self._sizes, mesh.job.device), self._graph.outputs)
 
-    def run(self, reports: Reports, held: Lookup, rng: Rng) -> tuple[Named, Named]:
+    def run(self, reports: Reports, held: Lookup, rng: Rng, scale: float | torch.Tensor) -> tuple[Named, Named]:
         """Its outputs, and its inputs' gradients. On other submeshes there are none."""
         if not self._is_here:
             return {}, {}
@@ -42,7 +42,7 @@ class LoweredTail:
             trained = {n: inputs[v].requires_grad_() for n, v in graph.inputs.items() if v in graph.differentiable}
             rng.within(-1).seed(0, False, 0)
             outputs = self._run(lambda value: inputs[value] if value in inputs else held(value))
-            found = torch.autograd.grad(outputs["loss"], [*trained.values()], materialize_grads=True) if trained else ()
+            found = _gradients(outputs["loss"], [*trained.values()], scale) if trained else []
         return {name: output.detach() for name, output in outputs.items()}, dict(zip(trained, found))
 
     def seeds(self, gradients: Named, microbatch: int) -> Seeds:
@@ -91,15 +91,22 @@ class LoweredTail:
         return seed
 
 
+def _gradients(loss: torch.Tensor, inputs: list[torch.Tensor], scale: float | torch.Tensor) -> list[torch.Tensor]:
+    """They are found under the step's scale, lest they underflow in float16, and kept without it, in float32."""
+    scale = scale + (scale == 0)
+    found = torch.autograd.grad(loss * scale, inputs, materialize_grads=True)
+    return [each.to(torch.promote_types(each.dtype, torch.float32)) / scale for each in found]
+
+
 class TailCall:
     """In one call the tail runs once: after a first pass, at the end of a lone microbatch's forward, or at the end."""
 
-    def __init__(self, tail: LoweredTail, held: Lookup, rng: Rng) -> None:
-        self._tail, self._held, self._rng = tail, held, rng
+    def __init__(self, tail: LoweredTail, held: Lookup, rng: Rng, scale: float | torch.Tensor) -> None:
+        self._tail, self._given = tail, (held, rng, scale)
         self._found: tuple[Named, Named] | None = None
 
     def run(self, reports: Reports) -> tuple[Named, Named]:
-        self._found = self._found or self._tail.run(reports, self._held, self._rng)
+        self._found = self._found or self._tail.run(reports, *self._given)
         return self._found
 
     def seeds(self, reports: Reports, microbatch: int) -> Seeds:

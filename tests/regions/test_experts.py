@@ -11,10 +11,10 @@ from torch.nn import functional
 import stageplan as sp
 from stageplan.regions.experts.dispatch import _counts_by_round
 from stageplan.regions.experts.products import Groups
-from tests.support.compare import matches, no_warnings, row_warnings
+from tests.support.compare import Pair, matches, no_warnings, row_warnings
 from tests.support.graphs import captured, names
 from tests.support.marks import long
-from tests.support.models import randn, tokens
+from tests.support.models import Calling, randn, tokens
 from tests.support.sparse import Mixtures, sparse, sum_by_adding, sum_by_scattering, sum_by_unsorting
 
 X = randn(8, 6, 8)
@@ -46,6 +46,7 @@ def dropping_late_slots(results, weights, order):
     [
         {"between": lambda hidden: hidden - hidden.mean(0)},
         long({"add_up": dropping_late_slots}),
+        long({"add_up": lambda results, *rest: sum_by_unsorting(results.detach(), *rest)}),
         long({"add_up": lambda results, weights, order: sum_by_unsorting(results, weights, order.flip(0))}),
     ],
 )
@@ -56,6 +57,46 @@ def test_what_only_looks_like_experts_runs_as_it_is(ranks, settings):
     def case():
         with row_warnings():
             matches(build, X, sp.Layout(pp=1, tp=2, microbatches=1, split_weights=True))
+
+    ranks(2).run(case)
+
+
+def with_a_teacher(model, x):
+    with torch.no_grad():
+        wanted = model.teacher.layers(x)
+    return (model.student.layers(x) - wanted).square().mean()
+
+
+@pytest.mark.parametrize("ep", [long(1), 2])
+def test_experts_under_no_grad_get_no_gradient(ranks, ep):
+    def case():
+        with no_warnings():
+            Pair(
+                lambda: Calling(with_a_teacher, teacher=Mixtures(1), student=Mixtures(1)),
+                X,
+                sp.Layout(pp=1, dp=2, ep=ep),
+            ).step(X)
+
+    ranks(2).run(case)
+
+
+def skipping_tokens(model, x):
+    tokens = x.flatten(0, 1)
+    weights, ids = model.sparse.gate(tokens)[1:]
+    return model.sparse.experts(tokens, ids.masked_fill(tokens[:, :1] > 0.5, 4), weights).square().mean()
+
+
+@pytest.mark.parametrize("ep", [long(1), long(2)])
+def test_a_slot_whose_id_is_that_of_no_expert_adds_nothing(ranks, ep):
+    def build():
+        layer = sparse("mixtral", num_hidden_layers=1).model.layers[0].mlp
+        layer.experts._is_expert_parallel = True  # transformers then masks such slots
+        return Calling(skipping_tokens, sparse=layer)
+
+    def case():
+        x = randn(8, 6, 32)
+        with no_warnings():
+            Pair(build, x, sp.Layout(pp=1, dp=2, ep=ep)).step(x)
 
     ranks(2).run(case)
 

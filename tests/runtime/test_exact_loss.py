@@ -6,17 +6,26 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 
 import stageplan as sp
 from stageplan import Layout
 from stageplan.lower.stage import LoweredStage
-from tests.support.compare import Pair, assert_near, assert_same_gradients, no_warnings, row_warnings, step_in_pieces
+from tests.support.compare import (
+    Pair,
+    assert_near,
+    assert_same_gradients,
+    no_warnings,
+    row_warnings,
+    step_in_pieces,
+    whole_gradients,
+)
 from tests.support.families import padded_tokens
 from tests.support.graphs import captured
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, fast_links, llama, mlp, randn, tokens
-from tests.support.sparse import sparse
+from tests.support.sparse import Mixtures, sparse
 
 X, Y = randn(8, 4, 8), randn(8, 4, 8, seed=2)
 
@@ -58,10 +67,16 @@ def hardest_rows(model, x, y):
     return losses.topk(2).values.mean() + losses.max()
 
 
+def integer_counts(model, x, y):
+    """One follows from the batch, and one from the model. The pieces divide neither evenly."""
+    errors, counted = (model.layers(x) - y).square().mean(-1), y[..., 0] > -0.3
+    return (errors * counted).sum().sqrt() / counted.sum() + (errors * (errors > 1)).sum() / (errors > 1).sum()
+
+
 LOSSES = {
     each.__name__: each
     for each in (root_of_a_mean, dice, against_both_views, two_towers, supervised_contrast, covariance, hardest_rows)
-}
+} | {"integer_counts": integer_counts}
 LAYOUTS = {
     "pieces": Layout(pp=1, dp=2, zero=3, microbatches=2),
     "one microbatch": Layout(pp=1, dp=2, zero=1, microbatches=1),
@@ -70,6 +85,7 @@ LAYOUTS = {
     "model axis": Layout(pp=1, tp=2, microbatches=2, split_weights=True),
 }
 QUICK = [("against_both_views", "pieces"), ("two_towers", "pipeline"), ("dice", "one microbatch")]
+QUICK += [("integer_counts", "pieces")]
 
 
 def model_for(loss):
@@ -228,3 +244,57 @@ def test_local_rows_and_a_context_axis(ranks):
         assert_same_gradients(pair.parallel, pair.reference)
 
     ranks(4).run(case)
+
+
+def sorted_and_put_back(model, x):
+    order = x[:, 0, 0].argsort()
+    return (model.layers(x[order])[order.argsort()] - x).square().mean()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: model_for(sorted_and_put_back),
+        long(lambda: Mixtures(between=lambda hidden: functional.dropout(hidden, 1e-9))),
+    ],
+)
+def test_no_tail_takes_indices_that_hold_only_within_a_piece(ranks, build):
+    def case():
+        with row_warnings():
+            Pair(build, X, LAYOUTS["pieces"]).step(X)
+
+    ranks(2).run(case)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["pieces", "one microbatch"])
+def test_a_loss_scale_saves_the_tails_gradients_from_underflow(ranks, layout):
+    def forward(model, x):
+        features = model.layers(x).mean(1)
+        return 1e-6 * (features @ features.T).float().logsumexp(1).mean()
+
+    def case():
+        pair = Pair(
+            lambda: Calling(forward, layers=mlp(2)), X, LAYOUTS[layout], mp_policy=MixedPrecisionPolicy(torch.float16)
+        )
+        pair.parallel.step(X, scale=2.0**16)
+        (pair.reference(X) * 2**16).backward()
+        for name, found in whole_gradients(pair.parallel).items():
+            expected = pair.reference.get_parameter(name).grad
+            assert (found - expected).norm() < 5e-3 * expected.norm(), name  # a few of float16's steps of 1e-3
+
+    ranks(2).run(case)
+
+
+@pytest.mark.long
+def test_a_tail_for_a_metric_leaves_the_context_axis_open(ranks):
+    def loss_fn(hidden, _):
+        last = hidden.cumsum(1)[:, -1]
+        return hidden.square().mean(), {"nearest": (last @ last.T).amax(1).mean()}
+
+    def case():
+        pair = Pair(lambda: mlp(2), X, Layout(pp=1, cp=2, microbatches=2), loss_fn=loss_fn)
+        pair.step(X)
+        assert_near(pair.parallel.metrics["nearest"], loss_fn(pair.reference(X), None)[1]["nearest"].detach(), "it")
+
+    ranks(2).run(case)

@@ -43,7 +43,7 @@ def _relation(operator: Operator) -> Relation:
     if operator.target is look_up:
         return Relation((("e", *rest), ("s",)), (("s", *rest),))
     is_writable = operator.name == "reshape" or program.is_writable(operator)
-    if operator.is_random or not is_writable or not (relations := relations_of(operator)):
+    if operator.is_random or operator.name == "detach" or not is_writable or not (relations := relations_of(operator)):
         raise Unreadable
     if operator.autocast and operator.name in MATRIX_PRODUCTS:
         raise Unreadable

@@ -105,6 +105,7 @@ def _forward(
         return settings.run_body(rows, each.groups, prepared, product) if len(rows) else no_rows
 
     results = dispatch.through_experts(lambda each: [dispatch.rows(tokens, each.slots)], compute, no_rows).contiguous()
+    results = results.clone() if is_alone and storage_id(results) in map(storage_id, kept) else results
     return [_sum_of_choices(results, dispatch, weights), results if settings.is_trained else no_rows, table, *kept]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph, Operator, Value, plain
+from stageplan.ir.graph import Graph, Operator, Value, aten, plain
 from stageplan.ir.operators import GROUPED_PRODUCTS
 from stageplan.regions.experts import roles
 from stageplan.regions.experts.body import Body, Unreadable
@@ -25,6 +25,8 @@ class _Found(NamedTuple):
     weights: Value | None
     body: Body
     result: Value
+    drops: bool
+    """Whether a slot may have an id beyond the experts', and then adds nothing."""
 
 
 def match_experts(graph: Graph) -> Graph:
@@ -51,6 +53,9 @@ def _emit(graph: Graph, builder: Builder, found: _Found, current: dict[Value, Va
         weights = builder.full(Value(ids.shape, body.result.dtype), 1)
     else:
         weights = builder.reshape(found.weights, ids.shape)
+    if found.drops:
+        is_beyond = builder.emit(aten.ge.Scalar, ids.shape, torch.bool, ids, body.experts)
+        ids, weights = (builder.emit_like(aten.masked_fill.Scalar, each, is_beyond, 0) for each in (ids, weights))
     region = Experts.of(graph, body)
     shape = (tokens.shape[0], body.result.shape[1])
     operands = {each.name: value for each, value in zip(region.operands, body.operands)}
@@ -111,7 +116,7 @@ class _Matcher:
         else:
             raise Unreadable
         rows, is_summed = leaving
-        rows, weights = self._without_weights(rows)
+        weighted, (rows, weights) = rows, self._without_weights(rows)
         operators = sorted(self._body_of(rows, entries), key=self._position.__getitem__)
         used = {value for op in operators for value in op.inputs if value in entries}
         if len(used) != 1:
@@ -123,7 +128,21 @@ class _Matcher:
         elif result.shape[0] != tokens.shape[0]:
             raise Unreadable
         ids = {v for op in operators for v in op.inputs if self._are_ids(v)}
-        return _Found(tokens, self._ids, choices, weights, Body(self._graph, used.pop(), ids, operators, rows), result)
+        body = Body(self._graph, used.pop(), ids, operators, rows)
+        drops = not self._are_ids_below(body.experts) and any(map(self._is_zero_beyond, (weighted, rows)))
+        return _Found(tokens, self._ids, choices, weights, body, result, drops)
+
+    def _are_ids_below(self, experts: int) -> bool:
+        choice = self._graph.producers.get(ids := self._source(self._ids))
+        is_chosen = choice is not None and choice.name == "topk" and ids is not choice.output
+        return bool(choice and is_chosen and choice.inputs[0].shape[choice.args["dim"]] == experts)
+
+    def _is_zero_beyond(self, rows: Value) -> bool:
+        """Whether the rows are zeroed where the id is that of no expert."""
+        operator = self._graph.producers[rows]
+        if self._is_idle(operator) and self._roles.marks_ids_beyond(operator.args["mask"]):
+            return operator.args["value"] == 0
+        return (operator.name == "to" or self._is_idle(operator)) and self._is_zero_beyond(operator.inputs[0])
 
     def _entering(self, operator: Operator) -> tuple[Value, int] | None:
         """The tokens and how many choices each has, if the operator lays them out in the sorted slots."""
@@ -201,7 +220,7 @@ class _Matcher:
         self, by_slot: Value, tokens: Value, choices: int, weights: Value | None
     ) -> tuple[Value, Value | None]:
         """The value that has each token's sum, and the router's weights."""
-        value, apart = by_slot, (choices, by_slot.shape[-1])
+        value, apart = by_slot, (choices, *by_slot.shape[-1:])
         if choices == 1:
             return by_slot, weights
         while len(users := self._graph.consumers.get(value, ())) == 1 and value not in self._graph.outputs.values():

@@ -96,6 +96,11 @@ class Roles:
                 return False
         return True
 
+    def marks_ids_beyond(self, mask: Value) -> bool:
+        """Whether the mask is set for a slot whose id is that of no expert."""
+        found = self._compute(mask, {self._ids: torch.full_like(self._routings[0], self._experts)})
+        return found is not None and bool(found.all())
+
     def _compute(self, value: object, known: dict[Value, torch.Tensor | None]) -> torch.Tensor | None:
         """None unless it follows from the ids and the sizes alone."""
         if not isinstance(value, Value) or not (operator := self._graph.producers.get(value)):

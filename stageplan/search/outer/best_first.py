@@ -80,9 +80,8 @@ class BestFirst:
         self._deadline = deadline
         self._others = others
         self._limit = context.cluster.usable_memory_bytes
-        self._drafts = drafts = Drafts(
-            context, pool, next((o._drafts for o in others if o.context is context.twin), None)
-        )
+        drafts = Drafts(context, pool, next((o._drafts for o in others if o.context is context.twin), None))
+        self._drafts: Drafts = drafts
         self.estimator, self._bounds = Estimator(context, drafts.of), Bounds(context, drafts)
         self.cuts = CutSearch(context, self._bounds)
         self._queue: list[_Entry] = []
