@@ -220,10 +220,10 @@ class _Matcher:
         self, by_slot: Value, tokens: Value, choices: int, weights: Value | None
     ) -> tuple[Value, Value | None]:
         """The value that has each token's sum, and the router's weights."""
-        value, apart = by_slot, (choices, *by_slot.shape[-1:])
+        value, apart = by_slot, (choices, by_slot.shape[-1])
         if choices == 1:
             return by_slot, weights
-        while len(users := self._graph.consumers.get(value, ())) == 1 and value not in self._graph.outputs.values():
+        while len(users := self._graph.consumers.get(value, [])) == 1 and value not in self._graph.outputs.values():
             user, others = users[0], [each for each in users[0].inputs if each is not value]
             if user.name == "sum":
                 is_over_choices = value.shape[-2:] == apart and list(user.args.get("dim") or ()) in (
