@@ -26,26 +26,28 @@ _IS_GATHERED_COPY = "is_gathered_copy"
 class Guard:
     def __init__(self, parameters: Collection[DTensor], is_pipeline: bool) -> None:
         self._parameters, self._is_on = parameters, False
+        self._others: Mapping[DTensor, type[DTensor]] = {}
         self._kind = type("DTensor", (_Guarded,), {"__slots__": (), "is_pipeline": is_pipeline, "warned_of": set()})
         self._accepted = contextlib.ExitStack()
         self._accepted.enter_context(accepted_by_foreach(self._kind))
 
-    def switch(self, is_on: bool) -> None:
-        """A gradient is guarded when it is read from its parameter."""
-        self._is_on = is_on
+    def switch(self, is_on: bool, others: Mapping[DTensor, type[DTensor]] | None = None) -> None:
+        """A gradient is guarded when it is read from its parameter. The `others` get a class of their own."""
+        earlier, self._is_on, self._others = self._others, is_on, others or {}
         for parameter in self._parameters:
-            parameter.__class__ = self._kind if is_on else DTensor
-            if not is_on and isinstance(gradient := parameter.grad, _Guarded):
-                gradient.__class__ = DTensor  # type: ignore[assignment]
+            parameter.__class__ = DTensor
+            if (earlier or not is_on) and isinstance(gradient := parameter.grad, DTensor):
+                gradient.__class__ = DTensor
+            parameter.__class__ = self._others.get(parameter, self._kind if is_on else DTensor)
 
     @contextlib.contextmanager
     def lifted(self) -> Iterator[None]:
-        was_on = self._is_on
+        before = self._is_on, self._others
         self.switch(False)
         try:
             yield
         finally:
-            self.switch(was_on)
+            self.switch(*before)
 
     def close(self) -> None:
         self.switch(False)

@@ -15,6 +15,7 @@ from stageplan.errors import InputError
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.guard import Guard, is_split
+from stageplan.runtime.state.muon import WholeUpdates
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.torch_internals import has_gradient_hooks, unobserved
 
@@ -26,6 +27,7 @@ class MisuseChecks:
         self._frozen, self._is_pipeline = set(mesh.plan.subject.frozen), mesh.schedule.submeshes > 1
         self._replaced = self._refrozen = ""
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        self._whole_updates = WholeUpdates(parameters.held.values())
         self.guard = Guard(list(self._named.values()), self._is_pipeline)
         self.guard.switch(True)
         # No call of ours is handed the optimizer. The hooks end with this object.
@@ -75,10 +77,12 @@ class MisuseChecks:
         if optimizer not in self._checked:
             self._check_optimizer(optimizer)
             self._checked.add(optimizer)
-        if type(optimizer).__module__.startswith("torch.optim."):
-            self.guard.switch(False)
+        matrices = self._whole_updates.begin(optimizer)
+        if matrices or type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]:
+            self.guard.switch(False, matrices)
 
     def _after_update(self, optimizer: Optimizer) -> None:
+        self._whole_updates.end(optimizer)
         self.guard.switch(True)
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
