@@ -4,6 +4,7 @@ import functools
 import gc
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn, cast
 
@@ -18,7 +19,11 @@ from stageplan.runtime.runtime import Runtime
 from stageplan.runtime.state.clipping import clip_by_norm
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.stats import Stats
-from stageplan.weights import checkpoint, export
+from stageplan.weights import checkpoint
+from stageplan.weights.background import BackgroundSaves
+from stageplan.weights.export import stream
+from stageplan.weights.export.folder import save_pretrained
+from stageplan.weights.loaders import Loader, check_loader
 
 PathLike = str | os.PathLike[str]
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
@@ -31,6 +36,7 @@ class ParallelModel(nn.Module):
         super().__init__()
         self._open: tuple[Runtime, ModelState] | None = runtime, state
         self._plan, self._parts, self._part = runtime.mesh.plan, runtime.mesh.parts, runtime.mesh.part
+        self._background = BackgroundSaves(runtime.mesh.job)
         self.metrics: dict[str, torch.Tensor] = {}
         """`loss_fn`'s metrics for the whole batch, from the last `step` or `evaluate`."""
 
@@ -132,39 +138,94 @@ class ParallelModel(nn.Module):
         with self._runtime.call("full_state_dict", saves=True):
             return self._state.full_state_dict()
 
-    def save_checkpoint(self, folder: PathLike, optimizer: Optimizers = None, extra: Any = None) -> None:
+    def save_checkpoint(
+        self,
+        folder: PathLike,
+        optimizer: Optimizers = None,
+        extra: Any = None,
+        loader: Loader | None = None,
+        wait: bool = True,
+    ) -> Future[None] | None:
         """Save the shards, the optimizers' state, the random state and `extra`, a dict of plain values and tensors.
 
-        An earlier checkpoint in the folder stays whole until this one is.
+        The state of `loader` is kept for each `data_rank`. An earlier checkpoint in the folder stays whole until this
+        one is. With `wait=False`, this returns a future once the state is copied, and a thread writes it.
         """
-        runtime = self._runtime
-        with runtime.call("save_checkpoint", lambda: _check_checkpoint(folder, optimizer), saves=True):
-            checkpoint.save(self._state, runtime.random_state, Path(folder).expanduser(), _listed(optimizer), extra)
 
-    def load_checkpoint(self, folder: PathLike, optimizer: Optimizers = None) -> Any:
+        def check() -> str:
+            require("wait", wait, bool)
+            return f"{_check_checkpoint(folder, optimizer, loader)}, wait={wait}"
+
+        runtime, job = self._runtime, self._runtime.mesh.job
+        with runtime.call("save_checkpoint", check, saves=True):
+            self._background.settle("save_checkpoint")
+            path = Path(folder).expanduser()
+            taken = checkpoint.snapshot(self._state, runtime.random_state, _listed(optimizer), extra, loader)
+            if wait:
+                checkpoint.write(taken, path, job)
+                return None
+            job.together(taken.move_to_host)
+            return self._background.start(functools.partial(checkpoint.write, taken, path.absolute()))
+
+    def load_checkpoint(self, folder: PathLike, optimizer: Optimizers = None, loader: Loader | None = None) -> Any:
         """Load a checkpoint that was saved under any plan, and return its `extra`."""
         runtime = self._runtime
-        with runtime.call("load_checkpoint", lambda: _check_checkpoint(folder, optimizer)):
-            return checkpoint.load(self._state, runtime.random_state, Path(folder).expanduser(), _listed(optimizer))
+        with runtime.call("load_checkpoint", lambda: _check_checkpoint(folder, optimizer, loader)):
+            self._background.settle("load_checkpoint")
+            path = Path(folder).expanduser()
+            return checkpoint.load(self._state, runtime.random_state, path, _listed(optimizer), loader)
 
-    def save_pretrained(self, folder: PathLike, *, shard_bytes: int = 2 * 10**9) -> None:
-        """Write safetensors files of up to `shard_bytes`, and any config. For a peft model, write the adapter."""
+    def save_pretrained(
+        self, folder: PathLike, *, shard_bytes: int = 2 * 10**9, dtype: torch.dtype | None = None
+    ) -> None:
+        """Write safetensors files of up to `shard_bytes`, and any config. For a peft model, write the adapter.
+
+        Floating-point tensors are cast to `dtype`.
+        """
 
         def check() -> str:
             require("folder", folder, str | os.PathLike)
             require("shard_bytes", shard_bytes, int | float)
             self._state.check_keys()
-            return ""
+            return _check_dtype(dtype)
 
         with self._runtime.call("save_pretrained", check, saves=True):
-            export.save_pretrained(self._state, Path(folder).expanduser(), shard_bytes)
+            save_pretrained(self._state, Path(folder).expanduser(), shard_bytes, dtype)
+
+    def stream_weights(
+        self, dtype: torch.dtype | None = None, merged: bool = False
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """On every rank, each tensor that `save_pretrained` would write, with its name: whole, and one at a time.
+
+        With `merged`, a LoRA model gives its base's weights, with the adapter added in.
+        """
+
+        def check() -> str:
+            require("merged", merged, bool)
+            self._state.check_keys()
+            return f"{_check_dtype(dtype)}, merged={merged}"
+
+        def made(bundle: stream.Bundle) -> stream.Tensors:
+            """A call of its own, so that the ranks are in step whenever the user's code runs."""
+            key, make = bundle
+            with self._runtime.call("stream_weights", lambda: f"at {key}", saves=True):
+                return make()
+
+        with self._runtime.call("stream_weights", check, saves=True):
+            bundles = self._runtime.mesh.job.together(lambda: stream.bundles(self._state, dtype, merged))
+        return stream.one_by_one(map(made, bundles))
 
     def close(self) -> None:
-        """Free the process groups, the thread and the memory that this has made. The default group stays."""
+        """Free the process groups, the thread and the memory that this has made. The default group stays.
+
+        It first waits for a save that is running.
+        """
         if self._open:
+            self._background.wait()
             self._runtime.close()
             self._open, self.metrics = None, {}
             gc.collect()  # FSDP's modules refer to each other
+            self._background.close()
 
     def forward(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError("A ParallelModel is not called directly. Use step(), evaluate() or predict().")
@@ -196,9 +257,16 @@ def _number(name: str, argument: Any) -> float:
         raise InputError(f"{name} must be a number, not {argument!r}.") from None
 
 
-def _check_checkpoint(folder: object, optimizer: Optimizers) -> str:
+def _check_checkpoint(folder: object, optimizer: Optimizers, loader: object) -> str:
     require("folder", folder, str | os.PathLike)
-    return f"with {len(_listed(optimizer))} optimizers"
+    check_loader(loader)
+    return f"with {len(_listed(optimizer))} optimizers{'' if loader is None else ' and a loader'}"
+
+
+def _check_dtype(dtype: object) -> str:
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32, torch.float64):
+        raise InputError(f"dtype must be torch.bfloat16, float16, float32, float64 or None, not {dtype!r}.")
+    return f"dtype={dtype}"
 
 
 def _listed(optimizer: Optimizers) -> list[torch.optim.Optimizer]:

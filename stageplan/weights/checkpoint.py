@@ -3,14 +3,16 @@
     folder/checkpoint.json    the format version, the name of the folder below, its checksums, the random state
     folder/save-<id>/         torch's files: the weights, the optimizers' state by parameter name, and `extra.pt`
 
-A save writes a new `save-<id>`, and only then replaces `checkpoint.json`. Until then the earlier one is what loads.
+A save takes a snapshot, which it writes at once or from a thread.
+It writes a new `save-<id>`, and only then replaces `checkpoint.json`. Until then the earlier one is what loads.
 Tensors are stored whole-shaped and in the model's own order, and a tied one once.
 """
 
+import dataclasses
 import functools
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,12 +23,15 @@ from torch.optim import Optimizer
 from stageplan.errors import InputError
 from stageplan.files import cause_of, write_durably
 from stageplan.runtime.checks.opening import first_other
+from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.random_state import RandomState
 from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.runtime.state.state_dict import ModelState
+from stageplan.torch_internals import laid_out_as
 from stageplan.weights import storage
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, plain_extra_states, read_plain, serialised
+from stageplan.weights.loaders import Loader, loader_states, own_loader_state, restore_loader
 from stageplan.weights.manifest import MANIFEST, SAVE, Manifest
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
 
@@ -35,57 +40,102 @@ T = TypeVar("T")
 _EXTRA = "extra.pt"
 
 
-def save(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], extra: object) -> None:
+@dataclasses.dataclass
+class Snapshot:
+    """All that one rank writes. Writing it needs neither the model nor the groups that train it."""
+
+    tensors: dict[str, torch.Tensor]
+    contents: bytes
+    """Of `extra.pt`, on rank 0."""
+    random: RandomState
+
+    def move_to_host(self) -> None:
+        """Into memory of its own, so that training may go on."""
+        for key, tensor in self.tensors.items():
+            if isinstance(tensor, DTensor):
+                self.tensors[key] = laid_out_as(tensor, local(tensor).to("cpu", copy=True))
+            else:
+                self.tensors[key] = tensor.to("cpu", copy=True)
+
+
+def snapshot(
+    state: ModelState, random: RandomState, optimizers: Sequence[Optimizer], extra: object, loader: Loader | None
+) -> Snapshot:
     job, held = state.mesh.job, state.parameters.held
     job.together(lambda: check_plain(extra))
     own = job.together(lambda: [describe_optimizer(each, held) for each in optimizers])
     by_rank = job.gather(own)
     described = [merge_descriptions(of_each_rank) for of_each_rank in zip(*by_rank, strict=True)]
     extras = extras_by_groups(job, by_rank, extra)
-    tensors: dict[str, torch.Tensor] = {}
+    contents = {"extra": extra, "extras": extras, "optimizers": described, "modules": plain_extra_states(state)}
+    if loader is not None:
+        contents["loaders"] = loader_states(state.mesh, loader)
+    stored = job.together(lambda: serialised(contents) if job.rank == 0 else b"")
+    return Snapshot(dict(_own_tensors(state, optimizers)), stored, dataclasses.replace(random))
+
+
+def _own_tensors(state: ModelState, optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Of the ranks that have the same shard, the one with the least to write so far takes it."""
+    loads: dict[int, list[int]] = {}
     for name in state.lasting_names:
         if name in state.buffers:
-            tensors[f"model/{name}"] = state.buffers[name].detach()
-        elif _is_first_holder(state, name):
-            tensors[f"model/{name}"] = _in_original_order(held[name], held[name].parameter)
+            if state.mesh.job.rank == 0:
+                yield f"model/{name}", state.buffers[name].detach()
+        elif state.mesh.holders[name][0] == state.mesh.submesh:
+            held, (copy, copies) = state.parameters.held[name], state.copy_of(name)
+            entries = {f"model/{name}": held.parameter}
             for number, optimizer in enumerate(optimizers):
-                for key, entry in optimizer.state.get(held[name].parameter, {}).items():
+                for key, entry in optimizer.state.get(held.parameter, {}).items():
                     if isinstance(entry, DTensor):
-                        tensors[f"optimizer/{number}/{name}/{key}"] = _in_original_order(held[name], entry)
+                        entries[f"optimizer/{number}/{name}/{key}"] = entry
+            load = loads.setdefault(copies, [0] * copies)
+            writer = load.index(min(load))
+            load[writer] += state.tensors[name].nbytes * len(entries)
+            for key, entry in entries.items():
+                ordered = _in_original_order(held, entry)  # the other ranks take part
+                if copy == writer:
+                    yield key, ordered
 
-    contents = {"extra": extra, "extras": extras, "optimizers": described, "modules": plain_extra_states(state)}
-    staging = folder / job.from_first_rank(lambda: f"save-{uuid.uuid4().hex}")
+
+def write(taken: Snapshot, folder: Path, job: Hosts) -> None:
+    """It uses up the snapshot."""
     try:
-        _write(job, staging, tensors, contents, random)
-    except InputError:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
-    job.from_first_rank(lambda: _remove_other_saves(staging))
+        staging = folder / job.from_first_rank(lambda: f"save-{uuid.uuid4().hex}")
+        try:
+            _write(job, staging, taken)
+        except InputError:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        job.from_first_rank(lambda: _remove_other_saves(staging))
+    finally:
+        taken.tensors.clear()  # an error's traceback would keep them
 
 
-def _write(job: Job, staging: Path, tensors: dict[str, torch.Tensor], contents: object, random: RandomState) -> None:
+def _write(job: Hosts, staging: Path, taken: Snapshot) -> None:
     together = functools.partial(_together, job, f"write the checkpoint {staging.parent}")
     together(lambda: staging.mkdir(parents=True, exist_ok=True))
-    together(lambda: storage.write_tensors(tensors, staging, job.slow_group))
-    together(lambda: write_durably(staging / _EXTRA, serialised(contents)) if job.rank == 0 else _check_shared(staging))
+    together(lambda: storage.write_tensors(taken.tensors, staging, job.slow_group))
+    together(lambda: write_durably(staging / _EXTRA, taken.contents) if job.rank == 0 else _check_shared(staging))
     names = job.from_first_rank(lambda: [path.name for path in staging.iterdir()])
     by_rank = job.gather(together(lambda: {name: storage.checksum(staging / name) for name in _own(job, names)}))
     files = dict(sorted(pair for checksums in by_rank for pair in checksums.items()))
 
     def commit() -> None:
-        manifest = Manifest(save=staging.name, seed=random.seed, steps=random.steps, files=files)
+        manifest = Manifest(save=staging.name, seed=taken.random.seed, steps=taken.random.steps, files=files)
         write_durably(staging / MANIFEST, manifest.to_bytes())
         (staging / MANIFEST).replace(staging.parent / MANIFEST)
 
     together(commit if job.rank == 0 else lambda: None)
 
 
-def _own(job: Job, files: Iterable[str]) -> list[str]:
+def _own(job: Hosts, files: Iterable[str]) -> list[str]:
     """The ranks share out the files to sum up."""
     return sorted(files)[job.rank :: job.ranks]
 
 
-def load(state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer]) -> Any:
+def load(
+    state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], loader: Loader | None
+) -> Any:
     """Nothing changes until every rank has read all that it needs."""
     job, held = state.mesh.job, state.parameters.held
     reading = f"read the checkpoint {folder}"
@@ -100,6 +150,7 @@ def load(state: ModelState, random: RandomState, folder: Path, optimizers: Seque
     contents, stored = _together(job, reading, lambda: _open(state, folder, manifest, len(optimizers)))
     saved: list[SavedOptimizer] = contents["optimizers"][: len(optimizers)]
     settings = job.together(lambda: [group_settings(*pair, held) for pair in zip(optimizers, saved)])
+    place = None if loader is None else job.together(lambda: own_loader_state(state.mesh, contents, folder))
 
     def empty(name: str, key: str) -> torch.Tensor:
         dtype = stored[key].properties.dtype
@@ -115,6 +166,8 @@ def load(state: ModelState, random: RandomState, folder: Path, optimizers: Seque
             tensors |= {key: empty(name, key) for key in keys}
     _together(job, reading, lambda: storage.read_tensors(tensors, folder / manifest.save, job.slow_group))
 
+    if loader is not None:  # first, since it may refuse
+        job.together(lambda: restore_loader(loader, place))
     for name in names:
         if name in held:
             local(held[name].parameter).copy_(_in_held_order(held[name], tensors.pop(f"model/{name}")))
@@ -137,10 +190,6 @@ def load(state: ModelState, random: RandomState, folder: Path, optimizers: Seque
     random.seed, random.steps, random.calls_since = manifest.seed, manifest.steps, 0
     job.together(lambda: state.set_extra_states(contents.get("modules", {})))
     return own_extra(state, contents, optimizers)
-
-
-def _is_first_holder(state: ModelState, name: str) -> bool:
-    return state.mesh.holders[name][0] == state.mesh.submesh
 
 
 def _in_original_order(held: ShardedParameter, tensor: DTensor) -> torch.Tensor:
@@ -184,7 +233,7 @@ def _open(
     return contents, stored
 
 
-def _together(job: Job, what: str, work: Callable[[], T]) -> T:
+def _together(job: Hosts, what: str, work: Callable[[], T]) -> T:
     def guarded() -> T:
         try:
             return work()

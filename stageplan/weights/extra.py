@@ -23,15 +23,14 @@ def serialised(contents: object) -> bytes:
     return stream.getvalue()
 
 
-def check_plain(extra: object) -> None:
+def check_plain(extra: object, what: str = "extra", advice: str = "For a scheduler, pass its state_dict().") -> None:
     """What cannot be read back must be refused now, not when the run is resumed."""
     try:
-        _read(serialised(extra))
+        deserialised(serialised(extra))
     except Exception as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         raise InputError(
-            f"extra must hold only tensors and plain values, not {named[1] if named else error}. "
-            "For a scheduler, pass its state_dict()."
+            f"{what} must hold only tensors and plain values, not {named[1] if named else error}. {advice}"
         ) from error
 
 
@@ -51,7 +50,7 @@ def plain_extra_states(state: ModelState) -> dict[str, Any]:
 
 def read_plain(path: Path) -> Any:
     try:
-        return _read(path.read_bytes())
+        return deserialised(path.read_bytes())
     except pickle.UnpicklingError as error:  # torch's message would advise running its code
         raise InputError(f"{path} holds more than tensors and plain values, and was not loaded.") from error
 
@@ -66,7 +65,7 @@ def extras_by_groups(job: Job, by_rank: Sequence[Sequence[SavedOptimizer]], extr
     extras = {key: sent for key, sent in zip(keys, job.gather(serialised(extra) if is_first else None)) if sent}
     if len(set(extras.values())) == 1:
         return {}
-    return {key: _read(sent) for key, sent in extras.items()}
+    return {key: deserialised(sent) for key, sent in extras.items()}
 
 
 def own_extra(state: ModelState, contents: Mapping[str, Any], optimizers: Sequence[Optimizer]) -> Any:
@@ -89,5 +88,5 @@ def _key(members: Iterable[list[list[str]]]) -> str:
     return repr(list(members))
 
 
-def _read(contents: bytes) -> Any:
+def deserialised(contents: bytes) -> Any:
     return torch.load(io.BytesIO(contents), "cpu", weights_only=True)

@@ -18,6 +18,7 @@ from torch.distributed.checkpoint.metadata import Metadata
 
 from stageplan.errors import InputError
 from stageplan.files import cause_of
+from stageplan.torch_internals import is_registered
 
 METADATA = ".metadata"
 _DATA_FILE = re.compile(r"__\d+_\d+\.distcp")
@@ -68,22 +69,31 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def write_tensors(tensors: dict[str, torch.Tensor], folder: Path, group: dist.ProcessGroup) -> None:
-    _transfer(dcp.save, tensors, storage_writer=_Writer(folder), process_group=group)
+    """For tensors on the host this may run on any thread: it touches neither a device nor the warnings' filters."""
+    ahead: dict[str, Any] = {"per_thread_copy_ahead": 0} if all(each.is_cpu for each in tensors.values()) else {}
+    try:
+        _transfer(dcp.save, tensors, storage_writer=_Writer(folder, **ahead), process_group=group)
+    finally:
+        if not is_registered(group):  # torch then has each rank write as if it were the only one
+            raise InputError(
+                "the process group was destroyed before the save had ended. Wait for the future's result(), or call "
+                "parallel.close(), before destroy_process_group."
+            )
 
 
 def read_tensors(tensors: dict[str, torch.Tensor], folder: Path, group: dist.ProcessGroup) -> None:
-    _transfer(dcp.load, tensors, storage_reader=_Reader(folder), process_group=group)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*TypedStorage")
+        _transfer(dcp.load, tensors, storage_reader=_Reader(folder), process_group=group)
 
 
 def _transfer(function: Any, tensors: dict[str, torch.Tensor], **options: object) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(existing checkpoint|TypedStorage)")
-        try:
-            function(tensors, **options)
-        except CheckpointException as error:  # it is no `Exception`
-            rank, (cause, _) = min(error.failures.items())
-            said = cause_of(cause) if isinstance(cause, OSError) else f"{type(cause).__name__}: {cause}"
-            raise InputError(f"on rank {rank}, {said}") from error
+    try:
+        function(tensors, **options)
+    except CheckpointException as error:  # it is no `Exception`
+        rank, (cause, _) = min(error.failures.items())
+        said = cause_of(cause) if isinstance(cause, OSError) else f"{type(cause).__name__}: {cause}"
+        raise InputError(f"on rank {rank}, {said}") from error
 
 
 def checksum(path: Path) -> str:

@@ -48,6 +48,10 @@ class Job(Hosts):
         """For small checks, which must not wait for the device."""
         self.world = self.own_group([range(self.ranks)])
 
+    def hosts_for_a_thread(self) -> Hosts:
+        """With a group of their own. Every rank calls this."""
+        return Hosts(self._host_group(max(SLOW_WORK_TIMEOUT, self._timeout)), torch.device("cpu"))
+
     def _host_group(self, timeout: timedelta) -> dist.ProcessGroup:
         self._groups.append(dist.new_group(backend=self._backend or host_backend(), timeout=timeout))
         return self._groups[-1]

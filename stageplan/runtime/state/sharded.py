@@ -1,6 +1,8 @@
 """One parameter on one rank, and the ways between its shard and the whole."""
 
 import dataclasses
+import itertools
+from collections.abc import Iterator
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -39,6 +41,34 @@ class ShardedParameter:
                 (slice(None), *window[1:]),
             )
         return (self.order.held(values) if self.order else values)[window] if values.numel() else values[window]
+
+    def place(self, target: torch.Tensor, first_row: int) -> None:
+        """Write this rank's part into some rows of the whole, in the model's own order. It needs no other rank."""
+        shard = local(self.parameter).detach()
+        for inside, outside in self._pieces():
+            if not outside:
+                target.copy_(shard)
+                continue
+            start, stop = max(outside[0].start, first_row), min(outside[0].stop, first_row + len(target))
+            if start < stop:
+                rows = shard[inside][start - outside[0].start : stop - outside[0].start]
+                target[(slice(start - first_row, stop - first_row), *outside[1:])] = rows
+
+    def _pieces(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+        """The parts of the shard that are in one piece in the model's own order too: where each is here, and there."""
+        if self.order is None:
+            yield (), self.window
+            return
+        dim, own, held_at = self.order.dim, self.window[self.order.dim], 0
+        for group in range(self.order.groups):
+            for part, part_at in zip(self.order.parts, itertools.accumulate(self.order.parts, initial=0)):
+                width = part // self.order.groups
+                start, stop = max(held_at, own.start), min(held_at + width, own.stop)
+                if start < stop:
+                    shift = part_at + group * width - held_at
+                    inside = (*[slice(None)] * dim, slice(start - own.start, stop - own.start))
+                    yield inside, (*self.window[:dim], slice(start + shift, stop + shift), *self.window[dim + 1 :])
+                held_at += width
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
         """The parameter, or a tensor laid out like it, in the model's own order. All the submesh's ranks call this."""

@@ -1,6 +1,7 @@
 """The model's state under its own names, moved between whole tensors and the ranks' shards."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,13 @@ from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.torch_internals import transient_buffers
+
+ALL_ROWS = slice(None)
+
+
+def cast_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """What an export in `dtype` makes of the tensor."""
+    return dtype if dtype and tensor.is_floating_point() else tensor.dtype
 
 
 def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -58,6 +66,19 @@ class ModelState:
         """The user may have given a buffer another one."""
         return tuple((self.buffers[name] if name in self.buffers else self.tensors[name]).shape)
 
+    @functools.cached_property
+    def names(self) -> dict[torch.Tensor, str]:
+        """The first name of each parameter that the model has in place of its own."""
+        return {parameter: name for name, parameter in self.model.named_parameters()}
+
+    def copy_of(self, name: str) -> tuple[int, int]:
+        """Which of its submesh's copies of a shard this rank has, and how many there are."""
+        mesh, held = self.mesh.of(name), self.parameters.held[name]
+        same = mesh.replicas if held.unit else mesh.summed
+        if self.mesh.placements[name] is not None:
+            return same.rank, same.ranks
+        return same.rank * mesh.split.ranks + mesh.split.rank, same.ranks * mesh.split.ranks
+
     def extra_states(self) -> dict[str, Any]:
         return {path: module.get_extra_state() for path, module in self._with_extra.items()}
 
@@ -74,7 +95,9 @@ class ModelState:
                     "before parallelize. save_checkpoint works with it, and keeps this run's weights."
                 )
 
-    def on_first_rank(self, names: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+    def on_first_rank(
+        self, names: Iterable[str], dtype: torch.dtype | None = None
+    ) -> Iterator[tuple[str, torch.Tensor]]:
         """Each tensor, whole and on the CPU, one at a time. Every rank runs through this; only rank 0 gets anything."""
         job = self.mesh.job
         for name in names:
@@ -86,15 +109,35 @@ class ModelState:
                 if submesh == self.mesh.submesh:
                     held = self.parameters.held[name]
                     whole = held.whole(held.parameter)
+            kind = cast_dtype(self.tensors[name], dtype)
             if job.rank == source:
-                whole = whole.to("cpu", copy=True, memory_format=torch.contiguous_format)
+                whole = whole.to("cpu", cast_dtype(whole, dtype), copy=True, memory_format=torch.contiguous_format)
                 if source:
                     dist.send(whole.view(-1).view(torch.uint8), 0, group=job.slow_group)
             elif job.rank == 0:
-                whole = torch.empty(self.tensors[name].shape, dtype=self.tensors[name].dtype, device="cpu")
+                whole = torch.empty(self.tensors[name].shape, dtype=kind, device="cpu")
                 dist.recv(whole.view(-1).view(torch.uint8), source, group=job.slow_group)
             if job.rank == 0:
                 yield name, whole
+
+    def on_every_rank(self, name: str, dtype: torch.dtype | None = None, rows: slice = ALL_ROWS) -> torch.Tensor:
+        """A copy of the whole tensor, or of some of its rows, on the rank's device. Every rank calls this.
+
+        One holder of each shard writes it among zeros, and the ranks add up the bytes. That is exact, is one collective
+        under any plan, and unlike a gather needs no memory beside the result.
+        """
+        job, shape = self.mesh.job, self.shape_of(name)
+        own = self.buffers[name].detach() if name in self.buffers else self.tensors[name]
+        taken = range(shape[0] if shape else 0)[rows]
+        whole = torch.zeros(shape and (len(taken), *shape[1:]), dtype=cast_dtype(own, dtype), device=job.device)
+        if name in self.buffers:
+            if job.rank == 0:
+                whole.copy_(own[rows] if shape else own)
+        elif self.mesh.holders[name][0] == self.mesh.submesh and self.copy_of(name)[0] == 0:
+            self.parameters.held[name].place(whole, taken.start)
+        if whole.numel():
+            dist.all_reduce(whole.view(-1).view(torch.uint8 if whole.nbytes % 4 else torch.int32), group=job.world)
+        return whole
 
     def full_state_dict(self) -> dict[str, Any]:
         self.check_keys()

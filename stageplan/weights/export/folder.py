@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import tempfile
-import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,22 +12,22 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 
 from stageplan.errors import InputError
 from stageplan.files import cause_of
-from stageplan.runtime.state.state_dict import ModelState
+from stageplan.runtime.state.state_dict import ModelState, cast_dtype
 from stageplan.torch_internals import storage_id
 from stageplan.weights.conversions import as_published
+from stageplan.weights.export.contents import adapter_names, exported_keys, has_adapter, is_complete, published_shapes
 from stageplan.weights.files import INDEX, SINGLE
 
-_SAVES_AN_ADAPTER = ("get_base_model", "_hf_peft_config_loaded")  # peft's wrapper; transformers' add_adapter
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
-def save_pretrained(state: ModelState, folder: Path, shard_bytes: int) -> None:
+def save_pretrained(state: ModelState, folder: Path, shard_bytes: int, dtype: torch.dtype | None) -> None:
     """Files are written beside the folder's contents first, so that a failure leaves an earlier export as it was."""
-    job, is_adapter = state.mesh.job, any(getattr(state.model, sign, False) for sign in _SAVES_AN_ADAPTER)
+    job, is_adapter = state.mesh.job, has_adapter(state.model)
 
     def on_first_rank(work: Callable[..., Any], *args: Any) -> Any:
         def guarded() -> Any:
@@ -43,16 +42,16 @@ def save_pretrained(state: ModelState, folder: Path, shard_bytes: int) -> None:
     staging, left_out = on_first_rank(_new_staging, folder), ""
     try:
         if is_adapter:
-            whole = dict(state.on_first_rank(_adapter_names(state)))
-            on_first_rank(_write_adapter, state, whole, staging)
+            whole = dict(state.on_first_rank(adapter_names(state)))
+            on_first_rank(_write_adapter, state, whole, staging, dtype)
         else:
             contents = {}
-            for file, keys in on_first_rank(_divide, state, shard_bytes).items():
-                whole = dict(state.on_first_rank(dict.fromkeys(keys.values())))
+            for file, keys in on_first_rank(_divide, state, shard_bytes, dtype).items():
+                whole = dict(state.on_first_rank(dict.fromkeys(keys.values()), dtype))
                 contents[file] = on_first_rank(_write_shard, state, keys, whole, staging / file)
                 del whole
             on_first_rank(_write_index, contents, staging)
-            left_out = on_first_rank(_write_configs, state, staging)
+            left_out = on_first_rank(_write_configs, state, staging, dtype)
         on_first_rank(_publish, staging, folder, is_adapter)
     finally:
         if job.rank == 0:
@@ -66,32 +65,22 @@ def _new_staging(folder: Path) -> Path:
     return Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
 
 
-def _divide(state: ModelState, shard_bytes: int) -> dict[str, dict[str, str]]:
-    """For each file, its keys and the tensors' names. A tied tensor stands once if the model's loader ties it again."""
-    model, tied_again = state.model, getattr(state.model, "all_tied_weights_keys", ())
-    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
-    keys = {k: name for k, name in state.keys.items() if not (k in tied_again and k != name and name in state.keys)}
-    keys = {key: name for key, name in keys.items() if key not in unsaved}
+def _divide(state: ModelState, shard_bytes: int, dtype: torch.dtype | None) -> dict[str, dict[str, str]]:
+    """For each file, its keys and the tensors' names."""
+    model, keys = state.model, exported_keys(state.model, state.keys)
 
-    def shapes(some: Mapping[str, str]) -> set[tuple[str, torch.Size]]:
-        published = as_published(model, {key: state.tensors[name] for key, name in some.items()})
-        return {(key, tensor.shape) for key, tensor in published.items()}
-
-    def is_complete(shard: Mapping[str, str]) -> bool:
-        """Tensors that are published as one must be in one file."""
-        try:
-            return shapes(shard) <= all_shapes
-        except (RuntimeError, ValueError, KeyError, IndexError):
-            return False
+    def tensors(some: Mapping[str, str]) -> dict[str, torch.Tensor]:
+        return {key: state.tensors[name] for key, name in some.items()}
 
     shards: list[dict[str, str]] = [{}]
-    room, all_shapes = shard_bytes, shapes(keys)
+    room, all_shapes = shard_bytes, published_shapes(model, tensors(keys))
     for key, name in keys.items():
-        if shards[-1] and state.tensors[name].nbytes > room and is_complete(shards[-1]):
+        size = state.tensors[name].numel() * cast_dtype(state.tensors[name], dtype).itemsize
+        if shards[-1] and size > room and is_complete(model, tensors(shards[-1]), all_shapes):
             shards.append({})
             room = shard_bytes
         shards[-1][key] = name
-        room -= state.tensors[name].nbytes
+        room -= size
     if len(shards) == 1:
         return {SINGLE: shards[0]}
     return {f"model-{at:05}-of-{len(shards):05}.safetensors": shard for at, shard in enumerate(shards, 1)}
@@ -119,7 +108,7 @@ def _write_index(contents: Mapping[str, Mapping[str, int]], staging: Path) -> No
         )
 
 
-def _write_configs(state: ModelState, staging: Path) -> str:
+def _write_configs(state: ModelState, staging: Path, dtype: torch.dtype | None) -> str:
     """Returns what was left out, and why. A config that is refused is no reason to lose the weights."""
     model, faults = state.model, []
     for name in ("config", "generation_config"):
@@ -130,6 +119,8 @@ def _write_configs(state: ModelState, staging: Path) -> str:
             config = copy.deepcopy(config)
             if name == "config":
                 config.architectures, config.dtype = [type(model).__name__], next(model.parameters()).dtype
+                if dtype:
+                    _set_dtype(config, dtype)
             config.save_pretrained(staging)
         except OSError:
             raise
@@ -139,26 +130,24 @@ def _write_configs(state: ModelState, staging: Path) -> str:
     return " ".join(faults)
 
 
-def _adapter_names(state: ModelState) -> list[str]:
-    """The tensors that belong to an adapter, by peft's naming, and any other that is trained. peft picks from them."""
-    model: Any = state.model
-    names = dict.fromkeys(state.keys.values())
-    own = [name for name in names if not model.peft_config.keys().isdisjoint(name.split("."))]
-    others = [name for name in names if state.tensors[name].requires_grad and name not in own]
-    if lost := [name for name in others if not name.endswith(".bias")]:  # peft has a setting for biases
-        warnings.warn(
-            f"{lost[0]} is trained, but peft writes only the adapter. Name its module in modules_to_save, "
-            "or keep it with save_checkpoint.",
-            stacklevel=4,
-        )
-    return own + others
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    """transformers builds each part of a model, such as its vision tower, in the dtype of that part's config."""
+    config.dtype = dtype
+    for name in getattr(config, "sub_configs", ()):
+        if (part := getattr(config, name, None)) is not None:
+            _set_dtype(part, dtype)
 
 
-def _write_adapter(state: ModelState, whole: Mapping[str, torch.Tensor], staging: Path) -> None:
+def _write_adapter(
+    state: ModelState, whole: Mapping[str, torch.Tensor], staging: Path, dtype: torch.dtype | None
+) -> None:
     model: Any = state.model
     tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
     with state.holding(state.tensors | dict(whole)):  # peft runs a prompt encoder, to save what it gives
         model.save_pretrained(str(staging), state_dict=tensors, save_embedding_layers=False)
+    for path in staging.rglob("*.safetensors") if dtype else ():  # afterwards, so that it covers what peft computes
+        cast = {key: tensor.to(cast_dtype(tensor, dtype)) for key, tensor in load(path.read_bytes()).items()}
+        save_file(cast, path, metadata={"format": "pt"})
 
 
 def _publish(staging: Path, folder: Path, is_adapter: bool) -> None:

@@ -1,0 +1,54 @@
+"""Which of a model's tensors an export holds."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from stageplan.runtime.state.state_dict import ModelState
+from stageplan.weights.conversions import as_published
+
+_SAVES_AN_ADAPTER = ("get_base_model", "_hf_peft_config_loaded")  # peft's wrapper; transformers' add_adapter
+
+Shapes = set[tuple[str, torch.Size]]
+
+
+def has_adapter(model: nn.Module) -> bool:
+    return any(getattr(model, sign, False) for sign in _SAVES_AN_ADAPTER)
+
+
+def exported_keys(model: nn.Module, keys: Mapping[str, str]) -> dict[str, str]:
+    """Of keys and their tensors' first names. A tied tensor stands once if the model's loader ties it again."""
+    tied_again = getattr(model, "all_tied_weights_keys", ())
+    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    kept = {key: name for key, name in keys.items() if not (key in tied_again and key != name and name in keys)}
+    return {key: name for key, name in kept.items() if key not in unsaved}
+
+
+def published_shapes(model: nn.Module, tensors: Mapping[str, torch.Tensor]) -> Shapes:
+    return {(key, tensor.shape) for key, tensor in as_published(model, dict(tensors)).items()}
+
+
+def is_complete(model: nn.Module, some: Mapping[str, torch.Tensor], all_shapes: Shapes) -> bool:
+    """Tensors that are published as one must be converted together."""
+    try:
+        return published_shapes(model, some) <= all_shapes
+    except (RuntimeError, ValueError, KeyError, IndexError):
+        return False
+
+
+def adapter_names(state: ModelState) -> list[str]:
+    """The tensors that belong to an adapter, by peft's naming, and any other that is trained. peft picks from them."""
+    model: Any = state.model
+    names = dict.fromkeys(state.keys.values())
+    own = [name for name in names if not model.peft_config.keys().isdisjoint(name.split("."))]
+    others = [name for name in names if state.tensors[name].requires_grad and name not in own]
+    if lost := [name for name in others if not name.endswith(".bias")]:  # peft has a setting for biases
+        warnings.warn(
+            f"{lost[0]} is trained, but peft writes only the adapter. Name its module in modules_to_save, "
+            "or keep it with save_checkpoint.",
+            stacklevel=4,
+        )
+    return own + others
