@@ -17,7 +17,7 @@ TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone
 .PHONY: test-install test-gpu test-sparse-models
 .PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
 .PHONY: bench-schedules bench-loading bench-reads bench-trials bench-long-rows bench-long-context
-.PHONY: bench-experts bench-experts-step bench-experts-memory
+.PHONY: bench-experts bench-experts-step bench-experts-memory bench-saving
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -114,6 +114,9 @@ bench-families: $(READY)
 
 bench-schedules: $(READY)
 	PYTHONPATH=benchmarks $(TORCHRUN) --nproc-per-node $(or $(RANKS),2) schedules/compare.py
+
+bench-saving: $(READY)
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/saving.py
 
 bench-loading: $(READY)
 	$(TORCHRUN) --nproc-per-node 4 benchmarks/loading.py
