@@ -72,13 +72,17 @@ class _Matrix(DTensor):
             whole = cls.held.whole(cls.held.like(shard.bfloat16())).contiguous()
             cls.uncopied = (shard, whole) if shard.dtype == torch.bfloat16 else None
             return whole
-        if name == "add_" and type(args[1]) is torch.Tensor and args[1].shape == args[0].shape:
+        if name == "add_" and _is_whole(args[1], args[0]):
             if cls.uncopied:
                 cls.uncopied[0].copy_(cls.held.shard_of(cls.uncopied[1]))
                 cls.uncopied = None
             local(args[0]).add_(cls.held.shard_of(args[1]), **kwargs)
             return args[0]
         return func(*args, **kwargs)
+
+
+def _is_whole(update: object, parameter: DTensor) -> bool:
+    return isinstance(update, torch.Tensor) and not isinstance(update, DTensor) and update.shape == parameter.shape
 
 
 def _set_class(entries: Iterable[object], kind: type[DTensor]) -> None:
