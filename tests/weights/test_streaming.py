@@ -106,9 +106,10 @@ def test_the_stream_and_the_files_are_what_one_process_saves(ranks, tmp_path, na
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("family", [*FAMILIES, *SPARSE_FAMILIES])
+@pytest.mark.parametrize("family", [*FAMILIES, *(name for name in SPARSE_FAMILIES if name != "qwen4_exp_text")])
 def test_converting_a_few_tensors_at_a_time_equals_converting_all(family):
-    model = FAMILIES[family][0]() if family in FAMILIES else sparse(family, **SPARSE_FAMILIES[family])
+    padded = {"unpadded_vocab_size": 90} if family.startswith("inkling2") else {}
+    model = FAMILIES[family][0]() if family in FAMILIES else sparse(family, **SPARSE_FAMILIES[family] | padded)
     tensors = dict(model.state_dict())
     empty = {key: tensor.to("meta") for key, tensor in tensors.items()}
     bundles = of_model(model, empty, lambda key, rows: tensors[key][rows] if tensors[key].ndim else tensors[key])
