@@ -27,6 +27,8 @@ def canonicalize(graph: Graph) -> Graph:
     def respell(builder: Builder, operator: Operator) -> Replacement:
         if operator.name == "randint_like" and operator.output in graph.differentiable:  # it has no derivative
             return builder.add(operator.with_inputs(lambda value: builder.emit_like(aten.detach.default, value)))
+        if operator.target in (aten.view_as_complex.default, aten.view.dtype):  # later passes may change the strides
+            return builder.add(operator.with_inputs(lambda value: builder.emit_like(aten.contiguous.default, value)))
         return _respell(builder, operator)
 
     return _merge_repeats(rewrite(graph, respell))

@@ -41,7 +41,8 @@ _AS_THEY_ARE = """
     afmoe aria_text axk1 cohere2_moe deepseek_v2 deepseek_v3 dots1 ergo ernie4_5_moe exaone_moe flex_olmo glm4_moe
     glm4_moe_lite gpt_oss granitemoe granitemoe_swa granitemoeshared hunyuan_v1_moe hy_v3 inkling_text inkling2_text
     inkling2_loop_text jamba kolibri1 laguna lara_mini mellum mimo_v2_flash minicpm5_moe minimax minimax_m2
-    minimax_m3_vl_text mixtral nemotron_h olmoe phimoe qwen2_moe qwen3_moe solar_open axk2 deepseek_v32 glm_moe_dsa hy_v4 dots3_note_text
+    minimax_m3_vl_text mixtral nemotron_h olmoe qwen2_moe qwen3_moe solar_open axk2
+    deepseek_v32 glm_moe_dsa hy_v4 dots3_note_text
 """
 SPARSE_FAMILIES = {
     **{name: {} for name in _AS_THEY_ARE.split()},
