@@ -3,7 +3,7 @@
 import functools
 import gc
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -77,9 +77,15 @@ class ParallelModel(nn.Module):
         loss, self.metrics = self._runtime.score("evaluate", inputs, target, local)
         return loss
 
-    def predict(self, inputs: Any) -> Any:
-        """The model's output for the whole batch in eval mode, on every rank."""
-        return self._runtime.predict(inputs)
+    def predict(
+        self, inputs: Any, target: Any = None, *, fn: Callable[[Any, Any], Any] | None = None, local: bool = False
+    ) -> Any:
+        """The model's output for the whole batch in eval mode, on every rank.
+
+        `fn(output, target)` is captured like a loss, and runs where the output is. Only what it returns is gathered.
+        With `local`, each rank passes and gets its own rows.
+        """
+        return self._runtime.predict(inputs, target, local, fn)
 
     @property
     def data_size(self) -> int:

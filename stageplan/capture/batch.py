@@ -192,7 +192,7 @@ def _paths_to(name: str) -> list[str]:
 
 def _batch_dim(name: str, tensor: torch.Tensor, batch_dims: BatchDims) -> int | None:
     dim = next((batch_dims[path] for path in _paths_to(name) if path in batch_dims), 0)
-    if dim is None:
+    if dim is None or (tensor.ndim == 0 and name not in batch_dims):
         return None
     if not isinstance(dim, int) or not -tensor.ndim <= dim < tensor.ndim:
         raise InputError(

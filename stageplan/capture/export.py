@@ -120,6 +120,7 @@ class _Traced(nn.Module):
                 self.shortcuts(self.model, watcher) as as_traced,
             ):
                 output, target = task.call(batch, named)
+                output = task.output_fn(output, target) if task.output_fn is not None else output
                 outputs = self._flatten(output) if request.mode in ("predict", "call") else task.score(output, target)
                 outputs = as_traced(outputs)
         except GuardOnDataDependentSymNode as error:  # export would print all that it has traced

@@ -82,6 +82,8 @@ class Reads:
             self._file("loss_fn", task.loss_fn, "")
             self._file("torch's default dtype", torch.get_default_dtype(), "")
             self._file_hooks("torch", global_hooks())
+            if task.output_fn is not None:  # by name, lest several functions count as one that keeps changing
+                self._file(getattr(task.output_fn, "__qualname__", "fn"), task.output_fn, "")
             self._empty = [view for view in self._views if not view]
             self._views = [view for view in self._views if view]
             self._objects, self._sizes = list(self._current_objects()), self._current_sizes()

@@ -35,6 +35,8 @@ class Task:
     """None is for plans from before there was a choice. Their loss is averaged over pieces, with a warning."""
     variables: tuple[str, ...] = ()
     """The paths of what changes at every step, and is traced with a stand-in."""
+    output_fn: Callable[[Any, Any], Any] | None = None
+    """During a call of `predict`: what gives its result, from the model's output and the target."""
 
     def compute_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         if self.mp_policy and self.mp_policy.param_dtype and tensor.is_floating_point():

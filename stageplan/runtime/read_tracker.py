@@ -62,6 +62,12 @@ class ReadTracker:
         self._look()
         return True
 
+    def follow(self, output_fn: Callable[[Any, Any], Any] | None) -> None:
+        """Count what this function reads too, in place of the one before."""
+        if output_fn is not self.task.output_fn:
+            self.task = dataclasses.replace(self.task, output_fn=output_fn)
+            self._look()
+
     def _look(self) -> None:
         self.reads = Reads(self.task, closed=self._written)
         counted = {path: entry for path, entry in self.reads.entries.items() if path not in self._written}

@@ -52,8 +52,10 @@ def combine(
     return results
 
 
-def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed) -> dict[str, torch.Tensor]:
-    """Every output of the graph, for the whole batch."""
+def assemble(
+    program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed, is_local: bool
+) -> dict[str, torch.Tensor]:
+    """Every output of the graph, for the whole batch. If it `is_local`, only the rank's own rows are kept."""
     whole_batch, outputs, device = program.capture.whole_batch, program.capture.whole_batch.results, mesh.job.device
     results = combine(program.graph, sizes, reports, whole_batch.summed_outputs, mesh.speaks, [mesh.job.world], device)
     for name, value in outputs.items():
@@ -69,10 +71,10 @@ def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed:
             else:
                 pieces = torch.empty(count, *shape, dtype=value.dtype, device=device)
             dist.broadcast(pieces, source, group=mesh.job.world)
-            for piece, rows in zip(pieces, feed.pieces(stage.dp, data_rank) if place else ()):
-                if place and rows:
+            if place and not (is_local and data_rank * mesh.parts // stage.dp != mesh.part):
+                for piece, rows in zip(pieces, feed.pieces(stage.dp, data_rank)):
                     by_row = piece.unflatten(place.dim, (sizes(place.outer), piece_rows, -1))
-                    found[rows.start] = by_row.narrow(place.dim + 1, 0, len(rows))
+                    found[rows.start, len(rows)] = by_row.narrow(place.dim + 1, 0, len(rows))
         if place:
             results[name] = torch.cat([found[start] for start in sorted(found)], place.dim + 1).flatten(
                 place.dim, place.dim + 2

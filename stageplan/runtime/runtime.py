@@ -14,6 +14,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.capture import capture
 from stageplan.capture.task import METRIC, Mode
 from stageplan.errors import InputError, RankFailure
+from stageplan.ir.graph import has_rows
 from stageplan.lower.program import Program
 from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.checks.opening import agree_on_call
@@ -97,17 +98,21 @@ class Runtime:
             loss, metrics = step.scores(outcome)
             return loss, {name.removeprefix(METRIC): metric for name, metric in metrics.items()}
 
-    def predict(self, inputs: object) -> Any:
+    def predict(self, inputs: object, target: object, is_local: bool, fn: object) -> Any:
         with self.monitor.during("predict"), self._misuse.guard.lifted():
-            step, (reports, of_tail) = self._run("predict", inputs, None, False, 1.0)
+            step, (reports, of_tail) = self._run("predict", inputs, target, is_local, 1.0, fn)
             form = step.program.capture.output_form
             assert form is not None
             step.summarise(reports)
-            return form.fill(assemble(step.program, self.mesh, step.sizes, reports, step.feed) | dict(of_tail))
+            return form.fill(
+                assemble(step.program, self.mesh, step.sizes, reports, step.feed, is_local) | dict(of_tail)
+            )
 
-    def _run(self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale) -> tuple[Step, Outcome]:
+    def _run(
+        self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale, fn: object = None
+    ) -> tuple[Step, Outcome]:
         started = time.perf_counter()
-        mesh, read = self.mesh, functools.partial(self._read, mode, inputs, target, is_local, scale)
+        mesh, read = self.mesh, functools.partial(self._read, mode, inputs, target, is_local, scale, fn)
         agreed = agree_on_batch(mesh, read, self._tracker, is_local, mode not in self._modes_run)
         self._modes_run.add(mode)
         batch, part_rows, *settings = agreed
@@ -115,6 +120,8 @@ class Runtime:
         step = self._steps.get(shape, lambda: self._lower(mode, agreed))
         if mode == "train":
             self._warn_if_larger(batch.shapes_with_rows(step.feed.batch_rows))
+        elif mode == "predict" and is_local:
+            _check_rows_are_apart(step.program)
         self._warn_of_autocast()
         totals = step.checked_totals(batch, is_local)
         if mode == "train":
@@ -128,13 +135,20 @@ class Runtime:
         with self.monitor.out_of_step():
             return step, step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
 
-    def _read(self, mode: Mode, inputs: object, target: object, is_local: bool, scale: object) -> tuple[str, Batch]:
+    def _read(
+        self, mode: Mode, inputs: object, target: object, is_local: bool, scale: object, fn: object
+    ) -> tuple[str, Batch]:
         if not isinstance(scale, Real) and not (isinstance(scale, torch.Tensor) and scale.ndim == 0):
             raise InputError(f"scale must be a number or a scalar tensor, not {type(scale).__name__}.")
+        if fn is not None and not callable(fn):
+            raise InputError(f"fn must be a function or None, not {type(fn).__name__}.")
+        if mode == "predict" and fn is None and target is not None:
+            raise InputError("predict gives target to fn, and there is no fn. Pass one, or leave out target.")
         batch = Batch.of(inputs, target, self.mesh.plan.subject.batch_dims)
         check_has_values(batch.tensors)
         if self._tracker.has_changed():
             self._misuse.look_at_model()
+        self._tracker.follow(fn)
         self._misuse.before_call({**batch.tensors, "scale": scale} if mode == "train" else None)
         shown = "..." if isinstance(scale, torch.Tensor) and not scale.is_cpu else float(scale)
         return f"{_CALLS[mode]}(local={bool(is_local)}, scale={shown})", batch
@@ -195,3 +209,9 @@ def _check_pieces(program: Program, batch: Batch, feed: Feed) -> None:
                 f"The model groups its rows, and does not accept the {rows} in a rank's part of a microbatch. "
                 "Change the batch size, or pin dp and microbatches."
             )
+
+
+def _check_rows_are_apart(program: Program) -> None:
+    tail = program.capture.whole_batch.tail
+    if tail and any(has_rows(size) for value in tail.outputs.values() for size in value.shape):
+        raise InputError("The rows interact in this output, so a rank has no part of its own. Leave out local=True.")

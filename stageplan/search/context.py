@@ -102,7 +102,7 @@ class SearchContext:
         self._block_of = {operator: block for block in blocks for operator in block.operators}
         self.profiles = Profiles(self.graph, capture.sizes, cluster.device)
         self.twin: SearchContext | None = None
-        """One that divides the experts too, among other ranks. Only their operators and parameters cost another amount."""
+        """One that divides the experts too, among other ranks. Only their operators' and weights' costs differ."""
         self._cost_graphs: dict[object, CostGraph] = {}
         self._numbers: dict[object, int] = {}
         cache_methods(self, "_strategies", "_views", "_blocks_of", "_pins", "identity", "block_keys")

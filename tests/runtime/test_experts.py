@@ -1,4 +1,4 @@
-"""Expert parallelism matches one process, with everything else that a plan can choose, however the tokens are routed."""
+"""Expert parallelism matches one process, with all else that a plan can choose, however the tokens are routed."""
 
 import functools
 from unittest import mock

@@ -1,7 +1,7 @@
 """Tells what the integers around a sort of expert ids mean, by computing them for a few routings.
 
-So there is no list of spellings: `histc` and a sum of one-hot rows give the same ends, and a second sort inverts the first as well
-as a scatter does.
+So there is no list of spellings: `histc` and a sum of one-hot rows give the same ends, and a second sort inverts
+the first as well as a scatter does.
 """
 
 import math

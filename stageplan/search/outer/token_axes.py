@@ -35,7 +35,7 @@ def contexts(context: SearchContext, best: Best) -> Iterator[list[SearchContext]
 
 
 def worth_trying(meshes: list[Candidate], context: SearchContext, together: Sequence[SearchContext]) -> list[Candidate]:
-    """Where `ep` is searched on several nodes, the submeshes are alike, and experts are divided over a node at least."""
+    """Where `ep` is searched on several nodes, the submeshes are alike, and experts span a node at least."""
     cluster, layout = context.cluster, context.layout
     if len(together) == 1 or cluster.nodes == 1 or layout.dp or layout.tp:
         return meshes
