@@ -14,6 +14,7 @@ from stageplan.torch_internals import OpOverload
 
 _COPIES = ("detach", "alias", "_to_copy", "clone")
 _FILLS = ("ones_like", "zeros_like", "zeros", "scalar_tensor", "masked_fill_")
+_ALONG_A_DIM = ("gather", "scatter", "scatter_", "scatter_add", "scatter_add_", "_softmax", "_log_softmax", "cumsum")
 _LINEAR_IN_ONE = (*_COPIES, "view", "t", "transpose", "expand", "sum", "neg", "mul", "mul_", "mm", "bmm")
 
 
@@ -47,8 +48,11 @@ def has_own_backward(operator: Operator) -> bool:
     return isinstance(target, FunctionCall) or (isinstance(target, OpOverload) and target.namespace != "aten")
 
 
-def is_elementwise(call: Operator) -> bool:
+def is_elementwise(call: Operator, but_for_last_dim: bool = False) -> bool:
     def keeps_positions(node: Any) -> bool:
+        if _name(node) in _ALONG_A_DIM:
+            ndim = node.meta["val"].ndim
+            return but_for_last_dim and ndim == call.output.ndim and node.args[1] in (-1, ndim - 1)
         if _name(node) == "view":
             return node.meta["val"].shape == node.args[0].meta["val"].shape
         return _name(node) in _COPIES + _FILLS or torch.Tag.pointwise in node.target.tags

@@ -55,6 +55,11 @@ def _is_batch_norm(operator: Operator) -> bool:
     return "batch_norm" in operator.name or operator.name == "normalize_and_track"
 
 
+def _may_move_rows(operator: Operator, rows: Rows) -> bool:
+    gives_rows = any(has_rows(size) for value in operator.outputs for size in value.shape)
+    return gives_rows and operator in rows.mixing and not _is_batch_norm(operator)
+
+
 def _reasons(graph: Graph) -> dict[Operator, str]:
     """For each operator from which something follows that no tail can have."""
     reasons: dict[Operator, str] = {}
@@ -109,7 +114,7 @@ def _objection(
     if reason := next((reasons[op] for op in operators if op in reasons and op.output in graph.staged), None):
         return reason
     # After a sort, say, a piece's rows have moved, and its indices mean nothing to the whole batch.
-    may_have_moved = any(op in interacting and not _is_batch_norm(op) for op in graph.ancestors(entering))
+    may_have_moved = any(op in interacting and _may_move_rows(op, rows) for op in graph.ancestors(entering))
     if may_have_moved or any(value not in rows.dims and any(map(has_rows, value.shape)) for value in entering):
         return "they interact earlier too"
     weights = [math.prod(value.shape) for value in entering if value in graph.parameter_names and value.ndim > 1]

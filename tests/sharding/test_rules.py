@@ -152,7 +152,7 @@ CASES = {
         lambda x: [by_name("softmax log_softmax glu", -1)(x), by_name("_softmax _log_softmax", 1, False)(x)],
         real(*X),
     ),
-    "scans": (lambda x: [by_name("cumsum cumprod logcumsumexp sort argsort", 1)(x), x.topk(2)], real(*X)),
+    "scans": (lambda x: [by_name("cumsum cumprod cummax cummin logcumsumexp sort argsort", 1)(x), x.topk(2)], real(*X)),
     "channel norms": (
         lambda x, w, m: [
             F.batch_norm(x, None, None, w, w, True),
@@ -236,6 +236,11 @@ CASES = {
         ints(6, 5),
     ),
     "tables": (lambda x, t: [torch.bucketize(x, t.sort()[0]), torch.isin(x, t)], fixed(*X), fixed(5)),
+    "searches": (
+        lambda x, t: [torch.searchsorted(t.sort()[0], x), torch.searchsorted(x.sort()[0], x * 2)],
+        fixed(*X),
+        fixed(5),
+    ),
     "embedding": (lambda i, w: [F.embedding(i, w), F.embedding(i, w, padding_idx=7)], ints(11, 2, 7), real(11, 6)),
     "cross-entropy": (
         lambda x, w: [

@@ -36,17 +36,25 @@ _LINEAR_ATTENTION = {
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
 }
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 8,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
+}
 _DELTA_ATTENTION = {"layer_types": ["linear_attention", "full_attention"], "linear_head_dim": 8, "linear_num_heads": 4}
 _AS_THEY_ARE = """
     afmoe aria_text axk1 cohere2_moe deepseek_v2 deepseek_v3 dots1 ergo ernie4_5_moe exaone_moe flex_olmo glm4_moe
     glm4_moe_lite gpt_oss granitemoe granitemoe_swa granitemoeshared hunyuan_v1_moe hy_v3 inkling_text inkling2_text
     inkling2_loop_text jamba kolibri1 laguna lara_mini mellum mimo_v2_flash minicpm5_moe minimax minimax_m2
-    minimax_m3_vl_text mixtral nemotron_h olmoe qwen2_moe qwen3_moe solar_open axk2
+    minimax_m3_vl_text mixtral nemotron_h olmoe phimoe qwen2_moe qwen3_moe solar_open axk2
     deepseek_v32 glm_moe_dsa hy_v4 dots3_note_text
 """
 SPARSE_FAMILIES = {
     **{name: {} for name in _AS_THEY_ARE.split()},
-    **dict.fromkeys(["qwen3_next", "qwen3_5_moe_text", "qwen4_exp_text", "qwen4_moe_text"], _LINEAR_ATTENTION),
+    **dict.fromkeys(["qwen3_next", "qwen3_5_moe_text"], _LINEAR_ATTENTION),
+    **dict.fromkeys(["qwen4_exp_text", "qwen4_moe_text"], _LINEAR_ATTENTION | _INDEXER),
     "gemma4_text": {"enable_moe_block": True, "top_k_experts": 2, "vocab_size_per_layer_input": 96},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_chunk_size": 4},
     "deepseek_v4": {"mlp_layer_types": ["hash_moe", "moe"]},

@@ -42,8 +42,15 @@ def prelu(op: Operator) -> Relation:
 def if_pointwise(op: Operator) -> Relation | None:
     """The rule for every operator that has none by name. torch tags most of its pointwise ones."""
     if isinstance(op.target, FunctionCall):
-        one_shape = len({value.shape for value in (*op.inputs, *op.outputs) if value.shape}) == 1
-        return elementwise(op) if one_shape and is_elementwise(op) else None
+        shapes = {value.shape for value in (*op.inputs, *op.outputs) if value.shape}
+        if len(shapes) == 1 and is_elementwise(op):
+            return elementwise(op)
+        is_alike = len({shape[:-1] for shape in shapes}) == 1 and all(
+            value.ndim > 1 for value in (*op.inputs, *op.outputs)
+        )
+        return (
+            relate(op, others="... _", out="... _") if is_alike and is_elementwise(op, but_for_last_dim=True) else None
+        )
     return elementwise(op) if torch.Tag.pointwise in getattr(op.target, "tags", ()) else None
 
 

@@ -47,9 +47,16 @@ def against_a_table(op: Operator) -> Relation:
     return relate(op, **{op.operands[0][0]: "..."}, out="...")  # type: ignore[arg-type]
 
 
+def searchsorted(op: Operator) -> Relation:
+    """There is one sorted sequence, or one for each row of the values."""
+    is_one = op.args["sorted_sequence"].ndim == 1
+    return relate(op, self="... v", others="_" if is_one else "... _", out="... v")
+
+
 RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["gather", "scatter", "scatter_add", "take_along_dim"], gather),
     **dict.fromkeys(["bucketize", "isin"], against_a_table),
+    "searchsorted": searchsorted,
     "index_select": index_select,
     "index": index,
     "one_hot": one_hot,

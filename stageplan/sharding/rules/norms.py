@@ -36,7 +36,7 @@ def per_channel(op: Operator) -> Relation:
 RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["layer_norm", "rms_norm"], over_last_dims),
     **dict.fromkeys(["softmax", "log_softmax", "_softmax", "_log_softmax", "glu"], along_dim),
-    **dict.fromkeys(["cumsum", "cumprod", "logcumsumexp", "sort", "argsort", "topk"], along_dim),
+    **dict.fromkeys(["cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "sort", "argsort", "topk"], along_dim),
     **dict.fromkeys(["batch_norm", "instance_norm", "normalize_and_track"], per_channel),
     "group_norm": per_row,
 }
