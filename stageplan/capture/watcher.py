@@ -114,7 +114,7 @@ class Watcher(TorchFunctionMode):
             and args[1] <= 0
         ):
             return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
-        result = _traceable(name, func, args, kwargs or {})()
+        result = _call(name, func, args, kwargs or {})
         self._plain_tensors.note_call(name, (args, kwargs), result)
         if func is torch.rand and result.ndim == 0:
             self._uniform_draws.add(result)
@@ -155,6 +155,17 @@ class Watcher(TorchFunctionMode):
                     "or -1 in place of len(x) or a number, and do not loop over the rows in Python. "
                     f"It happens {_quote(*self._line)}"
                 )
+
+
+def _call(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Under `no_grad`, a call such as `x.float()` may return `x` itself. Export would cut off all later uses of `x`."""
+    first = args[0] if args else None
+    is_at_risk = not torch.is_grad_enabled() and isinstance(first, torch.Tensor) and first.requires_grad
+    if not is_at_risk or name.endswith("_"):
+        return _traceable(name, func, args, kwargs)()
+    stand_in = args[0].detach()
+    result = _traceable(name, func, (stand_in, *args[1:]), kwargs)()
+    return first if result is stand_in else result
 
 
 def _traceable(name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:

@@ -110,7 +110,7 @@ class _Versions:
 
         def operand(value: Value) -> Value:
             value = self.read(value)
-            detach = not operator.grad_enabled and value in self._carriers
+            detach = not operator.grad_enabled and operator.name != "detach" and value in self._carriers
             return self.builder.emit_like(aten.detach.default, value) if detach else value
 
         pure = dataclasses.replace(operator.with_inputs(operand), grad_enabled=True).with_new_outputs()

@@ -124,6 +124,12 @@ def regions(model, x):
     return x * teacher + x.data
 
 
+def casts_to_its_own_dtype(model, x):
+    with torch.no_grad():
+        gate = x.float().contiguous().sigmoid()
+    return model.first(x) * gate
+
+
 def low_precision_region(model, x):
     with torch.autocast("cpu", torch.bfloat16):
         signs = F.linear(x.detach().sign(), model.first.up.weight.detach().sign()) / 7
@@ -155,6 +161,7 @@ KEPT = {
     "fill by mask": fills_by_mask,
     "in-place": writes_to_views,
     "no_grad and .data": regions,
+    "a cast under no_grad that changes nothing": casts_to_its_own_dtype,
     "autocast": low_precision_region,
     "checkpoint": lambda model, x: checkpoint(model.first, x, use_reentrant=False),
     "layer drop of 0": lambda model, x: x if torch.rand([]) < 0.0 else model.first(x),

@@ -62,7 +62,7 @@ SPARSE_FAMILIES = {
     "flint": {"mlp_only_layers": [0]},
     "kimi_linear": _DELTA_ATTENTION,
     "bailing_hybrid": _DELTA_ATTENTION | {"num_expert_group": 2},
-    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1, "mlp_only_layers": [0]},
     "zaya": {"num_experts_per_tok": 1, "router_hidden_size": 8},
     "longcat_flash": {
         "num_layers": 2,
