@@ -13,7 +13,7 @@ from stageplan.cli.dry_run import measure_alone
 from stageplan.plan.schedule import SCHEDULES, SINGLE
 from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
-from tests.support.compare import Pair, assert_near
+from tests.support.compare import Pair, assert_near, train_through_checkpoints
 from tests.support.families import left_padded_tokens, packed_tokens
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, gpt2, llama, randn, tokens
@@ -158,25 +158,8 @@ def test_ranks_draw_apart_for_their_positions_and_alike_for_a_row(ranks):
 
 @pytest.mark.long
 def test_a_checkpoint_moves_between_plans_with_and_without_it(ranks, tmp_path):
-    def case():
-        layouts = Layout(cp=2, pp=1, zero=3, microbatches=1), Layout(pp=2, microbatches=2), Layout(cp=2, pp=1, zero=1)
-        reference = None
-        for at, layout in enumerate(layouts):
-            pair = Pair(lambda: llama(2), tokens(), layout)
-            optimizer = torch.optim.SGD(pair.parallel.parameters(), 0.1, momentum=0.9)
-            if reference:
-                pair.parallel.load_checkpoint(tmp_path / str(at - 1), optimizer)
-            else:
-                reference = pair.reference, torch.optim.SGD(pair.reference.parameters(), 0.1, momentum=0.9)
-            pair.reference = reference[0]
-            pair.step(tokens(seed=at))
-            for each in (optimizer, reference[1]):
-                each.step()
-                each.zero_grad()
-            pair.assert_same_weights()
-            pair.parallel.save_checkpoint(tmp_path / str(at), optimizer)
-
-    ranks(2).run(case)
+    layouts = Layout(cp=2, pp=1, zero=3, microbatches=1), Layout(pp=2, microbatches=2), Layout(cp=2, pp=1, zero=1)
+    ranks(2).run(train_through_checkpoints, lambda: llama(2), layouts, tmp_path)
 
 
 @pytest.mark.parametrize("variant", list(map(long, VARIANTS)))

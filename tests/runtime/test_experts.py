@@ -14,7 +14,14 @@ from stageplan.plan.schedule import LOOPED, SCHEDULES
 from stageplan.weights.files import WeightFiles
 from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
-from tests.support.compare import Pair, assert_near, assert_same_gradients, no_warnings, whole_gradients
+from tests.support.compare import (
+    Pair,
+    assert_near,
+    assert_same_gradients,
+    no_warnings,
+    train_through_checkpoints,
+    whole_gradients,
+)
 from tests.support.families import padded_tokens
 from tests.support.marks import long, matrix
 from tests.support.models import fast_links, randn, tokens
@@ -206,24 +213,9 @@ def test_an_overflow_in_one_ranks_experts_skips_the_update_on_all(ranks):
 
 @pytest.mark.long
 def test_a_checkpoint_moves_between_any_two_values_of_ep(ranks, tmp_path):
-    def case():
-        reference = None
-        for at, ep in enumerate([1, 2, 4, 1, 4, 2, 1]):
-            pair = Pair(qwen, tokens(), Layout(pp=1, dp=4 // (1 + at % 2), ep=ep, zero=at % 4, microbatches=1))
-            optimizer = torch.optim.SGD(pair.parallel.parameters(), 0.1, momentum=0.9)
-            if reference:
-                pair.parallel.load_checkpoint(tmp_path / str(at - 1), optimizer)
-            else:
-                reference = pair.reference, torch.optim.SGD(pair.reference.parameters(), 0.1, momentum=0.9)
-            pair.reference = reference[0]
-            pair.step(tokens(seed=at))
-            for each in (optimizer, reference[1]):
-                each.step()
-                each.zero_grad()
-            pair.assert_same_weights()
-            pair.parallel.save_checkpoint(tmp_path / str(at), optimizer)
-
-    ranks(4).run(case)
+    values = enumerate([1, 2, 4, 1, 4, 2, 1])
+    layouts = [Layout(pp=1, dp=4 // (1 + at % 2), ep=ep, zero=at % 4, microbatches=1) for at, ep in values]
+    ranks(4).run(train_through_checkpoints, qwen, layouts, tmp_path)
 
 
 @pytest.mark.parametrize("layout", [long(Layout(pp=1, dp=4, ep=4)), long(Layout(pp=1, dp=4, ep=1, zero=3))], ids=str)

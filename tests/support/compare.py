@@ -13,6 +13,7 @@ from stageplan.capture.task import restoring_modes
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.sharded import local
 from stageplan.torch_internals import pytree
+from tests.support.models import tokens
 
 TOLERANCE = 1e-4
 
@@ -147,3 +148,22 @@ def no_warnings():
 def counting_captures():
     """A context that yields a mock, whose `call_count` is the number of times that the model was captured."""
     return mock.patch.object(ReadTracker, "capture", autospec=True, side_effect=ReadTracker.capture)
+
+
+def train_through_checkpoints(build, layouts, folder):
+    """An update under each layout in turn, each from the checkpoint of the one before."""
+    reference = None
+    for at, layout in enumerate(layouts):
+        pair = Pair(build, tokens(), layout)
+        optimizer = torch.optim.SGD(pair.parallel.parameters(), 0.1, momentum=0.9)
+        if reference:
+            pair.parallel.load_checkpoint(folder / str(at - 1), optimizer)
+        else:
+            reference = pair.reference, torch.optim.SGD(pair.reference.parameters(), 0.1, momentum=0.9)
+        pair.reference = reference[0]
+        pair.step(tokens(seed=at))
+        for each in (optimizer, reference[1]):
+            each.step()
+            each.zero_grad()
+        pair.assert_same_weights()
+        pair.parallel.save_checkpoint(folder / str(at), optimizer)
