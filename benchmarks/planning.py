@@ -16,7 +16,11 @@ from pathlib import Path
 ROUNDS = 3
 CASES = {"8B": (64, 128), "70B": (512, 512), "405B": (16_384, 2048)}
 """H100s, and rows in a batch."""
-TARGETS = {"6a7c203": {"8B": 0.9, "70B": 0.75, "405B": 0.65}, "5fe66a5": dict.fromkeys(CASES, 1.15)}
+TARGETS = {
+    "6a7c203": {"8B": 0.9, "70B": 0.75, "405B": 0.65},
+    "5fe66a5": dict.fromkeys(CASES, 1.15),
+    "c47fd12": dict.fromkeys(CASES, 1.0),
+}
 """As shares of a commit's time. The second is the last without regions and a context axis."""
 ROOT = Path(__file__).resolve().parents[1]
 
