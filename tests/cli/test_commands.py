@@ -19,6 +19,7 @@ from tests.support.command import stageplan
 from tests.support.families import FAMILIES
 from tests.support.models import gpt2, llama
 from tests.support.processes import TORCHRUN, numbers, run, script_in
+from tests.support.sparse import sparse
 
 SIZE = ["--batch", "8", "--seq-len", "16"]
 SMALL = ["--cluster", "CPU", "--devices-per-node", "4", *SIZE]
@@ -115,9 +116,12 @@ def test_the_printed_script_runs_for_other_kinds_of_model(folder, ranks, family)
     [
         ("config.json", [*SIZE, "--tp", 2, "--zero", 3, "--schedule", "zbv", "--microbatches", 2]),
         ("own_model:build", ["--schedule", "1f1b", "--tp", 1]),
+        pytest.param("sparse", [*SIZE, "--ep", 4, "--schedule", "1f1b", "--microbatches", 2], marks=pytest.mark.long),
     ],
 )
 def test_dry_run_runs_any_rank(folder, ranks, model, flags):
+    if model == "sparse":
+        sparse("mixtral").config.save_pretrained(folder / model)
     assert stageplan("plan", model, "--cluster", "cpu", "--pp", 2, *flags, "-o", "plan.json")[0] == 0
 
     def alone():
