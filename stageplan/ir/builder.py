@@ -11,6 +11,13 @@ ANY_DEVICE = torch.device("cpu")
 """Every device in a graph stands for the device of the rank that runs it."""
 
 
+def source_of(producers: dict[Value, Operator], value: Value, *names: str) -> Value:
+    """What `value` is made from, looking through operators with one of `names`."""
+    while (operator := producers.get(value)) and operator.name in names:
+        value = operator.inputs[0]
+    return value
+
+
 class Builder:
     """A growing list of operators. New ones take the module scope in `scope`."""
 
@@ -33,10 +40,7 @@ class Builder:
         return self.emit(target, value.shape, value.dtype, value, *args, **kwargs)
 
     def source(self, value: Value, *names: str) -> Value:
-        """What `value` is made from, looking through operators with one of `names`."""
-        while (operator := self.producers.get(value)) and operator.name in names:
-            value = operator.inputs[0]
-        return value
+        return source_of(self.producers, value, *names)
 
     def reshape(self, value: Value, shape: Shape) -> Value:
         shape = tuple(map(plain, shape))

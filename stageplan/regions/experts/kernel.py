@@ -82,7 +82,8 @@ def _forward(
     tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, operands: Tensors, tally: Any, *rest: Any
 ) -> Tensors:
     """Gives each token's sum, and for backward: each slot's result, the counts, and what is kept."""
-    settings, prepared = Settings(*rest), program.run(Settings(*rest).preparation, [*operands])
+    settings = Settings(*rest)
+    prepared = program.run(settings.preparation, [*operands])
     table = count_slots(ids := settings.routed(ids), settings.experts, settings.axis)
     table = table.cpu() if settings.needs_the_host(prepared) else table
     if tally is not None:
@@ -110,7 +111,8 @@ def _forward(
 
 
 def _new_results(tokens: torch.Tensor, ids: torch.Tensor, _: Any, operands: Tensors, __: Any, *rest: Any) -> Tensors:
-    settings, prepared = Settings(*rest), program.run(Settings(*rest).preparation, [*operands])
+    settings = Settings(*rest)
+    prepared = program.run(settings.preparation, [*operands])
     counts = tokens.shape[0], ids.numel() if settings.is_trained else 0
     shape, device = (settings.ranks, settings.experts + (settings.ranks > 1)), ids.device
     table = torch.empty(shape, dtype=torch.long, device="cpu" if settings.needs_the_host(prepared) else device)

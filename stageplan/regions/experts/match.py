@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.builder import Builder, Replacement, rewrite
+from stageplan.ir.builder import Builder, Replacement, rewrite, source_of
 from stageplan.ir.graph import Graph, Operator, Value, aten, plain
 from stageplan.ir.operators import GROUPED_PRODUCTS
 from stageplan.regions.experts import roles
@@ -85,9 +85,7 @@ def _taken(operator: Operator | None) -> tuple[Value, Value] | None:
 class _Matcher:
     def __init__(self, graph: Graph, sort: Operator, position: dict[Operator, int]) -> None:
         self._graph, self._sort, self._position = graph, sort, position
-        self._slots, self._ids = sort.output.shape[0], sort.inputs[0]
-        while (source := graph.producers.get(self._ids)) and source.name == "reshape":
-            self._ids = source.inputs[0]
+        self._slots, self._ids = sort.output.shape[0], source_of(graph.producers, sort.inputs[0], "reshape")
         product = next((op for op in self._following() if op.name in GROUPED_PRODUCTS), None)
         if product is None or [value.ndim for value in product.inputs] != [2, 3, 1]:
             raise Unreadable
@@ -133,7 +131,7 @@ class _Matcher:
         return _Found(tokens, self._ids, choices, weights, body, result, drops)
 
     def _are_ids_below(self, experts: int) -> bool:
-        choice = self._graph.producers.get(ids := self._source(self._ids))
+        choice = self._graph.producers.get(ids := source_of(self._graph.producers, self._ids, "reshape", "to"))
         is_chosen = choice is not None and choice.name == "topk" and ids is not choice.output
         return bool(choice and is_chosen and choice.inputs[0].shape[choice.args["dim"]] == experts)
 
@@ -205,16 +203,11 @@ class _Matcher:
             value = operator.inputs[0]
         factors = list(operator.inputs) if operator.name == "mul" else []
         for own, other in itertools.permutations(factors, 2):
-            taken = _taken(self._graph.producers.get(self._source(other)))
+            taken = _taken(self._graph.producers.get(source_of(self._graph.producers, other, "reshape", "to")))
             is_column = other.shape == (self._slots, 1) and own.shape == rows.shape
             if is_column and taken and taken[0] not in self._sorted and self._roles.has(taken[1], roles.order):
                 return own, taken[0]
         return rows, None
-
-    def _source(self, value: Value) -> Value:
-        while (operator := self._graph.producers.get(value)) and operator.name in ("reshape", "to"):
-            value = operator.inputs[0]
-        return value
 
     def _sum_of_choices(
         self, by_slot: Value, tokens: Value, choices: int, weights: Value | None
