@@ -42,6 +42,16 @@ class Builder:
     def source(self, value: Value, *names: str) -> Value:
         return source_of(self.producers, value, *names)
 
+    def are_equal(self, first: Value, second: Value) -> bool:
+        """Whether they are computed alike, from the same values."""
+        if first is second:
+            return True
+        ours, theirs = self.producers.get(first), self.producers.get(second)
+        if not ours or not theirs or ours.is_random or ours.outputs.index(first) != theirs.outputs.index(second):
+            return False
+        calls = [(op.target, op.autocast, op.with_inputs(lambda _: first).args) for op in (ours, theirs)]
+        return calls[0] == calls[1] and all(map(self.are_equal, ours.inputs, theirs.inputs))
+
     def reshape(self, value: Value, shape: Shape) -> Value:
         shape = tuple(map(plain, shape))
         if value.shape != shape:

@@ -11,7 +11,7 @@ import stageplan as sp
 from stageplan.regions.head import kernel
 from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
-from tests.support.compare import Pair
+from tests.support.compare import Pair, assert_near
 from tests.support.graphs import captured
 from tests.support.marks import matrix
 from tests.support.models import Tagger, fast_links, llama, token_loss, tokens
@@ -36,7 +36,39 @@ def shifted(logits, labels, **options):
     return F.cross_entropy(logits[:, :-1].reshape(-1, 37), labels[:, 1:].reshape(-1), **options)
 
 
+def picked(logits, labels):
+    return logits[:, :-1].log_softmax(-1).gather(2, labels[:, 1:, None].clamp(min=0))[..., 0]
+
+
+def preference(logits, labels):
+    return -F.logsigmoid(picked(logits / 0.7, labels).sum(1)).mean()
+
+
+def picked_less_normaliser(logits, labels):
+    found = logits[:, 4:].gather(-1, labels[:, 4:, None].clamp(min=0)).squeeze(-1) - logits[:, 4:].logsumexp(-1)
+    return found.exp().mean()
+
+
+def with_entropy(logits, labels):
+    scores = logits.log_softmax(-1)
+    with torch.no_grad():
+        metrics = {"entropy": -(scores.exp() * scores).sum(-1).mean(), "hits": (logits.argmax(-1) == labels).sum()}
+    return -scores[:, :-1].gather(2, labels[:, 1:, None].clamp(min=0)).square().mean(), metrics
+
+
+def with_metrics_first(logits, labels):
+    late = logits[:, 2:].detach()
+    entropy = (late.logsumexp(-1) - (late.softmax(-1) * late).sum(-1)).mean()
+    metrics = {"entropy": entropy, "classes": logits[:, :-1].argmax(2).sum()}
+    return shifted(logits, labels), metrics
+
+
 HEADS = {
+    "log-probabilities": (biased, preference),
+    "picked less the normaliser": (biased, picked_less_normaliser),
+    "negative log-likelihood": (biased, lambda x, y: F.nll_loss(x.log_softmax(-1).flatten(0, 1), y.flatten())),
+    "with entropy": (biased, with_entropy),
+    "with metrics first": (biased, with_metrics_first),
     "plain": (lambda: Tagger(37, 2), token_loss),
     "tied and shifted": (lambda: Tagger(37, 2, tied=True), shifted),
     "frozen": (frozen, token_loss),
@@ -51,7 +83,12 @@ LAYOUTS = {
     "zbv": (2, {"pp": 2, "schedule": "zbv", "microbatches": 3, "recompute": "none"}),
     "fsdp": (2, {"dp": 2, "zero": 3, "microbatches": 1, "recompute": "selective"}),
 }
-QUICK = [("capped", "alone", "chunked"), ("smoothed and weighted", "tp 2", "chunked"), ("tied and shifted", "zbv", "")]
+QUICK = [
+    ("capped", "alone", "chunked"),
+    ("smoothed and weighted", "tp 2", "chunked"),
+    ("with entropy", "tp 2", "chunked"),
+    ("tied and shifted", "zbv", ""),
+]
 
 
 @pytest.mark.parametrize(("head", "layout", "variant"), matrix(HEADS, LAYOUTS, ["", "chunked"], quick=QUICK))
@@ -64,17 +101,33 @@ def test_matches(ranks, head, layout, variant):
             pair = Pair(build, IDS, target=LABELS, loss_fn=loss_fn, plan=plan)
             pair.step(IDS, LABELS)
             pair.step(IDS[:5], LABELS[:5], scale=0.5)
+            scores = loss_fn(pair.reference(IDS[:5]), LABELS[:5])
+            for name, expected in (scores[1] if isinstance(scores, tuple) else {}).items():
+                assert_near(pair.parallel.metrics[name], expected, name)
 
     ranks(count).run(case)
 
 
-def test_logits_that_something_else_uses_stay():
-    def with_accuracy(logits, labels):
-        return token_loss(logits, labels), {"hits": (logits.argmax(-1) == labels).sum()}
+def entropy_bonus(logits, labels):
+    return token_loss(logits, labels) + (logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
 
-    for loss_fn, is_joined in ((token_loss, True), (with_accuracy, False)):
-        names = {op.name for op in captured(Tagger(37, 2), IDS, target=LABELS, loss_fn=loss_fn).graph.operators}
-        assert ("linear_cross_entropy" in names) == is_joined != ("cross_entropy_loss" in names)
+
+@pytest.mark.parametrize(
+    ("loss_fn", "is_joined"),
+    [
+        (preference, True),
+        (picked_less_normaliser, True),
+        (with_metrics_first, True),
+        (entropy_bonus, False),
+        (lambda x, y: (token_loss(x, y), {"mean": x.mean()}), False),
+        (lambda x, y: (token_loss(x * -2, y), {"classes": x.argmax(-1).sum()}), False),
+        (lambda x, y: token_loss(x, x.argmax(-1)), False),
+    ],
+)
+def test_logits_stay_only_if_something_else_needs_them(loss_fn, is_joined):
+    operators = captured(Tagger(37, 2), IDS, target=LABELS, loss_fn=loss_fn).graph.operators
+    assert any(op.name == "linear_cross_entropy" for op in operators) == is_joined
+    assert any(op.output.shape[-1:] == (37,) for op in operators) != is_joined
 
 
 def test_the_search_takes_chunks_only_when_memory_is_short_and_the_step_stays_within_it(ranks):

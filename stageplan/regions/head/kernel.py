@@ -1,6 +1,7 @@
 """Three numbers for each token that give its cross-entropy, from a tile of the logits at a time.
 
 They are those of `sharding/rules/vocabulary.py`. The backward computes each tile again: four products for three.
+For metrics, three more can follow, which have no gradient: the expected logit, the greatest, and its class.
 """
 
 from collections.abc import Iterator
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-_ARGUMENTS = "Tensor input, Tensor weight, Tensor? bias, Tensor ids, Tensor? spread, float scale, float cap"
+_ARGUMENTS = "Tensor input, Tensor weight, Tensor? bias, Tensor ids, Tensor? spread, float scale, float cap, int? first"
 
 
 def tile_shape(tokens: int, classes: int, on_cpu: bool) -> tuple[int, int]:
@@ -30,6 +31,8 @@ class _Head(NamedTuple):
     """The classes' weights in the sum of the logits, if that is needed."""
     scale: float
     cap: float
+    first: int | None
+    """The class of the weight's first row, if the numbers for metrics are wanted."""
 
     @property
     def wide(self) -> torch.dtype:
@@ -54,26 +57,52 @@ class _Head(NamedTuple):
         return places, places == ids
 
 
+@torch.no_grad()
+def readings_of(logits: torch.Tensor, normalisers: torch.Tensor, first: int) -> torch.Tensor:
+    """The three numbers for metrics, from whole logits."""
+    logits = logits.to(normalisers.dtype)
+    greatest, classes = logits.max(1)
+    expected = (logits - normalisers[:, None]).exp_().mul_(logits).sum(1)
+    return torch.stack([expected, greatest, (classes + first).to(logits.dtype)])
+
+
 def _new_statistics(*arguments: Any) -> torch.Tensor:
     head = _Head(*arguments)
-    return head.input.new_zeros(3, head.input.shape[0], dtype=head.wide)
+    return head.input.new_zeros(3 if head.first is None else 6, head.input.shape[0], dtype=head.wide)
 
 
 def _forward(*arguments: Any) -> torch.Tensor:
     head, statistics = _Head(*arguments), _new_statistics(*arguments)
-    statistics[0] = -torch.inf
+    statistics[0] = statistics[4:5] = -torch.inf
     for classes in head.pieces(1):
         for tokens in head.pieces(0):
-            logits, (normaliser, picked, total) = head.logits(tokens, classes), statistics[:, tokens, None]
+            logits, (normaliser, picked, total, *readings) = head.logits(tokens, classes), statistics[:, tokens, None]
             places, is_here = head.labels(tokens, classes, logits.shape[1])
             picked += logits.gather(1, places).where(is_here, 0)
             if head.spread is not None:
                 total += logits @ head.spread[classes, None]
             greatest = logits.amax(1, keepdim=True).clamp_(min=torch.finfo(head.wide).min)
-            own = logits.sub_(greatest).exp_().sum(1, keepdim=True).log_().add_(greatest)
+            if head.first is not None:
+                own = _add_readings(logits, greatest, normaliser, head.first + classes.start, *readings)
+            else:
+                own = logits.sub_(greatest).exp_().sum(1, keepdim=True).log_().add_(greatest)
             torch.logaddexp(normaliser, own, out=normaliser)
             del logits
     return statistics
+
+
+def _add_readings(
+    logits: torch.Tensor, greatest: torch.Tensor, normaliser: torch.Tensor, first: int, *readings: torch.Tensor
+) -> torch.Tensor:
+    """Takes a tile's into those of the tiles before it. Returns the tile's own normaliser."""
+    expected, greatest_so_far, top = readings
+    top.copy_(torch.where(greatest > greatest_so_far, logits.argmax(1, keepdim=True) + first, top))
+    torch.maximum(greatest_so_far, greatest, out=greatest_so_far)
+    weights = (logits - greatest).exp_()
+    total = weights.sum(1, keepdim=True)
+    own = total.log().add_(greatest)
+    expected.lerp_(weights.mul_(logits).sum(1, keepdim=True).div_(total), (own - normaliser).sigmoid_())
+    return own
 
 
 def _new_gradients(given: torch.Tensor, normalisers: torch.Tensor, are_trained: list[bool], *arguments: Any) -> Any:
@@ -124,14 +153,14 @@ def _add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -
 
 
 def _keep(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    *tensors, ctx.scale, ctx.cap = inputs
+    *tensors, ctx.scale, ctx.cap, _ = inputs
     ctx.save_for_backward(output, *tensors)
 
 
 def _differentiate(ctx: Any, given: torch.Tensor) -> tuple[Any, ...]:
     (statistics, *tensors), are_trained = ctx.saved_tensors, list(ctx.needs_input_grad[:3])
-    found = _statistics_backward(given, statistics[0], are_trained, *tensors, ctx.scale, ctx.cap)
-    return *(gradient if wanted else None for gradient, wanted in zip(found, are_trained)), None, None, None, None
+    found = _statistics_backward(given, statistics[0], are_trained, *tensors, ctx.scale, ctx.cap, None)
+    return *(gradient if wanted else None for gradient, wanted in zip(found, are_trained)), *[None] * 5
 
 
 statistics_in_tiles = torch.library.custom_op(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch.nn import functional
@@ -11,12 +11,15 @@ from torch.nn import functional
 from stageplan.ir.graph import Operator, Sizes
 from stageplan.ir.operators import HEAD_AND_LOSS
 from stageplan.ir.region import Kernels, Region, Site, Work
-from stageplan.regions.head.kernel import statistics_in_tiles, tile_shape
+from stageplan.regions.head.kernel import readings_of, statistics_in_tiles, tile_shape
 from stageplan.sharding.relation import Kernel, Relation, relate
 from stageplan.sharding.rules.vocabulary import loss_from_statistics, own_statistics
 from stageplan.sharding.types import ShardRange
 
 CHUNKED = "chunked"
+READINGS = ("logsumexp", "expected_logit", "argmax")
+"""The operators over the classes whose results the region can give too, without a gradient."""
+_READING_PASSES = 5
 
 
 @dataclass(frozen=True)
@@ -27,15 +30,17 @@ class HeadAndLoss(Region):
     """What leads from the product to the logits: `to` a dtype, `mul` or `div` by a number, and at most one `tanh`."""
     dtype: torch.dtype
     """Of the logits and the loss."""
+    has_readings: ClassVar[bool] = False
 
     @property
     def __name__(self) -> str:
         return HEAD_AND_LOSS
 
     def relations(self, operator: Operator) -> Relation:
-        kernels = {"v": Kernel(self.statistics, self.finish, statistics=3)}
+        out, count = ("t _", 2) if self.has_readings else ("t", 3)
+        kernels = {"v": Kernel(self.statistics, self.finish, statistics=count)}
         return relate(
-            operator, input="t _", weight="v _", bias="v", target="t", out="t", kernels=kernels, matrices=("weight",)
+            operator, input="t _", weight="v _", bias="v", target="t", out=out, kernels=kernels, matrices=("weight",)
         )
 
     def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
@@ -47,7 +52,7 @@ class HeadAndLoss(Region):
         return 0, 1
 
     def __call__(self, **args: Any) -> torch.Tensor:
-        if args.get("variant") == CHUNKED:
+        if args.get("variant") == CHUNKED or self.has_readings:
             whole = ShardRange.of(args["weight"].shape[0], 1, 0)
             return self.finish(self.statistics(whole, **args).unsqueeze(0), whole, **args)
         options = {name: args[name] for name in ("ignore_index", "label_smoothing")}
@@ -65,13 +70,15 @@ class HeadAndLoss(Region):
         target, weights = args["target"], args["class_weights"]
         if args.get("variant") != CHUNKED:
             options = {name: args[name] for name in ("ignore_index", "label_smoothing")}
-            return own_statistics(part, self._logits(**args), target, weights, **options)
+            found = own_statistics(part, logits := self._logits(**args), target, weights, **options)
+            return torch.cat([found, readings_of(logits, found[0], part.start)]) if self.has_readings else found
         spread, wide = None, torch.promote_types(args["input"].dtype, torch.float32)
         if args["label_smoothing"]:
             ones = torch.ones(part.size, dtype=wide, device=target.device)
             spread = ones if weights is None else weights[part.start : part.stop].to(wide)
         ids = (target - part.start).masked_fill(target == args["ignore_index"], -1)
-        found = statistics_in_tiles(args["input"], args["weight"], args["bias"], ids, spread, *self._scale_and_cap())
+        settings = *self._scale_and_cap(), part.start if self.has_readings else None
+        found = statistics_in_tiles(args["input"], args["weight"], args["bias"], ids, spread, *settings)
         # Whole logits would make torch refuse a label that is no class.
         is_wrong = ((target < 0) | (target >= part.extent)) & (target != args["ignore_index"])
         return found.masked_fill(is_wrong, torch.nan)
@@ -112,7 +119,7 @@ class HeadAndLoss(Region):
         tokens, classes = site.shapes["input"][0], site.shapes["weight"][0]
         products, logits = self._products(site, tokens, classes), tokens * classes
         first = last = site.operator.inputs[0].dtype.itemsize
-        is_part = classes < site.sizes(site.operator.args["weight"].shape[0])
+        is_part = self.has_readings or classes < site.sizes(site.operator.args["weight"].shape[0])
         passes, saved, temporary = [(first, 2 * first)], first, first  # in bytes for each logit
         if not site.is_compiled:
             passes, saved = [], self.dtype.itemsize
@@ -122,6 +129,9 @@ class HeadAndLoss(Region):
                 saved += last if name == "tanh" else 0
             passes.append((2 * last, 3 * last))
             temporary = last + (0 if not self.steps else first) if is_part else 2 * last
+        if self.has_readings:
+            passes.append((4 * _READING_PASSES, 0))
+            temporary += 4
         forward, backward = ([Kernels(1, 0, logits * each) for each in side] for side in zip(*passes))
         # The cost graph adds the weight's gradient, which is made only after torch's cross-entropy is done.
         weight_gradient = first * math.prod(site.shapes["weight"]) * ("weight" in site.trained and not is_part)
@@ -144,10 +154,23 @@ class HeadAndLoss(Region):
         passes = 6 + 1.5 * is_narrow + 6 * has_cap  # over a tile, in float32
         sums = count * (tokens + classes) * width * 10 * is_narrow
         return Work(
-            [products["logits"], Kernels(20 * count, 0, 4 * logits * passes)],
+            [products["logits"], Kernels(20 * count, 0, 4 * logits * (passes + _READING_PASSES * self.has_readings))],
             [*products.values(), Kernels(20 * count, 0, 4 * logits * (passes + 1.5 * is_narrow + 3 * has_cap) + sums)],
             saved_bytes=28 * all_tokens,
             kept_bytes=12 * all_tokens,
-            temporary_bytes=tokens * classes * (4 + 2 * is_narrow + 4 * has_cap)
+            temporary_bytes=tokens * classes * (4 + 2 * is_narrow + 4 * (has_cap or self.has_readings))
             + is_narrow * width * (4 * (all_tokens + classes) + 2 * max(tokens, classes)),
         )
+
+
+@dataclass(frozen=True)
+class HeadWithReadings(HeadAndLoss):
+    """Gives a row for each token: its loss, and then the `READINGS`. Those take three more statistics."""
+
+    has_readings: ClassVar[bool] = True
+
+    def finish(self, statistics: torch.Tensor, part: ShardRange, **args: Any) -> torch.Tensor:
+        losses = super().finish(statistics, part, **args).to(statistics.dtype)
+        normalisers, _, _, expected, greatest, classes = statistics.detach().unbind(1)  # each is (parts, tokens)
+        top = classes.gather(0, greatest.argmax(0, keepdim=True))[0]
+        return torch.stack([losses, normalisers.logsumexp(0), (normalisers.softmax(0) * expected).sum(0), top], 1)

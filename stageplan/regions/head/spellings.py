@@ -1,0 +1,90 @@
+"""Respells a label's log-probability as a cross-entropy, and an entropy as two numbers that a head's region gives."""
+
+import dataclasses
+import math
+
+import torch
+
+from stageplan.ir.builder import Builder, Replacement, rewrite
+from stageplan.ir.graph import Graph, Operator, Value, aten
+from stageplan.regions.head.views import is_over_classes, keeps_logits
+
+_NEVER_A_LABEL = -(2**31)
+
+
+def expected_logit(self: torch.Tensor, dim: int) -> torch.Tensor:
+    return (self.softmax(dim) * self).sum(dim)
+
+
+def respell_log_probabilities(graph: Graph) -> Graph:
+    def respell(builder: Builder, operator: Operator) -> Replacement:
+        if operator.name in ("nll_loss", "nll_loss_nd") and operator.inputs[0].ndim == 2:
+            logits = _before(builder, operator.inputs[0], "log_softmax")
+            args = {**operator.args, "self": logits, "label_smoothing": 0.0}
+            loss = dataclasses.replace(operator, target=aten.cross_entropy_loss.default, args=args)
+            return builder.add(loss) if logits else None
+        if _picks_a_class(operator) and (logits := _before(builder, operator.inputs[0], "log_softmax")):
+            return _log_probabilities(builder, logits, operator.inputs[1], operator.output)
+        if operator.name == "sub" and len(operator.inputs) == 2 and operator.args["alpha"] == 1:
+            return _as_picked_less_normaliser(builder, operator)
+        if operator.name == "sum" and is_over_classes(operator) and operator.output not in graph.differentiable:
+            return _as_expectation(builder, operator)
+        return None
+
+    return rewrite(graph, respell)
+
+
+def _picks_a_class(operator: Operator) -> bool:
+    if operator.name not in ("gather", "take_along_dim") or not is_over_classes(operator):
+        return False
+    return operator.inputs[1].shape == (*operator.inputs[0].shape[:-1], 1)
+
+
+def _before(builder: Builder, value: Value, name: str) -> Value | None:
+    """The logits whose `softmax` or `log_softmax` the value is."""
+    step = builder.producers.get(value)
+    if step is None or step.autocast:
+        return None
+    if step.name == name:
+        return builder.cast(step.inputs[0], value.dtype) if is_over_classes(step) else None
+    if name == "softmax" and step.name == "exp":
+        return _before(builder, step.inputs[0], "log_softmax")
+    logits = _before(builder, step.inputs[0], name) if keeps_logits(step) else None
+    return logits and builder.add(step.with_inputs(lambda _: logits).with_new_outputs())[0]
+
+
+def _log_probabilities(builder: Builder, logits: Value, labels: Value, like: Value) -> Value:
+    tokens = math.prod(labels.shape)
+    flat = builder.reshape(logits, (tokens, logits.shape[-1])), builder.reshape(labels, (tokens,))
+    losses = builder.emit(
+        aten.cross_entropy_loss.default, (tokens,), logits.dtype, *flat, reduction=0, ignore_index=_NEVER_A_LABEL
+    )
+    return builder.emit_like(aten.neg.default, builder.reshape(losses, like.shape))
+
+
+def _as_picked_less_normaliser(builder: Builder, difference: Operator) -> Replacement:
+    sources = [builder.producers.get(builder.source(value, "reshape")) for value in difference.inputs]
+    (picked, normaliser), output = sources, difference.output
+    if not picked or not normaliser or any(value.shape != output.shape for value in difference.inputs):
+        return None
+    if not _picks_a_class(picked) or normaliser.name != "logsumexp" or not is_over_classes(normaliser):
+        return None
+    if not builder.are_equal(picked.inputs[0], normaliser.inputs[0]):
+        return None
+    return _log_probabilities(builder, picked.inputs[0], picked.inputs[1], output)
+
+
+def _as_expectation(builder: Builder, total: Operator) -> Replacement:
+    """A sum over the classes of each one's probability, times its logit or its log-probability."""
+    product, output = builder.producers.get(total.inputs[0]), total.output
+    if not product or product.name != "mul" or len(product.inputs) != 2 or product.output.dtype != output.dtype:
+        return None
+    for first, second in (product.inputs, product.inputs[::-1]):
+        logits, normalised = _before(builder, first, "softmax"), _before(builder, second, "log_softmax")
+        if logits and builder.are_equal(logits, normalised or second):
+            found = builder.emit(expected_logit, logits.shape[:-1], output.dtype, self=logits, dim=-1)
+            if normalised:
+                normaliser = builder.emit(aten.logsumexp.default, found.shape, output.dtype, logits, [-1])
+                found = builder.emit_like(aten.sub.Tensor, found, normaliser)
+            return builder.reshape(found, output.shape)
+    return None
