@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from stageplan.api.parallel_model import ParallelModel
     from stageplan.api.parallelize import parallelize
     from stageplan.api.planner import Planner
+    from stageplan.api.trainer.subclass import trainer
     from stageplan.sharding.custom import Rule
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "StageplanError",
     "auto_parallel",
     "parallelize",
+    "trainer",
 ]
 
 # These import torch, which takes seconds, so they wait until they are used.
@@ -50,6 +52,7 @@ _MODULES = {
     "Rule": "sharding.custom",
     "auto_parallel": "api.auto_parallel.interface",
     "parallelize": "api.parallelize",
+    "trainer": "api.trainer.subclass",
 }
 
 

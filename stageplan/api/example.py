@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.api.arguments import check_task, require, require_count
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.capture import Capture, capture
-from stageplan.capture.task import Task, named_tensors, restoring_modes
+from stageplan.capture.task import MethodLoss, Mode, Task, named_tensors, restoring_modes
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError
@@ -42,7 +42,7 @@ class Example:
         device: torch.device,
         compile: bool | None,
     ) -> "Example":
-        """For training, from the user's arguments."""
+        """From the user's arguments."""
         check_task(task)
         require("batch_dims", batch_dims, Mapping | None)
         require("compile", compile, bool | None)
@@ -52,10 +52,11 @@ class Example:
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
         with restoring_modes(task.model), collecting_seldom():
-            if not task.model.training:
+            if (mode := _first_mode(task)) == "train" and not task.model.training:
                 task.model.train()
+            task.numbers.update(batch.numbers)
             tracker = ReadTracker(task)
-            captured = tracker.capture(lambda task: capture(task, batch, batch.rows, "train", device))
+            captured = tracker.capture(lambda task: capture(task, batch, batch.rows, mode, device))
         check_positions(captured.graph, captured.sizes)
         return cls(tracker, batch, captured, batch_dims or {}, bool(compile))
 
@@ -63,7 +64,7 @@ class Example:
         self, tracker: ReadTracker, batch: Batch, captured: Capture, batch_dims: BatchDims, compile: bool
     ) -> None:
         self.tracker, task, self.keyword_order = tracker, tracker.task, batch.keyword_order
-        self.capture, self.structure = captured, batch.structure
+        self.capture, self.form, self.mode = captured, batch.form, _first_mode(task)
         parameters = dict(task.model.named_parameters())
         first_names = {parameter: name for name, parameter in parameters.items()}
         self._aliases = {name: first_names[p] for name, p in task.model.named_parameters(remove_duplicate=False)}
@@ -123,14 +124,21 @@ class Example:
         require("cache", cache, str | os.PathLike | None)
         return CacheEntry(cache, self.subject, cluster, layout or Layout(), self.element_bytes, trials)
 
-    def training_programs(self, hosts: Hosts, plan: Plan) -> ProgramCache:
-        kind = "train", self.structure, tuple(hosts.gather(self.keyword_order))
+    def first_programs(self, hosts: Hosts, plan: Plan) -> ProgramCache:
+        kind = self.mode, self.form, tuple(hosts.gather(self.keyword_order))
         return self.programs(hosts, plan, kind, "Layout(dp=1, microbatches=1) keeps the batch whole.")
 
     def programs(self, hosts: Hosts, plan: Plan, kind: Hashable, keeping_rows_whole: str) -> ProgramCache:
         """`kind` is that of the example's own call."""
         adapted = functools.partial(adapt, element_bytes=self.element_bytes)
         return ProgramCache(hosts, plan, adapted, self.tracker, self.capture, kind, keeping_rows_whole)
+
+
+def _first_mode(task: Task) -> Mode:
+    """The call that the plan is made for."""
+    if any(parameter.requires_grad for parameter in task.model.parameters()):
+        return "train"
+    return "predict" if task.loss_fn is None or isinstance(task.loss_fn, MethodLoss) else "evaluate"
 
 
 def _check_search(cluster: object, layout: object, time_limit: object) -> None:

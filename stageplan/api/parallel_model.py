@@ -1,5 +1,6 @@
 """`ParallelModel`: what `parallelize` returns."""
 
+import contextlib
 import functools
 import gc
 import os
@@ -254,6 +255,17 @@ class ParallelModel(nn.Module):
 
     def extra_repr(self) -> str:
         return repr(self.plan)
+
+
+@contextlib.contextmanager
+def accumulating(parallel: ParallelModel) -> Iterator[None]:
+    """Around steps that another follows before any use of the gradients. That one makes the sums for them all."""
+    parameters = parallel._runtime.parameters
+    parameters.defers_sums = True
+    try:
+        yield
+    finally:
+        parameters.defers_sums = False
 
 
 def _number(name: str, argument: Any) -> float:

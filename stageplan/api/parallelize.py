@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.api.arguments import require, require_count, require_function
 from stageplan.api.example import Example, policy_of
 from stageplan.api.parallel_model import ParallelModel, PathLike
+from stageplan.api.room import room_left, taken_bytes, warn_if_crowded
 from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.task import Task
@@ -30,7 +31,7 @@ from stageplan.runtime.state.state_dict import ModelState
 from stageplan.sharding.custom import Rule
 from stageplan.weights.sources import Sources
 
-_DEFAULT_TIMEOUT = 600
+DEFAULT_TIMEOUT = 600
 
 
 def parallelize(
@@ -49,7 +50,7 @@ def parallelize(
     weights: PathLike | None = None,
     init_fn: Callable[[nn.Module], Any] | None = None,
     seed: int = 0,
-    timeout: float = _DEFAULT_TIMEOUT,
+    timeout: float = DEFAULT_TIMEOUT,
     rules: Sequence[Rule] = (),
     trials: int = 0,
     exact_loss: bool | None = None,
@@ -57,7 +58,8 @@ def parallelize(
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
     After this call `model` no longer holds its weights. Use the result's `parameters()`. Its buffers, attributes, hooks
-    and modes still count, and it is in train mode.
+    and modes still count, and it is in train mode. A model with nothing to train needs no loss, and is planned for
+    `predict` and `evaluate` alone. Any model is planned within the memory that the job's other parallel models leave.
 
     Args:
         model: any module, with real weights (rank 0's count) or on the meta device.
@@ -78,7 +80,7 @@ def parallelize(
             not, it is averaged over pieces of the batch. The default is a given plan's choice, and otherwise True.
     """
     is_timeout = isinstance(timeout, int | float) and 0 < timeout < math.inf
-    job = Job(timeout if is_timeout else _DEFAULT_TIMEOUT)
+    job = Job(timeout if is_timeout else DEFAULT_TIMEOUT)
 
     def check_arguments() -> None:
         require("timeout", timeout, int | float)
@@ -95,11 +97,13 @@ def parallelize(
         if trials and plan is not None:
             raise InputError("trials chooses a plan, and plan gives one. Leave out one of the two.")
 
-    def choose_plan(example: Example, given: Plan | None) -> Plan:
+    def choose_plan(example: Example, given: Plan | None, taken: int) -> Plan:
         if given:
             check_match(given, example.subject, job.ranks, layout, cluster)
+            warn_if_crowded(given, taken)
             return given
-        return example.search(running_cluster(cluster, job.ranks), layout, cache)
+        with room_left(running_cluster(cluster, job.ranks), taken) as left:
+            return example.search(left, layout, cache)
 
     with job.closing_if_refused():
         job.together(check_arguments)
@@ -118,13 +122,15 @@ def parallelize(
         task = Task(model, loss_fn, mp_policy, rules, exact_loss)
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
+        taken = job.from_first_rank(taken_bytes)
         if trials:
             running = job.from_first_rank(lambda: running_cluster(cluster, job.ranks))
-            chosen = fastest_plan(job, example, Batch.of(inputs, target, batch_dims), running, layout, trials, cache)
+            with room_left(running, taken) as left:
+                chosen = fastest_plan(job, example, Batch.of(inputs, target, batch_dims), left, layout, trials, cache)
         else:
-            chosen = job.from_first_rank(lambda: choose_plan(example, given))
+            chosen = job.from_first_rank(lambda: choose_plan(example, given, taken))
 
-        programs = example.training_programs(job, chosen)
+        programs = example.first_programs(job, chosen)
         mesh, buffers = Mesh(job, chosen), Buffers(model, job.device)
         with as_meta_model(model):
             parameters = Parameters(task, programs.first, mesh)
@@ -133,7 +139,7 @@ def parallelize(
     _warn_of_16_bit_weights(model)
     buffers.fill(buffer_values)
     release_parameters(model)
-    if not model.training:
+    if example.mode == "train" and not model.training:
         model.train()
     programs.keep_first_for_present_state()
     return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)

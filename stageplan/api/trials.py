@@ -130,11 +130,11 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
         for context in (warnings.catch_warnings(), restoring_modes(model), restoring_tensors(model)):
             stack.enter_context(context)
         warnings.simplefilter("ignore")  # the plan that is chosen gives its own
-        programs, mesh = example.training_programs(job, plan), Mesh(job, plan)
+        programs, mesh = example.first_programs(job, plan), Mesh(job, plan)
         with as_meta_model(model):
             parameters = Parameters(example.tracker.task, programs.first, mesh)
         _fill(model, parameters, job.device)
-        if not model.training:
+        if example.mode == "train" and not model.training:
             model.train()
         programs.keep_first_for_present_state()
         runtime = Runtime(programs, mesh, parameters, Buffers(model, job.device), seed=0)
@@ -142,14 +142,20 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
         held = [each.parameter for each in parameters.held.values()]
         optimizer = torch.optim.AdamW([{"params": held}], lr=0.0)
 
+        def run(inputs: object, target: object) -> None:
+            if example.mode == "predict":
+                runtime.predict(inputs, target, False, None)
+            else:
+                runtime.score(example.mode, inputs, target, is_local=False)
+
         def train(steps: int) -> None:
             nonlocal arguments
             for _ in range(steps):
                 try:
-                    runtime.score("train", *arguments, is_local=False)
+                    run(*arguments)
                 except InputError:  # an example need only have the right shapes
                     arguments = batch.of_ones().arguments
-                    runtime.score("train", *arguments, is_local=False)
+                    run(*arguments)
             optimizer.step()
             optimizer.zero_grad()
 

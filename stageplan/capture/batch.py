@@ -11,7 +11,7 @@ from stageplan.errors import CaptureError, InputError
 
 BatchDims = Mapping[str, int | None]
 
-_FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 """Collators add these for FlashAttention. They have no rows, change at every step, and say what positions do."""
 
 
@@ -35,7 +35,8 @@ class _Withheld:
     __bool__ = __index__ = __len__ = __getitem__ = _refuse
 
 
-_CONSTANTS = (type(None), bool, int, float, str, torch.dtype, torch.device, _Withheld)
+_NUMBERS = (int, float)
+_CONSTANTS = (type(None), bool, *_NUMBERS, str, torch.dtype, torch.device, _Withheld)
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,8 @@ class Batch:
     def of(
         cls, inputs: object, target: object = None, batch_dims: BatchDims | None = None, needs_rows: bool = True
     ) -> "Batch":
-        if isinstance(inputs, Mapping) and "position_ids" in inputs and set(_FLASH_KEYS).isdisjoint(batch_dims or ()):
-            inputs = {key: _Withheld(key) if key in _FLASH_KEYS and x is not None else x for key, x in inputs.items()}
+        if isinstance(inputs, Mapping) and "position_ids" in inputs and set(FLASH_KEYS).isdisjoint(batch_dims or ()):
+            inputs = {key: _Withheld(key) if key in FLASH_KEYS and x is not None else x for key, x in inputs.items()}
         tensors, slots, target = take_tensors(_sorted(inputs), target)
         inputs = {key: slots[key] for key in inputs} if isinstance(inputs, Mapping) else slots
         dims = {name: _batch_dim(name, tensor, batch_dims or {}) for name, tensor in tensors.items()}
@@ -74,6 +75,22 @@ class Batch:
         return repr((_sorted(self.inputs), self.target, kinds))
 
     @property
+    def numbers(self) -> dict[str, Any]:
+        """The inputs that are Python numbers, by name."""
+        found: dict[str, Any] = {}
+        self._mapped(lambda name, leaf: found.update({name: leaf} if type(leaf) in _NUMBERS else {}))
+        return found
+
+    @property
+    def form(self) -> str:
+        """The `structure`, whatever the `numbers` are."""
+        inputs, target = self._mapped(lambda _, leaf: type(leaf) if type(leaf) in _NUMBERS else leaf)
+        return replace(self, inputs=inputs, target=target).structure
+
+    def _mapped(self, function: Callable[[str, Any], Any]) -> tuple[Any, Any]:
+        return _map(self.inputs, "", function), _map(self.target, "target", function)
+
+    @property
     def keyword_order(self) -> int:
         """A model can see it. The same in every process."""
         return zlib.crc32(repr(list(self.inputs) if isinstance(self.inputs, Mapping) else ()).encode())
@@ -86,8 +103,7 @@ class Batch:
             dtype = str(self.tensors[name].dtype).removeprefix("torch.") if isinstance(leaf, _Slot) else None
             said[name] = f"{dtype} of shape {shapes[name]}" if dtype else repr(leaf)
 
-        _map(self.inputs, "", note)
-        _map(self.target, "target", note)
+        self._mapped(note)
         return said
 
     @property
@@ -103,8 +119,7 @@ class Batch:
     def check_names(self, names: Iterable[str]) -> None:
         """A misspelt name in `batch_dims` would leave its input split on dimension 0."""
         known: list[str] = []
-        for tree, path in ((self.inputs, ""), (self.target, "target")):
-            _map(tree, path, lambda name, _: known.extend(_paths_to(name)))
+        self._mapped(lambda name, _: known.extend(_paths_to(name)))
         for name in names:
             if name not in known:
                 raise InputError(f"batch_dims names {name!r}, but the inputs are {', '.join(map(repr, self.tensors))}.")
@@ -136,13 +151,15 @@ class Batch:
     def arguments(self) -> tuple[Any, Any]:
         return self.rebuild(self.tensors)
 
-    def rebuild(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
-        """The inputs and the target, with `tensors` in place of the batch's own."""
+    def rebuild(self, tensors: Mapping[str, torch.Tensor], numbers: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
+        """The inputs and the target, with `tensors` and any `numbers` in place of the batch's own."""
 
-        def put(_: str, leaf: Any) -> Any:
-            return tensors[leaf.name] if isinstance(leaf, _Slot) else leaf
+        def put(name: str, leaf: Any) -> Any:
+            if isinstance(leaf, _Slot):
+                return tensors[leaf.name]
+            return (numbers or {}).get(name, leaf) if type(leaf) in _NUMBERS else leaf
 
-        return _map(self.inputs, "", put), _map(self.target, "", put)
+        return self._mapped(put)
 
 
 def _sorted(inputs: object) -> object:

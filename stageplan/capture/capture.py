@@ -148,12 +148,13 @@ def capture(
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
-    graph = canonicalize(functionalize(converted.graph, converted.aliases))
+    graph = converted.graph
+    if mode in ("evaluate", "predict"):
+        graph = dataclasses.replace(graph, trainable=frozenset())
+    graph = canonicalize(functionalize(graph, converted.aliases))
     graph, dropped_masks = match_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
     graph = with_rules(move_penalties(hoist_row_sums(spell_out_row_sums(match_experts(graph)))), task.rules)
-    if mode in ("evaluate", "predict"):
-        graph = dataclasses.replace(graph, trainable=frozenset())
     whole_batch = for_whole_batch(graph, sizes, bool(task.exact_loss))
     if mode == "train" and not whole_batch.graph.differentiable:
         raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")

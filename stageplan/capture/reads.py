@@ -28,7 +28,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stageplan.capture.task import Task
+from stageplan.capture.task import MethodLoss, Task
 from stageplan.limits import MOST_WATCHED_ITEMS
 from stageplan.torch_internals import (
     MODULE_TABLES,
@@ -81,6 +81,11 @@ class Reads:
             self._file("model", task.model, "")
             self._file("loss_fn", task.loss_fn, "")
             self._file("torch's default dtype", torch.get_default_dtype(), "")
+            if isinstance(task.loss_fn, MethodLoss):
+                self._file_method(task.loss_fn)
+            self._views.append(task.numbers.keys())
+            for name in task.numbers:
+                self._file_key(f"The input {name!r}", task.numbers, name, "")
             self._file_hooks("torch", global_hooks())
             if task.output_fn is not None:  # by name, lest several functions count as one that keeps changing
                 self._file(getattr(task.output_fn, "__qualname__", "fn"), task.output_fn, "")
@@ -153,6 +158,12 @@ class Reads:
             self._file_class(path, item)
         elif not isinstance(item, types.ModuleType) or _is_users(vars(item).get("__file__")):
             self._file_object(path, item, is_held)
+
+    def _file_method(self, loss: MethodLoss) -> None:
+        for name in loss.attributes:
+            self._file_key(f"{type(loss.owner).__name__}.{name}", vars(loss.owner), name, "")
+        for path, member in loss.members.items():
+            self._file(path, member, "")
 
     def _file_module(self, path: str, module: nn.Module) -> None:
         attributes = vars(module)
@@ -316,19 +327,19 @@ def _is_users(filename: str | None) -> bool:
     return filename is not None and not filename.startswith(_INSTALLED)
 
 
-def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _with_inner(constant)
+            yield from with_inner(constant)
 
 
 def _names_in(code: types.CodeType) -> list[str]:
     """Strings count too, for `getattr`."""
-    return [name for each in _with_inner(code) for name in (*each.co_names, *each.co_consts) if isinstance(name, str)]
+    return [name for each in with_inner(code) for name in (*each.co_names, *each.co_consts) if isinstance(name, str)]
 
 
 @functools.lru_cache(4096)
 def _arguments_of(code: types.CodeType, instruction_name: str) -> tuple[str, ...]:
-    instructions = (instruction for each in _with_inner(code) for instruction in dis.get_instructions(each))
+    instructions = (instruction for each in with_inner(code) for instruction in dis.get_instructions(each))
     return tuple(dict.fromkeys(each.argval for each in instructions if each.opname == instruction_name))

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
@@ -24,6 +24,24 @@ _FOR_TRACING: Mapping[str, tuple[tuple[object, ...], object]] = {
 
 
 @dataclass(frozen=True)
+class MethodLoss:
+    """A `loss_fn` that calls the model itself, as a trainer's method does.
+
+    All of its owner would be far too much to watch for changes, so it says what it reads.
+    """
+
+    run: Callable[[nn.Module, Any, Any, torch.dtype | None], Any]
+    """Takes the model, the inputs, the target and the dtype to compute in, and gives what a `loss_fn` would."""
+    owner: object
+    attributes: Sequence[str]
+    members: Mapping[str, object]
+    """The methods and constants of the owner's classes that it uses."""
+
+    def __call__(self, output: Any, target: Any) -> Any:
+        return output
+
+
+@dataclass(frozen=True)
 class Task:
     """A model, with the user's choices that shape its graph."""
 
@@ -37,6 +55,8 @@ class Task:
     """The paths of what changes at every step, and is traced with a stand-in."""
     output_fn: Callable[[Any, Any], Any] | None = None
     """During a call of `predict`: what gives its result, from the model's output and the target."""
+    numbers: dict[str, Any] = field(default_factory=dict)
+    """The latest value of each input that is a Python number. They count as read, so they can become variables."""
 
     def compute_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         if self.mp_policy and self.mp_policy.param_dtype and tensor.is_floating_point():
@@ -51,11 +71,13 @@ class Task:
 
     def call(self, batch: Batch, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
         """The model's output, and the target."""
-        inputs, target = batch.rebuild(tensors)
+        inputs, target = batch.rebuild(tensors, self.numbers)
+        if isinstance(self.loss_fn, MethodLoss):
+            return self.loss_fn.run(self.model, inputs, target, self.mp_policy and self.mp_policy.param_dtype), target
         if self.mp_policy and self.mp_policy.cast_forward_inputs:
-            inputs = _cast_floats(inputs, self.mp_policy.param_dtype)
+            inputs = cast_floats(inputs, self.mp_policy.param_dtype)
         output = self.model(**inputs) if isinstance(inputs, dict) else self.model(*inputs)
-        return _cast_floats(output, self.mp_policy.output_dtype if self.mp_policy else None), target
+        return cast_floats(output, self.mp_policy.output_dtype if self.mp_policy else None), target
 
     def score(self, output: Any, target: Any) -> dict[str, torch.Tensor]:
         """The loss and the metrics, by their names in the graph."""
@@ -82,7 +104,7 @@ class Task:
         return scores
 
 
-def _cast_floats(tree: Any, dtype: torch.dtype | None) -> Any:
+def cast_floats(tree: Any, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         return tree
     return pytree.tree_map_only(torch.Tensor, lambda leaf: leaf.to(dtype) if leaf.is_floating_point() else leaf, tree)

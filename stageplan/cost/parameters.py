@@ -33,6 +33,7 @@ class ParameterCosts:
     """Those that hold the same shard."""
     model_axis: Group
     zero: int
+    has_backward: bool
 
     def cost(self, size: ElementBytes, elements: int, is_trained: bool, shard_type: ShardType, is_shared: bool) -> Cost:
         """For the `elements` of a parameter on one rank of the model axis.
@@ -103,7 +104,8 @@ class ParameterCosts:
             return Cost(first_gather=gather + unpack, gathered=weight_bytes)
         if is_shared:
             return Cost(forward=unpack, traffic=gather, gathered=weight_bytes)
-        return Cost(forward=unpack, backward=unpack, traffic=2 * gather, zero3_weights=weight_bytes)
+        again = self.has_backward
+        return Cost(forward=unpack, backward=unpack * again, traffic=gather * (1 + again), zero3_weights=weight_bytes)
 
     @property
     def _host_seconds(self) -> float:
@@ -113,6 +115,8 @@ class ParameterCosts:
         """The start-up time of a block's collectives on the data axis."""
         gather, reduce = map(self.shards.startup_seconds, (Move.ALL_GATHER, Move.REDUCE_SCATTER))
         host = self.device.collective_microseconds * 1e-6
+        if not self.has_backward:
+            return Cost(traffic=gather, host_forward=host) if self.zero == 3 else Cost(first_gather=gather)
         return [
             Cost(early_sums=self.replicas.startup_seconds(Move.ALL_REDUCE)),
             Cost(first_gather=gather, early_sums=reduce),

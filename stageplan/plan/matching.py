@@ -41,8 +41,10 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
 
 
 def _as_planned(cluster: Cluster, plan: Plan) -> Cluster:
-    """Plans before format 5 do not say whether the device has the grouped kernel."""
-    device = cluster.device.model_copy(update={"has_grouped_kernel": plan.cluster.device.has_grouped_kernel})
+    """Plans before format 5 do not say whether the device has the grouped kernel. A second model has less memory."""
+    planned = plan.cluster.device
+    share = min(planned.usable_share, cluster.device.usable_share)
+    device = cluster.device.model_copy(update={"has_grouped_kernel": planned.has_grouped_kernel, "usable_share": share})
     return cluster.model_copy(update={"device": device})
 
 

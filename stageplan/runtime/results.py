@@ -55,7 +55,7 @@ def combine(
 def assemble(
     program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed, is_local: bool
 ) -> dict[str, torch.Tensor]:
-    """Every output of the graph, for the whole batch. If it `is_local`, only the rank's own rows are kept."""
+    """Every output of the graph, for the whole batch. If it `is_local`, of only its part's rows, whatever their length."""
     whole_batch, outputs, device = program.capture.whole_batch, program.capture.whole_batch.results, mesh.job.device
     results = combine(program.graph, sizes, reports, whole_batch.summed_outputs, mesh.speaks, [mesh.job.world], device)
     for name, value in outputs.items():
@@ -64,14 +64,17 @@ def assemble(
         stage, place = program.plan.stages[program.reporters[name]], whole_batch.row_dims.get(value)
         piece_rows = feed.piece_rows(stage.dp)
         shape, found = sizes.with_rows(piece_rows).shape(value), {}
-        for data_rank in range(stage.dp if place else 1):
+        is_own, per_part = bool(is_local and place and mesh.parts > 1), stage.dp // mesh.parts
+        data_ranks = range(mesh.part * per_part, (mesh.part + 1) * per_part) if is_own else range(stage.dp)
+        for data_rank in data_ranks if place else [0]:
             source, count = stage.ranks[data_rank * stage.cp * stage.tp], len(reports) if place else 1
             if source == mesh.job.rank:
                 pieces = torch.stack([report[name] for report in reports[:count]]).contiguous()
             else:
                 pieces = torch.empty(count, *shape, dtype=value.dtype, device=device)
-            dist.broadcast(pieces, source, group=mesh.job.world)
-            if place and not (is_local and data_rank * mesh.parts // stage.dp != mesh.part):
+            if group := mesh.part_group if is_own else mesh.job.world:
+                dist.broadcast(pieces, source, group=group)
+            if place:
                 for piece, rows in zip(pieces, feed.pieces(stage.dp, data_rank)):
                     by_row = piece.unflatten(place.dim, (sizes(place.outer), piece_rows, -1))
                     found[rows.start, len(rows)] = by_row.narrow(place.dim + 1, 0, len(rows))

@@ -12,7 +12,7 @@ import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import capture
-from stageplan.capture.task import METRIC, Mode
+from stageplan.capture.task import METRIC, MethodLoss, Mode
 from stageplan.errors import InputError, RankFailure
 from stageplan.ir.graph import has_rows
 from stageplan.lower.program import Program
@@ -116,7 +116,7 @@ class Runtime:
         agreed = agree_on_batch(mesh, read, self._tracker, is_local, mode not in self._modes_run)
         self._modes_run.add(mode)
         batch, part_rows, *settings = agreed
-        shape = (mode, batch.structure, tuple(batch.shapes_with_rows(0).values()), part_rows, is_local, *settings)
+        shape = (mode, batch.form, tuple(batch.shapes_with_rows(0).values()), part_rows, is_local, *settings)
         step = self._steps.get(shape, lambda: self._lower(mode, agreed))
         if mode == "train":
             self._warn_if_larger(batch.shapes_with_rows(step.feed.batch_rows))
@@ -140,12 +140,16 @@ class Runtime:
     ) -> tuple[str, Batch]:
         if not isinstance(scale, Real) and not (isinstance(scale, torch.Tensor) and scale.ndim == 0):
             raise InputError(f"scale must be a number or a scalar tensor, not {type(scale).__name__}.")
+        if mode == "train" and not self.programs.first.graph.trainable:
+            raise InputError("This model has no trainable parameter, so it was planned for predict and evaluate alone.")
         if fn is not None and not callable(fn):
             raise InputError(f"fn must be a function or None, not {type(fn).__name__}.")
-        if mode == "predict" and fn is None and target is not None:
+        takes_target = fn is not None or isinstance(self._tracker.task.loss_fn, MethodLoss)
+        if mode == "predict" and not takes_target and target is not None:
             raise InputError("predict gives target to fn, and there is no fn. Pass one, or leave out target.")
         batch = Batch.of(inputs, target, self.mesh.plan.subject.batch_dims)
         check_has_values(batch.tensors)
+        self._tracker.task.numbers.update(batch.numbers)
         if self._tracker.has_changed():
             self._misuse.look_at_model()
         self._tracker.follow(fn)
@@ -157,7 +161,7 @@ class Runtime:
         batch, feed = agreed.batch, Feed(self.mesh.plan, agreed.part_rows)
         device, fused_orders = self.mesh.job.device, self.programs.first.capture.fused_orders
         program, sizes = self.programs.find(
-            (mode, batch.structure, agreed.orders),
+            (mode, batch.form, agreed.orders),
             agreed.states,
             batch,
             feed.batch_rows,

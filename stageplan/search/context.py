@@ -86,7 +86,7 @@ class SearchContext:
         self._named_dims, self.compiled = named_dims, compiled
         self.cp, self.ep = capture.sizes.context_ranks, capture.sizes.expert_ranks
         self.divided = self.graph.divided if self.ep > 1 else frozenset()
-        self.levels = [layout.recompute] if layout.recompute else RECOMPUTE
+        self.levels = [layout.recompute] if layout.recompute else RECOMPUTE if self.graph.differentiable else ["none"]
         self.timeline = functools.cache(Timeline)
         self.sends = functools.cache(functools.partial(Sends, cluster))
         self.crossing = crossing_values(self.graph, blocks)
@@ -194,6 +194,7 @@ class SearchContext:
             replicas=Group.of(self.cluster, config.dp * config.tp // inner // shards, stride=shards * inner),
             model_axis=Group.of(self.cluster, config.tp, stride=1),
             zero=config.zero if shards > 1 else 0,
+            has_backward=bool(self.graph.differentiable),
         )
 
     def _number(self, key: object) -> int:

@@ -130,16 +130,17 @@ def _joined(
     if "detach" in names:
         args |= {name: builder.emit_like(aten.detach.default, each) for name, each in args.items() if each}
     args |= {name: loss.args[name] for name in ("ignore_index", "label_smoothing")}
+    settings = steps, loss.output.dtype, loss.output in graph.differentiable
     if readers.paths:
         wide = torch.promote_types(loss.output.dtype, torch.float32)
-        table = builder.emit(HeadWithReadings(steps, loss.output.dtype), (tokens, 1 + len(READINGS)), wide, **args)
+        table = builder.emit(HeadWithReadings(*settings), (tokens, 1 + len(READINGS)), wide, **args)
         losses = builder.cast(_column(builder, table, 0), loss.output.dtype)
         builder.scope, table = loss.scope, builder.emit_like(aten.detach.default, table)
         for result, path in readers.paths.items():
             numbers = for_each_token(builder, _column(builder, table, 1 + READINGS.index(path[-1].name)), path)
             readings[result] = builder.cast(builder.reshape(numbers, result.shape), result.dtype)
     else:
-        losses = builder.emit(HeadAndLoss(steps, loss.output.dtype), (tokens,), loss.output.dtype, **args)
+        losses = builder.emit(HeadAndLoss(*settings), (tokens,), loss.output.dtype, **args)
     builder.scope = loss.scope
     if shifts and is_summed:
         return losses

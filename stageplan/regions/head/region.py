@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -30,6 +30,7 @@ class HeadAndLoss(Region):
     """What leads from the product to the logits: `to` a dtype, `mul` or `div` by a number, and at most one `tanh`."""
     dtype: torch.dtype
     """Of the logits and the loss."""
+    is_trained: bool = field(default=True, repr=False)
     has_readings: ClassVar[bool] = False
 
     @property
@@ -44,9 +45,9 @@ class HeadAndLoss(Region):
         )
 
     def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
-        """Logits that are no wider than the input take less memory whole."""
+        """Logits that are no wider than the input take less memory whole. Without a backward, chunks cost nothing."""
         classes, width = sizes.shape(operator.args["weight"])
-        return ("", CHUNKED) if classes > width else ("",)
+        return ("",) if classes <= width else ("", CHUNKED) if self.is_trained else (CHUNKED,)
 
     def saved(self, operator: Operator) -> Collection[int]:
         return 0, 1

@@ -21,7 +21,9 @@ def check_lengths_may_differ(whole_batch: WholeBatch, by_rank: Sequence[Sizes]) 
         return [getattr(size, "free_symbols", set()) for size in leaves(sizes)]
 
     graph = whole_batch.graph
-    for value in (*graph.outputs.values(), *graph.updates.values(), *whole_batch.totals.outputs.values()):
+    own = {value for value in whole_batch.results.values() if value in whole_batch.row_dims}  # a prediction's
+    shared = (value for name, value in graph.outputs.items() if value not in own or name not in whole_batch.results)
+    for value in (*shared, *graph.updates.values(), *whole_batch.totals.outputs.values()):
         if any(each & varying for each in symbols(value.shape)):
             raise InputError(
                 f"The ranks' rows differ in length, and a total has an entry for each position. {PAD_ALIKE}"

@@ -6,6 +6,8 @@ steps are already summed, so a step begins by dropping them on all ranks of each
 
 A replicated parameter with a whole gradient takes that of the model axis's first rank. CUDA's kernels do not repeat bit
 for bit, so its copies would otherwise drift apart (pytorch#160169).
+
+While `Parameters.defers_sums` is set, those over the data axis wait for a later step, as under DDP's `no_sync`.
 """
 
 from collections import deque
@@ -37,17 +39,20 @@ class GradientSums:
 
     def __init__(self, parameters: Parameters, mesh: Mesh, trained: Collection[str], partial: Collection[str]) -> None:
         self._parameters, self._mesh = parameters, mesh
-        self._held = held = {name: item for name, item in parameters.held.items() if name in trained}
+        unsummed = parameters.unsummed
+        self._held = held = {
+            name: item for name, item in parameters.held.items() if name in trained or name in unsummed
+        }
         plain = [name for name in held if not held[name].unit]
-        self._over_data, self._others = list[_Sum](), list[_Sum]()
+        self._over_data, over_replicas = list[_Sum](), list[_Sum]()
         for each in mesh.parameter_meshes:
             own, summed, replicas = [name for name in held if mesh.of(name) is each], each.summed, each.replicas
             if summed.ranks > 1:
                 self._over_data.append(_Sum(summed.group, summed.rank == 0, [n for n in own if not held[n].unit]))
             if replicas.ranks > 1:
-                self._others.append(_Sum(replicas.group, replicas.rank == 0, [n for n in own if held[n].unit]))
+                over_replicas.append(_Sum(replicas.group, replicas.rank == 0, [n for n in own if held[n].unit]))
         replicated = [name for name in held if mesh.model.ranks > 1 and mesh.placements[name] is None]
-        self._others += [
+        self._others = [
             _Sum(mesh.model.group, mesh.model.rank == 0, [name for name in held if name in partial]),
             _Sum(mesh.model.group, True, [name for name in replicated if name not in partial], of_equals=True),
         ]
@@ -55,12 +60,18 @@ class GradientSums:
             self._others.append(_Sum(group, mesh.submesh == tie[0], [n for n in held if mesh.holders[n] == tie]))
         self._earlier: dict[str, torch.Tensor] = {}
         """Gradients of earlier steps that wait aside, since the dtype of the sums would round them."""
-        for name in {*plain, *(name for each in self._others for name in each.names)}:
-            parameter = held[name].parameter
-            if parameter.grad is not None and held[name].gradient_dtype.itemsize < parameter.dtype.itemsize:
-                self._earlier[name], parameter.grad = parameter.grad, None
-        for name in {name for each in (*self._over_data, *self._others) if not each.is_first for name in each.names}:
+        rounded = {name for name, item in held.items() if item.gradient_dtype.itemsize < item.parameter.dtype.itemsize}
+        for name in rounded & {*plain, *(name for each in (*over_replicas, *self._others) for name in each.names)}:
+            if (gradient := held[name].parameter.grad) is not None:
+                self._earlier[name], held[name].parameter.grad = gradient, None
+        over_data = (*self._over_data, *over_replicas)
+        dropped = {name for each in over_data if not each.is_first for name in each.names} - unsummed
+        for name in dropped.union(*(each.names for each in self._others if not each.is_first)):
             held[name].parameter.grad = None
+        if parameters.defers_sums and not rounded:
+            parameters.unsummed, self._over_data = {name for each in over_data for name in each.names}, []
+        else:
+            parameters.unsummed, self._others = set(), [*over_replicas, *self._others]
         self._totals = {name: _Total(held[name].gradient_dtype, parameters.working[name]) for name in plain}
         for name, total in self._totals.items():
             total.add(_take_gradient(held[name]))

@@ -45,6 +45,8 @@ class Parameters:
         """During a call: the tensors that blocks get. A unit's are here only while it is gathered."""
         self.whole: dict[str, torch.Tensor] = {}
         """During a call: in place of those, the parameters that are gathered over both axes for all of it."""
+        self.defers_sums, self.unsummed = False, set[str]()
+        """Whether a step leaves its sums over the data axis to a later one, and the gradients that still wait."""
         self._gathers: list[UnshardHandle | None] = []
         self._has_gathered = False
 

@@ -153,7 +153,7 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
             refusals.append(f"shard_group must divide dp{' × cp' * (cp > 1)}, which would be {counts}")
             continue
         divisors = [n for n in sympy.divisors(math.ceil(batch_rows / math.lcm(*set(dps)))) if n <= MOST_MICROBATCHES]
-        for name, chunks in _schedules(layout, tps):
+        for name, chunks in _schedules(layout, tps, bool(context.graph.differentiable)):
             schedules = [
                 Schedule(name, n, len(tps), chunks)
                 for n in ([layout.microbatches] if layout.microbatches else divisors)
@@ -175,7 +175,7 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
     return found
 
 
-def _schedules(layout: Layout, tps: Sequence[int]) -> Iterator[tuple[str, int]]:
+def _schedules(layout: Layout, tps: Sequence[int], has_backward: bool) -> Iterator[tuple[str, int]]:
     """Schedules with their chunks. One submesh has no idle time to save, and unequal ones keep to one stage each."""
     chunks = _pinned_chunks(layout)
     if layout.cuts is not None:
@@ -184,6 +184,8 @@ def _schedules(layout: Layout, tps: Sequence[int]) -> Iterator[tuple[str, int]]:
             return
     if layout.schedule:
         yield from ((layout.schedule, count) for count in ([chunks] if chunks else _CHUNKS))
+    elif not has_backward and chunks in (None, 1):
+        yield "gpipe", 1
     elif chunks == 1 or (not chunks and (len(tps) == 1 or (len(set(tps)) > 1 and not (layout.dp or layout.tp)))):
         yield from ((name, 1) for name in SINGLE[: len(tps)])
     else:

@@ -173,12 +173,13 @@ class Estimator:
 
         exposed = exposed_seconds(cost.traffic, forward + backward, device.overlap)
         in_forward = 1 / 3 if candidate.config_of(number).zero == 3 else 0  # one of ZeRO-3's three collectives
+        in_forward = in_forward if context.graph.differentiable else 1
         # Nothing runs before the first block's weights have come, or after its gradients are complete.
         edge = costs.edge if number == 0 else Cost()
         hidden_edge = edge.traffic * (1 - exposed / cost.traffic) if cost.traffic else 0
         first_gather = exposed_beyond(edge.first_gather, cost.first_gather, forward, device.overlap)
         first_gather += hidden_edge * in_forward
-        early_sums = cost.early_sums + hidden_edge * (1 - 2 * in_forward)
+        early_sums = cost.early_sums + hidden_edge * max(1 - 2 * in_forward, 0)
         if number == 0 and not defers:
             early_sums += exposed_beyond(edge.early_sums, cost.early_sums, backward, device.overlap) - cost.early_sums
 

@@ -1,0 +1,1 @@
+"""Trains under transformers' `Trainer` and TRL's `SFTTrainer`. Only this folder knows those classes."""

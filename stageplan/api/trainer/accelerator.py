@@ -1,0 +1,80 @@
+"""The `Accelerator` of a trainer under a plan. Every rank has the whole batch's values, so to the trainer it is alone."""
+
+import contextlib
+from typing import Any, NoReturn
+
+import torch
+from accelerate import Accelerator
+from accelerate.data_loader import SeedableRandomSampler
+from torch import nn
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+
+from stageplan.api.parallel_model import ParallelModel, accumulating
+from stageplan.api.trainer.loader import WholeBatches
+from stageplan.errors import InputError
+from stageplan.runtime.distributed.hosts import Hosts
+
+
+class WholeBatchAccelerator(Accelerator):
+    def __init__(self, hosts: Hosts, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.hosts = hosts
+        self.parallel: ParallelModel | None = None
+
+    @property
+    def num_processes(self) -> int:
+        return 1
+
+    def prepare_model(self, model: nn.Module, *args: object, **kwargs: object) -> nn.Module:
+        """The trainer's own model is planned. Any other, such as a teacher, runs inside its captured loss."""
+        return model
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: object, **kwargs: object) -> WholeBatches:
+        order: Any = data_loader.batch_sampler
+        if self.use_seedable_sampler and type(order) is BatchSampler and isinstance(order.sampler, RandomSampler):
+            given = {name: getattr(order.sampler, name) for name in ("replacement", "num_samples", "generator")}
+            seeded = SeedableRandomSampler(
+                order.sampler.data_source, data_seed=self.dataloader_config.data_seed, **given
+            )
+            order = BatchSampler(seeded, order.batch_size, order.drop_last)
+        return WholeBatches(data_loader, order, self.hosts, 1 if self.split_batches else self.hosts.ranks)
+
+    def whole_batches(self, loader: Any) -> WholeBatches:
+        """A loader that was not prepared gives each rank its own rows, as under DDP."""
+        if isinstance(loader, WholeBatches):
+            return loader
+        if not isinstance(loader, DataLoader):
+            raise InputError(f"The trainer's loader must be a torch DataLoader, and is a {type(loader).__name__}.")
+        return WholeBatches(loader, loader.batch_sampler, self.hosts, 1, is_own=True)
+
+    def gather(self, tensor: Any) -> Any:
+        return tensor
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """The stock method cuts what has been repeated for a full batch to the rows of the last."""
+        is_tensor = isinstance(input_data, torch.Tensor) and input_data.ndim
+        return super().gather_for_metrics(input_data) if is_tensor else input_data
+
+    def pad_across_processes(self, tensor: Any, *args: object, **kwargs: object) -> Any:
+        return tensor
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        return tensor
+
+    def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        return accumulating(self._planned)
+
+    def clip_grad_norm_(self, parameters: object, max_norm: float, norm_type: float = 2) -> Any:
+        self.unscale_gradients()
+        return self._planned.clip_grad_norm_(max_norm, norm_type)
+
+    def backward(self, loss: object, **kwargs: object) -> NoReturn:
+        raise InputError(
+            "training_step calls accelerator.backward, but a plan runs the forward and backward pass as one. Put the "
+            "loss in compute_loss, and have training_step call super().training_step."
+        )
+
+    @property
+    def _planned(self) -> ParallelModel:
+        assert self.parallel is not None
+        return self.parallel

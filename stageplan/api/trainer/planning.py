@@ -1,0 +1,149 @@
+"""A transformers `Trainer` that plans its model when that is first needed. Its own `compute_loss` is what is captured."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
+from transformers import Trainer
+
+from stageplan.api.parallel_model import ParallelModel
+from stageplan.api.parallelize import DEFAULT_TIMEOUT, parallelize
+from stageplan.api.trainer import refusals
+from stageplan.api.trainer.accelerator import WholeBatchAccelerator
+from stageplan.api.trainer.batches import largest_batch, unflattened
+from stageplan.api.trainer.loader import WholeBatches
+from stageplan.api.trainer.members import members_used
+from stageplan.capture.task import MethodLoss, cast_floats
+from stageplan.cluster import launcher
+from stageplan.cluster.detect import own_device
+from stageplan.errors import CaptureError
+from stageplan.runtime.distributed.job import Job
+
+_CPU = torch.device("cpu")
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Planning(Trainer):
+    parallel_options: ClassVar[Mapping[str, Any]] = {}
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """The constructor calls this first."""
+        args = self.args
+        refusals.check_arguments(args)
+        refusals.check_overrides(type(self))
+        if args.device.type == "cpu" and args.world_size < launcher.ranks():  # accelerate joins CPUs only if asked to
+            args.use_cpu = True
+            del args._setup_devices  # which is cached
+        refusals.check_device(args, own_device())
+        job = Job(DEFAULT_TIMEOUT)
+        super().create_accelerator_and_postprocess()
+        refusals.check_job(self, job.ranks)
+        self.accelerator = WholeBatchAccelerator(job, **self._accelerator_settings)
+        self.gather_function = self.accelerator.gather_for_metrics
+        self.current_gradient_accumulation_steps = args.gradient_accumulation_steps
+        self._planned_model: nn.Module | None = None
+        self._loss_metrics: dict[str, torch.Tensor] = {}
+        """While `compute_loss` is captured, it may put sums over the rows here."""
+
+    def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
+        self._accelerator_settings = super()._build_accelerator_args(**kwargs)
+        return self._accelerator_settings
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """Only a rank's shards go there."""
+
+    def _prepare_input(self, data: Any) -> Any:
+        """A batch stays on the host, from where each rank takes its own rows."""
+        return dict(data) if isinstance(data, Mapping) else data
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        return super().get_batch_samples(epoch_iterator, num_batches, _CPU)
+
+    @property
+    def parallel(self) -> ParallelModel:
+        """This rank's share of the model. If nothing has been planned yet, every rank must ask for it."""
+        return self._plan_once(None)
+
+    def _plan_once(self, loader: WholeBatches | None) -> ParallelModel:
+        """`loader` is the one to train on, or one to evaluate if the trainer has no training data."""
+        if self._planned_model is not self.model:
+            if self.accelerator.parallel is not None:  # `model_init` has made another model
+                self.accelerator.parallel.close()
+            with self._naming_the_method():
+                self.accelerator.parallel, self._planned_model = self._parallelize(loader), self.model
+        return self.accelerator.parallel
+
+    @property
+    def _trains(self) -> bool:
+        return self.train_dataset is not None or self.is_in_train
+
+    def _parallelize(self, loader: WholeBatches | None) -> ParallelModel:
+        refusals.check_model(self)
+        options = {"seed": self.args.seed, **self.parallel_options}
+        if dtype := _DTYPES.get(self.accelerator.mixed_precision):
+            options.setdefault("mp_policy", MixedPrecisionPolicy(param_dtype=dtype))
+        if self.args.torch_compile:
+            options.setdefault("compile", True)
+        if (inputs := options.pop("inputs", None)) is None:
+            if loader is None:
+                loader = self.get_train_dataloader() if self._trains else self.get_eval_dataloader()
+            inputs = largest_batch(self.accelerator.whole_batches(loader), self.accelerator.hosts, self._rows_of)
+        if self._trains:
+            target = {"count": self._get_num_items_in_batch([inputs], _CPU)}
+        else:
+            target = {"loss_only": False, "ignored": None, "preprocesses": False}
+            self.model.requires_grad_(False)
+        loss_fn = MethodLoss(self._captured, self, *members_used(type(self), ["_captured"]))
+        return parallelize(self.model, inputs, target=target, loss_fn=loss_fn, **options)
+
+    def _rows_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        return unflattened(dict(self._prepare_inputs(batch)), self.args.world_size)
+
+    @contextlib.contextmanager
+    def _naming_the_method(self) -> Iterator[None]:
+        try:
+            yield
+        except CaptureError as error:
+            owner = next(kind for kind in type(self).__mro__ if "compute_loss" in vars(kind))
+            if owner is Trainer or refusals.is_ours(owner):
+                raise
+            raise CaptureError(f"{owner.__name__}.compute_loss cannot be captured. {error}") from error
+
+    def _captured(self, model: nn.Module, inputs: dict[str, Any], target: Any, dtype: torch.dtype | None) -> Any:
+        """For a step, the loss and the metrics. For an evaluation, what `_predictions` gives, and the metrics."""
+        with _computing_in(dtype, model, self.label_names), setting(self, "_loss_metrics", {}):
+            if "count" not in target:
+                return self._predictions(model, inputs, **target), self._loss_metrics
+            with self.compute_loss_context_manager():
+                return self.compute_loss(model, inputs, num_items_in_batch=target["count"]), self._loss_metrics
+
+    def _note_metrics(self, mode: str, metrics: Mapping[str, torch.Tensor]) -> None:
+        """Takes the `_loss_metrics` of a whole batch."""
+
+
+@contextlib.contextmanager
+def _computing_in(dtype: torch.dtype | None, model: nn.Module, label_names: list[str]) -> Iterator[None]:
+    """As under accelerate's autocast, labels keep their dtype, and the model's output comes back in float32."""
+
+    def cast_inputs(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        cast = {name: item if name in label_names else cast_floats(item, dtype) for name, item in kwargs.items()}
+        return cast_floats(args, dtype), cast
+
+    with contextlib.ExitStack() as stack:
+        if dtype:
+            stack.enter_context(model.register_forward_pre_hook(cast_inputs, with_kwargs=True))
+            stack.enter_context(model.register_forward_hook(lambda *call: cast_floats(call[2], torch.float32)))
+        yield
+
+
+@contextlib.contextmanager
+def setting(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

@@ -1,0 +1,54 @@
+"""transformers' `Trainer` under a plan. Its own loop runs, and each `training_step` is one step of the whole job."""
+
+from typing import Any
+
+import torch
+from accelerate.utils.memory import clear_device_cache
+from torch import nn
+
+from stageplan.api.trainer.evaluation import Evaluating
+from stageplan.api.trainer.loader import WholeBatches
+from stageplan.api.trainer.optimizer import move_to_shards, unwrapped
+from stageplan.api.trainer.planning import setting
+from stageplan.api.trainer.saving import Saving
+
+
+class PlannedTrainer(Evaluating, Saving):
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with setting(self.args, "activation_checkpointing", False):  # the plan chooses what to recompute
+            return super().train(*args, **kwargs)
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
+        loader = self.accelerator.whole_batches(train_dataloader)
+        self.create_optimizer()
+        move_to_shards(unwrapped(self.optimizer), self.model, self._plan_once(loader))
+        super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
+        return self.parallel, loader
+
+    def get_resumed_dataloader(self, dataloader: WholeBatches, num_batches: int) -> WholeBatches:
+        return dataloader.skipping(num_batches)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        self.model.train()
+        getattr(unwrapped(self.optimizer), "train", lambda: None)()
+        if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
+            clear_device_cache()
+        if (is_scaled := self.loss_is_scaled_for_ga) is None:
+            is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+            is_scaled = is_counted or self.compute_loss_func is not None
+        scale = share = 1.0 if is_scaled else 1 / self.current_gradient_accumulation_steps
+        if (scaler := self.accelerator.scaler) is not None:
+            scale = scaler.scale(torch.full((), share, device=self.args.device))
+        with self._naming_the_method():
+            loss = self.parallel.step(self._rows_of(inputs), {"count": num_items_in_batch}, scale)
+        self._note_metrics("train", self.parallel.metrics)
+        return loss.float() * share
+
+    def floating_point_ops(self, inputs: Any) -> float:
+        """The trainer adds up the ranks'."""
+        return super().floating_point_ops(inputs) / self.args.world_size
+
+    def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        if "loss" in logs and self.is_in_train and (stats := self.parallel.stats).mfu is not None:
+            logs |= {"tokens_per_second": stats.tokens_per_second, "mfu": stats.mfu}
+        super().log(logs, start_time)
