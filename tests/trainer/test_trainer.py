@@ -1,0 +1,333 @@
+"""`sp.trainer(Trainer)` logs what the stock class does in one process. The gradient norms are among the logs."""
+
+import math
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from transformers import Trainer, TrainerCallback, TrainingArguments
+
+import stageplan as sp
+from stageplan import Layout
+from tests.support.compare import counting_captures, no_warnings
+from tests.support.marks import long, matrix
+from tests.support.models import llama, roughened
+from tests.support.trainers import alone, assert_same_logs, documents, logs_match, on_ranks, padded, settings
+
+pytestmark = pytest.mark.own_captures
+DATA = documents()
+LAYOUTS = {
+    "pp": (2, Layout(pp=2, microbatches=2)),
+    "ddp": (2, Layout(pp=1, dp=2, zero=0, microbatches=1)),
+    "zero 3": (2, Layout(pp=1, dp=2, zero=3, microbatches=1)),
+    "tp": (2, Layout(pp=1, tp=2, split_weights=True, microbatches=1)),
+    "dp × tp": (4, Layout(pp=1, dp=2, tp=2, zero=0, split_weights=True, microbatches=1)),
+    "pp × dp": (4, Layout(pp=2, dp=2, zero=0, microbatches=2)),
+    "hsdp": (4, Layout(pp=1, dp=4, zero=2, shard_group=2, microbatches=1)),
+    "cp": (2, Layout(pp=1, cp=2, microbatches=1)),
+}
+
+
+def trained(cls, folder, model=None, arguments=None, **given):
+    given = {"train_dataset": DATA, "data_collator": padded, **given}
+    trainer = cls(model or llama(2), TrainingArguments(**settings(folder, **arguments or {})), **given)
+    trainer.train()
+    return trainer
+
+
+def accuracy(prediction):
+    return {"accuracy": (prediction.predictions[:, :-1] == prediction.label_ids[:, 1:]).mean()}
+
+
+@pytest.mark.parametrize("layout", [name if name == "ddp" else long(name) for name in LAYOUTS])
+def test_accumulation_clipping_a_short_last_batch_and_evaluation(ranks, tmp_path, layout):
+    def script(wrap, folder):
+        arguments = {"gradient_accumulation_steps": 2, "max_steps": 5, "warmup_steps": 2, "lr_scheduler_type": "cosine"}
+        arguments |= {"eval_strategy": "steps", "eval_steps": 3, "include_num_input_tokens_seen": "non_padding"}
+        given = {"eval_dataset": DATA[:6], "compute_metrics": accuracy}
+        given |= {"preprocess_logits_for_metrics": lambda logits, _: logits.argmax(-1)}
+        with no_warnings(), counting_captures() as captures:
+            trainer = trained(wrap(Trainer), folder, llama(2, tie_word_embeddings=True), arguments, **given)
+        assert captures.call_count <= 2
+        return trainer.state.log_history
+
+    count, pins = LAYOUTS[layout]
+    logs = logs_match(ranks(count), script, tmp_path, layout=pins)
+    assert logs[2]["tokens_per_second"] > 0 < logs[2]["mfu"]
+
+
+def classifier(labels=3):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    config = transformers.BertConfig(vocab_size=96, num_labels=labels, **sizes, **no_dropout)
+    return roughened(transformers.BertForSequenceClassification(config))
+
+
+def classified(rows):
+    return padded(rows) | {"labels": torch.tensor([row["input_ids"][0] % 3 for row in rows])}
+
+
+class Weighted(Trainer):
+    """Its weight changes at every step, in two ways."""
+
+    smoothing = 0.1
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        labels = inputs.pop("labels")
+        outputs = model(**inputs)
+        weights = torch.tensor([1.0, 2.0, 0.5], device=model.device)
+        loss = F.cross_entropy(outputs.logits, labels, weights, label_smoothing=self.smoothing) * self.factor()
+        return (loss, outputs) if return_outputs else loss
+
+    def factor(self):
+        return self.boost + 0.1 * self.state.global_step
+
+    def training_step(self, *arguments, **keywords):
+        self.boost += 0.25
+        return super().training_step(*arguments, **keywords)
+
+    boost = 1.0
+
+
+class Grouped(Trainer):
+    def create_optimizer(self, model=None):
+        if self.optimizer is None:
+            groups = [{"params": [p], "lr": 1e-3 * (1 + at % 3)} for at, p in enumerate(self.model.parameters())]
+            self.optimizer = torch.optim.AdamW(groups)
+        return self.optimizer
+
+    def get_train_dataloader(self):
+        return self.accelerator.prepare(DataLoader(DATA[::-1], self._train_batch_size, collate_fn=padded))
+
+
+class Unprepared(Trainer):
+    def get_train_dataloader(self):
+        sampler = DistributedSampler(DATA[:20], self.args.world_size, self.args.process_index)
+        return DataLoader(DATA[:20], self._train_batch_size, sampler=sampler, collate_fn=padded)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(DATA[:12])
+
+
+class Stopping(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = state.global_step == 3
+
+
+def with_own_optimizer(wrap, folder):
+    optimizer = torch.optim.SGD((model := llama(2)).parameters(), 0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    return trained(wrap(Trainer), folder, model, optimizers=(optimizer, scheduler), callbacks=[Stopping()])
+
+
+def squared_loss(outputs, labels, num_items_in_batch):
+    losses = F.cross_entropy(outputs.logits.flatten(0, 1), labels.flatten(), reduction="none")
+    return losses.square().sum() / num_items_in_batch
+
+
+def with_lora(wrap, folder):
+    model = peft.get_peft_model(llama(2), peft.LoraConfig(r=2, task_type="CAUSAL_LM", init_lora_weights=False))
+    model.enable_input_require_grads()
+    return trained(wrap(Trainer), folder, model, {"gradient_checkpointing": True, "max_grad_norm": 0})
+
+
+def twice_after_an_evaluation(wrap, folder):
+    trainer = wrap(Trainer)(llama(2), TrainingArguments(**settings(folder)), padded, DATA, DATA[:7])
+    first = trainer.evaluate()
+    trainer.train()
+    trainer.train()
+    trainer.state.log_history.append(first)
+    return trainer
+
+
+def subclassed_afterwards(wrap, folder):
+    class Doubled(wrap(Trainer)):
+        def compute_loss(self, *arguments, **keywords):
+            return 2 * super().compute_loss(*arguments, **keywords)
+
+    return trained(Doubled, folder)
+
+
+def with_model_init(wrap, folder):
+    arguments = TrainingArguments(**settings(folder))
+    trainer = wrap(Trainer)(None, arguments, padded, DATA, model_init=lambda: llama(2))
+    trainer.train()
+    trainer.train()
+    return trainer
+
+
+def seq2seq(wrap, folder):
+    config = transformers.T5Config(
+        vocab_size=96, d_model=16, d_kv=4, d_ff=24, num_layers=2, num_heads=2, dropout_rate=0.0
+    )
+    config.decoder_start_token_id = 0
+    arguments = transformers.Seq2SeqTrainingArguments(**settings(folder, eval_strategy="epoch"))
+    model = transformers.T5ForConditionalGeneration(config)
+    (trainer := wrap(transformers.Seq2SeqTrainer)(model, arguments, padded, DATA, DATA[:5])).train()
+    return trainer
+
+
+def plain(cls=Trainer, build=lambda: None, arguments=None, **given):
+    return lambda wrap, folder: trained(wrap(cls), folder, build(), arguments, **given)
+
+
+EVALUATED = {"gradient_accumulation_steps": 2, "max_steps": 7, "eval_strategy": "epoch"}
+SCRIPTS = {
+    "own loss": plain(Weighted, classifier, EVALUATED, data_collator=classified, eval_dataset=DATA[:7]),
+    "own groups and loader": plain(Grouped),
+    "own sampler": plain(Unprepared),
+    "own optimizer": with_own_optimizer,
+    "a stream": plain(train_dataset=Stream(), arguments={"max_steps": 5}),
+    "flattened": plain(data_collator=transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)),
+    "smoothed": plain(arguments={"label_smoothing_factor": 0.1}),
+    "loss function": plain(compute_loss_func=squared_loss, arguments={"gradient_accumulation_steps": 2}),
+    "epochs": plain(arguments={"max_steps": -1, "num_train_epochs": 2, "dataloader_drop_last": True}),
+    "lora": with_lora,
+    "twice": twice_after_an_evaluation,
+    "subclassed afterwards": subclassed_afterwards,
+    "model_init": with_model_init,
+    "seq2seq": seq2seq,
+}
+
+
+@pytest.mark.parametrize(("script", "layout"), matrix(SCRIPTS, ["pp", "zero 3"], quick=[]))
+def test_scripts(ranks, tmp_path, script, layout):
+    run, (count, pins) = SCRIPTS[script], LAYOUTS[layout]
+    logs_match(ranks(count), lambda *given: run(*given).state.log_history, tmp_path, layout=pins)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("arguments", [{"bf16": True}, {"torch_compile": True}], ids=["bf16", "compiled"])
+def test_the_plan_takes_the_precision_and_compilation(ranks, tmp_path, arguments):
+    def script(wrap, folder, arguments):
+        trainer = trained(wrap(Trainer), folder, arguments=arguments)
+        return trainer.state.log_history, getattr(trainer, "parallel", None) and trainer.parallel.plan.subject
+
+    expected, _ = alone(script, tmp_path, {"bf16": "bf16" in arguments})
+    found, subject = on_ranks(ranks(2), script, tmp_path, arguments, layout=LAYOUTS["zero 3"][1])[0]
+    assert subject.compile == ("torch_compile" in arguments)
+    assert (subject.precision and subject.precision.param_dtype) == ("bfloat16" if "bf16" in arguments else None)
+    assert_same_logs(found, expected, 2 * torch.finfo(torch.bfloat16).eps if "bf16" in arguments else 1e-4)
+
+
+@pytest.mark.long
+def test_a_loss_scale_that_overflows_skips_the_update_on_every_stage(ranks, tmp_path):
+    def script(wrap, folder):
+        trainer = wrap(Trainer)(llama(2), TrainingArguments(**settings(folder, max_steps=5)), padded, DATA)
+        accelerator = trainer.accelerator  # which makes a scaler only for a GPU
+        accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=math.inf)
+        accelerator.unscale_gradients = lambda *_: accelerator.scaler.unscale_(trainer.optimizer.optimizer)
+
+        class Settling(TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                accelerator.scaler.update(1024.0)
+
+        trainer.add_callback(Settling())
+        trainer.train()
+        assert not math.isfinite(trainer.state.log_history[0]["grad_norm"])
+        return trainer.state.log_history[1:]
+
+    logs_match(ranks(2), script, tmp_path, layout=LAYOUTS["pp"][1])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("preprocess", [None, lambda logits, _: torch.tensor(logits.tolist())], ids=["whole", "python"])
+def test_a_trainer_without_training_data_predicts(ranks, tmp_path, preprocess):
+    def script(wrap, folder):
+        arguments = TrainingArguments(**settings(folder))
+        trainer = wrap(Trainer)(classifier(), arguments, classified, preprocess_logits_for_metrics=preprocess)
+        return trainer.predict(DATA[:7])
+
+    expected = alone(script, tmp_path)
+    for found in on_ranks(ranks(2), script, tmp_path, layout=LAYOUTS["pp"][1]):
+        assert found.predictions == pytest.approx(expected.predictions, abs=1e-5)
+        assert found.label_ids.tolist() == expected.label_ids.tolist()
+        assert found.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("is_meta", [long(False), long(True)])
+def test_a_run_resumes_under_another_plan_and_keeps_its_best_model(ranks, tmp_path, is_meta):
+    torch.manual_seed(0)
+    llama(2).save_pretrained(tmp_path / "base")
+
+    def script(wrap, folder, resumes=False, stops=False):
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        if is_meta and torch.distributed.is_initialized():
+            model.to("meta")
+        arguments = {"max_steps": 8, "save_strategy": "steps", "eval_strategy": "steps", "save_total_limit": 2}
+        arguments |= {"save_steps": 1, "eval_steps": 1, "load_best_model_at_end": not stops, "learning_rate": 0.02}
+        arguments = TrainingArguments(**settings(folder, metric_for_best_model="loss", **arguments))
+        trainer = wrap(Trainer)(model, arguments, padded, DATA, documents(4, seed=1), callbacks=[Stopping()][:stops])
+        trainer.train(resume_from_checkpoint=resumes)
+        trainer.save_model()
+        return trainer.state.log_history[:-1]
+
+    expected, options = alone(script, tmp_path / "alone"), {"weights": tmp_path / "base"} if is_meta else {}
+    on_ranks(ranks(2), script, tmp_path / "run", False, True, layout=LAYOUTS["zero 3"][1], **options)
+    found = on_ranks(ranks(4), script, tmp_path / "run", True, layout=Layout(pp=2, tp=2), **options)[0]
+    assert_same_logs(found, expected)
+    kept = [sorted(path.name for path in (tmp_path / name).glob("checkpoint-*")) for name in ("run", "alone")]
+    assert kept[0] == kept[1] and len(kept[0]) == 2
+    for saved in ("", kept[0][0]):
+        models = [transformers.AutoModelForCausalLM.from_pretrained(tmp_path / n / saved) for n in ("run", "alone")]
+        torch.testing.assert_close(*(model(**padded(DATA)).loss for model in models), rtol=1e-4, atol=0)
+
+
+class Reading(Trainer):
+    def compute_loss(self, model, inputs, **keywords):
+        loss = super().compute_loss(model, inputs, **keywords)
+        return loss if loss > 1 else 2 * loss
+
+
+class Stepping(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.accelerator.backward(loss := model(**inputs).loss)
+        return loss
+
+
+def failing_on_one_rank(rows):
+    assert rows[0] is not DATA[4], "a damaged example"
+    return padded(rows)
+
+
+@pytest.mark.long
+def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
+    def script(wrap, folder):
+        for name, value in [
+            ("fsdp", True),
+            ("optim", "adafactor"),
+            ("use_liger_kernel", True),
+            ("debug", "underflow_overflow"),
+        ]:
+            with pytest.raises(sp.InputError, match=f"cannot honour {name}"):
+                trained(wrap(Trainer), folder, arguments={name: value})
+        with pytest.raises(sp.CaptureError, match=r"Reading.compute_loss cannot be captured(.|\n)*loss > 1"):
+            trained(wrap(Reading), folder)
+        with pytest.raises(sp.InputError, match=r"Stepping\.training_step runs the model itself"):
+            trained(wrap(Stepping), folder)
+        with pytest.raises(sp.InputError, match="not the model's"):
+            trained(wrap(Trainer), folder, optimizers=(torch.optim.SGD([nn.Parameter(torch.ones(1))]), None))
+        with pytest.raises((AssertionError, sp.RankFailure), match="a damaged example"):
+            trained(
+                wrap(Trainer),
+                folder,
+                None,
+                {"train_sampling_strategy": "sequential"},
+                data_collator=failing_on_one_rank,
+            )
+        trained(wrap(Trainer), folder)
+
+    on_ranks(ranks(2), script, tmp_path)
+
+
+def test_only_a_trainers_class_and_known_options_are_taken():
+    with pytest.raises(sp.InputError, match=r"takes transformers\.Trainer"):
+        sp.trainer(nn.Linear)
+    with pytest.raises(sp.InputError, match="no option loss_fn"):
+        sp.trainer(Trainer, loss_fn=F.mse_loss)
