@@ -7,6 +7,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/ready
 # Packages are compiled as they are imported, which is far quicker than compiling them all.
 export PYTHONDONTWRITEBYTECODE :=
+export HF_HUB_DISABLE_TELEMETRY := 1
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 # test-gpu installs nothing, so that it runs where there is no network.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
@@ -14,10 +15,10 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
 .PHONY: demo test lint test-sweeps test-models test-fuzz test-compile test-examples test-browser test-hosts
-.PHONY: test-install test-gpu test-sparse-models
+.PHONY: test-install test-gpu test-sparse-models test-trainers
 .PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
 .PHONY: bench-schedules bench-loading bench-reads bench-trials bench-long-rows bench-long-context
-.PHONY: bench-experts bench-experts-step bench-experts-memory bench-saving
+.PHONY: bench-experts bench-experts-step bench-experts-memory bench-saving bench-trainer-logs bench-trainer-step
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -39,6 +40,9 @@ lint: $(READY)
 test-sweeps: $(READY)
 	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \
 		tests/capture/test_capture.py -k 'not compiled'
+
+test-trainers: $(READY)
+	$(PYTEST) -m '' tests/trainer
 
 test-gpu:
 	$(GPU_PYTHON) -m tests.gpu
@@ -117,6 +121,12 @@ bench-schedules: $(READY)
 
 bench-saving: $(READY)
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/saving.py
+
+bench-trainer-logs: $(READY)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/trainer_logs.py
+
+bench-trainer-step: $(READY)
+	$(TORCHRUN) --nproc-per-node 2 benchmarks/trainer_step.py
 
 bench-loading: $(READY)
 	$(TORCHRUN) --nproc-per-node 4 benchmarks/loading.py

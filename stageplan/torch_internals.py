@@ -335,3 +335,12 @@ def without_stack_traces() -> Iterator[None]:
         log.disabled = was_disabled
         if before is not None:
             settings["do_not_emit_stack_traces"] = before
+
+
+def assume(condition: Any) -> None:
+    """Tell a trace that a condition on symbolic sizes holds."""
+    torch._check(condition)
+
+
+def assert_without_waiting(condition: torch.Tensor, message: str) -> None:
+    torch._assert_async(condition, message)

@@ -21,7 +21,11 @@ def endless(m, x):
 @pytest.mark.parametrize(
     ("limit", "build", "things"),
     [
-        ("capture.watcher.MOST_TRACED_CALLS", lambda: Calling(endless, layer=nn.Linear(8, 8)), "calls of torch"),
+        (
+            "capture.tracing.watcher.MOST_TRACED_CALLS",
+            lambda: Calling(endless, layer=nn.Linear(8, 8)),
+            "calls of torch",
+        ),
         ("capture.to_ir.MOST_OPERATORS", lambda: mlp(12), "operators"),
         ("capture.capture.MOST_MODULES", lambda: mlp(12), "modules"),
     ],

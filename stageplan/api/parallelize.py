@@ -15,7 +15,7 @@ from stageplan.api.parallel_model import ParallelModel, PathLike
 from stageplan.api.room import room_left, taken_bytes, warn_if_crowded
 from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
-from stageplan.capture.task import Task
+from stageplan.capture.task import Task, without_hub_kernels
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
 from stageplan.plan.layout import Layout
@@ -119,6 +119,7 @@ def parallelize(
             compile = given.subject.compile if compile is None else compile
         if exact_loss is None:
             exact_loss = given.subject.exact_loss if given else True
+        without_hub_kernels(model)
         task = Task(model, loss_fn, mp_policy, rules, exact_loss)
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)

@@ -8,16 +8,16 @@ from functools import cached_property
 import torch
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.export import OutputForm, Request, Trace, trace
 from stageplan.capture.guards import Domain
 from stageplan.capture.reads import Reads
-from stageplan.capture.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.task import Mode, Task
-from stageplan.capture.to_ir import Converted, convert
-from stageplan.capture.watcher import TooLarge, check_size
+from stageplan.capture.to_ir import FIX_THE_SHAPE, Converted, convert
+from stageplan.capture.tracing.export import OutputForm, Request, Trace, trace
+from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
+from stageplan.capture.tracing.watcher import TooLarge, check_size
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
-from stageplan.ir.graph import Graph, Sizes, Value
+from stageplan.ir.graph import CHECK, Graph, Sizes, Value
 from stageplan.limits import MOST_MODULES
 from stageplan.passes.canonicalize import canonicalize
 from stageplan.passes.context_parallel import SplitPositions, split_positions
@@ -26,6 +26,7 @@ from stageplan.passes.fused_projections import FusedOrder, group_fused_projectio
 from stageplan.passes.hoisting import hoist_row_sums
 from stageplan.passes.penalties import move_penalties
 from stageplan.passes.row_sums import spell_out_row_sums
+from stageplan.passes.selections import fix_selections
 from stageplan.passes.whole_batch import WholeBatch, for_whole_batch
 from stageplan.regions.attention.match import match_attention
 from stageplan.regions.attention.spans import pattern_of
@@ -117,7 +118,8 @@ def _fingerprint(graph: Graph) -> str:
     values = [*named.values(), *graph.constants, *graph.producers]
     numbers = {value: number for number, value in enumerate(values)}
     calls = [(describe_call(operator, numbers), operator.scope) for operator in graph.operators]
-    results = [(name, numbers[value]) for name, value in (*graph.outputs.items(), *graph.updates.items())]
+    ends = (*graph.outputs.items(), *graph.updates.items())
+    results = [(CHECK if name.startswith(CHECK) else name, numbers[value]) for name, value in ends]  # without a path
     leaves = sorted(graph.trainable) + sorted(graph.gradient_inputs)
     return digest(list(named), [(v.shape, v.dtype) for v in values], calls, results, leaves)
 
@@ -152,6 +154,7 @@ def capture(
     if mode in ("evaluate", "predict"):
         graph = dataclasses.replace(graph, trainable=frozenset())
     graph = canonicalize(functionalize(graph, converted.aliases))
+    graph = fix_selections(graph, converted.counts, f"{FIX_THE_SHAPE} The first is {traced.first_read_of_contents}")
     graph, dropped_masks = match_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
     graph = with_rules(move_penalties(hoist_row_sums(spell_out_row_sums(match_experts(graph)))), task.rules)

@@ -78,13 +78,13 @@ class Symbols:
             self._known[expression] = plain(_without_idle_bounds(sympy.sympify(expression.xreplace(self._names))))
         return self._known[expression]
 
-    def depends_on_contents(self, size: Size) -> bool:
-        return isinstance(size, sympy.Basic) and not size.free_symbols <= set(self._names.values())
+    def read_from_contents(self, size: Size) -> set[sympy.Symbol]:
+        return size.free_symbols - set(self._names.values()) if isinstance(size, sympy.Basic) else set()
 
     def _guards(self) -> tuple[Any, ...]:
         guards = [self.size(self._shape_env.replace(guard.expr)) for guard in self._shape_env.guards]
         guards += [sympy.Ge(size, 2) for size in self._names.values() if not has_rows(size)]
-        return tuple(dict.fromkeys(g for g in guards if isinstance(g, sympy.Basic) and not self.depends_on_contents(g)))
+        return tuple(dict.fromkeys(g for g in guards if isinstance(g, sympy.Basic) and not self.read_from_contents(g)))
 
 
 def _without_idle_bounds(size: Any) -> Any:

@@ -73,7 +73,8 @@ class Task:
         """The model's output, and the target."""
         inputs, target = batch.rebuild(tensors, self.numbers)
         if isinstance(self.loss_fn, MethodLoss):
-            return self.loss_fn.run(self.model, inputs, target, self.mp_policy and self.mp_policy.param_dtype), target
+            dtype = self.mp_policy.param_dtype if self.mp_policy else None
+            return self.loss_fn.run(self.model, inputs, target, dtype), target
         if self.mp_policy and self.mp_policy.cast_forward_inputs:
             inputs = cast_floats(inputs, self.mp_policy.param_dtype)
         output = self.model(**inputs) if isinstance(inputs, dict) else self.model(*inputs)
@@ -108,6 +109,14 @@ def cast_floats(tree: Any, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         return tree
     return pytree.tree_map_only(torch.Tensor, lambda leaf: leaf.to(dtype) if leaf.is_floating_point() else leaf, tree)
+
+
+def without_hub_kernels(model: nn.Module) -> None:
+    """transformers would choose them anew at each change of mode, by the device of weights that are no longer there."""
+    for module in model.modules():
+        if getattr(module, "use_kernels", False) is True and callable(reset := getattr(module, "reset_kernels", None)):
+            vars(module)["_kernels_device"] = torch.device("cpu")  # it refuses the meta device
+            reset()
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:

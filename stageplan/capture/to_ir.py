@@ -5,22 +5,26 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.export import Trace
 from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
-from stageplan.capture.markers import MARKER
-from stageplan.capture.repeated_layers import ESCAPE, REPEAT, TraceEveryLayer
 from stageplan.capture.task import Task
-from stageplan.capture.watcher import check_size
+from stageplan.capture.tracing.export import Trace
+from stageplan.capture.tracing.markers import MARKER
+from stageplan.capture.tracing.repeated_layers import ESCAPE, REPEAT, TraceEveryLayer
+from stageplan.capture.tracing.watcher import check_size
 from stageplan.errors import CaptureError
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import Graph, Operator, Value, aten, bind, leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
+from stageplan.passes.selections import mask_of
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
+
+FIX_THE_SHAPE = "Keep the shape fixed: use torch.where, multiply by the mask, or set labels to ignore_index."
 
 
 @dataclass(frozen=True)
@@ -34,6 +38,8 @@ class Converted:
     """The class of each module that ran."""
     variables: Mapping[Value, str]
     """The constants that stand for numbers, with their paths."""
+    counts: frozenset[sympy.Symbol]
+    """The sizes of what masks select."""
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     )
     classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
     used = {value: path for value, path in variables.items() if value in constants}
-    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, used)
+    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, used, converter.counts)
 
 
 def _check_constant(name: str, tensor: Any) -> None:
@@ -115,6 +121,7 @@ class _Converter:
         """For each repeat, from the traced layer's values to its own."""
         self.operators: list[Operator] = []
         self.aliases: set[Operator] = set()
+        self.counts: frozenset[sympy.Symbol] = frozenset()
         self._trace, self._symbols, self._device_type = trace, symbols, trace.device.type
         self._functions: dict[str, dict[type, int]] = {}
         self._calls: dict[str, list[str]] = {}
@@ -165,17 +172,16 @@ class _Converter:
         if target is MARKER:
             target, bound = self._function_call(bound)
         numbers = [*leaves(list(bound.values())), *(size for value in outputs for size in value.shape)]
-        if any(map(self._symbols.depends_on_contents, numbers)):
-            raise _refusal(
-                node,
-                "A size or number depends on a tensor's contents, as after `.item()` or indexing with a mask. "
-                "Keep the shape fixed: use torch.where, multiply by the mask, or set labels to ignore_index.",
-                self._trace.first_read_of_contents,
-            )
         is_sequence = isinstance(traced, list | tuple)
         operator = Operator(
             target, bound, outputs, self._scope(node), is_sequence, region.autocast, region.grad_enabled
         )
+        if unknown := {symbol for number in numbers for symbol in self._symbols.read_from_contents(number)}:
+            if mask_of(operator):
+                self.counts |= unknown
+            if not unknown <= self.counts:
+                cause = "A size or number depends on a tensor's contents, as after `.item()` or `nonzero`."
+                raise _refusal(node, f"{cause} {FIX_THE_SHAPE}", self._trace.first_read_of_contents)
         self.operators.append(operator)
         first = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
         if fakes and isinstance(first, torch.Tensor) and storage_id(first) == storage_id(fakes[0]):

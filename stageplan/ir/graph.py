@@ -28,6 +28,8 @@ EXPERT_RANKS = sympy.Symbol("expert_ranks", integer=True, positive=True)
 """Among how many ranks a layer's experts are divided. No shape has it."""
 TO_TAIL = "to the tail:"
 """Starts the name of an output from which the loss is computed afterwards, on the whole batch."""
+CHECK = "check:"
+"""Starts the name of an output that says whether the model's Python would have raised."""
 
 
 def has_rows(size: Size) -> bool:

@@ -21,7 +21,7 @@ import sympy
 import torch
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import BATCH_ROWS, ROWS, TO_TAIL, Graph, Operator, Sizes, Value, aten, has_rows
+from stageplan.ir.graph import BATCH_ROWS, CHECK, ROWS, TO_TAIL, Graph, Operator, Sizes, Value, aten, has_rows
 from stageplan.passes.rows import SHAPE_ARGUMENTS, RowDim, Rows, counts_rows, follow_rows
 from stageplan.passes.tail import cut_off_tail
 from stageplan.sharding.rules.reductions import reduced_dims
@@ -54,6 +54,8 @@ class WholeBatch:
     """Of the original outputs, those that are added up over the pieces."""
     mixing: tuple[Operator, ...]
     tallied: tuple[str, ...]
+    checks: Graph
+    """The model's own checks that follow from the batch alone, to run on all of it before the step."""
     writes_in_turn: bool
     """Whether each microbatch writes the graph's `updates`. If not, all would write the same, and the last one does."""
     tail: Graph | None = None
@@ -91,7 +93,7 @@ def for_whole_batch(graph: Graph, sizes: Sizes, is_exact: bool) -> WholeBatch:
     if not cut:
         return dataclasses.replace(averaged, why_inexact=reason)
     exact = _for_pieces(cut.rest, follow_rows(cut.rest), is_scored)
-    return dataclasses.replace(exact, tail=cut.tail, why_inexact=reason)
+    return dataclasses.replace(exact, checks=averaged.checks, tail=cut.tail, why_inexact=reason)
 
 
 def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
@@ -110,7 +112,7 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
             totalled[name] = rewriter.whole(value)
         elif name.startswith(TO_TAIL):
             outputs[name] = rewriter.piece(value, graph.operators[-1]) if value in rows.reduced else value
-        elif is_scored:
+        elif is_scored or name.startswith(CHECK):
             metrics[name] = rewriter.summarised(value)
         elif value in rewriter.rows.reduced or (value in graph.differentiable and rewriter.rows.is_shared(value)):
             outputs[name] = rewriter.piece(value, graph.operators[-1])  # an output without rows adds up like a loss
@@ -138,7 +140,9 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
         read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
         mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
         mixing = mixing or [main.producers[value] for value in main.updates.values()]
-    return WholeBatch(main, totals, summary, rows.dims, summed, tuple(dict.fromkeys(mixing)), tuple(tallied), in_turn)
+    early = {n: value for n, value in graph.outputs.items() if n.startswith(CHECK) and value not in graph.staged}
+    found = rows.dims, summed, tuple(dict.fromkeys(mixing)), tuple(tallied), graph.pruned(outputs=early, updates={})
+    return WholeBatch(main, totals, summary, *found, in_turn)
 
 
 def _for_all_rows(operator: Operator) -> Operator:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 
 import torch
 
+from stageplan.ir.checks import passing_checks
 from stageplan.ir.graph import BATCH_ROWS, ROWS, Value
 from stageplan.ir.indices import check_indices, index_limits
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
@@ -13,6 +14,7 @@ from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng, seeded_generator
 from stageplan.lower.stage import BlockFunctions, LoweredStage
 from stageplan.passes.whole_batch import BUFFER, REAL_ROWS
+from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.torch_internals import storage_id, version_of
@@ -48,6 +50,7 @@ class LoweredProgram:
         given, limits, totals = context.sizes.with_rows(given_rows), index_limits(unsplit), whole_batch.totals
         self._totals = {on: lower_whole(LoweringContext(totals, given, on), totals.outputs) for on in {_CPU, device}}
         self._indices, self.has_indices = lower_whole(LoweringContext(unsplit, given, _CPU), limits), bool(limits)
+        self._checks = lower_whole(LoweringContext(whole_batch.checks, given, _CPU), whole_batch.checks.outputs)
         on_host = {value: value for stage in self.stages.values() for value in stage.on_host}
         self._derive_on_host = lower_whole(dataclasses.replace(context, device=_CPU), on_host)
         summary, whole = whole_batch.summary, context.sizes.with_rows(context.sizes(BATCH_ROWS))
@@ -125,10 +128,19 @@ class LoweredProgram:
             check_indices(self._indices(self._lookup_on_host({**inputs, **totals})))
 
     @torch.no_grad()
-    def summarise(self, statistics: NamedTensors) -> dict[str, torch.Tensor]:
-        """From the whole batch's statistics, write the buffers that follow from them, and return the metrics."""
+    def check_whole_batch(self, inputs: NamedTensors) -> None:
+        """The model's own checks, as far as they can be made before anything changes."""
+        if _on_host(inputs):
+            passing_checks(self._checks(self._lookup_on_host(inputs)))
+
+    @torch.no_grad()
+    def summarise(self, statistics: NamedTensors, of_tail: NamedTensors | None = None) -> dict[str, torch.Tensor]:
+        """From the whole batch's statistics, write the buffers that follow from them, and return the other results."""
         names = {value: name for name, value in self._whole_batch.summary.inputs.items()}
-        results = self._summary(lambda value: statistics[names[value]])
+        results = self._summary(lambda value: statistics[names[value]]) | dict(of_tail or {})
+        if not is_fake():  # where values mean nothing
+            has_gradients = bool(self._graph.differentiable) and not self._graph.is_open
+            results = passing_checks(results, "The gradients now include this batch's." if has_gradients else "")
         for name in self._whole_batch.tallied:
             self._buffers[name].copy_(results.pop(BUFFER + name))
         return results

@@ -55,7 +55,7 @@ def combine(
 def assemble(
     program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed, is_local: bool
 ) -> dict[str, torch.Tensor]:
-    """Every output of the graph, for the whole batch. If it `is_local`, of only its part's rows, whatever their length."""
+    """Every output of the graph, for the whole batch. If it `is_local`, for the rank's own part."""
     whole_batch, outputs, device = program.capture.whole_batch, program.capture.whole_batch.results, mesh.job.device
     results = combine(program.graph, sizes, reports, whole_batch.summed_outputs, mesh.speaks, [mesh.job.world], device)
     for name, value in outputs.items():

@@ -100,12 +100,11 @@ class Runtime:
 
     def predict(self, inputs: object, target: object, is_local: bool, fn: object) -> Any:
         with self.monitor.during("predict"), self._misuse.guard.lifted():
-            step, (reports, of_tail) = self._run("predict", inputs, target, is_local, 1.0, fn)
-            form = step.program.capture.output_form
+            step, outcome = self._run("predict", inputs, target, is_local, 1.0, fn)
+            form, of_tail = step.program.capture.output_form, step.summarise(outcome)
             assert form is not None
-            step.summarise(reports)
             return form.fill(
-                assemble(step.program, self.mesh, step.sizes, reports, step.feed, is_local) | dict(of_tail)
+                assemble(step.program, self.mesh, step.sizes, outcome.reports, step.feed, is_local) | of_tail
             )
 
     def _run(

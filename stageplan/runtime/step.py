@@ -73,6 +73,8 @@ class Step:
     def checked_totals(self, batch: Batch, is_local: bool) -> dict[str, torch.Tensor]:
         """The whole batch's totals, once its ids and labels have been checked."""
         mesh, lowered = self._mesh, self.lowered
+        if not is_local or mesh.parts == 1:
+            lowered.check_whole_batch(batch.tensors)
         if not is_local:
             totals = lowered.totals(batch.tensors)
             lowered.check_indices(batch.tensors, totals)
@@ -143,11 +145,12 @@ class Step:
         names = [name for name in self.program.graph.outputs if not name.startswith(TO_TAIL)]
         combined, of_tail = self._combined(outcome.reports, names), dict(outcome.of_tail)
         loss = of_tail.pop("loss") if "loss" in of_tail else combined["loss"]
-        return loss, self.lowered.summarise(combined) | of_tail
+        return loss, self.lowered.summarise(combined, of_tail)
 
-    def summarise(self, reports: Reports) -> None:
-        """For a call without a loss."""
-        self.lowered.summarise(self._combined(reports, list(self.program.capture.whole_batch.summary.inputs)))
+    def summarise(self, outcome: Outcome) -> dict[str, torch.Tensor]:
+        """For a call without a loss. Returns the tail's outputs."""
+        names = list(self.program.capture.whole_batch.summary.inputs)
+        return self.lowered.summarise(self._combined(outcome.reports, names), outcome.of_tail)
 
     def _combined(self, reports: Reports, names: Sequence[str]) -> dict[str, torch.Tensor]:
         job = self._mesh.job

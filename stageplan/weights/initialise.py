@@ -47,7 +47,7 @@ def initial_values(
 ) -> Iterator[tuple[str, torch.Tensor | None]]:
     """Each wanted parameter or buffer, whole. None for one that the initialisers leave partly unset, or cannot repeat.
 
-    `settled` gives the value of a tensor that comes from elsewhere. That is what an initialiser reads.
+    `settled` gives a tensor that comes from elsewhere, or its first rows. That is what an initialiser reads.
     """
     if not wanted:
         return
@@ -104,7 +104,8 @@ def _run(
     with _only(model, real):
         for name, module, touched in runs:
             for other in touched.intersection(fixed):
-                named_tensors(model)[other].copy_(fixed[other])
+                tensor, value = named_tensors(model)[other], fixed[other]
+                (tensor[: len(value)] if value.ndim else tensor).copy_(value)
             digest = hashlib.sha256(repr((seed, name, min(real))).encode()).digest()
             seed_all(int.from_bytes(digest[:7], "big"))
             initialise(module)

@@ -27,6 +27,8 @@ class Sources:
         self._tensors = named_tensors(model)
         self._meta = {name for name, tensor in self._tensors.items() if tensor.is_meta}
         self._keys: dict[str, str] = {}
+        self._grown: dict[str, str] = {}
+        """The keys of the parameters that have more rows than are stored."""
         if not self._meta and (weights is not None or init_fn is not None):
             raise InputError(
                 f"{'init_fn' if weights is None else 'weights'} is for a model on the meta device, but this one has "
@@ -44,14 +46,25 @@ class Sources:
             *model.named_buffers(remove_duplicate=False),
         ):
             names.setdefault(tensor, []).append(name)
+        tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
+        stored = ((files.find(names[table]), len(table)) for table in tables if table in names)
+        resizes = {(files.shape(key)[0], rows) for key, rows in stored if key}
         for name, tensor in self._tensors.items():
             if key := files.find(names[tensor]):
-                if files.shape(key) != tuple(tensor.shape):
+                shape, own = files.shape(key), tuple(tensor.shape)
+                is_resized = name in self._parameters and shape[1:] == own[1:] and (*shape[:1], *own[:1]) in resizes
+                if shape != own and not is_resized:
                     raise InputError(
                         f"{key} has the shape {files.shape(key)} in {files.source}, but the model's {name} has "
                         f"{tuple(tensor.shape)}. Build the model from the config that belongs to these weights."
                     )
-                self._keys[name] = key
+                if shape != own and self._init_fn is None:
+                    raise InputError(
+                        f"{key} has the shape {shape} in {files.source}, but the model's {name} has {own}. If you have "
+                        "resized the embeddings, pass an init_fn that sets any new rows. If not, build the model from "
+                        "the config that belongs to these weights."
+                    )
+                (self._grown if shape < own else self._keys)[name] = key
                 for alias in names[tensor][1:]:
                     if (other := files.find([alias])) and files.differs(key, other):
                         raise InputError(
@@ -59,7 +72,7 @@ class Sources:
                             "with them untied, as with tie_word_embeddings=False in its config."
                         )
         lacking = [name for name in self._parameters if name in self._meta and name not in self._keys]
-        if not self._keys or (lacking and self._init_fn is None):
+        if not (self._keys or self._grown) or (lacking and self._init_fn is None):
             raise InputError(
                 f"The weights {files.source} lack {', '.join(lacking[:3])}{' and more' if len(lacking) > 3 else ''}. "
                 "If these are new parameters, such as an adapter's or a head's, pass an init_fn that sets them."
@@ -105,6 +118,9 @@ class Sources:
                             f"{name} is on the meta device, and {setter} does not set all of it, or not alike each "
                             "time. Pass an init_fn that does, with torch's random numbers, or create it on the CPU."
                         )
+                    if name in self._grown:
+                        stored = self._read(name)
+                        whole[: len(stored)] = stored
                     yield name, whole
             except StageplanError:
                 raise
@@ -112,13 +128,14 @@ class Sources:
                 raise InputError(f"Initialising the meta model raised {type(error).__name__}: {error}") from error
 
     def _read(self, name: str, rows: slice | None = None) -> torch.Tensor:
-        stored, dtype = self._files.read(self._keys[name], rows), self._tensors[name].dtype
+        key, own = self._keys.get(name) or self._grown[name], self._tensors[name]
+        stored, dtype = self._files.read(key, rows), own.dtype
         if name in self._parameters and stored.dtype.itemsize == 1 < dtype.itemsize:
             raise InputError(
-                f"{self._keys[name]} is {stored.dtype} in {self._files.source}, so it is quantised, and means nothing "
+                f"{key} is {stored.dtype} in {self._files.source}, so it is quantised, and means nothing "
                 "without its scales. Use weights of 16 bits or more."
             )
-        return stored
+        return stored[: len(own)] if own.ndim else stored
 
     def _initialised(self, wanted: set[str], seed: int, are_buffers: bool) -> Iterator[tuple[str, torch.Tensor | None]]:
         own, given = own_initialiser(self._model), self._init_fn
@@ -130,7 +147,7 @@ class Sources:
                 given(module)
 
         def settled(name: str) -> torch.Tensor | None:
-            if name in self._keys:
+            if name in self._keys or name in self._grown:
                 return self._read(name)
             if name not in self._meta:  # only rank 0's values count, and this rank may have others
                 return torch.tensor(math.nan, device="cpu")

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from stageplan import CaptureError
 from stageplan.capture.batch import Batch
-from stageplan.capture.export import Request, trace
 from stageplan.capture.task import Task
 from stageplan.capture.to_ir import convert
+from stageplan.capture.tracing.export import Request, trace
 from stageplan.passes.canonicalize import canonicalize
 from stageplan.passes.functionalize import functionalize
 from stageplan.sharding import strategies

@@ -18,6 +18,7 @@ ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
     "GLOO_SOCKET_IFNAME": LOOPBACK,
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "PYTHONPATH": str(ROOT),
 }
 TORCHRUN = ["-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]

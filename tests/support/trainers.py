@@ -46,7 +46,7 @@ def settings(folder, **changes):
 @contextlib.contextmanager
 def launched():
     """With what torchrun would set. accelerate keeps its state in its classes, so that is cleared afterwards."""
-    from accelerate.state import AcceleratorState, GradientState
+    from accelerate.state import AcceleratorState
 
     variables = {"HF_HUB_DISABLE_TELEMETRY": "1", "OMP_NUM_THREADS": "1"}
     if dist.is_initialized():
@@ -59,7 +59,6 @@ def launched():
             yield
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)
-        GradientState._reset_state()
 
 
 def on_ranks(pool, script, *arguments, **options):

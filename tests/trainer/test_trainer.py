@@ -292,7 +292,7 @@ class Stepping(Trainer):
 
 
 def failing_on_one_rank(rows):
-    assert rows[0] is not DATA[4], "a damaged example"
+    assert rows[0] != DATA[4], "a damaged example"
     return padded(rows)
 
 

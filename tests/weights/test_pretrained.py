@@ -14,7 +14,7 @@ from transformers import core_model_loading as loading
 import stageplan as sp
 from stageplan import Layout
 from stageplan.weights.files import WeightFiles
-from tests.support.compare import assert_near
+from tests.support.compare import Pair, assert_near, no_warnings
 from tests.support.families import FAMILIES
 from tests.support.marks import long
 from tests.support.models import gpt2, llama, mlp, randn, tokens
@@ -210,3 +210,51 @@ def test_a_trained_weight_that_an_adapter_leaves_out_is_named(ranks, tmp_path):
             sp.parallelize(model, tokens(), layout=Layout(microbatches=1)).save_pretrained(tmp_path)
 
     ranks(1).run(case)
+
+
+@pytest.mark.long
+def test_a_model_from_from_pretrained_changes_its_mode_after_parallelize(ranks, tmp_path):
+    llama(2).save_pretrained(tmp_path)
+
+    def case():
+        pair = Pair(lambda: transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tokens(), Layout(pp=2))
+        with no_warnings():
+            pair.evaluate(tokens())
+            pair.change(nn.Module.eval)
+            pair.change(lambda model: model.train())
+            pair.step(tokens())
+
+    ranks(2).run(case)
+
+
+@pytest.mark.parametrize(
+    ("tied", "words", "pins"),
+    [
+        long(True, 101, {"tp": 2, "split_weights": True}),
+        long(False, 101, {"pp": 2}),
+        long(False, 90, {"dp": 2, "zero": 3}),
+    ],
+)
+def test_resized_embeddings_load_the_stored_rows(ranks, tmp_path, tied, words, pins):
+    (original := llama(2, tie_word_embeddings=tied)).save_pretrained(tmp_path)
+
+    def from_the_old_rows(module):
+        if isinstance(module, nn.Embedding):
+            module.weight[96:] = module.weight[:96].mean(0)
+        elif isinstance(module, nn.Linear) and not tied:
+            module.weight.fill_(3)
+
+    def case():
+        with torch.device("meta"):
+            model = llama(2, tie_word_embeddings=tied)
+        model.resize_token_embeddings(words, mean_resizing=False)
+        options = {"weights": tmp_path, "layout": Layout(**pins)}
+        with pytest.raises(sp.InputError, match="resized the embeddings, pass an init_fn"):
+            sp.parallelize(model, tokens(vocabulary=90), **options)
+        return sp.parallelize(model, tokens(vocabulary=90), init_fn=from_the_old_rows, **options).full_state_dict()
+
+    expected = dict(original.state_dict())
+    mean = expected["model.embed_tokens.weight"].mean(0)
+    for name, new in (("model.embed_tokens.weight", mean), ("lm_head.weight", mean if tied else mean * 0 + 3)):
+        expected[name] = torch.cat([expected[name], new.expand(5, -1)])[:words]
+    torch.testing.assert_close(ranks(2).run(case)[0], expected, rtol=0, atol=0)

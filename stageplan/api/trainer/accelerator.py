@@ -1,4 +1,4 @@
-"""The `Accelerator` of a trainer under a plan. Every rank has the whole batch's values, so to the trainer it is alone."""
+"""A planned trainer's `Accelerator`. Every rank has the whole batch's values, so it acts as one process's does."""
 
 import contextlib
 from typing import Any, NoReturn

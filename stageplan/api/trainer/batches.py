@@ -24,7 +24,7 @@ def largest_batch(loader: WholeBatches, hosts: Hosts, prepare: Callable[[Any], d
     """Each dimension has the greatest size that it has in the first batches. Every rank calls this."""
     with own_streams():
         own = itertools.islice(loader.own_batches(), max(_EXAMPLES_LOOKED_AT // loader.total_batch_size, 1))
-        largest = hosts.together(lambda: functools.reduce(_covering, map(prepare, own), {}))
+        largest = hosts.together(lambda: functools.reduce(_covering, map(prepare, own), dict[str, Any]()))
     shapes = hosts.gather({name: each.shape for name, each in largest.items() if torch.is_tensor(each)})
     if not shapes[0]:
         raise InputError("The trainer's data gives no batch with a tensor, so there is nothing to plan for.")

@@ -14,9 +14,11 @@ from stageplan.errors import CaptureError
 
 
 class Evaluating(Planning):
-    _preprocess: Callable[[Any, Any], Any] | None = None
-    """During the loop: `preprocess_logits_for_metrics`, if `prediction_step` applies it."""
-    _captures_preprocess = True
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._preprocess: Callable[[Any, Any], Any] | None = None
+        """During the loop: `preprocess_logits_for_metrics`, if `prediction_step` applies it."""
+        self._captures_preprocess = True
+        super().__init__(*args, **kwargs)
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         loader = self.accelerator.whole_batches(dataloader)

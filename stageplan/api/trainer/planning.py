@@ -1,4 +1,4 @@
-"""A transformers `Trainer` that plans its model when that is first needed. Its own `compute_loss` is what is captured."""
+"""A transformers `Trainer` that plans its model when that is first needed, by capturing its own `compute_loss`."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -74,6 +74,7 @@ class Planning(Trainer):
                 self.accelerator.parallel.close()
             with self._naming_the_method():
                 self.accelerator.parallel, self._planned_model = self._parallelize(loader), self.model
+        assert self.accelerator.parallel is not None
         return self.accelerator.parallel
 
     @property

@@ -1,4 +1,4 @@
-"""TRL's `SFTTrainer` under a plan. Its own loss reads values and uses a fused head, so one that can be captured replaces it."""
+"""TRL's `SFTTrainer` under a plan. Its own loss reads values and uses a fused head, so it is replaced."""
 
 from collections.abc import Mapping
 from typing import Any

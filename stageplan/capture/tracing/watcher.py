@@ -17,7 +17,8 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from stageplan.capture.plain_tensors import PlainTensors
+from stageplan.capture.tracing.contents import Contents
+from stageplan.capture.tracing.plain_tensors import PlainTensors
 from stageplan.errors import CaptureError
 from stageplan.ir.graph import bind
 from stageplan.limits import MOST_TRACED_CALLS
@@ -26,7 +27,7 @@ from stageplan.torch_internals import GROUPED_MM, SET_GRAD_ENABLED, pytree
 
 _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
-    f"{Path(__file__).parents[1]}{os.sep}",
+    f"{Path(__file__).parents[2]}{os.sep}",
     contextlib.__file__,
     "<frozen",
 )
@@ -75,6 +76,7 @@ class Watcher(TorchFunctionMode):
         self.operands: set[torch.Tensor] = set()
         self._uniform_draws: set[torch.Tensor] = set()
         self._line, self._calls = ("", 0), 0
+        self.contents = Contents()
         self.first_read_of_contents = ""
         """Where a size or a number was first taken from a tensor's contents. That is no fault unless it is used."""
 
@@ -114,7 +116,8 @@ class Watcher(TorchFunctionMode):
             and args[1] <= 0
         ):
             return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
-        result = _call(name, func, args, kwargs or {})
+        other_form = None if attribute else self.contents.other_form(name, args, kwargs or {})
+        result = other_form() if other_form else _call(name, func, args, kwargs or {})
         self._plain_tensors.note_call(name, (args, kwargs), result)
         if func is torch.rand and result.ndim == 0:
             self._uniform_draws.add(result)
@@ -139,7 +142,8 @@ class Watcher(TorchFunctionMode):
     @property
     def is_plain(self) -> bool:
         """Whether calls are traced just as they are made, with sizes that follow from the inputs' alone."""
-        return not (self._frozen or self.first_read_of_contents or torch.is_inference_mode_enabled())
+        reads_contents = self.first_read_of_contents or self.contents.checks
+        return not (self._frozen or reads_contents or torch.is_inference_mode_enabled())
 
     def finish(self) -> None:
         self._check_batch_sizes()

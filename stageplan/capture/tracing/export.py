@@ -15,14 +15,14 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.guards import SYMBOLIC
-from stageplan.capture.markers import MarkedCall, functions_behind, marking
-from stageplan.capture.plain_tensors import PlainTensors
-from stageplan.capture.python_state import keeping_state
 from stageplan.capture.reads import Entry
-from stageplan.capture.repeated_layers import RepeatedLayers
 from stageplan.capture.task import Mode, Task, copy_attributes, named_tensors, prepared
+from stageplan.capture.tracing.markers import MarkedCall, functions_behind, marking
+from stageplan.capture.tracing.plain_tensors import PlainTensors
+from stageplan.capture.tracing.python_state import keeping_state
+from stageplan.capture.tracing.repeated_layers import RepeatedLayers
+from stageplan.capture.tracing.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.capture.variables import as_tensor, is_number, standing_in
-from stageplan.capture.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import (
     FakeTensorMode,
@@ -122,7 +122,7 @@ class _Traced(nn.Module):
                 output, target = task.call(batch, named)
                 output = task.output_fn(output, target) if task.output_fn is not None else output
                 outputs = self._flatten(output) if request.mode in ("predict", "call") else task.score(output, target)
-                outputs = as_traced(outputs)
+                outputs = as_traced(outputs | watcher.contents.checks)
         except GuardOnDataDependentSymNode as error:  # export would print all that it has traced
             raise CaptureError(_NO_BRANCHING) from error
         watcher.finish()

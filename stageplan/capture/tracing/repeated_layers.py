@@ -23,7 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.task import copy_attributes
-from stageplan.capture.watcher import Watcher
+from stageplan.capture.tracing.watcher import Watcher
 from stageplan.torch_internals import (
     CALL_WITH_HOOKS,
     SET_GRAD_ENABLED,

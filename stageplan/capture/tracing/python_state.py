@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stageplan.capture.watcher import Watcher
+from stageplan.capture.tracing.watcher import Watcher
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import own_tensors
 

@@ -1,0 +1,1 @@
+"""Runs `torch.export` on a task, and watches for what it would get wrong."""
