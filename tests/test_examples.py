@@ -1,5 +1,7 @@
 """The examples, run as a user runs them. Those that download a model are in `make test-examples`."""
 
+import math
+import re
 import socket
 from pydoc_data.topics import topics
 
@@ -143,3 +145,30 @@ def test_a_mixture_of_experts_learns_alike_with_and_without_ep():
     whole, divided = run(*script, "--ep", 1), run(*script, "--ep", 2)
     assert "ep 2" in divided and numbers("  loss", whole) == pytest.approx(numbers("  loss", divided), abs=2e-3)
     assert numbers("after:", divided)[0] < numbers("before:", divided)[0] - 1
+
+
+def sft_learns(text):
+    before, after = (float(loss.strip("',")) for loss in re.findall(r"'eval_loss': (\S+)", text))
+    assert after < before - 0.1 and "tokens_per_second" in text
+
+
+def dpo_learns(text):
+    assert numbers("loss", text)[0] == pytest.approx(math.log(2), abs=1e-4) and numbers("margin", text)[-1] > 0.5
+
+
+def grpo_learns(text):
+    rewards = numbers("reward", text)
+    assert numbers("kl", text)[0] == 0 and sum(rewards[-4:]) > 2 * sum(rewards[:4])
+
+
+def distill_learns(text):
+    assert numbers("after:", text)[0] < numbers("before:", text)[0] - 0.05
+
+
+FINE_TUNING = {"sft": sft_learns, "dpo": dpo_learns, "grpo": grpo_learns, "distill": distill_learns}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", FINE_TUNING)
+def test_a_fine_tuning_example_learns(tmp_path, name):
+    FINE_TUNING[name](run(*TORCHRUN, "--standalone", "--nproc-per-node", 2, EXAMPLES / f"{name}.py", cwd=tmp_path))

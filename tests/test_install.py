@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 
@@ -9,12 +10,16 @@ import pytest
 import torch
 
 from tests.support.models import llama
-from tests.support.processes import ENVIRONMENT, ROOT, numbers
+from tests.support.processes import ENVIRONMENT, EXAMPLES, ROOT, numbers
+from tests.test_examples import FINE_TUNING
 
 pytestmark = pytest.mark.long
 
 
-def test_a_wheel_and_a_git_url_plan_and_train(tmp_path):
+@pytest.fixture
+def call(tmp_path):
+    """Runs a program of a new environment, which has torch. The folder has a wheel of the last commit."""
+
     def call(program, *arguments):
         command = [tmp_path / "env" / "bin" / program, *map(str, arguments)]
         environment = os.environ | ENVIRONMENT | {"PYTHONPATH": ""}
@@ -23,6 +28,17 @@ def test_a_wheel_and_a_git_url_plan_and_train(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", tmp_path / "env"], check=True)
     call("pip", "install", f"torch=={torch.__version__.partition('+')[0]}")
     call("pip", "wheel", "--no-deps", f"git+{ROOT.as_uri()}")
+    return call
+
+
+def test_the_fine_tuning_examples_run_from_a_wheel(tmp_path, call):
+    call("pip", "install", next(tmp_path.glob("*.whl")), "trl", "peft")
+    for name, assert_learns in FINE_TUNING.items():
+        script = shutil.copy(EXAMPLES / f"{name}.py", tmp_path)
+        assert_learns(call("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, script))
+
+
+def test_a_wheel_and_a_git_url_plan_and_train(tmp_path, call):
     llama(2).config.save_pretrained(tmp_path)
     for source in (f"{next(tmp_path.glob('*.whl'))}[hf]", f"git+{ROOT.as_uri()}"):
         call("pip", "install", source)

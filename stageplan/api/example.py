@@ -92,9 +92,8 @@ class Example:
     def context(self, cluster: Cluster, layout: Layout) -> SearchContext:
         blocks = self.capture.blocks(layout.cuts or (), at_least=least_stages(layout))
         dims = named_dims(self.capture.graph, layout, self._aliases)
-        return SearchContext(
-            self.capture, blocks, self.element_bytes, cluster, layout, lambda tp: dims, self.subject.compile
-        )
+        settings = self.subject.compile, self.tracker.task.steps_per_update
+        return SearchContext(self.capture, blocks, self.element_bytes, cluster, layout, lambda tp: dims, *settings)
 
     def search(
         self,
@@ -122,7 +121,8 @@ class Example:
         self, cache: str | os.PathLike[str] | None, cluster: Cluster, layout: Layout | None, trials: int = 0
     ) -> CacheEntry:
         require("cache", cache, str | os.PathLike | None)
-        return CacheEntry(cache, self.subject, cluster, layout or Layout(), self.element_bytes, trials)
+        priced = self.element_bytes, self.tracker.task.steps_per_update
+        return CacheEntry(cache, self.subject, cluster, layout or Layout(), priced, trials)
 
     def first_programs(self, hosts: Hosts, plan: Plan) -> ProgramCache:
         kind = self.mode, self.form, tuple(hosts.gather(self.keyword_order))

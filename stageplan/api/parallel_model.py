@@ -152,22 +152,26 @@ class ParallelModel(nn.Module):
         extra: Any = None,
         loader: Loader | None = None,
         wait: bool = True,
+        *,
+        frozen: bool = True,
     ) -> Future[None] | None:
         """Save the shards, the optimizers' state, the random state and `extra`, a dict of plain values and tensors.
 
         The state of `loader` is kept for each `data_rank`. An earlier checkpoint in the folder stays whole until this
-        one is. With `wait=False`, this returns a future once the state is copied, and a thread writes it.
+        one is. With `wait=False`, this returns a future once the state is copied, and a thread writes it. With
+        `frozen=False`, frozen parameters are left out, and a load leaves them as they are.
         """
 
         def check() -> str:
             require("wait", wait, bool)
-            return f"{_check_checkpoint(folder, optimizer, loader)}, wait={wait}"
+            require("frozen", frozen, bool)
+            return f"{_check_checkpoint(folder, optimizer, loader)}, wait={wait}, frozen={frozen}"
 
         runtime, job = self._runtime, self._runtime.mesh.job
         with runtime.call("save_checkpoint", check, saves=True):
             self._background.settle("save_checkpoint")
             path = Path(folder).expanduser()
-            taken = checkpoint.snapshot(self._state, runtime.random_state, _listed(optimizer), extra, loader)
+            taken = checkpoint.snapshot(self._state, runtime.random_state, _listed(optimizer), extra, loader, frozen)
             if wait:
                 checkpoint.write(taken, path, job)
                 return None

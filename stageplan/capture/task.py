@@ -36,6 +36,8 @@ class MethodLoss:
     attributes: Sequence[str]
     members: Mapping[str, object]
     """The methods and constants of the owner's classes that it uses."""
+    steps_per_update: int = 1
+    """All but the last of them are `accumulating`."""
 
     def __call__(self, output: Any, target: Any) -> Any:
         return output
@@ -57,6 +59,10 @@ class Task:
     """During a call of `predict`: what gives its result, from the model's output and the target."""
     numbers: dict[str, Any] = field(default_factory=dict)
     """The latest value of each input that is a Python number. They count as read, so they can become variables."""
+
+    @property
+    def steps_per_update(self) -> int:
+        return self.loss_fn.steps_per_update if isinstance(self.loss_fn, MethodLoss) else 1
 
     def compute_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         if self.mp_policy and self.mp_policy.param_dtype and tensor.is_floating_point():

@@ -19,7 +19,7 @@ from stageplan.capture.tracing.repeated_layers import ESCAPE, REPEAT, TraceEvery
 from stageplan.capture.tracing.watcher import check_size
 from stageplan.errors import CaptureError
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph, Operator, Value, aten, bind, leaves, map_leaves
+from stageplan.ir.graph import Graph, Operator, Value, aten, bind, carried_gradients, leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.passes.selections import mask_of
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
@@ -91,6 +91,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
         is_open=trace.mode == "call",
         gradient_inputs=frozenset(n for n, t in batch.tensors.items() if trace.mode == "call" and t.requires_grad),
     )
+    _check_no_other_gradients(graph)
     classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
     used = {value: path for value, path in variables.items() if value in constants}
     return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, used, converter.counts)
@@ -102,11 +103,16 @@ def _check_constant(name: str, tensor: Any) -> None:
             f"The model uses a tensor ({name}) that has no values, and is neither a parameter nor a buffer. "
             "Register it as a buffer, or create it on a real device."
         )
-    if tensor.requires_grad:
-        raise CaptureError(
-            f"A tensor of shape {tuple(tensor.shape)} requires a gradient, but is not one of the model's parameters. "
-            "If it belongs to the loss, make the loss a submodule of the model."
-        )
+
+
+def _check_no_other_gradients(graph: Graph) -> None:
+    """A teacher that runs under `no_grad` need not be frozen."""
+    for value, tensor in graph.constants.items():
+        if tensor.requires_grad and any(carried_gradients(user, {value}) for user in graph.consumers.get(value, ())):
+            raise CaptureError(
+                f"A tensor of shape {value.shape} requires a gradient, but is not one of the model's parameters. If it "
+                "belongs to the loss, make the loss a submodule of the model. If it is a teacher's, freeze it."
+            )
 
 
 class _Converter:

@@ -34,6 +34,8 @@ class ParameterCosts:
     model_axis: Group
     zero: int
     has_backward: bool
+    steps_per_update: int
+    """They share the costs of the update, and of the sums over replicas."""
 
     def cost(self, size: ElementBytes, elements: int, is_trained: bool, shard_type: ShardType, is_shared: bool) -> Cost:
         """For the `elements` of a parameter on one rank of the model axis.
@@ -52,13 +54,14 @@ class ParameterCosts:
         over_model_axis = {REPLICATED: Move.ALL_REDUCE, INVARIANT: Move.ALL_GATHER}.get(shard_type)
         cost = cost._replace(
             late_sums=self.model_axis.transfer_seconds(over_model_axis, summed_shard_bytes) if over_model_axis else 0.0,
-            update=self._host_seconds + shard_bytes / update_rate,
+            update=(self._host_seconds + shard_bytes / update_rate) / self.steps_per_update,
             gradients=shard_bytes,
             optimizer=_ADAM_STATES * shard_bytes,
         )
         over_replicas = self.replicas.transfer_seconds(Move.ALL_REDUCE, summed_shard_bytes)
         if self.replicas.ranks > 1:
             over_replicas += memory_seconds(device, 2 * summed_shard_bytes)  # into a bucket
+        over_replicas /= self.steps_per_update
         accumulate = memory_seconds(device, weight_bytes + 2 * summed_bytes)  # a microbatch's gradient to the others'
         if self.zero == 0:
             cast_bytes = summed_bytes if size.summed != size.stored else 0
@@ -118,7 +121,7 @@ class ParameterCosts:
         if not self.has_backward:
             return Cost(traffic=gather, host_forward=host) if self.zero == 3 else Cost(first_gather=gather)
         return [
-            Cost(early_sums=self.replicas.startup_seconds(Move.ALL_REDUCE)),
+            Cost(early_sums=self.replicas.startup_seconds(Move.ALL_REDUCE) / self.steps_per_update),
             Cost(first_gather=gather, early_sums=reduce),
             Cost(first_gather=gather, traffic=reduce, host_backward=host),
             Cost(traffic=2 * gather + reduce, host_forward=host, host_backward=2 * host),

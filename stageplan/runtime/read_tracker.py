@@ -16,8 +16,9 @@ import torch
 from torch import nn
 
 from stageplan.capture.capture import Capture
+from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.reads import ORDER, Entry, Reads
-from stageplan.capture.task import Task
+from stageplan.capture.task import MethodLoss, Task
 from stageplan.capture.variables import as_tensor, compute_alike, is_number
 from stageplan.errors import CaptureError, StageplanError
 from stageplan.limits import MOST_COMPARED_BYTES
@@ -170,9 +171,20 @@ class ReadTracker:
         for path, entry in self._counted.items():
             is_changed = path not in before or before[path].form != self.reads.entries[path].form
             if is_changed and (entry.put or path.endswith(ORDER)) and not path.startswith(imported):
+                self._refuse_owners_record(path, entry)
                 self._written.add(path)
                 _warn_of_write(path, entry, before)
         self._look()
+
+    def _refuse_owners_record(self, path: str, entry: Entry) -> None:
+        """A trainer's counter, or its list of values to log, would stay as this trace has left it."""
+        loss = self.task.loss_fn
+        is_owners = isinstance(loss, MethodLoss) and path.startswith(f"{type(loss.owner).__name__}.")
+        if is_owners and (is_number(entry.item) or isinstance(entry.item, (FakeTensor, *SYMBOLIC))):
+            raise CaptureError(
+                f"It changes {path}, but its Python runs only when it is captured. Count in a callback, and keep a "
+                "statistic in a buffer of the model."
+            )
 
     def _warn_if_restless(self, paths: Iterable[str]) -> None:
         for path in paths:

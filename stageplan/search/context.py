@@ -79,11 +79,12 @@ class SearchContext:
         layout: Layout,
         named_dims: Callable[[int], Mapping[str, int | None]],
         compiled: bool,
+        steps_per_update: int = 1,
     ) -> None:
         """`named_dims` gives the placements that are pinned by name, on a model axis of a given width."""
         self.capture, self.graph, self.blocks = capture, capture.graph, blocks
         self.element_bytes, self.cluster, self.layout = element_bytes, cluster, layout
-        self._named_dims, self.compiled = named_dims, compiled
+        self._named_dims, self.compiled, self._steps_per_update = named_dims, compiled, steps_per_update
         self.cp, self.ep = capture.sizes.context_ranks, capture.sizes.expert_ranks
         self.divided = self.graph.divided if self.ep > 1 else frozenset()
         self.levels = [layout.recompute] if layout.recompute else RECOMPUTE if self.graph.differentiable else ["none"]
@@ -115,9 +116,8 @@ class SearchContext:
         capture = self.capture.unsplit.with_ranks(cp, ep)
         is_same = capture.graph is self.graph
         blocks = self.blocks if is_same else self._blocks_of(capture.graph)
-        other = SearchContext(
-            capture, blocks, self.element_bytes, self.cluster, self.layout, self._named_dims, self.compiled
-        )
+        settings = self.layout, self._named_dims, self.compiled, self._steps_per_update
+        other = SearchContext(capture, blocks, self.element_bytes, self.cluster, *settings)
         other.timeline, other.sends = self.timeline, self.sends
         other.profiles = self.profiles if cp == self.cp else other.profiles
         if cp == self.cp and 1 not in (ep, self.ep):
@@ -195,6 +195,7 @@ class SearchContext:
             model_axis=Group.of(self.cluster, config.tp, stride=1),
             zero=config.zero if shards > 1 else 0,
             has_backward=bool(self.graph.differentiable),
+            steps_per_update=self._steps_per_update,
         )
 
     def _number(self, key: object) -> int:

@@ -32,7 +32,7 @@ from stageplan.torch_internals import laid_out_as
 from stageplan.weights import storage
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, plain_extra_states, read_plain, serialised
 from stageplan.weights.loaders import Loader, loader_states, own_loader_state, restore_loader
-from stageplan.weights.manifest import MANIFEST, SAVE, Manifest
+from stageplan.weights.manifest import MANIFEST, SAVE, WHOLE, WITHOUT_FROZEN, Manifest
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
 
 T = TypeVar("T")
@@ -48,6 +48,7 @@ class Snapshot:
     contents: bytes
     """Of `extra.pt`, on rank 0."""
     random: RandomState
+    has_frozen: bool
 
     def move_to_host(self) -> None:
         """Into memory of its own, so that training may go on."""
@@ -59,7 +60,12 @@ class Snapshot:
 
 
 def snapshot(
-    state: ModelState, random: RandomState, optimizers: Sequence[Optimizer], extra: object, loader: Loader | None
+    state: ModelState,
+    random: RandomState,
+    optimizers: Sequence[Optimizer],
+    extra: object,
+    loader: Loader | None,
+    has_frozen: bool,
 ) -> Snapshot:
     job, held = state.mesh.job, state.parameters.held
     job.together(lambda: check_plain(extra))
@@ -71,13 +77,21 @@ def snapshot(
     if loader is not None:
         contents["loaders"] = loader_states(state.mesh, loader)
     stored = job.together(lambda: serialised(contents) if job.rank == 0 else b"")
-    return Snapshot(dict(_own_tensors(state, optimizers)), stored, dataclasses.replace(random))
+    tensors = dict(_own_tensors(state, optimizers, _stored_names(state, has_frozen)))
+    return Snapshot(tensors, stored, dataclasses.replace(random), has_frozen)
 
 
-def _own_tensors(state: ModelState, optimizers: Sequence[Optimizer]) -> Iterator[tuple[str, torch.Tensor]]:
+def _stored_names(state: ModelState, has_frozen: bool) -> list[str]:
+    left_out = set() if has_frozen else set(state.mesh.plan.subject.frozen)
+    return [name for name in state.lasting_names if name not in left_out]
+
+
+def _own_tensors(
+    state: ModelState, optimizers: Sequence[Optimizer], names: Iterable[str]
+) -> Iterator[tuple[str, torch.Tensor]]:
     """Of the ranks that have the same shard, the one with the least to write so far takes it."""
     loads: dict[int, list[int]] = {}
-    for name in state.lasting_names:
+    for name in names:
         if name in state.buffers:
             if state.mesh.job.rank == 0:
                 yield f"model/{name}", state.buffers[name].detach()
@@ -121,7 +135,10 @@ def _write(job: Hosts, staging: Path, taken: Snapshot) -> None:
     files = dict(sorted(pair for checksums in by_rank for pair in checksums.items()))
 
     def commit() -> None:
-        manifest = Manifest(save=staging.name, seed=taken.random.seed, steps=taken.random.steps, files=files)
+        random = {"seed": taken.random.seed, "steps": taken.random.steps}
+        manifest = Manifest(
+            format_version=WHOLE if taken.has_frozen else WITHOUT_FROZEN, save=staging.name, files=files, **random
+        )
         write_durably(staging / MANIFEST, manifest.to_bytes())
         (staging / MANIFEST).replace(staging.parent / MANIFEST)
 
@@ -158,7 +175,7 @@ def load(
             return torch.empty(stored[key].size, dtype=dtype, device="cpu")
         return held[name].like(torch.empty_like(local(held[name].parameter), dtype=dtype))
 
-    names = [name for name in state.lasting_names if name in held or name in state.buffers]
+    names = [name for name in _stored_names(state, manifest.has_frozen) if name in held or name in state.buffers]
     tensors = {f"model/{name}": empty(name, f"model/{name}") for name in names}
     for number, description in enumerate(saved):
         for name in (name for name in names if name in held):
@@ -223,7 +240,7 @@ def _open(
     theirs = {
         key.removeprefix("model/"): tuple(entry.size) for key, entry in stored.items() if key.startswith("model/")
     }
-    ours = {name: state.shape_of(name) for name in state.lasting_names}
+    ours = {name: state.shape_of(name) for name in _stored_names(state, manifest.has_frozen)}
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             raise InputError(

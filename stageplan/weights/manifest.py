@@ -11,7 +11,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from stageplan.errors import InputError, name_fields
 from stageplan.weights.storage import damaged
 
-FORMAT_VERSION = 2
+WHOLE, WITHOUT_FROZEN = 2, 3
+"""Format 3 differs only in leaving out the frozen parameters. A whole checkpoint stays one that older releases read."""
+FORMAT_VERSION = WITHOUT_FROZEN
 MANIFEST = "checkpoint.json"
 SAVE = re.compile(r"save-[0-9a-f]{32}")
 
@@ -19,12 +21,16 @@ SAVE = re.compile(r"save-[0-9a-f]{32}")
 class Manifest(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    format_version: int = FORMAT_VERSION
+    format_version: int
     save: Annotated[str, Field(pattern=f"^{SAVE.pattern}$")]
     seed: int
     steps: int
     files: dict[Annotated[str, Field(pattern=r"^[\w.]+$")], str] = {}
     """The checksum of each file of the save. Format 1 has none."""
+
+    @property
+    def has_frozen(self) -> bool:
+        return self.format_version != WITHOUT_FROZEN
 
     def to_bytes(self) -> bytes:
         return json.dumps({**self.model_dump(), "checksum": self._checksum()}, indent=1).encode()

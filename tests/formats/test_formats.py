@@ -9,7 +9,7 @@ import torch
 import stageplan as sp
 from stageplan.plan.plan import FORMAT_VERSION
 from stageplan.weights import manifest
-from tests.formats import resume, sparse
+from tests.formats import adapter, resume, sparse
 from tests.formats.make import X, loss_fn, model
 from tests.support.compare import Pair, row_warnings
 
@@ -18,7 +18,7 @@ FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
 
 def test_every_format_has_a_fixture():
     def versions(name):
-        return {json.loads((folder / name).read_bytes())["format_version"] for folder in FOLDERS}
+        return {json.loads(path.read_bytes())["format_version"] for path in Path(__file__).parent.glob(f"*/{name}")}
 
     assert versions("plan.json") == set(range(1, FORMAT_VERSION + 1))
     assert versions("checkpoint/checkpoint.json") == set(range(1, manifest.FORMAT_VERSION + 1))
@@ -61,6 +61,20 @@ def test_a_releases_run_goes_on_with_the_losses_that_it_had(ranks, folder):
     losses, calls = ranks(4).run(go_on)[0]
     assert losses == pytest.approx(json.loads((folder / "losses.json").read_bytes()), rel=1e-5)
     assert calls == 3 * 2 + 4  # that release counted each microbatch
+
+
+def test_a_checkpoint_without_frozen_parameters_leaves_those_as_they_are(ranks, tmp_path):
+    def case():
+        pair = Pair(adapter.model, X, sp.Layout(pp=2, microbatches=1), loss_fn=loss_fn)
+        loss_fn(pair.reference(X), None).backward()
+        torch.optim.AdamW(pair.reference.parameters(), 0.1).step()
+        pair.parallel.load_checkpoint(Path(__file__).parent / "checkpoint-3" / "checkpoint")
+        pair.assert_same_weights()
+        pair.parallel.save_checkpoint(tmp_path, frozen=False)
+        with pytest.raises(sp.InputError, match=r"0\.weight is missing"):
+            sp.parallelize(model(), X, loss_fn=loss_fn).load_checkpoint(tmp_path)
+
+    ranks(2).run(case)
 
 
 def test_a_released_plan_goes_with_todays_form_of_its_preset(ranks):

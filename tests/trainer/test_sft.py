@@ -9,7 +9,7 @@ from stageplan import Layout
 from tests.support.marks import matrix
 from tests.support.models import llama
 from tests.support.sparse import sparse
-from tests.support.trainers import documents, logs_match, settings, word_tokenizer
+from tests.support.trainers import assert_same_logs, documents, logs_match, on_ranks, settings, word_tokenizer
 
 pytestmark = pytest.mark.own_captures
 TEXTS = [" ".join(f"w{number}" for number in each["input_ids"]) for each in documents(41)]
@@ -66,3 +66,34 @@ def test_logs_match(ranks, tmp_path, case, layout):
     if case == "lora":
         saved = (load_file(tmp_path / n / "checkpoint-4" / "adapter_model.safetensors") for n in ("ranks", "alone"))
         torch.testing.assert_close(*saved, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.long
+def test_an_adapter_on_a_meta_model_resumes_from_a_checkpoint_without_the_base(ranks, tmp_path):
+    llama(2, vocab_size=4096).save_pretrained(tmp_path / "base")
+
+    def init_fn(module):
+        if isinstance(module, peft.tuners.lora.LoraLayer):
+            module.reset_lora_parameters("default", True)
+
+    def script(wrap, resumed):
+        import datasets
+        import trl
+
+        with torch.device("meta"):
+            model = llama(2, vocab_size=4096)
+        trainer = wrap(trl.SFTTrainer)(
+            model,
+            trl.SFTConfig(**settings(tmp_path / "run", save_strategy="steps", save_steps=2)),
+            train_dataset=datasets.Dataset.from_dict({"text": TEXTS}),
+            processing_class=word_tokenizer(),
+            peft_config=peft.LoraConfig(r=2, task_type="CAUSAL_LM"),
+        )
+        trainer.train(resumed)
+        return [{name: entry[name] for name in ("loss", "grad_norm")} for entry in trainer.state.log_history[:4]]
+
+    options, checkpoint = {"weights": tmp_path / "base", "init_fn": init_fn}, tmp_path / "run" / "checkpoint-2"
+    expected = on_ranks(ranks(2), script, None, layout=LAYOUTS["pp"], **options)[0]
+    assert_same_logs(on_ranks(ranks(2), script, str(checkpoint), layout=LAYOUTS["tp"], **options)[0], expected)
+    stored_bytes = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
+    assert stored_bytes < (tmp_path / "base" / "model.safetensors").stat().st_size / 4

@@ -13,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.capture.task import MethodLoss
 from tests.support.compare import counting_captures, no_warnings
 from tests.support.marks import long, matrix
 from tests.support.models import llama, roughened
@@ -173,6 +174,24 @@ def seq2seq(wrap, folder):
     return trainer
 
 
+class Distilling(Trainer):
+    """Its teacher is not frozen."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        with torch.no_grad():
+            wanted = self.teacher(**inputs).logits.softmax(-1)
+        own, is_real = model(**inputs).logits.log_softmax(-1), inputs["attention_mask"].bool()
+        return F.kl_div(own[is_real], wanted[is_real], reduction="sum") / is_real.sum()
+
+
+def distilled(wrap, folder):
+    (model := llama(2)).activation_checkpointing_enable({"use_reentrant": True})
+    trainer = wrap(Distilling)(model, TrainingArguments(**settings(folder)), padded, DATA)
+    trainer.teacher = trainer.accelerator.prepare(llama(1).eval())
+    trainer.train()
+    return trainer
+
+
 def plain(cls=Trainer, build=lambda: None, arguments=None, **given):
     return lambda wrap, folder: trained(wrap(cls), folder, build(), arguments, **given)
 
@@ -193,6 +212,7 @@ SCRIPTS = {
     "subclassed afterwards": subclassed_afterwards,
     "model_init": with_model_init,
     "seq2seq": seq2seq,
+    "distilled": distilled,
 }
 
 
@@ -285,6 +305,22 @@ class Reading(Trainer):
         return loss if loss > 1 else 2 * loss
 
 
+class Logging(Trainer):
+    def compute_loss(self, model, inputs, **keywords):
+        self.log({"own": (loss := model(**inputs).loss).item()})
+        return loss
+
+
+class Recording(Trainer):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.seen = []
+
+    def compute_loss(self, model, inputs, **keywords):
+        self.seen.append((loss := model(**inputs).loss).item())
+        return loss
+
+
 class Stepping(Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
         self.accelerator.backward(loss := model(**inputs).loss)
@@ -309,6 +345,10 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
                 trained(wrap(Trainer), folder, arguments={name: value})
         with pytest.raises(sp.CaptureError, match=r"Reading.compute_loss cannot be captured(.|\n)*loss > 1"):
             trained(wrap(Reading), folder)
+        with pytest.raises(sp.CaptureError, match=r"(?s)Logging\.compute_loss.*calls self\.log"):
+            trained(wrap(Logging), folder)
+        with pytest.raises(sp.CaptureError, match=r"Recording\.compute_loss.*changes Recording\.seen"):
+            trained(wrap(Recording), folder)
         with pytest.raises(sp.InputError, match=r"Stepping\.training_step runs the model itself"):
             trained(wrap(Stepping), folder)
         with pytest.raises(sp.InputError, match="not the model's"):
@@ -324,6 +364,29 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
         trained(wrap(Trainer), folder)
 
     on_ranks(ranks(2), script, tmp_path)
+
+
+@pytest.mark.long
+def test_neftune_adds_noise_to_training_alone(ranks, tmp_path):
+    def script(wrap, folder, alpha):
+        arguments = {"neftune_noise_alpha": alpha, "learning_rate": 0.0, "max_steps": 2}
+        trainer = trained(wrap(Trainer), folder, arguments=arguments)
+        return trainer.state.log_history[0]["loss"], trainer.evaluate(DATA[:4])["eval_loss"]
+
+    quiet, (loss, evaluated) = alone(script, tmp_path, None), on_ranks(ranks(2), script, tmp_path, 5.0)[0]
+    assert abs(loss - quiet[0]) > 1e-3 and evaluated == pytest.approx(quiet[1], rel=1e-5)
+
+
+def test_accumulated_steps_share_the_cost_of_their_sums_and_update():
+    def seconds(steps):
+        loss_fn = MethodLoss(lambda model, inputs, *_: model(**inputs).loss, None, (), {}, steps)
+        plan = sp.Planner(llama(1), padded(DATA[:4]), loss_fn=loss_fn).search(
+            sp.Cluster.preset("cpu", 1, 2), LAYOUTS["ddp"][1]
+        )
+        return plan.stages[0].time.optimizer, plan.stages[0].time.data_axis
+
+    (update, sums), (shared_update, shared_sums) = seconds(1), seconds(8)
+    assert shared_update == pytest.approx(update / 8) and shared_sums < sums / 4
 
 
 def test_only_a_trainers_class_and_known_options_are_taken():

@@ -13,6 +13,7 @@ from stageplan.api.parallel_model import ParallelModel, accumulating
 from stageplan.api.trainer.loader import WholeBatches
 from stageplan.errors import InputError
 from stageplan.runtime.distributed.hosts import Hosts
+from stageplan.runtime.state.released import ReleasedParameter
 
 
 class WholeBatchAccelerator(Accelerator):
@@ -27,7 +28,8 @@ class WholeBatchAccelerator(Accelerator):
 
     def prepare_model(self, model: nn.Module, *args: object, **kwargs: object) -> nn.Module:
         """The trainer's own model is planned. Any other, such as a teacher, runs inside its captured loss."""
-        return model
+        is_planned = any(isinstance(parameter, ReleasedParameter) for parameter in model.parameters())
+        return model if is_planned else model.to(self.device)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: object, **kwargs: object) -> WholeBatches:
         order: Any = data_loader.batch_sampler

@@ -23,7 +23,7 @@ _FILLERS = {"input_ids": 0, "labels": IGNORED, "shift_labels": IGNORED, "positio
 def largest_batch(loader: WholeBatches, hosts: Hosts, prepare: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
     """Each dimension has the greatest size that it has in the first batches. Every rank calls this."""
     with own_streams():
-        own = itertools.islice(loader.own_batches(), max(_EXAMPLES_LOOKED_AT // loader.total_batch_size, 1))
+        own = itertools.islice(loader.preview(), max(_EXAMPLES_LOOKED_AT // loader.total_batch_size, 1))
         largest = hosts.together(lambda: functools.reduce(_covering, map(prepare, own), dict[str, Any]()))
     shapes = hosts.gather({name: each.shape for name, each in largest.items() if torch.is_tensor(each)})
     if not shapes[0]:

@@ -34,11 +34,13 @@ class WholeBatches(DataLoaderStateMixin):
         self._epoch = self._skipped = 0
         self.total_batch_size = (getattr(order, "batch_size", None) or 1) * (hosts.ranks if is_own else joined)
         self._turns: list[list[int]] = []
-        settings = {name: getattr(loader, name) for name in _SETTINGS}
+        self._loader = self._new_loader(loader)
+
+    def _new_loader(self, like: DataLoader[Any]) -> DataLoader[Any]:
+        settings = {name: getattr(like, name) for name in _SETTINGS}
         if self._is_stream:
-            self._loader = DataLoader(self.dataset, self.total_batch_size, drop_last=self._drop_last, **settings)
-        else:
-            self._loader = DataLoader(self.dataset, batch_sampler=self._turns, **settings)
+            return DataLoader(self.dataset, self.total_batch_size, drop_last=self._drop_last, **settings)
+        return DataLoader(self.dataset, batch_sampler=self._turns, **settings)
 
     def __len__(self) -> int:
         if self._is_stream:
@@ -71,7 +73,7 @@ class WholeBatches(DataLoaderStateMixin):
             self.end()
 
     def _from_each_rank_in_turn(self) -> Iterator[Any]:
-        hosts, own = self._hosts, self.own_batches()
+        hosts, own = self._hosts, self._own_batches(self._loader)
         while True:
             loaded = hosts.together(lambda: next(own, None))
             for source in range(1 if self._is_stream else hosts.ranks):
@@ -82,13 +84,17 @@ class WholeBatches(DataLoaderStateMixin):
                     return
                 yield shared[0]
 
-    def own_batches(self) -> Iterator[Any]:
-        """Those that this rank loads. Every rank calls this. Rank 0 reads all of a stream."""
+    def preview(self) -> Iterator[Any]:
+        """The batches that this rank will load, from workers of their own. Every rank calls this."""
+        return self._own_batches(self._new_loader(self._loader))
+
+    def _own_batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
+        """Rank 0 reads all of a stream."""
         hosts = self._hosts
         for each in (self._order, getattr(self._order, "sampler", None), self.dataset):
             getattr(each, "set_epoch", lambda _: None)(self._epoch)
         if self._is_stream:
-            return itertools.islice(_lazily(self._loader) if hosts.rank == 0 else (), self._skipped, None)
+            return itertools.islice(_lazily(loader) if hosts.rank == 0 else (), self._skipped, None)
         if self._is_own:
             groups: Any = itertools.zip_longest(*hosts.gather(hosts.together(lambda: list(self._order))), fillvalue=())
         else:
@@ -97,7 +103,7 @@ class WholeBatches(DataLoaderStateMixin):
         count = len(self) + self._skipped if isinstance(self._order, Sized) else None
         own = itertools.islice(groups, self._skipped + hosts.rank, count, hosts.ranks)
         self._turns[:] = [list(itertools.chain(*group)) for group in own]
-        return _lazily(self._loader)
+        return _lazily(loader)
 
 
 def _lazily(loader: DataLoader[Any]) -> Iterator[Any]:

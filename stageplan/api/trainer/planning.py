@@ -83,7 +83,7 @@ class Planning(Trainer):
 
     def _parallelize(self, loader: WholeBatches | None) -> ParallelModel:
         refusals.check_model(self)
-        options = {"seed": self.args.seed, **self.parallel_options}
+        options = {"seed": self.args.seed, "timeout": self.args.ddp_timeout, **self.parallel_options}
         if dtype := _DTYPES.get(self.accelerator.mixed_precision):
             options.setdefault("mp_policy", MixedPrecisionPolicy(param_dtype=dtype))
         if self.args.torch_compile:
@@ -92,12 +92,15 @@ class Planning(Trainer):
             if loader is None:
                 loader = self.get_train_dataloader() if self._trains else self.get_eval_dataloader()
             inputs = largest_batch(self.accelerator.whole_batches(loader), self.accelerator.hosts, self._rows_of)
+        if getattr(self.model, "is_activation_checkpointing", False):  # the plan chooses what to recompute
+            self.model.activation_checkpointing_disable()
         if self._trains:
             target = {"count": self._get_num_items_in_batch([inputs], _CPU)}
         else:
             target = {"loss_only": False, "ignored": None, "preprocesses": False}
             self.model.requires_grad_(False)
-        loss_fn = MethodLoss(self._captured, self, *members_used(type(self), ["_captured"]))
+        used = members_used(type(self), ["_captured"])
+        loss_fn = MethodLoss(self._captured, self, *used, self.args.gradient_accumulation_steps)
         return parallelize(self.model, inputs, target=target, loss_fn=loss_fn, **options)
 
     def _rows_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:

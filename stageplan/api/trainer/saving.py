@@ -31,7 +31,8 @@ class Saving(Planning):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         state, path = self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME)
         self.accelerator.hosts.from_first_rank(lambda: torch.save(state, path))
-        self.parallel.save_checkpoint(output_dir, unwrapped(self.optimizer))
+        is_adapter = hasattr(self.model, "get_base_model")  # peft's, whose base is loaded anew
+        self.parallel.save_checkpoint(output_dir, unwrapped(self.optimizer), frozen=not is_adapter)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         """Rank 0 writes last, and removes old checkpoints. No rank may look for one before that."""

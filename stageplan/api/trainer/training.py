@@ -11,6 +11,7 @@ from stageplan.api.trainer.loader import WholeBatches
 from stageplan.api.trainer.optimizer import move_to_shards, unwrapped
 from stageplan.api.trainer.planning import setting
 from stageplan.api.trainer.saving import Saving
+from stageplan.errors import CaptureError
 
 
 class PlannedTrainer(Evaluating, Saving):
@@ -49,6 +50,8 @@ class PlannedTrainer(Evaluating, Saving):
         return super().floating_point_ops(inputs) / self.args.world_size
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
+        if torch.compiler.is_exporting():
+            raise CaptureError("It calls self.log, but its Python runs only when it is captured. Log from a callback.")
         if "loss" in logs and self.is_in_train and (stats := self.parallel.stats).mfu is not None:
             logs |= {"tokens_per_second": stats.tokens_per_second, "mfu": stats.mfu}
         super().log(logs, start_time)
