@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.processes import EXAMPLES, TORCHRUN, numbers, output_of, python, run, script_in
+from tests.test_docs import blocks
 
 SCRIPT = """
 import torch
@@ -172,3 +173,16 @@ FINE_TUNING = {"sft": sft_learns, "dpo": dpo_learns, "grpo": grpo_learns, "disti
 @pytest.mark.parametrize("name", FINE_TUNING)
 def test_a_fine_tuning_example_learns(tmp_path, name):
     FINE_TUNING[name](run(*TORCHRUN, "--standalone", "--nproc-per-node", 2, EXAMPLES / f"{name}.py", cwd=tmp_path))
+
+
+@pytest.mark.long
+def test_the_readmes_first_example_fine_tunes_on_a_text_file(tmp_path):
+    (tmp_path / "my-text.txt").write_text(topics["assert"], "utf-8")
+    (tmp_path / "train.py").write_text(blocks("README.md", "py")[0].replace("packing=True", "packing=True, bf16=False"))
+    assert "train_loss" in run(*TORCHRUN, "--standalone", "--nproc-per-node", 2, "train.py", cwd=tmp_path)
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "output")
+    )
+    ids = AutoTokenizer.from_pretrained(tmp_path / "output")(topics["assert"][:400], return_tensors="pt").input_ids
+    assert after(ids, labels=ids).loss < before(ids, labels=ids).loss

@@ -241,7 +241,7 @@ class Reads:
             self._file(_title(kind), kind, "")
 
     def _file_object(self, path: str, item: Any, is_held: bool) -> None:
-        attributes = getattr(item, "__dict__", {})
+        attributes = vars(item) if type(item).__dictoffset__ else {}  # a `__getattr__` may raise anything
         self._views.append(attributes.keys())
         for name, attribute in list(attributes.items()):
             file = functools.partial(self._file_key, f"{path}.{name}", attributes, name, path)
@@ -278,7 +278,7 @@ def _form_of(item: Any) -> object:
         return None if isinstance(item, FakeTensor) else _FORM(item)
     if isinstance(item, types.FunctionType):
         return id(item.__code__)
-    is_looked_into = isinstance(item, _CONTAINERS) or hasattr(item, "__dict__") or hasattr(item, "__slots__")
+    is_looked_into = isinstance(item, _CONTAINERS) or hasattr(type(item), "__slots__") or hasattr(item, "__dict__")
     if isinstance(item, type | types.ModuleType) or not (is_looked_into or _parts_of(item)):
         return id(item)
     return id(type(item))

@@ -5,12 +5,14 @@ from types import FunctionType
 
 from stageplan.capture.reads import with_inner
 
+_REFUSED_IN_A_CAPTURE = ("log",)
+
 
 def members_used(kind: type, names: Iterable[str]) -> tuple[list[str], dict[str, object]]:
     """All the names in those methods and in those that they name, and the members of the classes among them."""
     pending, seen, strings, members = list(names), dict[str, None](), dict[str, None](), dict[str, object]()
     while pending:
-        if (name := pending.pop()) in seen or name.startswith("__"):
+        if (name := pending.pop()) in seen or name.startswith("__") or name in _REFUSED_IN_A_CAPTURE:
             continue
         seen[name] = None
         for owner in (owner for owner in kind.__mro__ if name in vars(owner)):
