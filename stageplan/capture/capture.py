@@ -19,7 +19,7 @@ from stageplan.errors import CaptureError, LayoutError
 from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
 from stageplan.ir.graph import CHECK, Graph, Sizes, Value
 from stageplan.limits import MOST_MODULES
-from stageplan.passes.canonicalize import canonicalize
+from stageplan.passes.canonicalize import canonicalize, without_detaches
 from stageplan.passes.context_parallel import SplitPositions, split_positions
 from stageplan.passes.functionalize import functionalize
 from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
@@ -150,10 +150,10 @@ def capture(
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
-    graph = converted.graph
+    graph = functionalize(converted.graph, converted.aliases)
     if mode in ("evaluate", "predict"):
-        graph = dataclasses.replace(graph, trainable=frozenset())
-    graph = canonicalize(functionalize(graph, converted.aliases))
+        graph = without_detaches(dataclasses.replace(graph, trainable=frozenset()))
+    graph = canonicalize(graph)
     graph = fix_selections(graph, converted.counts, f"{FIX_THE_SHAPE} The first is {traced.first_read_of_contents}")
     graph, dropped_masks = match_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)

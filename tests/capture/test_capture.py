@@ -197,7 +197,7 @@ def branches(_, x):
 
 
 def masks(_, x):
-    return x * x[x > 0].mean()
+    return x * x[x > 0].median()
 
 
 def counts_rows(_, x):
@@ -288,7 +288,7 @@ def test_a_missing_or_constant_loss_is_explained():
     with pytest.raises(sp.CaptureError, match="must return a scalar"):
         sp.Planner(Layer(), X, loss_fn=lambda output, _: output)
     with pytest.raises(sp.CaptureError, match="no trainable parameter"):
-        sp.Planner(Layer().requires_grad_(False), X, loss_fn=lambda output, _: output.mean())
+        sp.Planner(Layer(), X, loss_fn=lambda output, _: output.detach().mean())
 
 
 @pytest.mark.own_captures

@@ -45,6 +45,7 @@ SELECTIONS = {
     "features": lambda _, x, y: x[..., torch.arange(8) % 3 == 0].sum(-1).square().mean(),
     "masked_select": lambda _, x, y: x.masked_select(y[..., :1] > 0).square().mean(),
     "by count": by_count,
+    "back into the rows": lambda _, x, y: (x - x[y > 0].mean()).square().mean(),
 }
 
 
