@@ -21,6 +21,10 @@ class ElementBytes:
     summed: int
     """Of its gradient, while that is added up over microbatches and ranks."""
 
+    def at_rest(self, is_trained: bool) -> int:
+        """With its gradient and Adam's state."""
+        return self.stored * (2 + _ADAM_STATES if is_trained else 1)
+
 
 @dataclass(frozen=True)
 class ParameterCosts:

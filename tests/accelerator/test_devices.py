@@ -1,6 +1,7 @@
 """Tensors reach the pretend accelerator from wherever the user has them, and a step does not wait for it."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -125,3 +126,30 @@ ON_THE_CPU = {
 def test_plain_tensors_on_the_cpu_follow_the_model(accelerator, name):
     build, target, loss_fn = ON_THE_CPU[name]
     assert accelerator(waits_of_a_step_that_matches, build(), X, target, loss_fn) == []
+
+
+def scoring(logits, labels):
+    """With a selection, a check, scaled noise, and metrics of the head's."""
+    assert (labels < 16).all()
+    noise = torch.zeros_like(labels, dtype=logits.dtype).uniform_(0, 1 / torch.tensor(labels.shape[1]))
+    losses = -logits.log_softmax(-1).gather(2, labels.clamp(min=0)[..., None])[..., 0]
+    return losses[labels != -100].mean(), {"hits": (logits.argmax(-1) == labels).sum(), "noise": noise.mean()}
+
+
+@pytest.mark.long
+def test_code_that_reads_values_does_not_wait(accelerator):
+    ids, labels = tokens(vocabulary=16).values()
+    assert accelerator(waits_of_a_step_that_matches, Tagger(layers=1), ids, labels, scoring) == []
+
+
+@pytest.mark.long
+def test_a_check_on_the_device_does_not_wait(accelerator):
+    def checked(logits, labels):
+        assert logits.isfinite().all()
+        return token_loss(logits, labels)
+
+    def case():
+        with mock.patch("stageplan.runtime.lowered.is_fake", lambda: False):
+            return waits_of_a_step_that_matches(Tagger(layers=1), *tokens(vocabulary=16).values(), checked)
+
+    assert accelerator(case) == []

@@ -41,6 +41,7 @@ CHECKS = {
     checks.first_rank_of_a_large_plan: 90,
     checks.long_rows: 90,
     checks.experts: 60,
+    checks.trainer: 60,
     checks.calibration: 60,
     checks.two_ranks_on_one_device: 110,
     checks.last_rank_of_a_large_plan: 90,

@@ -147,6 +147,32 @@ def experts(seconds):
     return in_a_new_process(_main_job, False, 16, seconds=seconds)
 
 
+def _trainer():
+    from transformers import PrinterCallback, Trainer, TrainingArguments
+
+    config, shape = (config_of(8, 2048, 16, 32_000), (4, 2048)) if IS_GPU else (config_of(2, 64, 4, 256), (4, 64))
+    data = [{"input_ids": ids, "labels": ids} for batch in text_batches(*shape) for ids in batch["input_ids"]]
+    settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
+    settings |= {"bf16": True, "use_cpu": not IS_GPU, "learning_rate": LEARNING_RATE, "logging_steps": 1}
+    losses = []
+    for cls in (Trainer, sp.trainer(Trainer)):
+        with tempfile.TemporaryDirectory() as folder:
+            torch.manual_seed(0)
+            arguments = TrainingArguments(folder, save_strategy="no", disable_tqdm=True, **settings)
+            running = cls(LlamaForCausalLM(config), arguments, train_dataset=data)
+            running.remove_callback(PrinterCallback)
+            running.train()
+            losses.append(
+                [*(entry["loss"] for entry in running.state.log_history[:-1]), running.evaluate(data[:3])["eval_loss"]]
+            )
+    error = max(abs(own / other - 1) for other, own in zip(*losses, strict=True))
+    return [Row("trainer: losses", verdict(error < LOSS_TOLERANCE), f"within {error:.1e} of the stock class's")]
+
+
+def trainer(seconds):
+    return in_a_new_process(_trainer, seconds=seconds)
+
+
 def _long_rows():
     """One row under each kind of mask, and with its loss in chunks. Plain PyTorch is transformers as it comes."""
     config, length = (config_of(4, 2048, 16, 128_256), 16_384) if IS_GPU else (config_of(2, 64, 4, 256), 256)

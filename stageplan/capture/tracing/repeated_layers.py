@@ -18,28 +18,21 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
-from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.task import copy_attributes
+from stageplan.capture.tracing.call_log import Answer, CallLog, logged, state_of
 from stageplan.capture.tracing.watcher import Watcher
 from stageplan.torch_internals import (
     CALL_WITH_HOOKS,
-    SET_GRAD_ENABLED,
     drop_empty_autocasts,
     pytree,
     storage_id,
-    storageless_tensor,
     unobserved,
     version_of,
 )
 
 _MOST_LOGS_TRIED = 4
-_READS_OF_FORM = frozenset(
-    {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex"}
-)
-_PLAIN = (type(None), type(...), bool, int, float, complex, str, torch.dtype, torch.device, torch.memory_format)
 
 
 @torch.library.custom_op("stageplan::repeat_marker", mutates_args=())
@@ -73,177 +66,11 @@ class TraceEveryLayer(Exception):
     """A layer may not be what the log says."""
 
 
-class _Answer(torch.Tensor):
-    """What a replayed call returns in place of a tensor. A use that no mode replaces puts every shortcut in doubt."""
-
-    __slots__ = ("logged", "repeats")  # its other attributes are the user's
-    logged: torch.Tensor
-    repeats: "RepeatedLayers"
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        """A fake tensor answers this in Python, so it is in no log."""
-        return self.logged.device
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        for leaf in pytree.tree_leaves((args, kwargs)):
-            if isinstance(leaf, _Answer):
-                leaf.repeats.is_in_doubt = True
-        return func(*_logged(args), **_logged(kwargs or {}))
-
-    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
-
-
-def _logged(tree: Any) -> Any:
-    """With traced tensors in place of answers: they have the right form, and the wrong values."""
-    has_answers = any(isinstance(leaf, _Answer) for leaf in pytree.tree_leaves(tree))
-    return pytree.tree_map_only(_Answer, lambda answer: answer.logged, tree) if has_answers else tree
-
-
-def _state(tensor: torch.Tensor) -> tuple[int, bool]:
-    """A parametrization raises a parameter's version, and writes nothing. Conversion sees to true writes to one."""
-    with unobserved():
-        return 0 if isinstance(tensor, nn.Parameter) else version_of(tensor), tensor.requires_grad
-
-
-def _sets_state(func: Any, args: Sequence[Any]) -> bool:
-    name = getattr(func, "__name__", "")
-    if name == "requires_grad_" and len(args) == 2:
-        return args[1] is not _state(args[0])[1]
-    return name in ("__set__", "requires_grad_")
-
-
-class _Numbering:
-    """Numbers a layer's tensors in the order in which they appear, so that calls can be compared between layers."""
-
-    def __init__(self, layer: nn.Module) -> None:
-        self._names = {id(parameter): name for name, parameter in layer.named_parameters()}
-        self.tensors: list[torch.Tensor] = []
-        self.given: list[torch.Tensor] = []
-        """Those that the layer did not make: its inputs and its parameters, and whatever else it reached for."""
-        self.numbers: dict[int, int] = {}
-
-    def add(self, tensor: torch.Tensor) -> int:
-        if id(tensor) not in self.numbers:
-            self.numbers[id(tensor)] = len(self.tensors)
-            self.tensors.append(tensor)
-        return self.numbers[id(tensor)]
-
-    def describe_call(self, func: Any, args: Any, kwargs: Any) -> Any:
-        autocast = [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda")]
-        with unobserved():
-            return func, self._describe((args, kwargs)), autocast, torch.is_grad_enabled(), torch.get_default_dtype()
-
-    def _describe(self, item: Any) -> Any:
-        if isinstance(item, torch.Tensor):
-            if id(item) in self.numbers:
-                return self.numbers[id(item)]
-            if isinstance(item, _Answer):  # another layer's
-                item.repeats.is_in_doubt = True
-                return object()
-            self.given.append(item)
-            layout = self._describe((item.shape, item.stride()))
-            return (
-                self.add(item),
-                self._names.get(id(item)),
-                type(item),
-                layout,
-                item.dtype,
-                item.device,
-                item.requires_grad,
-            )
-        if isinstance(item, list | tuple):
-            return type(item), *map(self._describe, item)
-        if isinstance(item, dict):
-            return dict, *map(self._describe, item.items())
-        if isinstance(item, slice):
-            return slice, self._describe((item.start, item.stop, item.step))
-        if isinstance(item, SYMBOLIC):
-            return type(item), item.node.expr
-        return repr(item) if isinstance(item, _PLAIN) else object()  # which equals nothing
-
-
-class _Log(TorchFunctionMode):
-    """The calls of one layer. They are answered for as long as they equal an earlier layer's, and then traced."""
-
-    def __init__(self, name: str, layer: nn.Module, earlier: Sequence["_Log"], repeats: "RepeatedLayers") -> None:
-        super().__init__()
-        self.name, self.numbering, self.equal, self._repeats = name, _Numbering(layer), earlier, repeats
-        self.calls: list[tuple[Any, Any]] = []
-        self.states: dict[int, tuple[int, bool]] = {}
-        self.is_repeatable, self.has_answered = True, False
-        self.wants_gradients = True
-        """As the layer's own `no_grad` and `enable_grad` have it."""
-        self._is_in_set = False
-
-    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        # `set_` goes past this mode to the tracer, whose own calls then arrive here. Conversion sees to it.
-        self._is_in_set = (self._is_in_set or func is torch.ops.aten.set_.source_Tensor) and get_proxy_mode() is None
-        if self._is_in_set:
-            return func(*args, **(kwargs or {}))
-        numbering, at = self.numbering, len(self.calls)
-        call = numbering.describe_call(func, args, kwargs), self.wants_gradients
-        self.note_states(numbering.given[len(self.states) :])
-        self.equal = [log for log in self.equal if at < len(log.calls) and log.calls[at][0] == call]
-        # A custom Function's forward runs without gradients unasked, and its backward would not be seen.
-        self.is_repeatable &= torch.is_grad_enabled() == self.wants_gradients
-        if func is SET_GRAD_ENABLED:  # in a repeat it takes effect, but leaves no region in the trace
-            self.has_answered |= bool(self.equal)
-            with unobserved() if self.equal else contextlib.nullcontext():
-                func(*args)
-            result, self.wants_gradients = None, torch.is_grad_enabled()
-        else:
-            result = self._replay(self.equal[0], at) if self.equal else self._trace(func, args, kwargs or {})
-        self.calls.append((call, result))
-        return result
-
-    def _trace(self, func: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        self.is_repeatable &= not _sets_state(func, args)
-        result = func(*_logged(args), **_logged(kwargs)) if self.has_answered else func(*args, **kwargs)
-        # A number that is read from a tensor's contents would be answered with this layer's.
-        gives_numbers = any(not isinstance(leaf, torch.Tensor | None) for leaf in pytree.tree_leaves(result))
-        self.is_repeatable &= not gives_numbers or getattr(func, "__name__", "") in _READS_OF_FORM
-        pytree.tree_map_only(torch.Tensor, self.numbering.add, result)
-        return result
-
-    def _replay(self, log: "_Log", at: int) -> Any:
-        def answer(theirs: torch.Tensor) -> torch.Tensor:
-            number = log.numbering.numbers[id(theirs)]
-            if number == len(self.numbering.tensors):
-                with unobserved():
-                    empty: Any = storageless_tensor(_Answer, theirs.requires_grad)
-                empty.logged, empty.repeats = _logged(theirs), self._repeats
-                self.numbering.add(empty)
-            return self.numbering.tensors[number]
-
-        self.has_answered, result = True, log.calls[at][1]
-        # Mapping over a Size would turn it into a tuple, which the log's later calls do not have.
-        return result if isinstance(result, torch.Size) else pytree.tree_map_only(torch.Tensor, answer, result)
-
-    def note_states(self, tensors: Sequence[torch.Tensor]) -> None:
-        for tensor in tensors:
-            self.states.setdefault(id(tensor), _state(tensor))
-
-    def is_unchanged(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return all(self.states[id(tensor)] == _state(tensor) for tensor in tensors)
-
-    def can_give(self, numbers: Sequence[int]) -> bool:
-        """Whether a marker can stand for a repeat of this layer, which returns the tensors with these numbers."""
-        given, results = self.numbering.given, [self.numbering.tensors[number] for number in numbers]
-        has_gradient = any(tensor.requires_grad for tensor in given)
-        return (
-            bool(results)
-            and self.is_unchanged([*given, *results])
-            and all(each.requires_grad == (has_gradient and each.is_floating_point()) for each in _logged(results))
-        )
-
-
 @dataclass(frozen=True)
 class _Repeat:
     call: int
-    earlier: _Log
-    log: _Log
+    earlier: CallLog
+    log: CallLog
     results: Mapping[int, torch.Tensor]
     """The marker's, by the ids of the answers that the layer returned."""
 
@@ -253,9 +80,9 @@ class _Repeat:
 
     def can_give(self, theirs: torch.Tensor) -> bool:
         """A marker's result has memory of its own, so it cannot stand for a view of what others may write to."""
-        shared = _logged([*self.earlier.numbering.given, *map(self.original, self.results)])
+        shared = logged([*self.earlier.numbering.given, *map(self.original, self.results)])
         with unobserved():
-            return self.earlier.is_unchanged([theirs]) and storage_id(_logged(theirs)) not in map(storage_id, shared)
+            return self.earlier.is_unchanged([theirs]) and storage_id(logged(theirs)) not in map(storage_id, shared)
 
 
 class _Escapes(TorchFunctionMode):
@@ -269,7 +96,7 @@ class _Escapes(TorchFunctionMode):
         self._states: list[tuple[torch.Tensor, tuple[int, bool]]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if _Answer in types:
+        if Answer in types:
             args, kwargs = self.replaced((args, kwargs))
         return func(*args, **(kwargs or {}))
 
@@ -281,21 +108,21 @@ class _Escapes(TorchFunctionMode):
         # Without gradients this may be a custom Function's forward, which autograd has tied to the answer itself.
         if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
             return tree
-        return pytree.tree_map_only(_Answer, self._replacement, tree)
+        return pytree.tree_map_only(Answer, self._replacement, tree)
 
-    def _replacement(self, answer: _Answer) -> torch.Tensor:
+    def _replacement(self, answer: Answer) -> torch.Tensor:
         key, repeat = id(answer), self._repeats.get(id(answer))
         if key not in self._traced and repeat and repeat.can_give(theirs := repeat.original(key)):
-            _, has_gradient = _state(theirs)
+            _, has_gradient = state_of(theirs)
             sources = repeat.log.numbering.given if has_gradient else []  # which lead to the Functions before it
-            made = self._traced[key] = ESCAPE(_logged(theirs), sources, repeat.call)
+            made = self._traced[key] = ESCAPE(logged(theirs), sources, repeat.call)
             copy_attributes(answer, made)
             self._states.append((made, (version_of(made), has_gradient)))
         return self._traced.get(key, answer)
 
     @property
     def are_unchanged(self) -> bool:
-        return all(_state(tensor) == state for tensor, state in self._states)
+        return all(state_of(tensor) == state for tensor, state in self._states)
 
 
 @dataclass
@@ -310,7 +137,7 @@ class RepeatedLayers:
     has_strayed: bool = False
     """Whether a layer began as a repeat and ended otherwise."""
     is_in_doubt: bool = False
-    _logs: dict[object, list[_Log]] = field(default_factory=dict)
+    _logs: dict[object, list[CallLog]] = field(default_factory=dict)
     _escapes: _Escapes = field(default_factory=_Escapes)
 
     @property
@@ -349,10 +176,10 @@ class RepeatedLayers:
         if not watcher.is_plain:
             return forward(*args, **kwargs)
         tried = logs[-_MOST_LOGS_TRIED:] if not self.choices else [n for n in logs if n.name == self.choices.get(name)]
-        with _Log(name, layer, tried, self) as log:
+        with CallLog(name, layer, tried, self) as log:
             output = forward(*args, **kwargs)
         leaves, spec = pytree.tree_flatten(output)
-        numbers = {id(leaf): log.numbering.numbers.get(id(leaf)) for leaf in leaves if isinstance(leaf, _Answer)}
+        numbers = {id(leaf): log.numbering.numbers.get(id(leaf)) for leaf in leaves if isinstance(leaf, Answer)}
         own = {key: number for key, number in numbers.items() if number is not None}
         for earlier in log.equal:
             if len(earlier.calls) == len(log.calls) and earlier.can_give([*own.values()]):
@@ -367,12 +194,12 @@ class RepeatedLayers:
         if log.is_repeatable and is_plain and log.is_unchanged(given) and not any(map(_may_be_a_number, given)):
             log.note_states(log.numbering.tensors)
             logs.append(log)
-        return _logged(output) if log.has_answered else output
+        return logged(output) if log.has_answered else output
 
-    def _mark(self, earlier: _Log, log: _Log, numbers: Iterable[int]) -> list[torch.Tensor]:
+    def _mark(self, earlier: CallLog, log: CallLog, numbers: Iterable[int]) -> list[torch.Tensor]:
         self.found[log.name] = earlier.name
         self.calls.append((earlier.name, log.name))
-        results = _logged([earlier.numbering.tensors[number] for number in numbers])
+        results = logged([earlier.numbering.tensors[number] for number in numbers])
         return REPEAT(earlier.numbering.given, log.numbering.given, results, len(self.calls) - 1)
 
 

@@ -35,7 +35,7 @@ def respell_log_probabilities(graph: Graph) -> Graph:
 
 
 def _picks_a_class(operator: Operator) -> bool:
-    if operator.name not in ("gather", "take_along_dim") or not is_over_classes(operator):
+    if operator.name != "gather" or not is_over_classes(operator):
         return False
     return operator.inputs[1].shape == (*operator.inputs[0].shape[:-1], 1)
 

@@ -98,7 +98,7 @@ class Bounds:
         context, found = self._context, [[0, 0], [0, 0]]
         for value in context.users:
             size, own = context.element_bytes[context.graph.parameter_names[value]], found[value in context.divided]
-            own[0] += math.prod(value.shape) * size.stored * (4 if value in context.graph.differentiable else 1)
+            own[0] += math.prod(value.shape) * size.at_rest(value in context.graph.differentiable)
             own[1] += math.prod(value.shape) * size.compute
         return found
 
