@@ -6,7 +6,7 @@ import itertools
 from types import CodeType, FrameType
 
 _PASSED_OVER = ("TO_BOOL", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
-_IN_A_COMPARISON = ("LOAD_", "STORE_FAST", "COMPARE_OP", "BINARY_", "CALL_METHOD", *_PASSED_OVER)
+_IN_A_COMPARISON = ("LOAD_", "STORE_FAST", "COMPARE_OP", "BINARY_", *_PASSED_OVER)
 _ENDS = ("RETURN_", "YIELD_")
 _GOES_TO = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 
@@ -21,9 +21,16 @@ def truth_that_raises(frame: FrameType) -> bool | None:
 
 def only_checks_result(frame: FrameType) -> bool:
     """For a frame that is in a call: whether it next compares the result, and raises or not."""
-    following = itertools.dropwhile(lambda step: step.opname.startswith(("PRECALL", "CALL")), _from_here(frame))
-    jump = next(step for step in following if not step.opname.startswith(_IN_A_COMPARISON))
-    return _side_that_raises(frame.f_code, jump) is not None
+    following = list(itertools.dropwhile(lambda step: step.opname.startswith(("PRECALL", "CALL")), _from_here(frame)))
+    between = list(itertools.takewhile(lambda step: step.opname.startswith(_IN_A_COMPARISON), following))
+    names = [name for step in between if "_FAST" in step.opname for name in _names(step)]
+    is_compared = not between or not between[0].opname.startswith("STORE_") or names.count(names[0]) > 1
+    return is_compared and _side_that_raises(frame.f_code, following[len(between)]) is not None
+
+
+def _names(step: dis.Instruction) -> tuple[str, ...]:
+    """From Python 3.13 on, one instruction may have two."""
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
 def _from_here(frame: FrameType) -> list[dis.Instruction]:
