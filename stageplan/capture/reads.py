@@ -160,10 +160,14 @@ class Reads:
             self._file_object(path, item, is_held)
 
     def _file_method(self, loss: MethodLoss) -> None:
-        for name in loss.attributes:
+        for name in sorted(loss.watched):
             self._file_key(f"{type(loss.owner).__name__}.{name}", vars(loss.owner), name, "")
-        for path, member in loss.members.items():
-            self._file(path, member, "")
+            for kind in (kind for kind in type(loss.owner).__mro__ if name in vars(kind)):
+                self._file_member(_title(kind), kind, name, "")
+
+    def _file_member(self, path: str, kind: type, name: str, parent: str) -> None:
+        get, put = functools.partial(vars(kind).get, name, _ABSENT), functools.partial(setattr, kind, name)
+        self._file_variable(f"{path}.{name}", get, parent, put)
 
     def _file_module(self, path: str, module: nn.Module) -> None:
         attributes = vars(module)
@@ -229,8 +233,7 @@ class Reads:
         """Its attributes are its instances' too. Of torch's own, only getters count, as a scheduler's `get_last_lr`."""
         for name, member in vars(kind).items():
             if not _is_infrastructure(kind):
-                get, put = functools.partial(vars(kind).get, name, _ABSENT), functools.partial(setattr, kind, name)
-                self._when_named(name, functools.partial(self._file_variable, f"{path}.{name}", get, path, put))
+                self._when_named(name, functools.partial(self._file_member, path, kind, name, path))
             elif name.startswith("get_") and isinstance(member, types.FunctionType) and not issubclass(kind, nn.Module):
                 self._when_named(name, functools.partial(self._note_names, member.__code__))
         for base in kind.__bases__:

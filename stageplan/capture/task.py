@@ -27,15 +27,16 @@ _FOR_TRACING: Mapping[str, tuple[tuple[object, ...], object]] = {
 class MethodLoss:
     """A `loss_fn` that calls the model itself, as a trainer's method does.
 
-    All of its owner would be far too much to watch for changes, so it says what it reads.
+    All of its owner would be far too much to watch for changes, so only what the method uses is watched.
     """
 
     run: Callable[[nn.Module, Any, Any, torch.dtype | None], Any]
     """Takes the model, the inputs, the target and the dtype to compute in, and gives what a `loss_fn` would."""
     owner: object
-    attributes: Sequence[str]
-    members: Mapping[str, object]
-    """The methods and constants of the owner's classes that it uses."""
+    watched: set[str]
+    """The names of the owner's attributes and methods that it is known to use."""
+    used: set[str] = field(default_factory=set)
+    """Those that a trace has used, as the owner records them. If any was not watched, it is captured again."""
     steps_per_update: int = 1
     """All but the last of them are `accumulating`."""
 

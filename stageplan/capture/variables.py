@@ -6,7 +6,6 @@ handed at each call. Anything else has one that fails when it is used, which sho
 
 import contextlib
 import numbers
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
@@ -14,9 +13,6 @@ import torch
 
 from stageplan.capture.reads import Entry
 from stageplan.errors import CaptureError
-from stageplan.ir.graph import Graph, leaves
-
-_NOT_COMPARED = ("to", "full", "scalar_tensor", "detach")
 
 
 def is_number(item: object) -> bool:
@@ -56,26 +52,3 @@ def standing_in(variables: Mapping[str, Entry], tensors: Mapping[str, torch.Tens
         yield
     if uses:
         raise CaptureError("The model reads a variable that is not a number.")
-
-
-def compute_alike(with_numbers: Graph, with_stand_ins: Graph) -> bool:
-    """Whether the model took the same way with both. It need not, if it asks for a variable's type."""
-    has_no_other_numbers = _floats(with_stand_ins) <= _floats(with_numbers)
-    return has_no_other_numbers and _outline(with_numbers) == _outline(with_stand_ins)
-
-
-def _outline(graph: Graph) -> list[object]:
-    """Without the arithmetic between the variables themselves, which Python did for the numbers."""
-    return [
-        (
-            operator.name.replace("rsub", "sub"),
-            [(value.shape, value.ndim and value.dtype) for value in operator.outputs],
-        )
-        for operator in graph.operators
-        if operator.name not in _NOT_COMPARED and (operator.output.ndim or operator.output in graph.staged)
-    ]
-
-
-def _floats(graph: Graph) -> Counter[float]:
-    staged = (operator for operator in graph.operators if operator.output.ndim or operator.output in graph.staged)
-    return Counter(leaf for operator in staged for leaf in leaves([*operator.args.values()]) if isinstance(leaf, float))

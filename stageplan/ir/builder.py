@@ -44,13 +44,20 @@ class Builder:
 
     def are_equal(self, first: Value, second: Value) -> bool:
         """Whether they are computed alike, from the same values."""
-        if first is second:
-            return True
-        ours, theirs = self.producers.get(first), self.producers.get(second)
-        if not ours or not theirs or ours.is_random or ours.outputs.index(first) != theirs.outputs.index(second):
-            return False
-        calls = [(op.target, op.autocast, op.with_inputs(lambda _: first).args) for op in (ours, theirs)]
-        return calls[0] == calls[1] and all(map(self.are_equal, ours.inputs, theirs.inputs))
+        pending, seen = [(first, second)], set[tuple[Value, Value]]()
+        while pending:
+            one, other = pair = pending.pop()
+            if one is other or pair in seen:
+                continue
+            ours, theirs = self.producers.get(one), self.producers.get(other)
+            if not ours or not theirs or ours.is_random or ours.outputs.index(one) != theirs.outputs.index(other):
+                return False
+            calls = [(op.target, op.autocast, op.with_inputs(lambda _: first).args) for op in (ours, theirs)]
+            if calls[0] != calls[1]:
+                return False
+            seen.add(pair)
+            pending += zip(ours.inputs, theirs.inputs)
+        return True
 
     def reshape(self, value: Value, shape: Shape) -> Value:
         shape = tuple(map(plain, shape))

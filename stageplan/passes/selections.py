@@ -20,7 +20,13 @@ from stageplan.sharding.rules.reductions import reduced_dims
 
 _OTHER_MASK = "joins entries that another mask has selected"
 _HARMLESS = 0.5
-"""Also to a logarithm, a division and a probability."""
+"""Also to a logarithm, a division and a probability. An integer becomes 0."""
+_MAY_RAISE = {
+    **dict.fromkeys(["floor_divide", "div", "remainder", "fmod"], 1),
+    **dict.fromkeys(["cross_entropy_loss", "nll_loss", "nll_loss_nd", "binary_cross_entropy"], _HARMLESS),
+    **dict.fromkeys(["embedding", "gather", "index", "index_select", "one_hot"], _HARMLESS),
+}
+"""With a number that they take. The first one may have become another on its way to them."""
 
 
 def mask_of(operator: Operator) -> tuple[int, Value] | None:
@@ -173,9 +179,13 @@ class _Fixer:
         """A trained operand that the entries share would collect any NaN, so they are made harmless again."""
         shared = (value for value in original.inputs if not self.counts_in(value.shape))
         is_guarded = not self._graph.differentiable.isdisjoint(shared)
-        if is_guarded:
-            pairs = zip(original.inputs, operator.inputs)
-            safe = {new: self._masked(builder, original, old, new, _HARMLESS) for old, new in pairs}
+        if is_guarded or original.name in _MAY_RAISE:
+            pairs, fill = zip(original.inputs, operator.inputs), _MAY_RAISE.get(original.name, _HARMLESS)
+            is_spared = original.name == "cross_entropy_loss" and not is_guarded  # its logits may join a head
+            safe = {
+                new: new if is_spared and new is operator.inputs[0] else self._masked(builder, original, old, new, fill)
+                for old, new in pairs
+            }
             operator = operator.with_inputs(safe.__getitem__)
         outputs = tuple(Value(tuple(map(self._fixed, value.shape)), value.dtype) for value in original.outputs)
         builder.add(dataclasses.replace(operator.with_args(self._fixed), outputs=outputs))

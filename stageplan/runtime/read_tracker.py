@@ -17,9 +17,10 @@ from torch import nn
 
 from stageplan.capture.capture import Capture
 from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.likeness import compute_alike
 from stageplan.capture.reads import ORDER, Entry, Reads
 from stageplan.capture.task import MethodLoss, Task
-from stageplan.capture.variables import as_tensor, compute_alike, is_number
+from stageplan.capture.variables import as_tensor, is_number
 from stageplan.errors import CaptureError, StageplanError
 from stageplan.limits import MOST_COMPARED_BYTES
 from stageplan.torch_internals import FakeTensor, version_of
@@ -111,6 +112,11 @@ class ReadTracker:
                 "torch, or outside the model."
             )
         self._note_writes()
+        if isinstance(loss := self.task.loss_fn, MethodLoss) and not loss.used <= loss.watched:
+            loss.watched.update(loss.used)
+            self._look()
+            self._at_capture = self._seen()
+            return self.capture(capture)
         found = self._with_variables(capture, found, [path for path in restless if path not in self._not_variables])
         self._warn_if_restless(path for path in restless if path not in self.task.variables)
         self._by_value |= found.fixed_tensors
@@ -160,7 +166,7 @@ class ReadTracker:
             return None
         finally:
             self._note_writes()
-        holds = general.fixed_tensors.isdisjoint(variables) and compute_alike(plain.graph, general.graph)
+        holds = general.fixed_tensors.isdisjoint(variables) and compute_alike(plain, general, variables)
         return general if holds else None
 
     def _note_writes(self) -> None:

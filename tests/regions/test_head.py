@@ -14,7 +14,7 @@ from tests.support import forcing
 from tests.support.compare import Pair, assert_near
 from tests.support.graphs import captured
 from tests.support.marks import matrix
-from tests.support.models import Tagger, fast_links, llama, token_loss, tokens
+from tests.support.models import Calling, Tagger, fast_links, llama, token_loss, tokens
 
 IDS, LABELS = tokens(6, 11, 37).values()
 WEIGHTS = torch.linspace(0.2, 2, 37)
@@ -143,3 +143,29 @@ def test_the_search_takes_chunks_only_when_memory_is_short_and_the_step_stays_wi
         lambda: measured_and_estimated(sp.parallelize(build(), batch, plan=plan), batch)
     )
     assert 0.98 * measured <= estimate <= 1.1 * measured
+
+
+@pytest.mark.long
+def test_the_entropy_of_large_logits_in_bfloat16_does_not_cancel(ranks):
+    def scores(logits, labels):
+        found = logits.log_softmax(-1)
+        return found.gather(2, labels[..., None].clamp(min=0)), -(found.exp() * found).sum(-1)
+
+    def case():
+        torch.manual_seed(0)
+        model = biased().bfloat16().requires_grad_(False)
+        model.head.bias += 60
+        expected = scores(model(IDS).float(), LABELS)[1]
+        found = sp.parallelize(model, IDS).predict(IDS, LABELS, fn=scores)[1]
+        torch.testing.assert_close(found.float(), expected, rtol=torch.finfo(torch.bfloat16).eps, atol=0)
+
+    ranks(1).run(case)
+
+
+@pytest.mark.long
+def test_two_passes_of_a_deep_model_are_compared_at_once():
+    def forward(model, ids):
+        first, second = model.tagger(ids), model.tagger(ids)
+        return token_loss(first, ids) + (first.softmax(-1) * second.log_softmax(-1)).sum(-1).detach().mean()
+
+    assert captured(Calling(forward, tagger=Tagger(37, 30)), IDS).graph.differentiable

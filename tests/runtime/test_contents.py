@@ -45,6 +45,10 @@ SELECTIONS = {
     "features": lambda _, x, y: x[..., torch.arange(8) % 3 == 0].sum(-1).square().mean(),
     "masked_select": lambda _, x, y: x.masked_select(y[..., :1] > 0).square().mean(),
     "by count": by_count,
+    "shifted labels": lambda _, x, y: F.cross_entropy(
+        x[y[..., 0] > 0], y[..., 0].ceil().clamp(max=8).long()[y[..., 0] > 0] - 1
+    ),
+    "a divisor": lambda _, x, y: (x[y > 0] * (12 // y.ceil().long()[y > 0])).mean(),
     "back into the rows": lambda _, x, y: (x - x[y > 0].mean()).square().mean(),
 }
 
@@ -230,3 +234,29 @@ def test_a_python_number_that_picks_a_way_is_still_followed(ranks):
                 pair.step((X, depth))
 
     ranks(1).run(case)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "weight",
+    [lambda n: 2**-n, lambda n: n if isinstance(n, int) else 2 * n, lambda n: (n + 10**7) / 3 - (n + 10**7) // 3 + 1],
+    ids=["a negative power", "by type", "a large quotient"],
+)
+def test_a_number_stays_pythons_where_a_tensor_would_give_another_result(ranks, weight):
+    def case():
+        pair = Pair(lambda: Calling(lambda m, x, n: m.layer(x).square().mean() * weight(n), layer=Layer()), (X, 1))
+        with pytest.warns(UserWarning, match="keeps changing"):
+            for number in range(1, 6):
+                pair.step((X, number))
+
+    ranks(1).run(case)
+
+
+def test_an_item_that_is_used_after_its_check_is_refused():
+    def forward(model, x):
+        count = (x > 0).sum().item()
+        assert count > 0
+        return model.layer(x).sum() / count
+
+    with pytest.raises(sp.CaptureError, match="branches on a tensor's value"):
+        captured(Calling(forward, layer=Layer()), X)

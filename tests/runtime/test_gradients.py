@@ -1,5 +1,6 @@
 """Accumulation, tied weights, clipping, frozen and unused parameters, and mixed precision."""
 
+import contextlib
 import copy
 import math
 
@@ -11,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.api.parallel_model import accumulating
 from tests.support.compare import Pair, assert_near, assert_same_gradients, matches, whole_gradients, whole_parameters
 from tests.support.marks import long
 from tests.support.models import Calling, Layer, Tagger, fast_links, llama, mlp, randn, roughened, token_loss, tokens
@@ -244,3 +246,23 @@ def test_a_narrow_sum_does_not_round_the_gradients_of_earlier_steps(ranks, pins)
         return whole_gradients(parallel)["weight"].tolist()
 
     assert ranks(4).run(case) == [[4 * 1026] * 8] * 4
+
+
+@pytest.mark.long
+def test_stages_that_share_a_weight_agree_on_whether_its_sums_wait(ranks):
+    def case():
+        torch.manual_seed(0)
+        model, (ids, labels) = Tagger(tied=True).bfloat16(), tokens(vocabulary=16).values()
+        model.layers[-1].float()
+        options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16), "loss_fn": token_loss}
+        parallel = sp.parallelize(model, ids, target=labels, layout=sp.Layout(pp=2, dp=2, zero=0), **options)
+        found = []
+        for context in (contextlib.nullcontext(), accumulating(parallel)):
+            with context:
+                parallel.step(ids, labels)
+            parallel.step(ids, labels)
+            found.append(whole_gradients(parallel))
+            parallel.zero_grad()
+        torch.testing.assert_close(*found, rtol=0, atol=0)
+
+    ranks(4).run(case)

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
@@ -17,6 +18,7 @@ from stageplan.capture.task import MethodLoss
 from tests.support.compare import counting_captures, no_warnings
 from tests.support.marks import long, matrix
 from tests.support.models import llama, roughened
+from tests.support.sparse import sparse
 from tests.support.trainers import alone, assert_same_logs, documents, logs_match, on_ranks, padded, settings
 
 pytestmark = pytest.mark.own_captures
@@ -192,6 +194,29 @@ def distilled(wrap, folder):
     return trainer
 
 
+def ramp(trainer):
+    return 1 + trainer.state.global_step + 100 * trainer.lr_scheduler.get_last_lr()[0]
+
+
+def through_a_helper(wrap, folder):
+    class Ramped(Trainer):
+        boost = 1.0
+
+        def compute_loss(self, model, inputs, **keywords):
+            return super().compute_loss(model, inputs, **keywords) * ramp(self) * self.boost
+
+    class Boosting(TrainerCallback):
+        def on_step_end(self, *arguments, **keywords):
+            Ramped.boost += 0.5
+
+    return trained(wrap(Ramped), folder, arguments={"max_steps": 6}, callbacks=[Boosting()])
+
+
+class Preparing(Trainer):
+    def _prepare_inputs(self, inputs):
+        return super()._prepare_inputs(inputs | {"input_ids": (inputs["input_ids"] + 1) % 96})
+
+
 def plain(cls=Trainer, build=lambda: None, arguments=None, **given):
     return lambda wrap, folder: trained(wrap(cls), folder, build(), arguments, **given)
 
@@ -212,6 +237,12 @@ SCRIPTS = {
     "subclassed afterwards": subclassed_afterwards,
     "model_init": with_model_init,
     "seq2seq": seq2seq,
+    "through a helper": through_a_helper,
+    "own preparation": plain(Preparing, arguments=EVALUATED, eval_dataset=DATA[:5]),
+    "flattened experts": plain(
+        build=lambda: sparse("mixtral", output_router_logits=True),
+        data_collator=transformers.DataCollatorWithFlattening(),
+    ),
     "distilled": distilled,
 }
 
@@ -299,6 +330,26 @@ def test_a_run_resumes_under_another_plan_and_keeps_its_best_model(ranks, tmp_pa
         torch.testing.assert_close(*(model(**padded(DATA)).loss for model in models), rtol=1e-4, atol=0)
 
 
+@pytest.mark.long
+def test_an_adapter_keeps_embeddings_that_were_resized(ranks, tmp_path):
+    llama(2, vocab_size=90).save_pretrained(tmp_path / "base")
+
+    def script(wrap, folder, seed, resumed=None):
+        torch.manual_seed(seed)
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        model.resize_token_embeddings(96, mean_resizing=False)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+        arguments = TrainingArguments(**settings(folder, save_strategy="steps", save_steps=2))
+        (trainer := wrap(Trainer)(model, arguments, padded, DATA)).train(resumed)
+        return trainer.state.log_history[:4]
+
+    expected, run = alone(script, tmp_path / "alone", 0), tmp_path / "run"
+    on_ranks(ranks(2), script, run, 0, layout=LAYOUTS["pp"][1])
+    assert_same_logs(on_ranks(ranks(2), script, run, 1, str(run / "checkpoint-2"))[0], expected)
+    saved = (load_file(tmp_path / name / "checkpoint-4" / "adapter_model.safetensors") for name in ("run", "alone"))
+    torch.testing.assert_close(*saved, rtol=1e-3, atol=1e-5)
+
+
 class Reading(Trainer):
     def compute_loss(self, model, inputs, **keywords):
         loss = super().compute_loss(model, inputs, **keywords)
@@ -379,7 +430,7 @@ def test_neftune_adds_noise_to_training_alone(ranks, tmp_path):
 
 def test_accumulated_steps_share_the_cost_of_their_sums_and_update():
     def seconds(steps):
-        loss_fn = MethodLoss(lambda model, inputs, *_: model(**inputs).loss, None, (), {}, steps)
+        loss_fn = MethodLoss(lambda model, inputs, *_: model(**inputs).loss, None, set(), set(), steps)
         plan = sp.Planner(llama(1), padded(DATA[:4]), loss_fn=loss_fn).search(
             sp.Cluster.preset("cpu", 1, 2), LAYOUTS["ddp"][1]
         )

@@ -1,6 +1,7 @@
 """A planned trainer's `Accelerator`. Every rank has the whole batch's values, so it acts as one process's does."""
 
 import contextlib
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
@@ -11,25 +12,29 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from stageplan.api.parallel_model import ParallelModel, accumulating
 from stageplan.api.trainer.loader import WholeBatches
-from stageplan.errors import InputError
+from stageplan.errors import CaptureError, InputError
 from stageplan.runtime.distributed.hosts import Hosts
-from stageplan.runtime.state.released import ReleasedParameter
 
 
 class WholeBatchAccelerator(Accelerator):
-    def __init__(self, hosts: Hosts, **settings: Any) -> None:
+    def __init__(self, hosts: Hosts, is_planned: Callable[[nn.Module], bool], **settings: Any) -> None:
         super().__init__(**settings)
-        self.hosts = hosts
+        self.hosts, self._is_planned = hosts, is_planned
         self.parallel: ParallelModel | None = None
 
     @property
     def num_processes(self) -> int:
         return 1
 
+    @Accelerator.sync_gradients.getter
+    def sync_gradients(self) -> bool:
+        if torch.compiler.is_exporting():
+            raise CaptureError("It reads accelerator.sync_gradients, which a graph would freeze. Use a callback.")
+        return self.gradient_state.sync_gradients
+
     def prepare_model(self, model: nn.Module, *args: object, **kwargs: object) -> nn.Module:
         """The trainer's own model is planned. Any other, such as a teacher, runs inside its captured loss."""
-        is_planned = any(isinstance(parameter, ReleasedParameter) for parameter in model.parameters())
-        return model if is_planned else model.to(self.device)
+        return model if self._is_planned(model) else model.to(self.device)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: object, **kwargs: object) -> WholeBatches:
         order: Any = data_loader.batch_sampler

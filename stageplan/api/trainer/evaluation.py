@@ -55,7 +55,8 @@ class Evaluating(Planning):
         return loss, self._preprocess(logits, labels), labels
 
     def _predictions(self, model: nn.Module, inputs: Any, loss_only: bool, ignored: Any, preprocesses: bool) -> Any:
-        loss, logits, labels = self._stock_step(model, inputs, loss_only, ignored)
+        with setting(self, "_prepare_inputs", dict):  # that has run on the host
+            loss, logits, labels = self._stock_step(model, inputs, loss_only, ignored)
         return loss, self._preprocess(logits, labels) if preprocesses and self._preprocess else logits, labels
 
     _stock_step = Trainer.prediction_step

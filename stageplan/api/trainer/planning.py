@@ -15,7 +15,7 @@ from stageplan.api.trainer import refusals
 from stageplan.api.trainer.accelerator import WholeBatchAccelerator
 from stageplan.api.trainer.batches import largest_batch, unflattened
 from stageplan.api.trainer.loader import WholeBatches
-from stageplan.api.trainer.members import members_used
+from stageplan.api.trainer.members import is_watched, names_used
 from stageplan.capture.task import MethodLoss, cast_floats
 from stageplan.cluster import launcher
 from stageplan.cluster.detect import own_device
@@ -29,6 +29,12 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Planning(Trainer):
     parallel_options: ClassVar[Mapping[str, Any]] = {}
 
+    def __getattribute__(self, name: str) -> Any:
+        """During a capture, it records what is used, wherever the trainer has been passed to."""
+        if torch.compiler.is_exporting() and is_watched(name):
+            super().__getattribute__("_used").add(name)
+        return super().__getattribute__(name)
+
     def create_accelerator_and_postprocess(self) -> None:
         """The constructor calls this first."""
         args = self.args
@@ -41,9 +47,10 @@ class Planning(Trainer):
         job = Job(DEFAULT_TIMEOUT)
         super().create_accelerator_and_postprocess()
         refusals.check_job(self, job.ranks)
-        self.accelerator = WholeBatchAccelerator(job, **self._accelerator_settings)
+        self.accelerator = WholeBatchAccelerator(job, lambda model: model is self.model, **self._accelerator_settings)
         self.gather_function = self.accelerator.gather_for_metrics
         self.current_gradient_accumulation_steps = args.gradient_accumulation_steps
+        self._used: set[str] = set()
         self._planned_model: nn.Module | None = None
         self._loss_metrics: dict[str, torch.Tensor] = {}
         """While `compute_loss` is captured, it may put sums over the rows here."""
@@ -99,20 +106,31 @@ class Planning(Trainer):
         else:
             target = {"loss_only": False, "ignored": None, "preprocesses": False}
             self.model.requires_grad_(False)
-        used = members_used(type(self), ["_captured"])
-        loss_fn = MethodLoss(self._captured, self, *used, self.args.gradient_accumulation_steps)
+        watched, steps = names_used(type(self), "_captured"), self.args.gradient_accumulation_steps
+        loss_fn = MethodLoss(self._captured, self, watched, self._used, steps)
         return parallelize(self.model, inputs, target=target, loss_fn=loss_fn, **options)
 
     def _rows_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        return unflattened(dict(self._prepare_inputs(batch)), self.args.world_size)
+        return unflattened(dict(self._prepare_inputs(batch)), self.args.world_size if self._counts_labels_only else 1)
+
+    @property
+    def _counts_labels_only(self) -> bool:
+        """Whether the loss is known to ignore tokens without a label, as a router's balancing loss does not."""
+        is_routed = getattr(getattr(self.model, "config", None), "output_router_logits", False)
+        is_own = self._own_loss() or self.compute_loss_func or is_routed or getattr(self, "aux_loss_enabled", False)
+        return self._loss_shifts_labels and not is_own
+
+    def _own_loss(self) -> type | None:
+        """The user's class that overrides `compute_loss`."""
+        owner = next(kind for kind in type(self).__mro__ if "compute_loss" in vars(kind))
+        return None if owner is Trainer or refusals.is_ours(owner) else owner
 
     @contextlib.contextmanager
     def _naming_the_method(self) -> Iterator[None]:
         try:
             yield
         except CaptureError as error:
-            owner = next(kind for kind in type(self).__mro__ if "compute_loss" in vars(kind))
-            if owner is Trainer or refusals.is_ours(owner):
+            if (owner := self._own_loss()) is None:
                 raise
             raise CaptureError(f"{owner.__name__}.compute_loss cannot be captured. {error}") from error
 
@@ -145,9 +163,11 @@ def _computing_in(dtype: torch.dtype | None, model: nn.Module, label_names: list
 
 @contextlib.contextmanager
 def setting(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
+    """For a while, the instance has this attribute."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        attributes.update(before) if before else attributes.pop(name)

@@ -21,9 +21,10 @@ class PlannedTrainer(Evaluating, Saving):
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         loader = self.accelerator.whole_batches(train_dataloader)
-        self.create_optimizer()
+        super()._prepare_for_training(max_steps, loader, None)  # first, since a loss may read the scheduler
         move_to_shards(unwrapped(self.optimizer), self.model, self._plan_once(loader))
-        super()._prepare_for_training(max_steps, loader, resume_from_checkpoint)
+        self._load_optimizer_and_scheduler(resume_from_checkpoint)
+        self._load_scaler(resume_from_checkpoint)
         return self.parallel, loader
 
     def get_resumed_dataloader(self, dataloader: WholeBatches, num_batches: int) -> WholeBatches:

@@ -14,7 +14,7 @@ from stageplan.ir.graph import CHECK
 from stageplan.torch_internals import FakeTensor, assume
 
 _AS_TENSORS: Mapping[str, Callable[..., torch.Tensor]] = {
-    "item": lambda tensor: tensor.detach().reshape(()),
+    "item": lambda tensor: tensor.detach().reshape(()).to(torch.float64 if tensor.is_floating_point() else torch.int64),
     "equal": lambda first, other: (
         (first == other).all() if first.shape == other.shape else first.new_zeros((), dtype=bool)
     ),
@@ -69,7 +69,11 @@ def _drawn(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.T
         torch.as_tensor(given[at] if at < len(given) else kwargs.get(*named)).detach()
         for at, named in enumerate(_DRAWS[name])
     )
-    return getattr(tensor, name)().mul_(second - first if name == "uniform_" else second).add_(first)
+    return (
+        getattr(tensor, name)(generator=kwargs.get("generator"))
+        .mul_(second - first if name == "uniform_" else second)
+        .add_(first)
+    )
 
 
 def _match_selections(tensors: Sequence[torch.Tensor]) -> None:

@@ -7,6 +7,8 @@ from types import CodeType, FrameType
 
 _PASSED_OVER = ("TO_BOOL", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
 _IN_A_COMPARISON = ("LOAD_", "STORE_FAST", "COMPARE_OP", "BINARY_", *_PASSED_OVER)
+_RAISES = ("RAISE_VARARGS", "RERAISE", "WITH_EXCEPT_START")
+"""A `with` is taken not to swallow the error."""
 _ENDS = ("RETURN_", "YIELD_")
 _GOES_TO = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
 
@@ -20,15 +22,24 @@ def truth_that_raises(frame: FrameType) -> bool | None:
 
 
 def only_checks_result(frame: FrameType) -> bool:
-    """For a frame that is in a call: whether it next compares the result, and raises or not."""
+    """For a frame that is in a call: whether the result only goes into such a condition, and the error's message."""
+    code = frame.f_code
     following = list(itertools.dropwhile(lambda step: step.opname.startswith(("PRECALL", "CALL")), _from_here(frame)))
     between = list(itertools.takewhile(lambda step: step.opname.startswith(_IN_A_COMPARISON), following))
-    names = [name for step in between if "_FAST" in step.opname for name in _names(step)]
-    is_compared = not between or not between[0].opname.startswith("STORE_") or names.count(names[0]) > 1
-    return is_compared and _side_that_raises(frame.f_code, following[len(between)]) is not None
+    jump = following[len(between)]
+    if _side_that_raises(code, jump) is None:
+        return False
+    stored = {_locals_of(step)[0] for step in between if step.opname.startswith("STORE_")}
+    allowed = {step.offset for step in between}.union(*filter(None, _ways_to_raise(code, jump)))
+    uses = [
+        step.offset
+        for step in _instructions(code).values()
+        if "LOAD_FAST" in step.opname and stored & {*_locals_of(step)}
+    ]
+    return allowed.issuperset(uses) and (not stored or any(step.offset in uses for step in between))
 
 
-def _names(step: dis.Instruction) -> tuple[str, ...]:
+def _locals_of(step: dis.Instruction) -> tuple[str, ...]:
     """From Python 3.13 on, one instruction may have two."""
     return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
@@ -46,22 +57,37 @@ def _instructions(code: CodeType) -> dict[int, dis.Instruction]:
 def _side_that_raises(code: CodeType, jump: dis.Instruction) -> bool | None:
     if not jump.opname.startswith("POP_JUMP") or not jump.opname.endswith(("IF_TRUE", "IF_FALSE")):
         return None
-    following = dict(itertools.pairwise(_instructions(code)))
-    if_taken, if_not = (_always_raises(code, start, following) for start in (jump.argval, following[jump.offset]))
+    if_taken, if_not = map(bool, _ways_to_raise(code, jump))
     return None if if_taken == if_not else if_taken == jump.opname.endswith("IF_TRUE")
 
 
-def _always_raises(code: CodeType, start: int, following: dict[int, int]) -> bool:
-    pending, seen = [start], set[int]()
-    while pending:
-        step = _instructions(code)[pending.pop()]
-        if step.offset in seen or step.opname == "RAISE_VARARGS":
-            continue
-        if step.opname.startswith(_ENDS):
-            return False
-        seen.add(step.offset)
-        if step.opcode in (*dis.hasjrel, *dis.hasjabs):
-            pending.append(step.argval)
-        if not step.opname.startswith(_GOES_TO) and step.offset in following:
-            pending.append(following[step.offset])
-    return True
+def _ways_to_raise(code: CodeType, jump: dis.Instruction) -> list[set[int]]:
+    """For the jump taken and not taken: the instructions that may follow, or none unless every way ends in a raise."""
+    following = dict(itertools.pairwise(_instructions(code)))
+
+    def reached_from(start: int) -> set[int]:
+        pending, seen = [start], set[int]()
+        while pending:
+            if (step := _instructions(code)[pending.pop()]).offset in seen:
+                continue
+            if step.opname.startswith(_ENDS):
+                return set()
+            seen.add(step.offset)
+            if step.opname in _RAISES:
+                pending += _handlers(code, step.offset)
+                continue
+            if step.opcode in (*dis.hasjrel, *dis.hasjabs):
+                pending.append(step.argval)
+            if not step.opname.startswith(_GOES_TO) and step.offset in following:
+                pending.append(following[step.offset])
+        return seen
+
+    return [reached_from(jump.argval), reached_from(following[jump.offset])]
+
+
+def _handlers(code: CodeType, offset: int) -> list[int]:
+    """Where an exception may be caught. Python 3.10 has instructions for that, and later releases a table."""
+    setups = (step for step in _instructions(code).values() if step.opname == "SETUP_FINALLY")
+    spans = [(step.offset, step.argval, step.argval) for step in setups]
+    spans += [(each.start, each.end, each.target) for each in getattr(dis.Bytecode(code), "exception_entries", ())]
+    return [target for start, end, target in spans if start <= offset < end]

@@ -82,9 +82,10 @@ def _as_expectation(builder: Builder, total: Operator) -> Replacement:
     for first, second in (product.inputs, product.inputs[::-1]):
         logits, normalised = _before(builder, first, "softmax"), _before(builder, second, "log_softmax")
         if logits and builder.are_equal(logits, normalised or second):
-            found = builder.emit(expected_logit, logits.shape[:-1], output.dtype, self=logits, dim=-1)
+            logits = builder.cast(logits, torch.promote_types(output.dtype, torch.float32))  # the difference cancels
+            found = builder.emit(expected_logit, logits.shape[:-1], logits.dtype, self=logits, dim=-1)
             if normalised:
-                normaliser = builder.emit(aten.logsumexp.default, found.shape, output.dtype, logits, [-1])
+                normaliser = builder.emit(aten.logsumexp.default, found.shape, logits.dtype, logits, [-1])
                 found = builder.emit_like(aten.sub.Tensor, found, normaliser)
-            return builder.reshape(found, output.shape)
+            return builder.cast(builder.reshape(found, output.shape), output.dtype)
     return None

@@ -11,7 +11,7 @@ While `Parameters.defers_sums` is set, those over the data axis wait for a later
 """
 
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -43,35 +43,25 @@ class GradientSums:
         self._held = held = {
             name: item for name, item in parameters.held.items() if name in trained or name in unsummed
         }
+        self._over_data, over_replicas = _sums_over_data(held, mesh)
+        self._others = _sums_over_model_and_ties(held, mesh, partial)
         plain = [name for name in held if not held[name].unit]
-        self._over_data, over_replicas = list[_Sum](), list[_Sum]()
-        for each in mesh.parameter_meshes:
-            own, summed, replicas = [name for name in held if mesh.of(name) is each], each.summed, each.replicas
-            if summed.ranks > 1:
-                self._over_data.append(_Sum(summed.group, summed.rank == 0, [n for n in own if not held[n].unit]))
-            if replicas.ranks > 1:
-                over_replicas.append(_Sum(replicas.group, replicas.rank == 0, [n for n in own if held[n].unit]))
-        replicated = [name for name in held if mesh.model.ranks > 1 and mesh.placements[name] is None]
-        self._others = [
-            _Sum(mesh.model.group, mesh.model.rank == 0, [name for name in held if name in partial]),
-            _Sum(mesh.model.group, True, [name for name in replicated if name not in partial], of_equals=True),
-        ]
-        for tie, group in mesh.tie_groups.items():
-            self._others.append(_Sum(group, mesh.submesh == tie[0], [n for n in held if mesh.holders[n] == tie]))
         self._earlier: dict[str, torch.Tensor] = {}
         """Gradients of earlier steps that wait aside, since the dtype of the sums would round them."""
-        rounded = {name for name, item in held.items() if item.gradient_dtype.itemsize < item.parameter.dtype.itemsize}
-        for name in rounded & {*plain, *(name for each in (*over_replicas, *self._others) for name in each.names)}:
-            if (gradient := held[name].parameter.grad) is not None:
-                self._earlier[name], held[name].parameter.grad = gradient, None
+        for name in {*plain, *(name for each in (*over_replicas, *self._others) for name in each.names)}:
+            parameter = held[name].parameter
+            if parameter.grad is not None and held[name].gradient_dtype.itemsize < parameter.dtype.itemsize:
+                self._earlier[name], parameter.grad = parameter.grad, None
+
         over_data = (*self._over_data, *over_replicas)
         dropped = {name for each in over_data if not each.is_first for name in each.names} - unsummed
         for name in dropped.union(*(each.names for each in self._others if not each.is_first)):
             held[name].parameter.grad = None
-        if parameters.defers_sums and not rounded:
+        if parameters.defers_sums and not parameters.has_narrow_sums:
             parameters.unsummed, self._over_data = {name for each in over_data for name in each.names}, []
         else:
             parameters.unsummed, self._others = set(), [*over_replicas, *self._others]
+
         self._totals = {name: _Total(held[name].gradient_dtype, parameters.working[name]) for name in plain}
         for name, total in self._totals.items():
             total.add(_take_gradient(held[name]))
@@ -184,6 +174,29 @@ class GradientSums:
             self._running.append(dist.all_reduce(flat, group=over.group, async_op=True))
         for name, gradient, part in zip(bucket, gradients, flat.split([len(part) for part in parts])):
             self._gradients[name] = part.view(gradient.shape)
+
+
+def _sums_over_data(held: Mapping[str, ShardedParameter], mesh: Mesh) -> tuple[list[_Sum], list[_Sum]]:
+    """Those of the parameters outside FSDP, and those over HSDP's replicas."""
+    plain, over_replicas = list[_Sum](), list[_Sum]()
+    for each in mesh.parameter_meshes:
+        own, summed, replicas = [name for name in held if mesh.of(name) is each], each.summed, each.replicas
+        if summed.ranks > 1:
+            plain.append(_Sum(summed.group, summed.rank == 0, [name for name in own if not held[name].unit]))
+        if replicas.ranks > 1:
+            over_replicas.append(_Sum(replicas.group, replicas.rank == 0, [name for name in own if held[name].unit]))
+    return plain, over_replicas
+
+
+def _sums_over_model_and_ties(names: Collection[str], mesh: Mesh, partial: Collection[str]) -> list[_Sum]:
+    replicated = [name for name in names if mesh.model.ranks > 1 and mesh.placements[name] is None]
+    sums = [
+        _Sum(mesh.model.group, mesh.model.rank == 0, [name for name in names if name in partial]),
+        _Sum(mesh.model.group, True, [name for name in replicated if name not in partial], of_equals=True),
+    ]
+    for tie, group in mesh.tie_groups.items():
+        sums.append(_Sum(group, mesh.submesh == tie[0], [name for name in names if mesh.holders[name] == tie]))
+    return sums
 
 
 def _take_gradient(held: ShardedParameter) -> torch.Tensor | None:

@@ -47,6 +47,8 @@ class Parameters:
         """During a call: in place of those, the parameters that are gathered over both axes for all of it."""
         self.defers_sums, self.unsummed = False, set[str]()
         """Whether a step leaves its sums over the data axis to a later one, and the gradients that still wait."""
+        self.has_narrow_sums = any(task.gradient_dtype(p).itemsize < p.dtype.itemsize for p in task.model.parameters())
+        """Those cannot wait. It is the same on every stage, since stages that share a weight must agree."""
         self._gathers: list[UnshardHandle | None] = []
         self._has_gathered = False
 

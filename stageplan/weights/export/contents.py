@@ -52,3 +52,16 @@ def adapter_names(state: ModelState) -> list[str]:
             stacklevel=4,
         )
     return own + others
+
+
+def resized_embeddings(state: ModelState) -> list[str]:
+    """An adapter is of no use without these, if the vocabulary is no longer that of its base's stored config."""
+    model: Any = state.model
+    try:
+        stored = type(model.config).from_pretrained(model.config.name_or_path, local_files_only=True)
+    except (AttributeError, OSError, ValueError):  # the base was never stored
+        return []
+    if getattr(stored, "vocab_size", None) == getattr(model.config, "vocab_size", None):
+        return []
+    layers = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
+    return [state.names[parameter] for layer in layers for parameter in layer.parameters()]

@@ -19,7 +19,14 @@ from stageplan.files import cause_of
 from stageplan.runtime.state.state_dict import ModelState, cast_dtype
 from stageplan.torch_internals import storage_id
 from stageplan.weights.conversions import as_published
-from stageplan.weights.export.contents import adapter_names, exported_keys, has_adapter, is_complete, published_shapes
+from stageplan.weights.export.contents import (
+    adapter_names,
+    exported_keys,
+    has_adapter,
+    is_complete,
+    published_shapes,
+    resized_embeddings,
+)
 from stageplan.weights.files import INDEX, SINGLE
 
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
@@ -42,8 +49,9 @@ def save_pretrained(state: ModelState, folder: Path, shard_bytes: int, dtype: to
     staging, left_out = on_first_rank(_new_staging, folder), ""
     try:
         if is_adapter:
-            whole = dict(state.on_first_rank(adapter_names(state)))
-            on_first_rank(_write_adapter, state, whole, staging, dtype)
+            resized = on_first_rank(resized_embeddings, state)
+            whole = dict(state.on_first_rank(dict.fromkeys([*adapter_names(state), *resized])))
+            on_first_rank(_write_adapter, state, whole, staging, dtype, bool(resized))
         else:
             contents = {}
             for file, keys in on_first_rank(_divide, state, shard_bytes, dtype).items():
@@ -139,12 +147,12 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
 
 
 def _write_adapter(
-    state: ModelState, whole: Mapping[str, torch.Tensor], staging: Path, dtype: torch.dtype | None
+    state: ModelState, whole: Mapping[str, torch.Tensor], staging: Path, dtype: torch.dtype | None, is_resized: bool
 ) -> None:
     model: Any = state.model
     tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
     with state.holding(state.tensors | dict(whole)):  # peft runs a prompt encoder, to save what it gives
-        model.save_pretrained(str(staging), state_dict=tensors, save_embedding_layers=False)
+        model.save_pretrained(str(staging), state_dict=tensors, save_embedding_layers=is_resized)
     for path in staging.rglob("*.safetensors") if dtype else ():  # afterwards, so that it covers what peft computes
         cast = {key: tensor.to(cast_dtype(tensor, dtype)) for key, tensor in load(path.read_bytes()).items()}
         save_file(cast, path, metadata={"format": "pt"})
