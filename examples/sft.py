@@ -28,6 +28,7 @@ settings = SFTConfig(
     eval_steps=10,
     logging_steps=2,
     bf16=torch.cuda.is_available(),
+    use_cpu=not torch.cuda.is_available(),
 )
 
 trainer = sp.trainer(SFTTrainer)(

@@ -178,7 +178,9 @@ def test_a_fine_tuning_example_learns(tmp_path, name):
 @pytest.mark.long
 def test_the_readmes_first_example_fine_tunes_on_a_text_file(tmp_path):
     (tmp_path / "my-text.txt").write_text(topics["assert"], "utf-8")
-    (tmp_path / "train.py").write_text(blocks("README.md", "py")[0].replace("packing=True", "packing=True, bf16=False"))
+    (tmp_path / "train.py").write_text(
+        blocks("README.md", "py")[0].replace("packing=True", "packing=True, use_cpu=True, bf16=False")
+    )
     assert "train_loss" in run(*TORCHRUN, "--standalone", "--nproc-per-node", 2, "train.py", cwd=tmp_path)
     before, after = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

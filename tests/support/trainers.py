@@ -1,6 +1,7 @@
 """Runs a trainer's script as it is in one process, and with `sp.trainer` on real ranks."""
 
 import contextlib
+import multiprocessing
 import os
 from unittest import mock
 
@@ -24,14 +25,16 @@ def padded(rows):
     return {"input_ids": ids, "attention_mask": (ids != 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
-def word_tokenizer():
+def word_tokenizer(mask=None):
     import tokenizers
     import transformers
 
     words = {word: number for number, word in enumerate(["<pad>", "<end>", *(f"w{n}" for n in range(2, 96))])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "<pad>"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<end>")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", eos_token="<end>", mask_token=mask
+    )
 
 
 def settings(folder, **changes):
@@ -55,7 +58,11 @@ def launched():
         variables |= {"MASTER_ADDR": "127.0.0.1"}
     torch.manual_seed(0)
     try:
-        with mock.patch.dict(os.environ, variables):
+        # A seeded collator takes a process of another name for a loader's worker.
+        with (
+            mock.patch.dict(os.environ, variables),
+            mock.patch.object(multiprocessing.current_process(), "_name", "MainProcess"),
+        ):
             yield
     finally:
         AcceleratorState._reset_state(reset_partial_state=True)

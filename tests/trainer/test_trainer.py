@@ -19,7 +19,16 @@ from tests.support.compare import counting_captures, no_warnings
 from tests.support.marks import long, matrix
 from tests.support.models import llama, roughened
 from tests.support.sparse import sparse
-from tests.support.trainers import alone, assert_same_logs, documents, logs_match, on_ranks, padded, settings
+from tests.support.trainers import (
+    alone,
+    assert_same_logs,
+    documents,
+    logs_match,
+    on_ranks,
+    padded,
+    settings,
+    word_tokenizer,
+)
 
 pytestmark = pytest.mark.own_captures
 DATA = documents()
@@ -114,8 +123,16 @@ class Unprepared(Trainer):
 
 
 class Stream(IterableDataset):
+    def __init__(self, count=12):
+        self.count = count
+
     def __iter__(self):
-        return iter(DATA[:12])
+        return iter(DATA[: self.count])
+
+
+def masked(rows):
+    batch = padded(rows)
+    return batch | {"labels": batch["labels"].masked_fill(torch.rand(batch["labels"].shape) < 0.3, -100)}
 
 
 class Stopping(TrainerCallback):
@@ -229,6 +246,12 @@ SCRIPTS = {
     "own optimizer": with_own_optimizer,
     "a stream": plain(train_dataset=Stream(), arguments={"max_steps": 5}),
     "flattened": plain(data_collator=transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)),
+    "an evaluated stream": plain(arguments=EVALUATED, eval_dataset=Stream(5)),
+    "random masks": plain(data_collator=masked, arguments=EVALUATED, eval_dataset=DATA[:5]),
+    "seeded masks": lambda *given: plain(
+        data_collator=transformers.DataCollatorForLanguageModeling(word_tokenizer("w2"), seed=7, mlm_probability=0.6)
+    )(*given),
+    "grouped by length": plain(train_dataset=documents(90), arguments={"train_sampling_strategy": "group_by_length"}),
     "smoothed": plain(arguments={"label_smoothing_factor": 0.1}),
     "loss function": plain(compute_loss_func=squared_loss, arguments={"gradient_accumulation_steps": 2}),
     "epochs": plain(arguments={"max_steps": -1, "num_train_epochs": 2, "dataloader_drop_last": True}),

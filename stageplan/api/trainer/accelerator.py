@@ -44,7 +44,9 @@ class WholeBatchAccelerator(Accelerator):
                 order.sampler.data_source, data_seed=self.dataloader_config.data_seed, **given
             )
             order = BatchSampler(seeded, order.batch_size, order.drop_last)
-        return WholeBatches(data_loader, order, self.hosts, 1 if self.split_batches else self.hosts.ranks)
+        batches = WholeBatches(data_loader, order, self.hosts, 1 if self.split_batches else self.hosts.ranks)
+        batches.counts_last_rows = self.dispatch_batches is not False
+        return batches
 
     def whole_batches(self, loader: Any) -> WholeBatches:
         """A loader that was not prepared gives each rank its own rows, as under DDP."""

@@ -1,21 +1,27 @@
 """A trainer's batches as one process would collate them: each has the rows of all ranks, and every rank gets it.
 
-The ranks take turns to load one, so each example is still read once, and none needs to draw the same random numbers.
+The ranks take turns to load one, so each example is still read once. Rank 0 loads them all if they come from a stream,
+or if loading draws random numbers outside workers: the ranks are seeded alike, and would repeat each other's.
 """
 
 import copy
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sized
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
+from accelerate.utils import find_batch_size
 from torch.utils.data import DataLoader, IterableDataset
 
+from stageplan.capture.tracing.python_state import generator_states
 from stageplan.errors import InputError
 from stageplan.runtime.distributed.hosts import Hosts
+from stageplan.weights.rng import own_streams
 
 _SETTINGS = (
     *("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context"),
@@ -33,11 +39,15 @@ class WholeBatches(DataLoaderStateMixin):
         self._is_stream, self._drop_last = isinstance(self.dataset, IterableDataset), loader.drop_last
         self._epoch = self._skipped = 0
         self.total_batch_size = (getattr(order, "batch_size", None) or 1) * (hosts.ranks if is_own else joined)
+        self.counts_last_rows = False
+        """Whether to tell, as accelerate's dispatcher does, how many rows a stream's last batch has."""
+        self._generator = loader.generator
         self._turns: list[list[int]] = []
         self._loader = self._new_loader(loader)
 
     def _new_loader(self, like: DataLoader[Any]) -> DataLoader[Any]:
         settings = {name: getattr(like, name) for name in _SETTINGS}
+        settings["generator"] = torch.Generator()
         if self._is_stream:
             return DataLoader(self.dataset, self.total_batch_size, drop_last=self._drop_last, **settings)
         return DataLoader(self.dataset, batch_sampler=self._turns, **settings)
@@ -67,6 +77,8 @@ class WholeBatches(DataLoaderStateMixin):
             while following is not None:
                 batch, following = following, next(batches, None)
                 self.end_of_dataloader = following is None
+                if self.end_of_dataloader and self._is_stream and self.counts_last_rows:
+                    self.remainder = find_batch_size(batch)
                 yield batch
             self._epoch += 1
         finally:
@@ -76,7 +88,7 @@ class WholeBatches(DataLoaderStateMixin):
         hosts, own = self._hosts, self._own_batches(self._loader)
         while True:
             loaded = hosts.together(lambda: next(own, None))
-            for source in range(1 if self._is_stream else hosts.ranks):
+            for source in range(self._loading_ranks):
                 shared = [loaded]
                 if hosts.ranks > 1:
                     dist.broadcast_object_list(shared, group=hosts.slow_group, group_src=source)
@@ -84,13 +96,27 @@ class WholeBatches(DataLoaderStateMixin):
                     return
                 yield shared[0]
 
+    @functools.cached_property
+    def _loading_ranks(self) -> int:
+        def draws() -> bool:
+            with own_streams():  # in which a generator of the user's own is replaced by the global one
+                indices, before = next(iter(self._order), None), _random_states()
+                if indices:
+                    self._loader.collate_fn([self.dataset[index] for index in indices])
+                return before != _random_states()
+
+        if self._is_stream or self._hosts.ranks == 1:
+            return 1
+        return 1 if not self._loader.num_workers and self._hosts.from_first_rank(draws) else self._hosts.ranks
+
     def preview(self) -> Iterator[Any]:
         """The batches that this rank will load, from workers of their own. Every rank calls this."""
         return self._own_batches(self._new_loader(self._loader))
 
     def _own_batches(self, loader: DataLoader[Any]) -> Iterator[Any]:
-        """Rank 0 reads all of a stream."""
-        hosts = self._hosts
+        hosts, turns = self._hosts, self._loading_ranks
+        # torch draws the workers' seed before a sampler draws its order.
+        loader.generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_(generator=self._generator)))
         for each in (self._order, getattr(self._order, "sampler", None), self.dataset):
             getattr(each, "set_epoch", lambda _: None)(self._epoch)
         if self._is_stream:
@@ -101,7 +127,7 @@ class WholeBatches(DataLoaderStateMixin):
             order = hosts.from_first_rank(lambda: list(self._order))
             groups = (order[start : start + self._joined] for start in range(0, len(order), self._joined))
         count = len(self) + self._skipped if isinstance(self._order, Sized) else None
-        own = itertools.islice(groups, self._skipped + hosts.rank, count, hosts.ranks)
+        own = itertools.islice(groups, self._skipped + hosts.rank, count, turns) if hosts.rank < turns else ()
         self._turns[:] = [list(itertools.chain(*group)) for group in own]
         return _lazily(loader)
 
@@ -109,3 +135,7 @@ class WholeBatches(DataLoaderStateMixin):
 def _lazily(loader: DataLoader[Any]) -> Iterator[Any]:
     """An error in starting the workers then comes where the ranks share it."""
     yield from loader
+
+
+def _random_states() -> object:
+    return generator_states(), torch.get_rng_state().tolist()

@@ -20,6 +20,8 @@ from stageplan.capture.task import MethodLoss, cast_floats
 from stageplan.cluster import launcher
 from stageplan.cluster.detect import own_device
 from stageplan.errors import CaptureError
+from stageplan.report.progress import announce
+from stageplan.report.summary import layout_line
 from stageplan.runtime.distributed.job import Job
 
 _CPU = torch.device("cpu")
@@ -108,7 +110,10 @@ class Planning(Trainer):
             self.model.requires_grad_(False)
         watched, steps = names_used(type(self), "_captured"), self.args.gradient_accumulation_steps
         loss_fn = MethodLoss(self._captured, self, watched, self._used, steps)
-        return parallelize(self.model, inputs, target=target, loss_fn=loss_fn, **options)
+        parallel = parallelize(self.model, inputs, target=target, loss_fn=loss_fn, **options)
+        if self.is_world_process_zero():
+            announce(f"Planned: {layout_line(parallel.plan.layout)}")
+        return parallel
 
     def _rows_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         return unflattened(dict(self._prepare_inputs(batch)), self.args.world_size if self._counts_labels_only else 1)

@@ -46,7 +46,10 @@ def check_arguments(args: Any) -> None:
         given = getattr(args, name, choices[0])
         if given not in choices and (name != "average_tokens_across_devices" or args.world_size > 1):
             allowed = " or ".join(repr(choice) for choice in choices if choice is not None)
-            raise InputError(f"sp.trainer cannot honour {name}={getattr(given, 'value', given)!r}. Use {allowed}.")
+            more = " Or pass another of torch's as optimizers=." if name == "optim" else ""
+            raise InputError(
+                f"sp.trainer cannot honour {name}={getattr(given, 'value', given)!r}. Use {allowed}.{more}"
+            )
     if args.save_only_model and args.load_best_model_at_end:
         raise InputError("load_best_model_at_end needs whole checkpoints under sp.trainer. Leave out save_only_model.")
 

@@ -30,7 +30,12 @@ def trainer(cls: type, **options: Any) -> Any:
     from stageplan.api.trainer.training import PlannedTrainer
 
     planned: type = PlannedTrainer
-    if any(base.__name__ == "SFTTrainer" and base.__module__.startswith("trl.") for base in cls.__mro__):
+    if of_trl := [base.__name__ for base in cls.__mro__ if base.__module__.startswith("trl.")]:
+        if "SFTTrainer" not in of_trl:
+            raise InputError(
+                f"Of TRL's trainers, trainer takes only SFTTrainer, since {of_trl[0]}.compute_loss cannot be captured. "
+                "Write its loop with parallelize, as examples/dpo.py and examples/grpo.py do."
+            )
         from stageplan.api.trainer.sft import PlannedSFTTrainer
 
         planned = PlannedSFTTrainer

@@ -27,6 +27,11 @@ class PlannedTrainer(Evaluating, Saving):
         self._load_scaler(resume_from_checkpoint)
         return self.parallel, loader
 
+    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
+        """One that groups by length needs the rows of all ranks."""
+        with setting(self.args, "per_device_train_batch_size", self._train_batch_size * self.args.world_size):
+            return super()._get_train_sampler(*args, **kwargs)
+
     def get_resumed_dataloader(self, dataloader: WholeBatches, num_batches: int) -> WholeBatches:
         return dataloader.skipping(num_batches)
 

@@ -17,7 +17,7 @@ from stageplan.torch_internals import own_tensors
 @contextlib.contextmanager
 def keeping_state(model: nn.Module, watcher: Watcher) -> Iterator[None]:
     """Around a traced forward pass: a buffer that it replaces is written in place, and other changes are refused."""
-    attributes, generators = _attributes(model), _generator_states()
+    attributes, generators = _attributes(model), generator_states()
     buffers = [(own_tensors(module)[1], dict(own_tensors(module)[1])) for module in model.modules()]
     yield
     for name, now in _attributes(model).items():
@@ -28,7 +28,7 @@ def keeping_state(model: nn.Module, watcher: Watcher) -> Iterator[None]:
             changed = type(before) in (bool, int, float) and (type(now) is not type(before) or now != before)
         if changed:
             raise CaptureError(f"The forward pass changes {name!r}, which a graph would freeze. Keep it in a buffer.")
-    if generators != _generator_states():
+    if generators != generator_states():
         raise CaptureError(
             "The forward pass draws from Python's or NumPy's random numbers, which a graph would freeze. "
             "Draw with torch, or outside the model."
@@ -51,6 +51,6 @@ def _attributes(model: nn.Module) -> dict[str, Any]:
     return {f"{prefix}.{name}".lstrip("."): item for prefix, module in modules for name, item in vars(module).items()}
 
 
-def _generator_states() -> tuple[Any, ...]:
+def generator_states() -> tuple[Any, ...]:
     numpy_state: Any = np.random.get_state()
     return random.getstate(), numpy_state[1].tobytes(), numpy_state[2:]

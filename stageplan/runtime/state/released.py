@@ -22,7 +22,8 @@ _OF_PLACE = frozenset({"device", "is_meta", "is_cpu", "is_cuda"})
 _REMEDIES = (
     "After parallelize, the model no longer holds its weights: the ranks do. Make the optimizer from "
     "parallel.parameters(), and clear gradients with it. Run the model with parallel.step, evaluate or predict, and "
-    "save or read its weights with parallel.save_pretrained, save_checkpoint or full_state_dict."
+    "save or read its weights with parallel.save_pretrained, save_checkpoint or full_state_dict. "
+    "Under sp.trainer, parallel is trainer.parallel: call trainer.save_model(), and load that to generate or merge."
 )
 
 
