@@ -123,7 +123,7 @@ bench-saving: $(READY)
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/saving.py
 
 bench-trainer-logs: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/trainer_logs.py
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/trainer_logs.py $(ONLY)
 
 bench-trainer-step: $(READY)
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/trainer_step.py

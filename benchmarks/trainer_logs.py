@@ -1,6 +1,6 @@
 """Compares the logs of 20 updates of Trainer and SFTTrainer on two CPU ranks with the stock class's in one process.
 
-    make bench-trainer-logs
+    make bench-trainer-logs [ONLY=SFTTrainer]
 
 The model is DistilGPT2 without dropout, and the text is Python's own documentation.
 """
@@ -58,11 +58,11 @@ def logs(kind: str, layout: str) -> list[dict[str, float]]:
         return json.loads(Path(folder, "trainer_state.json").read_bytes())["log_history"][:UPDATES]
 
 
-if sys.argv[1:]:
+if sys.argv[2:]:
     train(*sys.argv[1:])
     sys.exit()
 worst = 0.0
-for kind in ("Trainer", "SFTTrainer"):
+for kind in sys.argv[1:] or ("Trainer", "SFTTrainer"):
     expected = logs(kind, "one process")
     for layout in LAYOUTS:
         pairs = list(zip(logs(kind, layout), expected, strict=True))
