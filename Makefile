@@ -5,6 +5,7 @@ TORCH ?= $(DEFAULT_TORCH)
 VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
+WITH_TRL := $(VENV)/with-trl
 # Packages are compiled as they are imported, which is far quicker than compiling them all.
 export PYTHONDONTWRITEBYTECODE :=
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -25,6 +26,10 @@ $(READY): pyproject.toml
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
 	touch $@
 
+$(WITH_TRL): $(READY)
+	$(BIN)/pip install --quiet --no-compile --editable '.[trl]'
+	touch $@
+
 demo: $(READY)
 	$(BIN)/python examples/plan_llama3.py
 	$(TORCHRUN) --nproc-per-node 4 examples/train_llama.py
@@ -41,7 +46,7 @@ test-sweeps: $(READY)
 	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \
 		tests/capture/test_capture.py -k 'not compiled'
 
-test-trainers: $(READY)
+test-trainers: $(WITH_TRL)
 	$(PYTEST) -m '' tests/trainer
 
 test-gpu:
@@ -69,7 +74,7 @@ test-hosts: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest -m '' tests/test_install.py
 
-test-examples: $(READY)
+test-examples: $(WITH_TRL)
 	$(BIN)/pytest -m long tests/test_examples.py tests/cli
 
 bench-planning: $(READY)
@@ -122,7 +127,7 @@ bench-schedules: $(READY)
 bench-saving: $(READY)
 	$(TORCHRUN) --nproc-per-node 2 benchmarks/saving.py
 
-bench-trainer-logs: $(READY)
+bench-trainer-logs: $(WITH_TRL)
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/trainer_logs.py $(ONLY)
 
 bench-trainer-step: $(READY)

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.api.arguments import require, require_count, require_function
 from stageplan.api.example import Example, policy_of
 from stageplan.api.parallel_model import ParallelModel, PathLike
-from stageplan.api.room import room_left, taken_bytes, warn_if_crowded
+from stageplan.api.room import naming_other_models, room_left, warn_if_crowded
 from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.task import Task, without_hub_kernels
@@ -97,12 +97,13 @@ def parallelize(
         if trials and plan is not None:
             raise InputError("trials chooses a plan, and plan gives one. Leave out one of the two.")
 
-    def choose_plan(example: Example, given: Plan | None, taken: int) -> Plan:
+    def choose_plan(example: Example, given: Plan | None) -> Plan:
         if given:
             check_match(given, example.subject, job.ranks, layout, cluster)
-            warn_if_crowded(given, taken)
+            warn_if_crowded(given)
             return given
-        with room_left(running_cluster(cluster, job.ranks), taken) as left:
+        running = running_cluster(cluster, job.ranks)
+        with naming_other_models(running, left := room_left(running)):
             return example.search(left, layout, cache)
 
     with job.closing_if_refused():
@@ -123,13 +124,12 @@ def parallelize(
         task = Task(model, loss_fn, mp_policy, rules, exact_loss)
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
-        taken = job.from_first_rank(taken_bytes)
         if trials:
             running = job.from_first_rank(lambda: running_cluster(cluster, job.ranks))
-            with room_left(running, taken) as left:
+            with naming_other_models(running, left := job.from_first_rank(lambda: room_left(running))):
                 chosen = fastest_plan(job, example, Batch.of(inputs, target, batch_dims), left, layout, trials, cache)
         else:
-            chosen = job.from_first_rank(lambda: choose_plan(example, given, taken))
+            chosen = job.from_first_rank(lambda: choose_plan(example, given))
 
         programs = example.first_programs(job, chosen)
         mesh, buffers = Mesh(job, chosen), Buffers(model, job.device)

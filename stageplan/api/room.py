@@ -11,15 +11,17 @@ from stageplan.errors import NoPlanFits
 from stageplan.plan.plan import Plan
 from stageplan.report.units import format_bytes
 
+_NEGLIGIBLE_SHARE = 1e-3
 _REMEDY = "Close those that you no longer need, and parallelize frozen models first: the one that trains adapts more."
 
 
-def taken_bytes() -> int:
+def _taken_bytes(cluster: Cluster) -> int:
     """Each open model keeps the room for its peak, since its next call needs that beside the new one's weights."""
 
     def of_open_models() -> int:
         models = (each for each in gc.get_objects() if type(each) is ParallelModel)
-        return sum(model.plan.peak_memory_bytes for model in models if model._open)
+        taken = sum(model.plan.peak_memory_bytes for model in models if model._open)
+        return taken if taken > _NEGLIGIBLE_SHARE * cluster.usable_memory_bytes else 0
 
     if of_open_models():
         gc.collect()  # one may be garbage
@@ -27,28 +29,35 @@ def taken_bytes() -> int:
     return 0
 
 
+def room_left(cluster: Cluster) -> Cluster:
+    """The cluster, with a usable share of memory that is less by what the other models take."""
+    if not (taken := _taken_bytes(cluster)):
+        return cluster
+    share = max(cluster.usable_memory_bytes - taken, 1) / (cluster.device.memory_gib * GIB)
+    return cluster.model_copy(update={"device": cluster.device.model_copy(update={"usable_share": share})})
+
+
 @contextmanager
-def room_left(cluster: Cluster, taken: int) -> Iterator[Cluster]:
-    """Around a search. Yields the cluster, with a usable share of memory that is less by `taken` bytes."""
-    if not taken:
-        yield cluster
-        return
-    device, others = cluster.device, f"Other parallel models take {format_bytes(taken)} of each device"
-    share = max(cluster.usable_memory_bytes - taken, 1) / (device.memory_gib * GIB)
+def naming_other_models(cluster: Cluster, left: Cluster) -> Iterator[None]:
+    """Around a search in the room that is `left`."""
     try:
-        yield cluster.model_copy(update={"device": device.model_copy(update={"usable_share": share})})
+        yield
     except NoPlanFits as error:
-        least_bytes = int((error.least_memory_bytes * share + taken) / device.usable_share) + 1
+        if not (taken := cluster.usable_memory_bytes - left.usable_memory_bytes):
+            raise
+        least_bytes = (
+            int((error.least_memory_bytes * left.device.usable_share + taken) / cluster.device.usable_share) + 2
+        )
         raise NoPlanFits(
-            f"{others}, and no plan fits in the rest. {format_bytes(least_bytes, round_up=True)} per device would do. "
-            f"{_REMEDY}",
+            f"Other parallel models take {format_bytes(taken)} of each device, and no plan fits in the rest. "
+            f"{format_bytes(least_bytes, round_up=True)} per device would do. {_REMEDY}",
             least_bytes,
         ) from None
 
 
-def warn_if_crowded(plan: Plan, taken: int) -> None:
+def warn_if_crowded(plan: Plan) -> None:
     """For a plan that was given."""
-    if taken and plan.peak_memory_bytes + taken > plan.cluster.device.memory_gib * GIB:
+    if (taken := _taken_bytes(plan.cluster)) and plan.peak_memory_bytes + taken > plan.cluster.device.memory_gib * GIB:
         warnings.warn(
             f"The plan needs {format_bytes(plan.peak_memory_bytes)} of each device, and other parallel models take "
             f"{format_bytes(taken)}, so it may not fit. {_REMEDY}",

@@ -48,7 +48,7 @@ def check_tagger(accelerator, ranks, layout, **settings):
     assert round(0.95 * raised.value.least_memory_bytes / 0.6e9) == max(len(communicators(run.calls)) for run in runs)
 
 
-QUICK = [("1f1b", 3), ("zbv", 1), ("interleaved-1f1b", 0)]
+QUICK = [("1f1b", 3), ("zbv", 1)]
 
 
 @pytest.mark.parametrize(("schedule", "zero"), matrix(SCHEDULES, range(4), quick=QUICK))
@@ -56,7 +56,7 @@ def test_each_schedule_and_zero_level_with_tied_weights(accelerator, schedule, z
     check_tagger(accelerator, 4, layout_of(schedule, 2, dp=2, zero=zero))
 
 
-@pytest.mark.parametrize(("schedule", "pp"), matrix(SCHEDULES, [2, 4], quick=[("gpipe", 2), ("dualpipe-v", 2)]))
+@pytest.mark.parametrize(("schedule", "pp"), matrix(SCHEDULES, [2, 4], quick=[("dualpipe-v", 2)]))
 def test_a_frozen_first_stage_gets_no_gradients_back(accelerator, schedule, pp):
     layout = layout_of(schedule, pp, zero=0)
     check_tagger(accelerator, pp, layout, layers=2 * pp - 2, tied=False, frozen=["embedding"])
@@ -92,6 +92,7 @@ def test_a_llama_in_bfloat16_on_all_three_axes(accelerator, schedule, pp, zero, 
 
 
 @pytest.mark.parametrize("force", [long(forcing.regathering), forcing.whole_for_a_step])
+@pytest.mark.long
 def test_the_choices_that_save_memory(accelerator, force):
     pins = {"dp": 2, "tp": 2, "zero": 1, "microbatches": 2, "recompute": "none"}
     plan = force(sp.Planner(tagger(), IDS, LABELS, token_loss), 4, **pins)
@@ -106,6 +107,7 @@ def test_the_choices_that_save_memory(accelerator, force):
         long("chunked", {"pp": 1, "tp": 2, "zero": 0, "split_weights": True}),
     ],
 )
+@pytest.mark.long
 def test_padded_rows_on_a_context_axis(accelerator, variant, pins):
     build, batch, ranks = functools.partial(llama, 1), padded_tokens(), 2 * pins["pp"] * pins.get("tp", 1)
     plan = forcing.variant(variant, sp.Planner(build(), batch), ranks, cp=2, microbatches=2, **pins)

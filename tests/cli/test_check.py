@@ -39,6 +39,7 @@ def test_the_layouts_cover_all_that_the_ranks_allow(count):
         assert any(layout.tp > 1 for layout in layouts) and any(layout.cp > 1 for layout in layouts)
 
 
+@pytest.mark.long
 def test_it_fails_where_one_ranks_gradient_is_slightly_wrong(ranks):
     finish = GradientSums.finish
 

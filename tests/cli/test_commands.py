@@ -64,6 +64,7 @@ def test_help_and_show_do_not_import_torch(folder):
     assert run("-c", code, "show", "plan.json") == f"{sp.Plan.load('plan.json')}\nFalse\n"
 
 
+@pytest.mark.long
 def test_each_layout_field_is_a_flag_and_the_printed_script_trains(folder, ranks):
     flags = "--pp 2 --dp 1,2 --tp 2,1 --microbatches 2 --schedule GPipe --chunks 1 --zero 0 --shard-group 1"
     flags += " --recompute full --cuts model.layers.1 --shard *.q_proj.weight=0 --shard lm_head.*=none --split-weights"

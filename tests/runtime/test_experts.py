@@ -37,7 +37,7 @@ def qwen(**settings):
 
 @pytest.mark.parametrize(
     ("variant", "recompute"),
-    matrix(VARIANTS, ["none", "selective", "full"], quick=[("", "full"), (VARIANTS[1], "none")]),
+    matrix(VARIANTS, ["none", "selective", "full"], quick=[(VARIANTS[1], "none")]),
 )
 def test_a_rank_may_get_no_token_or_all_of_them(ranks, variant, recompute):
     plan = forcing.variant(variant, sp.Planner(Mixtures(), X), 2, pp=1, dp=2, ep=2, microbatches=2, recompute=recompute)

@@ -17,6 +17,7 @@ from tests.support.models import Calling, Layer, Tagger, fast_links, gpt2, llama
 
 
 @pytest.mark.parametrize(("count", "pins"), [(4, {"tp": 4}), long(4, {"pp": 2, "tp": 2})], ids=str)
+@pytest.mark.long
 def test_lengths_change_under_a_plan_that_splits_the_sequence(ranks, count, pins):
     def case():
         layout = Layout(microbatches=2, shard={"*": None}, **pins)

@@ -48,7 +48,9 @@ def train(build, plan, folder, **options):
 
 @pytest.mark.parametrize(
     ("model", "force", "pins"),
-    matrix([llama, gpt2], FORCES, LAYOUTS, quick=[(llama, force, {"tp": 2, "microbatches": 2}) for force in FORCES]),
+    matrix(
+        [llama, gpt2], FORCES, LAYOUTS, quick=[(llama, force, {"tp": 2, "microbatches": 2}) for force in FORCES[1:]]
+    ),
     ids=lambda each: getattr(each, "__name__", str(each)),
 )
 def test_training_matches(ranks, tmp_path, model, force, pins):

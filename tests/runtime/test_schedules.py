@@ -162,6 +162,7 @@ def test_the_search_takes_a_zero_bubble_schedule_only_where_it_can_split_the_bac
     ],
     ids=lambda item: getattr(item, "__name__", str(item)),
 )
+@pytest.mark.long
 def test_transformers(ranks, build, pins):
     ranks(4).run(train, functools.partial(build, 2), Layout(**pins), tokens(), None, None)
 

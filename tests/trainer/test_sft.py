@@ -1,5 +1,7 @@
 """`sp.trainer(SFTTrainer)` logs what the stock class does in one process, with its entropy, accuracy and tokens."""
 
+import itertools
+
 import peft
 import pytest
 import torch
@@ -7,12 +9,11 @@ from safetensors.torch import load_file
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.marks import matrix
 from tests.support.models import llama
 from tests.support.sparse import sparse
 from tests.support.trainers import assert_same_logs, documents, logs_match, on_ranks, settings, word_tokenizer
 
-pytestmark = pytest.mark.own_captures
+pytestmark = [pytest.mark.own_captures, pytest.mark.long]  # `make test-trainers` installs TRL
 TEXTS = [" ".join(f"w{number}" for number in each["input_ids"]) for each in documents(41)]
 LAYOUTS = {
     "pp": Layout(pp=2, microbatches=2),
@@ -34,7 +35,7 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize(("case", "layout"), matrix(ARGUMENTS, LAYOUTS, quick=[("packed", "pp")]))
+@pytest.mark.parametrize(("case", "layout"), list(itertools.product(ARGUMENTS, LAYOUTS)))
 def test_logs_match(ranks, tmp_path, case, layout):
     arguments = ARGUMENTS[case]
     if layout == "cp" and case in ("smoothed", "prompt tuning"):
@@ -69,7 +70,6 @@ def test_logs_match(ranks, tmp_path, case, layout):
         torch.testing.assert_close(*saved, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.long
 def test_an_adapter_on_a_meta_model_resumes_from_a_checkpoint_without_the_base(ranks, tmp_path):
     llama(2, vocab_size=4096).save_pretrained(tmp_path / "base")
 
@@ -100,7 +100,6 @@ def test_an_adapter_on_a_meta_model_resumes_from_a_checkpoint_without_the_base(r
     assert stored_bytes < (tmp_path / "base" / "model.safetensors").stat().st_size / 4
 
 
-@pytest.mark.long
 def test_trls_other_trainers_are_refused_by_name():
     import trl
 

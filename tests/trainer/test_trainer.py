@@ -451,6 +451,7 @@ def test_neftune_adds_noise_to_training_alone(ranks, tmp_path):
     assert abs(loss - quiet[0]) > 1e-3 and evaluated == pytest.approx(quiet[1], rel=1e-5)
 
 
+@pytest.mark.long
 def test_accumulated_steps_share_the_cost_of_their_sums_and_update():
     def seconds(steps):
         loss_fn = MethodLoss(lambda model, inputs, *_: model(**inputs).loss, None, set(), set(), steps)
