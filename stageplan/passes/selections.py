@@ -138,9 +138,8 @@ class _Fixer:
     def _with_count(self, builder: Builder, operator: Operator, count: sympy.Symbol) -> Value:
         """As in `selected.sum() / selected.numel()`."""
         size, first, output = operator.args.get("other"), operator.inputs[:1], operator.output
-        if operator.name not in ("mul", "div") or len(operator.args) > 2 or not self.counts_in(size):
-            raise self.refusal(operator, "takes it as a number")
-        if self.counts_in(sympy.simplify(size / count)):
+        is_factor = operator.name in ("mul", "div") and len(operator.args) <= 2 and self.counts_in(size)
+        if not is_factor or self.counts_in(sympy.simplify(size / count)):
             raise self.refusal(operator, "takes it as a number")
         wide = torch.promote_types(output.dtype, torch.float32) if output.dtype.is_floating_point else output.dtype
         terms = builder.cast(first[0], wide), self._number(builder, size, count, wide)

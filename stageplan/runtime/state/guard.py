@@ -70,24 +70,18 @@ class _Guarded(DTensor):
             if type(gradient) is DTensor:
                 gradient.__class__ = cls
             return gradient
-        kinds = {leaf: type(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, _Guarded)}
         first: Any = args[0] if args and isinstance(args[0], DTensor) else None
-        for tensor in kinds:
-            tensor.__class__ = DTensor  # type: ignore[assignment]
-        try:
+        with as_plain_dtensors((args, kwargs), _Guarded) as given:
             if first is not None:
                 _check_write(f"{attribute}=" if name == "__set__" else name, first, args[1:])
             cls._check_read(name, first)
             result = func(*args, **(kwargs or {}))
             for made in pytree.tree_leaves(result):
-                if type(made) is DTensor and made not in kinds:
+                if type(made) is DTensor and made not in given:
                     if first is not None and _is_gathered_copy(made, first):
                         vars(made)[_IS_GATHERED_COPY] = True
                     made.__class__ = cls
             return result
-        finally:
-            for tensor, kind in kinds.items():
-                tensor.__class__ = kind
 
     @classmethod
     def _check_read(cls, name: str, tensor: DTensor | None) -> None:
@@ -107,6 +101,19 @@ class _Guarded(DTensor):
         if message not in cls.warned_of:
             cls.warned_of.add(message)
             warnings.warn(message, stacklevel=4)
+
+
+@contextlib.contextmanager
+def as_plain_dtensors(arguments: object, subclass: type[DTensor]) -> Iterator[Collection[DTensor]]:
+    """For a while, the arguments of that subclass are plain DTensors. Yields them."""
+    kinds = {leaf: type(leaf) for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, subclass)}
+    for tensor in kinds:
+        tensor.__class__ = DTensor
+    try:
+        yield kinds
+    finally:
+        for tensor, kind in kinds.items():
+            tensor.__class__ = kind
 
 
 def _check_write(name: str, tensor: DTensor, others: Sequence[Any]) -> None:

@@ -13,8 +13,9 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Muon, Optimizer
 
+from stageplan.runtime.state.guard import as_plain_dtensors
 from stageplan.runtime.state.sharded import ShardedParameter, local
-from stageplan.torch_internals import pytree, unobserved
+from stageplan.torch_internals import unobserved
 
 
 class WholeUpdates:
@@ -52,17 +53,11 @@ class _Matrix(DTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        kinds = {leaf: type(leaf) for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, _Matrix)}
-        _set_class(kinds, DTensor)
-        try:
-            with unobserved():
-                result = cls._run(func, args, kwargs or {})
-                if type(result) is DTensor and result.shape == cls.held.parameter.shape:
-                    result.__class__ = cls
-            return result
-        finally:
-            for tensor, kind in kinds.items():
-                tensor.__class__ = kind
+        with as_plain_dtensors((args, kwargs), _Matrix), unobserved():
+            result = cls._run(func, args, kwargs or {})
+            if type(result) is DTensor and result.shape == cls.held.parameter.shape:
+                result.__class__ = cls
+        return result
 
     @classmethod
     def _run(cls, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
