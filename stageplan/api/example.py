@@ -47,6 +47,7 @@ class Example:
         require("batch_dims", batch_dims, Mapping | None)
         require("compile", compile, bool | None)
         require("exact_loss", task.exact_loss, bool | None)
+        require("master_weights", task.master_weights, bool)
         batch = Batch.of(inputs, target, batch_dims)
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
@@ -68,9 +69,9 @@ class Example:
         parameters = dict(task.model.named_parameters())
         first_names = {parameter: name for name, parameter in parameters.items()}
         self._aliases = {name: first_names[p] for name, p in task.model.named_parameters(remove_duplicate=False)}
+        dtypes = task.stored_dtype, task.compute_dtype, task.gradient_dtype
         self.element_bytes = {
-            name: ElementBytes(p.dtype.itemsize, task.compute_dtype(p).itemsize, task.gradient_dtype(p).itemsize)
-            for name, p in parameters.items()
+            name: ElementBytes(*(dtype_of(p).itemsize for dtype_of in dtypes)) for name, p in parameters.items()
         }
         self.subject = Subject(
             model=type(task.model).__name__,
@@ -82,6 +83,8 @@ class Example:
             precision=precision_of(task.mp_policy),
             compile=compile,
             exact_loss=task.exact_loss,
+            averages_inside=task.averages_inside,
+            master_weights=task.master_weights,
             graph_fingerprint=self.capture.fingerprint,
         )
 

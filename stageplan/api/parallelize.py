@@ -54,6 +54,7 @@ def parallelize(
     rules: Sequence[Rule] = (),
     trials: int = 0,
     exact_loss: bool | None = None,
+    master_weights: bool | None = None,
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
@@ -76,8 +77,11 @@ def parallelize(
         timeout: seconds that a rank waits for another before it fails.
         rules: how your own operators may be split.
         trials: how many of the likeliest plans to time on the running job. The fastest is used.
-        exact_loss: whether a loss whose rows interact is the whole batch's, which can take a second forward pass. If
-            not, it is averaged over pieces of the batch. The default is a given plan's choice, and otherwise True.
+        exact_loss: whether results are the whole batch's where rows interact. That can take a second forward pass, or
+            rule out microbatches. If not, pieces of the batch are averaged. The default is a given plan's choice, and
+            otherwise True.
+        master_weights: whether trainable weights of 16 bits rest and are updated in float32. They still compute, and
+            are exported, in their own dtype. The default is a given plan's choice, and otherwise True.
     """
     is_timeout = isinstance(timeout, int | float) and 0 < timeout < math.inf
     job = Job(timeout if is_timeout else DEFAULT_TIMEOUT)
@@ -120,8 +124,11 @@ def parallelize(
             compile = given.subject.compile if compile is None else compile
         if exact_loss is None:
             exact_loss = given.subject.exact_loss if given else True
+        if master_weights is None:
+            master_weights = given.subject.master_weights if given else True
         without_hub_kernels(model)
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss)
+        averages_inside = bool(given and given.subject.averages_inside)
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside)
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
         if trials:
@@ -137,7 +144,6 @@ def parallelize(
             parameters = Parameters(task, programs.first, mesh)
             buffer_values = sources.fill(job, parameters, seed)
             state = ModelState(model, mesh, parameters, buffers)
-    _warn_of_16_bit_weights(model)
     buffers.fill(buffer_values)
     release_parameters(model)
     if example.mode == "train" and not model.training:
@@ -162,14 +168,3 @@ def _warn_if_released(model: nn.Module, weights: object, init_fn: object) -> Non
             "anew. To go on from trained weights, load a checkpoint, or pass weights=.",
             stacklevel=3,
         )
-
-
-def _warn_of_16_bit_weights(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad and parameter.dtype.itemsize <= 2:
-            warnings.warn(
-                f"Trainable weights such as {name} are stored in {parameter.dtype}, where small Adam updates round "
-                "away. Keep them in float32, and pass mp_policy=MixedPrecisionPolicy(param_dtype=torch.bfloat16).",
-                stacklevel=3,
-            )
-            return

@@ -34,8 +34,9 @@ class Planner:
         compile: bool | None = None,
         rules: Sequence[Rule] = (),
         exact_loss: bool = True,
+        master_weights: bool = True,
     ) -> None:
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss)
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights)
         self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
 
     def search(

@@ -54,6 +54,9 @@ class Task:
     rules: Sequence[Any] = ()
     exact_loss: bool | None = True
     """None is for plans from before there was a choice. Their loss is averaged over pieces, with a warning."""
+    master_weights: bool = False
+    averages_inside: bool = False
+    """For plans from before format 6: where rows interact before the tail, the pieces' results are averaged."""
     variables: tuple[str, ...] = ()
     """The paths of what changes at every step, and is traced with a stand-in."""
     output_fn: Callable[[Any, Any], Any] | None = None
@@ -64,6 +67,12 @@ class Task:
     @property
     def steps_per_update(self) -> int:
         return self.loss_fn.steps_per_update if isinstance(self.loss_fn, MethodLoss) else 1
+
+    def stored_dtype(self, parameter: torch.Tensor) -> torch.dtype:
+        """The dtype in which a parameter rests and is updated. In 16 bits, small updates would round away."""
+        if self.master_weights and parameter.requires_grad and parameter.is_floating_point():
+            return torch.promote_types(parameter.dtype, torch.float32)
+        return parameter.dtype
 
     def compute_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         if self.mp_policy and self.mp_policy.param_dtype and tensor.is_floating_point():

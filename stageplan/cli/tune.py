@@ -19,7 +19,9 @@ def tune(job: Job, given: SimpleNamespace, layout: Layout) -> tuple[Plan, Source
     cluster = job.from_first_rank(lambda: running_cluster(_cluster(given), job.ranks))
     source = job.together(lambda: load(given.model, given.batch, given.seq_len))
     options = options_for(source, cluster, given.dtype, given.compile)
-    task = Task(source.model, options.get("loss_fn"), options["mp_policy"], options.get("rules", ()))
+    task = Task(
+        source.model, options.get("loss_fn"), options["mp_policy"], options.get("rules", ()), master_weights=True
+    )
     arguments = source.inputs, options.get("target"), options.get("batch_dims")
     example = job.together(lambda: Example.of(task, *arguments, job.device, options.get("compile")))
     batch = Batch.of(*arguments)

@@ -26,6 +26,8 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
         return f"The plan is for a model in which {name} is {'frozen' if name in planned.frozen else 'trainable'}"
     if planned.precision != subject.precision:
         return f"The plan's mp_policy is ({planned.precision}), not ({subject.precision})"
+    if planned.master_weights != subject.master_weights:
+        return f"The plan is for master_weights={planned.master_weights}, not {subject.master_weights}"
     if planned.compile != subject.compile:
         return f"The plan is for compile={planned.compile}, not {subject.compile}"
     if planned.batch_dims != subject.batch_dims:

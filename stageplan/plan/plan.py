@@ -17,7 +17,7 @@ from stageplan.files import write_text
 from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 _ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W|E)$")]
 _Count = Annotated[int, Field(gt=0)]
@@ -182,6 +182,9 @@ class Subject(_Record):
     compile: bool = False
     exact_loss: bool | None = None
     """None before format 5: a loss whose rows interact is then averaged over pieces, with a warning."""
+    averages_inside: bool = False
+    """True before format 6: where rows interact inside the model, the pieces' results are averaged, with a warning."""
+    master_weights: bool
     graph_fingerprint: str
 
 
@@ -306,7 +309,8 @@ class Plan(_Record):
         try:
             fields = _from_format_1(fields) if version == 1 else fields
             fields = _with_one_rank_for(fields, "cp") if version < 4 else fields
-            return cls.model_validate(_with_one_rank_for(fields, "ep") if version < 5 else fields)
+            fields = _with_one_rank_for(fields, "ep") if version < 5 else fields
+            return cls.model_validate(_from_format_5(fields) if version < 6 else fields)
         except ValidationError as error:
             raise InputError(f"Cannot use the plan file {path}: {name_fields(error)}") from error
         except LayoutError as error:
@@ -339,6 +343,14 @@ def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
         return fields
     whole_axis = layout.get("dp") if isinstance(layout.get("dp"), int) else None
     return {**fields, "layout": {**layout, "chunks": 1, "shard_group": whole_axis if layout.get("zero") else 1}}
+
+
+def _from_format_5(fields: dict[str, Any]) -> dict[str, Any]:
+    """Those plans keep the precision and the treatment of rows that they were made with."""
+    subject = fields.get("subject")
+    if not isinstance(subject, dict):
+        return fields
+    return {**fields, "subject": {**subject, "averages_inside": True, "master_weights": False}}
 
 
 def _with_one_rank_for(fields: Any, axis: str) -> Any:
