@@ -258,10 +258,15 @@ def storageless_tensor(kind: Any, requires_grad: bool) -> torch.Tensor:
     return torch.Tensor._make_wrapper_subclass(kind, (), device=torch.device("meta"), requires_grad=requires_grad)
 
 
+def traced_graph() -> torch.fx.Graph:
+    """The one that is being traced."""
+    mode: Any = get_proxy_mode()
+    return mode.tracer.graph
+
+
 def drop_empty_autocasts() -> None:
     """Removes the `autocast` regions that hold no operator from the graph that is being traced."""
-    mode: Any = get_proxy_mode()
-    graph = mode.tracer.graph
+    graph = traced_graph()
     for end in graph.find_nodes(op="call_function", target=torch.amp.autocast_mode._exit_autocast):
         if (start := end.prev) is end.args[0]:
             graph.erase_node(end)

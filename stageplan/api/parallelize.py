@@ -128,7 +128,7 @@ def parallelize(
             master_weights = given.subject.master_weights if given else True
         without_hub_kernels(model)
         averages_inside = bool(given and given.subject.averages_inside)
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside)
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, _stages_of(given))
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
         if trials:
@@ -150,6 +150,11 @@ def parallelize(
         model.train()
     programs.keep_first_for_present_state()
     return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)
+
+
+def _stages_of(plan: Plan | None) -> dict[str, int]:
+    stages = list(enumerate(plan.stages)) if plan else []
+    return {name: at for at, stage in reversed(stages) for name in stage.parameters}
 
 
 def running_cluster(cluster: Cluster | None, ranks: int) -> Cluster:

@@ -1,7 +1,7 @@
 """From a task and one batch to the graph that the search and the lowering both read."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,7 @@ import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.guards import Domain
-from stageplan.capture.reads import Reads
+from stageplan.capture.reads import Reads, checksum
 from stageplan.capture.task import Mode, Task
 from stageplan.capture.to_ir import FIX_THE_SHAPE, Converted, convert
 from stageplan.capture.tracing.export import OutputForm, Request, Trace, trace
@@ -24,6 +24,7 @@ from stageplan.passes.context_parallel import SplitPositions, split_positions
 from stageplan.passes.functionalize import functionalize
 from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
 from stageplan.passes.hoisting import hoist_row_sums
+from stageplan.passes.loop_order import order_loops
 from stageplan.passes.penalties import move_penalties
 from stageplan.passes.row_sums import spell_out_row_sums
 from stageplan.passes.selections import fix_selections
@@ -45,6 +46,8 @@ class Capture:
     """The spans of the masks that attention does without, and the pattern that they must have."""
     fused_orders: Mapping[str, FusedOrder]
     module_classes: Mapping[str, str]
+    output_names: Sequence[str]
+    """In the user's order."""
     output_form: OutputForm | None
     sources: Mapping[Value, str]
     """The paths of the constants that are read again at each call."""
@@ -117,7 +120,8 @@ def _fingerprint(graph: Graph) -> str:
     named = {**graph.inputs, **graph.buffers, **graph.parameters}
     values = [*named.values(), *graph.constants, *graph.producers]
     numbers = {value: number for number, value in enumerate(values)}
-    calls = [(describe_call(operator, numbers), operator.scope) for operator in graph.operators]
+    # Only blocks depend on scopes. Elsewhere the numbers of a module's calls may follow the order of a set.
+    calls = [(describe_call(op, numbers), op.scope if op.output in graph.staged else ()) for op in graph.operators]
     ends = (*graph.outputs.items(), *graph.updates.items())
     results = [(CHECK if name.startswith(CHECK) else name, numbers[value]) for name, value in ends]  # without a path
     leaves = sorted(graph.trainable) + sorted(graph.gradient_inputs)
@@ -150,7 +154,9 @@ def capture(
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
-    graph = functionalize(converted.graph, converted.aliases)
+    graph = order_loops(
+        functionalize(converted.graph, converted.aliases), _constant_names(reads, converted), task.stages
+    )
     if mode in ("evaluate", "predict"):
         graph = without_detaches(dataclasses.replace(graph, trainable=frozenset()))
     graph = canonicalize(graph)
@@ -164,8 +170,24 @@ def capture(
     if not any(operator.output in graph.staged for operator in graph.operators):
         raise CaptureError("The model's output depends on none of its parameters.")
     sources, fixed = _sources(reads, traced, converted, dropped_masks)
-    found = converted.domain, dropped_masks, fused_orders, converted.classes, traced.output_form, sources, fixed
-    return Capture(whole_batch, sizes, *found)
+    return Capture(
+        whole_batch=whole_batch,
+        sizes=sizes,
+        domain=converted.domain,
+        dropped_masks=dropped_masks,
+        fused_orders=fused_orders,
+        module_classes=converted.classes,
+        output_names=traced.output_names,
+        output_form=traced.output_form,
+        sources=sources,
+        fixed_tensors=fixed,
+    )
+
+
+def _constant_names(reads: Reads, converted: Converted) -> dict[Value, object]:
+    """The same in every process."""
+    constants = converted.graph.constants.items()
+    return {value: converted.variables.get(value) or reads.path_of(t) or checksum(t) for value, t in constants}
 
 
 def _sources(

@@ -21,6 +21,7 @@ import random
 import sys
 import sysconfig
 import types
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -274,6 +275,12 @@ class Reads:
         self._getters.append(get)
         if (item := get()) is not _ABSENT:
             self._file(path, item, parent, put)
+
+
+def checksum(tensor: torch.Tensor) -> int:
+    flat = tensor.detach().cpu().reshape(-1)
+    dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
+    return zlib.crc32(dense.view(torch.uint8).numpy().data)
 
 
 def _form_of(item: Any) -> object:

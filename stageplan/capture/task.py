@@ -57,6 +57,8 @@ class Task:
     master_weights: bool = False
     averages_inside: bool = False
     """For plans from before format 6: where rows interact before the tail, the pieces' results are averaged."""
+    stages: Mapping[str, int] = field(default_factory=dict)
+    """Under a given plan, the first stage that holds each parameter. The graph's order then suits its cuts."""
     variables: tuple[str, ...] = ()
     """The paths of what changes at every step, and is traced with a stand-in."""
     output_fn: Callable[[Any, Any], Any] | None = None

@@ -1,6 +1,7 @@
 """Turns an exported program into a `Graph`, with its `no_grad` and `autocast` regions inlined."""
 
 import operator as python_operator
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,7 +20,7 @@ from stageplan.capture.tracing.repeated_layers import ESCAPE, REPEAT, TraceEvery
 from stageplan.capture.tracing.watcher import check_size
 from stageplan.errors import CaptureError
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph, Operator, Value, aten, bind, carried_gradients, leaves, map_leaves
+from stageplan.ir.graph import CallSite, Graph, Operator, Value, aten, bind, carried_gradients, leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.passes.selections import mask_of
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
@@ -156,7 +157,7 @@ class _Converter:
             dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
             return self.inline(args[4], args[5:], replace(region, autocast=dtype))
         if node.target is REPEAT:
-            return self._repeat(self._scope(node), *args)
+            return self._repeat(self._scope(node), self._site(node), *args)
         if node.target is ESCAPE:
             theirs, _, call = args
             return self._copiers[call](theirs)
@@ -180,7 +181,14 @@ class _Converter:
         numbers = [*leaves(list(bound.values())), *(size for value in outputs for size in value.shape)]
         is_sequence = isinstance(traced, list | tuple)
         operator = Operator(
-            target, bound, outputs, self._scope(node), is_sequence, region.autocast, region.grad_enabled
+            target,
+            bound,
+            outputs,
+            self._scope(node),
+            is_sequence,
+            region.autocast,
+            region.grad_enabled,
+            site=self._site(node),
         )
         if unknown := {symbol for number in numbers for symbol in self._symbols.read_from_contents(number)}:
             if mask_of(operator):
@@ -203,7 +211,13 @@ class _Converter:
         return schema_of(target).is_mutable and not self._parameters.isdisjoint(leaves(args[:1]))
 
     def _repeat(
-        self, scope: tuple[str, ...], theirs: list[Value], ours: list[Value], results: list[Value], call: int
+        self,
+        scope: tuple[str, ...],
+        site: CallSite,
+        theirs: list[Value],
+        ours: list[Value],
+        results: list[Value],
+        call: int,
     ) -> list[Value]:
         """Copy a traced layer's operators, with the values `ours` in place of `theirs`."""
         traced, name = self._trace.repeated_calls[call]
@@ -227,6 +241,8 @@ class _Converter:
                 raise TraceEveryLayer
             return copies[value]
 
+        # The innermost step that all share may be a loop, whose passes must stay passes in the copy.
+        outside = max(len(os.path.commonprefix([operator.site for operator in self._layers[traced]])) - 1, 0)
         for operator in self._layers[traced]:
             inner = operator.scope[operator.scope.index(traced) + 1 :]
             if not all(call.startswith(f"{traced}.") for call in inner) or not copies.keys().isdisjoint(
@@ -234,7 +250,8 @@ class _Converter:
             ):
                 raise TraceEveryLayer
             copy = operator.with_inputs(copy_of).with_new_outputs()
-            copy = replace(copy, scope=(*scope, *(name + call.removeprefix(traced) for call in inner)))
+            renamed = (name + call.removeprefix(traced) for call in inner)
+            copy = replace(copy, scope=(*scope, *renamed), site=(*site, *operator.site[outside:]))
             copies.update(zip(operator.outputs, copy.outputs))
             self.operators.append(copy)
             if operator in self.aliases:
@@ -252,6 +269,10 @@ class _Converter:
         return FunctionCall(call.function, namesakes.setdefault(call.function, len(namesakes))), {
             "arguments": arguments
         }
+
+    def _site(self, node: fx.Node) -> CallSite:
+        """An operator that no call of torch's has made, such as a literal's, goes with the one before."""
+        return self._trace.sites.of(node) or (self.operators[-1].site if self.operators else ())
 
     def _scope(self, node: fx.Node) -> tuple[str, ...]:
         scope = []

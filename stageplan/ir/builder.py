@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.graph import Graph, Operator, Shape, Value, aten, bind, plain
+from stageplan.ir.graph import CallSite, Graph, Operator, Shape, Value, aten, bind, plain
 
 ANY_DEVICE = torch.device("cpu")
 """Every device in a graph stands for the device of the rank that runs it."""
@@ -19,12 +19,13 @@ def source_of(producers: dict[Value, Operator], value: Value, *names: str) -> Va
 
 
 class Builder:
-    """A growing list of operators. New ones take the module scope in `scope`."""
+    """A growing list of operators. New ones take its `scope` and `site`."""
 
     def __init__(self) -> None:
         self.operators: list[Operator] = []
         self.producers: dict[Value, Operator] = {}
         self.scope: tuple[str, ...] = ()
+        self.site: CallSite = ()
 
     def add(self, operator: Operator) -> tuple[Value, ...]:
         self.operators.append(operator)
@@ -33,7 +34,7 @@ class Builder:
 
     def emit(self, target: Any, shape: Shape, dtype: torch.dtype, /, *args: object, **kwargs: object) -> Value:
         output = Value(tuple(map(plain, shape)), dtype)
-        return self.add(Operator(target, bind(target, args, kwargs), (output,), self.scope))[0]
+        return self.add(Operator(target, bind(target, args, kwargs), (output,), self.scope, site=self.site))[0]
 
     def emit_like(self, target: Any, value: Value, /, *args: object, **kwargs: object) -> Value:
         """`target(value, ...)`, where the result has the shape and dtype of `value`."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -30,6 +30,20 @@ TO_TAIL = "to the tail:"
 """Starts the name of an output from which the loss is computed afterwards, on the whole batch."""
 CHECK = "check:"
 """Starts the name of an output that says whether the model's Python would have raised."""
+
+
+class CallStep(NamedTuple):
+    """One frame or loop of the user's Python, on the way to an operator."""
+
+    offset: int
+    """Of the instruction in the frame's bytecode."""
+    call: int
+    """Tells the instruction's calls apart, or is `LOOP`."""
+
+
+LOOP = 0
+CallSite = tuple[CallStep, ...]
+"""Outermost first."""
 
 
 def has_rows(size: Size) -> bool:
@@ -144,6 +158,7 @@ class Operator:
     grad_enabled: bool = True
     rule: Any = None
     """The user's sharding rule for it, if there is one."""
+    site: CallSite = ()
 
     @cached_property
     def name(self) -> str:
@@ -196,8 +211,17 @@ class Operator:
 
     def _with(self, args: Mapping[str, Any], outputs: tuple[Value, ...]) -> "Operator":
         """Every pass does this to every operator, and `dataclasses.replace` takes three times as long."""
-        settings = self.scope, self.returns_sequence, self.autocast, self.grad_enabled, self.rule
-        return Operator(self.target, args, outputs, *settings)
+        return Operator(
+            self.target,
+            args,
+            outputs,
+            self.scope,
+            self.returns_sequence,
+            self.autocast,
+            self.grad_enabled,
+            self.rule,
+            self.site,
+        )
 
     def concrete_args(
         self, inputs: Iterable[Any], sizes: Callable[[Size], Any], device: torch.device

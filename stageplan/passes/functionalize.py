@@ -66,7 +66,8 @@ def functionalize(graph: Graph, aliases: Collection[Operator]) -> Graph:
             last = max(at for at, op in enumerate(operators) if buffer in op.inputs or contents in op.outputs)
             updates[name] = dataclasses.replace(buffer)
             args = {"buffer": buffer, "contents": contents}
-            operators.insert(last + 1, Operator(overwrite, args, (updates[name],), operators[last].scope))
+            write = Operator(overwrite, args, (updates[name],), operators[last].scope, site=operators[last].site)
+            operators.insert(last + 1, write)
     return graph.pruned(operators=tuple(operators), outputs=outputs, updates=updates)
 
 
@@ -83,7 +84,7 @@ class _Versions:
         self._carriers = set(graph.gradient_leaves)
 
     def visit(self, operator: Operator, is_alias: bool) -> None:
-        self.builder.scope = operator.scope
+        self.builder.scope, self.builder.site = operator.scope, operator.site
         operator = operator.with_inputs(lambda value: self._same_as.get(value, value))
         if operator.name.endswith("_") and torch.Tag.inplace_view in operator.target.tags:
             operator = dataclasses.replace(operator, target=_pure_twin(operator) or operator.target)
@@ -102,7 +103,8 @@ class _Versions:
     def read(self, value: Value) -> Value:
         value = self._same_as.get(value, value)
         if value not in self._current and (view := self._view_made_by.get(value)):
-            self._current.update(zip(view.outputs, self._add(dataclasses.replace(view, scope=self.builder.scope))))
+            again = dataclasses.replace(view, scope=self.builder.scope, site=self.builder.site)
+            self._current.update(zip(view.outputs, self._add(again)))
         return self._current.get(value, value)
 
     def _add(self, operator: Operator) -> tuple[Value, ...]:

@@ -14,6 +14,7 @@ from torch import nn
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture
+from stageplan.capture.reads import checksum
 from stageplan.capture.task import Task
 from stageplan.errors import CaptureError, InputError, LayoutError
 from stageplan.ir.graph import Sizes
@@ -24,7 +25,7 @@ from stageplan.regions.experts.division import objection_to_plan
 from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.checks.ragged import PAD_ALIKE, check_lengths_may_differ
 from stageplan.runtime.distributed.hosts import Hosts
-from stageplan.runtime.read_tracker import ReadTracker, checksum
+from stageplan.runtime.read_tracker import ReadTracker
 
 T = TypeVar("T")
 
@@ -167,7 +168,8 @@ def _agree_on_graph(hosts: Hosts, new: Capture) -> None:
     if other := first_other(hosts.gather(new.fingerprint)):
         raise CaptureError(
             f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, change them alike, "
-            "give an example batch of the same shapes, and use no Python random numbers in `forward`."
+            "give an example batch of the same shapes, and use no Python random numbers in `forward`. If the result "
+            "depends on the order of a set, which differs between processes, use sorted() on it."
         )
     # A plain tensor may have been drawn differently on each rank. Rank 0's counts, as it does for the weights.
     constants = list(new.graph.constants.values()) if hosts.ranks > 1 else []

@@ -18,7 +18,7 @@ from torch import nn
 from stageplan.capture.capture import Capture
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.likeness import compute_alike
-from stageplan.capture.reads import ORDER, Entry, Reads
+from stageplan.capture.reads import ORDER, Entry, Reads, checksum
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.capture.variables import as_tensor, is_number
 from stageplan.errors import CaptureError, StageplanError
@@ -240,9 +240,3 @@ def _contents(array: Any) -> object:
     if _is_quick_to_read(array):
         return checksum(array) if isinstance(array, torch.Tensor) else zlib.crc32(np.asarray(array).tobytes())
     return id(array), isinstance(array, torch.Tensor) and not array.is_inference() and version_of(array)
-
-
-def checksum(tensor: torch.Tensor) -> int:
-    flat = tensor.detach().cpu().reshape(-1)
-    dense = flat if flat.stride() == (1,) else flat.clone(memory_format=torch.contiguous_format)
-    return zlib.crc32(dense.view(torch.uint8).numpy().data)

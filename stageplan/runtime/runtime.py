@@ -96,7 +96,8 @@ class Runtime:
             if mode == "train" and (self.mesh.schedule.submeshes > 1 or self.mesh.experts) and may_be_scaled:
                 share_overflow(self.parameters, self.mesh)
             loss, metrics = step.scores(outcome)
-            return loss, {name.removeprefix(METRIC): metric for name, metric in metrics.items()}
+            names = [name for name in step.program.capture.output_names if name in metrics]
+            return loss, {name.removeprefix(METRIC): metrics[name] for name in names}
 
     def predict(self, inputs: object, target: object, is_local: bool, fn: object) -> Any:
         with self.monitor.during("predict"), self._misuse.guard.lifted():

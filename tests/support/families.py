@@ -21,6 +21,7 @@ _DECODER = {
     "eos_token_id": 2,
 }
 _ENCODER = {key: size for key, size in _DECODER.items() if key != "num_key_value_heads"}
+_MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _IMAGES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _IMAGES |= {"image_size": 16, "patch_size": 4, "num_labels": 6}
@@ -68,7 +69,9 @@ def sentences():
 
 def _family(head, model_type, settings, batch=tokens):
     def build(depth=1):
-        deeper = {key: depth * count for key, count in settings.items() if key.endswith(("layers", "n_layer"))}
+        deeper = {
+            key: depth * count for key, count in settings.items() if key.endswith(("layers", "n_layer", "layer_types"))
+        }
         config = transformers.AutoConfig.for_model(model_type, **settings | deeper)
         for name, number in config.to_dict().items():
             if "drop" in name and isinstance(number, float):
@@ -137,7 +140,7 @@ def _sequences():
 FAMILIES = {
     "Llama": _causal("llama", batch=padded_tokens),
     "Mistral": _causal("mistral", sliding_window=8),
-    "Qwen2": _causal("qwen2"),
+    "Qwen2": _causal("qwen2", use_sliding_window=True, **_MIXED),
     "Qwen3": _causal("qwen3", head_dim=8),
     "Gemma 2": _causal("gemma2", head_dim=8, sliding_window=8),
     "Phi-3": _causal("phi3"),
@@ -159,7 +162,8 @@ FAMILIES = {
     "LoRA on Llama": (lora, tokens),
     "nn.Sequential": (sequential, lambda: (randn(8, 8), randn(8, 4, seed=2))),
     "U-Net": (lambda: _Scored(UNet()), lambda: (randn(8, 3, 8, 8), randn(8, 4, 8, 8, seed=2))),
-    "Gemma 3": _causal("gemma3_text", head_dim=8, sliding_window=8),
+    "Gemma 3": _causal("gemma3_text", head_dim=8, **_MIXED),
+    "OLMo 3": _causal("olmo3", batch=padded_tokens, **_MIXED),
     "Phi-2": _causal("phi"),
     "OLMo 2": _causal("olmo2"),
     "Granite": _causal("granite"),

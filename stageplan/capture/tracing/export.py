@@ -21,6 +21,7 @@ from stageplan.capture.tracing.markers import MarkedCall, functions_behind, mark
 from stageplan.capture.tracing.plain_tensors import PlainTensors
 from stageplan.capture.tracing.python_state import keeping_state
 from stageplan.capture.tracing.repeated_layers import RepeatedLayers
+from stageplan.capture.tracing.sites import Sites
 from stageplan.capture.tracing.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.capture.variables import as_tensor, is_number, standing_in
 from stageplan.errors import CaptureError
@@ -62,6 +63,7 @@ class Trace:
     first_read_of_contents: str
     repeated_calls: Sequence[tuple[str, str]]
     plain_tensors: PlainTensors
+    sites: Sites
     numbers: Mapping[str, torch.Tensor]
     """The variables that are numbers, with their values. Their stand-ins are the program's last inputs."""
 
@@ -127,7 +129,7 @@ class _Traced(nn.Module):
             raise CaptureError(_NO_BRANCHING) from error
         watcher.finish()
         self.note(names=list(outputs), functions=functions_behind(outputs.values()))
-        self.note(read=watcher.first_read_of_contents, plain_tensors=plain_tensors)
+        self.note(read=watcher.first_read_of_contents, plain_tensors=plain_tensors, sites=watcher.sites)
         return list(outputs.values())
 
     def _flatten(self, output: Any) -> dict[str, torch.Tensor]:
@@ -221,7 +223,7 @@ def _export(
         module = _Traced(request, fakes, notes, repeats)
         program = torch.export.export(module, (tensors + stand_ins,), dynamic_shapes=(dynamic,), strict=False)
     repeated = repeats.calls if repeats else ()
-    found = notes["names"], notes.get("form"), calls, notes["read"], repeated, notes["plain_tensors"]
+    found = notes["names"], notes.get("form"), calls, notes["read"], repeated, notes["plain_tensors"], notes["sites"]
     return Trace(program, mode, device, *found, numbers), notes["functions"]
 
 

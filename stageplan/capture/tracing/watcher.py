@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.tracing.contents import Contents
 from stageplan.capture.tracing.plain_tensors import PlainTensors
+from stageplan.capture.tracing.sites import Sites
 from stageplan.errors import CaptureError
 from stageplan.ir.graph import bind
 from stageplan.limits import MOST_TRACED_CALLS
@@ -76,7 +77,7 @@ class Watcher(TorchFunctionMode):
         self.operands: set[torch.Tensor] = set()
         self._uniform_draws: set[torch.Tensor] = set()
         self._line, self._calls = ("", 0), 0
-        self.contents = Contents()
+        self.contents, self.sites = Contents(), Sites(_is_users)
         self.first_read_of_contents = ""
         """Where a size or a number was first taken from a tensor's contents. That is no fault unless it is used."""
 
@@ -89,6 +90,13 @@ class Watcher(TorchFunctionMode):
         self._line = next(_users_lines(traceback.walk_stack(sys._getframe())), self._line)
         name = getattr(func, "__name__", "")
         attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
+        result = self._watched(func, name, attribute, args, kwargs)
+        self.sites.note_call()
+        return result
+
+    def _watched(
+        self, func: Callable[..., Any], name: str, attribute: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+    ) -> Any:
         if args and isinstance(args[0], torch.Tensor):
             args = (self._traced.get(args[0], args[0]), *args[1:])
         if name in _REFUSED:
@@ -146,6 +154,7 @@ class Watcher(TorchFunctionMode):
         return not (self._frozen or reads_contents or torch.is_inference_mode_enabled())
 
     def finish(self) -> None:
+        self.sites.finish()
         self._check_batch_sizes()
         if self._frozen:
             raise CaptureError(_LASTING_FREEZE)

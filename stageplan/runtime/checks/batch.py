@@ -7,12 +7,13 @@ from typing import NamedTuple
 import torch
 
 from stageplan.capture.batch import Batch
+from stageplan.capture.reads import checksum
 from stageplan.errors import InputError
 from stageplan.runtime.checks.opening import agree_on_call, digest, first_other
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import part_of
-from stageplan.runtime.read_tracker import ReadTracker, checksum
+from stageplan.runtime.read_tracker import ReadTracker
 
 _REMEDY = (
     "Every rank must pass the same whole batch: seed the data loader alike on all of them. To load only each rank's "
