@@ -1,7 +1,7 @@
 """Turns an exported program into a `Graph`, with its `no_grad` and `autocast` regions inlined."""
 
+import itertools
 import operator as python_operator
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -242,7 +242,8 @@ class _Converter:
             return copies[value]
 
         # The innermost step that all share may be a loop, whose passes must stay passes in the copy.
-        outside = max(len(os.path.commonprefix([operator.site for operator in self._layers[traced]])) - 1, 0)
+        by_depth = zip(*(operator.site for operator in self._layers[traced]))
+        outside = max(len(list(itertools.takewhile(lambda steps: len(set(steps)) == 1, by_depth))) - 1, 0)
         for operator in self._layers[traced]:
             inner = operator.scope[operator.scope.index(traced) + 1 :]
             if not all(call.startswith(f"{traced}.") for call in inner) or not copies.keys().isdisjoint(
@@ -272,7 +273,8 @@ class _Converter:
 
     def _site(self, node: fx.Node) -> CallSite:
         """An operator that no call of torch's has made, such as a literal's, goes with the one before."""
-        return self._trace.sites.of(node) or (self.operators[-1].site if self.operators else ())
+        site = self._trace.sites.of(node)
+        return site if site is not None else self.operators[-1].site if self.operators else ()
 
     def _scope(self, node: fx.Node) -> tuple[str, ...]:
         scope = []
