@@ -19,9 +19,9 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, disable_fa
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "pytree"]  # those that are passed on
 
@@ -140,6 +140,11 @@ def run_own_kernel(operator: OpOverload, *args: object, **kwargs: object) -> Any
     return operator.redispatch(keys, *args, **kwargs)
 
 
+def is_inside_a_function() -> bool:
+    """In the forward of an `autograd.Function`, as under a reentrant checkpoint. `no_grad` leaves this flag alone."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
@@ -253,15 +258,30 @@ def version_of(tensor: torch.Tensor) -> int:
         return tensor._version
 
 
-def storageless_tensor(kind: Any, requires_grad: bool) -> torch.Tensor:
+def storageless_tensor(kind: Any, requires_grad: bool, shape: tuple[int, ...] = (), **options: Any) -> torch.Tensor:
     """An instance of a tensor subclass, made without running an operator that a trace would record."""
-    return torch.Tensor._make_wrapper_subclass(kind, (), device=torch.device("meta"), requires_grad=requires_grad)
+    return torch.Tensor._make_wrapper_subclass(
+        kind, shape, requires_grad=requires_grad, **{"device": "meta", **options}
+    )
 
 
 def traced_graph() -> torch.fx.Graph:
     """The one that is being traced."""
     mode: Any = get_proxy_mode()
     return mode.tracer.graph
+
+
+def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
+    """In that graph, the last one that has made or written the tensor."""
+    mode: Any = get_proxy_mode()
+    return get_proxy_slot(tensor, mode.tracer, None, lambda slot: slot.proxy.node)
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Inside a trace, for work on real tensors."""
+    with unobserved(), _disable_current_modes():
+        yield
 
 
 def drop_empty_autocasts() -> None:

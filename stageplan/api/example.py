@@ -11,7 +11,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.api.arguments import check_task, require, require_count
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.capture import Capture, capture
-from stageplan.capture.task import MethodLoss, Mode, Task, named_tensors, restoring_modes
+from stageplan.capture.task import MethodLoss, Mode, Task, named_tensors, restoring_modes, start_training
+from stageplan.capture.variables import paths_in
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError
@@ -53,11 +54,11 @@ class Example:
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
         with restoring_modes(task.model), collecting_seldom():
-            if (mode := _first_mode(task)) == "train" and not task.model.training:
-                task.model.train()
+            if (mode := _first_mode(task)) == "train":
+                start_training(task.model)
             task.numbers.update(batch.numbers)
-            tracker = ReadTracker(task)
-            captured = tracker.capture(lambda task: capture(task, batch, batch.rows, mode, device))
+            tracker, like = ReadTracker(task), batch.on_meta()
+            captured = tracker.capture(lambda task: capture(task, like, like.rows, mode, device))
         check_positions(captured.graph, captured.sizes)
         return cls(tracker, batch, captured, batch_dims or {}, bool(compile))
 
@@ -89,7 +90,8 @@ class Example:
         )
 
     def check_unshared(self) -> None:
-        plain = {path: self.tracker.reads.entries[path].item for path in self.capture.sources.values()}
+        paths = (path for source in self.capture.sources.values() for path in paths_in(source))
+        plain = {path: self.tracker.reads.entries[path].item for path in paths}
         check_unshared(named_tensors(self.tracker.task.model) | plain)
 
     def context(self, cluster: Cluster, layout: Layout) -> SearchContext:

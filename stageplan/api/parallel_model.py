@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -29,12 +30,16 @@ from stageplan.weights.loaders import Loader, check_loader
 PathLike = str | os.PathLike[str]
 Optimizers = torch.optim.Optimizer | Sequence[torch.optim.Optimizer] | None
 
+OPEN_MODELS: "weakref.WeakSet[ParallelModel]" = weakref.WeakSet()
+"""A new model is planned within the memory that these leave."""
+
 
 class ParallelModel(nn.Module):
     """One rank's share of a model under a plan. Every rank makes each call, with the same arguments."""
 
     def __init__(self, runtime: Runtime, state: ModelState) -> None:
         super().__init__()
+        OPEN_MODELS.add(self)
         self._open: tuple[Runtime, ModelState] | None = runtime, state
         self._plan, self._parts, self._part = runtime.mesh.plan, runtime.mesh.parts, runtime.mesh.part
         self._background = BackgroundSaves(runtime.mesh.job)
@@ -63,12 +68,18 @@ class ParallelModel(nn.Module):
         """`step_seconds`, `tokens_per_second`, `mfu` and `peak_memory_bytes`, over the last few steps."""
         return self._runtime.clock.stats()
 
+    def train(self, mode: bool = True) -> "ParallelModel":
+        """Set the mode of the model that was parallelized."""
+        if self._open is not None:
+            self._runtime.programs.tracker.task.model.train(mode)
+        return super().train(mode)
+
     def step(
         self, inputs: Any, target: Any = None, scale: float | torch.Tensor = 1.0, *, local: bool = False
     ) -> torch.Tensor:
         """Add the whole batch's gradients to `.grad`, as `(scale * loss).backward()` would, and return the loss.
 
-        The model runs in train mode. With `local`, the batch holds only this rank's `rows`.
+        The model runs in the modes that it has. With `local`, the batch holds only this rank's `rows`.
         """
         loss, self.metrics = self._runtime.score("train", inputs, target, local, scale)
         return loss
@@ -235,6 +246,7 @@ class ParallelModel(nn.Module):
             self._background.wait()
             self._runtime.close()
             self._open, self.metrics = None, {}
+            OPEN_MODELS.discard(self)
             gc.collect()  # FSDP's modules refer to each other
             self._background.close()
 

@@ -15,7 +15,7 @@ from stageplan.api.parallel_model import ParallelModel, PathLike
 from stageplan.api.room import naming_other_models, room_left, warn_if_crowded
 from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
-from stageplan.capture.task import Task, without_hub_kernels
+from stageplan.capture.task import Task, start_training, without_hub_kernels
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
 from stageplan.plan.layout import Layout
@@ -59,8 +59,9 @@ def parallelize(
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
     After this call `model` no longer holds its weights. Use the result's `parameters()`. Its buffers, attributes, hooks
-    and modes still count, and it is in train mode. A model with nothing to train needs no loss, and is planned for
-    `predict` and `evaluate` alone. Any model is planned within the memory that the job's other parallel models leave.
+    and modes still count. If it was wholly in eval mode, it is now in train mode. A model with nothing to train needs
+    no loss, and is planned for `predict` and `evaluate` alone. Any model is planned within the memory that the job's
+    other parallel models leave.
 
     Args:
         model: any module, with real weights (rank 0's count) or on the meta device.
@@ -146,8 +147,8 @@ def parallelize(
             state = ModelState(model, mesh, parameters, buffers)
     buffers.fill(buffer_values)
     release_parameters(model)
-    if example.mode == "train" and not model.training:
-        model.train()
+    if example.mode == "train":
+        start_training(model)
     programs.keep_first_for_present_state()
     return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)
 

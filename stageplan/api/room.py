@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from stageplan.api.parallel_model import ParallelModel
+from stageplan.api.parallel_model import OPEN_MODELS
 from stageplan.cluster.cluster import GIB, Cluster
 from stageplan.errors import NoPlanFits
 from stageplan.plan.plan import Plan
@@ -19,8 +19,7 @@ def _taken_bytes(cluster: Cluster) -> int:
     """Each open model keeps the room for its peak, since its next call needs that beside the new one's weights."""
 
     def of_open_models() -> int:
-        models = (each for each in gc.get_objects() if type(each) is ParallelModel)
-        taken = sum(model.plan.peak_memory_bytes for model in models if model._open)
+        taken = sum(model.plan.peak_memory_bytes for model in OPEN_MODELS)
         return taken if taken > _NEGLIGIBLE_SHARE * cluster.usable_memory_bytes else 0
 
     if of_open_models():

@@ -17,7 +17,8 @@ import torch.distributed as dist
 
 from stageplan.api.example import Example
 from stageplan.capture.batch import Batch
-from stageplan.capture.task import replace_tensors, restoring_modes, restoring_tensors
+from stageplan.capture.task import replace_tensors, restoring_modes, restoring_tensors, start_training
+from stageplan.capture.writes import restoring
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, NoPlanFits
 from stageplan.plan.layout import Layout
@@ -134,9 +135,10 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
         with as_meta_model(model):
             parameters = Parameters(example.tracker.task, programs.first, mesh)
         _fill(model, parameters, job.device)
-        if example.mode == "train" and not model.training:
-            model.train()
+        if example.mode == "train":
+            start_training(model)
         programs.keep_first_for_present_state()
+        stack.enter_context(restoring(example.tracker.reads))
         runtime = Runtime(programs, mesh, parameters, Buffers(model, job.device), seed=0)
         stack.callback(runtime.close)
         held = [each.parameter for each in parameters.held.values()]

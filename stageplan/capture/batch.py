@@ -141,6 +141,11 @@ class Batch:
         """Ones are a valid id, label and mask."""
         return replace(self, tensors={name: torch.ones_like(t, device="cpu") for name, t in self.tensors.items()})
 
+    def on_meta(self) -> "Batch":
+        """All that a capture needs of it."""
+        empty = {name: t.detach().to("meta").requires_grad_(t.requires_grad) for name, t in self.tensors.items()}
+        return replace(self, tensors=empty)
+
     def of_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> "Batch":
         """One row of meta tensors."""
         return replace(

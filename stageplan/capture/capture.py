@@ -8,6 +8,7 @@ from functools import cached_property
 import torch
 
 from stageplan.capture.batch import Batch
+from stageplan.capture.caches import check_caches
 from stageplan.capture.guards import Domain
 from stageplan.capture.reads import Reads, checksum
 from stageplan.capture.task import Mode, Task
@@ -15,6 +16,8 @@ from stageplan.capture.to_ir import FIX_THE_SHAPE, Converted, convert
 from stageplan.capture.tracing.export import OutputForm, Request, Trace, trace
 from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.tracing.watcher import TooLarge, check_size
+from stageplan.capture.variables import At, NoVariables, Source, paths_in
+from stageplan.capture.writes import Write
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
 from stageplan.ir.graph import CHECK, Graph, Sizes, Value
@@ -49,10 +52,12 @@ class Capture:
     output_names: Sequence[str]
     """In the user's order."""
     output_form: OutputForm | None
-    sources: Mapping[Value, str]
-    """The paths of the constants that are read again at each call."""
+    sources: Mapping[Value, Source]
+    """Of the constants that are read again at each call."""
     fixed_tensors: frozenset[str]
     """The paths of those whose values the graph depends on."""
+    writes: Sequence[Write]
+    """What each call changes in Python's objects."""
     made_from: "Capture | None" = None
     """If its positions are split."""
 
@@ -79,6 +84,11 @@ class Capture:
         """Changes with anything in the graph: an operator, a constant, a shape, a dtype, a name or what is frozen."""
         own, tail = _fingerprint(self.graph), self.whole_batch.tail
         return digest(own, _fingerprint(tail)) if tail else own
+
+    def essence(self) -> object:
+        """Equal for captures that compute the same from the same state."""
+        constants = [self.sources.get(value) or checksum(tensor) for value, tensor in self.graph.constants.items()]
+        return self.fingerprint, constants
 
     def sizes_for(self, batch: Batch, rows: int) -> Sizes | None:
         """The symbols' numbers for a whole batch of `rows` rows like `batch`'s, or None if it needs another capture."""
@@ -142,20 +152,21 @@ def capture(
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
     takes_shortcuts = not every_layer and bool(layers_of(task.model))
     reads = Reads(task)
-    variables = {path: reads.entries[path] for path in task.variables}
+    request = Request(task, batch, rows, mode, device, reads)
     try:
-        traced = trace(Request(task, batch, rows, mode, device, variables), every_layer)
+        traced = trace(request, every_layer)
         converted = convert(traced, task, batch)
     except (CaptureError, TraceEveryLayer) as error:
         # A shortcut may be at fault, and would blur the message if it is not.
-        if not takes_shortcuts or isinstance(error, TooLarge):
+        if not takes_shortcuts or isinstance(error, TooLarge | NoVariables):
             raise
         return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
+    check_caches(request, traced.effects)
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
     graph = order_loops(
-        functionalize(converted.graph, converted.aliases), _constant_names(reads, converted), task.stages
+        functionalize(converted.graph, converted.aliases), _constant_names(reads, traced, converted), task.stages
     )
     if mode in ("evaluate", "predict"):
         graph = without_detaches(dataclasses.replace(graph, trainable=frozenset()))
@@ -181,27 +192,33 @@ def capture(
         output_form=traced.output_form,
         sources=sources,
         fixed_tensors=fixed,
+        writes=traced.effects.writes,
     )
 
 
-def _constant_names(reads: Reads, converted: Converted) -> dict[Value, object]:
+def _source_of(tensor: torch.Tensor, reads: Reads, traced: Trace) -> Source | None:
+    return At(path) if (path := reads.path_of(tensor)) else traced.scalars.get(tensor)
+
+
+def _constant_names(reads: Reads, traced: Trace, converted: Converted) -> dict[Value, object]:
     """The same in every process."""
     constants = converted.graph.constants.items()
-    return {value: converted.variables.get(value) or reads.path_of(t) or checksum(t) for value, t in constants}
+    return {value: _source_of(tensor, reads, traced) or checksum(tensor) for value, tensor in constants}
 
 
 def _sources(
     reads: Reads, traced: Trace, converted: Converted, dropped_masks: Iterable[Graph]
-) -> tuple[dict[Value, str], frozenset[str]]:
-    """Where the constants are kept, and which tensors' values have gone into the graph.
+) -> tuple[dict[Value, Source], frozenset[str]]:
+    """Where the constants come from, and the paths of those whose values have gone into the graph.
 
     A constant that is kept nowhere, such as one that the forward pass made from numbers, becomes the graph's own.
     """
     constants, consumers = converted.graph.constants, converted.graph.consumers
-    sources = {value: path for value, tensor in constants.items() if (path := reads.path_of(tensor))}
-    sources |= converted.variables
+    sources = {value: source for value, t in constants.items() if (source := _source_of(t, reads, traced))}
     numbers = traced.plain_tensors.taken_as_numbers({t: len(consumers.get(v, ())) for v, t in constants.items()})
-    fixed = {*map(reads.path_of, numbers), *(sources.get(value) for mask in dropped_masks for value in mask.consumers)}
+    taken = [_source_of(number, reads, traced) for number in numbers]
+    taken += [sources.get(value) for mask in dropped_masks for value in mask.consumers]
+    fixed = {path for source in taken for path in paths_in(source)}
     fixed.update(path for value, t in constants.items() if value not in sources for path in reads.sharing_memory(t))
     constants.update({value: t.detach() if value in sources else t.detach().clone() for value, t in constants.items()})
-    return sources, frozenset(path for path in fixed if path)
+    return sources, frozenset(fixed)

@@ -4,7 +4,8 @@ A graph is right only while that stays the same. Python cannot say what a trace 
 
 - every attribute of every module, with its hooks and its mode;
 - what functions close over, and the globals that the user's own functions name;
-- of any other object, the attributes that one of those functions names. That keeps a trainer's data and logs out.
+- of any other object, the attributes that one of those functions names. That keeps a trainer's data and logs out;
+- the object that a cached function without arguments returns, and the environment variables that the user's code names.
 
 Each thing is filed under a path, such as `model.head.temperature` or `loss_fn → weights`.
 """
@@ -13,22 +14,35 @@ import collections
 import dis
 import enum
 import functools
+import inspect
 import itertools
 import numbers
 import operator
+import os
 import pickle
 import random
 import sys
 import sysconfig
 import types
+import weakref
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
+from stageplan.capture.slots import (
+    ABSENT,
+    Slot,
+    attribute_slot,
+    cell_slot,
+    index_slot,
+    items_slot,
+    key_slot,
+    member_slot,
+)
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.limits import MOST_WATCHED_ITEMS
 from stageplan.torch_internals import (
@@ -42,13 +56,14 @@ from stageplan.torch_internals import (
     unobserved,
 )
 
-ORDER = "'s order"
+_ORDER = "'s order"
 """Ends the path under which a dict's keys are filed."""
 _PLAIN = (type(None), str, bytes, numbers.Number, np.generic, enum.Enum, range, slice, torch.dtype, torch.device)
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _CALLED_WITHOUT_NAME = ("forward", "__call__", "__getitem__", "__getattr__", "__getattribute__", "backward")
 _INSTALLED = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), "<frozen")
-_ABSENT = object()
+_READS_THE_ENVIRONMENT = frozenset({"environ", "getenv"})
+_CACHED_FUNCTION = type(functools.cache(int))
 _FORM = operator.attrgetter("shape", "dtype")
 _IS_TRAINED = operator.attrgetter("requires_grad")
 
@@ -58,16 +73,34 @@ class Entry(NamedTuple):
     form: object
     """Equal for items that give the same graph, as long as what is filed below them is equal too."""
     parent: str
-    put: Callable[[Any], object] | None
-    """Replaces the item where it is kept, if that can be done."""
+    slot: Slot | None
+    """Where it is kept, if it can be replaced there."""
+
+
+class Place(NamedTuple):
+    """Names a slot, which may be empty, in every model that is in the same state."""
+
+    path: str
+    key: tuple[Any, ...] = ()
+    """If the path is a table's, one of its keys."""
+
+
+class _Table(NamedTuple):
+    items: dict[Any, Any]
+    watched: Container[Any] | None
+    """The keys that count, unless all do."""
 
 
 class Reads:
-    def __init__(self, task: Task, closed: Collection[str] = ()) -> None:
-        """Nothing is filed below the paths in `closed`, nor below the task's variables."""
+    def __init__(self, task: Task) -> None:
+        """Nothing is filed below the task's variables."""
         self.entries: dict[str, Entry] = {}
         self._generators: dict[str, Any] = {}
-        self._closed = {*closed, *task.variables}
+        self._closed = set(task.variables)
+        self._tables: dict[str, _Table] = {}
+        self._slots: dict[str, Slot] = {}
+        self._parents: dict[str, str] = {}
+        """Of the tables and the slots."""
         self._paths: dict[int, str] = {}
         self._by_storage: dict[int, list[str]] = {}
         self._names: set[str] = set(_CALLED_WITHOUT_NAME)
@@ -86,7 +119,7 @@ class Reads:
                 self._file_method(task.loss_fn)
             self._views.append(task.numbers.keys())
             for name in task.numbers:
-                self._file_key(f"The input {name!r}", task.numbers, name, "")
+                self._file_slot(f"The input {name!r}", key_slot(task.numbers, name), "")
             self._file_hooks("torch", global_hooks())
             if task.output_fn is not None:  # by name, lest several functions count as one that keeps changing
                 self._file(getattr(task.output_fn, "__qualname__", "fn"), task.output_fn, "")
@@ -111,6 +144,37 @@ class Reads:
         """Of the user's own generators of random numbers, other than torch's."""
         return {path: pickle.dumps(generator) for path, generator in self._generators.items()}
 
+    def items_by_place(self) -> dict[Place, Any]:
+        """What is now in every slot that is watched."""
+        found = {Place(path): slot.get() for path, slot in self._slots.items()}
+        for path, (items, watched) in self._tables.items():
+            found |= {Place(path, (key,)): item for key, item in items.items() if watched is None or key in watched}
+        return found
+
+    def slot(self, place: Place) -> Slot:
+        return key_slot(self._tables[place.path].items, *place.key) if place.key else self._slots[place.path]
+
+    def name_of(self, place: Place) -> str:
+        parent = self._parents[place.path]
+        if place.key and not (parent in self.entries and isinstance(self.entries[parent].item, dict)):
+            return f"{parent}.{place.key[0]}"
+        return f"{place.path}[{place.key[0]!r}]" if place.key else place.path
+
+    def owner_of(self, place: Place) -> str:
+        """The path of the module, object or function that holds it, if only within containers."""
+        path = self._parents[place.path]
+        while path and isinstance(self.entries[path].item, _CONTAINERS):
+            path = self.entries[path].parent
+        return path
+
+    def is_a_weight(self, place: Place) -> bool:
+        """Whether it is for one of the model's parameters or buffers."""
+        return bool(place.key) and id(self._tables[place.path].items) in self._own_tables
+
+    def path_to(self, item: object) -> str | None:
+        """Of that very object, unless it is a plain value."""
+        return self._paths.get(id(item))
+
     def path_of(self, tensor: torch.Tensor) -> str | None:
         """Export hands a parameter back as another tensor over the same elements."""
         twins = (path for path in self.sharing_memory(tensor) if _view_of(self.entries[path].item) == _view_of(tensor))
@@ -120,39 +184,43 @@ class Reads:
         """The paths of the plain tensors in the same storage."""
         return self._by_storage.get(storage_id(tensor), []) if tensor.layout == torch.strided else []
 
-    def _file(
-        self, path: str, item: Any, parent: str, put: Callable[[Any], object] | None = None, is_held: bool = False
-    ) -> None:
+    def _file(self, path: str, item: Any, parent: str, slot: Slot | None = None, is_held: bool = False) -> None:
         """`is_held` says that a module holds the item, as it does its config. Its plain attributes then all count."""
         if isinstance(item, _PLAIN):
-            self.entries[path] = Entry(item, repr(item), parent, put)
+            self.entries[path] = Entry(item, repr(item), parent, slot)
         elif id(item) in self._paths and not isinstance(item, tuple | frozenset):
-            self.entries[path] = Entry(item, ("as", self._paths[id(item)]), parent, put)
+            self.entries[path] = Entry(item, ("as", self._paths[id(item)]), parent, slot)
         elif path in self._closed:
-            self.entries[path] = Entry(item, id(type(item)), parent, put)
+            self.entries[path] = Entry(item, id(type(item)), parent, slot)
         else:
             self._paths[id(item)] = path
-            self.entries[path] = Entry(item, _form_of(item), parent, put)
+            self.entries[path] = Entry(item, _form_of(item), parent, slot)
             self._file_below(path, item, is_held)
 
     def _file_below(self, path: str, item: Any, is_held: bool) -> None:
-        if isinstance(item, FakeTensor):  # a trace has left it behind
+        if isinstance(item, FakeTensor) or _package_of(type(item)) == "stageplan":  # left by a trace, or ours
             return
         elif isinstance(item, torch.Tensor):
             self._others.append(item)
+            self._file_attributes(path, item)
             if type(item) in (torch.Tensor, nn.Parameter) and item.layout == torch.strided:
                 self._by_storage.setdefault(storage_id(item), []).append(path)
-        elif _package_of(type(item)) == "stageplan":
-            return
         elif type(item) in (random.Random, np.random.Generator, np.random.RandomState):
             self._generators[path] = item
         elif isinstance(item, nn.Module):
             self._file_module(path, item)
         elif isinstance(item, _CONTAINERS):
             self._file_items(path, item, is_held)
+            if type(item) not in _CONTAINERS:
+                self._file_object(path, item, is_held)
         elif isinstance(item, types.FunctionType):
             self._file_function(path, item)
+        elif isinstance(item, _CACHED_FUNCTION):
+            self._file_cached_function(path, item)
+        elif isinstance(item, weakref.ref):
+            self._watch(f"{path}()", item, path)
         elif parts := _parts_of(item):
+            self._file_attributes(path, item)
             for name in parts:
                 self._file(f"{path}.{name}", getattr(item, name), path, is_held=is_held)
         elif isinstance(item, type):
@@ -162,22 +230,17 @@ class Reads:
 
     def _file_method(self, loss: MethodLoss) -> None:
         for name in sorted(loss.watched):
-            self._file_key(f"{type(loss.owner).__name__}.{name}", vars(loss.owner), name, "")
+            self._file_slot(f"{type(loss.owner).__name__}.{name}", key_slot(vars(loss.owner), name), "")
             for kind in (kind for kind in type(loss.owner).__mro__ if name in vars(kind)):
-                self._file_member(_title(kind), kind, name, "")
-
-    def _file_member(self, path: str, kind: type, name: str, parent: str) -> None:
-        get, put = functools.partial(vars(kind).get, name, _ABSENT), functools.partial(setattr, kind, name)
-        self._file_variable(f"{path}.{name}", get, parent, put)
+                self._file_slot(f"{_title(kind)}.{name}", member_slot(kind, name), "")
 
     def _file_module(self, path: str, module: nn.Module) -> None:
         attributes = vars(module)
-        self._views.append(attributes.values())
+        self._add_table(path, attributes, path)
         for name in [name for name in attributes if name not in MODULE_TABLES]:
-            put = functools.partial(attributes.__setitem__, name)
-            self._file(f"{path}.{name}", attributes[name], path, put, is_held=True)
-        for table in member_tables(module):
-            self._views.append(table.values())
+            self._file(f"{path}.{name}", attributes[name], path, key_slot(attributes, name), is_held=True)
+        for at, table in enumerate(member_tables(module)):
+            self._add_table(f"{path}'s table {at}", table, path)
             for name, member in table.items():
                 if id(table) in self._own_tables and member is not None:
                     self._file_weight(f"{path}.{name}", member, path)
@@ -191,38 +254,61 @@ class Reads:
         first = self._paths.setdefault(id(tensor), path)
         self.entries[path] = Entry(tensor, (first, *_FORM(tensor), tensor.requires_grad), parent, None)
         (self._parameters if isinstance(tensor, nn.Parameter) else self._others).append(tensor)
+        self._file_attributes(path, tensor)
 
     def _file_hooks(self, path: str, tables: Mapping[str, dict[int, Any]]) -> None:
         for kind, table in tables.items():
-            self._views.append(table.values() if table else table)
+            self._add_table(f"{path}'s {kind}s", table, path if path in self.entries else "")
             for at, hook in enumerate(table.values()):
                 self._file(f"{path}'s {kind} {at}", hook, path)
+
+    def _add_table(self, path: str, table: dict[Any, Any], parent: str) -> None:
+        self._tables[path], self._parents[path] = _Table(table, None), parent
+        self._views.append(table.values() if table else table)
 
     def _file_items(self, path: str, container: Any, is_held: bool) -> None:
         if len(container) > MOST_WATCHED_ITEMS:  # data, most likely
             return
-        is_mapping, can_put = isinstance(container, dict), hasattr(container, "__setitem__")
-        self._views += [container.keys(), container.values()] if is_mapping else [container]
-        for at, (key, item) in enumerate(list(container.items() if is_mapping else enumerate(container))):
-            put = functools.partial(container.__setitem__, key) if can_put else None
-            self._file(f"{path}[{key!r}]" if isinstance(key, _PLAIN) else f"{path}[#{at}]", item, path, put, is_held)
-        if is_mapping and len(container) > 1:
-            self.entries[path + ORDER] = Entry(None, tuple(map(_name_of_key, container)), path, None)
+        if isinstance(container, dict):
+            self._add_table(path, container, path)
+            self._views.append(container.keys())
+            for at, (key, item) in enumerate(list(container.items())):
+                name = f"{path}[{key!r}]" if isinstance(key, _PLAIN) else f"{path}[#{at}]"
+                self._file(name, item, path, key_slot(container, key), is_held)
+            if len(container) > 1:
+                self.entries[path + _ORDER] = Entry(None, tuple(map(_name_of_key, container)), path, None)
+            return
+        self._views.append(container)
+        if not isinstance(container, tuple | frozenset):
+            self._slots[f"{path}[:]"], self._parents[f"{path}[:]"] = items_slot(container), path
+        for at, item in enumerate(list(container)):
+            slot = index_slot(container, at) if hasattr(container, "__setitem__") else None
+            self._file(f"{path}[{at}]", item, path, slot, is_held)
 
     def _file_function(self, path: str, function: types.FunctionType) -> None:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or ()):
             if name != "__class__":
-                put = functools.partial(setattr, cell, "cell_contents")
-                self._file_variable(f"{path} → {name}", functools.partial(_contents, cell), path, put)
+                self._file_slot(f"{path} → {name}", cell_slot(cell), path)
         self._file(f"{path}'s defaults", (function.__defaults__, function.__kwdefaults__), path)
         if _is_users(code.co_filename):
-            for name in _arguments_of(code, "LOAD_GLOBAL"):
-                self._file_key(f"{path} → {name}", function.__globals__, name, path)
+            self._file_attributes(path, function)
+            for name in _arguments_of(code, "LOAD_GLOBAL", "STORE_GLOBAL"):
+                self._file_slot(f"{path} → {name}", key_slot(function.__globals__, name)._replace(table=None), path)
             for name in _arguments_of(code, "IMPORT_NAME"):
-                self._file_key(f"{path} → module {name}", sys.modules, name, path)
+                self._watch(f"{path} → module {name}", functools.partial(sys.modules.get, name, ABSENT), path)
+            if not _READS_THE_ENVIRONMENT.isdisjoint(names := _names_in(code)):
+                for name in filter(str.isidentifier, names):
+                    self._watch(f"{path} → ${name}", functools.partial(_environment_variable, name), path)
         if not _is_infrastructure(function):
             self._note_names(code)
+
+    def _file_cached_function(self, path: str, function: Any) -> None:
+        """One without arguments, as for a program's settings, gives the same object to everyone."""
+        code = getattr(function.__wrapped__, "__code__", None)
+        if code and _is_users(code.co_filename) and not inspect.signature(function).parameters:
+            self._watch(f"{path}()", lambda: function() if function.cache_info().currsize else ABSENT, path)
+        self._file(f"{path}.__wrapped__", function.__wrapped__, path)
 
     def _note_names(self, code: types.CodeType) -> None:
         for name in _names_in(code):
@@ -234,32 +320,43 @@ class Reads:
         """Its attributes are its instances' too. Of torch's own, only getters count, as a scheduler's `get_last_lr`."""
         for name, member in vars(kind).items():
             if not _is_infrastructure(kind):
-                self._when_named(name, functools.partial(self._file_member, path, kind, name, path))
+                self._when_named(name, functools.partial(self._file_member, path, kind, name))
             elif name.startswith("get_") and isinstance(member, types.FunctionType) and not issubclass(kind, nn.Module):
                 self._when_named(name, functools.partial(self._note_names, member.__code__))
         for base in kind.__bases__:
             self._file_kind(base)
+
+    def _file_member(self, path: str, kind: type, name: str) -> None:
+        self._file_slot(f"{path}.{name}", member_slot(kind, name), path)
 
     def _file_kind(self, kind: type) -> None:
         if id(kind) not in self._paths:
             self._file(_title(kind), kind, "")
 
     def _file_object(self, path: str, item: Any, is_held: bool) -> None:
-        attributes = vars(item) if type(item).__dictoffset__ else {}  # a `__getattr__` may raise anything
+        self._file_attributes(path, item, is_held)
+        for name in (name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())):
+            self._when_named(
+                name, functools.partial(self._file_slot, f"{path}.{name}", attribute_slot(item, name), path)
+            )
+        self._file_kind(type(item))
+
+    def _file_attributes(self, path: str, item: Any, is_held: bool = False) -> None:
+        if not type(item).__dictoffset__:  # a `__getattr__` may raise anything
+            return
+        attributes, title = vars(item), f"{path}'s attributes"
+        self._tables[title], self._parents[title] = _Table(attributes, self._names), path
         self._views.append(attributes.keys())
         for name, attribute in list(attributes.items()):
-            file = functools.partial(self._file_key, f"{path}.{name}", attributes, name, path)
+            file = functools.partial(self._file_attribute, path, attributes, name)
             if is_held and isinstance(attribute, (*_PLAIN, *_CONTAINERS, torch.Tensor)):
                 file()
             else:
                 self._when_named(name, file)
-        for name in (name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ())):
-            get, put = (
-                functools.partial(getattr, item, name, _ABSENT),
-                functools.partial(object.__setattr__, item, name),
-            )
-            self._when_named(name, functools.partial(self._file_variable, f"{path}.{name}", get, path, put))
-        self._file_kind(type(item))
+
+    def _file_attribute(self, path: str, attributes: dict[str, Any], name: str) -> None:
+        slot = key_slot(attributes, name)
+        self._watch(f"{path}.{name}", slot.get, path, slot)
 
     def _when_named(self, name: str, file: Callable[[], None]) -> None:
         if name in self._names:
@@ -267,14 +364,15 @@ class Reads:
         else:
             self._unnamed.setdefault(name, []).append(file)
 
-    def _file_key(self, path: str, table: dict[str, Any], key: str, parent: str) -> None:
-        get, put = functools.partial(table.get, key, _ABSENT), functools.partial(table.__setitem__, key)
-        self._file_variable(path, get, parent, put)
+    def _file_slot(self, path: str, slot: Slot, parent: str) -> None:
+        """One that is in no table."""
+        self._slots[path], self._parents[path] = slot, parent
+        self._watch(path, slot.get, parent, slot)
 
-    def _file_variable(self, path: str, get: Callable[[], Any], parent: str, put: Callable[[Any], object]) -> None:
+    def _watch(self, path: str, get: Callable[[], Any], parent: str, slot: Slot | None = None) -> None:
         self._getters.append(get)
-        if (item := get()) is not _ABSENT:
-            self._file(path, item, parent, put)
+        if (item := get()) is not ABSENT:
+            self._file(path, item, parent, slot)
 
 
 def checksum(tensor: torch.Tensor) -> int:
@@ -284,11 +382,13 @@ def checksum(tensor: torch.Tensor) -> int:
 
 
 def _form_of(item: Any) -> object:
-    if isinstance(item, torch.Tensor | np.ndarray):
+    if isinstance(item, torch.Tensor | np.ndarray) and _package_of(type(item)) != "stageplan":
         return None if isinstance(item, FakeTensor) else _FORM(item)
     if isinstance(item, types.FunctionType):
         return id(item.__code__)
-    is_looked_into = isinstance(item, _CONTAINERS) or hasattr(type(item), "__slots__") or hasattr(item, "__dict__")
+    is_looked_into = (
+        isinstance(item, (*_CONTAINERS, weakref.ref)) or hasattr(type(item), "__slots__") or hasattr(item, "__dict__")
+    )
     if isinstance(item, type | types.ModuleType) or not (is_looked_into or _parts_of(item)):
         return id(item)
     return id(type(item))
@@ -317,11 +417,9 @@ def _title(kind: type) -> str:
     return f"{kind.__module__}.{kind.__qualname__}"
 
 
-def _contents(cell: types.CellType) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has not been set yet
-        return _ABSENT
+def _environment_variable(name: str) -> Any:
+    """The same object for as long as it is the same text."""
+    return sys.intern(os.environ[name]) if name in os.environ else ABSENT
 
 
 def _package_of(definition: Any) -> str:
@@ -350,6 +448,6 @@ def _names_in(code: types.CodeType) -> list[str]:
 
 
 @functools.lru_cache(4096)
-def _arguments_of(code: types.CodeType, instruction_name: str) -> tuple[str, ...]:
+def _arguments_of(code: types.CodeType, *instruction_names: str) -> tuple[str, ...]:
     instructions = (instruction for each in with_inner(code) for instruction in dis.get_instructions(each))
-    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname == instruction_name))
+    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname in instruction_names))

@@ -61,6 +61,8 @@ class Task:
     """Under a given plan, the first stage that holds each parameter. The graph's order then suits its cuts."""
     variables: tuple[str, ...] = ()
     """The paths of what changes at every step, and is traced with a stand-in."""
+    is_under_no_grad: bool = False
+    """For a `call`."""
     output_fn: Callable[[Any, Any], Any] | None = None
     """During a call of `predict`: what gives its result, from the model's output and the target."""
     numbers: dict[str, Any] = field(default_factory=dict)
@@ -175,6 +177,23 @@ def restoring_tensors(model: nn.Module) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _restoring_attributes(model: nn.Module) -> Iterator[None]:
+    """Export leaves copies in the place of a module's lists and dicts, which would part them from their aliases."""
+    tables = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for table, contents in tables:
+            table.update(contents)
+
+
+def start_training(model: nn.Module) -> None:
+    """`from_pretrained` leaves a model wholly in eval mode. Any other mix of modes is the user's choice."""
+    if not any(module.training for module in model.modules()):
+        model.train()
+
+
+@contextlib.contextmanager
 def restoring_modes(model: nn.Module) -> Iterator[None]:
     flags = {module: module.training for module in model.modules()}
     try:
@@ -187,11 +206,9 @@ def restoring_modes(model: nn.Module) -> Iterator[None]:
 @contextlib.contextmanager
 def prepared(model: nn.Module, mode: Mode, fakes: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
     """The model in the given mode, with fake tensors, and its configs set for tracing. All is put back after."""
-    with restoring_modes(model), restoring_tensors(model), contextlib.ExitStack() as stack:
-        # Where the user has chosen the mode, parts keep theirs: frozen batch norms in training, or dropout in a sample.
-        if mode == "train" and not any(module.training for module in model.modules()):
-            model.train()
-        elif mode in ("evaluate", "predict") and model.training:
+    with _restoring_attributes(model), restoring_tensors(model), contextlib.ExitStack() as stack:
+        # Where the user has chosen eval mode, parts keep theirs, such as a dropout that is left on to draw samples.
+        if mode in ("evaluate", "predict") and model.training:
             model.eval()
         for config in (getattr(module, "config", None) for module in model.modules()):
             for name, (others, wanted) in _FOR_TRACING.items():

@@ -2,7 +2,7 @@
 
 import itertools
 import operator as python_operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,8 +37,6 @@ class Converted:
     """The operators whose outputs share memory with their first input."""
     classes: dict[str, str]
     """The class of each module that ran."""
-    variables: Mapping[Value, str]
-    """The constants that stand for numbers, with their paths."""
     counts: frozenset[sympy.Symbol]
     """The sizes of what masks select."""
 
@@ -58,14 +56,11 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     held |= {buffer: Value(tuple(buffer.shape), buffer.dtype) for buffer in model.buffers()}
 
     constants: dict[Value, torch.Tensor] = {}
-    variables = {Value((), number.dtype): path for path, number in trace.numbers.items()}
-    remaining_inputs, arguments = iter([*inputs.values(), *variables]), []
-    for node, spec in placeholders:
+    remaining_inputs, arguments = iter(inputs.values()), []
+    for _, spec in placeholders:
         name = (spec.target or "").removeprefix("model.")
         if spec.kind == InputKind.USER_INPUT:
-            arguments.append(value := next(remaining_inputs))
-            if value in variables and node.users:
-                constants[value] = trace.numbers[variables[value]]
+            arguments.append(next(remaining_inputs))
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
             arguments.append(held[python_operator.attrgetter(name)(model)])
         else:
@@ -94,8 +89,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     )
     _check_no_other_gradients(graph)
     classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
-    used = {value: path for value, path in variables.items() if value in constants}
-    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, used, converter.counts)
+    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, converter.counts)
 
 
 def _check_constant(name: str, tensor: Any) -> None:

@@ -1,54 +1,271 @@
-"""Keeps what changes at every step from being captured at every step.
+"""Keeps what changes at every step from being captured at every step, where one graph holds for all its values.
 
-The model is traced with a stand-in in the place of each such *variable*. A number's is a tensor, which the graph is
-handed at each call. Anything else has one that fails when it is used, which shows that the model does not read it.
+That is so in two cases. A number may be used in arithmetic alone, and then each call works out the scalars that enter
+the graph. Anything else must never be fetched. A trace with stand-ins for these *variables* shows whether that is so.
 """
 
 import contextlib
-import numbers
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 
-from stageplan.capture.reads import Entry
+from stageplan.capture.reads import Entry, Reads
 from stageplan.errors import CaptureError
+from stageplan.torch_internals import untraced
+
+_PYTHON_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_OTHER_USES = (
+    *("bool", "int", "float", "complex", "index", "hash", "repr", "str", "format", "round", "trunc", "floor", "ceil"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "reduce_ex"),
+)
+_TENSOR_ARITHMETIC = frozenset(
+    {"add", "sub", "mul", "div", "truediv", "pow", "clamp", "clamp_min", "clamp_max", "clip", "lerp"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill"}
+)
+"""In these, a tensor without dimensions does what a number does."""
+_FILLED_WITH = {"tensor": 0, "as_tensor": 0, "full": 1}
+"""The functions that make a tensor of a number, and its place among their arguments."""
+
+
+@dataclass(frozen=True)
+class At:
+    """Whatever is filed under this path."""
+
+    path: str
+
+
+@dataclass(frozen=True)
+class Formula:
+    function: Callable[..., Any]
+    operands: tuple[Any, ...]
+
+
+Source = At | Formula
+
+
+def evaluate(source: Any, reads: Reads) -> Any:
+    if isinstance(source, Formula):
+        return source.function(*(evaluate(operand, reads) for operand in source.operands))
+    return reads.entries[source.path].item if isinstance(source, At) else source
+
+
+def paths_in(source: Any) -> list[str]:
+    if isinstance(source, Formula):
+        return [path for operand in source.operands for path in paths_in(operand)]
+    return [source.path] if isinstance(source, At) else []
 
 
 def is_number(item: object) -> bool:
-    return isinstance(item, numbers.Real) and not isinstance(item, bool)
+    """Not a subclass, such as an enum's member, which may do anything."""
+    return type(item) in (int, float) or issubclass(type(item), np.integer | np.floating)
 
 
-def as_tensor(number: Any) -> torch.Tensor:
-    """As wide as Python's own numbers."""
-    return torch.tensor(
-        number, dtype=torch.int64 if isinstance(number, numbers.Integral) else torch.float64, device="cpu"
-    )
+class NoVariables(CaptureError):
+    """The graph depends on the values under these paths."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.paths = frozenset(paths)
+        super().__init__(f"The model depends on {', '.join(sorted(self.paths))}.")
+
+
+class Number:
+    """Stands for a number. It keeps track of arithmetic, tells its type to `isinstance`, and allows nothing else."""
+
+    __slots__ = ("source", "stand_ins", "value")
+
+    def __init__(self, source: Source, value: Any, stand_ins: "StandIns") -> None:
+        self.source, self.value, self.stand_ins = source, value, stand_ins
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.value)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if hasattr(self.value, name):
+            self.refuse()
+        raise AttributeError(name)
+
+    @classmethod
+    def __torch_function__(cls, *call: object) -> Any:
+        """With it, torch takes this for an argument, and the trace's watcher gets to replace it."""
+        return NotImplemented
+
+    def refuse(self, *_: object) -> NoReturn:
+        self.stand_ins.refuse(paths_in(self.source))
+
+    def apply(self, function: Callable[..., Any], *operands: Any) -> Any:
+        if not all(type(each) is Number or is_number(each) for each in operands):
+            return NotImplemented if any(map(torch.is_tensor, operands)) else self.refuse()
+        values = [each.value if type(each) is Number else each for each in operands]
+        if function is operator.pow and type(operands[1]) is Number and all(type(each) is int for each in values):
+            self.refuse()  # the exponent's sign decides the result's type
+        sources = tuple(each.source if type(each) is Number else each for each in operands)
+        return Number(Formula(function, sources), function(*values), self.stand_ins)
+
+    def __neg__(self) -> Any:
+        return self.apply(operator.neg, self)
+
+    def __abs__(self) -> Any:
+        return self.apply(abs, self)
+
+
+def _define_methods_of_numbers() -> None:
+    for name in _OTHER_USES:
+        setattr(Number, f"__{name}__", Number.refuse)
+    for name, function in ((name, getattr(operator, name)) for name in _PYTHON_ARITHMETIC):
+        setattr(Number, f"__{name}__", lambda self, other, function=function: self.apply(function, self, other))
+        setattr(Number, f"__r{name}__", lambda self, other, function=function: self.apply(function, other, self))
+
+
+_define_methods_of_numbers()
+
+
+class _SpyKey(str):
+    """A dict that has it for a key must compare it with the name that is looked up."""
+
+    on_lookup: Callable[[], object]
+    __hash__ = str.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        if is_equal := str.__eq__(self, other) is True:
+            self.on_lookup()
+        return is_equal
 
 
 class _Unreadable:
-    """It also remembers a use, in case the model catches the error."""
+    """For a value that is reached without its key, as by a loop over the dict."""
 
-    def __init__(self, uses: list[None]) -> None:
-        object.__setattr__(self, "uses", uses)
+    def __init__(self, refuse: Callable[[], NoReturn]) -> None:
+        object.__setattr__(self, "refuse", refuse)
 
-    def _refuse(self, *args: object) -> NoReturn:
-        object.__getattribute__(self, "uses").append(None)
-        raise CaptureError("The model reads a variable that is not a number.")
+    def _refuse(self, *_: object) -> NoReturn:
+        object.__getattribute__(self, "refuse")()
+        raise AssertionError
 
     __getattribute__ = __bool__ = __eq__ = __hash__ = __repr__ = __len__ = __iter__ = __getitem__ = _refuse
 
 
-@contextlib.contextmanager
-def standing_in(variables: Mapping[str, Entry], tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
-    """Around a traced forward pass. `tensors` stand for the variables that are numbers."""
-    uses: list[None] = []
-    with contextlib.ExitStack() as stack:
-        for path, entry in variables.items():
-            if entry.put is None:
-                raise CaptureError(f"{path} cannot be replaced.")
-            stack.callback(entry.put, entry.item)
-            entry.put(tensors[path] if path in tensors else _Unreadable(uses))
-        yield
-    if uses:
-        raise CaptureError("The model reads a variable that is not a number.")
+class StandIns:
+    """Those of one trace."""
+
+    def __init__(self, paths: Iterable[str], reads: Reads) -> None:
+        self._variables = {path: reads.entries[path] for path in paths if path in reads.entries}
+        self._used = {path for path, entry in self._variables.items() if not _can_stand_in(entry)}
+        self._scalars: dict[tuple[Source, torch.dtype], torch.Tensor] = {}
+
+    def refuse(self, paths: Iterable[str]) -> NoReturn:
+        self._used.update(paths)  # the model may catch the error
+        raise NoVariables(self._used)
+
+    @contextlib.contextmanager
+    def for_numbers(self) -> Iterator[None]:
+        """Around a traced forward pass. It also raises for what `for_others` has found."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._check)
+            self._check()
+            for path, entry in self._variables.items():
+                if entry.slot and is_number(entry.item):
+                    stack.callback(entry.slot.put, entry.item)
+                    entry.slot.put(Number(At(path), entry.item, self))
+            yield
+
+    @contextlib.contextmanager
+    def for_others(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for path, entry in self._variables.items():
+                if entry.slot and entry.slot.table is not None and not is_number(entry.item):
+                    stack.enter_context(self._spying(path, entry.slot.table, entry.slot.key))
+            yield
+
+    @contextlib.contextmanager
+    def _spying(self, path: str, table: dict[Any, Any], name: str) -> Iterator[None]:
+        key, item = next(entry for entry in table.items() if type(entry[0]) is str and entry[0] == name)
+        spy = _SpyKey(name)
+        spy.on_lookup = lambda: self._used.add(path)
+        _replace_entry(table, key, spy, _Unreadable(lambda: self.refuse([path])))
+        try:
+            yield
+        finally:
+            _replace_entry(table, spy, key, item)
+            table.setdefault(key, item)
+
+    def _check(self) -> None:
+        if self._used:
+            raise NoVariables(self._used)
+
+    def other_form(
+        self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
+        """A call of torch's, with tensors in the place of any `Number`."""
+        given = [*args, *kwargs.values()] if self._variables else []
+        numbers = [each for each in given if type(each) is Number]
+        for each in given:
+            for inner in each if type(each) in (list, tuple) else ():
+                if type(inner) is Number:
+                    inner.refuse()
+        if not numbers:
+            return func, args, kwargs
+        if name in _FILLED_WITH and len(args) == _FILLED_WITH[name] + 1 and args[-1] is numbers[0]:
+            usual = _usual_dtype(name, numbers[0].value)
+            scalar = self._scalar(numbers[0], kwargs.get("dtype") or usual)
+            return _filled, (scalar, args[0] if name == "full" else (), kwargs.get("device")), {}
+        tensors = [each for each in given[name == "where" :] if type(each) is not Number and torch.is_tensor(each)]
+        as_factor = any(type(kwargs.get(key)) is Number for key in ("alpha", "p"))
+        if _stem(name) not in _TENSOR_ARITHMETIC or not tensors or as_factor:
+            self.refuse(path for number in numbers for path in paths_in(number.source))
+
+        def operand(each: Any) -> Any:
+            return self._scalar(each, _dtype_beside(tensors[0], each.value)) if type(each) is Number else each
+
+        return func, tuple(map(operand, args)), {key: operand(each) for key, each in kwargs.items()}
+
+    def _scalar(self, number: Number, dtype: torch.dtype) -> torch.Tensor:
+        if (key := (number.source, dtype)) not in self._scalars:
+            with untraced():
+                self._scalars[key] = torch.tensor(number.value, dtype=dtype, device="cpu")
+        return self._scalars[key]
+
+    @property
+    def sources(self) -> dict[torch.Tensor, Source]:
+        """Of the tensors that have entered the graph in the place of numbers."""
+        return {scalar: source for (source, _), scalar in self._scalars.items()}
+
+
+def _can_stand_in(entry: Entry) -> bool:
+    slot = entry.slot
+    return slot is not None and (is_number(entry.item) or (slot.table is not None and type(slot.key) is str))
+
+
+def _replace_entry(table: dict[Any, Any], old_key: str, key: str, item: Any) -> None:
+    """In its place in the order. A dict would keep its old key, if that is equal."""
+    entries = [(key, item) if each is old_key else (each, own) for each, own in table.items()]
+    table.clear()
+    table.update(entries)
+
+
+def _stem(name: str) -> str:
+    """`mul` for `mul_`, `__imul__` and `__rmul__`."""
+    stem = name.strip("_")
+    return stem[1:] if name.startswith(("__i", "__r")) or name == "rsub" else stem
+
+
+def _filled(scalar: torch.Tensor, shape: Sequence[int], device: Any) -> torch.Tensor:
+    return scalar.to(device or scalar.device).expand(shape).clone(memory_format=torch.contiguous_format)
+
+
+def _usual_dtype(name: str, number: Any) -> torch.dtype:
+    with untraced():
+        return (torch.full((), number) if name == "full" else torch.tensor(number)).dtype
+
+
+def _dtype_beside(tensor: torch.Tensor, number: Any) -> torch.dtype:
+    """In which a scalar gives the dtype that the number would. Beside 16 bits, torch holds a number in float32."""
+    with untraced():
+        result = torch.result_type(torch.empty(1, dtype=tensor.dtype, device="meta"), number)
+    if not tensor.ndim or result != tensor.dtype:
+        return result
+    return torch.promote_types(result, torch.float32 if result.is_floating_point else torch.int64)

@@ -23,7 +23,7 @@ class PlacedBlock:
 
 
 class Program:
-    def __init__(self, capture: Capture, plan: Plan) -> None:
+    def __init__(self, capture: Capture, plan: Plan, compiled: dict[int, dict[object, Any]] | None = None) -> None:
         self.capture, self.graph, self.plan = capture, capture.graph, plan
         planned = [(at, stage, block) for at, stage in enumerate(plan.stages) for block in stage.blocks]
         blocks = capture.block_starts.blocks(block.name for _, _, block in planned)
@@ -45,7 +45,7 @@ class Program:
         self.reporters = {name: makers.get(value, len(plan.stages) - 1) for name, value in self.graph.outputs.items()}
         """The stage that gives each of the graph's outputs."""
         self.reporters |= {name: len(plan.stages) - 1 for name in self.reporters if name.startswith(TO_TAIL)}
-        self.compiled: dict[int, dict[object, Any]] = {}
+        self.compiled = {} if compiled is None else compiled
         """The rank's compiled blocks, by the rows of a piece. They serve every length."""
 
     def parameters_of_type(self, wanted: ShardType, stages: Iterable[int]) -> list[str]:

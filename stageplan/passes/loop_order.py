@@ -108,7 +108,7 @@ class _Orderer:
         read = {value for call in calls for operator in call.operators for value in operator.inputs} if sums else ()
         return [each for value, each in sums.items() if value not in read and len(each.terms) > 1]
 
-    def _key(self, calls: Sequence[_Call]) -> object:
+    def _key(self, calls: Sequence[_Call]) -> tuple[tuple[float, ...], list[_Label]]:
         """The order in which the model holds its parameters is most often that in which it uses them."""
         read = (value for call in calls for operator in call.operators for value in operator.inputs)
         first = min((self._ranks[value] for value in read if value in self._ranks), default=(math.inf,))

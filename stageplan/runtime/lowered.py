@@ -65,7 +65,9 @@ class LoweredProgram:
         """A buffer or a constant, as it is now and wherever it is."""
         if value in self._buffer_names:
             return self._buffers[self._buffer_names[value]]
-        return self._tracker.tensor(self._sources[value]) if value in self._sources else self._graph.constants[value]
+        if value in self._sources:
+            return self._tracker.tensor(self._sources[value], value.dtype)
+        return self._graph.constants[value]
 
     def on_device(self, inputs: NamedTensors) -> NamedTensors:
         return {name: _to(self._device, tensor) for name, tensor in inputs.items()}

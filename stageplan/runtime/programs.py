@@ -22,6 +22,7 @@ from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan
 from stageplan.regions.experts.division import objection_to_plan
+from stageplan.runtime.checks.backstop import Backstop
 from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.checks.ragged import PAD_ALIKE, check_lengths_may_differ
 from stageplan.runtime.distributed.hosts import Hosts
@@ -55,6 +56,7 @@ class ProgramCache:
         self._captures: dict[Hashable, list[Capture]] = {}
         self._programs: dict[Capture, list[Program]] = {}
         self._has_warned = False
+        self.backstop = Backstop(hosts)
         self._first_kind = kind
         first = self._admit(first, kind)
         self.first = self._program(first, first.sizes, lambda own: [own])
@@ -78,6 +80,7 @@ class ProgramCache:
             return self._hosts.gather(own) if is_ragged else [own]
 
         def captured(like: Batch) -> Capture:
+            like = like.on_meta()
             return self._admit(
                 self._hosts.together(lambda: self.tracker.capture(lambda task: capture(task, like))), kind
             )
@@ -97,6 +100,18 @@ class ProgramCache:
                 return self._program(known, sizes, of_all), sizes
         raise InputError(f"The ranks' rows differ in length, and the model takes another path for some. {PAD_ALIKE}")
 
+    def confirm(self, known: Capture, lowered: "ShapeCache[Any]") -> None:
+        """Before a call runs it. After this refusal every graph is captured anew, so the job can go on."""
+        if not self.backstop.holds(known, self.tracker):
+            self._captures.clear()
+            self._programs.clear()
+            lowered.clear()
+            raise CaptureError(
+                "The model no longer gives the graph that was captured from it, though nothing that stageplan watches "
+                "has changed. So recent calls may have used an old value of something that it reads, such as a file, "
+                "the clock or a package's setting. Pass that in the batch, or keep it in an attribute of the model."
+            )
+
     def keep_first_for_present_state(self) -> None:
         """For when stageplan itself has changed the model, in ways that change no graph."""
         self.tracker.has_changed()
@@ -106,6 +121,7 @@ class ProgramCache:
         """One that knows the same programs, and captures later ones from a copy of the model."""
         twin = copy.copy(self)
         twin.tracker, twin._programs = self.tracker.for_model(model), dict(self._programs)
+        twin.backstop = self.backstop.copy()
         twin._captures = {key: list(captures) for key, captures in self._captures.items()}
         return twin
 
@@ -120,6 +136,7 @@ class ProgramCache:
             raise LayoutError(f"The plan has cp={cp}, but now {objection}. Plan again, with cp=1.")
         if self._plan.microbatches > 1 or any(stage.dp > 1 for stage in self._plan.stages):
             self._check_rows(new.whole_batch)
+        self.backstop.add(new, self.tracker.last_origin)
         self._captures.setdefault((kind, tuple(self._hosts.gather(self.tracker.state))), []).append(new)
         if len(self._captures) > _MOST_STATES_KEPT:
             for dropped in self._captures.pop(next(iter(self._captures))):
@@ -148,6 +165,11 @@ class ProgramCache:
     def _program(self, known: Capture, sizes: Sizes, of_all: Callable[[Any], list[Any]]) -> Program:
         """`of_all` gives every rank's item, if their sizes differ."""
         programs = self._programs.setdefault(known, [])
+        if not programs:  # another state's equal graph has shardings and compiled blocks
+            twins = (
+                found for other, found in self._programs.items() if found and other.fingerprint == known.fingerprint
+            )
+            programs += [Program(known, twin.plan, twin.compiled) for twin in next(twins, ())]
         if not programs and known.fingerprint == self._plan.subject.graph_fingerprint:
             programs.append(Program(known, self._plan))
         for program in programs:
@@ -184,6 +206,9 @@ class ShapeCache(Generic[T]):
 
     def __init__(self) -> None:
         self._entries: dict[Hashable, T] = {}
+
+    def clear(self) -> None:
+        self._entries.clear()
 
     def get(self, key: Hashable, lower: Callable[[], T]) -> T:
         self._entries[key] = entry = self._entries.pop(key) if key in self._entries else lower()

@@ -5,7 +5,7 @@ were written into the graph.
 """
 
 import dataclasses
-import inspect
+import time
 import warnings
 import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
@@ -16,14 +16,14 @@ import torch
 from torch import nn
 
 from stageplan.capture.capture import Capture
-from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.likeness import compute_alike
-from stageplan.capture.reads import ORDER, Entry, Reads, checksum
+from stageplan.capture.reads import Reads, checksum
 from stageplan.capture.task import MethodLoss, Task
-from stageplan.capture.variables import as_tensor, is_number
-from stageplan.errors import CaptureError, StageplanError
+from stageplan.capture.variables import NoVariables, Source, evaluate, is_number, paths_in
+from stageplan.capture.writes import replay
+from stageplan.errors import StageplanError
 from stageplan.limits import MOST_COMPARED_BYTES
-from stageplan.torch_internals import FakeTensor, version_of
+from stageplan.torch_internals import version_of
 
 _FORMS_OF_A_VARIABLE = 3
 """A flag has two."""
@@ -35,11 +35,20 @@ class _Seen(NamedTuple):
     parent: str
 
 
+class Origin(NamedTuple):
+    """How a graph was captured, so that it can be captured again."""
+
+    capture: Callable[[Task], Capture]
+    variables: tuple[str, ...]
+    essence: object
+    seconds: float
+
+
 class ReadTracker:
+    last_origin: Origin
+
     def __init__(self, task: Task) -> None:
         self.task = task
-        self._written: set[str] = set()
-        """What a trace has changed. That is the forward pass's own record, and nothing that it depends on."""
         self._by_value: set[str] = set()
         self._live: set[str] = set()
         """The tensors and numbers that graphs read at each call."""
@@ -53,7 +62,7 @@ class ReadTracker:
     def for_model(self, model: nn.Module) -> "ReadTracker":
         """One that knows as much, for a copy of the model."""
         twin = ReadTracker(dataclasses.replace(self.task, model=model))
-        twin._written, twin._by_value, twin._live = set(self._written), set(self._by_value), set(self._live)
+        twin._by_value, twin._live = set(self._by_value), set(self._live)
         twin._look()
         return twin
 
@@ -71,8 +80,8 @@ class ReadTracker:
             self._look()
 
     def _look(self) -> None:
-        self.reads = Reads(self.task, closed=self._written)
-        counted = {path: entry for path, entry in self.reads.entries.items() if path not in self._written}
+        self.reads = Reads(self.task)
+        counted = dict(self.reads.entries)
         self._arrays = {
             path: entry.item
             for path, entry in counted.items()
@@ -97,21 +106,19 @@ class ReadTracker:
         items = {path: self._counted[path].item for path in sorted(self._live) if path in self._counted}
         return {path: _contents(item) for path, item in items.items() if _is_quick_to_read(item)}
 
-    def tensor(self, path: str) -> torch.Tensor:
-        item = self.reads.entries[path].item
-        return as_tensor(item) if is_number(item) else item.detach()
+    def tensor(self, source: Source, dtype: torch.dtype) -> torch.Tensor:
+        item = evaluate(source, self.reads)
+        return item.detach() if isinstance(item, torch.Tensor) else torch.tensor(item, dtype=dtype, device="cpu")
+
+    def after_call(self, captured: Capture) -> None:
+        """Change what the forward pass would have."""
+        if captured.writes:
+            replay(captured.writes, self.reads)
 
     def capture(self, capture: Callable[[Task], Capture]) -> Capture:
         """Capture in the present state. Afterwards, `state` may have another number for it."""
-        restless = self._count_changes()
-        generators = self.reads.generator_states()
+        restless, started = self._count_changes(), time.perf_counter()
         found = capture(dataclasses.replace(self.task, variables=()))
-        if drawn := [path for path, state in self.reads.generator_states().items() if state != generators[path]]:
-            raise CaptureError(
-                f"The forward pass draws from {drawn[0]}, which a graph would freeze at its first number. Draw with "
-                "torch, or outside the model."
-            )
-        self._note_writes()
         if isinstance(loss := self.task.loss_fn, MethodLoss) and not loss.used <= loss.watched:
             loss.watched.update(loss.used)
             self._look()
@@ -120,10 +127,23 @@ class ReadTracker:
         found = self._with_variables(capture, found, [path for path in restless if path not in self._not_variables])
         self._warn_if_restless(path for path in restless if path not in self.task.variables)
         self._by_value |= found.fixed_tensors
-        self._live |= {*found.sources.values(), *(f"model.{name}" for name in found.buffers_read)}
+        self._live.update(path for source in found.sources.values() for path in paths_in(source))
+        self._live.update(f"model.{name}" for name in found.buffers_read)
         self._look()
         self._at_capture = self._seen()
+        self.last_origin = Origin(capture, self.task.variables, found.essence(), time.perf_counter() - started)
         return found
+
+    def still_holds(self, origin: Origin) -> bool:
+        """Whether a capture in the present state gives the same graph as it did."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # the first capture has given them
+            found = origin.capture(dataclasses.replace(self.task, variables=()))
+        try:
+            found = self._generalised(origin.capture, found, origin.variables)
+        except NoVariables:
+            return False
+        return found.essence() == origin.essence
 
     def _count_changes(self) -> list[str]:
         """The outermost paths that have changed since the last capture, and had done so before."""
@@ -139,58 +159,40 @@ class ReadTracker:
     def _outermost(self, paths: Collection[str]) -> list[str]:
         def is_within_another(path: str) -> bool:
             parent = self.reads.entries[path].parent
-            return bool(parent) and (parent in paths or is_within_another(parent))
+            return parent in self.reads.entries and (parent in paths or is_within_another(parent))
 
         return [path for path in paths if path in self._counted and not is_within_another(path)]
 
     def _with_variables(self, capture: Callable[[Task], Capture], plain: Capture, new: Sequence[str]) -> Capture:
-        """A graph that holds whatever the variables are. Those for which there is none are never tried again."""
+        """A graph that holds whatever the variables are. Those that it depends on are never tried again."""
         known = self.task.variables
-        records = [path for path in self._outermost(new) if not isinstance(self._counted[path].item, float)]
-        attempts = (tuple(self._outermost(dict.fromkeys([*known, *added]))) for added in (new, records, ()))
-        found, variables = plain, tuple[str, ...]()
-        for attempt in filter(None, dict.fromkeys(attempts)):
-            if general := self._try(capture, plain, attempt):
-                found, variables = general, attempt
-                break
-        self._not_variables |= {*known, *new} - {*variables}
-        self.task = dataclasses.replace(self.task, variables=variables)
-        return found
+        tried = dict.fromkeys([*known, *new])
+        while True:
+            variables = tuple(self._outermost([path for path in tried if path not in self._not_variables]))
+            try:
+                found = self._generalised(capture, plain, variables)
+            except NoVariables as error:
+                self._not_variables |= error.paths.difference(known) or error.paths
+            else:
+                self.task = dataclasses.replace(self.task, variables=variables)
+                return found
 
-    def _try(self, capture: Callable[[Task], Capture], plain: Capture, variables: tuple[str, ...]) -> Capture | None:
+    def _generalised(self, capture: Callable[[Task], Capture], plain: Capture, variables: tuple[str, ...]) -> Capture:
+        if not variables:
+            return plain
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # the plain capture has given them
                 general = capture(dataclasses.replace(self.task, variables=variables))
-        except StageplanError:
-            return None
-        finally:
-            self._note_writes()
-        holds = general.fixed_tensors.isdisjoint(variables) and compute_alike(plain, general, variables)
-        return general if holds else None
-
-    def _note_writes(self) -> None:
-        before = self.reads.entries
-        if not self.has_changed():
-            return
-        imported = tuple(p for p, new in self._counted.items() if p not in before and inspect.ismodule(new.item))
-        for path, entry in self._counted.items():
-            is_changed = path not in before or before[path].form != self.reads.entries[path].form
-            if is_changed and (entry.put or path.endswith(ORDER)) and not path.startswith(imported):
-                self._refuse_owners_record(path, entry)
-                self._written.add(path)
-                _warn_of_write(path, entry, before)
-        self._look()
-
-    def _refuse_owners_record(self, path: str, entry: Entry) -> None:
-        """A trainer's counter, or its list of values to log, would stay as this trace has left it."""
-        loss = self.task.loss_fn
-        is_owners = isinstance(loss, MethodLoss) and path.startswith(f"{type(loss.owner).__name__}.")
-        if is_owners and (is_number(entry.item) or isinstance(entry.item, (FakeTensor, *SYMBOLIC))):
-            raise CaptureError(
-                f"It changes {path}, but its Python runs only when it is captured. Count in a callback, and keep a "
-                "statistic in a buffer of the model."
-            )
+        except NoVariables:
+            raise
+        except StageplanError as error:
+            raise NoVariables(variables) from error
+        if fixed := general.fixed_tensors.intersection(variables):
+            raise NoVariables(fixed)
+        if not compute_alike(plain.graph, general.graph):
+            raise NoVariables(variables)
+        return general
 
     def _warn_if_restless(self, paths: Iterable[str]) -> None:
         for path in paths:
@@ -205,26 +207,6 @@ class ReadTracker:
 
 def _children(seen: dict[str, _Seen], parent: str) -> int:
     return hash(frozenset(path for path, each in seen.items() if each.parent == parent))
-
-
-def _warn_of_write(path: str, entry: Entry, before: dict[str, Entry]) -> None:
-    if isinstance(entry.item, FakeTensor):
-        warnings.warn(
-            f"The forward pass stores a tensor in {path}. Its Python runs only when it is captured, so that tensor has "
-            "no values. Return it from loss_fn as a metric, or from the model for predict(), or copy it to a buffer.",
-            stacklevel=2,
-        )
-    elif is_number(entry.item) and (path in before or _has_class_default(path, entry, before)):
-        warnings.warn(
-            f"The forward pass changes {path}. Its Python runs only when it is captured, so steps neither change that "
-            "number nor see it change. If the loss depends on it, change it in your loop, or keep it in a buffer.",
-            stacklevel=2,
-        )
-
-
-def _has_class_default(path: str, entry: Entry, before: dict[str, Entry]) -> bool:
-    owner = before[entry.parent].item if entry.parent in before else None
-    return is_number(default := getattr(type(owner), path.rpartition(".")[2], None)) and default != entry.item
 
 
 def _is_quick_to_read(item: Any) -> bool:

@@ -113,12 +113,14 @@ class Runtime:
     ) -> tuple[Step, Outcome]:
         started = time.perf_counter()
         mesh, read = self.mesh, functools.partial(self._read, mode, inputs, target, is_local, scale, fn)
-        agreed = agree_on_batch(mesh, read, self._tracker, is_local, mode not in self._modes_run)
+        agreed = agree_on_batch(mesh, read, self.programs, is_local, mode not in self._modes_run)
         self._modes_run.add(mode)
         batch, part_rows, *settings = agreed
         shape = (mode, batch.form, tuple(batch.shapes_with_rows(0).values()), part_rows, is_local, *settings)
         step = self._steps.get(shape, lambda: self._lower(mode, agreed))
+        self.programs.confirm(step.program.capture, self._steps)
         if mode == "train":
+            self._warn_if_in_eval_mode()
             self._warn_if_larger(batch.shapes_with_rows(step.feed.batch_rows))
         elif mode == "predict" and is_local:
             _check_rows_are_apart(step.program)
@@ -133,7 +135,9 @@ class Runtime:
         first_row = sum(part_rows[: mesh.part]) if is_local else 0
         key = self.random_state.next_call(mode == "train")
         with self.monitor.out_of_step():
-            return step, step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
+            outcome = step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
+            self._tracker.after_call(step.program.capture)
+        return step, outcome
 
     def _read(
         self, mode: Mode, inputs: object, target: object, is_local: bool, scale: object, fn: object
@@ -159,13 +163,13 @@ class Runtime:
 
     def _lower(self, mode: Mode, agreed: Agreed) -> Step:
         batch, feed = agreed.batch, Feed(self.mesh.plan, agreed.part_rows)
-        device, fused_orders = self.mesh.job.device, self.programs.first.capture.fused_orders
+        device, fused_orders, rows = self.mesh.job.device, self.programs.first.capture.fused_orders, feed.batch_rows
         program, sizes = self.programs.find(
             (mode, batch.form, agreed.orders),
             agreed.states,
             batch,
-            feed.batch_rows,
-            lambda task, like: capture(task, like, feed.batch_rows, mode, device, fused_orders),
+            rows,
+            lambda task, like: capture(task, like, rows, mode, device, fused_orders),
             is_ragged=bool(agreed.lengths),
         )
         _check_pieces(program, batch, feed)
@@ -181,6 +185,14 @@ class Runtime:
         if subject not in self._warned_of:
             self._warned_of.add(subject)
             warnings.warn(message, stacklevel=6)
+
+    def _warn_if_in_eval_mode(self) -> None:
+        if not any(module.training for module in self._tracker.task.model.modules()):
+            self._warn_once(
+                "eval mode",
+                "step runs the model in eval mode, as you have set it, so dropout is off and batch norms keep their "
+                "statistics. If you did not mean that, call model.train().",
+            )
 
     def _warn_if_larger(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
         for name, planned in self.mesh.plan.subject.input_shapes.items():

@@ -1,5 +1,8 @@
 """What the loop changes between steps has the effect that it has in one process."""
 
+import functools
+import gc
+import os
 import random
 import sys
 import types
@@ -15,7 +18,8 @@ from torch.nn import functional
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.compare import Pair, assert_near, counting_captures, no_warnings
+from stageplan.runtime.checks import backstop
+from tests.support.compare import Pair, assert_near, counting_captures
 from tests.support.models import Calling, Layer, llama, randn, roughened, tokens
 
 pytestmark = pytest.mark.own_captures
@@ -135,32 +139,6 @@ def test_switching_an_adapter_off_and_on_captures_each_state_once(ranks):
     ranks(2).run(case)
 
 
-def test_a_number_that_changes_at_every_step_becomes_an_input_of_the_graph(ranks):
-    def case():
-        state = types.SimpleNamespace(beta=0.0)
-        pair = Pair(Tunable, X, PIPELINE, loss_fn=lambda loss, _: loss + state.beta * loss)
-        with counting_captures() as captures, no_warnings():
-            for step in range(8):
-                pair.change(lambda model, step=step: vars(model).update(temperature=1 + step / 4, note=f"step {step}"))
-                state.beta = step / 10
-                pair.step(X)
-        assert captures.call_count <= 3
-
-    ranks(2).run(case)
-
-
-def test_a_number_that_keeps_changing_the_graph_gets_one_warning(ranks):
-    def case():
-        pair = Pair(Tunable, X, DATA)
-        with pytest.warns(UserWarning, match=r"model\.gains keeps changing") as caught:
-            for _ in range(5):
-                pair.change(lambda model: model.gains.append(1.1))
-                pair.step(X)
-        assert len(caught) == 1
-
-    ranks(2).run(case)
-
-
 def test_ranks_that_change_the_model_differently_are_refused_and_can_go_on(ranks):
     def case():
         pair = Pair(Tunable, X, DATA)
@@ -191,19 +169,6 @@ def test_keywords_arrive_in_the_order_in_which_they_were_given(ranks):
     ranks(2).run(case)
 
 
-def test_a_forward_pass_that_keeps_its_own_records_gets_a_warning(ranks):
-    def case():
-        model, seen = Calling(lambda m, x: m.layer(x).mean(), layer=Layer()), []
-        model.layer.register_forward_hook(lambda _, __, output: seen.append(output))
-        with pytest.warns(UserWarning, match="stores a tensor in .*seen"):
-            pair = Pair(lambda: model, X, DATA)
-        with counting_captures() as captures:
-            pair.parallel.step(X)
-        assert captures.call_count == 0
-
-    ranks(2).run(case)
-
-
 def test_an_autocast_around_a_step_gets_a_warning(ranks):
     def case():
         pair = Pair(Tunable, X, DATA)
@@ -223,20 +188,6 @@ def test_a_draw_from_a_generator_of_ones_own_is_refused(kind):
     assert sp.Planner(model, X, loss_fn=lambda output, _: output.mean())
 
 
-@pytest.mark.own_captures
-def test_a_counter_that_starts_from_its_classs_default_gets_a_warning():
-    class WarmUp:
-        calls = 0
-
-        def __call__(self, output, _):
-            self.calls += 1
-            return output.mean() * self.calls
-
-    with pytest.warns(UserWarning, match=r"changes loss_fn\.calls"):
-        sp.Planner(Layer(), X, loss_fn=WarmUp())
-
-
-@pytest.mark.own_captures
 def test_a_schedulers_rate_and_a_module_that_the_loss_imports_are_followed(ranks, tmp_path):
     (tmp_path / "own_settings.py").write_text("SCALE = 1.0")
 
@@ -255,5 +206,120 @@ def test_a_schedulers_rate_and_a_module_that_the_loss_imports_are_followed(ranks
         assert pair.step(X) == pytest.approx(4 * first)
         scheduler.optimizer.step(), scheduler.step()
         assert pair.step(X) == pytest.approx(2 * first)
+
+    ranks(1).run(case)
+
+
+def test_a_container_stays_the_very_object_that_the_user_holds(ranks):
+    def build(gains):
+        def forward(m, x):
+            return (m.last(m.first(x) * m.first.gains["in"]) * m.last.gains["out"] * m.sizes[0]).square().mean()
+
+        model = Calling(forward, first=Layer(), last=Layer())
+        model.first.gains = model.last.gains = gains
+        model.sizes = gains.setdefault("sizes", [1])
+        return model
+
+    def case():
+        gains = {"in": 1, "out": 1}
+        sp.Planner(model := build(gains), X)
+        assert model.first.gains is model.last.gains is gains
+        pair = Pair(lambda: model, X, PIPELINE)
+        for change in (lambda each: each.update(out=2), lambda each: each["sizes"].insert(0, 3)):
+            change(gains), change(pair.reference.last.gains)
+            pair.step(X)
+
+    ranks(2).run(case)
+
+
+class Options(dict):
+    gain = 1.0
+
+
+def test_attributes_of_functions_dicts_and_parameters_cached_settings_and_the_environment(ranks):
+    def case():
+        options = Options()
+
+        @functools.cache
+        def settings():
+            return types.SimpleNamespace(gain=1.0)
+
+        def loss_fn(output, _):
+            return output * loss_fn.beta * options.gain * settings().gain * float(os.environ.get("TEST_GAIN", "1"))
+
+        def build():
+            return Calling(lambda m, x: m.layer(x).square().mean() * getattr(m.layer.up.bias, "gain", 1), layer=Layer())
+
+        loss_fn.beta = 1
+        pair = Pair(build, X, loss_fn=loss_fn)
+        losses = [pair.step(X)]
+        with mock.patch.dict(os.environ):
+            for change in (
+                lambda _: setattr(loss_fn, "beta", 2),
+                lambda _: setattr(options, "gain", 2),
+                lambda _: setattr(settings(), "gain", 2),
+                lambda _: os.environ.update(TEST_GAIN="2"),
+                lambda model: setattr(model.layer.up.bias, "gain", 2),
+            ):
+                pair.change(change)
+                losses.append(pair.step(X))
+        assert [float(loss / losses[0]) for loss in losses] == pytest.approx([1, 2, 4, 8, 16, 32])
+
+    ranks(1).run(case)
+
+
+def test_what_is_not_watched_is_found_by_capturing_again_and_the_job_can_go_on(ranks, tmp_path):
+    (gain := tmp_path / "gain").write_text("1")
+
+    def case():
+        pair = Pair(Layer, X, DATA, loss_fn=lambda output, _: output.square().mean() * float(gain.read_text()))
+        with mock.patch.object(backstop, "PATIENCE", 1e-9 if dist.get_rank() else 1e9):
+            first = pair.step(X)
+            dist.barrier(), gain.write_text("3") if dist.get_rank() else None, dist.barrier()
+            with pytest.raises(sp.CaptureError, match="no longer gives the graph"):
+                pair.parallel.step(X)
+            assert pair.step(X) == pytest.approx(3 * first)
+
+    ranks(2).run(case)
+
+
+def with_dropouts():
+    forward = lambda m, x: m.head(m.last(m.norm(m.body(x)) + 1) + 1).square().mean()  # noqa: E731
+    return Calling(forward, body=Layer(), norm=nn.BatchNorm1d(8), last=nn.Dropout(1.0), head=nn.BatchNorm1d(8))
+
+
+def test_modes_are_the_users_unless_the_model_arrives_wholly_in_eval_mode(ranks):
+    def build():
+        model = with_dropouts().eval()
+        model.head.train()
+        return model
+
+    def case():
+        whole = Layout(cuts=["norm"], microbatches=1)
+        assert all(each.training for each in Pair(lambda: with_dropouts().eval(), X, whole).model.modules())
+        pair = Pair(build, X, whole)
+        assert [name for name, each in pair.model.named_modules() if each.training] == ["head"]
+        pair.step(X)
+        pair.assert_same_buffers()
+        pair.change(lambda model: model.eval())
+        with pytest.warns(UserWarning, match="step runs the model in eval mode") as caught:
+            pair.step(X), pair.step(X)
+        assert len(caught) == 1
+        assert pair.parallel.train() is pair.parallel and all(each.training for each in pair.model.modules())
+
+    ranks(2).run(case)
+
+
+def test_a_model_that_the_collector_no_longer_lists_still_takes_its_room(ranks):
+    def case():
+        cluster = sp.Cluster.detect()
+        frozen = sp.parallelize(Layer(256).requires_grad_(False), randn(4, 256))
+        memory_gib = 1.01 * frozen.plan.peak_memory_bytes / cluster.device.usable_share / 2**30
+        small = cluster.model_copy(update={"device": cluster.device.model_copy(update={"memory_gib": memory_gib})})
+        gc.freeze()
+        with pytest.raises(sp.NoPlanFits, match="Other parallel models take"):
+            sp.parallelize(Layer(64).requires_grad_(False), randn(4, 64), cluster=small)
+        frozen.close()
+        sp.parallelize(Layer(64).requires_grad_(False), randn(4, 64), cluster=small)
 
     ranks(1).run(case)

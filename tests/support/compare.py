@@ -67,7 +67,7 @@ class Pair:
         torch.manual_seed(0)
         self.model = build()
         self.reference, self.loss_fn = copy.deepcopy(self.model), loss_fn
-        if not self.reference.training:
+        if not any(module.training for module in self.reference.modules()):
             self.reference.train()
         self.parallel = sp.parallelize(self.model, inputs, target=target, loss_fn=loss_fn, layout=layout, **options)
 

@@ -14,3 +14,9 @@ def matrix(*axes, quick):
     cases = list(itertools.product(*axes))
     assert all(case in cases for case in quick)
     return [case if case in quick else long(*case) for case in cases]
+
+
+def few_by_default(cases, *quick):
+    """For one axis."""
+    assert set(quick) <= set(cases)
+    return [case if case in quick else long(case) for case in cases]

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch.distributed.tensor import DTensor
 
 from stageplan.api.auto_parallel.forward import Forward
@@ -15,15 +16,24 @@ from stageplan.ir.blocks import digest
 from stageplan.runtime.checks.batch import check_has_values
 from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.programs import ProgramCache, ShapeCache
-from stageplan.torch_internals import pytree
+from stageplan.torch_internals import is_inside_a_function, pytree
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+_LOOK_UP, _DOUBT = 1, 2
+"""What a rank may ask all to do before a call: to find its program, or also to capture that again."""
 
-def kind_of_call(inputs: object) -> str:
+
+def kind_of_call(inputs: object, is_under_no_grad: bool = False) -> str:
     """Equal for calls that one graph can serve, in one state of the model, if it holds for their sizes."""
     tensors, slots, _ = take_tensors(inputs)
-    return digest(slots, [(tensor.ndim, tensor.dtype, tensor.requires_grad) for tensor in tensors.values()])
+    kinds = [(tensor.ndim, tensor.dtype, tensor.requires_grad) for tensor in tensors.values()]
+    return digest(slots, kinds, is_under_no_grad)
+
+
+def _is_under_no_grad() -> bool:
+    """A reentrant checkpoint's first pass does not count: its second must run the same graph, for the same dropout."""
+    return not torch.is_grad_enabled() and not is_inside_a_function()
 
 
 class Calls:
@@ -45,20 +55,29 @@ class Calls:
             self._signature.check_placements(given)
             tensors = take_tensors(inputs)[0]
             check_has_values(tensors)
-            return kind_of_call(inputs), tracker.state, {name: tuple(each.shape) for name, each in tensors.items()}
+            shapes = {name: tuple(each.shape) for name, each in tensors.items()}
+            return kind_of_call(inputs, _is_under_no_grad()), tracker.state, shapes
 
         axes = self._signature.axes
         try:
             is_as_before = self._last is not None and self._last[0] == describe()
         except InputError:  # all ranks raise it below
             is_as_before = False
-        if axes.greatest(0 if is_as_before else 1) or not self._last:
+        work = axes.greatest(_DOUBT if self._programs.backstop.is_due else 0 if is_as_before else _LOOK_UP)
+        if work == _DOUBT:
+            self._programs.backstop.doubt_all()
+        if work or not self._last:
+            self._last = None
             call = axes.hosts.together(describe)
             kinds, states, local_shapes = zip(*axes.hosts.gather(call))
             shapes = self._whole_shapes(local_shapes)
             lower = functools.partial(self._lower, inputs, kinds, states, shapes)
-            self._last = call, self._forwards.get((kinds, states, tuple(shapes.values())), lower)
-        return self._last[1](take_tensors(inputs)[0])
+            forward = self._forwards.get((kinds, states, tuple(shapes.values())), lower)
+            self._programs.confirm(forward.capture, self._forwards)
+            self._last = call, forward
+        outputs = self._last[1](take_tensors(inputs)[0])
+        tracker.after_call(self._last[1].capture)
+        return outputs
 
     def _whole_shapes(self, every: Sequence[Shapes]) -> Shapes:
         """From the shapes on each rank."""
@@ -78,5 +97,6 @@ class Calls:
 
     def _lower(self, inputs: object, kinds: Hashable, states: Hashable, shapes: Shapes) -> Forward:
         batch = self._signature.batch(inputs, shapes)
-        found = self._programs.find(kinds, states, batch, batch.rows, self._signature.capture)
+        capture = functools.partial(self._signature.capture, is_under_no_grad=_is_under_no_grad())
+        found = self._programs.find(kinds, states, batch, batch.rows, capture)
         return Forward(self._signature, batch, *found, self._programs.tracker)

@@ -25,7 +25,7 @@ class Forward:
     def __init__(
         self, signature: Signature, batch: Batch, program: Program, sizes: Sizes, tracker: ReadTracker
     ) -> None:
-        self._signature, self._batch, self._capture, self._sizes = signature, batch, program.capture, sizes
+        self._signature, self._batch, self.capture, self._sizes = signature, batch, program.capture, sizes
         axes, graph = signature.axes, program.graph
         self._rows = axes.rows_at(batch.rows, axes.own)
         context = LoweringContext(graph, sizes.with_rows(self._rows), axes.hosts.device, axes.model)
@@ -53,18 +53,18 @@ class Forward:
         with lowered.running((seed,), tuple(axes.own[dim] for dim in axes.data_dims)) as rng:
             _, outputs = lowered.stages[0](DTensorParameters(task, axes, parameters, self._types), lookup, rng, ())
         if axes.data.ranks > 1:
-            updates = self._capture.graph.updates
+            updates = self.capture.graph.updates
             buffers.share_updates(updates, updates, axes.data, axes.data_groups)
-        if statistics := list(self._capture.whole_batch.summary.inputs):
-            graph = self._capture.graph
+        if statistics := list(self.capture.whole_batch.summary.inputs):
+            graph = self.capture.graph
             lowered.summarise(combine(graph, self._sizes, [outputs], statistics, True, axes.data_groups, device))
 
-        outputs = {n: placed(outputs[n], n, self._capture, self._sizes, axes, to) for n, to in self._wanted.items()}
+        outputs = {n: placed(outputs[n], n, self.capture, self._sizes, axes, to) for n, to in self._wanted.items()}
         for output in outputs.values():
             if output.grad_fn:
                 output.register_hook(_refuse_second_derivatives)
-        assert self._capture.output_form
-        return self._capture.output_form.fill(outputs)
+        assert self.capture.output_form
+        return self.capture.output_form.fill(outputs)
 
     def _input(self, name: str, local: torch.Tensor) -> torch.Tensor:
         """Whole on the model axis, with this rank's rows if it has any."""

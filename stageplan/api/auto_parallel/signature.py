@@ -69,8 +69,9 @@ class Signature:
             raise InputError(f"A batch of {batch.rows} rows leaves a rank of the data axis without any.")
         return batch
 
-    def capture(self, task: Task, batch: Batch) -> Capture:
+    def capture(self, task: Task, batch: Batch, is_under_no_grad: bool = False) -> Capture:
         """Fused projections keep their order, since the user reads and loads the parameters as they are held."""
+        task = replace(task, is_under_no_grad=is_under_no_grad)
         found = capture(task, batch, batch.rows, "call", self.axes.hosts.device, fused_orders={})
         wanted = wanted_placements(found, self.axes, self.outputs)
         return found.with_split_outputs(split_on_model_axis(found, self.axes, wanted))

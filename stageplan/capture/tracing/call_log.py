@@ -27,6 +27,7 @@ _PLAIN = (type(None), type(...), bool, int, float, complex, str, torch.dtype, to
 class Doubting(Protocol):
     is_in_doubt: bool
     """Whether no shortcut of the trace can be trusted."""
+    with_gradients: bool
 
 
 class Answer(torch.Tensor):
@@ -117,7 +118,7 @@ class _Numbering:
             return slice, self._describe((item.start, item.stop, item.step))
         if isinstance(item, SYMBOLIC):
             return type(item), item.node.expr
-        return repr(item) if isinstance(item, _PLAIN) else object()  # which equals nothing
+        return repr(item) if issubclass(type(item), _PLAIN) else object()  # which equals nothing
 
 
 class CallLog(TorchFunctionMode):
@@ -129,7 +130,7 @@ class CallLog(TorchFunctionMode):
         self.calls: list[tuple[Any, Any]] = []
         self.states: dict[int, tuple[int, bool]] = {}
         self.is_repeatable, self.has_answered = True, False
-        self.wants_gradients = True
+        self.wants_gradients = repeats.with_gradients
         """As the layer's own `no_grad` and `enable_grad` have it."""
         self._is_in_set = False
 
@@ -187,7 +188,7 @@ class CallLog(TorchFunctionMode):
     def can_give(self, numbers: Sequence[int]) -> bool:
         """Whether a marker can stand for a repeat of this layer, which returns the tensors with these numbers."""
         given, results = self.numbering.given, [self.numbering.tensors[number] for number in numbers]
-        has_gradient = any(tensor.requires_grad for tensor in given)
+        has_gradient = self._repeats.with_gradients and any(tensor.requires_grad for tensor in given)
         return (
             bool(results)
             and self.is_unchanged([*given, *results])

@@ -1,9 +1,8 @@
 """Traces a task with `torch.export`, or says why it cannot be traced."""
 
 import contextlib
-import functools
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +14,16 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.guards import SYMBOLIC
-from stageplan.capture.reads import Entry
+from stageplan.capture.reads import Reads
 from stageplan.capture.task import Mode, Task, copy_attributes, named_tensors, prepared
 from stageplan.capture.tracing.markers import MarkedCall, functions_behind, marking
 from stageplan.capture.tracing.plain_tensors import PlainTensors
-from stageplan.capture.tracing.python_state import keeping_state
+from stageplan.capture.tracing.python_state import Effects, keeping_state
 from stageplan.capture.tracing.repeated_layers import RepeatedLayers
+from stageplan.capture.tracing.seeds import watching_seeds
 from stageplan.capture.tracing.sites import Sites
 from stageplan.capture.tracing.watcher import FixedBatchSize, TooLarge, Watcher, locate
-from stageplan.capture.variables import as_tensor, is_number, standing_in
+from stageplan.capture.variables import NoVariables, Source, StandIns
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import (
     FakeTensorMode,
@@ -64,8 +64,9 @@ class Trace:
     repeated_calls: Sequence[tuple[str, str]]
     plain_tensors: PlainTensors
     sites: Sites
-    numbers: Mapping[str, torch.Tensor]
-    """The variables that are numbers, with their values. Their stand-ins are the program's last inputs."""
+    scalars: Mapping[torch.Tensor, Source]
+    """The constants that follow from variables."""
+    effects: Effects
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,15 @@ class Request:
     rows: int
     mode: Mode
     device: torch.device
-    variables: Mapping[str, Entry]
+    reads: Reads
 
     @property
-    def numbers(self) -> dict[str, torch.Tensor]:
-        return {path: as_tensor(entry.item) for path, entry in self.variables.items() if is_number(entry.item)}
+    def with_gradients(self) -> bool:
+        return self.mode == "train" or (self.mode == "call" and not self.task.is_under_no_grad)
 
 
 class _Traced(nn.Module):
-    """The task as a module from the batch's tensors, and then the numbers', to a flat list of tensors."""
+    """The task as a module from the batch's tensors to a flat list of tensors."""
 
     def __init__(
         self,
@@ -98,26 +99,31 @@ class _Traced(nn.Module):
         self.model = request.task.model
         self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext(lambda outputs: outputs)
         # Export looks for tensors in a module's attributes, and undoes what a forward pass writes to them.
-        given = request, list(request.numbers), {new: old for old, new in fakes.items()}, named_tensors(self.model)
+        given = request, {new: old for old, new in fakes.items()}, named_tensors(self.model)
         self.note, self.given = notes.update, lambda: given
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        request, paths, own, fakes = self.given()
+        request, own, fakes = self.given()
         task, batch, plain_tensors = request.task, request.batch, PlainTensors(request.device)
         for name, tensor in named_tensors(self.model).items():  # export has put tensors of its own in their place
             copy_attributes(fakes[name], tensor)
         parameters = {own[fakes[name]]: traced for name, traced in self.model.named_parameters()}
-        named, numbers = dict(zip(batch.tensors, tensors)), dict(zip(paths, tensors[len(batch.tensors) :]))
+        named, stand_ins = dict(zip(batch.tensors, tensors)), StandIns(task.variables, request.reads)
         rows = {name: named[name].shape[dim] for name, dim in batch.dims.items() if dim is not None}
         # With symbolic sizes, to cache an operator's result takes as long as to work it out. Only a long trace gains.
         uncached = contextlib.ExitStack()
         uncached.enter_context(without_fake_tensor_cache(tensors[0]))
-        watcher = Watcher(rows, parameters, plain_tensors, on_long_trace=uncached.close)
         try:
             with (
                 uncached,
-                keeping_state(self.model, watcher),
-                standing_in(request.variables, numbers),
+                watching_seeds(request.device) as seeds,
+                stand_ins.for_numbers(),
+                keeping_state(
+                    task,
+                    request.reads,
+                    watcher := Watcher(rows, parameters, plain_tensors, stand_ins, seeds, uncached.close),
+                ) as effects,
+                stand_ins.for_others(),
                 watcher,
                 self.shortcuts(self.model, watcher) as as_traced,
             ):
@@ -128,13 +134,14 @@ class _Traced(nn.Module):
         except GuardOnDataDependentSymNode as error:  # export would print all that it has traced
             raise CaptureError(_NO_BRANCHING) from error
         watcher.finish()
-        self.note(names=list(outputs), functions=functions_behind(outputs.values()))
-        self.note(read=watcher.first_read_of_contents, plain_tensors=plain_tensors, sites=watcher.sites)
+        self.note(output_names=list(outputs), functions=functions_behind(outputs.values()))
+        self.note(first_read_of_contents=watcher.first_read_of_contents, sites=watcher.sites)
+        self.note(plain_tensors=plain_tensors, scalars=stand_ins.sources, effects=effects)
         return list(outputs.values())
 
     def _flatten(self, output: Any) -> dict[str, torch.Tensor]:
         leaves, spec = pytree.tree_flatten(output)
-        self.note(form=OutputForm(spec, tuple(leaf if type(leaf) in _CONSTANTS else None for leaf in leaves)))
+        self.note(output_form=OutputForm(spec, tuple(leaf if type(leaf) in _CONSTANTS else None for leaf in leaves)))
         tensors = {str(at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
         for leaf in leaves:
             if not isinstance(leaf, torch.Tensor) and type(leaf) not in _CONSTANTS:
@@ -153,10 +160,10 @@ def trace(request: Request, every_layer: bool) -> Trace:
             "torch.autograd.Function, which is kept."
         )
     try:
-        return _export_until_sound(functools.partial(_export, request), every_layer)
+        return _export_until_sound(request, every_layer)
     except FixedBatchSize as error:
         raise CaptureError(str(error)) from None
-    except TooLarge:
+    except (TooLarge, NoVariables):
         raise
     except Exception as error:
         place = locate(error, request.task.model)
@@ -171,13 +178,13 @@ def trace(request: Request, every_layer: bool) -> Trace:
         raise CaptureError(f"Cannot capture the model {place}\n{cause}" if place else cause) from error
 
 
-def _export_until_sound(export: Callable[..., tuple[Trace, list[type[Function]]]], every_layer: bool) -> Trace:
+def _export_until_sound(request: Request, every_layer: bool) -> Trace:
     """Each export tells the next which Functions to mark, and which layers repeat."""
-    repeats = None if every_layer else RepeatedLayers()
+    repeats = None if every_layer else RepeatedLayers(request.with_gradients)
     functions: list[type[Function]] = []
     knows_functions = False
     while True:
-        traced, found = export(functions, repeats)
+        traced, found = _export(request, functions, repeats)
         unmarked = [function for function in found if function not in functions]
         if unmarked and knows_functions:
             raise CaptureError(
@@ -193,7 +200,7 @@ def _export_until_sound(export: Callable[..., tuple[Trace, list[type[Function]]]
 def _export(
     request: Request, functions: Sequence[type[Function]], repeats: RepeatedLayers | None
 ) -> tuple[Trace, list[type[Function]]]:
-    task, batch, mode, device, numbers = request.task, request.batch, request.mode, request.device, request.numbers
+    task, batch, mode, device = request.task, request.batch, request.mode, request.device
     with FakeTensorMode():
         fakes: dict[torch.Tensor, torch.Tensor] = {
             buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device=device) for buffer in task.model.buffers()
@@ -209,22 +216,19 @@ def _export(
         tensors = [torch.empty(shapes[name], dtype=t.dtype, device=device) for name, t in batch.tensors.items()]
         for fake, real in zip(tensors, batch.tensors.values()):
             fake.requires_grad_(mode == "call" and real.requires_grad)
-        stand_ins = [torch.empty((), dtype=number.dtype, device=device) for number in numbers.values()]
     has_rows = any(dim is not None for dim in batch.dims.values())  # if not, fixed sizes let any dimension be split
     dynamic = [_dynamic_dims(tensor, dim) if has_rows else {} for tensor, dim in zip(tensors, batch.dims.values())]
-    dynamic += [{} for _ in stand_ins]
-    notes: dict[str, Any] = {}
+    notes: dict[str, Any] = {"output_form": None}
     with (
         prepared(task.model, mode, fakes),
         marking(functions) as calls,
-        torch.enable_grad(),
+        torch.set_grad_enabled(request.with_gradients),
         without_stack_traces(),
     ):
         module = _Traced(request, fakes, notes, repeats)
-        program = torch.export.export(module, (tensors + stand_ins,), dynamic_shapes=(dynamic,), strict=False)
-    repeated = repeats.calls if repeats else ()
-    found = notes["names"], notes.get("form"), calls, notes["read"], repeated, notes["plain_tensors"], notes["sites"]
-    return Trace(program, mode, device, *found, numbers), notes["functions"]
+        program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
+    found, repeated = notes.pop("functions"), repeats.calls if repeats else ()
+    return Trace(program, mode, device, function_calls=calls, repeated_calls=repeated, **notes), found
 
 
 def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:

@@ -88,8 +88,9 @@ class _Repeat:
 class _Escapes(TorchFunctionMode):
     """Puts traced tensors in place of the answers that are used after their layer has ended."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_gradients: bool) -> None:
         super().__init__()
+        self._with_gradients = with_gradients
         self._repeats: dict[int, _Repeat] = {}
         """By the ids of their answers."""
         self._traced: dict[int, torch.Tensor] = {}
@@ -106,7 +107,7 @@ class _Escapes(TorchFunctionMode):
 
     def replaced(self, tree: Any) -> Any:
         # Without gradients this may be a custom Function's forward, which autograd has tied to the answer itself.
-        if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        if torch.is_grad_enabled() != self._with_gradients or torch.is_inference_mode_enabled():
             return tree
         return pytree.tree_map_only(Answer, self._replacement, tree)
 
@@ -129,6 +130,8 @@ class _Escapes(TorchFunctionMode):
 class RepeatedLayers:
     """The shortcuts of one trace."""
 
+    with_gradients: bool
+    """The grad mode in which the trace begins."""
     choices: Mapping[str, str | None] | None = None
     """From an earlier trace: the layer that each one repeats. Without them, the last few logs are tried."""
     found: dict[str, str | None] = field(default_factory=dict)
@@ -138,7 +141,9 @@ class RepeatedLayers:
     """Whether a layer began as a repeat and ended otherwise."""
     is_in_doubt: bool = False
     _logs: dict[object, list[CallLog]] = field(default_factory=dict)
-    _escapes: _Escapes = field(default_factory=_Escapes)
+
+    def __post_init__(self) -> None:
+        self._escapes = _Escapes(self.with_gradients)
 
     @property
     def is_sound(self) -> bool:
@@ -146,7 +151,8 @@ class RepeatedLayers:
 
     def for_next_trace(self) -> "RepeatedLayers | None":
         """None where every layer must be traced."""
-        return None if self.is_in_doubt or (self.has_strayed and self.choices) else RepeatedLayers(self.found)
+        is_hopeless = self.is_in_doubt or (self.has_strayed and self.choices)
+        return None if is_hopeless else RepeatedLayers(self.with_gradients, self.found)
 
     @contextlib.contextmanager
     def taken(self, model: nn.Module, watcher: Watcher) -> Iterator[Callable[[Any], Any]]:
@@ -190,7 +196,7 @@ class RepeatedLayers:
                 return pytree.tree_unflatten([made.get(id(leaf), leaf) for leaf in leaves], spec)
         self.has_strayed |= log.has_answered
         given = log.numbering.given
-        is_plain = watcher.is_plain and log.wants_gradients
+        is_plain = watcher.is_plain and log.wants_gradients == self.with_gradients
         if log.is_repeatable and is_plain and log.is_unchanged(given) and not any(map(_may_be_a_number, given)):
             log.note_states(log.numbering.tensors)
             logs.append(log)

@@ -25,13 +25,14 @@ class Sites:
         self._calls: dict[FrameType, int] = {}
         self._sites: list[CallSite] = []
 
-    def note_call(self) -> None:
-        """After a call of torch's, for the nodes that it has made."""
+    def note_call(self) -> list[fx.Node]:
+        """After a call of torch's. Returns the nodes that it has made."""
         new = list(itertools.takewhile(lambda node: _KEY not in node.meta, reversed(self._graph.nodes)))
         if new:
             self._sites.append(self._current())
         for node in new:
             node.meta[_KEY] = len(self._sites) - 1
+        return new
 
     def _current(self) -> CallSite:
         stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))

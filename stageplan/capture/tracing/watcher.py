@@ -19,7 +19,9 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.tracing.contents import Contents
 from stageplan.capture.tracing.plain_tensors import PlainTensors
+from stageplan.capture.tracing.seeds import Seeds
 from stageplan.capture.tracing.sites import Sites
+from stageplan.capture.variables import StandIns
 from stageplan.errors import CaptureError
 from stageplan.ir.graph import bind
 from stageplan.limits import MOST_TRACED_CALLS
@@ -38,6 +40,12 @@ _REFUSED = {
     "register_hook": "A hook on a tensor's gradient cannot be traced. Write it as a torch.autograd.Function.",
     "backward": _NO_INNER_BACKWARD,
     "grad": _NO_INNER_BACKWARD,
+}
+_DROPOUTS = {
+    getattr(module, name)
+    for module in (torch, functional)
+    for name in dir(module)
+    if "dropout" in name and not name.startswith(("_", "native")) and not name.endswith("_")
 }
 _LASTING_FREEZE = "The forward pass freezes or unfreezes a parameter for good. Do that before parallelize."
 
@@ -64,6 +72,8 @@ class Watcher(TorchFunctionMode):
         batch_sizes: Mapping[str, Any],
         parameters: Mapping[torch.Tensor, torch.Tensor],
         plain_tensors: PlainTensors,
+        stand_ins: StandIns,
+        seeds: Seeds,
         on_long_trace: Callable[[], None],
     ) -> None:
         """`batch_sizes` are the symbolic rows of each input.
@@ -73,6 +83,7 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self._batch_sizes, self._plain_tensors, self._on_long_trace = batch_sizes, plain_tensors, on_long_trace
         self._traced, self._parameters = parameters, set(parameters.values())
+        self._stand_ins, self._seeds, self._with_gradients = stand_ins, seeds, torch.is_grad_enabled()
         self._frozen: set[torch.Tensor] = set()
         self.operands: set[torch.Tensor] = set()
         self._uniform_draws: set[torch.Tensor] = set()
@@ -90,18 +101,19 @@ class Watcher(TorchFunctionMode):
         self._line = next(_users_lines(traceback.walk_stack(sys._getframe())), self._line)
         name = getattr(func, "__name__", "")
         attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
+        func, args, kwargs = self._stand_ins.other_form(name, func, args, kwargs or {})
         result = self._watched(func, name, attribute, args, kwargs)
-        self.sites.note_call()
+        self._seeds.note(self.sites.note_call())
         return result
 
     def _watched(
-        self, func: Callable[..., Any], name: str, attribute: str, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+        self, func: Callable[..., Any], name: str, attribute: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         if args and isinstance(args[0], torch.Tensor):
             args = (self._traced.get(args[0], args[0]), *args[1:])
         if name in _REFUSED:
             raise CaptureError(_REFUSED[name])
-        if func is functional.l1_loss and "weight" not in (kwargs or {}) and _has_dropped_weight():
+        if func is functional.l1_loss and "weight" not in kwargs and _has_dropped_weight():
             raise CaptureError(
                 "torch loses the weight of l1_loss in a trace. Write ((x - y).abs() * w).sum() / w.sum()."
             )
@@ -109,7 +121,7 @@ class Watcher(TorchFunctionMode):
             return args[0].detach() if name == "__get__" else args[0].detach().copy_(args[1].detach())
         sets_flag = name == "requires_grad_" or (name, attribute) == ("__set__", "requires_grad")
         if sets_flag and args[0] in self._parameters:
-            return self._set_trained(args[0], args[1] if args[1:] else (kwargs or {}).get("requires_grad", True))
+            return self._set_trained(args[0], args[1] if args[1:] else kwargs.get("requires_grad", True))
         if not attribute:
             self._calls += 1
             if self._calls == _CALLS_IN_A_LONG_TRACE:
@@ -124,14 +136,26 @@ class Watcher(TorchFunctionMode):
             and args[1] <= 0
         ):
             return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
-        other_form = None if attribute else self.contents.other_form(name, args, kwargs or {})
-        result = other_form() if other_form else _call(name, func, args, kwargs or {})
+        other_form = None if attribute else self.contents.other_form(name, args, kwargs)
+        result = other_form() if other_form else self._call(name, func, args, kwargs)
         self._plain_tensors.note_call(name, (args, kwargs), result)
         if func is torch.rand and result.ndim == 0:
             self._uniform_draws.add(result)
         if not self.first_read_of_contents and _depends_on_contents(result):
             self.first_read_of_contents = _quote(*self._line)
         return result
+
+    def _call(self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Under `no_grad`, a call such as `x.float()` may return `x` itself. Export would cut off its later uses."""
+        first = args[0] if args else None
+        is_at_risk = self._with_gradients and not torch.is_grad_enabled() and getattr(first, "requires_grad", False)
+        if not is_at_risk or name.endswith("_"):
+            return _traceable(name, func, args, kwargs)()
+        if _is_idle_dropout(func, args, kwargs):
+            return first
+        stand_in = args[0].detach()
+        result = _traceable(name, func, (stand_in, *args[1:]), kwargs)()
+        return first if result is stand_in else result
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
         """Export records neither inference mode nor a parameter that is frozen for a while, but it records a detach."""
@@ -170,15 +194,12 @@ class Watcher(TorchFunctionMode):
                 )
 
 
-def _call(name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Under `no_grad`, a call such as `x.float()` may return `x` itself. Export would cut off all later uses of `x`."""
-    first = args[0] if args else None
-    is_at_risk = not torch.is_grad_enabled() and isinstance(first, torch.Tensor) and first.requires_grad
-    if not is_at_risk or name.endswith("_"):
-        return _traceable(name, func, args, kwargs)()
-    stand_in = args[0].detach()
-    result = _traceable(name, func, (stand_in, *args[1:]), kwargs)()
-    return first if result is stand_in else result
+def _is_idle_dropout(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """It returns its very input, where export makes a copy."""
+    if func not in _DROPOUTS:
+        return False
+    given = dict(zip(("input", "p", "training"), args)) | dict(kwargs)
+    return not given.get("training", given.get("train")) or (type(given["p"]) in (int, float) and given["p"] == 0)
 
 
 def _traceable(name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:

@@ -13,7 +13,7 @@ from stageplan.runtime.checks.opening import agree_on_call, digest, first_other
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import part_of
-from stageplan.runtime.read_tracker import ReadTracker
+from stageplan.runtime.programs import ProgramCache
 
 _REMEDY = (
     "Every rank must pass the same whole batch: seed the data loader alike on all of them. To load only each rank's "
@@ -36,10 +36,14 @@ class Agreed(NamedTuple):
 
 
 def agree_on_batch(
-    mesh: Mesh, read: Callable[[], tuple[str, Batch]], tracker: ReadTracker, is_local: bool, with_device_contents: bool
+    mesh: Mesh,
+    read: Callable[[], tuple[str, Batch]],
+    programs: ProgramCache,
+    is_local: bool,
+    with_device_contents: bool,
 ) -> Agreed:
     """`read` checks the arguments, and gives the call in words and its batch."""
-    job, batches = mesh.job, list[Batch]()
+    job, tracker, batches = mesh.job, programs.tracker, list[Batch]()
     checksums: dict[str, int] = {}
     live: dict[str, object] = {}
 
@@ -53,9 +57,11 @@ def agree_on_batch(
         unsplit = {n: (checksums.get(n), shape) for n, shape in batch.shapes.items() if batch.dims[n] is None}
         own = checksums, batch.shapes if batch.rows else 0
         digests = map(digest, (form, batch.shapes_with_rows(0), unsplit, own, live))
-        return call, [batch.rows, batch.keyword_order, tracker.state, *digests]
+        return call, [batch.rows, batch.keyword_order, tracker.state, programs.backstop.is_due, *digests]
 
-    rows, orders, states, forms, lengths, unsplit_contents, contents, live_contents = agree_on_call(job, prepare)
+    rows, orders, states, due, forms, lengths, unsplit_contents, contents, live_contents = agree_on_call(job, prepare)
+    if any(due):
+        programs.backstop.doubt_all()
     (batch,), ranks_per_part = batches, mesh.width // mesh.parts
     if other := first_other(forms):
         raise InputError(f"{_difference_of_form(job, batch, other, is_local)} {_LOCAL_SHAPES if is_local else _REMEDY}")

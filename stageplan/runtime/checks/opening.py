@@ -13,7 +13,7 @@ from stageplan.errors import InputError
 from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import all_gather_single
 
-_NUMBERS = 9
+_NUMBERS = 10
 """From each rank, whatever its call."""
 _FAILED = -1
 

@@ -1,0 +1,72 @@
+"""The places in which Python keeps an object: a dict's key, an attribute, a closure's cell, or a whole list."""
+
+import functools
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+ABSENT: Any = object()
+"""What an empty slot holds. To put it there empties the slot."""
+
+
+class Slot(NamedTuple):
+    get: Callable[[], Any]
+    put: Callable[[Any], object]
+    table: dict[Any, Any] | None = None
+    """The dict in which it is the `key`, if it is one."""
+    key: Any = None
+
+
+def key_slot(table: dict[Any, Any], key: Any) -> Slot:
+    return Slot(functools.partial(table.get, key, ABSENT), functools.partial(_put_key, table, key), table, key)
+
+
+def index_slot(sequence: Any, index: int) -> Slot:
+    return Slot(functools.partial(sequence.__getitem__, index), functools.partial(sequence.__setitem__, index))
+
+
+def member_slot(kind: type, name: str) -> Slot:
+    return Slot(functools.partial(vars(kind).get, name, ABSENT), functools.partial(_put_attribute, type, kind, name))
+
+
+def attribute_slot(owner: object, name: str) -> Slot:
+    """One of an object's `__slots__`."""
+    return Slot(functools.partial(getattr, owner, name, ABSENT), functools.partial(_put_attribute, object, owner, name))
+
+
+def cell_slot(cell: types.CellType) -> Slot:
+    return Slot(functools.partial(_contents, cell), functools.partial(_put_attribute, object, cell, "cell_contents"))
+
+
+class Items(list[Any]):
+    """All that a list, a set or a deque holds at one moment."""
+
+
+def items_slot(container: Any) -> Slot:
+    return Slot(functools.partial(Items, container), functools.partial(_put_items, container))
+
+
+def _put_key(table: dict[Any, Any], key: Any, item: Any) -> None:
+    if item is ABSENT:
+        table.pop(key, None)
+    else:
+        table[key] = item
+
+
+def _put_attribute(base: Any, owner: object, name: str, item: Any) -> None:
+    if item is ABSENT:
+        base.__delattr__(owner, name)
+    else:
+        base.__setattr__(owner, name, item)
+
+
+def _put_items(container: Any, items: Items) -> None:
+    container.clear()
+    (container.update if isinstance(container, set) else container.extend)(items)
+
+
+def _contents(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has not been set yet
+        return ABSENT
