@@ -93,6 +93,11 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
 
 
 def _check_constant(name: str, tensor: Any) -> None:
+    if isinstance(tensor, torch.Generator):
+        raise CaptureError(
+            "The forward pass draws from a torch.Generator, which cannot be traced. Leave out generator=, or draw "
+            "outside the model and pass the numbers in the batch."
+        )
     if not isinstance(tensor, torch.Tensor) or isinstance(tensor, FakeTensor) or tensor.is_meta:
         raise CaptureError(
             f"The model uses a tensor ({name}) that has no values, and is neither a parameter nor a buffer. "

@@ -20,7 +20,7 @@ from stageplan.torch_internals import untraced
 _PYTHON_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _OTHER_USES = (
     *("bool", "int", "float", "complex", "index", "hash", "repr", "str", "format", "round", "trunc", "floor", "ceil"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "reduce_ex"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "reduce_ex", "array_ufunc"),
 )
 _TENSOR_ARITHMETIC = frozenset(
     {"add", "sub", "mul", "div", "truediv", "pow", "clamp", "clamp_min", "clamp_max", "clip", "lerp"}
