@@ -123,6 +123,17 @@ def default_generator(device: torch.device) -> torch.Generator:
 
 
 @contextlib.contextmanager
+def seeded_generator(device: torch.device) -> Iterator[torch.Generator]:
+    """The device's generator. Afterwards the user's own stream goes on as if nothing had been drawn."""
+    generator = default_generator(device)
+    state = generator.get_state()
+    try:
+        yield generator
+    finally:
+        generator.set_state(state)
+
+
+@contextlib.contextmanager
 def with_autograd() -> Iterator[None]:
     """Inside a custom operator, where torch has turned it off. A checkpoint around that sees nothing of it."""
     keys = torch._C.DispatchKey

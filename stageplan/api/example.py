@@ -131,12 +131,12 @@ class Example:
 
     def first_programs(self, hosts: Hosts, plan: Plan) -> ProgramCache:
         kind = self.mode, self.form, tuple(hosts.gather(self.keyword_order))
-        return self.programs(hosts, plan, kind, "Layout(dp=1, microbatches=1) keeps the batch whole.")
+        return self.programs(hosts, plan, kind)
 
-    def programs(self, hosts: Hosts, plan: Plan, kind: Hashable, keeping_rows_whole: str) -> ProgramCache:
+    def programs(self, hosts: Hosts, plan: Plan, kind: Hashable) -> ProgramCache:
         """`kind` is that of the example's own call."""
         adapted = functools.partial(adapt, element_bytes=self.element_bytes)
-        return ProgramCache(hosts, plan, adapted, self.tracker, self.capture, kind, keeping_rows_whole)
+        return ProgramCache(hosts, plan, adapted, self.tracker, self.capture, kind)
 
 
 def _first_mode(task: Task) -> Mode:

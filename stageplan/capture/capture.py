@@ -10,6 +10,7 @@ import torch
 from stageplan.capture.batch import Batch
 from stageplan.capture.caches import check_caches
 from stageplan.capture.guards import Domain
+from stageplan.capture.probe import RowProbe
 from stageplan.capture.reads import Reads, checksum
 from stageplan.capture.task import Mode, Task
 from stageplan.capture.to_ir import FIX_THE_SHAPE, Converted, convert
@@ -17,7 +18,7 @@ from stageplan.capture.tracing.export import OutputForm, Request, Trace, trace
 from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.tracing.watcher import TooLarge, check_size
 from stageplan.capture.variables import At, NoVariables, Source, paths_in
-from stageplan.capture.writes import Write
+from stageplan.capture.writes import Write, restoring
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
 from stageplan.ir.graph import CHECK, Graph, Sizes, Value
@@ -175,7 +176,8 @@ def capture(
     graph, dropped_masks = match_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
     graph = with_rules(move_penalties(hoist_row_sums(spell_out_row_sums(match_experts(graph)))), task.rules)
-    whole_batch = for_whole_batch(graph, sizes, bool(task.exact_loss))
+    with restoring(reads):  # a probe runs the user's kernels
+        whole_batch = for_whole_batch(graph, sizes, task.exactness, RowProbe(graph, sizes, device).on_made_up_values)
     if mode == "train" and not whole_batch.graph.differentiable:
         raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")
     if not any(operator.output in graph.staged for operator in graph.operators):

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
+from stageplan.passes.whole_batch import Exactness
 from stageplan.torch_internals import own_tensors, pytree
 
 Mode = Literal["train", "evaluate", "predict", "call"]
@@ -71,6 +72,10 @@ class Task:
     @property
     def steps_per_update(self) -> int:
         return self.loss_fn.steps_per_update if isinstance(self.loss_fn, MethodLoss) else 1
+
+    @property
+    def exactness(self) -> Exactness:
+        return "nowhere" if not self.exact_loss else "in the tail" if self.averages_inside else "everywhere"
 
     def stored_dtype(self, parameter: torch.Tensor) -> torch.dtype:
         """The dtype in which a parameter rests and is updated. In 16 bits, small updates would round away."""

@@ -49,9 +49,7 @@ class Valueless(torch.Tensor):
         with unobserved():
             return func(*args, **(kwargs or {}))
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> NoReturn:
-        next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Valueless)).refuse()
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
     def refuse(self) -> NoReturn:
         raise CaptureError(
@@ -63,7 +61,7 @@ class Valueless(torch.Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the tensor without values in {self.path}>"
 
-    def __deepcopy__(self, copies: object) -> "Valueless":  # type: ignore[override]
+    def __deepcopy__(self, copies: object) -> "Valueless":
         return self
 
 

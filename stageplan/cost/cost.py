@@ -20,6 +20,8 @@ class Cost(NamedTuple):
     """The part that goes on traffic between the ranks that share a row."""
     expert_axis: Amount = 0.0
     """The part that goes on sending tokens to their experts and back."""
+    data_axis: Amount = 0.0
+    """The part that goes on bringing rows together, where they interact."""
     full_recompute: Amount = 0.0
     selective_recompute: Amount = 0.0
     traffic: Amount = 0.0

@@ -1,7 +1,7 @@
 """What one operator costs under a strategy, and what one value costs to convert, on a rank of the model axis."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from stageplan.cost.region import exchanges, region_cost
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import Graph, Operator, Sizes, Value
 from stageplan.ir.operators import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
-from stageplan.ir.region import Region, Site
+from stageplan.ir.region import AxisName, Region, Site
 from stageplan.regions.attention.copies import attention_bytes
 from stageplan.sharding.rules.attention import AttentionKernel
 from stageplan.sharding.strategies import Strategy
@@ -36,8 +36,7 @@ class OperatorCosts:
     sizes: Sizes
     device: Device
     model_axis: Group
-    context_axis: Group
-    expert_axis: Group
+    other_axes: Mapping[AxisName, Group]
     profile_of: Callable[[Operator], Profile]
     is_view: Callable[[Operator], bool]
     _shapes: dict[tuple[Value, ShardType], tuple[int, ...]] = field(default_factory=dict)
@@ -223,7 +222,7 @@ class _LocalCall:
         cost = region_cost(
             work,
             self._device,
-            (costs.context_axis, costs.expert_axis),
+            costs.other_axes,
             operator.inputs[0].dtype,
             self._is_recomputed,
             defers,

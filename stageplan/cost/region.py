@@ -1,6 +1,6 @@
 """Prices the work that a region states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,10 +10,10 @@ from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
 from stageplan.cost.cost_graph import Issued
 from stageplan.cost.kernels import kernel_seconds, tiled_flops
-from stageplan.ir.region import Exchange, Kernels, Step, Wait, Work
+from stageplan.ir.region import AxisName, Exchange, Kernels, Step, Wait, Work
 from stageplan.sharding.types import Move
 
-_ON_AXIS = (" on the context axis", " among the experts")
+_ON_AXIS = {"context": " on the context axis", "expert": " among the experts", "data": " on the data axis"}
 """Ends the kind of such a collective."""
 _LAUNCHES_AFTER_A_WAIT = 10  # until the host is ahead of the device again
 
@@ -22,7 +22,7 @@ class _Pass(NamedTuple):
     """In seconds."""
 
     whole: float
-    traffic: Sequence[float]
+    traffic: Mapping[AxisName, float]
     """On each axis."""
     kept: float
     """What selective recomputation does not do again."""
@@ -30,10 +30,8 @@ class _Pass(NamedTuple):
 
 
 def region_cost(
-    work: Work, device: Device, axes: tuple[Group, Group], dtype: torch.dtype, is_recomputed: bool, defers: bool
+    work: Work, device: Device, axes: Mapping[AxisName, Group], dtype: torch.dtype, is_recomputed: bool, defers: bool
 ) -> Cost:
-    """`axes` are the context axis, and the ranks that divide the experts."""
-
     def seconds(kernels: Kernels) -> float:
         flops = kernels.flops / kernels.launches / (device.attention_share if kernels.is_attention else 1)
         flops = tiled_flops(device, flops, kernels.result, False)
@@ -48,15 +46,15 @@ def region_cost(
         products, light = (
             sum(seconds(k) for k in kernels if bool(k.flops) == is_product) for is_product in (True, False)
         )
-        traffic, beside = [0.0, 0.0], 0.0
+        traffic, beside = dict.fromkeys(axes, 0.0), 0.0
         for each in sent:
-            sending = axes[each.is_for_experts].seconds(Move(each.kind), each.whole_bytes)
-            traffic[each.is_for_experts] += sending
+            sending = axes[each.axis].seconds(Move(each.kind), each.whole_bytes)
+            traffic[each.axis] += sending
             beside += sending * each.is_overlapped
-        traffic[1] -= device.overlap * min(beside, products)
+        traffic["expert"] -= device.overlap * min(beside, products)
         waiting = sum(isinstance(each, Wait) for each in steps) * 1e-6
         waiting *= device.collective_microseconds + _LAUNCHES_AFTER_A_WAIT * device.dispatch_microseconds
-        whole = products + light + sum(traffic) + waiting
+        whole = products + light + sum(traffic.values()) + waiting
         return _Pass(whole, traffic, whole if work.is_kept_whole else products, host * 1e-6)
 
     forward, backward, deferred = map(priced, (work.forward, work.backward, work.deferred))
@@ -64,8 +62,9 @@ def region_cost(
         forward.whole,
         backward.whole + deferred.whole,
         weight=deferred.whole if defers else 0.0,
-        context_axis=forward.traffic[0] + backward.traffic[0],
-        expert_axis=forward.traffic[1] + backward.traffic[1],
+        context_axis=forward.traffic["context"] + backward.traffic["context"],
+        expert_axis=forward.traffic["expert"] + backward.traffic["expert"],
+        data_axis=forward.traffic["data"] + backward.traffic["data"],
         full_recompute=forward.whole if is_recomputed else 0.0,
         selective_recompute=forward.whole - forward.kept if is_recomputed else 0.0,
         host_forward=forward.host,
@@ -79,6 +78,4 @@ def region_cost(
 
 def exchanges(work: Work) -> Iterator[Issued]:
     for phase, steps in (("forward", work.forward), ("backward", work.backward)):
-        yield from (
-            (phase, s.kind + _ON_AXIS[s.is_for_experts], s.whole_bytes) for s in steps if isinstance(s, Exchange)
-        )
+        yield from ((phase, s.kind + _ON_AXIS[s.axis], s.whole_bytes) for s in steps if isinstance(s, Exchange))

@@ -291,13 +291,14 @@ class Graph:
 
     @cached_property
     def staged(self) -> frozenset[Value]:
-        """Values that depend on a parameter, a random draw or a written buffer: one stage computes each.
+        """Values that depend on a parameter, a random draw, a written buffer or other ranks: one stage computes each.
 
         Every other value follows from the batch alone, so each stage that needs it computes it.
         """
         staged = {*self.parameters.values(), *self.gradient_leaves, *(self.buffers[name] for name in self.updates)}
         for operator in self.operators:
-            if operator.is_random or not staged.isdisjoint(operator.inputs):
+            is_collective = getattr(operator.target, "is_collective", False)
+            if not staged.isdisjoint(operator.inputs) or operator.is_random or is_collective:
                 staged.update(operator.outputs)
         return frozenset(staged)
 

@@ -2,13 +2,15 @@
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from stageplan.ir.graph import Operator, Sizes
 
 CONTEXT_AXIS = "<context axis>"
 """An argument that stands for the rank's place on the context axis, as a device stands for the rank's own."""
+DATA_AXIS = "<data axis>"
+"""The same for its rows of the batch."""
 
 
 class Site(NamedTuple):
@@ -37,12 +39,15 @@ class Kernels(NamedTuple):
     is_attention: bool = False
 
 
+AxisName = Literal["context", "expert", "data"]
+
+
 class Exchange(NamedTuple):
-    """A collective on the context axis, or among the ranks that divide the experts."""
+    """A collective on another axis than the model axis."""
 
     kind: str
     whole_bytes: int
-    is_for_experts: bool = False
+    axis: AxisName = "context"
     is_overlapped: bool = False
     """Whether it runs beside the region's products."""
 
@@ -75,6 +80,8 @@ class Region(abc.ABC):
 
     is_on_host = False
     """Whether its result follows from the batch, and is computed and kept on the host."""
+    is_collective = False
+    """Whether it must run in a stage, even on what follows from the batch alone."""
 
     @property
     @abc.abstractmethod

@@ -13,7 +13,7 @@ from stageplan.ir.blocks import Block, digest, make_block
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.graph import CONTEXT_RANKS, ROWS, Graph, Operator, Size, Sizes, Value, has_rows, unbind
 from stageplan.ir.operators import ATTENTION, EXPERTS, deferrable_weight, is_product
-from stageplan.ir.region import CONTEXT_AXIS, Region
+from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, Region
 from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
 from stageplan.lower.kept_choices import KeptChoices
@@ -21,7 +21,9 @@ from stageplan.lower.lengths import Code, Lengths
 from stageplan.lower.rng import Rng
 from stageplan.lower.selective_recompute import SelectiveCheckpoint
 from stageplan.lower.zero_bubble import DeferredGradients
+from stageplan.passes.rows import Probed
 from stageplan.plan.plan import Sharding
+from stageplan.regions.rows import OwnRows
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.strategies import Strategy, offered_strategies, whole
 from stageplan.sharding.types import INVARIANT, REGATHERED, Move, ShardRange, ShardType, SplitDim, extent, split_dim
@@ -47,9 +49,17 @@ class LoweringContext:
     """In which kind of code an activation is gathered again in backward. None where recomputation gathers it anyway."""
     context_axis: Axis = field(default_factory=Axis)
     expert_axis: Axis = field(default_factory=Axis)
+    own_rows: OwnRows = field(default_factory=OwnRows)
+    probe: Callable[..., object] | None = None
+    """It is called with each operator that has passed the probe of its rows, and with that operator's inputs."""
     routing_tally: torch.Tensor | None = None
     choices: KeptChoices | None = None
     """Where a recomputed block keeps its router's choices, unless the compiler does."""
+
+    @property
+    def piece(self) -> tuple[int, ...]:
+        """What generated code depends on, of the batch's size."""
+        return self.sizes(ROWS), self.own_rows.start, self.own_rows.real, self.own_rows.batch
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -89,7 +99,7 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
         writer.call(at, operator, available[sharding.strategies[at]] if sharding else whole(operator))
     results = [writer.read(value, shard_type) for value, shard_type in zip(block.outputs, ports[1])]
     axes = context.axis, context.context_axis, context.expert_axis
-    site = digest(block.kind, sharding, [axis.ranks for axis in axes], context.sizes(ROWS))
+    site = digest(block.kind, sharding, [axis.ranks for axis in axes], context.piece)
     return LoweredBlock(
         writer.source(arguments, results), writer.names, writer.lengths.wanted, f"<stageplan block {site}>"
     )
@@ -177,9 +187,12 @@ class _Writer:
         args = strategy.local_args(operator, args, context.sizes, axis.ranks, axis.rank)
         if strategy.shape_argument:
             args[strategy.shape_argument] = self._local_shape(operator.output, strategy.outputs[0])
-        args |= {
-            name: context.context_axis for name, arg in args.items() if isinstance(arg, str) and arg == CONTEXT_AXIS
-        }
+        axes = {CONTEXT_AXIS: context.context_axis, DATA_AXIS: context.own_rows}
+        args |= {name: axes[arg] for name, arg in args.items() if isinstance(arg, str) and arg in axes}
+        if context.probe and operator.rule is Probed.KEEPS_ROWS_APART:
+            self._lines.append(
+                (f"{self._name(context.probe, 'probe')}({self._arguments([operator, *inputs], {})})", [])
+            )
         function = self._name(self._function(operator, strategy), operator.name)
         if kernel is None:
             expression = f"{function}({self._arguments(*unbind(operator.target, args))})"

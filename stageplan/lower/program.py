@@ -23,7 +23,7 @@ class PlacedBlock:
 
 
 class Program:
-    def __init__(self, capture: Capture, plan: Plan, compiled: dict[int, dict[object, Any]] | None = None) -> None:
+    def __init__(self, capture: Capture, plan: Plan, compiled: dict[object, Any] | None = None) -> None:
         self.capture, self.graph, self.plan = capture, capture.graph, plan
         planned = [(at, stage, block) for at, stage in enumerate(plan.stages) for block in stage.blocks]
         blocks = capture.block_starts.blocks(block.name for _, _, block in planned)

@@ -4,13 +4,9 @@ Each random operator seeds the device's generator first. So ranks that hold the 
 recomputation repeats a draw, and a resumed run needs only the seed and the count of calls.
 """
 
-import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
-
-from stageplan.torch_internals import default_generator
 
 
 @dataclass(frozen=True)
@@ -32,14 +28,3 @@ class Rng:
         """A value without rows is drawn once for the whole batch, so every piece draws it alike."""
         key = (*self.call, operator, part, *(self.piece if has_rows else ()))
         self.generator.manual_seed(hash(key) % 2**63)  # the hash of integers is the same in every process
-
-
-@contextlib.contextmanager
-def seeded_generator(device: torch.device) -> Iterator[torch.Generator]:
-    """The device's generator. Afterwards the user's own stream goes on as if nothing had been drawn."""
-    generator = default_generator(device)
-    state = generator.get_state()
-    try:
-        yield generator
-    finally:
-        generator.set_state(state)

@@ -82,7 +82,7 @@ class LoweredStage:
         self._derive = lower_whole(context, {value: value for value in derived}, self.on_host)
         users = [value for block in placed for value in block.block.inputs if value in graph.parameter_names]
         self._shared = list(dict.fromkeys(graph.parameter_names[v] for v in users if users.count(v) > 1))
-        self._calls = self._lower_blocks(context, placed, program.plan.subject.compile, functions)
+        self._calls = self._lower_blocks(context, placed, program.plan.subject.compile and not context.probe, functions)
 
     def _lower_blocks(
         self, context: LoweringContext, placed: Sequence[PlacedBlock], compiled: bool, functions: BlockFunctions

@@ -2,16 +2,19 @@
 
 The data axis and the microbatches both split rows. That is exact as long as each operator treats rows independently
 until they are summed. Shapes cannot tell (`cumsum(0)` looks row-wise), so the rules do, and an operator without a rule
-counts as mixing the rows that it is given.
+is probed (`capture/probe.py`).
 """
 
+import enum
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from stageplan.ir.custom_functions import computes_with_rows, has_linear_backward, has_own_backward
 from stageplan.ir.graph import ROWS, Graph, Operator, Size, Value, has_rows, leaves, plain
+from stageplan.regions.rows import AroundBackward, OverRows
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.rules.indexing import index_dims
 from stageplan.sharding.rules.reductions import reduced_dims
@@ -31,6 +34,19 @@ class RowDim:
     outer: Size = 1
 
 
+Probe = Callable[[Operator, Mapping[Value, RowDim]], bool]
+"""Whether an operator keeps rows apart, if its operands and results have them in these places."""
+
+
+class Probed(enum.Enum):
+    """In the place of a rule. It allows no split of the model axis."""
+
+    KEEPS_ROWS_APART = enum.auto()
+
+    def __call__(self, operator: Operator) -> None:
+        return None
+
+
 @dataclass
 class Rows:
     dims: dict[Value, RowDim]
@@ -41,6 +57,8 @@ class Rows:
     """The operators that give some row a result which depends on the others."""
     numbering: dict[Value, Size] = field(default_factory=dict)
     """The values that are `arange(n)` in any shape, where n is a multiple of the rows."""
+    probed: set[Operator] = field(default_factory=set)
+    """The operators that have passed the probe."""
 
     def is_shared(self, value: Value) -> bool:
         return value not in self.dims and value not in self.reduced
@@ -79,10 +97,10 @@ def counts_rows(operator: Operator) -> bool:
     return is_arithmetic(operator) and _uses_row_count(operator)
 
 
-def follow_rows(graph: Graph) -> Rows:
+def follow_rows(graph: Graph, probe: Probe | None = None) -> Rows:
     rows = Rows({value: place for value in graph.inputs.values() if (place := _only_row_dim(value))})
     for operator in graph.operators:
-        places = _places(operator, rows)
+        places = _places(operator, rows, probe)
         if places is None:
             # Carry on as if the rows had kept their order, so that the loss is still weighed rightly if they did.
             places = [_only_row_dim(value) for value in operator.outputs]
@@ -93,11 +111,16 @@ def follow_rows(graph: Graph) -> Rows:
             rows.reduced.update(value for value, place in zip(operator.outputs, places) if not place)
         # Without rows, a custom backward gets each piece's gradient in turn, where one process gives it their sum.
         is_custom = has_own_backward(operator) and operator.output in graph.differentiable
-        is_nonlinear = is_custom and not any(places) and not has_linear_backward(operator)
+        is_nonlinear = is_custom and not any(places) and not _gets_whole_gradient(graph, operator)
+        is_nonlinear = is_nonlinear and not has_linear_backward(operator)
         if is_nonlinear or (has_own_backward(operator) and any(places) and computes_with_rows(operator)):
             rows.mixing.append(operator)
         rows.dims.update((value, place) for value, place in zip(operator.outputs, places) if place)
     return rows
+
+
+def _gets_whole_gradient(graph: Graph, operator: Operator) -> bool:
+    return any(isinstance(user.target, AroundBackward) for user in graph.consumers.get(operator.output, ()))
 
 
 def _only_row_dim(value: Value) -> RowDim | None:
@@ -105,9 +128,12 @@ def _only_row_dim(value: Value) -> RowDim | None:
     return RowDim(dims[0]) if len(dims) == 1 and extent(value.shape[dims[0]]) is not None else None
 
 
-def _places(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
+def _places(operator: Operator, rows: Rows, probe: Probe | None) -> list[RowDim | None] | None:
     """Where each output has its rows, or None if the operator does not treat them independently."""
     given = [rows.dims.get(value) for value in operator.inputs]
+    if isinstance(operator.target, OverRows):
+        own = RowDim(operator.args.get("dim", 0), operator.args.get("outer", 1))
+        return [own if any(map(has_rows, value.shape)) else None for value in operator.outputs]
     if (
         operator.name == "arange"
         and operator.output.shape == (operator.args["end"],)
@@ -132,7 +158,7 @@ def _places(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
     if operator.name == "reshape":
         return _place_after_reshape(operator, rows.dims[operator.inputs[0]])
     if not (relations := relations_of(operator)):
-        return None
+        return _places_if_probed(operator, rows, probe)
     carried = {(factors[place.dim], place.outer) for factors, place in zip(relations[0].inputs, given) if place}
     factor, outer = carried.pop()
     if carried or factor is None or any(factor not in factors for factors in relations[0].outputs):
@@ -140,6 +166,22 @@ def _places(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
     if any(sum(map(has_rows, value.shape)) != 1 for value in operator.outputs):
         return None
     return [RowDim(factors.index(factor), outer) for factors in relations[0].outputs]
+
+
+def _places_if_probed(operator: Operator, rows: Rows, probe: Probe | None) -> list[RowDim | None] | None:
+    """A result's rows are taken to lie as those of an operand with a dimension of that size."""
+    places = {value: rows.dims[value] for value in operator.inputs if value in rows.dims}
+    outers = {value.shape[place.dim]: place.outer for value, place in places.items()}
+    for value in operator.outputs:
+        if place := _only_row_dim(value):
+            places[value] = RowDim(place.dim, outers.get(value.shape[place.dim], 1))
+    with_rows = (value for value in operator.inputs if any(map(has_rows, value.shape)))
+    if any(value not in places for value in (*with_rows, *operator.outputs)):
+        return None
+    if operator.rule is not Probed.KEEPS_ROWS_APART and not (probe and probe(operator, places)):
+        return None
+    rows.probed.add(operator)
+    return [places[value] for value in operator.outputs]
 
 
 def _places_from_nothing(operator: Operator) -> list[RowDim | None] | None:

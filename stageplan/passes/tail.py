@@ -28,21 +28,19 @@ class Cut(NamedTuple):
 
 def cut_off_tail(
     graph: Graph, rows: Rows, interacting: Sequence[Operator], adds_up: Callable[[Value], bool], sizes: Sizes
-) -> tuple[Cut | None, str]:
-    """With as many of the `interacting` operators as it can take, and the reason why it has no more.
+) -> Cut | None:
+    """With as many of the `interacting` operators as it can take.
 
     `adds_up` says whether the pieces of a batch can give a value that depends on all their rows.
     """
-    reasons, wanted = _reasons(graph), set(interacting)
-    roots = [operator for operator in graph.operators if operator in wanted and operator not in reasons]
-    reason = next((reasons[operator] for operator in interacting if operator in reasons), "")
+    barred, wanted = _barred(graph), set(interacting)
+    roots = [operator for operator in graph.operators if operator in wanted and operator not in barred]
     # The earlier an operator, the more follows from it.
     for first in range(0, len(roots), max(len(roots) // _MOST_TRIES, 1)):
         operators = _tail_from(graph, roots[first:], rows, adds_up)
-        if not (objection := _objection(graph, operators, wanted, reasons, rows, sizes)):
-            return _cut(graph, operators), reason
-        reason = reason or objection
-    return None, reason
+        if _can_be_the_tail(graph, operators, wanted, barred, rows, sizes):
+            return _cut(graph, operators)
+    return None
 
 
 def tail_bytes(operators: Iterable[Operator], sizes: Sizes) -> int:
@@ -60,20 +58,15 @@ def _may_move_rows(operator: Operator, rows: Rows) -> bool:
     return gives_rows and operator in rows.mixing and not _is_batch_norm(operator)
 
 
-def _reasons(graph: Graph) -> dict[Operator, str]:
-    """For each operator from which something follows that no tail can have."""
-    reasons: dict[Operator, str] = {}
+def _barred(graph: Graph) -> set[Operator]:
+    """The operators from which something follows that no tail can have: a buffer's write, or a large kernel."""
+    barred, written = set[Operator](), set(graph.updates.values())
     for operator in reversed(graph.operators):
         users = (user for value in operator.outputs for user in graph.consumers.get(value, ()))
-        if _is_batch_norm(operator):
-            reasons[operator] = "batch norm is never made exact"
-        elif not set(graph.updates.values()).isdisjoint(operator.outputs):
-            reasons[operator] = "a buffer is written from the result"
-        elif isinstance(operator.target, Region) or operator.name == ATTENTION:
-            reasons[operator] = f"{operator.describe()} follows, which is too large to run on the whole batch"
-        elif reason := next((reasons[user] for user in users if user in reasons), None):
-            reasons[operator] = reason
-    return reasons
+        is_large = isinstance(operator.target, Region) or operator.name == ATTENTION or _is_batch_norm(operator)
+        if is_large or not written.isdisjoint(operator.outputs) or not barred.isdisjoint(users):
+            barred.add(operator)
+    return barred
 
 
 def _tail_from(
@@ -102,28 +95,25 @@ def _entering(graph: Graph, operators: Sequence[Operator]) -> list[Value]:
     return list(dict.fromkeys(v for op in operators for v in op.inputs if v not in made and v not in held))
 
 
-def _objection(
+def _can_be_the_tail(
     graph: Graph,
     operators: Sequence[Operator],
     interacting: set[Operator],
-    reasons: dict[Operator, str],
+    barred: set[Operator],
     rows: Rows,
     sizes: Sizes,
-) -> str:
+) -> bool:
     entering = _entering(graph, operators)
-    if reason := next((reasons[op] for op in operators if op in reasons and op.output in graph.staged), None):
-        return reason
+    if any(operator in barred and operator.output in graph.staged for operator in operators):
+        return False
     # After a sort, say, a piece's rows have moved, and its indices mean nothing to the whole batch.
     may_have_moved = any(op in interacting and _may_move_rows(op, rows) for op in graph.ancestors(entering))
     if may_have_moved or any(value not in rows.dims and any(map(has_rows, value.shape)) for value in entering):
-        return "they interact earlier too"
+        return False
     weights = [math.prod(value.shape) for value in entering if value in graph.parameter_names and value.ndim > 1]
     is_most = sum(weights) > _MOST_SHARE_OF_WEIGHTS * sum(math.prod(value.shape) for value in graph.parameters.values())
-    if is_most or not any(value in graph.staged and value in graph.producers for value in entering):
-        return "much of the model follows, and would have to run on the whole batch"
-    if (size := tail_bytes(operators, sizes)) > MOST_TAIL_BYTES:
-        return f"what follows would take {size / 2**30:.1f} GiB, over the limit of {MOST_TAIL_BYTES >> 30}"
-    return ""
+    leaves_some = not is_most and any(value in graph.staged and value in graph.producers for value in entering)
+    return leaves_some and tail_bytes(operators, sizes) <= MOST_TAIL_BYTES
 
 
 def _cut(graph: Graph, operators: Sequence[Operator]) -> Cut:

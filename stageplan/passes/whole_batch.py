@@ -8,21 +8,25 @@ and means over rows that it is made of, and each gets its true denominator:
 - a term that is the same in every piece, such as a weight penalty, is multiplied by the piece's share of the rows.
 
 Rows that only fill up a short batch are left out of every sum. Where the loss is not linear in its sums, rows interact:
-that part becomes a tail (`passes/tail.py`), or else is averaged over the pieces, and the operator is reported.
+that part becomes a tail (`passes/tail.py`),
+or else the rows are joined where they interact (`passes/joined_rows.py`).
 
 Metrics need no gradient, so their sums are added up after the step, and the rest is computed from those. So is
 the new value of a *tallied* buffer, which follows from sums or extremes over the rows, as a count of hits does.
 """
 
 import dataclasses
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 import sympy
 import torch
 
 from stageplan.ir.builder import Builder
 from stageplan.ir.graph import BATCH_ROWS, CHECK, ROWS, TO_TAIL, Graph, Operator, Sizes, Value, aten, has_rows
-from stageplan.passes.rows import SHAPE_ARGUMENTS, RowDim, Rows, counts_rows, follow_rows
+from stageplan.passes.joined_rows import join_rows
+from stageplan.passes.rows import SHAPE_ARGUMENTS, Probe, Probed, RowDim, Rows, counts_rows, follow_rows
 from stageplan.passes.tail import cut_off_tail
 from stageplan.sharding.rules.reductions import reduced_dims
 
@@ -33,6 +37,10 @@ SUMMED, LARGEST, SMALLEST = "sum:", "max:", "min:"
 BUFFER = "buffer:"
 """Starts the name of a tallied buffer among the summary's outputs."""
 
+Exactness = Literal["everywhere", "in the tail", "nowhere"]
+"""Where rows that interact get the whole batch's results."""
+
+_MOST_ROUNDS = 4
 _LINEAR = frozenset(
     {"neg", "to", "reshape", "permute", "expand", "sum", "mean", "select", "slice", "contiguous", "detach"}
 ) | {
@@ -53,6 +61,7 @@ class WholeBatch:
     summed_outputs: tuple[str, ...]
     """Of the original outputs, those that are added up over the pieces."""
     mixing: tuple[Operator, ...]
+    """The operators that would see only the rows of a piece. Results are exact only if that is the whole batch."""
     tallied: tuple[str, ...]
     checks: Graph
     """The model's own checks that follow from the batch alone, to run on all of it before the step."""
@@ -60,8 +69,10 @@ class WholeBatch:
     """Whether each microbatch writes the graph's `updates`. If not, all would write the same, and the last one does."""
     tail: Graph | None = None
     """Run on the whole batch, on outputs of `graph`."""
-    why_inexact: str = ""
-    """Why the tail does not have the operators that are still `mixing`."""
+    joined: tuple[Operator, ...] = ()
+    """The operators for which the ranks bring the rows together. That is exact if there is one microbatch."""
+    may_average: bool = False
+    """Whether the user has chosen to let pieces stand for the batch at the operators that are `mixing`."""
 
     @property
     def results(self) -> dict[str, Value]:
@@ -77,26 +88,70 @@ class WholeBatch:
         return bool(self.tail and self.tail.differentiable)
 
     @property
-    def dealing(self) -> list[Operator]:
-        """The operators that hand the entries of a tensor without rows to the rows in turn."""
+    def probed(self) -> list[Operator]:
+        return [operator for operator in self.graph.operators if operator.rule is Probed.KEEPS_ROWS_APART]
+
+    def objection(self, microbatches: int, dp: int) -> str | None:
+        """To a plan that splits the batch so. `dp` is the widest of its stages'."""
+        if microbatches == dp == 1:
+            return None
         scatters = (operator for operator in self.mixing if operator.name == "masked_scatter")
-        return [op for op in scatters if not any(map(has_rows, op.args["source"].shape))]
+        if dealing := [op for op in scatters if not any(map(has_rows, op.args["source"].shape))]:
+            return (
+                f"{dealing[0].describe()} deals out a tensor that is not split over the batch's rows, so each part of "
+                "the batch would get its first entries. It needs Layout(dp=1, microbatches=1), or an input with one "
+                "entry for each row"
+            )
+        if self.may_average or not (self.mixing or (self.joined and microbatches > 1)):
+            return None
+        return (
+            f"the rows of a batch interact, or may, at {(self.mixing or self.joined)[0].describe()}, so exact results "
+            f"need Layout({'dp=1, ' * bool(self.mixing)}microbatches=1). With exact_loss=False, such statistics are "
+            "taken over the rows that a rank runs at once"
+        )
 
 
-def for_whole_batch(graph: Graph, sizes: Sizes, is_exact: bool) -> WholeBatch:
-    """Unless it `is_exact`, no tail is cut off."""
-    rows, is_scored = follow_rows(graph), "loss" in graph.outputs
-    averaged = _for_pieces(graph, rows, is_scored)
-    if not is_exact or not averaged.mixing or graph.is_open:
+def for_whole_batch(graph: Graph, sizes: Sizes, exactness: Exactness, probe: Probe) -> WholeBatch:
+    rows, is_scored = follow_rows(graph, None if exactness == "nowhere" else probe), "loss" in graph.outputs
+    early = {n: value for n, value in graph.outputs.items() if n.startswith(CHECK) and value not in graph.staged}
+    checks = graph.pruned(outputs=early, updates={})
+    if rows.probed or rows.mixing:
+        graph = _with_verdicts(graph, rows, early)
+        rows = follow_rows(graph)
+    averaged = dataclasses.replace(_for_pieces(graph, rows, is_scored, checks), may_average=exactness != "everywhere")
+    if exactness == "nowhere" or not averaged.mixing:
         return averaged
-    cut, reason = cut_off_tail(graph, rows, averaged.mixing, _Rewriter(graph, rows).adds_up, sizes)
-    if not cut:
-        return dataclasses.replace(averaged, why_inexact=reason)
-    exact = _for_pieces(cut.rest, follow_rows(cut.rest), is_scored)
-    return dataclasses.replace(exact, checks=averaged.checks, tail=cut.tail, why_inexact=reason)
+    if not graph.is_open and (cut := cut_off_tail(graph, rows, averaged.mixing, _Rewriter(graph, rows).adds_up, sizes)):
+        rest = _for_pieces(cut.rest, follow_rows(cut.rest), is_scored, checks)
+        if averaged.may_average or not rest.mixing:
+            return dataclasses.replace(rest, tail=cut.tail, may_average=averaged.may_average)
+    return averaged if averaged.may_average else _with_rows_joined(graph, rows, averaged) or averaged
 
 
-def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
+def _with_verdicts(graph: Graph, rows: Rows, early: Mapping[str, Value]) -> Graph:
+    """The probed operators get a mark. A check that is made before the step is not repeated if it would mix rows."""
+    mixing = set(rows.mixing)
+    repeated = {name for name, value in early.items() if not mixing.isdisjoint(graph.ancestors([value]))}
+    marked = (
+        dataclasses.replace(op, rule=Probed.KEEPS_ROWS_APART) if op in rows.probed else op for op in graph.operators
+    )
+    outputs = {name: value for name, value in graph.outputs.items() if name not in repeated}
+    return graph.pruned(operators=tuple(marked), outputs=outputs)
+
+
+def _with_rows_joined(graph: Graph, rows: Rows, averaged: WholeBatch) -> WholeBatch | None:
+    """It may take several rounds: a count of labels, say, is no longer known before the step once those are joined."""
+    found = averaged
+    for _ in range(_MOST_ROUNDS):
+        if not (joined := join_rows(graph, rows, found.mixing)):
+            return None
+        graph, rows = joined, follow_rows(joined)
+        if not (found := _for_pieces(graph, rows, "loss" in graph.outputs, averaged.checks)).mixing:
+            return dataclasses.replace(found, joined=averaged.mixing)
+    return None
+
+
+def _for_pieces(graph: Graph, rows: Rows, is_scored: bool, checks: Graph) -> WholeBatch:
     contents = {name: graph.producers[value].args["contents"] for name, value in graph.updates.items()}
     tallied = {
         name: value for name, value in contents.items() if value in rows.reduced and rows.is_summary(graph, value)
@@ -140,9 +195,9 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool) -> WholeBatch:
         read = {value for operator in main.ancestors(outputs.values()) for value in operator.inputs}
         mixing += [main.producers[value] for name, value in main.updates.items() if main.buffers[name] in read]
         mixing = mixing or [main.producers[value] for value in main.updates.values()]
-    early = {n: value for n, value in graph.outputs.items() if n.startswith(CHECK) and value not in graph.staged}
-    found = rows.dims, summed, tuple(dict.fromkeys(mixing)), tuple(tallied), graph.pruned(outputs=early, updates={})
-    return WholeBatch(main, totals, summary, *found, in_turn)
+    return WholeBatch(
+        main, totals, summary, rows.dims, summed, tuple(dict.fromkeys(mixing)), tuple(tallied), checks, in_turn
+    )
 
 
 def _for_all_rows(operator: Operator) -> Operator:

@@ -7,17 +7,17 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 import torch
 
 from stageplan.ir.checks import passing_checks
-from stageplan.ir.graph import BATCH_ROWS, ROWS, Value
+from stageplan.ir.graph import BATCH_ROWS, Value
 from stageplan.ir.indices import check_indices, index_limits
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
-from stageplan.lower.rng import Rng, seeded_generator
+from stageplan.lower.rng import Rng
 from stageplan.lower.stage import BlockFunctions, LoweredStage
 from stageplan.passes.whole_batch import BUFFER, REAL_ROWS
 from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
-from stageplan.torch_internals import storage_id, version_of
+from stageplan.torch_internals import seeded_generator, storage_id, version_of
 
 NamedTensors = Mapping[str, torch.Tensor]
 
@@ -42,8 +42,8 @@ class LoweredProgram:
         graph, whole_batch, device = program.graph, program.capture.whole_batch, context.device
         self._graph, self._whole_batch, self._sources = graph, whole_batch, program.capture.sources
         self._device, self._given_rows, self._buffers, self._tracker = device, given_rows, buffers, tracker
-        kept = program.compiled if program.plan.subject.compile else {}
-        functions: BlockFunctions = kept.setdefault(context.sizes(ROWS), {})
+        kept = program.compiled if program.plan.subject.compile and not context.probe else {}
+        functions: BlockFunctions = kept.setdefault(context.piece, {})
         self.stages = {at: LoweredStage(program, at, context, partial, functions) for at in stages}
 
         unsplit = program.capture.unsplit.graph

@@ -7,6 +7,7 @@ import copy
 import functools
 import itertools
 import warnings
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -25,7 +26,7 @@ from stageplan.regions.experts.division import objection_to_plan
 from stageplan.runtime.checks.backstop import Backstop
 from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.checks.ragged import PAD_ALIKE, check_lengths_may_differ
-from stageplan.runtime.distributed.hosts import Hosts
+from stageplan.runtime.distributed.hosts import Hosts, is_fake
 from stageplan.runtime.read_tracker import ReadTracker
 
 T = TypeVar("T")
@@ -41,17 +42,12 @@ class ProgramCache:
     """Calls of one *kind* can share a graph, if the model is in the same state and the graph holds for their sizes."""
 
     def __init__(
-        self,
-        hosts: Hosts,
-        plan: Plan,
-        adapt: Adapt,
-        tracker: ReadTracker,
-        first: Capture,
-        kind: Hashable,
-        keeping_rows_whole: str,
+        self, hosts: Hosts, plan: Plan, adapt: Adapt, tracker: ReadTracker, first: Capture, kind: Hashable
     ) -> None:
-        """`first` is what `tracker` has captured last. `keeping_rows_whole` tells the user how to, if rows interact."""
-        self._hosts, self._plan, self._adapt, self._remedy = hosts, plan, adapt, keeping_rows_whole
+        """`first` is what `tracker` has captured last."""
+        self._hosts, self._plan, self._adapt = hosts, plan, adapt
+        self._dp = max(stage.dp for stage in plan.stages)
+        self._probed = weakref.WeakSet[Capture]()
         self.tracker = tracker
         self._captures: dict[Hashable, list[Capture]] = {}
         self._programs: dict[Capture, list[Program]] = {}
@@ -112,6 +108,12 @@ class ProgramCache:
                 "the clock or a package's setting. Pass that in the batch, or keep it in an attribute of the model."
             )
 
+    def probe_once(self, known: Capture, probe: Callable[[], None]) -> None:
+        """Before a graph's first call, if the plan relies on a probe of some operator's rows."""
+        if known not in self._probed and self._splits_batch and known.whole_batch.probed and not is_fake():
+            probe()
+        self._probed.add(known)
+
     def keep_first_for_present_state(self) -> None:
         """For when stageplan itself has changed the model, in ways that change no graph."""
         self.tracker.has_changed()
@@ -134,7 +136,7 @@ class ProgramCache:
         new = new.with_ranks(cp, ep)
         if cp > 1 and new.graph.differentiable and (objection := new.unsplit.split_positions.mixing):
             raise LayoutError(f"The plan has cp={cp}, but now {objection}. Plan again, with cp=1.")
-        if self._plan.microbatches > 1 or any(stage.dp > 1 for stage in self._plan.stages):
+        if self._splits_batch:
             self._check_rows(new.whole_batch)
         self.backstop.add(new, self.tracker.last_origin)
         self._captures.setdefault((kind, tuple(self._hosts.gather(self.tracker.state))), []).append(new)
@@ -143,22 +145,21 @@ class ProgramCache:
                 self._programs.pop(dropped, None)
         return new
 
+    @property
+    def _splits_batch(self) -> bool:
+        return self._plan.microbatches > 1 or self._dp > 1
+
     def _check_rows(self, whole_batch: WholeBatch) -> None:
-        """For a plan that splits the batch."""
-        if dealing := whole_batch.dealing:
+        if objection := whole_batch.objection(self._plan.microbatches, self._dp):
             raise LayoutError(
-                f"{dealing[0].describe()} deals out a tensor that is not split over the batch's rows, so each part of "
-                f"the batch would get its first entries. Give that input one entry for each row, and split it too. "
-                f"{self._remedy}"
+                f"The plan has dp={self._dp} and microbatches={self._plan.microbatches}, but {objection}."
             )
-        if (mixing := whole_batch.mixing) and not self._has_warned and self.tracker.task.exact_loss is not False:
+        if whole_batch.mixing and not self._has_warned and self.tracker.task.exact_loss is not False:
             self._has_warned = True
-            more = f" (and at {len(mixing) - 1} more operators)" if len(mixing) > 1 else ""
-            why = f" That cannot be made exact, since {whole_batch.why_inexact}." if whole_batch.why_inexact else ""
             warnings.warn(
-                f"The rows of a batch interact, or may, at {mixing[0].describe()}{more}.{why} The plan splits the "
-                "batch, so such statistics are taken over the rows that a rank runs at once, and results can differ "
-                f"from one process on the whole batch. {self._remedy}",
+                f"The rows of a batch interact, or may, at {whole_batch.mixing[0].describe()}. This plan was made by "
+                "an earlier release, and takes such statistics over the rows that a rank runs at once, so results can "
+                "differ from one process on the whole batch. Search again for an exact plan.",
                 stacklevel=2,
             )
 

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
+import sympy
 import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import capture
 from stageplan.capture.task import METRIC, MethodLoss, Mode
 from stageplan.errors import InputError, RankFailure
-from stageplan.ir.graph import has_rows
+from stageplan.ir.graph import BATCH_ROWS, has_rows
 from stageplan.lower.program import Program
 from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.checks.opening import agree_on_call
@@ -133,6 +134,7 @@ class Runtime:
 
         schedule = self._schedule_for(step) if mode == "train" else None
         first_row = sum(part_rows[: mesh.part]) if is_local else 0
+        self.programs.probe_once(step.program.capture, lambda: step.probe(batch, first_row, totals, self.monitor))
         key = self.random_state.next_call(mode == "train")
         with self.monitor.out_of_step():
             outcome = step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
@@ -228,6 +230,8 @@ def _check_pieces(program: Program, batch: Batch, feed: Feed) -> None:
 
 
 def _check_rows_are_apart(program: Program) -> None:
-    tail = program.capture.whole_batch.tail
-    if tail and any(has_rows(size) for value in tail.outputs.values() for size in value.shape):
+    whole_batch = program.capture.whole_batch
+    of_tail = whole_batch.tail.outputs.values() if whole_batch.tail else ()
+    joined = (size for value in whole_batch.results.values() for size in value.shape if isinstance(size, sympy.Basic))
+    if any(has_rows(size) for value in of_tail for size in value.shape) or any(size.has(BATCH_ROWS) for size in joined):
         raise InputError("The rows interact in this output, so a rank has no part of its own. Leave out local=True.")

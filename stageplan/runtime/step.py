@@ -13,6 +13,8 @@ from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.program import Program
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.profiling import named_range
+from stageplan.regions.rows import OwnRows
+from stageplan.runtime.checks.real_probe import RealProbe
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
@@ -60,9 +62,15 @@ class Step:
         context = replace(
             context, expert_axis=mesh.experts.split if mesh.experts else Axis(), routing_tally=mesh.routing_tally
         )
+        if program.capture.whole_batch.joined:
+            (own,), axes = feed.pieces(mesh.data.ranks, mesh.data.rank), (mesh.data,) * (mesh.data.ranks > 1)
+            own_rows = OwnRows(own.start, len(own), feed.piece_rows(mesh.data.ranks), feed.batch_rows, axes)
+            context = replace(context, own_rows=own_rows)
         self._partial = set(program.parameters_of_type(REPLICATED, mesh.stages))
         self._whole = program.parameters_of_type(WHOLE_FOR_A_STEP, mesh.stages)
-        self.lowered = LoweredProgram(program, context, mesh.stages, given_rows, buffers, tracker, self._partial)
+        self._context, given = context, (mesh.stages, given_rows, buffers, tracker, self._partial)
+        self._lower = lambda context: LoweredProgram(program, context, *given)
+        self.lowered = self._lower(context)
         self._tail = LoweredTail(program, sizes, feed, mesh) if program.capture.whole_batch.tail else None
         self.has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
         self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
@@ -87,6 +95,19 @@ class Step:
                 dist.all_reduce(totals[name], group=mesh.tokens.group)
         mesh.job.together(lambda: lowered.check_indices(batch.tensors, totals))
         return totals
+
+    def probe(self, batch: Batch, first_row: int, totals: Mapping[str, torch.Tensor], monitor: FailureMonitor) -> None:
+        """A forward pass that changes nothing, and tries the operators that have no rule on this batch's values."""
+        mesh, probe = self._mesh, RealProbe(self.program.capture.whole_batch, self._context)
+        lowered = self._lower(replace(self._context, probe=probe, routing_tally=torch.zeros_like(mesh.routing_tally)))
+        pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, mesh.job.device)
+        with monitor.out_of_step(), lowered.running((0,), (mesh.submesh, mesh.data.rank)) as rng:
+            self._parameters.begin_call(self._whole)
+            microbatches = [(lowered.lookup({**piece, **totals}, writes=False), rng) for piece in pieces]
+            passes = MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, None, None)
+            run_forward_only(lowered.stages, mesh, passes)
+            self._parameters.end_call()
+        mesh.job.together(probe.check)
 
     def run(
         self,

@@ -17,7 +17,7 @@ from stageplan.cost.profiles import Profiles
 from stageplan.cost.sends import Sends
 from stageplan.cost.views import views
 from stageplan.ir.blocks import Block, BlockStarts, crossing_values
-from stageplan.ir.graph import Graph, Operator, Value
+from stageplan.ir.graph import BATCH_ROWS, Graph, Operator, Value
 from stageplan.ir.operators import EXPERTS
 from stageplan.passes.rows import RowDim
 from stageplan.passes.tail import tail_bytes
@@ -175,13 +175,17 @@ class SearchContext:
         return next((n for n, dim in named if dim is not None and self.graph.parameters[n] in self.graph.divided), None)
 
     def operator_costs(self, tp: int, rows: int) -> OperatorCosts:
+        dp = -(-self.capture.sizes(BATCH_ROWS) // rows)  # operators use that axis only if there is one microbatch
         return OperatorCosts(
             self.graph,
             self.capture.sizes.with_rows(rows),
             self.cluster.device,
             Group.of(self.cluster, tp, 1),
-            Group.of(self.cluster, self.cp, stride=tp),
-            Group.of(self.cluster, self.ep, stride=1),
+            {
+                "context": Group.of(self.cluster, self.cp, stride=tp),
+                "expert": Group.of(self.cluster, self.ep, stride=1),
+                "data": Group.of(self.cluster, min(dp, self.cluster.devices), stride=tp * self.cp),
+            },
             functools.cache(functools.partial(self.profiles.of, rows=rows)),
             self._is_view,
         )

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from stageplan.errors import LayoutError
+from stageplan.regions.rows import OwnRows
 from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardRange, ShardType, SplitDim, split_dim
@@ -107,6 +108,14 @@ class Axes:
 
     def rows_at(self, rows: int, at: Sequence[int]) -> int:
         return self.local_shape([rows], self.placements(Shard(0), Replicate()), at)[0]
+
+    def own_rows(self, batch_rows: int) -> OwnRows:
+        start, count, axes = 0, batch_rows, []
+        for dim, group in zip(self.data_dims, self.data_groups):
+            part = ShardRange.of(count, self.mesh.size(dim), self.own[dim])
+            start, count = start + part.start, part.size
+            axes += [Axis(self.mesh.size(dim), self.own[dim], group)] if self.mesh.size(dim) > 1 else []
+        return OwnRows(start, count, count, batch_rows, tuple(axes))
 
     def greatest(self, number: int) -> int:
         """Over the mesh's ranks."""

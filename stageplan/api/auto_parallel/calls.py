@@ -75,7 +75,7 @@ class Calls:
             forward = self._forwards.get((kinds, states, tuple(shapes.values())), lower)
             self._programs.confirm(forward.capture, self._forwards)
             self._last = call, forward
-        outputs = self._last[1](take_tensors(inputs)[0])
+        outputs = self._last[1](take_tensors(inputs)[0], self._programs)
         tracker.after_call(self._last[1].capture)
         return outputs
 

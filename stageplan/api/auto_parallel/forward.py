@@ -1,8 +1,10 @@
 """A sharded module's forward pass, on inputs of one shape. The user's own `backward()` follows."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import torch
+from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from stageplan.api.auto_parallel.outputs import placed, wanted_placements
@@ -15,7 +17,9 @@ from stageplan.ir.graph import Sizes
 from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import REAL_ROWS
+from stageplan.runtime.checks.real_probe import RealProbe
 from stageplan.runtime.lowered import LoweredProgram
+from stageplan.runtime.programs import ProgramCache
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.results import combine
 from stageplan.runtime.state.buffers import Buffers
@@ -29,14 +33,18 @@ class Forward:
         axes, graph = signature.axes, program.graph
         self._rows = axes.rows_at(batch.rows, axes.own)
         context = LoweringContext(graph, sizes.with_rows(self._rows), axes.hosts.device, axes.model)
-        self._task, self._buffers = tracker.task, Buffers(tracker.task.model, axes.hosts.device)
-        self._lowered = LoweredProgram(program, context, [0], self._rows, self._buffers, tracker)
+        if self.capture.whole_batch.joined:
+            context = dataclasses.replace(context, own_rows=axes.own_rows(batch.rows))
+        self._context, self._task, self._buffers = context, tracker.task, Buffers(tracker.task.model, axes.hosts.device)
+        given = [0], self._rows, self._buffers, tracker
+        self._lower = lambda context: LoweredProgram(program, context, *given)
+        self._lowered = self._lower(context)
         self._wanted = wanted_placements(program.capture, axes, signature.outputs)
         ports = (port for block in program.stages[0] for port in block.port_types())
         self._types = {graph.parameter_names[v]: shard_type for v, shard_type in ports if v in graph.parameter_names}
         self._is_random = any(operator.is_random or has_own_backward(operator) for operator in graph.operators)
 
-    def __call__(self, tensors: Mapping[str, torch.Tensor]) -> object:
+    def __call__(self, tensors: Mapping[str, torch.Tensor], programs: ProgramCache) -> object:
         axes, lowered, device = self._signature.axes, self._lowered, self._signature.axes.hosts.device
         task, buffers, parameters = self._task, self._buffers, dict(self._task.model.named_parameters())
         _check_tensors(parameters, buffers.tensors)
@@ -46,8 +54,9 @@ class Forward:
         if lowered.has_indices and device.type == "cpu":
             axes.hosts.together(lambda: lowered.check_indices(inputs, totals))
 
-        real_rows = torch.ones(self._rows, dtype=torch.bool, device=device)
-        lookup = lowered.lookup({**inputs, **totals, REAL_ROWS: real_rows})
+        given = {**inputs, **totals, REAL_ROWS: torch.ones(self._rows, dtype=torch.bool, device=device)}
+        programs.probe_once(self.capture, lambda: self._probe(parameters, given))
+        lookup = lowered.lookup(given)
         # The seed comes from torch's own stream, so that `manual_seed` and `checkpoint` work as they do elsewhere.
         seed = axes.draw_seed() if self._is_random else 0
         with lowered.running((seed,), tuple(axes.own[dim] for dim in axes.data_dims)) as rng:
@@ -65,6 +74,15 @@ class Forward:
                 output.register_hook(_refuse_second_derivatives)
         assert self.capture.output_form
         return self.capture.output_form.fill(outputs)
+
+    @torch.no_grad()
+    def _probe(self, parameters: Mapping[str, nn.Parameter], given: Mapping[str, torch.Tensor]) -> None:
+        axes, probe = self._signature.axes, RealProbe(self.capture.whole_batch, self._context)
+        lowered = self._lower(dataclasses.replace(self._context, probe=probe))
+        with lowered.running((0,), ()) as rng:
+            held = DTensorParameters(self._task, axes, parameters, self._types)
+            lowered.stages[0](held, lowered.lookup(given, writes=False), rng, ())
+        axes.hosts.together(probe.check)
 
     def _input(self, name: str, local: torch.Tensor) -> torch.Tensor:
         """Whole on the model axis, with this rank's rows if it has any."""

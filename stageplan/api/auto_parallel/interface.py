@@ -39,8 +39,10 @@ class AutoParallel:
         mp_policy: MixedPrecisionPolicy | None = None,
         *,
         rules: Sequence[Rule] = (),
+        exact_loss: bool = True,
     ) -> None:
-        self._task, self._mesh = Task(model, None, mp_policy, rules), mesh
+        require("exact_loss", exact_loss, bool)
+        self._task, self._mesh = Task(model, None, mp_policy, rules, exact_loss), mesh
         check_task(self._task)
         require("mesh", mesh, DeviceMesh)
         if mesh.ndim > 2:
@@ -107,8 +109,8 @@ class AutoParallel:
         if self._solved is None or sharding_placement not in (None, self._solved[0]):
             raise InputError("apply_placement takes what the last optimize_placement returned.")
         sharded, signature, example = self._solved
-        hosts, remedy = signature.axes.hosts, "Replicated inputs keep it whole."
-        programs = example.programs(hosts, sharded.plan, tuple(hosts.gather(kind_of_call(self._inputs))), remedy)
+        hosts = signature.axes.hosts
+        programs = example.programs(hosts, sharded.plan, tuple(hosts.gather(kind_of_call(self._inputs))))
         model = distributed_copy(self._task.model, signature.axes, sharded.placements)
         shapes = {name: tuple(shape) for name, shape in example.subject.input_shapes.items()}
         calls = Calls(signature, shapes, programs.for_model(model))
@@ -124,6 +126,7 @@ def auto_parallel(
     mp_policy: MixedPrecisionPolicy | None = None,
     parameter_memory_budget: tuple[float | None, float | None] | None = None,
     rules: Sequence[Rule] = (),
+    exact_loss: bool = True,
 ) -> nn.Module:
     """`AutoParallel` in one call.
 
@@ -131,9 +134,10 @@ def auto_parallel(
         sample_inputs: a tuple or mapping of DTensors, or of plain tensors, which count as replicated.
         out_shardings: a placement per mesh dimension for every output, or such a tuple for each, in their structure.
         parameter_memory_budget: the `low` and `high` of `add_parameter_memory_constraint`.
+        exact_loss: whether operators in which rows interact, such as batch norm, see the rows of all ranks.
     """
     inputs = sample_inputs() if callable(sample_inputs) else sample_inputs
-    autop = AutoParallel(model, lambda: inputs, mesh, mp_policy, rules=rules)
+    autop = AutoParallel(model, lambda: inputs, mesh, mp_policy, rules=rules, exact_loss=exact_loss)
     tensors, whole = take_tensors(inputs)[0].values(), [Replicate()] * mesh.ndim
     if any(isinstance(tensor, DTensor) and tensor.device_mesh != mesh for tensor in tensors):
         raise LayoutError("A sample input is a DTensor on another mesh than the one that is given.")

@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from stageplan.errors import CaptureError
-from stageplan.torch_internals import default_generator
+from stageplan.torch_internals import seeded_generator
 
 _FIRST_MARK = 0x5EED_5EED_5EED
 
@@ -40,10 +40,6 @@ class Seeds:
 @contextlib.contextmanager
 def watching_seeds(device: torch.device) -> Iterator[Seeds]:
     """Around a traced forward pass. Afterwards the user's stream goes on as it would have."""
-    states = {each: each.get_state() for each in (torch.default_generator, default_generator(device))}
-    try:
-        yield (seeds := Seeds(list(states)))
+    with seeded_generator(torch.device("cpu")) as on_host, seeded_generator(device) as on_device:
+        yield (seeds := Seeds([on_host, on_device]))
         seeds.check()
-    finally:
-        for generator, state in states.items():
-            generator.set_state(state)

@@ -88,7 +88,7 @@ class _Call:
     def _exchange(self, value: Value) -> list[Exchange]:
         """With two waves, the second's way there and the first's way back run beside the products."""
         whole_bytes = round(self._ranks * self._busiest * self._bytes([value]) / self._waves)
-        return [Exchange("all-to-all", whole_bytes, True, at > 0) for at in range(self._waves) if self._ranks > 1]
+        return [Exchange("all-to-all", whole_bytes, "expert", at > 0) for at in range(self._waves) if self._ranks > 1]
 
     def _leaves_the_fusion(self, value: Value) -> bool:
         users = [operator for operator in self._body.operators if value in operator.inputs]
@@ -118,7 +118,7 @@ class _Call:
         body, (made, light_bytes) = self._body, self._light()
         steps: list[Step] = [*self._preparation(), self._moves(), *(self._products(p)[0] for p in body.products)]
         if self._ranks > 1:
-            steps += [Exchange("all-gather", 8 * self._ranks * body.experts, True)]
+            steps += [Exchange("all-gather", 8 * self._ranks * body.experts, "expert")]
             steps += [*self._exchange(body.rows), *self._exchange(body.result)]
             light_bytes += 2 * self._busiest * self._bytes(self._kept) * self._is_one_kernel  # a copy, to keep it
         if self._ranks > 1 or not self._is_one_kernel:

@@ -20,6 +20,10 @@ def check_lengths_may_differ(whole_batch: WholeBatch, by_rank: Sequence[Sizes]) 
     def symbols(sizes: object) -> list[set[object]]:
         return [getattr(size, "free_symbols", set()) for size in leaves(sizes)]
 
+    if whole_batch.joined:
+        raise InputError(
+            f"The ranks' rows differ in length, and meet at {whole_batch.joined[0].describe()}. {PAD_ALIKE}"
+        )
     graph = whole_batch.graph
     own = {value for value in whole_batch.results.values() if value in whole_batch.row_dims}  # a prediction's
     shared = (value for name, value in graph.outputs.items() if value not in own or name not in whole_batch.results)

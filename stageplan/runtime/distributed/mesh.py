@@ -48,7 +48,7 @@ class Mesh:
         """The token side sums gradients. It is the data axis, which shares out the rows, times the context axis."""
         cp = firsts[0].cp
         self.context = self._axis([grid.view(-1, cp, grid.shape[1]) for grid in grids], 1) if cp > 1 else Axis()
-        self.data = Axis(self.tokens.ranks // cp, self.tokens.rank // cp)
+        self.data = self._axis([grid.view(-1, cp, grid.shape[1]) for grid in grids], 0) if cp > 1 else self.tokens
         self.speaks = self.model.rank == self.context.rank == 0
         """Whether it is the first of the ranks that have the same results of the same rows."""
         self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])

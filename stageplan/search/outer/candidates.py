@@ -144,6 +144,7 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
     """In the order of preference among equals. Unless `across_nodes`, a searched model axis stays within a node."""
     layout, found, undivided = context.layout, [], set[int]()
     cp, axes = context.cp, "pp × dp × tp" if context.cp == 1 else "pp × dp × cp × tp"
+    split_objection = context.capture.whole_batch.objection
     refusals = [f"{axes} must be the cluster's {context.cluster.devices} devices, in every stage"]
     for tps in _model_axes(context, across_nodes, refusals):
         dps = [context.cluster.devices // len(tps) // tp // cp for tp in tps]
@@ -166,7 +167,7 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
                     refusals.insert(1, most)  # it is the reason only if there is no other
                 elif schedule.microbatches > batch_rows > 1:  # one row is taken for a sample, not for the largest batch
                     refusals.append(f"{schedule.microbatches} microbatches are more than the batch's {batch_rows} rows")
-                elif objection := schedule.objection():
+                elif objection := split_objection(schedule.microbatches, max(dps)) or schedule.objection():
                     refusals.append(objection)
                 else:
                     found.append(Candidate.of(dps, tps, cp, context.ep, batch_rows, schedule))

@@ -184,10 +184,11 @@ class Estimator:
             early_sums += exposed_beyond(edge.early_sums, cost.early_sums, backward, device.overlap) - cost.early_sums
 
         count, once = candidate.schedule.microbatches, first_gather + early_sums + cost.late_sums
-        computation = count * (forward + backward - recompute - cost.model_axis - cost.context_axis - cost.expert_axis)
+        in_operators = cost.model_axis + cost.context_axis + cost.expert_axis + cost.data_axis
+        computation = count * (forward + backward - recompute - in_operators)
         send = float(context.sends(candidate.schedule).seconds(number, costs.received.values))
         send += device.jitter * (forward + backward) / 2 if send else 0
-        on_axes = count * cost.model_axis, count * exposed + once
+        on_axes = count * cost.model_axis, count * (exposed + cost.data_axis) + once
         on_token_axes = count * cost.context_axis, count * cost.expert_axis
         first_pass = context.first_passes(candidate.schedule) * (forward + exposed * in_forward)
         hidden = count * (cost.traffic - exposed) + cost.first_gather + cost.early_sums - first_gather - early_sums

@@ -141,10 +141,12 @@ def _no_plan_fits(context: SearchContext, leanest: Estimate) -> NoPlanFits:
         kinds.append(("NCCL's communicators", fullest.nccl_bytes))
     contents = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds if size).replace("_", " ")
     least_bytes = math.ceil((fullest.needed_bytes + 16) * (1 + 1e-6) / cluster.device.usable_share)
+    objection = context.capture.whole_batch.objection(microbatches=2, dp=1)
     return NoPlanFits(
         f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
         f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(context)}. "
         f"Its fullest device holds: {contents}. "
-        "Use more devices, a shorter sequence, a 16-bit mp_policy or fewer pins.",
+        "Use more devices, a shorter sequence, a 16-bit mp_policy or fewer pins."
+        + (f" Note that {objection}." if objection else ""),
         least_bytes,
     )
