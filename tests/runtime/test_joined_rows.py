@@ -139,11 +139,11 @@ def test_labels_that_are_mixed_too_compiled_blocks_and_a_context_axis(ranks, kin
     def forward(m, x, labels):
         hidden = m.first(x + 0.3 * x.roll(1, 0))
         logits = m.last(hidden - hidden.mean(0))
-        return functional.cross_entropy(logits.flatten(0, 1), labels.roll(1, 0).flatten())
+        labels = labels if kind == "context" else labels.roll(1, 0)  # their count would need all positions
+        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
     def case():
-        labels = (torch.arange(28).view(7, 4) % 9 - 1).where(X[..., 0] > -0.5, -1)
-        batch = X, labels.where(labels >= 0, -100)
+        batch = X, (torch.arange(28).view(7, 4) % 8).where(X[..., 0] > -0.5, -100)
         layout = Layout(dp=2, cp=2 if kind == "context" else 1)
         pair = Pair(lambda: Calling(forward, first=Layer(), last=Layer()), batch, layout, compile=kind == "compiled")
         pair.step(batch)

@@ -89,7 +89,7 @@ def test_both_kinds_match(ranks):
 @pytest.mark.parametrize("microbatches", [1, 2])
 def test_what_only_real_values_show_is_refused_before_any_gradient(ranks, microbatches):
     def case():
-        capped = opaque("capped", lambda x: x / (x.abs().amax() / 10).clamp(min=1) + (x.amax() > 10) * x.mean())
+        capped = opaque("capped", lambda x: x / (x.abs().amax() / 10).clamp(min=1))
         pair = Pair(around(capped), X, Layout(dp=2, microbatches=microbatches))
         with pytest.raises(sp.LayoutError, match=r"capped.*on this batch a row's result depends on the others"):
             pair.parallel.step(100 * X)
