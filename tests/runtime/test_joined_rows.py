@@ -138,7 +138,7 @@ def test_ranks_may_load_their_own_rows_but_not_of_other_lengths(ranks):
 def test_labels_that_are_mixed_too_compiled_blocks_and_a_context_axis(ranks, kind):
     def forward(m, x, labels):
         hidden = m.first(x + 0.3 * x.roll(1, 0))
-        logits = m.last(hidden - hidden.mean(0))
+        logits = m.last(hidden - hidden.mean(0) / 2)
         labels = labels if kind == "context" else labels.roll(1, 0)  # their count would need all positions
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
