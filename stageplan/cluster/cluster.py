@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import tomli
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from stageplan.errors import InputError, name_fields
 from stageplan.files import write_text
@@ -27,6 +27,7 @@ class _Record(BaseModel):
 
 
 class Device(_Record):
+    kind: Literal["gpu", "cpu"]
     memory_gib: _Positive
     usable_share: Annotated[float, Field(gt=0, le=1)]
     """The share of memory that tensors may fill. The rest is for the driver, NCCL and fragmentation."""
@@ -97,6 +98,16 @@ class Cluster(_Record):
     device: Device
     intra_node: IntraNode
     inter_node: InterNode
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_a_kind(cls, fields: Any) -> Any:
+        """A file need not give it. Every CPU that stageplan has described has that name, or a time on the host."""
+        if not isinstance(fields, dict) or not isinstance(device := fields.get("device"), dict):
+            return fields
+        is_like_cpu = str(fields.get("name")).lower().startswith("cpu") or device.get("host_microseconds")
+        kind = "cpu" if is_like_cpu and not device.get("multiprocessors") else "gpu"
+        return fields | {"device": {"kind": kind} | device}
 
     @property
     def devices(self) -> int:
@@ -195,10 +206,11 @@ def detected() -> tuple[Cluster, str]:
 
     found = running_hardware()
     cluster = Cluster.preset(found.preset, found.nodes, found.devices_per_node, found.memory_gib)
+    own: dict[str, Any] = {"has_grouped_kernel": found.has_grouped_kernel}
     if found.name != found.preset:  # another GPU's peak would give a wrong MFU
-        device = cluster.device.model_copy(update={"peak_tflops_16_bit": None})
-        cluster = cluster.model_copy(update={"name": found.name, "device": device})
-    return cluster, found.assumption
+        own["peak_tflops_16_bit"] = None
+    device = cluster.device.model_copy(update=own)
+    return cluster.model_copy(update={"name": found.name, "device": device}), found.assumption
 
 
 def preset_names() -> list[str]:

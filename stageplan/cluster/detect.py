@@ -9,12 +9,18 @@ import torch
 import torch.distributed as dist
 
 from stageplan.cluster import launcher
+from stageplan.cluster.kernels import has_grouped_kernel
 from stageplan.errors import InputError
+
+
+def backend_for(device_type: str, group: dist.ProcessGroup | None = None) -> str | None:
+    """What carries such tensors. `get_backend` only repeats what the user has passed, and "undefined" for nothing."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device_type)
 
 
 def uses_gpus() -> bool:
     """Whether this job computes on GPUs. A process group that the user made with gloo alone means that it does not."""
-    return torch.cuda.is_available() and not (dist.is_initialized() and dist.get_backend() == "gloo")
+    return torch.cuda.is_available() and not (dist.is_initialized() and backend_for("cuda") in (None, "gloo"))
 
 
 def own_gpu() -> int:
@@ -44,6 +50,7 @@ class Hardware(NamedTuple):
     nodes: int
     devices_per_node: int
     memory_gib: float
+    has_grouped_kernel: bool = False
     assumption: str = ""
     """What could not be told, and was taken for granted."""
 
@@ -65,7 +72,9 @@ def running_hardware() -> Hardware:
             f"LOCAL_WORLD_SIZE is not set. Assuming {usual} ranks on each node, one for each GPU that this one sees."
         )
     name = gpu_name if unknown_gpu else preset
-    return Hardware(preset, name, ranks // per_node, per_node, memory_gib, " ".join(assumptions))
+    return Hardware(
+        preset, name, ranks // per_node, per_node, memory_gib, has_grouped_kernel(own_device()), " ".join(assumptions)
+    )
 
 
 def preset_for(gpu_name: str, memory_gib: float) -> tuple[str, str | None]:

@@ -159,7 +159,7 @@ class _LocalCall:
 
     def as_view(self) -> Option:
         """A view costs only the host's time, which compilation removes."""
-        is_free = self._device.multiprocessors or self._fusion
+        is_free = self._device.kind == "gpu" or self._fusion
         forward = 0.0 if is_free else self._device.launch_microseconds * 1e-6
         if self._profile.backward_bytes and not self._fusion:  # as a slice's, which is as large as the whole
             backward = kernel_seconds(self._device, 0, self._profile.backward_bytes * self._share)
@@ -215,7 +215,7 @@ class _LocalCall:
         typed = list(zip(operator.operands, self._strategy.inputs))
         shapes = {name: costs.local_shape(value, kind) for (name, value), kind in typed}
         trained = {name for name, value in operator.operands if self._is_trained and value in graph.differentiable}
-        flags = not self._device.multiprocessors, self._fusion is not None, self._device.has_grouped_kernel
+        flags = self._device.kind == "cpu", self._fusion is not None, self._device.has_grouped_kernel
         work = operator.target.work(Site(operator, costs.sizes, shapes, trained, self._strategy.variant, *flags))
         issued = self._statistics_gather()
         gather = sum(costs.model_axis.seconds(Move.ALL_GATHER, size) for _, _, size in issued)

@@ -95,7 +95,7 @@ def profiler(
     if isinstance(operator.target, Region):
         return lambda rows: _region_profile(operator, trained, sizes.with_rows(rows).with_ranks(sizes.context_ranks, 1))
     if operator.name == ATTENTION:
-        kernel = attention_kernel(operator, sizes, not device.multiprocessors, "attn_mask" in trained)
+        kernel = attention_kernel(operator, sizes, device.kind == "cpu", "attn_mask" in trained)
     measure = _run if kernel in (None, AttentionKernel.QUADRATIC) else functools.partial(_fused_attention, kernel)
     try:
         few, many = (measure(operator, differentiable, sizes.with_rows(count)) for count in counts)

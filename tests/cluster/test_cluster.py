@@ -1,12 +1,16 @@
 from importlib import resources
+from unittest import mock
 
 import pytest
 import torch
 
 import stageplan as sp
 from stageplan.cluster.detect import preset_for
+from stageplan.regions.attention import fused
+from stageplan.regions.experts import products
+from tests.support.models import llama, tokens
 
-H100 = (resources.files("stageplan.cluster") / "presets" / "h100-sxm.toml").read_text()
+H100, CPU = ((resources.files("stageplan.cluster") / "presets" / f"{n}.toml").read_text() for n in ("h100-sxm", "cpu"))
 
 
 @pytest.mark.parametrize("name", ["cpu", "a100-40gb", "a100-80gb", "h100-sxm", "h200", "b200", "l40s"])
@@ -43,7 +47,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
     ("old", "new", "message"),
     [
         ("memory_gib = 80", 'memory_gib = "80GB"', "device.memory_gib"),
-        ("memory_gib = 80", "memory_gib = 80GB", "line 7, 'memory_gib = 80GB'.*without a unit"),
+        ("memory_gib = 80", "memory_gib = 80GB", "line 8, 'memory_gib = 80GB'.*without a unit"),
         ("memory_gib = 80", "memory_gib = -80", "device.memory_gib: .*greater than 0"),
         ("memory_gib", "memory_gb", r"device.memory_gb is not a known key \(did you mean device.memory_gib\?\)$"),
         ("nodes = 1", "nodes 1", "line 3"),
@@ -99,13 +103,64 @@ def test_calibration_gives_every_rank_the_same_cluster_with_its_own_figures(rank
     assert sp.Cluster.load(tmp_path / "cluster.toml") == cluster
 
 
+def pretend_gpus(monkeypatch, name, capability):
+    gpus = {"is_available": True, "device_count": 8, "get_device_name": name, "get_device_capability": capability}
+    for function, answer in gpus.items():
+        monkeypatch.setattr(torch.cuda, function, lambda *_, answer=answer: answer)
+    monkeypatch.setattr(torch.version, "hip", "7.0" if name.startswith("AMD") else None)
+    monkeypatch.setattr("stageplan.cluster.detect.device_memory_bytes", lambda: 80 * 2**30)
+
+
+@pytest.mark.filterwarnings("ignore:There is no preset")
+@pytest.mark.parametrize(
+    ("name", "capability", "has_flash", "has_grouped"),
+    [
+        ("AMD Instinct MI300X", (9, 4), False, False),
+        ("NVIDIA H800", (9, 0), True, True),
+        ("NVIDIA A100-SXM4-80GB", (8, 0), True, False),
+        ("Tesla V100-SXM2-32GB", (7, 0), False, False),
+    ],
+)
+def test_the_plan_and_the_kernels_agree_on_what_a_gpu_has(monkeypatch, name, capability, has_flash, has_grouped):
+    pretend_gpus(monkeypatch, name, capability)
+    tensor = mock.Mock(device=torch.device("cuda"), is_cpu=False, shape=(8, 8, 8), dtype=torch.bfloat16, itemsize=2)
+    assert fused.runs_on(tensor, tensor) == has_flash
+    assert products.has_one_kernel(tensor) == sp.Cluster.detect().device.has_grouped_kernel == has_grouped
+
+
+def without(text, *keys):
+    return "\n".join(line for line in text.splitlines() if not line.startswith(keys))
+
+
+@pytest.mark.parametrize(
+    ("text", "kind"),
+    [
+        (without(H100, "kind", "multiprocessors"), "gpu"),
+        (without(CPU, "kind", "host_microseconds"), "cpu"),
+        (without(CPU, "kind").replace('"cpu"', '"my laptop"'), "cpu"),
+        (CPU.replace('kind = "cpu"', 'kind = "gpu"'), "gpu"),
+    ],
+    ids=["a gpu", "named cpu", "a renamed cpu", "given"],
+)
+def test_a_file_need_not_give_the_kind(tmp_path, text, kind):
+    (path := tmp_path / "cluster.toml").write_text(text)
+    (cluster := sp.Cluster.load(path)).save(path)
+    assert cluster.device.kind == kind and sp.Cluster.load(path) == cluster
+
+
+def test_a_gpu_without_multiprocessors_is_priced_as_a_gpu(tmp_path):
+    planner, seconds = sp.Planner(llama(1), tokens()), []
+    vague = without(H100, "kind", "multiprocessors")
+    for text in (vague, H100.replace("= 132", "= 0"), vague.replace("[device]", '[device]\nkind = "cpu"')):
+        (tmp_path / "cluster.toml").write_text(without(text, "dispatch_microseconds"))
+        seconds.append(planner.search(sp.Cluster.load(tmp_path / "cluster.toml").resized(1, 1)).step_seconds)
+    assert seconds[0] == seconds[1] < seconds[2]  # a CPU pays for each view
+
+
 def test_without_torchrun_a_node_has_a_rank_for_each_gpu(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "32")
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
-    gpus = {"is_available": True, "device_count": 8, "get_device_name": "NVIDIA H100 80GB HBM3"}
-    for name, answer in gpus.items():
-        monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
-    monkeypatch.setattr("stageplan.cluster.detect.device_memory_bytes", lambda: 80 * 2**30)
+    pretend_gpus(monkeypatch, "NVIDIA H100 80GB HBM3", (9, 0))
     with pytest.warns(match="Assuming 8 ranks on each node"):
         cluster = sp.Cluster.detect()
     assert (cluster.nodes, cluster.devices_per_node) == (4, 8)

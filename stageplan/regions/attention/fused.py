@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
+from stageplan.cluster.kernels import has_flash_kernel
 from stageplan.regions.attention.bands import OPEN, Band
 from stageplan.sharding.rules.attention import LARGEST_FLASH_HEAD
 from stageplan.torch_internals import CPU_FLASH, CPU_FLASH_BACKWARD, FLASH, FLASH_BACKWARD
@@ -26,7 +27,7 @@ def has_kernel(on_cpu: bool, itemsize: int, head_size: int) -> bool:
 
 
 def runs_on(query: torch.Tensor, value: torch.Tensor) -> bool:
-    is_known = query.is_cpu or (query.is_cuda and torch.cuda.get_device_capability(query.device)[0] >= 8)
+    is_known = query.is_cpu or has_flash_kernel(query.device)
     return is_known and has_kernel(query.is_cpu, query.itemsize, max(query.shape[-1], value.shape[-1]))
 
 

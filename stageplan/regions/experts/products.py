@@ -1,7 +1,7 @@
 """Grouped products: runs of rows, each times its own expert's matrix.
 
-torch has one kernel for them all in bfloat16 on recent GPUs. Elsewhere it loops over the experts, after waiting for
-their sizes, and refuses some dtypes and widths. So there the loop is ours, with sizes that the host has already.
+torch has one kernel for them all in bfloat16 on NVIDIA's recent GPUs. Elsewhere it loops over the experts, after
+waiting for their sizes, and refuses some dtypes and widths. So there the loop is ours, with sizes that the host has.
 """
 
 import itertools
@@ -11,15 +11,13 @@ from typing import Any
 
 import torch
 
+from stageplan.cluster.kernels import has_grouped_kernel
 from stageplan.torch_internals import GROUPED_MM
-
-_GENERATIONS_WITH_THE_KERNEL = (9, 10)
 
 
 def has_one_kernel(stack: torch.Tensor) -> bool:
     is_aligned = stack.shape[1] % 8 == stack.shape[2] % 8 == 0 and (stack.is_contiguous() or stack.mT.is_contiguous())
-    is_offered = stack.is_cuda and torch.cuda.get_device_capability(stack.device)[0] in _GENERATIONS_WITH_THE_KERNEL
-    return is_offered and is_aligned and stack.dtype == torch.bfloat16
+    return has_grouped_kernel(stack.device) and is_aligned and stack.dtype == torch.bfloat16
 
 
 class Groups:

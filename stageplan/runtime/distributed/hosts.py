@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from stageplan.cluster.detect import backend_for
 from stageplan.errors import RankFailure, StageplanError
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ SLOW_WORK_TIMEOUT = timedelta(hours=1)
 
 def is_fake() -> bool:
     """Whether the process group only pretends that there are other ranks, as in a dry run."""
-    return dist.is_initialized() and dist.get_backend() == "fake"
+    return dist.is_initialized() and backend_for("cpu") == "fake"
 
 
 def host_backend() -> str:
@@ -31,7 +32,7 @@ class Hosts:
         self.slow_group, self.device = slow_group, device
         """A gloo group that waits for slow work, such as a capture."""
         self.rank, self.ranks = dist.get_rank(slow_group), dist.get_world_size(slow_group)
-        self.is_fake = dist.get_backend(slow_group) == "fake"
+        self.is_fake = backend_for("cpu", slow_group) == "fake"
         self._shared: Exception | None = None
 
     def gather(self, item: T) -> list[T]:

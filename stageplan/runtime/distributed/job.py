@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from stageplan.cluster import launcher
-from stageplan.cluster.detect import own_device
+from stageplan.cluster.detect import backend_for, own_device
 from stageplan.errors import StageplanError
 from stageplan.runtime.distributed.fake_group import fake_pipeline_group
 from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend, is_fake
@@ -27,8 +27,9 @@ _EXIT_WAIT_SECONDS = 10
 
 
 class Job(Hosts):
-    def __init__(self, timeout_seconds: float, is_alone: bool = False) -> None:
+    def __init__(self, timeout_seconds: float, is_alone: bool = False, is_trial: bool = False) -> None:
         """If it `is_alone`, its groups are fake ones, on which each rank goes its own way."""
+        self._is_trial = is_trial
         self.timeout_seconds = timeout_seconds
         # A fifth of the time is kept for finding out which rank is at fault.
         self._timeout = timedelta(seconds=max(0.8 * timeout_seconds, timeout_seconds - 5))
@@ -40,6 +41,11 @@ class Job(Hosts):
             _start_process_group(device, timeout_seconds)
         self._backend = fake_backend() if is_alone else None
         self.connect(device)
+
+    @property
+    def has_true_values(self) -> bool:
+        """Not on fake groups, nor in a trial, whose weights and batch may be made up."""
+        return not (self.is_fake or self._is_trial)
 
     def connect(self, device: torch.device) -> None:
         """Make the job-wide groups. Those from before a failure may have collectives that never finish."""
@@ -88,12 +94,17 @@ class Job(Hosts):
         while self._groups:
             if not is_registered(group := self._groups.pop()):  # the user has ended the default group
                 continue
-            if not in_good_order and dist.get_backend(group) == "nccl":
+            if not in_good_order and _has_nccl(group):
                 abort_process_groups(group)
             else:
                 dist.destroy_process_group(group)
         for name in ("slow_group", "host", "world"):
             vars(self).pop(name, None)
+
+
+def _has_nccl(group: dist.ProcessGroup | None = None) -> bool:
+    """torch 2.16 also has `nccl2`, `nccl-lazy` and `nccl-legacy`."""
+    return (backend_for("cuda", group) or "").startswith("nccl")
 
 
 def all_arrive(place: str, seconds: float) -> bool:
@@ -131,7 +142,7 @@ def end_process_group() -> None:
     if not dist.is_initialized():
         return
     has_raised = hasattr(sys, "last_value") and not hasattr(sys, "ps1")
-    if dist.get_backend() == "nccl" and (has_raised or not all_arrive("exit", _EXIT_WAIT_SECONDS)):
+    if _has_nccl() and (has_raised or not all_arrive("exit", _EXIT_WAIT_SECONDS)):
         abort_process_groups()
     else:
         dist.destroy_process_group()

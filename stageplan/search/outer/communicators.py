@@ -31,7 +31,7 @@ def communicators(context: SearchContext, candidate: Candidate, submesh: int) ->
 
 
 def nccl_bytes(context: SearchContext, candidate: Candidate, submesh: int, has_all_to_all: bool) -> int:
-    if not context.cluster.device.multiprocessors:
+    if context.cluster.device.kind == "cpu":
         return 0
     return communicators(context, candidate, submesh) * COMMUNICATOR_BYTES + has_all_to_all * ALL_TO_ALL_BYTES
 
