@@ -16,7 +16,7 @@ import torch.distributed as dist
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import find_batch_size
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from stageplan.capture.tracing.python_state import generator_states
 from stageplan.errors import InputError
@@ -59,6 +59,25 @@ class WholeBatches(DataLoaderStateMixin):
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
+
+    def with_rows(self, rows: int) -> "WholeBatches":
+        """The same examples in the same order, with so many in each batch."""
+        if rows == self.total_batch_size:
+            return self
+        order, resized = self._order, copy.copy(self)
+        if type(order) is BatchSampler and not self._is_own:
+            resized._order, resized._joined = BatchSampler(order.sampler, rows, order.drop_last), 1
+        else:
+            resized._joined, rest = divmod(rows, getattr(order, "batch_size", None) or 1)
+            if rest or self._is_own:
+                raise InputError(
+                    f"The checkpoint's batches have {rows} rows, and those of the trainer's own loader have "
+                    f"{self.total_batch_size} on this many ranks. Change its batch size or gradient_accumulation_steps "
+                    "so that an update keeps its rows, or resume on as many ranks as before."
+                )
+        resized.total_batch_size = rows
+        resized._loader = resized._new_loader(self._loader)
+        return resized
 
     def skipping(self, count: int) -> "WholeBatches":
         """The same, without the first batches."""

@@ -13,7 +13,8 @@ from stageplan.api.parallel_model import ParallelModel
 from stageplan.api.parallelize import DEFAULT_TIMEOUT, parallelize
 from stageplan.api.trainer import refusals
 from stageplan.api.trainer.accelerator import WholeBatchAccelerator
-from stageplan.api.trainer.batches import largest_batch, unflattened
+from stageplan.api.trainer.batches import largest_batch
+from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
 from stageplan.api.trainer.loader import WholeBatches
 from stageplan.api.trainer.members import is_watched, names_used
 from stageplan.capture.task import MethodLoss, cast_floats
@@ -54,6 +55,8 @@ class Planning(Trainer):
         self.current_gradient_accumulation_steps = args.gradient_accumulation_steps
         self._used: set[str] = set()
         self._planned_model: nn.Module | None = None
+        self._keeps_documents_apart: bool | None = None
+        """Whether the model does. That is found out when a flattened batch comes."""
         self._loss_metrics: dict[str, torch.Tensor] = {}
         """While `compute_loss` is captured, it may put sums over the rows here."""
 
@@ -81,6 +84,7 @@ class Planning(Trainer):
         if self._planned_model is not self.model:
             if self.accelerator.parallel is not None:  # `model_init` has made another model
                 self.accelerator.parallel.close()
+                self._keeps_documents_apart = None
             with self._naming_the_method():
                 self.accelerator.parallel, self._planned_model = self._parallelize(loader), self.model
         assert self.accelerator.parallel is not None
@@ -116,7 +120,12 @@ class Planning(Trainer):
         return parallel
 
     def _rows_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
-        return unflattened(dict(self._prepare_inputs(batch)), self.args.world_size if self._counts_labels_only else 1)
+        inputs = dict(self._prepare_inputs(batch))
+        documents = documents_of(inputs) if self.args.world_size > 1 and self._counts_labels_only else []
+        if documents and self._keeps_documents_apart is None:
+            self._keeps_documents_apart = keeps_documents_apart(self.model, inputs)
+        is_dealt = documents and self._keeps_documents_apart
+        return dealt_out(inputs, documents, self.args.world_size) if is_dealt else inputs
 
     @property
     def _counts_labels_only(self) -> bool:

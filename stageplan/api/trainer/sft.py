@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from trl import SFTTrainer
 
-from stageplan.api.trainer.batches import IGNORED
+from stageplan.api.trainer.documents import IGNORED
 from stageplan.api.trainer.training import PlannedTrainer
 
 

@@ -7,33 +7,24 @@ from accelerate.utils.memory import clear_device_cache
 from torch import nn
 
 from stageplan.api.trainer.evaluation import Evaluating
-from stageplan.api.trainer.loader import WholeBatches
 from stageplan.api.trainer.optimizer import move_to_shards, unwrapped
 from stageplan.api.trainer.planning import setting
-from stageplan.api.trainer.saving import Saving
+from stageplan.api.trainer.resuming import Resuming
 from stageplan.errors import CaptureError
 
 
-class PlannedTrainer(Evaluating, Saving):
+class PlannedTrainer(Evaluating, Resuming):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         with setting(self.args, "activation_checkpointing", False):  # the plan chooses what to recompute
             return super().train(*args, **kwargs)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
-        loader = self.accelerator.whole_batches(train_dataloader)
+        loader = self._training_batches
         super()._prepare_for_training(max_steps, loader, None)  # first, since a loss may read the scheduler
         move_to_shards(unwrapped(self.optimizer), self.model, self._plan_once(loader))
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
         self._load_scaler(resume_from_checkpoint)
         return self.parallel, loader
-
-    def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
-        """One that groups by length needs the rows of all ranks."""
-        with setting(self.args, "per_device_train_batch_size", self._train_batch_size * self.args.world_size):
-            return super()._get_train_sampler(*args, **kwargs)
-
-    def get_resumed_dataloader(self, dataloader: WholeBatches, num_batches: int) -> WholeBatches:
-        return dataloader.skipping(num_batches)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         self.model.train()

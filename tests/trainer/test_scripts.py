@@ -6,14 +6,11 @@ import peft
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
-from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import stageplan as sp
-from stageplan import Layout
 from stageplan.capture.task import MethodLoss
 from tests.support.compare import counting_captures, no_warnings
 from tests.support.marks import long, matrix
@@ -29,26 +26,9 @@ from tests.support.trainers import (
     settings,
     word_tokenizer,
 )
+from tests.trainer.runs import DATA, LAYOUTS, Stopping, trained
 
 pytestmark = pytest.mark.own_captures
-DATA = documents()
-LAYOUTS = {
-    "pp": (2, Layout(pp=2, microbatches=2)),
-    "ddp": (2, Layout(pp=1, dp=2, zero=0, microbatches=1)),
-    "zero 3": (2, Layout(pp=1, dp=2, zero=3, microbatches=1)),
-    "tp": (2, Layout(pp=1, tp=2, split_weights=True, microbatches=1)),
-    "dp × tp": (4, Layout(pp=1, dp=2, tp=2, zero=0, split_weights=True, microbatches=1)),
-    "pp × dp": (4, Layout(pp=2, dp=2, zero=0, microbatches=2)),
-    "hsdp": (4, Layout(pp=1, dp=4, zero=2, shard_group=2, microbatches=1)),
-    "cp": (2, Layout(pp=1, cp=2, microbatches=1)),
-}
-
-
-def trained(cls, folder, model=None, arguments=None, **given):
-    given = {"train_dataset": DATA, "data_collator": padded, **given}
-    trainer = cls(model or llama(2), TrainingArguments(**settings(folder, **arguments or {})), **given)
-    trainer.train()
-    return trainer
 
 
 def accuracy(prediction):
@@ -133,11 +113,6 @@ class Stream(IterableDataset):
 def masked(rows):
     batch = padded(rows)
     return batch | {"labels": batch["labels"].masked_fill(torch.rand(batch["labels"].shape) < 0.3, -100)}
-
-
-class Stopping(TrainerCallback):
-    def on_step_end(self, args, state, control, **_):
-        control.should_training_stop = state.global_step == 3
 
 
 def with_own_optimizer(wrap, folder):
@@ -325,121 +300,6 @@ def test_a_trainer_without_training_data_predicts(ranks, tmp_path, preprocess):
         assert found.metrics["test_loss"] == pytest.approx(expected.metrics["test_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("is_meta", [long(False), long(True)])
-def test_a_run_resumes_under_another_plan_and_keeps_its_best_model(ranks, tmp_path, is_meta):
-    torch.manual_seed(0)
-    llama(2).save_pretrained(tmp_path / "base")
-
-    def script(wrap, folder, resumes=False, stops=False):
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-        if is_meta and torch.distributed.is_initialized():
-            model.to("meta")
-        arguments = {"max_steps": 8, "save_strategy": "steps", "eval_strategy": "steps", "save_total_limit": 2}
-        arguments |= {"save_steps": 1, "eval_steps": 1, "load_best_model_at_end": not stops, "learning_rate": 0.02}
-        arguments = TrainingArguments(**settings(folder, metric_for_best_model="loss", **arguments))
-        trainer = wrap(Trainer)(model, arguments, padded, DATA, documents(4, seed=1), callbacks=[Stopping()][:stops])
-        trainer.train(resume_from_checkpoint=resumes)
-        trainer.save_model()
-        return trainer.state.log_history[:-1]
-
-    expected, options = alone(script, tmp_path / "alone"), {"weights": tmp_path / "base"} if is_meta else {}
-    on_ranks(ranks(2), script, tmp_path / "run", False, True, layout=LAYOUTS["zero 3"][1], **options)
-    found = on_ranks(ranks(4), script, tmp_path / "run", True, layout=Layout(pp=2, tp=2), **options)[0]
-    assert_same_logs(found, expected)
-    kept = [sorted(path.name for path in (tmp_path / name).glob("checkpoint-*")) for name in ("run", "alone")]
-    assert kept[0] == kept[1] and len(kept[0]) == 2
-    for saved in ("", kept[0][0]):
-        models = [transformers.AutoModelForCausalLM.from_pretrained(tmp_path / n / saved) for n in ("run", "alone")]
-        torch.testing.assert_close(*(model(**padded(DATA)).loss for model in models), rtol=1e-4, atol=0)
-
-
-@pytest.mark.long
-def test_an_adapter_keeps_embeddings_that_were_resized(ranks, tmp_path):
-    llama(2, vocab_size=90).save_pretrained(tmp_path / "base")
-
-    def script(wrap, folder, seed, resumed=None):
-        torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
-        model.resize_token_embeddings(96, mean_resizing=False)
-        model = peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
-        arguments = TrainingArguments(**settings(folder, save_strategy="steps", save_steps=2))
-        (trainer := wrap(Trainer)(model, arguments, padded, DATA)).train(resumed)
-        return trainer.state.log_history[:4]
-
-    expected, run = alone(script, tmp_path / "alone", 0), tmp_path / "run"
-    on_ranks(ranks(2), script, run, 0, layout=LAYOUTS["pp"][1])
-    assert_same_logs(on_ranks(ranks(2), script, run, 1, str(run / "checkpoint-2"))[0], expected)
-    saved = (load_file(tmp_path / name / "checkpoint-4" / "adapter_model.safetensors") for name in ("run", "alone"))
-    torch.testing.assert_close(*saved, rtol=1e-3, atol=1e-5)
-
-
-class Reading(Trainer):
-    def compute_loss(self, model, inputs, **keywords):
-        loss = super().compute_loss(model, inputs, **keywords)
-        return loss if loss > 1 else 2 * loss
-
-
-class Logging(Trainer):
-    def compute_loss(self, model, inputs, **keywords):
-        self.log({"own": (loss := model(**inputs).loss).item()})
-        return loss
-
-
-class Recording(Trainer):
-    def __init__(self, *arguments, **keywords):
-        super().__init__(*arguments, **keywords)
-        self.seen = []
-
-    def compute_loss(self, model, inputs, **keywords):
-        self.seen.append((loss := model(**inputs).loss).item())
-        return loss
-
-
-class Stepping(Trainer):
-    def training_step(self, model, inputs, num_items_in_batch=None):
-        self.accelerator.backward(loss := model(**inputs).loss)
-        return loss
-
-
-def failing_on_one_rank(rows):
-    assert rows[0] != DATA[4], "a damaged example"
-    return padded(rows)
-
-
-@pytest.mark.long
-def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
-    def script(wrap, folder):
-        for name, value in [
-            ("fsdp", True),
-            ("optim", "adafactor"),
-            ("use_liger_kernel", True),
-            ("debug", "underflow_overflow"),
-        ]:
-            with pytest.raises(sp.InputError, match=f"cannot honour {name}"):
-                trained(wrap(Trainer), folder, arguments={name: value})
-        with pytest.raises(sp.CaptureError, match=r"Reading.compute_loss cannot be captured(.|\n)*loss > 1"):
-            trained(wrap(Reading), folder)
-        with pytest.raises(sp.CaptureError, match=r"(?s)Logging\.compute_loss.*calls self\.log"):
-            trained(wrap(Logging), folder)
-        with pytest.raises(sp.CaptureError, match=r"Recording\.compute_loss.*changes Recording\.seen"):
-            trained(wrap(Recording), folder)
-        with pytest.raises(sp.InputError, match=r"Stepping\.training_step runs the model itself"):
-            trained(wrap(Stepping), folder)
-        with pytest.raises(sp.InputError, match="not the model's"):
-            trained(wrap(Trainer), folder, optimizers=(torch.optim.SGD([nn.Parameter(torch.ones(1))]), None))
-        with pytest.raises((AssertionError, sp.RankFailure), match="a damaged example"):
-            trained(
-                wrap(Trainer),
-                folder,
-                None,
-                {"train_sampling_strategy": "sequential"},
-                data_collator=failing_on_one_rank,
-            )
-        trained(wrap(Trainer), folder)
-
-    on_ranks(ranks(2), script, tmp_path)
-
-
 @pytest.mark.long
 def test_neftune_adds_noise_to_training_alone(ranks, tmp_path):
     def script(wrap, folder, alpha):
@@ -462,10 +322,3 @@ def test_accumulated_steps_share_the_cost_of_their_sums_and_update():
 
     (update, sums), (shared_update, shared_sums) = seconds(1), seconds(8)
     assert shared_update == pytest.approx(update / 8) and shared_sums < sums / 4
-
-
-def test_only_a_trainers_class_and_known_options_are_taken():
-    with pytest.raises(sp.InputError, match=r"takes transformers\.Trainer"):
-        sp.trainer(nn.Linear)
-    with pytest.raises(sp.InputError, match="no option loss_fn"):
-        sp.trainer(Trainer, loss_fn=F.mse_loss)

@@ -1,0 +1,64 @@
+"""A flattened batch is dealt out to rows only where that changes no result."""
+
+import pytest
+import torch
+import transformers
+from torch.nn.functional import pad
+from transformers import DataCollatorWithFlattening, Trainer
+
+from stageplan.api.trainer.documents import keeps_documents_apart
+from tests.support.marks import long
+from tests.support.models import gpt2, llama, roughened
+from tests.support.sparse import sparse
+from tests.support.trainers import documents, logs_match
+from tests.trainer.runs import LAYOUTS, trained
+
+pytestmark = pytest.mark.own_captures
+SIZES = {"vocab_size": 96, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "use_cache": False}
+GROUPED = SIZES | {"num_key_value_heads": 2, "intermediate_size": 24}
+
+
+def causal(kind, **settings):
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    return roughened(transformers.AutoModelForCausalLM.from_config(config))
+
+
+def with_embeddings_plus(term):
+    model = llama(1, use_cache=False)
+    model.model.embed_tokens.register_forward_hook(lambda module, ids, output: output + term(module, ids[0], output))
+    return model
+
+
+MODELS = {
+    "llama": lambda: llama(1, use_cache=False),
+    "learned positions": lambda: gpt2(1),
+    "a window and a soft cap": lambda: causal("gemma2", head_dim=8, sliding_window=4, **GROUPED),
+    "experts": lambda: sparse("mixtral"),
+    "a convolution": lambda: causal("lfm2", layer_types=["conv", "full_attention"], **GROUPED),
+    "attention across documents": lambda: causal("bloom", **SIZES),
+    "the place in the row": lambda: with_embeddings_plus(lambda _, ids, x: torch.arange(ids.shape[1])[:, None].cos()),
+    "the token before": lambda: with_embeddings_plus(lambda m, ids, x: m.forward(pad(ids, (1, 0))[:, :-1])),
+    "the row's mean": lambda: with_embeddings_plus(lambda _, ids, x: x.mean(1, keepdim=True)),
+}
+APART = {"llama", "learned positions", "a window and a soft cap", "experts"}
+QUICK = {"llama", "attention across documents"}
+
+
+@pytest.mark.parametrize("name", [name if name in QUICK else long(name) for name in MODELS])
+def test_the_graph_tells_what_reordering_the_documents_shows(name):
+    model, collate, rows = MODELS[name]().eval(), DataCollatorWithFlattening(), documents(3, longest=9)
+    losses = [model(**collate(each), use_cache=False).loss.item() for each in (rows, rows[::-1])]
+    assert (losses[0] == pytest.approx(losses[1], rel=1e-6)) == (name in APART)
+    assert keeps_documents_apart(model.to("meta"), collate(rows)) == (name in APART)
+
+
+@pytest.mark.parametrize("name", ["a convolution", long("attention across documents"), long("llama")])
+def test_a_flattening_collator_gives_the_stock_logs(ranks, tmp_path, name):
+    def script(wrap, folder):
+        collator = DataCollatorWithFlattening()
+        trainer = trained(wrap(Trainer), folder, MODELS[name](), {"max_steps": 2}, data_collator=collator)
+        if torch.distributed.is_initialized():
+            assert trainer.parallel.plan.subject.batch_rows == (2 if name in APART else 1)
+        return trainer.state.log_history
+
+    logs_match(ranks(2), script, tmp_path, layout=LAYOUTS["tp"][1])

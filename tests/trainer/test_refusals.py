@@ -1,0 +1,90 @@
+"""What `sp.trainer` cannot honour is refused by name, on every rank."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from transformers import Trainer
+
+import stageplan as sp
+from tests.support.trainers import (
+    on_ranks,
+    padded,
+)
+from tests.trainer.runs import DATA, trained
+
+pytestmark = pytest.mark.own_captures
+
+
+class Reading(Trainer):
+    def compute_loss(self, model, inputs, **keywords):
+        loss = super().compute_loss(model, inputs, **keywords)
+        return loss if loss > 1 else 2 * loss
+
+
+class Logging(Trainer):
+    def compute_loss(self, model, inputs, **keywords):
+        self.log({"own": (loss := model(**inputs).loss).item()})
+        return loss
+
+
+class Recording(Trainer):
+    def __init__(self, *arguments, **keywords):
+        super().__init__(*arguments, **keywords)
+        self.seen = []
+
+    def compute_loss(self, model, inputs, **keywords):
+        self.seen.append((loss := model(**inputs).loss).item())
+        return loss
+
+
+class Stepping(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.accelerator.backward(loss := model(**inputs).loss)
+        return loss
+
+
+def failing_on_one_rank(rows):
+    assert rows[0] != DATA[4], "a damaged example"
+    return padded(rows)
+
+
+@pytest.mark.long
+def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
+    def script(wrap, folder):
+        for name, value in [
+            ("fsdp", True),
+            ("optim", "adafactor"),
+            ("use_liger_kernel", True),
+            ("debug", "underflow_overflow"),
+        ]:
+            with pytest.raises(sp.InputError, match=f"cannot honour {name}"):
+                trained(wrap(Trainer), folder, arguments={name: value})
+        with pytest.raises(sp.CaptureError, match=r"Reading.compute_loss cannot be captured(.|\n)*loss > 1"):
+            trained(wrap(Reading), folder)
+        with pytest.raises(sp.CaptureError, match=r"(?s)Logging\.compute_loss.*calls self\.log"):
+            trained(wrap(Logging), folder)
+        with pytest.raises(sp.CaptureError, match=r"Recording\.compute_loss.*changes Recording\.seen"):
+            trained(wrap(Recording), folder)
+        with pytest.raises(sp.InputError, match=r"Stepping\.training_step runs the model itself"):
+            trained(wrap(Stepping), folder)
+        with pytest.raises(sp.InputError, match="not the model's"):
+            trained(wrap(Trainer), folder, optimizers=(torch.optim.SGD([nn.Parameter(torch.ones(1))]), None))
+        with pytest.raises((AssertionError, sp.RankFailure), match="a damaged example"):
+            trained(
+                wrap(Trainer),
+                folder,
+                None,
+                {"train_sampling_strategy": "sequential"},
+                data_collator=failing_on_one_rank,
+            )
+        trained(wrap(Trainer), folder)
+
+    on_ranks(ranks(2), script, tmp_path)
+
+
+def test_only_a_trainers_class_and_known_options_are_taken():
+    with pytest.raises(sp.InputError, match=r"takes transformers\.Trainer"):
+        sp.trainer(nn.Linear)
+    with pytest.raises(sp.InputError, match="no option loss_fn"):
+        sp.trainer(Trainer, loss_fn=F.mse_loss)
