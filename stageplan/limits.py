@@ -5,8 +5,13 @@ from pathlib import Path
 
 MOST_DEVICES = 2**20
 MOST_MICROBATCHES = 2**14
+MOST_ROWS = 2**24
+"""In a whole batch."""
+MOST_ROW_TOKENS = 2**20
+"""On the command line."""
 MOST_LAYERS = 10_000
-"""In a Hugging Face config, checked before the model is built."""
+MOST_EXPERTS_OR_LABELS = 2**20
+"""These two are for a Hugging Face config, and are checked before transformers reads it."""
 MOST_MODULES = 200_000
 MOST_TRACED_CALLS = 100_000
 MOST_OPERATORS = 200_000

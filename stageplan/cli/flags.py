@@ -11,6 +11,7 @@ from typer import Argument, Option
 
 from stageplan.cluster.cluster import Cluster, preset_names
 from stageplan.errors import InputError
+from stageplan.limits import MOST_ROW_TOKENS, MOST_ROWS
 from stageplan.plan.layout import RECOMPUTE, Layout
 from stageplan.plan.schedule import SCHEDULES
 
@@ -29,8 +30,8 @@ Model = Annotated[
 ]
 Html = Annotated[Path | None, Option(help="Write the report to this file.")]
 Nodes = Annotated[int | None, Option(help="The default is 1, the file's, or the running job's.")]
-Rows = Annotated[int | None, Option(min=1, help="Rows in a whole batch, over all devices.")]
-Length = Annotated[int | None, Option(min=1, max=2**20, help="Tokens in a row.")]
+Rows = Annotated[int | None, Option(min=1, max=MOST_ROWS, help="Rows in a whole batch, over all devices.")]
+Length = Annotated[int | None, Option(min=1, max=MOST_ROW_TOKENS, help="Tokens in a row.")]
 Output = Annotated[Path | None, Option("--output", "-o", help="Save the plan to this file.")]
 DevicesPerNode = Annotated[int | None, Option(help="The default is 8, the file's, or the running job's.")]
 MemoryGib = Annotated[float | None, Option(help="Of one device.")]

@@ -15,6 +15,7 @@ from stageplan.cli.script import usage
 from stageplan.cluster.cluster import preset_names
 from stageplan.errors import InputError, StageplanError
 from stageplan.files import write_text
+from stageplan.limits import MOST_ROW_TOKENS, MOST_ROWS
 from stageplan.plan.plan import Plan
 from stageplan.report.progress import status
 from stageplan.report.text import printable
@@ -177,8 +178,12 @@ def check(
     model: Annotated[
         str | None, Argument(help="As for plan. It must fit on one device. The default is built in.")
     ] = None,
-    batch: Annotated[int | None, Option(min=1, help="Rows in a whole batch. The default is 4 for each rank.")] = None,
-    seq_len: Annotated[int | None, Option(min=1, max=2**20, help="Tokens in a row. The default is 32.")] = None,
+    batch: Annotated[
+        int | None, Option(min=1, max=MOST_ROWS, help="Rows in a whole batch. The default is 4 for each rank.")
+    ] = None,
+    seq_len: Annotated[
+        int | None, Option(min=1, max=MOST_ROW_TOKENS, help="Tokens in a row. The default is 32.")
+    ] = None,
     timeout: Annotated[float, Option(min=1, max=10**6, help="Seconds, after which a layout is taken to hang.")] = 300,
 ) -> None:
     """Compare the gradients under each kind of layout with one process's, on the running job.

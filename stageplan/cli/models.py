@@ -18,7 +18,6 @@ from stageplan.cli.configs import FUNCTION_INSTEAD, build, read_config
 from stageplan.cli.flags import Dtype
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
-from stageplan.limits import MOST_LAYERS
 
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 IN_THE_PLAN = ("mp_policy", "compile")
@@ -64,7 +63,7 @@ def options_for(source: Source, cluster: Cluster, dtype: Dtype | None, compile: 
 
 
 def policy_for(dtype: Dtype | None, cluster: Cluster) -> MixedPrecisionPolicy | None:
-    dtype = dtype or (Dtype.float32 if cluster.name.startswith("cpu") else Dtype.bfloat16)
+    dtype = dtype or (Dtype.float32 if cluster.device.kind == "cpu" else Dtype.bfloat16)
     return None if dtype == Dtype.float32 else MixedPrecisionPolicy(getattr(torch, dtype.value))
 
 
@@ -100,8 +99,6 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
         raise InputError(f"{name} needs transformers. Run: pip install transformers") from error
     transformers.logging.set_verbosity_error()
     config, reading = read_config(name)
-    if (getattr(config, "num_hidden_layers", 0) or 0) > MOST_LAYERS:
-        raise InputError(f"{name} has {config.num_hidden_layers:,} layers, over the limit of {MOST_LAYERS:,}.")
     kinds = [kind for kind in config.architectures or () if kind.endswith(_LABEL_FOR_EACH_TOKEN + _LABEL_FOR_EACH_ROW)]
     kind = next((getattr(transformers, kind) for kind in kinds if hasattr(transformers, kind)), None)
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)

@@ -58,6 +58,11 @@ for {batch} in itertools.islice(batches(), STEPS):
         print(f"loss {{loss:.3f}}", flush=True)
 parallel.save_pretrained(OUTPUT){ending}"""
 
+_COPIED_CONFIG = """\
+with tempfile.TemporaryDirectory() as folder:  # transformers takes only UTF-8 without a byte order mark
+    Path(folder, "config.json").write_text(json.dumps(json.loads(Path({path!r}).read_bytes())))
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)"""
+
 _TEXT = """\
 text = Path(TEXT).read_text("utf-8-sig") if TEXT else "\\n".join(topics.values())
 tokenizer = transformers.AutoTokenizer.from_pretrained(TOKENIZER) if TOKENIZER else None
@@ -90,11 +95,18 @@ def batches():
         yield {batch}"""
 
 
+def config_from(name: str) -> Code:
+    return Code(f"config = transformers.AutoConfig.from_pretrained({name!r}, trust_remote_code=False)")
+
+
+def config_from_a_copy(path: str) -> Code:
+    return Code(_COPIED_CONFIG.format(path=path), ["import json", "import tempfile", "from pathlib import Path"])
+
+
 def model_from_config(config: Code, kind: str, weights: str | None) -> Code:
-    """`config` is an expression that reads the config."""
     build = f'with torch.device("meta"):  # no rank builds the whole model\n    model = transformers.{kind}(config)'
     return Code(
-        f"config = {config.body}\n{build}",
+        f"{config.body}\n{build}",
         [*config.imports, "import transformers"],
         [f"WEIGHTS = {weights!r}  # EDIT: a Hugging Face name or folder. None starts from random weights."],
         {"weights": "WEIGHTS"},

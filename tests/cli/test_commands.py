@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import math
 import os
 import re
 import sys
@@ -15,6 +16,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
 import stageplan as sp
+from stageplan.cli.configs import read_config
 from tests.support.command import stageplan
 from tests.support.families import FAMILIES
 from tests.support.models import gpt2, llama
@@ -200,9 +202,46 @@ def test_an_unforeseen_error_is_no_traceback(folder, monkeypatch):
     assert stageplan("show", "plan.json")[0].startswith("error: ZeroDivisionError: division by zero\nSet STAGEPLAN")
 
 
-def test_a_huge_config_is_refused_before_it_is_built(folder):
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 10**6}))
-    assert "over the limit of 10,000" in stageplan("plan", ".", *SMALL)[0]
+@pytest.mark.parametrize(
+    ("fields", "key"),
+    [
+        ({"model_type": "llama", "num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"model_type": "qwen3", "num_hidden_layers": 10**9}, "num_hidden_layers"),  # which lists each layer's type
+        ({"model_type": "gpt2", "n_layer": 10**9}, "n_layer"),
+        ({"model_type": "t5", "num_decoder_layers": 10**9}, "num_decoder_layers"),
+        ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**9}}, "text_config.num_hidden_layers"),
+        ({"model_type": "convnext", "depths": [3, 10**9, 3, 3]}, "depths"),
+        ({"model_type": "switch_transformers", "num_experts": 10**9}, "num_experts"),
+        ({"model_type": "bert", "num_labels": 10**9}, "num_labels"),
+    ],
+)
+def test_a_huge_config_is_refused_before_it_is_read(folder, fields, key):
+    (folder / "config.json").write_text(json.dumps(fields))
+    assert f"has {key} = 1,000,000,000, over the limit of" in stageplan("plan", ".", *SMALL)[0]
+
+
+def test_a_model_with_too_many_modules_is_not_built_to_its_end(folder, monkeypatch):
+    monkeypatch.setattr("stageplan.cli.configs.MOST_MODULES", 20)
+    assert "Cannot build LlamaForCausalLM from .: it has over 20 modules" in stageplan("plan", ".", *SMALL)[0]
+
+
+@pytest.mark.parametrize("flag", ["--batch", "--seq-len"])
+@pytest.mark.parametrize("command", [["plan", ".", *SMALL], ["tune", "."], ["check", "."]], ids=lambda words: words[0])
+def test_a_huge_batch_is_refused_as_its_flag_is_read(folder, capsys, command, flag):
+    assert stageplan(*command, flag, 10**12)[0] == 2
+    assert re.search(f"{flag}.*1000000000000 is not in the range", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_and_its_script_read_a_config_as_transformers_does(folder, encoding):
+    transformers.NemotronHConfig(time_step_limit=(0.0, math.inf)).save_pretrained(folder)
+    expected, text = transformers.AutoConfig.from_pretrained(folder), (folder / "config.json").read_text()
+    assert "__float__" in text
+    (folder / "config.json").write_text(text, encoding)
+    config, code = read_config(".")
+    exec("\n".join([*code.imports, code.body]), script := {"transformers": transformers})
+    assert config.time_step_limit[1] == math.inf
+    assert config.to_diff_dict() == script["config"].to_diff_dict() == expected.to_diff_dict()
 
 
 @pytest.mark.long
