@@ -1,6 +1,8 @@
 """Times the plans of a shortlist on the running job, and picks the fastest.
 
-A trial has weights, buffers and process groups of its own, and frees them all. It never reads a weight file.
+A trial has weights, buffers and process groups of its own, and frees them all. It never reads a weight file. So its
+values may be made up, and it leaves out the model's checks of what a step computes: on a GPU, one that fails is a
+device-side assertion, which no process survives. The batch is still checked on the host, before the step.
 """
 
 import contextlib
@@ -105,7 +107,7 @@ def _measure(job: Job, example: Example, batch: Batch, plan: Plan) -> float:
             torch.accelerator.synchronize()
         return max(job.gather(time.perf_counter() - start))
 
-    with _training(Job(job.timeout_seconds), example, batch, plan) as train:
+    with _training(Job(job.timeout_seconds, is_trial=True), example, batch, plan) as train:
         timed(train)  # it connects, compiles and makes Adam's state
         times: list[float] = []
         while len(times) < _FEWEST_STEPS or (len(times) < _MOST_STEPS and sum(times) < _SECONDS_EACH):
