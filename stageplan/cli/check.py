@@ -1,47 +1,34 @@
 """`stageplan check`: trains under each kind of layout that the job allows, beside one process on the same device."""
 
 import contextlib
-import copy
 import math
 import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from stageplan.api.parallel_model import ParallelModel
-from stageplan.api.parallelize import parallelize
 from stageplan.capture.batch import Batch
-from stageplan.capture.task import Task, named_tensors, replace_tensors
+from stageplan.capture.task import named_tensors, replace_tensors
 from stageplan.cli import check_models
 from stageplan.cli.check_models import Subject
+from stageplan.cli.comparison import TOLERANCE, Comparison
 from stageplan.cli.models import IN_THE_PLAN, Source
-from stageplan.cluster.cluster import Cluster, detected
 from stageplan.errors import InputError, LayoutError, NoPlanFits, StageplanError
-from stageplan.lower.program import Program
 from stageplan.plan.layout import Layout
-from stageplan.plan.plan import Plan
 from stageplan.plan.schedule import SCHEDULES, SINGLE
 from stageplan.report.summary import submesh
 from stageplan.report.text import printable
 from stageplan.runtime.distributed.job import Job
-from stageplan.runtime.state.sharded import local
-from stageplan.sharding.strategies import offered_strategies
-from stageplan.torch_internals import pytree
 from stageplan.version import __version__
 from stageplan.weights.initialise import initial_values, own_initialiser
 
-TOLERANCE = 1e-4
-"""Of a gradient's largest entry. float32 rounds differently when a sum is split, by about a hundredth of that."""
-_SMALLEST_GRADIENT = 1e-3
-"""Of the model's largest. One that is zero in theory is rounding noise on both sides."""
-_STEPS, _STEP_SIZE = 2, 0.01
 _OTHER_KERNELS = "other kernels"
-"""In such a layout's name. Its regions take the variants that the search did not, such as a loss in chunks."""
+"""In the name of a layout whose regions take the variants that the search did not."""
 
 
 def layouts(ranks: int) -> dict[str, Layout]:
@@ -98,6 +85,21 @@ def expert_layouts(ranks: int) -> dict[str, Layout]:
     )
 
 
+def flash_layouts(ranks: int) -> dict[str, Layout]:
+    """Whole rows, and both ways to share them, since each calls attention's kernel with other queries and keys."""
+    found = [_named(ranks, "ZeRO-{zero}", zero=3)]
+    if factor := _factor(ranks):
+        found += [
+            _named(ranks, name, cp=factor, zero=1) for name in ("ZeRO-{zero}", f"ZeRO-{{zero}}, {_OTHER_KERNELS}")
+        ]
+    return dict(found)
+
+
+def grouped_layouts(ranks: int) -> dict[str, Layout]:
+    """Experts that are whole, and divided."""
+    return dict(_named(ranks, "ZeRO-{zero}", ep=ep, zero=3) for ep in (1, _factor(ranks) or 1))
+
+
 def _factor(ranks: int) -> int | None:
     return next((each for each in (2, 3) if ranks % each == 0), None)
 
@@ -115,7 +117,15 @@ def built_in_cases(ranks: int) -> list[tuple[Subject, str, Layout]]:
     rows = 4 * ranks - 1  # one piece needs filler
     decoder, classifier, all_layouts = check_models.decoder(rows), check_models.classifier(rows), layouts(ranks).items()
     few = [(name, layout) for name, layout in all_layouts if layout.cp == 1 and _OTHER_KERNELS not in name][3::6]
-    by_model = (decoder, all_layouts), (classifier, few), (check_models.mixture(rows), expert_layouts(ranks).items())
+    mixture = check_models.mixture(rows)
+    by_model: list[tuple[Subject, Iterable[tuple[str, Layout]]]] = [
+        (decoder, all_layouts),
+        (classifier, few),
+        (mixture, expert_layouts(ranks).items()),
+        # A GPU's flash and grouped kernels take only 16 bits. With two layers, rounding stays far below a real fault.
+        (check_models.in_bfloat16(check_models.decoder(rows, layers=2)), flash_layouts(ranks).items()),
+        (check_models.in_bfloat16(mixture), grouped_layouts(ranks).items()),
+    ]
     return [(subject, *each) for subject, own in by_model for each in own]
 
 
@@ -164,13 +174,16 @@ def check(job: Job, cases: Sequence[tuple[Subject, str, Layout]], may_skip: bool
     say(_describe(job))
     widths = [max(len(case[0].name) for case in cases) + 2, max(len(case[1]) for case in cases) + 2]
     say(f"\n{'model':{widths[0]}}{'layout':{widths[1]}}largest relative difference from one process")
-    verdicts = []
+    verdicts, comparisons = [], dict[str, Comparison]()
     for subject, name, layout in cases:
         try:
             with _ending_after(timeout_seconds, f"Rank {job.rank} hangs in {subject.name}, under {name}."):
-                difference, where = max(job.gather(_compare(job, subject, name, layout, 2 * timeout_seconds)))
-            verdicts.append("ok" if difference <= TOLERANCE else "DIFFERS")
-            outcome = f"{difference:.0e}  {verdicts[-1]}{'' if verdicts[-1] == 'ok' else f' in {where}'}"
+                if subject.name not in comparisons:
+                    comparisons[subject.name] = Comparison(job, subject, 2 * timeout_seconds)
+                difference, where, tolerance = comparisons[subject.name].under(layout, _OTHER_KERNELS in name)
+            verdicts.append("ok" if difference <= tolerance else "DIFFERS")
+            allowed = "" if tolerance == TOLERANCE else f" of {tolerance:.0e} allowed"
+            outcome = f"{difference:.0e}{allowed}  {verdicts[-1]}{'' if verdicts[-1] == 'ok' else f' in {where}'}"
         except (LayoutError, NoPlanFits) as error:
             verdicts.append("skipped" if may_skip else "REFUSED")
             outcome = f"{verdicts[-1]}: {str(error).partition('. ')[0]}"
@@ -178,7 +191,7 @@ def check(job: Job, cases: Sequence[tuple[Subject, str, Layout]], may_skip: bool
             raise StageplanError(f"In {subject.name}, under {name}: {error}") from error
         say(f"{subject.name:{widths[0]}}{name:{widths[1]}}{outcome}")
     ran, matching = len(verdicts) - verdicts.count("skipped"), verdicts.count("ok")
-    say(f"\n{matching} of {ran} match one process, to {TOLERANCE:.0e}.")
+    say(f"\n{matching} of {ran} match one process, to {TOLERANCE:.0e} in float32.")
     return 0 < matching == ran
 
 
@@ -209,81 +222,3 @@ def _ending_after(seconds: float, message: str) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
-
-
-def _fast_links() -> Cluster:
-    """The running job, as if splitting paid even for a tiny model. Otherwise plans would leave most of it whole."""
-    cluster = detected()[0]
-    device = cluster.device.model_copy(update={"tflops_32_bit": 1e-4, "launch_microseconds": 0, "multiprocessors": 0})
-    links = cluster.intra_node.model_copy(update={"gbytes_per_second": 100, "latency_microseconds": 0, "measured": {}})
-    return cluster.model_copy(update={"device": device, "intra_node": links})
-
-
-def _compare(job: Job, subject: Subject, name: str, layout: Layout, timeout_seconds: float) -> tuple[float, str]:
-    """This rank's largest difference, and what it is in. An update lies between the steps."""
-    reference, target = copy.deepcopy(subject.model).to(job.device), subject.options.get("target")
-    loss_of = _in_one_process(reference, subject, job.device)
-    options = {"layout": layout, "cluster": _fast_links(), "timeout": timeout_seconds, **subject.options}
-    parallel = parallelize(copy.deepcopy(subject.model), subject.inputs, **options)
-    if _OTHER_KERNELS in name:
-        plan = _with_other_variants(parallel._runtime.programs.first)
-        parallel.close()
-        parallel = parallelize(copy.deepcopy(subject.model), subject.inputs, plan=plan, **options)
-    differences: dict[str, float] = {}
-    optimizers = [torch.optim.SGD(each.parameters(), _STEP_SIZE) for each in (parallel, reference)]
-    for step in range(1, _STEPS + 1):
-        loss, expected = parallel.step(subject.inputs, target), job.together(loss_of)
-        expected.backward()
-        found = {"the loss": _difference(loss, expected, expected), **_gradient_differences(parallel, reference)}
-        norm, expected = parallel.clip_grad_norm_(1.0), nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
-        found["the gradients' norm"] = _difference(norm, expected, expected)
-        differences |= {f"{what} at step {step}, on rank {job.rank}": size for what, size in found.items()}
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    parallel.close()
-    return max((size, where) for where, size in differences.items())
-
-
-def _with_other_variants(program: Program) -> Plan:
-    stages = []
-    for stage, placed in zip(program.plan.stages, program.stages):
-        shardings = list(stage.shardings)
-        for block, own in zip(stage.blocks, placed):
-            names = []
-            for operator, name in zip(own.block.operators, own.sharding.strategies):
-                offered = [each.name for each in offered_strategies(operator, stage.tp, program.capture.sizes)]
-                others = (each for each in offered if each != name and each.split(",")[0] == name.split(",")[0])
-                names.append(next(others, name))
-            shardings[block.sharding] = own.sharding.model_copy(update={"strategies": names})
-        stages.append(stage.model_copy(update={"shardings": shardings}))
-    return program.plan.model_copy(update={"stages": stages})
-
-
-def _in_one_process(model: nn.Module, subject: Subject, device: torch.device) -> Callable[[], torch.Tensor]:
-    loss_fn = subject.options.get("loss_fn")
-    task = Task(model, copy.deepcopy(loss_fn).to(device) if isinstance(loss_fn, nn.Module) else loss_fn)
-    batch = Batch.of(subject.inputs, subject.options.get("target"), subject.options.get("batch_dims"))
-    tensors = pytree.tree_map(lambda tensor: tensor.to(device), batch.tensors)
-    return lambda: task.score(*task.call(batch, tensors))["loss"]
-
-
-def _gradient_differences(parallel: ParallelModel, reference: nn.Module) -> Mapping[str, float]:
-    """Each rank compares its own shards, so that a copy which differs from the others is found too."""
-    expected = {name: parameter.grad for name, parameter in reference.named_parameters()}
-    floor = _SMALLEST_GRADIENT * torch.stack([each.abs().max() for each in expected.values() if each is not None]).max()
-    differences = {}
-    for name, held in parallel._runtime.parameters.held.items():
-        ours, theirs = held.parameter.grad, expected[name]
-        if ours is None or theirs is None:
-            difference = 0.0 if ours is theirs else math.inf
-        else:
-            difference = _difference(local(ours), held.shard_of(theirs), theirs.abs().max().maximum(floor))
-        differences[f"the gradient of {name.removeprefix('model.')}"] = difference
-    return differences
-
-
-def _difference(found: torch.Tensor, expected: torch.Tensor, size: torch.Tensor) -> float:
-    if found.equal(expected):
-        return 0.0
-    return float(((found - expected).abs().max() / size.abs()).detach().nan_to_num(math.inf, math.inf))

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 
 _VOCABULARY, _WIDTH, _HEADS, _LENGTH, _CLASSES, _WINDOW = 50, 32, 8, 15, 5, 6
@@ -18,6 +19,11 @@ class Subject(NamedTuple):
     inputs: Any
     options: Mapping[str, Any]
     """For `parallelize`."""
+
+
+def in_bfloat16(subject: Subject) -> Subject:
+    policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
+    return subject._replace(name=f"{subject.name}, bfloat16", options={**subject.options, "mp_policy": policy})
 
 
 class _Layer(nn.Module):
@@ -43,10 +49,10 @@ class _Layer(nn.Module):
 class _Decoder(nn.Module):
     """Its head is tied to its embedding. Every other layer sees documents, padding and a window."""
 
-    def __init__(self) -> None:
+    def __init__(self, layers: int) -> None:
         super().__init__()
         self.embedding, self.norm = nn.Embedding(_VOCABULARY, _WIDTH), nn.LayerNorm(_WIDTH)
-        self.layers = nn.ModuleList(_Layer() for _ in range(LAYERS))
+        self.layers = nn.ModuleList(_Layer() for _ in range(layers))
 
     def forward(self, ids: torch.Tensor, documents: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         x, keys, own = self.embedding(ids), torch.arange(ids.shape[1], device=ids.device), documents[:, None, None]
@@ -57,12 +63,12 @@ class _Decoder(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
 
 
-def decoder(rows: int) -> Subject:
+def decoder(rows: int, layers: int = LAYERS) -> Subject:
     ids, labels = torch.randint(_VOCABULARY, (2, rows, _LENGTH))
     labels[0, : _LENGTH // 2] = -100
     documents = (torch.rand(rows, _LENGTH) < 0.15).cumsum(1)
     documents[0, : _LENGTH // 2] = -1  # padding
-    return Subject("decoder", _Decoder(), {"ids": ids, "documents": documents, "labels": labels}, {})
+    return Subject("decoder", _Decoder(layers), {"ids": ids, "documents": documents, "labels": labels}, {})
 
 
 class _Mixture(nn.Module):
@@ -72,11 +78,11 @@ class _Mixture(nn.Module):
         self.gate_and_up = nn.Parameter(torch.randn(_EXPERTS, _WIDTH, 96) / _WIDTH**0.5)
         self.down = nn.Parameter(torch.randn(_EXPERTS, 48, _WIDTH) / 48**0.5)
 
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, x: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Also gives its balancing loss. Every token's first choice is the first expert, whose rank is overfull."""
         tokens = self.norm(x).flatten(0, 1)
         scores = self.router(tokens).softmax(1)
-        ids = functional.pad(scores[:, 1:].argmax(1, keepdim=True) + 1, [1, 0])
+        ids = functional.pad((scores[:, 1:] + bias.flatten(0, 1)).argmax(1, keepdim=True) + 1, [1, 0])
         order, chosen = ids.flatten().argsort(), functional.one_hot(ids.flatten(), _EXPERTS)
         ends = chosen.sum(0).cumsum(0, dtype=torch.int32)
         gate, up = functional.grouped_mm(tokens[order // 2], self.gate_and_up, offs=ends).chunk(2, 1)
@@ -90,16 +96,18 @@ class _Mixtures(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(_Mixture() for _ in range(_SPARSE_LAYERS))
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
         losses = []
         for layer in self.layers:
-            x, balancing = layer(x)
+            x, balancing = layer(x, bias)
             losses.append(balancing)
         return x.square().mean() + torch.stack(losses).sum()
 
 
 def mixture(rows: int) -> Subject:
-    return Subject("experts", _Mixtures(), torch.randn(rows, _LENGTH, _WIDTH), {})
+    """A bias decides each token's second choice, or rounding could send it to another expert than in one process."""
+    bias = 2.0 * functional.one_hot(torch.randint(_EXPERTS - 1, (rows, _LENGTH)), _EXPERTS - 1)
+    return Subject("experts", _Mixtures(), (torch.randn(rows, _LENGTH, _WIDTH), bias), {})
 
 
 def classifier(rows: int) -> Subject:
