@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan.api.arguments import require, require_count, require_function
+from stageplan.api.distribute import distribute
 from stageplan.api.example import Example, policy_of
 from stageplan.api.parallel_model import ParallelModel, PathLike
 from stageplan.api.room import naming_other_models, room_left, warn_if_crowded
@@ -22,12 +23,7 @@ from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
-from stageplan.runtime.distributed.mesh import Mesh
-from stageplan.runtime.runtime import Runtime
-from stageplan.runtime.state.buffers import Buffers
-from stageplan.runtime.state.parameters import Parameters
-from stageplan.runtime.state.released import ReleasedParameter, as_meta_model, release_parameters
-from stageplan.runtime.state.state_dict import ModelState
+from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
 from stageplan.sharding.custom import Rule
 from stageplan.weights.sources import Sources
 
@@ -137,19 +133,7 @@ def parallelize(
                 chosen = fastest_plan(job, example, Batch.of(inputs, target, batch_dims), left, layout, trials, cache)
         else:
             chosen = job.from_first_rank(lambda: choose_plan(example, given))
-
-        programs = example.first_programs(job, chosen)
-        mesh, buffers = Mesh(job, chosen), Buffers(model, job.device)
-        with as_meta_model(model):
-            parameters = Parameters(task, programs.first, mesh)
-            buffer_values = sources.fill(job, parameters, seed)
-            state = ModelState(model, mesh, parameters, buffers)
-    buffers.fill(buffer_values)
-    release_parameters(model)
-    if example.mode == "train" and not model.training:
-        model.train()
-    programs.keep_first_for_present_state()
-    return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)
+    return distribute(job, example, chosen, sources, seed)
 
 
 def running_cluster(cluster: Cluster | None, ranks: int) -> Cluster:

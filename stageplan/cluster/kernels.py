@@ -1,7 +1,7 @@
 """Which of torch's fused kernels a device has.
 
-ROCm's torch calls an AMD GPU `cuda` too, and reports a capability for it: 9.4 for an MI300X. But its flash kernel aligns
-windows at the top left, and its `grouped_mm` loops over the experts. So these kernels count only on NVIDIA's GPUs.
+ROCm's torch calls an AMD GPU `cuda` too, and reports a capability for it: 9.4 for an MI300X. But its flash kernel
+aligns windows at the top left, and its `grouped_mm` loops over the experts. So these count only on NVIDIA's GPUs.
 """
 
 import torch

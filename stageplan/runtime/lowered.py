@@ -14,7 +14,6 @@ from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng, seeded_generator
 from stageplan.lower.stage import BlockFunctions, LoweredStage
 from stageplan.passes.whole_batch import BUFFER, REAL_ROWS
-from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.torch_internals import storage_id, version_of
@@ -134,11 +133,13 @@ class LoweredProgram:
             passing_checks(self._checks(self._lookup_on_host(inputs)))
 
     @torch.no_grad()
-    def summarise(self, statistics: NamedTensors, of_tail: NamedTensors | None = None) -> dict[str, torch.Tensor]:
+    def summarise(
+        self, statistics: NamedTensors, has_true_values: bool, of_tail: NamedTensors | None = None
+    ) -> dict[str, torch.Tensor]:
         """From the whole batch's statistics, write the buffers that follow from them, and return the other results."""
         names = {value: name for name, value in self._whole_batch.summary.inputs.items()}
         results = self._summary(lambda value: statistics[names[value]]) | dict(of_tail or {})
-        if not is_fake():  # where values mean nothing
+        if has_true_values:  # made-up ones may fail a check, which ends the process on a GPU
             has_gradients = bool(self._graph.differentiable) and not self._graph.is_open
             results = passing_checks(results, "The gradients now include this batch's." if has_gradients else "")
         for name in self._whole_batch.tallied:

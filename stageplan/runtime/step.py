@@ -145,12 +145,13 @@ class Step:
         names = [name for name in self.program.graph.outputs if not name.startswith(TO_TAIL)]
         combined, of_tail = self._combined(outcome.reports, names), dict(outcome.of_tail)
         loss = of_tail.pop("loss") if "loss" in of_tail else combined["loss"]
-        return loss, self.lowered.summarise(combined, of_tail)
+        return loss, self.lowered.summarise(combined, self._mesh.job.has_true_values, of_tail)
 
     def summarise(self, outcome: Outcome) -> dict[str, torch.Tensor]:
         """For a call without a loss. Returns the tail's outputs."""
         names = list(self.program.capture.whole_batch.summary.inputs)
-        return self.lowered.summarise(self._combined(outcome.reports, names), outcome.of_tail)
+        combined = self._combined(outcome.reports, names)
+        return self.lowered.summarise(combined, self._mesh.job.has_true_values, outcome.of_tail)
 
     def _combined(self, reports: Reports, names: Sequence[str]) -> dict[str, torch.Tensor]:
         job = self._mesh.job

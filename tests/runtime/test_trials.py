@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 import stageplan as sp
 from stageplan import Layout
 from stageplan.api import trials
+from stageplan.ir.graph import CHECK
+from stageplan.runtime import lowered
 from stageplan.runtime.runtime import Runtime
 from stageplan.weights.files import WeightFiles
 from tests.support.command import stageplan
@@ -96,6 +98,29 @@ def test_a_plan_that_does_not_fit_one_rank_is_never_run_together(ranks):
                 sp.parallelize(with_state(), X, trials=2, layout=Layout(dp=2))
         assert {each.layout.dp for each in plan.trials if each.measured_seconds is None} == {2}
         assert {each.dp for each in together} == {plan.layout.dp} == {1} and "out of memory" in str(plan)
+
+    ranks(2).run(case)
+
+
+def test_made_up_values_never_meet_the_models_own_check(ranks):
+    """On a GPU, a check that fails ends the process."""
+
+    def forward(model, x):
+        if (model.layer(x) != 8).any():  # as it is with all weights at 1
+            raise ValueError("not the true weights")
+        return model.layer(x).mean()
+
+    def case():
+        x, model = torch.ones(8, 8), Calling(forward, layer=nn.Linear(8, 8, bias=False, device="meta"))
+        with briefly(), mock.patch.object(lowered, "passing_checks", wraps=lowered.passing_checks) as checking:
+            parallel = sp.parallelize(model, x, trials=1, init_fn=lambda module: nn.init.ones_(module.layer.weight))
+        assert not any(has_failed(call.args[0]) for call in checking.call_args_list)
+        assert parallel.plan.trials[0].measured_seconds and parallel.step(x) == 8
+        with pytest.raises(sp.InputError, match="own check fails"):
+            parallel.step(2 * x)
+
+    def has_failed(results):
+        return any(result for name, result in results.items() if name.startswith(CHECK))
 
     ranks(2).run(case)
 

@@ -57,7 +57,8 @@ class Forward:
             buffers.share_updates(updates, updates, axes.data, axes.data_groups)
         if statistics := list(self._capture.whole_batch.summary.inputs):
             graph = self._capture.graph
-            lowered.summarise(combine(graph, self._sizes, [outputs], statistics, True, axes.data_groups, device))
+            combined = combine(graph, self._sizes, [outputs], statistics, True, axes.data_groups, device)
+            lowered.summarise(combined, has_true_values=not axes.hosts.is_fake)
 
         outputs = {n: placed(outputs[n], n, self._capture, self._sizes, axes, to) for n, to in self._wanted.items()}
         for output in outputs.values():
