@@ -15,6 +15,8 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.task import (
     Task,
     cast_floats,
+    named_tensors,
+    replace_tensors,
     restoring_tensors,
     without_hub_kernels,
 )
@@ -89,7 +91,8 @@ class Comparison:
         plan = job.from_first_rank(lambda: example.search(_fast_links(), layout, cache=None))
         if has_other_kernels:
             plan = _with_other_variants(example.first_programs(job, plan).first)
-        with restoring_tensors(model):
+        with restoring_tensors(model):  # the ranks take copies, and the next layout has the model as it was
+            replace_tensors(model, {tensor: copy.deepcopy(tensor) for tensor in named_tensors(model).values()})
             parallel = distribute(Job(self._timeout_seconds), example, plan, Sources(model, None, None), seed=0)
             differences = self._train(parallel, reference)
             parallel.close()
@@ -103,7 +106,7 @@ class Comparison:
         for step in range(1, _STEPS + 1):
             loss = parallel.step(self._subject.inputs, self._subject.options.get("target"))
             expected = job.together(lambda: self._backward(reference))
-            gradients = {name: each.parameter.grad for name, each in held.items()}
+            gradients = {name: _own_gradient(each.parameter) for name, each in held.items()}
             found = _difference_of_gradients(gradients, reference, lambda name, whole: held[name].shard_of(whole))
             found["the loss"] = _difference(loss, expected, expected)
             norm, expected = parallel.clip_grad_norm_(1.0), nn.utils.clip_grad_norm_(reference.parameters(), 1.0)
@@ -113,6 +116,10 @@ class Comparison:
                 optimizer.step()
                 optimizer.zero_grad()
         return differences
+
+
+def _own_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
+    return None if parameter.grad is None else local(parameter.grad)
 
 
 def _fast_links() -> Cluster:
@@ -148,7 +155,7 @@ def _difference_of_gradients(found: Gradients, reference: nn.Module, part_of: Pa
         if ours is None or (theirs := expected[name]) is None:
             difference = 0.0 if ours is expected[name] else math.inf
         else:
-            difference = _difference(local(ours), part_of(name, theirs), theirs.abs().max().maximum(floor))
+            difference = _difference(ours, part_of(name, theirs), theirs.abs().max().maximum(floor))
         differences[f"the gradient of {name.removeprefix('model.')}"] = difference
     return differences
 

@@ -4,8 +4,12 @@ import os
 
 
 def srun_tasks() -> int:
-    """How many processes `srun` has started side by side, where torchrun has not numbered them. Otherwise 1."""
-    return 1 if "RANK" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    """How many processes `srun` has started side by side, where torchrun has not numbered them. Otherwise 1.
+
+    With `WORLD_SIZE=1`, the user says that each is a job of its own.
+    """
+    is_placed = "RANK" in os.environ or os.environ.get("WORLD_SIZE") == "1"
+    return 1 if is_placed else int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
 
 
 def rank() -> int | None:
@@ -21,8 +25,9 @@ def ranks() -> int:
 
 
 def tasks_left_apart() -> int:
-    """For a process that runs alone: how many tasks Slurm has started, or set aside, for its job."""
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", os.environ.get("SLURM_NTASKS", 1)))
+    """For a process that runs alone: how many tasks Slurm has set aside for its job, unless the user has said 1."""
+    is_meant = os.environ.get("WORLD_SIZE") == "1"
+    return 1 if is_meant else int(os.environ.get("SLURM_STEP_NUM_TASKS", os.environ.get("SLURM_NTASKS", 1)))
 
 
 def local_rank() -> int:

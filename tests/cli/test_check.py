@@ -94,7 +94,7 @@ def as_on_a_gpu(fault):
         return times(groups, rows, stack, out)
 
     with mock.patch.object(fused, "forward", flash), mock.patch.object(products.Groups, "times", grouped), fault():
-        return taken, checking(("ZeRO-0", "ZeRO-3"), kinds=KINDS[2:])[1]
+        return taken, *checking(("ZeRO-0", "ZeRO-3"), kinds=KINDS[2:])
 
 
 def a_key_too_few():
@@ -127,8 +127,8 @@ def a_token_at_the_next_expert():
     ],
 )
 def test_bfloat16_reaches_a_gpus_kernels_and_shows_a_small_fault_in_them(ranks, fault, verdicts):
-    taken, text = ranks(1).run(as_on_a_gpu, fault)[0]
-    print(text)
+    taken, status, text = ranks(1).run(as_on_a_gpu, fault)[0]
+    assert status == ("DIFFERS" in verdicts), text
     assert {name: set(answers) for name, answers in taken.items()} == {"flash": {True}, "grouped": {True}}
     assert re.findall(r"bfloat16 .* allowed  (\w+)", text) == verdicts
 

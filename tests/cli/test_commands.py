@@ -229,7 +229,7 @@ def test_a_model_with_too_many_modules_is_not_built_to_its_end(folder, monkeypat
 @pytest.mark.parametrize("command", [["plan", ".", *SMALL], ["tune", "."], ["check", "."]], ids=lambda words: words[0])
 def test_a_huge_batch_is_refused_as_its_flag_is_read(folder, capsys, command, flag):
     assert stageplan(*command, flag, 10**12)[0] == 2
-    assert re.search(f"{flag}.*1000000000000 is not in the range", capsys.readouterr().err)
+    assert re.search(f"Invalid value for '{flag}'.*(16777216|1048576)", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -42,8 +42,13 @@ def test_srun_forms_one_job_or_says_that_it_did_not(ranks):
     tasks = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
 
     def apart():
-        with pytest.warns(UserWarning, match="Slurm has 2 tasks.*MASTER_ADDR"):
-            return started_with(tasks)
+        with pytest.raises(sp.InputError, match=r"srun has started 2 tasks.*MASTER_ADDR.*WORLD_SIZE=1"):
+            started_with(tasks)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        with pytest.warns(UserWarning, match="Slurm has 2 tasks.*MASTER_ADDR"):  # as in sbatch's script, without srun
+            assert started_with({"SLURM_NTASKS": "2"}) == (0, 1)
+        with no_warnings():
+            return started_with(tasks | {"WORLD_SIZE": "1"})
 
     def together():
         with no_warnings():

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from stageplan.cluster import launcher
 from stageplan.cluster.detect import backend_for, own_device
-from stageplan.errors import StageplanError
+from stageplan.errors import InputError, StageplanError
 from stageplan.runtime.distributed.fake_group import fake_pipeline_group
 from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend, is_fake
 from stageplan.torch_internals import (
@@ -126,6 +126,12 @@ def _start_process_group(device: torch.device, timeout_seconds: float) -> None:
     if (rank := launcher.rank()) is not None:
         timeout = timedelta(seconds=max(timeout_seconds, 60))
         dist.init_process_group(backend, timeout=timeout, rank=rank, world_size=launcher.ranks())
+    elif (tasks := launcher.srun_tasks()) > 1:
+        raise InputError(
+            f"srun has started {tasks} tasks, which have no address at which to meet. Each would train alone, and "
+            "overwrite the others' files. Export MASTER_ADDR and MASTER_PORT, or use torchrun. If each task is meant "
+            "to be a job of its own, export WORLD_SIZE=1."
+        )
     else:
         if (tasks := launcher.tasks_left_apart()) > 1:
             warnings.warn(
