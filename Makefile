@@ -5,7 +5,6 @@ TORCH ?= $(DEFAULT_TORCH)
 VENV := $(if $(filter $(DEFAULT_TORCH),$(TORCH)),.venv,.venv-torch-$(TORCH))
 BIN := $(VENV)/bin
 READY := $(VENV)/ready
-WITH_TRL := $(VENV)/with-trl
 # Packages are compiled as they are imported, which is far quicker than compiling them all.
 export PYTHONDONTWRITEBYTECODE :=
 export HF_HUB_DISABLE_TELEMETRY := 1
@@ -16,18 +15,11 @@ GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr 127.0.0.1
 
 .PHONY: demo test lint test-sweeps test-models test-fuzz test-compile test-examples test-browser test-hosts
-.PHONY: test-install test-gpu test-sparse-models test-trainers
-.PHONY: bench-planning bench-published bench-grid bench-step bench-prediction bench-memory bench-families
-.PHONY: bench-schedules bench-loading bench-reads bench-trials bench-long-rows bench-long-context
-.PHONY: bench-experts bench-experts-step bench-experts-memory bench-saving bench-trainer-logs bench-trainer-step
+.PHONY: test-install test-gpu test-sparse-models test-trainers test-all bench
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
-	touch $@
-
-$(WITH_TRL): $(READY)
-	$(BIN)/pip install --quiet --no-compile --editable '.[trl]'
 	touch $@
 
 demo: $(READY)
@@ -42,11 +34,15 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+test-all: $(READY)
+	$(BIN)/pip install --quiet playwright
+	$(BIN)/python -m tests.all $(ONLY)
+
 test-sweeps: $(READY)
 	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \
 		tests/capture/test_capture.py -k 'not compiled'
 
-test-trainers: $(WITH_TRL)
+test-trainers: $(READY)
 	$(PYTEST) -m '' tests/trainer
 
 test-gpu:
@@ -74,64 +70,27 @@ test-hosts: $(READY)
 test-install: $(READY)
 	$(BIN)/pytest -m '' tests/test_install.py
 
-test-examples: $(WITH_TRL)
+test-examples: $(READY)
 	$(BIN)/pytest -m long tests/test_examples.py tests/cli
 
-bench-planning: $(READY)
-	$(BIN)/pip install --quiet 'pulp>=3.3.1,<4'  # for the commit that it compares with
-	$(BIN)/python benchmarks/planning.py $(BASELINE)
+# `make bench NAME=long-rows` runs benchmarks/long_rows.py. These run under torchrun, once for each number of ranks.
+ON_TWO_RANKS := step experts-step prediction trials families schedules saving trainer-step
+ON_FOUR_RANKS := memory experts-memory loading
+BENCHMARKS := $(ON_TWO_RANKS) $(ON_FOUR_RANKS) long-rows planning reads grid published long-context experts trainer-logs
+RANKS ?= $(if $(filter $(ON_TWO_RANKS),$(NAME)),2,$(if $(filter $(ON_FOUR_RANKS),$(NAME)),4,$(RANKS_$(NAME))))
+RANKS_long-rows := 1 2 4
+SCRIPT_schedules := schedules/compare.py
+SCRIPT_step := $(if $(BASELINE),benchmarks/step_baseline.py)
+SCRIPT = $(or $(SCRIPT_$(NAME)),benchmarks/$(subst -,_,$(NAME)).py)
+ARGUMENTS = $(if $(RUNS),"$(RUNS)") $(if $(MODELS),"$(MODELS)") $(ONLY)
 
-bench-step: $(READY)
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/step.py $(ONLY)
-
-bench-reads: $(READY)
-	OMP_NUM_THREADS=1 $(BIN)/python benchmarks/reads.py
-
-bench-published: $(READY)
-	$(BIN)/python benchmarks/published.py "$(RUNS)"
-
-bench-long-context: $(READY)
-	$(BIN)/python benchmarks/long_context.py "$(RUNS)" "$(MODELS)"
-
-bench-experts: $(READY)
-	$(BIN)/python benchmarks/experts.py "$(RUNS)" "$(MODELS)" $(ONLY)
-
-bench-experts-step: $(READY)
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/experts_step.py
-
-bench-experts-memory: $(READY)
-	$(TORCHRUN) --nproc-per-node 4 benchmarks/experts_memory.py
-
-bench-long-rows: $(READY)
-	status=0; for ranks in $(or $(RANKS),1 2 4); do \
-		$(TORCHRUN) --nproc-per-node $$ranks benchmarks/long_rows.py || status=1; done; exit $$status
-
-bench-grid: $(READY)
-	$(BIN)/python benchmarks/grid.py
-
-bench-prediction: $(READY)
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/prediction.py
-
-bench-trials: $(READY)
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/trials.py
-
-bench-memory: $(READY)
-	$(TORCHRUN) --nproc-per-node 4 benchmarks/memory.py
-
-bench-families: $(READY)
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/families.py
-
-bench-schedules: $(READY)
-	PYTHONPATH=benchmarks $(TORCHRUN) --nproc-per-node $(or $(RANKS),2) schedules/compare.py
-
-bench-saving: $(READY)
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/saving.py
-
-bench-trainer-logs: $(WITH_TRL)
-	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/trainer_logs.py $(ONLY)
-
-bench-trainer-step: $(READY)
-	$(TORCHRUN) --nproc-per-node 2 benchmarks/trainer_step.py
-
-bench-loading: $(READY)
-	$(TORCHRUN) --nproc-per-node 4 benchmarks/loading.py
+bench: export PYTHONPATH := $(CURDIR):benchmarks
+bench: $(READY)
+	$(if $(filter $(BENCHMARKS),$(NAME)),,$(error NAME must be one of: $(sort $(BENCHMARKS))))
+	$(if $(BASELINE),$(if $(filter step planning,$(NAME)),,$(error Only step and planning take a BASELINE)))
+ifeq ($(strip $(RANKS)),)
+	CUDA_VISIBLE_DEVICES= $(if $(filter reads,$(NAME)),OMP_NUM_THREADS=1) $(BIN)/python $(SCRIPT) $(ARGUMENTS)
+else
+	status=0; for ranks in $(RANKS); do \
+		$(TORCHRUN) --nproc-per-node $$ranks $(SCRIPT) $(ARGUMENTS) || status=1; done; exit $$status
+endif

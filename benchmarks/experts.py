@@ -1,6 +1,6 @@
 """Holds the plans for mixtures of experts against other people's measurements on H100 clusters. Ours are predictions.
 
-make bench-experts RUNS=experts-and-long.csv MODELS=models.json [ONLY=part-of-a-sweep's-name]
+make bench NAME=experts RUNS=experts-and-long.csv MODELS=models.json [ONLY=part-of-a-sweep's-name]
 """
 
 import math

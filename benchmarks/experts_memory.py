@@ -1,6 +1,6 @@
 """The peak memory of mixtures of experts on four CPU ranks, beside the prediction, under even and the worst routing.
 
-make bench-experts-memory
+make bench NAME=experts-memory
 """
 
 import itertools

@@ -1,6 +1,6 @@
 """A training step of a mixture of experts on two CPU ranks, beside transformers' own expert parallelism and FSDP2.
 
-make bench-experts-step
+make bench NAME=experts-step
 """
 
 import statistics

@@ -1,6 +1,6 @@
 """Predicted peak memory against the measured bytes of tensors, for other kinds of model, on two CPU ranks.
 
-make bench-families
+make bench NAME=families
 """
 
 import sys

@@ -1,6 +1,6 @@
 """The searched plan beside the best of a grid of Megatron-style layouts. Both times are predictions.
 
-make bench-grid
+make bench NAME=grid
 """
 
 import itertools

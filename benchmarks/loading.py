@@ -1,6 +1,6 @@
 """The peak memory that loading a Llama of 1.1 billion parameters from safetensors adds to each of four ranks.
 
-    make bench-loading
+    make bench NAME=loading
 
 It writes 4.4 GB of random float32 weights to a temporary folder. Memory is Linux's high-water mark of resident pages,
 mapped file pages among them, over the whole of `parallelize`: capture and search count too.

@@ -1,6 +1,6 @@
 """Holds the plans for long rows against other people's measurements on GPU clusters. Ours are predictions.
 
-make bench-long-context RUNS=experts-and-long.csv MODELS=models.json
+make bench NAME=long-context RUNS=experts-and-long.csv MODELS=models.json
 """
 
 import sys

@@ -4,7 +4,7 @@
 2: packed rows beside transformers under DDP
 2 and 4: the activations under context parallelism
 
-make bench-long-rows
+make bench NAME=long-rows
 """
 
 import statistics

@@ -1,6 +1,6 @@
 """Predicted peak memory against the measured bytes of tensors, on four CPU ranks.
 
-make bench-memory
+make bench NAME=memory
 """
 
 import functools

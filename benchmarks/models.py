@@ -32,6 +32,14 @@ def vit() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
 
 
 MODELS = {"Llama": llama, "GPT-2": gpt2, "ViT": vit}
+MICROBATCHES, CUT = 4, 3
+STEP_PINS = {
+    "searched": {},
+    "fsdp 2": {"dp": 2, "zero": 3, "microbatches": 1},
+    "tp 2": {"tp": 2, "split_weights": True, "microbatches": 1},
+    "pp 2": {"cuts": [f"model.layers.{CUT}"], "schedule": "1f1b", "microbatches": MICROBATCHES},
+}
+"""The Llama's plans that are timed beside hand-written steps, and beside another commit's."""
 LAYOUTS = [
     {},
     {"dp": 2, "zero": 0, "microbatches": 4},

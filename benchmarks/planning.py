@@ -1,28 +1,21 @@
-"""The CPU time that planning Llama 3 at length 8,192 takes, beside an earlier commit's. Each has a process of its own.
+"""The CPU time that planning Llama 3 at length 8,192 takes, beside another commit's. Each has a process of its own.
 
-make bench-planning [BASELINE=5fe66a5]
+make bench NAME=planning [BASELINE=9ba0bbc] [ONLY=8B]
 """
 
 import json
 import os
 import resource
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
+
+from baseline import NO_WORSE, ROOT, check_import, checked_out, started_with
 
 ROUNDS = 3
 CASES = {"8B": (64, 128), "70B": (512, 512), "405B": (16_384, 2048)}
 """H100s, and rows in a batch."""
-TARGETS = {
-    "6a7c203": {"8B": 0.9, "70B": 0.75, "405B": 0.65},
-    "5fe66a5": dict.fromkeys(CASES, 1.15),
-    "c47fd12": dict.fromkeys(CASES, 1.0),
-}
-"""As shares of a commit's time. The second is the last without regions and a context axis."""
-ROOT = Path(__file__).resolve().parents[1]
 
 
 def measure(size: str) -> None:
@@ -30,7 +23,7 @@ def measure(size: str) -> None:
 
     import stageplan as sp
 
-    assert Path(sp.__file__).is_relative_to(os.environ["PYTHONPATH"])
+    check_import()
     devices, rows = CASES[size]
     model, started = llama3(size), time.process_time()
     planner, captured = planner_for(model, rows), time.process_time()
@@ -40,29 +33,22 @@ def measure(size: str) -> None:
     print(json.dumps([finished, f"{finished:.1f} CPU s = {parts}; {peak_gib:.2f} GiB;{str(plan).splitlines()[1]}"]))
 
 
-def compare(size: str, baseline: str) -> bool:
+def compare(size: str, commit: str, folder: Path) -> bool:
     """The two start together, so that they meet the same machine."""
     rounds = []
     for _ in range(ROUNDS):
-        command, environments = (
-            [sys.executable, __file__, size],
-            (os.environ | {"PYTHONPATH": str(p)} for p in (ROOT, baseline)),
-        )
-        running = [subprocess.Popen(command, env=each, stdout=subprocess.PIPE) for each in environments]
+        running = [started_with(each, __file__, "measure", size) for each in (ROOT, folder)]
         rounds.append([json.loads(process.communicate()[0]) for process in running])
     ratios = [ours[0] / theirs[0] for ours, theirs in rounds]
-    ratio, devices, target = statistics.median_low(ratios), CASES[size][0], TARGETS[BASELINE][size]
+    ratio, devices = statistics.median_low(ratios), CASES[size][0]
     ours, theirs = rounds[ratios.index(ratio)]
-    print(f"{size} on {devices:,} H100s: {ratio:.2f} (target {target}), from {min(ratios):.2f} to {max(ratios):.2f}")
-    print(f"  now:     {ours[1]}\n  {BASELINE}: {theirs[1]}", flush=True)
-    return ratio <= target
+    print(f"{size} on {devices:,} H100s: {ratio:.2f} (target {NO_WORSE}), from {min(ratios):.2f} to {max(ratios):.2f}")
+    print(f"  now:     {ours[1]}\n  {commit}: {theirs[1]}", flush=True)
+    return ratio <= NO_WORSE
 
 
-if set(sys.argv) & CASES.keys():
-    sys.exit(measure(sys.argv[1]))
-BASELINE = sys.argv[1] if sys.argv[1:] else "6a7c203"
-with tempfile.TemporaryDirectory() as folder:
-    archive = subprocess.run(["git", "archive", BASELINE, "stageplan"], cwd=ROOT, check=True, stdout=subprocess.PIPE)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", folder, ROOT / "stageplan"], check=True)
-    sys.exit(sum(not compare(size, folder) for size in CASES) > 0)
+if sys.argv[1:2] == ["measure"]:
+    sys.exit(measure(sys.argv[2]))
+baseline = os.environ.get("BASELINE") or "HEAD"
+with checked_out(baseline) as other:
+    sys.exit(sum(not compare(size, baseline, other) for size in sys.argv[1:] or CASES) > 0)

@@ -1,6 +1,6 @@
 """Predicted step times against measured ones, on two calibrated CPU ranks.
 
-make bench-prediction
+make bench NAME=prediction
 """
 
 import functools

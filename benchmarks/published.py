@@ -1,6 +1,6 @@
 """Holds the cost model against other people's measurements on GPU clusters.
 
-    make bench-published RUNS=runs.csv
+    make bench NAME=published RUNS=runs.csv
 
 docs/benchmarks.md describes the table, credits its sources and defines the scores.
 """

@@ -1,6 +1,6 @@
 """Times the check, at each call, that the model is still as it was captured.
 
-make bench-reads
+make bench NAME=reads
 """
 
 import statistics
@@ -38,7 +38,7 @@ own_rows, optimizer = (
 
 
 def step():
-    """One rank's half of bench-step's, with no communication. It also empties the processor's caches."""
+    """One rank's half of step.py's, with no communication. It also empties the processor's caches."""
     model(**own_rows).loss.backward()
     optimizer.step()
     optimizer.zero_grad()
@@ -47,8 +47,6 @@ def step():
 checks = check_for(llama()[0]), check_for(llama3("405B"))
 times = [[seconds_of(work) for work in (step, *checks)] for _ in range(ROUNDS)]
 whole, small, large = map(statistics.median, zip(*times))
-print(
-    f"bench-step's Llama: {1e3 * small:.2f} ms, {small / whole:.2%} of {1e3 * whole:.0f} ms (target {MOST_SHARE:.0%})"
-)
+print(f"The small Llama: {1e3 * small:.2f} ms, {small / whole:.2%} of {1e3 * whole:.0f} ms (target {MOST_SHARE:.0%})")
 print(f"Llama 3 with 126 layers: {1e3 * large:.2f} ms (target {1e3 * MOST_SECONDS:g})")
 sys.exit(small / whole > MOST_SHARE or large > MOST_SECONDS)

@@ -1,6 +1,6 @@
 """How long a save holds up training, and the memory that `stream_weights` adds, on two ranks.
 
-    make bench-saving
+    make bench NAME=saving
 
 A save has 1 GB of weights and AdamW's state, and goes to a temporary folder. The two kinds take turns. Memory is
 Linux's high-water mark of resident pages, over a plain `for` loop, which holds one tensor while the next is made.

@@ -1,6 +1,6 @@
 """Times a training step on two CPU ranks, beside the same model parallelised by hand.
 
-make bench-step [ONLY=searched]
+make bench NAME=step [ONLY=searched]
 """
 
 import statistics
@@ -9,7 +9,7 @@ import sys
 import torch
 import torch.distributed as dist
 from measuring import show, take_turns, trainer
-from models import llama
+from models import CUT, MICROBATCHES, STEP_PINS, llama
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -20,7 +20,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import stageplan as sp
 
-ROUNDS, MICROBATCHES, CUT = 60, 4, 3
+ROUNDS = 60
 
 dist.init_process_group("gloo")
 mesh, rank = init_device_mesh("cpu", (2,)), dist.get_rank()
@@ -109,13 +109,9 @@ by_hand = {
 # Each with the hand-written step that it is held against, and the ratio that it should not exceed.
 pairs = {
     "stageplan, searched": (ours(), None, 1.05),
-    "stageplan, fsdp 2": (ours(dp=2, zero=3, microbatches=1), "FSDP2", 1.05),
-    "stageplan, tp 2": (ours(tp=2, split_weights=True, microbatches=1), "DTensor", 0.85),
-    "stageplan, pp 2": (
-        ours(cuts=[f"model.layers.{CUT}"], schedule="1f1b", microbatches=MICROBATCHES),
-        "pipelining",
-        1.05,
-    ),
+    "stageplan, fsdp 2": (ours(**STEP_PINS["fsdp 2"]), "FSDP2", 1.05),
+    "stageplan, tp 2": (ours(**STEP_PINS["tp 2"]), "DTensor", 0.85),
+    "stageplan, pp 2": (ours(**STEP_PINS["pp 2"]), "pipelining", 1.05),
     "searched, foreach": (ours(foreach=True), "DDP, foreach", 1.02),
 }
 # On GPUs AdamW updates all tensors in each call, unless told otherwise. On CPUs it must be told to.

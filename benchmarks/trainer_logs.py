@@ -1,6 +1,6 @@
 """Compares the logs of 20 updates of Trainer and SFTTrainer on two CPU ranks with the stock class's in one process.
 
-    make bench-trainer-logs [ONLY=SFTTrainer]
+    make bench NAME=trainer-logs [ONLY=SFTTrainer]
 
 The model is DistilGPT2 without dropout, and the text is Python's own documentation.
 """

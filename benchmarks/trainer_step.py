@@ -1,6 +1,6 @@
 """Times a Trainer's update on two CPU ranks, beside the stock class under DDP.
 
-    make bench-trainer-step
+    make bench NAME=trainer-step
 
 Each contender runs its own `train()` a few updates at a time, and they take turns. An update lasts from one
 `on_step_end` to the next, so it includes loading, clipping, the optimizer and logging.

@@ -1,6 +1,6 @@
-"""The plan that trials choose, beside the fastest of bench-prediction's, on two CPU ranks that were not calibrated.
+"""The plan that trials choose, beside the fastest of prediction.py's, on two CPU ranks that were not calibrated.
 
-make bench-trials
+make bench NAME=trials
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Runs every schedule on the same model and ranks, and sets the measurements beside the predictions.
 
-    make bench-schedules
+    make bench NAME=schedules
 
 It then predicts the same for Llama-3-70B on 64 H100s. All timelines are drawn in the terminal, and into a page.
 """

@@ -2,13 +2,17 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 
 import pytest
 
 from tests.support.processes import numbers, output_of, python
 
-pytestmark = pytest.mark.long
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="It needs root and iproute2."),
+]
 ADDRESSES = ("192.168.231.1", "192.168.231.2")
 SCRIPT = """
 import torch

@@ -23,7 +23,8 @@ def test_the_report_fits_a_laptop_and_a_phone(name, tmp_path):
     from playwright.sync_api import sync_playwright
 
     browser_path = os.environ.get("CHROMIUM") or shutil.which("chromium")
-    assert browser_path, "Install Chromium, or set CHROMIUM to its path."
+    if not browser_path:
+        pytest.skip("Install Chromium, or set CHROMIUM to its path.")
     (path := tmp_path / "plan.html").write_text(PLANS[name]().to_html(), "utf-8")
     assert path.stat().st_size < 2 * 10**6
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser_path) as browser:

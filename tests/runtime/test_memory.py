@@ -1,4 +1,4 @@
-"""A plan's memory estimate holds. `make bench-memory` shows how close it is."""
+"""A plan's memory estimate holds. `make bench NAME=memory` shows how close it is."""
 
 import pytest
 import torch

@@ -113,7 +113,9 @@ def test_made_up_values_never_meet_the_models_own_check(ranks):
     def case():
         x, model = torch.ones(8, 8), Calling(forward, layer=nn.Linear(8, 8, bias=False, device="meta"))
         with briefly(), mock.patch.object(lowered, "passing_checks", wraps=lowered.passing_checks) as checking:
-            parallel = sp.parallelize(model, x, trials=1, init_fn=lambda each: list(map(nn.init.ones_, each.parameters())))
+            parallel = sp.parallelize(
+                model, x, trials=1, init_fn=lambda each: list(map(nn.init.ones_, each.parameters()))
+            )
         assert not any(has_failed(call.args[0]) for call in checking.call_args_list)
         assert parallel.plan.trials[0].measured_seconds and parallel.step(x) == 8
         with pytest.raises(sp.InputError, match="own check fails"):

@@ -1,4 +1,4 @@
-"""Which cases of a matrix run by default. The others run under `make test-sweeps`, or a target of their own."""
+"""Which cases of a matrix run by default. The others run under `make test-all`."""
 
 import itertools
 

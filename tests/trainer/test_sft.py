@@ -13,7 +13,7 @@ from tests.support.models import llama
 from tests.support.sparse import sparse
 from tests.support.trainers import assert_same_logs, documents, logs_match, on_ranks, settings, word_tokenizer
 
-pytestmark = [pytest.mark.own_captures, pytest.mark.long]  # `make test-trainers` installs TRL
+pytestmark = [pytest.mark.own_captures, pytest.mark.long]
 TEXTS = [" ".join(f"w{number}" for number in each["input_ids"]) for each in documents(41)]
 LAYOUTS = {
     "pp": Layout(pp=2, microbatches=2),
