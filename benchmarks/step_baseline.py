@@ -55,8 +55,10 @@ def compare(commit: str, folder: Path, names: list[str]) -> bool:
         started_with(ROOT, __file__, "serve", shared[0] / "now", cluster) as now,
         started_with(folder, __file__, "serve", shared[0] / "then", cluster) as then,
     ):
-        ask(then, "calibrate")  # both plan for one cluster, and only the later commit reads the other's file
-        dist.barrier()
+        # Both calibrate, which may change how the allocator behaves. The older file stays, as both can read it.
+        for process in (now, then):
+            ask(process, "calibrate")
+            dist.barrier()
         sides = {"now": now, "then": then}
         steps = {f"{name} {side}": partial(ask, each, name) for name in names for side, each in sides.items()}
         seconds, losses = take_turns(steps, ROUNDS), {name: step() for name, step in steps.items()}

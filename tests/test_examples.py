@@ -9,7 +9,18 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.support.processes import EXAMPLES, TORCHRUN, numbers, output_of, python, run, script_in
+from tests.support.models import llama
+from tests.support.processes import (
+    EXAMPLES,
+    TORCHRUN,
+    numbers,
+    output_of,
+    python,
+    run,
+    run_with_own_hash_seeds,
+    script_in,
+)
+from tests.support.trainers import documents, word_tokenizer
 from tests.test_docs import blocks
 
 SCRIPT = """
@@ -175,16 +186,31 @@ def test_a_fine_tuning_example_learns(tmp_path, name):
     FINE_TUNING[name](run(*TORCHRUN, "--standalone", "--nproc-per-node", 2, EXAMPLES / f"{name}.py", cwd=tmp_path))
 
 
-@pytest.mark.long
-def test_the_readmes_first_example_fine_tunes_on_a_text_file(tmp_path):
-    (tmp_path / "my-text.txt").write_text(topics["assert"], "utf-8")
-    (tmp_path / "train.py").write_text(
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def assert_the_readme_fine_tunes(folder, text, base, **options):
+    (folder / "my-text.txt").write_text(text, "utf-8")
+    (folder / "train.py").write_text(
         blocks("README.md", "py")[0].replace("packing=True", "packing=True, use_cpu=True, bf16=False")
     )
-    assert "train_loss" in run(*TORCHRUN, "--standalone", "--nproc-per-node", 2, "train.py", cwd=tmp_path)
+    assert "train_loss" in run_with_own_hash_seeds(2, "train.py", cwd=folder, **options)
     before, after = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "output")
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32) for name in (base, folder / "output")
     )
-    ids = AutoTokenizer.from_pretrained(tmp_path / "output")(topics["assert"][:400], return_tensors="pt").input_ids
+    ids = AutoTokenizer.from_pretrained(folder / "output")(text[:400], return_tensors="pt").input_ids
     assert after(ids, labels=ids).loss < before(ids, labels=ids).loss
+
+
+@pytest.mark.long
+def test_the_readmes_first_example_fine_tunes_on_a_text_file(tmp_path):
+    assert_the_readme_fine_tunes(tmp_path, topics["assert"], SMOL)
+
+
+def test_the_readmes_first_example_fine_tunes_a_tiny_model(tmp_path):
+    """A folder with the model's name stands in for the hub."""
+    for part in (llama(1), word_tokenizer()):
+        part.save_pretrained(tmp_path / SMOL)
+    lines = (" ".join(f"w{number}" for number in each["input_ids"]) for each in documents(120))
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    assert_the_readme_fine_tunes(tmp_path, "\n".join(lines), tmp_path / SMOL, environment=offline)

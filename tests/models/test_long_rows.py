@@ -43,6 +43,6 @@ def compare(family):
     return pair.parallel.plan.layout.cp, [name for graph in graphs for name in squares_in(graph)]
 
 
-@pytest.mark.parametrize("family", list(map(long, FAMILIES)))
+@pytest.mark.parametrize("family", [family if family == "Llama" else long(family) for family in FAMILIES])
 def test_matches_one_process_without_a_square_of_the_length(ranks, family):
     assert ranks(2).run(compare, family)[0] == (1 if family in WITHOUT_CP else 2, [])

@@ -8,7 +8,7 @@ import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, row_warnings
 from tests.support.families import padded_tokens
-from tests.support.marks import long
+from tests.support.marks import matrix
 from tests.support.sparse import SPARSE_FAMILIES, sparse
 
 LAYOUTS = [
@@ -35,8 +35,7 @@ def compare(family, is_balanced):
     return plans[1].layout.cp, bool(plans[0].first_pass_seconds), warned[:1]
 
 
-@pytest.mark.parametrize("is_balanced", [False, True], ids=["plain", "balanced"])
-@pytest.mark.parametrize("family", list(map(long, SPARSE_FAMILIES)))
+@pytest.mark.parametrize(("family", "is_balanced"), matrix(SPARSE_FAMILIES, [False, True], quick=[("qwen3_moe", True)]))
 def test_matches_one_process(ranks, family, is_balanced):
     cp, has_first_pass, warned = ranks(4).run(compare, family, is_balanced, timeout=900)[0]
     print(f"{family}: cp {cp}, {'a' if has_first_pass else 'no'} first pass")

@@ -127,6 +127,23 @@ def test_made_up_values_never_meet_the_models_own_check(ranks):
     ranks(2).run(case)
 
 
+def test_a_rank_that_tries_alone_never_indexes_with_what_it_did_not_receive(ranks):
+    def forward(model, x):
+        return model.last(model.first(x).argmax(1)).mean() + model.second(x).mean()
+
+    def case():
+        model = Calling(forward, first=Layer(), last=nn.Embedding(8, 8), second=Layer())
+        with briefly(), mock.patch.object(trials, "_is_out_of_memory", return_value=False) as has_raised:
+            torch.use_deterministic_algorithms(True)  # it fills new buffers with the largest integer
+            try:
+                sp.parallelize(model, X, trials=1, layout=Layout(cuts=["last"]))
+            finally:
+                torch.use_deterministic_algorithms(False)
+        has_raised.assert_not_called()
+
+    ranks(2).run(case)
+
+
 @pytest.mark.long
 def test_a_meta_models_weights_are_read_once(ranks, tmp_path):
     llama(1).save_pretrained(tmp_path)

@@ -65,6 +65,12 @@ def run(*arguments, **options):
         return output_of(process)
 
 
+def run_with_own_hash_seeds(ranks, *arguments, **options):
+    """Under torchrun. A user's ranks each draw a seed; these differ too, but a failure can be repeated."""
+    seeded = "sh", "-c", 'PYTHONHASHSEED=$((RANK + 1)) exec "$@"', "sh", sys.executable
+    return run(*TORCHRUN, "--standalone", "--nproc-per-node", ranks, "--no-python", *seeded, *arguments, **options)
+
+
 def script_in(text):
     """Of what `stageplan plan` prints."""
     return re.search(r"Save this as train.py.*?\n\n(.*)\n\nRun it", text, re.DOTALL)[1]

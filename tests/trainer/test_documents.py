@@ -52,7 +52,7 @@ def test_the_graph_tells_what_reordering_the_documents_shows(name):
     assert keeps_documents_apart(model.to("meta"), collate(rows)) == (name in APART)
 
 
-@pytest.mark.parametrize("name", ["a convolution", long("attention across documents"), long("llama")])
+@pytest.mark.parametrize("name", [long("a convolution"), "attention across documents", long("llama")])
 def test_a_flattening_collator_gives_the_stock_logs(ranks, tmp_path, name):
     def script(wrap, folder):
         collator = DataCollatorWithFlattening()

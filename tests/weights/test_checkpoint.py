@@ -91,7 +91,6 @@ def test_a_run_resumes_under_other_plans_and_device_counts(ranks, tmp_path):
     assert not any("head" in key for key in stored)
 
 
-@pytest.mark.long
 def test_resuming_on_the_same_plan_with_dropout_is_bit_identical(ranks, tmp_path):
     layout = Layout(dp=2, tp=2, zero=3, microbatches=2, split_weights=True)
     expected = ranks(4).run(unbroken, tmp_path, layout, 0.3)[0]
@@ -126,7 +125,6 @@ def test_a_full_disk_leaves_the_previous_checkpoint(ranks, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.long
 def test_a_rank_killed_during_a_save_leaves_the_previous_checkpoint(ranks, tmp_path):
     def save_and_die(folder, saves_first):
         parallel = small()
