@@ -53,7 +53,7 @@ def in_steps(act):
 def holdings():
     gc.collect()
     tensors = sum(isinstance(each, DTensor) for each in gc.get_objects() if type(each).__name__ == "DTensor")
-    return len(dist.distributed_c10d._world.pg_map), threading.active_count(), tensors
+    return len(dist.distributed_c10d._world.pg_map), tensors
 
 
 def test_the_fastest_is_kept_and_trains_as_if_it_had_been_given(ranks, tmp_path):
@@ -61,6 +61,7 @@ def test_the_fastest_is_kept_and_trains_as_if_it_had_been_given(ranks, tmp_path)
         cluster = sp.Cluster.detect()
         plans = sp.Planner(with_state(), X).shortlist(cluster, count=3)
         model, before = with_state(), (torch.get_rng_state(), random.getstate(), holdings())
+        threads = set(threading.enumerate())  # those of earlier cases may end meanwhile
         slowed = in_steps(lambda plan, is_alone: is_alone or plan.layout == plans[2].layout or time.sleep(0.3))
         with briefly(), slowed:
             tuned = sp.parallelize(model, X, trials=3, cache=tmp_path)
@@ -74,7 +75,7 @@ def test_the_fastest_is_kept_and_trains_as_if_it_had_been_given(ranks, tmp_path)
         assert tuned.step(X).equal(given.step(X))
         torch.testing.assert_close(whole_gradients(tuned), whole_gradients(given), rtol=0, atol=0)
         tuned.close(), given.close()
-        assert holdings() == before[2]
+        assert holdings() == before[2] and set(threading.enumerate()) <= threads
 
         with in_steps(lambda *_: pytest.fail("The trials ran again.")):
             assert sp.parallelize(with_state(), X, trials=3, cache=tmp_path).plan == plan
