@@ -2,6 +2,7 @@
 
 from stageplan.api.example import Example
 from stageplan.api.parallel_model import ParallelModel
+from stageplan.capture.task import start_training
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
@@ -26,7 +27,7 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
             state = ModelState(model, mesh, parameters, buffers)
     buffers.fill(buffer_values)
     release_parameters(model)
-    if example.mode == "train" and not model.training:
-        model.train()
+    if example.mode == "train":
+        start_training(model)
     programs.keep_first_for_present_state()
     return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)

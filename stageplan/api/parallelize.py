@@ -55,8 +55,9 @@ def parallelize(
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
     After this call `model` no longer holds its weights. Use the result's `parameters()`. Its buffers, attributes, hooks
-    and modes still count, and it is in train mode. A model with nothing to train needs no loss, and is planned for
-    `predict` and `evaluate` alone. Any model is planned within the memory that the job's other parallel models leave.
+    and modes still count. If it was wholly in eval mode, it is now in train mode. A model with nothing to train needs
+    no loss, and is planned for `predict` and `evaluate` alone. Any model is planned within the memory that the job's
+    other parallel models leave.
 
     Args:
         model: any module, with real weights (rank 0's count) or on the meta device.
@@ -124,7 +125,7 @@ def parallelize(
             master_weights = given.subject.master_weights if given else True
         without_hub_kernels(model)
         averages_inside = bool(given and given.subject.averages_inside)
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside)
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, _stages_of(given))
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
         if trials:
@@ -134,6 +135,11 @@ def parallelize(
         else:
             chosen = job.from_first_rank(lambda: choose_plan(example, given))
     return distribute(job, example, chosen, sources, seed)
+
+
+def _stages_of(plan: Plan | None) -> dict[str, int]:
+    stages = list(enumerate(plan.stages)) if plan else []
+    return {name: at for at, stage in reversed(stages) for name in stage.parameters}
 
 
 def running_cluster(cluster: Cluster | None, ranks: int) -> Cluster:
