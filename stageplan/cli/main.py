@@ -5,13 +5,13 @@ import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from stageplan.cli import flags
-from stageplan.cli.script import usage
+from stageplan.cli.script import Code, usage
 from stageplan.cluster.cluster import preset_names
 from stageplan.errors import InputError, StageplanError
 from stageplan.files import write_text
@@ -20,9 +20,6 @@ from stageplan.plan.plan import Plan
 from stageplan.report.progress import status
 from stageplan.report.text import printable
 from stageplan.version import __version__
-
-if TYPE_CHECKING:
-    from stageplan.cli.models import Source
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -83,7 +80,8 @@ def plan(
         source = load(model, batch, seq_len)
         report("Capturing the model")
         planner = Planner(source.model, source.inputs, **options_for(source, machines, dtype, compile))
-    _hand_over(planner.search(machines, layout, cache, time_limit), source, output, html)
+    found = planner.search(machines, layout, cache, time_limit)
+    _hand_over(found, source.model_code, source.data_code(planner._example.capture.graph), output, html)
 
 
 @app.command()
@@ -128,15 +126,15 @@ def tune(
 
     layout, job = flags.layout(given), Job(timeout_seconds=3600)  # the first step of a trial may have to compile
     job.from_first_rank(lambda: flags.check_outputs([output, html], [model, *filter(None, [cluster])]))
-    found, source = tune(job, given, layout)
-    job.from_first_rank(lambda: _hand_over(found, source, output, html))
+    found, model_code, data_code = tune(job, given, layout)
+    job.from_first_rank(lambda: _hand_over(found, model_code, data_code, output, html))
 
 
-def _hand_over(plan: Plan, source: "Source", output: Path | None, html: Path | None) -> None:
+def _hand_over(plan: Plan, model_code: Code, data_code: Code, output: Path | None, html: Path | None) -> None:
     if output:
         plan.save(output)
     _show(plan, html)
-    print(printable(usage(plan, source.model_code, source.data_code, output)))
+    print(printable(usage(plan, model_code, data_code, output)))
 
 
 @app.command()

@@ -4,7 +4,7 @@ import pkgutil
 import re
 import sys
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from stageplan.cli.configs import FUNCTION_INSTEAD, build, read_config
 from stageplan.cli.flags import Dtype
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
+from stageplan.ir.graph import Graph
 
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 IN_THE_PLAN = ("mp_policy", "compile")
@@ -34,7 +35,8 @@ class Source:
     inputs: Any
     model_code: script.Code
     """How a training script makes the model again."""
-    data_code: script.Code
+    data_code: Callable[[Graph], script.Code]
+    """How it makes batches, for a model with that graph."""
     options: Mapping[str, Any] = field(default_factory=dict)
     classes: Mapping[str, int] = field(default_factory=dict)
     """For inputs that hold ids or labels: how many there are to choose from."""
@@ -89,7 +91,7 @@ def _from_function(name: str) -> Source:
     module, _, called = name.partition(":")
     passed_on = [key for key in options if key not in IN_THE_PLAN]
     model_code = script.model_from_function(module, called, len(result) == 3, passed_on)
-    return Source(model, inputs, model_code, script.example_data("target" in options), options)
+    return Source(model, inputs, model_code, lambda _: script.example_data("target" in options), options)
 
 
 def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[int, int] | None) -> Source:
@@ -104,8 +106,6 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
         raise InputError(f"{name} is not a language model or a classifier. {FUNCTION_INSTEAD}")
-    # The decoder of an encoder-decoder model wants its labels shifted, which a text script does not do.
-    learns_text = kind.__name__.endswith(_NEXT_TOKEN) and not getattr(config, "is_encoder_decoder", False)
     model = build(name, kind, config)
     if usual:
         rows, length = rows or usual[0], length or (usual[1] if model.main_input_name == "input_ids" else None)
@@ -114,14 +114,28 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
         key: torch.zeros(shape, dtype=torch.long if classes else torch.float32, device="meta")
         for key, (shape, classes) in columns.items()
     }
-    if learns_text:
+
+    def data_code(graph: Graph) -> script.Code:
+        if not kind.__name__.endswith(_NEXT_TOKEN):
+            return script.random_data(columns)
         assert rows and length
-        data_code = script.text_data(rows, length, _if_it_has(name, "tokenizer*.json"), columns["labels"].classes or 0)
-    else:
-        data_code = script.random_data(columns)
+        tokenizer, vocabulary = _if_it_has(name, "tokenizer*.json"), columns["labels"].classes or 0
+        return script.text_data(rows, length, tokenizer, vocabulary, _shifts_labels(graph))
+
     model_code = script.model_from_config(reading, kind.__name__, _if_it_has(name, "*.safetensors"))
     classes = {key: column.classes for key, column in columns.items() if column.classes}
     return Source(model, inputs, model_code, data_code, classes=classes)
+
+
+def _shifts_labels(graph: Graph) -> bool:
+    """Whether the model drops each row's first label. One that does not would learn to copy its input."""
+    of_labels = {graph.inputs["labels"]}
+    for operator in graph.operators:
+        if operator.output not in graph.staged and not of_labels.isdisjoint(operator.inputs):
+            if operator.name in ("slice", "narrow", "roll"):
+                return True
+            of_labels.update(operator.outputs)
+    return False
 
 
 def _if_it_has(name: str, files: str) -> str | None:

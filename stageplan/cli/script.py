@@ -77,7 +77,7 @@ def batches():
     order = torch.Generator().manual_seed(0)
     while True:
         ids = rows[torch.randint(len(rows), ({rows},), generator=order)]
-        yield {{"input_ids": ids, "labels": ids}}  # for a model that shifts the labels itself, as nearly all do"""
+        yield {{"input_ids": ids, "labels": {labels}}}  # {remark}"""
 
 _RANDOM = """\
 def batches():
@@ -122,11 +122,13 @@ def model_from_function(module: str, function: str, has_options: bool, options: 
     )
 
 
-def text_data(rows: int, length: int, tokenizer: str | None, vocabulary: int) -> Code:
+def text_data(rows: int, length: int, tokenizer: str | None, vocabulary: int, model_shifts: bool) -> Code:
     """For a model that predicts the next token."""
     byte_tokens = "list(text.encode())" if vocabulary >= 256 else f"[byte % {vocabulary} for byte in text.encode()]"
+    labels = "ids" if model_shifts else "torch.nn.functional.pad(ids[:, 1:], (0, 1), value=-100)"
+    remark = f"this model {'shifts' if model_shifts else 'does not shift'} the labels"
     return Code(
-        _TEXT.format(rows=rows, length=length, byte_tokens=byte_tokens),
+        _TEXT.format(rows=rows, length=length, byte_tokens=byte_tokens, labels=labels, remark=remark),
         ["from pathlib import Path", "from pydoc_data.topics import topics"],
         [
             f"TOKENIZER = {tokenizer!r}  # EDIT: a Hugging Face name or folder. None makes each byte a token.",

@@ -9,6 +9,7 @@ import re
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 import transformers
 from tokenizers import Tokenizer
@@ -19,7 +20,8 @@ import stageplan as sp
 from stageplan.cli.configs import read_config
 from tests.support.command import stageplan
 from tests.support.families import FAMILIES
-from tests.support.models import gpt2, llama
+from tests.support.marks import long
+from tests.support.models import gpt2, llama, roughened
 from tests.support.processes import TORCHRUN, numbers, run, script_in
 from tests.support.sparse import sparse
 
@@ -98,6 +100,32 @@ def test_the_printed_script_takes_weights_a_tokenizer_and_text_and_saves(folder,
     ids = transformers.AutoTokenizer.from_pretrained("trained")("to be or not " * 4, return_tensors="pt").input_ids
     assert losses[0] == pytest.approx(original(ids, labels=ids).loss.item(), abs=1e-3)
     assert transformers.AutoModelForCausalLM.from_pretrained("trained")(ids, labels=ids).loss < losses[-1] < losses[0]
+
+
+SIZES = {"vocab_size": 96, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "dropout": 0.0}
+DECODER = SIZES | {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("bart", DECODER),
+        long("trocr", DECODER),
+        long("llama", SIZES),
+        long("bloom", SIZES),
+        long("mamba", SIZES),
+        long("mixtral", SIZES | {"num_key_value_heads": 2, "intermediate_size": 16}),
+    ],
+)
+def test_the_printed_script_learns_the_next_token_whoever_shifts_the_labels(folder, ranks, kind, sizes):
+    model = roughened(transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes)))
+    model.save_pretrained("base")
+    (folder / "row.txt").write_text(text := "0123456789ABCDEF")
+    script = script_in(stageplan("plan", "base", "--cluster", "cpu", "--devices-per-node", 1, *SIZE, "-o", "p.json")[1])
+    losses = ranks(1).run(train, folder, script.replace("TEXT = None", "TEXT = 'row.txt'"))[0]
+    ids = torch.tensor(list(text.encode()))
+    expected = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:])
+    assert losses[0] == pytest.approx(expected.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize(
