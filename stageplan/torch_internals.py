@@ -32,6 +32,9 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 # In torch 2.11, whatever crosses a cut must be a float and must have a gradient to send back.
 PIPELINING_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(pipelining.PipelineStage.__init__).parameters
 
+# On a CPU, torch 2.16 also fuses attention without a dimension for rows, or with one head of keys that is broadcast.
+CPU_ATTENTION_TAKES_MORE_SHAPES = torch.__version__ >= "2.16"
+
 # Attention's kernels, which also give the log-sum-exp. A GPU's takes sequences of several lengths, as `varlen_attn`.
 CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default

@@ -102,7 +102,8 @@ def test_nccl_is_aborted_at_exit_unless_all_ranks_end_in_good_order(monkeypatch,
     monkeypatch.delattr(sys, "last_value", raising=False)
     if has_raised:
         monkeypatch.setattr(sys, "last_value", ValueError(), raising=False)
-    monkeypatch.setattr(job, "dist", nccl := mock.Mock(**{"get_backend.return_value": "nccl"}))
+    monkeypatch.setattr(job, "dist", nccl := mock.Mock())
+    monkeypatch.setattr(dist, "get_backend_config", lambda _: "cuda:nccl")
     monkeypatch.setattr(job, "all_arrive", lambda *_: others_come)
     monkeypatch.setattr(job, "abort_process_groups", abort := mock.Mock())
     job.end_process_group()

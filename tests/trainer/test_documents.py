@@ -6,7 +6,7 @@ import transformers
 from torch.nn.functional import pad
 from transformers import DataCollatorWithFlattening, Trainer
 
-from stageplan.api.trainer.documents import keeps_documents_apart
+from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
 from tests.support.marks import long
 from tests.support.models import gpt2, llama, roughened
 from tests.support.sparse import sparse
@@ -45,10 +45,11 @@ QUICK = {"llama", "attention across documents"}
 
 
 @pytest.mark.parametrize("name", [name if name in QUICK else long(name) for name in MODELS])
-def test_the_graph_tells_what_reordering_the_documents_shows(name):
+def test_the_graph_tells_what_moving_the_documents_shows(name):
     model, collate, rows = MODELS[name]().eval(), DataCollatorWithFlattening(), documents(3, longest=9)
-    losses = [model(**collate(each), use_cache=False).loss.item() for each in (rows, rows[::-1])]
-    assert (losses[0] == pytest.approx(losses[1], rel=1e-6)) == (name in APART)
+    batches = (flat := collate(rows)), collate(rows[::-1]), dealt_out(flat, documents_of(flat), 2)
+    loss, *others = (model(**batch, use_cache=False).loss.item() for batch in batches)
+    assert (others == pytest.approx([loss, loss], rel=1e-6)) == (name in APART)
     assert keeps_documents_apart(model.to("meta"), collate(rows)) == (name in APART)
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from stageplan.ir.graph import Operator, Sizes
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, relate
 from stageplan.sharding.types import ShardRange
+from stageplan.torch_internals import CPU_ATTENTION_TAKES_MORE_SHAPES
 
 LARGEST_FLASH_HEAD = 256
 _ALIGNMENT_BYTES = 16
@@ -26,16 +27,19 @@ class AttentionKernel(enum.Enum):
 def attention_kernel(op: Operator, sizes: Sizes, on_cpu: bool, trains_mask: bool = False) -> AttentionKernel:
     """The lowering and the cost model both go by this. It follows torch's `sdp_utils`, for GPUs from the A100 on."""
     query, key, value, mask = (op.args[name] for name in ("query", "key", "value", "attn_mask"))
-    if {query.ndim, key.ndim, value.ndim} != {4} or not query.shape[0] == key.shape[0] == value.shape[0]:
+    takes_more = on_cpu and CPU_ATTENTION_TAKES_MORE_SHAPES
+    if query.ndim not in ((3, 4) if takes_more else (4,)) or not query.ndim == key.ndim == value.ndim:
         return AttentionKernel.QUADRATIC
-    is_grouped = not query.shape[1] == key.shape[1] == value.shape[1]
-    if is_grouped and not op.args["enable_gqa"]:  # they are broadcast
+    if not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
+        return AttentionKernel.QUADRATIC
+    is_grouped = not query.shape[-3] == key.shape[-3] == value.shape[-3]
+    if is_grouped and not op.args["enable_gqa"] and not (takes_more and key.shape[-3] == 1):  # they are broadcast
         return AttentionKernel.QUADRATIC
 
     key_size, value_size, itemsize = sizes(key.shape[-1]), sizes(value.shape[-1]), op.output.dtype.itemsize
-    suits_flash = key_size == value_size and key.shape[1] == value.shape[1]
+    suits_flash = key_size == value_size and key.shape[-3] == value.shape[-3]
     if on_cpu:
-        suits_flash &= not op.args["dropout_p"] and not (mask and (trains_mask or mask.ndim not in (2, 4)))
+        suits_flash &= not op.args["dropout_p"] and not (mask and (trains_mask or mask.ndim not in (2, query.ndim)))
         return AttentionKernel.FUSED if suits_flash else AttentionKernel.QUADRATIC
     is_skewed = op.args["is_causal"] and sizes(query.shape[-2]) != sizes(key.shape[-2])
     if suits_flash and itemsize == 2 and key_size <= LARGEST_FLASH_HEAD and not mask and not is_skewed:
