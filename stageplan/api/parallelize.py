@@ -10,24 +10,20 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan.api.arguments import require, require_count, require_function
+from stageplan.api.distribute import distribute
 from stageplan.api.example import Example, policy_of
 from stageplan.api.parallel_model import ParallelModel, PathLike
 from stageplan.api.room import naming_other_models, room_left, warn_if_crowded
 from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
-from stageplan.capture.task import Task, start_training, without_hub_kernels
+from stageplan.capture.task import Task, without_hub_kernels
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
-from stageplan.runtime.distributed.mesh import Mesh
-from stageplan.runtime.runtime import Runtime
-from stageplan.runtime.state.buffers import Buffers
-from stageplan.runtime.state.parameters import Parameters
-from stageplan.runtime.state.released import ReleasedParameter, as_meta_model, release_parameters
-from stageplan.runtime.state.state_dict import ModelState
+from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
 from stageplan.sharding.custom import Rule
 from stageplan.weights.sources import Sources
 
@@ -138,19 +134,7 @@ def parallelize(
                 chosen = fastest_plan(job, example, Batch.of(inputs, target, batch_dims), left, layout, trials, cache)
         else:
             chosen = job.from_first_rank(lambda: choose_plan(example, given))
-
-        programs = example.first_programs(job, chosen)
-        mesh, buffers = Mesh(job, chosen), Buffers(model, job.device)
-        with as_meta_model(model):
-            parameters = Parameters(task, programs.first, mesh)
-            buffer_values = sources.fill(job, parameters, seed)
-            state = ModelState(model, mesh, parameters, buffers)
-    buffers.fill(buffer_values)
-    release_parameters(model)
-    if example.mode == "train":
-        start_training(model)
-    programs.keep_first_for_present_state()
-    return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)
+    return distribute(job, example, chosen, sources, seed)
 
 
 def _stages_of(plan: Plan | None) -> dict[str, int]:

@@ -3,11 +3,13 @@
 import contextlib
 import io
 import json
+import math
 import os
 import re
 import sys
 
 import pytest
+import torch
 import torch.distributed as dist
 import transformers
 from tokenizers import Tokenizer
@@ -15,9 +17,11 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import Whitespace
 
 import stageplan as sp
+from stageplan.cli.configs import read_config
 from tests.support.command import stageplan
 from tests.support.families import FAMILIES
-from tests.support.models import gpt2, llama
+from tests.support.marks import long
+from tests.support.models import gpt2, llama, roughened
 from tests.support.processes import TORCHRUN, numbers, run, script_in
 from tests.support.sparse import sparse
 
@@ -96,6 +100,32 @@ def test_the_printed_script_takes_weights_a_tokenizer_and_text_and_saves(folder,
     ids = transformers.AutoTokenizer.from_pretrained("trained")("to be or not " * 4, return_tensors="pt").input_ids
     assert losses[0] == pytest.approx(original(ids, labels=ids).loss.item(), abs=1e-3)
     assert transformers.AutoModelForCausalLM.from_pretrained("trained")(ids, labels=ids).loss < losses[-1] < losses[0]
+
+
+SIZES = {"vocab_size": 96, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "dropout": 0.0}
+DECODER = SIZES | {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 16}
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [
+        ("bart", DECODER),
+        long("trocr", DECODER),
+        long("llama", SIZES),
+        long("bloom", SIZES),
+        long("mamba", SIZES),
+        long("mixtral", SIZES | {"num_key_value_heads": 2, "intermediate_size": 16}),
+    ],
+)
+def test_the_printed_script_learns_the_next_token_whoever_shifts_the_labels(folder, ranks, kind, sizes):
+    model = roughened(transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(kind, **sizes)))
+    model.save_pretrained("base")
+    (folder / "row.txt").write_text(text := "0123456789ABCDEF")
+    script = script_in(stageplan("plan", "base", "--cluster", "cpu", "--devices-per-node", 1, *SIZE, "-o", "p.json")[1])
+    losses = ranks(1).run(train, folder, script.replace("TEXT = None", "TEXT = 'row.txt'"))[0]
+    ids = torch.tensor(list(text.encode()))
+    expected = torch.nn.functional.cross_entropy(model(ids[None]).logits[0, :-1], ids[1:])
+    assert losses[0] == pytest.approx(expected.item(), abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -200,9 +230,46 @@ def test_an_unforeseen_error_is_no_traceback(folder, monkeypatch):
     assert stageplan("show", "plan.json")[0].startswith("error: ZeroDivisionError: division by zero\nSet STAGEPLAN")
 
 
-def test_a_huge_config_is_refused_before_it_is_built(folder):
-    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "num_hidden_layers": 10**6}))
-    assert "over the limit of 10,000" in stageplan("plan", ".", *SMALL)[0]
+@pytest.mark.parametrize(
+    ("fields", "key"),
+    [
+        ({"model_type": "llama", "num_hidden_layers": 10**9}, "num_hidden_layers"),
+        ({"model_type": "qwen3", "num_hidden_layers": 10**9}, "num_hidden_layers"),  # which lists each layer's type
+        ({"model_type": "gpt2", "n_layer": 10**9}, "n_layer"),
+        ({"model_type": "t5", "num_decoder_layers": 10**9}, "num_decoder_layers"),
+        ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**9}}, "text_config.num_hidden_layers"),
+        ({"model_type": "convnext", "depths": [3, 10**9, 3, 3]}, "depths"),
+        ({"model_type": "switch_transformers", "num_experts": 10**9}, "num_experts"),
+        ({"model_type": "bert", "num_labels": 10**9}, "num_labels"),
+    ],
+)
+def test_a_huge_config_is_refused_before_it_is_read(folder, fields, key):
+    (folder / "config.json").write_text(json.dumps(fields))
+    assert f"has {key} = 1,000,000,000, over the limit of" in stageplan("plan", ".", *SMALL)[0]
+
+
+def test_a_model_with_too_many_modules_is_not_built_to_its_end(folder, monkeypatch):
+    monkeypatch.setattr("stageplan.cli.configs.MOST_MODULES", 20)
+    assert "Cannot build LlamaForCausalLM from .: it has over 20 modules" in stageplan("plan", ".", *SMALL)[0]
+
+
+@pytest.mark.parametrize("flag", ["--batch", "--seq-len"])
+@pytest.mark.parametrize("command", [["plan", ".", *SMALL], ["tune", "."], ["check", "."]], ids=lambda words: words[0])
+def test_a_huge_batch_is_refused_as_its_flag_is_read(folder, capsys, command, flag):
+    assert stageplan(*command, flag, 10**12)[0] == 2
+    assert re.search(f"Invalid value for '{flag}'.*(16777216|1048576)", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_and_its_script_read_a_config_as_transformers_does(folder, encoding):
+    transformers.NemotronHConfig(time_step_limit=(0.0, math.inf)).save_pretrained(folder)
+    expected, text = transformers.AutoConfig.from_pretrained(folder), (folder / "config.json").read_text()
+    assert "__float__" in text
+    (folder / "config.json").write_text(text, encoding)
+    config, code = read_config(".")
+    exec("\n".join([*code.imports, code.body]), script := {"transformers": transformers})
+    assert config.time_step_limit[1] == math.inf
+    assert config.to_diff_dict() == script["config"].to_diff_dict() == expected.to_diff_dict()
 
 
 @pytest.mark.long

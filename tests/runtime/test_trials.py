@@ -15,6 +15,8 @@ from torch.distributed.tensor import DTensor
 import stageplan as sp
 from stageplan import Layout
 from stageplan.api import trials
+from stageplan.ir.graph import CHECK
+from stageplan.runtime import lowered
 from stageplan.runtime.runtime import Runtime
 from stageplan.weights.files import WeightFiles
 from tests.support.command import stageplan
@@ -51,7 +53,7 @@ def in_steps(act):
 def holdings():
     gc.collect()
     tensors = sum(isinstance(each, DTensor) for each in gc.get_objects() if type(each).__name__ == "DTensor")
-    return len(dist.distributed_c10d._world.pg_map), threading.active_count(), tensors
+    return len(dist.distributed_c10d._world.pg_map), tensors
 
 
 def test_the_fastest_is_kept_and_trains_as_if_it_had_been_given(ranks, tmp_path):
@@ -59,6 +61,7 @@ def test_the_fastest_is_kept_and_trains_as_if_it_had_been_given(ranks, tmp_path)
         cluster = sp.Cluster.detect()
         plans = sp.Planner(with_state(), X).shortlist(cluster, count=3)
         model, before = with_state(), (torch.get_rng_state(), random.getstate(), holdings())
+        threads = set(threading.enumerate())  # those of earlier cases may end meanwhile
         slowed = in_steps(lambda plan, is_alone: is_alone or plan.layout == plans[2].layout or time.sleep(0.3))
         with briefly(), slowed:
             tuned = sp.parallelize(model, X, trials=3, cache=tmp_path)
@@ -72,7 +75,7 @@ def test_the_fastest_is_kept_and_trains_as_if_it_had_been_given(ranks, tmp_path)
         assert tuned.step(X).equal(given.step(X))
         torch.testing.assert_close(whole_gradients(tuned), whole_gradients(given), rtol=0, atol=0)
         tuned.close(), given.close()
-        assert holdings() == before[2]
+        assert holdings() == before[2] and set(threading.enumerate()) <= threads
 
         with in_steps(lambda *_: pytest.fail("The trials ran again.")):
             assert sp.parallelize(with_state(), X, trials=3, cache=tmp_path).plan == plan
@@ -96,6 +99,48 @@ def test_a_plan_that_does_not_fit_one_rank_is_never_run_together(ranks):
                 sp.parallelize(with_state(), X, trials=2, layout=Layout(dp=2))
         assert {each.layout.dp for each in plan.trials if each.measured_seconds is None} == {2}
         assert {each.dp for each in together} == {plan.layout.dp} == {1} and "out of memory" in str(plan)
+
+    ranks(2).run(case)
+
+
+def test_made_up_values_never_meet_the_models_own_check(ranks):
+    """On a GPU, a check that fails ends the process."""
+
+    def forward(model, x):
+        if (model.layer(x) != 8).any():  # as it is with all weights at 1
+            raise ValueError("not the true weights")
+        return model.layer(x).mean()
+
+    def case():
+        x, model = torch.ones(8, 8), Calling(forward, layer=nn.Linear(8, 8, bias=False, device="meta"))
+        with briefly(), mock.patch.object(lowered, "passing_checks", wraps=lowered.passing_checks) as checking:
+            parallel = sp.parallelize(
+                model, x, trials=1, init_fn=lambda each: list(map(nn.init.ones_, each.parameters()))
+            )
+        assert not any(has_failed(call.args[0]) for call in checking.call_args_list)
+        assert parallel.plan.trials[0].measured_seconds and parallel.step(x) == 8
+        with pytest.raises(sp.InputError, match="own check fails"):
+            parallel.step(2 * x)
+
+    def has_failed(results):
+        return any(result for name, result in results.items() if name.startswith(CHECK))
+
+    ranks(2).run(case)
+
+
+def test_a_rank_that_tries_alone_never_indexes_with_what_it_did_not_receive(ranks):
+    def forward(model, x):
+        return model.last(model.first(x).argmax(1)).mean() + model.second(x).mean()
+
+    def case():
+        model = Calling(forward, first=Layer(), last=nn.Embedding(8, 8), second=Layer())
+        with briefly(), mock.patch.object(trials, "_is_out_of_memory", return_value=False) as has_raised:
+            torch.use_deterministic_algorithms(True)  # it fills new buffers with the largest integer
+            try:
+                sp.parallelize(model, X, trials=1, layout=Layout(cuts=["last"]))
+            finally:
+                torch.use_deterministic_algorithms(False)
+        has_raised.assert_not_called()
 
     ranks(2).run(case)
 
