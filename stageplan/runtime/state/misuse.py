@@ -1,10 +1,9 @@
 """Catches what a training loop may do to a rank's parameters that would not have one process's effect."""
 
 import contextlib
-import sys
-import traceback
 import weakref
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,10 +13,13 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from stageplan.errors import InputError
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
-from stageplan.runtime.state.guard import Guard, is_split
+from stageplan.runtime.state.guard.lineage import is_split
+from stageplan.runtime.state.guard.refusals import is_updating
 from stageplan.runtime.state.muon import WholeUpdates
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.torch_internals import has_gradient_hooks, unobserved
+
+__all__ = ["MisuseChecks", "is_updating"]
 
 
 class MisuseChecks:
@@ -28,13 +30,12 @@ class MisuseChecks:
         self._replaced = self._refrozen = ""
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._whole_updates = WholeUpdates(parameters.held.values())
-        self.guard = Guard(list(self._named.values()), self._is_pipeline)
-        self.guard.switch(True)
+        self.guard = parameters.guard
         # No call of ours is handed the optimizer. The hooks end with this object.
         before, after = map(weakref.WeakMethod, (self._before_update, self._after_update))
         ending = contextlib.ExitStack()
-        ending.callback(self.guard.close)
-        ending.enter_context(register_optimizer_step_pre_hook(lambda each, *_: (method := before()) and method(each)))
+        ending.enter_context(self.guard.active())
+        ending.enter_context(register_optimizer_step_pre_hook(lambda *call: (method := before()) and method(*call)))
         ending.enter_context(register_optimizer_step_post_hook(lambda each, *_: (method := after()) and method(each)))
         self.close = weakref.finalize(self, ending.close)
 
@@ -73,17 +74,19 @@ class MisuseChecks:
                     "on .grad after parallel.step."
                 )
 
-    def _before_update(self, optimizer: Optimizer) -> None:
+    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+        """Returns other arguments for the optimizer's `step`, if it needs any."""
         if optimizer not in self._checked:
             self._check_optimizer(optimizer)
             self._checked.add(optimizer)
-        matrices = self._whole_updates.begin(optimizer)
-        if matrices or type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]:
-            self.guard.switch(False, matrices)
+        is_muon = self._whole_updates.is_muons_step(optimizer)
+        if is_muon or type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]:
+            self.guard.switch(False, optimizer)
+        return ((optimizer, self._whole_updates.closure_for(*args, **kwargs)), {}) if is_muon else None
 
     def _after_update(self, optimizer: Optimizer) -> None:
-        self._whole_updates.end(optimizer)
-        self.guard.switch(True)
+        self._whole_updates.after_step(optimizer)
+        self.guard.switch(True, optimizer)
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
         ours = set(self._named.values())
@@ -101,9 +104,3 @@ class MisuseChecks:
             )
         if own and isinstance(optimizer, SGD) and optimizer.defaults["fused"]:
             raise InputError("torch's fused SGD cannot update DTensors. Leave out fused=True.")
-
-
-def is_updating() -> bool:
-    """Whether an optimizer's step has been interrupted, as by a signal handler."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(f.f_code.co_name == "step" and isinstance(f.f_locals.get("self"), Optimizer) for f in frames)

@@ -1,7 +1,8 @@
 """The parameters that one rank holds: DTensors at rest, and plain local tensors while a block runs.
 
 Under ZeRO-1 and above each block's parameters are one FSDP unit. Otherwise they are simply held, and their gradients
-are summed once a step (`stageplan.runtime.state.gradients`).
+are summed once a step (`stageplan.runtime.state.gradients`). They rest in `Task.stored_dtype`, so a master weight is
+the only lasting copy of a 16-bit parameter, and is cast when it is gathered.
 """
 
 import dataclasses
@@ -21,13 +22,14 @@ from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit, fsdp
+from stageplan.runtime.state.guard.guard import Guard
 from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.sharding.types import ShardRange, SplitDim
 
 _Place = tuple[int, int]
 """A stage, and a block within it."""
-_UnitKey = tuple[_Place | None, torch.dtype, bool]
-"""A unit's block, its dtype, and whether it is of experts that are divided."""
+_UnitKey = tuple[_Place | None, torch.dtype, torch.dtype, bool]
+"""A unit's block, the dtypes in which it rests and computes, and whether it is of experts that are divided."""
 _UNUSED: _Place = (-1, 0)
 
 
@@ -47,7 +49,7 @@ class Parameters:
         """During a call: in place of those, the parameters that are gathered over both axes for all of it."""
         self.defers_sums, self.unsummed = False, set[str]()
         """Whether a step leaves its sums over the data axis to a later one, and the gradients that still wait."""
-        self.has_narrow_sums = any(task.gradient_dtype(p).itemsize < p.dtype.itemsize for p in task.model.parameters())
+        self.has_narrow_sums = any(task.gradient_dtype(p).itemsize < task.stored_dtype(p).itemsize for p in task.model.parameters())
         """Those cannot wait. It is the same on every stage, since stages that share a weight must agree."""
         self._gathers: list[UnshardHandle | None] = []
         self._has_gathered = False
@@ -81,6 +83,7 @@ class Parameters:
                     self._following |= dict.fromkeys(by_place[earlier], by_place[later])
         unit_of = {name: unit for unit in self._units for name in unit.slots}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
+        self.guard = Guard(self.held, mesh.job.ranks, is_pipeline=mesh.schedule.submeshes > 1)
         self.placeholder = None
         """For a rank that trains nothing, since torch's optimizers and its `GradScaler` want a parameter."""
         if not any(original.requires_grad for original in self._originals.values()):
@@ -97,7 +100,9 @@ class Parameters:
         for name, original in self._originals.items():
             places = users[program.graph.parameters[name]] or [_UNUSED]
             if self._mesh.of(name).zero and original.ndim and original.is_floating_point():  # FSDP takes no others
-                groups[places[0] if len(places) == 1 else None, original.dtype, name in self._mesh.divided].append(name)
+                place = places[0] if len(places) == 1 else None
+                stored, computed = self._task.stored_dtype(original), self._task.compute_dtype(original)
+                groups[place, stored, computed, name in self._mesh.divided].append(name)
         return groups
 
     def _placement(self, name: str) -> Placement:
@@ -116,7 +121,8 @@ class Parameters:
         self, name: str, device: torch.device | str, mesh: DeviceMesh | None, placements: Sequence[Placement]
     ) -> nn.Parameter:
         original = self._originals[name]
-        shard = torch.empty([s.stop - s.start for s in self._split_window(name)], dtype=original.dtype, device=device)
+        shape = [each.stop - each.start for each in self._split_window(name)]
+        shard = torch.empty(shape, dtype=self._task.stored_dtype(original), device=device)
         if mesh is not None:
             stride = torch.empty(original.shape, device="meta").stride()
             shard = DTensor.from_local(shard, mesh, placements, shape=original.shape, stride=stride)
@@ -137,7 +143,7 @@ class Parameters:
         return next((dim for dim, size in sizes.items() if size % self._mesh.of(name).shards.ranks == 0), 0)
 
     def _shard(self, module: nn.Module, slots: Mapping[str, str], reshard_after_forward: bool) -> None:
-        sample = next(module.parameters())
+        sample = self._originals[next(iter(slots or self._units[0].slots))]
         dtypes = self._task.compute_dtype(sample), self._task.gradient_dtype(sample)
         policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)  # the graph does its own casting
         dims = {getattr(module, slot): Shard(self._shard_dim(name)) for name, slot in slots.items()}
@@ -177,9 +183,12 @@ class Parameters:
         )
 
     def assign(self, name: str, values: torch.Tensor) -> None:
-        """Keep this rank's shard of a parameter's values, if it has one. They are all, or just its `rows`."""
+        """Keep this rank's shard of a parameter's values, if it has one. They are all, or just its `rows`.
+
+        A master weight starts from what the model's own dtype can hold.
+        """
         if held := self.held.get(name):
-            local(held.parameter).copy_(held.shard_of(values.detach()))
+            local(held.parameter).copy_(held.shard_of(values.detach()).to(self._originals[name].dtype))
 
     def gather_over(self, mesh: Mesh) -> None:
         """From now on, use the groups of an equal mesh to make parameters whole."""

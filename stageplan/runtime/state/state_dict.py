@@ -66,6 +66,10 @@ class ModelState:
         """The user may have given a buffer another one."""
         return tuple((self.buffers[name] if name in self.buffers else self.tensors[name]).shape)
 
+    def dtype_of(self, name: str, dtype: torch.dtype | None) -> torch.dtype:
+        """In an export in `dtype`. Without one it is the model's own, also where the ranks hold a master weight."""
+        return cast_dtype(self.buffers[name] if name in self.buffers else self.tensors[name], dtype)
+
     @functools.cached_property
     def names(self) -> dict[torch.Tensor, str]:
         """The first name of each parameter that the model has in place of its own."""
@@ -109,9 +113,9 @@ class ModelState:
                 if submesh == self.mesh.submesh:
                     held = self.parameters.held[name]
                     whole = held.whole(held.parameter)
-            kind = cast_dtype(self.tensors[name], dtype)
+            kind = self.dtype_of(name, dtype)
             if job.rank == source:
-                whole = whole.to("cpu", cast_dtype(whole, dtype), copy=True, memory_format=torch.contiguous_format)
+                whole = whole.to("cpu", kind, copy=True, memory_format=torch.contiguous_format)
                 if source:
                     dist.send(whole.view(-1).view(torch.uint8), 0, group=job.slow_group)
             elif job.rank == 0:
@@ -129,7 +133,7 @@ class ModelState:
         job, shape = self.mesh.job, self.shape_of(name)
         own = self.buffers[name].detach() if name in self.buffers else self.tensors[name]
         taken = range(shape[0] if shape else 0)[rows]
-        whole = torch.zeros(shape and (len(taken), *shape[1:]), dtype=cast_dtype(own, dtype), device=job.device)
+        whole = torch.zeros(shape and (len(taken), *shape[1:]), dtype=self.dtype_of(name, dtype), device=job.device)
         if name in self.buffers:
             if job.rank == 0:
                 whole.copy_(own[rows] if shape else own)

@@ -1,0 +1,103 @@
+"""One call of a torch function on DTensors, and what kind of operation it is."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from stageplan.torch_internals import pytree
+
+_FOREACH = "_foreach_"
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_IN_PLACE_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _OPERATORS)})
+_ELEMENTWISE = frozenset(
+    {
+        *(f"{side}{name}" for name in _OPERATORS for side in ("", "r", "i")),
+        *("clone", "detach", "data", "deepcopy", "contiguous", "requires_grad", "copy", "zero", "fill", "constant"),
+        *("to", "type", "type_as", "cpu", "cuda", "pin_memory", "float", "double", "half", "bfloat16", "bool", "int"),
+        *("long", "invert", "floor_divide", "masked_fill", "where", "isclose", "allclose", "equal", "isfinite"),
+        *(form for name in ("empty", "zeros", "ones", "full") for form in (f"{name}_like", f"new_{name}")),
+    }
+)
+"""Beside the operators that torch tags as pointwise."""
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Of the function, or of the attribute that is read. Where one is assigned, its name and `=`."""
+        name = getattr(self.function, "__name__", "")
+        if name not in ("__get__", "__set__"):
+            return name
+        attribute = getattr(getattr(self.function, "__self__", None), "__name__", "")
+        return attribute if name == "__get__" else f"{attribute}="
+
+    @functools.cached_property
+    def tensors(self) -> list[DTensor]:
+        return dtensors_in((self.args, self.kwargs))
+
+    @functools.cached_property
+    def written(self) -> list[DTensor]:
+        if self.kwargs.get("out") is not None:
+            return dtensors_in(self.kwargs["out"])
+        has_suffix = self.name.endswith("_") and not self.name.endswith(("__", "requires_grad_"))
+        if has_suffix or self.name in _IN_PLACE_OPERATORS or self.kwargs.get("inplace"):
+            return dtensors_in(self.args[0]) if self.args else self.tensors[:1]  # `nn.init` passes it by name
+        return []
+
+    @property
+    def is_foreach(self) -> bool:
+        return self.name.startswith(_FOREACH)
+
+    @property
+    def operation(self) -> str:
+        """The same for a function, its operator, and its forms in place and for lists."""
+        return self.name.removeprefix(_FOREACH).strip("_")
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.operation in _ELEMENTWISE or _has_tag(self.operation, torch.Tag.pointwise)
+
+    @property
+    def is_random(self) -> bool:
+        if getattr(self.function, "__module__", None) == "torch.nn.init":
+            return "uniform" in self.name or "normal" in self.name
+        return _has_tag(self.name, torch.Tag.nondeterministic_seeded)
+
+    def for_each(self) -> Iterator["Call"]:
+        """Of a call for lists: one for each place in them."""
+
+        def at(place: int, argument: Any) -> Any:
+            if isinstance(argument, list | tuple):
+                return argument[place : place + 1]
+            return argument
+
+        for place in range(len(self.args[0])):
+            kwargs = {key: at(place, each) for key, each in self.kwargs.items()}
+            yield Call(self.function, [at(place, each) for each in self.args], kwargs)
+
+    def with_tensors(self, change: Callable[[DTensor], DTensor]) -> "Call":
+        args, kwargs = pytree.tree_map_only(DTensor, change, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+
+def dtensors_in(tree: object) -> list[DTensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, DTensor)]
+
+
+@functools.cache
+def _has_tag(name: str, tag: torch.Tag) -> bool:
+    operator = getattr(torch.ops.aten, name, None)
+    overloads = getattr(operator, "overloads", list)()
+    return any(tag in getattr(operator, overload).tags for overload in overloads)
