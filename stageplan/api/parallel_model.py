@@ -157,6 +157,7 @@ class ParallelModel(nn.Module):
     ) -> Future[None] | None:
         """Save the shards, the optimizers' state, the random state and `extra`, a dict of plain values and tensors.
 
+        `extra` may also hold dicts from parameters' names to shards like theirs, which come back under any plan.
         The state of `loader` is kept for each `data_rank`. An earlier checkpoint in the folder stays whole until this
         one is. With `wait=False`, this returns a future once the state is copied, and a thread writes it. With
         `frozen=False`, frozen parameters are left out, and a load leaves them as they are.

@@ -25,7 +25,8 @@ from stageplan.runtime.pipeline import TorchSchedule
 from stageplan.runtime.programs import ProgramCache, ShapeCache
 from stageplan.runtime.results import assemble
 from stageplan.runtime.state.buffers import Buffers
-from stageplan.runtime.state.misuse import MisuseChecks, is_updating
+from stageplan.runtime.state.guard.refusals import is_updating
+from stageplan.runtime.state.misuse import MisuseChecks
 from stageplan.runtime.state.overflow import share_overflow
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.random_state import RandomState
@@ -59,6 +60,8 @@ class Runtime:
         """
 
         def prepare() -> tuple[str, tuple[()]]:
+            if saves:
+                self.parameters.check_loaded()
             if saves and is_updating():
                 raise InputError(
                     f"{name} was called in the middle of the optimizer's step, so only some weights are updated. "

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +34,7 @@ from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, pl
 from stageplan.weights.loaders import Loader, loader_states, own_loader_state, restore_loader
 from stageplan.weights.manifest import MANIFEST, SAVE, WHOLE, WITHOUT_FROZEN, Manifest
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
+from stageplan.weights.own_shards import Shards, take_shards
 
 T = TypeVar("T")
 
@@ -49,6 +50,8 @@ class Snapshot:
     """Of `extra.pt`, on rank 0."""
     random: RandomState
     has_frozen: bool
+    left_out: str
+    """Why a module's extra state is not in it."""
 
     def move_to_host(self) -> None:
         """Into memory of its own, so that training may go on."""
@@ -68,17 +71,19 @@ def snapshot(
     has_frozen: bool,
 ) -> Snapshot:
     job, held = state.mesh.job, state.parameters.held
+    extra, shards, shard_names = take_shards(state, extra)
     job.together(lambda: check_plain(extra))
     own = job.together(lambda: [describe_optimizer(each, held) for each in optimizers])
     by_rank = job.gather(own)
     described = [merge_descriptions(of_each_rank) for of_each_rank in zip(*by_rank, strict=True)]
     extras = extras_by_groups(job, by_rank, extra)
-    contents = {"extra": extra, "extras": extras, "optimizers": described, "modules": plain_extra_states(state)}
+    modules, left_out = job.together(lambda: plain_extra_states(state))
+    contents = {"extra": extra, "extras": extras, "shards": shard_names, "optimizers": described, "modules": modules}
     if loader is not None:
         contents["loaders"] = loader_states(state.mesh, loader)
     stored = job.together(lambda: serialised(contents) if job.rank == 0 else b"")
-    tensors = dict(_own_tensors(state, optimizers, _stored_names(state, has_frozen)))
-    return Snapshot(tensors, stored, dataclasses.replace(random), has_frozen)
+    tensors = dict(_own_tensors(state, optimizers, shards, set(_stored_names(state, has_frozen))))
+    return Snapshot(tensors, stored, dataclasses.replace(random), has_frozen, max(job.gather(left_out)))
 
 
 def _stored_names(state: ModelState, has_frozen: bool) -> list[str]:
@@ -87,17 +92,18 @@ def _stored_names(state: ModelState, has_frozen: bool) -> list[str]:
 
 
 def _own_tensors(
-    state: ModelState, optimizers: Sequence[Optimizer], names: Iterable[str]
+    state: ModelState, optimizers: Sequence[Optimizer], shards: Shards, weights: Collection[str]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Of the ranks that have the same shard, the one with the least to write so far takes it."""
     loads: dict[int, list[int]] = {}
-    for name in names:
+    for name in state.lasting_names:
         if name in state.buffers:
             if state.mesh.job.rank == 0:
                 yield f"model/{name}", state.buffers[name].detach()
         elif state.mesh.holders[name][0] == state.mesh.submesh:
             held, (copy, copies) = state.parameters.held[name], state.copy_of(name)
-            entries = {f"model/{name}": held.parameter}
+            entries = {f"model/{name}": held.parameter} if name in weights else {}
+            entries |= {f"extra/{path}/{name}": own[name] for path, own in shards.items() if name in own}
             for number, optimizer in enumerate(optimizers):
                 for key, entry in optimizer.state.get(held.parameter, {}).items():
                     if isinstance(entry, DTensor):
@@ -114,15 +120,18 @@ def _own_tensors(
 def write(taken: Snapshot, folder: Path, job: Hosts) -> None:
     """It uses up the snapshot."""
     try:
+        job.from_first_rank(lambda: _remove_remains(folder))
         staging = folder / job.from_first_rank(lambda: f"save-{uuid.uuid4().hex}")
         try:
             _write(job, staging, taken)
         except InputError:
             shutil.rmtree(staging, ignore_errors=True)
             raise
-        job.from_first_rank(lambda: _remove_other_saves(staging))
+        job.from_first_rank(lambda: _remove_remains(folder))
     finally:
         taken.tensors.clear()  # an error's traceback would keep them
+    if taken.left_out:
+        raise InputError(f"The checkpoint {folder} has all else, but {taken.left_out}")
 
 
 def _write(job: Hosts, staging: Path, taken: Snapshot) -> None:
@@ -181,7 +190,13 @@ def load(
         for name in (name for name in names if name in held):
             keys = [f"optimizer/{number}/{name}/{key}" for key in description["sharded"].get(name, ())]
             tensors |= {key: empty(name, key) for key in keys}
+    shard_names = {path: [name for name in held if name in some] for path, some in contents.get("shards", {}).items()}
+    for path, some in shard_names.items():
+        tensors |= {f"extra/{path}/{name}": empty(name, f"extra/{path}/{name}") for name in some}
     _together(job, reading, lambda: storage.read_tensors(tensors, folder / manifest.save, job.slow_group))
+
+    def take(name: str, key: str) -> DTensor:
+        return held[name].like(_in_held_order(held[name], tensors.pop(key)))
 
     if loader is not None:  # first, since it may refuse
         job.together(lambda: restore_loader(loader, place))
@@ -193,25 +208,28 @@ def load(
     for number, optimizer in enumerate(optimizers):
         ours = {item.parameter: name for name, item in held.items()}
         order = [ours.get(parameter, "") for group in optimizer.param_groups for parameter in group["params"]]
-        entries = {}
+        entries: dict[int | str, Any] = {**saved[number].get("general", {})}
         for position, name in enumerate(order):
             entry = dict(saved[number]["plain"].get(name, {}))
             for key in saved[number]["sharded"].get(name, ()):
-                entry[key] = held[name].like(
-                    _in_held_order(held[name], tensors.pop(f"optimizer/{number}/{name}/{key}"))
-                )
+                entry[key] = take(name, f"optimizer/{number}/{name}/{key}")
             if entry:
                 entries[position] = entry
         groups = [group | theirs for group, theirs in zip(optimizer.state_dict()["param_groups"], settings[number])]
         optimizer.load_state_dict({"state": entries, "param_groups": groups})
+        state.parameters.guard.watch_state(optimizer)
+    shards = {path: {name: take(name, f"extra/{path}/{name}") for name in some} for path, some in shard_names.items()}
+    for name, shard in (item for own in shards.values() for item in own.items()):
+        state.parameters.guard.watch(shard, held[name].parameter)
+    state.parameters.unloaded.difference_update(_stored_names(state, manifest.has_frozen))
     random.seed, random.steps, random.calls_since = manifest.seed, manifest.steps, 0
     job.together(lambda: state.set_extra_states(contents.get("modules", {})))
-    return own_extra(state, contents, optimizers)
+    return own_extra(state, contents, optimizers, shards)
 
 
 def _in_original_order(held: ShardedParameter, tensor: DTensor) -> torch.Tensor:
     if held.order is None:
-        return tensor.detach()
+        return held.like(local(tensor).detach())
     return held.like(held.whole(tensor)[held.window].clone())
 
 
@@ -268,7 +286,12 @@ def _check_shared(staging: Path) -> None:
         raise OSError("this rank does not see what rank 0 wrote; the folder must be on a file system that all share")
 
 
-def _remove_other_saves(kept: Path) -> None:
-    for path in kept.parent.iterdir():
-        if path != kept and SAVE.fullmatch(path.name):
+def _remove_remains(folder: Path) -> None:
+    """Every save but the complete one: an earlier one, or what is left of one that was cut short."""
+    try:
+        kept = Manifest.load(folder).save if (folder / MANIFEST).exists() else None
+    except (InputError, OSError):  # any of them may be the one that it names
+        return
+    for path in folder.glob("save-*"):
+        if path.name != kept and SAVE.fullmatch(path.name):
             shutil.rmtree(path, ignore_errors=True)

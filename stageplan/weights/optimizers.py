@@ -1,7 +1,7 @@
 """An optimizer's settings and small state by parameter name, so that they mean the same under any plan."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from stageplan.errors import InputError
 from stageplan.runtime.state.parameters import Placeholder
 from stageplan.runtime.state.sharded import ShardedParameter
+from stageplan.weights.storage import tensor_checksums
 
 _MEMBERS = ("params", "param_names")
 
@@ -22,6 +23,8 @@ class SavedOptimizer(TypedDict):
     """For each parameter, the keys of its state that are laid out like it."""
     plain: dict[str, dict[str, Any]]
     """And the rest of its state, such as the step count."""
+    general: NotRequired[dict[str, Any]]
+    """The state that belongs to no parameter."""
 
 
 def group_members(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) -> list[list[str]]:
@@ -45,14 +48,12 @@ def describe_optimizer(optimizer: Optimizer, held: Mapping[str, ShardedParameter
         saved["sharded"][name] = [key for key, entry in state.items() if isinstance(entry, DTensor)]
         saved["plain"][name] = {key: _on_cpu(entry) for key, entry in state.items() if not isinstance(entry, DTensor)}
         for key in saved["sharded"][name]:
-            if (state[key].shape, state[key].placements) != (
-                held[name].parameter.shape,
-                held[name].parameter.placements,
-            ):
+            if not held[name].has_layout_of(state[key]):
                 raise InputError(
                     f"{saved['kind']} keeps a state {key!r} that is not laid out like its parameter {name}, so it "
                     "cannot be moved to another plan. Save without this optimizer, or use an elementwise one."
                 )
+    saved["general"] = {key: _on_cpu(entry) for key, entry in optimizer.state.items() if isinstance(key, str)}
     return saved
 
 
@@ -72,6 +73,14 @@ def merge_descriptions(by_rank: Sequence[SavedOptimizer]) -> SavedOptimizer:
     for saved in reversed(by_rank):
         merged["sharded"] |= saved["sharded"]
         merged["plain"] |= saved["plain"]
+        merged["general"] = merged.get("general", {}) | saved["general"]
+    kept = tensor_checksums([merged["plain"], merged["general"]])
+    for saved in by_rank:
+        if not tensor_checksums([saved["plain"], saved["general"]]).items() <= kept.items():
+            raise InputError(
+                f"{saved['kind']} keeps a state in plain tensors that differ between the ranks, so it cannot be saved. "
+                "Save without this optimizer, or use one that keeps DTensors like the parameters, as torch's do."
+            )
     return merged
 
 

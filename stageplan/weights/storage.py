@@ -15,10 +15,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.tensor import DTensor
 
 from stageplan.errors import InputError
 from stageplan.files import cause_of
-from stageplan.torch_internals import is_registered
+from stageplan.torch_internals import is_registered, pytree, shard_of
 
 METADATA = ".metadata"
 _DATA_FILE = re.compile(r"__\d+_\d+\.distcp")
@@ -103,6 +104,16 @@ def checksum(path: Path) -> str:
         while chunk := file.read(_READ_BYTES):
             number = zlib.crc32(chunk, number)
     return f"{number:08x}"
+
+
+def tensor_checksums(tree: object) -> dict[str, int]:
+    """By path. Unlike the bytes of `torch.save`, they do not depend on a rank's device."""
+    checksums = {}
+    for path, leaf in pytree.tree_leaves_with_path(tree):
+        if isinstance(leaf, torch.Tensor):
+            values = (shard_of(leaf) if isinstance(leaf, DTensor) else leaf).detach().cpu().to_dense()
+            checksums[pytree.keystr(path)] = zlib.crc32(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return checksums
 
 
 def check_files(folder: Path, checksums: Mapping[str, str]) -> None:

@@ -16,7 +16,6 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.parameters import Parameters
@@ -64,11 +63,6 @@ class GradientSums:
             parameters.unsummed, self._others = set(), [*over_replicas, *self._others]
 
         self._totals = {name: _Total(held[name].gradient_dtype, parameters.working[name]) for name in plain}
-        if mesh.dense.zero > 1 and mesh.plan.microbatches > 1:
-            # FSDP would add up the microbatches in the shard's own dtype, where small terms round away.
-            for name, each in held.items():
-                if each.unit and each.parameter.dtype.itemsize < each.gradient_dtype.itemsize:
-                    self._totals[name] = _Total(each.gradient_dtype, each.parameter)
         for name, total in self._totals.items():
             total.add(_take_gradient(held[name]))
         self._of_whole = {name: _Total(held[name].gradient_dtype, whole) for name, whole in parameters.whole.items()}
@@ -211,7 +205,7 @@ def _take_gradient(held: ShardedParameter) -> torch.Tensor | None:
 
 
 class _Total:
-    """Adds up the microbatches' gradients of a tensor outside FSDP, or of a shard that FSDP has reduced."""
+    """Adds up the microbatches' gradients of a tensor outside FSDP."""
 
     def __init__(self, dtype: torch.dtype, working: torch.Tensor) -> None:
         self._dtype = dtype
@@ -227,7 +221,7 @@ class _Total:
 
     def _after_backward(self, working: torch.Tensor) -> None:
         gradient, working.grad = working.grad, None
-        self.add(local(gradient) if isinstance(gradient, DTensor) else gradient)
+        self.add(gradient)
         if self.on_completion:
             self.is_complete = True
             self.on_completion()

@@ -14,12 +14,9 @@ from stageplan.errors import InputError
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.guard.lineage import is_split
-from stageplan.runtime.state.guard.refusals import is_updating
 from stageplan.runtime.state.muon import WholeUpdates
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.torch_internals import has_gradient_hooks, unobserved
-
-__all__ = ["MisuseChecks", "is_updating"]
 
 
 class MisuseChecks:
@@ -30,7 +27,7 @@ class MisuseChecks:
         self._replaced = self._refrozen = ""
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._whole_updates = WholeUpdates(parameters.held.values())
-        self.guard = parameters.guard
+        self.guard, self._parameters = parameters.guard, parameters
         # No call of ours is handed the optimizer. The hooks end with this object.
         before, after = map(weakref.WeakMethod, (self._before_update, self._after_update))
         ending = contextlib.ExitStack()
@@ -51,6 +48,7 @@ class MisuseChecks:
 
     def before_call(self, differentiated: Mapping[str, object] | None) -> None:
         """`differentiated` has the arguments of a call that computes gradients."""
+        self._parameters.check_loaded()
         if self._replaced:
             raise InputError(
                 f"{self._replaced} was added to the model, removed or replaced after parallelize. The plan is for the "

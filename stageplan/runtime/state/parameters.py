@@ -17,6 +17,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, UnshardHandle, fully_sh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageplan.capture.task import Task, copy_attributes
+from stageplan.errors import InputError
 from stageplan.ir.graph import Value
 from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
@@ -49,8 +50,12 @@ class Parameters:
         """During a call: in place of those, the parameters that are gathered over both axes for all of it."""
         self.defers_sums, self.unsummed = False, set[str]()
         """Whether a step leaves its sums over the data axis to a later one, and the gradients that still wait."""
-        self.has_narrow_sums = any(task.gradient_dtype(p).itemsize < task.stored_dtype(p).itemsize for p in task.model.parameters())
+        self.has_narrow_sums = any(
+            task.gradient_dtype(p).itemsize < task.stored_dtype(p).itemsize for p in task.model.parameters()
+        )
         """Those cannot wait. It is the same on every stage, since stages that share a weight must agree."""
+        self.unloaded: set[str] = set()
+        """The parameters of any stage that have no values until a checkpoint is loaded."""
         self._gathers: list[UnshardHandle | None] = []
         self._has_gathered = False
 
@@ -189,6 +194,13 @@ class Parameters:
         """
         if held := self.held.get(name):
             local(held.parameter).copy_(held.shard_of(values.detach()).to(self._originals[name].dtype))
+
+    def check_loaded(self) -> None:
+        if self.unloaded:
+            raise InputError(
+                f"{min(self.unloaded)} has no values, since the model gave up its weights in an earlier parallelize. "
+                "Load a checkpoint that has them, or give parallelize weights=. To start anew, build the model again."
+            )
 
     def gather_over(self, mesh: Mesh) -> None:
         """From now on, use the groups of an equal mesh to make parameters whole."""

@@ -87,6 +87,9 @@ class ShardedParameter:
             partial_sum = Conversion.of((Move.REDUCE_SCATTER, Move.NOTHING), axis, None, cut)(partial_sum)
         return partial_sum
 
+    def has_layout_of(self, tensor: DTensor) -> bool:
+        return (tensor.shape, tensor.placements) == (self.parameter.shape, self.parameter.placements)
+
     def like(self, shard: torch.Tensor) -> DTensor:
         """A DTensor that is laid out like the parameter, on the parameter's device."""
         spec = self.parameter

@@ -29,6 +29,7 @@ from stageplan.weights.export.contents import (
 )
 from stageplan.weights.files import INDEX, SINGLE
 
+_STAGING = ".export-"
 _WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
@@ -70,7 +71,9 @@ def save_pretrained(state: ModelState, folder: Path, shard_bytes: int, dtype: to
 
 def _new_staging(folder: Path) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix=".export-", dir=folder))
+    for path in folder.glob(f"{_STAGING}*"):  # of an export that was cut short
+        shutil.rmtree(path, ignore_errors=True)
+    return Path(tempfile.mkdtemp(prefix=_STAGING, dir=folder))
 
 
 def _divide(state: ModelState, shard_bytes: int, dtype: torch.dtype | None) -> dict[str, dict[str, str]]:

@@ -21,7 +21,7 @@ from stageplan.torch_internals import shard_storage_id
 _TO_NUMBERS = ("item", "tolist", "__float__", "__int__", "__complex__", "__index__")
 _TO_TRUTH = ("__bool__", "is_nonzero")
 _TAKEN_AS_NUMBERS = ("alpha", "value", "fill_value")
-_WHOLE_NORM = "parallel.clip_grad_norm_(max_norm) clips by the whole model's norm, and returns it. To only read it, pass inf."
+_WHOLE_NORM = "parallel.clip_grad_norm_ clips by the whole model's norm, and returns it. To only read it, pass inf."
 
 
 class Refusals:
@@ -59,7 +59,7 @@ class Refusals:
             raise InputError(
                 "torch.save and pickle would keep only this rank's part of the parameters, their gradients or the "
                 "optimizer's state. Call parallel.save_checkpoint(folder, optimizer, extra={...}) on every rank, "
-                "with any shards of your own in extra."
+                "with any shards of your own in extra, in a dict by their parameters' names."
             )
 
     def on_read(self, tensor: DTensor) -> None:
@@ -99,8 +99,9 @@ def _check_writes(call: Call) -> None:
         is_across_shards = call.name == "__setitem__" and is_split(tensor) and not _is_writable(tensor, call.args[1])
         if is_across_shards or lineage_of(tensor).is_gathered_copy:
             raise InputError(
-                "A slice across the shards of a parameter or gradient is a copy, so writing to it would have no effect. "
-                "Use mul_ or masked_fill_ on the whole tensor, with `DTensor.from_local(mask, tensor.device_mesh)`."
+                "A slice across the shards of a parameter or gradient is a copy, so writing to it would have no "
+                "effect. Use mul_ or masked_fill_ on the whole tensor, with "
+                "`DTensor.from_local(mask, tensor.device_mesh)`."
             )
 
 
