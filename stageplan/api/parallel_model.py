@@ -192,7 +192,7 @@ class ParallelModel(nn.Module):
     ) -> None:
         """Write safetensors files of up to `shard_bytes`, and any config. For a peft model, write the adapter.
 
-        Floating-point tensors are cast to `dtype`.
+        Floating-point tensors are cast to `dtype`, but for those that transformers keeps in float32.
         """
 
         def check() -> str:
@@ -224,7 +224,7 @@ class ParallelModel(nn.Module):
                 return make()
 
         with self._runtime.call("stream_weights", check, saves=True):
-            bundles = self._runtime.mesh.job.together(lambda: stream.bundles(self._state, dtype, merged))
+            bundles = stream.bundles(self._state, dtype, merged)
         return stream.one_by_one(map(made, bundles))
 
     def close(self) -> None:

@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -112,9 +111,9 @@ def parallelize(
 
     with job.closing_if_refused():
         job.together(check_arguments)
-        _warn_if_released(model, weights, init_fn)
+        released = [name for name, each in model.named_parameters() if isinstance(each, ReleasedParameter)]
         with as_meta_model(model):
-            sources = job.together(lambda: Sources(model, weights, init_fn))
+            sources = job.together(lambda: Sources(model, weights, init_fn, released))
         seed, trials, given = job.from_first_rank(
             lambda: (seed, trials, plan if isinstance(plan, Plan | None) else Plan.load(plan))
         )
@@ -159,12 +158,3 @@ def running_cluster(cluster: Cluster | None, ranks: int) -> Cluster:
             "or start as many ranks. To plan for a cluster that is not running, use Planner."
         )
     return cluster or Cluster.detect()
-
-
-def _warn_if_released(model: nn.Module, weights: object, init_fn: object) -> None:
-    if weights is None and init_fn is None and any(isinstance(p, ReleasedParameter) for p in model.parameters()):
-        warnings.warn(
-            "This model has been through parallelize before, and no longer holds its weights, so it is initialised "
-            "anew. To go on from trained weights, load a checkpoint, or pass weights=.",
-            stacklevel=3,
-        )

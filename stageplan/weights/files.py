@@ -1,70 +1,123 @@
 """Reads a model's weights from safetensors files, a tensor at a time."""
 
+import functools
 import json
 import os
 import re
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError
-from stageplan.weights.conversions import Conversion, Read, converted_keys
+from stageplan.weights.conversions import Read, converted_keys
 
 INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 _PEFT_PARTS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.\w+)\.")
+_TEXT_PART = re.compile(r"(?<![^.])language_model\.")
+"""transformers' name for the language model within one that also takes pictures or sound."""
+_UNPACKED = ("F64", "F32", "F16", "BF16", "C64", "I64", "BOOL")
+
+
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+    shape: list[int]
+    dtype: str
 
 
 class WeightFiles:
     def __init__(self, source: str | os.PathLike[str], model: nn.Module) -> None:
         """`source` is a safetensors file, a folder as `save_pretrained` writes one, or a Hugging Face name."""
         self.source, self._model = source, model
-        self._files: dict[str, Path] = {}
-        self._shapes: dict[str, list[int]] = {}
+        stored: dict[str, _Stored] = {}
         try:
             for path in _paths(source):
                 _check_not_a_pointer(path)
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
-                        self._files[key], self._shapes[key] = path, file.get_slice(key).get_shape()
+                        entry = file.get_slice(key)
+                        stored[key] = _Stored(path, key, entry.get_shape(), entry.get_dtype())
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise InputError(f"Cannot read the weights {source}: {error}") from error
+        self._use(stored)
+        if of_text := {_TEXT_PART.sub("", key, 1): each for key, each in stored.items() if _TEXT_PART.search(key)}:
+            found = self._count_found()
+            self._use({key: each for key, each in stored.items() if not _TEXT_PART.search(key)} | of_text)
+            if self._count_found() <= found:
+                self._use(stored)
 
-    @cached_property
-    def _converted(self) -> dict[str, Conversion]:
-        return dict(converted_keys(self._model, self._files))
+    def _use(self, stored: Mapping[str, _Stored]) -> None:
+        self._files = stored
+        self._converted = functools.cache(lambda: dict(converted_keys(self._model, stored)))
+
+    def _count_found(self) -> int:
+        return sum(self.find([name]) is not None for name, _ in self._model.named_parameters())
+
+    def _spellings(self, names: Sequence[str]) -> list[str]:
+        """As each is; without a peft wrapper's parts; and as the base model alone, or one with a head, would save it."""
+        prefix, spellings = getattr(self._model, "base_model_prefix", ""), []
+        for name in names:
+            unwrapped = _PEFT_PARTS.sub("", name)
+            spellings += [name, unwrapped, unwrapped.removeprefix(f"{prefix}."), f"{prefix}.{unwrapped}"]
+        return spellings
 
     def find(self, names: Sequence[str]) -> str | None:
         """The key of a tensor that the model has under `names`."""
-        prefix = getattr(self._model, "base_model_prefix", "")
-        spellings = [spelling for name in names for spelling in _spellings(name, prefix)]
+        spellings = self._spellings(names)
         direct = next((key for key in spellings if key in self._files), None)
-        return direct or next((key for key in spellings if key in self._converted), None)
+        return direct or next((key for key in spellings if key in self._converted()), None)
+
+    def check_not_quantised(self, names: Sequence[str]) -> None:
+        """For a parameter of 16 bits or more. Its packed values have its own key, or another within its module."""
+        if key := self.find(names):
+            packed = [each for each in self._sources(key) if each.dtype not in _UNPACKED]
+        else:
+            modules = tuple(f"{name.rpartition('.')[0]}.".lstrip(".") for name in self._spellings(names))
+            keys = (key for key in (*self._files, *self._converted()) if key.startswith(modules))
+            others = (each for key in keys if key not in self._own_keys for each in self._sources(key))
+            # Older files have masks of bytes, shaped (1, 1, n, n).
+            packed = [each for each in others if each.dtype not in _UNPACKED and each.shape[:2] not in ([], [1, 1])]
+        if packed:
+            raise InputError(
+                f"The weights {self.source} are quantised: {names[0]} is stored as {packed[0].dtype}, in "
+                f"{packed[0].key}. Use weights of 16 bits or more, such as those that transformers saves once it has "
+                "dequantised the model."
+            )
+
+    @functools.cached_property
+    def _own_keys(self) -> set[str | None]:
+        return {self.find([name]) for name in named_tensors(self._model)}
+
+    def _sources(self, key: str) -> list[_Stored]:
+        keys = [[key]] if key in self._files else self._converted()[key].sources.values()
+        return [self._files[each] for matches in keys for each in matches]
 
     def differs(self, key: str, other: str) -> bool:
         return key != other and not (self.shape(key) == self.shape(other) and self.read(key).equal(self.read(other)))
 
     def shape(self, key: str) -> tuple[int, ...]:
-        return tuple(self._make(key, lambda stored: torch.empty(self._shapes[stored], device="meta")).shape)
+        return tuple(self._make(key, lambda stored: torch.empty(self._files[stored].shape, device="meta")).shape)
 
     def read(self, key: str, rows: slice | None = None) -> torch.Tensor:
         """The tensor, or only `rows` of its dimension 0. Of a stack of experts, only those experts are read."""
-        if rows is not None and key not in self._files and (part := self._converted[key].only(rows)):
+        if rows is not None and key not in self._files and (part := self._converted()[key].only(rows)):
             return part(self._read_stored)
         whole = self._make(key, self._read_stored)
         return whole if rows is None else whole[rows]
 
     def _make(self, key: str, read: Read) -> torch.Tensor:
-        return read(key) if key in self._files else self._converted[key](read)
+        return read(key) if key in self._files else self._converted()[key](read)
 
     def _read_stored(self, key: str) -> torch.Tensor:
         """The file is mapped, so only the parts that are used get read, and they are freed with the tensor."""
-        with safe_open(self._files[key], "pt") as file:
-            return file.get_tensor(key)
+        with safe_open(self._files[key].path, "pt") as file:
+            return file.get_tensor(self._files[key].key)
 
 
 def is_hub_name(name: str) -> bool:
@@ -104,9 +157,3 @@ def _download(name: str) -> Path:
             f"there is no such folder, and the Hugging Face hub gives no model of that name ({type(error).__name__}). "
             "Check the name, and log in if the model is gated."
         ) from error
-
-
-def _spellings(name: str, base_prefix: str) -> tuple[str, ...]:
-    """As it is; without a peft wrapper's parts; and as the base model alone, or one with a head, would save it."""
-    unwrapped = _PEFT_PARTS.sub("", name)
-    return name, unwrapped, unwrapped.removeprefix(f"{base_prefix}."), f"{base_prefix}.{unwrapped}"

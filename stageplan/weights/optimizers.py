@@ -1,7 +1,7 @@
 """An optimizer's settings and small state by parameter name, so that they mean the same under any plan."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, TypedDict
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -23,8 +23,8 @@ class SavedOptimizer(TypedDict):
     """For each parameter, the keys of its state that are laid out like it."""
     plain: dict[str, dict[str, Any]]
     """And the rest of its state, such as the step count."""
-    general: NotRequired[dict[str, Any]]
-    """The state that belongs to no parameter."""
+    general: dict[str, Any]
+    """The state that belongs to no parameter. Checkpoints of release 0.1 lack this."""
 
 
 def group_members(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) -> list[list[str]]:
@@ -42,7 +42,10 @@ def describe_optimizer(optimizer: Optimizer, held: Mapping[str, ShardedParameter
     settings = [
         {key: _on_cpu(v) for key, v in group.items() if key not in _MEMBERS} for group in optimizer.param_groups
     ]
-    saved = SavedOptimizer(kind=type(optimizer).__name__, groups=list(zip(members, settings)), sharded={}, plain={})
+    general = {key: _on_cpu(entry) for key, entry in optimizer.state.items() if isinstance(key, str)}
+    saved = SavedOptimizer(
+        kind=type(optimizer).__name__, groups=list(zip(members, settings)), sharded={}, plain={}, general=general
+    )
     for name in (name for group in members for name in group):
         state = optimizer.state.get(held[name].parameter, {})
         saved["sharded"][name] = [key for key, entry in state.items() if isinstance(entry, DTensor)]
@@ -53,7 +56,6 @@ def describe_optimizer(optimizer: Optimizer, held: Mapping[str, ShardedParameter
                     f"{saved['kind']} keeps a state {key!r} that is not laid out like its parameter {name}, so it "
                     "cannot be moved to another plan. Save without this optimizer, or use an elementwise one."
                 )
-    saved["general"] = {key: _on_cpu(entry) for key, entry in optimizer.state.items() if isinstance(key, str)}
     return saved
 
 
@@ -62,7 +64,7 @@ def _on_cpu(entry: Any) -> Any:
 
 
 def merge_descriptions(by_rank: Sequence[SavedOptimizer]) -> SavedOptimizer:
-    merged = SavedOptimizer(kind=by_rank[0]["kind"], groups=[], sharded={}, plain={})
+    merged = SavedOptimizer(kind=by_rank[0]["kind"], groups=[], sharded={}, plain={}, general={})
     if len({len(saved["groups"]) for saved in by_rank}) == 1:
         for same in zip(*(saved["groups"] for saved in by_rank)):
             if any(repr(settings) != repr(same[0][1]) for _, settings in same):
@@ -73,7 +75,7 @@ def merge_descriptions(by_rank: Sequence[SavedOptimizer]) -> SavedOptimizer:
     for saved in reversed(by_rank):
         merged["sharded"] |= saved["sharded"]
         merged["plain"] |= saved["plain"]
-        merged["general"] = merged.get("general", {}) | saved["general"]
+        merged["general"] |= saved["general"]
     kept = tensor_checksums([merged["plain"], merged["general"]])
     for saved in by_rank:
         if not tensor_checksums([saved["plain"], saved["general"]]).items() <= kept.items():

@@ -2,8 +2,8 @@
 
 import math
 import os
-import warnings
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError, StageplanError
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.sharded import local
 from stageplan.runtime.state.state_dict import from_first_rank
 from stageplan.torch_internals import transient_buffers
 from stageplan.weights.files import WeightFiles
@@ -21,7 +22,14 @@ from stageplan.weights.initialise import Initialiser, initial_values, own_initia
 class Sources:
     """Made before the search, so that a wrong name or shape is reported at once."""
 
-    def __init__(self, model: nn.Module, weights: str | os.PathLike[str] | None, init_fn: Initialiser | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        weights: str | os.PathLike[str] | None,
+        init_fn: Initialiser | None,
+        released: Collection[str],
+    ) -> None:
+        """`released` names the parameters that gave up their values in an earlier `parallelize`."""
         self._model, self._init_fn = model, init_fn
         self._parameters, self._buffers = dict(model.named_parameters()), dict(model.named_buffers())
         self._tensors = named_tensors(model)
@@ -29,6 +37,9 @@ class Sources:
         self._keys: dict[str, str] = {}
         self._grown: dict[str, str] = {}
         """The keys of the parameters that have more rows than are stored."""
+        self._lacking_buffers: set[str] = set()
+        """Those that the files should have had. Like a missing parameter, each is for `init_fn` to set."""
+        self._unloaded = set(released) if weights is None and init_fn is None else set()
         if not self._meta and (weights is not None or init_fn is not None):
             raise InputError(
                 f"{'init_fn' if weights is None else 'weights'} is for a model on the meta device, but this one has "
@@ -46,6 +57,9 @@ class Sources:
             *model.named_buffers(remove_duplicate=False),
         ):
             names.setdefault(tensor, []).append(name)
+        for parameter in self._parameters.values():
+            if parameter.is_floating_point() and parameter.dtype.itemsize > 1:
+                files.check_not_quantised(names[parameter])
         tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
         stored = ((files.find(names[table]), len(table)) for table in tables if table in names)
         resizes = {(files.shape(key)[0], rows) for key, rows in stored if key}
@@ -71,17 +85,16 @@ class Sources:
                             f"The model ties {alias} to {name}, but {files.source} has other values for each. Build it "
                             "with them untied, as with tie_word_embeddings=False in its config."
                         )
+        # torch and transformers count these as harmless to leave out.
+        optional = ["num_batches_tracked$", *(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())]
+        buffers = self._meta.intersection(self._buffers) - transient_buffers(model) - self._keys.keys()
+        self._lacking_buffers = {name for name in buffers if not any(re.search(each, name) for each in optional)}
         lacking = [name for name in self._parameters if name in self._meta and name not in self._keys]
+        lacking += sorted(self._lacking_buffers)
         if not (self._keys or self._grown) or (lacking and self._init_fn is None):
             raise InputError(
                 f"The weights {files.source} lack {', '.join(lacking[:3])}{' and more' if len(lacking) > 3 else ''}. "
-                "If these are new parameters, such as an adapter's or a head's, pass an init_fn that sets them."
-            )
-        if lacking := sorted(self._meta.intersection(self._buffers) - transient_buffers(model) - self._keys.keys()):
-            warnings.warn(
-                f"The weights {files.source} lack the buffer {lacking[0]}{' and more' if len(lacking) > 1 else ''}, "
-                "which will be initialised instead.",
-                stacklevel=1,
+                "If these are new, such as an adapter's or a head's, pass an init_fn that sets them."
             )
 
     def fill(self, job: Job, parameters: Parameters, seed: int) -> dict[str, torch.Tensor]:
@@ -98,7 +111,10 @@ class Sources:
 
         real = job.from_first_rank(lambda: sorted(self._tensors.keys() - self._meta - self._keys.keys()))
         keep(from_first_rank(job, {name: self._tensors[name] for name in real}))
-        needed = sorted({*parameters.held, *self._buffers}.difference(real))
+        needed = sorted({*parameters.held, *self._buffers}.difference(real, self._unloaded))
+        parameters.unloaded = set(self._unloaded)
+        for name in self._unloaded.intersection(parameters.held):
+            local(parameters.held[name].parameter).zero_()
         rows = {name: held.rows for name, held in parameters.held.items()}
         job.together(lambda: keep(self._made(needed, rows, seed)))
         return {name: buffers[name] for name in self._buffers}
@@ -108,10 +124,11 @@ class Sources:
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Of a stored tensor, only the rank's `rows` are read: for example, its own experts."""
         yield from ((name, self._read(name, rows.get(name))) for name in needed if name in self._keys)
-        for kind in (self._parameters, self._buffers):
+        computed = self._buffers.keys() - self._lacking_buffers
+        for kind in (self._parameters.keys(), self._lacking_buffers, computed):
             wanted = {name for name in needed if name in kind and name not in self._keys}
             try:
-                for name, whole in self._initialised(wanted, seed, kind is self._buffers):
+                for name, whole in self._initialised(wanted, seed, kind is computed):
                     if whole is None:
                         setter = "init_fn" if self._init_fn else "the model's own initialiser"
                         raise InputError(
@@ -129,16 +146,14 @@ class Sources:
 
     def _read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         key, own = self._keys.get(name) or self._grown[name], self._tensors[name]
-        stored, dtype = self._files.read(key, rows), own.dtype
-        if name in self._parameters and stored.dtype.itemsize == 1 < dtype.itemsize:
-            raise InputError(
-                f"{key} is {stored.dtype} in {self._files.source}, so it is quantised, and means nothing "
-                "without its scales. Use weights of 16 bits or more."
-            )
+        stored = self._files.read(key, rows)
         return stored[: len(own)] if own.ndim else stored
 
-    def _initialised(self, wanted: set[str], seed: int, are_buffers: bool) -> Iterator[tuple[str, torch.Tensor | None]]:
+    def _initialised(
+        self, wanted: set[str], seed: int, are_computed: bool
+    ) -> Iterator[tuple[str, torch.Tensor | None]]:
         own, given = own_initialiser(self._model), self._init_fn
+        are_buffers = wanted <= self._buffers.keys()
 
         def both(module: nn.Module) -> None:
             """A user's initialiser seldom knows of computed buffers, such as rotary tables."""
@@ -153,4 +168,4 @@ class Sources:
                 return torch.tensor(math.nan, device="cpu")
             return next(self._initialised({name}, seed, False))[1] if are_buffers and name in self._parameters else None
 
-        return initial_values(self._model, both if are_buffers else given or own, wanted, seed, settled)
+        return initial_values(self._model, both if are_computed else given or own, wanted, seed, settled)

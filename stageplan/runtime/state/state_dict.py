@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,9 +21,15 @@ from stageplan.torch_internals import transient_buffers
 ALL_ROWS = slice(None)
 
 
-def cast_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    """What an export in `dtype` makes of the tensor."""
-    return dtype if dtype and tensor.is_floating_point() else tensor.dtype
+def _kept_in_float32(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """Patterns of the keys that transformers loads in float32, when it is asked for `dtype`."""
+    lists = {
+        torch.bfloat16: ["_keep_in_fp32_modules_strict"],
+        torch.float16: ["_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"],
+    }
+    parts = [module for module in model.modules() if hasattr(type(module), "base_model_prefix")]
+    globs = {glob for part in parts for name in lists[dtype] for glob in getattr(part, name, None) or ()}
+    return [glob.replace("*", ".*") for glob in globs]
 
 
 def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -51,6 +58,7 @@ class ModelState:
         lasting = {*model.parameters(), *(buffer for name, buffer in aliases if name not in transient)}
         self.lasting_names = [name for name, tensor in named_tensors(model).items() if tensor in lasting]
         """Every parameter and persistent buffer, whatever a hook makes of the model's `state_dict()`."""
+        self._in_float32 = {dtype: _kept_in_float32(model, dtype) for dtype in (torch.bfloat16, torch.float16)}
         modules = model.named_modules(remove_duplicate=False)
         self._with_extra = {p: m for p, m in modules if type(m).get_extra_state is not nn.Module.get_extra_state}
 
@@ -68,7 +76,13 @@ class ModelState:
 
     def dtype_of(self, name: str, dtype: torch.dtype | None) -> torch.dtype:
         """In an export in `dtype`. Without one it is the model's own, also where the ranks hold a master weight."""
-        return cast_dtype(self.buffers[name] if name in self.buffers else self.tensors[name], dtype)
+        return self.cast_dtype(name, self.buffers[name] if name in self.buffers else self.tensors[name], dtype)
+
+    def cast_dtype(self, key: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+        """What an export in `dtype` makes of a tensor. Rounding a router's bias, for one, would reroute tokens."""
+        if dtype is None or not tensor.is_floating_point():
+            return tensor.dtype
+        return torch.float32 if any(re.search(each, key) for each in self._in_float32.get(dtype, ())) else dtype
 
     @functools.cached_property
     def names(self) -> dict[torch.Tensor, str]:

@@ -1,6 +1,5 @@
 """Which of a model's tensors an export holds."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,18 +39,24 @@ def is_complete(model: nn.Module, some: Mapping[str, torch.Tensor], all_shapes: 
 
 
 def adapter_names(state: ModelState) -> list[str]:
-    """The tensors that belong to an adapter, by peft's naming, and any other that is trained. peft picks from them."""
-    model: Any = state.model
+    """The tensors that belong to an adapter, and any other that is trained. peft picks from them."""
     names = dict.fromkeys(state.keys.values())
-    own = [name for name in names if not model.peft_config.keys().isdisjoint(name.split("."))]
-    others = [name for name in names if state.tensors[name].requires_grad and name not in own]
-    if lost := [name for name in others if not name.endswith(".bias")]:  # peft has a setting for biases
-        warnings.warn(
-            f"{lost[0]} is trained, but peft writes only the adapter. Name its module in modules_to_save, "
-            "or keep it with save_checkpoint.",
-            stacklevel=4,
-        )
-    return own + others
+    return [name for name in names if _is_of_adapter(state.model, name) or state.tensors[name].requires_grad]
+
+
+def trained_base(state: ModelState) -> dict[str, str]:
+    """The trained weights of an adapter's base, by their keys in its file. peft loads them, but would not save them."""
+    names = (name for name in adapter_names(state) if not _is_of_adapter(state.model, name))
+    return {adapter_prefix(state.model) + name: name for name in names}
+
+
+def adapter_prefix(model: nn.Module) -> str:
+    """What transformers adds to the keys of an adapter that has no wrapper of peft's."""
+    return "" if hasattr(model, "get_base_model") else "base_model.model."
+
+
+def _is_of_adapter(model: Any, name: str) -> bool:
+    return not model.peft_config.keys().isdisjoint(name.split("."))
 
 
 def resized_embeddings(state: ModelState) -> list[str]:
@@ -61,7 +66,7 @@ def resized_embeddings(state: ModelState) -> list[str]:
         stored = type(model.config).from_pretrained(model.config.name_or_path, local_files_only=True)
     except (AttributeError, OSError, ValueError):  # the base was never stored
         return []
-    if getattr(stored, "vocab_size", None) == getattr(model.config, "vocab_size", None):
+    if len({getattr(config.get_text_config(), "vocab_size", None) for config in (stored, model.config)}) == 1:
         return []
     layers = filter(None, [model.get_input_embeddings(), model.get_output_embeddings()])
     return [state.names[parameter] for layer in layers for parameter in layer.parameters()]

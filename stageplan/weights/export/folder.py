@@ -16,7 +16,7 @@ from safetensors.torch import load, save_file
 
 from stageplan.errors import InputError
 from stageplan.files import cause_of
-from stageplan.runtime.state.state_dict import ModelState, cast_dtype
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.torch_internals import storage_id
 from stageplan.weights.conversions import as_published
 from stageplan.weights.export.contents import (
@@ -26,6 +26,7 @@ from stageplan.weights.export.contents import (
     is_complete,
     published_shapes,
     resized_embeddings,
+    trained_base,
 )
 from stageplan.weights.files import INDEX, SINGLE
 
@@ -86,7 +87,7 @@ def _divide(state: ModelState, shard_bytes: int, dtype: torch.dtype | None) -> d
     shards: list[dict[str, str]] = [{}]
     room, all_shapes = shard_bytes, published_shapes(model, tensors(keys))
     for key, name in keys.items():
-        size = state.tensors[name].numel() * cast_dtype(state.tensors[name], dtype).itemsize
+        size = state.tensors[name].numel() * state.dtype_of(name, dtype).itemsize
         if shards[-1] and size > room and is_complete(model, tensors(shards[-1]), all_shapes):
             shards.append({})
             room = shard_bytes
@@ -156,8 +157,10 @@ def _write_adapter(
     tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
     with state.holding(state.tensors | dict(whole)):  # peft runs a prompt encoder, to save what it gives
         model.save_pretrained(str(staging), state_dict=tensors, save_embedding_layers=is_resized)
-    for path in staging.rglob("*.safetensors") if dtype else ():  # afterwards, so that it covers what peft computes
-        cast = {key: tensor.to(cast_dtype(tensor, dtype)) for key, tensor in load(path.read_bytes()).items()}
+    base = {key: whole[name] for key, name in trained_base(state).items()}
+    for path in staging.rglob("*.safetensors") if dtype or base else ():  # afterwards, to cover what peft computes
+        saved = base | load(path.read_bytes())
+        cast = {key: tensor.to(state.cast_dtype(key, tensor, dtype)) for key, tensor in saved.items()}
         save_file(cast, path, metadata={"format": "pt"})
 
 

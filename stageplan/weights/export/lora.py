@@ -10,7 +10,7 @@ from torch import nn
 
 from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError
-from stageplan.runtime.state.state_dict import ModelState, cast_dtype
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.torch_internals import member_tables, own_tensors
 
 _SLABS = 16
@@ -73,7 +73,7 @@ def read_merged(state: ModelState, source: Source, dtype: torch.dtype | None, ro
         return state.on_every_rank(source.name, dtype, rows)
     with torch.autocast(state.mesh.job.device.type, enabled=False):
         merged = _merged(state, source, rows)
-    return merged.to(cast_dtype(merged, dtype))
+    return merged.to(state.dtype_of(source.name, dtype))
 
 
 def _merged(state: ModelState, source: Source, rows: slice) -> torch.Tensor:

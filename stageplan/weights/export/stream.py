@@ -8,9 +8,17 @@ import torch
 from torch import nn
 
 from stageplan.errors import InputError
-from stageplan.runtime.state.state_dict import ALL_ROWS, ModelState, cast_dtype
+from stageplan.runtime.state.state_dict import ALL_ROWS, ModelState
 from stageplan.weights.conversions import as_published, converted_keys
-from stageplan.weights.export.contents import adapter_names, exported_keys, has_adapter, is_complete
+from stageplan.weights.export.contents import (
+    adapter_names,
+    adapter_prefix,
+    exported_keys,
+    has_adapter,
+    is_complete,
+    resized_embeddings,
+    trained_base,
+)
 from stageplan.weights.export.lora import Source, base_of, merged_sources, read_merged
 
 Tensors = dict[str, torch.Tensor]
@@ -23,14 +31,20 @@ _PARTS_OF_A_STACK = 4
 
 
 def bundles(state: ModelState, dtype: torch.dtype | None, merged: bool) -> list[Bundle]:
-    """This needs no other rank."""
+    """Every rank calls this."""
+    job = state.mesh.job
+    resized = job.from_first_rank(lambda: resized_embeddings(state)) if has_adapter(state.model) else []
+    return job.together(lambda: _bundles(state, dtype, merged, resized))
+
+
+def _bundles(state: ModelState, dtype: torch.dtype | None, merged: bool, resized: list[str]) -> list[Bundle]:
     model = state.model
     if merged and hasattr(model, "peft_config"):
         sources = merged_sources(state, model := base_of(model))
         firsts = {source: key for key, source in reversed(sources.items())}
         keys = exported_keys(model, {key: firsts[source] for key, source in sources.items()})
     elif has_adapter(model):
-        return _of_adapter(state, dtype)
+        return _of_adapter(state, dtype, resized)
     else:
         keys = exported_keys(model, state.keys)
         sources = {key: Source(name) for key, name in keys.items()}
@@ -87,9 +101,9 @@ def of_model(model: nn.Module, empty: Tensors, read: Read) -> Iterator[Bundle]:
         yield next(iter(waiting)), functools.partial(converted, list(waiting))
 
 
-def _of_adapter(state: ModelState, dtype: torch.dtype | None) -> list[Bundle]:
+def _of_adapter(state: ModelState, dtype: torch.dtype | None, resized: list[str]) -> list[Bundle]:
     model: Any = state.model
-    names = adapter_names(state)
+    names = dict.fromkeys([*adapter_names(state), *resized])
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
         raise InputError(f"The model has the active adapters {active}, and one is streamed. Or pass merged=True.")
@@ -99,16 +113,17 @@ def _of_adapter(state: ModelState, dtype: torch.dtype | None) -> list[Bundle]:
 
         tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
         with state.holding(state.tensors | dict(whole)), torch.no_grad():
-            saved = get_peft_model_state_dict(model, tensors, active[0], save_embedding_layers=False)
-        prefix = "" if hasattr(model, "get_base_model") else "base_model.model."  # as transformers adds it
-        return {prefix + key: tensor for key, tensor in saved.items()}
+            saved = get_peft_model_state_dict(model, tensors, active[0], save_embedding_layers=bool(resized))
+        base = {key: whole.get(name, state.tensors[name]) for key, name in trained_base(state).items()}
+        return base | {adapter_prefix(model) + key: tensor for key, tensor in saved.items()}
 
     def as_it_is(key: str, name: str) -> Tensors:
         return {key: state.on_every_rank(name, dtype)}
 
     def all_at_once() -> Tensors:
         saved = as_saved({name: state.on_every_rank(name) for name in names})
-        return {key: each.to(state.mesh.job.device, cast_dtype(each, dtype), copy=True) for key, each in saved.items()}
+        device = state.mesh.job.device
+        return {key: each.to(device, state.cast_dtype(key, each, dtype), copy=True) for key, each in saved.items()}
 
     if not model.peft_config[active[0]].is_prompt_learning:  # peft runs a prompt encoder, to save what it gives
         known, saved = {id(tensor): name for name, tensor in state.tensors.items()}, as_saved({})
