@@ -60,7 +60,7 @@ class WeightFiles:
         return sum(self.find([name]) is not None for name, _ in self._model.named_parameters())
 
     def _spellings(self, names: Sequence[str]) -> list[str]:
-        """As each is; without a peft wrapper's parts; and as the base model alone, or one with a head, would save it."""
+        """Each as it is; without a peft wrapper's parts; and as a base model, or one with a head, would save it."""
         prefix, spellings = getattr(self._model, "base_model_prefix", ""), []
         for name in names:
             unwrapped = _PEFT_PARTS.sub("", name)

@@ -162,12 +162,11 @@ def test_a_bfloat16_policy_is_as_close_to_float32_as_one_process_in_bfloat16(ran
 
 
 @pytest.mark.parametrize("zero", [0, 1])
-def test_weights_stored_in_16_bits_get_a_warning_and_sum_their_gradients_in_32(ranks, zero):
+def test_weights_stored_in_16_bits_sum_their_gradients_in_32(ranks, zero):
     def case():
         model = Calling(lambda model, x: (x * model.weight).sum(), weight=nn.Parameter(torch.ones(2).bfloat16()))
         x = torch.tensor([256.0, 1, 1, 1, 1, 1, 1, 2]).bfloat16()[:, None].repeat(1, 2)
-        with pytest.warns(UserWarning, match="stored in torch.bfloat16"):
-            parallel = sp.parallelize(model, x, layout=Layout(dp=2, microbatches=4, zero=zero))
+        parallel = sp.parallelize(model, x, layout=Layout(dp=2, microbatches=4, zero=zero), master_weights=False)
         parallel.step(x)
         return whole_gradients(parallel)["weight"]
 

@@ -53,18 +53,19 @@ def test_the_models_own_parameters_refuse_to_be_trained_saved_or_run(ranks, tmp_
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_torchs_own_clipping_warns_under_a_pipeline_and_matches_without_one(ranks):
+def test_torchs_own_clipping_is_refused_under_a_pipeline_and_matches_without_one(ranks):
     def case():
         pair = regression(PIPELINE)
         pair.step(X, Y)
         with no_warnings():
             pair.parallel.clip_grad_norm_(1.0)
             assert all(p.grad.norm() > 0 for p in pair.parallel.parameters())
-        with pytest.warns(UserWarning, match=r"Use parallel\.clip_grad_norm_") as caught:
-            for _ in range(2):
-                pair.parallel.step(X, Y)
-                nn.utils.clip_grad_norm_(pair.parallel.parameters(), 1.0)
-        assert len(caught) == 1
+        pair = regression(PIPELINE)
+        pair.step(X, Y)
+        for foreach in (False, True):
+            with pytest.raises(sp.InputError, match=r"only this rank's pipeline stage\. parallel\.clip_grad_norm_"):
+                nn.utils.clip_grad_norm_(pair.parallel.parameters(), 0.01, foreach=foreach)
+        pair.step(X, Y)
 
         pair = regression(DATA)
         pair.step(X, Y)
@@ -72,6 +73,23 @@ def test_torchs_own_clipping_warns_under_a_pipeline_and_matches_without_one(rank
             for model in (pair.parallel, pair.reference):
                 nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         pair.step(X, Y)
+
+    ranks(2).run(case)
+
+
+def test_a_total_by_hand_under_a_pipeline_gets_a_warning_and_in_an_optimizer_is_refused(ranks):
+    class Normalised(torch.optim.Optimizer):
+        def step(self):
+            torch.stack([p.grad.norm() for p in self.param_groups[0]["params"]]).norm()
+
+    def case():
+        for read in (lambda norm: norm, lambda norm: norm.item(), lambda norm: norm.full_tensor()):
+            parallel = regression(PIPELINE).parallel
+            parallel.step(X, Y)
+            with pytest.warns(UserWarning, match="covers only this rank's pipeline stage"):
+                sum(read(p.grad.norm()) ** 2 for p in parallel.parameters())
+        with pytest.raises(sp.InputError, match=r"a number from several parameters.*pp=1"):
+            Normalised(parallel.parameters(), {}).step()
 
     ranks(2).run(case)
 

@@ -81,13 +81,12 @@ def test_updates_are_those_of_one_process(ranks, count, pins):
             both = muon(pair.parallel, nesterov=nesterov), muon(pair.reference, nesterov=nesterov)
             for seed in range(2):
                 update(pair, *both, seed)
-            assert {type(entry["momentum_buffer"]) for entry in both[0].state.values()} == {DTensor}
+            assert {isinstance(entry["momentum_buffer"], DTensor) for entry in both[0].state.values()} == {True}
         held = pair.parallel._runtime.parameters.held
         return pair.parallel.plan, any(each.order for each in held.values())
 
     plan, is_reordered = ranks(count).run(case)[0]
-    assert is_reordered
-    assert "tp" not in pins or {0, 1} <= set(plan.stages[0].parameters.values())
+    assert "tp" not in pins or (is_reordered and {0, 1} <= set(plan.stages[0].parameters.values()))
 
 
 @pytest.mark.long
@@ -112,9 +111,12 @@ def test_a_closure_a_subclass_and_weights_in_bfloat16(ranks, dtype):
         def step(self, closure):
             return super().step(closure)
 
+    def loss_fn(output, _):
+        return output.square().mean()
+
     def case():
         x, layout = randn(4, 16).to(dtype), Layout(dp=2, zero=3, microbatches=1)
-        pair = Pair(lambda: mlp(1, 16).to(dtype), x, layout, loss_fn=lambda output, _: output.square().mean())
+        pair = Pair(lambda: mlp(1, 16).to(dtype), x, layout, loss_fn=loss_fn, master_weights=False)
         ours = Mine([p for p in pair.parallel.parameters() if p.ndim == 2], lr=0.02, nesterov=False)
         theirs = muon(pair.reference, nesterov=False)
         for _ in range(3):

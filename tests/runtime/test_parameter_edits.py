@@ -1,4 +1,4 @@
-"""What a loop does to parameters and gradients matches one process, is refused, or gets a warning."""
+"""What a loop does to parameters and gradients matches one process, or is refused."""
 
 import copy
 
@@ -12,7 +12,7 @@ import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, assert_same_gradients, no_warnings
 from tests.support.marks import long
-from tests.support.models import randn
+from tests.support.models import Calling, fast_links, randn
 
 X, Y = randn(8, 8), randn(8, 4, seed=1)
 FSDP = Layout(dp=2, zero=3, microbatches=1)
@@ -40,6 +40,10 @@ def test_writes_that_a_dtensor_would_drop_are_refused_and_the_remedy_works(ranks
             lambda: weight.grad[:4].T.mul_(0),
             lambda: weight.data[0].zero_(),
             lambda: weight.grad.__setitem__(0, 0),
+            lambda: torch.mul(weight.grad[:4], 0, out=weight.grad[:4]),
+            lambda: torch._foreach_zero_([weight.grad, weight.grad[:4]]),
+            lambda: nn.init.zeros_(weight[:4]),
+            lambda: nn.functional.relu(weight.grad[:4], inplace=True),
             lambda: weight.data.__setitem__(weight.abs() < 0.1, 0),
         ):
             with pytest.raises(sp.InputError, match="A slice across the shards"):
@@ -52,23 +56,76 @@ def test_writes_that_a_dtensor_would_drop_are_refused_and_the_remedy_works(ranks
             each.data -= 0.1 * each.grad
             each.grad[:, :2].zero_()  # within every shard
             each.grad[:4].clone().zero_()
+            torch.mul(each.grad, 2, out=each.grad)
+            torch._foreach_mul_([each.grad[:, 2:4]], 0.5)
         pair.step(X, Y)
 
     ranks(count).run(case)
 
 
-def test_a_number_from_one_shard_gets_one_warning(ranks):
+def test_a_number_from_one_shard_is_refused(ranks):
     def case():
+        _, weight, theirs = trained(FSDP)
+        with no_warnings():
+            assert_near(weight.grad.norm().full_tensor(), theirs.grad.norm(), "the norm")
+            assert weight.numel() == 128 and weight.grad.norm().isfinite()
         for read in (lambda w: w.norm().item(), lambda w: float(w.grad.abs().max()), lambda w: bool(w.isnan().sum())):
-            _, weight, theirs = trained(FSDP)
-            with no_warnings():
-                assert_near(weight.grad.norm().full_tensor(), theirs.grad.norm(), "the norm")
-                assert weight.numel() == 128 and weight.grad.norm().isfinite()
-            with pytest.warns(UserWarning, match="this rank's shard alone") as caught:
-                read(weight), read(weight)
-            assert sum("shard alone" in str(each.message) for each in caught) == 1
+            with pytest.raises(sp.InputError, match=r"this rank's shard alone.*full_tensor"):
+                read(weight)
 
     ranks(2).run(case)
+
+
+def test_random_numbers_for_shards_are_refused_and_the_remedy_works(ranks):
+    def case():
+        pair, weight, theirs = trained(FSDP)
+        draws = nn.init.normal_, nn.init.xavier_uniform_, nn.init.trunc_normal_, nn.init.orthogonal_, torch.randn_like
+        for draw in (*draws, lambda w: w.grad.uniform_()):
+            with pytest.raises(sp.InputError, match="the same random numbers"):
+                draw(weight)
+        weight.data.copy_(DTensor.from_local(randn(16, 8), weight.device_mesh))
+        theirs.data.copy_(randn(16, 8))
+        pair.step(X, Y)
+
+    ranks(2).run(case)
+
+
+@pytest.mark.parametrize(("count", "pins"), [(2, {}), long(4, {"dp": 2, "zero": 3})], ids=str)
+def test_a_fused_projection_is_seen_in_the_models_order(ranks, count, pins):
+    def forward(model, x):
+        gate, up = model.fused(x).chunk(2, -1)
+        return model.down(gate.sigmoid() * up).square().mean()
+
+    def case():
+        layout = Layout(tp=2, microbatches=1, split_weights=True, **pins)
+        layers = lambda: Calling(forward, fused=nn.Linear(8, 16), down=nn.Linear(8, 4))  # noqa: E731
+        pair = Pair(layers, X, layout, cluster=fast_links(count))
+        pair.step(X)
+        assert pair.parallel._runtime.parameters.held["fused.weight"].order
+        weight, theirs = dict(pair.parallel.named_parameters())["fused.weight"], pair.reference.fused.weight
+        for read in (
+            lambda w: w,
+            lambda w: w.grad,
+            lambda w: w.detach().clone().lerp_(w.grad, 0.5).double(),
+            lambda w: copy.deepcopy(w),
+            lambda w: w[:8],
+            lambda w: w.T,
+            lambda w: w.norm(dim=1),
+            lambda w: w.grad.norm(),
+            lambda w: torch._foreach_mul([w.data], [w.grad])[0],
+        ):
+            assert_near(read(weight).full_tensor().detach(), read(theirs).detach(), "a whole tensor")
+        for write in (lambda: weight.grad[:8].zero_(), lambda: weight.grad.__setitem__(0, 0), weight.grad.tril_):
+            with pytest.raises(sp.InputError, match=r"DTensor\.from_local"):
+                write()
+        mask = torch.arange(16)[:, None] >= 8
+        weight.grad.mul_(DTensor.from_local(mask, weight.device_mesh))
+        weight.data.copy_(DTensor.from_local(randn(16, 8), weight.device_mesh))
+        theirs.grad.mul_(mask)
+        theirs.data.copy_(randn(16, 8))
+        pair.step(X)
+
+    ranks(count).run(case)
 
 
 def test_foreach_clipping_and_a_penalty_of_ones_own_match(ranks):

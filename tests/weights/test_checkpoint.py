@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -146,6 +145,27 @@ def test_a_rank_killed_during_a_save_leaves_the_previous_checkpoint(ranks, tmp_p
     ranks(2).run(load)
 
 
+def test_the_remains_of_a_save_are_cleared_before_the_next_one_writes(ranks, tmp_path):
+    def case():
+        def with_room_for_two(descriptor, sync=os.fsync):
+            if len(list(tmp_path.glob("save-*"))) > 2:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            sync(descriptor)
+
+        parallel = small()
+        for step in range(2):
+            for name in (f"save-{'a' * 32}", f"save-{'b' * 32}", ".export-c"):
+                (tmp_path / name).mkdir(exist_ok=True)
+            dist.barrier()
+            with mock.patch.object(os, "fsync", with_room_for_two):
+                parallel.save_checkpoint(tmp_path, extra=step)
+            assert parallel.load_checkpoint(tmp_path) == step
+        parallel.save_pretrained(tmp_path)
+
+    ranks(2).run(case)
+    assert len([path for path in tmp_path.iterdir() if path.is_dir()]) == 1
+
+
 def test_checkpoints_that_cannot_be_used_change_nothing(ranks, tmp_path):
     def damaged(name, damage):
         parallel, folder = small(), tmp_path / name
@@ -229,16 +249,17 @@ def test_stages_with_groups_of_their_own_get_their_schedulers_state_back(ranks, 
     def case():
         parallel = laid_out(cuts=["1"])
         optimizer, scheduler = decaying(parallel)
-        parallel.save_checkpoint(tmp_path / "own", optimizer, {"scheduler": scheduler.state_dict()})
+        parallel.save_checkpoint(tmp_path / "own", optimizer, {"scheduler": scheduler.state_dict(), "step": 3})
         parallel.save_checkpoint(tmp_path / "same", optimizer, {"seen": torch.ones(2)})
         assert parallel.load_checkpoint(tmp_path / "own", optimizer)["scheduler"] == scheduler.state_dict()
 
         other = laid_out(dp=2)
-        with pytest.warns(UserWarning, match="does not fit them"):
-            other.load_checkpoint(tmp_path / "own", decaying(other)[0])
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", ".*does not fit them")
-            other.load_checkpoint(tmp_path / "same", decaying(other)[0])
+        optimizer, scheduler = decaying(other)
+        extra = other.load_checkpoint(tmp_path / "own", optimizer)
+        with pytest.raises(sp.InputError, match=r"extra\['scheduler'\] .* does not fit the groups here"):
+            scheduler.load_state_dict(extra["scheduler"])
+        assert extra["step"] == 3
+        assert other.load_checkpoint(tmp_path / "same", optimizer)["seen"].tolist() == [1, 1]
 
     ranks(2).run(case)
 

@@ -1,6 +1,5 @@
 """First values: from rank 0's model, or from the initialisers of a meta model."""
 
-import contextlib
 import copy
 import random
 
@@ -186,9 +185,8 @@ def test_an_initialiser_reads_the_values_that_tensors_end_up_with(ranks, tmp_pat
             module.start.copy_(module.linear.weight)
 
     def case():
-        with pytest.warns(match="lack the buffer start") if is_loaded else contextlib.nullcontext():
-            weights = tmp_path / "w.safetensors" if is_loaded else None
-            return sp.parallelize(on_meta(build), X, init_fn=init_fn, weights=weights).full_state_dict()
+        weights = tmp_path / "w.safetensors" if is_loaded else None
+        return sp.parallelize(on_meta(build), X, init_fn=init_fn, weights=weights).full_state_dict()
 
     save_file({"linear.weight": X, "linear.bias": X[0].clone()}, tmp_path / "w.safetensors")
     state = ranks(2).run(case)[0]
@@ -197,9 +195,29 @@ def test_an_initialiser_reads_the_values_that_tensors_end_up_with(ranks, tmp_pat
     assert torch.equal(state["length"], state["linear.weight"].norm(dim=1))
 
 
+def test_statistics_that_the_files_lack_are_not_made_up(ranks, tmp_path):
+    def load(name, **options):
+        model = on_meta(lambda: nn.BatchNorm1d(8).requires_grad_(False).eval())
+        return sp.parallelize(model, X, weights=tmp_path / name, **options)
+
+    def case():
+        for options in ({}, {"init_fn": lambda module: None}):
+            with pytest.raises(sp.InputError, match=r"running_var.*init_fn"):
+                load("lacking.safetensors", **options)
+        assert_near(load("old.safetensors").predict(X), norm(X).detach(), "the output")
+
+    norm = nn.BatchNorm1d(8)
+    norm(X)
+    state = dict(norm.eval().state_dict())
+    for name, key in (("old", "num_batches_tracked"), ("lacking", "running_var")):
+        del state[key]
+        save_file(state, tmp_path / f"{name}.safetensors")
+    ranks(2).run(case)
+
+
 def test_quantised_weights_are_refused(ranks, tmp_path):
     def case():
-        with pytest.raises(sp.InputError, match=r"weight is torch\.float8_e4m3fn .* quantised"):
+        with pytest.raises(sp.InputError, match="quantised: weight is stored as F8_E4M3"):
             model = on_meta(lambda: nn.Linear(8, 8, bias=False))
             sp.parallelize(model, X, loss_fn=lambda output, _: output.sum(), weights=tmp_path / "w.safetensors")
 

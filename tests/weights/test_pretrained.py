@@ -17,7 +17,7 @@ from stageplan.weights.files import WeightFiles
 from tests.support.compare import Pair, assert_near, no_warnings
 from tests.support.families import FAMILIES
 from tests.support.marks import long
-from tests.support.models import gpt2, llama, mlp, randn, tokens
+from tests.support.models import gpt2, llama, mlp, randn, roughened, tokens
 
 
 def one_update(parallel):
@@ -202,14 +202,82 @@ def test_exports_that_need_more_than_the_distinct_tensors(ranks, tmp_path, build
     ranks(2).run(case)
 
 
-def test_a_trained_weight_that_an_adapter_leaves_out_is_named(ranks, tmp_path):
-    def case():
-        model = FAMILIES["LoRA on Llama"][0]()
-        model.get_input_embeddings().requires_grad_()
-        with pytest.warns(UserWarning, match="embed_tokens.weight is trained"):
-            sp.parallelize(model, tokens(), layout=Layout(microbatches=1)).save_pretrained(tmp_path)
+@pytest.mark.parametrize("is_wrapped", [True, long(False)])
+def test_an_adapters_export_has_the_base_weights_that_were_trained(ranks, tmp_path, is_wrapped):
+    def build():
+        model, config = base(), peft.LoraConfig(r=2, target_modules=["q_proj"], task_type="CAUSAL_LM")
+        if is_wrapped:
+            model = peft.get_peft_model(model, config)
+        else:
+            model.add_adapter(config)
+        for name, parameter in model.named_parameters():
+            if any(part in name for part in ("embed_tokens", "model.norm", "0.self_attn.q_proj")):
+                parameter.requires_grad_()
+        return model
 
-    ranks(1).run(case)
+    def case():
+        parallel = sp.parallelize(build(), tokens(), layout=Layout(dp=2, microbatches=1))
+        one_update(parallel)
+        parallel.save_pretrained(tmp_path)
+        return parallel.evaluate(tokens()), dict(parallel.stream_weights())
+
+    loss, streamed = ranks(2).run(case)[0]
+    torch.testing.assert_close(streamed, load_file(tmp_path / "adapter_model.safetensors"), rtol=0, atol=0)
+    (injected := base()).load_adapter(str(tmp_path))
+    for loaded in (peft.PeftModel.from_pretrained(base(), tmp_path), injected):
+        assert_near(loss, loaded(**tokens()).loss.detach(), "the loss")
+
+
+@pytest.mark.parametrize(
+    ("family", "ending", "packed", "dtype"),
+    [
+        ("gpt-oss", "gate_up_proj", "gate_up_proj_blocks", torch.uint8),
+        long("Mixtral", "w1.weight", "w1.qweight", torch.int32),
+        long("Mixtral", "w1.weight", "w1.weight", torch.float8_e4m3fn),
+        long("Llama", "q_proj.weight", "q_proj.weight_packed", torch.int32),
+        long("Llama", "q_proj.weight", "q_proj.weight", torch.uint8),
+    ],
+    ids=["MXFP4", "GPTQ", "float8", "compressed-tensors", "bitsandbytes"],
+)
+def test_quantised_files_are_refused_whatever_their_keys(ranks, tmp_path, family, ending, packed, dtype):
+    FAMILIES[family][0]().save_pretrained(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    endings = (ending, "w2.weight", "w3.weight") if family == "Mixtral" else (ending,)
+    for key in [key for key in stored if key.endswith(endings)]:
+        size, stem = stored.pop(key).numel(), key[: -len(ending)]
+        name = packed if key.endswith(ending) else key[-len(ending) :][:2] + packed[2:]
+        stored[stem + name] = torch.zeros(size // 2, 1).to(dtype)
+    save_file(stored, tmp_path / "model.safetensors")
+
+    def case():
+        for init_fn in (None, lambda module: [nn.init.normal_(p) for p in module.parameters(recurse=False)]):
+            with torch.device("meta"):
+                model = FAMILIES[family][0]()
+            with pytest.raises(sp.InputError, match="are quantised"):
+                sp.parallelize(model, tokens(), weights=tmp_path, init_fn=init_fn)
+
+    ranks(2).run(case)
+
+
+@pytest.mark.parametrize(("as_published", "tied"), [(True, True), long(False, False), long(True, False)])
+def test_a_language_model_loads_from_the_files_of_one_that_also_takes_pictures(ranks, tmp_path, as_published, tied):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = {"vocab_size": 99, "num_key_value_heads": 2, "head_dim": 8, "tie_word_embeddings": tied, **sizes}
+    vision = {"image_size": 8, "patch_size": 4, **sizes}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, tie_word_embeddings=tied
+    )
+    whole = roughened(transformers.Gemma3ForConditionalGeneration(config))
+    whole.save_pretrained(tmp_path, save_original_format=as_published)
+
+    def case():
+        with torch.device("meta"):
+            model = transformers.Gemma3ForCausalLM(config.text_config)
+        return sp.parallelize(model, tokens(), weights=tmp_path, layout=Layout(dp=2, microbatches=1)).step(tokens())
+
+    assert_near(ranks(2).run(case)[0], whole(**tokens()).loss.detach(), "the loss")
+    files = WeightFiles(tmp_path, whole)
+    assert all(torch.equal(files.read(files.find([name])), each) for name, each in whole.named_parameters())
 
 
 @pytest.mark.long

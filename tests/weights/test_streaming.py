@@ -116,6 +116,50 @@ def test_converting_a_few_tensors_at_a_time_equals_converting_all(family):
     assert_equal(dict(one_by_one(make() for _, make in bundles)), as_published(model, tensors))
 
 
+@pytest.mark.parametrize(
+    ("build", "dtype"),
+    [(lambda: sparse("deepseek_v3"), torch.bfloat16), long(lambda: sparse("gpt_oss"), torch.float16)],
+    ids=["a router's bias", "norms in float16"],
+)
+def test_what_transformers_keeps_in_float32_stays_so(ranks, tmp_path, build, dtype):
+    torch.manual_seed(0)
+    model = build()
+    for name, buffer in model.named_buffers():
+        if name.endswith("bias"):
+            buffer.normal_()
+    model.save_pretrained(tmp_path / "wide")
+    transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "wide", dtype=dtype).save_pretrained(tmp_path / "cast")
+
+    def case():
+        parallel = sp.parallelize(model, tokens(), layout=Layout(**DATA))
+        parallel.save_pretrained(tmp_path / "ours", dtype=dtype)
+        return streamed(parallel, dtype=dtype)
+
+    expected = files_in(tmp_path / "cast")
+    assert {tensor.dtype for tensor in expected.values()} == {dtype, torch.float32}
+    assert_equal(ranks(2).run(case)[0], expected)
+    assert_equal(files_in(tmp_path / "ours"), expected)
+
+
+@pytest.mark.long
+def test_an_adapter_is_streamed_with_its_resized_embeddings(ranks, tmp_path):
+    def resized():
+        model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+        model.resize_token_embeddings(100, mean_resizing=False)
+        return model
+
+    def case():
+        pair = paired(adapted(resized, target_modules=["q_proj"]), DATA)
+        if dist.get_rank() == 0:
+            pair.reference.save_pretrained(tmp_path / "theirs")
+        return streamed(pair.parallel)
+
+    llama(2).save_pretrained(tmp_path / "base")
+    found = ranks(2).run(case)[0]
+    assert found["base_model.model.lm_head.weight"].shape == (100, 32)
+    assert_equal(found, files_in(tmp_path / "theirs"))
+
+
 ADAPTERS = {
     "linear": (adapted(target_modules="all-linear", use_rslora=True, modules_to_save=["lm_head", "norm"]), SPLIT),
     "transposed and fused": (adapted(lambda: gpt2(2), target_modules=["c_attn"], fan_in_fan_out=True), STAGES),
