@@ -103,18 +103,19 @@ def test_a_fused_projection_is_seen_in_the_models_order(ranks, count, pins):
         pair.step(X)
         assert pair.parallel._runtime.parameters.held["fused.weight"].order
         weight, theirs = dict(pair.parallel.named_parameters())["fused.weight"], pair.reference.fused.weight
-        for read in (
+        reads = (
             lambda w: w,
             lambda w: w.grad,
             lambda w: w.detach().clone().lerp_(w.grad, 0.5).double(),
-            lambda w: copy.deepcopy(w),
+            lambda w: copy.deepcopy([w.grad.norm(dim=1), w])[1],
             lambda w: w[:8],
             lambda w: w.T,
             lambda w: w.norm(dim=1),
             lambda w: w.grad.norm(),
             lambda w: torch._foreach_mul([w.data], [w.grad])[0],
-        ):
-            assert_near(read(weight).full_tensor().detach(), read(theirs).detach(), "a whole tensor")
+        )
+        for at, read in enumerate(reads):
+            assert_near(read(weight).full_tensor().detach(), read(theirs).detach(), f"read {at}")
         for write in (lambda: weight.grad[:8].zero_(), lambda: weight.grad.__setitem__(0, 0), weight.grad.tril_):
             with pytest.raises(sp.InputError, match=r"DTensor\.from_local"):
                 write()

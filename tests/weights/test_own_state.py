@@ -83,7 +83,8 @@ def test_what_would_come_back_as_rank_zeros_is_refused(ranks, tmp_path, layout):
                 parallel.save_checkpoint(tmp_path, extra={"own": own})
 
         parallel.save_checkpoint(tmp_path, optimizer, {"seen": torch.ones(2)} if dist.get_rank() == 0 else None)
-        assert parallel.load_checkpoint(tmp_path, loaded := torch.optim.AdamW(parallel.parameters()))["seen"].sum() == 2
+        loaded = torch.optim.AdamW(parallel.parameters())
+        assert parallel.load_checkpoint(tmp_path, loaded)["seen"].sum() == 2
         for state in (optimizer.state_dict(), loaded.state_dict(), shards):
             with pytest.raises(sp.InputError, match=r"torch\.save .* parallel\.save_checkpoint"):
                 torch.save(state, io.BytesIO())

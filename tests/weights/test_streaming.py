@@ -186,7 +186,8 @@ def test_merged_weights_are_those_of_pefts_merge(ranks, tmp_path, name):
             torch.optim.SGD(model.parameters(), 0.1).step()
             model.zero_grad()
         found = streamed(pair.parallel, merged=True)
-        halved = {key: tensor.half() for key, tensor in found.items()}
+        kept = pair.reference._keep_in_fp32_modules
+        halved = {key: each if any(name in key for name in kept) else each.half() for key, each in found.items()}
         assert_equal(streamed(pair.parallel, dtype=torch.float16, merged=True), halved)
         pair.step(tokens())  # nothing has changed
         if dist.get_rank() == 0:

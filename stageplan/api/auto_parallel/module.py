@@ -74,6 +74,8 @@ class ShardedModule(nn.Module):
         for name, value in self._meta_copy.transient_buffers().items():
             if value is None:
                 warnings.warn(f"The buffer {name} is empty, and is in no state dict. Set it yourself.", stacklevel=2)
+                if buffers[name].is_floating_point():  # or leftover memory could pass for values
+                    buffers[name].fill_(torch.nan)
             else:
                 buffers[name] = value.to(device, copy=True)
         for name, first in first_names.items():

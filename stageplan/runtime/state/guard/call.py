@@ -16,7 +16,7 @@ _IN_PLACE_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _OP
 _ELEMENTWISE = frozenset(
     {
         *(f"{side}{name}" for name in _OPERATORS for side in ("", "r", "i")),
-        *("clone", "detach", "data", "deepcopy", "contiguous", "requires_grad", "copy", "zero", "fill", "constant"),
+        *("clone", "detach", "data", "contiguous", "requires_grad", "copy", "zero", "fill", "constant"),
         *("to", "type", "type_as", "cpu", "cuda", "pin_memory", "float", "double", "half", "bfloat16", "bool", "int"),
         *("long", "invert", "floor_divide", "masked_fill", "where", "isclose", "allclose", "equal", "isfinite"),
         *(form for name in ("empty", "zeros", "ones", "full") for form in (f"{name}_like", f"new_{name}")),

@@ -96,6 +96,12 @@ class _Guarded(DTensor):
         if call.name == "grad=" and args[1] is None:
             with unobserved():  # `zero_grad` comes here and above for each parameter, so these ways are short
                 return call.run()
+        if call.name == "__deepcopy__":  # its other argument holds all that has been copied so far
+            with _as_plain_dtensors(args[:1]):
+                copy = call.run()
+            set_lineage(copy, lineage_of(args[0])._replace(is_gathered_copy=False))
+            copy.__class__ = cls
+            return copy
         with _as_plain_dtensors(call.tensors):
             cls.refusals.before(call)
             if call.name == "grad=":
