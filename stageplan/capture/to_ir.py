@@ -1,7 +1,8 @@
 """Turns an exported program into a `Graph`, with its `no_grad` and `autocast` regions inlined."""
 
+import itertools
 import operator as python_operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,7 +20,7 @@ from stageplan.capture.tracing.repeated_layers import ESCAPE, REPEAT, TraceEvery
 from stageplan.capture.tracing.watcher import check_size
 from stageplan.errors import CaptureError
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph, Operator, Value, aten, bind, carried_gradients, leaves, map_leaves
+from stageplan.ir.graph import CallSite, Graph, Operator, Value, aten, bind, carried_gradients, leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.passes.selections import mask_of
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
@@ -36,8 +37,6 @@ class Converted:
     """The operators whose outputs share memory with their first input."""
     classes: dict[str, str]
     """The class of each module that ran."""
-    variables: Mapping[Value, str]
-    """The constants that stand for numbers, with their paths."""
     counts: frozenset[sympy.Symbol]
     """The sizes of what masks select."""
 
@@ -57,14 +56,11 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     held |= {buffer: Value(tuple(buffer.shape), buffer.dtype) for buffer in model.buffers()}
 
     constants: dict[Value, torch.Tensor] = {}
-    variables = {Value((), number.dtype): path for path, number in trace.numbers.items()}
-    remaining_inputs, arguments = iter([*inputs.values(), *variables]), []
-    for node, spec in placeholders:
+    remaining_inputs, arguments = iter(inputs.values()), []
+    for _, spec in placeholders:
         name = (spec.target or "").removeprefix("model.")
         if spec.kind == InputKind.USER_INPUT:
-            arguments.append(value := next(remaining_inputs))
-            if value in variables and node.users:
-                constants[value] = trace.numbers[variables[value]]
+            arguments.append(next(remaining_inputs))
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
             arguments.append(held[python_operator.attrgetter(name)(model)])
         else:
@@ -93,8 +89,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     )
     _check_no_other_gradients(graph)
     classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
-    used = {value: path for value, path in variables.items() if value in constants}
-    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, used, converter.counts)
+    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, converter.counts)
 
 
 def _check_constant(name: str, tensor: Any) -> None:
@@ -156,7 +151,7 @@ class _Converter:
             dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
             return self.inline(args[4], args[5:], replace(region, autocast=dtype))
         if node.target is REPEAT:
-            return self._repeat(self._scope(node), *args)
+            return self._repeat(self._scope(node), self._site(node), *args)
         if node.target is ESCAPE:
             theirs, _, call = args
             return self._copiers[call](theirs)
@@ -180,7 +175,14 @@ class _Converter:
         numbers = [*leaves(list(bound.values())), *(size for value in outputs for size in value.shape)]
         is_sequence = isinstance(traced, list | tuple)
         operator = Operator(
-            target, bound, outputs, self._scope(node), is_sequence, region.autocast, region.grad_enabled
+            target,
+            bound,
+            outputs,
+            self._scope(node),
+            is_sequence,
+            region.autocast,
+            region.grad_enabled,
+            site=self._site(node),
         )
         if unknown := {symbol for number in numbers for symbol in self._symbols.read_from_contents(number)}:
             if mask_of(operator):
@@ -203,7 +205,13 @@ class _Converter:
         return schema_of(target).is_mutable and not self._parameters.isdisjoint(leaves(args[:1]))
 
     def _repeat(
-        self, scope: tuple[str, ...], theirs: list[Value], ours: list[Value], results: list[Value], call: int
+        self,
+        scope: tuple[str, ...],
+        site: CallSite,
+        theirs: list[Value],
+        ours: list[Value],
+        results: list[Value],
+        call: int,
     ) -> list[Value]:
         """Copy a traced layer's operators, with the values `ours` in place of `theirs`."""
         traced, name = self._trace.repeated_calls[call]
@@ -227,6 +235,9 @@ class _Converter:
                 raise TraceEveryLayer
             return copies[value]
 
+        # The innermost step that all share may be a loop, whose passes must stay passes in the copy.
+        by_depth = zip(*(operator.site for operator in self._layers[traced]))
+        outside = max(len(list(itertools.takewhile(lambda steps: len(set(steps)) == 1, by_depth))) - 1, 0)
         for operator in self._layers[traced]:
             inner = operator.scope[operator.scope.index(traced) + 1 :]
             if not all(call.startswith(f"{traced}.") for call in inner) or not copies.keys().isdisjoint(
@@ -234,7 +245,8 @@ class _Converter:
             ):
                 raise TraceEveryLayer
             copy = operator.with_inputs(copy_of).with_new_outputs()
-            copy = replace(copy, scope=(*scope, *(name + call.removeprefix(traced) for call in inner)))
+            renamed = (name + call.removeprefix(traced) for call in inner)
+            copy = replace(copy, scope=(*scope, *renamed), site=(*site, *operator.site[outside:]))
             copies.update(zip(operator.outputs, copy.outputs))
             self.operators.append(copy)
             if operator in self.aliases:
@@ -252,6 +264,11 @@ class _Converter:
         return FunctionCall(call.function, namesakes.setdefault(call.function, len(namesakes))), {
             "arguments": arguments
         }
+
+    def _site(self, node: fx.Node) -> CallSite:
+        """An operator that no call of torch's has made, such as a literal's, goes with the one before."""
+        site = self._trace.sites.of(node)
+        return site if site is not None else self.operators[-1].site if self.operators else ()
 
     def _scope(self, node: fx.Node) -> tuple[str, ...]:
         scope = []
