@@ -208,7 +208,7 @@ def load(
     for number, optimizer in enumerate(optimizers):
         ours = {item.parameter: name for name, item in held.items()}
         order = [ours.get(parameter, "") for group in optimizer.param_groups for parameter in group["params"]]
-        entries: dict[int | str, Any] = {**saved[number].get("general", {})}
+        entries: dict[Any, Any] = {**saved[number].get("general", {})}
         for position, name in enumerate(order):
             entry = dict(saved[number]["plain"].get(name, {}))
             for key in saved[number]["sharded"].get(name, ()):

@@ -42,7 +42,7 @@ def describe_optimizer(optimizer: Optimizer, held: Mapping[str, ShardedParameter
     settings = [
         {key: _on_cpu(v) for key, v in group.items() if key not in _MEMBERS} for group in optimizer.param_groups
     ]
-    general = {key: _on_cpu(entry) for key, entry in optimizer.state.items() if isinstance(key, str)}
+    general = {str(key): _on_cpu(entry) for key, entry in optimizer.state.items() if isinstance(key, str)}
     saved = SavedOptimizer(
         kind=type(optimizer).__name__, groups=list(zip(members, settings)), sharded={}, plain={}, general=general
     )

@@ -112,7 +112,8 @@ def tensor_checksums(tree: object) -> dict[str, int]:
     for path, leaf in pytree.tree_leaves_with_path(tree):
         if isinstance(leaf, torch.Tensor):
             values = (shard_of(leaf) if isinstance(leaf, DTensor) else leaf).detach().cpu().to_dense()
-            checksums[pytree.keystr(path)] = zlib.crc32(values.contiguous().view(-1).view(torch.uint8).numpy().data)
+            flat = values.flatten().clone(memory_format=torch.contiguous_format)
+            checksums[pytree.keystr(path)] = zlib.crc32(flat.view(torch.uint8).numpy().data)
     return checksums
 
 

@@ -7,12 +7,13 @@ import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import no_warnings, whole_gradients, whole_parameters
 from tests.support.marks import long
-from tests.support.models import Calling, randn
+from tests.support.models import Calling, gpt2, randn, tokens
 
 # The gradients are sums of a few small whole numbers, so they are exact in 16 bits however the batch is divided.
 X = randn(4, 8).mul(2).round()
@@ -98,6 +99,25 @@ def test_small_updates_add_up_and_checkpoints_keep_them(ranks, tmp_path, dtype, 
             train(parallel, optimizer, dtype)
 
     ranks(2).run(case)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("pins", [{"pp": 2}, {"tp": 2, "split_weights": True}], ids=str)
+def test_a_transformer_trains_as_in_float32_under_mixed_precision(ranks, pins):
+    def trained(dtype, **options):
+        torch.manual_seed(0)
+        layout = Layout(dp=2, zero=3, microbatches=2, **pins)
+        parallel = sp.parallelize(gpt2(2).bfloat16().to(dtype), tokens(), layout=layout, **options)
+        optimizer = adam(parallel.parameters())
+        for _ in range(2):
+            parallel.step(tokens())
+            optimizer.step()
+        return whole_parameters(parallel), whole_gradients(parallel)
+
+    def case():
+        assert_equal(trained(torch.bfloat16), trained(torch.float32, mp_policy=MixedPrecisionPolicy(torch.bfloat16)))
+
+    ranks(4).run(case)
 
 
 def test_without_them_weights_stay_in_16_bits_and_their_checkpoint_loads_with_them(ranks, tmp_path):

@@ -29,7 +29,7 @@ class MisuseChecks:
         self._whole_updates = WholeUpdates(parameters.held.values())
         self.guard, self._parameters = parameters.guard, parameters
         # No call of ours is handed the optimizer. The hooks end with this object.
-        before, after = map(weakref.WeakMethod, (self._before_update, self._after_update))
+        before, after = weakref.WeakMethod(self._before_update), weakref.WeakMethod(self._after_update)
         ending = contextlib.ExitStack()
         ending.enter_context(self.guard.active())
         ending.enter_context(register_optimizer_step_pre_hook(lambda *call: (method := before()) and method(*call)))

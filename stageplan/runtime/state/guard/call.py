@@ -99,5 +99,5 @@ def dtensors_in(tree: object) -> list[DTensor]:
 @functools.cache
 def _has_tag(name: str, tag: torch.Tag) -> bool:
     operator = getattr(torch.ops.aten, name, None)
-    overloads = getattr(operator, "overloads", list)()
+    overloads: list[str] = getattr(operator, "overloads", list)()
     return any(tag in getattr(operator, overload).tags for overload in overloads)

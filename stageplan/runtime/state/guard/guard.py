@@ -76,7 +76,7 @@ class Guard:
                     if entry.shape == parameter.shape:
                         self.watch(entry, parameter)
 
-    def _state_of(self, optimizer: Optimizer) -> Iterator[tuple[DTensor, DTensor]]:
+    def _state_of(self, optimizer: Optimizer) -> Iterator[tuple[DTensor, Any]]:
         for parameter, state in optimizer.state.items():
             if parameter in self._lineages:
                 yield from ((entry, parameter) for entry in state.values() if isinstance(entry, DTensor))
@@ -155,7 +155,7 @@ class _Guarded(DTensor):
 
 @contextlib.contextmanager
 def _as_plain_dtensors(tensors: Iterable[DTensor]) -> Iterator[None]:
-    kinds = {tensor: type(tensor) for tensor in tensors if isinstance(tensor, _Guarded)}
+    kinds: dict[DTensor, type[DTensor]] = {each: type(each) for each in tensors if isinstance(each, _Guarded)}
     for tensor in kinds:
         tensor.__class__ = DTensor
     try:
