@@ -33,6 +33,12 @@ def is_split(tensor: DTensor, dim: int | None = None) -> bool:
     return _has_placement(tensor, lambda each: hasattr(each, "dim") and dim in (None, each.dim))
 
 
+def is_split_twice(tensor: DTensor) -> bool:
+    """Along one dimension, as by tensor parallelism and then by FSDP. torch 2.11 cannot slice that dimension."""
+    dims = [each.dim for each in tensor.placements if hasattr(each, "dim")]
+    return len(set(dims)) < len(dims)
+
+
 def is_partial(tensor: DTensor) -> bool:
     return _has_placement(tensor, lambda each: each.is_partial())
 

@@ -12,18 +12,29 @@ from torch.distributed.tensor import DTensor
 
 from stageplan.errors import InputError
 from stageplan.runtime.state.guard.call import Call, dtensors_in
-from stageplan.runtime.state.guard.lineage import is_partial, is_split, lineage_of, set_lineage
+from stageplan.runtime.state.guard.lineage import is_partial, is_split, is_split_twice, lineage_of, set_lineage
 
 _REDUCTIONS = frozenset(
     {"sum", "nansum", "mean", "nanmean", "prod", "std", "var", "max", "min", "amax", "amin", "aminmax", "any", "all"}
     | {"norm", "linalg_norm", "linalg_vector_norm", "count_nonzero"}
 )
+_SLICES = ("__getitem__", "narrow", "select")
 _FUSED = "is a fused projection, whose features are held in another order so that tensor parallelism can split them"
 _REMEDY = "a whole tensor in the model's order, the same on every rank: `DTensor.from_local(whole, p.device_mesh)`."
 
 
 def run_in_order(call: Call) -> tuple[Call, Any]:
     """The call that stands for the given one, and its result. Results in a held order get that in their lineage."""
+    try:
+        return _run_in_order(call)
+    except ValueError:
+        if call.name not in _SLICES or not any(map(is_split_twice, call.tensors)):
+            raise
+    on_wholes = call.with_tensors(_whole)
+    return on_wholes, on_wholes.run()
+
+
+def _run_in_order(call: Call) -> tuple[Call, Any]:
     fused = [tensor for tensor in call.tensors if lineage_of(tensor).order]
     if not fused:
         return call, call.run()
@@ -51,10 +62,12 @@ def run_in_order(call: Call) -> tuple[Call, Any]:
 
 def in_model_order(tensor: DTensor) -> DTensor:
     """The tensor itself, or else a whole copy. All the submesh's ranks call this."""
-    lineage = lineage_of(tensor)
-    if lineage.order is None:
-        return tensor
-    whole = DTensor.from_local(lineage.order.original(tensor.full_tensor()), tensor.device_mesh)
+    return _whole(tensor) if lineage_of(tensor).order else tensor
+
+
+def _whole(tensor: DTensor) -> DTensor:
+    lineage, values = lineage_of(tensor), tensor.full_tensor()
+    whole = DTensor.from_local(lineage.order.original(values) if lineage.order else values, tensor.device_mesh)
     set_lineage(whole, lineage._replace(order=None, is_gathered_copy=True))
     return whole
 

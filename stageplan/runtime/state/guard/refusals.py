@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from stageplan.errors import InputError
 from stageplan.runtime.state.guard.call import Call, dtensors_in
-from stageplan.runtime.state.guard.lineage import is_partial, is_split, lineage_of
+from stageplan.runtime.state.guard.lineage import is_partial, is_split, is_split_twice, lineage_of
 from stageplan.torch_internals import shard_storage_id
 
 _TO_NUMBERS = ("item", "tolist", "__float__", "__int__", "__complex__", "__index__")
@@ -109,7 +109,12 @@ def _is_writable(tensor: DTensor, index: object) -> bool:
     is_basic = not any(
         isinstance(each, torch.Tensor | list) for each in (index if isinstance(index, tuple) else [index])
     )
-    return is_basic and shares_memory(tensor.detach()[index], tensor)  # type: ignore[index,arg-type]
+    try:
+        return is_basic and shares_memory(tensor.detach()[index], tensor)  # type: ignore[index,arg-type]
+    except ValueError:
+        if is_split_twice(tensor):
+            return False
+        raise
 
 
 def shares_memory(one: DTensor, other: DTensor) -> bool:
