@@ -168,6 +168,7 @@ class ParallelModel(nn.Module):
     ) -> Future[None] | None:
         """Save the shards, the optimizers' state, the random state and `extra`, a dict of plain values and tensors.
 
+        `extra` may also hold dicts from parameters' names to shards like theirs, which come back under any plan.
         The state of `loader` is kept for each `data_rank`. An earlier checkpoint in the folder stays whole until this
         one is. With `wait=False`, this returns a future once the state is copied, and a thread writes it. With
         `frozen=False`, frozen parameters are left out, and a load leaves them as they are.
@@ -202,7 +203,7 @@ class ParallelModel(nn.Module):
     ) -> None:
         """Write safetensors files of up to `shard_bytes`, and any config. For a peft model, write the adapter.
 
-        Floating-point tensors are cast to `dtype`.
+        Floating-point tensors are cast to `dtype`, but for those that transformers keeps in float32.
         """
 
         def check() -> str:
@@ -234,7 +235,7 @@ class ParallelModel(nn.Module):
                 return make()
 
         with self._runtime.call("stream_weights", check, saves=True):
-            bundles = self._runtime.mesh.job.together(lambda: stream.bundles(self._state, dtype, merged))
+            bundles = stream.bundles(self._state, dtype, merged)
         return stream.one_by_one(map(made, bundles))
 
     def close(self) -> None:

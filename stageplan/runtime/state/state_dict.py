@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -20,9 +21,15 @@ from stageplan.torch_internals import transient_buffers
 ALL_ROWS = slice(None)
 
 
-def cast_dtype(tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
-    """What an export in `dtype` makes of the tensor."""
-    return dtype if dtype and tensor.is_floating_point() else tensor.dtype
+def _kept_in_float32(model: nn.Module, dtype: torch.dtype) -> list[str]:
+    """Patterns of the keys that transformers loads in float32, when it is asked for `dtype`."""
+    lists = {
+        torch.bfloat16: ["_keep_in_fp32_modules_strict"],
+        torch.float16: ["_keep_in_fp32_modules_strict", "_keep_in_fp32_modules"],
+    }
+    parts = [module for module in model.modules() if hasattr(type(module), "base_model_prefix")]
+    globs = {glob for part in parts for name in lists[dtype] for glob in getattr(part, name, None) or ()}
+    return [glob.replace("*", ".*") for glob in globs]
 
 
 def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -51,6 +58,7 @@ class ModelState:
         lasting = {*model.parameters(), *(buffer for name, buffer in aliases if name not in transient)}
         self.lasting_names = [name for name, tensor in named_tensors(model).items() if tensor in lasting]
         """Every parameter and persistent buffer, whatever a hook makes of the model's `state_dict()`."""
+        self._in_float32 = {dtype: _kept_in_float32(model, dtype) for dtype in (torch.bfloat16, torch.float16)}
         modules = model.named_modules(remove_duplicate=False)
         self._with_extra = {p: m for p, m in modules if type(m).get_extra_state is not nn.Module.get_extra_state}
 
@@ -65,6 +73,16 @@ class ModelState:
     def shape_of(self, name: str) -> tuple[int, ...]:
         """The user may have given a buffer another one."""
         return tuple((self.buffers[name] if name in self.buffers else self.tensors[name]).shape)
+
+    def dtype_of(self, name: str, dtype: torch.dtype | None) -> torch.dtype:
+        """In an export in `dtype`. Without one it is the model's own, also where the ranks hold a master weight."""
+        return self.cast_dtype(name, self.buffers[name] if name in self.buffers else self.tensors[name], dtype)
+
+    def cast_dtype(self, key: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
+        """What an export in `dtype` makes of a tensor. Rounding a router's bias, for one, would reroute tokens."""
+        if dtype is None or not tensor.is_floating_point():
+            return tensor.dtype
+        return torch.float32 if any(re.search(each, key) for each in self._in_float32.get(dtype, ())) else dtype
 
     @functools.cached_property
     def names(self) -> dict[torch.Tensor, str]:
@@ -109,9 +127,9 @@ class ModelState:
                 if submesh == self.mesh.submesh:
                     held = self.parameters.held[name]
                     whole = held.whole(held.parameter)
-            kind = cast_dtype(self.tensors[name], dtype)
+            kind = self.dtype_of(name, dtype)
             if job.rank == source:
-                whole = whole.to("cpu", cast_dtype(whole, dtype), copy=True, memory_format=torch.contiguous_format)
+                whole = whole.to("cpu", kind, copy=True, memory_format=torch.contiguous_format)
                 if source:
                     dist.send(whole.view(-1).view(torch.uint8), 0, group=job.slow_group)
             elif job.rank == 0:
@@ -129,7 +147,7 @@ class ModelState:
         job, shape = self.mesh.job, self.shape_of(name)
         own = self.buffers[name].detach() if name in self.buffers else self.tensors[name]
         taken = range(shape[0] if shape else 0)[rows]
-        whole = torch.zeros(shape and (len(taken), *shape[1:]), dtype=cast_dtype(own, dtype), device=job.device)
+        whole = torch.zeros(shape and (len(taken), *shape[1:]), dtype=self.dtype_of(name, dtype), device=job.device)
         if name in self.buffers:
             if job.rank == 0:
                 whole.copy_(own[rows] if shape else own)
