@@ -1,8 +1,9 @@
 """A task captured on its example batch: what planning and running both start from."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError
 from stageplan.garbage import collecting_seldom
 from stageplan.ir.indices import check_positions
+from stageplan.passes.fused_projections import FusedOrder
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Precision, Subject
@@ -53,12 +55,10 @@ class Example:
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
-        with restoring_modes(task.model), collecting_seldom():
-            if (mode := _first_mode(task)) == "train":
-                start_training(task.model)
-            task.numbers.update(batch.numbers)
-            tracker, like = ReadTracker(task), batch.on_meta()
-            captured = tracker.capture(lambda task: capture(task, like, like.rows, mode, device))
+        task.numbers.update(batch.numbers)
+        with _in_first_mode(task):
+            tracker = ReadTracker(task)
+            captured = _first_capture(tracker, batch, device)
         check_positions(captured.graph, captured.sizes)
         return cls(tracker, batch, captured, batch_dims or {}, bool(compile))
 
@@ -67,6 +67,7 @@ class Example:
     ) -> None:
         self.tracker, task, self.keyword_order = tracker, tracker.task, batch.keyword_order
         self.capture, self.form, self.mode = captured, batch.form, _first_mode(task)
+        self._batch, self._by_orders = batch.on_meta(), {frozenset(captured.fused_orders): captured}
         parameters = dict(task.model.named_parameters())
         first_names = {parameter: name for name, parameter in parameters.items()}
         self._aliases = {name: first_names[p] for name, p in task.model.named_parameters(remove_duplicate=False)}
@@ -130,13 +131,36 @@ class Example:
         return CacheEntry(cache, self.subject, cluster, layout or Layout(), priced, trials)
 
     def first_programs(self, hosts: Hosts, plan: Plan) -> ProgramCache:
+        """A fused projection keeps the model's order in a stage without a model axis, where no other is of use."""
+        split = {name for stage in plan.stages if stage.tp > 1 for name in stage.parameters}
+        orders = {name: order for name, order in self.capture.fused_orders.items() if name in split}
+        if (names := frozenset(orders)) not in self._by_orders:
+            with _in_first_mode(self.tracker.task):
+                self.tracker.has_changed()
+                again = functools.partial(_first_capture, self.tracker, self._batch, hosts.device, orders)
+                self._by_orders[names] = hosts.together(again)
         kind = self.mode, self.form, tuple(hosts.gather(self.keyword_order))
-        return self.programs(hosts, plan, kind)
+        return self.programs(hosts, plan, self._by_orders[names], kind)
 
-    def programs(self, hosts: Hosts, plan: Plan, kind: Hashable) -> ProgramCache:
+    def programs(self, hosts: Hosts, plan: Plan, first: Capture, kind: Hashable) -> ProgramCache:
         """`kind` is that of the example's own call."""
         adapted = functools.partial(adapt, element_bytes=self.element_bytes)
-        return ProgramCache(hosts, plan, adapted, self.tracker, self.capture, kind)
+        return ProgramCache(hosts, plan, adapted, self.tracker, first, kind)
+
+
+@contextlib.contextmanager
+def _in_first_mode(task: Task) -> Iterator[None]:
+    with restoring_modes(task.model), collecting_seldom():
+        if _first_mode(task) == "train":
+            start_training(task.model)
+        yield
+
+
+def _first_capture(
+    tracker: ReadTracker, batch: Batch, device: torch.device, fused_orders: Mapping[str, FusedOrder] | None = None
+) -> Capture:
+    like, mode = batch.on_meta(), _first_mode(tracker.task)
+    return tracker.capture(lambda task: capture(task, like, like.rows, mode, device, fused_orders))
 
 
 def _first_mode(task: Task) -> Mode:

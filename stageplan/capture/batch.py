@@ -13,6 +13,8 @@ BatchDims = Mapping[str, int | None]
 
 FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 """Collators add these for FlashAttention. They have no rows, change at every step, and say what positions do."""
+BORDER_KEYS = ("seq_idx", "cu_seq_lens_q")
+"""Those by which kernels other than attention's tell packed documents apart."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class _Withheld:
     def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
         raise CaptureError(
             f"The model uses {self.name}, which cannot be split with the batch's rows. Have it tell documents apart by "
-            "position_ids. For a transformers model, use attn_implementation='sdpa'."
+            "position_ids."
         )
 
     def __getattr__(self, name: str) -> NoReturn:

@@ -9,10 +9,11 @@ import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.caches import check_caches
+from stageplan.capture.documents import keeping_documents_apart
 from stageplan.capture.guards import Domain
 from stageplan.capture.probe import RowProbe
 from stageplan.capture.reads import Reads, checksum
-from stageplan.capture.task import Mode, Task
+from stageplan.capture.task import Mode, Task, asks_for_flash
 from stageplan.capture.to_ir import FIX_THE_SHAPE, Converted, convert
 from stageplan.capture.tracing.export import OutputForm, Request, Trace, trace
 from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
@@ -176,6 +177,7 @@ def capture(
     graph, dropped_masks = match_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
     graph = with_rules(move_penalties(hoist_row_sums(spell_out_row_sums(match_experts(graph)))), task.rules)
+    graph = keeping_documents_apart(graph, batch, sizes, asks_for_flash(task.model))
     with restoring(reads):  # a probe runs the user's kernels
         whole_batch = for_whole_batch(graph, sizes, task.exactness, RowProbe(graph, sizes, device).on_made_up_values)
     if mode == "train" and not whole_batch.graph.differentiable:

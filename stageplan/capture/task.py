@@ -22,6 +22,8 @@ _FOR_TRACING: Mapping[str, tuple[tuple[object, ...], object]] = {
     "_experts_implementation_internal": (("eager", "batched_mm", "deepgemm", "sonicmoe"), "grouped_mm"),
 }
 """Settings of transformers' configs: no key-value cache, and the form of experts that becomes a region."""
+_ATTENTION = "_attn_implementation_internal"
+"""FlashAttention's wrapper reads the mask's values. Plain attention becomes a region, which has that kernel too."""
 
 
 @dataclass(frozen=True)
@@ -208,6 +210,22 @@ def restoring_modes(model: nn.Module) -> Iterator[None]:
             module.training = flag
 
 
+def asks_for_flash(model: nn.Module) -> bool:
+    return any(name == _ATTENTION for _, name, _ in _settings_for_tracing(model))
+
+
+def _settings_for_tracing(model: nn.Module) -> Iterator[tuple[Any, str, object]]:
+    """A config, an attribute and its value. The outermost module with a config speaks for it."""
+    inner_first = ((getattr(module, "config", None), module) for module in [*model.modules()][::-1])
+    for config, module in {id(config): (config, module) for config, module in inner_first}.values():
+        for name, (others, wanted) in _FOR_TRACING.items():
+            if isinstance(now := getattr(config, name, None), bool | str) and now in others:
+                yield config, name, wanted
+        if isinstance(now := getattr(config, _ATTENTION, None), str) and "flash" in now:
+            has_sdpa = getattr(module, "_supports_sdpa", True) and not getattr(config, "attn_logit_softcapping", None)
+            yield config, _ATTENTION, "sdpa" if has_sdpa else "eager"
+
+
 @contextlib.contextmanager
 def prepared(model: nn.Module, mode: Mode, fakes: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
     """The model in the given mode, with fake tensors, and its configs set for tracing. All is put back after."""
@@ -215,10 +233,8 @@ def prepared(model: nn.Module, mode: Mode, fakes: Mapping[torch.Tensor, torch.Te
         # Where the user has chosen eval mode, parts keep theirs, such as a dropout that is left on to draw samples.
         if mode in ("evaluate", "predict") and model.training:
             model.eval()
-        for config in (getattr(module, "config", None) for module in model.modules()):
-            for name, (others, wanted) in _FOR_TRACING.items():
-                if isinstance(now := getattr(config, name, None), bool | str) and now in others:
-                    stack.callback(setattr, config, name, now)
-                    setattr(config, name, wanted)
+        for config, name, wanted in _settings_for_tracing(model):
+            stack.callback(setattr, config, name, getattr(config, name))
+            setattr(config, name, wanted)
         replace_tensors(model, fakes)
         yield

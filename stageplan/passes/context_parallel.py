@@ -35,6 +35,8 @@ class SplitPositions(NamedTuple):
     mixing: str | None
     """Names the first operator on the way to the loss that needs them together, if one does."""
     splits_any: bool
+    mixers: Sequence[Operator]
+    """All that need them together."""
 
     @property
     def objection(self) -> str | None:
@@ -66,7 +68,7 @@ def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
     ends = (end for end in graph.ends if end in graph.differentiable or end is graph.outputs.get("loss"))
     needed = set(splitter.graph.ancestors(ends))
     mixing = (f"{op.describe()} mixes the positions of a row, or may" for op in splitter.mixing if op in needed)
-    return SplitPositions(split, next(mixing, None), bool(splitter.places))
+    return SplitPositions(split, next(mixing, None), bool(splitter.places), splitter.mixing)
 
 
 def _own_length(length: Size) -> Size:

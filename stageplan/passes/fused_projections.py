@@ -3,7 +3,7 @@
 A projection whose output is cut into query, key and value (or gate and up) holds its output features part by part,
 so an even split would give one rank all the queries. Held group by group instead, with a slice of every part in each
 group, any run of groups is a projection of the same form. The weight keeps its name and shape; only the order of its
-features changes, under every plan.
+features changes, in stages that have a model axis.
 """
 
 import dataclasses

@@ -44,7 +44,7 @@ class ProgramCache:
     def __init__(
         self, hosts: Hosts, plan: Plan, adapt: Adapt, tracker: ReadTracker, first: Capture, kind: Hashable
     ) -> None:
-        """`first` is what `tracker` has captured last."""
+        """`tracker` has captured `first`, in the present state."""
         self._hosts, self._plan, self._adapt = hosts, plan, adapt
         self._dp = max(stage.dp for stage in plan.stages)
         self._probed = weakref.WeakSet[Capture]()
@@ -133,12 +133,12 @@ class ProgramCache:
         cp, ep = self._plan.stages[0].cp, self._plan.stages[0].ep
         if ep > 1 and (objection := objection_to_plan(new.graph, self._plan.divided)):
             raise LayoutError(f"The plan has ep={ep}, but now {objection}. Plan again, with ep=1.")
-        new = new.with_ranks(cp, ep)
+        origin, new = self.tracker.origins[new], new.with_ranks(cp, ep)
         if cp > 1 and new.graph.differentiable and (objection := new.unsplit.split_positions.mixing):
             raise LayoutError(f"The plan has cp={cp}, but now {objection}. Plan again, with cp=1.")
         if self._splits_batch:
             self._check_rows(new.whole_batch)
-        self.backstop.add(new, self.tracker.last_origin)
+        self.backstop.add(new, origin)
         self._captures.setdefault((kind, tuple(self._hosts.gather(self.tracker.state))), []).append(new)
         if len(self._captures) > _MOST_STATES_KEPT:
             for dropped in self._captures.pop(next(iter(self._captures))):

@@ -7,6 +7,7 @@ were written into the graph.
 import dataclasses
 import time
 import warnings
+import weakref
 import zlib
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -45,10 +46,8 @@ class Origin(NamedTuple):
 
 
 class ReadTracker:
-    last_origin: Origin
-
     def __init__(self, task: Task) -> None:
-        self.task = task
+        self.task, self.origins = task, weakref.WeakKeyDictionary[Capture, Origin]()
         self._by_value: set[str] = set()
         self._live: set[str] = set()
         """The tensors and numbers that graphs read at each call."""
@@ -131,7 +130,7 @@ class ReadTracker:
         self._live.update(f"model.{name}" for name in found.buffers_read)
         self._look()
         self._at_capture = self._seen()
-        self.last_origin = Origin(capture, self.task.variables, found.essence(), time.perf_counter() - started)
+        self.origins[found] = Origin(capture, self.task.variables, found.essence(), time.perf_counter() - started)
         return found
 
     def still_holds(self, origin: Origin) -> bool:

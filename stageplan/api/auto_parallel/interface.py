@@ -110,7 +110,9 @@ class AutoParallel:
             raise InputError("apply_placement takes what the last optimize_placement returned.")
         sharded, signature, example = self._solved
         hosts = signature.axes.hosts
-        programs = example.programs(hosts, sharded.plan, tuple(hosts.gather(kind_of_call(self._inputs))))
+        programs = example.programs(
+            hosts, sharded.plan, example.capture, tuple(hosts.gather(kind_of_call(self._inputs)))
+        )
         model = distributed_copy(self._task.model, signature.axes, sharded.placements)
         shapes = {name: tuple(shape) for name, shape in example.subject.input_shapes.items()}
         calls = Calls(signature, shapes, programs.for_model(model))

@@ -1,0 +1,80 @@
+"""Refuses packed documents that a kernel would keep apart in one process, and that the traced code would not.
+
+While it is exported, transformers takes reference paths in the place of its kernels, and those drop the documents'
+borders. Attention that asks for FlashAttention is traced as plain attention, which goes by its mask alone.
+"""
+
+import dataclasses
+
+import torch
+
+from stageplan.capture.batch import BORDER_KEYS, Batch
+from stageplan.errors import CaptureError
+from stageplan.ir.builder import Builder
+from stageplan.ir.graph import CHECK, Graph, Operator, Sizes, Value, aten
+from stageplan.ir.operators import ATTENTION, MASKED_ATTENTION
+from stageplan.passes.context_parallel import split_positions
+
+_ATTENTIONS = (ATTENTION, MASKED_ATTENTION)
+_LEAK = (
+    "position_ids, which pack several documents into a row. FlashAttention would keep them apart, but with these "
+    "inputs the model's mask does not. Leave out attention_mask, or give each document a row of its own."
+)
+
+
+def keeping_documents_apart(graph: Graph, batch: Batch, sizes: Sizes, asks_for_flash: bool) -> Graph:
+    """The graph may get a check of its batches."""
+    given = [name for name in BORDER_KEYS if isinstance(batch.inputs, dict) and batch.inputs.get(name) is not None]
+    unused = given and not any(graph.inputs.get(name) in graph.consumers for name in given)
+    if unused and (mixer := _first_mixer(graph, sizes)):
+        raise CaptureError(
+            f"The batch marks packed documents with {given[0]}, but the traced model does not use that, and "
+            f"{mixer.describe()} mixes a row's positions. So the documents would leak into each other. Give each "
+            "document a row of its own."
+        )
+    positions = graph.inputs.get("position_ids")
+    if unused and asks_for_flash and positions is None:
+        raise CaptureError(
+            f"The batch marks packed documents with {given[0]} alone, and the model's mask does not use that. Pass "
+            "position_ids too, which start at 0 in each document."
+        )
+    if asks_for_flash and positions is not None and not _masks_follow(graph, positions):
+        return _with_check_of_packing(graph, positions)
+    return graph
+
+
+def _first_mixer(graph: Graph, sizes: Sizes) -> Operator | None:
+    """Other than attention, in any spelling. A slice or a shift outside the layers belongs to the loss."""
+    mixers = split_positions(graph, sizes).mixers
+    attending = {operator.scope for operator in mixers if operator.name in _ATTENTIONS or "softmax" in operator.name}
+
+    def counts(operator: Operator) -> bool:
+        is_in_a_layer = any(part.isdigit() for part in operator.module.split("."))
+        has_weights = any(value in graph.parameter_names for value in operator.inputs)
+        is_convolution = operator.name.startswith("conv")
+        return is_convolution or (operator.scope not in attending and (is_in_a_layer or has_weights))
+
+    return next(filter(counts, mixers), None)
+
+
+def _masks_follow(graph: Graph, positions: Value) -> bool:
+    derived = {positions}
+    for operator in graph.operators:
+        if operator.output not in graph.staged and not derived.isdisjoint(operator.inputs):
+            derived.update(operator.outputs)
+    calls = [operator for operator in graph.operators if operator.name in _ATTENTIONS]
+    return bool(calls) and all(not derived.isdisjoint(call.inputs) for call in calls)
+
+
+def _with_check_of_packing(graph: Graph, positions: Value) -> Graph:
+    """Where the mask has padding, FlashAttention does not look at the positions either."""
+    builder = Builder()
+    is_first = builder.emit(aten.eq.Scalar, positions.shape, torch.bool, positions, 0)
+    documents = builder.sum(is_first, [positions.ndim - 1], torch.long)
+    is_packed = builder.emit(aten.gt.Scalar, documents.shape, torch.bool, documents, 1)
+    fails = builder.emit(aten.any.default, (), torch.bool, is_packed)
+    if (mask := graph.inputs.get("attention_mask")) is not None:
+        is_full = builder.emit(aten.all.default, (), torch.bool, builder.cast(mask, torch.bool))
+        fails = builder.emit_like(aten.logical_and.default, fails, is_full)
+    outputs = {**graph.outputs, f"{CHECK}{len(graph.outputs)}:{_LEAK}": fails}
+    return dataclasses.replace(graph, operators=(*builder.operators, *graph.operators), outputs=outputs)
