@@ -93,7 +93,7 @@ class Comparison:
             plan = _with_other_variants(example.first_programs(job, plan).first)
         with restoring_tensors(model):  # the ranks take copies, and the next layout has the model as it was
             replace_tensors(model, {tensor: copy.deepcopy(tensor) for tensor in named_tensors(model).values()})
-            parallel = distribute(Job(self._timeout_seconds), example, plan, Sources(model, None, None), seed=0)
+            parallel = distribute(Job(self._timeout_seconds), example, plan, Sources(model, None, None, ()), seed=0)
             differences = self._train(parallel, reference)
             parallel.close()
         largest = max((size, where) for where, size in differences.items())
