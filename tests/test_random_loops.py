@@ -17,7 +17,7 @@ from torch.nn import functional
 import stageplan as sp
 from stageplan.capture.task import restoring_modes
 from stageplan.plan.schedule import SCHEDULES, SINGLE
-from tests.support.compare import Pair, assert_near, assert_same_gradients, row_warnings
+from tests.support.compare import Pair, assert_near, assert_same_gradients
 from tests.support.models import Layer, fast_links, roughened
 
 pytestmark = pytest.mark.own_captures
@@ -222,13 +222,11 @@ WEIGHTS = {
 
 
 def compare(seed, folder):
-    with row_warnings() as warned:
-        loop = Loop(seed, folder)
-        for action in [*loop.draw.choices(list(WEIGHTS), WEIGHTS.values(), k=ACTIONS), Loop.update]:
-            action(loop)
-            loop.pair.assert_same_buffers()
-            loop.pair.assert_same_weights()
-    assert not warned
+    loop = Loop(seed, folder)
+    for action in [*loop.draw.choices(list(WEIGHTS), WEIGHTS.values(), k=ACTIONS), Loop.update]:
+        action(loop)
+        loop.pair.assert_same_buffers()
+        loop.pair.assert_same_weights()
 
 
 @pytest.mark.parametrize(

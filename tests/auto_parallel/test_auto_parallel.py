@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
-from tests.support.compare import assert_near, row_warnings
+from tests.support.compare import assert_near
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, gpt2, llama, mlp, randn, roughened, tokens
 
@@ -193,11 +193,16 @@ def test_modes_precision_and_what_stays_gathered(ranks):
         if dist.get_rank() == 0:  # its weights count
             torch.testing.assert_close(output.float(), model.eval()(x), atol=0.03, rtol=0)
 
-        with row_warnings() as warned:
-            norm = by_function(nn.BatchNorm1d(8), mesh, (randn(4, 8),), [(S0,)], [(S0,)])
-        norm(randn(4, 8).chunk(2)[dist.get_rank()]).sum().backward()
-        assert len(warned) == 1 and norm.num_batches_tracked == 1
-        assert_near(norm.running_mean, 0.1 * randn(4, 8).mean(0), "the running mean")
+        reference, x = nn.BatchNorm1d(8), randn(5, 8)
+        norm, own = (
+            by_function(nn.BatchNorm1d(8), mesh, (x,), [(S0,)], [(S0,)]),
+            slice(3 * dist.get_rank(), 3 + 2 * dist.get_rank()),
+        )
+        (found := norm(x[own])).sin().sum().backward(), (expected := reference(x)).sin().sum().backward()
+        assert_near(found.detach(), expected.detach()[own], "the output")
+        assert_near(norm.weight.grad.full_tensor(), reference.weight.grad, "the gradient")
+        for name, buffer in reference.named_buffers():
+            assert_near(norm.get_buffer(name), buffer, name)
 
     ranks(2).run(case)
 

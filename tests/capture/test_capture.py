@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.compare import Pair, matches, row_warnings
+from tests.support.compare import Pair, matches
 from tests.support.graphs import captured, names
 from tests.support.marks import long
 from tests.support.models import Calling, Layer, fast_links, gpt2, llama, randn, tokens
@@ -68,9 +68,7 @@ def test_custom_functions_keep_their_backward(ranks, pins):
     def case():
         reverse, round_and_clip = functions()
         build = around(lambda _, x: torch.where(*round_and_clip(reverse(x, 0.5))[::-1], x))
-        with row_warnings() as warned:
-            matches(build, X, Layout(microbatches=2, split_weights=True, **pins), cluster=fast_links(4))
-        assert not warned
+        matches(build, X, Layout(microbatches=2, split_weights=True, **pins), cluster=fast_links(4))
 
     ranks(4).run(case)
 
@@ -80,7 +78,7 @@ def test_a_function_whose_backward_mixes_rows_is_reported():
         forward = staticmethod(lambda ctx, x: x.clone())
         backward = staticmethod(lambda ctx, gradient: gradient / gradient.norm())
 
-    assert names(captured(around(lambda _, x: Normalise.apply(x))(), X).whole_batch.mixing) == ["Normalise.apply"]
+    assert names(captured(around(lambda _, x: Normalise.apply(x))(), X).whole_batch.joined) == ["Normalise.apply"]
 
 
 @pytest.mark.parametrize("region", [torch.no_grad, long(torch.enable_grad)])
@@ -171,9 +169,7 @@ KEPT = {
 @pytest.mark.parametrize("name", KEPT)
 def test_matches_one_process(ranks, name):
     def case():
-        with row_warnings() as warned:
-            matches(around(KEPT[name]), X, Layout(tp=2, microbatches=2), cluster=fast_links(2))
-        assert not warned
+        matches(around(KEPT[name]), X, Layout(tp=2, microbatches=2), cluster=fast_links(2))
 
     ranks(2).run(case)
 

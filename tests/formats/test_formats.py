@@ -11,7 +11,7 @@ from stageplan.plan.plan import FORMAT_VERSION
 from stageplan.weights import manifest
 from tests.formats import adapter, resume, sparse
 from tests.formats.make import X, loss_fn, model
-from tests.support.compare import Pair, row_warnings
+from tests.support.compare import Pair
 
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
 
@@ -99,7 +99,7 @@ def test_a_released_plan_of_a_sparse_model_runs_as_it_did_and_its_checkpoint_loa
         return sparse.train(parallel)
 
     def case():
-        with row_warnings() as warned:
+        with pytest.warns(UserWarning, match="rows of a batch interact") as warned:
             as_stored = go_on(plan=folder / "plan.json")
         return len(warned), as_stored, go_on(layout=sp.Layout(pp=1, dp=4, ep=4, microbatches=1), exact_loss=False)
 

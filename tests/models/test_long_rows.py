@@ -6,7 +6,7 @@ import pytest
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.compare import Pair, row_warnings
+from tests.support.compare import Pair
 from tests.support.families import FAMILIES, left_padded_tokens, packed_tokens, padded_tokens
 from tests.support.graphs import squares_in
 from tests.support.marks import long
@@ -31,14 +31,13 @@ def compare(family):
             model.config.use_cache = False
         return model
 
-    with row_warnings():
-        try:
-            pair = Pair(without_cache, batches[0], Layout(pp=1, cp=2, microbatches=1, zero=1))
-        except sp.LayoutError as error:
-            assert "mixes the positions" in str(error) or "has no positions" in str(error)
-            pair = Pair(without_cache, batches[0], Layout(pp=2, microbatches=1, schedule="gpipe"))
-        for batch in batches:
-            pair.step(batch)
+    try:
+        pair = Pair(without_cache, batches[0], Layout(pp=1, cp=2, microbatches=1, zero=1))
+    except sp.LayoutError as error:
+        assert "mixes the positions" in str(error) or "has no positions" in str(error)
+        pair = Pair(without_cache, batches[0], Layout(pp=2, microbatches=1, schedule="gpipe"))
+    for batch in batches:
+        pair.step(batch)
     graphs = [capture.graph for captures in pair.parallel._runtime.programs._captures.values() for capture in captures]
     return pair.parallel.plan.layout.cp, [name for graph in graphs for name in squares_in(graph)]
 

@@ -6,7 +6,7 @@ import pytest
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.compare import Pair, row_warnings
+from tests.support.compare import Pair
 from tests.support.families import padded_tokens
 from tests.support.marks import matrix
 from tests.support.sparse import SPARSE_FAMILIES, sparse
@@ -21,24 +21,21 @@ WITHOUT_CP = Layout(pp=1, dp=4, ep=2, zero=3, microbatches=1)
 def compare(family, is_balanced):
     settings = SPARSE_FAMILIES[family] | ({"output_router_logits": True} if is_balanced else {})
     build, batch, plans = functools.partial(sparse, family, use_cache=False, **settings), padded_tokens(), []
-    with row_warnings() as warned:
-        for layout in LAYOUTS:
-            try:
-                pair = Pair(build, batch, layout)
-            except sp.LayoutError as error:
-                assert "mixes the positions" in str(error)
-                pair = Pair(build, batch, WITHOUT_CP)
-            pair.step(batch)
-            plans.append(pair.parallel.plan)
-            pair.parallel.close()
+    for layout in LAYOUTS:
+        try:
+            pair = Pair(build, batch, layout)
+        except sp.LayoutError as error:
+            assert "mixes the positions" in str(error)
+            pair = Pair(build, batch, WITHOUT_CP)
+        pair.step(batch)
+        plans.append(pair.parallel.plan)
+        pair.parallel.close()
     assert all(plan.divided for plan in plans)
-    return plans[1].layout.cp, bool(plans[0].first_pass_seconds), warned[:1]
+    return plans[1].layout.cp, bool(plans[0].first_pass_seconds)
 
 
 @pytest.mark.parametrize(("family", "is_balanced"), matrix(SPARSE_FAMILIES, [False, True], quick=[("qwen3_moe", True)]))
 def test_matches_one_process(ranks, family, is_balanced):
-    cp, has_first_pass, warned = ranks(4).run(compare, family, is_balanced, timeout=900)[0]
+    cp, has_first_pass = ranks(4).run(compare, family, is_balanced, timeout=900)[0]
     print(f"{family}: cp {cp}, {'a' if has_first_pass else 'no'} first pass")
-    # An indexer adds the first entry of the first row's mask to every row.
-    assert all("`select` in" in each and "indexer" in each for each in warned)
     assert is_balanced or not has_first_pass

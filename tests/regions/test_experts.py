@@ -11,7 +11,7 @@ from torch.nn import functional
 import stageplan as sp
 from stageplan.regions.experts.dispatch import _counts_by_round
 from stageplan.regions.experts.products import Groups
-from tests.support.compare import Pair, matches, no_warnings, row_warnings
+from tests.support.compare import Pair, matches, no_warnings
 from tests.support.graphs import captured, names
 from tests.support.marks import long
 from tests.support.models import Calling, randn, tokens
@@ -55,8 +55,7 @@ def test_what_only_looks_like_experts_runs_as_it_is(ranks, settings):
     assert "experts" not in names(captured(build(), X).graph.operators)
 
     def case():
-        with row_warnings():
-            matches(build, X, sp.Layout(pp=1, tp=2, microbatches=1, split_weights=True))
+        matches(build, X, sp.Layout(pp=1, tp=2, microbatches=1, split_weights=True))
 
     ranks(2).run(case)
 

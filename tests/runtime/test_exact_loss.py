@@ -17,12 +17,10 @@ from tests.support.compare import (
     assert_near,
     assert_same_gradients,
     no_warnings,
-    row_warnings,
     step_in_pieces,
     whole_gradients,
 )
 from tests.support.families import padded_tokens
-from tests.support.graphs import captured
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, fast_links, llama, mlp, randn, tokens
 from tests.support.sparse import Mixtures, sparse
@@ -194,31 +192,25 @@ def test_the_plan_prices_the_first_pass_and_says_so():
 
 
 @pytest.mark.parametrize(
-    ("forward", "rows", "cause"),
+    ("forward", "rows"),
     [
-        (lambda m, x: m.last(m.first(x).cumsum(0)).mean(), 8, "much of the model follows"),
-        (lambda m, x: (m.first(x) @ m.last(x).T).logsumexp(1).mean(), 2**15, "over the limit"),
+        (lambda m, x: m.last(m.first(x).cumsum(0)).mean(), 8),
+        (lambda m, x: (m.first(x) @ m.last(x).T).logsumexp(1).mean(), 2**15),
     ],
+    ids=["much of the model follows", "it takes too much memory"],
 )
-def test_a_tail_that_is_too_large_keeps_the_warning(ranks, forward, rows, cause):
+def test_what_is_too_large_for_a_tail_needs_one_microbatch(forward, rows):
+    planner = sp.Planner(Calling(forward, first=Layer(), last=Layer()), randn(rows, 8))
+    with pytest.raises(sp.LayoutError, match=r"need Layout\(microbatches=1\)"):
+        planner.search(fast_links(2), LAYOUTS["pieces"])
+
+
+def test_batch_norm_under_a_loss_whose_rows_interact_too(ranks):
     def case():
-        with row_warnings() as warned:
-            sp.parallelize(Calling(forward, first=Layer(), last=Layer()), randn(rows, 8), layout=LAYOUTS["pieces"])
-        return warned
+        build = lambda: nn.Sequential(Layer(), nn.BatchNorm1d(8), Layer())  # noqa: E731
+        Pair(build, X[:, 0], Layout(dp=2), loss_fn=lambda y, _: (y @ y.T).logsumexp(1).mean()).step(X[:, 0])
 
-    (warning,) = ranks(2).run(case)[0]
-    assert cause in warning
-
-
-@pytest.mark.long
-def test_batch_norm_stays_inexact_under_a_loss_that_is_exact():
-    model = nn.Sequential(Layer(), nn.BatchNorm1d(8), Layer())
-    whole_batch = captured(model, X[:, 0], loss_fn=lambda y, _: (y @ y.T).logsumexp(1).mean()).whole_batch
-    assert (
-        whole_batch.tail
-        and {op.module for op in whole_batch.mixing} == {"1"}
-        and "batch norm" in whole_batch.why_inexact
-    )
+    ranks(2).run(case)
 
 
 @pytest.mark.parametrize("batch", [padded_tokens, long(tokens)])
@@ -260,8 +252,7 @@ def sorted_and_put_back(model, x):
 )
 def test_no_tail_takes_indices_that_hold_only_within_a_piece(ranks, build):
     def case():
-        with row_warnings():
-            Pair(build, X, LAYOUTS["pieces"]).step(X)
+        Pair(build, X, Layout(dp=2)).step(X)
 
     ranks(2).run(case)
 

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from stageplan import Layout
-from tests.support.compare import Pair, assert_near, matches, row_warnings, step_in_pieces, whole_gradients
+from tests.support.compare import Pair, assert_near, matches, step_in_pieces, whole_gradients
 from tests.support.marks import long
 from tests.support.models import Calling, Layer, Tagger, fast_links, llama, mlp, randn, token_loss, tokens
 
@@ -103,14 +103,12 @@ def sums_written_as_products(logits, labels):
         sums_written_as_products,
     ],
 )
-def test_losses_written_by_hand_are_exact_and_give_no_warning(ranks, loss_fn):
+def test_losses_written_by_hand_are_exact(ranks, loss_fn):
     def case():
         ids, labels = uneven_labels()
-        with row_warnings() as warned:
-            pair = Pair(Tagger, ids, Layout(dp=2, microbatches=2), target=labels, loss_fn=loss_fn)
-            pair.step(ids, labels)
-            pair.step(ids[1:], labels[1:])
-        assert not warned
+        pair = Pair(Tagger, ids, Layout(dp=2, microbatches=2), target=labels, loss_fn=loss_fn)
+        pair.step(ids, labels)
+        pair.step(ids[1:], labels[1:])
 
     ranks(2).run(case)
 
@@ -165,15 +163,13 @@ def test_metrics_are_the_whole_batchs(ranks):
 
     def case():
         ids, labels = uneven_labels()
-        with row_warnings() as warned:
-            pair = Pair(Tagger, ids, Layout(pp=2, dp=2, microbatches=2), target=labels, loss_fn=loss_fn)
-            for call, rows in ((pair.step, slice(4)), (pair.parallel.evaluate, slice(1, 4))):
-                call(ids[rows], labels[rows])
-                expected = loss_fn(pair.reference(ids[rows]), labels[rows])[1]
-                assert pair.parallel.metrics.keys() == expected.keys()
-                for name, metric in pair.parallel.metrics.items():
-                    assert_near(metric, torch.as_tensor(expected[name]).detach(), name)
-        assert not warned
+        pair = Pair(Tagger, ids, Layout(pp=2, dp=2, microbatches=2), target=labels, loss_fn=loss_fn)
+        for call, rows in ((pair.step, slice(4)), (pair.parallel.evaluate, slice(1, 4))):
+            call(ids[rows], labels[rows])
+            expected = loss_fn(pair.reference(ids[rows]), labels[rows])[1]
+            assert pair.parallel.metrics.keys() == expected.keys()
+            for name, metric in pair.parallel.metrics.items():
+                assert_near(metric, torch.as_tensor(expected[name]).detach(), name)
 
     ranks(4).run(case)
 
@@ -191,9 +187,7 @@ def test_interacting_rows_match_or_give_the_mean_over_pieces_if_asked(ranks, ope
     def case():
         x, y = randn(8, 8), randn(8, 8, seed=2)
         options = {"target": y, "loss_fn": INTERACTING[operator]}
-        with row_warnings() as warned:
-            matches(lambda: mlp(2), x, Layout(dp=2, microbatches=2), **options)
-            step_in_pieces(Pair(lambda: mlp(2), x, Layout(dp=2, microbatches=2), exact_loss=False, **options), x, y)
-        assert not warned
+        matches(lambda: mlp(2), x, Layout(dp=2, microbatches=2), **options)
+        step_in_pieces(Pair(lambda: mlp(2), x, Layout(dp=2, microbatches=2), exact_loss=False, **options), x, y)
 
     ranks(2).run(case)

@@ -1,4 +1,4 @@
-"""Buffers, metrics and operators that depend on all of a batch's rows are right, or the user is told."""
+"""Buffers, metrics and operators that depend on all of a batch's rows are right, or the plan is refused."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ from torch import nn
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.compare import Pair, row_warnings
+from tests.support.compare import Pair
 from tests.support.models import Calling, Layer, randn
 
 X = randn(8, 8)
@@ -33,14 +33,13 @@ def counting():
 @pytest.mark.parametrize("layout", [PIECES, Layout(cuts=["last"], microbatches=4, schedule="1f1b")])
 def test_buffers_that_count_average_or_bound_the_rows_match(ranks, layout):
     def case():
-        with row_warnings() as warned:
-            pair = Pair(counting, X, layout)
-            for batch in (X, randn(5, 8, seed=2)):
-                pair.step(batch)
-                pair.assert_same_buffers()
-            pair.evaluate(X)
+        pair = Pair(counting, X, layout)
+        for batch in (X, randn(5, 8, seed=2)):
+            pair.step(batch)
             pair.assert_same_buffers()
-        assert not warned and (pair.model.rows, pair.model.calls) == (21, 3)
+        pair.evaluate(X)
+        pair.assert_same_buffers()
+        assert (pair.model.rows, pair.model.calls) == (21, 3)
 
     ranks(2).run(case)
 
@@ -73,11 +72,9 @@ INTERACTING = {
 def test_what_cannot_be_put_together_from_pieces_runs_on_the_whole_batch(ranks, name):
     def case():
         forward, loss_fn = INTERACTING[name]
-        with row_warnings() as warned:
-            pair = Pair(lambda: Calling(forward, layer=Layer(), centre=torch.zeros(8)), X, PIECES, loss_fn=loss_fn)
-            pair.step(X)
+        pair = Pair(lambda: Calling(forward, layer=Layer(), centre=torch.zeros(8)), X, PIECES, loss_fn=loss_fn)
+        pair.step(X)
         pair.assert_same_buffers()
-        assert not warned
         assert not loss_fn or pair.parallel.metrics == loss_fn(pair.reference(X), None)[1]
 
     ranks(2).run(case)

@@ -6,7 +6,7 @@ from torch import nn
 
 import stageplan as sp
 from stageplan.sharding.strategies import strategies
-from tests.support.compare import Pair, row_warnings
+from tests.support.compare import Pair
 from tests.support.models import Calling, fast_links, randn, roughened
 
 PATTERN = "... k, n k, n -> ... n"
@@ -74,7 +74,7 @@ def test_a_check_that_could_not_fail_is_refused():
         sp.Rule(print, "a -> a")
 
 
-def test_a_rule_splits_the_operator_and_shows_that_rows_are_independent(ranks):
+def test_a_rule_lets_the_model_axis_split_the_operator(ranks):
     def case(has_rule):
         operator = project()
 
@@ -85,13 +85,12 @@ def test_a_rule_splits_the_operator_and_shows_that_rows_are_independent(ranks):
             return roughened(Calling(forward, a=nn.Linear(8, 6), b=nn.Linear(6, 8)))
 
         rules = [sp.Rule(operator, PATTERN, added="bias")] * has_rule
-        with row_warnings() as warned:
-            pair = Pair(build, randn(4, 8), sp.Layout(tp=2, microbatches=2, split_weights=True), rules=rules)
+        pair = Pair(build, randn(4, 8), sp.Layout(tp=2, microbatches=2, split_weights=True), rules=rules)
         pair.step(randn(4, 8))
         (stage,) = pair.parallel.plan.stages
-        return len(warned), any("S" in name for each in stage.shardings for name in each.strategies[:1])
+        return any("S" in name for each in stage.shardings for name in each.strategies[:1])
 
-    assert ranks(2).run(lambda: [case(True), case(False)[0]])[0] == [(0, True), 1]
+    assert ranks(2).run(lambda: [case(True), case(False)])[0] == [True, False]
 
 
 def test_a_backward_that_is_not_linear_never_gets_a_partial_gradient(ranks):

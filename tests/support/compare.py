@@ -123,16 +123,6 @@ def step_in_pieces(pair, inputs, target=None):
     assert_same_gradients(pair.parallel, pair.reference)
 
 
-@contextlib.contextmanager
-def row_warnings():
-    """Yields a list that afterwards holds the warnings about interacting rows."""
-    messages = []
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield messages
-    messages += [str(warning.message) for warning in caught if "rows of a batch interact" in str(warning.message)]
-
-
 def whole_parameters(parallel):
     """The values of the parameters that this rank holds."""
     return {name: held.whole(held.parameter) for name, held in parallel._runtime.parameters.held.items()}
