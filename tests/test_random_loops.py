@@ -4,6 +4,7 @@ A draw follows from its seed alone. `make test-fuzz` runs the long form.
 """
 
 import copy
+import enum
 import random
 import types
 
@@ -15,14 +16,17 @@ from torch import nn
 from torch.nn import functional
 
 import stageplan as sp
-from stageplan.capture.task import restoring_modes
 from stageplan.plan.schedule import SCHEDULES, SINGLE
-from tests.support.compare import Pair, assert_near, assert_same_gradients
+from tests.support.compare import Pair, assert_near, assert_same_gradients, evaluating
 from tests.support.models import Layer, fast_links, roughened
 
 pytestmark = pytest.mark.own_captures
 QUICK, LONG = 2, 300
 ACTIONS, CLASSES, WIDTH = 14, 11, 8
+
+
+class Phase(enum.Enum):
+    EARLY, MIDDLE, LATE, LAST = range(4)
 
 
 class Model(nn.Module):
@@ -35,6 +39,8 @@ class Model(nn.Module):
         self.head.weight = self.embedding.weight if is_tied else self.head.weight
         self.temperature, self.gains, self.options = 2.0, [1.0], {"skips": False}
         self.shift, self.handles = torch.zeros(WIDTH), []
+        self.epoch, self.phase = 0, Phase.EARLY
+        self.shared = self.layers[0].shared = self.layers[2].shared = {"gain": 1.0}
         self.register_buffer("scale", torch.ones(WIDTH))
         self.register_buffer("tokens", torch.tensor(0))
 
@@ -42,7 +48,8 @@ class Model(nn.Module):
         first = x = self.embedding(ids) * self.scale + self.shift
         self.tokens += (ids > 2).sum()
         for layer in self.layers:
-            x = layer(x)
+            x = layer(x) * getattr(layer, "shared", {}).get("gain", 1) * (1 if layer.training else 0.9)
+        x = x * (0.8 if self.epoch % 5 in {3, 4} else 1) + (0.1 * self.epoch if self.phase is Phase.LAST else 0)
         x = self.act(x + self.dropout(x) + (first if self.options["skips"] else 0))
         for gain in self.gains:
             x = x * gain
@@ -75,6 +82,9 @@ def draw_change(draw):
             lambda model: setattr(model, "shift", values.clone()),
             lambda model: model.tokens.zero_(),
             toggle_hook,
+            lambda model: model.shared.update(gain=number / 2),
+            lambda model: model.layers[layer].train(flag),
+            lambda model: model.eval().layers[layer].train() if flag else model.train(),
         ]
     )
 
@@ -118,6 +128,7 @@ class Loop:
         options = {"target": ids, "loss_fn": loss_fn, "cluster": fast_links(ranks)}
         self.pair = Pair(build, {"ids": ids}, draw_layout(self.draw, ranks), **options)
         self.models = self.pair.parallel, self.pair.reference
+        self.averages = [{name: p.detach().clone() for name, p in model.named_parameters()} for model in self.models]
         self.optimizers = [
             # A large epsilon keeps Adam from magnifying rounding errors in tiny gradients.
             torch.optim.AdamW(each, 0.02, eps=1e-2) if self.uses_adam else torch.optim.SGD(each, 0.1, momentum=0.9)
@@ -159,11 +170,28 @@ class Loop:
     @torch.no_grad()
     def predict(self):
         inputs, _ = self.batch()
-        with restoring_modes(self.pair.reference):
-            assert_near(self.pair.parallel.predict(inputs), self.pair.reference.eval()(**inputs), "the output")
+        with evaluating(self.pair.reference):
+            assert_near(self.pair.parallel.predict(inputs), self.pair.reference(**inputs), "the output")
 
     def change_model(self):
         self.pair.change(draw_change(self.draw))
+
+    def end_epoch(self):
+        """Often enough in a row for a graph to be tried for all values."""
+        for _ in range(self.draw.choice([1, 4])):
+            phase = self.draw.choice(list(Phase))
+            self.pair.change(lambda model, phase=phase: vars(model).update(epoch=model.epoch + 1, phase=phase))
+            self.step()
+
+    @torch.no_grad()
+    def average_weights(self):
+        for averages, model in zip(self.averages, self.models):
+            for name, parameter in model.named_parameters():
+                averages[name].lerp_(parameter, 0.3)
+
+    def assert_same_averages(self):
+        for name, held in self.pair.parallel._runtime.parameters.held.items():
+            assert_near(held.whole(self.averages[0][name]), self.averages[1][name], f"the average of {name}")
 
     def change_loss(self):
         if self.draw.random() < 0.5:
@@ -190,13 +218,18 @@ class Loop:
             self.draw.choice(mistakes)()
 
     def save(self):
-        self.pair.parallel.save_checkpoint(self.folder / "checkpoint", self.optimizers[0])
-        self.saved = copy.deepcopy((self.pair.reference.state_dict(), self.optimizers[1].state_dict()))
+        self.pair.parallel.save_checkpoint(
+            self.folder / "checkpoint", self.optimizers[0], extra={"averages": self.averages[0]}
+        )
+        self.saved = copy.deepcopy(
+            (self.pair.reference.state_dict(), self.optimizers[1].state_dict(), self.averages[1])
+        )
 
     def load(self):
         if not self.saved:
             return self.save()
-        self.pair.parallel.load_checkpoint(self.folder / "checkpoint", self.optimizers[0])
+        extra = self.pair.parallel.load_checkpoint(self.folder / "checkpoint", self.optimizers[0])
+        self.averages = [extra["averages"], copy.deepcopy(self.saved[2])]
         self.pair.reference.load_state_dict(self.saved[0])
         self.optimizers[1].load_state_dict(copy.deepcopy(self.saved[1]))
 
@@ -217,6 +250,7 @@ class Loop:
 WEIGHTS = {
     **{Loop.step: 3, Loop.step_on_own_rows: 1, Loop.update: 4, Loop.evaluate: 2, Loop.predict: 1},
     **{Loop.change_model: 7, Loop.change_loss: 2, Loop.shrink_weights: 1, Loop.make_a_mistake: 1},
+    **{Loop.end_epoch: 1, Loop.average_weights: 2},
     **{Loop.save: 1, Loop.load: 2, Loop.resume_under_another_plan: 0.5, Loop.export: 0.5},
 }
 
@@ -227,6 +261,7 @@ def compare(seed, folder):
         action(loop)
         loop.pair.assert_same_buffers()
         loop.pair.assert_same_weights()
+        loop.assert_same_averages()
 
 
 @pytest.mark.parametrize(

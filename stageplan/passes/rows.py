@@ -68,6 +68,12 @@ class Rows:
         place = self.dims.get(operator.inputs[0]) if operator.name in names and len(operator.inputs) == 1 else None
         return place is not None and place.dim in reduced_dims(operator)
 
+    def takes_first_row(self, operator: Operator) -> bool:
+        """As `mask[0]` does, for what is the same in every row. It is a sum in which the other rows count as zero."""
+        place = self.dims.get(operator.inputs[0]) if operator.name == "select" else None
+        is_first = place and (operator.args["dim"] % operator.inputs[0].ndim, operator.args["index"]) == (place.dim, 0)
+        return bool(is_first) and operator.output.dtype != torch.bool
+
     def is_extreme(self, operator: Operator, value: Value, *names: str) -> bool:
         """Whether `value` is what such a reduction finds, and not the row in which it finds it."""
         return self.reduces_rows(operator, *names) and value is operator.output

@@ -32,6 +32,8 @@ from stageplan.sharding.rules.reductions import reduced_dims
 
 REAL_ROWS = "<real rows>"
 """The input that tells a piece's rows from filler."""
+HAS_FIRST_ROW = "<has the first row>"
+"""The input that says whether the rows of some totals begin the batch."""
 SUMMED, LARGEST, SMALLEST = "sum:", "max:", "min:"
 """How an output is combined over the pieces, as the start of its name."""
 BUFFER = "buffer:"
@@ -213,6 +215,7 @@ class _Rewriter:
     def __init__(self, graph: Graph, rows: Rows) -> None:
         self.graph, self.rows = graph, rows
         self.real_rows = Value((ROWS,), torch.bool)
+        self.has_first_row = Value((), torch.bool)
         self.total_inputs: dict[str, Value] = {}
         self.total_parts: dict[str, Value] = {}
         self.statistics: dict[str, Value] = {}
@@ -242,18 +245,29 @@ class _Rewriter:
     def _find_countable(self) -> set[Value]:
         """The reduced values whose whole-batch value can be had before the step, in one pass over the rows."""
         countable: set[Value] = set()
-        needs_a_total = {value for operator in self.rows.mixing for value in operator.outputs}
+        needs_a_total = {v for op in self.rows.mixing if not self.rows.takes_first_row(op) for v in op.outputs}
         for operator in self.graph.operators:
             if operator.output in self.graph.staged or not needs_a_total.isdisjoint(operator.inputs):
                 needs_a_total.update(operator.outputs)
             elif operator.output not in self.rows.reduced:
                 if not self.rows.reduced.isdisjoint(operator.inputs):
                     needs_a_total.update(operator.outputs)
-            elif self.rows.reduces_rows(operator, "sum", "mean") or all(
+            elif self._is_total(operator) or all(
                 value in countable or self.rows.is_shared(value) for value in operator.inputs
             ):
                 countable.update(value for value in operator.outputs if value not in needs_a_total)
         return countable
+
+    def _is_total(self, operator: Operator) -> bool:
+        return self.rows.reduces_rows(operator, "sum", "mean") or self.rows.takes_first_row(operator)
+
+    def _part_of_total(self, operator: Operator) -> Value:
+        if not self.rows.takes_first_row(operator):
+            return self._sum_over_real_rows(operator)
+        self.total_inputs[HAS_FIRST_ROW], first = self.has_first_row, operator.output
+        return self._builder(operator).emit(
+            aten.where.ScalarOther, first.shape, first.dtype, self.has_first_row, first, 0
+        )
 
     def is_known(self, operand: object) -> bool:
         """Whether every piece can have the operand's whole-batch value."""
@@ -274,9 +288,9 @@ class _Rewriter:
             return value
         if value not in self._wholes:
             operator = self.graph.producers[value]
-            if self.rows.reduces_rows(operator, "sum", "mean"):
-                name = f"<total {len(self.total_inputs)}>"
-                self.total_parts[name] = self._sum_over_real_rows(operator)
+            if self._is_total(operator):
+                name = f"<total {len(self.total_parts)}>"
+                self.total_parts[name] = self._part_of_total(operator)
                 self.total_inputs[name] = self._wholes[value] = dataclasses.replace(value)
             else:
                 derived = _for_all_rows(operator).with_inputs(self.whole).with_new_outputs()
@@ -373,7 +387,9 @@ class _Rewriter:
         if value in self._summarised:
             return self._summarised[value]
         operator = self.graph.producers.get(value)
-        if (
+        if operator and value in self._countable and self.rows.takes_first_row(operator):
+            combined, statistic = LARGEST, self.whole(value)
+        elif (
             operator is None
             or self.rows.is_shared(value)
             or self.rows.is_extreme(operator, value, "max", "amax", "any")

@@ -13,7 +13,7 @@ from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import BlockFunctions, LoweredStage
-from stageplan.passes.whole_batch import BUFFER, REAL_ROWS
+from stageplan.passes.whole_batch import BUFFER, HAS_FIRST_ROW, REAL_ROWS
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.torch_internals import seeded_generator, storage_id, version_of
@@ -108,7 +108,7 @@ class LoweredProgram:
         return given
 
     @torch.no_grad()
-    def totals(self, inputs: NamedTensors, are_real: bool = True) -> dict[str, torch.Tensor]:
+    def totals(self, inputs: NamedTensors, are_real: bool = True, are_first: bool = True) -> dict[str, torch.Tensor]:
         """What the loss needs to know of all the given rows, such as their count of labels. Filler rows count as none.
 
         A call begins with this. They are computed on the host if all that they need is there.
@@ -119,7 +119,8 @@ class LoweredProgram:
         on_host = _on_host(inputs) and all(self._held(value).is_cpu for value in self._held_for_totals)
         device, lookup = (_CPU, self._lookup_on_host) if on_host else (self._device, self._lookup_on_device)
         real_rows = torch.full([self._given_rows], are_real, device=device)
-        totals = self._totals[device](lookup({**inputs, REAL_ROWS: real_rows}))
+        has_first_row = torch.full([], are_real and are_first, device=device)
+        totals = self._totals[device](lookup({**inputs, REAL_ROWS: real_rows, HAS_FIRST_ROW: has_first_row}))
         return {name: _to(self._device, total) for name, total in totals.items()}
 
     @torch.no_grad()

@@ -87,7 +87,8 @@ class Step:
             totals = lowered.totals(batch.tensors)
             lowered.check_indices(batch.tensors, totals)
             return totals
-        totals = lowered.totals(batch.tensors, are_real=self.feed.part_rows[mesh.part] > 0)
+        rows = self.feed.part_rows
+        totals = lowered.totals(batch.tensors, are_real=rows[mesh.part] > 0, are_first=not any(rows[: mesh.part]))
         if mesh.parts > 1:
             is_first_of_part = mesh.tokens.rank % (mesh.tokens.ranks // mesh.parts) == 0
             for name, total in totals.items():

@@ -6,7 +6,7 @@ from torch import nn
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.compare import Pair
+from tests.support.compare import Pair, assert_near, assert_same_gradients
 from tests.support.models import Calling, Layer, randn
 
 X = randn(8, 8)
@@ -76,6 +76,22 @@ def test_what_cannot_be_put_together_from_pieces_runs_on_the_whole_batch(ranks, 
         pair.step(X)
         pair.assert_same_buffers()
         assert not loss_fn or pair.parallel.metrics == loss_fn(pair.reference(X), None)[1]
+
+    ranks(2).run(case)
+
+
+def test_what_the_first_row_of_an_input_holds_reaches_every_piece(ranks):
+    def forward(model, x):
+        return model.last(model.first(x * x[0, 0]) + x.exp()[0]).square().mean()
+
+    def case():
+        pair = Pair(lambda: Calling(forward, first=Layer(), last=Layer()), X, PIECES)
+        pair.step(X)
+        for count in (3, 0):
+            (expected := pair.reference(X)).backward()
+            own = X.tensor_split([count])[pair.parallel.data_rank]
+            assert_near(pair.parallel.step(own, local=True), expected.detach(), "the loss")
+            assert_same_gradients(pair.parallel, pair.reference)
 
     ranks(2).run(case)
 

@@ -60,6 +60,13 @@ def assert_same_gradients(parallel, reference):
     assert held == expected.keys()
 
 
+@contextlib.contextmanager
+def evaluating(model):
+    """A model that the user has put in eval mode keeps its parts' modes."""
+    with restoring_modes(model):
+        yield model.eval() if model.training else model
+
+
 class Pair:
     """A parallel model and its one-process twin, stepped together."""
 
@@ -87,8 +94,8 @@ class Pair:
 
     @torch.no_grad()
     def evaluate(self, inputs, target=None):
-        with restoring_modes(self.reference):
-            expected = reference_loss(self.reference.eval(), inputs, target, self.loss_fn)
+        with evaluating(self.reference):
+            expected = reference_loss(self.reference, inputs, target, self.loss_fn)
         assert_near(loss := self.parallel.evaluate(inputs, target), expected, "the loss")
         return loss
 

@@ -50,7 +50,8 @@ class Forward:
         _check_tensors(parameters, buffers.tensors)
         buffers.move_to_device()
         inputs = {name: self._input(name, tensor) for name, tensor in tensors.items()}
-        totals = {name: axes.sum_over_data(total) for name, total in lowered.totals(inputs).items()}
+        parts = lowered.totals(inputs, are_first=axes.data.rank == 0)
+        totals = {name: axes.sum_over_data(part) for name, part in parts.items()}
         if lowered.has_indices and device.type == "cpu":
             axes.hosts.together(lambda: lowered.check_indices(inputs, totals))
 
