@@ -130,10 +130,12 @@ def test_made_up_values_never_meet_the_models_own_check(ranks):
 
 def test_a_rank_that_tries_alone_never_indexes_with_what_it_did_not_receive(ranks):
     def forward(model, x):
-        return model.last(model.first(x).argmax(1)).mean() + model.second(x).mean()
+        hidden, ids = model.first(x)
+        return (model.last(ids) * hidden).mean()
 
     def case():
-        model = Calling(forward, first=Layer(), last=nn.Embedding(8, 8), second=Layer())
+        first = Calling(lambda own, x: (hidden := own.layer(x), hidden.argmax(1)), layer=Layer())
+        model = Calling(forward, first=first, last=nn.Embedding(8, 8))
         with briefly(), mock.patch.object(trials, "_is_out_of_memory", return_value=False) as has_raised:
             torch.use_deterministic_algorithms(True)  # it fills new buffers with the largest integer
             try:
