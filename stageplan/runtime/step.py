@@ -87,7 +87,8 @@ class Step:
             totals = lowered.totals(batch.tensors)
             lowered.check_indices(batch.tensors, totals)
             return totals
-        totals = lowered.totals(batch.tensors, are_real=self.feed.part_rows[mesh.part] > 0)
+        rows = self.feed.part_rows
+        totals = lowered.totals(batch.tensors, are_real=rows[mesh.part] > 0, are_first=not any(rows[: mesh.part]))
         if mesh.parts > 1:
             is_first_of_part = mesh.tokens.rank % (mesh.tokens.ranks // mesh.parts) == 0
             for name, total in totals.items():
@@ -104,7 +105,7 @@ class Step:
         with monitor.out_of_step(), lowered.running((0,), (mesh.submesh, mesh.data.rank)) as rng:
             self._parameters.begin_call(self._whole)
             microbatches = [(lowered.lookup({**piece, **totals}, writes=False), rng) for piece in pieces]
-            passes = MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, None, None)
+            passes = MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, None, None, True)
             run_forward_only(lowered.stages, mesh, passes)
             self._parameters.end_call()
         mesh.job.together(probe.check)
