@@ -48,7 +48,7 @@ def test_attention_with_dropout_keeps_its_scores_on_a_cpu_only():
 def test_grouped_products_outside_a_region_cost_their_arithmetic():
     capture = captured(Mixtures(1, between=lambda hidden: hidden.cumsum(0)), torch.ones(4, 12, 8))
     profile = profiler(first(capture, *GROUPED_PRODUCTS), [True, True, False], capture.sizes, GPU)(1)
-    flops = 2 * (12 * 2) * 8 * 16  # each token meets two experts
+    flops = 2 * (4 * 12 * 2) * 8 * 16  # each token meets two experts, and the running sum needs all four rows
     assert (profile.forward_flops, profile.backward_flops) == (flops, 2 * flops)
 
 
