@@ -27,8 +27,6 @@ class MicrobatchPasses:
     """For each, how to look up what the graph starts from, and its random numbers."""
     deferred: DeferredGradients | None
     sums: GradientSums | None
-    receives_values: bool
-    """Not on fake groups, which leave what the buffers held before."""
     seeds: Callable[[Reports, int], Seeds] = lambda *_: {}
     """Gives a microbatch's, once the passes have reported what they depend on."""
     reports: list[dict[str, torch.Tensor]] = field(default_factory=list)
@@ -41,8 +39,6 @@ class MicrobatchPasses:
         self.monitor.reached(f"the forward of microbatch {number}", stage)
         if number == len(self.reports):
             self.reports.append({})
-        if not self.receives_values:  # an index out of range would end the process on a GPU
-            received = tuple(each if each.is_floating_point() else torch.zeros_like(each) for each in received)
 
         def run(*received: torch.Tensor) -> Tensors:
             sent, report = self.stages[stage](self.parameters, *self.microbatches[number], received)

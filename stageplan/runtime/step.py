@@ -136,9 +136,7 @@ class Step:
                     )
                     for number, piece in enumerate(pieces)
                 ]
-                return MicrobatchPasses(
-                    lowered.stages, self._parameters, monitor, microbatches, self._deferred, sums, not mesh.job.is_fake
-                )
+                return MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, self._deferred, sums)
 
             tail = self._tail and TailCall(self._tail, lowered.held_on_device, rng, scale)
             if tail and whole_batch.seeds_from_tail and len(pieces) > 1:

@@ -128,25 +128,6 @@ def test_made_up_values_never_meet_the_models_own_check(ranks):
     ranks(2).run(case)
 
 
-def test_a_rank_that_tries_alone_never_indexes_with_what_it_did_not_receive(ranks):
-    def forward(model, x):
-        hidden, ids = model.first(x)
-        return (model.last(ids) * hidden).mean()
-
-    def case():
-        first = Calling(lambda own, x: (hidden := own.layer(x), hidden.argmax(1)), layer=Layer())
-        model = Calling(forward, first=first, last=nn.Embedding(8, 8))
-        with briefly(), mock.patch.object(trials, "_is_out_of_memory", return_value=False) as has_raised:
-            torch.use_deterministic_algorithms(True)  # it fills new buffers with the largest integer
-            try:
-                sp.parallelize(model, X, trials=1, layout=Layout(cuts=["last"]))
-            finally:
-                torch.use_deterministic_algorithms(False)
-        has_raised.assert_not_called()
-
-    ranks(2).run(case)
-
-
 @pytest.mark.long
 def test_a_meta_models_weights_are_read_once(ranks, tmp_path):
     llama(1).save_pretrained(tmp_path)
