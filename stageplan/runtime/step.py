@@ -105,7 +105,7 @@ class Step:
         with monitor.out_of_step(), lowered.running((0,), (mesh.submesh, mesh.data.rank)) as rng:
             self._parameters.begin_call(self._whole)
             microbatches = [(lowered.lookup({**piece, **totals}, writes=False), rng) for piece in pieces]
-            passes = MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, None, None, True)
+            passes = MicrobatchPasses(lowered.stages, self._parameters, monitor, microbatches, None, None)
             run_forward_only(lowered.stages, mesh, passes)
             self._parameters.end_call()
         mesh.job.together(probe.check)
