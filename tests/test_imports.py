@@ -10,7 +10,7 @@ from tests.support.processes import ROOT
 
 # A module may import from its own layer and from earlier ones. It belongs to the longest name that it begins with.
 LAYERS = [
-    *("version", "errors", "limits", "files", "garbage", "torch_internals", "profiling"),
+    *("version", "errors", "limits", "files", "garbage", "torch_internals", "profiling", "fused_kernels"),
     *("cluster", "plan", "report"),
     *("ir", "sharding", "regions", "passes", "capture", "cost"),
     *("search.pins", "search.context", "search.inner", "search.outer", "search"),

@@ -13,7 +13,7 @@ import torch
 
 from stageplan.ir.blocks import describe_call
 from stageplan.ir.graph import ROWS, Graph, Operator, Sizes, Value
-from stageplan.passes.rows import RowDim
+from stageplan.passes.rows import Probed, RowDim
 from stageplan.regions.rows import unfold_rows
 from stageplan.torch_internals import seeded_generator
 
@@ -31,12 +31,12 @@ class RowProbe:
 
     def __init__(self, graph: Graph, sizes: Sizes, device: torch.device) -> None:
         self._graph, self._sizes, self._device = graph, sizes, device
-        self._verdicts: dict[str, bool] = {}
+        self._verdicts: dict[str, Probed | None] = {}
 
-    def on_made_up_values(self, operator: Operator, places: Mapping[Value, RowDim]) -> bool:
-        """False also if it cannot be run. `places` says where its operands and results have their rows."""
+    def on_made_up_values(self, operator: Operator, places: Mapping[Value, RowDim]) -> Probed | None:
+        """None also if it cannot be run. `places` says where its operands and results have their rows."""
         if (key := self._key(operator)) not in self._verdicts:
-            self._verdicts[key] = next(self._verdicts_of_runs(operator, places), False)
+            self._verdicts[key] = next(self._verdicts_of_runs(operator, places), None)
         return self._verdicts[key]
 
     def on_real_values(
@@ -45,14 +45,14 @@ class RowProbe:
         """Of a piece with the probe's own sizes."""
         if (key := self._key(operator)) not in self._verdicts:
             run = _Runs(self._graph, operator, places, self._sizes, self._device, False)
-            self._verdicts[key] = run.hold_for_real(inputs)
-        return self._verdicts[key]
+            self._verdicts[key] = operator.rule if run.hold_for_real(inputs) else None
+        return self._verdicts[key] is not None
 
     def _key(self, operator: Operator) -> str:
         forms = {v: (v.shape, v.dtype, v in self._graph.differentiable) for v in operator.inputs}
         return repr(describe_call(operator, forms))
 
-    def _verdicts_of_runs(self, operator: Operator, places: Mapping[Value, RowDim]) -> Iterator[bool]:
+    def _verdicts_of_runs(self, operator: Operator, places: Mapping[Value, RowDim]) -> Iterator[Probed | None]:
         """Float32 shows a weak interaction best, and a bad index does no harm on a CPU. A kernel may take neither."""
         sizes = self._sizes.with_rows(_MADE_UP_ROWS)
         if sum(map(sizes.bytes, places)) > _MOST_BYTES:
@@ -62,9 +62,9 @@ class RowProbe:
                 run, verdicts = _Runs(self._graph, operator, places, sizes, device, is_widened), []
                 for is_positive in (False, True):
                     with contextlib.suppress(Exception):  # the user's kernel may want other values
-                        verdicts.append(run.hold_for_made_up(is_positive))
+                        verdicts.append(run.on_made_up(is_positive))
                 if verdicts:
-                    yield all(verdicts)
+                    yield None if None in verdicts else Probed.RANDOM if Probed.RANDOM in verdicts else Probed.PLAIN
 
 
 @dataclass
@@ -85,7 +85,7 @@ class _Runs:
         self._values = (*self.operator.inputs, *self.operator.outputs)
         self._generator = torch.Generator().manual_seed(0)
 
-    def hold_for_made_up(self, is_positive: bool) -> bool:
+    def on_made_up(self, is_positive: bool) -> Probed | None:
         """The two kinds also have very small and very large gradients, for a backward that clips."""
         rows, count = self.sizes(ROWS), len(self.operator.inputs)
 
@@ -96,9 +96,10 @@ class _Runs:
         given = drawn()
         whole = self._run(given, rows)
         if not self._ignores_other_rows(given, drawn(), whole, rows):
-            return False
-        is_random = not _agree(whole, self._run(given, rows, seed=1))
-        return is_random or self._adds_up(given, whole, rows)
+            return None
+        if not _agree(whole, self._run(given, rows, seed=1)):
+            return Probed.RANDOM
+        return Probed.PLAIN if self._adds_up(given, whole, rows) else None
 
     def hold_for_real(self, inputs: Sequence[torch.Tensor]) -> bool:
         """A lone row gets a made-up one beside it."""

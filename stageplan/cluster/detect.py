@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from stageplan.cluster import launcher
-from stageplan.cluster.kernels import has_grouped_kernel
 from stageplan.errors import InputError
+from stageplan.fused_kernels import has_grouped_kernel
 
 
 def backend_for(device_type: str, group: dist.ProcessGroup | None = None) -> str | None:

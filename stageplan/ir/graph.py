@@ -157,7 +157,7 @@ class Operator:
     autocast: torch.dtype | None = None
     grad_enabled: bool = True
     rule: Any = None
-    """The user's sharding rule for it, if there is one."""
+    """The user's sharding rule for it, or else what a probe has found, if anything."""
     site: CallSite = ()
 
     @cached_property
@@ -188,7 +188,8 @@ class Operator:
     def is_random(self) -> bool:
         if self.args.get("dropout_p") == 0:
             return False
-        return torch.Tag.nondeterministic_seeded in getattr(self.target, "tags", ())
+        is_tagged = torch.Tag.nondeterministic_seeded in getattr(self.target, "tags", ())
+        return is_tagged or getattr(self.rule, "is_random", False)
 
     @property
     def is_view(self) -> bool:

@@ -189,7 +189,7 @@ class _Writer:
             args[strategy.shape_argument] = self._local_shape(operator.output, strategy.outputs[0])
         axes = {CONTEXT_AXIS: context.context_axis, DATA_AXIS: context.own_rows}
         args |= {name: axes[arg] for name, arg in args.items() if isinstance(arg, str) and arg in axes}
-        if context.probe and operator.rule is Probed.KEEPS_ROWS_APART:
+        if context.probe and isinstance(operator.rule, Probed):
             self._lines.append(
                 (f"{self._name(context.probe, 'probe')}({self._arguments([operator, *inputs], {})})", [])
             )

@@ -17,7 +17,7 @@ from stageplan.ir.custom_functions import has_linear_backward, has_own_backward
 from stageplan.ir.graph import BATCH_ROWS, ROWS, Graph, Operator, Shape, Value, aten, has_rows
 from stageplan.ir.region import DATA_AXIS, Region
 from stageplan.passes.functionalize import normalize_and_track
-from stageplan.passes.rows import Probed, RowDim, Rows
+from stageplan.passes.rows import RowDim, Rows
 from stageplan.regions.batch_norm import BatchNormOverRows
 from stageplan.regions.rows import AroundBackward, GatherRows, SumOverRows, TakeRows
 from stageplan.sharding.rules.reductions import reduced_dims
@@ -113,8 +113,7 @@ class _Joiner:
 
         whole = operator.with_args(_for_batch).with_inputs(lambda value: guarded(value, self._whole(value), False))
         outputs = tuple(Value(_batch_shape(value), value.dtype) for value in operator.outputs)
-        rule = None if operator.rule is Probed.KEEPS_ROWS_APART else operator.rule
-        self._builder.add(dataclasses.replace(whole, outputs=outputs, rule=rule))
+        self._builder.add(dataclasses.replace(whole, outputs=outputs))
         self._wholes.update({value: guarded(value, new, True) for value, new in zip(operator.outputs, outputs)})
 
     def _sum(self, reduction: Operator) -> Value:

@@ -34,17 +34,22 @@ class RowDim:
     outer: Size = 1
 
 
-Probe = Callable[[Operator, Mapping[Value, RowDim]], bool]
-"""Whether an operator keeps rows apart, if its operands and results have them in these places."""
-
-
 class Probed(enum.Enum):
-    """In the place of a rule. It allows no split of the model axis."""
+    """In the place of a rule, for an operator that keeps rows apart. It allows no split of the model axis."""
 
-    KEEPS_ROWS_APART = enum.auto()
+    PLAIN = enum.auto()
+    RANDOM = enum.auto()
+
+    @property
+    def is_random(self) -> bool:
+        return self is Probed.RANDOM
 
     def __call__(self, operator: Operator) -> None:
         return None
+
+
+Probe = Callable[[Operator, Mapping[Value, RowDim]], Probed | None]
+"""Tries an operator whose operands and results have their rows in these places."""
 
 
 @dataclass
@@ -57,7 +62,7 @@ class Rows:
     """The operators that give some row a result which depends on the others."""
     numbering: dict[Value, Size] = field(default_factory=dict)
     """The values that are `arange(n)` in any shape, where n is a multiple of the rows."""
-    probed: set[Operator] = field(default_factory=set)
+    probed: dict[Operator, Probed] = field(default_factory=dict)
     """The operators that have passed the probe."""
 
     def is_shared(self, value: Value) -> bool:
@@ -184,9 +189,9 @@ def _places_if_probed(operator: Operator, rows: Rows, probe: Probe | None) -> li
     with_rows = (value for value in operator.inputs if any(map(has_rows, value.shape)))
     if any(value not in places for value in (*with_rows, *operator.outputs)):
         return None
-    if operator.rule is not Probed.KEEPS_ROWS_APART and not (probe and probe(operator, places)):
+    if not (verdict := operator.rule if isinstance(operator.rule, Probed) else probe and probe(operator, places)):
         return None
-    rows.probed.add(operator)
+    rows.probed[operator] = verdict
     return [places[value] for value in operator.outputs]
 
 

@@ -91,7 +91,7 @@ class WholeBatch:
 
     @property
     def probed(self) -> list[Operator]:
-        return [operator for operator in self.graph.operators if operator.rule is Probed.KEEPS_ROWS_APART]
+        return [op for op in self.graph.operators if isinstance(op.rule, Probed) and op.output in self.row_dims]
 
     def objection(self, microbatches: int, dp: int) -> str | None:
         """To a plan that splits the batch so. `dp` is the widest of its stages'."""
@@ -134,9 +134,7 @@ def _with_verdicts(graph: Graph, rows: Rows, early: Mapping[str, Value]) -> Grap
     """The probed operators get a mark. A check that is made before the step is not repeated if it would mix rows."""
     mixing = set(rows.mixing)
     repeated = {name for name, value in early.items() if not mixing.isdisjoint(graph.ancestors([value]))}
-    marked = (
-        dataclasses.replace(op, rule=Probed.KEEPS_ROWS_APART) if op in rows.probed else op for op in graph.operators
-    )
+    marked = (dataclasses.replace(op, rule=rows.probed[op]) if op in rows.probed else op for op in graph.operators)
     outputs = {name: value for name, value in graph.outputs.items() if name not in repeated}
     return graph.pruned(operators=tuple(marked), outputs=outputs)
 

@@ -102,9 +102,10 @@ def test_a_batch_on_the_device_is_compared_with_other_ranks_only_once(accelerato
     assert first > second == 0
 
 
-@pytest.mark.parametrize("rank", [0, long(3)])
-def test_written_buffers_are_shared_without_a_wait(accelerator, rank):
-    options = {"loss_fn": functional.cross_entropy, "layout": sp.Layout(cuts=["2"], dp=2, microbatches=2, zero=0)}
+@pytest.mark.parametrize(("rank", "microbatches"), [(0, 1), (0, 2), long(3, 1), long(3, 2)])
+def test_batch_norm_and_its_buffers_need_no_wait(accelerator, rank, microbatches):
+    layout = sp.Layout(cuts=["2"], dp=2, microbatches=microbatches, zero=0)
+    options = {"loss_fn": functional.cross_entropy, "layout": layout, "exact_loss": microbatches == 1}
     run = accelerator(run_rank, rank, 4, normalised, randn(8, 8), CLASSES.repeat(2), **options)
     assert run.waits == []
 

@@ -306,3 +306,21 @@ def test_parts_of_a_mesh_and_a_replicated_input_with_rows(ranks):
             compare(module, model, mesh[part], inputs, [(S0,), (R,)], [(S0,)])
 
     ranks(4).run(case)
+
+
+@pytest.mark.own_captures
+def test_a_call_has_its_own_grad_mode_and_repeats_what_the_forward_pass_writes(ranks):
+    def forward(model, x):
+        model.calls += 1
+        return model.layer(x) * (1 if torch.is_grad_enabled() else 2) * model.calls
+
+    def case():
+        mesh, x, model = init_device_mesh("cpu", (2,)), randn(4, 8), Calling(forward, layer=roughened(Layer()))
+        model.calls, own = 0, slice(2 * dist.get_rank(), 2 * dist.get_rank() + 2)
+        module = sp.auto_parallel(model, mesh, (spread(x, mesh, (S0,)),), (S0,))
+        model.load_state_dict({name: tensor.full_tensor() for name, tensor in module.state_dict().items()})
+        for region in (torch.enable_grad, torch.no_grad, torch.enable_grad, torch.inference_mode):
+            with region():
+                assert_near(module(x[own]).detach(), model(x).detach()[own], "the output")
+
+    ranks(2).run(case)

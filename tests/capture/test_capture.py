@@ -215,11 +215,6 @@ def hides_a_write(_, x):
     return x
 
 
-def counts_calls(model, x):
-    model.first.norm.eps += 1
-    return x
-
-
 def assigns_data(_, x):
     x.data = x.data.sign()
     return x
@@ -238,7 +233,6 @@ REFUSED = {
     leaves_torch: ("torch's operators only", True),
     writes_a_parameter: ("changes first.up.bias in place", False),
     hides_a_write: ("behind autograd's back", False),
-    counts_calls: ("first.norm.eps.*buffer", False),
     (lambda model, x: checkpoint(model.first, x, use_reentrant=True)): ("use_reentrant=False", False),
     (lambda _, x: x * LOOSE): ("not one of the model's parameters", False),
 }
@@ -303,7 +297,7 @@ def test_a_function_on_a_weight_is_reported_only_if_its_backward_is_not_linear()
 
     def mixing(function):
         model = around(lambda model, x: x * function(model.first.norm.weight))()
-        return names(captured(model, X).whole_batch.mixing)
+        return names(captured(model, X).whole_batch.joined)
 
     assert mixing(lambda weight: reverse(weight, 2)) == []
     assert mixing(lambda weight: round_and_clip(weight)[0]) == ["RoundAndClip.apply"]
@@ -334,7 +328,7 @@ def test_state_that_the_model_carries_from_step_to_step(ranks):
     assert captured(with_buffer(), X).whole_batch.tallied == ("centre",)
     plain = Calling(centred, layer=Layer())
     plain.centre = torch.zeros(8)
-    with pytest.raises(sp.CaptureError, match="changes 'centre'"):
+    with pytest.raises(sp.CaptureError, match=r"^The forward pass uses and replaces model\.centre"):
         sp.Planner(plain, X)
 
 

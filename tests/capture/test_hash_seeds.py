@@ -89,6 +89,17 @@ def test_a_loop_whose_passes_were_sorted_matches(ranks, forward):
     ranks(2).run(case)
 
 
-if __name__ == "__main__":
+@pytest.mark.long
+def test_gemma_3_trains_under_torchrun_with_a_plan_from_another_process(tmp_path):
+    build, make_batch = FAMILIES["Gemma 3"]
+    plan = sp.Planner(build(), make_batch()).search(sp.Cluster.preset("cpu", 1, 4), sp.Layout(pp=2, tp=2))
+    plan.save(tmp_path / "plan.json")
+    assert processes.run_with_own_hash_seeds(4, __file__, tmp_path / "plan.json").count("it matches") == 4
+
+
+if __name__ == "__main__" and sys.argv[1].endswith(".json"):
+    matches(FAMILIES["Gemma 3"][0], FAMILIES["Gemma 3"][1](), plan=sys.argv[1])
+    print("it matches")
+elif __name__ == "__main__":
     orders = {"names": list(set(NAMES)), "layer types": list({"sliding_attention", "full_attention"})}
     print(json.dumps(orders | {name: fingerprint(name) for name in sys.argv[1:]}))

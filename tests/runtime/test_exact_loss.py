@@ -207,7 +207,7 @@ def test_what_is_too_large_for_a_tail_needs_one_microbatch(forward, rows):
 
 def test_batch_norm_under_a_loss_whose_rows_interact_too(ranks):
     def case():
-        build = lambda: nn.Sequential(Layer(), nn.BatchNorm1d(8), Layer())  # noqa: E731
+        build = lambda: nn.Sequential(Layer(), nn.Tanh(), nn.BatchNorm1d(8), Layer())  # noqa: E731
         Pair(build, X[:, 0], Layout(dp=2), loss_fn=lambda y, _: (y @ y.T).logsumexp(1).mean()).step(X[:, 0])
 
     ranks(2).run(case)

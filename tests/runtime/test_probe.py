@@ -43,7 +43,7 @@ def around(middle):
 APART = {
     "a scan": lambda: opaque("scan", lambda x: x.cumsum(1).sin()),
     "a root of positive numbers": lambda: opaque("root", lambda x: x.sqrt().flip(2)),
-    "noise": lambda: opaque("noise", lambda x: x + 1e-9 * torch.randn_like(x) + functional.dropout(0 * x)),
+    "noise": lambda: opaque("noise", functional.dropout),
     "torch's own": lambda: lambda x: torch.fft.irfft(torch.fft.rfft(x).square()),
     "a Function": lambda: function(lambda gradient: gradient / gradient.norm(dim=2, keepdim=True)),
 }
@@ -95,5 +95,17 @@ def test_what_only_real_values_show_is_refused_before_any_gradient(ranks, microb
             pair.parallel.step(100 * X)
         assert all(gradient is None for gradient in whole_gradients(pair.parallel).values())
         pair.step(X)
+
+    ranks(2).run(case)
+
+
+@pytest.mark.own_captures
+def test_an_operator_that_draws_without_saying_so_draws_once_for_all_stages(ranks):
+    def case():
+        noise = opaque("untagged", torch.rand_like)
+        kept = Calling(lambda m, x: x * m.one, one=nn.Parameter(torch.ones(8)))
+        last = Calling(lambda m, y, drawn: m.layer(y - drawn), layer=nn.Linear(8, 8, bias=False))
+        model = Calling(lambda m, x: m.last(m.first(drawn := noise(x)), drawn).abs().mean(), first=kept, last=last)
+        assert sp.parallelize(model, X, layout=Layout(cuts=["last"], microbatches=2)).step(X) == 0
 
     ranks(2).run(case)

@@ -103,10 +103,12 @@ def test_pictures_that_are_dealt_out_to_the_rows_need_the_whole_batch(ranks):
     def case():
         inputs = X, torch.arange(8) % 3 == 0, randn(3, 8, seed=2)
         options = {"batch_dims": {"2": None}}
+        build = lambda: Calling(forward, first=Layer(), last=Layer())  # noqa: E731
+        with pytest.raises(sp.LayoutError, match=r"masked_scatter.*Layout\(microbatches=1\)"):
+            Pair(build, inputs, PIECES, **options)
         with pytest.raises(sp.LayoutError, match=r"masked_scatter.*Layout\(dp=1, microbatches=1\)"):
-            Pair(lambda: Calling(forward, first=Layer(), last=Layer()), inputs, PIECES, **options)
-        whole = Layout(dp=1, microbatches=1)
-        Pair(lambda: Calling(forward, first=Layer(), last=Layer()), inputs, whole, **options).step(inputs)
+            Pair(build, inputs, Layout(dp=2, microbatches=1), exact_loss=False, **options)
+        Pair(build, inputs, Layout(dp=2), **options).step(inputs)
 
     ranks(2).run(case)
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from stageplan import CaptureError
 from stageplan.capture.batch import Batch
+from stageplan.capture.reads import Reads
 from stageplan.capture.task import Task
 from stageplan.capture.to_ir import convert
 from stageplan.capture.tracing.export import Request, trace
@@ -305,7 +306,9 @@ def operators(case):
     function, *tensors = CASES[case]
     batch = Batch.of(tuple(t.detach() for t in tensors), None, {str(at): None for at in range(1, len(tensors))})
     task = Task(Calling(lambda _, *inputs: function(*inputs)))
-    converted = convert(trace(Request(task, batch, batch.rows, "predict", CPU, {}), every_layer=True), task, batch)
+    converted = convert(
+        trace(Request(task, batch, batch.rows, "predict", CPU, Reads(task)), every_layer=True), task, batch
+    )
     graph = canonicalize(functionalize(converted.graph, converted.aliases))
     sizes = converted.domain.sizes(batch.shapes, batch.rows)
     known, found = {**dict(zip(graph.inputs.values(), tensors)), **graph.constants}, []

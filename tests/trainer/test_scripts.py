@@ -187,7 +187,11 @@ def distilled(wrap, folder):
 
 
 def ramp(trainer):
-    return 1 + trainer.state.global_step + 100 * trainer.lr_scheduler.get_last_lr()[0]
+    return (
+        {4: 0.5}.get(trainer.state.global_step, 1)
+        + trainer.state.global_step
+        + 100 * trainer.lr_scheduler.get_last_lr()[0]
+    )
 
 
 def through_a_helper(wrap, folder):

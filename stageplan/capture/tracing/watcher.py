@@ -230,13 +230,17 @@ def _is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_LIBRARIES)
 
 
+def _is_exports_wrapper(frame: FrameType) -> bool:
+    return (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "<lambda>")
+
+
 def _quote(filename: str, line: int) -> str:
     return f"at {filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
 
 
 def locate(error: BaseException, model: nn.Module) -> str:
     """The module and the line of the user's code at which `error` arose, or "" if it arose elsewhere."""
-    frames = [(frame, line) for frame, line in _frames(error) if _is_users(frame)]
+    frames = [(frame, line) for frame, line in _frames(error) if _is_users(frame) and not _is_exports_wrapper(frame)]
     if not frames:
         return ""
     names = {id(module): name for name, module in model.named_modules()}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from stageplan.cluster.kernels import has_flash_kernel
+from stageplan.fused_kernels import has_flash_kernel
 from stageplan.regions.attention.bands import OPEN, Band
 from stageplan.sharding.rules.attention import LARGEST_FLASH_HEAD
 from stageplan.torch_internals import CPU_FLASH, CPU_FLASH_BACKWARD, FLASH, FLASH_BACKWARD

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from stageplan.cluster.kernels import has_grouped_kernel
+from stageplan.fused_kernels import has_grouped_kernel
 from stageplan.torch_internals import GROUPED_MM
 
 

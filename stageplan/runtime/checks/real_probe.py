@@ -18,7 +18,7 @@ class RealProbe:
 
     def __call__(self, operator: Operator, *inputs: torch.Tensor) -> None:
         places = {v: self._row_dims[v] for v in (*operator.inputs, *operator.outputs) if v in self._row_dims}
-        if not self._probe.on_real_values(operator, places, inputs):
+        if places and not self._probe.on_real_values(operator, places, inputs):
             self._refuted.append(operator)
 
     def check(self) -> None:
