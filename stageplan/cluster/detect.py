@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from stageplan.cluster import launcher
 from stageplan.errors import InputError
-from stageplan.kernels import has_grouped_kernel
+from stageplan.fused_kernels import has_grouped_kernel
 
 
 def backend_for(device_type: str, group: dist.ProcessGroup | None = None) -> str | None:
