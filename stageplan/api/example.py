@@ -12,8 +12,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.api.arguments import check_task, require, require_count
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.capture import Capture, capture
+from stageplan.capture.state.variables import paths_in
 from stageplan.capture.task import MethodLoss, Mode, Task, named_tensors, restoring_modes, start_training
-from stageplan.capture.variables import paths_in
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError

@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 from stageplan.api.example import Example
 from stageplan.capture.batch import Batch
+from stageplan.capture.state.writes import restoring
 from stageplan.capture.task import replace_tensors, restoring_modes, restoring_tensors, start_training
-from stageplan.capture.writes import restoring
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, NoPlanFits
 from stageplan.plan.layout import Layout

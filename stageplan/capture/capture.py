@@ -8,18 +8,18 @@ from functools import cached_property
 import torch
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.caches import check_caches
 from stageplan.capture.documents import keeping_documents_apart
 from stageplan.capture.guards import Domain
 from stageplan.capture.probe import RowProbe
-from stageplan.capture.reads import Reads, checksum
+from stageplan.capture.state.caches import check_caches
+from stageplan.capture.state.reads import Reads, checksum
+from stageplan.capture.state.variables import At, NoVariables, Source, paths_in
+from stageplan.capture.state.writes import Write, restoring
 from stageplan.capture.task import Mode, Task, asks_for_flash
 from stageplan.capture.to_ir import FIX_THE_SHAPE, Converted, convert
 from stageplan.capture.tracing.export import OutputForm, Request, Trace, trace
 from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.tracing.watcher import TooLarge, check_size
-from stageplan.capture.variables import At, NoVariables, Source, paths_in
-from stageplan.capture.writes import Write, restoring
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
 from stageplan.ir.graph import CHECK, Graph, Sizes, Value

@@ -15,7 +15,7 @@ from torch import nn
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture
-from stageplan.capture.reads import checksum
+from stageplan.capture.state.reads import checksum
 from stageplan.capture.task import Task
 from stageplan.errors import CaptureError, InputError, LayoutError
 from stageplan.ir.graph import Sizes

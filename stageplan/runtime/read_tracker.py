@@ -17,11 +17,11 @@ import torch
 from torch import nn
 
 from stageplan.capture.capture import Capture
-from stageplan.capture.likeness import compute_alike
-from stageplan.capture.reads import Reads, checksum
+from stageplan.capture.state.likeness import compute_alike
+from stageplan.capture.state.reads import Reads, checksum
+from stageplan.capture.state.variables import NoVariables, Source, evaluate, is_number, paths_in
+from stageplan.capture.state.writes import replay
 from stageplan.capture.task import MethodLoss, Task
-from stageplan.capture.variables import NoVariables, Source, evaluate, is_number, paths_in
-from stageplan.capture.writes import replay
 from stageplan.errors import StageplanError
 from stageplan.limits import MOST_COMPARED_BYTES
 from stageplan.torch_internals import version_of

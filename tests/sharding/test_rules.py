@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from stageplan import CaptureError
 from stageplan.capture.batch import Batch
-from stageplan.capture.reads import Reads
+from stageplan.capture.state.reads import Reads
 from stageplan.capture.task import Task
 from stageplan.capture.to_ir import convert
 from stageplan.capture.tracing.export import Request, trace

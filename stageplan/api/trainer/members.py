@@ -2,7 +2,7 @@
 
 import inspect
 
-from stageplan.capture.reads import with_inner
+from stageplan.capture.state.code import with_inner
 
 _REFUSED_IN_A_CAPTURE = ("log",)
 

@@ -14,7 +14,8 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.guards import SYMBOLIC
-from stageplan.capture.reads import Reads
+from stageplan.capture.state.reads import Reads
+from stageplan.capture.state.variables import NoVariables, Source, StandIns
 from stageplan.capture.task import Mode, Task, copy_attributes, named_tensors, prepared
 from stageplan.capture.tracing.markers import MarkedCall, functions_behind, marking
 from stageplan.capture.tracing.plain_tensors import PlainTensors
@@ -23,7 +24,6 @@ from stageplan.capture.tracing.repeated_layers import RepeatedLayers
 from stageplan.capture.tracing.seeds import watching_seeds
 from stageplan.capture.tracing.sites import Sites
 from stageplan.capture.tracing.watcher import FixedBatchSize, TooLarge, Watcher, locate
-from stageplan.capture.variables import NoVariables, Source, StandIns
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import (
     FakeTensorMode,

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from stageplan.capture.guards import SYMBOLIC
-from stageplan.capture.reads import Place, Reads
-from stageplan.capture.slots import ABSENT, Items
+from stageplan.capture.state.reads import Place, Reads
+from stageplan.capture.state.slots import ABSENT, Items
+from stageplan.capture.state.variables import At, Number, is_number
+from stageplan.capture.state.writes import Removed, Valueless, Write, map_item, restoring
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.capture.tracing.call_log import Answer, logged
 from stageplan.capture.tracing.constness import Constness
 from stageplan.capture.tracing.watcher import Watcher
-from stageplan.capture.variables import At, Number, is_number
-from stageplan.capture.writes import Removed, Valueless, Write, map_item, restoring
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import FakeTensor, own_tensors, pytree, untraced
 

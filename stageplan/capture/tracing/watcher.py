@@ -17,11 +17,11 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from stageplan.capture.state.variables import StandIns
 from stageplan.capture.tracing.contents import Contents
 from stageplan.capture.tracing.plain_tensors import PlainTensors
 from stageplan.capture.tracing.seeds import Seeds
 from stageplan.capture.tracing.sites import Sites
-from stageplan.capture.variables import StandIns
 from stageplan.errors import CaptureError
 from stageplan.ir.graph import bind
 from stageplan.limits import MOST_TRACED_CALLS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.reads import checksum
+from stageplan.capture.state.reads import checksum
 from stageplan.errors import InputError
 from stageplan.runtime.checks.opening import agree_on_call, digest, first_other
 from stageplan.runtime.distributed.job import Job

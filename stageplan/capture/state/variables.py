@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from stageplan.capture.reads import Entry, Reads
+from stageplan.capture.state.reads import Entry, Reads
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import untraced
 

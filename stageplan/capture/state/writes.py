@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from stageplan.capture.reads import Place, Reads
-from stageplan.capture.slots import ABSENT, Items
-from stageplan.capture.variables import evaluate
+from stageplan.capture.state.reads import Place, Reads
+from stageplan.capture.state.slots import ABSENT, Items
+from stageplan.capture.state.variables import evaluate
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import pytree, storageless_tensor, unobserved
 

@@ -11,7 +11,6 @@ Each thing is filed under a path, such as `model.head.temperature` or `loss_fn �
 """
 
 import collections
-import dis
 import enum
 import functools
 import inspect
@@ -22,7 +21,6 @@ import os
 import pickle
 import random
 import sys
-import sysconfig
 import types
 import weakref
 import zlib
@@ -33,7 +31,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from stageplan.capture.slots import (
+from stageplan.capture.state.code import arguments_of, is_infrastructure, is_users, names_in, package_of
+from stageplan.capture.state.slots import (
     ABSENT,
     Slot,
     attribute_slot,
@@ -61,7 +60,6 @@ _ORDER = "'s order"
 _PLAIN = (type(None), str, bytes, numbers.Number, np.generic, enum.Enum, range, slice, torch.dtype, torch.device)
 _CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _CALLED_WITHOUT_NAME = ("forward", "__call__", "__getitem__", "__getattr__", "__getattribute__", "backward")
-_INSTALLED = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), "<frozen")
 _READS_THE_ENVIRONMENT = frozenset({"environ", "getenv"})
 _CACHED_FUNCTION = type(functools.cache(int))
 _FORM = operator.attrgetter("shape", "dtype")
@@ -198,7 +196,7 @@ class Reads:
             self._file_below(path, item, is_held)
 
     def _file_below(self, path: str, item: Any, is_held: bool) -> None:
-        if isinstance(item, FakeTensor) or _package_of(type(item)) == "stageplan":  # left by a trace, or ours
+        if isinstance(item, FakeTensor) or package_of(type(item)) == "stageplan":  # left by a trace, or ours
             return
         elif isinstance(item, torch.Tensor):
             self._others.append(item)
@@ -225,7 +223,7 @@ class Reads:
                 self._file(f"{path}.{name}", getattr(item, name), path, is_held=is_held)
         elif isinstance(item, type):
             self._file_class(path, item)
-        elif not isinstance(item, types.ModuleType) or _is_users(vars(item).get("__file__")):
+        elif not isinstance(item, types.ModuleType) or is_users(vars(item).get("__file__")):
             self._file_object(path, item, is_held)
 
     def _file_method(self, loss: MethodLoss) -> None:
@@ -291,27 +289,27 @@ class Reads:
             if name != "__class__":
                 self._file_slot(f"{path} → {name}", cell_slot(cell), path)
         self._file(f"{path}'s defaults", (function.__defaults__, function.__kwdefaults__), path)
-        if _is_users(code.co_filename):
+        if is_users(code.co_filename):
             self._file_attributes(path, function)
-            for name in _arguments_of(code, "LOAD_GLOBAL", "STORE_GLOBAL"):
+            for name in arguments_of(code, "LOAD_GLOBAL", "STORE_GLOBAL"):
                 self._file_slot(f"{path} → {name}", key_slot(function.__globals__, name)._replace(table=None), path)
-            for name in _arguments_of(code, "IMPORT_NAME"):
+            for name in arguments_of(code, "IMPORT_NAME"):
                 self._watch(f"{path} → module {name}", functools.partial(sys.modules.get, name, ABSENT), path)
-            if not _READS_THE_ENVIRONMENT.isdisjoint(names := _names_in(code)):
+            if not _READS_THE_ENVIRONMENT.isdisjoint(names := names_in(code)):
                 for name in filter(str.isidentifier, names):
                     self._watch(f"{path} → ${name}", functools.partial(_environment_variable, name), path)
-        if not _is_infrastructure(function):
+        if not is_infrastructure(function):
             self._note_names(code)
 
     def _file_cached_function(self, path: str, function: Any) -> None:
         """One without arguments, as for a program's settings, gives the same object to everyone."""
         code = getattr(function.__wrapped__, "__code__", None)
-        if code and _is_users(code.co_filename) and not inspect.signature(function).parameters:
+        if code and is_users(code.co_filename) and not inspect.signature(function).parameters:
             self._watch(f"{path}()", lambda: function() if function.cache_info().currsize else ABSENT, path)
         self._file(f"{path}.__wrapped__", function.__wrapped__, path)
 
     def _note_names(self, code: types.CodeType) -> None:
-        for name in _names_in(code):
+        for name in names_in(code):
             self._names.add(name)
             for file in self._unnamed.pop(name, ()):
                 file()
@@ -319,7 +317,7 @@ class Reads:
     def _file_class(self, path: str, kind: type) -> None:
         """Its attributes are its instances' too. Of torch's own, only getters count, as a scheduler's `get_last_lr`."""
         for name, member in vars(kind).items():
-            if not _is_infrastructure(kind):
+            if not is_infrastructure(kind):
                 self._when_named(name, functools.partial(self._file_member, path, kind, name))
             elif name.startswith("get_") and isinstance(member, types.FunctionType) and not issubclass(kind, nn.Module):
                 self._when_named(name, functools.partial(self._note_names, member.__code__))
@@ -382,7 +380,7 @@ def checksum(tensor: torch.Tensor) -> int:
 
 
 def _form_of(item: Any) -> object:
-    if isinstance(item, torch.Tensor | np.ndarray) and _package_of(type(item)) != "stageplan":
+    if isinstance(item, torch.Tensor | np.ndarray) and package_of(type(item)) != "stageplan":
         return None if isinstance(item, FakeTensor) else _FORM(item)
     if isinstance(item, types.FunctionType):
         return id(item.__code__)
@@ -420,34 +418,3 @@ def _title(kind: type) -> str:
 def _environment_variable(name: str) -> Any:
     """The same object for as long as it is the same text."""
     return sys.intern(os.environ[name]) if name in os.environ else ABSENT
-
-
-def _package_of(definition: Any) -> str:
-    return str(definition.__module__).partition(".")[0]
-
-
-def _is_infrastructure(definition: Any) -> bool:
-    """torch's and Python's own code names no attribute of the user's."""
-    return (package := _package_of(definition)) in ("torch", "stageplan") or package in sys.stdlib_module_names
-
-
-def _is_users(filename: str | None) -> bool:
-    return filename is not None and not filename.startswith(_INSTALLED)
-
-
-def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from with_inner(constant)
-
-
-def _names_in(code: types.CodeType) -> list[str]:
-    """Strings count too, for `getattr`."""
-    return [name for each in with_inner(code) for name in (*each.co_names, *each.co_consts) if isinstance(name, str)]
-
-
-@functools.lru_cache(4096)
-def _arguments_of(code: types.CodeType, *instruction_names: str) -> tuple[str, ...]:
-    instructions = (instruction for each in with_inner(code) for instruction in dis.get_instructions(each))
-    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname in instruction_names))

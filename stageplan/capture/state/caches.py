@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from stageplan.capture.reads import Reads
+from stageplan.capture.state.reads import Reads
+from stageplan.capture.state.writes import replay, restoring
 from stageplan.capture.tracing.export import Request, trace
 from stageplan.capture.tracing.python_state import Effects
-from stageplan.capture.writes import replay, restoring
 from stageplan.errors import CaptureError
 
 

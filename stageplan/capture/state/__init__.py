@@ -1,0 +1,1 @@
+"""All that a forward pass reads and writes besides its tensors."""

@@ -1,0 +1,42 @@
+"""Whose a function or a class is, and which names its code has in it."""
+
+import dis
+import functools
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from typing import Any
+
+_INSTALLED = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), "<frozen")
+
+
+def package_of(definition: Any) -> str:
+    return str(definition.__module__).partition(".")[0]
+
+
+def is_infrastructure(definition: Any) -> bool:
+    """torch's and Python's own code names no attribute of the user's."""
+    return (package := package_of(definition)) in ("torch", "stageplan") or package in sys.stdlib_module_names
+
+
+def is_users(filename: str | None) -> bool:
+    return filename is not None and not filename.startswith(_INSTALLED)
+
+
+def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from with_inner(constant)
+
+
+def names_in(code: types.CodeType) -> list[str]:
+    """Strings count too, for `getattr`."""
+    return [name for each in with_inner(code) for name in (*each.co_names, *each.co_consts) if isinstance(name, str)]
+
+
+@functools.lru_cache(4096)
+def arguments_of(code: types.CodeType, *instruction_names: str) -> tuple[str, ...]:
+    instructions = (instruction for each in with_inner(code) for instruction in dis.get_instructions(each))
+    return tuple(dict.fromkeys(each.argval for each in instructions if each.opname in instruction_names))
