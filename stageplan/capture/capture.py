@@ -11,7 +11,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.documents import keeping_documents_apart
 from stageplan.capture.guards import Domain
 from stageplan.capture.probe import RowProbe
-from stageplan.capture.state.caches import check_caches
+from stageplan.capture.state.caches import Cache, without_caches
 from stageplan.capture.state.reads import Reads, checksum
 from stageplan.capture.state.variables import At, NoVariables, Source, paths_in
 from stageplan.capture.state.writes import Write, restoring
@@ -58,6 +58,9 @@ class Capture:
     """Of the constants that are read again at each call."""
     fixed_tensors: frozenset[str]
     """The paths of those whose values the graph depends on."""
+    conditions: Sequence[Source]
+    """The comparisons of variables that it depends on."""
+    caches: Sequence[Cache]
     writes: Sequence[Write]
     """What each call changes in Python's objects."""
     made_from: "Capture | None" = None
@@ -163,7 +166,7 @@ def capture(
         if not takes_shortcuts or isinstance(error, TooLarge | NoVariables):
             raise
         return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
-    check_caches(request, traced.effects)
+    writes, caches = without_caches(request, traced.effects, converted)
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
@@ -196,7 +199,9 @@ def capture(
         output_form=traced.output_form,
         sources=sources,
         fixed_tensors=fixed,
-        writes=traced.effects.writes,
+        conditions=traced.conditions,
+        writes=writes,
+        caches=caches,
     )
 
 

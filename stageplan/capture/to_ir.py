@@ -13,6 +13,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
+from stageplan.capture.state.writes import Rebuilder, SizeOf, Write
 from stageplan.capture.task import Task
 from stageplan.capture.tracing.export import Trace
 from stageplan.capture.tracing.markers import MARKER
@@ -39,6 +40,7 @@ class Converted:
     """The class of each module that ran."""
     counts: frozenset[sympy.Symbol]
     """The sizes of what masks select."""
+    writes: list[Write]
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,9 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     )
     _check_no_other_gradients(graph)
     classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
-    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, converter.counts)
+    with_sizes = Rebuilder(lambda leaf: SizeOf(symbols.size(leaf)) if isinstance(leaf, SYMBOLIC) else leaf)
+    writes = [Write(place, with_sizes(item)) for place, item in trace.effects.writes]
+    return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, converter.counts, writes)
 
 
 def _check_constant(name: str, tensor: Any) -> None:
@@ -266,9 +270,8 @@ class _Converter:
             call.arguments, lambda leaf: next(inputs) if isinstance(leaf, torch.Tensor) else self._symbols.size(leaf)
         )
         namesakes = self._functions.setdefault(repr(call.function), {})
-        return FunctionCall(call.function, namesakes.setdefault(call.function, len(namesakes))), {
-            "arguments": arguments
-        }
+        function = FunctionCall(call.function, namesakes.setdefault(call.function, len(namesakes)), call.numbers)
+        return function, {"arguments": arguments}
 
     def _site(self, node: fx.Node) -> CallSite:
         """An operator that no call of torch's has made, such as a literal's, goes with the one before."""

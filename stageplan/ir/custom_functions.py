@@ -25,17 +25,25 @@ class FunctionCall:
     function: type[Function]
     namesakes: int = 0
     """How many other classes with its name were called before it, as when a factory makes one for each layer."""
+    numbers: tuple[int, ...] = ()
+    """The arguments that change at every step. They arrive as tensors, and the Function gets Python numbers."""
 
     def __repr__(self) -> str:
         """Blocks and graphs are told apart by this."""
-        return f"FunctionCall(function={self.function}){self.namesakes or ''}"
+        return f"FunctionCall(function={self.function}){self.namesakes or ''}{self.numbers or ''}"
 
     @property
     def __name__(self) -> str:
         return f"{self.function.__name__}.apply"
 
     def __call__(self, arguments: Sequence[object]) -> list[torch.Tensor]:
-        return tensors_among(self.function.apply(*arguments))
+        given = (_as_number(each) if at in self.numbers else each for at, each in enumerate(arguments))
+        return tensors_among(self.function.apply(*given))
+
+
+def _as_number(scalar: Any) -> float:
+    """On a GPU this waits for the device, which costs far less than a capture for each value."""
+    return scalar.item() if not scalar.is_meta else 1.0 if scalar.is_floating_point() else 1
 
 
 def tensors_among(result: object) -> list[torch.Tensor]:

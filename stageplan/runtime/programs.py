@@ -26,6 +26,7 @@ from stageplan.regions.experts.division import objection_to_plan
 from stageplan.runtime.checks.backstop import Backstop
 from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.checks.ragged import PAD_ALIKE, check_lengths_may_differ
+from stageplan.runtime.checks.stale_caches import StaleCaches
 from stageplan.runtime.distributed.hosts import Hosts, is_fake
 from stageplan.runtime.read_tracker import ReadTracker
 
@@ -52,7 +53,7 @@ class ProgramCache:
         self._captures: dict[Hashable, list[Capture]] = {}
         self._programs: dict[Capture, list[Program]] = {}
         self._has_warned = False
-        self.backstop = Backstop(hosts)
+        self.backstop, self._stale_caches = Backstop(hosts), StaleCaches()
         self._first_kind = kind
         first = self._admit(first, kind)
         self.first = self._program(first, first.sizes, lambda own: [own])
@@ -77,9 +78,7 @@ class ProgramCache:
 
         def captured(like: Batch) -> Capture:
             like = like.on_meta()
-            return self._admit(
-                self._hosts.together(lambda: self.tracker.capture(lambda task: capture(task, like))), kind
-            )
+            return self._admit(self._captured(lambda task: capture(task, like)), kind)
 
         def new_captures() -> Iterator[Capture]:
             shapes = of_all(batch.shapes_with_rows(1))
@@ -96,8 +95,19 @@ class ProgramCache:
                 return self._program(known, sizes, of_all), sizes
         raise InputError(f"The ranks' rows differ in length, and the model takes another path for some. {PAD_ALIKE}")
 
+    def _captured(self, capture: Callable[[Task], Capture]) -> Capture:
+        """A number that only one rank prints, say, is a variable on the others. Then it is one on none."""
+        hosts, tracker = self._hosts, self.tracker
+        new = hosts.together(lambda: tracker.capture(capture))
+        fingerprints, excluded = zip(*hosts.gather((new.fingerprint, tracker.not_variables)))
+        if first_other(fingerprints) and first_other(excluded):
+            tracker.not_variables = set().union(*excluded)
+            return hosts.together(lambda: tracker.capture(capture))
+        return new
+
     def confirm(self, known: Capture, lowered: "ShapeCache[Any]") -> None:
-        """Before a call runs it. After this refusal every graph is captured anew, so the job can go on."""
+        """Before a call runs it. If it no longer holds, every graph is captured anew, so the job can go on."""
+        self._stale_caches.check(known.caches, self.tracker.task.model)
         if not self.backstop.holds(known, self.tracker):
             self._captures.clear()
             self._programs.clear()
@@ -123,7 +133,7 @@ class ProgramCache:
         """One that knows the same programs, and captures later ones from a copy of the model."""
         twin = copy.copy(self)
         twin.tracker, twin._programs = self.tracker.for_model(model), dict(self._programs)
-        twin.backstop = self.backstop.copy()
+        twin.backstop, twin._stale_caches = self.backstop.copy(), StaleCaches()
         twin._captures = {key: list(captures) for key, captures in self._captures.items()}
         return twin
 

@@ -19,10 +19,11 @@ from torch import nn
 from stageplan.capture.capture import Capture
 from stageplan.capture.state.likeness import compute_alike
 from stageplan.capture.state.reads import Reads, checksum
-from stageplan.capture.state.variables import NoVariables, Source, evaluate, is_number, paths_in
+from stageplan.capture.state.variables import NoVariables, Source, evaluate, holds, is_number, paths_in
 from stageplan.capture.state.writes import replay
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.errors import StageplanError
+from stageplan.ir.graph import Sizes
 from stageplan.limits import MOST_COMPARED_BYTES
 from stageplan.torch_internals import version_of
 
@@ -53,7 +54,8 @@ class ReadTracker:
         """The tensors and numbers that graphs read at each call."""
         self._forms: dict[str, set[object]] = {}
         """For each path that has changed between captures: all that it has been."""
-        self._not_variables: set[str] = set()
+        self.not_variables: set[str] = set()
+        self._conditions: dict[Source, None] = {}
         self._has_warned = False
         self._look()
         self._at_capture = self._seen()
@@ -62,6 +64,7 @@ class ReadTracker:
         """One that knows as much, for a copy of the model."""
         twin = ReadTracker(dataclasses.replace(self.task, model=model))
         twin._by_value, twin._live = set(self._by_value), set(self._live)
+        twin._conditions = dict(self._conditions)
         twin._look()
         return twin
 
@@ -87,7 +90,7 @@ class ReadTracker:
             if isinstance(entry.item, torch.Tensor if path in self._by_value else np.ndarray)
         }
         for path in counted.keys() & self.task.variables:
-            counted[path] = counted[path]._replace(form=id(type(counted[path].item)))
+            counted[path] = counted[path]._replace(form=("any", id(type(counted[path].item))))
             self._arrays.pop(path, None)
         self._counted, self._state = counted, hash(tuple((path, entry.form) for path, entry in counted.items()))
 
@@ -98,21 +101,23 @@ class ReadTracker:
     @property
     def state(self) -> int:
         """Equal whenever this rank's model would give the same graphs. Other ranks have other numbers."""
-        return hash((self._state, *map(_contents, self._arrays.values())))
+        truths = tuple(holds(condition, self.reads) for condition in self._conditions)
+        return hash((self._state, truths, *map(_contents, self._arrays.values())))
 
     def checksums(self) -> dict[str, object]:
         """Of the live values that are quick to read. Ranks must agree on these."""
         items = {path: self._counted[path].item for path in sorted(self._live) if path in self._counted}
-        return {path: _contents(item) for path, item in items.items() if _is_quick_to_read(item)}
+        live = {path: item for path, item in items.items() if path in self.task.variables or not is_number(item)}
+        return {path: _contents(item) for path, item in live.items() if _is_quick_to_read(item)}
 
     def tensor(self, source: Source, dtype: torch.dtype) -> torch.Tensor:
         item = evaluate(source, self.reads)
         return item.detach() if isinstance(item, torch.Tensor) else torch.tensor(item, dtype=dtype, device="cpu")
 
-    def after_call(self, captured: Capture) -> None:
+    def after_call(self, captured: Capture, sizes: Sizes) -> None:
         """Change what the forward pass would have."""
         if captured.writes:
-            replay(captured.writes, self.reads)
+            replay(captured.writes, self.reads, sizes)
 
     def capture(self, capture: Callable[[Task], Capture]) -> Capture:
         """Capture in the present state. Afterwards, `state` may have another number for it."""
@@ -123,8 +128,9 @@ class ReadTracker:
             self._look()
             self._at_capture = self._seen()
             return self.capture(capture)
-        found = self._with_variables(capture, found, [path for path in restless if path not in self._not_variables])
+        found = self._with_variables(capture, found, [path for path in restless if path not in self.not_variables])
         self._warn_if_restless(path for path in restless if path not in self.task.variables)
+        self._conditions |= dict.fromkeys(found.conditions)
         self._by_value |= found.fixed_tensors
         self._live.update(path for source in found.sources.values() for path in paths_in(source))
         self._live.update(f"model.{name}" for name in found.buffers_read)
@@ -167,11 +173,11 @@ class ReadTracker:
         known = self.task.variables
         tried = dict.fromkeys([*known, *new])
         while True:
-            variables = tuple(self._outermost([path for path in tried if path not in self._not_variables]))
+            variables = tuple(self._outermost([path for path in tried if path not in self.not_variables]))
             try:
                 found = self._generalised(capture, plain, variables)
             except NoVariables as error:
-                self._not_variables |= error.paths.difference(known) or error.paths
+                self.not_variables |= error.paths.difference(known) or error.paths
             else:
                 self.task = dataclasses.replace(self.task, variables=variables)
                 return found
@@ -199,7 +205,7 @@ class ReadTracker:
                 self._has_warned = True
                 warnings.warn(
                     f"{path} keeps changing, and the model is captured again for each new value, which is slow. Change "
-                    "it less often, or keep it in a buffer that the model computes with and does not branch on.",
+                    "it less often. If it is a number, use it only in arithmetic and comparisons.",
                     stacklevel=2,
                 )
 

@@ -141,7 +141,7 @@ class Runtime:
         key = self.random_state.next_call(mode == "train")
         with self.monitor.out_of_step():
             outcome = step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
-            self._tracker.after_call(step.program.capture)
+            self._tracker.after_call(step.program.capture, step.sizes)
         return step, outcome
 
     def _read(

@@ -6,7 +6,9 @@ import types
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.nn import functional
 
 from stageplan import Layout
 from tests.support.compare import Pair, counting_captures, no_warnings
@@ -54,12 +56,25 @@ def swallowing(m, y):
         return y
 
 
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient * {1.0: 3.0}.get(ctx.factor, ctx.factor), None
+
+
 ARITHMETIC = {
     "formulas": lambda m, y: (1 - 0.9**m.value) * y / (m.value // 2 + 1) + (-m.value % 3) - abs(m.value) ** 0.5,
     "in place": in_place,
     "bounds": lambda m, y: torch.where(y > m.value / 10, y.clamp(max=m.value / 5), m.value / 2),
     "a scalar loss": lambda m, y: y.mean() * m.value + torch.tensor(m.value) / 2,
     "asked for its type": lambda m, y: y * m.value if isinstance(m.value, int) else y,
+    "inside a function of torch's": lambda m, y: y + functional.gumbel_softmax(0 * y[:, :1], tau=m.value),
+    "for a Function": lambda m, y: Reversed.apply(y, m.value / 4),
     "integers": lambda m, y: y * (torch.arange(8) < m.value) + torch.arange(8) / m.value,
 }
 BRANCHES = {
@@ -76,7 +91,7 @@ BRANCHES = {
 }
 
 
-@pytest.mark.parametrize("name", few_by_default(ARITHMETIC, "formulas", "in place", "a scalar loss"))
+@pytest.mark.parametrize("name", few_by_default(ARITHMETIC, "formulas", "in place", "for a Function"))
 def test_a_number_that_only_arithmetic_uses_needs_no_more_captures(ranks, name):
     def case():
         with no_warnings():
@@ -101,7 +116,7 @@ def test_a_branch_on_one_variable_leaves_the_others_free(ranks):
         state = types.SimpleNamespace(epoch=0, beta=np.float64(1), log=[])
 
         def loss_fn(output, _):
-            return output.square().mean() * state.beta * (2 if state.epoch == 2 else 1)
+            return output.square().mean() * state.beta * (2 if state.epoch in {2} else 1)
 
         pair = Pair(lambda: nn.Linear(8, 8), X, loss_fn=loss_fn)
         with counting_captures() as captures:
@@ -111,3 +126,21 @@ def test_a_branch_on_one_variable_leaves_the_others_free(ranks):
         assert captures.call_count == 3
 
     ranks(1).run(case)
+
+
+def test_a_number_that_is_compared_gets_a_graph_for_each_outcome(ranks):
+    def warming_up(m, y):
+        return y * min(1, m.value / 6) * (2 if m.value % 4 == 0 else 1)
+
+    def case():
+        with no_warnings():
+            assert follow(warming_up, range(1, 20)) == 3 + 3
+
+    ranks(1).run(case)
+
+
+def test_a_number_that_one_rank_prints_is_a_variable_on_none(ranks):
+    def printing(m, y):
+        return y * m.value if dist.get_rank() or f"{m.value:.1f}" else None
+
+    ranks(2).run(follow, printing, [0.1, 0.2, 0.3, 0.4], Layout(dp=2))

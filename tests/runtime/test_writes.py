@@ -1,7 +1,10 @@
 """What a forward pass does besides computing: it has the effect that it has in one process, or is refused."""
 
+import collections
 import copy
+import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -10,6 +13,7 @@ from torch.nn import functional
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, assert_same_gradients, counting_captures, no_warnings
+from tests.support.marks import few_by_default
 from tests.support.models import Calling, Layer, randn
 
 pytestmark = pytest.mark.own_captures
@@ -131,6 +135,111 @@ def test_a_cache_of_what_follows_from_sizes_leaves_one_graph_for_every_length(ra
     ranks(1).run(case)
 
 
+def test_a_cache_whose_source_has_changed_is_refused(ranks):
+    def forward(m, x):
+        m.first = m.centre.clone() if m.first is None else m.first
+        return m.layer(x - m.first).square().mean()
+
+    def case():
+        model = Calling(forward, layer=Layer(), centre=torch.ones(8))
+        model.first = None
+        pair = Pair(lambda: model, X)
+        pair.step(X), pair.change(lambda each: each.centre.fill_(1)), pair.step(X)
+        model.centre.fill_(2)
+        with pytest.raises(sp.CaptureError, match=r"model\.first for later calls, and what it made that from has"):
+            pair.parallel.step(X)
+
+    ranks(1).run(case)
+
+
+def test_a_cache_of_weights_serves_evaluations_but_no_snapshot_serves_steps(ranks):
+    def forward(m, x):
+        m.kept = m.layer.up.weight.detach().T.clone() if m.kept is None else m.kept
+        return m.layer(x).mean() + (x @ m.kept).square().mean()
+
+    def case():
+        pair = Pair(holding(forward, kept=None), X)
+        pair.evaluate(X), pair.evaluate(X), pair.step(X)
+        with pytest.raises(sp.CaptureError, match=r"stored a tensor in model\.kept"):
+            pair.parallel.step(X)
+
+    ranks(1).run(case)
+
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    calls: int = 0
+    gain: float = 1.0
+
+
+def flag_beside_a_constant(m, x):
+    gain, m.aux, m.seen = 1 if m.seen else 3, torch.zeros(()), True
+    return m.layer(x).square().mean() * gain + m.aux
+
+
+def new_object(m, x):
+    m.seen = m.seen or Tally()
+    m.seen.calls, m.seen.gain = m.seen.calls + 1, m.gain
+    return m.layer(x).square().mean() * m.seen.calls * m.seen.gain
+
+
+def one_list_in_two_places(m, x):
+    if not m.seen:
+        m.seen = m.alias = []
+    m.alias.append(1)
+    return m.layer(x).square().mean() * len(m.seen)
+
+
+def array_in_place(m, x):
+    m.seen = np.zeros(2) if m.seen is None else m.seen
+    m.seen[0] += 1
+    return m.layer(x).square().mean() * float(m.seen[0])
+
+
+def token_counter(m, x):
+    m.seen = (m.seen or 0) + x.numel()
+    return m.layer(x).square().mean()
+
+
+def last_loss(m, x):
+    m.logs["loss"] = (loss := m.layer(x).square().mean()).detach()
+    m.seen = x.shape
+    return loss
+
+
+EFFECTS = [flag_beside_a_constant, new_object, one_list_in_two_places, array_in_place, token_counter, last_loss]
+
+
+@pytest.mark.parametrize("forward", few_by_default(EFFECTS, *EFFECTS[:2], *EFFECTS[3:]))
+def test_python_state_is_that_of_one_process_also_where_the_loop_resets_it(ranks, forward):
+    def case():
+        pair = Pair(holding(forward, seen=None, gain=1.0, logs={"loss": 0.0}), X)
+        for step in range(6):
+            pair.change(
+                lambda model, step=step: vars(model).update(gain=1 + step / 4, seen=model.seen if step % 3 else None)
+            )
+            pair.step(X[: 4 - step % 2])
+            assert np.all(pair.model.seen == pair.reference.seen)
+
+    ranks(1).run(case)
+
+
+def test_a_log_that_is_only_appended_to_needs_no_more_captures(ranks):
+    def forward(m, x):
+        m.history.append((loss := m.layer(x).square().mean()).detach())
+        m.rows.append(x.shape[0])
+        return loss
+
+    def case():
+        pair = Pair(holding(forward, history=[], rows=collections.deque(maxlen=5)), X)
+        with counting_captures() as captures, no_warnings():
+            for step in range(8):
+                pair.step(X[: 2 + step % 3])
+        assert (captures.call_count, len(pair.model.history), pair.model.rows) == (2, 8, pair.reference.rows)
+
+    ranks(1).run(case)
+
+
 class Averaging(nn.Module):
     def __init__(self):
         super().__init__()
@@ -147,13 +256,14 @@ def lazy_counter(m, x):
 
 
 def counted_beside_a_cache(m, x):
-    m.table, m.calls = torch.ones(8), m.calls + 1
+    m.table, m.calls = m.table if hasattr(m, "table") else torch.ones(8), m.calls + 1
     return (m.layer(x) * m.table).mean() * m.calls
 
 
-def token_counter(m, x):
-    m.calls += x.numel()
-    return m.layer(x).mean()
+def flag_beside_a_cache(m, x):
+    gain, m.calls = 1 if m.calls else 3, 1
+    m.table = m.table if hasattr(m, "table") else torch.ones(8)
+    return (m.layer(x) * m.table).mean() * gain
 
 
 def lazy_buffer(m, x):
@@ -186,7 +296,7 @@ def with_own_generator(m, x):
 REFUSED = {
     lazy_counter: r"uses and replaces model\.count",
     counted_beside_a_cache: r"changes model\.calls in each",
-    token_counter: r"changes model\.calls by what it computes",
+    flag_beside_a_cache: r"keeps a tensor in model\.table for later calls, and computes something else",
     lazy_buffer: r"changes model\.first by what it computes",
     seeded: "seeds torch's random numbers",
     seeded_for_a_while: "seeds torch's random numbers",

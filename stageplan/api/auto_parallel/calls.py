@@ -73,10 +73,12 @@ class Calls:
             shapes = self._whole_shapes(local_shapes)
             lower = functools.partial(self._lower, inputs, kinds, states, shapes)
             forward = self._forwards.get((kinds, states, tuple(shapes.values())), lower)
-            self._programs.confirm(forward.capture, self._forwards)
             self._last = call, forward
+        last, self._last = self._last, None  # after a refusal, the next call must look again
+        self._programs.confirm(last[1].capture, self._forwards)
+        self._last = last
         outputs = self._last[1](take_tensors(inputs)[0], self._programs)
-        tracker.after_call(self._last[1].capture)
+        tracker.after_call(self._last[1].capture, self._last[1].sizes)
         return outputs
 
     def _whole_shapes(self, every: Sequence[Shapes]) -> Shapes:

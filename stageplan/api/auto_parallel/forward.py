@@ -29,7 +29,7 @@ class Forward:
     def __init__(
         self, signature: Signature, batch: Batch, program: Program, sizes: Sizes, tracker: ReadTracker
     ) -> None:
-        self._signature, self._batch, self.capture, self._sizes = signature, batch, program.capture, sizes
+        self._signature, self._batch, self.capture, self.sizes = signature, batch, program.capture, sizes
         axes, graph = signature.axes, program.graph
         self._rows = axes.rows_at(batch.rows, axes.own)
         context = LoweringContext(graph, sizes.with_rows(self._rows), axes.hosts.device, axes.model)
@@ -67,10 +67,10 @@ class Forward:
             buffers.share_updates(updates, updates, axes.data, axes.data_groups)
         if statistics := list(self.capture.whole_batch.summary.inputs):
             graph = self.capture.graph
-            combined = combine(graph, self._sizes, [outputs], statistics, True, axes.data_groups, device)
+            combined = combine(graph, self.sizes, [outputs], statistics, True, axes.data_groups, device)
             lowered.summarise(combined, has_true_values=not axes.hosts.is_fake)
 
-        outputs = {n: placed(outputs[n], n, self.capture, self._sizes, axes, to) for n, to in self._wanted.items()}
+        outputs = {n: placed(outputs[n], n, self.capture, self.sizes, axes, to) for n, to in self._wanted.items()}
         for output in outputs.values():
             if output.grad_fn:
                 output.register_hook(_refuse_second_derivatives)

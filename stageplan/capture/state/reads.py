@@ -35,6 +35,7 @@ from stageplan.capture.state.code import arguments_of, is_infrastructure, is_use
 from stageplan.capture.state.slots import (
     ABSENT,
     Slot,
+    array_slot,
     attribute_slot,
     cell_slot,
     index_slot,
@@ -43,7 +44,7 @@ from stageplan.capture.state.slots import (
     member_slot,
 )
 from stageplan.capture.task import MethodLoss, Task
-from stageplan.limits import MOST_WATCHED_ITEMS
+from stageplan.limits import MOST_COMPARED_BYTES, MOST_WATCHED_ITEMS
 from stageplan.torch_internals import (
     MODULE_TABLES,
     FakeTensor,
@@ -153,14 +154,14 @@ class Reads:
         return key_slot(self._tables[place.path].items, *place.key) if place.key else self._slots[place.path]
 
     def name_of(self, place: Place) -> str:
-        parent = self._parents[place.path]
+        parent = self._parents.get(place.path, "")
         if place.key and not (parent in self.entries and isinstance(self.entries[parent].item, dict)):
             return f"{parent}.{place.key[0]}"
         return f"{place.path}[{place.key[0]!r}]" if place.key else place.path
 
     def owner_of(self, place: Place) -> str:
         """The path of the module, object or function that holds it, if only within containers."""
-        path = self._parents[place.path]
+        path = self._parents.get(place.path, place.path)
         while path and isinstance(self.entries[path].item, _CONTAINERS):
             path = self.entries[path].parent
         return path
@@ -203,6 +204,9 @@ class Reads:
             self._file_attributes(path, item)
             if type(item) in (torch.Tensor, nn.Parameter) and item.layout == torch.strided:
                 self._by_storage.setdefault(storage_id(item), []).append(path)
+        elif type(item) is np.ndarray:
+            if item.flags.writeable and not item.dtype.hasobject and item.nbytes <= MOST_COMPARED_BYTES:
+                self._slots[f"{path}[...]"], self._parents[f"{path}[...]"] = array_slot(item), path
         elif type(item) in (random.Random, np.random.Generator, np.random.RandomState):
             self._generators[path] = item
         elif isinstance(item, nn.Module):

@@ -5,6 +5,8 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
 ABSENT: Any = object()
 """What an empty slot holds. To put it there empties the slot."""
 
@@ -40,6 +42,14 @@ def cell_slot(cell: types.CellType) -> Slot:
 
 class Items(list[Any]):
     """All that a list, a set or a deque holds at one moment."""
+
+
+class Appended(list[Any]):
+    """What has been added to the end of a list or a deque."""
+
+
+def array_slot(array: np.ndarray[Any, Any]) -> Slot:
+    return Slot(array.tobytes, lambda data: np.copyto(array, np.frombuffer(data, array.dtype).reshape(array.shape)))
 
 
 def items_slot(container: Any) -> Slot:

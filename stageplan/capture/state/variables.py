@@ -1,10 +1,13 @@
 """Keeps what changes at every step from being captured at every step, where one graph holds for all its values.
 
-That is so in two cases. A number may be used in arithmetic alone, and then each call works out the scalars that enter
-the graph. Anything else must never be fetched. A trace with stand-ins for these *variables* shows whether that is so.
+That is so in three cases. A number may be used in arithmetic and comparisons alone. Each call then works out the
+scalars that enter the graph, and the comparisons' results are part of the state. A list may only be appended to.
+Anything else must never be fetched. A trace with stand-ins for these *variables* shows whether that is so.
 """
 
+import collections
 import contextlib
+import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,19 +17,22 @@ import numpy as np
 import torch
 
 from stageplan.capture.state.reads import Entry, Reads
+from stageplan.capture.state.slots import Appended
 from stageplan.errors import CaptureError
-from stageplan.torch_internals import untraced
+from stageplan.torch_internals import pytree, untraced
 
 _PYTHON_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _OTHER_USES = (
-    *("bool", "int", "float", "complex", "index", "hash", "repr", "str", "format", "round", "trunc", "floor", "ceil"),
-    *("eq", "ne", "lt", "le", "gt", "ge", "reduce_ex", "array_ufunc"),
+    *("int", "float", "complex", "index", "hash", "repr", "str", "format", "round", "trunc", "floor", "ceil"),
+    *("reduce_ex", "array_ufunc"),
 )
 _TENSOR_ARITHMETIC = frozenset(
     {"add", "sub", "mul", "div", "truediv", "pow", "clamp", "clamp_min", "clamp_max", "clip", "lerp"}
-    | {"eq", "ne", "lt", "le", "gt", "ge", "where", "masked_fill"}
+    | {*_COMPARISONS, "where", "masked_fill"}
 )
 """In these, a tensor without dimensions does what a number does."""
+_LISTS = (list, collections.deque)
 _FILLED_WITH = {"tensor": 0, "as_tensor": 0, "full": 1}
 """The functions that make a tensor of a number, and its place among their arguments."""
 
@@ -53,6 +59,14 @@ def evaluate(source: Any, reads: Reads) -> Any:
     return reads.entries[source.path].item if isinstance(source, At) else source
 
 
+def holds(condition: Source, reads: Reads) -> bool | None:
+    """None where it cannot be worked out. A graph that has it then does not get so far."""
+    try:
+        return bool(evaluate(condition, reads))
+    except (ArithmeticError, LookupError, TypeError):
+        return None
+
+
 def paths_in(source: Any) -> list[str]:
     if isinstance(source, Formula):
         return [path for operand in source.operands for path in paths_in(operand)]
@@ -73,7 +87,7 @@ class NoVariables(CaptureError):
 
 
 class Number:
-    """Stands for a number. It keeps track of arithmetic, tells its type to `isinstance`, and allows nothing else."""
+    """Stands for a number. It records arithmetic and comparisons, tells its type to `isinstance`, and no more."""
 
     __slots__ = ("source", "stand_ins", "value")
 
@@ -90,9 +104,24 @@ class Number:
         raise AttributeError(name)
 
     @classmethod
-    def __torch_function__(cls, *call: object) -> Any:
-        """With it, torch takes this for an argument, and the trace's watcher gets to replace it."""
-        return NotImplemented
+    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        """Inside torch's own Python functions, whose calls the trace's watcher does not see."""
+        own = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if type(leaf) is Number)
+        func, args, kwargs = own.stand_ins.other_form(func, args, kwargs or {}, may_pass=False)
+        return func(*args, **kwargs)
+
+    def as_scalar(self) -> torch.Tensor:
+        """As wide as Python's own numbers."""
+        return self.stand_ins.scalar(self, torch.int64 if isinstance(self.value, int | np.integer) else torch.float64)
+
+    def compare(self, function: Callable[..., Any], other: Any) -> Any:
+        if (result := self.apply(function, self, other)) is NotImplemented:
+            return result
+        self.stand_ins.conditions[result.source] = None
+        return bool(result.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.compare(operator.ne, 0))
 
     def refuse(self, *_: object) -> NoReturn:
         self.stand_ins.refuse(paths_in(self.source))
@@ -116,6 +145,8 @@ class Number:
 def _define_methods_of_numbers() -> None:
     for name in _OTHER_USES:
         setattr(Number, f"__{name}__", Number.refuse)
+    for name, function in ((name, getattr(operator, name)) for name in _COMPARISONS):
+        setattr(Number, f"__{name}__", lambda self, other, function=function: self.compare(function, other))
     for name, function in ((name, getattr(operator, name)) for name in _PYTHON_ARITHMETIC):
         setattr(Number, f"__{name}__", lambda self, other, function=function: self.apply(function, self, other))
         setattr(Number, f"__r{name}__", lambda self, other, function=function: self.apply(function, other, self))
@@ -137,16 +168,19 @@ class _SpyKey(str):
 
 
 class _Unreadable:
-    """For a value that is reached without its key, as by a loop over the dict."""
+    """It fails at any use but of the `allowed` attributes."""
 
-    def __init__(self, refuse: Callable[[], NoReturn]) -> None:
-        object.__setattr__(self, "refuse", refuse)
+    def __init__(self, refuse: Callable[[], NoReturn], allowed: Mapping[str, Any]) -> None:
+        object.__setattr__(self, "given", (refuse, allowed))
 
-    def _refuse(self, *_: object) -> NoReturn:
-        object.__getattribute__(self, "refuse")()
-        raise AssertionError
+    def __getattribute__(self, name: str) -> Any:
+        refuse, allowed = object.__getattribute__(self, "given")
+        return allowed[name] if name in allowed else refuse()
 
-    __getattribute__ = __bool__ = __eq__ = __hash__ = __repr__ = __len__ = __iter__ = __getitem__ = _refuse
+    def _refuse(self, *_: object) -> Any:
+        object.__getattribute__(self, "given")[0]()
+
+    __bool__ = __eq__ = __hash__ = __repr__ = __len__ = __iter__ = __getitem__ = _refuse
 
 
 class StandIns:
@@ -155,6 +189,9 @@ class StandIns:
     def __init__(self, paths: Iterable[str], reads: Reads) -> None:
         self._variables = {path: reads.entries[path] for path in paths if path in reads.entries}
         self._used = {path for path, entry in self._variables.items() if not _can_stand_in(entry)}
+        self.conditions: dict[Source, None] = {}
+        """The comparisons that the trace has made, in order."""
+        self.appended: dict[str, Appended] = {}
         self._scalars: dict[tuple[Source, torch.dtype], torch.Tensor] = {}
 
     def refuse(self, paths: Iterable[str]) -> NoReturn:
@@ -162,7 +199,7 @@ class StandIns:
         raise NoVariables(self._used)
 
     @contextlib.contextmanager
-    def for_numbers(self) -> Iterator[None]:
+    def for_numbers_and_lists(self) -> Iterator[None]:
         """Around a traced forward pass. It also raises for what `for_others` has found."""
         with contextlib.ExitStack() as stack:
             stack.callback(self._check)
@@ -171,13 +208,23 @@ class StandIns:
                 if entry.slot and is_number(entry.item):
                     stack.callback(entry.slot.put, entry.item)
                     entry.slot.put(Number(At(path), entry.item, self))
+                elif entry.slot and type(entry.item) in _LISTS:
+                    stack.callback(entry.slot.put, entry.item)
+                    entry.slot.put(self._append_only(path, type(entry.item)))
             yield
+
+    def _append_only(self, path: str, kind: type) -> _Unreadable:
+        def extend(items: Iterable[Any]) -> None:
+            self.appended.setdefault(path, Appended()).extend(items)
+
+        allowed = {"__class__": kind, "extend": extend, "append": lambda item: extend([item])}
+        return _Unreadable(lambda: self.refuse([path]), allowed)
 
     @contextlib.contextmanager
     def for_others(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for path, entry in self._variables.items():
-                if entry.slot and entry.slot.table is not None and not is_number(entry.item):
+                if entry.slot and entry.slot.table is not None and not _may_be_fetched(entry.item):
                     stack.enter_context(self._spying(path, entry.slot.table, entry.slot.key))
             yield
 
@@ -186,7 +233,7 @@ class StandIns:
         key, item = next(entry for entry in table.items() if type(entry[0]) is str and entry[0] == name)
         spy = _SpyKey(name)
         spy.on_lookup = lambda: self._used.add(path)
-        _replace_entry(table, key, spy, _Unreadable(lambda: self.refuse([path])))
+        _replace_entry(table, key, spy, _Unreadable(lambda: self.refuse([path]), {}))
         try:
             yield
         finally:
@@ -198,9 +245,10 @@ class StandIns:
             raise NoVariables(self._used)
 
     def other_form(
-        self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+        self, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], may_pass: bool = True
     ) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
-        """A call of torch's, with tensors in the place of any `Number`."""
+        """A call of torch's, with tensors in the place of any `Number`. One in Python `may_pass` that on as it is."""
+        name = getattr(func, "__name__", "")
         given = [*args, *kwargs.values()] if self._variables else []
         numbers = [each for each in given if type(each) is Number]
         for each in given:
@@ -211,19 +259,21 @@ class StandIns:
             return func, args, kwargs
         if name in _FILLED_WITH and len(args) == _FILLED_WITH[name] + 1 and args[-1] is numbers[0]:
             usual = _usual_dtype(name, numbers[0].value)
-            scalar = self._scalar(numbers[0], kwargs.get("dtype") or usual)
+            scalar = self.scalar(numbers[0], kwargs.get("dtype") or usual)
             return _filled, (scalar, args[0] if name == "full" else (), kwargs.get("device")), {}
         tensors = [each for each in given[name == "where" :] if type(each) is not Number and torch.is_tensor(each)]
         as_factor = any(type(kwargs.get(key)) is Number for key in ("alpha", "p"))
         if _stem(name) not in _TENSOR_ARITHMETIC or not tensors or as_factor:
+            if may_pass and inspect.isfunction(func):
+                return func, args, kwargs
             self.refuse(path for number in numbers for path in paths_in(number.source))
 
         def operand(each: Any) -> Any:
-            return self._scalar(each, _dtype_beside(tensors[0], each.value)) if type(each) is Number else each
+            return self.scalar(each, _dtype_beside(tensors[0], each.value)) if type(each) is Number else each
 
         return func, tuple(map(operand, args)), {key: operand(each) for key, each in kwargs.items()}
 
-    def _scalar(self, number: Number, dtype: torch.dtype) -> torch.Tensor:
+    def scalar(self, number: Number, dtype: torch.dtype) -> torch.Tensor:
         if (key := (number.source, dtype)) not in self._scalars:
             with untraced():
                 self._scalars[key] = torch.tensor(number.value, dtype=dtype, device="cpu")
@@ -235,9 +285,13 @@ class StandIns:
         return {scalar: source for (source, _), scalar in self._scalars.items()}
 
 
+def _may_be_fetched(item: object) -> bool:
+    return is_number(item) or type(item) in _LISTS
+
+
 def _can_stand_in(entry: Entry) -> bool:
     slot = entry.slot
-    return slot is not None and (is_number(entry.item) or (slot.table is not None and type(slot.key) is str))
+    return slot is not None and (_may_be_fetched(entry.item) or (slot.table is not None and type(slot.key) is str))
 
 
 def _replace_entry(table: dict[Any, Any], old_key: str, key: str, item: Any) -> None:

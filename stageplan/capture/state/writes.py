@@ -4,87 +4,91 @@ Its Python runs only when it is traced. So a trace's changes are undone, and eac
 The model is then in the state that one process would leave, and the next call runs the graph for that state.
 """
 
+import collections
 import contextlib
+import copy
+import enum
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, NoReturn
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
+from stageplan.capture.state.code import is_infrastructure
 from stageplan.capture.state.reads import Place, Reads
-from stageplan.capture.state.slots import ABSENT, Items
+from stageplan.capture.state.slots import ABSENT, Appended, Items
 from stageplan.capture.state.variables import evaluate
-from stageplan.errors import CaptureError
-from stageplan.torch_internals import pytree, storageless_tensor, unobserved
-
-_READS_OF_KIND = frozenset(
-    {"dtype", "device", "is_cpu", "is_cuda", "is_meta", "layout", "ndim", "dim", "requires_grad"}
-)
-_READS_OF_SHAPE = frozenset({"shape", "size", "numel", "__len__"})
-
-
-class Valueless(torch.Tensor):
-    """In the place of a tensor that the forward pass has stored. A step does not hand back its values."""
-
-    __slots__ = ("is_static", "path")
-    path: str
-    is_static: bool
-    """Whether its shape is the same for every batch."""
-
-    @classmethod
-    def like(cls, tensor: torch.Tensor | None, path: str) -> "Valueless":
-        shape = tensor.shape if tensor is not None else ()
-        is_static = tensor is not None and all(type(size) is int for size in shape)
-        kind = {} if tensor is None else {"dtype": tensor.dtype, "device": tensor.device}
-        made: Any = storageless_tensor(cls, False, tuple(shape) if is_static else (0,) * len(shape), **kind)
-        made.path, made.is_static = path, is_static
-        return made
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        own = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Valueless))
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
-        if name not in _READS_OF_KIND and not (own.is_static and name in _READS_OF_SHAPE):
-            own.refuse()
-        with unobserved():
-            return func(*args, **(kwargs or {}))
-
-    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
-
-    def refuse(self) -> NoReturn:
-        raise CaptureError(
-            f"The forward pass has stored a tensor in {self.path}, and such a tensor keeps no values after its call. "
-            "To log it, return it from loss_fn as a metric, or from the model for predict(). To use it in the next "
-            "call, copy it to a buffer."
-        )
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<the tensor without values in {self.path}>"
-
-    def __deepcopy__(self, copies: object) -> "Valueless":
-        return self
+from stageplan.ir.graph import Size, Sizes
 
 
 class Write(NamedTuple):
     place: Place
     item: Any
-    """What is put there. It may hold a `Source` for what follows from the state before the call."""
+    """What is put there. It may hold a `Source` for what follows from the state before the call, or a `SizeOf`."""
 
 
-def replay(writes: Iterable[Write], reads: Reads) -> None:
-    items = [(write.place, map_item(write.item, lambda leaf: evaluate(leaf, reads))) for write in writes]
-    for place, item in items:
-        reads.slot(place).put(ABSENT if item is Removed else item)
+@dataclass(frozen=True)
+class SizeOf:
+    """A number that follows from the whole batch's shapes."""
+
+    size: Size
 
 
 class Removed:
     """The item of a write that empties its slot."""
 
 
-def map_item(item: Any, function: Callable[[Any], Any], is_leaf: Callable[[Any], bool] | None = None) -> Any:
-    if type(item) is Items:
-        return Items(map_item(each, function, is_leaf) for each in item)
-    return pytree.tree_map(function, item, is_leaf=is_leaf)
+def replay(writes: Iterable[Write], reads: Reads, sizes: Sizes) -> None:
+    rebuilt = Rebuilder(lambda leaf: sizes(leaf.size) if type(leaf) is SizeOf else evaluate(leaf, reads))
+    for place, item in [(write.place, rebuilt(write.item)) for write in writes]:
+        if type(item) is Appended:
+            reads.entries[place.path].item.extend(item)
+        else:
+            reads.slot(place).put(ABSENT if item is Removed else item)
+
+
+class Rebuilder:
+    """Copies containers and the user's objects, with `function` of all else in them. What they share stays shared."""
+
+    def __init__(self, function: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = lambda _: False) -> None:
+        self._function, self._is_leaf = function, is_leaf
+        self._copies: dict[int, Any] = {}
+
+    def __call__(self, item: Any) -> Any:
+        kind = type(item)
+        if id(item) in self._copies:
+            return self._copies[id(item)]
+        if self._is_leaf(item) or not _is_rebuilt(item):
+            return self._function(item)
+        if issubclass(kind, tuple | frozenset):
+            return (tuple if kind is torch.Size else getattr(kind, "_make", kind))([self(each) for each in item])
+        new = self._copies[id(item)] = copy.copy(item)
+        if issubclass(kind, dict):
+            dict.update(new, {key: self(each) for key, each in item.items()})
+        elif issubclass(kind, list | set | collections.deque):
+            new.clear()
+            (new.update if issubclass(kind, set) else new.extend)([self(each) for each in item])
+        for name, attribute in _attributes(item).items():
+            object.__setattr__(new, name, self(attribute))
+        return new
+
+
+def _attributes(item: Any) -> dict[str, Any]:
+    slots = (name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ()))
+    own = dict(vars(item)) if type(item).__dictoffset__ else {}
+    return own | {name: getattr(item, name) for name in slots if not name.startswith("__") and hasattr(item, name)}
+
+
+def _is_rebuilt(item: Any) -> bool:
+    """torch's and Python's own objects keep their identity, as a hook's handle must, unless they hold tensors."""
+    kind = type(item)
+    if issubclass(kind, dict | list | tuple | set | frozenset | collections.deque | types.SimpleNamespace):
+        return True
+    if issubclass(kind, torch.Tensor | type | types.ModuleType | enum.Enum) or not (attributes := _attributes(item)):
+        return False
+    return not is_infrastructure(kind) or any(issubclass(type(each), torch.Tensor) for each in attributes.values())
 
 
 class Snapshot:
@@ -116,4 +120,4 @@ def restoring(reads: Reads) -> Iterator[Snapshot]:
 def _is_same(old: Any, new: Any) -> bool:
     if type(old) is Items:
         return len(old) == len(new) and all(map(operator.is_, old, new))
-    return old is new or (type(old) is type(new) and type(old) in (int, float, str) and old == new)
+    return old is new or (type(old) is type(new) and type(old) in (int, float, str, bytes) and old == new)

@@ -1,41 +1,62 @@
 """Whether a traced tensor would be the same in every call with these sizes, so that a model may cache it."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import fx, nn
 
-from stageplan.capture.guards import SYMBOLIC
 from stageplan.torch_internals import OpOverload, schema_of, storage_id, traced_graph, traced_node
+
+T = TypeVar("T")
+
+
+class Recipe(NamedTuple):
+    """What a cached tensor is made from, besides sizes and weights. It goes stale if any of that changes."""
+
+    floats: tuple[float, ...]
+    buffers: tuple[str, ...]
 
 
 class Constness:
     """For the graph that is being traced."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._parameters, self._buffers = set(model.parameters()), set(map(traced_node, model.buffers()))
-        self._writers: defaultdict[int | None, list[fx.Node]] = defaultdict(list)
+    def __init__(self, model: nn.Module, with_gradients: bool) -> None:
+        self._parameters = set(model.parameters())
+        buffers = ((traced_node(buffer), name) for name, buffer in model.named_buffers())
+        self._buffers = {node: name for node, name in buffers if node and node.op == "placeholder"}
+        # What follows from weights that do not train in this call may be cached too.
+        self._weights = {traced_node(p) for p in self._parameters if not (p.requires_grad and with_gradients)}
+        writers = defaultdict[int | None, list[fx.Node]](list)
         for node in traced_graph().nodes:
             if isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable and _storage(node):
-                self._writers[_storage(node)].append(node)
+                writers[_storage(node)].append(node)
+        self._writers = dict(writers)
 
-    def holds_for(self, traced: Any) -> bool:
-        """A parameter itself counts, as in a recurrent layer's list of its weights."""
-        if isinstance(traced, SYMBOLIC):
-            return traced.node.has_hint()
-        pending, seen = [] if traced in self._parameters else [traced_node(traced)], set()
+    def recipe_of(self, tensors: Iterable[torch.Tensor]) -> Recipe | None:
+        """None unless all are constant. A parameter itself counts, as in a recurrent layer's list of its weights."""
+        nodes = self._ancestors(traced_node(tensor) for tensor in tensors if tensor not in self._parameters)
+        if any(map(self._varies, nodes)):
+            return None
+        floats = sorted(number for node in nodes for number in _floats(node))
+        return Recipe(tuple(floats), tuple(sorted(self._buffers[node] for node in nodes if node in self._buffers)))
+
+    def is_parameter(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._parameters
+
+    def _ancestors(self, nodes: Iterable[fx.Node | None]) -> Collection[fx.Node]:
+        pending, seen = list(nodes), set[fx.Node]()
         while pending:
-            if (node := pending.pop()) is None or node in seen:
-                continue
-            seen.add(node)
-            writers = self._writers.get(_storage(node), [])
-            if node.op == "placeholder" and (node not in self._buffers or writers):
-                return False
-            if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
-                return False
-            pending += [*writers, *_values_read(node)]
-        return True
+            if (node := pending.pop()) is not None and node not in seen:
+                seen.add(node)
+                pending += [*self._writers.get(_storage(node), ()), *_values_read(node)]
+        return seen
+
+    def _varies(self, node: fx.Node) -> bool:
+        if node.op == "placeholder":
+            return (node not in self._buffers and node not in self._weights) or _storage(node) in self._writers
+        return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
 
 
 def _storage(node: fx.Node) -> int | None:
@@ -43,9 +64,17 @@ def _storage(node: fx.Node) -> int | None:
     return storage_id(traced) if isinstance(traced, torch.Tensor) and traced.layout == torch.strided else None
 
 
-def _values_read(node: fx.Node) -> list[fx.Node]:
-    """Not the operands that only lend a size, a dtype or a device."""
+def _floats(node: fx.Node) -> list[float]:
+    return [each for each in (*node.args, *node.kwargs.values()) if type(each) is float]
+
+
+def _values_read(node: fx.Node) -> Sequence[fx.Node]:
     name = schema_of(node.target).name.removeprefix("aten::") if isinstance(node.target, OpOverload) else ""
+    return values_read(name, node.all_input_nodes)
+
+
+def values_read(name: str, operands: Sequence[T]) -> Sequence[T]:
+    """Of an operator's operands, not those that only lend it a size, a dtype or a device."""
     if name.startswith(("sym_", "new_")) or name.endswith("_like"):
         return []
-    return node.all_input_nodes[:1] if name in ("type_as", "to") else node.all_input_nodes
+    return operands[:1] if name in ("type_as", "to") else operands

@@ -66,6 +66,7 @@ class Trace:
     sites: Sites
     scalars: Mapping[torch.Tensor, Source]
     """The constants that follow from variables."""
+    conditions: Sequence[Source]
     effects: Effects
 
 
@@ -117,14 +118,10 @@ class _Traced(nn.Module):
             with (
                 uncached,
                 watching_seeds(request.device) as seeds,
-                stand_ins.for_numbers(),
-                keeping_state(
-                    task,
-                    request.reads,
-                    watcher := Watcher(rows, parameters, plain_tensors, stand_ins, seeds, uncached.close),
-                ) as effects,
+                stand_ins.for_numbers_and_lists(),
+                keeping_state(task, request.reads, operands := set[torch.Tensor](), stand_ins) as effects,
                 stand_ins.for_others(),
-                watcher,
+                Watcher(rows, parameters, plain_tensors, stand_ins, seeds, operands, uncached.close) as watcher,
                 self.shortcuts(self.model, watcher) as as_traced,
             ):
                 output, target = task.call(batch, named)
@@ -136,7 +133,8 @@ class _Traced(nn.Module):
         watcher.finish()
         self.note(output_names=list(outputs), functions=functions_behind(outputs.values()))
         self.note(first_read_of_contents=watcher.first_read_of_contents, sites=watcher.sites)
-        self.note(plain_tensors=plain_tensors, scalars=stand_ins.sources, effects=effects)
+        self.note(plain_tensors=plain_tensors, effects=effects)
+        self.note(scalars=stand_ins.sources, conditions=tuple(stand_ins.conditions))
         return list(outputs.values())
 
     def _flatten(self, output: Any) -> dict[str, torch.Tensor]:

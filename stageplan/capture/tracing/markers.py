@@ -13,6 +13,7 @@ import torch
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from stageplan.capture.state.variables import Number
 from stageplan.errors import CaptureError
 from stageplan.ir.custom_functions import tensors_among
 from stageplan.torch_internals import SET_GRAD_ENABLED, function_of, pytree, storage_id, unobserved, version_of
@@ -52,6 +53,8 @@ def functions_behind(tensors: Iterable[torch.Tensor]) -> list[type[Function]]:
 class MarkedCall:
     function: type[Function]
     arguments: tuple[Any, ...]
+    numbers: tuple[int, ...]
+    """The positions of the tensors that stand for numbers."""
 
 
 @contextlib.contextmanager
@@ -114,7 +117,9 @@ def _marked_forward(function: type[Function], forward: Any, calls: list[MarkedCa
                 f"{function.__name__} changes an input in place. Return a new tensor instead, and update a buffer "
                 "outside the Function."
             )
-        calls.append(MarkedCall(function, arguments))
+        numbers = tuple(at for at, each in enumerate(arguments) if type(each) is Number)
+        arguments = tuple(each.as_scalar() if type(each) is Number else each for each in arguments)
+        calls.append(MarkedCall(function, arguments, numbers))
         outputs = iter(MARKER(tensors_among(arguments), tensors_among(result), len(calls) - 1))
         if not isinstance(result, tuple):
             return next(outputs)

@@ -1,44 +1,57 @@
-"""Finds what a traced forward pass changes outside its tensors, and sorts it into writes, caches and refusals."""
+"""Finds what a traced forward pass changes outside its tensors, and makes writes of that."""
 
 import contextlib
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.state.reads import Place, Reads
-from stageplan.capture.state.slots import ABSENT, Items
-from stageplan.capture.state.variables import At, Number, is_number
-from stageplan.capture.state.writes import Removed, Valueless, Write, map_item, restoring
+from stageplan.capture.state.slots import ABSENT
+from stageplan.capture.state.valueless import Valueless
+from stageplan.capture.state.variables import At, Number, StandIns
+from stageplan.capture.state.writes import Rebuilder, Removed, Write, restoring
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.capture.tracing.call_log import Answer, logged
-from stageplan.capture.tracing.constness import Constness
-from stageplan.capture.tracing.watcher import Watcher
+from stageplan.capture.tracing.constness import Constness, Recipe
 from stageplan.errors import CaptureError
-from stageplan.torch_internals import FakeTensor, own_tensors, pytree, untraced
+from stageplan.torch_internals import FakeTensor, own_tensors, untraced
 
 _TRACED = (FakeTensor, Answer, *SYMBOLIC)
 
 
+class Constant(NamedTuple):
+    """Stored tensors that follow from sizes, and so may be a cache."""
+
+    recipe: Recipe
+    made_up: Collection[torch.Tensor]
+    """What stands for them in a second trace. None does for a buffer or a parameter, which always counts as used."""
+
+    def is_among(self, operands: Collection[torch.Tensor]) -> bool:
+        return not self.made_up or any(tensor in operands for tensor in self.made_up)
+
+
 @dataclass
 class Effects:
+    operands: set[torch.Tensor]
+    """The tensors that the forward pass has computed with."""
     writes: list[Write] = field(default_factory=list)
-    caches: list[Write] = field(default_factory=list)
-    """The writes of an object that stores tensors which follow from sizes alone, with made-up values in those.
-
-    They are never replayed: the graph computes such a tensor in each call, and so holds for every length.
-    """
+    """They may still hold symbolic sizes."""
+    constants: dict[Place, Constant] = field(default_factory=dict)
+    made_up: list[Write] = field(default_factory=list)
+    """The writes that follow from sizes alone, with the example's sizes and with zeros in their tensors."""
 
 
 @contextlib.contextmanager
-def keeping_state(task: Task, reads: Reads, watcher: Watcher) -> Iterator[Effects]:
+def keeping_state(task: Task, reads: Reads, operands: set[torch.Tensor], stand_ins: StandIns) -> Iterator[Effects]:
     """Around a traced forward pass. Afterwards all is as before, and what it yields has been filled in."""
-    effects, generators = Effects(), reads.generator_states() | generator_states()
+    effects, generators = Effects(operands), reads.generator_states() | generator_states()
     buffers = [(own_tensors(module)[1], dict(own_tensors(module)[1])) for module in task.model.modules()]
+    with_gradients = torch.is_grad_enabled()
     with restoring(reads) as snapshot:
         yield effects
         now = reads.generator_states() | generator_states()
@@ -52,8 +65,9 @@ def keeping_state(task: Task, reads: Reads, watcher: Watcher) -> Iterator[Effect
                 if buffer is not None and table.get(name) is not buffer:
                     _write_in_place(name, buffer, table.get(name))
                     table[name] = buffer
-        if changes := snapshot.changes():
-            _Sorter(task, reads, watcher).sort(changes, effects)
+        appended = {Place(path): (ABSENT, items) for path, items in stand_ins.appended.items()}
+        if changes := {**snapshot.changes(), **appended}:
+            _Sorter(task, reads, Constness(task.model, with_gradients), effects).sort(changes)
 
 
 def _write_in_place(name: str, buffer: torch.Tensor, new: Any) -> None:
@@ -63,80 +77,76 @@ def _write_in_place(name: str, buffer: torch.Tensor, new: Any) -> None:
 
 
 class _Sorter:
-    def __init__(self, task: Task, reads: Reads, watcher: Watcher) -> None:
-        self._task, self._reads, self._operands = task, reads, watcher.operands
-        self._constness = Constness(task.model)
+    def __init__(self, task: Task, reads: Reads, constness: Constness, effects: Effects) -> None:
+        self._task, self._reads, self._constness, self._effects = task, reads, constness, effects
+        self._name = ""
+        """Of the place that is being written."""
 
-    def sort(self, changes: Mapping[Place, tuple[Any, Any]], effects: Effects) -> None:
-        traced = {place: self._traced_in(new) for place, (_, new) in changes.items()}
-        varying = {place for place, found in traced.items() if not all(map(self._constness.holds_for, logged(found)))}
-        constant = (
-            place for place, found in traced.items() if place not in varying and any(map(torch.is_tensor, found))
-        )
-        caching = set(map(self._reads.owner_of, constant))
+    def sort(self, changes: Mapping[Place, tuple[Any, Any]]) -> None:
+        kept, made_up = self._rebuilder(self._without_values), self._rebuilder(_made_up)
         for place, (old, new) in changes.items():
-            is_cache = place not in varying and self._reads.owner_of(place) in caching
-            name = self._reads.name_of(place)
-            if isinstance(old, torch.Tensor) and old in self._operands:
-                raise CaptureError(
-                    f"The forward pass uses and replaces {name}, which a graph would freeze. Keep it in a buffer of "
-                    "the model."
-                )
-            if traced[place] and not is_cache and (is_number(old) or self._is_for_the_user(place)):
-                raise CaptureError(
-                    f"The forward pass changes {name} by what it computes, and a step hands no such values back to "
-                    "Python. Keep it in a buffer of the model, which you register with a first value."
-                )
-            (effects.caches if is_cache else effects.writes).append(Write(place, self._kept(new, name, is_cache)))
+            self._name, new = self._reads.name_of(place), Removed if new is ABSENT else new
+            traced = self._leaves(new, _TRACED)
+            tensors = [each for each in traced if torch.is_tensor(each)]
+            reads_contents = any(not each.node.has_hint() for each in traced if isinstance(each, SYMBOLIC))
+            recipe = None if reads_contents else self._constness.recipe_of(tensors)
+            self._check(place, old, is_constant=recipe is not None)
+            self._effects.writes.append(Write(place, kept(new)))
+            if recipe is not None:
+                self._effects.made_up.append(write := Write(place, made_up(new)))
+                if tensors:
+                    is_weight = self._reads.is_a_weight(place) or all(map(self._constness.is_parameter, tensors))
+                    stand_ins = () if is_weight else self._leaves(write.item, (torch.Tensor,))
+                    self._effects.constants[place] = Constant(recipe, stand_ins)
+        owners = set(map(self._reads.owner_of, self._effects.constants))
+        self._effects.made_up = [
+            w for w in self._effects.made_up if not owners or self._reads.owner_of(w.place) in owners
+        ]
 
-    def _is_for_the_user(self, place: Place) -> bool:
-        """A buffer is there to be saved, and a trainer's record to be logged."""
+    def _check(self, place: Place, old: Any, is_constant: bool) -> None:
+        """A buffer is there to be saved, and a trainer's record to be logged, so neither may lack its values."""
+        if isinstance(old, torch.Tensor) and old in self._effects.operands and not isinstance(old, Valueless):
+            raise CaptureError(
+                f"The forward pass uses and replaces {self._name}, which a graph would freeze. Keep it in a buffer of "
+                "the model."
+            )
         loss = self._task.loss_fn
         is_trainers = isinstance(loss, MethodLoss) and place.path.startswith(f"{type(loss.owner).__name__}.")
-        return is_trainers or self._reads.is_a_weight(place)
+        if not is_constant and (is_trainers or self._reads.is_a_weight(place)):
+            raise CaptureError(
+                f"The forward pass changes {self._name} by what it computes, and a step hands no such values back to "
+                "Python. Keep it in a buffer of the model, which you register with a first value."
+            )
 
     def _is_known(self, item: Any) -> bool:
         return self._reads.path_to(item) is not None
 
-    def _traced_in(self, item: Any) -> list[Any]:
-        """Also among the attributes of a new object."""
-        leaves = pytree.tree_leaves(list(item) if type(item) is Items else item, self._is_known)
-        inner = [_attributes(leaf) for leaf in leaves if not self._is_known(leaf)]
-        return [leaf for leaf in (*leaves, *pytree.tree_leaves(inner, self._is_known)) if _is_traced(leaf)]
+    def _leaves(self, item: Any, kinds: tuple[type, ...]) -> list[Any]:
+        """The new ones of these kinds."""
+        found: list[Any] = []
+        Rebuilder(lambda leaf: found.append(leaf) or leaf, self._is_known)(item)  # type: ignore[func-returns-value]
+        return [logged(leaf) for leaf in found if issubclass(type(leaf), kinds) and not self._is_known(leaf)]
 
-    def _kept(self, item: Any, name: str, is_cache: bool) -> Any:
-        """Without anything of the trace's."""
+    def _rebuilder(self, for_traced: Callable[[Any], Any]) -> Rebuilder:
+        """Its results refer to nothing that is the trace's, or that another call would find elsewhere."""
 
         def untied(leaf: Any) -> Any:
-            if not _is_traced(leaf):
-                return leaf
-            with untraced():
-                tensor = logged(leaf) if torch.is_tensor(leaf) else None
-                return _made_up(logged(leaf)) if is_cache else Valueless.like(tensor, name)
-
-        def kept(leaf: Any) -> Any:
             if type(leaf) is Number:
                 return leaf.source
             if (path := self._reads.path_to(leaf)) is not None:
                 return At(path)
-            if self._traced_in(attributes := _attributes(leaf)):
-                attributes.update(pytree.tree_map(untied, attributes, is_leaf=self._is_known))
-            return untied(leaf)
+            with untraced():
+                return for_traced(logged(leaf)) if issubclass(type(leaf), _TRACED) else leaf
 
-        return Removed if item is ABSENT else map_item(item, kept, self._is_known)
+        return Rebuilder(untied, self._is_known)
 
-
-def _is_traced(item: Any) -> bool:
-    return issubclass(type(item), _TRACED)
-
-
-def _attributes(item: Any) -> dict[str, Any]:
-    is_plain_object = type(item).__dictoffset__ and not _is_traced(item) and not isinstance(item, type)
-    return vars(item) if is_plain_object else {}
+    def _without_values(self, traced: Any) -> Any:
+        if isinstance(traced, torch.Tensor):
+            return Valueless.like(traced, self._name)
+        return traced if traced.node.has_hint() else Valueless.like(None, self._name)
 
 
 def _made_up(traced: Any) -> Any:
-    """With the example's sizes."""
     if isinstance(traced, torch.Tensor):
         return torch.zeros((), dtype=traced.dtype).expand([_made_up(size) for size in traced.shape])
     return traced.node.hint if isinstance(traced, SYMBOLIC) else traced

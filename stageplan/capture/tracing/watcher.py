@@ -74,18 +74,20 @@ class Watcher(TorchFunctionMode):
         plain_tensors: PlainTensors,
         stand_ins: StandIns,
         seeds: Seeds,
+        operands: set[torch.Tensor],
         on_long_trace: Callable[[], None],
     ) -> None:
         """`batch_sizes` are the symbolic rows of each input.
 
         `parameters` leads from the model's own, which a loss may have closed over, to those that are traced.
+        It adds the tensors that are computed with to `operands`.
         """
         super().__init__()
         self._batch_sizes, self._plain_tensors, self._on_long_trace = batch_sizes, plain_tensors, on_long_trace
         self._traced, self._parameters = parameters, set(parameters.values())
         self._stand_ins, self._seeds, self._with_gradients = stand_ins, seeds, torch.is_grad_enabled()
         self._frozen: set[torch.Tensor] = set()
-        self.operands: set[torch.Tensor] = set()
+        self._operands = operands
         self._uniform_draws: set[torch.Tensor] = set()
         self._line, self._calls = ("", 0), 0
         self.contents, self.sites = Contents(), Sites(_is_users)
@@ -101,7 +103,7 @@ class Watcher(TorchFunctionMode):
         self._line = next(_users_lines(traceback.walk_stack(sys._getframe())), self._line)
         name = getattr(func, "__name__", "")
         attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
-        func, args, kwargs = self._stand_ins.other_form(name, func, args, kwargs or {})
+        func, args, kwargs = self._stand_ins.other_form(func, args, kwargs or {})
         result = self._watched(func, name, attribute, args, kwargs)
         self._seeds.note(self.sites.note_call())
         return result
@@ -160,7 +162,7 @@ class Watcher(TorchFunctionMode):
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
         """Export records neither inference mode nor a parameter that is frozen for a while, but it records a detach."""
         tensor = self._traced.get(tensor, tensor)
-        self.operands.add(tensor)
+        self._operands.add(tensor)
         stops_gradient = tensor in self._frozen or (torch.is_inference_mode_enabled() and tensor.requires_grad)
         return tensor.detach() if stops_gradient else tensor
 
