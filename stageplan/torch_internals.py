@@ -291,6 +291,12 @@ def traced_node(tensor: torch.Tensor) -> torch.fx.Node | None:
     return get_proxy_slot(tensor, mode.tracer, None, lambda slot: slot.proxy.node)
 
 
+def traced_constant(node: torch.fx.Node) -> object:
+    """The real tensor that a `get_attr` node of that graph stands for."""
+    mode: Any = get_proxy_mode()
+    return getattr(mode.tracer.root, str(node.target), None)
+
+
 @contextlib.contextmanager
 def untraced() -> Iterator[None]:
     """Inside a trace, for work on real tensors."""

@@ -157,6 +157,12 @@ class Event:
 
 
 class Stream(Event):
+    stream_id = device_index = 0
+    device_type = int(torch._C._autograd.DeviceType.PrivateUse1)
+
+    def is_capturing(self):
+        return False
+
     def wait_stream(self, stream):
         pass
 

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -207,13 +208,19 @@ def last_loss(m, x):
     return loss
 
 
+def cast_for_good(m, x):
+    m.weights = m.weights.type_as(x)
+    return (m.layer(x) * m.weights).square().mean()
+
+
 EFFECTS = [flag_beside_a_constant, new_object, one_list_in_two_places, array_in_place, token_counter, last_loss]
+EFFECTS += [cast_for_good]
 
 
 @pytest.mark.parametrize("forward", few_by_default(EFFECTS, *EFFECTS[:2], *EFFECTS[3:]))
 def test_python_state_is_that_of_one_process_also_where_the_loop_resets_it(ranks, forward):
     def case():
-        pair = Pair(holding(forward, seen=None, gain=1.0, logs={"loss": 0.0}), X)
+        pair = Pair(holding(forward, seen=None, gain=1.0, logs={"loss": 0.0}, weights=randn(8).double()), X)
         for step in range(6):
             pair.change(
                 lambda model, step=step: vars(model).update(gain=1 + step / 4, seen=model.seen if step % 3 else None)
@@ -266,6 +273,19 @@ def flag_beside_a_cache(m, x):
     return (m.layer(x) * m.table).mean() * gain
 
 
+def counter_in_place(m, x):
+    m.count = m.count if hasattr(m, "count") else torch.zeros(())
+    return m.layer(x).mean() * m.count.add_(1)
+
+
+def counter_in_a_late_buffer(m, x):
+    m.register_buffer("count", torch.zeros(())) if not hasattr(m, "count") else None
+    return m.layer(x).mean() * m.count.add_(1)
+
+
+COUNT = itertools.count(1)
+
+
 def lazy_buffer(m, x):
     m.register_buffer("first", x.mean(0)) if not hasattr(m, "first") else None
     return m.layer(x - m.first).mean()
@@ -297,6 +317,9 @@ REFUSED = {
     lazy_counter: r"uses and replaces model\.count",
     counted_beside_a_cache: r"changes model\.calls in each",
     flag_beside_a_cache: r"keeps a tensor in model\.table for later calls, and computes something else",
+    counter_in_place: "changes a tensor that is not a buffer in place",
+    counter_in_a_late_buffer: r"changes model\.count in each",
+    (lambda m, x: m.layer(x).mean() * next(COUNT)): "draws from .*COUNT",
     lazy_buffer: r"changes model\.first by what it computes",
     seeded: "seeds torch's random numbers",
     seeded_for_a_while: "seeds torch's random numbers",

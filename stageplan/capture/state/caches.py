@@ -20,6 +20,7 @@ from stageplan.capture.tracing.export import Request, trace
 from stageplan.capture.tracing.python_state import Effects
 from stageplan.errors import CaptureError
 from stageplan.ir.graph import Sizes, leaves
+from stageplan.passes.functionalize import functionalize
 
 
 class Cache(NamedTuple):
@@ -44,7 +45,10 @@ def without_caches(request: Request, effects: Effects, converted: Converted) -> 
         if not (owners := set(map(reads.owner_of, used))):
             return converted.writes, []
         changed = _first_change(task, filled, [w for w in again.effects.made_up if filled.owner_of(w.place) in owners])
-        is_alike = _outline(convert(again, task, unsplit), unsplit, rows) == _outline(converted, fixed, rows)
+        second = convert(again, task, unsplit)
+        written = functionalize(second.graph, second.aliases).updates  # it refuses a write to any other tensor
+    changed = changed or next((f"model.{name}" for name in written if name not in converted.graph.buffers), None)
+    is_alike = _outline(second, unsplit, rows) == _outline(converted, fixed, rows)
     if changed or not is_alike:
         later = f"changes {changed} in each of them" if changed else "computes something else in those"
         raise CaptureError(

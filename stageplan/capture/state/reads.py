@@ -94,7 +94,7 @@ class Reads:
     def __init__(self, task: Task) -> None:
         """Nothing is filed below the task's variables."""
         self.entries: dict[str, Entry] = {}
-        self._generators: dict[str, Any] = {}
+        self._generators: dict[str, Callable[[], object]] = {}
         self._closed = set(task.variables)
         self._tables: dict[str, _Table] = {}
         self._slots: dict[str, Slot] = {}
@@ -139,9 +139,9 @@ class Reads:
     def _current_sizes(self) -> tuple[list[Any], ...]:
         return list(map(len, self._views)), list(map(_IS_TRAINED, self._parameters)), list(map(_FORM, self._others))
 
-    def generator_states(self) -> dict[str, bytes]:
-        """Of the user's own generators of random numbers, other than torch's."""
-        return {path: pickle.dumps(generator) for path, generator in self._generators.items()}
+    def generator_states(self) -> dict[str, object]:
+        """Of the user's own counters and generators of random numbers, other than torch's."""
+        return {path: state() for path, state in self._generators.items()}
 
     def items_by_place(self) -> dict[Place, Any]:
         """What is now in every slot that is watched."""
@@ -208,7 +208,9 @@ class Reads:
             if item.flags.writeable and not item.dtype.hasobject and item.nbytes <= MOST_COMPARED_BYTES:
                 self._slots[f"{path}[...]"], self._parents[f"{path}[...]"] = array_slot(item), path
         elif type(item) in (random.Random, np.random.Generator, np.random.RandomState):
-            self._generators[path] = item
+            self._generators[path] = functools.partial(pickle.dumps, item)
+        elif isinstance(item, Iterator) and package_of(type(item)) in ("builtins", "itertools"):
+            self._generators[path] = lambda: (repr(item), operator.length_hint(item))
         elif isinstance(item, nn.Module):
             self._file_module(path, item)
         elif isinstance(item, _CONTAINERS):

@@ -7,9 +7,11 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import fx, nn
 
-from stageplan.torch_internals import OpOverload, schema_of, storage_id, traced_graph, traced_node
+from stageplan.torch_internals import OpOverload, schema_of, storage_id, traced_constant, traced_graph, traced_node
 
 T = TypeVar("T")
+
+_CASTS = ("to", "type_as", "detach", "contiguous")
 
 
 class Recipe(NamedTuple):
@@ -45,12 +47,18 @@ class Constness:
     def is_parameter(self, tensor: torch.Tensor) -> bool:
         return tensor in self._parameters
 
+    def is_cast_of(self, traced: torch.Tensor, plain: object) -> bool:
+        node = traced_node(traced)
+        while node and _name(node) in _CASTS and _storage(node) not in self._writers:
+            node = node.all_input_nodes[0]
+        return node is not None and node.op == "get_attr" and traced_constant(node) is plain
+
     def _ancestors(self, nodes: Iterable[fx.Node | None]) -> Collection[fx.Node]:
         pending, seen = list(nodes), set[fx.Node]()
         while pending:
             if (node := pending.pop()) is not None and node not in seen:
                 seen.add(node)
-                pending += [*self._writers.get(_storage(node), ()), *_values_read(node)]
+                pending += [*self._writers.get(_storage(node), ()), *values_read(_name(node), node.all_input_nodes)]
         return seen
 
     def _varies(self, node: fx.Node) -> bool:
@@ -68,9 +76,8 @@ def _floats(node: fx.Node) -> list[float]:
     return [each for each in (*node.args, *node.kwargs.values()) if type(each) is float]
 
 
-def _values_read(node: fx.Node) -> Sequence[fx.Node]:
-    name = schema_of(node.target).name.removeprefix("aten::") if isinstance(node.target, OpOverload) else ""
-    return values_read(name, node.all_input_nodes)
+def _name(node: fx.Node) -> str:
+    return schema_of(node.target).name.removeprefix("aten::") if isinstance(node.target, OpOverload) else ""
 
 
 def values_read(name: str, operands: Sequence[T]) -> Sequence[T]:

@@ -1,6 +1,7 @@
 """Finds what a traced forward pass changes outside its tensors, and makes writes of that."""
 
 import contextlib
+import math
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from stageplan.capture.task import MethodLoss, Task
 from stageplan.capture.tracing.call_log import Answer, logged
 from stageplan.capture.tracing.constness import Constness, Recipe
 from stageplan.errors import CaptureError
+from stageplan.limits import MOST_COMPARED_BYTES
 from stageplan.torch_internals import FakeTensor, own_tensors, untraced
 
 _TRACED = (FakeTensor, Answer, *SYMBOLIC)
@@ -85,6 +87,8 @@ class _Sorter:
     def sort(self, changes: Mapping[Place, tuple[Any, Any]]) -> None:
         kept, made_up = self._rebuilder(self._without_values), self._rebuilder(_made_up)
         for place, (old, new) in changes.items():
+            if isinstance(new, FakeTensor) and self._constness.is_cast_of(new, old):
+                continue  # as in `self.weights = self.weights.to(x)`, which the graph repeats in each call
             self._name, new = self._reads.name_of(place), Removed if new is ABSENT else new
             traced = self._leaves(new, _TRACED)
             tensors = [each for each in traced if torch.is_tensor(each)]
@@ -148,7 +152,9 @@ class _Sorter:
 
 def _made_up(traced: Any) -> Any:
     if isinstance(traced, torch.Tensor):
-        return torch.zeros((), dtype=traced.dtype).expand([_made_up(size) for size in traced.shape])
+        shape = [_made_up(size) for size in traced.shape]
+        is_small = math.prod(shape) * traced.dtype.itemsize <= MOST_COMPARED_BYTES
+        return torch.zeros(shape if is_small else (), dtype=traced.dtype, device="cpu").expand(shape)
     return traced.node.hint if isinstance(traced, SYMBOLIC) else traced
 
 
