@@ -32,7 +32,7 @@ def assert_near(found, expected, what, floor=0.0):
     assert found.shape == expected.shape, what
     found, expected = found.cpu(), expected.cpu()
     if expected.numel():
-        error, size = (found.double() - expected.double()).abs().max(), expected.abs().max()
+        error, size = (found.double() - expected.double()).abs().max(), expected.double().abs().max()
         assert error <= TOLERANCE * max(size, floor), f"{what} is off by {error:.3g} of {size:.3g}"
 
 
