@@ -16,7 +16,7 @@ the new value of a *tallied* buffer, which follows from sums or extremes over th
 """
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
@@ -117,10 +117,14 @@ def for_whole_batch(graph: Graph, sizes: Sizes, exactness: Exactness, probe: Pro
     rows, is_scored = follow_rows(graph, None if exactness == "nowhere" else probe), "loss" in graph.outputs
     early = {n: value for n, value in graph.outputs.items() if n.startswith(CHECK) and value not in graph.staged}
     checks = graph.pruned(outputs=early, updates={})
-    if rows.probed or rows.mixing:
-        graph = _with_verdicts(graph, rows, early)
-        rows = follow_rows(graph)
-    averaged = dataclasses.replace(_for_pieces(graph, rows, is_scored, checks), may_average=exactness != "everywhere")
+    if rows.probed:
+        marked = (dataclasses.replace(op, rule=rows.probed.get(op, op.rule)) for op in graph.operators)
+        rows = follow_rows(graph := dataclasses.replace(graph, operators=tuple(marked)))
+    averaged = _for_pieces(graph, rows, is_scored, checks)
+    if mixing_checks := [name for name, value in early.items() if _follows_from(graph, value, averaged.mixing)]:
+        graph = graph.pruned(outputs={n: value for n, value in graph.outputs.items() if n not in mixing_checks})
+        averaged = _for_pieces(graph, rows := follow_rows(graph), is_scored, checks)  # they run before the step anyway
+    averaged = dataclasses.replace(averaged, may_average=exactness != "everywhere")
     if exactness == "nowhere" or not averaged.mixing:
         return averaged
     if not graph.is_open and (cut := cut_off_tail(graph, rows, averaged.mixing, _Rewriter(graph, rows).adds_up, sizes)):
@@ -130,13 +134,8 @@ def for_whole_batch(graph: Graph, sizes: Sizes, exactness: Exactness, probe: Pro
     return averaged if averaged.may_average else _with_rows_joined(graph, rows, averaged) or averaged
 
 
-def _with_verdicts(graph: Graph, rows: Rows, early: Mapping[str, Value]) -> Graph:
-    """The probed operators get a mark. A check that is made before the step is not repeated if it would mix rows."""
-    mixing = set(rows.mixing)
-    repeated = {name for name, value in early.items() if not mixing.isdisjoint(graph.ancestors([value]))}
-    marked = (dataclasses.replace(op, rule=rows.probed[op]) if op in rows.probed else op for op in graph.operators)
-    outputs = {name: value for name, value in graph.outputs.items() if name not in repeated}
-    return graph.pruned(operators=tuple(marked), outputs=outputs)
+def _follows_from(graph: Graph, value: Value, operators: Collection[Operator]) -> bool:
+    return bool(operators) and not set(operators).isdisjoint(graph.ancestors([value]))
 
 
 def _with_rows_joined(graph: Graph, rows: Rows, averaged: WholeBatch) -> WholeBatch | None:

@@ -185,6 +185,8 @@ def test_neftunes_noise_has_its_size_at_each_length(ranks, layout):
         parallel = sp.parallelize(
             model, {"input_ids": ids, "output_hidden_states": True}, target=ids, loss_fn=loss_fn, layout=layout
         )
+        for _ in range(2):  # transformers installs its hooks in the first call
+            parallel.step({"input_ids": ids, "output_hidden_states": True}, ids)
         with counting_captures() as captures:
             for length in (48, 24):
                 parallel.step({"input_ids": ids[:, :length], "output_hidden_states": True}, ids[:, :length])

@@ -161,3 +161,18 @@ def test_every_call_of_an_embedding_has_its_ids_checked(ranks):
         pair.step((ids, ids))
 
     ranks(2).run(case)
+
+
+def test_a_check_of_the_batch_that_compares_rows_costs_no_microbatches(ranks):
+    def forward(model, x):
+        if (x.flip(0) == x).all():
+            raise ValueError
+        return model.layer(x).square().mean()
+
+    def case():
+        pair = Pair(lambda: Calling(forward, layer=Layer()), X, PIECES)
+        pair.step(X)
+        with pytest.raises(sp.InputError, match="flip"):
+            pair.parallel.step(torch.ones_like(X))
+
+    ranks(2).run(case)
