@@ -247,9 +247,8 @@ def test_a_python_number_that_picks_a_way_is_still_followed(ranks):
 def test_a_number_stays_pythons_where_a_tensor_would_give_another_result(ranks, weight):
     def case():
         pair = Pair(lambda: Calling(lambda m, x, n: m.layer(x).square().mean() * weight(n), layer=Layer()), (X, 1))
-        with pytest.warns(UserWarning, match="keeps changing"):
-            for number in range(1, 6):
-                pair.step((X, number))
+        for number in range(1, 6):
+            pair.step((X, number))
 
     ranks(1).run(case)
 

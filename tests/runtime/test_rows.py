@@ -172,7 +172,7 @@ def test_a_check_of_the_batch_that_compares_rows_costs_no_microbatches(ranks):
     def case():
         pair = Pair(lambda: Calling(forward, layer=Layer()), X, PIECES)
         pair.step(X)
-        with pytest.raises(sp.InputError, match="flip"):
+        with pytest.raises(sp.InputError, match="own check fails"):
             pair.parallel.step(torch.ones_like(X))
 
     ranks(2).run(case)
