@@ -143,12 +143,15 @@ class Reads:
         """Of the user's own counters and generators of random numbers, other than torch's."""
         return {path: state() for path, state in self._generators.items()}
 
-    def items_by_place(self) -> dict[Place, Any]:
-        """What is now in every slot that is watched."""
-        found = {Place(path): slot.get() for path, slot in self._slots.items()}
-        for path, (items, watched) in self._tables.items():
-            found |= {Place(path, (key,)): item for key, item in items.items() if watched is None or key in watched}
-        return found
+    def contents(self) -> tuple[dict[str, Any], dict[str, dict[Any, Any]]]:
+        """What is now in every slot that is watched, and a copy of every table that is, by their paths."""
+        tables = {
+            path: dict(items.items())
+            if watched is None
+            else {key: item for key, item in items.items() if key in watched}
+            for path, (items, watched) in self._tables.items()
+        }
+        return {path: slot.get() for path, slot in self._slots.items()}, tables
 
     def slot(self, place: Place) -> Slot:
         return key_slot(self._tables[place.path].items, *place.key) if place.key else self._slots[place.path]

@@ -10,7 +10,7 @@ import copy
 import enum
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -95,12 +95,16 @@ class Snapshot:
     """What every watched slot holds now."""
 
     def __init__(self, reads: Reads) -> None:
-        self._reads, self._items = reads, reads.items_by_place()
+        self._reads, (self._slots, self._tables) = reads, reads.contents()
 
     def changes(self) -> Mapping[Place, tuple[Any, Any]]:
         """Since then: the old item and the new."""
-        old, new = self._items, self._reads.items_by_place()
-        pairs = {place: (old.get(place, ABSENT), new.get(place, ABSENT)) for place in {**old, **new}}
+        slots, tables = self._reads.contents()
+        pairs = {Place(path): (self._slots[path], new) for path, new in slots.items()}
+        for path, new in tables.items():
+            old = self._tables[path]
+            if (old or new) and not (_are_same(old, new) and _are_same(old.values(), new.values())):
+                pairs |= {Place(path, (key,)): (old.get(key, ABSENT), new.get(key, ABSENT)) for key in {**old, **new}}
         return {place: pair for place, pair in pairs.items() if not _is_same(*pair)}
 
     def restore(self) -> None:
@@ -117,7 +121,11 @@ def restoring(reads: Reads) -> Iterator[Snapshot]:
         snapshot.restore()
 
 
+def _are_same(old: Collection[Any], new: Collection[Any]) -> bool:
+    return len(old) == len(new) and all(map(operator.is_, old, new))
+
+
 def _is_same(old: Any, new: Any) -> bool:
     if type(old) is Items:
-        return len(old) == len(new) and all(map(operator.is_, old, new))
+        return _are_same(old, new)
     return old is new or (type(old) is type(new) and type(old) in (int, float, str, bytes) and old == new)
