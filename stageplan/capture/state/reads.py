@@ -146,9 +146,7 @@ class Reads:
     def contents(self) -> tuple[dict[str, Any], dict[str, dict[Any, Any]]]:
         """What is now in every slot that is watched, and a copy of every table that is, by their paths."""
         tables = {
-            path: dict(items.items())
-            if watched is None
-            else {key: item for key, item in items.items() if key in watched}
+            path: {key: item for key, item in items.items() if watched is None or key in watched}
             for path, (items, watched) in self._tables.items()
         }
         return {path: slot.get() for path, slot in self._slots.items()}, tables
