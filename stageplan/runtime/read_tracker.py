@@ -141,11 +141,10 @@ class ReadTracker:
 
     def still_holds(self, origin: Origin) -> bool:
         """Whether a capture in the present state gives the same graph as it did."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # the first capture has given them
-            found = origin.capture(dataclasses.replace(self.task, variables=()))
         try:
-            found = self._generalised(origin.capture, found, origin.variables)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # the first capture has given them
+                found = origin.capture(dataclasses.replace(self.task, variables=origin.variables))
         except NoVariables:
             return False
         return found.essence() == origin.essence
