@@ -172,6 +172,7 @@ def test_keywords_arrive_in_the_order_in_which_they_were_given(ranks):
 def test_an_autocast_around_a_step_gets_a_warning(ranks):
     def case():
         pair = Pair(Tunable, X, DATA)
+        pair.change(CHANGES[0])  # so that it is captured under the autocast too
         with pytest.warns(UserWarning, match="autocast around step"), torch.autocast("cpu"):
             loss = pair.parallel.step(X)
         assert_near(loss, pair.reference(X).detach(), "the loss")

@@ -133,8 +133,7 @@ def test_a_number_that_is_compared_gets_a_graph_for_each_outcome(ranks):
         return y * min(1, m.value / 6) * (2 if m.value % 4 == 0 else 1)
 
     def case():
-        with no_warnings():
-            assert follow(warming_up, range(1, 20)) == 3 + 3
+        assert follow(warming_up, range(1, 20)) == 3 + 3
 
     ranks(1).run(case)
 

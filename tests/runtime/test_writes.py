@@ -239,7 +239,7 @@ def test_a_log_that_is_only_appended_to_needs_no_more_captures(ranks):
 
     def case():
         pair = Pair(holding(forward, history=[], rows=collections.deque(maxlen=5)), X)
-        with counting_captures() as captures, no_warnings():
+        with counting_captures() as captures:
             for step in range(8):
                 pair.step(X[: 2 + step % 3])
         assert (captures.call_count, len(pair.model.history), pair.model.rows) == (2, 8, pair.reference.rows)

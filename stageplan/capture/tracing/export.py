@@ -221,6 +221,7 @@ def _export(
         prepared(task.model, mode, fakes),
         marking(functions) as calls,
         torch.set_grad_enabled(request.with_gradients),
+        torch.autocast(device.type, enabled=False),  # the caller's is not the model's own
         without_stack_traces(),
     ):
         module = _Traced(request, fakes, notes, repeats)
