@@ -42,6 +42,7 @@ def test_srun_forms_one_job_or_says_that_it_did_not(ranks):
     tasks = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_NTASKS": "2", "SLURM_STEP_NUM_NODES": "1"}
 
     def apart():
+        dist.barrier()  # or one rank might end the group while the other is still connecting
         with pytest.raises(sp.InputError, match=r"srun has started 2 tasks.*MASTER_ADDR.*WORLD_SIZE=1"):
             started_with(tasks)
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -51,6 +52,7 @@ def test_srun_forms_one_job_or_says_that_it_did_not(ranks):
             return started_with(tasks | {"WORLD_SIZE": "1"})
 
     def together():
+        dist.barrier()
         with no_warnings():
             return started_with(tasks | address)
 
