@@ -22,7 +22,9 @@ from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.tracing.watcher import TooLarge, check_size
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
-from stageplan.ir.graph import CHECK, Graph, Sizes, Value
+from stageplan.ir.graph import Graph
+from stageplan.ir.outputs import Output, Role
+from stageplan.ir.values import Sizes, Value
 from stageplan.limits import MOST_MODULES
 from stageplan.passes.canonicalize import canonicalize, without_detaches
 from stageplan.passes.context_parallel import SplitPositions, split_positions
@@ -51,7 +53,7 @@ class Capture:
     """The spans of the masks that attention does without, and the pattern that they must have."""
     fused_orders: Mapping[str, FusedOrder]
     module_classes: Mapping[str, str]
-    output_names: Sequence[str]
+    metrics: Sequence[Output]
     """In the user's order."""
     output_form: OutputForm | None
     sources: Mapping[Value, Source]
@@ -132,14 +134,14 @@ class Capture:
 
 
 def _fingerprint(graph: Graph) -> str:
-    named = {**graph.inputs, **graph.buffers, **graph.parameters}
+    named = dict([*graph.inputs.items(), *graph.buffers.items(), *graph.parameters.items()])
     values = [*named.values(), *graph.constants, *graph.producers]
     numbers = {value: number for number, value in enumerate(values)}
     # Only blocks depend on scopes. Elsewhere the numbers of a module's calls may follow the order of a set.
     calls = [(describe_call(op, numbers), op.scope if op.output in graph.staged else ()) for op in graph.operators]
     ends = (*graph.outputs.items(), *graph.updates.items())
-    results = [(CHECK if name.startswith(CHECK) else name, numbers[value]) for name, value in ends]  # without a path
-    leaves = sorted(graph.trainable) + sorted(graph.gradient_inputs)
+    results = [(name, numbers[value]) for name, value in ends]
+    leaves = sorted(graph.trainable) + sorted(map(repr, graph.gradient_inputs))
     return digest(list(named), [(v.shape, v.dtype) for v in values], calls, results, leaves)
 
 
@@ -195,7 +197,7 @@ def capture(
         dropped_masks=dropped_masks,
         fused_orders=fused_orders,
         module_classes=converted.classes,
-        output_names=traced.output_names,
+        metrics=[output for output in traced.outputs if output.role is Role.METRIC],
         output_form=traced.output_form,
         sources=sources,
         fixed_tensors=fixed,

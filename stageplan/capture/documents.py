@@ -11,11 +11,13 @@ import torch
 from stageplan.capture.batch import BORDER_KEYS, Batch
 from stageplan.errors import CaptureError
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import CHECK, Graph, Operator, Sizes, Value, aten
-from stageplan.ir.operators import ATTENTION, MASKED_ATTENTION
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.outputs import Output, Role
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes, Value
 from stageplan.passes.context_parallel import split_positions
 
-_ATTENTIONS = (ATTENTION, MASKED_ATTENTION)
 _LEAK = (
     "position_ids, which pack several documents into a row. FlashAttention would keep them apart, but with these "
     "inputs the model's mask does not. Leave out attention_mask, or give each document a row of its own."
@@ -46,23 +48,19 @@ def keeping_documents_apart(graph: Graph, batch: Batch, sizes: Sizes, asks_for_f
 def _first_mixer(graph: Graph, sizes: Sizes) -> Operator | None:
     """Other than attention, in any spelling. A slice or a shift outside the layers belongs to the loss."""
     mixers = split_positions(graph, sizes).mixers
-    attending = {operator.scope for operator in mixers if operator.name in _ATTENTIONS or "softmax" in operator.name}
+    attending = {operator.scope for operator in mixers if operator.is_a(Trait.ATTENTION) or "softmax" in operator.name}
 
     def counts(operator: Operator) -> bool:
         is_in_a_layer = any(part.isdigit() for part in operator.module.split("."))
         has_weights = any(value in graph.parameter_names for value in operator.inputs)
-        is_convolution = operator.name.startswith("conv")
-        return is_convolution or (operator.scope not in attending and (is_in_a_layer or has_weights))
+        return operator.is_a(Trait.CONVOLUTION) or (operator.scope not in attending and (is_in_a_layer or has_weights))
 
     return next(filter(counts, mixers), None)
 
 
 def _masks_follow(graph: Graph, positions: Value) -> bool:
-    derived = {positions}
-    for operator in graph.operators:
-        if operator.output not in graph.staged and not derived.isdisjoint(operator.inputs):
-            derived.update(operator.outputs)
-    calls = [operator for operator in graph.operators if operator.name in _ATTENTIONS]
+    derived = graph.reached_from([positions]) - graph.staged
+    calls = [operator for operator in graph.operators if operator.is_a(Trait.ATTENTION)]
     return bool(calls) and all(not derived.isdisjoint(call.inputs) for call in calls)
 
 
@@ -76,5 +74,5 @@ def _with_check_of_packing(graph: Graph, positions: Value) -> Graph:
     if (mask := graph.inputs.get("attention_mask")) is not None:
         is_full = builder.emit(aten.all.default, (), torch.bool, builder.cast(mask, torch.bool))
         fails = builder.emit_like(aten.logical_and.default, fails, is_full)
-    outputs = {**graph.outputs, f"{CHECK}{len(graph.outputs)}:{_LEAK}": fails}
+    outputs = {**graph.outputs, Output(Role.CHECK, len(graph.outputs), _LEAK): fails}
     return dataclasses.replace(graph, operators=(*builder.operators, *graph.operators), outputs=outputs)

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 import torch
 
 from stageplan.ir.blocks import describe_call
-from stageplan.ir.graph import ROWS, Graph, Operator, Sizes, Value
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import ROWS, Sizes, Value
 from stageplan.passes.rows import Probed, RowDim
 from stageplan.regions.rows import unfold_rows
 from stageplan.torch_internals import seeded_generator

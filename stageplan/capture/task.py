@@ -11,12 +11,12 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
+from stageplan.ir.outputs import LOSS, Output, Results, Role
 from stageplan.passes.whole_batch import Exactness
 from stageplan.torch_internals import own_tensors, pytree
 
 Mode = Literal["train", "evaluate", "predict", "call"]
 """In a `call` the model stays in the mode that it is in, and the user differentiates its outputs."""
-METRIC = "metric:"
 _FOR_TRACING: Mapping[str, tuple[tuple[object, ...], object]] = {
     "use_cache": ((True,), False),
     "_experts_implementation_internal": (("eager", "batched_mm", "deepgemm", "sonicmoe"), "grouped_mm"),
@@ -107,8 +107,8 @@ class Task:
         output = self.model(**inputs) if isinstance(inputs, dict) else self.model(*inputs)
         return cast_floats(output, self.mp_policy.output_dtype if self.mp_policy else None), target
 
-    def score(self, output: Any, target: Any) -> dict[str, torch.Tensor]:
-        """The loss and the metrics, by their names in the graph."""
+    def score(self, output: Any, target: Any) -> Results:
+        """The loss and the metrics."""
         metrics: Mapping[str, Any] = {}
         if self.loss_fn is not None:
             loss = self.loss_fn(output, target)
@@ -124,10 +124,11 @@ class Task:
                 f"The model gives no scalar loss (found {found}). Pass its labels among the inputs, "
                 "or pass loss_fn and target."
             )
-        scores = {"loss": loss.reshape(())}
+        scores = {LOSS: loss.reshape(())}
         for name, metric in metrics.items():
-            scores[f"{METRIC}{name}"] = metric if isinstance(metric, torch.Tensor) else torch.full((), metric)
-            if scores[f"{METRIC}{name}"].ndim:
+            metric = metric if isinstance(metric, torch.Tensor) else torch.full((), metric)
+            scores[Output(Role.METRIC, str(name))] = metric
+            if metric.ndim:
                 raise CaptureError(f"The metric {name!r} must be a scalar.")
         return scores
 

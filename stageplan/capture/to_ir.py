@@ -21,7 +21,10 @@ from stageplan.capture.tracing.repeated_layers import ESCAPE, REPEAT, TraceEvery
 from stageplan.capture.tracing.watcher import check_size
 from stageplan.errors import CaptureError
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import CallSite, Graph, Operator, Value, aten, bind, carried_gradients, leaves, map_leaves
+from stageplan.ir.graph import Graph, carried_gradients
+from stageplan.ir.operator import CallSite, Operator, aten, bind
+from stageplan.ir.outputs import Input
+from stageplan.ir.values import Value, leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.passes.selections import mask_of
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
@@ -53,7 +56,9 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     program, model = trace.program, task.model
     placeholders = list(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs))
     symbols = Symbols([node.meta["val"] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT], batch)
-    inputs = {name: Value(symbols.domain.shapes[name], tensor.dtype) for name, tensor in batch.tensors.items()}
+    inputs: dict[Input, Value] = {
+        name: Value(symbols.domain.shapes[name], tensor.dtype) for name, tensor in batch.tensors.items()
+    }
     held: dict[torch.Tensor, Value] = {p: Value(tuple(p.shape), task.compute_dtype(p)) for p in model.parameters()}
     held |= {buffer: Value(tuple(buffer.shape), buffer.dtype) for buffer in model.buffers()}
 
@@ -81,7 +86,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
     graph = Graph(
         tuple(converter.operators),
         inputs,
-        outputs=dict(zip(trace.output_names, results, strict=True)),
+        outputs=dict(zip(trace.outputs, results, strict=True)),
         parameters={name: held[parameter] for name, parameter in model.named_parameters()},
         trainable=frozenset(name for name, parameter in model.named_parameters() if parameter.requires_grad),
         buffers={name: held[buffer] for name, buffer in model.named_buffers()},

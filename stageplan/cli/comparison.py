@@ -22,6 +22,7 @@ from stageplan.capture.task import (
 )
 from stageplan.cli.check_models import Subject
 from stageplan.cluster.cluster import Cluster, detected
+from stageplan.ir.outputs import LOSS
 from stageplan.lower.program import Program
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
@@ -81,7 +82,7 @@ class Comparison:
         device, loss_fn = self._job.device, self._task.loss_fn
         task = Task(model, copy.deepcopy(loss_fn).to(device) if isinstance(loss_fn, nn.Module) else loss_fn)
         tensors = cast_floats({name: tensor.to(device) for name, tensor in self._batch.tensors.items()}, dtype)
-        loss = task.score(*task.call(self._batch, tensors))["loss"]
+        loss = task.score(*task.call(self._batch, tensors))[LOSS]
         loss.backward()
         return loss
 

@@ -129,13 +129,8 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
 
 def _shifts_labels(graph: Graph) -> bool:
     """Whether the model drops each row's first label. One that does not would learn to copy its input."""
-    of_labels = {graph.inputs["labels"]}
-    for operator in graph.operators:
-        if operator.output not in graph.staged and not of_labels.isdisjoint(operator.inputs):
-            if operator.name in ("slice", "narrow", "roll"):
-                return True
-            of_labels.update(operator.outputs)
-    return False
+    users = graph.descendants([graph.inputs["labels"]])
+    return any(user.is_a("slice", "narrow", "roll") and user.output not in graph.staged for user in users)
 
 
 def _if_it_has(name: str, files: str) -> str | None:

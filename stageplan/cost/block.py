@@ -8,7 +8,9 @@ from stageplan.cost.cost_graph import CostGraph, Edge, Endpoint, Option, SavedTe
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.operator import OperatorCosts
 from stageplan.ir.blocks import Block
-from stageplan.ir.graph import Operator, Value
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import REGATHERED, Move, ShardType, is_kept_split
 from stageplan.sharding.values import effective, moves
@@ -22,19 +24,18 @@ def block_cost_graph(
 
 def repriced(
     known: CostGraph,
-    name: str,
     costs: OperatorCosts,
     block: Block,
     strategies_of: Callable[[Operator], Sequence[Strategy]],
     compiled: bool,
 ) -> CostGraph:
-    """From the block's cost graph under other `costs`, where those differ only for the operators of this name."""
-    if all(operator.name != name for operator in block.operators):
+    """From the block's cost graph under other `costs`, where those differ only for routed operators."""
+    if not any(operator.is_a(Trait.ROUTED) for operator in block.operators):
         return known
     choices, recomputed = list(known.choices), _recomputed_operators(costs, block)
     fusion = Fusion(costs.graph, block) if compiled else None
     for at, operator in enumerate(block.operators, known.inputs + known.outputs):
-        if operator.name == name:
+        if operator.is_a(Trait.ROUTED):
             choices[at] = [costs.option(operator, s, operator in recomputed, fusion) for s in strategies_of(operator)]
     return dataclasses.replace(known, choices=choices)
 

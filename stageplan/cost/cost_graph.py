@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stageplan.cost.cost import Cost, least, most, total
-from stageplan.ir.graph import Value
+from stageplan.ir.values import Value
 from stageplan.sharding.types import ShardType, is_kept_split
 
 Issued = tuple[str, str, int]

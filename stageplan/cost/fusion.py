@@ -7,15 +7,19 @@ from collections.abc import Iterator
 
 from stageplan.ir.blocks import Block
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph, Operator, Value
-from stageplan.ir.operators import is_product
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value
 
 
 class Fusion:
     def __init__(self, graph: Graph, block: Block) -> None:
         self._graph, self._block = graph, block
         self._own = set(block.operators)
-        self.fused = {op for op in block.operators if not is_product(op) and not isinstance(op.target, FunctionCall)}
+        self.fused = {
+            op for op in block.operators if not op.is_a(Trait.PRODUCT) and not isinstance(op.target, FunctionCall)
+        }
 
     def _maker(self, value: Value) -> Operator | None:
         """The fused operator that computes the value, or the value that it is a view of."""

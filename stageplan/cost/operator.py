@@ -16,16 +16,17 @@ from stageplan.cost.kernels import kernel_seconds, tiled_flops
 from stageplan.cost.profiles import Profile
 from stageplan.cost.region import exchanges, region_cost
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph, Operator, Sizes, Value
-from stageplan.ir.operators import ATTENTION, MATRIX_PRODUCTS, deferrable_weight, is_product
+from stageplan.ir.deferral import deferrable_weight
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import AxisName, Region, Site
+from stageplan.ir.traits import SDPA, Trait
+from stageplan.ir.values import Sizes, Value
 from stageplan.regions.attention.copies import attention_bytes
 from stageplan.sharding.rules.attention import AttentionKernel
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape
 from stageplan.sharding.values import resting_types
-
-_LOOKUPS = ("embedding", "index", "index_select", "gather")  # these read only what they return
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,7 @@ class _LocalCall:
 
     def as_kernel(self) -> Option:
         operator, profile = self._operator, self._profile
-        is_matrix_product = operator.name in MATRIX_PRODUCTS and profile.forward_flops and len(operator.inputs) > 1
+        is_matrix_product = operator.is_a(Trait.MATRIX_PRODUCT) and profile.forward_flops and len(operator.inputs) > 1
         kernels = self._product_kernels() if is_matrix_product else self._other_kernels()
         issued = self._statistics_gather()
         gather = sum(self._costs.model_axis.seconds(Move.ALL_GATHER, size) for _, _, size in issued)
@@ -192,14 +193,14 @@ class _LocalCall:
 
         # A fused kernel computes again what it would have saved, unless that is random.
         saved_bytes = 0.0 if self._is_fused and not operator.is_random else profile.own_saved_bytes * self._share
-        is_kept = is_product(operator) and (self._is_recomputed or not self._fusion)
+        is_kept = operator.is_a(Trait.PRODUCT) and (self._is_recomputed or not self._fusion)
         cost = Cost(
             forward,
             kernels.backward + self._adding_seconds,
             weight=kernels.weight,
             model_axis=gather,
             full_recompute=again,
-            selective_recompute=0.0 if is_product(operator) else again,
+            selective_recompute=0.0 if operator.is_a(Trait.PRODUCT) else again,
             saved=saved_bytes,
             products=self._tensors[-1].local_bytes + saved_bytes if is_kept else 0.0,
             deferred=kernels.deferred,
@@ -291,14 +292,14 @@ class _LocalCall:
         if not moved:  # it lies wholly inside a fused kernel
             return Cost()
         own_bytes = 0 if self._is_fused else profile.own_saved_bytes * share
-        if operator.name in _LOOKUPS:
+        if operator.is_a(Trait.LOOKUP):
             forward_bytes: float = 2 * self._tensors[-1].local_bytes
         else:
             forward_bytes = sum(tensor.local_bytes for tensor in moved) + own_bytes
         backward_bytes: float = sum(t.local_bytes for t in moved if t.value in self._graph.differentiable)
         if profile.saved or own_bytes or self._is_fused:  # the backward reads the forward's tensors again
             backward_bytes += forward_bytes
-        if isinstance(operator.target, FunctionCall) or operator.name == ATTENTION:  # these may be many kernels
+        if isinstance(operator.target, FunctionCall) or operator.name == SDPA:  # these may be many kernels
             forward_bytes = max(forward_bytes, profile.forward_bytes * share)
             backward_bytes = max(backward_bytes, profile.backward_bytes * share)
         work, dtype = share, self._dtype

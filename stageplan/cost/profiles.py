@@ -11,9 +11,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stageplan.cluster.cluster import Device
 from stageplan.ir.blocks import Block, describe_call
-from stageplan.ir.graph import BATCH_ROWS, ROWS, Graph, Operator, Sizes
-from stageplan.ir.operators import ATTENTION, GROUPED_PRODUCTS, is_product
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Region, Site
+from stageplan.ir.traits import SDPA, Trait, traits_of
+from stageplan.ir.values import BATCH_ROWS, ROWS, Sizes
 from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel
 from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id
 
@@ -72,7 +74,7 @@ class Profiles:
             kinds.setdefault(block.kind, []).append(block)
         for equal in kinds.values():
             for operator in equal[0].operators:
-                if operator.name == ATTENTION:
+                if operator.name == SDPA:
                     needs = self._needing_gradients(operator)
                     forward = _fused_attention(None, operator, needs, self._sizes.with_rows(rows)).forward_flops
                     flops += len(equal) * forward * (3 if any(needs) else 1)
@@ -94,7 +96,7 @@ def profiler(
     kernel = None
     if isinstance(operator.target, Region):
         return lambda rows: _region_profile(operator, trained, sizes.with_rows(rows).with_ranks(sizes.context_ranks, 1))
-    if operator.name == ATTENTION:
+    if operator.name == SDPA:
         kernel = attention_kernel(operator, sizes, device.kind == "cpu", "attn_mask" in trained)
     measure = _run if kernel in (None, AttentionKernel.QUADRATIC) else functools.partial(_fused_attention, kernel)
     try:
@@ -141,7 +143,7 @@ class _Traffic(TorchDispatchMode):
         )
         known = set(map(storage_id, given))
         made = [tensor.untyped_storage() for tensor in results if storage_id(tensor) not in known]
-        if made or torch.Tag.pointwise in func.tags:
+        if made or (not func.is_view and Trait.ELEMENTWISE in traits_of(func)):
             self.moved_bytes += sum(tensor.nbytes for tensor in (*given, *results))
         self._made.update(made)
         self._peak_bytes = max(self._peak_bytes, self._live_bytes())
@@ -164,7 +166,7 @@ def _run(operator: Operator, differentiable: Sequence[bool], sizes: Sizes) -> Pr
         with _Traffic() as backward:
             _gradients = roots and torch.autograd.grad(roots, leaves, seeds, allow_unused=True)  # no temporaries
         backward_flops = counter.get_total_flops() - forward_flops
-    if operator.name in GROUPED_PRODUCTS:
+    if operator.is_a(Trait.GROUPED_PRODUCT):
         forward_flops = _grouped_flops(inputs[0].shape, inputs[1].shape)
         backward_flops = forward_flops * sum(differentiable[:2])
     storages = {storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in kept}
@@ -182,7 +184,7 @@ def _run(operator: Operator, differentiable: Sequence[bool], sizes: Sizes) -> Pr
 
 def _autocast(operator: Operator, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """The casts of a product's factors in an autocast region, which torch does not make of meta tensors."""
-    if not operator.autocast or not is_product(operator):
+    if not operator.autocast or not operator.is_a(Trait.PRODUCT):
         return inputs
     return [tensor.to(operator.autocast) if tensor.is_floating_point() else tensor for tensor in inputs]
 

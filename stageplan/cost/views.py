@@ -3,8 +3,10 @@
 import torch
 
 from stageplan.ir.blocks import Block
-from stageplan.ir.graph import Operator, Sizes, Value
-from stageplan.ir.operators import ATTENTION, MASKED_ATTENTION
+from stageplan.ir.operator import Operator
+from stageplan.ir.region import Region
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes, Value
 from stageplan.torch_internals import storage_id
 
 _META = torch.device("meta")
@@ -29,10 +31,11 @@ def views(block: Block, sizes: Sizes) -> set[Operator]:
             tensors.update(zip(operator.outputs, outputs))
             if storage_id(outputs[0]) == storage_id(inputs[0]):
                 found.add(operator)
-        elif operator.name == MASKED_ATTENTION:
-            rows, heads, length, size = sizes.shape(operator.output)
-            tensors[operator.output] = tensor(Value((rows, length, heads, size), operator.output.dtype)).transpose(1, 2)
-        elif operator.name in (ATTENTION, "to") or torch.Tag.pointwise in getattr(operator.target, "tags", ()):
+        elif isinstance(operator.target, Region):
+            if order := operator.target.dim_order:
+                result = tensor(operator.output)
+                tensors[operator.output] = torch.empty_permuted(result.shape, order, dtype=result.dtype, device=_META)
+        elif operator.is_a(Trait.ATTENTION, Trait.ELEMENTWISE):
             output = operator.output
             if like := next((value for value in operator.inputs if value.shape == output.shape), None):
                 tensors[output] = torch.empty_like(tensor(like), dtype=output.dtype)

@@ -6,8 +6,9 @@ from stageplan.capture.capture import Capture
 from stageplan.cluster.cluster import Device
 from stageplan.cost.profiles import Profiles
 from stageplan.ir.blocks import Block
-from stageplan.ir.graph import ROWS, Graph, Sizes
-from stageplan.ir.operators import is_product
+from stageplan.ir.graph import Graph
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import ROWS, Sizes
 from stageplan.plan.plan import Work
 
 
@@ -17,7 +18,7 @@ def work_of(capture: Capture, blocks: Iterable[Block], device: Device, profiles:
     if capture.made_from:
         blocks, profiles = capture.unsplit.blocks(), None
     profiles = profiles or Profiles(graph, sizes, device)
-    widths = [(op.autocast or op.inputs[0].dtype).itemsize for op in graph.operators if is_product(op)]
+    widths = [(op.autocast or op.inputs[0].dtype).itemsize for op in graph.operators if op.is_a(Trait.PRODUCT)]
     return Work(
         flops=profiles.model_flops(blocks),
         is_16_bit=2 * sum(width <= 2 for width in widths) > len(widths),
@@ -27,7 +28,7 @@ def work_of(capture: Capture, blocks: Iterable[Block], device: Device, profiles:
 
 def length_of(graph: Graph, sizes: Sizes) -> int | None:
     """The tokens in a row: the other dimension of the largest input that is a matrix of ids or labels."""
-    inputs = (value for name, value in graph.inputs.items() if name.partition(".")[0] != "target")
+    inputs = (value for name, value in graph.inputs.items() if str(name).partition(".")[0] != "target")
     matrices = (value for value in inputs if value.ndim == 2 and not value.dtype.is_floating_point)
     lengths = (sizes(size) for value in matrices if ROWS in value.shape for size in value.shape if size != ROWS)
     return max(lengths, default=None)

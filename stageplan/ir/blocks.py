@@ -13,7 +13,10 @@ from dataclasses import dataclass
 
 import torch
 
-from stageplan.ir.graph import Graph, Operator, Sizes, Value, map_leaves
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.outputs import LOSS
+from stageplan.ir.values import Sizes, Value, map_leaves
 
 _MOST_BLOCKS_IN_A_STRETCH = 32
 
@@ -32,7 +35,7 @@ class Block:
 def make_block(graph: Graph, name: str, operators: Sequence[Operator], outputs: Collection[Value] = ()) -> Block:
     """A block whose outputs are `outputs`, or else the values that the rest of the graph needs."""
     own, made = set(operators), [value for operator in operators for value in operator.outputs]
-    results = {*graph.outputs.values(), *graph.updates.values()}
+    results = graph.results
     used = [value for operator in operators for value in operator.inputs]
     inputs = tuple(value for value in dict.fromkeys([*used, *outputs]) if graph.producers.get(value) not in own)
     outputs = outputs or [v for v in made if v in results or not own.issuperset(graph.consumers.get(v, ()))]
@@ -171,7 +174,7 @@ def crossing_values(graph: Graph, blocks: Sequence[Block]) -> list[list[Value]]:
     """
     last_use = {value: at for at, block in enumerate(blocks) for value in block.inputs}
     if not graph.is_open:
-        is_trained, loss = bool(graph.differentiable), graph.outputs.get("loss")
+        is_trained, loss = bool(graph.differentiable), graph.outputs.get(LOSS)
         last_use |= {value: len(blocks) for value in graph.ends if is_trained or value is not loss}
     crossing: list[list[Value]] = [[]]
     for at, block in enumerate(blocks):

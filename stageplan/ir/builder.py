@@ -5,17 +5,14 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.graph import CallSite, Graph, Operator, Shape, Value, aten, bind, plain
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import CallSite, Operator, aten, bind
+from stageplan.ir.patterns import Producers
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Shape, Value, plain
 
 ANY_DEVICE = torch.device("cpu")
 """Every device in a graph stands for the device of the rank that runs it."""
-
-
-def source_of(producers: dict[Value, Operator], value: Value, *names: str) -> Value:
-    """What `value` is made from, looking through operators with one of `names`."""
-    while (operator := producers.get(value)) and operator.name in names:
-        value = operator.inputs[0]
-    return value
 
 
 class Builder:
@@ -23,7 +20,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.operators: list[Operator] = []
-        self.producers: dict[Value, Operator] = {}
+        self.producers = Producers()
         self.scope: tuple[str, ...] = ()
         self.site: CallSite = ()
 
@@ -40,30 +37,10 @@ class Builder:
         """`target(value, ...)`, where the result has the shape and dtype of `value`."""
         return self.emit(target, value.shape, value.dtype, value, *args, **kwargs)
 
-    def source(self, value: Value, *names: str) -> Value:
-        return source_of(self.producers, value, *names)
-
-    def are_equal(self, first: Value, second: Value) -> bool:
-        """Whether they are computed alike, from the same values."""
-        pending, seen = [(first, second)], set[tuple[Value, Value]]()
-        while pending:
-            one, other = pair = pending.pop()
-            if one is other or pair in seen:
-                continue
-            ours, theirs = self.producers.get(one), self.producers.get(other)
-            if not ours or not theirs or ours.is_random or ours.outputs.index(one) != theirs.outputs.index(other):
-                return False
-            calls = [(op.target, op.autocast, op.with_inputs(lambda _: first).args) for op in (ours, theirs)]
-            if calls[0] != calls[1]:
-                return False
-            seen.add(pair)
-            pending += zip(ours.inputs, theirs.inputs)
-        return True
-
     def reshape(self, value: Value, shape: Shape) -> Value:
         shape = tuple(map(plain, shape))
         if value.shape != shape:
-            value = self.source(value, "reshape", "contiguous")
+            value = self.producers.source(value, "reshape", "contiguous")
         if value.shape == shape:
             return value
         return self.emit(aten.reshape.default, shape, value.dtype, value, list(shape))
@@ -138,16 +115,6 @@ def permutation(operator: Operator) -> list[int] | None:
     return None
 
 
-RESHAPES = frozenset({"reshape", "view", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze", "ravel"}) | {
-    "view_as",
-    "reshape_as",
-    *(f"atleast_{ndim}d" for ndim in (1, 2, 3)),
-}
-
-
 def is_reshape(operator: Operator) -> bool:
-    return (
-        operator.name in RESHAPES
-        and not operator.returns_sequence
-        and operator.output.dtype == operator.inputs[0].dtype
-    )
+    keeps_dtype = operator.is_a(Trait.RESHAPE) and operator.output.dtype == operator.inputs[0].dtype
+    return keeps_dtype and not operator.returns_sequence

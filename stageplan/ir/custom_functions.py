@@ -9,13 +9,13 @@ from torch import fx
 from torch.autograd import Function
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from stageplan.ir.graph import ROWS, Operator, Sizes, leaves
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait, name_of, traits_of
+from stageplan.ir.values import ROWS, Sizes, symbols_in
 from stageplan.torch_internals import OpOverload
 
-_COPIES = ("detach", "alias", "_to_copy", "clone")
-_FILLS = ("ones_like", "zeros_like", "zeros", "scalar_tensor", "masked_fill_")
 _ALONG_A_DIM = ("gather", "scatter", "scatter_", "scatter_add", "scatter_add_", "_softmax", "_log_softmax", "cumsum")
-_LINEAR_IN_ONE = (*_COPIES, "view", "t", "transpose", "expand", "sum", "neg", "mul", "mul_", "mm", "bmm")
+_BILINEAR = ("mul", "mul_", "mm", "bmm")
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def is_elementwise(call: Operator, but_for_last_dim: bool = False) -> bool:
             return but_for_last_dim and ndim == call.output.ndim and node.args[1] in (-1, ndim - 1)
         if _name(node) == "view":
             return node.meta["val"].shape == node.args[0].meta["val"].shape
-        return _name(node) in _COPIES + _FILLS or torch.Tag.pointwise in node.target.tags
+        return _is_elementwise(node)
 
     graph = _both_passes(call)
     if graph is None or not all(keeps_positions(node) for node in graph.nodes if _name(node)):
@@ -80,8 +80,7 @@ def _numbers_in(graph: fx.Graph | None) -> list[object] | None:
     """Those that elementwise operators and fills take. Sizes come in lists, or go to other operators."""
     if graph is None:
         return None
-    named = (node for node in graph.nodes if _name(node))
-    nodes = (n for n in named if torch.Tag.pointwise in n.target.tags or _name(n) in (*_FILLS, "full", "full_like"))
+    nodes = filter(_is_elementwise, graph.nodes)
     return [repr(arg) for node in nodes for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, int | float)]
 
 
@@ -97,14 +96,19 @@ def has_linear_backward(call: Operator) -> bool:
         is_linear = {"div": taken == [0], "add": taken == [0, 1], "sub": taken == [0, 1]}
         if _name(node).startswith("masked_fill"):
             is_linear[_name(node)] = taken == [0] and node.args[2] == 0
-        if not is_linear.get(_name(node), _name(node) in _LINEAR_IN_ONE and len(taken) == 1):
+        is_linear_in_one = _name(node) in _BILINEAR or Trait.LINEAR in traits_of(node.target)
+        if not is_linear.get(_name(node), is_linear_in_one and len(taken) == 1):
             return False
         gradients.add(node)
     return True
 
 
 def _name(node: fx.Node) -> str:
-    return node.target.overloadpacket.__name__ if isinstance(node.target, OpOverload) else ""
+    return name_of(node.target) if isinstance(node.target, OpOverload) else ""
+
+
+def _is_elementwise(node: fx.Node) -> bool:
+    return not traits_of(node.target).isdisjoint([Trait.ELEMENTWISE, Trait.FILL])
 
 
 def _both_passes(call: Operator, rows: int = 3, growth: int = 1) -> fx.Graph | None:
@@ -113,8 +117,8 @@ def _both_passes(call: Operator, rows: int = 3, growth: int = 1) -> fx.Graph | N
     `growth` multiplies every size of every tensor.
     """
     values, meta = (*call.inputs, *call.outputs), torch.device("meta")
-    numbers = [*(size for value in values for size in value.shape), *leaves(list(call.args.values()))]
-    sizes = Sizes({symbol: 3 for number in numbers for symbol in getattr(number, "free_symbols", ())} | {ROWS: rows})
+    symbols = symbols_in([[value.shape for value in values], list(call.args.values())])
+    sizes = Sizes(dict.fromkeys(symbols, 3) | {ROWS: rows})
     shapes = ([size if size == 1 else growth * size for size in sizes.shape(value)] for value in values)
     tensors = [torch.empty(shape, dtype=value.dtype, device=meta) for shape, value in zip(shapes, values)]
     for tensor in tensors[: len(call.inputs)]:

@@ -1,255 +1,28 @@
 """The graph: values with symbolic shapes, and the operators between them, in running order."""
 
 import dataclasses
-import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-import sympy
 import torch
 
-from stageplan.torch_internals import OpOverload, schema_of
+from stageplan.ir.operator import Operator
+from stageplan.ir.outputs import Input, Output, Role
+from stageplan.ir.patterns import Producers
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes, Value
 
-aten = torch.ops.aten
-
-Size = Any
-"""An int, or a sympy expression in the inputs' sizes."""
-Shape = tuple[Size, ...]
-
-ROWS = sympy.Symbol("rows", integer=True, positive=True)
-"""The rows that one run of the graph sees: one rank's piece of one microbatch."""
-BATCH_ROWS = sympy.Symbol("batch_rows", integer=True, positive=True)
-"""The rows of the whole batch."""
-CONTEXT_RANKS = sympy.Symbol("context_ranks", integer=True, positive=True)
-"""How many ranks share the positions of a row, in a graph that splits them."""
-EXPERT_RANKS = sympy.Symbol("expert_ranks", integer=True, positive=True)
-"""Among how many ranks a layer's experts are divided. No shape has it."""
-TO_TAIL = "to the tail:"
-"""Starts the name of an output from which the loss is computed afterwards, on the whole batch."""
-CHECK = "check:"
-"""Starts the name of an output that says whether the model's Python would have raised."""
-
-
-class CallStep(NamedTuple):
-    """One frame or loop of the user's Python, on the way to an operator."""
-
-    offset: int
-    """Of the instruction in the frame's bytecode."""
-    call: int
-    """Tells the instruction's calls apart, or is `LOOP`."""
-
-
-LOOP = 0
-CallSite = tuple[CallStep, ...]
-"""Outermost first."""
-
-
-def has_rows(size: Size) -> bool:
-    return isinstance(size, sympy.Basic) and ROWS in size.free_symbols
-
-
-def plain(size: Size) -> Size:
-    """A Python number in place of an expression without symbols."""
-    if not isinstance(size, sympy.Basic) or size.free_symbols:
-        return size
-    if size in (sympy.true, sympy.false):
-        return bool(size)
-    return int(size) if size.is_Integer else float(size)
-
-
-@dataclass(frozen=True, eq=False)
-class Value:
-    """A tensor in the graph. Two values are equal only if they are the same object."""
-
-    shape: Shape
-    dtype: torch.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-
-class Sizes:
-    """A number for each symbol."""
-
-    def __init__(self, numbers: Mapping[sympy.Symbol, int]) -> None:
-        self.numbers = {symbol: sympy.Integer(number) for symbol, number in numbers.items()}
-        self._known: dict[Size, Any] = {}
-        self._shapes: dict[Shape, tuple[int, ...]] = {}
-
-    def __call__(self, size: Size) -> Any:
-        if not isinstance(size, sympy.Basic):
-            return size
-        if size not in self._known:
-            self._known[size] = plain(sympy.sympify(size.xreplace(self.numbers)))
-        return self._known[size]
-
-    def shape(self, value: Value) -> tuple[int, ...]:
-        if value.shape not in self._shapes:
-            self._shapes[value.shape] = tuple(map(self, value.shape))
-        return self._shapes[value.shape]
-
-    def bytes(self, value: Value) -> int:
-        return math.prod(self.shape(value)) * value.dtype.itemsize
-
-    @property
-    def context_ranks(self) -> int:
-        return int(self.numbers.get(CONTEXT_RANKS, 1))
-
-    @property
-    def expert_ranks(self) -> int:
-        return int(self.numbers.get(EXPERT_RANKS, 1))
-
-    def with_ranks(self, context: int, expert: int) -> "Sizes":
-        return Sizes({**self.numbers, CONTEXT_RANKS: context, EXPERT_RANKS: expert})
-
-    def with_rows(self, rows: int) -> "Sizes":
-        return Sizes({**self.numbers, ROWS: rows})
-
-
-def map_leaves(argument: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply `function` inside an operator's argument, which may be a list."""
-    if isinstance(argument, (list, tuple)):
-        return [map_leaves(item, function) for item in argument]
-    return function(argument)
-
-
-def leaves(argument: Any) -> list[Any]:
-    if isinstance(argument, (list, tuple)):
-        return [leaf for item in argument for leaf in leaves(item)]
-    return [argument]
-
-
-def bind(target: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's arguments by name, with the defaults filled in."""
-    if not isinstance(target, OpOverload):
-        return dict(kwargs)
-    bound = {}
-    for position, declared in enumerate(schema_of(target).arguments):
-        bound[declared.name] = (
-            args[position] if position < len(args) else kwargs.get(declared.name, declared.default_value)
-        )
-    return bound
-
-
-def unbind(target: Any, args: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """The inverse of `bind`: the positional and keyword arguments to call `target` with."""
-    if not isinstance(target, OpOverload):
-        return [], dict(args)
-    declared = schema_of(target).arguments
-    positional = [args[argument.name] for argument in declared if not argument.kwarg_only]
-    keywords = {a.name: args[a.name] for a in declared if a.kwarg_only and args[a.name] != a.default_value}
-    return positional, keywords
-
-
-@dataclass(frozen=True, eq=False)
-class Operator:
-    """One call of a torch operator, or of a Python function that takes its arguments by name."""
-
-    target: Any
-    args: Mapping[str, Any]
-    outputs: tuple[Value, ...]
-    scope: tuple[str, ...] = ()
-    """The module calls around the operator, outermost first. A module's second call is `name@1`."""
-    returns_sequence: bool = False
-    autocast: torch.dtype | None = None
-    grad_enabled: bool = True
-    rule: Any = None
-    """The user's sharding rule for it, or else what a probe has found, if anything."""
-    site: CallSite = ()
-
-    @cached_property
-    def name(self) -> str:
-        """The target without its overload, such as `linear`. Rules are found by it."""
-        if isinstance(self.target, OpOverload):
-            return schema_of(self.target).name.removeprefix("aten::")
-        return self.target.__name__
-
-    @cached_property
-    def operands(self) -> tuple[tuple[str, Value], ...]:
-        """Each tensor argument, with the name that it is passed under."""
-        return tuple((name, leaf) for name, arg in self.args.items() for leaf in leaves(arg) if isinstance(leaf, Value))
-
-    @cached_property
-    def inputs(self) -> tuple[Value, ...]:
-        return tuple(value for _, value in self.operands)
-
-    @property
-    def output(self) -> Value:
-        return self.outputs[0]
-
-    @property
-    def module(self) -> str:
-        return self.scope[-1].partition("@")[0] if self.scope else ""
-
-    @property
-    def is_random(self) -> bool:
-        if self.args.get("dropout_p") == 0:
-            return False
-        is_tagged = torch.Tag.nondeterministic_seeded in getattr(self.target, "tags", ())
-        return is_tagged or getattr(self.rule, "is_random", False)
-
-    @property
-    def is_view(self) -> bool:
-        """Whether the outputs can be the first input's memory, seen another way."""
-        if not isinstance(self.target, OpOverload) or self.name in ("to", "contiguous"):
-            return False
-        return self.target.is_view
-
-    def describe(self) -> str:
-        return f"`{self.name}` in {self.module or 'the top-level forward or the loss'}"
-
-    def with_args(self, function: Callable[[Any], Any]) -> "Operator":
-        return self._with({name: map_leaves(arg, function) for name, arg in self.args.items()}, self.outputs)
-
-    def with_inputs(self, function: Callable[[Value], Value]) -> "Operator":
-        return self.with_args(lambda leaf: function(leaf) if isinstance(leaf, Value) else leaf)
-
-    def with_new_outputs(self) -> "Operator":
-        return self._with(self.args, tuple(Value(value.shape, value.dtype) for value in self.outputs))
-
-    def _with(self, args: Mapping[str, Any], outputs: tuple[Value, ...]) -> "Operator":
-        """Every pass does this to every operator, and `dataclasses.replace` takes three times as long."""
-        return Operator(
-            self.target,
-            args,
-            outputs,
-            self.scope,
-            self.returns_sequence,
-            self.autocast,
-            self.grad_enabled,
-            self.rule,
-            self.site,
-        )
-
-    def concrete_args(
-        self, inputs: Iterable[Any], sizes: Callable[[Size], Any], device: torch.device
-    ) -> dict[str, Any]:
-        """The arguments with `inputs` in place of the values, and numbers in place of the symbols."""
-        remaining = iter(inputs)
-
-        def concrete(leaf: Any) -> Any:
-            if isinstance(leaf, Value):
-                return next(remaining)
-            return device if isinstance(leaf, torch.device) else sizes(leaf)
-
-        return {name: map_leaves(arg, concrete) for name, arg in self.args.items()}
-
-    def run(self, inputs: Iterable[torch.Tensor], sizes: Sizes, device: torch.device) -> tuple[torch.Tensor, ...]:
-        """Run the operator whole. This is for analysis; a step runs generated code."""
-        positional, keywords = unbind(self.target, self.concrete_args(inputs, sizes, device))
-        result = self.target(*positional, **keywords)
-        return tuple(result) if self.returns_sequence else (result,)
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     operators: tuple[Operator, ...]
-    inputs: Mapping[str, Value]
-    outputs: Mapping[str, Value]
-    """A training graph has one named `loss`, unless its tail does."""
+    inputs: Mapping[Input, Value]
+    outputs: Mapping[Output, Value]
+    """A training graph has the loss, unless its tail does."""
     parameters: Mapping[str, Value] = field(default_factory=dict)
     """Every parameter of the model, used or not. A tied one stands once, under its first name."""
     trainable: frozenset[str] = frozenset()
@@ -259,7 +32,7 @@ class Graph:
     """What each buffer that the model writes holds afterwards."""
     is_open: bool = False
     """Whether the user's own `backward()` starts from the outputs, where otherwise ours starts from the loss."""
-    gradient_inputs: frozenset[str] = frozenset()
+    gradient_inputs: frozenset[Input] = frozenset()
     """The inputs of an open graph or a tail that require a gradient."""
     split_outputs: Mapping[Value, int] = field(default_factory=dict)
     """The outputs of an open graph that are wanted split on the model axis, and along which dimension."""
@@ -269,8 +42,25 @@ class Graph:
         return {*map(self.parameters.__getitem__, self.trainable), *map(self.inputs.__getitem__, self.gradient_inputs)}
 
     @cached_property
-    def producers(self) -> dict[Value, Operator]:
-        return {value: operator for operator in self.operators for value in operator.outputs}
+    def producers(self) -> Producers:
+        return Producers({value: operator for operator in self.operators for value in operator.outputs})
+
+    @cached_property
+    def positions(self) -> dict[Operator, int]:
+        return {operator: at for at, operator in enumerate(self.operators)}
+
+    @cached_property
+    def results(self) -> frozenset[Value]:
+        """The outputs, and the new contents of buffers."""
+        return frozenset([*self.outputs.values(), *self.updates.values()])
+
+    def users(self, *values: Value) -> list[Operator]:
+        return [user for value in values for user in self.consumers.get(value, ())]
+
+    def only_user(self, value: Value) -> Operator | None:
+        """If one operator uses the value, and nothing else needs it."""
+        users = self.users(value)
+        return users[0] if len(users) == 1 and value not in self.results else None
 
     @cached_property
     def consumers(self) -> dict[Value, list[Operator]]:
@@ -287,7 +77,7 @@ class Graph:
     @cached_property
     def divided(self) -> frozenset[Value]:
         """The parameters that expert parallelism divides."""
-        regions = (operator for operator in self.operators if hasattr(operator.target, "divided"))
+        regions = (operator for operator in self.operators if operator.is_a(Trait.ROUTED))
         return frozenset(value for operator in regions for value in operator.target.divided(operator))
 
     @cached_property
@@ -298,15 +88,17 @@ class Graph:
         """
         staged = {*self.parameters.values(), *self.gradient_leaves, *(self.buffers[name] for name in self.updates)}
         for operator in self.operators:
-            is_collective = getattr(operator.target, "is_collective", False)
-            if not staged.isdisjoint(operator.inputs) or operator.is_random or is_collective:
+            if not staged.isdisjoint(operator.inputs) or operator.is_random or operator.is_a(Trait.COLLECTIVE):
                 staged.update(operator.outputs)
         return frozenset(staged)
+
+    def outputs_for(self, *roles: Role) -> dict[Output, Value]:
+        return {output: value for output, value in self.outputs.items() if output.role in roles}
 
     @property
     def ends(self) -> list[Value]:
         """The loss, and what the tail takes."""
-        return [value for name, value in self.outputs.items() if name == "loss" or name.startswith(TO_TAIL)]
+        return [*self.outputs_for(Role.LOSS, Role.TO_TAIL).values()]
 
     @cached_property
     def differentiable(self) -> frozenset[Value]:
@@ -320,12 +112,6 @@ class Graph:
                 needed.update(reached.intersection(operator.inputs))
         return frozenset(needed)
 
-    @property
-    def is_constant(self) -> bool:
-        """Whether the outputs follow from the sizes alone."""
-        used = {*self.outputs.values(), *self.consumers}
-        return all(value in self.producers or value in self.constants for value in used)
-
     def ancestors(self, values: Iterable[Value], known: Collection[Value] = ()) -> tuple[Operator, ...]:
         """The operators needed to compute `values`, in running order, if some are `known` already."""
         needed, kept = set(values), []
@@ -335,10 +121,37 @@ class Graph:
                 kept.append(operator)
         return tuple(reversed(kept))
 
+    def descendants(self, values: Iterable[Value]) -> list[Operator]:
+        """The operators that depend on `values`, in running order."""
+        reached, found = set(values), []
+        for operator in self.operators:
+            if not reached.isdisjoint(operator.inputs):
+                reached.update(operator.outputs)
+                found.append(operator)
+        return found
+
+    def reached_from(self, values: Collection[Value]) -> set[Value]:
+        """These, and all that depend on them."""
+        return {*values, *(value for operator in self.descendants(values) for value in operator.outputs)}
+
+    def evaluate(
+        self, value: Value, sizes: Sizes, known: dict[Value, torch.Tensor] | None = None
+    ) -> torch.Tensor | None:
+        """On the host, if it follows from the sizes, the constants and what is `known`. That gains what is computed."""
+        known = {} if known is None else known
+        operators = self.ancestors([value], known)
+        starts = {value, *(each for operator in operators for each in operator.inputs)} - self.producers.keys()
+        if not starts <= {*known, *self.constants}:
+            return None
+        known.update({each: self.constants[each].cpu() for each in starts - known.keys()})
+        for operator in operators:
+            known.update(zip(operator.outputs, operator.run(map(known.__getitem__, operator.inputs), sizes, _CPU)))
+        return known[value]
+
     def pruned(self, **changes: Any) -> "Graph":
         """A copy with `changes` to its fields, without the operators that nothing needs."""
         graph = dataclasses.replace(self, **changes)
-        return dataclasses.replace(graph, operators=graph.ancestors([*graph.outputs.values(), *graph.updates.values()]))
+        return dataclasses.replace(graph, operators=graph.ancestors(graph.results))
 
 
 def carried_gradients(operator: Operator, carriers: set[Value]) -> list[Value]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 
 from stageplan.errors import InputError
-from stageplan.ir.graph import Graph, Operator, Sizes, Value
-
-_CPU = torch.device("cpu")
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import Sizes, Value
 
 
 class IndexLimit(NamedTuple):
@@ -48,9 +48,5 @@ def check_positions(graph: Graph, sizes: Sizes) -> None:
     """Indices that follow from the sizes alone can be checked before there is a batch."""
     sizes = sizes.with_rows(1)
     for key, value in index_limits(graph).items():
-        alone = graph.pruned(outputs={"indices": value}, updates={})
-        if alone.is_constant:
-            known = {constant: tensor.cpu() for constant, tensor in graph.constants.items()}
-            for operator in alone.operators:
-                known.update(zip(operator.outputs, operator.run(map(known.__getitem__, operator.inputs), sizes, _CPU)))
-            check_indices({key: known[value]})
+        if (indices := graph.evaluate(value, sizes)) is not None:
+            check_indices({key: indices})

@@ -2,22 +2,26 @@
 
 import abc
 from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
-if TYPE_CHECKING:
-    from stageplan.ir.graph import Operator, Sizes
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes, Value
 
 CONTEXT_AXIS = "<context axis>"
 """An argument that stands for the rank's place on the context axis, as a device stands for the rank's own."""
 DATA_AXIS = "<data axis>"
 """The same for its rows of the batch."""
+EXPERT_AXIS = "<expert axis>"
+ROUTING_TALLY = "<routing tally>"
+"""The tensor in which the rank adds up how evenly its routers choose."""
 
 
 class Site(NamedTuple):
     """One rank's share of a region, under one strategy."""
 
-    operator: "Operator"
-    sizes: "Sizes"
+    operator: Operator
+    sizes: Sizes
     shapes: Mapping[str, tuple[int, ...]]
     """Of the operands, by name."""
     trained: Collection[str]
@@ -78,33 +82,35 @@ class Work(NamedTuple):
 class Region(abc.ABC):
     """Subclasses are frozen dataclasses, since blocks and graphs are told apart by a target's `repr`."""
 
-    is_on_host = False
-    """Whether its result follows from the batch, and is computed and kept on the host."""
-    is_collective = False
-    """Whether it must run in a stage, even on what follows from the batch alone."""
-
-    @property
-    @abc.abstractmethod
-    def __name__(self) -> str: ...
+    __name__: str
+    traits: ClassVar[Collection[Trait]] = ()
+    dim_order: ClassVar[tuple[int, ...] | None] = None
+    """In which its result lies in memory, outermost first, if that is not contiguous."""
+    makes_new_gradients: ClassVar[bool] = False
+    """Whether each operand's gradient is sure to have memory of its own."""
 
     @abc.abstractmethod
     def __call__(self, **args: Any) -> Any:
         """Takes the operator's arguments by name, and a strategy's `variant` if it has one."""
 
     @abc.abstractmethod
-    def relations(self, operator: "Operator") -> Any:
+    def relations(self, operator: Operator) -> Any:
         """Its sharding rule."""
 
-    def strategies(self, operator: "Operator", ranks: int, sizes: "Sizes") -> Any:
+    def strategies(self, operator: Operator, ranks: int, sizes: Sizes) -> Any:
         """Those that take the place of its rule's, if any do."""
         return None
 
-    def variants(self, operator: "Operator", sizes: "Sizes", heads: int) -> Sequence[str]:
+    def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
         """The kernels that can run it, where the model axis splits dimension 1 of its first input so many ways."""
         return ("",)
 
-    def saved(self, operator: "Operator") -> Collection[int]:
+    def saved(self, operator: Operator) -> Collection[int]:
         """Which of its inputs and then outputs it keeps for backward, by position."""
+        return ()
+
+    def divided(self, operator: Operator) -> Sequence[Value]:
+        """The parameters that expert parallelism divides, if it is routed."""
         return ()
 
     def flops(self, site: Site) -> tuple[float, float]:

@@ -8,12 +8,14 @@ would be added into it.
 import torch
 
 from stageplan.ir.blocks import Block
-from stageplan.ir.graph import Graph, Operator, Value
-from stageplan.ir.operators import EXPERTS, is_product
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.region import Region
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value
 from stageplan.sharding.collectives import Conversion
 
 OWN_GRADIENT = Conversion(lambda tensor: tensor, torch.clone)
-_NORMS = ("layer_norm", "rms_norm", "group_norm")
 
 
 def may_share_gradient(graph: Graph, block: Block) -> set[Value]:
@@ -29,11 +31,11 @@ def may_share_gradient(graph: Graph, block: Block) -> set[Value]:
 
 def _gets_new_gradient(operator: Operator, value: Value) -> bool:
     names = {name for name, operand in operator.operands if operand is value}
-    if operator.name == EXPERTS:
+    if isinstance(operator.target, Region) and operator.target.makes_new_gradients:
         return True
-    if operator.name in _NORMS:
+    if operator.is_a(Trait.NORM):
         return names <= {"weight", "bias"}
     if operator.name in ("linear", "addmm") and names <= {"bias", "self"}:
         return value.ndim < operator.output.ndim  # a sum over the rows
     is_factor = not names.isdisjoint({"weight", "mat2", "other"})
-    return operator.name == "mul" or (is_factor and (is_product(operator) or operator.name == "embedding"))
+    return operator.name == "mul" or (is_factor and operator.is_a(Trait.PRODUCT, "embedding"))

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Operator, Sizes
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import Sizes
 from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel, with_shared_heads
 
 

@@ -11,9 +11,12 @@ from torch import nn
 
 from stageplan.ir.blocks import Block, digest, make_block
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.ir.graph import CONTEXT_RANKS, ROWS, Graph, Operator, Size, Sizes, Value, has_rows, unbind
-from stageplan.ir.operators import ATTENTION, EXPERTS, deferrable_weight, is_product
-from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, Region
+from stageplan.ir.deferral import deferrable_weight
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, unbind
+from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, EXPERT_AXIS, ROUTING_TALLY, Region
+from stageplan.ir.traits import SDPA, Trait
+from stageplan.ir.values import CONTEXT_RANKS, ROWS, Size, Sizes, Value, symbols_in
 from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
 from stageplan.lower.kept_choices import KeptChoices
@@ -60,6 +63,12 @@ class LoweringContext:
     def piece(self) -> tuple[int, ...]:
         """What generated code depends on, of the batch's size."""
         return self.sizes(ROWS), self.own_rows.start, self.own_rows.real, self.own_rows.batch
+
+    @property
+    def stand_ins(self) -> dict[str, object]:
+        """What a region's arguments of these names stand for on this rank."""
+        axes = {CONTEXT_AXIS: self.context_axis, EXPERT_AXIS: self.expert_axis, DATA_AXIS: self.own_rows}
+        return {**axes, ROUTING_TALLY: self.routing_tally}
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""
@@ -187,8 +196,7 @@ class _Writer:
         args = strategy.local_args(operator, args, context.sizes, axis.ranks, axis.rank)
         if strategy.shape_argument:
             args[strategy.shape_argument] = self._local_shape(operator.output, strategy.outputs[0])
-        axes = {CONTEXT_AXIS: context.context_axis, DATA_AXIS: context.own_rows}
-        args |= {name: axes[arg] for name, arg in args.items() if isinstance(arg, str) and arg in axes}
+        args |= {name: context.stand_ins.get(arg, arg) for name, arg in args.items() if isinstance(arg, str)}
         if context.probe and isinstance(operator.rule, Probed):
             self._lines.append(
                 (f"{self._name(context.probe, 'probe')}({self._arguments([operator, *inputs], {})})", [])
@@ -227,19 +235,17 @@ class _Writer:
                 function = functools.partial(function, linear=context.deferred.linear)
             else:
                 function = getattr(context.deferred, operator.name)
-        if operator.name == ATTENTION:
+        if operator.name == SDPA:
             function = attention_on(context.device, operator, context.sizes, function)
-        if operator.name == EXPERTS:
-            function = functools.partial(function, axis=context.expert_axis, tally=context.routing_tally)
         if context.choices and operator.name == "topk":
             function = context.choices.topk
-        if context.selective and is_product(operator):
+        if context.selective and operator.is_a(Trait.PRODUCT):
             function = functools.partial(context.selective.keeping, function)
         return function
 
     def _seed(self, number: int, operator: Operator, part: int) -> None:
-        rows = any(has_rows(size) for value in operator.outputs for size in value.shape)
-        if any(CONTEXT_RANKS in getattr(size, "free_symbols", ()) for size in operator.output.shape):
+        rows = any(value.has_rows for value in operator.outputs)
+        if CONTEXT_RANKS in symbols_in(operator.output.shape):
             part += self._context.context_axis.rank * (self._context.axis.ranks + 1)
         self._lines.append((f"rng is None or {self._name(Rng.seed, 'seed')}(rng, {number}, {rows}, {part})", []))
 

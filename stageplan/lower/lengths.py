@@ -2,7 +2,7 @@
 
 import sympy
 
-from stageplan.ir.graph import CONTEXT_RANKS, ROWS, Size, Sizes, plain
+from stageplan.ir.values import CONTEXT_RANKS, ROWS, Size, Sizes, plain
 
 
 class Code(str):

@@ -6,7 +6,8 @@ from typing import Any
 
 from stageplan.capture.capture import Capture
 from stageplan.ir.blocks import Block, crossing_values
-from stageplan.ir.graph import TO_TAIL, Sizes, Value
+from stageplan.ir.outputs import Role
+from stageplan.ir.values import Sizes, Value
 from stageplan.plan.plan import Plan, Sharding
 from stageplan.sharding.strategies import offered_strategies
 from stageplan.sharding.types import INVARIANT, ShardType, can_split, resting_dim, split_dim
@@ -44,7 +45,7 @@ class Program:
         }
         self.reporters = {name: makers.get(value, len(plan.stages) - 1) for name, value in self.graph.outputs.items()}
         """The stage that gives each of the graph's outputs."""
-        self.reporters |= {name: len(plan.stages) - 1 for name in self.reporters if name.startswith(TO_TAIL)}
+        self.reporters |= dict.fromkeys(self.graph.outputs_for(Role.TO_TAIL), len(plan.stages) - 1)
         self.compiled = {} if compiled is None else compiled
         """The rank's compiled blocks, by the rows of a piece. They serve every length."""
 

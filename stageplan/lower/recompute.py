@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from stageplan.ir.operators import EXPERTS
+from stageplan.ir.traits import Trait
 from stageplan.lower.codegen import LoweredBlock, LoweringContext, lower_block
 from stageplan.lower.kept_choices import KeptChoices
 from stageplan.lower.program import PlacedBlock
@@ -28,7 +28,7 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
         context = replace(context, selective=None if is_one_graph else SelectiveCheckpoint())
         options["context_fn"] = context.selective.contexts if context.selective else keep_all_products
 
-    if placed.recompute != "none" and any(operator.name == EXPERTS for operator in placed.block.operators):
+    if placed.recompute != "none" and any(operator.is_a(Trait.ROUTED) for operator in placed.block.operators):
         if is_one_graph:
             options.setdefault("context_fn", keep_choices)
         else:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from stageplan.ir.graph import aten
+from stageplan.ir.operator import aten
 from stageplan.regions.attention.kernel import attend
 from stageplan.regions.experts.kernel import mix
 from stageplan.regions.head.kernel import statistics_in_tiles

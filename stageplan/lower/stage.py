@@ -7,7 +7,9 @@ from typing import Protocol
 
 import torch
 
-from stageplan.ir.graph import Value
+from stageplan.ir.outputs import Results
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
 from stageplan.lower.codegen import Lookup, LoweredBlock, LoweringContext, lower_whole
 from stageplan.lower.program import PlacedBlock, Program
@@ -77,7 +79,7 @@ class LoweredStage:
         self._written = {graph.buffers[name]: value for name, value in graph.updates.items() if value in ports}
 
         derived = [v for v in (*ports, *self._reported.values()) if v in graph.producers and v not in graph.staged]
-        self.on_host = [value for value in derived if getattr(graph.producers[value].target, "is_on_host", False)]
+        self.on_host = [value for value in derived if graph.producers[value].is_a(Trait.ON_HOST)]
         """What the stage looks up, since it is computed before the passes begin."""
         self._derive = lower_whole(context, {value: value for value in derived}, self.on_host)
         users = [value for block in placed for value in block.block.inputs if value in graph.parameter_names]
@@ -114,14 +116,12 @@ class LoweredStage:
             needed.update(activations)
         return calls[::-1]
 
-    def __call__(
-        self, source: ParameterSource, given: Lookup, rng: Rng, received: Tensors
-    ) -> tuple[Tensors, dict[str, torch.Tensor]]:
+    def __call__(self, source: ParameterSource, given: Lookup, rng: Rng, received: Tensors) -> tuple[Tensors, Results]:
         """Run one microbatch. Returns what goes on to the next stage, and the graph's outputs that this one gives.
 
         `given` looks up the microbatch's inputs, the buffers and the constants.
         """
-        reports: dict[str, torch.Tensor] = {}
+        reports: Results = {}
 
         def run_blocks(shared: Mapping[str, torch.Tensor], *received: torch.Tensor) -> Tensors:
             known = self._derive(given) | {self._graph.parameters[name]: shared[name] for name in self._shared}

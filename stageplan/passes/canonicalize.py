@@ -7,11 +7,12 @@ from typing import Any
 import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, is_reshape, permutation, rewrite
-from stageplan.ir.graph import Graph, Operator, Shape, Value, aten, bind, map_leaves
-from stageplan.ir.operators import ELEMENTWISE_LOSSES, VECTOR_LOSSES
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten, bind
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Shape, Value, map_leaves
 
 _NO_REDUCTION, _MEAN = 0, 1
-_CLASS_LOSSES = frozenset({"cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"})
 _SYNONYMS = {
     "divide": aten.div.Tensor,
     "true_divide": aten.div.Tensor,
@@ -51,7 +52,7 @@ def _respell(builder: Builder, operator: Operator) -> Replacement:
         return builder.full(output, args.get("fill_value", _FILLS[stem]))
     if name in _SYNONYMS and "rounding_mode" not in args:
         return _retarget(builder, operator, _SYNONYMS[name], **args)
-    if name in _CLASS_LOSSES | ELEMENTWISE_LOSSES | VECTOR_LOSSES:
+    if operator.is_a(Trait.CLASS_LOSS, Trait.ELEMENTWISE_LOSS, Trait.VECTOR_LOSS):
         return _reduce_separately(builder, operator)
     match name:
         case "alias" | "lift_fresh_copy" | "clone" if args.get("memory_format") is None:
@@ -118,19 +119,19 @@ def _reduce_separately(builder: Builder, operator: Operator) -> Replacement:
     if args["reduction"] == _NO_REDUCTION:
         return None
     prediction = operator.inputs[0]
-    if operator.name in _CLASS_LOSSES:
+    if operator.is_a(Trait.CLASS_LOSS):
         shape = prediction.shape[:1] + prediction.shape[2:] if prediction.ndim > 1 else ()
-    elif operator.name in VECTOR_LOSSES:
+    elif operator.is_a(Trait.VECTOR_LOSS):
         shape = _broadcast(tuple(value for value in operator.inputs if value.ndim == prediction.ndim))[:-1]
     else:
         shape = _broadcast(operator.inputs)
     unreduced = dataclasses.replace(operator, args={**args, "reduction": _NO_REDUCTION}, outputs=(Value(shape, dtype),))
-    if operator.name in ELEMENTWISE_LOSSES:
+    if operator.is_a(Trait.ELEMENTWISE_LOSS):
         unreduced = unreduced.with_inputs(lambda value: value if value.dtype.is_complex else builder.cast(value, dtype))
     wide = torch.promote_types(dtype, torch.float32)
     total = builder.emit(aten.sum.default, (), wide, builder.add(unreduced)[0], dtype=wide)
     if args["reduction"] == _MEAN:
-        has_labels = operator.name in _CLASS_LOSSES and not args["target"].dtype.is_floating_point
+        has_labels = operator.is_a(Trait.CLASS_LOSS) and not args["target"].dtype.is_floating_point
         count = _count_labels(builder, operator, wide) if has_labels else math.prod(shape)
         total = builder.emit_like(aten.div.Tensor, total, count)
     return builder.cast(total, dtype)

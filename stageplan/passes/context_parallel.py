@@ -19,10 +19,14 @@ import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, rewrite
 from stageplan.ir.custom_functions import has_linear_backward, has_own_backward
-from stageplan.ir.graph import CONTEXT_RANKS, ROWS, Graph, Operator, Shape, Size, Sizes, Value, aten, has_rows, plain
-from stageplan.ir.operators import ATTENTION, MASKED_ATTENTION
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.outputs import LOSS
 from stageplan.ir.region import CONTEXT_AXIS
+from stageplan.ir.traits import SDPA, Trait
+from stageplan.ir.values import CONTEXT_RANKS, ROWS, Shape, Size, Sizes, Value, has_rows, plain, sum_dtype
 from stageplan.regions.attention.match import Matcher, suits_region
+from stageplan.regions.attention.region import Attention
 from stageplan.regions.context import GatherPositions, SumOverContext
 from stageplan.regions.positions import own_positions
 from stageplan.sharding.relation import Relation
@@ -53,7 +57,7 @@ class _Place(NamedTuple):
 
 
 def attended_lengths(graph: Graph) -> list[Size]:
-    calls = (operator for operator in graph.operators if operator.name in (ATTENTION, MASKED_ATTENTION))
+    calls = (operator for operator in graph.operators if operator.is_a(Trait.ATTENTION))
     return list(dict.fromkeys(call.output.shape[-2] for call in calls if call.output.shape[-2] != 1))
 
 
@@ -61,11 +65,11 @@ def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
     matcher = Matcher(graph, sizes)
 
     def as_region(builder: Builder, call: Operator) -> Replacement:
-        return matcher.as_region(builder, call) if call.name == ATTENTION and suits_region(call) else None
+        return matcher.as_region(builder, call) if call.name == SDPA and suits_region(call) else None
 
     splitter = _Splitter(rewrite(graph, as_region))
     split = splitter.split()
-    ends = (end for end in graph.ends if end in graph.differentiable or end is graph.outputs.get("loss"))
+    ends = (end for end in graph.ends if end in graph.differentiable or end is graph.outputs.get(LOSS))
     needed = set(splitter.graph.ancestors(ends))
     mixing = (f"{op.describe()} mixes the positions of a row, or may" for op in splitter.mixing if op in needed)
     return SplitPositions(split, next(mixing, None), bool(splitter.places), splitter.mixing)
@@ -125,7 +129,7 @@ class _Splitter:
         is_custom = has_own_backward(operator) and operator.output in self.graph.differentiable
         is_layer = any(value in self.graph.parameter_names for value in operator.inputs)
         reads_rows = is_layer and any(map(self._is_sequence, operator.inputs))  # as a recurrent first layer does
-        is_attention = operator.name in (ATTENTION, MASKED_ATTENTION) and operator.output.shape[-2] != 1
+        is_attention = operator.is_a(Trait.ATTENTION) and operator.output.shape[-2] != 1
         is_nonlinear = is_custom and not has_linear_backward(operator)  # its backward would get a share of the gradient
         if is_attention or is_nonlinear or reads_rows or not self.places.keys().isdisjoint(operator.inputs):
             self.mixing.append(operator)
@@ -138,7 +142,7 @@ class _Splitter:
 
     def _add_split(self, operator: Operator) -> bool:
         places = [self.places.get(value) for value in operator.inputs]
-        if operator.name == MASKED_ATTENTION:
+        if isinstance(operator.target, Attention):
             return self._add_attention(operator)
         if operator.name == "reshape" and (place := places[0]):
             after = _after_reshape(operator.inputs[0].shape, operator.output.shape, place)
@@ -201,7 +205,7 @@ class _Splitter:
         is_real = builder.reshape(
             self._own_positions(place.length)[1], (*part.shape[place.dim + 1 :][:1], *[1] * (part.ndim - place.dim - 2))
         )
-        wide = torch.promote_types(result.dtype, torch.float32) if result.dtype.is_floating_point else result.dtype
+        wide = sum_dtype(result.dtype)
         real = builder.emit(aten.where.ScalarOther, part.shape, wide, is_real, builder.cast(part, wide), 0)
         summed = sorted({place.dim, place.dim + 1, *(dim + 2 * (dim >= place.dim) for dim in dims)})
         total = builder.reshape(builder.sum(real, summed, wide), result.shape)

@@ -12,7 +12,9 @@ import torch
 
 from stageplan.errors import CaptureError
 from stageplan.ir.builder import Builder, is_reshape, permutation
-from stageplan.ir.graph import Graph, Operator, Value, aten, carried_gradients, unbind
+from stageplan.ir.graph import Graph, carried_gradients
+from stageplan.ir.operator import Operator, aten, unbind
+from stageplan.ir.values import Value
 from stageplan.torch_internals import OpOverload, schema_of
 
 

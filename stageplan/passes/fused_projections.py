@@ -15,8 +15,10 @@ from dataclasses import dataclass
 import torch
 
 from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph, Operator, Value, aten
-from stageplan.ir.operators import GROUPED_PRODUCTS
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value
 
 _GROUPS_WITHOUT_HEADS = 48  # lets the model axis be any of 2, 3, 4, 6, 8, 12 or 16 wide
 
@@ -138,7 +140,7 @@ def _feature_dims(graph: Graph, value: Value) -> dict[str, int] | None:
     operator = graph.producers.get(value)
     if operator is None:
         return None
-    if operator.name in ("linear", "addmm", "matmul", "mm", *GROUPED_PRODUCTS):
+    if operator.is_a("linear", "addmm", "matmul", "mm", Trait.GROUPED_PRODUCT):
         return _weight_dims(graph, operator)
     if operator.name not in ("reshape", "to", "add", "mul"):  # an adapter's scaled output may be added on
         return None

@@ -5,7 +5,9 @@ A balancing loss takes every layer's router logits. Left in the loss, they would
 
 import dataclasses
 
-from stageplan.ir.graph import Graph, Operator, Value, has_rows
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import Value
 
 
 def hoist_row_sums(graph: Graph) -> Graph:
@@ -64,4 +66,4 @@ def _may_move(operator: Operator) -> bool:
 
 
 def _has_rows(value: Value) -> bool:
-    return any(map(has_rows, value.shape))
+    return value.has_rows

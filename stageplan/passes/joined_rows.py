@@ -14,8 +14,11 @@ import torch
 
 from stageplan.ir.builder import Builder
 from stageplan.ir.custom_functions import has_linear_backward, has_own_backward
-from stageplan.ir.graph import BATCH_ROWS, ROWS, Graph, Operator, Shape, Value, aten, has_rows
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
 from stageplan.ir.region import DATA_AXIS, Region
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import BATCH_ROWS, ROWS, Shape, Value, has_rows, sum_dtype
 from stageplan.passes.functionalize import normalize_and_track
 from stageplan.passes.rows import RowDim, Rows
 from stageplan.regions.batch_norm import BatchNormOverRows
@@ -33,7 +36,7 @@ def join_rows(graph: Graph, rows: Rows, interacting: Collection[Operator]) -> Gr
         joined = _Joiner(graph, rows, {value for operator in interacting for value in operator.outputs}).joined()
     except _RegionNeedsAllRows:
         return None
-    on_host = (operator for operator in joined.operators if getattr(operator.target, "is_on_host", False))
+    on_host = (operator for operator in joined.operators if operator.is_a(Trait.ON_HOST))
     return None if any(operator.output in joined.staged for operator in on_host) else joined
 
 
@@ -46,7 +49,7 @@ def _batch_shape(value: Value) -> Shape:
 
 
 def _has_rows(value: Value) -> bool:
-    return any(map(has_rows, value.shape))
+    return value.has_rows
 
 
 class _Joiner:
@@ -119,7 +122,7 @@ class _Joiner:
     def _sum(self, reduction: Operator) -> Value:
         builder, source, result = self._builder, reduction.inputs[0], reduction.output
         dims = sorted(reduced_dims(reduction))
-        wide = torch.promote_types(result.dtype, torch.float32) if result.dtype.is_floating_point else result.dtype
+        wide = sum_dtype(result.dtype)
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
         total = builder.reshape(self._emit(SumOverRows(), shape, wide, source, summed=dims, dtype=wide), result.shape)
         if reduction.name == "mean":

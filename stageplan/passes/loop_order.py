@@ -14,7 +14,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stageplan.ir.graph import CHECK, LOOP, Graph, Operator, Value, aten, leaves
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import LOOP, Operator, aten
+from stageplan.ir.outputs import Output, Role
+from stageplan.ir.values import Value, leaves
 from stageplan.sharding.rules.reductions import reduced_dims
 
 
@@ -206,10 +209,13 @@ def _with_calls_renumbered(operators: Sequence[Operator]) -> list[Operator]:
     ]
 
 
-def _outputs(graph: Graph, operators: Sequence[Operator]) -> dict[str, Value]:
+def _outputs(graph: Graph, operators: Sequence[Operator]) -> dict[Output, Value]:
     """Metrics are sorted by name. The checks come last, numbered in the order in which they run."""
-    places = {value: name.split(":", 2)[2] for name, value in graph.outputs.items() if name.startswith(CHECK)}
-    in_order = [value for operator in operators for value in operator.outputs if value in places] if places else []
-    checks = {f"{CHECK}{at}:{places[value]}": value for at, value in enumerate(dict.fromkeys([*in_order, *places]))}
-    names = [name for name in graph.outputs if not name.startswith(CHECK)]
-    return {name: graph.outputs[name] for name in (sorted(names) if "loss" in names else names)} | checks
+    checks = {value: check.location for check, value in graph.outputs_for(Role.CHECK).items()}
+    in_order = [value for operator in operators for value in operator.outputs if value in checks] if checks else []
+    metrics = sorted(graph.outputs_for(Role.METRIC).items(), key=lambda metric: metric[0].name)
+    return (
+        graph.outputs_for(Role.LOSS, Role.PREDICTION)
+        | dict(metrics)
+        | {Output(Role.CHECK, at, checks[value]): value for at, value in enumerate(dict.fromkeys([*in_order, *checks]))}
+    )

@@ -6,7 +6,9 @@ Left in the loss, a penalty on every weight would make the last stage hold the w
 import dataclasses
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph, Operator, Value, aten
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.values import Value
 
 
 def move_penalties(graph: Graph) -> Graph:

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph, Operator, Value, aten, has_rows
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.values import Value, has_rows
 from stageplan.sharding.rules import relations_of
 
 _PRODUCTS = frozenset({"matmul", "mm", "mv", "dot", "einsum"})
@@ -39,7 +41,7 @@ def _as_expansion(builder: Builder, operator: Operator) -> Replacement:
 def _as_sum_of_matches(builder: Builder, operator: Operator) -> Replacement:
     """Each entry is compared with each bin, so only where those are few."""
     args, output, bins = operator.args, operator.output, operator.output.shape[:1]
-    ids = builder.source(args["self"], "to") if operator.name == "histc" else args["index"]
+    ids = builder.producers.source(args["self"], "to") if operator.name == "histc" else args["index"]
     has_few_bins = output.ndim == ids.ndim == 1 and isinstance(bins[0], int) and bins[0] <= _MOST_BINS
     if not has_few_bins or not has_rows(ids.shape[0]) or ids.dtype.is_floating_point or args.get("alpha", 1) != 1:
         return None
@@ -65,7 +67,7 @@ def _as_sum_of_matches(builder: Builder, operator: Operator) -> Replacement:
 def _as_product_and_sum(builder: Builder, operator: Operator) -> Replacement:
     """Only where one factor has every dimension of the other, so that the product is no larger than that."""
     output = operator.output
-    with_rows = [any(map(has_rows, value.shape)) for value in (*operator.inputs, output)]
+    with_rows = [value.has_rows for value in (*operator.inputs, output)]
     if operator.name not in _PRODUCTS or with_rows != [True, True, False] or not relations_of(operator):
         return None
     relation = relations_of(operator)[0]

@@ -13,7 +13,9 @@ from dataclasses import dataclass, field
 import torch
 
 from stageplan.ir.custom_functions import computes_with_rows, has_linear_backward, has_own_backward
-from stageplan.ir.graph import ROWS, Graph, Operator, Size, Value, has_rows, leaves, plain
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import ROWS, Size, Value, has_rows, leaves, plain
 from stageplan.regions.rows import AroundBackward, OverRows
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.rules.indexing import index_dims
@@ -144,7 +146,7 @@ def _places(operator: Operator, rows: Rows, probe: Probe | None) -> list[RowDim 
     given = [rows.dims.get(value) for value in operator.inputs]
     if isinstance(operator.target, OverRows):
         own = RowDim(operator.args.get("dim", 0), operator.args.get("outer", 1))
-        return [own if any(map(has_rows, value.shape)) else None for value in operator.outputs]
+        return [own if value.has_rows else None for value in operator.outputs]
     if (
         operator.name == "arange"
         and operator.output.shape == (operator.args["end"],)
@@ -186,7 +188,7 @@ def _places_if_probed(operator: Operator, rows: Rows, probe: Probe | None) -> li
     for value in operator.outputs:
         if place := _only_row_dim(value):
             places[value] = RowDim(place.dim, outers.get(value.shape[place.dim], 1))
-    with_rows = (value for value in operator.inputs if any(map(has_rows, value.shape)))
+    with_rows = (value for value in operator.inputs if value.has_rows)
     if any(value not in places for value in (*with_rows, *operator.outputs)):
         return None
     if not (verdict := operator.rule if isinstance(operator.rule, Probed) else probe and probe(operator, places)):
@@ -196,7 +198,7 @@ def _places_if_probed(operator: Operator, rows: Rows, probe: Probe | None) -> li
 
 
 def _places_from_nothing(operator: Operator) -> list[RowDim | None] | None:
-    if not any(has_rows(size) for value in operator.outputs for size in value.shape):
+    if not any(value.has_rows for value in operator.outputs):
         return [None] * len(operator.outputs)
     place = _only_row_dim(operator.output)
     return [place] if place and operator.name in _FILLING else None

@@ -13,7 +13,9 @@ import torch
 
 from stageplan.errors import CaptureError
 from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph, Operator, Size, Value, aten, leaves
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.values import Size, Value, leaves, sum_dtype
 from stageplan.passes.rows import SHAPE_ARGUMENTS
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.rules.reductions import reduced_dims
@@ -73,7 +75,7 @@ class _Fixer:
         if not counts <= self._masks.keys():
             raise self.refusal(original, "selects again" if mask_of(original) else "takes it as a number")
         count = counts.pop()
-        if not all(builder.are_equal(self._masks[count], self._masks[other]) for other in counts):
+        if not all(builder.producers.are_equal(self._masks[count], self._masks[other]) for other in counts):
             raise self.refusal(original, _OTHER_MASK)
         if not self.counts_in(shapes):
             return self._with_count(builder, operator, count)
@@ -93,10 +95,10 @@ class _Fixer:
                 raise self.refusal(operator, "has a mask that is larger than its tensor")
             mask = builder.expand(mask, source.shape)
         flat = builder.reshape(mask, (math.prod(mask.shape),))
-        if not builder.are_equal(self._masks.setdefault(count, flat), flat):
+        if not builder.producers.are_equal(self._masks.setdefault(count, flat), flat):
             raise self.refusal(operator, _OTHER_MASK)
         selected = builder.reshape(source, (*source.shape[:dim], *flat.shape, *source.shape[dim + mask.ndim :]))
-        product = builder.producers.get(builder.source(source, "reshape", "slice", "contiguous", "to"))
+        product = builder.producers.get(builder.producers.source(source, "reshape", "slice", "contiguous", "to"))
         if product and product.name == "linear" and self._goes_to_a_loss(operator):
             return selected
         return self._masked(builder, operator, operator.output, selected, _HARMLESS)
@@ -141,13 +143,13 @@ class _Fixer:
         is_factor = operator.name in ("mul", "div") and len(operator.args) <= 2 and self.counts_in(size)
         if not is_factor or self.counts_in(sympy.simplify(size / count)):
             raise self.refusal(operator, "takes it as a number")
-        wide = torch.promote_types(output.dtype, torch.float32) if output.dtype.is_floating_point else output.dtype
+        wide = sum_dtype(output.dtype)
         terms = builder.cast(first[0], wide), self._number(builder, size, count, wide)
         return builder.cast(builder.emit_like(getattr(aten, operator.name).Tensor, *terms), output.dtype)
 
     def _reduce(self, builder: Builder, original: Operator, source: Value) -> Value:
         before, output, dims = original.inputs[0], original.output, reduced_dims(original)
-        wide = torch.promote_types(output.dtype, torch.float32) if output.dtype.is_floating_point else output.dtype
+        wide = sum_dtype(output.dtype)
         masked = self._masked(builder, original, before, source, 0)
         if output.ndim:
             total = builder.reshape(builder.sum(masked, dims, wide), output.shape)

@@ -10,9 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import TO_TAIL, Graph, Operator, Sizes, Value, aten, has_rows
-from stageplan.ir.operators import ATTENTION
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.outputs import Output, Role
 from stageplan.ir.region import Region
+from stageplan.ir.traits import SDPA
+from stageplan.ir.values import Sizes, Value
 from stageplan.limits import MOST_TAIL_BYTES
 from stageplan.passes.rows import Rows
 
@@ -54,7 +57,7 @@ def _is_batch_norm(operator: Operator) -> bool:
 
 
 def _may_move_rows(operator: Operator, rows: Rows) -> bool:
-    gives_rows = any(has_rows(size) for value in operator.outputs for size in value.shape)
+    gives_rows = any(value.has_rows for value in operator.outputs)
     return gives_rows and operator in rows.mixing and not _is_batch_norm(operator)
 
 
@@ -63,7 +66,7 @@ def _barred(graph: Graph) -> set[Operator]:
     barred, written = set[Operator](), set(graph.updates.values())
     for operator in reversed(graph.operators):
         users = (user for value in operator.outputs for user in graph.consumers.get(value, ()))
-        is_large = isinstance(operator.target, Region) or operator.name == ATTENTION or _is_batch_norm(operator)
+        is_large = isinstance(operator.target, Region) or operator.name == SDPA or _is_batch_norm(operator)
         if is_large or not written.isdisjoint(operator.outputs) or not barred.isdisjoint(users):
             barred.add(operator)
     return barred
@@ -108,7 +111,7 @@ def _can_be_the_tail(
         return False
     # After a sort, say, a piece's rows have moved, and its indices mean nothing to the whole batch.
     may_have_moved = any(op in interacting and _may_move_rows(op, rows) for op in graph.ancestors(entering))
-    if may_have_moved or any(value not in rows.dims and any(map(has_rows, value.shape)) for value in entering):
+    if may_have_moved or any(value not in rows.dims and value.has_rows for value in entering):
         return False
     weights = [math.prod(value.shape) for value in entering if value in graph.parameter_names and value.ndim > 1]
     is_most = sum(weights) > _MOST_SHARE_OF_WEIGHTS * sum(math.prod(value.shape) for value in graph.parameters.values())
@@ -118,10 +121,10 @@ def _can_be_the_tail(
 
 def _cut(graph: Graph, operators: Sequence[Operator]) -> Cut:
     made = {value for operator in operators for value in operator.outputs}
-    inputs = {f"{TO_TAIL}{at}": value for at, value in enumerate(_entering(graph, operators))}
+    inputs = {Output(Role.TO_TAIL, at): value for at, value in enumerate(_entering(graph, operators))}
     tail = Graph(
         tuple(operators),
-        inputs,
+        dict(inputs.items()),
         outputs={name: value for name, value in graph.outputs.items() if value in made},
         buffers=graph.buffers,
         constants=graph.constants,

@@ -24,7 +24,10 @@ import sympy
 import torch
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import BATCH_ROWS, CHECK, ROWS, TO_TAIL, Graph, Operator, Sizes, Value, aten, has_rows
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.outputs import LOSS, Input, Output, Role
+from stageplan.ir.values import BATCH_ROWS, ROWS, Sizes, Value, has_rows, sum_dtype
 from stageplan.passes.joined_rows import join_rows
 from stageplan.passes.rows import SHAPE_ARGUMENTS, Probe, Probed, RowDim, Rows, counts_rows, follow_rows
 from stageplan.passes.tail import cut_off_tail
@@ -34,10 +37,6 @@ REAL_ROWS = "<real rows>"
 """The input that tells a piece's rows from filler."""
 HAS_FIRST_ROW = "<has the first row>"
 """The input that says whether the rows of some totals begin the batch."""
-SUMMED, LARGEST, SMALLEST = "sum:", "max:", "min:"
-"""How an output is combined over the pieces, as the start of its name."""
-BUFFER = "buffer:"
-"""Starts the name of a tallied buffer among the summary's outputs."""
 
 Exactness = Literal["everywhere", "in the tail", "nowhere"]
 """Where rows that interact get the whole batch's results."""
@@ -60,7 +59,7 @@ class WholeBatch:
     summary: Graph
     """Run after the step, on the combined outputs of `graph`. Gives the metrics and the tallied buffers."""
     row_dims: dict[Value, RowDim]
-    summed_outputs: tuple[str, ...]
+    summed_outputs: tuple[Output, ...]
     """Of the original outputs, those that are added up over the pieces."""
     mixing: tuple[Operator, ...]
     """The operators that would see only the rows of a piece. Results are exact only if that is the whole batch."""
@@ -77,12 +76,14 @@ class WholeBatch:
     """Whether the user has chosen to let pieces stand for the batch at the operators that are `mixing`."""
 
     @property
-    def results(self) -> dict[str, Value]:
+    def results(self) -> dict[Output, Value]:
         """The graph's outputs, without those that only the summary or the tail needs."""
-        outputs = self.graph.outputs.items()
-        return {
-            name: value for name, value in outputs if name not in self.summary.inputs and not name.startswith(TO_TAIL)
-        }
+        return self.graph.outputs_for(Role.LOSS, Role.PREDICTION)
+
+    @property
+    def statistics(self) -> list[Output]:
+        """The graph's outputs that the summary takes."""
+        return [*self.graph.outputs_for(Role.SUM, Role.MAXIMUM, Role.MINIMUM)]
 
     @property
     def seeds_from_tail(self) -> bool:
@@ -98,7 +99,7 @@ class WholeBatch:
         if microbatches == dp == 1:
             return None
         scatters = (operator for operator in self.mixing if operator.name == "masked_scatter")
-        if dealing := [op for op in scatters if not any(map(has_rows, op.args["source"].shape))]:
+        if dealing := [op for op in scatters if not op.args["source"].has_rows]:
             return (
                 f"{dealing[0].describe()} deals out a tensor that is not split over the batch's rows, so each part of "
                 "the batch would get its first entries. It needs Layout(dp=1, microbatches=1), or an input with one "
@@ -114,8 +115,8 @@ class WholeBatch:
 
 
 def for_whole_batch(graph: Graph, sizes: Sizes, exactness: Exactness, probe: Probe) -> WholeBatch:
-    rows, is_scored = follow_rows(graph, None if exactness == "nowhere" else probe), "loss" in graph.outputs
-    early = {n: value for n, value in graph.outputs.items() if n.startswith(CHECK) and value not in graph.staged}
+    rows, is_scored = follow_rows(graph, None if exactness == "nowhere" else probe), LOSS in graph.outputs
+    early = {n: value for n, value in graph.outputs_for(Role.CHECK).items() if value not in graph.staged}
     checks = graph.pruned(outputs=early, updates={})
     if rows.probed:
         marked = (dataclasses.replace(op, rule=rows.probed.get(op, op.rule)) for op in graph.operators)
@@ -145,7 +146,7 @@ def _with_rows_joined(graph: Graph, rows: Rows, averaged: WholeBatch) -> WholeBa
         if not (joined := join_rows(graph, rows, found.mixing)):
             return None
         graph, rows = joined, follow_rows(joined)
-        if not (found := _for_pieces(graph, rows, "loss" in graph.outputs, averaged.checks)).mixing:
+        if not (found := _for_pieces(graph, rows, LOSS in graph.outputs, averaged.checks)).mixing:
             return dataclasses.replace(found, joined=averaged.mixing)
     return None
 
@@ -160,13 +161,13 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool, checks: Graph) -> Who
     rewriter.use_totals_within_rows()
     outputs, totalled, metrics = {}, {}, {}
     for name, value in graph.outputs.items():
-        if name == "loss":
+        if name == LOSS:
             outputs[name] = rewriter.piece(value, graph.operators[-1])
-        elif name.startswith(TO_TAIL) and rewriter.is_known(value):
+        elif name.role is Role.TO_TAIL and rewriter.is_known(value):
             totalled[name] = rewriter.whole(value)
-        elif name.startswith(TO_TAIL):
+        elif name.role is Role.TO_TAIL:
             outputs[name] = rewriter.piece(value, graph.operators[-1]) if value in rows.reduced else value
-        elif is_scored or name.startswith(CHECK):
+        elif is_scored or name.role is Role.CHECK:
             metrics[name] = rewriter.summarised(value)
         elif value in rewriter.rows.reduced or (value in graph.differentiable and rewriter.rows.is_shared(value)):
             outputs[name] = rewriter.piece(value, graph.operators[-1])  # an output without rows adds up like a loss
@@ -174,7 +175,7 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool, checks: Graph) -> Who
             outputs[name] = value
     summed = tuple(name for name, value in outputs.items() if value is not graph.outputs[name])
     outputs |= totalled
-    metrics |= {BUFFER + name: rewriter.summarised(value) for name, value in tallied.items()}
+    metrics |= {Output(Role.BUFFER, name): rewriter.summarised(value) for name, value in tallied.items()}
 
     inputs = {**graph.inputs, REAL_ROWS: rewriter.real_rows}
     rewritten = dataclasses.replace(graph, operators=rewriter.operators(), inputs=inputs)
@@ -183,7 +184,7 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool, checks: Graph) -> Who
     summary = Graph(tuple(rewriter.summary.operators), rewriter.summary_inputs, metrics)
 
     # An operator mixes rows only if its own result is still used: a total or a metric may have taken its place.
-    extremes = {value for name, value in rewriter.statistics.items() if not name.startswith(SUMMED)}
+    extremes = {value for name, value in rewriter.statistics.items() if name.role is not Role.SUM}
     extremes |= {main.producers[value].inputs[0] for value in extremes if value in rewriter.detached}
     operands = {value for op in main.operators if op.output not in rewriter.detached for value in op.inputs}
     used = {*main.consumers, *main.outputs.values()} - (extremes - operands)
@@ -213,12 +214,12 @@ class _Rewriter:
         self.graph, self.rows = graph, rows
         self.real_rows = Value((ROWS,), torch.bool)
         self.has_first_row = Value((), torch.bool)
-        self.total_inputs: dict[str, Value] = {}
-        self.total_parts: dict[str, Value] = {}
-        self.statistics: dict[str, Value] = {}
+        self.total_inputs: dict[Input, Value] = {}
+        self.total_parts: dict[Output, Value] = {}
+        self.statistics: dict[Output, Value] = {}
         self.detached: set[Value] = set()
         self.summary = Builder()
-        self.summary_inputs: dict[str, Value] = {}
+        self.summary_inputs: dict[Input, Value] = {}
         self.averaged: list[Operator] = []
         self._after = {operator: Builder() for operator in graph.operators}
         self.changed: dict[Operator, Operator] = {}
@@ -286,7 +287,7 @@ class _Rewriter:
         if value not in self._wholes:
             operator = self.graph.producers[value]
             if self._is_total(operator):
-                name = f"<total {len(self.total_parts)}>"
+                name = Output(Role.TOTAL, len(self.total_parts))
                 self.total_parts[name] = self._part_of_total(operator)
                 self.total_inputs[name] = self._wholes[value] = dataclasses.replace(value)
             else:
@@ -355,7 +356,7 @@ class _Rewriter:
         """The piece's part of a sum or mean over rows."""
         builder, source, result = self._builder(reduction), reduction.inputs[0], reduction.output
         place, dims = self.rows.dims[source], reduced_dims(reduction)
-        wide = torch.promote_types(result.dtype, torch.float32) if result.dtype.is_floating_point else result.dtype
+        wide = sum_dtype(result.dtype)
         size = source.shape[place.dim]
         shape = (
             *source.shape[: place.dim],
@@ -385,19 +386,19 @@ class _Rewriter:
             return self._summarised[value]
         operator = self.graph.producers.get(value)
         if operator and value in self._countable and self.rows.takes_first_row(operator):
-            combined, statistic = LARGEST, self.whole(value)
+            combined, statistic = Role.MAXIMUM, self.whole(value)
         elif (
             operator is None
             or self.rows.is_shared(value)
             or self.rows.is_extreme(operator, value, "max", "amax", "any")
         ):
-            combined, statistic = LARGEST, value  # filler repeats a real row, so it changes no extreme
+            combined, statistic = Role.MAXIMUM, value  # filler repeats a real row, so it changes no extreme
         elif self.rows.is_extreme(operator, value, "min", "amin", "all"):
-            combined, statistic = SMALLEST, value
+            combined, statistic = Role.MINIMUM, value
         elif self.rows.reduces_rows(operator, "sum", "mean"):
-            combined, statistic = SUMMED, self._sum_over_real_rows(operator)
+            combined, statistic = Role.SUM, self._sum_over_real_rows(operator)
         elif any(source in self.rows.dims for source in operator.inputs):
-            combined, statistic = SUMMED, self._times_share(value, operator)
+            combined, statistic = Role.SUM, self._times_share(value, operator)
         else:
             derived = _for_all_rows(operator).with_inputs(self.summarised).with_new_outputs()
             self._summarised.update(zip(operator.outputs, self.summary.add(derived)))
@@ -405,7 +406,7 @@ class _Rewriter:
         if self.graph.is_open and operator:  # the user's backward does not start from it
             statistic = self._builder(operator).emit_like(aten.detach.default, statistic)
             self.detached.add(statistic)
-        name = f"{combined}{len(self.statistics)}"
+        name = Output(combined, len(self.statistics))
         self.statistics[name] = statistic
         self.summary_inputs[name] = self._summarised[value] = dataclasses.replace(statistic)
         return self._summarised[value]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Operator
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Exchange, Kernels, Site, Step, Work
 from stageplan.regions.rows import OverRows, OwnRows
 from stageplan.sharding.relation import Relation
@@ -22,9 +22,7 @@ _FORWARD_PASSES, _BACKWARD_PASSES = 3, 8
 class BatchNormOverRows(OverRows):
     """The rows are in dimension 0. With running statistics, it returns their new values too."""
 
-    @property
-    def __name__(self) -> str:
-        return "batch_norm_over_rows"
+    __name__ = "batch_norm_over_rows"
 
     def __call__(self, **args: Any) -> tuple[torch.Tensor, ...]:
         x, rows, momentum, eps = args["input"], args["rows"], args["momentum"], args["eps"]

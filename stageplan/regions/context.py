@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.graph import Operator
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Exchange, Kernels, Region, Site, Work
 from stageplan.regions.positions import gather_positions, sum_over_context
 from stageplan.sharding.relation import Relation, all_but, relate
@@ -21,9 +21,7 @@ def _work(site: Site, forward: str, backward: str, ranks: int) -> Work:
 
 @dataclass(frozen=True)
 class SumOverContext(Region):
-    @property
-    def __name__(self) -> str:
-        return "sum_over_context"
+    __name__ = "sum_over_context"
 
     def __call__(self, **args: Any) -> torch.Tensor:
         return sum_over_context(args["part"], args["axis"])
@@ -37,9 +35,7 @@ class SumOverContext(Region):
 
 @dataclass(frozen=True)
 class GatherPositions(Region):
-    @property
-    def __name__(self) -> str:
-        return "gather_positions"
+    __name__ = "gather_positions"
 
     def __call__(self, **args: Any) -> torch.Tensor:
         return gather_positions(args["part"], args["dim"], args["length"], args["axis"])

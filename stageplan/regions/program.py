@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stageplan.ir.graph import Operator, Value, aten, leaves, map_leaves, unbind
+from stageplan.ir.operator import Operator, aten, unbind
+from stageplan.ir.values import Value, leaves, map_leaves
 
 
 def write(inputs: Sequence[Value | None], operators: Sequence[Operator], results: Sequence[Value]) -> str:

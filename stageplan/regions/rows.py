@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Operator
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Exchange, Kernels, Region, Site, Step, Work
+from stageplan.ir.traits import Trait
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.relation import Relation, all_but, relate
 from stageplan.sharding.types import Move
@@ -50,7 +51,7 @@ def unfold_rows(tensor: torch.Tensor, dim: int, outer: int, rows: int) -> torch.
 class OverRows(Region):
     """Its argument `rows` is an `OwnRows`. Where it has `dim` and `outer`, they say where a tensor has its rows."""
 
-    is_collective = True
+    traits = (Trait.COLLECTIVE,)
 
     def relations(self, operator: Operator) -> Relation:
         pattern = all_but(operator.output.ndim, operator.args["dim"])
@@ -72,9 +73,7 @@ class OverRows(Region):
 class GatherRows(OverRows):
     """The ranks may have unequal numbers of rows, so each puts its own among zeros, and those are added up."""
 
-    @property
-    def __name__(self) -> str:
-        return "gather_rows"
+    __name__ = "gather_rows"
 
     def __call__(self, **args: Any) -> torch.Tensor:
         piece, dim, rows = args["input"], args["dim"], args["rows"]
@@ -85,9 +84,7 @@ class GatherRows(OverRows):
 
 @dataclass(frozen=True)
 class TakeRows(OverRows):
-    @property
-    def __name__(self) -> str:
-        return "take_rows"
+    __name__ = "take_rows"
 
     def __call__(self, **args: Any) -> torch.Tensor:
         whole, dim, rows = args["input"], args["dim"], args["rows"]
@@ -103,9 +100,7 @@ class TakeRows(OverRows):
 class SumOverRows(OverRows):
     """Over the dimensions `summed`, which stay with size 1. The rows' is among them."""
 
-    @property
-    def __name__(self) -> str:
-        return "sum_over_rows"
+    __name__ = "sum_over_rows"
 
     def __call__(self, **args: Any) -> torch.Tensor:
         dim, rows = args["dim"], args["rows"]
@@ -125,9 +120,7 @@ class AroundBackward(OverRows):
     is_result: bool
     """A result's gradient is added up. An operand's is whole on every rank, and only the first keeps it."""
 
-    @property
-    def __name__(self) -> str:
-        return "sum_gradient" if self.is_result else "keep_gradient_once"
+    __name__ = "around_backward"
 
     def __call__(self, **args: Any) -> torch.Tensor:
         backward = Move.ALL_REDUCE if self.is_result else Move.KEEP_ON_ONE_RANK

@@ -3,22 +3,24 @@
 import contextlib
 import dataclasses
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 
-from stageplan.ir.checks import passing_checks
-from stageplan.ir.graph import BATCH_ROWS, Value
 from stageplan.ir.indices import check_indices, index_limits
+from stageplan.ir.outputs import Output, Results, Role, passing_checks
+from stageplan.ir.values import BATCH_ROWS, Value
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import BlockFunctions, LoweredStage
-from stageplan.passes.whole_batch import BUFFER, HAS_FIRST_ROW, REAL_ROWS
+from stageplan.passes.whole_batch import HAS_FIRST_ROW, REAL_ROWS
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.torch_internals import seeded_generator, storage_id, version_of
 
-NamedTensors = Mapping[str, torch.Tensor]
+NamedTensors = Mapping[Any, torch.Tensor]
+"""By `Input`."""
 
 _CPU = torch.device("cpu")
 
@@ -108,7 +110,7 @@ class LoweredProgram:
         return given
 
     @torch.no_grad()
-    def totals(self, inputs: NamedTensors, are_real: bool = True, are_first: bool = True) -> dict[str, torch.Tensor]:
+    def totals(self, inputs: NamedTensors, are_real: bool = True, are_first: bool = True) -> Results:
         """What the loss needs to know of all the given rows, such as their count of labels. Filler rows count as none.
 
         A call begins with this. They are computed on the host if all that they need is there.
@@ -138,7 +140,7 @@ class LoweredProgram:
     @torch.no_grad()
     def summarise(
         self, statistics: NamedTensors, has_true_values: bool, of_tail: NamedTensors | None = None
-    ) -> dict[str, torch.Tensor]:
+    ) -> Results:
         """From the whole batch's statistics, write the buffers that follow from them, and return the other results."""
         names = {value: name for name, value in self._whole_batch.summary.inputs.items()}
         results = self._summary(lambda value: statistics[names[value]]) | dict(of_tail or {})
@@ -146,7 +148,7 @@ class LoweredProgram:
             has_gradients = bool(self._graph.differentiable) and not self._graph.is_open
             results = passing_checks(results, "The gradients now include this batch's." if has_gradients else "")
         for name in self._whole_batch.tallied:
-            self._buffers[name].copy_(results.pop(BUFFER + name))
+            self._buffers[name].copy_(results.pop(Output(Role.BUFFER, name)))
         return results
 
     @contextlib.contextmanager

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from stageplan.ir.outputs import Results
 from stageplan.lower.codegen import Lookup
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import LoweredStage, Tensors
@@ -29,7 +30,7 @@ class MicrobatchPasses:
     sums: GradientSums | None
     seeds: Callable[[Reports, int], Seeds] = lambda *_: {}
     """Gives a microbatch's, once the passes have reported what they depend on."""
-    reports: list[dict[str, torch.Tensor]] = field(default_factory=list)
+    reports: list[Results] = field(default_factory=list)
     _forwards: Counter[int] = field(default_factory=Counter)
     _backwards: Counter[int] = field(default_factory=Counter)
 

@@ -18,7 +18,7 @@ from stageplan.capture.capture import Capture
 from stageplan.capture.state.reads import checksum
 from stageplan.capture.task import Task
 from stageplan.errors import CaptureError, InputError, LayoutError
-from stageplan.ir.graph import Sizes
+from stageplan.ir.values import Sizes
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan

@@ -1,18 +1,19 @@
 """Combines what the pieces of a batch gave, so that every rank has the whole batch's loss, metrics or output."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
-from stageplan.ir.graph import Graph, Sizes
+from stageplan.ir.graph import Graph
+from stageplan.ir.outputs import Output, Results, Role
+from stageplan.ir.values import Sizes
 from stageplan.lower.program import Program
-from stageplan.passes.whole_batch import LARGEST, SMALLEST
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
 
-Reports = Sequence[Mapping[str, torch.Tensor]]
+Reports = Sequence[Results]
 """For each microbatch, the graph's outputs that this rank's stage gives."""
 
 
@@ -20,21 +21,21 @@ def combine(
     graph: Graph,
     sizes: Sizes,
     reports: Reports,
-    names: Sequence[str],
+    names: Sequence[Output],
     speaks: bool,
     groups: Sequence[dist.ProcessGroup],
     device: torch.device,
-) -> dict[str, torch.Tensor]:
-    """Outputs without rows, added up over all pieces, or their extreme taken if their name says so.
+) -> Results:
+    """Outputs without rows, added up over all pieces, or their extreme taken if their role says so.
 
     One rank `speaks` for each piece, and the sum is over each of `groups` in turn.
     """
     results, outputs = {}, graph.outputs
-    extremes = [name for name in names if name.startswith((LARGEST, SMALLEST))]
+    extremes = [name for name in names if name.role in (Role.MAXIMUM, Role.MINIMUM)]
     for chosen, is_sum in (([name for name in names if name not in extremes], True), (extremes, False)):
         if not chosen:
             continue
-        signs = [-1 if name.startswith(SMALLEST) else 1 for name in chosen]
+        signs = [-1 if name.role is Role.MINIMUM else 1 for name in chosen]
         shapes, parts = [sizes.shape(outputs[name]) for name in chosen], []
         for name, sign, shape in zip(chosen, signs, shapes):
             if name in reports[0] and speaks:
@@ -52,9 +53,7 @@ def combine(
     return results
 
 
-def assemble(
-    program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed, is_local: bool
-) -> dict[str, torch.Tensor]:
+def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed, is_local: bool) -> Results:
     """Every output of the graph, for the whole batch. If it `is_local`, for the rank's own part."""
     whole_batch, outputs, device = program.capture.whole_batch, program.capture.whole_batch.results, mesh.job.device
     results = combine(program.graph, sizes, reports, whole_batch.summed_outputs, mesh.speaks, [mesh.job.world], device)

@@ -13,9 +13,9 @@ import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import capture
-from stageplan.capture.task import METRIC, MethodLoss, Mode
+from stageplan.capture.task import MethodLoss, Mode
 from stageplan.errors import InputError, RankFailure
-from stageplan.ir.graph import BATCH_ROWS, has_rows
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.program import Program
 from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.checks.opening import agree_on_call
@@ -100,8 +100,7 @@ class Runtime:
             if mode == "train" and (self.mesh.schedule.submeshes > 1 or self.mesh.experts) and may_be_scaled:
                 share_overflow(self.parameters, self.mesh)
             loss, metrics = step.scores(outcome)
-            names = [name for name in step.program.capture.output_names if name in metrics]
-            return loss, {name.removeprefix(METRIC): metrics[name] for name in names}
+            return loss, {str(metric.name): metrics[metric] for metric in step.program.capture.metrics}
 
     def predict(self, inputs: object, target: object, is_local: bool, fn: object) -> Any:
         with self.monitor.during("predict"), self._misuse.guard.lifted():
@@ -236,5 +235,5 @@ def _check_rows_are_apart(program: Program) -> None:
     whole_batch = program.capture.whole_batch
     of_tail = whole_batch.tail.outputs.values() if whole_batch.tail else ()
     joined = (size for value in whole_batch.results.values() for size in value.shape if isinstance(size, sympy.Basic))
-    if any(has_rows(size) for value in of_tail for size in value.shape) or any(size.has(BATCH_ROWS) for size in joined):
+    if any(value.has_rows for value in of_tail) or any(size.has(BATCH_ROWS) for size in joined):
         raise InputError("The rows interact in this output, so a rank has no part of its own. Leave out local=True.")

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from stageplan.cost.work import length_of, work_of
-from stageplan.ir.graph import BATCH_ROWS, Sizes
+from stageplan.ir.values import BATCH_ROWS, Sizes
 from stageplan.lower.program import Program
 from stageplan.plan.plan import Plan, Work
 from stageplan.report.units import format_seconds

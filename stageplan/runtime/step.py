@@ -1,6 +1,6 @@
 """A rank's work in a step, an evaluation or a prediction, on batches of one shape."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,7 +8,8 @@ import torch
 import torch.distributed as dist
 
 from stageplan.capture.batch import Batch
-from stageplan.ir.graph import TO_TAIL, Sizes
+from stageplan.ir.outputs import LOSS, Output, Results, Role
+from stageplan.ir.values import Sizes
 from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.program import Program
 from stageplan.lower.zero_bubble import DeferredGradients
@@ -34,7 +35,7 @@ from stageplan.sharding.types import REPLICATED, WHOLE_FOR_A_STEP
 
 class Outcome(NamedTuple):
     reports: Reports
-    of_tail: Mapping[str, torch.Tensor]
+    of_tail: Results
     """The outputs in which rows interact, for the whole batch."""
 
 
@@ -78,7 +79,7 @@ class Step:
         self._written = [name for name, value in graph.updates.items() if value in made and mesh.speaks]
         """The buffers for which this rank speaks."""
 
-    def checked_totals(self, batch: Batch, is_local: bool) -> dict[str, torch.Tensor]:
+    def checked_totals(self, batch: Batch, is_local: bool) -> Results:
         """The whole batch's totals, once its ids and labels have been checked."""
         mesh, lowered = self._mesh, self.lowered
         if not is_local or mesh.parts == 1:
@@ -97,7 +98,7 @@ class Step:
         mesh.job.together(lambda: lowered.check_indices(batch.tensors, totals))
         return totals
 
-    def probe(self, batch: Batch, first_row: int, totals: Mapping[str, torch.Tensor], monitor: FailureMonitor) -> None:
+    def probe(self, batch: Batch, first_row: int, totals: Results, monitor: FailureMonitor) -> None:
         """A forward pass that changes nothing, and tries the operators that have no rule on this batch's values."""
         mesh, probe = self._mesh, RealProbe(self.program.capture.whole_batch, self._context)
         lowered = self._lower(replace(self._context, probe=probe, routing_tally=torch.zeros_like(mesh.routing_tally)))
@@ -115,7 +116,7 @@ class Step:
         schedule: TorchSchedule | None,
         batch: Batch,
         first_row: int,
-        totals: Mapping[str, torch.Tensor],
+        totals: Results,
         call: tuple[int, ...],
         scale: float | torch.Tensor,
         monitor: FailureMonitor,
@@ -162,19 +163,18 @@ class Step:
             self._buffers.share_updates(self.program.graph.updates, self._written, mesh.data, [mesh.job.world])
         return Outcome(passes.reports, tail.shared_outputs() if tail else {})
 
-    def scores(self, outcome: Outcome) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    def scores(self, outcome: Outcome) -> tuple[torch.Tensor, Results]:
         """The whole batch's loss and metrics."""
-        names = [name for name in self.program.graph.outputs if not name.startswith(TO_TAIL)]
-        combined, of_tail = self._combined(outcome.reports, names), dict(outcome.of_tail)
-        loss = of_tail.pop("loss") if "loss" in of_tail else combined["loss"]
+        outputs = [output for output in self.program.graph.outputs if output.role is not Role.TO_TAIL]
+        combined, of_tail = self._combined(outcome.reports, outputs), dict(outcome.of_tail)
+        loss = of_tail.pop(LOSS) if LOSS in of_tail else combined[LOSS]
         return loss, self.lowered.summarise(combined, self._mesh.job.has_true_values, of_tail)
 
-    def summarise(self, outcome: Outcome) -> dict[str, torch.Tensor]:
+    def summarise(self, outcome: Outcome) -> Results:
         """For a call without a loss. Returns the tail's outputs."""
-        names = list(self.program.capture.whole_batch.summary.inputs)
-        combined = self._combined(outcome.reports, names)
+        combined = self._combined(outcome.reports, self.program.capture.whole_batch.statistics)
         return self.lowered.summarise(combined, self._mesh.job.has_true_values, outcome.of_tail)
 
-    def _combined(self, reports: Reports, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    def _combined(self, reports: Reports, outputs: Sequence[Output]) -> Results:
         job = self._mesh.job
-        return combine(self.program.graph, self.sizes, reports, names, self._mesh.speaks, [job.world], job.device)
+        return combine(self.program.graph, self.sizes, reports, outputs, self._mesh.speaks, [job.world], job.device)

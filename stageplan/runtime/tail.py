@@ -5,7 +5,8 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from stageplan.ir.graph import BATCH_ROWS, Sizes, Value
+from stageplan.ir.outputs import LOSS, Output, Results, Role
+from stageplan.ir.values import BATCH_ROWS, Sizes, Value, sum_dtype
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
@@ -14,7 +15,6 @@ from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.results import Reports, combine
 
-Named = Mapping[str, torch.Tensor]
 Seeds = Mapping[Value, torch.Tensor]
 """The gradients from which a microbatch's backward starts."""
 
@@ -27,43 +27,44 @@ class LoweredTail:
             sizes.with_rows(sizes(BATCH_ROWS)),
         )
         assert self._whole_batch.tail
-        self._graph, self._given = self._whole_batch.tail, program.graph.outputs
+        self._graph, self._given = self._whole_batch.tail, program.graph.outputs_for(Role.TO_TAIL)
+        self._inputs = {name: self._graph.inputs[name] for name in self._given}
         self._pieces, self._piece_rows = feed.pieces(mesh.data.ranks, mesh.data.rank), feed.piece_rows(mesh.data.ranks)
         self._is_here = mesh.schedule.stages - 1 in mesh.stages
         self._run = lower_whole(LoweringContext(self._graph, self._sizes, mesh.job.device), self._graph.outputs)
 
-    def run(self, reports: Reports, held: Lookup, rng: Rng, scale: float | torch.Tensor) -> tuple[Named, Named]:
+    def run(self, reports: Reports, held: Lookup, rng: Rng, scale: float | torch.Tensor) -> tuple[Results, Results]:
         """Its outputs, and its inputs' gradients. On other submeshes there are none."""
         if not self._is_here:
             return {}, {}
         graph = self._graph
         with named_range("stageplan: the loss on the whole batch"), torch.enable_grad():
-            inputs = {value: self._whole(name, reports) for name, value in graph.inputs.items()}
-            trained = {n: inputs[v].requires_grad_() for n, v in graph.inputs.items() if v in graph.differentiable}
+            inputs = {value: self._whole(name, reports) for name, value in self._inputs.items()}
+            trained = {n: inputs[v].requires_grad_() for n, v in self._inputs.items() if v in graph.differentiable}
             rng.within(-1).seed(0, False, 0)
             outputs = self._run(lambda value: inputs[value] if value in inputs else held(value))
-            found = _gradients(outputs["loss"], [*trained.values()], scale) if trained else []
+            found = _gradients(outputs[LOSS], [*trained.values()], scale) if trained else []
         return {name: output.detach() for name, output in outputs.items()}, dict(zip(trained, found))
 
-    def seeds(self, gradients: Named, microbatch: int) -> Seeds:
+    def seeds(self, gradients: Results, microbatch: int) -> Seeds:
         return {self._given[name]: self._seed(name, gradient, microbatch) for name, gradient in gradients.items()}
 
-    def shared(self, outputs: Named) -> dict[str, torch.Tensor]:
+    def shared(self, outputs: Results) -> Results:
         """The outputs, on every rank."""
         mesh, names = self._mesh, list(self._graph.outputs)
         speaks = mesh.speaks and mesh.data.rank == 0
         return combine(self._graph, self._sizes, [outputs], names, speaks, [mesh.job.world], mesh.job.device)
 
-    def _by_row(self, name: str, tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    def _by_row(self, name: Output, tensor: torch.Tensor, rows: int) -> torch.Tensor:
         """A view with the rows first."""
-        place = self._whole_batch.row_dims[self._graph.inputs[name]]
+        place = self._whole_batch.row_dims[self._inputs[name]]
         return tensor.unflatten(place.dim, (self._sizes(place.outer), rows, -1)).movedim(place.dim + 1, 0)
 
     @torch.no_grad()
-    def _whole(self, name: str, reports: Reports) -> torch.Tensor:
-        value, pieces, mesh = self._graph.inputs[name], [report[name] for report in reports], self._mesh
+    def _whole(self, name: Output, reports: Reports) -> torch.Tensor:
+        value, pieces, mesh = self._inputs[name], [report[name] for report in reports], self._mesh
         if name in self._whole_batch.summed_outputs:
-            wide = torch.promote_types(value.dtype, torch.float32) if value.dtype.is_floating_point else value.dtype
+            wide = sum_dtype(value.dtype)
             whole = torch.stack(pieces).sum(0, dtype=wide)
         elif value in self._whole_batch.row_dims:
             whole = pieces[0].new_zeros(
@@ -79,8 +80,8 @@ class LoweredTail:
             dist.all_reduce(whole, group=mesh.tokens.group)
         return whole.to(value.dtype)
 
-    def _seed(self, name: str, gradient: torch.Tensor, microbatch: int) -> torch.Tensor:
-        value, rows = self._graph.inputs[name], self._pieces[microbatch]
+    def _seed(self, name: Output, gradient: torch.Tensor, microbatch: int) -> torch.Tensor:
+        value, rows = self._inputs[name], self._pieces[microbatch]
         if name in self._whole_batch.summed_outputs:
             return gradient
         if value not in self._whole_batch.row_dims:  # every piece has it
@@ -103,15 +104,15 @@ class TailCall:
 
     def __init__(self, tail: LoweredTail, held: Lookup, rng: Rng, scale: float | torch.Tensor) -> None:
         self._tail, self._given = tail, (held, rng, scale)
-        self._found: tuple[Named, Named] | None = None
+        self._found: tuple[Results, Results] | None = None
 
-    def run(self, reports: Reports) -> tuple[Named, Named]:
+    def run(self, reports: Reports) -> tuple[Results, Results]:
         self._found = self._found or self._tail.run(reports, *self._given)
         return self._found
 
     def seeds(self, reports: Reports, microbatch: int) -> Seeds:
         return self._tail.seeds(self.run(reports)[1], microbatch)
 
-    def shared_outputs(self) -> Named:
+    def shared_outputs(self) -> Results:
         assert self._found
         return self._tail.shared(self._found[0])

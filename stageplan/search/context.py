@@ -17,8 +17,9 @@ from stageplan.cost.profiles import Profiles
 from stageplan.cost.sends import Sends
 from stageplan.cost.views import views
 from stageplan.ir.blocks import Block, BlockStarts, crossing_values
-from stageplan.ir.graph import BATCH_ROWS, Graph, Operator, Value
-from stageplan.ir.operators import EXPERTS
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import BATCH_ROWS, Value
 from stageplan.passes.rows import RowDim
 from stageplan.passes.tail import tail_bytes
 from stageplan.plan.layout import RECOMPUTE, Layout, expert_shards
@@ -237,7 +238,7 @@ class SearchContext:
         if key not in self._cost_graphs:
             given = self.operator_costs(tp, rows), block, self._strategies_on(tp), self.compiled
             known = self.twin and self.twin.operator_cost_graph(block, tp, rows)
-            self._cost_graphs[key] = repriced(known, EXPERTS, *given) if known else block_cost_graph(*given)
+            self._cost_graphs[key] = repriced(known, *given) if known else block_cost_graph(*given)
         return self._cost_graphs[key]
 
     def cost_graph(self, block: Block, config: SubmeshConfig) -> CostGraph:

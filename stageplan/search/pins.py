@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from stageplan.errors import LayoutError
-from stageplan.ir.graph import Graph, Operator, Sizes, Value
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes, Value
 from stageplan.plan.layout import Layout
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.strategies import Strategy
@@ -77,7 +80,7 @@ def _is_as_a_matrix(use: Sequence[Operator], weight: Value) -> bool:
 def _uses(graph: Graph, views: list[Operator], value: Value) -> Iterator[list[Operator]]:
     """Each way in which a weight is used: its views and casts, and then the operator that computes with it."""
     for user in graph.consumers.get(value, ()):
-        if (user.is_view or user.name in ("to", "contiguous")) and len(user.outputs) == 1:
+        if (user.is_view or user.is_a(Trait.COPY)) and len(user.outputs) == 1:
             yield from _uses(graph, [*views, user], user.output)
         else:
             yield [*views, user]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 
-from stageplan.ir.graph import BATCH_ROWS, Value
+from stageplan.ir.values import BATCH_ROWS, Value
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Subject
 from stageplan.search.context import SearchContext, SubmeshConfig

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from stageplan.ir.graph import Operator, Sizes, Value, unbind
+from stageplan.ir.operator import Operator, unbind
+from stageplan.ir.values import Sizes, Value
 from stageplan.sharding.strategies import Strategy, strategies
 from stageplan.sharding.types import INVARIANT, PARTIAL, REPLICATED, ShardRange, ShardType, SplitDim, local_shape
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stageplan.ir.graph import Operator, Value
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import Value
 
 Factors = tuple[str | None, ...]
 Pattern = str | Sequence[str | None]

@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.ir.graph import Operator, Size, Sizes, Value, has_rows
-from stageplan.ir.operators import HEAD_AND_LOSS
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Region
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Size, Sizes, Value
 from stageplan.sharding.relation import Factors, Kernel, Relation
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.types import (
@@ -22,8 +23,6 @@ from stageplan.sharding.types import (
     local_shape,
     split,
 )
-
-_SAVES_ITS_INPUT_UNCOPIED = ("linear", "addmm", "mm", "matmul", HEAD_AND_LOSS)
 
 
 @dataclass(frozen=True)
@@ -91,10 +90,10 @@ def _by_types(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
 def offered_strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
     """For a plan. A product of an activation with a split weight may also gather that activation again in backward."""
     found = strategies(operator, ranks, sizes)
-    if operator.name not in _SAVES_ITS_INPUT_UNCOPIED or operator.autocast:
+    if not operator.is_a(Trait.SAVES_INPUT) or operator.autocast:
         return found
     floats = ((at, value) for at, value in enumerate(operator.inputs) if value.dtype.is_floating_point)
-    activations = [at for at, value in floats if any(map(has_rows, value.shape))]
+    activations = [at for at, value in floats if value.has_rows]
     if len(activations) != 1:
         return found
     at = activations[0]

@@ -24,7 +24,7 @@ import enum
 import functools
 from dataclasses import dataclass
 
-from stageplan.ir.graph import ROWS, Size, Sizes, Value, has_rows, plain
+from stageplan.ir.values import ROWS, Size, Sizes, Value, has_rows, plain
 
 ShardType = str
 PARTIAL: ShardType = "P"

@@ -1,6 +1,7 @@
 """The types that a value of a graph can take, as both the search and the lowering need them."""
 
-from stageplan.ir.graph import Graph, Sizes, Value
+from stageplan.ir.graph import Graph
+from stageplan.ir.values import Sizes, Value
 from stageplan.sharding.types import (
     DIVIDED,
     INVARIANT,
@@ -33,13 +34,8 @@ def resting_types(graph: Graph, value: Value, ranks: int, sizes: Sizes) -> list[
         return [DIVIDED]
     if (dim := graph.split_outputs.get(value)) is not None and can_split(value.shape[dim], ranks, sizes):
         return [split(dim)]
-    is_result = value in graph.outputs.values() or value in graph.updates.values()
-    if (
-        ranks == 1
-        or is_result
-        or value not in graph.staged
-        or not (value in graph.producers or value in graph.parameter_names)
-    ):
+    is_activation_or_parameter = value in graph.staged and (value in graph.producers or value in graph.parameter_names)
+    if ranks == 1 or value in graph.results or not is_activation_or_parameter:
         return [INVARIANT]
     splits = [split(dim) for dim, size in enumerate(value.shape) if can_split(size, ranks, sizes)]
     if value not in graph.differentiable:

@@ -6,7 +6,8 @@ from torch import nn
 from torch.nn import functional
 
 import stageplan as sp
-from stageplan.ir.graph import ROWS, Operator, Sizes, Value, aten
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.values import ROWS, Sizes, Value
 from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel
 from tests.support.models import Calling
 

@@ -6,7 +6,7 @@ from torch import nn
 import stageplan as sp
 from stageplan.cost.profiles import profiler
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.operators import ATTENTION, GROUPED_PRODUCTS
+from stageplan.ir.traits import SDPA, Trait, names_with
 from tests.support.graphs import captured
 from tests.support.models import llama, randn, tokens
 from tests.support.sparse import Mixtures
@@ -33,21 +33,21 @@ def test_arithmetic_and_saved_tensors_come_from_torch_but_attention_is_fused():
     trained, frozen = (profiler(linear, [True, weight], capture.sizes, GPU)(1) for weight in (True, False))
     assert (trained.forward_flops, trained.backward_flops) == (2 * 12 * 32 * 32, 4 * 12 * 32 * 32)
     assert (trained.saved, frozen.saved, frozen.backward_flops) == ({0, 1}, {1}, trained.forward_flops)
-    attention = profiler(first(capture, ATTENTION), [True] * 3, capture.sizes, GPU)(1)
+    attention = profiler(first(capture, SDPA), [True] * 3, capture.sizes, GPU)(1)
     assert (attention.forward_flops, attention.own_saved_bytes) == (4 * 12 * 12 * 32 / 2, 4 * 8 * 12)
 
 
 def test_attention_with_dropout_keeps_its_scores_on_a_cpu_only():
     model = Summed(lambda x, _: nn.functional.scaled_dot_product_attention(x, x * 2, x * 3, dropout_p=0.1))
     capture = captured(model, randn(8, 2, 64, 16))
-    fused, plain = (profiler(first(capture, ATTENTION), [True] * 3, capture.sizes, on)(1) for on in (GPU, CPU))
+    fused, plain = (profiler(first(capture, SDPA), [True] * 3, capture.sizes, on)(1) for on in (GPU, CPU))
     assert fused.own_saved_bytes == 4 * 2 * 64
     assert plain.own_saved_bytes >= 2 * 4 * 2 * 64 * 64  # the scores before and after dropout
 
 
 def test_grouped_products_outside_a_region_cost_their_arithmetic():
     capture = captured(Mixtures(1, between=lambda hidden: hidden.cumsum(0)), torch.ones(4, 12, 8))
-    profile = profiler(first(capture, *GROUPED_PRODUCTS), [True, True, False], capture.sizes, GPU)(1)
+    profile = profiler(first(capture, *names_with(Trait.GROUPED_PRODUCT)), [True, True, False], capture.sizes, GPU)(1)
     flops = 2 * (4 * 12 * 2) * 8 * 16  # each token meets two experts, and the running sum needs all four rows
     assert (profile.forward_flops, profile.backward_flops) == (flops, 2 * flops)
 

@@ -5,7 +5,7 @@ import itertools
 import torch
 import torch.distributed as dist
 
-from stageplan.ir.graph import ROWS, Sizes, Value
+from stageplan.ir.values import ROWS, Sizes, Value
 from stageplan.sharding import check
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.types import SplitDim, conversion

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 import stageplan as sp
 from stageplan import Layout
 from stageplan.api import trials
-from stageplan.ir.graph import CHECK
+from stageplan.ir.outputs import Role
 from stageplan.runtime import lowered
 from stageplan.runtime.runtime import Runtime
 from stageplan.weights.files import WeightFiles
@@ -123,7 +123,7 @@ def test_made_up_values_never_meet_the_models_own_check(ranks):
             parallel.step(2 * x)
 
     def has_failed(results):
-        return any(result for name, result in results.items() if name.startswith(CHECK))
+        return any(result for name, result in results.items() if name.role is Role.CHECK)
 
     ranks(2).run(case)
 

@@ -12,6 +12,7 @@ from stageplan.capture.state.reads import Reads
 from stageplan.capture.task import Task
 from stageplan.capture.to_ir import convert
 from stageplan.capture.tracing.export import Request, trace
+from stageplan.ir.traits import Trait, names_with
 from stageplan.passes.canonicalize import canonicalize
 from stageplan.passes.functionalize import functionalize
 from stageplan.sharding import strategies
@@ -336,9 +337,11 @@ def test_a_dimension_with_a_factor_treats_its_rows_independently(case):
 
 def test_every_rule_has_a_case():
     checked = {op.name for case in CASES for op, _ in operators(case)[0] if relations_of(op)}
-    assert RULES.keys() - checked == RANDOM.keys() | GROUPED
+    with_rules = {*RULES, *names_with(Trait.ELEMENTWISE), *names_with(Trait.ELEMENTWISE_LOSS)}
+    assert with_rules - checked == RANDOM.keys() | GROUPED | NEVER_IN_A_GRAPH
 
 
+NEVER_IN_A_GRAPH = {"_to_copy", "alias", "masked_fill_", "__invert__"}  # capture respells them
 GROUPED = {"_grouped_mm", "transformers::grouped_mm_fallback", "stageplan::grouped_mm"}
 RANDOM = {
     "dropout": lambda x: F.dropout(x),

@@ -2,7 +2,8 @@
 
 import torch
 
-from stageplan.ir.graph import ROWS, Graph
+from stageplan.ir.graph import Graph
+from stageplan.ir.values import ROWS
 from stageplan.passes.rows import follow_rows
 from tests.support.graphs import CPU
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,12 +14,12 @@ from stageplan.api.auto_parallel.signature import Signature
 from stageplan.capture.batch import Batch
 from stageplan.errors import InputError
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.ir.graph import Sizes
+from stageplan.ir.values import Sizes
 from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import REAL_ROWS
 from stageplan.runtime.checks.real_probe import RealProbe
-from stageplan.runtime.lowered import LoweredProgram
+from stageplan.runtime.lowered import LoweredProgram, NamedTensors
 from stageplan.runtime.programs import ProgramCache
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.results import combine
@@ -55,7 +56,8 @@ class Forward:
         if lowered.has_indices and device.type == "cpu":
             axes.hosts.together(lambda: lowered.check_indices(inputs, totals))
 
-        given = {**inputs, **totals, REAL_ROWS: torch.ones(self._rows, dtype=torch.bool, device=device)}
+        given: dict[Any, torch.Tensor] = {**inputs, REAL_ROWS: torch.ones(self._rows, dtype=torch.bool, device=device)}
+        given |= totals
         programs.probe_once(self.capture, lambda: self._probe(parameters, given))
         lookup = lowered.lookup(given)
         # The seed comes from torch's own stream, so that `manual_seed` and `checkpoint` work as they do elsewhere.
@@ -65,7 +67,7 @@ class Forward:
         if axes.data.ranks > 1:
             updates = self.capture.graph.updates
             buffers.share_updates(updates, updates, axes.data, axes.data_groups)
-        if statistics := list(self.capture.whole_batch.summary.inputs):
+        if statistics := self.capture.whole_batch.statistics:
             graph = self.capture.graph
             combined = combine(graph, self.sizes, [outputs], statistics, True, axes.data_groups, device)
             lowered.summarise(combined, has_true_values=not axes.hosts.is_fake)
@@ -78,7 +80,7 @@ class Forward:
         return self.capture.output_form.fill(outputs)
 
     @torch.no_grad()
-    def _probe(self, parameters: Mapping[str, nn.Parameter], given: Mapping[str, torch.Tensor]) -> None:
+    def _probe(self, parameters: Mapping[str, nn.Parameter], given: NamedTensors) -> None:
         axes, probe = self._signature.axes, RealProbe(self.capture.whole_batch, self._context)
         lowered = self._lower(dataclasses.replace(self._context, probe=probe))
         with lowered.running((0,), ()) as rng:

@@ -10,7 +10,8 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from stageplan.api.auto_parallel.axes import Axes, Placements, checked
 from stageplan.capture.capture import Capture
 from stageplan.errors import LayoutError
-from stageplan.ir.graph import BATCH_ROWS, ROWS, Sizes, Value, has_rows
+from stageplan.ir.outputs import Output
+from stageplan.ir.values import BATCH_ROWS, ROWS, Sizes, Value
 from stageplan.sharding.types import can_split
 from stageplan.torch_internals import pytree
 
@@ -22,8 +23,8 @@ class InOrder:
     placements: object
 
 
-def wanted_placements(capture: Capture, axes: Axes, given: object) -> dict[str, Placements]:
-    """By the outputs' names in the graph. `None` means that rows stay split, and that all else is replicated."""
+def wanted_placements(capture: Capture, axes: Axes, given: object) -> dict[Output, Placements]:
+    """`None` means that rows stay split, and that all else is replicated."""
     assert capture.output_form
     outputs = capture.whole_batch.results
     if isinstance(given, InOrder):
@@ -31,12 +32,11 @@ def wanted_placements(capture: Capture, axes: Axes, given: object) -> dict[str, 
             raise LayoutError(f"The model gives {len(outputs)} tensors. Pass a list with placements for each.")
         found = dict(zip(outputs, given.placements))
     else:
-        names: dict[str, Any] = {name: _Name(name) for name in outputs}
-        found = dict(_matched(capture.output_form.fill(names), given))
+        found = dict(_matched(capture.output_form.fill({output: output for output in outputs}), given))
     wanted = {}
     for name, value in outputs.items():
-        place, what = capture.whole_batch.row_dims.get(value), f"Output {name}"
-        if place is None and any(map(has_rows, value.shape)):
+        place, what = capture.whole_batch.row_dims.get(value), f"Output {name.name}"
+        if place is None and value.has_rows:
             raise LayoutError(f"{what} relates rows to each other, so they cannot be split. Replicate the inputs.")
         usual = axes.placements(Shard(place.dim) if place else Replicate(), Replicate())
         wanted[name] = checked(found.get(name) or usual, axes.mesh, value.ndim, what)
@@ -46,14 +46,10 @@ def wanted_placements(capture: Capture, axes: Axes, given: object) -> dict[str, 
     return wanted
 
 
-class _Name(str):
-    """Stands for a tensor in the model's output."""
-
-
-def _matched(output: object, given: Any) -> Iterator[tuple[str, Any]]:
+def _matched(output: object, given: Any) -> Iterator[tuple[Output, Any]]:
     is_listed = isinstance(given, list | tuple)
     if given is None or isinstance(given, Placement) or (is_listed and any(isinstance(p, Placement) for p in given)):
-        yield from ((leaf, given) for leaf in pytree.tree_leaves(output) if isinstance(leaf, _Name))
+        yield from ((leaf, given) for leaf in pytree.tree_leaves(output) if isinstance(leaf, Output))
     elif isinstance(given, Mapping) and isinstance(output, Mapping) and set(given) <= set(output):
         for key in given:
             yield from _matched(output[key], given[key])
@@ -68,7 +64,7 @@ def _matched(output: object, given: Any) -> Iterator[tuple[str, Any]]:
             yield from _matched(*pair)
 
 
-def split_on_model_axis(capture: Capture, axes: Axes, wanted: Mapping[str, Placements]) -> dict[Value, int]:
+def split_on_model_axis(capture: Capture, axes: Axes, wanted: Mapping[Output, Placements]) -> dict[Value, int]:
     """The outputs that their block can leave as they are wanted."""
     dims = {}
     for name, value in capture.whole_batch.results.items():
@@ -81,7 +77,7 @@ def split_on_model_axis(capture: Capture, axes: Axes, wanted: Mapping[str, Place
 
 
 def placed(
-    local: torch.Tensor, name: str, capture: Capture, sizes: Sizes, axes: Axes, wanted: Placements
+    local: torch.Tensor, name: Output, capture: Capture, sizes: Sizes, axes: Axes, wanted: Placements
 ) -> torch.Tensor:
     """This rank's part of an output. `sizes` are those of the whole batch."""
     value, whole_batch = capture.graph.outputs[name], capture.whole_batch

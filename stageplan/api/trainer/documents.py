@@ -12,10 +12,12 @@ from stageplan.capture.batch import FLASH_KEYS, Batch
 from stageplan.capture.capture import Capture, capture
 from stageplan.capture.task import Task, restoring_modes, without_hub_kernels
 from stageplan.errors import CaptureError
-from stageplan.ir.graph import Value
-from stageplan.ir.operators import ATTENTION, MASKED_ATTENTION
+from stageplan.ir.outputs import LOSS
+from stageplan.ir.traits import SDPA
+from stageplan.ir.values import Value
 from stageplan.lower.codegen import LoweringContext, lower_whole
 from stageplan.passes.context_parallel import split_positions
+from stageplan.regions.attention.region import Attention
 from stageplan.regions.context import SumOverContext
 
 IGNORED = -100
@@ -82,8 +84,8 @@ def _only_attention_mixes(captured: Capture) -> bool:
     if captured.whole_batch.mixing or captured.whole_batch.tail:
         return False
     logits, *_ = captured.whole_batch.results.values()
-    split = split_positions(captured.graph.pruned(outputs={"loss": logits}, updates={}), captured.sizes)
-    has_no_mask = any(operator.name == ATTENTION for operator in captured.graph.operators)
+    split = split_positions(captured.graph.pruned(outputs={LOSS: logits}, updates={}), captured.sizes)
+    has_no_mask = any(operator.name == SDPA for operator in captured.graph.operators)
     sums_positions = any(isinstance(operator.target, SumOverContext) for operator in split.graph.operators)
     return not (split.objection or has_no_mask or sums_positions)
 
@@ -92,8 +94,8 @@ def _moves_with_its_document(captured: Capture, model: nn.Module, probe: Mapping
     """Moves the first document to the row's end. What follows from the batch alone must move in the same way."""
     graph, length = captured.graph, probe["position_ids"].shape[1]
     layers = [operator for operator in graph.operators if operator.output in graph.staged]
-    spans = {operator.args["spans"] for operator in layers if operator.name == MASKED_ATTENTION}
-    others = {value for operator in layers if operator.name != MASKED_ATTENTION for value in operator.inputs}
+    spans = {operator.args["spans"] for operator in layers if isinstance(operator.target, Attention)}
+    others = {value for operator in layers if not isinstance(operator.target, Attention) for value in operator.inputs}
     if any(value in graph.staged for value in spans):
         return False
     wanted = {value: value for value in spans | others if value in graph.producers and value not in graph.staged}
@@ -107,7 +109,7 @@ def _moves_with_its_document(captured: Capture, model: nn.Module, probe: Mapping
         return tensor
 
     def given_to_layers(inputs: Mapping[str, torch.Tensor]) -> dict[Value, torch.Tensor]:
-        known = held | {value: inputs[name] for name, value in graph.inputs.items() if name in inputs}
+        known = held | {graph.inputs[name]: tensor for name, tensor in inputs.items()}
         found = compute(lambda value: _on_host(known[value]))
         # A query's first key and its end, counted from the query.
         return found | {value: found[value][..., :2] - torch.arange(length)[:, None] for value in spans}

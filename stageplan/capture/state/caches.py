@@ -19,7 +19,7 @@ from stageplan.capture.tracing.constness import Recipe, values_read
 from stageplan.capture.tracing.export import Request, trace
 from stageplan.capture.tracing.python_state import Effects
 from stageplan.errors import CaptureError
-from stageplan.ir.graph import Sizes, leaves
+from stageplan.ir.values import Sizes, leaves
 from stageplan.passes.functionalize import functionalize
 
 

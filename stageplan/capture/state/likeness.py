@@ -2,7 +2,9 @@
 
 from collections import Counter
 
-from stageplan.ir.graph import Graph, Operator, leaves
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import leaves
 
 _NOT_COMPARED = ("to", "full", "scalar_tensor", "detach", "expand", "clone")
 

@@ -20,7 +20,7 @@ from stageplan.capture.state.code import is_infrastructure
 from stageplan.capture.state.reads import Place, Reads
 from stageplan.capture.state.slots import ABSENT, Appended, Items
 from stageplan.capture.state.variables import evaluate
-from stageplan.ir.graph import Size, Sizes
+from stageplan.ir.values import Size, Sizes
 
 
 class Write(NamedTuple):

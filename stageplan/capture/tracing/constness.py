@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import fx, nn
 
+from stageplan.ir.traits import Trait, name_of, traits_of
 from stageplan.torch_internals import OpOverload, schema_of, storage_id, traced_constant, traced_graph, traced_node
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class Constness:
 
     def is_cast_of(self, traced: torch.Tensor, plain: object) -> bool:
         node = traced_node(traced)
-        while node and _name(node) in _CASTS and _storage(node) not in self._writers:
+        while node and name_of(node.target) in _CASTS and _storage(node) not in self._writers:
             node = node.all_input_nodes[0]
         return node is not None and node.op == "get_attr" and traced_constant(node) is plain
 
@@ -58,13 +59,16 @@ class Constness:
         while pending:
             if (node := pending.pop()) is not None and node not in seen:
                 seen.add(node)
-                pending += [*self._writers.get(_storage(node), ()), *values_read(_name(node), node.all_input_nodes)]
+                pending += [
+                    *self._writers.get(_storage(node), ()),
+                    *values_read(name_of(node.target), node.all_input_nodes),
+                ]
         return seen
 
     def _varies(self, node: fx.Node) -> bool:
         if node.op == "placeholder":
             return (node not in self._buffers and node not in self._weights) or _storage(node) in self._writers
-        return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+        return Trait.RANDOM in traits_of(node.target)
 
 
 def _storage(node: fx.Node) -> int | None:
@@ -74,10 +78,6 @@ def _storage(node: fx.Node) -> int | None:
 
 def _floats(node: fx.Node) -> list[float]:
     return [each for each in (*node.args, *node.kwargs.values()) if type(each) is float]
-
-
-def _name(node: fx.Node) -> str:
-    return schema_of(node.target).name.removeprefix("aten::") if isinstance(node.target, OpOverload) else ""
 
 
 def values_read(name: str, operands: Sequence[T]) -> Sequence[T]:

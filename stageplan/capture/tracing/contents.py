@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from stageplan.capture.tracing.raising import only_checks_result, truth_that_raises
-from stageplan.ir.graph import CHECK
+from stageplan.ir.outputs import Output, Results, Role
 from stageplan.torch_internals import FakeTensor, assume
 
 _AS_TENSORS: Mapping[str, Callable[..., torch.Tensor]] = {
@@ -28,8 +28,8 @@ _IN_BETWEEN = ("__torch_function__", "handle_torch_function")
 
 class Contents:
     def __init__(self) -> None:
-        self.checks: dict[str, torch.Tensor] = {}
-        """Whether each check has failed, under a name that says where it is."""
+        self.checks: Results = {}
+        """Whether each check has failed."""
 
     def other_form(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, FakeTensor)]
@@ -45,9 +45,9 @@ class Contents:
     def _check(self, condition: torch.Tensor, raises_if: bool, frame: FrameType) -> bool:
         """The trace goes on as if it had passed."""
         filename, line = frame.f_code.co_filename, frame.f_lineno
-        place = f"{CHECK}{len(self.checks)}:{filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
+        location = f"{filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
         truth = condition.detach().reshape(()).bool()
-        self.checks[place] = truth if raises_if else ~truth
+        self.checks[Output(Role.CHECK, len(self.checks), location)] = truth if raises_if else ~truth
         return not raises_if
 
 

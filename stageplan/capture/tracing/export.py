@@ -25,6 +25,7 @@ from stageplan.capture.tracing.seeds import watching_seeds
 from stageplan.capture.tracing.sites import Sites
 from stageplan.capture.tracing.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.errors import CaptureError
+from stageplan.ir.outputs import Output, Results, Role
 from stageplan.torch_internals import (
     FakeTensorMode,
     backward_hook_owners,
@@ -46,10 +47,11 @@ class OutputForm:
 
     spec: Any
     leaves: tuple[Any, ...]
-    """Each leaf that is not a tensor. A tensor's name in the graph is its position."""
+    """Each leaf that is not a tensor."""
 
-    def fill(self, tensors: dict[str, torch.Tensor]) -> Any:
-        return pytree.tree_unflatten([tensors.get(str(at), leaf) for at, leaf in enumerate(self.leaves)], self.spec)
+    def fill(self, tensors: Mapping[Output, object]) -> Any:
+        leaves = [tensors.get(Output(Role.PREDICTION, at), leaf) for at, leaf in enumerate(self.leaves)]
+        return pytree.tree_unflatten(leaves, self.spec)
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Trace:
     program: ExportedProgram
     mode: Mode
     device: torch.device
-    output_names: Sequence[str]
+    outputs: Sequence[Output]
     output_form: OutputForm | None
     function_calls: Sequence[MarkedCall]
     first_read_of_contents: str
@@ -131,16 +133,18 @@ class _Traced(nn.Module):
         except GuardOnDataDependentSymNode as error:  # export would print all that it has traced
             raise CaptureError(_NO_BRANCHING) from error
         watcher.finish()
-        self.note(output_names=list(outputs), functions=functions_behind(outputs.values()))
+        self.note(outputs=list(outputs), functions=functions_behind(outputs.values()))
         self.note(first_read_of_contents=watcher.first_read_of_contents, sites=watcher.sites)
         self.note(plain_tensors=plain_tensors, effects=effects)
         self.note(scalars=stand_ins.sources, conditions=tuple(stand_ins.conditions))
         return list(outputs.values())
 
-    def _flatten(self, output: Any) -> dict[str, torch.Tensor]:
+    def _flatten(self, output: Any) -> Results:
         leaves, spec = pytree.tree_flatten(output)
         self.note(output_form=OutputForm(spec, tuple(leaf if type(leaf) in _CONSTANTS else None for leaf in leaves)))
-        tensors = {str(at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)}
+        tensors = {
+            Output(Role.PREDICTION, at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)
+        }
         for leaf in leaves:
             if not isinstance(leaf, torch.Tensor) and type(leaf) not in _CONSTANTS:
                 what = "a size" if isinstance(leaf, SYMBOLIC) else f"an instance of {type(leaf).__name__}"

@@ -7,6 +7,7 @@ import torch
 from torch import fx
 
 from stageplan.errors import CaptureError
+from stageplan.ir.traits import Trait, traits_of
 from stageplan.torch_internals import seeded_generator
 
 _FIRST_MARK = 0x5EED_5EED_5EED
@@ -20,7 +21,7 @@ class Seeds:
         self._advance()
 
     def note(self, nodes: Sequence[fx.Node]) -> None:
-        if any(torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()) for node in nodes):
+        if any(Trait.RANDOM in traits_of(node.target) for node in nodes):
             self.check()
             self._advance()
 

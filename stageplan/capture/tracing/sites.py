@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 
 from torch import fx, nn
 
-from stageplan.ir.graph import LOOP, CallSite, CallStep
+from stageplan.ir.operator import LOOP, CallSite, CallStep
 from stageplan.torch_internals import traced_graph
 
 _CALL_OF_A_MODULE = nn.Module.__call__.__code__

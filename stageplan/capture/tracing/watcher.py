@@ -23,7 +23,7 @@ from stageplan.capture.tracing.plain_tensors import PlainTensors
 from stageplan.capture.tracing.seeds import Seeds
 from stageplan.capture.tracing.sites import Sites
 from stageplan.errors import CaptureError
-from stageplan.ir.graph import bind
+from stageplan.ir.operator import bind
 from stageplan.limits import MOST_TRACED_CALLS
 from stageplan.regions.experts.products import grouped_mm
 from stageplan.torch_internals import GROUPED_MM, SET_GRAD_ENABLED, pytree

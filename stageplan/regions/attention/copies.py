@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.graph import Operator
+from stageplan.ir.operator import Operator
 from stageplan.sharding.rules.attention import AttentionKernel
 
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.graph import Operator, Sizes, Value, has_rows
-from stageplan.ir.operators import is_product
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes, Value
 from stageplan.regions.attention.scores import Square, is_square
 
 _HIDING = -9e3
@@ -91,13 +92,13 @@ class _Reader:
     def _may_be_huge(self, value: Value, seen: set[Value]) -> bool:
         """Whether a number that could hide a key goes into it. Products and lookups are taken to give none."""
         step = self._steps.get(value) or self._square.graph.producers.get(value)
-        if value in seen or (step and (is_product(step) or step.name in ("embedding", "look_up"))):
+        if value in seen or (step and (step.is_a(Trait.PRODUCT) or step.name in ("embedding", "look_up"))):
             return False
         seen.add(value)
         if not step:  # the batch's own numbers may be anything
             return (
                 value.dtype.is_floating_point
-                and (any(map(has_rows, value.shape)) or is_square(value))
+                and (value.has_rows or is_square(value))
                 and value is not self._square.scores
             )
         numbers = (arg for arg in step.args.values() if isinstance(arg, int | float) and step.name != "slice")
@@ -159,7 +160,7 @@ class _Reader:
         if not isinstance(operand, Value):
             return operand if isinstance(operand, int | float) else None
         graph = self._square.graph
-        fill = graph.producers.get(graph.source(operand, "reshape", "expand", "to", "detach"))
+        fill = graph.producers.get(graph.producers.source(operand, "reshape", "expand", "to", "detach"))
         if not fill or fill.name not in ("full", "scalar_tensor"):
             return None
         number = fill.args.get("fill_value", fill.args.get("s"))

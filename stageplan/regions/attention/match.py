@@ -12,8 +12,11 @@ from collections.abc import Sequence
 import torch
 
 from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph, Operator, Sizes, Value, aten, bind, has_rows
-from stageplan.ir.operators import ATTENTION
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten, bind
+from stageplan.ir.outputs import Output, Role
+from stageplan.ir.traits import SDPA
+from stageplan.ir.values import Sizes, Value, has_rows
 from stageplan.regions.attention import written_out
 from stageplan.regions.attention.mask import Reading, Term, read_mask
 from stageplan.regions.attention.region import Attention
@@ -41,7 +44,7 @@ class Matcher:
 
     def replace(self, builder: Builder, operator: Operator) -> Replacement:
         with contextlib.suppress(Unreadable):
-            if operator.name == ATTENTION:
+            if operator.name == SDPA:
                 return self._from_call(builder, _with_grouped_heads(builder, operator))
             if operator.name in ("matmul", "bmm", "einsum") and len(operator.inputs) == 2:
                 return self._from_products(builder, operator)
@@ -102,7 +105,10 @@ class Matcher:
         query, key = written_out.factors_of(builder, square.product, rows, heads)
         weights, value = written_out.factors_of(builder, last, rows, heads)
         dtype = last.output.dtype
-        if builder.source(weights, "reshape", "contiguous") not in softmax.after or square.scores.dtype != dtype:
+        if (
+            builder.producers.source(weights, "reshape", "contiguous") not in softmax.after
+            or square.scores.dtype != dtype
+        ):
             return None
         query, key, value = (builder.cast(each, dtype) for each in (query, written_out.transposed(builder, key), value))
         if key.shape[1] != value.shape[1] or not isinstance(query.shape[-1], int):
@@ -142,7 +148,7 @@ class Matcher:
             "key_count": key.shape[2],
             "dropout_p": recipe.dropout,
         }
-        out = old.output if old.name == ATTENTION else Value((*query.shape[:3], value.shape[3]), query.dtype)
+        out = old.output if old.name == SDPA else Value((*query.shape[:3], value.shape[3]), query.dtype)
         target = Attention(recipe, _reach(builder, reading))
         return builder.add(Operator(target, args, (out,), builder.scope, grad_enabled=old.grad_enabled))[0]
 
@@ -160,8 +166,10 @@ class Matcher:
         if not reading.is_plain or not reading.terms:
             return UNMASKED if reading.is_plain else None
         if (spans := self._spans_of(builder, square, reading)) not in self.patterns:
-            alone = self._graph.pruned(operators=tuple(builder.operators), outputs={"spans": spans}, updates={})
-            self.patterns[spans] = alone, pattern_of(alone, self._sizes) if alone.is_constant else None
+            alone = self._graph.pruned(
+                operators=tuple(builder.operators), outputs={Output(Role.PREDICTION): spans}, updates={}
+            )
+            self.patterns[spans] = alone, pattern_of(alone, self._sizes)
         return self.patterns[spans][1]
 
 
@@ -182,7 +190,7 @@ def _reach(builder: Builder, reading: Reading) -> tuple[int | None, int | None]:
     """Takes the numbers that terms compare for positions, but for what the model has added to them."""
 
     def added(value: Value | None) -> int:
-        step = value and builder.producers.get(builder.source(value, "reshape", "to", "expand"))
+        step = value and builder.producers.get(builder.producers.source(value, "reshape", "to", "expand"))
         if not step or step.name not in ("add", "sub") or not isinstance(step.args["other"], int):
             return 0
         return added(step.args["self"]) + step.args["other"] * (1 if step.name == "add" else -1)
@@ -205,8 +213,8 @@ def _before_repeating(builder: Builder, *both: Value) -> tuple[Value, Value]:
     """The key and value heads that these repeat, each several times in a row, or else themselves."""
 
     def before(heads: Value) -> Value | None:
-        expanded = builder.source(heads, "reshape")
-        grouped = builder.source(expanded, "expand")
+        expanded = builder.producers.source(heads, "reshape")
+        grouped = builder.producers.source(expanded, "expand")
         if heads.ndim != 4 or grouped is expanded or grouped.ndim not in (4, 5):
             return None
         shape = (heads.shape[0], grouped.shape[1], *heads.shape[2:])

@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.graph import Operator, Sizes
-from stageplan.ir.operators import MASKED_ATTENTION
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Region, Site, Work
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes
 from stageplan.regions.attention import work
 from stageplan.regions.attention.kernel import attend
 from stageplan.regions.attention.slabs import Recipe
@@ -33,11 +34,9 @@ class Attention(Region):
     reach: tuple[int | None, int | None]
     """How many keys before and after its own a query sees in a full row of one document, if not all."""
 
-    tags = (torch.Tag.nondeterministic_seeded,)  # unless its `dropout_p` is 0
-
-    @property
-    def __name__(self) -> str:
-        return MASKED_ATTENTION
+    traits = (Trait.PRODUCT, Trait.ATTENTION, Trait.RANDOM)  # random unless its `dropout_p` is 0
+    dim_order = (0, 2, 1, 3)
+    __name__ = "masked_attention"
 
     def relations(self, operator: Operator) -> list[Relation]:
         def relation(keys: str, kernels: dict[str, Kernel]) -> Relation:

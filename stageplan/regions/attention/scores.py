@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder
-from stageplan.ir.graph import Operator, Shape, Size, Value, aten, plain
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.values import Shape, Size, Value, plain
 from stageplan.regions import program
 from stageplan.regions.attention.steps import look_up
 

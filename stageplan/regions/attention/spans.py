@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from stageplan.ir.graph import Graph, Operator, Sizes, Value
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Region
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes
 from stageplan.sharding.relation import Relation, relate
 
 CAUSAL, UNMASKED = "causal", "unmasked"
-_CPU = torch.device("cpu")
 _ORDER = ("eq", "le", "ge", "is", "not")  # positions may begin anew in each document, so documents come first
 
 
@@ -24,11 +26,8 @@ class Spans(Region):
     blind_see_all: bool
     """Whether a query that sees no key attends to all, as when keys are hidden by a finite number."""
 
-    is_on_host = True
-
-    @property
-    def __name__(self) -> str:
-        return "attention_spans"
+    traits = (Trait.ON_HOST,)
+    __name__ = "attention_spans"
 
     def relations(self, operator: Operator) -> Relation:
         return relate(operator, others="b _ _ _", out="b _ _")
@@ -110,12 +109,10 @@ class _Search:
 
 
 def pattern_of(graph: Graph, sizes: Sizes) -> str | None:
-    """Whether a graph's spans, which follow from the sizes alone, are `CAUSAL` or `UNMASKED`."""
-    known: dict[Value, torch.Tensor] = {value: tensor.cpu() for value, tensor in graph.constants.items()}
-    sizes = sizes.with_rows(2)
-    for operator in graph.operators:
-        known.update(zip(operator.outputs, operator.run(map(known.__getitem__, operator.inputs), sizes, _CPU)))
-    firsts, ends, is_exact = known[graph.outputs["spans"]].numpy().transpose(2, 0, 1)
+    """Whether the spans with which a graph ends follow from the sizes alone, and are `CAUSAL` or `UNMASKED`."""
+    if (spans := graph.evaluate(graph.operators[-1].output, sizes := sizes.with_rows(2))) is None:
+        return None
+    firsts, ends, is_exact = spans.numpy().transpose(2, 0, 1)
     keys = sizes(graph.operators[-1].args["key_count"])
     if firsts.any() or not is_exact.all():
         return None

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph, Operator, Shape, Value, has_rows, plain
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import Shape, Value, has_rows, plain
 from stageplan.regions.attention.scores import Unreadable
 
 _PASSING = ("reshape", "to", "contiguous")
@@ -52,8 +54,8 @@ def softmax_before(builder: Builder, product: Operator) -> Softmax | None:
         if not joined or joined.name != "cat" or len(joined.inputs) != 2 or joined.inputs[1].shape[-1] != 1:
             return None
         after.append(scores)
-        scores, sinks = joined.inputs[0], builder.source(joined.inputs[1], "expand")
-    shapes += [scores.shape, builder.source(product.inputs[1], "reshape").shape[:-2] + scores.shape[-2:]]
+        scores, sinks = joined.inputs[0], builder.producers.source(joined.inputs[1], "expand")
+    shapes += [scores.shape, builder.producers.source(product.inputs[1], "reshape").shape[:-2] + scores.shape[-2:]]
     whole = next((each for each in shapes if len(each) == 4 and _count(each) == _count(scores.shape)), None)
     shape = (whole and (*whole[:2], *scores.shape[-2:])) or (
         scores.ndim == 3 and (scores.shape[0], 1, *scores.shape[1:])
@@ -75,7 +77,7 @@ def _without_maximum(builder: Builder, scores: Value, after: list[Value]) -> Val
     if not difference or difference.name != "sub" or len(difference.inputs) != 2 or difference.args["alpha"] != 1:
         return scores
     before, taken = difference.inputs
-    maximum = builder.producers.get(builder.source(taken, "detach"))
+    maximum = builder.producers.get(builder.producers.source(taken, "detach"))
     if not maximum or maximum.name not in ("max", "amax") or maximum.inputs != (before,):
         return scores
     if taken.shape != (*before.shape[:-1], 1):
@@ -128,6 +130,6 @@ def _einsum_factors(builder: Builder, product: Operator) -> tuple[Value, Value]:
 
 def is_private(graph: Graph, values: list[Value], last: Operator) -> bool:
     """Whether nothing but these and the `last` operator needs them, as the user would who asks for the weights."""
-    inside, results = {*values, last.output}, {*graph.outputs.values(), *graph.updates.values()}
+    inside, results = {*values, last.output}, graph.results
     users = (user for value in values for user in graph.consumers.get(value, ()))
     return results.isdisjoint(values) and all(user.output in inside for user in users)

@@ -11,8 +11,10 @@ from collections.abc import Collection, Iterable, Sequence
 import torch
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph, Operator, Value, aten, has_rows, leaves
-from stageplan.ir.operators import GROUPED_PRODUCTS, MATRIX_PRODUCTS
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value, has_rows, leaves
 from stageplan.regions import program
 from stageplan.sharding.relation import Relation, all_but
 from stageplan.sharding.rules import relations_of
@@ -45,7 +47,7 @@ def _relation(operator: Operator) -> Relation:
     is_writable = operator.name == "reshape" or program.is_writable(operator)
     if operator.is_random or operator.name == "detach" or not is_writable or not (relations := relations_of(operator)):
         raise Unreadable
-    if operator.autocast and operator.name in MATRIX_PRODUCTS:
+    if operator.autocast and operator.is_a(Trait.MATRIX_PRODUCT):
         raise Unreadable
     if operator.name != "reshape":
         return relations[0]
@@ -67,7 +69,7 @@ class Body:
         """The weights as the operators take them."""
         self._relations = {operator: _relation(operator) for operator in self.operators}
         self.products = [operator for operator in self.operators if operator.target is product]
-        if not self.products or any(has_rows(size) for value in self.prepared for size in value.shape):
+        if not self.products or any(value.has_rows for value in self.prepared):
             raise Unreadable
         if self._along([(rows, 0)]) | self._along([(self.ids, 0)]) != {(value, 0) for value in self.by_slot}:
             raise Unreadable
@@ -208,7 +210,7 @@ def _with_own_steps(
         inputs, output = operator.inputs, operator.output
         if not all(isinstance(size, int) for value in operator.outputs for size in value.shape[1:]):
             raise Unreadable
-        if operator.name in GROUPED_PRODUCTS:
+        if operator.is_a(Trait.GROUPED_PRODUCT):
             if output.dtype != inputs[0].dtype or len(inputs) != 3:
                 raise Unreadable
             builder.add(Operator(product, {"rows": inputs[0], "stack": inputs[1]}, (output,)))
@@ -245,7 +247,7 @@ def _takes_every_nth(operator: Operator) -> bool:
 
 def _with_reshape_last(builder: Builder, operator: Operator) -> Value | None:
     """A fused projection's halves lie group by group. To flatten each is a copy, and to flatten their product none."""
-    sources = [builder.source(value, "reshape") for value in operator.inputs]
+    sources = [builder.producers.source(value, "reshape") for value in operator.inputs]
     output, shapes = operator.output, {value.shape for value in sources}
     is_alike = len(shapes) == 1 and all(value.shape == output.shape for value in operator.inputs)
     if not is_alike or output.shape in shapes or len(operator.outputs) > 1 or not _is_elementwise(operator):

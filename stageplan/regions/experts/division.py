@@ -3,13 +3,14 @@
 import math
 from collections.abc import Collection
 
-from stageplan.ir.graph import Graph, Value
-from stageplan.ir.operators import EXPERTS
+from stageplan.ir.graph import Graph
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value
 
 
 def expert_count(graph: Graph) -> int:
     """What every layer's count is a multiple of."""
-    return math.gcd(*(op.target.settings.experts for op in graph.operators if op.name == EXPERTS))
+    return math.gcd(*(op.target.settings.experts for op in graph.operators if op.is_a(Trait.ROUTED)))
 
 
 def objection_to_dividing(graph: Graph) -> str | None:
@@ -29,6 +30,6 @@ def objection_to_plan(graph: Graph, divided: Collection[str]) -> str | None:
 def _other_use(graph: Graph, parameters: Collection[Value]) -> str | None:
     for value in parameters:
         for user in graph.consumers.get(value, ()):
-            if user.name != EXPERTS or user.inputs.count(value) != user.target.divided(user).count(value):
+            if not user.is_a(Trait.ROUTED) or user.inputs.count(value) != user.target.divided(user).count(value):
                 return f"{user.describe()} needs all the experts of {graph.parameter_names[value]}"
     return None

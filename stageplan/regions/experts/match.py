@@ -7,9 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.builder import Builder, Replacement, rewrite, source_of
-from stageplan.ir.graph import Graph, Operator, Value, aten, plain
-from stageplan.ir.operators import GROUPED_PRODUCTS
+from stageplan.ir.builder import Builder, Replacement, rewrite
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.region import EXPERT_AXIS, ROUTING_TALLY
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value, plain
 from stageplan.regions.experts import roles
 from stageplan.regions.experts.body import Body, Unreadable
 from stageplan.regions.experts.region import Experts
@@ -30,7 +33,7 @@ class _Found(NamedTuple):
 
 
 def match_experts(graph: Graph) -> Graph:
-    if not any(operator.name in GROUPED_PRODUCTS for operator in graph.operators):
+    if not any(operator.is_a(Trait.GROUPED_PRODUCT) for operator in graph.operators):
         return graph
     position = {operator: at for at, operator in enumerate(graph.operators)}
     sorts = (op for op in graph.operators if op.name in ("sort", "argsort") and op.output.ndim == 1)
@@ -59,7 +62,8 @@ def _emit(graph: Graph, builder: Builder, found: _Found, current: dict[Value, Va
     region = Experts.of(graph, body)
     shape = (tokens.shape[0], body.result.shape[1])
     operands = {each.name: value for each, value in zip(region.operands, body.operands)}
-    mixed = builder.emit(region, shape, body.result.dtype, tokens=tokens, ids=ids, weights=weights, **operands)
+    args = {"tokens": tokens, "ids": ids, "weights": weights, **operands, "axis": EXPERT_AXIS, "tally": ROUTING_TALLY}
+    mixed = builder.emit(region, shape, body.result.dtype, **args)
     return builder.cast(builder.reshape(mixed, found.result.shape), found.result.dtype)
 
 
@@ -85,8 +89,8 @@ def _taken(operator: Operator | None) -> tuple[Value, Value] | None:
 class _Matcher:
     def __init__(self, graph: Graph, sort: Operator, position: dict[Operator, int]) -> None:
         self._graph, self._sort, self._position = graph, sort, position
-        self._slots, self._ids = sort.output.shape[0], source_of(graph.producers, sort.inputs[0], "reshape")
-        product = next((op for op in self._following() if op.name in GROUPED_PRODUCTS), None)
+        self._slots, self._ids = sort.output.shape[0], graph.producers.source(sort.inputs[0], "reshape")
+        product = next((op for op in self._following() if op.is_a(Trait.GROUPED_PRODUCT)), None)
         if product is None or [value.ndim for value in product.inputs] != [2, 3, 1]:
             raise Unreadable
         self._roles = roles.Roles(graph, sort, self._ids, product.inputs[1].shape[0])
@@ -110,7 +114,7 @@ class _Matcher:
             if (entry := self._entering(operator)) is not None:
                 entries[operator.output] = entry
             self._sorted.update(operator.outputs)
-            has_product |= operator.name in GROUPED_PRODUCTS
+            has_product |= operator.is_a(Trait.GROUPED_PRODUCT)
         else:
             raise Unreadable
         rows, is_summed = leaving
@@ -131,7 +135,7 @@ class _Matcher:
         return _Found(tokens, self._ids, choices, weights, body, result, drops)
 
     def _are_ids_below(self, experts: int) -> bool:
-        choice = self._graph.producers.get(ids := source_of(self._graph.producers, self._ids, "reshape", "to"))
+        choice = self._graph.producers.get(ids := self._graph.producers.source(self._ids, "reshape", "to"))
         is_chosen = choice is not None and choice.name == "topk" and ids is not choice.output
         return bool(choice and is_chosen and choice.inputs[0].shape[choice.args["dim"]] == experts)
 
@@ -203,7 +207,7 @@ class _Matcher:
             value = operator.inputs[0]
         factors = list(operator.inputs) if operator.name == "mul" else []
         for own, other in itertools.permutations(factors, 2):
-            taken = _taken(self._graph.producers.get(source_of(self._graph.producers, other, "reshape", "to")))
+            taken = _taken(self._graph.producers.get(self._graph.producers.source(other, "reshape", "to")))
             is_column = other.shape == (self._slots, 1) and own.shape == rows.shape
             if is_column and taken and taken[0] not in self._sorted and self._roles.has(taken[1], roles.order):
                 return own, taken[0]
@@ -249,7 +253,7 @@ class _Matcher:
                 continue
             if (operator := self._graph.producers[value]) not in operators:
                 operators.add(operator)
-                is_product = operator.name in GROUPED_PRODUCTS
+                is_product = operator.is_a(Trait.GROUPED_PRODUCT)
                 if is_product and not (operator.inputs[2:] and self._roles.has(operator.inputs[2], roles.ends)):
                     raise Unreadable
                 pending += operator.inputs[:2] if is_product else operator.inputs

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Graph, Operator, Sizes, Value
-from stageplan.ir.operators import EXPERTS
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Region, Site, Work
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes, Value
 from stageplan.regions.experts import work
 from stageplan.regions.experts.body import Body
 from stageplan.regions.experts.kernel import Settings, mix
 from stageplan.regions.experts.work import OVERLAPPED
-from stageplan.sharding.collectives import Axis
 from stageplan.sharding.relation import Kernel, Relation, factors
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import DIVIDED, INVARIANT, PARTIAL, REPLICATED, ShardRange, can_split, extent, split
@@ -40,6 +41,10 @@ class Experts(Region):
     operands: tuple[Operand, ...]
     body: Body = field(repr=False, compare=False)
 
+    __name__ = "experts"
+    traits = (Trait.PRODUCT, Trait.ROUTED)
+    makes_new_gradients = True
+
     @classmethod
     def of(cls, graph: Graph, body: Body) -> "Experts":
         operands = tuple(
@@ -51,12 +56,7 @@ class Experts(Region):
         result = body.result.shape[1], body.result.dtype
         return cls(Settings("", 1, 1, body.experts, *result, *body.programs(), stacks, body.are_kept), operands, body)
 
-    @property
-    def __name__(self) -> str:
-        return EXPERTS
-
     def divided(self, operator: Operator) -> list[Value]:
-        """The parameters that expert parallelism divides."""
         return [operator.args[each.name] for each in self.operands if each.is_divided]
 
     def relations(self, operator: Operator) -> list[Relation]:
@@ -99,7 +99,7 @@ class Experts(Region):
         return work.of(site, self.body)
 
     def __call__(self, **args: Any) -> torch.Tensor:
-        axis, operands = args.get("axis") or Axis(), [args[each.name] for each in self.operands]
+        axis, operands = args["axis"], [args[each.name] for each in self.operands]
         count = self.settings.experts // axis.ranks
         for at, each in enumerate(self.operands):
             if axis.ranks > 1 and each.expert_dim is not None and not each.is_divided:
@@ -108,7 +108,7 @@ class Experts(Region):
         is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in (tokens, weights, *operands))
         group, waves = axis.group.group_name if axis.group else "", 2 if args.get("variant") == OVERLAPPED else 1
         settings = group, axis.ranks, waves, *self.settings[3:-2], is_trained, torch.compiler.is_compiling()
-        return mix(tokens, ids, weights, operands, args.get("tally"), *settings)[0]
+        return mix(tokens, ids, weights, operands, args["tally"], *settings)[0]
 
     def for_own_tokens(self, part: ShardRange, **args: Any) -> torch.Tensor:
         """For tokens that are whole rows, which the model axis does not split. The other ranks' results are zero."""

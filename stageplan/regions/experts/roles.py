@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.graph import ROWS, Graph, Operator, Sizes, Value, leaves
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import ROWS, Sizes, Value, leaves
 
 _CPU = torch.device("cpu")
 _MOVES = """

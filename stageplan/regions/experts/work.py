@@ -4,9 +4,10 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from stageplan.ir.graph import Operator, Value
-from stageplan.ir.operators import MATRIX_PRODUCTS
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Exchange, Kernels, Site, Step, Wait, Work
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Value
 from stageplan.regions.experts.body import Body, product
 from stageplan.regions.experts.dispatch import capacity
 
@@ -77,7 +78,7 @@ class _Call:
     def _preparation(self) -> list[Kernels]:
         def kernels(operator: Operator) -> Kernels:
             arithmetic = (
-                2 * self.width(operator.output) * operator.inputs[-1].shape[-2] * (operator.name in MATRIX_PRODUCTS)
+                2 * self.width(operator.output) * operator.inputs[-1].shape[-2] * (operator.is_a(Trait.MATRIX_PRODUCT))
             )
             return Kernels(
                 1, self._experts * arithmetic, self._experts * self._bytes([*operator.inputs, operator.output])

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph, Operator, Value, aten, has_rows
-from stageplan.ir.operators import HEAD_AND_LOSS
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.values import Value
 from stageplan.regions.head.readers import Readers, readers_of, with_readers_after
 from stageplan.regions.head.region import READINGS, HeadAndLoss, HeadWithReadings
 from stageplan.regions.head.spellings import expected_logit, respell_log_probabilities
@@ -20,12 +21,12 @@ def match_heads(graph: Graph) -> Graph:
     if not any(operator.name in ("log_softmax", "logsumexp") for operator in graph.operators):
         return joined
     respelled = _join_all(respell_log_probabilities(graph))
-    gains = _count(respelled, HEAD_AND_LOSS) > _count(joined, HEAD_AND_LOSS)
-    return respelled if gains and not _count(respelled, expected_logit.__name__) else joined
+    gains = _count(respelled) > _count(joined)
+    return respelled if gains and all(op.target is not expected_logit for op in respelled.operators) else joined
 
 
-def _count(graph: Graph, name: str) -> int:
-    return sum(operator.name == name for operator in graph.operators)
+def _count(graph: Graph) -> int:
+    return sum(isinstance(operator.target, HeadAndLoss) for operator in graph.operators)
 
 
 def _join_all(graph: Graph) -> Graph:
@@ -59,7 +60,7 @@ def _chain(graph: Graph, loss: Operator) -> list[Operator] | None:
         is_transposed = not chain and logits.ndim > 2  # torch wants the classes second
         chain.insert(0, step)
         if step.name in ("linear", "matmul", "mm") and not is_transposed:
-            is_weight = step.inputs[1].ndim == 2 and not any(map(has_rows, step.inputs[1].shape))
+            is_weight = step.inputs[1].ndim == 2 and not step.inputs[1].has_rows
             return chain if is_weight and step.inputs[0].ndim > 1 else None
         if not (_puts_classes_second(step) if is_transposed else _keeps_classes_last(step)):
             return None

@@ -4,7 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stageplan.ir.graph import Graph, Operator, Value
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import Value
 from stageplan.regions.head.region import READINGS
 from stageplan.regions.head.views import is_over_classes, keeps_logits
 
@@ -18,7 +20,7 @@ class Readers(NamedTuple):
 
 def readers_of(graph: Graph, chain: Sequence[Operator], loss: Operator) -> Readers | None:
     """`chain` leads from the product to the loss. None if anything else uses the logits."""
-    results, paths = {*graph.outputs.values(), *graph.updates.values()}, dict[Value, list[Operator]]()
+    results, paths = graph.results, dict[Value, list[Operator]]()
 
     def follow(path: list[Operator]) -> bool:
         last = path[-1]

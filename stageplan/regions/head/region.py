@@ -8,9 +8,10 @@ from typing import Any, ClassVar
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Operator, Sizes
-from stageplan.ir.operators import HEAD_AND_LOSS
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Kernels, Region, Site, Work
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Sizes
 from stageplan.regions.head.kernel import readings_of, statistics_in_tiles, tile_shape
 from stageplan.sharding.relation import Kernel, Relation, relate
 from stageplan.sharding.rules.vocabulary import loss_from_statistics, own_statistics
@@ -33,9 +34,8 @@ class HeadAndLoss(Region):
     is_trained: bool = field(default=True, repr=False)
     has_readings: ClassVar[bool] = False
 
-    @property
-    def __name__(self) -> str:
-        return HEAD_AND_LOSS
+    __name__ = "linear_cross_entropy"
+    traits = (Trait.PRODUCT, Trait.LINEAR_LAYER, Trait.SAVES_INPUT)
 
     def relations(self, operator: Operator) -> Relation:
         out, count = ("t _", 2) if self.has_readings else ("t", 3)

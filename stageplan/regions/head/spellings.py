@@ -6,7 +6,9 @@ import math
 import torch
 
 from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph, Operator, Value, aten
+from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator, aten
+from stageplan.ir.values import Value
 from stageplan.regions.head.views import is_over_classes, keeps_logits
 
 _NEVER_A_LABEL = -(2**31)
@@ -63,13 +65,13 @@ def _log_probabilities(builder: Builder, logits: Value, labels: Value, like: Val
 
 
 def _as_picked_less_normaliser(builder: Builder, difference: Operator) -> Replacement:
-    sources = [builder.producers.get(builder.source(value, "reshape")) for value in difference.inputs]
+    sources = [builder.producers.get(builder.producers.source(value, "reshape")) for value in difference.inputs]
     (picked, normaliser), output = sources, difference.output
     if not picked or not normaliser or any(value.shape != output.shape for value in difference.inputs):
         return None
     if not _picks_a_class(picked) or normaliser.name != "logsumexp" or not is_over_classes(normaliser):
         return None
-    if not builder.are_equal(picked.inputs[0], normaliser.inputs[0]):
+    if not builder.producers.are_equal(picked.inputs[0], normaliser.inputs[0]):
         return None
     return _log_probabilities(builder, picked.inputs[0], picked.inputs[1], output)
 
@@ -81,7 +83,7 @@ def _as_expectation(builder: Builder, total: Operator) -> Replacement:
         return None
     for first, second in (product.inputs, product.inputs[::-1]):
         logits, normalised = _before(builder, first, "softmax"), _before(builder, second, "log_softmax")
-        if logits and builder.are_equal(logits, normalised or second):
+        if logits and builder.producers.are_equal(logits, normalised or second):
             logits = builder.cast(logits, torch.promote_types(output.dtype, torch.float32))  # the difference cancels
             found = builder.emit(expected_logit, logits.shape[:-1], logits.dtype, self=logits, dim=-1)
             if normalised:

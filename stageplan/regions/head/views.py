@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Operator, Value
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import Value
 
 
 def arranges_tokens(step: Operator) -> bool:

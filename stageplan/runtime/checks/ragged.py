@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stageplan.errors import InputError
-from stageplan.ir.graph import Sizes, leaves
+from stageplan.ir.values import Sizes, leaves
 from stageplan.passes.rows import SHAPE_ARGUMENTS, is_arithmetic
 from stageplan.passes.whole_batch import WholeBatch
 from stageplan.sharding.rules.reductions import reduced_dims

@@ -4,7 +4,7 @@ import torch
 
 from stageplan.capture.probe import RowProbe
 from stageplan.errors import LayoutError
-from stageplan.ir.graph import Operator
+from stageplan.ir.operator import Operator
 from stageplan.lower.codegen import LoweringContext
 from stageplan.passes.whole_batch import WholeBatch
 

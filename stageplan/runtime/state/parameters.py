@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageplan.capture.task import Task, copy_attributes
 from stageplan.errors import InputError
-from stageplan.ir.graph import Value
+from stageplan.ir.values import Value
 from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
 from stageplan.runtime.distributed.mesh import Mesh

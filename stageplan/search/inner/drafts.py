@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stageplan.cost.cost import Cost, total
-from stageplan.ir.operators import EXPERTS
+from stageplan.ir.traits import Trait
 from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
 from stageplan.search.inner.ilp import cheapest
 from stageplan.search.inner.problem import Problem
@@ -88,7 +88,7 @@ class Drafts:
         for identity, block in {context.identity(block, tp): block for block in context.blocks}.items():
             cost_graph = context.operator_cost_graph(block, tp, rows)
             for at, operator in enumerate(block.operators, cost_graph.inputs + cost_graph.outputs):
-                if operator.name == EXPERTS:
+                if operator.is_a(Trait.ROUTED):
                     seconds = [option.cost.microbatch_seconds("none") for option in cost_graph.choices[at]]
                     picks[identity][at] = seconds.index(min(seconds))
         return Draft(picks)

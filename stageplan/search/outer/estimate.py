@@ -10,7 +10,7 @@ import numpy as np
 from stageplan.cost.cost import Cost
 from stageplan.cost.kernels import pass_seconds
 from stageplan.cost.memory import StageCosts, fit
-from stageplan.ir.graph import BATCH_ROWS
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Memory, Time
 from stageplan.plan.schedule import Schedule

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import sympy
 
 from stageplan.errors import LayoutError
-from stageplan.ir.graph import BATCH_ROWS
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.passes.context_parallel import attended_lengths
 from stageplan.regions.experts.division import expert_count, objection_to_dividing
 from stageplan.search.context import SearchContext

@@ -2,7 +2,7 @@
 
 from types import MappingProxyType
 
-from stageplan.ir.graph import Operator
+from stageplan.ir.operator import Operator
 from stageplan.ir.region import Region
 from stageplan.sharding.relation import Relation
 from stageplan.sharding.rules import (
@@ -24,5 +24,5 @@ RULES = MappingProxyType({name: rule for family in _FAMILIES for name, rule in f
 def relations_of(operator: Operator) -> tuple[Relation, ...]:
     """The operator's relations, or none if it has no rule. The first says whether rows stay independent."""
     own = operator.target.relations if isinstance(operator.target, Region) else None
-    found = (own or operator.rule or RULES.get(operator.name, elementwise.if_pointwise))(operator)
+    found = (own or operator.rule or RULES.get(operator.name, elementwise.if_elementwise))(operator)
     return (found,) if isinstance(found, Relation) else tuple(found or ())

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Operator, Sizes
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import SDPA
+from stageplan.ir.values import Sizes
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, relate
 from stageplan.sharding.types import ShardRange
 from stageplan.torch_internals import CPU_ATTENTION_TAKES_MORE_SHAPES
@@ -81,4 +83,4 @@ def with_shared_heads(
     return attend(query=query, key=needed(key), value=needed(value), **args)
 
 
-RULES: dict[str, RelationFunction] = {"scaled_dot_product_attention": attention}
+RULES: dict[str, RelationFunction] = {SDPA: attention}

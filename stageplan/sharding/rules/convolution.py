@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.graph import Operator
+from stageplan.ir.operator import Operator
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
 from stageplan.sharding.types import ShardRange
 

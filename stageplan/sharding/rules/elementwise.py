@@ -1,10 +1,8 @@
 """Operators that treat every position alike."""
 
-import torch
-
 from stageplan.ir.custom_functions import FunctionCall, is_elementwise
-from stageplan.ir.graph import Operator
-from stageplan.ir.operators import ELEMENTWISE_LOSSES
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait
 from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
 
 
@@ -39,8 +37,8 @@ def prelu(op: Operator) -> Relation:
     return relate(op, self=pattern, weight="c", out=pattern)
 
 
-def if_pointwise(op: Operator) -> Relation | None:
-    """The rule for every operator that has none by name. torch tags most of its pointwise ones."""
+def if_elementwise(op: Operator) -> Relation | None:
+    """The rule for every operator that has none by name."""
     if isinstance(op.target, FunctionCall):
         shapes = {value.shape for value in (*op.inputs, *op.outputs) if value.shape}
         if len(shapes) == 1 and is_elementwise(op):
@@ -51,19 +49,10 @@ def if_pointwise(op: Operator) -> Relation | None:
         return (
             relate(op, others="... _", out="... _") if is_alike and is_elementwise(op, but_for_last_dim=True) else None
         )
-    return elementwise(op) if torch.Tag.pointwise in getattr(op.target, "tags", ()) else None
+    return elementwise(op) if op.is_a(Trait.ELEMENTWISE, Trait.ELEMENTWISE_LOSS) else None
 
-
-_UNTAGGED = """
-    to detach contiguous clone where masked_fill
-    dropout alpha_dropout bernoulli uniform normal_ exponential
-    gelu silu mish elu selu celu leaky_relu relu6 hardtanh hardswish hardsigmoid softplus log_sigmoid threshold
-    __and__ __or__ __xor__ rsub square clip clamp floor_divide isfinite isinf isclose
-    add_ sub_ mul_ div_ special_erf special_expit arctan absolute
-"""
 
 RULES: dict[str, RelationFunction] = {
-    **dict.fromkeys([*_UNTAGGED.split(), *sorted(ELEMENTWISE_LOSSES)], elementwise),
     **dict.fromkeys(["add", "sub"], additive),
     **dict.fromkeys(["mul", "div", "neg"], scaling),
     **dict.fromkeys(["full", "rand", "randn", "randint"], filling),

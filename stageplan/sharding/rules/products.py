@@ -1,7 +1,7 @@
 """Matrix products."""
 
-from stageplan.ir.graph import Operator
-from stageplan.ir.operators import GROUPED_PRODUCTS
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait, names_with
 from stageplan.sharding.relation import Relation, RelationFunction, factors, relate
 
 
@@ -54,7 +54,7 @@ def einsum(op: Operator) -> Relation | None:
 
 RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], matmul),
-    **dict.fromkeys(GROUPED_PRODUCTS, grouped),
+    **dict.fromkeys(names_with(Trait.GROUPED_PRODUCT), grouped),
     "linear": linear,
     "addmm": addmm,
     "baddbmm": baddbmm,

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.graph import Operator
-from stageplan.ir.operators import VECTOR_LOSSES
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait, names_with
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
 from stageplan.sharding.rules.elementwise import elementwise
 from stageplan.sharding.types import ShardRange
@@ -32,7 +32,7 @@ def reduction(op: Operator) -> Relation:
 
 
 def extreme(op: Operator) -> Relation:
-    return elementwise(op) if "other" in op.args else reduction(op)
+    return elementwise(op) if op.is_a(Trait.ELEMENTWISE) else reduction(op)
 
 
 def total(op: Operator) -> Relation:
@@ -97,7 +97,7 @@ RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(_OTHERS.split(), reduction),
     **dict.fromkeys(["max", "min"], extreme),
     **dict.fromkeys(["cosine_similarity", "pairwise_distance"], distance),
-    **dict.fromkeys(sorted(VECTOR_LOSSES), vector_loss),
+    **dict.fromkeys(names_with(Trait.VECTOR_LOSS), vector_loss),
     "sum": total,
     "mean": mean,
     "logsumexp": logsumexp,

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from stageplan.ir.graph import ROWS, Operator, Shape, Size, has_rows
+from stageplan.ir.operator import Operator
+from stageplan.ir.values import ROWS, Shape, Size, has_rows
 from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
 from stageplan.sharding.types import extent
 

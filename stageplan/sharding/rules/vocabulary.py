@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Operator
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait, names_with
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
 from stageplan.sharding.types import ShardRange
 
@@ -115,6 +116,6 @@ def loss_from_statistics(
 
 
 RULES: dict[str, RelationFunction] = {
-    **dict.fromkeys(["cross_entropy_loss", "nll_loss", "nll_loss_nd", "nll_loss2d"], class_loss),
+    **dict.fromkeys(names_with(Trait.CLASS_LOSS), class_loss),
     "embedding": embedding,
 }

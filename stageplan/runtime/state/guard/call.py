@@ -8,21 +8,22 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from stageplan.ir.traits import Trait, traits_of
 from stageplan.torch_internals import pytree
 
 _FOREACH = "_foreach_"
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _OPERATORS)})
-_ELEMENTWISE = frozenset(
+_PYTHON_SPELLINGS = frozenset(
     {
         *(f"{side}{name}" for name in _OPERATORS for side in ("", "r", "i")),
-        *("clone", "detach", "data", "contiguous", "requires_grad", "copy", "zero", "fill", "constant"),
-        *("to", "type", "type_as", "cpu", "cuda", "pin_memory", "float", "double", "half", "bfloat16", "bool", "int"),
-        *("long", "invert", "floor_divide", "masked_fill", "where", "isclose", "allclose", "equal", "isfinite"),
+        *("data", "requires_grad", "copy", "zero", "fill", "constant", "allclose", "equal"),
+        *("type", "type_as", "cpu", "cuda", "pin_memory", "float", "double", "half", "bfloat16", "bool", "int", "long"),
+        "invert",
         *(form for name in ("empty", "zeros", "ones", "full") for form in (f"{name}_like", f"new_{name}")),
     }
 )
-"""Beside the operators that torch tags as pointwise."""
+"""Of elementwise operators, where a tensor's method has another name than the operator."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +65,13 @@ class Call:
 
     @property
     def is_elementwise(self) -> bool:
-        return self.operation in _ELEMENTWISE or _has_tag(self.operation, torch.Tag.pointwise)
+        return self.operation in _PYTHON_SPELLINGS or Trait.ELEMENTWISE in _traits(self.operation)
 
     @property
     def is_random(self) -> bool:
         if getattr(self.function, "__module__", None) == "torch.nn.init":
             return "uniform" in self.name or "normal" in self.name
-        return _has_tag(self.name, torch.Tag.nondeterministic_seeded)
+        return Trait.RANDOM in _traits(self.name)
 
     def for_each(self) -> Iterator["Call"]:
         """Of a call for lists: one for each place in them."""
@@ -97,7 +98,8 @@ def dtensors_in(tree: object) -> list[DTensor]:
 
 
 @functools.cache
-def _has_tag(name: str, tag: torch.Tag) -> bool:
+def _traits(name: str) -> frozenset[Trait]:
+    """Those that any overload has."""
     operator = getattr(torch.ops.aten, name, None)
     overloads: list[str] = getattr(operator, "overloads", list)()
-    return any(tag in getattr(operator, overload).tags for overload in overloads)
+    return frozenset(trait for overload in overloads for trait in traits_of(getattr(operator, overload)))
