@@ -15,8 +15,8 @@ from stageplan.ir.blocks import describe_call
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
 from stageplan.ir.values import ROWS, Sizes, Value
-from stageplan.passes.rows import Probed, RowDim
-from stageplan.regions.rows import unfold_rows
+from stageplan.passes.rows import Probed
+from stageplan.sharding.places import Place
 from stageplan.torch_internals import seeded_generator
 
 _CPU = torch.device("cpu")
@@ -35,15 +35,13 @@ class RowProbe:
         self._graph, self._sizes, self._device = graph, sizes, device
         self._verdicts: dict[str, Probed | None] = {}
 
-    def on_made_up_values(self, operator: Operator, places: Mapping[Value, RowDim]) -> Probed | None:
+    def on_made_up_values(self, operator: Operator, places: Mapping[Value, Place]) -> Probed | None:
         """None also if it cannot be run. `places` says where its operands and results have their rows."""
         if (key := self._key(operator)) not in self._verdicts:
             self._verdicts[key] = next(self._verdicts_of_runs(operator, places), None)
         return self._verdicts[key]
 
-    def on_real_values(
-        self, operator: Operator, places: Mapping[Value, RowDim], inputs: Sequence[torch.Tensor]
-    ) -> bool:
+    def on_real_values(self, operator: Operator, places: Mapping[Value, Place], inputs: Sequence[torch.Tensor]) -> bool:
         """Of a piece with the probe's own sizes."""
         if (key := self._key(operator)) not in self._verdicts:
             run = _Runs(self._graph, operator, places, self._sizes, self._device, False)
@@ -54,7 +52,7 @@ class RowProbe:
         forms = {v: (v.shape, v.dtype, v in self._graph.differentiable) for v in operator.inputs}
         return repr(describe_call(operator, forms))
 
-    def _verdicts_of_runs(self, operator: Operator, places: Mapping[Value, RowDim]) -> Iterator[Probed | None]:
+    def _verdicts_of_runs(self, operator: Operator, places: Mapping[Value, Place]) -> Iterator[Probed | None]:
         """Float32 shows a weak interaction best, and a bad index does no harm on a CPU. A kernel may take neither."""
         sizes = self._sizes.with_rows(_MADE_UP_ROWS)
         if sum(map(sizes.bytes, places)) > _MOST_BYTES:
@@ -78,7 +76,7 @@ class _Runs:
 
     graph: Graph
     operator: Operator
-    places: Mapping[Value, RowDim]
+    places: Mapping[Value, Place]
     sizes: Sizes
     device: torch.device
     is_widened: bool
@@ -131,12 +129,10 @@ class _Runs:
 
     def _unfolded(self, value: Value, tensor: torch.Tensor, rows: int) -> torch.Tensor:
         """A view with the rows first."""
-        place = self.places[value]
-        return unfold_rows(tensor, place.dim, self.sizes(place.outer), rows).movedim(place.dim + 1, 0)
+        return self.places[value].entries_first(tensor, self.sizes, rows)
 
     def _folded(self, value: Value, by_row: torch.Tensor) -> torch.Tensor:
-        dim = self.places[value].dim
-        return by_row.movedim(0, dim + 1).flatten(dim, dim + 2).contiguous()
+        return self.places[value].folded(by_row).contiguous()
 
     def _by_row(self, tensors: Tensors, rows: int) -> list[torch.Tensor]:
         """Of those that have rows."""

@@ -37,6 +37,10 @@ class Builder:
         """`target(value, ...)`, where the result has the shape and dtype of `value`."""
         return self.emit(target, value.shape, value.dtype, value, *args, **kwargs)
 
+    def define(self, value: Value, source: Value) -> None:
+        """Make `value` itself, which later operators take, from a value with the same entries."""
+        self.add(Operator(aten.reshape.default, {"self": source, "shape": list(value.shape)}, (value,), self.scope))
+
     def reshape(self, value: Value, shape: Shape) -> Value:
         shape = tuple(map(plain, shape))
         if value.shape != shape:
@@ -49,6 +53,12 @@ class Builder:
         if list(dims) == sorted(dims):
             return value
         return self.emit(aten.permute.default, tuple(value.shape[dim] for dim in dims), value.dtype, value, list(dims))
+
+    def transposed(self, value: Value) -> Value:
+        """With its last two dimensions swapped. If that is how it was made, what it was made from."""
+        *lead, first, second = range(value.ndim)
+        permute = self.producers.maker(value, "permute", dims=[*lead, second, first])
+        return permute.inputs[0] if permute else self.permute(value, [*lead, second, first])
 
     def expand(self, value: Value, shape: Shape) -> Value:
         if value.shape == tuple(shape):
@@ -82,7 +92,7 @@ def rewrite(graph: Graph, replace: Callable[[Builder, Operator], Replacement]) -
         return replaced.get(value, value)
 
     for original in graph.operators:
-        operator = original.with_inputs(current) if any(value in replaced for value in original.inputs) else original
+        operator = original.with_inputs(current) if not replaced.keys().isdisjoint(original.inputs) else original
         builder.scope = operator.scope
         result = replace(builder, operator)
         if result is None:

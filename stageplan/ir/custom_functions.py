@@ -9,6 +9,7 @@ from torch import fx
 from torch.autograd import Function
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
 from stageplan.ir.traits import Trait, name_of, traits_of
 from stageplan.ir.values import ROWS, Sizes, symbols_in
@@ -84,7 +85,12 @@ def _numbers_in(graph: fx.Graph | None) -> list[object] | None:
     return [repr(arg) for node in nodes for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, int | float)]
 
 
-def has_linear_backward(call: Operator) -> bool:
+def needs_whole_gradient(graph: Graph, operator: Operator) -> bool:
+    """Whether its backward would go wrong on one share of the gradient at a time."""
+    return has_own_backward(operator) and operator.output in graph.differentiable and not _has_linear_backward(operator)
+
+
+def _has_linear_backward(call: Operator) -> bool:
     """Whether the backward of a sum of gradients is the sum of their backwards, as a straight-through one's is."""
     if (graph := _both_passes(call)) is None:
         return False

@@ -1,7 +1,7 @@
 """The graph: values with symbolic shapes, and the operators between them, in running order."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -121,31 +121,42 @@ class Graph:
                 kept.append(operator)
         return tuple(reversed(kept))
 
-    def descendants(self, values: Iterable[Value]) -> list[Operator]:
+    def descendants(self, values: Iterable[Value]) -> Iterator[Operator]:
         """The operators that depend on `values`, in running order."""
-        reached, found = set(values), []
-        for operator in self.operators:
+        reached = set(values)
+        first = min(map(self.positions.__getitem__, self.users(*reached)), default=len(self.operators))
+        for operator in self.operators[first:]:
             if not reached.isdisjoint(operator.inputs):
                 reached.update(operator.outputs)
-                found.append(operator)
-        return found
+                yield operator
 
     def reached_from(self, values: Collection[Value]) -> set[Value]:
         """These, and all that depend on them."""
         return {*values, *(value for operator in self.descendants(values) for value in operator.outputs)}
 
+    def constants_on_host(self) -> dict[Value, torch.Tensor]:
+        return {value: tensor.cpu() for value, tensor in self.constants.items()}
+
     def evaluate(
-        self, value: Value, sizes: Sizes, known: dict[Value, torch.Tensor] | None = None
+        self,
+        value: Value,
+        sizes: Sizes,
+        known: dict[Value, torch.Tensor],
+        may_run: Callable[[Operator], bool] = lambda _: True,
     ) -> torch.Tensor | None:
-        """On the host, if it follows from the sizes, the constants and what is `known`. That gains what is computed."""
-        known = {} if known is None else known
-        operators = self.ancestors([value], known)
-        starts = {value, *(each for operator in operators for each in operator.inputs)} - self.producers.keys()
-        if not starts <= {*known, *self.constants}:
-            return None
-        known.update({each: self.constants[each].cpu() for each in starts - known.keys()})
-        for operator in operators:
-            known.update(zip(operator.outputs, operator.run(map(known.__getitem__, operator.inputs), sizes, _CPU)))
+        """On the host, if it follows from the sizes and from what is `known`. That gains all that is computed."""
+        needed, pending = set[Operator](), [value]
+        while pending:
+            if (each := pending.pop()) in known or (operator := self.producers.get(each)) in needed:
+                continue
+            if not operator or not may_run(operator):
+                return None
+            needed.add(operator)
+            pending += operator.inputs
+        for operator in sorted(needed, key=self.positions.__getitem__):
+            inputs = [known[each] for each in operator.inputs]
+            inputs = [inputs[0].float()] if operator.is_a("histc") else inputs  # only a GPU counts integers
+            known.update(zip(operator.outputs, operator.run(inputs, sizes, _CPU)))
         return known[value]
 
     def pruned(self, **changes: Any) -> "Graph":

@@ -22,7 +22,7 @@ def index_limits(graph: Graph) -> dict[IndexLimit, Value]:
     limits: dict[IndexLimit, Value] = {}
     for operator in graph.operators:
         args = operator.args
-        if operator.name == "embedding" and args["indices"] not in graph.staged:
+        if operator.is_a("embedding") and args["indices"] not in graph.staged:
             limits[IndexLimit(operator, args["weight"].shape[0])] = args["indices"]
         elif "ignore_index" in args and args["target"] not in graph.staged:
             classes = args["self"].shape[min(1, args["self"].ndim - 1)] if "self" in args else args["weight"].shape[0]
@@ -46,7 +46,7 @@ def check_indices(indices: Mapping[IndexLimit, torch.Tensor]) -> None:
 
 def check_positions(graph: Graph, sizes: Sizes) -> None:
     """Indices that follow from the sizes alone can be checked before there is a batch."""
-    sizes = sizes.with_rows(1)
+    sizes, known = sizes.with_rows(1), graph.constants_on_host()
     for key, value in index_limits(graph).items():
-        if (indices := graph.evaluate(value, sizes)) is not None:
+        if (indices := graph.evaluate(value, sizes, known)) is not None:
             check_indices({key: indices})

@@ -1,7 +1,7 @@
 """One call in a graph, with its arguments by name."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -161,3 +161,9 @@ class Operator:
         positional, keywords = unbind(self.target, self.concrete_args(inputs, sizes, device))
         result = self.target(*positional, **keywords)
         return tuple(result) if self.returns_sequence else (result,)
+
+
+def free_inputs(operators: Collection[Operator]) -> list[Value]:
+    """What the operators take and do not make, in order of first use."""
+    made = {value for operator in operators for value in operator.outputs}
+    return list(dict.fromkeys(value for operator in operators for value in operator.inputs if value not in made))

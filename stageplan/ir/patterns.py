@@ -1,7 +1,4 @@
-"""Looks back from a value at what makes it. Matchers are written in these terms.
-
-maximum = producers.maker(taken, Trait.MAXIMUM, through=["detach"])
-"""
+"""Looks back from a value at what makes it. Matchers are written in these terms."""
 
 from collections.abc import Callable, Collection
 
@@ -13,13 +10,13 @@ from stageplan.ir.values import Value
 class Producers(dict[Value, Operator]):
     """From each value to the operator that makes it."""
 
-    def trail(self, value: Value, passes: Callable[[Operator], object]) -> list[Operator]:
-        """The operators that lead to the value by their first operands, the last one first, as far as each passes."""
-        found = []
+    def trail(self, value: Value, passes: Callable[[Operator], object]) -> tuple[Value, list[Operator]]:
+        """Goes back along first operands while the operators pass. Gives where that ends, and the way from there."""
+        passed: list[Operator] = []
         while (operator := self.get(value)) and operator.inputs and passes(operator):
-            found.append(operator)
+            passed.insert(0, operator)
             value = operator.inputs[0]
-        return found
+        return value, passed
 
     def source(self, value: Value, *kinds: Kind) -> Value:
         """What the value is made from, looking through operators of these kinds."""
@@ -48,3 +45,9 @@ class Producers(dict[Value, Operator]):
             seen.add(pair)
             pending += zip(ours.inputs, theirs.inputs)
         return True
+
+
+def is_along_last_dim(operator: Operator) -> bool:
+    """Whether it works along the last dimension of its first operand, and no other. That operand is no vector."""
+    last = operator.inputs[0].ndim - 1
+    return last > 0 and operator.args.get("dim") in (-1, last, [-1], [last])

@@ -35,7 +35,7 @@ def _gets_new_gradient(operator: Operator, value: Value) -> bool:
         return True
     if operator.is_a(Trait.NORM):
         return names <= {"weight", "bias"}
-    if operator.name in ("linear", "addmm") and names <= {"bias", "self"}:
+    if operator.is_a("linear", "addmm") and names <= {"bias", "self"}:
         return value.ndim < operator.output.ndim  # a sum over the rows
     is_factor = not names.isdisjoint({"weight", "mat2", "other"})
-    return operator.name == "mul" or (is_factor and operator.is_a(Trait.PRODUCT, "embedding"))
+    return operator.is_a("mul") or (is_factor and operator.is_a(Trait.PRODUCT, "embedding"))

@@ -235,9 +235,9 @@ class _Writer:
                 function = functools.partial(function, linear=context.deferred.linear)
             else:
                 function = getattr(context.deferred, operator.name)
-        if operator.name == SDPA:
+        if operator.is_a(SDPA):
             function = attention_on(context.device, operator, context.sizes, function)
-        if context.choices and operator.name == "topk":
+        if context.choices and operator.is_a("topk"):
             function = context.choices.topk
         if context.selective and operator.is_a(Trait.PRODUCT):
             function = functools.partial(context.selective.keeping, function)

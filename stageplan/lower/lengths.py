@@ -27,5 +27,6 @@ class Lengths:
             return str(size)
         if (size.is_Add or size.is_Mul) and all(term.is_integer for term in size.args):
             return f"({(' + ' if size.is_Add else ' * ').join(map(self._text, size.args))})"
-        self.wanted += [size] * (size not in self.wanted)
+        if size not in self.wanted:
+            self.wanted.append(size)
         return f"lengths[{self.wanted.index(size)}]"

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 from stageplan.ir.operator import aten
 from stageplan.regions.attention.kernel import attend
-from stageplan.regions.experts.kernel import mix
+from stageplan.regions.experts.kernel import run_experts
 from stageplan.regions.head.kernel import statistics_in_tiles
 from stageplan.torch_internals import overload_of
 
@@ -26,7 +26,7 @@ _PRODUCT_KERNELS = frozenset(
         aten._scaled_dot_product_efficient_attention,
         aten._scaled_dot_product_cudnn_attention,
     )
-) | {overload_of(attend), overload_of(statistics_in_tiles), overload_of(mix)}
+) | {overload_of(attend), overload_of(statistics_in_tiles), overload_of(run_experts)}
 
 
 Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]

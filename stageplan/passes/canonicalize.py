@@ -26,7 +26,7 @@ _FILLS = {"zeros": 0, "ones": 1, "empty": 0, "full": None}
 
 def canonicalize(graph: Graph) -> Graph:
     def respell(builder: Builder, operator: Operator) -> Replacement:
-        if operator.name == "randint_like" and operator.output in graph.differentiable:  # it has no derivative
+        if operator.is_a("randint_like") and operator.output in graph.differentiable:  # it has no derivative
             return builder.add(operator.with_inputs(lambda value: builder.emit_like(aten.detach.default, value)))
         if operator.target in (aten.view_as_complex.default, aten.view.dtype):  # later passes may change the strides
             return builder.add(operator.with_inputs(lambda value: builder.emit_like(aten.contiguous.default, value)))
@@ -37,7 +37,7 @@ def canonicalize(graph: Graph) -> Graph:
 
 def without_detaches(graph: Graph) -> Graph:
     """For a graph that has no backward. What ran under `no_grad` then matches the same regions as in training."""
-    return rewrite(graph, lambda _, operator: operator.inputs[0] if operator.name == "detach" else None)
+    return rewrite(graph, lambda _, operator: operator.inputs[0] if operator.is_a("detach") else None)
 
 
 def _respell(builder: Builder, operator: Operator) -> Replacement:

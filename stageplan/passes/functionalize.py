@@ -39,7 +39,7 @@ def normalize_and_track(
 
 @dataclasses.dataclass(frozen=True)
 class _OnACopy:
-    """An in-place operator that has no pure twin, such as `uniform_`."""
+    """An in-place operator that has no out-of-place form, such as `uniform_`."""
 
     target: OpOverload
 
@@ -89,7 +89,7 @@ class _Versions:
         self.builder.scope, self.builder.site = operator.scope, operator.site
         operator = operator.with_inputs(lambda value: self._same_as.get(value, value))
         if operator.name.endswith("_") and torch.Tag.inplace_view in operator.target.tags:
-            operator = dataclasses.replace(operator, target=_pure_twin(operator) or operator.target)
+            operator = dataclasses.replace(operator, target=_out_of_place(operator) or operator.target)
         if isinstance(operator.target, OpOverload) and schema_of(operator.target).is_mutable:
             self._visit_in_place(operator)
         elif operator.args.get("running_mean") and (
@@ -114,7 +114,7 @@ class _Versions:
 
         def operand(value: Value) -> Value:
             value = self.read(value)
-            detach = not operator.grad_enabled and operator.name != "detach" and value in self._carriers
+            detach = not operator.grad_enabled and not operator.is_a("detach") and value in self._carriers
             return self.builder.emit_like(aten.detach.default, value) if detach else value
 
         pure = dataclasses.replace(operator.with_inputs(operand), grad_enabled=True).with_new_outputs()
@@ -123,14 +123,14 @@ class _Versions:
 
     def _visit_in_place(self, operator: Operator) -> None:
         written = [a.name for a in schema_of(operator.target).arguments if a.alias_info and a.alias_info.is_write]
-        twin = _pure_twin(operator)
-        if (written != ["self"] and not (written == ["out"] and twin)) or len(operator.outputs) != 1:
+        pure = _out_of_place(operator)
+        if (written != ["self"] and not (written == ["out"] and pure)) or len(operator.outputs) != 1:
             raise CaptureError(f"{operator.describe()} writes into its arguments. Use a form that returns its result.")
         destination, first = operator.args[written[0]], len(self.builder.operators)
         match operator.name:
             case _ if written == ["out"]:
                 args = {name: arg for name, arg in operator.args.items() if name != "out"}
-                contents = self._add(dataclasses.replace(operator, target=twin, args=args))[0]
+                contents = self._add(dataclasses.replace(operator, target=pure, args=args))[0]
             case "copy_" | "fill_" if len(operator.inputs) == 2:
                 source = self.builder.cast(self.read(operator.inputs[1]), destination.dtype)
                 if not operator.grad_enabled:
@@ -143,7 +143,7 @@ class _Versions:
                 same_dtypes = all(
                     v.dtype == destination.dtype or not v.dtype.is_floating_point for v in operator.inputs
                 )
-                target = (same_dtypes and twin) or _OnACopy(operator.target)
+                target = (same_dtypes and pure) or _OnACopy(operator.target)
                 contents = self._add(dataclasses.replace(operator, target=target))[0]
         self._write(destination, contents, operator, operator.grad_enabled)
         for added in self.builder.operators[first:]:
@@ -165,7 +165,7 @@ class _Versions:
     def _write(self, value: Value, contents: Value, cause: Operator, seen_by_autograd: bool) -> None:
         if view := self._view_made_by.get(value):
             whole = self._put_back(view, value, contents, cause)
-            self._write(view.inputs[0], whole, cause, seen_by_autograd and view.name != "detach")
+            self._write(view.inputs[0], whole, cause, seen_by_autograd and not view.is_a("detach"))
             return
         if value in self._graph.parameter_names or (value in self._graph.constants and not self._is_literal(value)):
             what = self._graph.parameter_names.get(value, "a tensor that is not a buffer")
@@ -191,13 +191,13 @@ class _Versions:
         base, args = view.inputs[0], view.args
         if (dims := permutation(view)) is not None:
             return self.builder.permute(contents, [dims.index(dim) for dim in range(len(dims))])
-        same_elements = view.name in ("detach", "alias", "to", "type_as", "contiguous", "dropout", "slice", "expand")
+        same_elements = view.is_a("detach", "alias", "to", "type_as", "contiguous", "dropout", "slice", "expand")
         if is_reshape(view) or (same_elements and part.shape == base.shape):
             return self.builder.reshape(contents, base.shape)
-        if view.name in ("slice", "select", "diagonal"):
+        if view.is_a("slice", "select", "diagonal"):
             scatter = getattr(aten, f"{view.name}_scatter").default
             return self.builder.emit_like(scatter, self.read(base), contents, *list(args.values())[1:])
-        if view.name in ("narrow", "split", "split_with_sizes", "chunk"):
+        if view.is_a("narrow", "split", "split_with_sizes", "chunk"):
             dim = args["dim"]
             start = args.get("start", 0) + sum(before.shape[dim] for before in view.outputs[: view.outputs.index(part)])
             end = start + part.shape[dim]
@@ -207,15 +207,15 @@ class _Versions:
         raise CaptureError(f"{cause.describe()} writes into the result of `{view.name}`. Write to a clone of it.")
 
 
-def _pure_twin(operator: Operator) -> OpOverload | None:
+def _out_of_place(operator: Operator) -> OpOverload | None:
     """The overload with the same arguments that returns a new tensor: `add.Tensor` for `add_.Tensor`."""
     packet = getattr(aten, operator.name.removesuffix("_").replace("__i", "__", 1), None)
     wanted = [
         (argument.name, str(argument.type)) for argument in schema_of(operator.target).arguments if not argument.is_out
     ]
     for overload in packet.overloads() if packet else ():
-        twin = getattr(packet, overload)
-        schema = schema_of(twin)
+        pure = getattr(packet, overload)
+        schema = schema_of(pure)
         if not schema.is_mutable and [(argument.name, str(argument.type)) for argument in schema.arguments] == wanted:
-            return twin
+            return pure
     return None

@@ -18,7 +18,8 @@ from stageplan.ir.builder import Builder, Replacement, rewrite
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten
 from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value
+from stageplan.ir.values import Value, symbols_in
+from stageplan.sharding.places import Place, carry
 
 _GROUPS_WITHOUT_HEADS = 48  # lets the model axis be any of 2, 3, 4, 6, 8, 12 or 16 wide
 
@@ -74,7 +75,7 @@ def group_fused_projections(
             if operator.output not in new_parts:
                 new_parts.update(zip(projection.parts, _split_groups(builder, operator.inputs[0], projection)))
             return [new_parts[part] for part in operator.outputs]
-        if operator.name == "reshape":
+        if operator.is_a("reshape"):
             return builder.reshape(restored(operator.inputs[0]), operator.output.shape)
         if not used_otherwise.keys().isdisjoint(operator.inputs):
             return builder.add(operator.with_inputs(restored))
@@ -95,7 +96,7 @@ def _split_groups(builder: Builder, fused: Value, projection: _Projection) -> li
 
 def _projection(graph: Graph, fused: Value) -> _Projection | None:
     parts = _parts(graph, fused)
-    if not parts or not (features := _feature_dims(graph, fused)):
+    if not parts or not (features := _feature_dims(graph, fused, Place(fused.ndim - 1, 1, fused.shape[-1]))):
         return None
     widths = tuple(part.shape[-1] for part in parts)
     heads = [_heads(graph, part) for part in parts]
@@ -107,62 +108,40 @@ def _projection(graph: Graph, fused: Value) -> _Projection | None:
 
 def _parts(graph: Graph, fused: Value) -> tuple[Value, ...]:
     """The values into which the last dimension is cut, if nothing else uses `fused`."""
-    users = graph.consumers[fused]
-    if any(
-        user.name not in ("split_with_sizes", "slice") or user.args["dim"] not in (-1, fused.ndim - 1) for user in users
-    ):
+    users = graph.users(fused)
+    if not all(user.is_a("split_with_sizes", "slice") and user.args["dim"] in (-1, fused.ndim - 1) for user in users):
         return ()
-    width = fused.shape[-1]
-    if fused in graph.outputs.values() or not all(isinstance(v.shape[-1], int) for user in users for v in user.outputs):
+    if fused in graph.results or symbols_in([value.shape[-1] for user in users for value in (fused, *user.outputs)]):
         return ()
-    if any(user.name == "split_with_sizes" for user in users):
-        return users[0].outputs if len(users) == 1 and len(users[0].outputs) > 1 else ()
-    if not isinstance(width, int) or any(
-        user.args["step"] != 1 or not isinstance(user.args["start"] or 0, int) for user in users
-    ):
+    if len(users) == 1:
+        return users[0].outputs if len(users[0].outputs) > 1 else ()
+    if not all(user.is_a("slice", step=1) and isinstance(user.args["start"] or 0, int) for user in users):
         return ()
-    starts = {user.output: (user.args["start"] or 0) % width for user in users}
+    starts = {user.output: (user.args["start"] or 0) % fused.shape[-1] for user in users}
     parts = sorted(starts, key=starts.__getitem__)
     edges = [0, *itertools.accumulate(part.shape[-1] for part in parts)]
-    return tuple(parts) if edges == [*sorted(starts.values()), width] else ()
+    return tuple(parts) if edges == [*sorted(starts.values()), fused.shape[-1]] else ()
 
 
 def _heads(graph: Graph, part: Value) -> int:
     """Into how many heads a part is reshaped, or 0."""
-    users = graph.consumers.get(part, [])
-    if len(users) != 1 or users[0].name != "reshape" or users[0].output.shape[:-2] != part.shape[:-1]:
-        return 0
-    return users[0].output.shape[-2]
+    user = graph.only_user(part)
+    return user.output.shape[-2] if user and user.is_a("reshape") and user.output.shape[:-2] == part.shape[:-1] else 0
 
 
-def _feature_dims(graph: Graph, value: Value) -> dict[str, int] | None:
+def _feature_dims(graph: Graph, value: Value, place: Place) -> dict[str, int] | None:
     """The parameter dimensions whose order is the order of the value's features. Nothing else may depend on it."""
-    operator = graph.producers.get(value)
-    if operator is None:
+    if value.shape[place.dim] != place.size:
         return None
-    if operator.is_a("linear", "addmm", "matmul", "mm", Trait.GROUPED_PRODUCT):
-        return _weight_dims(graph, operator)
-    if operator.name not in ("reshape", "to", "add", "mul"):  # an adapter's scaled output may be added on
+    if value in graph.parameter_names:
+        return {graph.parameter_names[value]: place.dim}
+    # An adapter's scaled output may be added on, and a weight may be transposed.
+    operator = graph.producers.maker(value, Trait.MATRIX_PRODUCT, Trait.COPY, "add", "mul", "permute")
+    if not operator or not (places := carry(operator, {value: place})):
         return None
     found: dict[str, int] = {}
-    for source in operator.inputs:
-        private = len(graph.consumers[source]) == 1 and source not in graph.outputs.values()
-        if not private or source.shape[-1:] != value.shape[-1:] or not (more := _feature_dims(graph, source)):
+    for source in (each for each in operator.inputs if each in places):
+        if not graph.only_user(source) or not (more := _feature_dims(graph, source, places[source])):
             return None
         found |= more
     return found
-
-
-def _weight_dims(graph: Graph, product: Operator) -> dict[str, int] | None:
-    args = product.args
-    bias = args["self"] if product.name == "addmm" else args.get("bias")
-    weight = product.inputs[2 if product.name == "addmm" else 1]
-    dim = 0 if product.name == "linear" else weight.ndim - 1
-    if weight.ndim < 2 or (bias and bias.shape != product.output.shape[-1:]):
-        return None
-    if (view := graph.producers.get(weight)) and view.name == "permute" and len(graph.consumers[weight]) == 1:
-        weight, dim = view.inputs[0], view.args["dims"][dim]
-    dims = {weight: dim, **({bias: 0} if bias else {})}
-    if not all(value in graph.parameter_names and len(graph.consumers[value]) == 1 for value in dims):
-        return None
-    return {graph.parameter_names[parameter]: dim for parameter, dim in dims.items()}

@@ -7,13 +7,12 @@ import dataclasses
 
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
-from stageplan.ir.values import Value
+from stageplan.ir.traits import Trait
 
 
 def hoist_row_sums(graph: Graph) -> Graph:
-    position = {operator: at for at, operator in enumerate(graph.operators)}
-    weighted = [at for op, at in position.items() if not graph.parameter_names.keys().isdisjoint(op.inputs)]
-    homes = _homes(graph, position, max(weighted, default=len(position)))
+    with_weights = graph.users(*graph.parameter_names)
+    homes = _homes(graph, max(map(graph.positions.__getitem__, with_weights), default=len(graph.operators)))
     if not homes:
         return graph
     guests: dict[Operator, list[Operator]] = {}
@@ -35,26 +34,22 @@ def hoist_row_sums(graph: Graph) -> Graph:
     return dataclasses.replace(graph, operators=tuple(placed.values()))
 
 
-def _homes(graph: Graph, position: dict[Operator, int], last_layer: int) -> dict[Operator, Operator]:
+def _homes(graph: Graph, last_layer: int) -> dict[Operator, Operator]:
     """For each operator that moves, the one after which it goes: the last of the model's that it needs."""
-    late, results = graph.operators[last_layer + 1 :], set(graph.outputs.values())
+    late, position = graph.operators[last_layer + 1 :], graph.positions
     moving = {op for op in late if op.output in graph.staged and not op.is_random and _may_move(op)}
     while True:
         homes: dict[Operator, Operator] = {}
         for operator in (each for each in late if each in moving):
             sources = [graph.producers.get(value) for value in operator.inputs if value in graph.staged]
             known = [homes.get(source, source) for source in sources if source]
-            is_of_sums = _has_rows(operator.inputs[0]) or any(source in homes for source in sources)
-            if (
-                len(known) == len(sources)
-                and is_of_sums
-                and position[home := max(known, key=position.__getitem__)] < last_layer
-            ):
+            is_of_sums = operator.inputs[0].has_rows or any(source in homes for source in sources)
+            home = max(known, key=position.__getitem__) if len(known) == len(sources) else None
+            if home and is_of_sums and position[home] < last_layer:
                 homes[operator] = home
         for operator in reversed(list(homes)):
-            large = [value for value in operator.outputs if _has_rows(value)]
-            users = (user for value in large for user in graph.consumers.get(value, ()))
-            if not results.isdisjoint(large) or any(user not in homes for user in users):
+            large = [value for value in operator.outputs if value.has_rows]
+            if not graph.results.isdisjoint(large) or any(user not in homes for user in graph.users(*large)):
                 del homes[operator]
         if len(homes) == len(moving):
             return homes
@@ -62,8 +57,4 @@ def _homes(graph: Graph, position: dict[Operator, int], last_layer: int) -> dict
 
 
 def _may_move(operator: Operator) -> bool:
-    return _has_rows(operator.output) or operator.name in ("sum", "mean", "add", "to", "reshape")
-
-
-def _has_rows(value: Value) -> bool:
-    return value.has_rows
+    return operator.output.has_rows or operator.is_a(Trait.SUM, Trait.COPY, "add")

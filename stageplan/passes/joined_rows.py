@@ -5,24 +5,23 @@ there is an entry for each row again. Of that, a rank takes its own. Sums and ba
 """
 
 import dataclasses
-import math
 from collections.abc import Collection
-from typing import Any
 
-import sympy
 import torch
 
 from stageplan.ir.builder import Builder
-from stageplan.ir.custom_functions import has_linear_backward, has_own_backward
+from stageplan.ir.custom_functions import needs_whole_gradient
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten
 from stageplan.ir.region import DATA_AXIS, Region
 from stageplan.ir.traits import Trait
-from stageplan.ir.values import BATCH_ROWS, ROWS, Shape, Value, has_rows, sum_dtype
+from stageplan.ir.values import ROWS, Shape, Value, for_all_rows, sum_dtype
 from stageplan.passes.functionalize import normalize_and_track
-from stageplan.passes.rows import RowDim, Rows
+from stageplan.passes.masked_sums import from_total, term_count
+from stageplan.passes.rows import Rows
 from stageplan.regions.batch_norm import BatchNormOverRows
 from stageplan.regions.rows import AroundBackward, GatherRows, SumOverRows, TakeRows
+from stageplan.sharding.places import Place, whole_ratio
 from stageplan.sharding.rules.reductions import reduced_dims
 
 
@@ -40,16 +39,8 @@ def join_rows(graph: Graph, rows: Rows, interacting: Collection[Operator]) -> Gr
     return None if any(operator.output in joined.staged for operator in on_host) else joined
 
 
-def _for_batch(size: Any) -> Any:
-    return size.xreplace({ROWS: BATCH_ROWS}) if has_rows(size) else size
-
-
 def _batch_shape(value: Value) -> Shape:
-    return tuple(map(_for_batch, value.shape))
-
-
-def _has_rows(value: Value) -> bool:
-    return value.has_rows
+    return tuple(map(for_all_rows, value.shape))
 
 
 class _Joiner:
@@ -82,7 +73,7 @@ class _Joiner:
 
     def _is_row_wise(self, operator: Operator) -> bool:
         """Once it is given the whole batch's sums."""
-        are_own = all(self._has_own_part(value) for value in operator.inputs if _has_rows(value))
+        are_own = all(self._has_own_part(value) for value in operator.inputs if value.has_rows)
         return are_own and operator not in self._mixing and operator.output in self._rows.dims
 
     def _whole(self, value: Value) -> Value:
@@ -101,38 +92,34 @@ class _Joiner:
         )
 
     def _add_whole(self, operator: Operator) -> None:
-        if self._rows.reduces_rows(operator, "sum", "mean") and self._has_own_part(operator.inputs[0]):
+        if self._rows.reduces_rows(operator, Trait.SUM) and self._has_own_part(operator.inputs[0]):
             self._wholes[operator.output] = self._sum(operator)
             return
         if isinstance(operator.target, Region):
             raise _RegionNeedsAllRows
-        trained = self._graph.differentiable
-        is_nonlinear = has_own_backward(operator) and operator.output in trained and not has_linear_backward(operator)
+        is_nonlinear = needs_whole_gradient(self._graph, operator)
 
         def guarded(value: Value, whole: Value, is_result: bool) -> Value:
-            if not is_nonlinear or value not in trained:
+            if not is_nonlinear or value not in self._graph.differentiable:
                 return whole
             return self._builder.emit(AroundBackward(is_result), whole.shape, whole.dtype, input=whole, rows=DATA_AXIS)
 
-        whole = operator.with_args(_for_batch).with_inputs(lambda value: guarded(value, self._whole(value), False))
+        whole = operator.with_args(for_all_rows).with_inputs(lambda value: guarded(value, self._whole(value), False))
         outputs = tuple(Value(_batch_shape(value), value.dtype) for value in operator.outputs)
         self._builder.add(dataclasses.replace(whole, outputs=outputs))
         self._wholes.update({value: guarded(value, new, True) for value, new in zip(operator.outputs, outputs)})
 
     def _sum(self, reduction: Operator) -> Value:
-        builder, source, result = self._builder, reduction.inputs[0], reduction.output
-        dims = sorted(reduced_dims(reduction))
-        wide = sum_dtype(result.dtype)
+        source, dims, dtype = reduction.inputs[0], reduced_dims(reduction), sum_dtype(reduction.output.dtype)
         shape = tuple(1 if dim in dims else size for dim, size in enumerate(source.shape))
-        total = builder.reshape(self._emit(SumOverRows(), shape, wide, source, summed=dims, dtype=wide), result.shape)
-        if reduction.name == "mean":
-            total = builder.emit_like(aten.div.Tensor, total, _for_batch(math.prod(source.shape[dim] for dim in dims)))
-        return builder.cast(total, result.dtype)
+        total = self._emit(SumOverRows(), shape, dtype, source, summed=dims, dtype=dtype)
+        total = self._builder.reshape(total, reduction.output.shape)
+        return from_total(self._builder, reduction, total, for_all_rows(term_count(reduction)))
 
     def _take_own_rows(self, value: Value) -> None:
         """Afterwards the graph has the value itself again, unless its rows cannot be told apart."""
         place = self._rows.dims.get(value)
-        if place is None or not sympy.cancel(value.shape[place.dim] / (place.outer * ROWS)).is_integer:
+        if place is None or whole_ratio(value.shape[place.dim], place.outer * ROWS) is None:
             self._only_whole.add(value)
             return
         args = {"input": self._wholes[value], "dim": place.dim, "outer": place.outer, "rows": DATA_AXIS}
@@ -147,7 +134,7 @@ class _Joiner:
         else:
             return False
         source, (output, *statistics) = args["input"], operator.outputs
-        if not self._has_own_part(source) or self._rows.dims[source] != RowDim(0):
+        if not self._has_own_part(source) or self._rows.dims[source] != Place(0):
             return False
         others = {"weight": args["weight"], "bias": args["bias"], "mean": running[0], "variance": running[1]}
         others = {name: value and self._whole(value) for name, value in others.items()}

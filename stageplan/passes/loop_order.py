@@ -17,6 +17,7 @@ from typing import NamedTuple
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import LOOP, Operator, aten
 from stageplan.ir.outputs import Output, Role
+from stageplan.ir.traits import Trait
 from stageplan.ir.values import Value, leaves
 from stageplan.sharding.rules.reductions import reduced_dims
 
@@ -127,7 +128,7 @@ class _Orderer:
         for operator in graph.operators:
             given = [labels[value] for value in operator.inputs]
             depth = max((label.depth for label in given), default=0)
-            if _is_plain_add(operator) or operator.name == "stack":
+            if _is_plain_add(operator) or operator.is_a("stack"):
                 labels[operator.output] = _Label(depth, sum(label.digest for label in given))
                 continue
             arguments = leaves([operator.name, *operator.args.values()])
@@ -137,10 +138,10 @@ class _Orderer:
 
     def with_sorted_stack(self, operator: Operator) -> Operator:
         """If it stacks the results of passes, only to add them up."""
-        if operator.name != "stack" or self._uses[operator.output] > 1 or not self.moved.issuperset(operator.inputs):
+        if not operator.is_a("stack") or self._uses[operator.output] > 1 or not self.moved.issuperset(operator.inputs):
             return operator
-        dim, users = operator.args["dim"] % operator.output.ndim, self._graph.consumers.get(operator.output, ())
-        if not any(user.name in ("sum", "mean") and dim in reduced_dims(user) for user in users):
+        dim, users = operator.args["dim"] % operator.output.ndim, self._graph.users(operator.output)
+        if not any(user.is_a(Trait.SUM) and dim in reduced_dims(user) for user in users):
             return operator
         tensors = sorted(operator.inputs, key=self._labels.__getitem__)
         return dataclasses.replace(operator, args={**operator.args, "tensors": tensors})

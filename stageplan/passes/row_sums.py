@@ -13,14 +13,13 @@ from stageplan.ir.operator import Operator, aten
 from stageplan.ir.values import Value, has_rows
 from stageplan.sharding.rules import relations_of
 
-_PRODUCTS = frozenset({"matmul", "mm", "mv", "dot", "einsum"})
 _COUNTS = ("histc", "scatter_add", "index_add")
 _MOST_BINS = 1024
 
 
 def spell_out_row_sums(graph: Graph) -> Graph:
     def respell(builder: Builder, operator: Operator) -> Replacement:
-        if operator.name == "repeat_interleave":
+        if operator.is_a("repeat_interleave"):
             return _as_expansion(builder, operator)
         return (_as_sum_of_matches if operator.name in _COUNTS else _as_product_and_sum)(builder, operator)
 
@@ -41,19 +40,19 @@ def _as_expansion(builder: Builder, operator: Operator) -> Replacement:
 def _as_sum_of_matches(builder: Builder, operator: Operator) -> Replacement:
     """Each entry is compared with each bin, so only where those are few."""
     args, output, bins = operator.args, operator.output, operator.output.shape[:1]
-    ids = builder.producers.source(args["self"], "to") if operator.name == "histc" else args["index"]
+    ids = builder.producers.source(args["self"], "to") if operator.is_a("histc") else args["index"]
     has_few_bins = output.ndim == ids.ndim == 1 and isinstance(bins[0], int) and bins[0] <= _MOST_BINS
     if not has_few_bins or not has_rows(ids.shape[0]) or ids.dtype.is_floating_point or args.get("alpha", 1) != 1:
         return None
     numbers = builder.emit(aten.arange.default, bins, torch.long, bins[0], device=ANY_DEVICE)
     column, square = builder.reshape(ids, (*ids.shape, 1)), (*ids.shape, *bins)
-    if operator.name == "histc":
+    if operator.is_a("histc"):
         if args["min"] != 0 or args["max"] not in (bins[0] - 1, bins[0]) or not args["max"]:
             return None
         is_at_the_top = builder.emit(aten.eq.Scalar, column.shape, torch.bool, column, args["max"])
         column = builder.emit_like(aten.masked_fill.Scalar, column, is_at_the_top, bins[0] - 1)
     matches = builder.emit(aten.eq.Tensor, square, torch.bool, column, numbers)
-    if operator.name == "histc":  # which counts in floats on a CPU, and in integers on a GPU
+    if operator.is_a("histc"):  # which counts in floats on a CPU, and in integers on a GPU
         return builder.cast(builder.reshape(builder.sum(matches, [0], torch.float32), bins), output.dtype)
     if (added := operator.inputs[2]).shape != ids.shape:
         return None
@@ -68,7 +67,11 @@ def _as_product_and_sum(builder: Builder, operator: Operator) -> Replacement:
     """Only where one factor has every dimension of the other, so that the product is no larger than that."""
     output = operator.output
     with_rows = [value.has_rows for value in (*operator.inputs, output)]
-    if operator.name not in _PRODUCTS or with_rows != [True, True, False] or not relations_of(operator):
+    if (
+        not operator.is_a("matmul", "mm", "mv", "dot", "einsum")
+        or with_rows != [True, True, False]
+        or not relations_of(operator)
+    ):
         return None
     relation = relations_of(operator)[0]
     (narrow, few), (wide, many) = sorted(

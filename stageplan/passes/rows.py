@@ -6,34 +6,25 @@ is probed (`capture/probe.py`).
 """
 
 import enum
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 
-from stageplan.ir.custom_functions import computes_with_rows, has_linear_backward, has_own_backward
+from stageplan.ir.custom_functions import computes_with_rows, has_own_backward, needs_whole_gradient
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
-from stageplan.ir.values import ROWS, Size, Value, has_rows, leaves, plain
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import Size, Value, has_rows, leaves
 from stageplan.regions.rows import AroundBackward, OverRows
+from stageplan.sharding.places import Place, Places, carry_to_outputs, whole_ratio
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.rules.indexing import index_dims
 from stageplan.sharding.rules.reductions import reduced_dims
 from stageplan.sharding.types import extent
 
 SHAPE_ARGUMENTS = ("size", "shape", "repeats")
-_ARITHMETIC = frozenset({"rsub", "where", "masked_fill", "clip", "full", "scalar_tensor"})  # beside the pointwise ones
 _ALONG_ROWS = ("cat", "split_with_sizes", "slice", "narrow")
-_FILLING = frozenset({"full", "rand", "randn", "randint", "expand", "repeat"})
-
-
-@dataclass(frozen=True)
-class RowDim:
-    """Where a value has its rows: dimension `dim` runs over `outer × rows × the rest`."""
-
-    dim: int
-    outer: Size = 1
 
 
 class Probed(enum.Enum):
@@ -50,13 +41,13 @@ class Probed(enum.Enum):
         return None
 
 
-Probe = Callable[[Operator, Mapping[Value, RowDim]], Probed | None]
+Probe = Callable[[Operator, Mapping[Value, Place]], Probed | None]
 """Tries an operator whose operands and results have their rows in these places."""
 
 
 @dataclass
 class Rows:
-    dims: dict[Value, RowDim]
+    dims: Places
     """The values that have an entry for each row."""
     reduced: set[Value] = field(default_factory=set)
     """The values that depend on the rows at hand, yet have no entry for each. The rest are the same in every piece."""
@@ -70,20 +61,21 @@ class Rows:
     def is_shared(self, value: Value) -> bool:
         return value not in self.dims and value not in self.reduced
 
-    def reduces_rows(self, operator: Operator, *names: str) -> bool:
-        """Whether the operator is one of the named reductions, over the rows."""
-        place = self.dims.get(operator.inputs[0]) if operator.name in names and len(operator.inputs) == 1 else None
+    def reduces_rows(self, operator: Operator, *kinds: Trait) -> bool:
+        """Whether the operator is a reduction of one of these kinds, over the rows."""
+        place = self.dims.get(operator.inputs[0]) if operator.is_a(*kinds) else None
         return place is not None and place.dim in reduced_dims(operator)
 
     def takes_first_row(self, operator: Operator) -> bool:
         """As `mask[0]` does, for what is the same in every row. It is a sum in which the other rows count as zero."""
-        place = self.dims.get(operator.inputs[0]) if operator.name == "select" else None
-        is_first = place and (operator.args["dim"] % operator.inputs[0].ndim, operator.args["index"]) == (place.dim, 0)
-        return bool(is_first) and operator.output.dtype != torch.bool
+        if not operator.is_a("select", index=0) or operator.output.dtype == torch.bool:
+            return False
+        place = self.dims.get(operator.inputs[0])
+        return place is not None and operator.args["dim"] % operator.inputs[0].ndim == place.dim
 
-    def is_extreme(self, operator: Operator, value: Value, *names: str) -> bool:
+    def is_reduction(self, operator: Operator, value: Value, *kinds: Trait) -> bool:
         """Whether `value` is what such a reduction finds, and not the row in which it finds it."""
-        return self.reduces_rows(operator, *names) and value is operator.output
+        return self.reduces_rows(operator, *kinds) and value is operator.output
 
     def is_summary(self, graph: Graph, value: Value) -> bool:
         """Whether the value sees the rows only through their sums and extremes, and so follows from the pieces'."""
@@ -91,18 +83,22 @@ class Rows:
         if operator is None or self.is_shared(value):
             return True
         if any(source in self.dims for source in operator.inputs):
-            return self.is_extreme(operator, value, "sum", "mean", "max", "amax", "any", "min", "amin", "all")
+            return self.is_reduction(operator, value, Trait.SUM, Trait.MAXIMUM, Trait.MINIMUM)
         is_real = not any(source.dtype.is_complex for source in operator.inputs)
         return is_real and not operator.is_random and all(self.is_summary(graph, each) for each in operator.inputs)
 
 
+def numbers_taken(operator: Operator) -> list[object]:
+    """Its arguments, but for one that states the shape of its output."""
+    return leaves([arg for name, arg in operator.args.items() if name not in SHAPE_ARGUMENTS])
+
+
 def _uses_row_count(operator: Operator) -> bool:
-    """Whether the number of rows is among the operator's arguments, other than as the shape of its output."""
-    return any(map(has_rows, leaves([arg for name, arg in operator.args.items() if name not in SHAPE_ARGUMENTS])))
+    return any(map(has_rows, numbers_taken(operator)))
 
 
 def is_arithmetic(operator: Operator) -> bool:
-    return operator.name in _ARITHMETIC or torch.Tag.pointwise in getattr(operator.target, "tags", ())
+    return operator.is_a(Trait.ELEMENTWISE, Trait.FILL) and not operator.is_random
 
 
 def counts_rows(operator: Operator) -> bool:
@@ -114,121 +110,98 @@ def follow_rows(graph: Graph, probe: Probe | None = None) -> Rows:
     rows = Rows({value: place for value in graph.inputs.values() if (place := _only_row_dim(value))})
     for operator in graph.operators:
         places = _places(operator, rows, probe)
+        if places is None and not rows.reduces_rows(operator, Trait.SUM):
+            rows.mixing.append(operator)
+        is_reduced = places is None or not rows.reduced.isdisjoint(operator.inputs)
         if places is None:
             # Carry on as if the rows had kept their order, so that the loss is still weighed rightly if they did.
-            places = [_only_row_dim(value) for value in operator.outputs]
-            if not rows.reduces_rows(operator, "sum", "mean"):
-                rows.mixing.append(operator)
-            rows.reduced.update(value for value, place in zip(operator.outputs, places) if not place)
-        elif not rows.reduced.isdisjoint(operator.inputs):
-            rows.reduced.update(value for value, place in zip(operator.outputs, places) if not place)
-        # Without rows, a custom backward gets each piece's gradient in turn, where one process gives it their sum.
-        is_custom = has_own_backward(operator) and operator.output in graph.differentiable
-        is_nonlinear = is_custom and not any(places) and not _gets_whole_gradient(graph, operator)
-        is_nonlinear = is_nonlinear and not has_linear_backward(operator)
-        if is_nonlinear or (has_own_backward(operator) and any(places) and computes_with_rows(operator)):
+            places = {value: place for value in operator.outputs if (place := _only_row_dim(value))}
+        made = {value: places[value] for value in operator.outputs if value in places}
+        if has_own_backward(operator) and _backward_mixes_rows(graph, operator, bool(made)):
             rows.mixing.append(operator)
-        rows.dims.update((value, place) for value, place in zip(operator.outputs, places) if place)
+        if is_reduced:
+            rows.reduced.update(value for value in operator.outputs if value not in made)
+        rows.dims.update(made)
     return rows
 
 
-def _gets_whole_gradient(graph: Graph, operator: Operator) -> bool:
-    return any(isinstance(user.target, AroundBackward) for user in graph.consumers.get(operator.output, ()))
+def _backward_mixes_rows(graph: Graph, call: Operator, gives_rows: bool) -> bool:
+    """Without rows, a custom backward gets each piece's gradient in turn, where one process gives it their sum."""
+    if gives_rows:
+        return computes_with_rows(call)
+    gets_the_sum = any(isinstance(user.target, AroundBackward) for user in graph.users(call.output))
+    return not gets_the_sum and needs_whole_gradient(graph, call)
 
 
-def _only_row_dim(value: Value) -> RowDim | None:
+def _only_row_dim(value: Value) -> Place | None:
     dims = [dim for dim, size in enumerate(value.shape) if has_rows(size)]
-    return RowDim(dims[0]) if len(dims) == 1 and extent(value.shape[dims[0]]) is not None else None
+    return Place(dims[0]) if len(dims) == 1 and extent(value.shape[dims[0]]) is not None else None
 
 
-def _places(operator: Operator, rows: Rows, probe: Probe | None) -> list[RowDim | None] | None:
-    """Where each output has its rows, or None if the operator does not treat them independently."""
-    given = [rows.dims.get(value) for value in operator.inputs]
+def _places(operator: Operator, rows: Rows, probe: Probe | None) -> Places | None:
+    """Where the outputs have their rows, or None if the operator does not treat them independently."""
+    output, given = operator.output, [rows.dims[value] for value in operator.inputs if value in rows.dims]
     if isinstance(operator.target, OverRows):
-        own = RowDim(operator.args.get("dim", 0), operator.args.get("outer", 1))
-        return [own if value.has_rows else None for value in operator.outputs]
-    if (
-        operator.name == "arange"
-        and operator.output.shape == (operator.args["end"],)
-        and _only_row_dim(operator.output)
-    ):
-        rows.numbering[operator.output] = operator.args["end"]
-        return [RowDim(0)]
-    if all(given) and operator.name in _ALONG_ROWS and rows.numbering.keys().isdisjoint(operator.inputs):
-        places = [place for place in given if place]
-        if places and operator.args["dim"] % operator.output.ndim == places[0].dim:
-            return _places_in_groups(operator, places)
-    if _uses_row_count(operator) and not counts_rows(operator):
+        own = Place(operator.args.get("dim", 0), operator.args.get("outer", 1))
+        return {value: own for value in operator.outputs if value.has_rows}
+    if operator.is_a("arange") and output.shape == (operator.args["end"],) and _only_row_dim(output):
+        rows.numbering[output] = operator.args["end"]
+        return {output: Place(0)}
+    takes_numbering = not rows.numbering.keys().isdisjoint(operator.inputs)
+    is_cut_or_join = operator.is_a(*_ALONG_ROWS) and len(given) == len(operator.inputs) and not takes_numbering
+    if is_cut_or_join and operator.args["dim"] % output.ndim == given[0].dim:
+        return _places_in_groups(operator, given)
+    if _uses_row_count(operator) and not is_arithmetic(operator):
         return None
-    if not any(given):
+    if not given:
         return _places_from_nothing(operator)
-    if not rows.numbering.keys().isdisjoint(operator.inputs):
-        if operator.name == "index":
+    if takes_numbering:
+        if operator.is_a("index"):
             return _places_in_own_row(operator, rows)
-        if operator.name not in ("reshape", "permute", "expand", "to"):
+        if not operator.is_a(Trait.COPY, "permute", "expand"):
             return None
-        rows.numbering[operator.output] = rows.numbering[operator.inputs[0]]
-    if operator.name == "reshape":
-        return _place_after_reshape(operator, rows.dims[operator.inputs[0]])
-    if not (relations := relations_of(operator)):
-        return _places_if_probed(operator, rows, probe)
-    carried = {(factors[place.dim], place.outer) for factors, place in zip(relations[0].inputs, given) if place}
-    factor, outer = carried.pop()
-    if carried or factor is None or any(factor not in factors for factors in relations[0].outputs):
-        return None
-    if any(sum(map(has_rows, value.shape)) != 1 for value in operator.outputs):
-        return None
-    return [RowDim(factors.index(factor), outer) for factors in relations[0].outputs]
+        rows.numbering[output] = rows.numbering[operator.inputs[0]]
+    if places := carry_to_outputs(operator, rows.dims):
+        return places if all(sum(map(has_rows, value.shape)) == 1 for value in operator.outputs) else None
+    return None if relations_of(operator) else _places_if_probed(operator, rows, probe)
 
 
-def _places_if_probed(operator: Operator, rows: Rows, probe: Probe | None) -> list[RowDim | None] | None:
+def _places_if_probed(operator: Operator, rows: Rows, probe: Probe | None) -> Places | None:
     """A result's rows are taken to lie as those of an operand with a dimension of that size."""
     places = {value: rows.dims[value] for value in operator.inputs if value in rows.dims}
     outers = {value.shape[place.dim]: place.outer for value, place in places.items()}
     for value in operator.outputs:
         if place := _only_row_dim(value):
-            places[value] = RowDim(place.dim, outers.get(value.shape[place.dim], 1))
+            places[value] = Place(place.dim, outers.get(value.shape[place.dim], 1))
     with_rows = (value for value in operator.inputs if value.has_rows)
     if any(value not in places for value in (*with_rows, *operator.outputs)):
         return None
     if not (verdict := operator.rule if isinstance(operator.rule, Probed) else probe and probe(operator, places)):
         return None
     rows.probed[operator] = verdict
-    return [places[value] for value in operator.outputs]
+    return places
 
 
-def _places_from_nothing(operator: Operator) -> list[RowDim | None] | None:
+def _places_from_nothing(operator: Operator) -> Places | None:
     if not any(value.has_rows for value in operator.outputs):
-        return [None] * len(operator.outputs)
+        return {}
     place = _only_row_dim(operator.output)
-    return [place] if place and operator.name in _FILLING else None
+    return {operator.output: place} if place and operator.is_a(Trait.FILL, "expand", "repeat") else None
 
 
-def _places_in_groups(operator: Operator, given: list[RowDim]) -> list[RowDim | None] | None:
+def _places_in_groups(operator: Operator, given: list[Place]) -> Places | None:
     """Whole groups of all the rows can be joined and parted again, as with `cat([chosen, rejected])` and `chunk(2)`."""
     dim, args = given[0].dim, operator.args
-    groups = {value.shape[dim] / place.outer for value, place in zip(operator.inputs, given) if place.dim == dim}
+    groups = {value.shape[dim] / place.outer for value, place in zip(operator.inputs, given)}
     if len(groups) > 1 or any(place.dim != dim for place in given) or args.get("step", 1) != 1:
         return None
     group = groups.pop()
-    start, *counts = (
-        plain(size / group) for size in (args.get("start") or 0, *(v.shape[dim] for v in operator.outputs))
-    )
-    return [RowDim(dim, count) for count in counts] if all(type(n) is int for n in (start, *counts)) else None
+    counts = {value: whole_ratio(value.shape[dim], group) for value in operator.outputs}
+    are_whole = all(isinstance(count, int) for count in (whole_ratio(args.get("start") or 0, group), *counts.values()))
+    return {value: Place(dim, count) for value, count in counts.items()} if are_whole else None
 
 
-def _place_after_reshape(operator: Operator, place: RowDim) -> list[RowDim | None] | None:
-    after = _only_row_dim(operator.output)
-    if after is None:
-        return None
-    count_before = math.prod(operator.inputs[0].shape[: place.dim]) * place.outer
-    outer = plain((count_before * ROWS / (math.prod(operator.output.shape[: after.dim]) * ROWS)).cancel())
-    inner = plain((operator.output.shape[after.dim] / (outer * ROWS)).cancel())
-    whole_numbers = all(isinstance(size, int) or getattr(size, "is_integer", False) is True for size in (outer, inner))
-    return [RowDim(after.dim, outer)] if whole_numbers else None
-
-
-def _places_in_own_row(operator: Operator, rows: Rows) -> list[RowDim | None] | None:
+def _places_in_own_row(operator: Operator, rows: Rows) -> Places | None:
     """`tensor[arange(rows), ...]` reads each row's own entries."""
     source, indices = rows.dims.get(operator.inputs[0]), operator.args["indices"]
     if source is None or operator.inputs[0] in rows.numbering:
@@ -237,8 +210,10 @@ def _places_in_own_row(operator: Operator, rows: Rows) -> list[RowDim | None] | 
         return None
     if rows.numbering[indices[source.dim]] != operator.inputs[0].shape[source.dim]:
         return None
-    outers = {index: rows.dims[index].outer for index in operator.inputs[1:] if index in rows.dims}
-    if any(outer != (1 if index in rows.numbering else source.outer) for index, outer in outers.items()):
+    places = {index: rows.dims[index] for index in operator.inputs[1:] if index in rows.dims}
+    if any(place.outer != (1 if index in rows.numbering else source.outer) for index, place in places.items()):
         return None
-    from_right = {index.ndim - rows.dims[index].dim for index in operator.inputs[1:] if index in rows.dims}
-    return [RowDim(index_dims(operator).stop - from_right.pop(), source.outer)] if len(from_right) == 1 else None
+    from_right = {index.ndim - place.dim for index, place in places.items()}
+    if len(from_right) > 1:
+        return None
+    return {operator.output: Place(index_dims(operator).stop - from_right.pop(), source.outer)}

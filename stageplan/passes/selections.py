@@ -15,27 +15,30 @@ from stageplan.errors import CaptureError
 from stageplan.ir.builder import Builder, Replacement, rewrite
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten
-from stageplan.ir.values import Size, Value, leaves, sum_dtype
-from stageplan.passes.rows import SHAPE_ARGUMENTS
-from stageplan.sharding.rules import relations_of
+from stageplan.ir.traits import Trait, names_with
+from stageplan.ir.values import Size, Value, sum_dtype, symbols_in
+from stageplan.passes.masked_sums import from_total, masked_sum, term_count
+from stageplan.passes.rows import numbers_taken
+from stageplan.sharding.places import Place, carry
 from stageplan.sharding.rules.reductions import reduced_dims
 
 _OTHER_MASK = "joins entries that another mask has selected"
+_NOT_APART = "does not treat its entries apart"
 _HARMLESS = 0.5
 """Also to a logarithm, a division and a probability. An integer becomes 0."""
 _MAY_RAISE = {
     **dict.fromkeys(["floor_divide", "div", "remainder", "fmod"], 1),
-    **dict.fromkeys(["cross_entropy_loss", "nll_loss", "nll_loss_nd", "binary_cross_entropy"], _HARMLESS),
-    **dict.fromkeys(["embedding", "gather", "index", "index_select", "one_hot"], _HARMLESS),
+    **dict.fromkeys([*names_with(Trait.CLASS_LOSS), "binary_cross_entropy"], _HARMLESS),
+    **dict.fromkeys([*names_with(Trait.LOOKUP), "one_hot"], _HARMLESS),
 }
 """With a number that they take. The first one may have become another on its way to them."""
 
 
 def mask_of(operator: Operator) -> tuple[int, Value] | None:
     """If it selects by a mask: the first dimension that the mask covers, and the mask."""
-    if operator.name == "masked_select":
+    if operator.is_a("masked_select"):
         return 0, operator.args["mask"]
-    indices = operator.args["indices"] if operator.name == "index" else []
+    indices = operator.args["indices"] if operator.is_a("index") else []
     given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
     return given[0] if len(given) == 1 and given[0][1].dtype == torch.bool else None
 
@@ -57,7 +60,7 @@ class _Fixer:
         self._masks: dict[sympy.Symbol, Value] = {}
 
     def counts_in(self, sizes: Any) -> set[sympy.Symbol]:
-        return {symbol for size in leaves(sizes) for symbol in getattr(size, "free_symbols", ())} & self._counts
+        return symbols_in(sizes) & self._counts
 
     def refusal(self, operator: Operator, fault: str) -> CaptureError:
         return CaptureError(
@@ -79,18 +82,21 @@ class _Fixer:
             raise self.refusal(original, _OTHER_MASK)
         if not self.counts_in(shapes):
             return self._with_count(builder, operator, count)
-        if original.name in ("sum", "mean") and self._dim(original, original.inputs[0]) in reduced_dims(original):
-            return self._reduce(builder, original, operator.inputs[0])
-        if original.name == "expand" and operator.inputs[0].shape == tuple(map(self._fixed, original.output.shape)):
+        place = self._place(original, original.inputs[0]) if original.is_a(Trait.SUM) else None
+        if place and place.dim in reduced_dims(original):
+            return self._reduce(builder, original, operator.inputs[0], place)
+        if original.is_a("expand") and operator.inputs[0].shape == tuple(map(self._fixed, original.output.shape)):
             return operator.inputs[0]
-        if not self._keeps_entries_apart(original):
-            raise self.refusal(original, "does not treat its entries apart")
-        return self._on_all_entries(builder, original, operator, count)
+        outputs = tuple(Value(tuple(map(self._fixed, value.shape)), value.dtype) for value in original.outputs)
+        fixed = dataclasses.replace(operator.with_args(self._fixed), outputs=outputs)
+        if not self._keeps_entries_apart(original, fixed):
+            raise self.refusal(original, _NOT_APART)
+        return self._on_all_entries(builder, original, fixed)
 
     def _select(self, builder: Builder, operator: Operator, count: sympy.Symbol) -> Value:
         (dim, mask), source = mask_of(operator) or (0, None), operator.inputs[0]
         assert mask
-        if operator.name == "masked_select":
+        if operator.is_a("masked_select"):
             if mask.ndim > source.ndim or any(a not in (1, b) for a, b in zip(mask.shape[::-1], source.shape[::-1])):
                 raise self.refusal(operator, "has a mask that is larger than its tensor")
             mask = builder.expand(mask, source.shape)
@@ -98,36 +104,37 @@ class _Fixer:
         if not builder.producers.are_equal(self._masks.setdefault(count, flat), flat):
             raise self.refusal(operator, _OTHER_MASK)
         selected = builder.reshape(source, (*source.shape[:dim], *flat.shape, *source.shape[dim + mask.ndim :]))
-        product = builder.producers.get(builder.producers.source(source, "reshape", "slice", "contiguous", "to"))
-        if product and product.name == "linear" and self._goes_to_a_loss(operator):
+        if builder.producers.maker(source, "linear", through=[Trait.COPY, "slice"]) and self._goes_to_a_loss(operator):
             return selected
         return self._masked(builder, operator, operator.output, selected, _HARMLESS)
 
     def _goes_to_a_loss(self, operator: Operator) -> bool:
         """The cross-entropy of a product has a finite gradient. With nothing between them, the two can be joined."""
-        users = [user.name for value in operator.outputs for user in self._graph.consumers.get(value, ())]
-        return users == ["cross_entropy_loss"]
+        return [user.name for user in self._graph.users(*operator.outputs)] == ["cross_entropy_loss"]
 
     def _fixed(self, size: Size) -> Size:
-        return (
-            size.xreplace({c: self._masks[c].shape[0] for c in self.counts_in(size)}) if self.counts_in(size) else size
-        )
+        """With the number of all entries in the place of those selected."""
+        counts = self.counts_in(size)
+        return size.xreplace({count: self._masks[count].shape[0] for count in counts}) if counts else size
 
-    def _dim(self, user: Operator, value: Value) -> int | None:
-        dims = [dim for dim, size in enumerate(value.shape) if self.counts_in(size)]
-        if len(dims) > 1 or any(self.counts_in(value.shape[d] / self.counts_in(value.shape).pop()) for d in dims):
-            raise self.refusal(user, "does not treat its entries apart")
-        return dims[0] if dims else None
+    def _mask_for(self, selected: Value) -> Value:
+        return self._masks[self.counts_in(selected.shape).pop()]
+
+    def _place(self, user: Operator, selected: Value) -> Place | None:
+        """Of the entries, once the shape is fixed."""
+        dims = [dim for dim, size in enumerate(selected.shape) if self.counts_in(size)]
+        if not dims:
+            return None
+        if len(dims) > 1 or self.counts_in(selected.shape[dims[0]] / self.counts_in(selected.shape).pop()):
+            raise self.refusal(user, _NOT_APART)
+        return Place(dims[0], 1, self._mask_for(selected).shape[0])
 
     def _masked(self, builder: Builder, user: Operator, original: Value, value: Value, fill: float) -> Value:
         """`value` stands for `original`. Its dimension may hold several numbers for each selected entry."""
-        if (dim := self._dim(user, original)) is None:
+        if not (place := self._place(user, original)):
             return value
-        count = self.counts_in(original.shape).pop()
-        mask, each = self._masks[count], sympy.simplify(original.shape[dim] / count)
-        mask = builder.expand(
-            builder.reshape(mask, (*mask.shape, 1)), (*mask.shape, int(each) if each.is_Integer else each)
-        )
+        dim, mask = place.dim, self._mask_for(original)
+        mask = builder.expand(builder.reshape(mask, (place.size, 1)), place.unfolded(value.shape)[dim + 1 : dim + 3])
         mask = builder.reshape(mask, (value.shape[dim], *[1] * (value.ndim - dim - 1)))
         filler = builder.full(Value((), value.dtype), fill if value.dtype.is_floating_point else int(fill))
         return builder.emit(aten.where.self, value.shape, value.dtype, mask, value, filler)
@@ -140,56 +147,39 @@ class _Fixer:
     def _with_count(self, builder: Builder, operator: Operator, count: sympy.Symbol) -> Value:
         """As in `selected.sum() / selected.numel()`."""
         size, first, output = operator.args.get("other"), operator.inputs[:1], operator.output
-        is_factor = operator.name in ("mul", "div") and len(operator.args) <= 2 and self.counts_in(size)
+        is_factor = operator.is_a("mul", "div") and len(operator.args) <= 2 and self.counts_in(size)
         if not is_factor or self.counts_in(sympy.simplify(size / count)):
             raise self.refusal(operator, "takes it as a number")
         wide = sum_dtype(output.dtype)
         terms = builder.cast(first[0], wide), self._number(builder, size, count, wide)
         return builder.cast(builder.emit_like(getattr(aten, operator.name).Tensor, *terms), output.dtype)
 
-    def _reduce(self, builder: Builder, original: Operator, source: Value) -> Value:
-        before, output, dims = original.inputs[0], original.output, reduced_dims(original)
-        wide = sum_dtype(output.dtype)
-        masked = self._masked(builder, original, before, source, 0)
-        if output.ndim:
-            total = builder.reshape(builder.sum(masked, dims, wide), output.shape)
-        else:
-            total = builder.emit(aten.sum.default, (), wide, masked, dtype=wide)
-        if original.name == "mean":
-            size, count = math.prod(before.shape[dim] for dim in dims), self.counts_in(before.shape).pop()
-            total = builder.emit_like(aten.div.Tensor, total, self._number(builder, size, count, wide))
-        return builder.cast(total, output.dtype)
+    def _reduce(self, builder: Builder, original: Operator, source: Value, place: Place) -> Value:
+        selected = original.inputs[0]
+        total = masked_sum(builder, original, source, place, self._mask_for(selected))
+        count = self._number(builder, term_count(original), self.counts_in(selected.shape).pop(), total.dtype)
+        return from_total(builder, original, total, count)
 
-    def _keeps_entries_apart(self, operator: Operator) -> bool:
-        given = [(value, self._dim(operator, value)) for value in operator.inputs]
-        made = [(value, self._dim(operator, value)) for value in operator.outputs]
-        numbers = [arg for name, arg in operator.args.items() if name not in SHAPE_ARGUMENTS]
-        if self.counts_in(numbers) or any(dim is None for _, dim in made):
+    def _keeps_entries_apart(self, original: Operator, fixed: Operator) -> bool:
+        pairs = zip((*original.inputs, *original.outputs), (*fixed.inputs, *fixed.outputs))
+        places = {new: place for old, new in pairs if (place := self._place(original, old))}
+        if self.counts_in(numbers_taken(original)) or any(value not in places for value in fixed.outputs):
             return False
-        if all(dim is None for _, dim in given):
-            return operator.name in ("full", "expand", "rand", "randn")
-        if operator.name == "reshape":
-            return len({math.prod(value.shape[:dim]) for value, dim in (*given, *made)}) == 1
-        if not (relations := relations_of(operator)):
-            return False
-        named = zip((*relations[0].inputs, *relations[0].outputs), (*given, *made))
-        factors = {factors[dim] for factors, (_, dim) in named if dim is not None}
-        return len(factors) == 1 and None not in factors
+        return carry(fixed, places) is not None
 
-    def _on_all_entries(self, builder: Builder, original: Operator, operator: Operator, count: Size) -> list[Value]:
+    def _on_all_entries(self, builder: Builder, original: Operator, fixed: Operator) -> list[Value]:
         """A trained operand that the entries share would collect any NaN, so they are made harmless again."""
         shared = (value for value in original.inputs if not self.counts_in(value.shape))
         is_guarded = not self._graph.differentiable.isdisjoint(shared)
         if is_guarded or original.name in _MAY_RAISE:
-            pairs, fill = zip(original.inputs, operator.inputs), _MAY_RAISE.get(original.name, _HARMLESS)
-            is_spared = original.name == "cross_entropy_loss" and not is_guarded  # its logits may join a head
+            fill = _MAY_RAISE.get(original.name, _HARMLESS)
             safe = {
-                new: new if is_spared and new is operator.inputs[0] else self._masked(builder, original, old, new, fill)
-                for old, new in pairs
+                new: self._masked(builder, original, old, new, fill) for old, new in zip(original.inputs, fixed.inputs)
             }
-            operator = operator.with_inputs(safe.__getitem__)
-        outputs = tuple(Value(tuple(map(self._fixed, value.shape)), value.dtype) for value in original.outputs)
-        builder.add(dataclasses.replace(operator.with_args(self._fixed), outputs=outputs))
-        if not is_guarded or (original.name == "linear" and self._goes_to_a_loss(original)):
+            if original.is_a("cross_entropy_loss") and not is_guarded:  # its logits may join a head
+                safe[fixed.inputs[0]] = fixed.inputs[0]
+            fixed = fixed.with_inputs(safe.__getitem__)
+        outputs = builder.add(fixed)
+        if not is_guarded or (original.is_a("linear") and self._goes_to_a_loss(original)):
             return list(outputs)
         return [self._masked(builder, original, old, new, _HARMLESS) for old, new in zip(original.outputs, outputs)]

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from stageplan.ir.builder import Builder
 from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
+from stageplan.ir.operator import Operator, aten, free_inputs
 from stageplan.ir.outputs import Output, Role
 from stageplan.ir.region import Region
-from stageplan.ir.traits import SDPA
+from stageplan.ir.traits import Trait
 from stageplan.ir.values import Sizes, Value
 from stageplan.limits import MOST_TAIL_BYTES
 from stageplan.passes.rows import Rows
@@ -52,21 +52,17 @@ def tail_bytes(operators: Iterable[Operator], sizes: Sizes) -> int:
     return 2 * sum(map(sizes.bytes, values))
 
 
-def _is_batch_norm(operator: Operator) -> bool:
-    return "batch_norm" in operator.name or operator.name == "normalize_and_track"
-
-
 def _may_move_rows(operator: Operator, rows: Rows) -> bool:
     gives_rows = any(value.has_rows for value in operator.outputs)
-    return gives_rows and operator in rows.mixing and not _is_batch_norm(operator)
+    return gives_rows and operator in rows.mixing and not operator.is_a(Trait.BATCH_NORM)
 
 
 def _barred(graph: Graph) -> set[Operator]:
     """The operators from which something follows that no tail can have: a buffer's write, or a large kernel."""
     barred, written = set[Operator](), set(graph.updates.values())
     for operator in reversed(graph.operators):
-        users = (user for value in operator.outputs for user in graph.consumers.get(value, ()))
-        is_large = isinstance(operator.target, Region) or operator.name == SDPA or _is_batch_norm(operator)
+        users = graph.users(*operator.outputs)
+        is_large = isinstance(operator.target, Region) or operator.is_a(Trait.ATTENTION, Trait.BATCH_NORM)
         if is_large or not written.isdisjoint(operator.outputs) or not barred.isdisjoint(users):
             barred.add(operator)
     return barred
@@ -76,26 +72,20 @@ def _tail_from(
     graph: Graph, roots: Collection[Operator], rows: Rows, adds_up: Callable[[Value], bool]
 ) -> list[Operator]:
     """All that follows from the roots. It also takes what cannot enter it, such as the numbers of the rows."""
-    own, reached, from_batch = set(roots), set[Value](), {*graph.inputs.values(), *graph.staged}
+    own = set(roots)
     while True:
-        for operator in graph.operators:
-            if not from_batch.isdisjoint(operator.inputs):
-                from_batch.update(operator.outputs)
-            if operator in own or not reached.isdisjoint(operator.inputs):
-                own.add(operator)
-                reached.update(operator.outputs)
-        entering = {value for operator in own for value in operator.inputs} - reached
+        own.update(graph.descendants(value for operator in own for value in operator.outputs))
+        entering = free_inputs(own)
         if not (more := {graph.producers[v] for v in entering if v in rows.reduced and not adds_up(v)}):
             break
         own |= more
-    own.update(graph.ancestors(entering - from_batch))
+    own.update(graph.ancestors(set(entering) - graph.reached_from([*graph.inputs.values(), *graph.staged])))
     return [operator for operator in graph.operators if operator in own]
 
 
 def _entering(graph: Graph, operators: Sequence[Operator]) -> list[Value]:
-    made = {value for operator in operators for value in operator.outputs}
     held = {*graph.constants, *graph.buffers.values()} - graph.staged
-    return list(dict.fromkeys(v for op in operators for v in op.inputs if v not in made and v not in held))
+    return [value for value in free_inputs(operators) if value not in held]
 
 
 def _can_be_the_tail(

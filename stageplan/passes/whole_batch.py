@@ -8,8 +8,8 @@ and means over rows that it is made of, and each gets its true denominator:
 - a term that is the same in every piece, such as a weight penalty, is multiplied by the piece's share of the rows.
 
 Rows that only fill up a short batch are left out of every sum. Where the loss is not linear in its sums, rows interact:
-that part becomes a tail (`passes/tail.py`),
-or else the rows are joined where they interact (`passes/joined_rows.py`).
+that part becomes a tail (`passes/tail.py`), or else the rows are joined where they interact
+(`passes/joined_rows.py`).
 
 Metrics need no gradient, so their sums are added up after the step, and the rest is computed from those. So is
 the new value of a *tallied* buffer, which follows from sums or extremes over the rows, as a count of hits does.
@@ -20,18 +20,19 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-import sympy
 import torch
 
 from stageplan.ir.builder import Builder
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten
 from stageplan.ir.outputs import LOSS, Input, Output, Role
-from stageplan.ir.values import BATCH_ROWS, ROWS, Sizes, Value, has_rows, sum_dtype
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import BATCH_ROWS, ROWS, Sizes, Value, for_all_rows
 from stageplan.passes.joined_rows import join_rows
-from stageplan.passes.rows import SHAPE_ARGUMENTS, Probe, Probed, RowDim, Rows, counts_rows, follow_rows
+from stageplan.passes.masked_sums import from_total, masked_sum, term_count
+from stageplan.passes.rows import SHAPE_ARGUMENTS, Probe, Probed, Rows, counts_rows, follow_rows
 from stageplan.passes.tail import cut_off_tail
-from stageplan.sharding.rules.reductions import reduced_dims
+from stageplan.sharding.places import Place
 
 REAL_ROWS = "<real rows>"
 """The input that tells a piece's rows from filler."""
@@ -42,13 +43,6 @@ Exactness = Literal["everywhere", "in the tail", "nowhere"]
 """Where rows that interact get the whole batch's results."""
 
 _MOST_ROUNDS = 4
-_LINEAR = frozenset(
-    {"neg", "to", "reshape", "permute", "expand", "sum", "mean", "select", "slice", "contiguous", "detach"}
-) | {
-    "stack",
-    "cat",
-    "clone",
-}
 
 
 @dataclass(frozen=True)
@@ -58,7 +52,7 @@ class WholeBatch:
     """Run on the batch before the step. Its outputs, added up over all rows, are inputs of `graph` by name."""
     summary: Graph
     """Run after the step, on the combined outputs of `graph`. Gives the metrics and the tallied buffers."""
-    row_dims: dict[Value, RowDim]
+    row_dims: dict[Value, Place]
     summed_outputs: tuple[Output, ...]
     """Of the original outputs, those that are added up over the pieces."""
     mixing: tuple[Operator, ...]
@@ -98,7 +92,7 @@ class WholeBatch:
         """To a plan that splits the batch so. `dp` is the widest of its stages'."""
         if microbatches == dp == 1:
             return None
-        scatters = (operator for operator in self.mixing if operator.name == "masked_scatter")
+        scatters = (operator for operator in self.mixing if operator.is_a("masked_scatter"))
         if dealing := [op for op in scatters if not op.args["source"].has_rows]:
             return (
                 f"{dealing[0].describe()} deals out a tensor that is not split over the batch's rows, so each part of "
@@ -200,11 +194,11 @@ def _for_pieces(graph: Graph, rows: Rows, is_scored: bool, checks: Graph) -> Who
     )
 
 
-def _for_all_rows(operator: Operator) -> Operator:
+def _counting_all_rows(operator: Operator) -> Operator:
     """The operator with the batch's number of rows where it computes with the piece's."""
     if not counts_rows(operator):
         return operator
-    changed = operator.with_args(lambda leaf: leaf.xreplace({ROWS: BATCH_ROWS}) if has_rows(leaf) else leaf)
+    changed = operator.with_args(for_all_rows)
     shapes = {name: arg for name, arg in operator.args.items() if name in SHAPE_ARGUMENTS}
     return dataclasses.replace(changed, args={**changed.args, **shapes})
 
@@ -257,7 +251,7 @@ class _Rewriter:
         return countable
 
     def _is_total(self, operator: Operator) -> bool:
-        return self.rows.reduces_rows(operator, "sum", "mean") or self.rows.takes_first_row(operator)
+        return self.rows.reduces_rows(operator, Trait.SUM) or self.rows.takes_first_row(operator)
 
     def _part_of_total(self, operator: Operator) -> Value:
         if not self.rows.takes_first_row(operator):
@@ -279,7 +273,7 @@ class _Rewriter:
             if any(value in self.rows.reduced and not self.is_known(value) for value in operator.inputs):
                 self.averaged.append(operator)
             elif counts_rows(operator) or not self.rows.reduced.isdisjoint(operator.inputs):
-                self.changed[operator] = _for_all_rows(operator).with_inputs(self.whole)
+                self.changed[operator] = _counting_all_rows(operator).with_inputs(self.whole)
 
     def whole(self, value: Value) -> Value:
         if value not in self._countable:
@@ -291,7 +285,7 @@ class _Rewriter:
                 self.total_parts[name] = self._part_of_total(operator)
                 self.total_inputs[name] = self._wholes[value] = dataclasses.replace(value)
             else:
-                derived = _for_all_rows(operator).with_inputs(self.whole).with_new_outputs()
+                derived = _counting_all_rows(operator).with_inputs(self.whole).with_new_outputs()
                 self._wholes.update(zip(operator.outputs, self._builder(operator).add(derived)))
         return self._wholes[value]
 
@@ -301,7 +295,7 @@ class _Rewriter:
             return self._times_share(self.whole(value), user)
         if value not in self._pieces:
             operator = self.graph.producers[value]
-            if self.rows.reduces_rows(operator, "sum", "mean"):
+            if self.rows.reduces_rows(operator, Trait.SUM):
                 self._pieces[value] = self._sum_over_real_rows(operator)
             elif linear := self._on_pieces(operator):
                 self._pieces[value] = self._builder(operator).add(linear.with_new_outputs())[0]
@@ -321,25 +315,29 @@ class _Rewriter:
 
     def _on_pieces(self, operator: Operator) -> Operator | None:
         """The operator applied to pieces in place of whole values, if it is linear in them."""
-        args, first, second = dict(_for_all_rows(operator).args), operator.args.get("self"), operator.args.get("other")
+        args, first, second = (
+            dict(_counting_all_rows(operator).args),
+            operator.args.get("self"),
+            operator.args.get("other"),
+        )
         if any(value in self.rows.dims for value in operator.inputs) or not operator.output.dtype.is_floating_point:
             return None
-        if operator.name in _LINEAR:
+        if operator.is_a(Trait.LINEAR):
             return operator.with_inputs(lambda value: self.piece(value, operator))
-        if operator.name in ("add", "sub", "rsub") or (operator.name == "where" and self.is_known(args["condition"])):
+        if operator.is_a("add", "sub", "rsub") or (operator.is_a("where") and self.is_known(args["condition"])):
             for name in ("self", "other"):
                 term = args[name]
                 if not isinstance(term, Value):
                     term = self._builder(operator).full(Value((), operator.output.dtype), term)
                 args[name] = self.piece(term, operator)
-            if operator.name == "where":
+            if operator.is_a("where"):
                 args["condition"] = self.whole(args["condition"])
-            target = aten.where.self if operator.name == "where" else getattr(aten, operator.name).Tensor
+            target = aten.where.self if operator.is_a("where") else getattr(aten, operator.name).Tensor
             return dataclasses.replace(operator, target=target, args=args)
-        if operator.name in ("mul", "div") and args.get("rounding_mode") is None and self.is_known(second):
+        if operator.is_a("mul", "div") and args.get("rounding_mode") is None and self.is_known(second):
             args["self"] = self.piece(args["self"], operator)
             args["other"] = self.whole(second) if isinstance(second, Value) else args["other"]
-        elif operator.name == "mul" and isinstance(first, Value) and self.is_known(first):
+        elif operator.is_a("mul") and isinstance(first, Value) and self.is_known(first):
             args["self"], args["other"] = self.whole(args["self"]), self.piece(args["other"], operator)
         else:
             return None
@@ -354,31 +352,9 @@ class _Rewriter:
 
     def _sum_over_real_rows(self, reduction: Operator) -> Value:
         """The piece's part of a sum or mean over rows."""
-        builder, source, result = self._builder(reduction), reduction.inputs[0], reduction.output
-        place, dims = self.rows.dims[source], reduced_dims(reduction)
-        wide = sum_dtype(result.dtype)
-        size = source.shape[place.dim]
-        shape = (
-            *source.shape[: place.dim],
-            place.outer,
-            ROWS,
-            size / (place.outer * ROWS),
-            *source.shape[place.dim + 1 :],
-        )
-        within_rows = [
-            place.dim,
-            place.dim + 2,
-            *(dim + 2 if dim > place.dim else dim for dim in dims if dim != place.dim),
-        ]
-        spread = builder.reshape(source, shape)
-        per_row = builder.sum(spread, [dim for dim in sorted(within_rows) if spread.shape[dim] != 1], wide)
-        real = builder.reshape(self.real_rows, (ROWS, *[1] * (len(shape) - place.dim - 2)))
-        per_row = builder.emit(aten.where.ScalarOther, per_row.shape, wide, real, per_row, 0)
-        total = builder.reshape(builder.sum(per_row, [place.dim + 1], wide), result.shape)
-        if reduction.name == "mean":
-            count = sympy.prod(source.shape[dim] for dim in dims).xreplace({ROWS: BATCH_ROWS})
-            total = builder.emit_like(aten.div.Tensor, total, count)
-        return builder.cast(total, result.dtype)
+        builder, source = self._builder(reduction), reduction.inputs[0]
+        total = masked_sum(builder, reduction, source, self.rows.dims[source], self.real_rows)
+        return from_total(builder, reduction, total, for_all_rows(term_count(reduction)))
 
     def summarised(self, value: Value) -> Value:
         """The value of the summary that equals `value` for the whole batch."""
@@ -387,20 +363,16 @@ class _Rewriter:
         operator = self.graph.producers.get(value)
         if operator and value in self._countable and self.rows.takes_first_row(operator):
             combined, statistic = Role.MAXIMUM, self.whole(value)
-        elif (
-            operator is None
-            or self.rows.is_shared(value)
-            or self.rows.is_extreme(operator, value, "max", "amax", "any")
-        ):
+        elif operator is None or self.rows.is_shared(value) or self.rows.is_reduction(operator, value, Trait.MAXIMUM):
             combined, statistic = Role.MAXIMUM, value  # filler repeats a real row, so it changes no extreme
-        elif self.rows.is_extreme(operator, value, "min", "amin", "all"):
+        elif self.rows.is_reduction(operator, value, Trait.MINIMUM):
             combined, statistic = Role.MINIMUM, value
-        elif self.rows.reduces_rows(operator, "sum", "mean"):
+        elif self.rows.reduces_rows(operator, Trait.SUM):
             combined, statistic = Role.SUM, self._sum_over_real_rows(operator)
         elif any(source in self.rows.dims for source in operator.inputs):
             combined, statistic = Role.SUM, self._times_share(value, operator)
         else:
-            derived = _for_all_rows(operator).with_inputs(self.summarised).with_new_outputs()
+            derived = _counting_all_rows(operator).with_inputs(self.summarised).with_new_outputs()
             self._summarised.update(zip(operator.outputs, self.summary.add(derived)))
             return self._summarised[value]
         if self.graph.is_open and operator:  # the user's backward does not start from it

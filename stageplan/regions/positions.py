@@ -1,6 +1,6 @@
 """How the ranks of the context axis share out a row's positions (arXiv 2407.21783).
 
-A row is filled up to twice as many equal pieces as there are ranks. Each rank takes one piece from the head and one
+A row is filled up to twice as many equal chunks as there are ranks. Each rank takes one chunk from the head and one
 from the tail, so that all have the same work under a causal mask. The filler repeats the last position.
 """
 
@@ -14,8 +14,8 @@ from stageplan.sharding.types import Move, SplitDim
 def own_positions(length: int, axis: Axis, device: torch.device) -> torch.Tensor:
     """The filler's are `length` or more."""
     size = -(-length // (2 * axis.ranks))
-    piece = torch.arange(size, device=device)
-    return torch.cat([piece + axis.rank * size, piece + (2 * axis.ranks - 1 - axis.rank) * size])
+    chunk = torch.arange(size, device=device)
+    return torch.cat([chunk + axis.rank * size, chunk + (2 * axis.ranks - 1 - axis.rank) * size])
 
 
 def own_part(whole: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
@@ -25,16 +25,16 @@ def own_part(whole: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
 
 def in_order(parts: torch.Tensor, dim: int, length: int, ranks: int) -> torch.Tensor:
     """From the ranks' parts, laid end to end."""
-    pieces = parts.chunk(2 * ranks, dim)
-    return torch.cat([*pieces[::2], *pieces[::-2]], dim).narrow(dim, 0, length)
+    chunks = parts.chunk(2 * ranks, dim)
+    return torch.cat([*chunks[::2], *chunks[::-2]], dim).narrow(dim, 0, length)
 
 
 def by_rank(whole: torch.Tensor, dim: int, ranks: int) -> torch.Tensor:
     """The inverse of `in_order`, with zeros for the filler."""
     if filler := -whole.shape[dim] % (2 * ranks):
         whole = functional.pad(whole, [0, 0] * (whole.ndim - dim - 1) + [0, filler])
-    pieces = whole.chunk(2 * ranks, dim)
-    return torch.cat([piece for rank in range(ranks) for piece in (pieces[rank], pieces[-1 - rank])], dim)
+    chunks = whole.chunk(2 * ranks, dim)
+    return torch.cat([chunk for rank in range(ranks) for chunk in (chunks[rank], chunks[-1 - rank])], dim)
 
 
 def gather_positions(part: torch.Tensor, dim: int, length: int, axis: Axis) -> torch.Tensor:

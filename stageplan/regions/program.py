@@ -35,10 +35,11 @@ def write(inputs: Sequence[Value | None], operators: Sequence[Operator], results
 
 
 def is_writable(operator: Operator) -> bool:
+    """A kernel runs it again for backward, so it must not draw random numbers, nor cut the gradient off."""
     plain = Value | torch.dtype | bool | int | float | str | None
-    return getattr(operator.target, "namespace", "") == "aten" and all(
-        isinstance(leaf, plain) for leaf in leaves(list(operator.args.values()))
-    )
+    has_plain_arguments = all(isinstance(leaf, plain) for leaf in leaves(list(operator.args.values())))
+    is_aten = getattr(operator.target, "namespace", "") == "aten"
+    return is_aten and has_plain_arguments and not operator.is_random and not operator.is_a("detach")
 
 
 class Step(NamedTuple):

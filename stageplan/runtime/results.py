@@ -75,12 +75,8 @@ def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed:
                 dist.broadcast(pieces, source, group=group)
             if place:
                 for piece, rows in zip(pieces, feed.pieces(stage.dp, data_rank)):
-                    by_row = piece.unflatten(place.dim, (sizes(place.outer), piece_rows, -1))
-                    found[rows.start, len(rows)] = by_row.narrow(place.dim + 1, 0, len(rows))
-        if place:
-            results[name] = torch.cat([found[start] for start in sorted(found)], place.dim + 1).flatten(
-                place.dim, place.dim + 2
-            )
-        else:
-            results[name] = pieces[0]
+                    found[rows.start, len(rows)] = place.entries_first(piece, sizes, piece_rows)[: len(rows)]
+        results[name] = (
+            place.folded(torch.cat([found[rows] for rows in sorted(found)])).contiguous() if place else pieces[0]
+        )
     return results

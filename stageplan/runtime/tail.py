@@ -57,15 +57,13 @@ class LoweredTail:
 
     def _by_row(self, name: Output, tensor: torch.Tensor, rows: int) -> torch.Tensor:
         """A view with the rows first."""
-        place = self._whole_batch.row_dims[self._inputs[name]]
-        return tensor.unflatten(place.dim, (self._sizes(place.outer), rows, -1)).movedim(place.dim + 1, 0)
+        return self._whole_batch.row_dims[self._inputs[name]].entries_first(tensor, self._sizes, rows)
 
     @torch.no_grad()
     def _whole(self, name: Output, reports: Reports) -> torch.Tensor:
         value, pieces, mesh = self._inputs[name], [report[name] for report in reports], self._mesh
         if name in self._whole_batch.summed_outputs:
-            wide = sum_dtype(value.dtype)
-            whole = torch.stack(pieces).sum(0, dtype=wide)
+            whole = torch.stack(pieces).sum(0, dtype=sum_dtype(value.dtype))
         elif value in self._whole_batch.row_dims:
             whole = pieces[0].new_zeros(
                 self._sizes.shape(value), dtype=torch.uint8 if value.dtype == torch.bool else None

@@ -20,12 +20,12 @@ from stageplan.ir.blocks import Block, BlockStarts, crossing_values
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
 from stageplan.ir.values import BATCH_ROWS, Value
-from stageplan.passes.rows import RowDim
 from stageplan.passes.tail import tail_bytes
 from stageplan.plan.layout import RECOMPUTE, Layout, expert_shards
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import Timeline
 from stageplan.search.pins import Pins, pins_for
+from stageplan.sharding.places import Place
 from stageplan.sharding.strategies import Strategy, offered_strategies
 from stageplan.sharding.types import DIVIDED, WHOLE_FOR_A_STEP, ShardType, split
 from stageplan.sharding.values import effective
@@ -296,7 +296,7 @@ class SearchContext:
         """Whether the submeshes before and after block `at`'s start may differ in shape."""
         row_dims = self.capture.whole_batch.row_dims
         shared = any(users[0] < at <= users[-1] for users in self.shared.values())
-        return not shared and all(row_dims.get(value) == RowDim(0) for value in self.crossing[at])
+        return not shared and all(row_dims.get(value) == Place(0) for value in self.crossing[at])
 
     def batch_bytes(self, rows: int, microbatches: int) -> int:
         """The buffers, and the rank's rows of the batch."""

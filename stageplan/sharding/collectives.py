@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from stageplan.profiling import named_range
 from stageplan.sharding.types import Move, ShardRange, SplitDim
-from stageplan.torch_internals import all_gather_single, reduce_scatter_single
+from stageplan.torch_internals import all_gather_single, group_named, reduce_scatter_single
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
@@ -30,6 +30,12 @@ class Axis:
     ranks: int = 1
     rank: int = 0
     group: dist.ProcessGroup | None = None
+
+    @classmethod
+    def named(cls, name: str) -> "Axis":
+        """From its group's name, which a `torch.library` operator can take. Without a name, the rank is alone."""
+        group = group_named(name) if name else None
+        return cls(dist.get_world_size(group), dist.get_rank(group), group) if group else cls()
 
 
 @dataclass(frozen=True)

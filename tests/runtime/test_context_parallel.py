@@ -96,7 +96,48 @@ def test_sums_over_positions_may_be_followed_by_anything(ranks):
     ranks(2).run(case)
 
 
+def weighted_token_loss(output, target):
+    labels, weights = target
+    losses = F.cross_entropy(output.logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten(), reduction="none")
+    return (losses * weights[:, 1:].flatten()).sum() / weights[:, 1:].sum()
+
+
+def weighted_batch(rows, length):
+    ids = tokens(rows, length)["input_ids"]
+    return {"input_ids": ids}, (ids, randn(rows, length).abs())
+
+
+@pytest.mark.parametrize("pins", [{"cp": 2}, long({"cp": 4}), long({"cp": 2, "tp": 2, "split_weights": True})], ids=str)
+def test_each_tokens_loss_may_have_a_weight_after_the_shift(ranks, pins):
+    def case():
+        inputs, target = weighted_batch(4, 16)
+        layout = Layout(pp=1, microbatches=2, **pins)
+        pair = Pair(lambda: llama(1, use_cache=False), inputs, layout, target=target, loss_fn=weighted_token_loss)
+        for rows, length in ((4, 16), (3, 9), (2, 3)):
+            pair.step(*weighted_batch(rows, length))
+
+    ranks(count_of(pins)).run(case)
+
+
+def without_ends(model, x):
+    """The logarithm of the first position, which the slices drop, is not a number."""
+    logarithms = (x.square() + torch.arange(x.shape[1])[:, None] * 1e3 - 5e2)[:, :-1][:, 1:].log()
+    return model.head(logarithms).tanh()
+
+
+def test_slices_that_drop_a_rows_ends_leave_the_positions_split(ranks):
+    def case():
+        x = randn(2, 12, 8)
+        pair = Pair(attending(without_ends), x, Layout(cp=2, pp=1), loss_fn=lambda y, _: y.square().mean())
+        pair.step(x)
+        assert_near(pair.parallel.predict(x[:, :7]), pair.reference(x[:, :7]).detach(), "the prediction")
+
+    ranks(2).run(case)
+
+
 MIXING = {
+    "sub": attending(lambda _, x: (x[:, 1:] - x[:, :-1]).square().mean()),
+    "slice": attending(lambda _, x: x[:, ::2].mean()),
     "conv1d": attending(lambda _, x: x.mean(), lambda model, x: model.local(x.mT).mT),
     "cumsum": attending(lambda _, x: x.cumsum(1).mean()),
     "select": attending(lambda _, x: x[:, -1].mean()),

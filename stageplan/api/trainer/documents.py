@@ -87,7 +87,8 @@ def _only_attention_mixes(captured: Capture) -> bool:
     split = split_positions(captured.graph.pruned(outputs={LOSS: logits}, updates={}), captured.sizes)
     has_no_mask = any(operator.name == SDPA for operator in captured.graph.operators)
     sums_positions = any(isinstance(operator.target, SumOverContext) for operator in split.graph.operators)
-    return not (split.objection or has_no_mask or sums_positions)
+    drops_positions = logits.shape[:2] != captured.graph.inputs["position_ids"].shape[:2]
+    return not (split.objection or has_no_mask or sums_positions or drops_positions)
 
 
 def _moves_with_its_document(captured: Capture, model: nn.Module, probe: Mapping[str, torch.Tensor]) -> bool:

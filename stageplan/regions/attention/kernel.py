@@ -1,43 +1,114 @@
-"""The region's two passes, as operators of torch's: compilation leaves them whole, and recomputation can keep them.
+"""The region's two passes. A query runs in a band if its span is exact and nothing else changes its scores.
 
-Each query runs in a band if its span is exact and nothing else changes its scores, and otherwise in a slab.
+The others run in slabs.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
+from stageplan.ir.values import sum_dtype
 from stageplan.regions.attention import fused, slabs
 from stageplan.regions.attention.bands import Division, divide
 from stageplan.regions.attention.slabs import Inputs, Recipe
+from stageplan.regions.library import Gradients, KernelCall, Tensors, as_operator
 from stageplan.regions.positions import gather_positions, own_part, scatter_gradient
 from stageplan.sharding.collectives import Axis
-from stageplan.torch_internals import group_named
-
-_INPUTS = "Tensor query, Tensor key, Tensor value, Tensor? sinks, Tensor[] operands, Tensor spans, Tensor? seed"
-_SETTINGS = "str group, SymInt key_count, float scale, float dropout, str program, bool is_written_out, bool is_plain"
 
 
-class _Call:
-    """With a `group`, the rank has a part of the positions. It gathers the keys and values in each pass."""
+@dataclass
+class _Attend(KernelCall):
+    """Gives the result, and for each row, position and head the log of the softmax's denominator."""
 
-    def __init__(self, arguments: tuple[Any, ...]) -> None:
-        query, key, value, sinks, operands, spans, seed, group, key_count, *recipe = arguments
-        self.recipe, self.seed, self.axis = Recipe(*recipe), 0 if seed is None else int(seed), None
-        if group := group and group_named(group):
-            self.axis = Axis(dist.get_world_size(group), dist.get_rank(group), group)
-            key, value = (gather_positions(each.transpose(1, 2), 1, key_count, self.axis) for each in (key, value))
-            key, value, spans = key.transpose(1, 2), value.transpose(1, 2), own_part(spans, 1, self.axis)
-        self.inputs, self.spans = Inputs(query, key, value, sinks, operands), spans.numpy()
-        if self.recipe.is_plain and not self.recipe.dropout and fused.runs_on(query, value):
-            self.bands, self.rest = divide(np.broadcast_to(self.spans, (len(query), *spans.shape[1:])), key_count)
-        else:
-            self.bands, self.rest = Division([], np.ones(spans.shape[1], bool))
+    query: torch.Tensor
+    key: torch.Tensor
+    value: torch.Tensor
+    sinks: torch.Tensor | None
+    operands: Tensors
+    spans: torch.Tensor
+    seed: torch.Tensor | None
+    group: str
+    """Of the context axis, if the rank has a part of the positions. It gathers the keys and values in each pass."""
+    key_count: int
+    scale: float
+    dropout: float
+    program: str
+    is_written_out: bool
+    is_plain: bool
+
+    def __post_init__(self) -> None:
+        self._recipe = Recipe(self.scale, self.dropout, self.program, self.is_written_out, self.is_plain)
+
+    @cached_property
+    def _axis(self) -> Axis:
+        return Axis.named(self.group)
+
+    def _inputs(self) -> Inputs:
+        """With the keys and values of all positions."""
+        key, value = self.key, self.value
+        if self.group:
+            parts = _by_position(key, value)
+            key, value = _by_position(*(gather_positions(part, 1, self.key_count, self._axis) for part in parts))
+        return Inputs(self.query, key, value, self.sinks, self.operands)
+
+    def _divided(self) -> tuple[np.ndarray, Division]:
+        """The spans of the rank's queries, and which of those run in bands."""
+        spans = (own_part(self.spans, 1, self._axis) if self.group else self.spans).numpy()
+        if self.is_plain and not self.dropout and fused.runs_on(self.query, self.value):
+            return spans, divide(np.broadcast_to(spans, (len(self.query), *spans.shape[1:])), self.key_count)
+        return spans, Division([], np.ones(spans.shape[1], bool))
+
+    def new_results(self) -> Tensors:
+        rows, heads, positions, _ = self.query.shape
+        normalisers = self.query.new_full((rows, positions, heads), torch.inf, dtype=sum_dtype(self.query.dtype))
+        return [_zeros(self.query, self.value.shape[-1]), normalisers]
+
+    def forward(self) -> Tensors:
+        inputs, (out, normalisers), (spans, (bands, rest)) = self._inputs(), self.new_results(), self._divided()
+        if bands:
+            fused.forward(bands, self.scale, _by_position(*inputs[:3]), out.transpose(1, 2), normalisers)
+        if bands and self.sinks is not None:  # a sink only takes its share of the weights
+            out.mul_((normalisers - self.sinks.flatten()).sigmoid().transpose(1, 2).unsqueeze(-1))
+            normalisers = torch.logaddexp(normalisers, self.sinks.flatten().to(normalisers.dtype))
+        if rest.any():
+            slabs.forward(self._recipe, inputs, spans, rest, int(self.seed or 0), out)
+        return [out, normalisers]
+
+    def new_gradients(self, wanted: Sequence[bool]) -> Gradients:
+        query, key, value, sinks, operands = _sums(
+            Inputs(self.query, self.key, self.value, self.sinks, self.operands), wanted
+        )
+        return [query, key, value, sinks, *operands]
+
+    def backward(self, gradient: torch.Tensor, results: Tensors, wanted: Sequence[bool]) -> Gradients:
+        out, normalisers = results
+        query, key, value, sinks, operands = self._gradients_of_whole_rows(gradient, out, normalisers, wanted)
+        if self.group:  # one at a time, so that each whole tensor is freed at once
+            key = scatter_gradient(key.transpose(1, 2), 1, self._axis).transpose(1, 2)
+            value = scatter_gradient(value.transpose(1, 2), 1, self._axis).transpose(1, 2)
+        return [query, key, value, sinks, *operands]
+
+    def _gradients_of_whole_rows(
+        self, gradient: torch.Tensor, out: torch.Tensor, normalisers: torch.Tensor, wanted: Sequence[bool]
+    ) -> Inputs:
+        inputs, (spans, (bands, rest)) = self._inputs(), self._divided()
+        sums = _sums(inputs, wanted)
+        if bands:
+            tensors = _by_position(gradient, *inputs[:3], out)
+            fused.backward(bands, self.scale, tensors, normalisers, _by_position(*sums[:3]))
+        if bands and self.sinks is not None and sums.sinks is not None and sums.sinks.numel():
+            along = (gradient * out).sum(-1, dtype=normalisers.dtype).transpose(1, 2)  # (rows, positions, heads)
+            sums.sinks.sub_(((self.sinks.flatten() - normalisers).exp() * along).sum((0, 1)).view_as(self.sinks))
+        if rest.any():
+            slabs.backward(self._recipe, inputs, spans, rest, int(self.seed or 0), gradient, sums)
+        return sums
 
 
-def _by_position(*tensors: torch.Tensor) -> list[torch.Tensor]:
+def _by_position(*tensors: torch.Tensor) -> Tensors:
+    """From (rows, heads, positions, size) to (rows, positions, heads, size), or back."""
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
@@ -46,72 +117,14 @@ def _zeros(like: torch.Tensor, size: int) -> torch.Tensor:
     return like.new_zeros(like.shape[0], like.shape[2], like.shape[1], size).transpose(1, 2)
 
 
-def _new_results(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *_: object) -> Any:
-    out, wide = _zeros(query, value.shape[-1]), torch.promote_types(query.dtype, torch.float32)
-    return out, query.new_full(out.transpose(1, 2).shape[:3], torch.inf, dtype=wide)
+def _sums(inputs: Inputs, wanted: Sequence[bool]) -> Inputs:
+    """For the gradients. Those of the sinks and the operands are empty unless they are wanted."""
+    query, key, value = (_zeros(each, each.shape[-1]) for each in inputs[:3])
+    sinks, *operands = (
+        None if each is None else each.new_zeros(each.shape if is_wanted else 0)
+        for each, is_wanted in zip([inputs.sinks, *inputs.operands], wanted[3:])
+    )
+    return Inputs(query, key, value, sinks, [each for each in operands if each is not None])
 
 
-def _new_gradients(inputs: Inputs, are_trained: list[bool]) -> list[torch.Tensor]:
-    """Those of the query, the key and the value are always made. The others are empty unless they are wanted."""
-    others = (t.new_zeros(t.shape if is_trained else 0) for t, is_trained in zip(inputs.flat[3:], are_trained))
-    return [*(_zeros(each, each.shape[-1]) for each in inputs[:3]), *others]
-
-
-def _forward(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    call, (out, normalisers) = _Call(arguments), _new_results(*arguments)
-    query, key, value, sinks, _ = call.inputs
-    if call.bands:
-        fused.forward(call.bands, call.recipe.scale, _by_position(query, key, value), out.transpose(1, 2), normalisers)
-    if call.bands and sinks is not None:  # a sink only takes its share of the weights
-        out.mul_((normalisers - sinks.flatten()).sigmoid().transpose(1, 2).unsqueeze(-1))
-        normalisers = torch.logaddexp(normalisers, sinks.flatten().to(normalisers.dtype))
-    if call.rest.any():
-        slabs.forward(call.recipe, call.inputs, call.spans, call.rest, call.seed, out)
-    return out, normalisers
-
-
-def _backward(given: torch.Tensor, out: torch.Tensor, normalisers: torch.Tensor, are_trained: Any, *rest: Any) -> Any:
-    call = _Call(rest)
-    sums = call.inputs.like(_new_gradients(call.inputs, are_trained))
-    query, key, value, sinks, _ = call.inputs
-    if call.bands:
-        tensors = _by_position(given, query, key, value, out)
-        fused.backward(call.bands, call.recipe.scale, tensors, normalisers, _by_position(*sums.flat[:3]))
-    if call.bands and sinks is not None and sums.sinks is not None and sums.sinks.numel():
-        along = (given * out).sum(-1, dtype=normalisers.dtype).transpose(1, 2)
-        sums.sinks.sub_(((sinks.flatten() - normalisers).exp() * along).sum((0, 1)).view_as(sinks))
-    if call.rest.any():
-        slabs.backward(call.recipe, call.inputs, call.spans, call.rest, call.seed, given, sums)
-    gradients, axis = sums.flat, call.axis
-    del call, key, value, sums
-    for at in (1, 2) if axis else ():
-        gradients[at] = scatter_gradient(gradients[at].transpose(1, 2), 1, axis).transpose(1, 2)  # type: ignore[arg-type]
-    return gradients
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[torch.Tensor, torch.Tensor]) -> None:
-    query, key, value, sinks, operands, spans, seed, *ctx.settings = inputs
-    ctx.are_trained = [each.requires_grad for each in Inputs(query, key, value, sinks, operands).flat[3:]]
-    ctx.save_for_backward(*output, query, key, value, sinks, spans, seed, *operands)
-
-
-def _differentiate(ctx: Any, given: torch.Tensor, _: torch.Tensor) -> tuple[Any, ...]:
-    out, normalisers, query, key, value, sinks, spans, seed, *operands = ctx.saved_tensors
-    inputs = Inputs(query, key, value, sinks, operands)
-    found = _attend_backward(given, out, normalisers, ctx.are_trained, *inputs, spans, seed, *ctx.settings)
-    found[3:] = [gradient if is_trained else None for gradient, is_trained in zip(found[3:], ctx.are_trained)]
-    return *inputs.like(found), None, None, *[None] * len(ctx.settings)
-
-
-attend = torch.library.custom_op(
-    "stageplan::attention", _forward, mutates_args=(), schema=f"({_INPUTS}, {_SETTINGS}) -> (Tensor, Tensor)"
-)
-_attend_backward = torch.library.custom_op(
-    "stageplan::attention_backward",
-    _backward,
-    mutates_args=(),
-    schema=f"(Tensor given, Tensor out, Tensor normalisers, bool[] are_trained, {_INPUTS}, {_SETTINGS}) -> Tensor[]",
-)
-attend.register_fake(_new_results)
-attend.register_autograd(_differentiate, setup_context=_keep)
-_attend_backward.register_fake(lambda *arguments: _new_gradients(Inputs(*arguments[4:9]), arguments[3]))
+attend = as_operator("attention", _Attend)

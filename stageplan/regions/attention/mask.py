@@ -92,16 +92,13 @@ class _Reader:
     def _may_be_huge(self, value: Value, seen: set[Value]) -> bool:
         """Whether a number that could hide a key goes into it. Products and lookups are taken to give none."""
         step = self._steps.get(value) or self._square.graph.producers.get(value)
-        if value in seen or (step and (step.is_a(Trait.PRODUCT) or step.name in ("embedding", "look_up"))):
+        if value in seen or (step and step.is_a(Trait.PRODUCT, "embedding", "look_up")):
             return False
         seen.add(value)
         if not step:  # the batch's own numbers may be anything
-            return (
-                value.dtype.is_floating_point
-                and (value.has_rows or is_square(value))
-                and value is not self._square.scores
-            )
-        numbers = (arg for arg in step.args.values() if isinstance(arg, int | float) and step.name != "slice")
+            is_of_batch = (value.has_rows or is_square(value)) and value is not self._square.scores
+            return is_of_batch and value.dtype.is_floating_point
+        numbers = (arg for arg in step.args.values() if isinstance(arg, int | float) and not step.is_a("slice"))
         is_own = value.dtype.is_floating_point and any(_hides(-abs(number)) for number in numbers)
         return is_own or any(self._may_be_huge(each, seen) for each in step.inputs)
 
@@ -109,9 +106,9 @@ class _Reader:
         """Where a key is seen only if `flags` equals `when`."""
         if (switch := self._switch(flags)) and (terms := _where(switch, bool(switch.on) == when)) is not None:
             return Reading(terms)
-        step = self._steps.get(flags)
         joining = ("__and__", "logical_and", "bitwise_and") if when else ("__or__", "logical_or", "bitwise_or")
-        if step and step.name in joining and [each.dtype for each in step.inputs] == [torch.bool] * 2:
+        step = self._steps.maker(flags, *joining)
+        if step and [each.dtype for each in step.inputs] == [torch.bool] * 2:
             return self.visible(step.inputs[0], when).joined(self.visible(step.inputs[1], when))
         return Reading(is_plain=False, may_hide_more=True)
 
@@ -159,15 +156,11 @@ class _Reader:
         """What an argument is throughout, if the graph says so."""
         if not isinstance(operand, Value):
             return operand if isinstance(operand, int | float) else None
-        graph = self._square.graph
-        fill = graph.producers.get(graph.producers.source(operand, "reshape", "expand", "to", "detach"))
-        if not fill or fill.name not in ("full", "scalar_tensor"):
+        producers = self._square.graph.producers
+        fill = producers.maker(operand, "full", "scalar_tensor", through=[Trait.COPY, "expand", "detach"])
+        if not fill or not isinstance(number := fill.args.get("fill_value", fill.args.get("s")), int | float):
             return None
-        number = fill.args.get("fill_value", fill.args.get("s"))
-        is_number = isinstance(number, int | float)
-        return (
-            torch.tensor(number, dtype=fill.output.dtype, device="cpu").to(operand.dtype).item() if is_number else None
-        )
+        return torch.tensor(number, dtype=fill.output.dtype, device="cpu").to(operand.dtype).item()
 
     def _side(self, value: Value) -> tuple[Value | None, Value | None] | None:
         """A leaf that follows from the batch and is alike for all heads, as one of the keys' or one of the queries'."""
@@ -188,13 +181,13 @@ class _Reader:
 
     def _comparison(self, step: Operator) -> _Switch | None:
         (kind, shift), first, second = _COMPARISONS[step.name], step.args["self"], step.args["other"]
-        inner = self._steps.get(first)
-        if inner and inner.name == "abs" and isinstance(second, int) and kind != "eq":
+        inner = self._steps.maker(first, "abs")
+        if inner and isinstance(second, int) and kind != "eq":
             distance, reach = self._distance(inner.inputs[0]), second + shift - (kind == "ge")
             terms = [_term(distance, "le", reach), _term(distance, "ge", -reach)]
             return _Switch((terms[0], terms[1]), kind == "le", kind != "le") if terms[0] and terms[1] else None
         term = _term(_sum(self._distance(first), self._distance(second), -1), kind, shift)
-        return term and _Switch((term,), step.name != "ne", step.name == "ne")
+        return term and _Switch((term,), not step.is_a("ne"), step.is_a("ne"))
 
     def _distance(self, operand: object) -> _Distance | None:
         if not isinstance(operand, Value):
@@ -203,11 +196,10 @@ class _Reader:
             return None
         if sides := self._side(operand):
             return _Distance(*sides, sign=1 if sides[0] else -1)
-        step = self._steps.get(operand)
-        if not step or step.name not in ("add", "sub") or step.args["alpha"] != 1:
+        if not (step := self._steps.maker(operand, "add", "sub", alpha=1)):
             return None
         first, second = (self._distance(step.args[name]) for name in ("self", "other"))
-        return _sum(first, second, 1 if step.name == "add" else -1)
+        return _sum(first, second, 1 if step.is_a("add") else -1)
 
 
 def _sum(first: _Distance | None, second: _Distance | None, sign: int) -> _Distance | None:

@@ -15,7 +15,7 @@ from stageplan.ir.builder import Builder, Replacement, rewrite
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten, bind
 from stageplan.ir.outputs import Output, Role
-from stageplan.ir.traits import SDPA
+from stageplan.ir.traits import SDPA, Trait
 from stageplan.ir.values import Sizes, Value, has_rows
 from stageplan.regions.attention import written_out
 from stageplan.regions.attention.mask import Reading, Term, read_mask
@@ -44,9 +44,9 @@ class Matcher:
 
     def replace(self, builder: Builder, operator: Operator) -> Replacement:
         with contextlib.suppress(Unreadable):
-            if operator.name == SDPA:
+            if operator.is_a(SDPA):
                 return self._from_call(builder, _with_grouped_heads(builder, operator))
-            if operator.name in ("matmul", "bmm", "einsum") and len(operator.inputs) == 2:
+            if operator.is_a("matmul", "bmm", "einsum") and len(operator.inputs) == 2:
                 return self._from_products(builder, operator)
         return None
 
@@ -89,14 +89,14 @@ class Matcher:
         return self._region(builder, call, (query, key, value), None, square, reading, recipe)
 
     def _from_products(self, builder: Builder, last: Operator) -> Value | None:
-        if not (softmax := written_out.softmax_before(builder, last)):
+        if not (softmax := written_out.softmax_before(builder.producers, last)):
             return None
         rows, heads = softmax.shape[:2]
         square = Square(builder, softmax.shape, True, self._leaves)
         if (rows == heads != 1) or square.in_four_dimensions(last.output.shape) is None:
             return None
         scores = square.take(softmax.scores)
-        if not square.product or not square.product.grad_enabled or square.paths_to_scores(scores) != 1:
+        if not square.product or square.paths_to_scores(scores) != 1:
             return None
         if not written_out.is_private(self._graph, [*square.from_scores, *softmax.after], last):
             return None
@@ -110,7 +110,7 @@ class Matcher:
             or square.scores.dtype != dtype
         ):
             return None
-        query, key, value = (builder.cast(each, dtype) for each in (query, written_out.transposed(builder, key), value))
+        query, key, value = (builder.cast(each, dtype) for each in (query, builder.transposed(key), value))
         if key.shape[1] != value.shape[1] or not isinstance(query.shape[-1], int):
             return None
         inputs, reading = (query, *_before_repeating(builder, key, value)), self._reading(builder, square, scores)
@@ -119,7 +119,7 @@ class Matcher:
             target = aten.scaled_dot_product_attention.default
             args = bind(target, (*inputs, None, softmax.dropout, pattern == CAUSAL), options)
             out = Value((*query.shape[:3], value.shape[3]), dtype)
-            builder.add(Operator(target, args, (out,), builder.scope, grad_enabled=last.grad_enabled))
+            builder.add(Operator(target, args, (out,), builder.scope))
         else:
             recipe = Recipe(reading.scale, softmax.dropout, square.program(scores), True, reading.is_plain)
             out = self._region(builder, last, inputs, softmax.sinks, square, reading, recipe)
@@ -136,21 +136,19 @@ class Matcher:
         recipe: Recipe,
     ) -> Value:
         query, key, value = heads
-        args: dict[str, object] = {
+        args = {
             "query": query,
             "key": key,
             "value": value,
             "sinks": sinks,
             "operands": list(square.leaves),
-        }
-        args |= {
             "spans": self._spans_of(builder, square, reading),
             "key_count": key.shape[2],
             "dropout_p": recipe.dropout,
         }
-        out = old.output if old.name == SDPA else Value((*query.shape[:3], value.shape[3]), query.dtype)
+        out = old.output if old.is_a(SDPA) else Value((*query.shape[:3], value.shape[3]), query.dtype)
         target = Attention(recipe, _reach(builder, reading))
-        return builder.add(Operator(target, args, (out,), builder.scope, grad_enabled=old.grad_enabled))[0]
+        return builder.add(Operator(target, args, (out,), builder.scope))[0]
 
     def _spans_of(self, builder: Builder, square: Square, reading: Reading) -> Value:
         terms, (_, _, queries, keys) = reading.terms, square.shape
@@ -190,10 +188,10 @@ def _reach(builder: Builder, reading: Reading) -> tuple[int | None, int | None]:
     """Takes the numbers that terms compare for positions, but for what the model has added to them."""
 
     def added(value: Value | None) -> int:
-        step = value and builder.producers.get(builder.producers.source(value, "reshape", "to", "expand"))
-        if not step or step.name not in ("add", "sub") or not isinstance(step.args["other"], int):
+        shift = value and builder.producers.maker(value, "add", "sub", through=[Trait.COPY, "expand"])
+        if not shift or not isinstance(shift.args["other"], int):
             return 0
-        return added(step.args["self"]) + step.args["other"] * (1 if step.name == "add" else -1)
+        return added(shift.args["self"]) + shift.args["other"] * (1 if shift.is_a("add") else -1)
 
     def limits(kind: str) -> list[int]:
         terms: Sequence[Term] = [term for term in reading.terms if term.kind == kind]

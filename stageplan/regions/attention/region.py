@@ -80,14 +80,15 @@ class Attention(Region):
             operands = [own_part(each, 2, axis) if each.ndim == 4 and each.shape[2] > 1 else each for each in operands]
             group = axis.group.group_name
         seed = _seed(query.device) if self.recipe.dropout else None
-        out, _ = attend(query, key, value, sinks, operands, args["spans"], seed, group, args["key_count"], *self.recipe)
+        out, _ = attend(
+            query, key, value, sinks, operands, args["spans"], seed, group, args["key_count"], **self.recipe._asdict()
+        )
         return positions_for_heads(out, axis) if axis and is_ulysses else out
 
 
 def _own_heads(tensor: Any, axis: Axis) -> Any:
-    return (
-        tensor if tensor is None or not tensor.ndim or tensor.shape[1] == 1 else tensor.chunk(axis.ranks, 1)[axis.rank]
-    )
+    is_shared = tensor is None or not tensor.ndim or tensor.shape[1] == 1
+    return tensor if is_shared else tensor.chunk(axis.ranks, 1)[axis.rank]
 
 
 @torch.compiler.disable

@@ -8,12 +8,11 @@ import torch
 
 from stageplan.ir.builder import ANY_DEVICE, Builder
 from stageplan.ir.operator import Operator, aten
+from stageplan.ir.traits import Trait
 from stageplan.ir.values import Shape, Size, Value, plain
 from stageplan.regions import program
 from stageplan.regions.attention.steps import look_up
 
-_ELEMENTWISE = frozenset({"to", "where", "masked_fill", "__and__", "__or__", "__invert__", "rsub", "floor_divide"})
-_PLAIN_ARGUMENTS = (type(None), bool, int, float, str, torch.dtype, Value)
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 
 
@@ -50,11 +49,10 @@ class Square:
         if value not in self._taken:
             operator = self.graph.producers.get(value)
             found = self._take_result(operator) if operator and is_square(value) else None
-            if (
-                operator
-                and found
-                and (operator is self.product or not self.from_scores.keys().isdisjoint(operator.inputs))
-            ):
+            takes_scores = operator and (
+                operator is self.product or not self.from_scores.keys().isdisjoint(operator.inputs)
+            )
+            if found and takes_scores:
                 self.from_scores[value] = None
             self._taken[value] = found or self._leaf(value)
         return self._taken[value]
@@ -69,14 +67,15 @@ class Square:
     def _new_leaf(self, key: object, make: Callable[[], Value]) -> Value:
         if key not in self._made:
             self._made[key] = make()
-        self.leaves += [self._made[key]] * (self._made[key] not in self.leaves)
+        if self._made[key] not in self.leaves:
+            self.leaves.append(self._made[key])
         return self._made[key]
 
     def _take_result(self, operator: Operator) -> Value | None:
         name, args, output = operator.name, operator.args, operator.output
         if name in _PRODUCTS:
             return self._take_product(operator)
-        if not operator.grad_enabled or operator.is_random or len(operator.outputs) > 1:
+        if operator.is_random or len(operator.outputs) > 1:
             return None
         if name in ("expand", "contiguous"):
             return self.take(args["self"])
@@ -90,9 +89,7 @@ class Square:
             return self._take_triangle(operator)
         if name == "permute":
             return self._take_table(operator)
-        is_elementwise = torch.Tag.pointwise in getattr(operator.target, "tags", ()) or name in _ELEMENTWISE
-        is_elementwise |= name in ("min", "max") and "other" in args
-        if not is_elementwise or not all(isinstance(arg, _PLAIN_ARGUMENTS) for arg in args.values()):
+        if not operator.is_a(Trait.ELEMENTWISE) or not program.is_writable(operator):
             return None
         step = operator.with_inputs(self.take)
         return self.steps.add(dataclasses.replace(step, outputs=(Value(_broadcast(step.inputs), output.dtype),)))[0]
@@ -113,40 +110,35 @@ class Square:
 
     def _take_triangle(self, operator: Operator) -> Value:
         distance = self.step(aten.sub.Tensor, torch.long, self.positions(3), self.positions(2))
-        is_outside = aten.gt.Scalar if operator.name == "tril" else aten.lt.Scalar
+        is_outside = aten.gt.Scalar if operator.is_a("tril") else aten.lt.Scalar
         outside = self.step(is_outside, torch.bool, distance, operator.args["diagonal"])
         return self.step(aten.masked_fill.Scalar, operator.output.dtype, self.take(operator.args["self"]), outside, 0)
 
     def _take_table(self, permute: Operator) -> Value | None:
         """A bias for each head and relative position. The table then crosses blocks, where the square would have."""
-        source = self.graph.producers.get(permute.inputs[0])
-        if not source or source.name != "embedding" or list(permute.args["dims"]) != [2, 0, 1]:
+        source = self.graph.producers.maker(permute.inputs[0], "embedding", padding_idx=-1, scale_grad_by_freq=False)
+        if not source or list(permute.args["dims"]) != [2, 0, 1]:
             return None
-        table, args = source.args["weight"], source.args
-        if args["padding_idx"] != -1 or args["scale_grad_by_freq"] or not source.grad_enabled:
-            return None
+        table = source.args["weight"]
         copy = self._new_leaf((table, "copy"), lambda: self.graph.emit_like(aten.clone.default, table))
         shape = (1, table.shape[1], *self.shape[2:])
-        return self.steps.emit(look_up, shape, table.dtype, table=copy, ids=self.take(args["indices"]))
+        return self.steps.emit(look_up, shape, table.dtype, table=copy, ids=self.take(source.args["indices"]))
 
     def _take_product(self, product: Operator) -> Value | None:
         if not self._takes_scores or self.product or self.in_four_dimensions(product.output.shape) != self.shape:
             return None
         self.product, self.scores = product, Value(self.shape, product.output.dtype)
-        if product.name != "baddbmm":
+        if not product.is_a("baddbmm"):
             return self.scores
         args, dtype = product.args, self.scores.dtype
         if not all(isinstance(args[name], int | float) for name in ("alpha", "beta")):
             raise Unreadable
         scaled = self.step(aten.mul.Tensor, dtype, self.scores, args["alpha"])
-        return (
-            self.step(aten.add.Tensor, dtype, scaled, self._times(args["self"], args["beta"]))
-            if args["beta"]
-            else scaled
-        )
-
-    def _times(self, value: Value, factor: float) -> Value:
-        return self.take(value) if factor == 1 else self.step(aten.mul.Tensor, value.dtype, self.take(value), factor)
+        if not args["beta"]:
+            return scaled
+        added = self.take(args["self"])
+        added = added if args["beta"] == 1 else self.step(aten.mul.Tensor, added.dtype, added, args["beta"])
+        return self.step(aten.add.Tensor, dtype, scaled, added)
 
     def paths_to_scores(self, value: Value) -> int:
         step = self.steps.producers.get(value)

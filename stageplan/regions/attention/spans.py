@@ -110,7 +110,8 @@ class _Search:
 
 def pattern_of(graph: Graph, sizes: Sizes) -> str | None:
     """Whether the spans with which a graph ends follow from the sizes alone, and are `CAUSAL` or `UNMASKED`."""
-    if (spans := graph.evaluate(graph.operators[-1].output, sizes := sizes.with_rows(2))) is None:
+    sizes = sizes.with_rows(2)
+    if (spans := graph.evaluate(graph.operators[-1].output, sizes, graph.constants_on_host())) is None:
         return None
     firsts, ends, is_exact = spans.numpy().transpose(2, 0, 1)
     keys = sizes(graph.operators[-1].args["key_count"])

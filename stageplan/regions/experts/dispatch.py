@@ -1,6 +1,6 @@
 """Sends each slot to the rank that has its expert, and the result back.
 
-A rank has room for `capacity` slots. They come in one or two *waves*, so that one can travel while the other is
+A rank has memory for `capacity` slots. They come in one or two *waves*, so that one can travel while the other is
 computed. If the routing gives it more, the rest follow in further rounds, of which nothing is kept for backward. So no
 token is dropped, and memory does not depend on the routing.
 """
@@ -14,18 +14,19 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.nn import functional
 
 from stageplan.profiling import named_range
 from stageplan.regions.experts.products import Groups
 from stageplan.sharding.collectives import Axis
 from stageplan.torch_internals import all_gather_single
 
-ROOM = Fraction(5, 4)
+_CAPACITY_FACTOR = Fraction(5, 4)
 """A rank's capacity, as a multiple of the slots that it gets under even routing."""
 
 
 def capacity(slots: Any, ranks: int) -> Any:
-    return slots if ranks == 1 else slots * ROOM.numerator // ROOM.denominator + 1
+    return slots if ranks == 1 else slots * _CAPACITY_FACTOR.numerator // _CAPACITY_FACTOR.denominator + 1
 
 
 def count_slots(ids: torch.Tensor, experts: int, axis: Axis) -> torch.Tensor:
@@ -34,7 +35,7 @@ def count_slots(ids: torch.Tensor, experts: int, axis: Axis) -> torch.Tensor:
     counts = flat.new_zeros(experts).scatter_add_(0, flat, torch.ones_like(flat))
     if axis.ranks == 1:
         return counts[None]
-    own = torch.nn.functional.pad(counts, [0, 1], value=capacity(len(flat), axis.ranks))
+    own = functional.pad(counts, [0, 1], value=capacity(len(flat), axis.ranks))
     table = own.repeat(axis.ranks, 1)  # which a fake group leaves as it is
     with named_range("stageplan: experts' split sizes"):
         all_gather_single(table.view(-1), own, group=axis.group)
@@ -75,7 +76,7 @@ Compute = Callable[[Round, list[torch.Tensor]], torch.Tensor]
 class Dispatch:
     def __init__(self, ids: torch.Tensor, table: torch.Tensor, axis: Axis, waves: int) -> None:
         """`table` is from `count_slots`. Over several ranks it must be on the host."""
-        self._axis, self._overlaps, device = axis, waves > 1, ids.device
+        self._axis, self._rounds_ahead, device = axis, waves - 1, ids.device
         self.order = ids.flatten().argsort(stable=True)
         """The slots as they are sent: by round, and then by expert."""
         if axis.ranks == 1:
@@ -104,31 +105,36 @@ class Dispatch:
             for at in range(len(counts))
         ]
 
-    def rows(self, by_token: torch.Tensor, slots: slice) -> torch.Tensor:
+    def permuted(self, by_token: torch.Tensor, slots: slice) -> torch.Tensor:
         """A copy of each slot's token."""
         return by_token.index_select(0, self.order[slots] // self.places.shape[1])
 
-    def through_experts(self, rows_of: Callable[[Round], list[torch.Tensor]], compute: Compute, like: Any) -> Any:
-        """Sends each round's rows, and has `compute` work on those that come.
+    def combined(self, by_slot: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
+        """The sum of each token's slots. It is one kernel, which adds in float32 and in a fixed order."""
+        weights = None if weights is None else weights.to(by_slot.dtype)
+        return functional.embedding_bag(self.places, by_slot, mode="sum", per_sample_weights=weights)
 
-        Returns its results for the rank's own slots, in their `order`. They have the width and dtype of `like`, and
-        without that there are none.
+    def run(self, rows_of: Callable[[Round], list[torch.Tensor]], compute: Compute, like: Any) -> Any:
+        """Dispatches each round's rows, has `compute` work on those that come, and sends its results back.
+
+        Returns those for the rank's own slots, in their `order`. They have the width and dtype of `like`, and without
+        that there are none.
         """
         if self._axis.ranks == 1:
             return compute(self._rounds[0], rows_of(self._rounds[0]))
         returned = None if like is None else like.new_empty(len(self.order), like.shape[1])
-        coming, going = list[list[_Transfer]](), list[_Transfer]()
+        dispatches, combines = list[list[_Transfer]](), list[_Transfer]()
         for at, each in enumerate(self._rounds):
-            for ahead in self._rounds[at + len(coming) : at + 1 + self._overlaps]:
-                coming.append([self._send(rows, ahead.sent, ahead.received) for rows in rows_of(ahead)])
-            result = compute(each, [transfer.wait() for transfer in coming.pop(0)])
+            for ahead in self._rounds[at + len(dispatches) : at + 1 + self._rounds_ahead]:
+                dispatches.append([self._send(rows, ahead.sent, ahead.received) for rows in rows_of(ahead)])
+            result = compute(each, [transfer.wait() for transfer in dispatches.pop(0)])
             if returned is not None:
                 result = each.by_sender(result)
-                going.append(self._send(result, each.received, each.sent, returned[each.slots]))
+                combines.append(self._send(result, each.received, each.sent, returned[each.slots]))
             del result
-            while len(going) > self._overlaps:
-                going.pop(0).wait()
-        for transfer in going:
+            while len(combines) > self._rounds_ahead:
+                combines.pop(0).wait()
+        for transfer in combines:
             transfer.wait()
         return returned
 
@@ -151,14 +157,20 @@ class _Transfer:
 
 
 def _counts_by_round(table: np.ndarray, waves: int) -> np.ndarray:
-    """Every rank works these out alike."""
-    ranks, room = len(table), table[:, -1]
-    cells = table[:, :-1].reshape(ranks, ranks, -1).transpose(1, 2, 0).reshape(ranks, -1)  # (receiver, expert × sender)
-    starts, loads = cells.cumsum(1) - cells, cells.sum(1)
-    kept, size = np.minimum(loads, room), -(-room // waves)
-    further = math.ceil(((loads - kept) / size).max())
-    bounds = np.array([kept * at // waves for at in range(waves)] + [kept + at * size for at in range(further + 1)])
-    counts = np.diff(np.clip(bounds[:, :, None] - starts, 0, cells), axis=0)
+    """The slots for each (round, sender, receiver, expert of the receiver's). Every rank works these out alike.
+
+    A receiver's slots form a queue, expert by expert and then sender by sender. A round is a stretch of that queue.
+    """
+    ranks, capacities = len(table), table[:, -1]
+    # From (sender, expert) to (receiver, its expert × sender).
+    runs = table[:, :-1].reshape(ranks, ranks, -1).transpose(1, 2, 0).reshape(ranks, -1)
+    run_starts, loads = runs.cumsum(1) - runs, runs.sum(1)
+    # The waves share out what fits. Each further round takes as much as a full wave.
+    kept, round_size = np.minimum(loads, capacities), -(-capacities // waves)
+    further_rounds = math.ceil(((loads - kept) / round_size).max())
+    bounds = [kept * at // waves for at in range(waves)] + [kept + at * round_size for at in range(further_rounds + 1)]
+    before_bounds = np.clip(np.array(bounds)[:, :, None] - run_starts, 0, runs)  # (bound, receiver, expert × sender)
+    counts = np.diff(before_bounds, axis=0)
     return counts.reshape(len(counts), ranks, -1, ranks).transpose(0, 3, 1, 2)
 
 
@@ -167,7 +179,8 @@ def _transposing(counts: np.ndarray, device: torch.device) -> torch.Tensor | Non
     if 1 in counts.shape:
         return None
     lengths, total = counts.T.flatten(), int(counts.sum())
-    shifts = (counts.cumsum().reshape(counts.shape) - counts).T.flatten() - (lengths.cumsum() - lengths)
+    starts_by_row = counts.cumsum().reshape(counts.shape) - counts
+    shifts = starts_by_row.T.flatten() - (lengths.cumsum() - lengths)  # from each run's new start to its old one
     shift, length = torch.from_numpy(np.stack([shifts, lengths])).to(device, non_blocking=True)
     return shift.repeat_interleave(length, output_size=total) + torch.arange(total, device=device)
 

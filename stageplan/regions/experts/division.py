@@ -10,7 +10,7 @@ from stageplan.ir.values import Value
 
 def expert_count(graph: Graph) -> int:
     """What every layer's count is a multiple of."""
-    return math.gcd(*(op.target.settings.experts for op in graph.operators if op.is_a(Trait.ROUTED)))
+    return math.gcd(*(op.target.experts for op in graph.operators if op.is_a(Trait.ROUTED)))
 
 
 def objection_to_dividing(graph: Graph) -> str | None:

@@ -1,38 +1,41 @@
-"""The region's two passes, as operators of torch's: compilation leaves them whole, and recomputation can keep them.
+"""The region's two passes. Their results have fixed shapes, whatever the routing.
 
-Their results have fixed shapes, whatever the routing. Backward gets the products' results, and computes the light
-operators between them again. Every rank issues the same collectives, also one that has no slots.
+Backward gets the products' results, and computes the light operators between them again. Every rank issues the same
+collectives, also one that has no slots.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.nn import functional
 
 from stageplan.regions import program
 from stageplan.regions.experts import steps
 from stageplan.regions.experts.dispatch import Dispatch, Round, add_to_tally, capacity, count_slots
 from stageplan.regions.experts.products import Groups, has_one_kernel
+from stageplan.regions.library import Gradients, KernelCall, Tensors, as_operator
 from stageplan.sharding.collectives import Axis
-from stageplan.torch_internals import group_named, storage_id, with_autograd
-
-_INPUTS = "Tensor tokens, Tensor ids, Tensor weights, Tensor[] operands"
-_SETTINGS = (
-    "str group, int ranks, int waves, int experts, int width, ScalarType dtype, str preparation, str body, "
-    "int[] stacks, bool[] are_kept, bool is_trained, bool is_compiled"
-)
-Tensors = list[torch.Tensor]
+from stageplan.torch_internals import storage_id, with_autograd
 
 
-class Settings(NamedTuple):
+@dataclass
+class _RunExperts(KernelCall):
+    """Gives each token's sum. And for backward: each slot's result, the counts of slots, and what is kept."""
+
+    tokens: torch.Tensor
+    weights: torch.Tensor
+    operands: Tensors
+    """For the rank's own experts."""
+    ids: torch.Tensor
+    tally: torch.Tensor | None
     group: str
     ranks: int
     waves: int
     experts: int
-    """Of all ranks. The operands are for the rank's own."""
+    """Of all ranks."""
     width: int
     """Of the result, as is `dtype`."""
     dtype: torch.dtype
@@ -42,82 +45,109 @@ class Settings(NamedTuple):
     """For each product, the place of its stack among the prepared weights."""
     are_kept: Sequence[bool]
     """For each product, whether backward needs its result."""
-    is_trained: bool = False
-    is_compiled: bool = False
+    is_trained: bool
+    is_compiled: bool
 
-    @property
-    def axis(self) -> Axis:
-        group = self.group and group_named(self.group)
-        return Axis(self.ranks, dist.get_rank(group), group) if group else Axis()
+    saves_first_result = False
 
-    def routed(self, ids: torch.Tensor) -> torch.Tensor:
-        """Evenly on a fake group, where a dry run's router sees values that mean nothing."""
-        if not self.group or dist.get_backend(self.axis.group) != "fake":
-            return ids
-        return torch.arange(ids.numel(), device=ids.device).view(ids.shape) % self.experts
+    @functools.cached_property
+    def _axis(self) -> Axis:
+        return Axis.named(self.group)
 
-    def needs_the_host(self, prepared: Tensors) -> bool:
+    def _routing(self) -> torch.Tensor:
+        """Even on a fake group, where a dry run's router sees values that mean nothing."""
+        if not self.group or dist.get_backend(self._axis.group) != "fake":
+            return self.ids
+        return torch.arange(self.ids.numel(), device=self.ids.device).view(self.ids.shape) % self.experts
+
+    def _needs_the_host(self, prepared: Tensors) -> bool:
         return self.ranks > 1 or not all(has_one_kernel(prepared[at]) for at in self.stacks)
 
-    def new_kept(self, tokens: torch.Tensor, slots: Any, prepared: Tensors) -> Tensors:
+    def _new_kept(self, prepared: Tensors) -> Tensors:
         """For the products' results, and then for the tokens that come. A rank on its own gathers those again."""
         like = [prepared[at] for at, is_kept in zip(self.stacks, self.are_kept) if is_kept]
-        like += [tokens] * (self.ranks > 1)
-        return [each.new_empty(capacity(slots, self.ranks), each.shape[-1]) for each in like if self.is_trained]
+        like = [*like, self.tokens] if self.ranks > 1 else like
+        slots = capacity(self.ids.numel(), self.ranks)
+        return [each.new_empty(slots, each.shape[-1]) for each in like] if self.is_trained else []
 
-    def run_body(
-        self, rows: torch.Tensor, groups: Groups, prepared: Tensors, product: Callable[..., Any]
-    ) -> torch.Tensor:
-        first = self.axis.rank * self.experts // self.ranks
+    def _new_rows(self, count: int) -> torch.Tensor:
+        return self.tokens.new_empty(count, self.width, dtype=self.dtype)
+
+    def run_body(self, rows: torch.Tensor, groups: Groups, prepared: Tensors, product: Any) -> torch.Tensor:
+        first = self._axis.rank * self.experts // self.ranks
         return steps.run(self.body, first, self.is_compiled, rows, groups, prepared, product)
 
+    def new_results(self) -> Tensors:
+        prepared = program.run(self.preparation, [*self.operands])
+        device = "cpu" if self._needs_the_host(prepared) else self.ids.device
+        counts = torch.empty(self.ranks, self.experts + (self.ranks > 1), dtype=torch.long, device=device)
+        by_slot = self._new_rows(self.ids.numel() if self.is_trained else 0)
+        return [self._new_rows(self.tokens.shape[0]), by_slot, counts, *self._new_kept(prepared)]
 
-def _sum_of_choices(by_slot: torch.Tensor, dispatch: Dispatch, weights: torch.Tensor | None = None) -> torch.Tensor:
-    """One kernel, which adds in float32 and in a fixed order."""
-    weights = None if weights is None else weights.to(by_slot.dtype)
-    return functional.embedding_bag(dispatch.places, by_slot, mode="sum", per_sample_weights=weights)
+    def forward(self) -> Tensors:
+        prepared, ids = program.run(self.preparation, [*self.operands]), self._routing()
+        counts = count_slots(ids, self.experts, self._axis)
+        if self._needs_the_host(prepared):
+            counts = counts.cpu()  # the host waits here
+        if self.tally is not None:
+            add_to_tally(self.tally, counts[:, : self.experts])
+        dispatch, is_alone, no_rows = Dispatch(ids, counts, self._axis, self.waves), self.ranks == 1, self._new_rows(0)
+        kept = [] if is_alone else self._new_kept(prepared)
 
+        def compute(each: Round, received: Tensors) -> torch.Tensor:
+            buffers = [buffer[each.kept] for buffer in kept] if each.kept else []
+            rows = each.by_expert(received.pop(), buffers.pop() if buffers else None)
+            are_kept = iter(self.are_kept)
 
-def _forward(
-    tokens: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, operands: Tensors, tally: Any, *rest: Any
-) -> Tensors:
-    """Gives each token's sum, and for backward: each slot's result, the counts, and what is kept."""
-    settings = Settings(*rest)
-    prepared = program.run(settings.preparation, [*operands])
-    table = count_slots(ids := settings.routed(ids), settings.experts, settings.axis)
-    table = table.cpu() if settings.needs_the_host(prepared) else table
-    if tally is not None:
-        add_to_tally(tally, table[:, : settings.experts])
-    dispatch, is_alone = Dispatch(ids, table, settings.axis, settings.waves), settings.ranks == 1
-    kept = [] if is_alone else settings.new_kept(tokens, ids.numel(), prepared)
-    no_rows = tokens.new_empty(0, settings.width, dtype=settings.dtype)
+            def product(rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
+                is_kept = next(are_kept) and self.is_trained
+                result = each.groups.times(rows, stack, buffers.pop(0) if is_kept and buffers else None)
+                if is_kept and is_alone:
+                    kept.append(result)
+                return result
 
-    def compute(each: Round, received: Tensors) -> torch.Tensor:
-        rooms = [room[each.kept] for room in kept] if each.kept else []
-        rows = each.by_expert(received.pop(), rooms.pop() if rooms else None)
-        are_kept = iter(settings.are_kept)
+            return self.run_body(rows, each.groups, prepared, product) if len(rows) else no_rows
 
-        def product(rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
-            is_kept = next(are_kept) and settings.is_trained
-            result = each.groups.times(rows, stack, rooms.pop(0) if is_kept and rooms else None)
-            kept.extend([result] * (is_kept and is_alone))
-            return result
+        by_slot = dispatch.run(lambda each: [dispatch.permuted(self.tokens, each.slots)], compute, no_rows).contiguous()
+        if is_alone and storage_id(by_slot) in map(storage_id, kept):  # an operator's results may not share memory
+            by_slot = by_slot.clone()
+        return [dispatch.combined(by_slot, self.weights), by_slot if self.is_trained else no_rows, counts, *kept]
 
-        return settings.run_body(rows, each.groups, prepared, product) if len(rows) else no_rows
+    def new_gradients(self, wanted: Sequence[bool]) -> Gradients:
+        return [each.new_empty(each.shape) for each in (self.tokens, self.weights, *self.operands)]
 
-    results = dispatch.through_experts(lambda each: [dispatch.rows(tokens, each.slots)], compute, no_rows).contiguous()
-    results = results.clone() if is_alone and storage_id(results) in map(storage_id, kept) else results
-    return [_sum_of_choices(results, dispatch, weights), results if settings.is_trained else no_rows, table, *kept]
+    def backward(self, gradient: torch.Tensor, results: Tensors, wanted: Sequence[bool]) -> Gradients:
+        by_slot, counts, *kept = results
+        trains_tokens, trains_weights, *trains_operands = wanted[: 2 + len(self.operands)]
+        dispatch = Dispatch(self._routing(), counts, self._axis, self.waves)
+        weights, of_weights = self.weights.flatten()[dispatch.order], by_slot.new_empty(len(by_slot))
 
+        def of_results(slots: slice) -> torch.Tensor:
+            """It also writes the gradients of these slots' weights."""
+            rows = dispatch.permuted(gradient, slots)
+            if trains_weights:
+                of_weights[slots] = torch.bmm(rows[:, None], by_slot[slots, :, None]).flatten()
+            return rows.mul_(weights[slots, None])
 
-def _new_results(tokens: torch.Tensor, ids: torch.Tensor, _: Any, operands: Tensors, __: Any, *rest: Any) -> Tensors:
-    settings = Settings(*rest)
-    prepared = program.run(settings.preparation, [*operands])
-    counts = tokens.shape[0], ids.numel() if settings.is_trained else 0
-    shape, device = (settings.ranks, settings.experts + (settings.ranks > 1)), ids.device
-    table = torch.empty(shape, dtype=torch.long, device="cpu" if settings.needs_the_host(prepared) else device)
-    results = (tokens.new_empty(count, settings.width, dtype=settings.dtype) for count in counts)
-    return [*results, table, *settings.new_kept(tokens, ids.numel(), prepared)]
+        def sent(each: Round) -> Tensors:
+            if each.kept and self.ranks > 1:  # the experts' rank still has the tokens
+                return [of_results(each.slots)]
+            return [of_results(each.slots), dispatch.permuted(self.tokens, each.slots)]
+
+        with with_autograd():
+            leaves = [
+                each.detach().requires_grad_(is_trained) for each, is_trained in zip(self.operands, trains_operands)
+            ]
+            prepared = program.run(self.preparation, [*leaves])
+        body, of_tokens = _BodyBackward(self, kept, prepared, trains_tokens), None
+        if trains_tokens:
+            of_tokens = dispatch.combined(dispatch.run(sent, body, self.tokens))
+        elif any(trains_operands):
+            dispatch.run(sent, body, None)
+        else:
+            of_results(slice(None))
+        by_token = of_weights[dispatch.places].to(self.weights.dtype) if trains_weights else None
+        return [of_tokens, by_token, *_through_preparation(leaves, prepared, body.totals)]
 
 
 class _Product(torch.autograd.Function):
@@ -142,28 +172,28 @@ class _Product(torch.autograd.Function):
 class _BodyBackward:
     """Goes through the rounds, and adds up the gradients of the prepared weights."""
 
-    def __init__(self, settings: Settings, kept: Tensors, prepared: Tensors, trains_tokens: bool) -> None:
-        self._settings, self._kept, self._trains_tokens = settings, kept, trains_tokens
+    def __init__(self, call: _RunExperts, kept: Tensors, prepared: Tensors, trains_tokens: bool) -> None:
+        self._call, self._kept, self._trains_tokens = call, kept, trains_tokens
         self._prepared = [each.detach().requires_grad_(each.requires_grad) for each in prepared]
         self.totals: list[torch.Tensor | None] = [None] * len(prepared)
 
     def __call__(self, each: Round, received: Tensors) -> torch.Tensor:
         """Takes the gradient of the results, and the tokens unless they were kept. Gives the tokens' gradient."""
-        settings, rooms = self._settings, [room[each.kept] for room in self._kept] if each.kept else []
-        rows = each.by_expert(received.pop()) if len(received) > 1 else rooms.pop()
-        given, products = each.by_expert(received.pop()), zip(settings.stacks, settings.are_kept)
+        call, buffers = self._call, [buffer[each.kept] for buffer in self._kept] if each.kept else []
+        rows = each.by_expert(received.pop()) if len(received) > 1 else buffers.pop()
+        given, products = each.by_expert(received.pop()), zip(call.stacks, call.are_kept)
         if not len(rows):
             return rows
 
         def product(rows: torch.Tensor, stack: torch.Tensor) -> torch.Tensor:
             at, is_kept = next(products)
             unneeded = rows.new_zeros(()).expand(len(rows), stack.shape[2])
-            known = unneeded if not is_kept else rooms.pop(0) if rooms else None
+            known = unneeded if not is_kept else buffers.pop(0) if buffers else None
             return _Product.apply(rows, stack, each.groups, known, functools.partial(self._add, at))
 
         with with_autograd():
             rows = rows.detach().requires_grad_(self._trains_tokens)
-            result = settings.run_body(rows, each.groups, self._prepared, product)
+            result = call.run_body(rows, each.groups, self._prepared, product)
             leaves = {at: leaf for at, leaf in enumerate([*self._prepared, rows]) if leaf.requires_grad}
             found = dict(zip(leaves, torch.autograd.grad(result, [*leaves.values()], given, allow_unused=True)))
         of_rows = found.pop(len(self._prepared), rows)
@@ -177,87 +207,21 @@ class _BodyBackward:
         self.totals[at] = added_to(self.totals[at])
 
 
-def _backward(given: torch.Tensor, saved: Tensors, are_trained: list[bool], *rest: Any) -> Tensors:
-    """The gradients of the tokens, the router's weights and the operands. One that is not wanted is empty."""
-    (results, table, *kept), (tokens, ids, weights, operands), settings = saved, rest[:4], Settings(*rest[4:])
-    dispatch, gradients = (
-        Dispatch(settings.routed(ids), table, settings.axis, settings.waves),
-        _new_gradients(given, saved, [False] * len(are_trained), *rest),
-    )
-    scales, along = weights.flatten()[dispatch.order], results.new_empty(len(results))
-
-    def weighted(slots: slice) -> torch.Tensor:
-        rows = dispatch.rows(given, slots)
-        if are_trained[1]:
-            along[slots] = torch.bmm(rows[:, None], results[slots, :, None]).flatten()
-        return rows.mul_(scales[slots, None])
-
-    def rows_of(each: Round) -> Tensors:
-        has_tokens = each.kept and settings.ranks > 1
-        return [weighted(each.slots), *([] if has_tokens else [dispatch.rows(tokens, each.slots)])]
-
-    with with_autograd():
-        leaves = [each.detach().requires_grad_(is_trained) for each, is_trained in zip(operands, are_trained[2:])]
-        prepared = program.run(settings.preparation, [*leaves])
-    body = _BodyBackward(settings, kept, prepared, are_trained[0])
-    if are_trained[0]:
-        gradients[0] = _sum_of_choices(dispatch.through_experts(rows_of, body, tokens), dispatch)
-    elif any(are_trained[2:]):
-        dispatch.through_experts(rows_of, body, None)
-    else:
-        weighted(slice(None))
-    if are_trained[1]:
-        gradients[1] = along[dispatch.places].to(weights.dtype)
-    for at, gradient in _through_preparation(leaves, prepared, body.totals).items():
-        is_shared = storage_id(gradient) in map(storage_id, gradients)  # as the two terms of a sum's are
-        gradients[2 + at] = (
-            gradient.clone(memory_format=torch.contiguous_format) if is_shared else gradient.contiguous()
-        )
-    return gradients
-
-
-def _through_preparation(leaves: Tensors, prepared: Tensors, totals: Sequence[Any]) -> dict[int, torch.Tensor]:
-    trained = {at: leaf for at, leaf in enumerate(leaves) if leaf.requires_grad}
+def _through_preparation(leaves: Tensors, prepared: Tensors, totals: Gradients) -> Gradients:
+    """The gradients of the trained `leaves`, from those of the `prepared` weights. Each has memory of its own."""
+    trained = [leaf for leaf in leaves if leaf.requires_grad]
     pairs = [(each, total) for each, total in zip(prepared, totals) if each.requires_grad]
-    if not pairs:
-        return {at: torch.zeros_like(leaf) for at, leaf in trained.items()}
-    roots, seeds = zip(*((each, torch.zeros_like(each) if total is None else total) for each, total in pairs))
-    with with_autograd():
-        return dict(zip(trained, torch.autograd.grad(roots, [*trained.values()], seeds, materialize_grads=True)))
+    if pairs:
+        roots, seeds = zip(*((each, torch.zeros_like(each) if total is None else total) for each, total in pairs))
+        with with_autograd():
+            found = torch.autograd.grad(roots, trained, seeds, materialize_grads=True)
+    else:
+        found = tuple(map(torch.zeros_like, trained))
+    own: dict[torch.Tensor, torch.Tensor] = {}
+    for leaf, gradient in zip(trained, found):
+        is_shared = storage_id(gradient) in map(storage_id, own.values())  # as the two terms of a sum's are
+        own[leaf] = gradient.clone(memory_format=torch.contiguous_format) if is_shared else gradient.contiguous()
+    return [own.get(leaf) for leaf in leaves]
 
 
-def _new_gradients(given: torch.Tensor, saved: Tensors, are_trained: list[bool], *rest: Any) -> Tensors:
-    tokens, _, weights, operands = rest[:4]
-    return [
-        each.new_empty(each.shape if wanted else 0) for each, wanted in zip([tokens, weights, *operands], are_trained)
-    ]
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-    tokens, ids, weights, operands, _, *ctx.settings = inputs
-    ctx.are_trained, ctx.operands = [each.requires_grad for each in (tokens, weights, *operands)], len(operands)
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(tokens, ids, weights, *operands, *output[1:])
-
-
-def _differentiate(ctx: Any, given: Tensors) -> tuple[Any, ...]:
-    tokens, ids, weights, *rest = ctx.saved_tensors
-    operands, saved = rest[: ctx.operands], rest[ctx.operands :]
-    found = _mix_backward(given[0], saved, ctx.are_trained, tokens, ids, weights, operands, *ctx.settings)
-    of_tokens, of_weights, *of_operands = (each if wanted else None for each, wanted in zip(found, ctx.are_trained))
-    return of_tokens, None, of_weights, of_operands, None, *[None] * len(ctx.settings)
-
-
-mix = torch.library.custom_op(
-    "stageplan::experts", _forward, mutates_args=(), schema=f"({_INPUTS}, Tensor? tally, {_SETTINGS}) -> Tensor[]"
-)
-_mix_backward = torch.library.custom_op(
-    "stageplan::experts_backward",
-    _backward,
-    mutates_args=(),
-    schema=f"(Tensor given, Tensor[] saved, bool[] are_trained, {_INPUTS}, {_SETTINGS}) -> Tensor[]",
-)
-mix.register_fake(_new_results)
-mix.register_autograd(_differentiate, setup_context=_keep)
-_mix_backward.register_fake(_new_gradients)
+run_experts = as_operator("experts", _RunExperts)

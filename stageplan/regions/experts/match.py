@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -35,9 +34,8 @@ class _Found(NamedTuple):
 def match_experts(graph: Graph) -> Graph:
     if not any(operator.is_a(Trait.GROUPED_PRODUCT) for operator in graph.operators):
         return graph
-    position = {operator: at for at, operator in enumerate(graph.operators)}
-    sorts = (op for op in graph.operators if op.name in ("sort", "argsort") and op.output.ndim == 1)
-    found = {each.result: each for sort in sorts if (each := _match(graph, sort, position))}
+    sorts = (op for op in graph.operators if op.is_a("sort", "argsort") and op.output.ndim == 1)
+    found = {each.result: each for sort in sorts if (each := _match(graph, sort))}
     current: dict[Value, Value] = {}
 
     def replace(builder: Builder, operator: Operator) -> Replacement:
@@ -67,11 +65,11 @@ def _emit(graph: Graph, builder: Builder, found: _Found, current: dict[Value, Va
     return builder.cast(builder.reshape(mixed, found.result.shape), found.result.dtype)
 
 
-def _match(graph: Graph, sort: Operator, position: dict[Operator, int]) -> _Found | None:
+def _match(graph: Graph, sort: Operator) -> _Found | None:
     if sort.inputs[0].dtype.is_floating_point:
         return None
     try:
-        return _Matcher(graph, sort, position).match()
+        return _Matcher(graph, sort).match()
     except Unreadable:
         return None
 
@@ -87,28 +85,20 @@ def _taken(operator: Operator | None) -> tuple[Value, Value] | None:
 
 
 class _Matcher:
-    def __init__(self, graph: Graph, sort: Operator, position: dict[Operator, int]) -> None:
-        self._graph, self._sort, self._position = graph, sort, position
+    def __init__(self, graph: Graph, sort: Operator) -> None:
+        self._graph, self._producers, self._sort = graph, graph.producers, sort
         self._slots, self._ids = sort.output.shape[0], graph.producers.source(sort.inputs[0], "reshape")
-        product = next((op for op in self._following() if op.is_a(Trait.GROUPED_PRODUCT)), None)
+        product = next((op for op in graph.descendants(sort.outputs) if op.is_a(Trait.GROUPED_PRODUCT)), None)
         if product is None or [value.ndim for value in product.inputs] != [2, 3, 1]:
             raise Unreadable
         self._roles = roles.Roles(graph, sort, self._ids, product.inputs[1].shape[0])
         self._sorted: set[Value] = set(sort.outputs)
         """What depends on the sort."""
 
-    def _following(self) -> Iterator[Operator]:
-        """The operators that depend on the sort, in running order."""
-        reached = set(self._sort.outputs)
-        for operator in self._graph.operators[self._position[self._sort] + 1 :]:
-            if not reached.isdisjoint(operator.inputs):
-                reached.update(operator.outputs)
-                yield operator
-
     def match(self) -> _Found:
         entries: dict[Value, tuple[Value, int]] = {}
         has_product = False
-        for operator in self._following():
+        for operator in self._graph.descendants(self._sort.outputs):
             if has_product and (leaving := self._leaving(operator)):
                 break
             if (entry := self._entering(operator)) is not None:
@@ -119,7 +109,7 @@ class _Matcher:
             raise Unreadable
         rows, is_summed = leaving
         weighted, (rows, weights) = rows, self._without_weights(rows)
-        operators = sorted(self._body_of(rows, entries), key=self._position.__getitem__)
+        operators = sorted(self._body_of(rows, entries), key=self._graph.positions.__getitem__)
         used = {value for op in operators for value in op.inputs if value in entries}
         if len(used) != 1:
             raise Unreadable
@@ -135,16 +125,26 @@ class _Matcher:
         return _Found(tokens, self._ids, choices, weights, body, result, drops)
 
     def _are_ids_below(self, experts: int) -> bool:
-        choice = self._graph.producers.get(ids := self._graph.producers.source(self._ids, "reshape", "to"))
-        is_chosen = choice is not None and choice.name == "topk" and ids is not choice.output
-        return bool(choice and is_chosen and choice.inputs[0].shape[choice.args["dim"]] == experts)
+        ids = self._producers.source(self._ids, Trait.COPY)
+        choice = self._producers.maker(ids, "topk")
+        return bool(choice and ids is not choice.output and choice.inputs[0].shape[choice.args["dim"]] == experts)
+
+    def _before_idle(self, rows: Value) -> tuple[Value, list[Operator]]:
+        """Looks through casts, and through the masking of ids that are out of range."""
+
+        def is_idle(operator: Operator) -> bool:
+            return operator.is_a("masked_fill") and self._roles.has(operator.args["mask"], roles.nowhere)
+
+        return self._producers.trail(rows, lambda operator: operator.is_a("to") or is_idle(operator))
 
     def _is_zero_beyond(self, rows: Value) -> bool:
         """Whether the rows are zeroed where the id is that of no expert."""
-        operator = self._graph.producers[rows]
-        if self._is_idle(operator) and self._roles.marks_ids_beyond(operator.args["mask"]):
-            return operator.args["value"] == 0
-        return (operator.name == "to" or self._is_idle(operator)) and self._is_zero_beyond(operator.inputs[0])
+        fills = [
+            op
+            for op in self._before_idle(rows)[1]
+            if "mask" in op.args and self._roles.marks_ids_beyond(op.args["mask"])
+        ]
+        return bool(fills) and fills[-1].args["value"] == 0
 
     def _entering(self, operator: Operator) -> tuple[Value, int] | None:
         """The tokens and how many choices each has, if the operator lays them out in the sorted slots."""
@@ -162,10 +162,10 @@ class _Matcher:
 
     def _repeated(self, by_slot: Value) -> tuple[Value, int] | None:
         """The same, if the value has each token once for each of its choices."""
-        operator = self._graph.producers.get(by_slot)
+        operator = self._producers.get(by_slot)
         if not operator or not operator.inputs or not (choices := self._choices(tokens := operator.inputs[0])):
             return None
-        if operator.name == "repeat_interleave":
+        if operator.is_a("repeat_interleave"):
             is_repeated = (operator.args["repeats"], operator.args["dim"]) == (choices, 0)
         else:
             is_repeated = (taken := _taken(operator)) is not None and self._roles.has(taken[1], roles.tokens(choices))
@@ -176,16 +176,13 @@ class _Matcher:
         if not operator.output.dtype.is_floating_point or operator.output.ndim != 2:
             return None
         if taken := _taken(operator):
-            return (
-                (taken[0], False)
-                if taken[0] in self._sorted and self._roles.has(taken[1], roles.inverse_order)
-                else None
-            )
-        args, blank = operator.args, self._graph.producers.get(operator.inputs[0])
+            is_unsorted = taken[0] in self._sorted and self._roles.has(taken[1], roles.inverse_order)
+            return (taken[0], False) if is_unsorted else None
+        args = operator.args
         if operator.name not in _FILLED or len(operator.inputs) != 3 or args.get("dim", 0) or args.get("alpha", 1) != 1:
             return None
         index, rows = operator.inputs[1], args[_FILLED[operator.name]]
-        is_blank = blank is not None and blank.name == "full" and blank.args["fill_value"] == 0
+        is_blank = self._producers.maker(operator.inputs[0], "full", fill_value=0)
         if not is_blank or "reduce" in args or args.get("indices", [index])[0] is not index:
             return None
         if rows.shape != (self._slots, operator.output.shape[1]):
@@ -196,18 +193,11 @@ class _Matcher:
         adds = operator.name.endswith("_add") or args.get("accumulate")
         return (rows, True) if adds and choices and self._roles.has(index, roles.sorted_tokens(choices)) else None
 
-    def _is_idle(self, operator: Operator) -> bool:
-        """As the masking of ids that are out of range is."""
-        return operator.name == "masked_fill" and self._roles.has(operator.args["mask"], roles.nowhere)
-
     def _without_weights(self, rows: Value) -> tuple[Value, Value | None]:
         """The experts' own results, and the router's weights, if the sorted rows have been multiplied by those."""
-        value = rows
-        while (operator := self._graph.producers[value]).name == "to" or self._is_idle(operator):
-            value = operator.inputs[0]
-        factors = list(operator.inputs) if operator.name == "mul" else []
-        for own, other in itertools.permutations(factors, 2):
-            taken = _taken(self._graph.producers.get(self._graph.producers.source(other, "reshape", "to")))
+        weighing = self._producers.maker(self._before_idle(rows)[0], "mul")
+        for own, other in itertools.permutations(weighing.inputs if weighing else (), 2):
+            taken = _taken(self._producers.maker(other, Trait.LOOKUP, through=[Trait.COPY]))
             is_column = other.shape == (self._slots, 1) and own.shape == rows.shape
             if is_column and taken and taken[0] not in self._sorted and self._roles.has(taken[1], roles.order):
                 return own, taken[0]
@@ -220,21 +210,15 @@ class _Matcher:
         value, apart = by_slot, (choices, by_slot.shape[-1])
         if choices == 1:
             return by_slot, weights
-        while len(users := self._graph.consumers.get(value, [])) == 1 and value not in self._graph.outputs.values():
-            user, others = users[0], [each for each in users[0].inputs if each is not value]
-            if user.name == "sum":
-                is_over_choices = value.shape[-2:] == apart and list(user.args.get("dim") or ()) in (
-                    [-2],
-                    [value.ndim - 2],
-                )
-                if is_over_choices:
-                    return user.output, weights
-                break
-            if user.name == "mul" and weights is None and [o.shape for o in others] == [(*value.shape[:-1], 1)]:
+        while user := self._graph.only_user(value):
+            others = [each for each in user.inputs if each is not value]
+            if value.shape[-2:] == apart and any(user.is_a("sum", dim=[dim]) for dim in (-2, value.ndim - 2)):
+                return user.output, weights
+            if user.is_a("mul") and weights is None and [o.shape for o in others] == [(*value.shape[:-1], 1)]:
                 if others[0] in self._sorted or math.prod(value.shape[:-1]) != self._slots:
                     break
                 weights = others[0]
-            elif user.name not in ("reshape", "to", "contiguous") or not user.output.dtype.is_floating_point:
+            elif not user.is_a(Trait.COPY) or not user.output.dtype.is_floating_point:
                 break
             value = user.output
         raise Unreadable
@@ -251,7 +235,7 @@ class _Matcher:
             value = pending.pop()
             if value in entries or value not in self._sorted or self._are_ids(value):
                 continue
-            if (operator := self._graph.producers[value]) not in operators:
+            if (operator := self._producers[value]) not in operators:
                 operators.add(operator)
                 is_product = operator.is_a(Trait.GROUPED_PRODUCT)
                 if is_product and not (operator.inputs[2:] and self._roles.has(operator.inputs[2], roles.ends)):

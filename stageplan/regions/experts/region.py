@@ -15,7 +15,7 @@ from stageplan.ir.traits import Trait
 from stageplan.ir.values import Sizes, Value
 from stageplan.regions.experts import work
 from stageplan.regions.experts.body import Body
-from stageplan.regions.experts.kernel import Settings, mix
+from stageplan.regions.experts.kernel import run_experts
 from stageplan.regions.experts.work import OVERLAPPED
 from stageplan.sharding.relation import Kernel, Relation, factors
 from stageplan.sharding.strategies import Strategy
@@ -37,8 +37,11 @@ class Operand:
 class Experts(Region):
     """Takes `tokens`, the `ids` of each one's experts, their `weights`, and the experts' own `operands` by name."""
 
-    settings: Settings
     operands: tuple[Operand, ...]
+    preparation: str
+    program: str
+    """Both are the body's."""
+    experts: int
     body: Body = field(repr=False, compare=False)
 
     __name__ = "experts"
@@ -52,9 +55,7 @@ class Experts(Region):
             for at, value in enumerate(body.operands)
             for dim in [body.expert_dims.get(value)]
         )
-        stacks = tuple(body.prepared.index(product.args["stack"]) for product in body.products)
-        result = body.result.shape[1], body.result.dtype
-        return cls(Settings("", 1, 1, body.experts, *result, *body.programs(), stacks, body.are_kept), operands, body)
+        return cls(operands, *body.programs(), body.experts, body)
 
     def divided(self, operator: Operator) -> list[Value]:
         return [operator.args[each.name] for each in self.operands if each.is_divided]
@@ -68,9 +69,7 @@ class Experts(Region):
         found = [Relation((*by_token, *whole), (factors("t _", operator.output),), matrices=matrices)]
         if sizes := [value.shape[each.feature_dim] for each, value in own if each.feature_dim is not None]:
             split_ones = (tuple("f" if dim == each.feature_dim else None for dim in range(v.ndim)) for each, v in own)
-            added = next(
-                (each.name for each, v in zip(self.operands, self.body.operands) if v is self.body.added), None
-            )
+            added = self.operands[self.body.operands.index(self.body.added)].name if self.body.added else None
             multiple = math.gcd(*sizes) // self.body.feature_groups
             found.append(Relation((*[(None, None)] * 3, *split_ones), ((None, None),), added, multiple=multiple))
         return found
@@ -100,15 +99,30 @@ class Experts(Region):
 
     def __call__(self, **args: Any) -> torch.Tensor:
         axis, operands = args["axis"], [args[each.name] for each in self.operands]
-        count = self.settings.experts // axis.ranks
+        count = self.experts // axis.ranks
         for at, each in enumerate(self.operands):
             if axis.ranks > 1 and each.expert_dim is not None and not each.is_divided:
                 operands[at] = operands[at].narrow(each.expert_dim, axis.rank * count, count)
         tokens, ids, weights = (args[name] for name in _BY_TOKEN)
-        is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in (tokens, weights, *operands))
-        group, waves = axis.group.group_name if axis.group else "", 2 if args.get("variant") == OVERLAPPED else 1
-        settings = group, axis.ranks, waves, *self.settings[3:-2], is_trained, torch.compiler.is_compiling()
-        return mix(tokens, ids, weights, operands, args["tally"], *settings)[0]
+        return run_experts(
+            tokens,
+            weights,
+            operands,
+            ids,
+            args["tally"],
+            group=axis.group.group_name if axis.group else "",
+            ranks=axis.ranks,
+            waves=2 if args.get("variant") == OVERLAPPED else 1,
+            experts=self.experts,
+            width=self.body.result.shape[1],
+            dtype=self.body.result.dtype,
+            preparation=self.preparation,
+            body=self.program,
+            stacks=self.body.stacks,
+            are_kept=self.body.are_kept,
+            is_trained=torch.is_grad_enabled() and any(each.requires_grad for each in (tokens, weights, *operands)),
+            is_compiled=torch.compiler.is_compiling(),
+        )[0]
 
     def for_own_tokens(self, part: ShardRange, **args: Any) -> torch.Tensor:
         """For tokens that are whole rows, which the model axis does not split. The other ranks' results are zero."""

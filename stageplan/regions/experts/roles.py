@@ -13,7 +13,8 @@ import torch
 
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
-from stageplan.ir.values import ROWS, Sizes, Value, leaves
+from stageplan.ir.traits import Trait
+from stageplan.ir.values import ROWS, Sizes, Value, symbols_in
 
 _CPU = torch.device("cpu")
 _MOVES = """
@@ -67,13 +68,12 @@ class Roles:
     def __init__(self, graph: Graph, sort: Operator, ids: Value, experts: int) -> None:
         """`ids` is the router's choice, from which the input of `sort` is reshaped."""
         self._graph, self._sort, self._ids, self._experts = graph, sort, ids, experts
-        self._known: list[dict[Value, torch.Tensor | None]] = [{ids: each} for each in self._routings]
+        self._known: list[dict[Value, torch.Tensor]] = [{ids: each} for each in self._routings]
 
     @cached_property
     def _sizes(self) -> Sizes:
         """Small, but with two slots or more for each expert."""
-        symbols = [symbol for size in self._ids.shape for symbol in getattr(size, "free_symbols", ())]
-        sizes = Sizes(dict.fromkeys(symbols, 5) | {ROWS: 3})
+        sizes = Sizes(dict.fromkeys(symbols_in(self._ids.shape), 5) | {ROWS: 3})
         return sizes.with_rows(3 * -(-2 * self._experts // math.prod(sizes.shape(self._ids))))
 
     @property
@@ -85,7 +85,7 @@ class Roles:
             each.view(shape).to(self._ids.dtype) for each in (spread % self._experts, spread * 0 + self._experts // 2)
         ]
 
-    def has(self, value: object, role: Role) -> bool:
+    def has(self, value: Value, role: Role) -> bool:
         """Whether the value has the role's number for each slot, perhaps repeated along its other dimensions."""
         for known in self._known:
             ids, by_expert, found = (self._compute(v, known) for v in (self._ids, self._sort.outputs[-1], value))
@@ -103,31 +103,21 @@ class Roles:
         found = self._compute(mask, {self._ids: torch.full_like(self._routings[0], self._experts)})
         return found is not None and bool(found.all())
 
-    def _compute(self, value: object, known: dict[Value, torch.Tensor | None]) -> torch.Tensor | None:
-        """None unless it follows from the ids and the sizes alone."""
-        if not isinstance(value, Value) or not (operator := self._graph.producers.get(value)):
-            return known.get(value) if isinstance(value, Value) else None
-        if value not in known:
-            known.update(dict.fromkeys(operator.outputs))
-            if self._is_harmless(operator) and self._has_known_sizes(operator):
-                inputs = [tensor for each in operator.inputs if (tensor := self._compute(each, known)) is not None]
-                if len(inputs) == len(operator.inputs):
-                    inputs = [inputs[0].float()] if operator.name == "histc" else inputs  # a GPU counts integers
-                    known.update(zip(operator.outputs, operator.run(inputs, self._sizes, _CPU)))
-        return known[value]
+    def _compute(self, value: Value, known: dict[Value, torch.Tensor]) -> torch.Tensor | None:
+        return self._graph.evaluate(value, self._sizes, known, self._may_run)
 
-    def _is_harmless(self, operator: Operator) -> bool:
-        if operator.name in _ON_IDS_ALONE:
+    def _may_run(self, operator: Operator) -> bool:
+        if (
+            not symbols_in([*operator.args.values(), *(v.shape for v in operator.outputs)])
+            <= self._sizes.numbers.keys()
+        ):
+            return False
+        if operator.is_a(*_ON_IDS_ALONE):
             return len(operator.inputs) == 1 and self._are_ids(operator.inputs[0])
-        return operator.name in _MOVES.split()
+        return operator.is_a(*_MOVES.split())
 
     def _are_ids(self, value: Value) -> bool:
-        operator = self._graph.producers.get(value)
-        if value is self._ids or operator is None:
-            return value is self._ids
-        keeps_values = ("reshape", "sort", "index", "index_select", "gather", *_ON_IDS_ALONE)
-        return operator.name in keeps_values and value is operator.output and self._are_ids(operator.inputs[0])
-
-    def _has_known_sizes(self, operator: Operator) -> bool:
-        sizes = leaves([*operator.args.values(), *(value.shape for value in operator.outputs)])
-        return all(getattr(size, "free_symbols", set()) <= self._sizes.numbers.keys() for size in sizes)
+        if value is self._ids:
+            return True
+        operator = self._graph.producers.maker(value, "reshape", "sort", Trait.LOOKUP, *_ON_IDS_ALONE)
+        return operator is not None and value is operator.output and self._are_ids(operator.inputs[0])

@@ -3,12 +3,10 @@
 import math
 from typing import Any
 
-import torch
-
 from stageplan.ir.builder import Builder, Replacement, rewrite
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten
-from stageplan.ir.values import Value
+from stageplan.ir.values import Value, sum_dtype, symbols_in
 from stageplan.regions.head.readers import Readers, readers_of, with_readers_after
 from stageplan.regions.head.region import READINGS, HeadAndLoss, HeadWithReadings
 from stageplan.regions.head.spellings import expected_logit, respell_log_probabilities
@@ -18,7 +16,7 @@ from stageplan.regions.head.views import arranges_tokens, for_each_token
 def match_heads(graph: Graph) -> Graph:
     """Other spellings are kept only if that makes more regions."""
     joined = _join_all(graph)
-    if not any(operator.name in ("log_softmax", "logsumexp") for operator in graph.operators):
+    if not any(operator.is_a("log_softmax", "logsumexp") for operator in graph.operators):
         return joined
     respelled = _join_all(respell_log_probabilities(graph))
     gains = _count(respelled) > _count(joined)
@@ -31,7 +29,7 @@ def _count(graph: Graph) -> int:
 
 def _join_all(graph: Graph) -> Graph:
     found: dict[Value, tuple[list[Operator], Readers]] = {}
-    for loss in [operator for operator in graph.operators if operator.name == "cross_entropy_loss"]:
+    for loss in [operator for operator in graph.operators if operator.is_a("cross_entropy_loss")]:
         chain = _chain(graph, loss)
         readers = readers_of(graph, chain, loss) if chain else None
         ordered = with_readers_after(graph, readers, loss) if readers and readers.paths else graph
@@ -50,35 +48,29 @@ def _join_all(graph: Graph) -> Graph:
 
 def _chain(graph: Graph, loss: Operator) -> list[Operator] | None:
     """The operators from the product to the loss."""
-    logits = loss.args["self"]
-    if loss.args["target"].dtype.is_floating_point or logits.ndim < 2 or loss.autocast or not loss.grad_enabled:
+    logits, transposing = loss.args["self"], []
+    if loss.args["target"].dtype.is_floating_point or logits.ndim < 2 or loss.args["weight"] in graph.differentiable:
         return None
-    if (weights := loss.args["weight"]) and weights in graph.differentiable:
-        return None
-    chain: list[Operator] = []
-    while (step := graph.producers.get(logits)) and not step.autocast and step.grad_enabled:
-        is_transposed = not chain and logits.ndim > 2  # torch wants the classes second
-        chain.insert(0, step)
-        if step.name in ("linear", "matmul", "mm") and not is_transposed:
-            is_weight = step.inputs[1].ndim == 2 and not step.inputs[1].has_rows
-            return chain if is_weight and step.inputs[0].ndim > 1 else None
-        if not (_puts_classes_second(step) if is_transposed else _keeps_classes_last(step)):
+    if logits.ndim > 2:  # torch wants the classes second
+        if not (
+            permute := graph.producers.maker(logits, "permute", dims=[0, logits.ndim - 1, *range(1, logits.ndim - 1)])
+        ):
             return None
-        logits = step.inputs[0]
-    return None
-
-
-def _puts_classes_second(step: Operator) -> bool:
-    last = step.output.ndim - 1
-    return step.name == "permute" and list(step.args["dims"]) == [0, last, *range(1, last)]
+        logits, transposing = permute.inputs[0], [permute]
+    start, between = graph.producers.trail(logits, _keeps_classes_last)
+    product = graph.producers.maker(start, "linear", "matmul", "mm")
+    if not product or product.inputs[0].ndim < 2 or product.inputs[1].ndim != 2 or product.inputs[1].has_rows:
+        return None
+    chain = [product, *between, *transposing]
+    return None if any(operator.autocast for operator in (*chain, loss)) else chain
 
 
 def _keeps_classes_last(step: Operator) -> bool:
-    if step.name == "add":  # a bias
-        return len(step.inputs) == 2 and step.args["alpha"] == 1 and step.inputs[0].shape == step.output.shape
-    if step.name in ("mul", "div"):
+    if step.is_a("add", alpha=1):  # a bias
+        return len(step.inputs) == 2 and step.inputs[0].shape == step.output.shape
+    if step.is_a("mul", "div"):
         return isinstance(step.args["other"], int | float) and step.args["other"] != 0 and len(step.args) == 2
-    return arranges_tokens(step) or (step.name in ("to", "tanh", "detach") and step.output.dtype.is_floating_point)
+    return arranges_tokens(step) or (step.is_a("to", "tanh", "detach") and step.output.dtype.is_floating_point)
 
 
 def _joined(
@@ -90,62 +82,76 @@ def _joined(
     readings: dict[Value, Value],
 ) -> Value | None:
     """The losses. What stands for each reader's result is added to `readings`."""
-    product, *rest = chain
-    (data, weight), bias, target = product.inputs[:2], product.args.get("bias"), loss.args["target"]
-    builder.scope, classes = product.scope, product.output.shape[-1]
-    if product.name != "linear":
-        source = builder.producers.get(weight)
-        weight = source.inputs[0] if source and source.name == "permute" else builder.permute(weight, (1, 0))
-    if rest and rest[0].name == "add" and not bias:
-        added, rest = rest[0].inputs[1], rest[1:]
-        is_bias = added.shape[-1:] == (classes,) == (math.prod(added.shape),) and added.dtype == data.dtype
-        if not is_bias:
-            return None
-        bias = builder.reshape(added, (classes,))
-    names = [step.name for step in rest]
-    if "add" in names or names.count("tanh") > 1 or (bias and bias.shape != (classes,)) or data not in graph.staged:
+    builder.scope = chain[0].scope
+    head, rest = _as_linear(builder, chain)
+    names = [operator.name for operator in rest]
+    if "add" in names or names.count("tanh") > 1 or head["input"] not in graph.staged:
+        return None
+    if head["bias"] and head["bias"].shape != head["weight"].shape[:1]:
         return None
 
     # A slice of the positions becomes a shift of the labels, if only the losses' sum is wanted, or a reader needs all.
-    is_summed = [(op.name, op.output.shape) for op in graph.consumers.get(loss.output, ())] == [("sum", ())]
-    is_summed &= (
-        "dim" not in graph.consumers.get(loss.output, [loss])[0].args and loss.output not in graph.outputs.values()
-    )
-    shifts = [step for step in chain[readers.first :] if step.name == "slice"]
+    total = graph.only_user(loss.output)
+    is_summed = total is not None and total.is_a("sum") and "dim" not in total.args
+    shifts = [operator for operator in chain[readers.first :] if operator.is_a("slice")]
     if len(shifts) > 1 or not all(map(_cut_ends, shifts)):
         return None
     if is_summed and names.count("slice") == 1 and not readers.paths:
-        shifts = [step for step in rest if step.name == "slice" and _cut_ends(step)]
-    for step in (step for step in rest if step.name == "slice"):
-        before, after = (each.shape[:-1] for each in (step.inputs[0], step.output))
-        if step in shifts:
-            padding = _cut_ends(step), "constant", loss.args["ignore_index"]
-            target = builder.emit(aten.pad.default, before, target.dtype, builder.reshape(target, after), *padding)
-        else:
-            data = builder.reshape(data, (*before, data.shape[-1]))
-            data = builder.emit(step.target, (*after, data.shape[-1]), data.dtype, **{**step.args, "self": data})
+        shifts = [operator for operator in rest if operator.is_a("slice") and _cut_ends(operator)]
+    data, target = _tokens_and_labels(builder, head["input"], loss, rest, shifts)
 
-    tokens, steps = math.prod(target.shape), tuple(map(_as_step, filter(_changes_values, rest)))
-    args: dict[str, Any] = {"input": builder.reshape(data, (tokens, data.shape[-1])), "weight": weight, "bias": bias}
-    args |= {"target": builder.reshape(target, (tokens,)), "class_weights": loss.args["weight"]}
+    args = head | {"input": data, "target": target, "class_weights": loss.args["weight"]}
     if "detach" in names:
         args |= {name: builder.emit_like(aten.detach.default, each) for name, each in args.items() if each}
     args |= {name: loss.args[name] for name in ("ignore_index", "label_smoothing")}
-    settings = steps, loss.output.dtype, loss.output in graph.differentiable
+    to_logits = tuple(_as_step(operator) for operator in rest if operator.is_a("to", "mul", "div", "tanh"))
+    kind, dtype = HeadWithReadings if readers.paths else HeadAndLoss, loss.output.dtype
+    region = kind(to_logits, dtype, is_trained=loss.output in graph.differentiable)
     if readers.paths:
-        wide = torch.promote_types(loss.output.dtype, torch.float32)
-        table = builder.emit(HeadWithReadings(*settings), (tokens, 1 + len(READINGS)), wide, **args)
-        losses = builder.cast(_column(builder, table, 0), loss.output.dtype)
+        table = builder.emit(region, (*target.shape, 1 + len(READINGS)), sum_dtype(dtype), **args)
+        losses = builder.cast(_column(builder, table, 0), dtype)
         builder.scope, table = loss.scope, builder.emit_like(aten.detach.default, table)
         for result, path in readers.paths.items():
             numbers = for_each_token(builder, _column(builder, table, 1 + READINGS.index(path[-1].name)), path)
             readings[result] = builder.cast(builder.reshape(numbers, result.shape), result.dtype)
     else:
-        losses = builder.emit(HeadAndLoss(*settings), (tokens,), loss.output.dtype, **args)
+        losses = builder.emit(region, target.shape, dtype, **args)
     builder.scope = loss.scope
     if shifts and is_summed:
         return losses
     return builder.reshape(for_each_token(builder, losses, shifts), loss.output.shape)
+
+
+def _as_linear(builder: Builder, chain: list[Operator]) -> tuple[dict[str, Any], list[Operator]]:
+    """The arguments of `linear` that stand for the chain's beginning, and the rest of the chain."""
+    product, *rest = chain
+    data, weight, bias = product.inputs[0], product.inputs[1], product.args.get("bias")
+    if not product.is_a("linear"):
+        weight = builder.transposed(weight)
+    if rest and rest[0].is_a("add") and not bias:
+        added, classes = rest[0].inputs[1], weight.shape[:1]
+        if added.shape[-1:] == classes == (math.prod(added.shape),) and added.dtype == data.dtype:
+            bias, rest = builder.reshape(added, classes), rest[1:]
+    return {"input": data, "weight": weight, "bias": bias}, rest
+
+
+def _tokens_and_labels(
+    builder: Builder, data: Value, loss: Operator, after_product: list[Operator], shifts: list[Operator]
+) -> tuple[Value, Value]:
+    """Both flat. A slice of the logits is taken of the head's input, unless it is among the `shifts` of the labels."""
+    target, width = loss.args["target"], data.shape[-1]
+    for cut in (operator for operator in after_product if operator.is_a("slice")):
+        before, after = cut.inputs[0].shape[:-1], cut.output.shape[:-1]
+        if cut in shifts:
+            target = builder.reshape(target, after)
+            target = builder.emit(
+                aten.pad.default, before, target.dtype, target, _cut_ends(cut), "constant", loss.args["ignore_index"]
+            )
+        else:
+            data = builder.reshape(data, (*before, width))
+            data = builder.emit(cut.target, (*after, width), data.dtype, **{**cut.args, "self": data})
+    tokens = math.prod(target.shape)
+    return builder.reshape(data, (tokens, width)), builder.reshape(target, (tokens,))
 
 
 def _column(builder: Builder, table: Value, number: int) -> Value:
@@ -158,13 +164,9 @@ def _cut_ends(cut: Operator) -> list[int] | None:
     start, dropped = args["start"] or 0, source.shape[-2] - cut.output.shape[-2]
     if args["dim"] % source.ndim != source.ndim - 2 or source.ndim < 3 or args["step"] != 1:
         return None
-    is_fixed = isinstance(start, int) and start >= 0 and not getattr(dropped, "free_symbols", ())
+    is_fixed = isinstance(start, int) and start >= 0 and not symbols_in(dropped)
     return [start, int(dropped) - start] if is_fixed else None
 
 
-def _changes_values(step: Operator) -> bool:
-    return step.name in ("to", "mul", "div", "tanh")
-
-
 def _as_step(step: Operator) -> tuple[str, Any]:
-    return step.name, step.output.dtype if step.name == "to" else step.args.get("other")
+    return step.name, step.output.dtype if step.is_a("to") else step.args.get("other")

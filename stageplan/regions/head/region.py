@@ -78,8 +78,8 @@ class HeadAndLoss(Region):
             ones = torch.ones(part.size, dtype=wide, device=target.device)
             spread = ones if weights is None else weights[part.start : part.stop].to(wide)
         ids = (target - part.start).masked_fill(target == args["ignore_index"], -1)
-        settings = *self._scale_and_cap(), part.start if self.has_readings else None
-        found = statistics_in_tiles(args["input"], args["weight"], args["bias"], ids, spread, *settings)
+        (scale, cap), first = self._scale_and_cap(), part.start if self.has_readings else None
+        (found,) = statistics_in_tiles(args["input"], args["weight"], args["bias"], ids, spread, scale, cap, first)
         # Whole logits would make torch refuse a label that is no class.
         is_wrong = ((target < 0) | (target >= part.extent)) & (target != args["ignore_index"])
         return found.masked_fill(is_wrong, torch.nan)
@@ -94,8 +94,14 @@ class HeadAndLoss(Region):
         return factors[0], factors[1] if len(factors) > 1 else 0.0
 
     def finish(self, statistics: torch.Tensor, part: ShardRange, **args: Any) -> torch.Tensor:
-        given = args["target"], args["class_weights"], args["ignore_index"], args["label_smoothing"]
-        return loss_from_statistics(statistics, part.extent, *given).to(self.dtype)
+        return loss_from_statistics(
+            statistics,
+            part.extent,
+            args["target"],
+            args["class_weights"],
+            args["ignore_index"],
+            args["label_smoothing"],
+        ).to(self.dtype)
 
     def flops(self, site: Site) -> tuple[float, float]:
         forward = 2 * math.prod(site.shapes["input"]) * site.shapes["weight"][0]

@@ -8,8 +8,9 @@ import torch
 from stageplan.ir.builder import Builder, Replacement, rewrite
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten
+from stageplan.ir.patterns import is_along_last_dim
 from stageplan.ir.values import Value
-from stageplan.regions.head.views import is_over_classes, keeps_logits
+from stageplan.regions.head.views import keeps_logits
 
 _NEVER_A_LABEL = -(2**31)
 
@@ -20,16 +21,16 @@ def expected_logit(self: torch.Tensor, dim: int) -> torch.Tensor:
 
 def respell_log_probabilities(graph: Graph) -> Graph:
     def respell(builder: Builder, operator: Operator) -> Replacement:
-        if operator.name in ("nll_loss", "nll_loss_nd") and operator.inputs[0].ndim == 2:
+        if operator.is_a("nll_loss", "nll_loss_nd") and operator.inputs[0].ndim == 2:
             logits = _before(builder, operator.inputs[0], "log_softmax")
             args = {**operator.args, "self": logits, "label_smoothing": 0.0}
             loss = dataclasses.replace(operator, target=aten.cross_entropy_loss.default, args=args)
             return builder.add(loss) if logits else None
         if _picks_a_class(operator) and (logits := _before(builder, operator.inputs[0], "log_softmax")):
             return _log_probabilities(builder, logits, operator.inputs[1], operator.output)
-        if operator.name == "sub" and len(operator.inputs) == 2 and operator.args["alpha"] == 1:
+        if operator.is_a("sub", alpha=1) and len(operator.inputs) == 2:
             return _as_picked_less_normaliser(builder, operator)
-        if operator.name == "sum" and is_over_classes(operator) and operator.output not in graph.differentiable:
+        if operator.is_a("sum") and is_along_last_dim(operator) and operator.output not in graph.differentiable:
             return _as_expectation(builder, operator)
         return None
 
@@ -37,7 +38,7 @@ def respell_log_probabilities(graph: Graph) -> Graph:
 
 
 def _picks_a_class(operator: Operator) -> bool:
-    if operator.name != "gather" or not is_over_classes(operator):
+    if not operator.is_a("gather") or not is_along_last_dim(operator):
         return False
     return operator.inputs[1].shape == (*operator.inputs[0].shape[:-1], 1)
 
@@ -48,8 +49,8 @@ def _before(builder: Builder, value: Value, name: str) -> Value | None:
     if step is None or step.autocast:
         return None
     if step.name == name:
-        return builder.cast(step.inputs[0], value.dtype) if is_over_classes(step) else None
-    if name == "softmax" and step.name == "exp":
+        return builder.cast(step.inputs[0], value.dtype) if is_along_last_dim(step) else None
+    if name == "softmax" and step.is_a("exp"):
         return _before(builder, step.inputs[0], "log_softmax")
     logits = _before(builder, step.inputs[0], name) if keeps_logits(step) else None
     return logits and builder.add(step.with_inputs(lambda _: logits).with_new_outputs())[0]
@@ -65,11 +66,12 @@ def _log_probabilities(builder: Builder, logits: Value, labels: Value, like: Val
 
 
 def _as_picked_less_normaliser(builder: Builder, difference: Operator) -> Replacement:
-    sources = [builder.producers.get(builder.producers.source(value, "reshape")) for value in difference.inputs]
-    (picked, normaliser), output = sources, difference.output
-    if not picked or not normaliser or any(value.shape != output.shape for value in difference.inputs):
+    output = difference.output
+    picked = builder.producers.maker(difference.inputs[0], "gather", through=["reshape"])
+    normaliser = builder.producers.maker(difference.inputs[1], "logsumexp", through=["reshape"])
+    if not picked or not normaliser or not _picks_a_class(picked) or not is_along_last_dim(normaliser):
         return None
-    if not _picks_a_class(picked) or normaliser.name != "logsumexp" or not is_over_classes(normaliser):
+    if any(value.shape != output.shape for value in difference.inputs):
         return None
     if not builder.producers.are_equal(picked.inputs[0], normaliser.inputs[0]):
         return None
@@ -78,8 +80,8 @@ def _as_picked_less_normaliser(builder: Builder, difference: Operator) -> Replac
 
 def _as_expectation(builder: Builder, total: Operator) -> Replacement:
     """A sum over the classes of each one's probability, times its logit or its log-probability."""
-    product, output = builder.producers.get(total.inputs[0]), total.output
-    if not product or product.name != "mul" or len(product.inputs) != 2 or product.output.dtype != output.dtype:
+    product, output = builder.producers.maker(total.inputs[0], "mul"), total.output
+    if not product or len(product.inputs) != 2 or product.output.dtype != output.dtype:
         return None
     for first, second in (product.inputs, product.inputs[::-1]):
         logits, normalised = _before(builder, first, "softmax"), _before(builder, second, "log_softmax")

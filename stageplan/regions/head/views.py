@@ -5,29 +5,27 @@ from collections.abc import Iterable
 from stageplan.ir.builder import Builder
 from stageplan.ir.operator import Operator
 from stageplan.ir.values import Value
+from stageplan.sharding.places import Place, carry_to_outputs
 
 
-def arranges_tokens(step: Operator) -> bool:
-    if step.name not in ("reshape", "contiguous", "slice"):
+def arranges_tokens(operator: Operator) -> bool:
+    if not operator.is_a("reshape", "contiguous", "slice") or operator.inputs[0].ndim < 2:
         return False
-    return step.inputs[0].ndim > 1 and step.inputs[0].shape[-1:] == step.output.shape[-1:]
+    source, output = operator.inputs[0], operator.output
+    classes = Place(source.ndim - 1, 1, source.shape[-1])
+    places = carry_to_outputs(operator, {source: classes})
+    return bool(places and places[output] == classes._replace(dim=output.ndim - 1))
 
 
 def keeps_logits(step: Operator) -> bool:
-    if step.name == "to":
+    if step.is_a("to"):
         return step.output.dtype.is_floating_point and step.output.dtype.itemsize > step.inputs[0].dtype.itemsize
-    return step.name == "detach" or arranges_tokens(step)
-
-
-def is_over_classes(operator: Operator) -> bool:
-    """Whether it works along the last dimension of its first operand, and no other."""
-    dim, last = operator.args.get("dim"), operator.inputs[0].ndim - 1
-    return last > 0 and dim in (-1, last, [-1], [last])
+    return step.is_a("detach") or arranges_tokens(step)
 
 
 def for_each_token(builder: Builder, numbers: Value, steps: Iterable[Operator]) -> Value:
     """Does to one number for each token what `steps` do to the tokens' logits."""
-    for step in (step for step in steps if step.name == "slice"):
+    for step in (step for step in steps if step.is_a("slice")):
         source, args = step.inputs[0], step.args
         args = {**args, "self": builder.reshape(numbers, source.shape[:-1]), "dim": args["dim"] % source.ndim}
         numbers = builder.emit(step.target, step.output.shape[:-1], numbers.dtype, **args)

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from stageplan.errors import InputError
-from stageplan.ir.values import Sizes, leaves
-from stageplan.passes.rows import SHAPE_ARGUMENTS, is_arithmetic
+from stageplan.ir.outputs import Role
+from stageplan.ir.values import Sizes, symbols_in
+from stageplan.passes.masked_sums import term_count
+from stageplan.passes.rows import is_arithmetic, numbers_taken
 from stageplan.passes.whole_batch import WholeBatch
-from stageplan.sharding.rules.reductions import reduced_dims
 
 PAD_ALIKE = "Pad the rows of all ranks to one length."
 
@@ -17,29 +18,24 @@ def check_lengths_may_differ(whole_batch: WholeBatch, by_rank: Sequence[Sizes]) 
         symbol for symbol, number in by_rank[0].numbers.items() if any(s.numbers[symbol] != number for s in by_rank)
     }
 
-    def symbols(sizes: object) -> list[set[object]]:
-        return [getattr(size, "free_symbols", set()) for size in leaves(sizes)]
-
     if whole_batch.joined:
         raise InputError(
             f"The ranks' rows differ in length, and meet at {whole_batch.joined[0].describe()}. {PAD_ALIKE}"
         )
     graph = whole_batch.graph
-    own = {value for value in whole_batch.results.values() if value in whole_batch.row_dims}  # a prediction's
-    shared = (value for name, value in graph.outputs.items() if value not in own or name not in whole_batch.results)
+    predictions = graph.outputs_for(Role.PREDICTION).items()
+    own = {output for output, value in predictions if value in whole_batch.row_dims}
+    shared = (value for output, value in graph.outputs.items() if output not in own)
     for value in (*shared, *graph.updates.values(), *whole_batch.totals.outputs.values()):
-        if any(each & varying for each in symbols(value.shape)):
+        if symbols_in(value.shape) & varying:
             raise InputError(
                 f"The ranks' rows differ in length, and a total has an entry for each position. {PAD_ALIKE}"
             )
     others = filter(None, [whole_batch.totals, whole_batch.summary, whole_batch.tail])
     for operator in (operator for each in (graph, *others) for operator in each.operators):
-        numbers = [
-            arg for name, arg in operator.args.items() if name not in SHAPE_ARGUMENTS and is_arithmetic(operator)
-        ]
-        if operator.name == "mean":
-            numbers = [operator.inputs[0].shape[dim] for dim in reduced_dims(operator)]
-        if operator.output.dtype.is_floating_point and any(each & varying for each in symbols(numbers)):
+        numbers = numbers_taken(operator) if is_arithmetic(operator) else []
+        numbers = [term_count(operator)] if operator.is_a("mean") else numbers
+        if operator.output.dtype.is_floating_point and symbols_in(numbers) & varying:
             raise InputError(
                 f"The ranks' rows differ in length, and {operator.describe()} takes a mean over all positions, or "
                 f"computes with their number. Divide a sum by a count of the labels or of the mask. Or: {PAD_ALIKE}"

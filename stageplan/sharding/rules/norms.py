@@ -22,8 +22,8 @@ def per_row(op: Operator) -> Relation:
 
 def per_channel(op: Operator) -> Relation:
     """Batch and instance norm. Whatever statistics are taken over must stay whole, which for batch norm is the rows."""
-    is_instance_norm = op.name == "instance_norm"
-    takes_statistics = op.name != "batch_norm" or op.args["training"]
+    is_instance_norm = op.is_a("instance_norm")
+    takes_statistics = not op.is_a("batch_norm") or op.args["training"]
     ndim = op.output.ndim
     rest = [None] * (ndim - 2) if takes_statistics else all_but(ndim)[2:]
     activation = ["b" if is_instance_norm or not takes_statistics else None, "c", *rest]

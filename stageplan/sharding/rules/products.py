@@ -32,7 +32,7 @@ def grouped(op: Operator) -> Relation | None:
     if [value.ndim for value in op.inputs] != [2, 3, 1]:
         return None
     inputs = tuple(map(factors, ("_ k", "_ k n", "_"), op.inputs))
-    aligned = 16 // op.output.dtype.itemsize if op.name == "_grouped_mm" else 1  # its strides must be of 16 bytes
+    aligned = 16 // op.output.dtype.itemsize if op.is_a("_grouped_mm") else 1  # its strides must be of 16 bytes
     return Relation(inputs, (factors("_ n", op.output),), matrices=(op.operands[1][0],), multiple=aligned)
 
 

@@ -46,7 +46,7 @@ def class_loss(op: Operator) -> Relation | None:
     scores = [positions[0], None, *positions[1:]]
     if op.args["target"].dtype.is_floating_point:
         return relate(op, self=scores, target=scores, out=positions)
-    if op.name != "cross_entropy_loss":
+    if not op.is_a("cross_entropy_loss"):
         return relate(op, self=scores, target=positions, out=positions)
     kernels = {"v": Kernel(own_statistics, cross_entropy_from_statistics, statistics=3)}
     return relate(op, self=[positions[0], "v", *positions[1:]], target=positions, out=positions, kernels=kernels)
