@@ -10,10 +10,10 @@ from tests.support.processes import ROOT
 
 # A module may import from its own layer and from earlier ones. It belongs to the longest name that it begins with.
 LAYERS = [
-    *("version", "errors", "limits", "files", "garbage", "torch_internals", "profiling", "fused_kernels"),
+    *("version", "errors", "limits", "files", "garbage", "caching", "torch_internals", "profiling", "fused_kernels"),
     *("cluster", "plan", "report"),
     *("ir", "sharding", "regions", "passes", "capture", "cost"),
-    *("search.pins", "search.context", "search.inner", "search.outer", "search"),
+    *("search.pins", "search.shared", "search.context", "search.inner", "search.outer", "search"),
     *("lower", "runtime.distributed", "runtime.state", "runtime", "weights"),
     *("api", "api.auto_parallel", "cli", "__init__", "__main__"),
 ]
@@ -32,6 +32,7 @@ UNKNOWN_TO = {
 LAZY_AND_UPWARD = {
     ("plan.plan", "report.page"),
     ("plan.plan", "report.text"),
+    ("cluster.cluster", "cluster.detect"),
     ("cluster.cluster", "runtime.distributed.calibration"),
 }
 PACKAGE = ROOT / "stageplan"

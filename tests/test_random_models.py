@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 import stageplan as sp
 from stageplan.cost import operator as operator_costs
-from stageplan.cost import region as region_costs
+from stageplan.cost import pricing
 from stageplan.plan.schedule import SCHEDULES
 from tests.support.compare import Pair, assert_near, reference_loss
 from tests.support.models import fast_links, roughened, token_loss
@@ -238,7 +238,7 @@ def compare(seed, ranks):
     noise, seconds = random.Random(seed), operator_costs.kernel_seconds
     noisy = [
         mock.patch.object(costs, "kernel_seconds", lambda *args: seconds(*args) * 10 ** noise.uniform(-2, 2))
-        for costs in (operator_costs, region_costs)
+        for costs in (operator_costs, pricing)
     ]
     batches = [draw_batch(4), draw_batch(1), draw_batch(1)]
     with noisy[0], noisy[1]:

@@ -32,6 +32,7 @@ from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import least_stages
 from stageplan.search.outer.search import search, shortlist
 from stageplan.search.pins import named_dims
+from stageplan.search.shared import SearchRequest
 
 
 class Example:
@@ -98,8 +99,11 @@ class Example:
     def context(self, cluster: Cluster, layout: Layout) -> SearchContext:
         blocks = self.capture.blocks(layout.cuts or (), at_least=least_stages(layout))
         dims = named_dims(self.capture.graph, layout, self._aliases)
-        settings = self.subject.compile, self.tracker.task.steps_per_update
-        return SearchContext(self.capture, blocks, self.element_bytes, cluster, layout, lambda tp: dims, *settings)
+        steps_per_update = self.tracker.task.steps_per_update
+        request = SearchRequest(
+            cluster, layout, lambda tp: dims, self.element_bytes, self.subject.compile, steps_per_update
+        )
+        return SearchContext.of(request, self.capture, blocks)
 
     def search(
         self,

@@ -21,7 +21,8 @@ from stageplan.capture.task import (
     without_hub_kernels,
 )
 from stageplan.cli.check_models import Subject
-from stageplan.cluster.cluster import Cluster, detected
+from stageplan.cluster.cluster import Cluster
+from stageplan.cluster.detect import detected
 from stageplan.ir.outputs import LOSS
 from stageplan.lower.program import Program
 from stageplan.plan.layout import Layout

@@ -93,7 +93,7 @@ def measure_alone(
     finally:
         dist.destroy_process_group()
     stages = [plan.stages[number] for number in _stages_of(plan, rank)]
-    times = [stage.time for stage in stages if stage.time]
+    times = [stage.time for stage in stages]
     work_seconds = sum(each.computation + each.recomputation + each.optimizer for each in times)
     return DryRun(seconds, meter.peak, work_seconds, stages[0].peak_memory_bytes)
 

@@ -12,7 +12,8 @@ from typer import Argument, Option
 from stageplan.cluster.cluster import Cluster, preset_names
 from stageplan.errors import InputError
 from stageplan.limits import MOST_ROW_TOKENS, MOST_ROWS
-from stageplan.plan.layout import RECOMPUTE, Layout
+from stageplan.plan.layout import Layout
+from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES
 
 
@@ -52,7 +53,7 @@ ScheduleName = Annotated[str | None, Option(help=f"Pin one of {', '.join(SCHEDUL
 Chunks = Annotated[int | None, Option(help="Pin the stages on each submesh.")]
 Zero = Annotated[int | None, Option(help="Pin the ZeRO level, 0 to 3.")]
 ShardGroup = Annotated[int | None, Option(help="Pin how many data-axis ranks share one copy.")]
-Recompute = Annotated[str | None, Option(help=f"Pin one of {', '.join(RECOMPUTE)}.")]
+Recompute = Annotated[str | None, Option(help=f"Pin one of {', '.join(recompute_levels())}.")]
 Cuts = Annotated[str | None, Option(metavar="NAME[,NAME...]", help="Pin the modules that begin stages.")]
 Shard = Annotated[
     list[str] | None, Option(metavar="PATTERN=DIM", help="Pin a split dimension, or none. May be repeated.")

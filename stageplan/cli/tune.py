@@ -10,7 +10,8 @@ from stageplan.capture.task import Task
 from stageplan.cli import flags
 from stageplan.cli.models import load, options_for
 from stageplan.cli.script import Code
-from stageplan.cluster.cluster import Cluster, detected
+from stageplan.cluster.cluster import Cluster
+from stageplan.cluster.detect import detected
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job

@@ -22,11 +22,13 @@ _Count = Annotated[int, Field(gt=0, le=MOST_DEVICES)]
 _PRESETS = resources.files("stageplan.cluster") / "presets"
 
 
-class _Record(BaseModel):
+class Record(BaseModel):
+    """A part of a cluster file or a plan file."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
-class Device(_Record):
+class Device(Record):
     kind: Literal["gpu", "cpu"]
     memory_gib: _Positive
     usable_share: Annotated[float, Field(gt=0, le=1)]
@@ -57,7 +59,7 @@ class Device(_Record):
     """Of parameters, that Adam updates. The default follows from the memory's rate, and ignores caches."""
 
 
-class Link(_Record):
+class Link(Record):
     """One kind of transfer, as measured on some number of ranks."""
 
     ranks: _Count
@@ -65,7 +67,7 @@ class Link(_Record):
     latency_microseconds: _Duration
 
 
-class IntraNode(_Record):
+class IntraNode(Record):
     gbytes_per_second: _Positive
     """Bus bandwidth per device, as nccl-tests reports it."""
     latency_microseconds: _Duration
@@ -84,12 +86,12 @@ class IntraNode(_Record):
         return Link(ranks=ranks, gbytes_per_second=self.gbytes_per_second, latency_microseconds=latency)
 
 
-class InterNode(_Record):
+class InterNode(Record):
     gbit_per_node: _Positive
     latency_microseconds: _Duration
 
 
-class Cluster(_Record):
+class Cluster(Record):
     """Ranks are numbered node by node, as torchrun numbers them."""
 
     name: str
@@ -168,6 +170,17 @@ class Cluster(_Record):
                 record[name] = number
         return self._checked(fields, f"the cluster {self.name}")
 
+    def with_device(self, **fields: Any) -> "Cluster":
+        return self.model_copy(update={"device": self.device.model_copy(update=fields)})
+
+    def as_preset(self) -> "Cluster | None":
+        """The preset of its name, at its counts and sizes, if there is one."""
+        if self.name not in preset_names():
+            return None
+        return self.preset(
+            self.name, self.nodes, self.devices_per_node, self.device.memory_gib, self.inter_node.gbit_per_node
+        )
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file that `load` reads."""
         write_text(path, tomli_w.dumps(self.model_dump(exclude_defaults=True)), "the cluster file")
@@ -175,6 +188,8 @@ class Cluster(_Record):
     @classmethod
     def detect(cls) -> "Cluster":
         """The running job: its ranks, and this rank's device. It does not communicate."""
+        from stageplan.cluster.detect import detected  # it needs torch, which reading a plan does not
+
         cluster, assumption = detected()
         if assumption:
             warnings.warn(f"{assumption} To plan with true figures, use Cluster.calibrate().", stacklevel=2)
@@ -183,9 +198,7 @@ class Cluster(_Record):
     @classmethod
     def calibrate(cls) -> "Cluster":
         """The running job, with its devices and links measured. Every rank calls this. It takes under a minute."""
-        from stageplan.runtime.distributed.calibration import (
-            calibrate,  # it needs the runtime, which imports this module
-        )
+        from stageplan.runtime.distributed.calibration import calibrate  # the runtime imports this module
 
         return calibrate()
 
@@ -198,19 +211,6 @@ class Cluster(_Record):
         if cluster.devices > MOST_DEVICES:
             raise InputError(f"Cannot use {source}: nodes × devices_per_node is over the limit of {MOST_DEVICES:,}.")
         return cluster
-
-
-def detected() -> tuple[Cluster, str]:
-    """The running job as a preset, and what had to be assumed about it."""
-    from stageplan.cluster.detect import running_hardware  # it needs torch, which reading a plan does not
-
-    found = running_hardware()
-    cluster = Cluster.preset(found.preset, found.nodes, found.devices_per_node, found.memory_gib)
-    own: dict[str, Any] = {"has_grouped_kernel": found.has_grouped_kernel}
-    if found.name != found.preset:  # another GPU's peak would give a wrong MFU
-        own["peak_tflops_16_bit"] = None
-    device = cluster.device.model_copy(update=own)
-    return cluster.model_copy(update={"name": found.name, "device": device}), found.assumption
 
 
 def preset_names() -> list[str]:

@@ -3,12 +3,12 @@
 import math
 import os
 import re
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from stageplan.cluster import launcher
+from stageplan.cluster.cluster import GIB, Cluster
 from stageplan.errors import InputError
 from stageplan.fused_kernels import has_grouped_kernel
 
@@ -44,37 +44,29 @@ def device_memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-class Hardware(NamedTuple):
-    preset: str
-    name: str
-    nodes: int
-    devices_per_node: int
-    memory_gib: float
-    has_grouped_kernel: bool = False
-    assumption: str = ""
-    """What could not be told, and was taken for granted."""
-
-
-def running_hardware() -> Hardware:
+def detected() -> tuple[Cluster, str]:
+    """The running job as a preset, and what had to be assumed about it."""
     ranks = dist.get_world_size() if dist.is_initialized() else launcher.ranks()
     # Only torchrun and srun say how many ranks share a node. It is usual to start one for each GPU.
     usual = min(ranks, torch.cuda.device_count()) if uses_gpus() else ranks
     local_ranks = launcher.ranks_per_node() or usual
     per_node = math.gcd(ranks, local_ranks)
-    memory_gib = device_memory_bytes() / 2**30
+    memory_gib = device_memory_bytes() / GIB
     if not uses_gpus():
-        return Hardware("cpu", "cpu", ranks // per_node, per_node, memory_gib / min(ranks, local_ranks))
+        return Cluster.preset("cpu", ranks // per_node, per_node, memory_gib / min(ranks, local_ranks)), ""
+
     gpu_name = torch.cuda.get_device_name(own_gpu())
     preset, unknown_gpu = preset_for(gpu_name, memory_gib)
-    assumptions = [unknown_gpu] if unknown_gpu else []
+    cluster = Cluster.preset(preset, ranks // per_node, per_node, memory_gib)
+    assumptions = []
+    if unknown_gpu:  # another GPU's peak would give a wrong MFU
+        cluster = cluster.with_device(peak_tflops_16_bit=None).model_copy(update={"name": gpu_name})
+        assumptions.append(unknown_gpu)
     if not launcher.ranks_per_node() and ranks > usual:
         assumptions.append(
             f"LOCAL_WORLD_SIZE is not set. Assuming {usual} ranks on each node, one for each GPU that this one sees."
         )
-    name = gpu_name if unknown_gpu else preset
-    return Hardware(
-        preset, name, ranks // per_node, per_node, memory_gib, has_grouped_kernel(own_device()), " ".join(assumptions)
-    )
+    return cluster.with_device(has_grouped_kernel=has_grouped_kernel(own_device())), " ".join(assumptions)
 
 
 def preset_for(gpu_name: str, memory_gib: float) -> tuple[str, str | None]:

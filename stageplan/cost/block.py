@@ -15,29 +15,7 @@ from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import REGATHERED, Move, ShardType, is_kept_split
 from stageplan.sharding.values import effective, moves
 
-
-def block_cost_graph(
-    costs: OperatorCosts, block: Block, strategies_of: Callable[[Operator], Sequence[Strategy]], compiled: bool
-) -> CostGraph:
-    return _Builder(costs, block, Fusion(costs.graph, block) if compiled else None).build(strategies_of)
-
-
-def repriced(
-    known: CostGraph,
-    costs: OperatorCosts,
-    block: Block,
-    strategies_of: Callable[[Operator], Sequence[Strategy]],
-    compiled: bool,
-) -> CostGraph:
-    """From the block's cost graph under other `costs`, where those differ only for routed operators."""
-    if not any(operator.is_a(Trait.ROUTED) for operator in block.operators):
-        return known
-    choices, recomputed = list(known.choices), _recomputed_operators(costs, block)
-    fusion = Fusion(costs.graph, block) if compiled else None
-    for at, operator in enumerate(block.operators, known.inputs + known.outputs):
-        if operator.is_a(Trait.ROUTED):
-            choices[at] = [costs.option(operator, s, operator in recomputed, fusion) for s in strategies_of(operator)]
-    return dataclasses.replace(known, choices=choices)
+StrategiesOf = Callable[[Operator], Sequence[Strategy]]
 
 
 def _recomputed_operators(costs: OperatorCosts, block: Block) -> set[Operator]:
@@ -55,26 +33,37 @@ def conversions_along(
     costs: OperatorCosts, edge: Edge, is_saved_weight: bool = False, is_recomputed: bool = False
 ) -> dict[tuple[ShardType, ShardType], Option]:
     """For each pair of types that the edge's ends may take, and between which a conversion exists."""
-    conversions = {}
+    conversions, whole_bytes = {}, costs.sizes.bytes(edge.value)
     for made, used in sorted(edge.pairs()):
         if pair := moves(costs.graph, edge.value, made, used):
-            option = costs.conversion(edge.value, *pair, is_recomputed, regathers=used == REGATHERED)
+            option = costs.conversion(whole_bytes, *pair, is_recomputed, used == REGATHERED)
             if is_saved_weight and pair[0] != Move.NOTHING:  # the copy lives until backward
-                option = option._replace(cost=option.cost._replace(saved=costs.local_bytes(edge.value, used)))
+                option = option._replace(cost=option.cost.replace(saved=costs.local(edge.value, used).bytes))
             conversions[made, used] = option
     return conversions
 
 
-class _Builder:
-    def __init__(self, costs: OperatorCosts, block: Block, fusion: Fusion | None) -> None:
-        self._costs, self._graph, self._block, self._fusion = costs, costs.graph, block, fusion
+class CostGraphBuilder:
+    """For one block, and one use."""
+
+    def __init__(self, costs: OperatorCosts, block: Block, strategies_of: StrategiesOf, compiled: bool) -> None:
+        self._costs, self._graph, self._block, self._strategies_of = costs, costs.graph, block, strategies_of
+        self._fusion = Fusion(costs.graph, block) if compiled else None
         self._recomputed = _recomputed_operators(costs, block)
         self._choices = [self._port_options(value) for value in (*block.inputs, *block.outputs)]
         self._edges = {v: Edge(v, Endpoint(at, costs.port_types(v))) for at, v in enumerate(block.inputs)}
 
-    def build(self, strategies_of: Callable[[Operator], Sequence[Strategy]]) -> CostGraph:
+    def repriced(self, known: CostGraph) -> CostGraph:
+        """From the block's cost graph with the experts divided among other ranks, so that only routing differs."""
+        choices = list(known.choices)
+        for at, operator in enumerate(self._block.operators, known.inputs + known.outputs):
+            if operator.is_a(Trait.ROUTED):
+                choices[at] = self._options(operator)
+        return dataclasses.replace(known, choices=choices)
+
+    def build(self) -> CostGraph:
         block, costs = self._block, self._costs
-        endpoints = {operator: self._add(operator, strategies_of(operator)) for operator in block.operators}
+        endpoints = {operator: self._add(operator) for operator in block.operators}
         for at, value in enumerate(block.outputs, len(block.inputs)):
             self._edges[value].targets.append(Endpoint(at, costs.port_types(value)))
         saved_tensors, saved_weights = self._saved(endpoints)
@@ -88,22 +77,28 @@ class _Builder:
     def _port_options(self, value: Value) -> list[Option]:
         """A recomputed block keeps the activations that enter it."""
         costs, graph = self._costs, self._graph
-        if value in self._block.inputs and value in graph.staged and value in graph.producers:
-            return [Option(kind, Cost(checkpoint=costs.local_bytes(value, kind))) for kind in costs.port_types(value)]
-        return list(map(Option, costs.port_types(value)))
+        is_kept = value in self._block.inputs and value in graph.staged and value in graph.producers
+        return [
+            Option(kind, Cost(checkpoint=costs.local(value, kind).bytes if is_kept else 0))
+            for kind in costs.port_types(value)
+        ]
 
-    def _add(self, operator: Operator, strategies: Sequence[Strategy]) -> list[Endpoint]:
+    def _options(self, operator: Operator) -> list[Option]:
+        is_recomputed = operator in self._recomputed
+        return [self._costs.option(operator, s, is_recomputed, self._fusion) for s in self._strategies_of(operator)]
+
+    def _add(self, operator: Operator) -> list[Endpoint]:
         """Add an operator's choice. Returns the endpoints of its inputs and then its outputs."""
-        endpoints = []
+        endpoints, strategies = [], self._strategies_of(operator)
         for at, value in enumerate((*operator.inputs, *operator.outputs)):
             types = tuple(effective(self._graph, value, (*s.inputs, *s.outputs)[at]) for s in strategies)
-            endpoints.append(endpoint := Endpoint(len(self._choices), types))
+            endpoint = Endpoint(len(self._choices), types)
+            endpoints.append(endpoint)
             if at < len(operator.inputs):
                 self._edges[value].targets.append(endpoint)
             else:
                 self._edges[value] = Edge(value, endpoint)
-        is_recomputed = operator in self._recomputed
-        self._choices.append([self._costs.option(operator, s, is_recomputed, self._fusion) for s in strategies])
+        self._choices.append(self._options(operator))
         return endpoints
 
     def _saved(self, endpoints: Mapping[Operator, Sequence[Endpoint]]) -> tuple[list[SavedTensor], set[Value]]:
@@ -111,14 +106,15 @@ class _Builder:
         activations: dict[Value, SavedTensor] = {}
         weights: set[Value] = set()
         for operator, at in self._saves():
-            *_, base = views = list(self._bases((*operator.inputs, *operator.outputs)[at]))
+            views = list(self._bases((*operator.inputs, *operator.outputs)[at]))
+            base = views[-1]
             if base in self._graph.parameter_names:
                 weights.update(views)
             elif base in self._graph.staged:
                 saved = activations.setdefault(base, SavedTensor(self._costs.sizes.bytes(base)))
                 saved.savers.append(endpoints[operator][at])
                 if any(map(is_kept_split, endpoints[operator][at].types)):
-                    saved.split_bytes = saved.whole_bytes / self._costs.model_axis.ranks
+                    saved.split_bytes = saved.whole_bytes / self._costs.tp
         return list(activations.values()), weights
 
     def _saves(self) -> Iterator[tuple[Operator, int]]:
@@ -148,4 +144,4 @@ class _Builder:
             return {}
         if [*self._bases(value)][-1] in graph.parameter_names:
             return {}
-        return {kind: self._costs.local_bytes(value, kind) for pair in edge.conversions for kind in pair}
+        return {kind: self._costs.local(value, kind).bytes for pair in edge.conversions for kind in pair}

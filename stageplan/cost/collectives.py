@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from stageplan.cluster.cluster import Cluster
 from stageplan.sharding.types import Move
 
-NETWORK_EFFICIENCY = 0.9  # of the nominal rate, for large messages
+NETWORK_EFFICIENCY = 0.9
+"""Of a node's nominal rate, for large messages. Congestion beyond a node's own adapters is not modelled."""
 SEND = "send"
 _COLLECTIVES = tuple(move.value for move in Move if move.communicates)
 

@@ -5,24 +5,29 @@ Choices are numbered inputs first, then outputs, then operators. `picks` name on
 """
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from stageplan.cost.cost import Cost, least, most, total
+from stageplan.cost.cost import Cost, stacked
 from stageplan.ir.values import Value
 from stageplan.sharding.types import ShardType, is_kept_split
 
-Issued = tuple[str, str, int]
-"""A collective's phase, its kind and the bytes of its whole tensor."""
+
+class Issued(NamedTuple):
+    """A collective, with the fields that it has in a plan."""
+
+    phase: str
+    kind: str
+    bytes: int
 
 
 class Option(NamedTuple):
     name: str
-    cost: Cost = Cost()
+    cost: Cost
     workspace_bytes: float = 0
     """What the operator needs only while it runs, besides its inputs and outputs."""
     collectives: tuple[Issued, ...] = ()
@@ -123,7 +128,8 @@ class CostGraph:
                 if savers := [place(end) for end in saved.savers if end.is_split_under(picks) == is_split]:
                     newly_saved[min(savers)] += saved.bytes_if(is_split)
         for edge in self.edges:
-            made, targets = edge.source.type_under(picks), [(end.type_under(picks), place(end)) for end in edge.targets]
+            made = edge.source.type_under(picks)
+            targets = [(end.type_under(picks), place(end)) for end in edge.targets]
             in_use[place(edge.source) : max(at for _, at in targets) + 1] += edge.live_bytes.get(made, 0)
             for used in {kind for kind, _ in targets} - {made}:
                 users = [at for kind, at in targets if kind == used]
@@ -138,12 +144,17 @@ class CostGraph:
     def least(self) -> Cost:
         """A lower bound in each term, whatever is picked."""
         kept = sum(saved.split_bytes or saved.whole_bytes for saved in self.saved_tensors)
-        return total([Cost(saved=kept), *(least(option.cost for option in choice) for choice in self.choices)])
+        return Cost(Cost(saved=kept).terms + sum(_terms(choice).min(1) for choice in self.choices))
 
     @cached_property
     def most(self) -> Cost:
         """An upper bound in each term."""
         kept = sum(saved.split_bytes + saved.whole_bytes for saved in self.saved_tensors)
-        choices = [most(option.cost for option in choice) for choice in self.choices]
-        edges = [most(option.cost for option in e.conversions.values()).times(len(e.targets)) for e in self.edges]
-        return total([Cost(saved=kept), *choices, *edges])
+        choices = sum(_terms(choice).max(1) for choice in self.choices)
+        edges = sum(_terms(edge.conversions.values()).max(1, initial=0) * len(edge.targets) for edge in self.edges)
+        return Cost(Cost(saved=kept).terms + choices + edges)
+
+
+def _terms(options: Iterable[Option]) -> np.ndarray:
+    """(term, option)"""
+    return stacked(option.cost for option in options).terms

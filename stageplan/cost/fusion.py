@@ -53,5 +53,6 @@ class Fusion:
             if (maker := self._maker(user.inputs[at])) is None:
                 yield user, at
             else:
-                pending += (new := [(maker, n) for n in range(len(maker.inputs)) if (maker, n) not in seen])
+                new = [(maker, n) for n in range(len(maker.inputs)) if (maker, n) not in seen]
+                pending += new
                 seen.update(new)

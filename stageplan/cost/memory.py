@@ -14,7 +14,6 @@ import numpy as np
 
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.sends import CutBytes
-from stageplan.plan.layout import RECOMPUTE
 from stageplan.plan.plan import Memory
 from stageplan.plan.timeline import Moments
 
@@ -48,14 +47,6 @@ class StageCosts:
     has_all_to_all: bool
 
     @cached_property
-    def recompute_seconds(self) -> dict[str, list[float]]:
-        return {level: self.blocks.recompute_seconds(level).tolist() for level in RECOMPUTE}
-
-    @cached_property
-    def kept_bytes(self) -> dict[str, np.ndarray]:
-        return {level: self.blocks.kept_bytes(level) for level in RECOMPUTE}
-
-    @cached_property
     def fsdp_bytes(self) -> _FsdpBytes:
         blocks = self.blocks
         prefetched = np.append(0, blocks.zero3_weights)[:-1]
@@ -68,11 +59,21 @@ class StageCosts:
     @cached_property
     def edge(self) -> Cost:
         """Of the first block and the shared parameters. Their weights are needed first, and their gradients last."""
-        return Cost(*(float(each[:1].sum()) + fixed for each, fixed in zip(self.blocks, self.fixed)))
+        return Cost(self.blocks.terms[:, :1].sum(1)) + self.fixed
 
     @cached_property
     def total(self) -> Cost:
-        return Cost(*(float(each.sum()) + fixed for each, fixed in zip(self.blocks, self.fixed)))
+        return Cost(self.blocks.terms.sum(1)) + self.fixed
+
+
+class Recomputation(NamedTuple):
+    """Of one stage."""
+
+    levels: Sequence[str]
+    """For each block."""
+    seconds: float
+    deferrable_seconds: float
+    """The weights' half of the backward, in the blocks that are not recomputed."""
 
 
 def fit(
@@ -83,24 +84,32 @@ def fit(
     update_bytes: float,
     defers: bool,
     limit_bytes: float,
-) -> tuple[list[np.ndarray], Memory]:
+) -> tuple[list[Recomputation], Memory]:
     """The cheapest mix that fits, stage by stage, and its memory. If none fits, it is the one that needs least.
 
     `update_bytes` is what the optimizer needs once the activations are gone.
     """
-    resident, sizes = total(stage.total for stage in stages), [len(stage.peak_bytes) for stage in stages]
-    room_bytes = limit_bytes - resident.resident - buffer_bytes - len(Memory.model_fields)  # each kind is rounded up
-    mixes = np.zeros((1, sum(sizes)), int)
+    whole = total(stage.total for stage in stages)
+    block_counts = [len(stage.peak_bytes) for stage in stages]
+    free_bytes = limit_bytes - whole.resident - buffer_bytes - len(Memory.model_fields)  # each kind is rounded up
+    mixes = np.zeros((1, sum(block_counts)), int)
     activations, workspace = _at_fullest_moment(stages, moments, levels, mixes, defers)
-    if activations[0] + workspace[0] > room_bytes and len(levels) > 1:
-        seconds = np.hstack([[stage.recompute_seconds[level] for level in levels] for stage in stages])
-        kept_bytes = np.hstack([[stage.kept_bytes[level] for level in levels] for stage in stages])
-        mixes = _cheapest_mixes(seconds, kept_bytes, np.repeat(moments.most_in_flight.clip(0.5), sizes))
+    if activations[0] + workspace[0] > free_bytes and len(levels) > 1:
+        seconds = np.hstack([[stage.blocks.recompute_seconds(level) for level in levels] for stage in stages])
+        kept_bytes = np.hstack([[stage.blocks.kept_bytes(level) for level in levels] for stage in stages])
+        mixes = _cheapest_mixes(seconds, kept_bytes, np.repeat(moments.most_in_flight.clip(0.5), block_counts))
         activations, workspace = _at_fullest_moment(stages, moments, levels, mixes, defers)
-    fits = activations + workspace <= room_bytes
+    fits = activations + workspace <= free_bytes
     best = fits.argmax() if fits.any() else (activations + workspace).argmin()
-    memory = _by_kind(resident, activations[best], workspace[best], buffer_bytes, update_bytes)
-    return _by_stage(stages, mixes[best]), memory
+    memory = _by_kind(whole, activations[best], workspace[best], buffer_bytes, update_bytes)
+    chosen = zip(stages, _by_stage(stages, mixes[best]))
+    return [_recomputation(stage.blocks, [levels[at] for at in mix.tolist()]) for stage, mix in chosen], memory
+
+
+def _recomputation(blocks: Cost, levels: Sequence[str]) -> Recomputation:
+    seconds = sum(blocks.recompute_seconds(level)[at] for at, level in enumerate(levels) if level != "none")
+    deferrable = sum(weight for weight, level in zip(blocks.weight.tolist(), levels) if level == "none")
+    return Recomputation(levels, seconds, deferrable)
 
 
 def _by_stage(stages: Sequence[StageCosts], mixes: np.ndarray) -> list[np.ndarray]:
@@ -114,7 +123,9 @@ def _cheapest_mixes(seconds: np.ndarray, kept_bytes: np.ndarray, in_flight: np.n
     `seconds` and `kept_bytes` are (level, block). `in_flight` has each block's microbatches.
     """
     levels, blocks = seconds.shape
-    current, rate, moves = np.zeros(blocks, int), np.zeros(blocks), []
+    current = np.zeros(blocks, int)  # each block's level
+    rate = np.zeros(blocks)  # the seconds per byte of its latest move, which never falls
+    moves = []
     for _ in range(levels - 1):
         freed = (kept_bytes[current, range(blocks)] - kept_bytes) * in_flight
         rates = np.where(freed > 0, (seconds - seconds[current, range(blocks)]) / np.maximum(freed, 1e-9), np.inf)
@@ -123,8 +134,8 @@ def _cheapest_mixes(seconds: np.ndarray, kept_bytes: np.ndarray, in_flight: np.n
         current = np.where(np.isfinite(rate), best, current)
     mixes = np.zeros((len(moves) + 1, blocks), int)
     # Of equal blocks the earlier go first: by the time they are recomputed, the later ones have been freed.
-    for step, (_, block, level) in enumerate(sorted(moves), 1):
-        mixes[step:, block] = level
+    for first_mix, (_, block, level) in enumerate(sorted(moves), 1):
+        mixes[first_mix:, block] = level
     return mixes
 
 
@@ -143,15 +154,15 @@ class _StageBytes(NamedTuple):
 
 def _stage_bytes(stage: StageCosts, levels: Sequence[str], mixes: np.ndarray, defers: bool) -> _StageBytes:
     blocks, fsdp = stage.blocks, stage.fsdp_bytes
-    kept = np.array([stage.kept_bytes[level] for level in levels])[mixes, np.arange(mixes.shape[1])]  # (mix, block)
+    by_level = np.array([blocks.kept_bytes(level) for level in levels])  # (level, block)
+    kept = by_level[mixes, np.arange(mixes.shape[1])]  # (mix, block)
     is_recomputed = np.array([level != "none" for level in levels])[mixes]
     deferred = np.where(is_recomputed, 0, blocks.deferred if defers else 0)
 
     # When a block's backward runs, what it and the later blocks kept is gone, and what the later ones deferred is new.
     change = _from_here_on(deferred - kept) - deferred
-    computing = np.maximum(stage.peak_bytes, deferred) + np.where(
-        is_recomputed, blocks.checkpoint + blocks.regathered, 0
-    )
+    held_to_recompute = np.where(is_recomputed, blocks.checkpoint + blocks.regathered, 0)
+    computing = np.maximum(stage.peak_bytes, deferred) + held_to_recompute
     backward = np.maximum(computing + fsdp.computing, fsdp.reducing) + change
     first_backward = np.maximum(backward, blocks.accumulated + change) + fsdp.allocated
 

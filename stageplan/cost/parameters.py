@@ -1,11 +1,12 @@
 """What a parameter costs to hold, gather, reduce and update, at each level of ZeRO (arXiv 1910.02054)."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
-from stageplan.cost.kernels import memory_seconds
+from stageplan.cost.pricing import memory_seconds
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardType
 
 _ADAM_STATES = 2
@@ -48,7 +49,7 @@ class ParameterCosts:
         """
         shard_bytes = elements * size.stored / self.shards.ranks
         weight_bytes = elements * size.compute
-        cost = self._weight_cost(weight_bytes, size.compute != size.stored, is_shared)._replace(parameters=shard_bytes)
+        cost = self._weight_cost(weight_bytes, size.compute != size.stored, is_shared) + Cost(parameters=shard_bytes)
         if not is_trained:
             return cost
 
@@ -56,8 +57,8 @@ class ParameterCosts:
         summed_shard_bytes = summed_bytes / self.shards.ranks
         update_rate = (device.update_gbytes_per_second or device.memory_gbytes_per_second / _ADAM_PASSES) * 1e9
         over_model_axis = {REPLICATED: Move.ALL_REDUCE, INVARIANT: Move.ALL_GATHER}.get(shard_type)
-        cost = cost._replace(
-            late_sums=self.model_axis.transfer_seconds(over_model_axis, summed_shard_bytes) if over_model_axis else 0.0,
+        cost += Cost(
+            late_sums=self.model_axis.transfer_seconds(over_model_axis, summed_shard_bytes) if over_model_axis else 0,
             update=(self._host_seconds + shard_bytes / update_rate) / self.steps_per_update,
             gradients=shard_bytes,
             optimizer=_ADAM_STATES * shard_bytes,
@@ -69,29 +70,25 @@ class ParameterCosts:
         accumulate = memory_seconds(device, weight_bytes + 2 * summed_bytes)  # a microbatch's gradient to the others'
         if self.zero == 0:
             cast_bytes = summed_bytes if size.summed != size.stored else 0
-            return cost._replace(backward=accumulate, early_sums=over_replicas, gathered=cost.gathered + cast_bytes)
+            return cost + Cost(backward=accumulate, early_sums=over_replicas, gathered=cast_bytes)
 
         reduce = self.shards.transfer_seconds(Move.REDUCE_SCATTER, summed_bytes)
         pack = self._host_seconds + memory_seconds(device, weight_bytes + summed_bytes + 3 * shard_bytes)
-        cost = cost._replace(late_sums=cost.late_sums + over_replicas, flat_gradients=summed_bytes)
+        cost += Cost(late_sums=over_replicas, flat_gradients=summed_bytes)
         if self.zero == 1:
-            return cost._replace(
-                backward=accumulate,
-                early_sums=reduce + pack,
-                gathered=cost.gathered + summed_bytes,
-                accumulated=summed_bytes,
-            )
+            whole_gradient = Cost(gathered=summed_bytes, accumulated=summed_bytes)
+            return cost + whole_gradient + Cost(backward=accumulate, early_sums=reduce + pack)
         # A shared parameter's gradient stays whole until its first user's backward.
-        gathered = cost.gathered + weight_bytes if is_shared else cost.gathered
-        return cost._replace(backward=cost.backward + pack, traffic=cost.traffic + reduce, gathered=gathered)
+        return cost + Cost(backward=pack, traffic=reduce, gathered=weight_bytes if is_shared else 0)
 
     def whole_for_a_step(self, size: ElementBytes, elements: int) -> Cost:
         """What it adds to a split parameter's cost to gather all its `elements` once, and scatter their gradient."""
         weight_bytes, summed_bytes, ranks = elements * size.compute, elements * size.summed, self.model_axis.ranks
 
         def over_both_axes(move: Move, whole_bytes: float) -> float:
-            groups = [(self.model_axis, whole_bytes), *([(self.shards, whole_bytes / ranks)] if self.zero else [])]
-            moving = sum(group.seconds(move, group_bytes) for group, group_bytes in groups)
+            moving = self.model_axis.seconds(move, whole_bytes)
+            if self.zero:
+                moving += self.shards.seconds(move, whole_bytes / ranks)
             return moving + memory_seconds(self.device, 2 * whole_bytes) + self._host_seconds
 
         return Cost(
@@ -111,13 +108,14 @@ class ParameterCosts:
             return Cost(first_gather=gather + unpack, gathered=weight_bytes)
         if is_shared:
             return Cost(forward=unpack, traffic=gather, gathered=weight_bytes)
-        again = self.has_backward
-        return Cost(forward=unpack, backward=unpack * again, traffic=gather * (1 + again), zero3_weights=weight_bytes)
+        cost = Cost(forward=unpack, traffic=gather, zero3_weights=weight_bytes)
+        return cost + Cost(backward=unpack, traffic=gather) if self.has_backward else cost
 
     @property
     def _host_seconds(self) -> float:
         return self.device.host_microseconds * 1e-6
 
+    @cached_property
     def block_cost(self) -> Cost:
         """The start-up time of a block's collectives on the data axis."""
         gather, reduce = map(self.shards.startup_seconds, (Move.ALL_GATHER, Move.REDUCE_SCATTER))

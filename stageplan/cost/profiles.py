@@ -3,19 +3,22 @@
 import functools
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from stageplan.caching import cached_method
 from stageplan.cluster.cluster import Device
 from stageplan.ir.blocks import Block, describe_call
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region, Site
+from stageplan.ir.region import Region
 from stageplan.ir.traits import SDPA, Trait, traits_of
 from stageplan.ir.values import BATCH_ROWS, ROWS, Sizes
+from stageplan.ir.work import Site
 from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel
 from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id
 
@@ -47,21 +50,18 @@ class Profiles:
     def __init__(self, graph: Graph, sizes: Sizes, device: Device) -> None:
         self._graph, self._sizes, self._device = graph, sizes, device
         self._equals: dict[str, Operator] = {}
-        self.first_equal, self._profiler = functools.cache(self._find_equal), functools.cache(self._make_profiler)
 
-    def _find_equal(self, operator: Operator) -> Operator:
+    @cached_method
+    def first_equal(self, operator: Operator) -> Operator:
         """One operator stands for all with the same call, shapes and need of gradients."""
         needs = self._graph.differentiable
         tensors = {v: (v.shape, v.dtype, v in needs) for v in (*operator.inputs, *operator.outputs)}
         key = repr((describe_call(operator, tensors), [tensors[value] for value in operator.outputs]))
         return self._equals.setdefault(key, operator)
 
-    def _needing_gradients(self, operator: Operator) -> list[bool]:
-        needs = self._graph.differentiable
-        return [value in needs and not needs.isdisjoint(operator.outputs) for value in operator.inputs]
-
-    def _make_profiler(self, operator: Operator) -> Callable[[int], Profile]:
-        return profiler(operator, self._needing_gradients(operator), self._sizes, self._device)
+    @cached_method
+    def _profiler(self, operator: Operator) -> Callable[[int], Profile]:
+        return profiler(operator, _needing_gradients(self._graph, operator), self._sizes, self._device)
 
     def of(self, operator: Operator, rows: int) -> Profile:
         return self._profiler(self.first_equal(operator))(rows)
@@ -69,19 +69,26 @@ class Profiles:
     def model_flops(self, blocks: Iterable[Block]) -> float:
         """Of a step on the whole batch, as the MFU counts them (arXiv 2204.02311): nothing is computed twice."""
         rows, flops = self._sizes(BATCH_ROWS), 0.0
-        kinds: dict[object, list[Block]] = {}
-        for block in blocks:
-            kinds.setdefault(block.kind, []).append(block)
-        for equal in kinds.values():
-            for operator in equal[0].operators:
+        firsts: dict[str, Block] = {}
+        for block, count in Counter(firsts.setdefault(block.kind, block) for block in blocks).items():
+            for operator in block.operators:
                 if operator.name == SDPA:
-                    needs = self._needing_gradients(operator)
+                    needs = _needing_gradients(self._graph, operator)
                     forward = _fused_attention(None, operator, needs, self._sizes.with_rows(rows)).forward_flops
-                    flops += len(equal) * forward * (3 if any(needs) else 1)
+                    flops += count * forward * (3 if any(needs) else 1)
                 elif not operator.is_view:
                     profile = self.of(operator, rows)
-                    flops += len(equal) * (profile.forward_flops + profile.backward_flops)
+                    flops += count * (profile.forward_flops + profile.backward_flops)
         return flops
+
+
+def _needing_gradients(graph: Graph, operator: Operator) -> list[bool]:
+    needs = graph.differentiable
+    return [value in needs and not needs.isdisjoint(operator.outputs) for value in operator.inputs]
+
+
+def trained_operands(graph: Graph, operator: Operator) -> set[str]:
+    return {name for (name, _), needs in zip(operator.operands, _needing_gradients(graph, operator)) if needs}
 
 
 def profiler(
@@ -138,9 +145,8 @@ class _Traffic(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        given, results = (
-            [leaf for leaf in pytree.tree_leaves(each) if isinstance(leaf, torch.Tensor)] for each in (args, result)
-        )
+        given = [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, torch.Tensor)]
+        results = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         known = set(map(storage_id, given))
         made = [tensor.untyped_storage() for tensor in results if storage_id(tensor) not in known]
         if made or (not func.is_view and Trait.ELEMENTWISE in traits_of(func)):
@@ -199,7 +205,7 @@ def _fused_attention(
 ) -> Profile:
     """On meta tensors attention keeps its square of scores, which a fused kernel does not.
 
-    The copies that the kernel is given depend on the strategy, so they are left to `regions/attention/copies.py`.
+    The copies that the kernel is given depend on the strategy, so they are left to `cost/local_call.py`.
     """
     query, key, value = (sizes.shape(operator.args[name]) for name in ("query", "key", "value"))
     queries = math.prod(query[:-1])

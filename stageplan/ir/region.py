@@ -1,12 +1,13 @@
 """What the target of a region's operator tells the search and the lowering. It states its work as plain numbers."""
 
 import abc
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from collections.abc import Collection, Sequence
+from typing import Any, ClassVar
 
 from stageplan.ir.operator import Operator
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import Sizes, Value
+from stageplan.ir.work import Site, Work
 
 CONTEXT_AXIS = "<context axis>"
 """An argument that stands for the rank's place on the context axis, as a device stands for the rank's own."""
@@ -15,68 +16,6 @@ DATA_AXIS = "<data axis>"
 EXPERT_AXIS = "<expert axis>"
 ROUTING_TALLY = "<routing tally>"
 """The tensor in which the rank adds up how evenly its routers choose."""
-
-
-class Site(NamedTuple):
-    """One rank's share of a region, under one strategy."""
-
-    operator: Operator
-    sizes: Sizes
-    shapes: Mapping[str, tuple[int, ...]]
-    """Of the operands, by name."""
-    trained: Collection[str]
-    """The operands that get a gradient."""
-    variant: str = ""
-    on_cpu: bool = False
-    is_compiled: bool = False
-    has_grouped_kernel: bool = False
-
-
-class Kernels(NamedTuple):
-    """Kernels of one kind, with the arithmetic and the memory traffic of them all."""
-
-    launches: float = 1
-    flops: float = 0
-    moved_bytes: float = 0
-    result: tuple[int, ...] = ()
-    """The shape that each gives, if they are matrix products."""
-    is_attention: bool = False
-
-
-AxisName = Literal["context", "expert", "data"]
-
-
-class Exchange(NamedTuple):
-    """A collective on another axis than the model axis."""
-
-    kind: str
-    whole_bytes: int
-    axis: AxisName = "context"
-    is_overlapped: bool = False
-    """Whether it runs beside the region's products."""
-
-
-class Wait(NamedTuple):
-    """The host waits for a result of the device's."""
-
-
-Step = Kernels | Exchange | Wait
-
-
-class Work(NamedTuple):
-    forward: Sequence[Step]
-    backward: Sequence[Step] = ()
-    deferred: Sequence[Kernels] = ()
-    """More of the backward, which a zero-bubble schedule can put off."""
-    deferred_bytes: float = 0
-    """What is kept until then."""
-    saved_bytes: float = 0
-    """What backward needs, besides the operator's own inputs and outputs."""
-    kept_bytes: float = 0
-    """What selective recomputation keeps."""
-    temporary_bytes: float = 0
-    is_kept_whole: bool = False
-    """Whether selective recomputation repeats nothing of it. Otherwise it repeats all but the products."""
 
 
 class Region(abc.ABC):
@@ -118,4 +57,4 @@ class Region(abc.ABC):
         return 0, 0
 
     def work(self, site: Site) -> Work:
-        return Work(())
+        return Work()

@@ -15,7 +15,7 @@ from stageplan.ir.deferral import deferrable_weight
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, unbind
 from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, EXPERT_AXIS, ROUTING_TALLY, Region
-from stageplan.ir.traits import SDPA, Trait
+from stageplan.ir.traits import SDPA
 from stageplan.ir.values import CONTEXT_RANKS, ROWS, Size, Sizes, Value, symbols_in
 from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
@@ -239,7 +239,7 @@ class _Writer:
             function = attention_on(context.device, operator, context.sizes, function)
         if context.choices and operator.is_a("topk"):
             function = context.choices.topk
-        if context.selective and operator.is_a(Trait.PRODUCT):
+        if context.selective and operator.is_a(*context.selective.traits):
             function = functools.partial(context.selective.keeping, function)
         return function
 

@@ -27,7 +27,7 @@ class KeptChoices:
             kept.append(_choose(*arguments))
             return kept[-1]
 
-        first, again = inner() if inner else (contextlib.nullcontext(),) * 2
+        first, again = inner() if inner else (contextlib.nullcontext(), contextlib.nullcontext())
         return self._using(record, first), self._using(lambda *_: kept.popleft(), again)
 
     @contextlib.contextmanager

@@ -1,5 +1,6 @@
-"""What selective recomputation keeps: the results of the kernels behind a block's products and attention."""
+"""What a recomputed block keeps besides its inputs: the results of the kernels behind the products of its level."""
 
+import itertools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,49 +8,44 @@ from typing import Any
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from stageplan.ir.operator import aten
+from stageplan.ir.traits import Trait
+from stageplan.plan.recomputation import KEPT_TRAITS
 from stageplan.regions.attention.kernel import attend
 from stageplan.regions.experts.kernel import run_experts
 from stageplan.regions.head.kernel import statistics_in_tiles
 from stageplan.torch_internals import overload_of
 
-_PRODUCT_KERNELS = frozenset(
-    operator.default
-    for operator in (
-        aten.mm,
-        aten.addmm,
-        aten.bmm,
-        aten.baddbmm,
-        aten.convolution,
-        aten._grouped_mm,
-        aten._scaled_dot_product_flash_attention,
-        aten._scaled_dot_product_flash_attention_for_cpu,
-        aten._scaled_dot_product_efficient_attention,
-        aten._scaled_dot_product_cudnn_attention,
-    )
-) | {overload_of(attend), overload_of(statistics_in_tiles), overload_of(run_experts)}
-
+_KERNELS: dict[Trait, list[Any]] = {
+    Trait.MATRIX_PRODUCT: [each.default for each in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._grouped_mm)],
+    Trait.CONVOLUTION: [aten.convolution.default],
+    Trait.ATTENTION: [
+        aten._scaled_dot_product_flash_attention.default,
+        aten._scaled_dot_product_flash_attention_for_cpu.default,
+        aten._scaled_dot_product_efficient_attention.default,
+        aten._scaled_dot_product_cudnn_attention.default,
+        overload_of(attend),
+    ],
+    Trait.ROUTED: [overload_of(run_experts)],
+}
+"""The traits that a level can keep, each with the kernels that its operators come down to."""
+_KERNELS[Trait.PRODUCT] = [*itertools.chain(*_KERNELS.values()), overload_of(statistics_in_tiles)]
 
 Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]
 """For the forward pass, and for its recomputation."""
 
 
-def keep_all_products() -> Contexts:
-    """For a compiled block, in which nothing is overwritten. It keeps a router's choices too."""
-    return create_selective_checkpoint_contexts([*_PRODUCT_KERNELS, aten.topk.default])
-
-
-def keep_choices() -> Contexts:
-    """For a compiled block, whose backward would otherwise choose again, with other rounding."""
-    return create_selective_checkpoint_contexts([aten.topk.default])
-
-
 class SelectiveCheckpoint:
-    """Leaves out the products inside other operators. A GRU or a Function may go on to overwrite their results."""
-
-    def __init__(self) -> None:
+    def __init__(self, level: str) -> None:
+        self.traits = [Trait[name] for name in sorted(KEPT_TRAITS[level])]
+        self._kernels = [kernel for trait in self.traits for kernel in _KERNELS[trait]]
         self._is_keeping = False
 
+    def for_one_graph(self) -> Callable[[], Contexts]:
+        """In a compiled block nothing is overwritten. Its backward would choose experts again, with other rounding."""
+        return lambda: create_selective_checkpoint_contexts([*self._kernels, aten.topk.default])
+
     def keeping(self, product: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs an operator that has one of the traits."""
         self._is_keeping = True
         try:
             return product(*args, **kwargs)
@@ -57,10 +53,9 @@ class SelectiveCheckpoint:
             self._is_keeping = False
 
     def contexts(self) -> Contexts:
-        return create_selective_checkpoint_contexts(
-            lambda context, kernel, *_, **__: _policy(context, kernel if self._is_keeping else None)
-        )
+        return create_selective_checkpoint_contexts(self._policy)
 
-
-def _policy(_: object, kernel: object, *args: object, **kwargs: object) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if kernel in _PRODUCT_KERNELS else CheckpointPolicy.PREFER_RECOMPUTE
+    def _policy(self, _: object, kernel: object, *args: object, **kwargs: object) -> CheckpointPolicy:
+        """Leaves out the products inside other operators. A GRU or a Function may go on to overwrite their results."""
+        is_kept = self._is_keeping and kernel in _KERNELS[Trait.PRODUCT]
+        return CheckpointPolicy.MUST_SAVE if is_kept else CheckpointPolicy.PREFER_RECOMPUTE

@@ -5,34 +5,15 @@ import os
 import warnings
 from pathlib import Path
 
-from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
-from stageplan.plan.layout import Layout
-from stageplan.plan.plan import FORMAT_VERSION, Plan, Subject
+from stageplan.plan.plan import FORMAT_VERSION, Plan
 from stageplan.version import __version__
 
 
 class CacheEntry:
-    def __init__(
-        self,
-        folder: str | os.PathLike[str] | None,
-        subject: Subject,
-        cluster: Cluster,
-        layout: Layout,
-        stored_as: object,
-        trials: int,
-    ) -> None:
-        """Without a folder it keeps nothing. How parameters are `stored_as` changes their cost, not the graph."""
-        parts = (
-            FORMAT_VERSION,
-            __version__,
-            subject.model_dump_json(),
-            cluster.model_dump_json(),
-            layout,
-            stored_as,
-            trials,
-        )
-        name = f"{hashlib.sha256(repr(parts).encode()).hexdigest()[:32]}.json"
+    def __init__(self, folder: str | os.PathLike[str] | None, *key: object) -> None:
+        """Without a folder it keeps nothing. Each part of the key has a `repr` that says all about it."""
+        name = hashlib.sha256(repr((FORMAT_VERSION, __version__, key)).encode()).hexdigest()[:32] + ".json"
         self._path = None if folder is None else Path(folder).expanduser() / name
 
     def read(self) -> Plan | None:

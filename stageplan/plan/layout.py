@@ -8,10 +8,10 @@ from typing import Any
 
 from stageplan.errors import LayoutError
 from stageplan.limits import MOST_MICROBATCHES
+from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES, Schedule
 
 ZERO_LEVELS = (0, 1, 2, 3)
-RECOMPUTE = ("none", "selective", "full")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Layout:
             widths = getattr(self, name)
             valid = _is_count(widths) or (isinstance(widths, list) and widths and all(map(_is_count, widths)))
             self._require(name, valid, "a positive whole number, or a list of one per submesh")
-        for name, choices in (("schedule", SCHEDULES), ("zero", ZERO_LEVELS), ("recompute", RECOMPUTE)):
+        for name, choices in (("schedule", SCHEDULES), ("zero", ZERO_LEVELS), ("recompute", recompute_levels())):
             valid = getattr(self, name) in choices and not isinstance(getattr(self, name), float)
             self._require(name, valid, f"one of {', '.join(map(repr, choices))}")
         names = isinstance(self.cuts, list) and all(isinstance(cut, str) for cut in self.cuts)

@@ -1,6 +1,6 @@
 """Whether a given plan is for this model, this job and these options."""
 
-from stageplan.cluster.cluster import Cluster, preset_names
+from stageplan.cluster.cluster import Cluster
 from stageplan.errors import PlanMismatch
 from stageplan.plan.layout import Layout, one_or_each
 from stageplan.plan.plan import Plan, Subject
@@ -32,27 +32,21 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
         return f"The plan is for compile={planned.compile}, not {subject.compile}"
     if planned.batch_dims != subject.batch_dims:
         return f"The plan's batch_dims are {planned.batch_dims}, not {subject.batch_dims}"
-    if cluster is not None and _as_planned(cluster, plan) != plan.cluster and cluster != _with_retuned_preset(plan):
-        fields = [name for name in Cluster.model_fields if getattr(cluster, name) != getattr(plan.cluster, name)]
+    if cluster is not None and (fields := _cluster_differences(plan, cluster)):
         return f"The plan is for a cluster that differs from the given one in {', '.join(fields)}"
-    for name, pin in (({"cp": 1} if layout.dp or layout.tp else {}) | layout.pins()).items():
+    implied = {"cp": 1} if layout.dp or layout.tp else {}
+    for name, pin in (implied | layout.pins()).items():
         chosen = getattr(plan.layout, name)
         if chosen != (one_or_each(pin) if name in ("dp", "tp") and isinstance(pin, list) else pin):
             return f"The plan has {name}={chosen!r}, but the layout pins {name}={pin!r}"
     return None
 
 
-def _as_planned(cluster: Cluster, plan: Plan) -> Cluster:
-    """Plans before format 5 do not say whether the device has the grouped kernel. A second model has less memory."""
-    planned = plan.cluster.device
-    share = min(planned.usable_share, cluster.device.usable_share)
-    device = cluster.device.model_copy(update={"has_grouped_kernel": planned.has_grouped_kernel, "usable_share": share})
-    return cluster.model_copy(update={"device": device})
-
-
-def _with_retuned_preset(plan: Plan) -> Cluster | None:
-    """The presets had other speeds before plan format 3."""
-    if plan.work or (cluster := plan.cluster).name not in preset_names():
-        return None
-    sizes = cluster.nodes, cluster.devices_per_node, cluster.device.memory_gib, cluster.inter_node.gbit_per_node
-    return Cluster.preset(cluster.name, *sizes)
+def _cluster_differences(plan: Plan, given: Cluster) -> list[str]:
+    planned = plan.cluster
+    if plan.is_for_preset and given == planned.as_preset():
+        return []
+    # A plan may leave memory to other models. And its experts run with whichever kernel the device turns out to have.
+    usable_share = min(planned.device.usable_share, given.device.usable_share)
+    given = given.with_device(usable_share=usable_share, has_grouped_kernel=planned.device.has_grouped_kernel)
+    return [name for name in Cluster.model_fields if getattr(given, name) != getattr(planned, name)]

@@ -4,18 +4,21 @@ A plan's lasting part names modules and parameters: its stages, their meshes and
 placement. That serves every graph of the model. Its shardings hold for the one graph whose fingerprint it records.
 """
 
+import contextlib
 import json
 import math
 import os
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
-from stageplan.cluster.cluster import Cluster
+from stageplan.cluster.cluster import Cluster, Record
 from stageplan.errors import InputError, LayoutError, name_fields
 from stageplan.files import write_text
 from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
+from stageplan.plan.migration import migrate
+from stageplan.plan.recomputation import recompute_levels
 
 FORMAT_VERSION = 6
 
@@ -24,18 +27,14 @@ _Count = Annotated[int, Field(gt=0)]
 _Dtype = Literal["float16", "bfloat16", "float32", "float64"] | None
 
 
-class _Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-class Collective(_Record):
+class Collective(Record):
     phase: Literal["forward", "backward"]
     kind: str
     bytes: int
     """Of the whole tensor."""
 
 
-class Sharding(_Record):
+class Sharding(Record):
     """How equal blocks run on the model axis."""
 
     inputs: list[_ShardType]
@@ -46,28 +45,29 @@ class Sharding(_Record):
     """What one block issues for one microbatch, as priced. Recomputation repeats the forward ones."""
 
 
-class BlockPlan(_Record):
+class BlockPlan(Record):
     name: str
     """The module, or else the parameter, at which the block begins."""
     sharding: Annotated[int, Field(ge=0)]
     """Its place in the stage's `shardings`."""
-    recompute: bool
-    selective: bool = False
-    """Whether recomputation keeps what matrix products and attention give."""
+    level: str
+    """Of recomputation, as `Layout.recompute` names it."""
 
-    @property
-    def level(self) -> str:
-        """As `Layout.recompute` names it."""
-        return "none" if not self.recompute else "selective" if self.selective else "full"
+    @field_validator("level")
+    @classmethod
+    def _check_level(cls, level: str) -> str:
+        if level not in recompute_levels():
+            raise ValueError(f"must be one of {', '.join(recompute_levels())}")
+        return level
 
 
-class Time(_Record):
+class Time(Record):
     """Predicted seconds of one step that a stage keeps its devices busy."""
 
     computation: float
-    recomputation: float
-    model_axis: float
-    data_axis: float
+    recomputation: float = 0.0
+    model_axis: float = 0.0
+    data_axis: float = 0.0
     """The part of its traffic that computation does not hide."""
     optimizer: float
     context_axis: float = 0.0
@@ -75,8 +75,12 @@ class Time(_Record):
     first_pass: float = 0.0
     """The extra forward pass that a loss needs if its rows interact."""
 
+    @property
+    def total(self) -> float:
+        return sum(vars(self).values())
 
-class Memory(_Record):
+
+class Memory(Record):
     """Predicted bytes on a stage's fullest device at the step's peak, with the other stages that it holds."""
 
     parameters: int
@@ -92,20 +96,9 @@ class Memory(_Record):
         return sum(vars(self).values())
 
 
-class Stage(_Record):
-    ranks: list[int]
-    dp: _Count
-    tp: _Count
-    cp: _Count = 1
-    ep: _Count = 1
-    parameters: dict[str, Annotated[int, Field(ge=0)] | None]
-    """Name → the dimension split on the model axis, or `None`. A tied parameter may stand in several stages."""
-    divided: list[str] = []
-    """Those of which each of `ep` ranks holds its own experts."""
-    blocks: list[BlockPlan]
-    shardings: list[Sharding]
-    received: list[_ShardType]
-    """The type in which each value arrives from the stage before."""
+class StageSeconds(Record):
+    """What the simulation of a schedule needs to know of a stage."""
+
     forward_seconds: float
     """Of one microbatch, as is `backward_seconds`."""
     backward_seconds: float
@@ -117,8 +110,23 @@ class Stage(_Record):
     """What is paid once a step: gradient sums, the gather of ZeRO-1 and ZeRO-2, and the optimizer."""
     opening_seconds: float = 0.0
     """The part of `update_seconds` that comes before the first forward."""
-    time: Time | None = None
-    """Plans of format 1 have none."""
+
+
+class Stage(StageSeconds):
+    ranks: list[int]
+    dp: _Count
+    tp: _Count
+    cp: _Count = 1
+    ep: _Count = 1
+    parameters: dict[str, Annotated[int, Field(ge=0)] | None]
+    """Name → the dimension split on the model axis, or `None`. A tied parameter may stand in several stages."""
+    divided: list[str] = Field(default_factory=list)
+    """Those of which each of `ep` ranks holds its own experts."""
+    blocks: list[BlockPlan]
+    shardings: list[Sharding]
+    received: list[_ShardType]
+    """The type in which each value arrives from the stage before."""
+    time: Time
     memory: Memory
 
     @property
@@ -126,7 +134,7 @@ class Stage(_Record):
         return self.memory.total
 
 
-class Alternative(_Record):
+class Alternative(Record):
     """A candidate that lost, with its figures or the reason that it has none."""
 
     layout: Layout
@@ -135,7 +143,7 @@ class Alternative(_Record):
     reason: str
 
 
-class Trial(_Record):
+class Trial(Record):
     """A plan that was timed on the running job."""
 
     layout: Layout
@@ -145,7 +153,7 @@ class Trial(_Record):
     """None if it ran out of memory."""
 
 
-class Work(_Record):
+class Workload(Record):
     """What one step gets done."""
 
     flops: Annotated[float, Field(ge=0)]
@@ -160,7 +168,7 @@ class Work(_Record):
         return self.flops / step_seconds / (cluster.devices * tflops * 1e12)
 
 
-class Precision(_Record):
+class Precision(Record):
     """A `MixedPrecisionPolicy`, with dtypes by name."""
 
     param_dtype: _Dtype
@@ -169,7 +177,7 @@ class Precision(_Record):
     cast_forward_inputs: bool
 
 
-class Subject(_Record):
+class Subject(Record):
     """What a plan was made for."""
 
     model: str
@@ -188,7 +196,7 @@ class Subject(_Record):
     graph_fingerprint: str
 
 
-class Plan(_Record):
+class Plan(Record):
     """How a model trains on a cluster. Its times and bytes are predictions, and include an Adam update."""
 
     layout: Layout
@@ -196,22 +204,23 @@ class Plan(_Record):
     proven_best: bool
     """False if a time limit ended the outer search. It is true even where an ILP stopped at its limit on nodes."""
     cluster: Cluster
+    is_for_preset: bool = False
+    """Whether the cluster was a preset as it then stood. The plan also goes with that preset once it is retuned."""
     subject: Subject
     stages: Annotated[list[Stage], Field(min_length=1)]
     alternatives: list[Alternative]
-    work: Work | None = None
-    """Plans before format 3 have none."""
-    trials: list[Trial] = []
+    work: Workload
+    trials: list[Trial] = Field(default_factory=list)
 
     @property
     def model_flops(self) -> float | None:
-        """The arithmetic of one step, without recomputation, and with causal attention halved."""
-        return self.work.flops if self.work else None
+        """The arithmetic of one step, without recomputation, and with causal attention halved. None if unknown."""
+        return self.work.flops or None
 
     @property
     def mfu(self) -> float | None:
         """The predicted share of the devices' peak rate that `model_flops` takes."""
-        return self.work.mfu(self.cluster, self.step_seconds) if self.work else None
+        return self.work.mfu(self.cluster, self.step_seconds) or None
 
     @property
     def peak_memory_bytes(self) -> int:
@@ -229,19 +238,13 @@ class Plan(_Record):
     @property
     def first_pass_seconds(self) -> float:
         """What the extra forward pass of a loss whose rows interact takes, on the average device."""
-        return sum(stage.time.first_pass for stage in self.stages if stage.time) / self.layout.timetable().submeshes
+        return sum(stage.time.first_pass for stage in self.stages) / self.layout.timetable().submeshes
 
     @property
     def idle_share(self) -> float:
         """The share of the devices' time in which they wait for another stage."""
-        work = sum(self.microbatches * (s.forward_seconds + s.backward_seconds) + s.update_seconds for s in self.stages)
-        return max(
-            1
-            - (work + self.first_pass_seconds * self.layout.timetable().submeshes)
-            / self.layout.timetable().submeshes
-            / self.step_seconds,
-            0,
-        )
+        busy_seconds = sum(stage.time.total for stage in self.stages) / self.layout.timetable().submeshes
+        return max(1 - busy_seconds / self.step_seconds, 0)
 
     def microbatch_rows(self, batch_rows: int) -> int:
         return microbatch_rows(batch_rows, self.microbatches, [stage.dp for stage in self.stages])
@@ -252,15 +255,19 @@ class Plan(_Record):
         if None in (layout.pp, layout.microbatches, layout.schedule, layout.chunks, layout.zero):
             raise ValueError("layout must state pp, microbatches, schedule, chunks and zero")
         schedule = layout.timetable()
-        firsts, width = self.stages[: schedule.submeshes], self.cluster.devices // schedule.submeshes
-        shapes = [one_or_each([getattr(stage, axis) for stage in firsts]) for axis in ("dp", "tp")]
-        widths = {(stage.cp, stage.ep) for stage in self.stages}
-        if [schedule.stages, layout.dp, layout.tp, {(layout.cp, layout.ep)}] != [len(self.stages), *shapes, widths]:
+        firsts = self.stages[: schedule.submeshes]
+        if (
+            len(self.stages) != schedule.stages
+            or layout.dp != one_or_each([stage.dp for stage in firsts])
+            or layout.tp != one_or_each([stage.tp for stage in firsts])
+            or any((stage.cp, stage.ep) != (layout.cp, layout.ep) for stage in self.stages)
+        ):
             raise ValueError(
                 "layout.pp, chunks, dp, cp, ep and tp must be those of the stages; to change them, search again"
             )
         if objection := schedule.objection():
             raise ValueError(f"layout.schedule and layout.microbatches do not go together: {objection}")
+        shapes, width = self.subject.parameter_shapes, self.cluster.devices // schedule.submeshes
         for at, stage in enumerate(self.stages):
             submesh = schedule.submesh_of(at)
             ranks = list(range(submesh * width, (submesh + 1) * width))
@@ -272,16 +279,16 @@ class Plan(_Record):
             if any(block.sharding >= len(stage.shardings) for block in stage.blocks):
                 raise ValueError(f"stages.{at}.blocks names a sharding that the stage lacks")
             for name, dim in stage.parameters.items():
-                if name not in self.subject.parameter_shapes or (dim or -1) >= len(self.subject.parameter_shapes[name]):
+                if name not in shapes or (dim or -1) >= len(shapes[name]):
                     raise ValueError(
                         f"stages.{at}.parameters.{name} is not in subject.parameter_shapes with that dimension"
                     )
-            counts = (self.subject.parameter_shapes[n][:1] if n in stage.parameters else [] for n in stage.divided)
-            if width % stage.ep or any(not count or count[0] % stage.ep for count in counts):
+            stacks = [shapes[name] if name in stage.parameters else [] for name in stage.divided]
+            if width % stage.ep or any(not shape or shape[0] % stage.ep for shape in stacks):
                 raise ValueError(
                     f"stages.{at}.ep must divide the stage's ranks, and the experts of all that it divides"
                 )
-        if missing := set(self.subject.parameter_shapes).difference(*(stage.parameters for stage in self.stages)):
+        if missing := set(shapes).difference(*(stage.parameters for stage in self.stages)):
             raise ValueError(f"no stage holds the parameter {min(missing)}")
         return self
 
@@ -306,11 +313,10 @@ class Plan(_Record):
                 f"The plan file {path} has format_version {version}, which is newer than this release of stageplan "
                 f"reads ({FORMAT_VERSION}). Upgrade stageplan."
             )
+        with contextlib.suppress(LookupError, TypeError, AttributeError):  # validation names the fault
+            migrate(fields, version)
         try:
-            fields = _from_format_1(fields) if version == 1 else fields
-            fields = _with_one_rank_for(fields, "cp") if version < 4 else fields
-            fields = _with_one_rank_for(fields, "ep") if version < 5 else fields
-            return cls.model_validate(_from_format_5(fields) if version < 6 else fields)
+            return cls.model_validate(fields)
         except ValidationError as error:
             raise InputError(f"Cannot use the plan file {path}: {name_fields(error)}") from error
         except LayoutError as error:
@@ -334,33 +340,6 @@ class Plan(_Record):
 
     def __repr__(self) -> str:
         return f"<Plan for {self.subject.model} on {self.cluster.devices} × {self.cluster.name}: {self.layout}>"
-
-
-def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """Those plans have one stage on a submesh, and shard over the whole data axis."""
-    layout = fields.get("layout")
-    if not isinstance(layout, dict):
-        return fields
-    whole_axis = layout.get("dp") if isinstance(layout.get("dp"), int) else None
-    return {**fields, "layout": {**layout, "chunks": 1, "shard_group": whole_axis if layout.get("zero") else 1}}
-
-
-def _from_format_5(fields: dict[str, Any]) -> dict[str, Any]:
-    """Those plans keep the precision and the treatment of rows that they were made with."""
-    subject = fields.get("subject")
-    if not isinstance(subject, dict):
-        return fields
-    return {**fields, "subject": {**subject, "averages_inside": True, "master_weights": False}}
-
-
-def _with_one_rank_for(fields: Any, axis: str) -> Any:
-    """`cp` came with format 4, and `ep` with format 5."""
-    if isinstance(fields, list):
-        return [_with_one_rank_for(each, axis) for each in fields]
-    if not isinstance(fields, dict) or not isinstance(fields.get("layout"), dict):
-        return fields
-    others = {name: _with_one_rank_for(fields[name], axis) for name in ("alternatives", "trials") if name in fields}
-    return {**fields, **others, "layout": {**fields["layout"], axis: 1}}
 
 
 def microbatch_rows(batch_rows: int, microbatches: int, dps: list[int]) -> int:

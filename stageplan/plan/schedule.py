@@ -11,6 +11,7 @@ V_SHAPED = ("zbv", "dualpipe-v")
 ZERO_BUBBLE = ("interleaved-zero-bubble", *V_SHAPED)
 """These defer the weights' half of a backward pass, to fill idle time with it."""
 SCHEDULES = (*SINGLE, *LOOPED, *V_SHAPED)
+FIXED_CHUNKS = dict.fromkeys(SINGLE, 1) | dict.fromkeys(V_SHAPED, 2)
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Schedule:
 
     def objection(self) -> str | None:
         """Why torch cannot run these counts, if it cannot."""
-        needed = 1 if self.name in SINGLE else 2 if self.name in V_SHAPED else self.chunks
+        needed = FIXED_CHUNKS.get(self.name, self.chunks)
         if self.chunks != needed:
             return f"{self.name} needs chunks={needed}"
         if self.name in ("1f1b", "dualpipe-v") and self.microbatches < self.stages:

@@ -1,12 +1,13 @@
 """Simulates a pipeline schedule: the order of its work, how long that takes, and what is in flight meanwhile."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from stageplan.plan.plan import StageSeconds
 from stageplan.plan.schedule import SINGLE, Schedule
 from stageplan.torch_internals import schedule_actions
 
@@ -20,23 +21,6 @@ class Span(NamedTuple):
     microbatch: int
     start: float
     end: float
-
-
-class StageTimes(Protocol):
-    """The times that a plan's `Stage` has."""
-
-    @property
-    def forward_seconds(self) -> float: ...
-    @property
-    def backward_seconds(self) -> float: ...
-    @property
-    def weight_seconds(self) -> float: ...
-    @property
-    def send_seconds(self) -> float: ...
-    @property
-    def update_seconds(self) -> float: ...
-    @property
-    def opening_seconds(self) -> float: ...
 
 
 class Moments:
@@ -59,11 +43,7 @@ class Moments:
 class Timeline:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        counts = (schedule.microbatches, schedule.submeshes, schedule.chunks)
-        self.actions: list[list[Action]] = [
-            list(_single(schedule, at)) if schedule.name in SINGLE else schedule_actions(schedule.name, *counts, at)
-            for at in range(schedule.submeshes)
-        ]
+        self.actions = [_actions(schedule, submesh) for submesh in range(schedule.submeshes)]
         """For each submesh, in order."""
 
     @cached_property
@@ -106,7 +86,7 @@ class Timeline:
             flags[list(self.schedule.stages_of(submesh))] = moments.has_begun[is_fullest].any(0)
         return flags
 
-    def simulate(self, stages: Sequence[StageTimes], overlap: float, spans: list[Span] | None = None) -> float:
+    def simulate(self, stages: Sequence[StageSeconds], overlap: float, spans: list[Span] | None = None) -> float:
         """The seconds of a step. Each action is added to `spans`."""
         schedule, count = self.schedule, len(stages)
         homes = [schedule.submesh_of(stage) for stage in range(count)]
@@ -123,8 +103,9 @@ class Timeline:
             clocks[home] += times.opening_seconds
             endings[home] += times.update_seconds - times.opening_seconds
         pending = [actions[::-1] for actions in self.actions]
+        # When a pass has its input, by its stage, whether it is a forward, and its microbatch.
         arrivals = {(0, True, microbatch): 0.0 for microbatch in range(schedule.microbatches)}
-        awake = {0}
+        awake = {0}  # the submeshes that may be able to go on
         while awake:
             home = awake.pop()
             actions, clock = pending[home], clocks[home]
@@ -151,15 +132,18 @@ class Timeline:
         return max(clock + ending for clock, ending in zip(clocks, endings))
 
 
-def _single(schedule: Schedule, stage: int) -> Iterator[Action]:
-    """torch runs these two from a loop, not from a table."""
+def _actions(schedule: Schedule, submesh: int) -> list[Action]:
     count = schedule.microbatches
-    ahead = count if schedule.name == "gpipe" else min(schedule.stages - stage, count)
-    yield from ((stage, "F", microbatch) for microbatch in range(ahead))
+    if schedule.name not in SINGLE:
+        return schedule_actions(schedule.name, count, schedule.submeshes, schedule.chunks, submesh)
+    # torch runs these two from a loop, not from a table.
+    warm_up = count if schedule.name == "gpipe" else min(schedule.stages - submesh, count)
+    actions = [(submesh, "F", microbatch) for microbatch in range(warm_up)]
     for microbatch in range(count):
-        yield stage, "B", microbatch
-        if microbatch + ahead < count:
-            yield stage, "F", microbatch + ahead
+        actions.append((submesh, "B", microbatch))
+        if microbatch + warm_up < count:
+            actions.append((submesh, "F", microbatch + warm_up))
+    return actions
 
 
 def blocking_share(schedule: Schedule, overlap: float) -> float:

@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional
 
 from stageplan.ir.operator import Operator
-from stageplan.ir.region import Exchange, Kernels, Site, Step, Work
+from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.regions.rows import OverRows, OwnRows
 from stageplan.sharding.relation import Relation
 from stageplan.sharding.rules.norms import per_channel
@@ -47,8 +47,8 @@ class BatchNormOverRows(OverRows):
         shape = site.shapes["input"]
         input_bytes = math.prod(shape) * site.operator.output.dtype.itemsize
         sums = Exchange("all-reduce", 2 * shape[1] * torch.float64.itemsize, "data")
-        backward: list[Step] = [Kernels(_BACKWARD_PASSES, 0, _BACKWARD_PASSES * input_bytes), sums]
-        forward: list[Step] = [Kernels(_FORWARD_PASSES, 0, _FORWARD_PASSES * input_bytes), sums]
+        backward: list[WorkItem] = [Kernels(_BACKWARD_PASSES, 0, _BACKWARD_PASSES * input_bytes), sums]
+        forward: list[WorkItem] = [Kernels(_FORWARD_PASSES, 0, _FORWARD_PASSES * input_bytes), sums]
         return Work(
             forward, backward if site.trained else (), temporary_bytes=2 * math.prod(shape) * torch.float32.itemsize
         )

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from stageplan.ir.operator import Operator
-from stageplan.ir.region import Exchange, Kernels, Region, Site, Work
+from stageplan.ir.region import Region
+from stageplan.ir.work import Exchange, Kernels, Site, Work
 from stageplan.regions.positions import gather_positions, sum_over_context
 from stageplan.sharding.relation import Relation, all_but, relate
 

@@ -12,8 +12,9 @@ import torch
 from torch.nn import functional
 
 from stageplan.ir.operator import Operator
-from stageplan.ir.region import Exchange, Kernels, Region, Site, Step, Work
+from stageplan.ir.region import Region
 from stageplan.ir.traits import Trait
+from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.relation import Relation, all_but, relate
 from stageplan.sharding.types import Move
@@ -62,7 +63,7 @@ class OverRows(Region):
         source, result = site.operator.inputs[0], site.operator.output
         share = math.prod(site.shapes["input"]) / math.prod(site.sizes.shape(source))
         source_bytes, result_bytes = (round(share * site.sizes.bytes(value)) for value in (source, result))
-        steps: list[Step] = [
+        steps: list[WorkItem] = [
             Kernels(2, 0, source_bytes + 3 * result_bytes),
             Exchange("all-reduce", result_bytes, "data"),
         ]

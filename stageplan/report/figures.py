@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from stageplan.plan.plan import Plan
 from stageplan.plan.timeline import Span, Timeline
+from stageplan.report import summary
 
 MOST_ROWS = 16
 _MOST_CELLS = 512
@@ -22,6 +23,12 @@ class Bar(NamedTuple):
     kind: str
     title: str = ""
     text: str = ""
+
+
+class Part(NamedTuple):
+    colour: str
+    name: str
+    amount: float
 
 
 class Cell(NamedTuple):
@@ -51,29 +58,26 @@ def cluster_map(plan: Plan) -> Map:
         size, group = cluster.devices_per_node * math.ceil(cluster.nodes / _MOST_CELLS), 1
     count = math.ceil(cluster.devices / size)
     columns = min(max((32 if count <= 32 else 64) // group, 1) * group, 64)
-    gap, per_submesh = 0.6 if group > 1 else 0.0, cluster.devices // plan.layout.timetable().submeshes
-    cells = [
-        Cell(
-            round(at % columns + at % columns // group * gap, 1),
-            round(at // columns * (1 + gap), 1),
-            at * size // per_submesh,
+    gap = 0.6 if group > 1 else 0.0
+    per_submesh = cluster.devices // plan.layout.timetable().submeshes
+    cells = []
+    for at in range(count):
+        row, column = divmod(at, columns)
+        cells.append(
+            Cell(round(column + column // group * gap, 1), round(row * (1 + gap), 1), at * size // per_submesh)
         )
-        for at in range(count)
-    ]
     return Map(cells, columns + (columns - 1) // group * gap, cells[-1].y + 1, size)
 
 
 def model_rows(plan: Plan) -> dict[int, list[Bar]]:
     """For each submesh, its stages along the model's blocks."""
-    schedule, boundaries = (
-        plan.layout.timetable(),
-        [0, *itertools.accumulate(len(stage.blocks) for stage in plan.stages)],
-    )
+    schedule = plan.layout.timetable()
+    boundaries = [0, *itertools.accumulate(len(stage.blocks) for stage in plan.stages)]
     unit = 100 / max(boundaries[-1], 1)
 
     def bar(at: int) -> Bar:
-        names, width = [block.name for block in plan.stages[at].blocks], (boundaries[at + 1] - boundaries[at]) * unit
-        title = f"stage {at}: {' … '.join(dict.fromkeys([*names[:1], *names[-1:]]))}"
+        names = [block.name for block in plan.stages[at].blocks]
+        title, width = f"stage {at}: {summary.span(names, ' … ')}", len(names) * unit
         return Bar(boundaries[at] * unit, width, f"s{schedule.submesh_of(at) % 8}", title, _fitting(str(at), width))
 
     return {submesh: list(map(bar, schedule.stages_of(submesh))) for submesh in shown_submeshes(schedule.submeshes)}
@@ -125,10 +129,10 @@ def _fitting(text: str, width: float) -> str:
     return text if width >= _LEAST_WIDTH_FOR_TEXT * (len(text) + 0.3) else ""
 
 
-def stacked(amounts: Sequence[tuple[str, float, str]], whole: float) -> list[Bar]:
-    """Bars side by side, from each one's kind, amount and title."""
-    lefts = itertools.accumulate((amount for _, amount, _ in amounts), initial=0.0)
+def side_by_side(parts: Sequence[Part], whole: float, as_text: Callable[[float], str]) -> list[Bar]:
+    """Bars side by side."""
+    lefts = itertools.accumulate((part.amount for part in parts), initial=0.0)
     return [
-        Bar(100 * left / whole, 100 * amount / whole, kind, title)
-        for left, (kind, amount, title) in zip(lefts, amounts)
+        Bar(100 * left / whole, 100 * amount / whole, colour, f"{name}: {as_text(amount)}")
+        for left, (colour, name, amount) in zip(lefts, parts)
     ]

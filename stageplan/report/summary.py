@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stageplan.plan.layout import Layout
@@ -20,8 +20,6 @@ USES = {
     "first_pass": "the loss's first pass",
     "optimizer": "optimizer",
     "idle": "idle time",
-    "passes": "forward and backward",
-    "update": "gradient sums and optimizer",
 }
 
 _VARIANTS = {
@@ -68,7 +66,8 @@ def _parameters_between(stage: Stage, first: str, following: str | None) -> dict
     def start(block: str) -> int | None:
         return next((at for at, name in enumerate(names) if f"{name}.".startswith(f"{block}.")), None)
 
-    begin, end = start(first) if first != stage.blocks[0].name else 0, start(following) if following else len(names)
+    begin = 0 if first == stage.blocks[0].name else start(first)
+    end = start(following) if following else len(names)
     if begin is None or end is None:  # a block that begins at a module without parameters, or at a second call
         return {name: dim for name, dim in stage.parameters.items() if f"{name}.".startswith(f"{first}.")}
     return {name: stage.parameters[name] for name in names[begin:end]}
@@ -86,19 +85,15 @@ def kernels(plan: Plan) -> list[str]:
     return said
 
 
-def split_parameters(stages: Iterable[Stage]) -> Counter[tuple[str, int]]:
-    """How many parameters of each pattern are split on each dimension."""
-    split = ((name, dim) for stage in stages for name, dim in stage.parameters.items() if dim is not None)
-    return Counter((_pattern(name), dim) for name, dim in split)
+def split_parameters(plan: Plan) -> Counter[tuple[str, str]]:
+    """How many parameters of each pattern are split on each dimension, or divided by expert."""
+    split = [(name, str(dim)) for stage in plan.stages for name, dim in stage.parameters.items() if dim is not None]
+    split += [(name, "by expert") for name in plan.divided]
+    return Counter((re.sub(r"\.\d+\.", ".*.", name), how) for name, how in split)
 
 
-def divided_parameters(stages: Iterable[Stage]) -> Counter[str]:
-    """The same for those that are divided by expert."""
-    return Counter(_pattern(name) for stage in stages for name in stage.divided)
-
-
-def _pattern(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".*.", name)
+def parameter_count(plan: Plan) -> str:
+    return format_count(sum(map(math.prod, plan.subject.parameter_shapes.values())))
 
 
 def batch(plan: Plan) -> str:
@@ -118,20 +113,17 @@ def layout_line(layout: Layout) -> str:
 
 
 def submesh(shape: Layout | Stage) -> str:
-    return f"dp {_widths(shape.dp)}{_context(shape, ' × cp {}')} × tp {_widths(shape.tp)}{_experts(shape)}"
+    context = f" × cp {shape.cp}" if (shape.cp or 1) > 1 else ""
+    return f"dp {_widths(shape.dp)}{context} × tp {_widths(shape.tp)}{_if_wide('ep', shape.ep)}"
 
 
 def widths(shape: Layout | Stage) -> str:
     """For a column headed dp × tp."""
-    return f"{_widths(shape.dp)} × {_widths(shape.tp)}{_context(shape, ', cp {}')}{_experts(shape)}"
+    return f"{_widths(shape.dp)} × {_widths(shape.tp)}{_if_wide('cp', shape.cp)}{_if_wide('ep', shape.ep)}"
 
 
-def _context(shape: Layout | Stage, words: str) -> str:
-    return words.format(shape.cp) if (shape.cp or 1) > 1 else ""
-
-
-def _experts(shape: Layout | Stage) -> str:
-    return f", ep {shape.ep}" if (shape.ep or 1) > 1 else ""
+def _if_wide(axis: str, ranks: int | None) -> str:
+    return f", {axis} {ranks}" if (ranks or 1) > 1 else ""
 
 
 def _is_hybrid(layout: Layout) -> bool:
@@ -146,7 +138,7 @@ def _widths(widths: int | Sequence[int] | None) -> str:
 
 
 def recomputed(stage: Stage) -> str:
-    counts = Counter(block.level for block in stage.blocks if block.recompute)
+    counts = Counter(block.level for block in stage.blocks if block.level != "none")
     return ", ".join(f"{count} {level}" for level, count in counts.items()) or "none"
 
 
@@ -168,11 +160,9 @@ def span(items: Sequence[object], between: str = "–") -> str:
 
 def rate(plan: Plan) -> tuple[str, str]:
     """The predicted amount, and what it is of."""
-    length = plan.work.length if plan.work else None
-    per_second = plan.subject.batch_rows * (length or 1) / plan.step_seconds
-    return format_count(
-        round(per_second)
-    ) if per_second >= 100 else f"{per_second:.3g}", f"{'tokens' if length else 'rows'} a second"
+    per_second = plan.subject.batch_rows * (plan.work.length or 1) / plan.step_seconds
+    amount = format_count(round(per_second)) if per_second >= 100 else f"{per_second:.3g}"
+    return amount, "tokens a second" if plan.work.length else "rows a second"
 
 
 def microbatch_size(plan: Plan) -> tuple[int, str]:

@@ -1,30 +1,16 @@
 """A plan as text: what runs where, what it costs, and what came second."""
 
-import math
 import re
 
 from stageplan.plan.plan import Plan
-from stageplan.report.summary import (
-    batch,
-    columns,
-    distinct_blocks,
-    divided_parameters,
-    kernels,
-    layout_line,
-    microbatch_size,
-    rate,
-    recomputed,
-    span,
-    split_parameters,
-    widths,
-)
-from stageplan.report.units import format_bytes, format_count, format_seconds
+from stageplan.report import summary
+from stageplan.report.units import format_bytes, format_seconds
 
 _MOST_ROWS = 12
 
 
 def describe(plan: Plan) -> str:
-    sections = [_summary(plan), _stages(plan), _memory(plan), _model_axis(plan), _trials(plan), _alternatives(plan)]
+    sections = [_headline(plan), _stages(plan), _memory(plan), _model_axis(plan), _trials(plan), _alternatives(plan)]
     return printable("\n\n".join(section for section in sections if section))
 
 
@@ -33,18 +19,17 @@ def printable(text: str) -> str:
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda found: ascii(found[0])[1:-1], text)
 
 
-def _summary(plan: Plan) -> str:
+def _headline(plan: Plan) -> str:
     subject, cluster = plan.subject, plan.cluster
-    parameters = sum(map(math.prod, subject.parameter_shapes.values()))
-    rows, on_a_device = microbatch_size(plan)
+    rows, on_a_device = summary.microbatch_size(plan)
     lines = [
-        f"Plan for {subject.model} ({format_count(parameters)} parameters, {batch(plan)}) "
+        f"Plan for {subject.model} ({summary.parameter_count(plan)} parameters, {summary.batch(plan)}) "
         f"on {cluster.devices} × {cluster.name}",
-        f"  {layout_line(plan.layout)}, microbatch size {rows} ({on_a_device} on a device)",
+        f"  {summary.layout_line(plan.layout)}, microbatch size {rows} ({on_a_device} on a device)",
         f"  predicted: {format_seconds(plan.step_seconds)} a step, {plan.idle_share:.0%} of it idle in the pipeline; "
         f"peak memory {format_bytes(plan.peak_memory_bytes)} of {format_bytes(cluster.usable_memory_bytes)} usable",
-        f"  that is {' '.join(rate(plan))}{'' if plan.mfu is None else f', and an MFU of {plan.mfu:.1%}'}",
-        *(f"  {words}" for words in kernels(plan)),
+        f"  that is {' '.join(summary.rate(plan))}{'' if plan.mfu is None else f', and an MFU of {plan.mfu:.1%}'}",
+        *(f"  {words}" for words in summary.kernels(plan)),
     ]
     if not plan.proven_best:
         lines.append("  not proven best: the time limit ended the search")
@@ -55,10 +40,10 @@ def _stages(plan: Plan) -> str:
     rows = [
         [
             str(at),
-            span(stage.ranks),
-            widths(stage),
-            span([block.name for block in stage.blocks], " … "),
-            recomputed(stage),
+            summary.span(stage.ranks),
+            summary.widths(stage),
+            summary.span([block.name for block in stage.blocks], " … "),
+            summary.recomputed(stage),
             *map(format_seconds, (stage.forward_seconds, stage.backward_seconds, stage.update_seconds)),
         ]
         for at, stage in enumerate(plan.stages)
@@ -69,7 +54,7 @@ def _stages(plan: Plan) -> str:
 def _memory(plan: Plan) -> str:
     kinds = [kind.replace("_", " ") for kind in plan.stages[0].memory.model_dump()]
     rows = [
-        [span(stage.ranks), *map(format_bytes, (*stage.memory.model_dump().values(), stage.peak_memory_bytes))]
+        [summary.span(stage.ranks), *map(format_bytes, (*stage.memory.model_dump().values(), stage.peak_memory_bytes))]
         for stage in plan.stages[: plan.layout.pp]
     ]
     return _table(["ranks", *kinds, "peak"], rows)
@@ -78,24 +63,24 @@ def _memory(plan: Plan) -> str:
 def _model_axis(plan: Plan) -> str:
     """The collectives of each distinct block, and which parameters are split."""
     rows: dict[tuple[str, ...], list[str]] = {}
-    for blocks in (blocks for blocks in distinct_blocks(plan) if blocks.tp > 1 or blocks.sharding.collectives):
-        passes = map(blocks.collectives, ("forward", "backward"))
-        said = tuple(", ".join(f"{count} {kind}" for kind, (count, _) in each.items()) or "none" for each in passes)
-        rows.setdefault(said, []).extend(blocks.names)
+    for blocks in summary.distinct_blocks(plan):
+        if blocks.tp > 1 or blocks.sharding.collectives:
+            passes = map(blocks.collectives, ("forward", "backward"))
+            said = (", ".join(f"{count} {kind}" for kind, (count, _) in each.items()) or "none" for each in passes)
+            rows.setdefault(tuple(said), []).extend(blocks.names)
     if not rows:
         return ""
     header = ["model axis: each block of", "forward", "backward"]
-    split = [[pattern, str(dim), str(count)] for (pattern, dim), count in split_parameters(plan.stages).items()]
-    split += [[pattern, "by expert", str(count)] for pattern, count in divided_parameters(plan.stages).items()]
+    split = [[pattern, how, str(count)] for (pattern, how), count in summary.split_parameters(plan).items()]
     parameters = _table(["split parameters", "dimension", "count"], split, 3 * _MOST_ROWS)
-    collectives = _table(header, [[span(names, " … "), *said] for said, names in rows.items()])
+    collectives = _table(header, [[summary.span(names, " … "), *said] for said, names in rows.items()])
     return f"{collectives}\n\n{parameters if split else 'No parameter is split.'}"
 
 
 def _trials(plan: Plan) -> str:
     rows = [
         [
-            *columns(trial.layout),
+            *summary.columns(trial.layout),
             format_seconds(trial.step_seconds),
             format_seconds(trial.measured_seconds) if trial.measured_seconds else "out of memory",
             "chosen" if trial.layout == plan.layout else "",
@@ -109,7 +94,7 @@ def _trials(plan: Plan) -> str:
 def _alternatives(plan: Plan) -> str:
     rows = [
         [
-            *columns(other.layout),
+            *summary.columns(other.layout),
             format_seconds(other.step_seconds) if other.step_seconds else "",
             format_bytes(other.peak_memory_bytes) if other.peak_memory_bytes else "",
             other.reason,

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.cost.work import length_of, work_of
+from stageplan.cost.workload import length_of, workload_of
 from stageplan.ir.values import BATCH_ROWS, Sizes
 from stageplan.lower.program import Program
-from stageplan.plan.plan import Plan, Work
+from stageplan.plan.plan import Plan, Workload
 from stageplan.report.units import format_seconds
 
 _STEPS = 8
@@ -42,10 +42,10 @@ class StepSize:
         self.has_run = False
 
     @functools.cached_property
-    def work(self) -> Work:
+    def work(self) -> Workload:
         program = self._program
         blocks = [placed.block for stage in program.stages for placed in stage]
-        return work_of(program.capture.at(self._sizes), blocks, program.plan.cluster.device)
+        return workload_of(program.capture.at(self._sizes), blocks, program.plan.cluster.device)
 
 
 class _Timed(NamedTuple):

@@ -1,6 +1,5 @@
 """Fits a plan to another graph of its model, or to other sizes. Its cuts, meshes and placements stay as they are."""
 
-import functools
 import itertools
 import os
 from collections.abc import Mapping, Sequence
@@ -17,6 +16,7 @@ from stageplan.search.inner.drafts import Drafts
 from stageplan.search.outer.candidates import Boundaries
 from stageplan.search.outer.estimate import Estimator
 from stageplan.search.outer.to_plan import to_stages
+from stageplan.search.shared import SearchRequest
 
 
 def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes]) -> Plan:
@@ -25,10 +25,14 @@ def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes
     boundaries = _boundaries(plan, capture, blocks)
     recompute = plan.layout.recompute if capture.graph.differentiable else "none"
     pins = Layout(recompute=recompute, split_weights=plan.layout.split_weights)
-    placements = functools.partial(_placements, plan)
-    context = SearchContext(capture, blocks, element_bytes, plan.cluster, pins, placements, plan.subject.compile)
+
+    def placements(tp: int) -> dict[str, int | None]:
+        return {name: dim for stage in plan.stages if stage.tp == tp for name, dim in stage.parameters.items()}
+
+    request = SearchRequest(plan.cluster, pins, placements, element_bytes, plan.subject.compile)
+    context = SearchContext.of(request, capture, blocks)
     for number, (before, stage) in enumerate(itertools.pairwise(plan.stages), 1):
-        if before.tp != stage.tp and not context.can_change_shape(boundaries[number]):
+        if before.tp != stage.tp and not context.structure.can_change_shape(boundaries[number]):
             raise PlanMismatch(
                 f"With these inputs a value without a leading batch dimension enters stage {number}, whose submesh has "
                 "another shape than the one before. Pin one tp for all stages."
@@ -57,7 +61,3 @@ def _boundaries(plan: Plan, capture: Capture, blocks: Sequence[Block]) -> Bounda
                     "Plan with a batch that takes the same path, or pin other cuts."
                 )
     return 0, *itertools.accumulate(homes.count(stage) for stage in range(len(plan.stages)))
-
-
-def _placements(plan: Plan, tp: int) -> dict[str, int | None]:
-    return {name: dim for stage in plan.stages if stage.tp == tp for name, dim in stage.parameters.items()}

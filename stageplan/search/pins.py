@@ -1,9 +1,10 @@
 """Which dimensions of each parameter the layout leaves open on the model axis."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from stageplan.cost.block import StrategiesOf
 from stageplan.errors import LayoutError
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
@@ -11,11 +12,9 @@ from stageplan.ir.traits import Trait
 from stageplan.ir.values import Sizes, Value
 from stageplan.plan.layout import Layout
 from stageplan.sharding.rules import relations_of
-from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import ShardType, can_split, split, split_dim
 
 Dims = tuple[int | None, ...]
-StrategiesOf = Callable[[Operator], Sequence[Strategy]]
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from stageplan.search.outer.to_plan import to_plan
 from stageplan.sharding.types import ShardRange
 
 MOST_UNEVENNESS = 1e-3
+"""An uneven split, as of most vocabularies, may give the fullest rank this much more than its share."""
 
 
 def plan_single_stage(context: SearchContext, subject: Subject, tp: int, low: float, high: float) -> Plan | None:
@@ -25,22 +26,23 @@ def plan_single_stage(context: SearchContext, subject: Subject, tp: int, low: fl
 
     def whole_bytes(values: Iterable[Value]) -> int:
         names = context.graph.parameter_names
-        return sum(math.prod(value.shape) * context.element_bytes[names[value]].stored for value in values)
+        return sum(math.prod(value.shape) * context.request.element_bytes[names[value]].stored for value in values)
 
     def split_bytes(value: Value) -> list[int]:
         """On the fullest rank, for each dimension that can be split."""
         whole, sizes = whole_bytes([value]), [n for n in value.shape if ShardRange.of(n, tp, tp - 1).size]
         return [whole // size * ShardRange.of(size, tp, 0).size for size in sizes] or [whole]
 
-    used, unused = whole_bytes(context.users), sum(map(whole_bytes, context.unused))
-    # Splitting every parameter is as far as it goes. An uneven split, as of most vocabularies, still counts as one.
-    splits = list(map(split_bytes, context.users))
+    used, unused = whole_bytes(context.structure.users), sum(map(whole_bytes, context.structure.unused))
+    # Splitting every parameter is as far as it goes.
+    splits = list(map(split_bytes, context.structure.users))
     least = min(sum(map(max, splits)), sum(map(min, splits)) * (1 + MOST_UNEVENNESS))
     answer = fastest_with_parameter_bytes(stage.problem, unused + low * used, unused + max(high * dp * used, least))
     if answer is None:
         return None
     draft = Draft(stage.picks(answer))
-    is_sharded = dp > 1 and (costs := stage.costs(draft.picks)) and costs.total.parameters > high * used
+    costs = stage.costs(draft.picks)
+    is_sharded = dp > 1 and costs and costs.total.parameters > high * used
     layout = Layout(pp=1, dp=dp, tp=tp, microbatches=1, schedule="1f1b", chunks=1, zero=3 if is_sharded else 0)
     estimator = Estimator(context, lambda _: [draft])
     return to_plan(estimator, estimator.best_for(layout, (0, blocks)), subject)

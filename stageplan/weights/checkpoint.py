@@ -32,7 +32,7 @@ from stageplan.torch_internals import laid_out_as
 from stageplan.weights import storage
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, plain_extra_states, read_plain, serialised
 from stageplan.weights.loaders import Loader, loader_states, own_loader_state, restore_loader
-from stageplan.weights.manifest import MANIFEST, SAVE, WHOLE, WITHOUT_FROZEN, Manifest
+from stageplan.weights.manifest import MANIFEST, SAVE, Manifest
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
 from stageplan.weights.own_shards import Shards, take_shards
 
@@ -145,9 +145,7 @@ def _write(job: Hosts, staging: Path, taken: Snapshot) -> None:
 
     def commit() -> None:
         random = {"seed": taken.random.seed, "steps": taken.random.steps}
-        manifest = Manifest(
-            format_version=WHOLE if taken.has_frozen else WITHOUT_FROZEN, save=staging.name, files=files, **random
-        )
+        manifest = Manifest(has_frozen=taken.has_frozen, save=staging.name, files=files, **random)
         write_durably(staging / MANIFEST, manifest.to_bytes())
         (staging / MANIFEST).replace(staging.parent / MANIFEST)
 

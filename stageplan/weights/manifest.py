@@ -11,9 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from stageplan.errors import InputError, name_fields
 from stageplan.weights.storage import damaged
 
-WHOLE, WITHOUT_FROZEN = 2, 3
-"""Format 3 differs only in leaving out the frozen parameters. A whole checkpoint stays one that older releases read."""
-FORMAT_VERSION = WITHOUT_FROZEN
+FORMAT_VERSION = 3
 MANIFEST = "checkpoint.json"
 SAVE = re.compile(r"save-[0-9a-f]{32}")
 
@@ -21,22 +19,17 @@ SAVE = re.compile(r"save-[0-9a-f]{32}")
 class Manifest(BaseModel):
     model_config = ConfigDict(strict=True)
 
-    format_version: int
     save: Annotated[str, Field(pattern=f"^{SAVE.pattern}$")]
     seed: int
     steps: int
     files: dict[Annotated[str, Field(pattern=r"^[\w.]+$")], str] = {}
-    """The checksum of each file of the save. Format 1 has none."""
-
-    @property
-    def has_frozen(self) -> bool:
-        return self.format_version != WITHOUT_FROZEN
+    """The checksum of each file of the save."""
+    has_frozen: bool
+    """Whether the save holds the frozen parameters too."""
 
     def to_bytes(self) -> bytes:
-        return json.dumps({**self.model_dump(), "checksum": self._checksum()}, indent=1).encode()
-
-    def _checksum(self) -> str:
-        return f"{zlib.crc32(json.dumps(self.model_dump(), sort_keys=True).encode()):08x}"
+        fields = {"format_version": FORMAT_VERSION, **self.model_dump()}
+        return json.dumps({**fields, "checksum": _checksum(fields)}, indent=1).encode()
 
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
@@ -49,15 +42,22 @@ class Manifest(BaseModel):
             )
         try:
             fields = json.loads(path.read_bytes())
-            if fields["format_version"] > FORMAT_VERSION:
+            version = fields["format_version"]
+            if version > FORMAT_VERSION:
                 raise InputError(
-                    f"The checkpoint {folder} has format_version {fields['format_version']}, which is newer than this "
+                    f"The checkpoint {folder} has format_version {version}, which is newer than this "
                     f"release of stageplan reads ({FORMAT_VERSION}). Upgrade stageplan."
                 )
-            manifest = cls.model_validate(fields)
+            # A file that does not say has format 3 exactly if it leaves the frozen parameters out.
+            manifest = cls.model_validate({"has_frozen": version < 3} | fields)
         except (ValueError, KeyError, TypeError) as error:
             cause = name_fields(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
             raise InputError(f"{path} is damaged: {cause}") from error
-        if manifest.format_version > 1 and fields.get("checksum") != manifest._checksum():
+        stated = fields.pop("checksum", None)
+        if (stated or version != 1) and stated != _checksum(fields):  # format 1 has none
             raise damaged(path)
         return manifest
+
+
+def _checksum(fields: dict[str, object]) -> str:
+    return f"{zlib.crc32(json.dumps(fields, sort_keys=True).encode()):08x}"

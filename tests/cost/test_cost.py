@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan.cost.collectives import Group
-from stageplan.cost.kernels import tiled_flops
+from stageplan.cost.pricing import tiled_flops
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import Timeline
 from stageplan.sharding.types import Move
@@ -42,7 +42,7 @@ def test_small_and_ragged_matrices_waste_part_of_a_gpu():
     def spent(rows, columns, inner=4096, device="a100-80gb"):
         """Over the arithmetic that the product needs."""
         flops = 2 * rows * columns * inner
-        return tiled_flops(sp.Cluster.preset(device).device, flops, (rows, columns), False) / flops
+        return tiled_flops(sp.Cluster.preset(device).device, flops, (rows, columns)) / flops
 
     # The device's rate was measured on products of these sizes.
     assert spent(16_384, 16_384) == spent(4096, 4096) == 1 < spent(1024, 1024, inner=128)

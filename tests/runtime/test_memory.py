@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import stageplan as sp
-from stageplan.plan.layout import RECOMPUTE
+from stageplan.plan.recomputation import recompute_levels
 from stageplan.runtime.peak_memory import PeakMemory
 from tests.support.marks import long, matrix
 from tests.support.models import Tagger, llama, token_loss, tokens
@@ -46,7 +46,9 @@ def test_a_transformer_stays_within_an_estimate_that_is_near(ranks, pins):
 
 @pytest.mark.parametrize(
     ("size", "tp", "recompute"),
-    matrix([(2, 512), (6, 1024)], [2, 1], RECOMPUTE, quick=[((2, 512), 2, "none"), ((2, 512), 1, "selective")]),
+    matrix(
+        [(2, 512), (6, 1024)], [2, 1], recompute_levels(), quick=[((2, 512), 2, "none"), ((2, 512), 1, "selective")]
+    ),
     ids=str,
 )
 def test_attention_keeps_a_mask_that_is_passed_whole_unless_it_is_recomputed(ranks, size, tp, recompute):

@@ -3,7 +3,7 @@
 from unittest import mock
 
 import stageplan as sp
-from stageplan.search import context
+from stageplan.search import shared
 from stageplan.search.inner.stage import StageProblem
 from stageplan.sharding.strategies import offered_strategies
 from tests.support.models import fast_links
@@ -11,13 +11,13 @@ from tests.support.models import fast_links
 
 def _only_regathering(*arguments):
     found = offered_strategies(*arguments)
-    twins = {each.name.replace("G", "R") for each in found if "G" in each.inputs}
-    return [each for each in found if each.name not in twins]
+    replaced = {each.name.replace("G", "R") for each in found if "G" in each.inputs}
+    return [each for each in found if each.name not in replaced]
 
 
 def regathering(planner, ranks, **pins):
     """Every product with a split weight gathers its input again in backward."""
-    with mock.patch.object(context, "offered_strategies", _only_regathering):
+    with mock.patch.object(shared, "offered_strategies", _only_regathering):
         plan = planner.search(fast_links(ranks), sp.Layout(split_weights=True, **pins))
     names = [name for stage in plan.stages for each in stage.shardings for name in each.strategies]
     assert any("G" in name for name in names)
@@ -45,7 +45,7 @@ def variant(name, planner, cluster, **pins):
         found = offered_strategies(*arguments)
         return [each for each in found if each.variant == name] or found
 
-    with mock.patch.object(context, "offered_strategies", only):
+    with mock.patch.object(shared, "offered_strategies", only):
         plan = planner.search(fast_links(cluster) if isinstance(cluster, int) else cluster, sp.Layout(**pins))
     assert not name or any(name in each for stage in plan.stages for own in stage.shardings for each in own.strategies)
     return plan

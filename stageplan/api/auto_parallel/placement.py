@@ -12,7 +12,8 @@ from torch.distributed.tensor import Placement, Replicate, Shard
 
 from stageplan.api.auto_parallel.axes import Axes, Placements
 from stageplan.api.example import Example
-from stageplan.cluster.cluster import Cluster, detected
+from stageplan.cluster.cluster import Cluster
+from stageplan.cluster.detect import detected
 from stageplan.errors import LayoutError
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan

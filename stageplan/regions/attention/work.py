@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from stageplan.ir.region import Exchange, Kernels, Site, Step, Work
+from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.regions.attention import fused
 from stageplan.regions.attention.slabs import Recipe, queries_in_a_slab, squares_in_a_slab
 from stageplan.regions.attention.steps import count_steps
@@ -38,13 +38,13 @@ def flops(site: Site, reach: Reach, at_once: int = 1) -> float:
 
 
 def of(site: Site, recipe: Recipe, reach: Reach) -> Work:
-    ranks, itemsize = site.sizes.context_ranks if site.variant else 1, site.operator.output.dtype.itemsize
+    ranks = site.sizes.context_ranks if site.variant else 1
+    itemsize = site.operator.output.dtype.itemsize
+    # These are bytes.
     query, key, value = (math.prod(site.shapes[name]) * itemsize for name in ("query", "key", "value"))
-    out, normalisers = (
-        query // site.shapes["query"][-1] * site.shapes["value"][-1],
-        4 * math.prod(site.shapes["query"][:3]),
-    )
-    forward, backward, saved = list[Step](), list[Step](), normalisers
+    out = query // site.shapes["query"][-1] * site.shapes["value"][-1]
+    saved = normalisers = 4 * math.prod(site.shapes["query"][:3])
+    forward, backward = list[WorkItem](), list[WorkItem]()
     if site.variant == GATHER:
         key, value = key * ranks, value * ranks
         forward = [Exchange("all-gather", key), Exchange("all-gather", value), Kernels(4, 0, 4 * (key + value))]
@@ -75,9 +75,10 @@ def _in_bands(site: Site, reach: Reach, moved_bytes: int) -> Work:
     count = 8 * (calls if site.on_cpu else 1)
     keys = min(site.sizes(site.operator.args["key_count"]), (reach[0] or math.inf) + fused.QUERIES_AT_ONCE)
     # The backward computes the scores again, and then four products for the forward's two.
-    passes = ([Kernels(count, n * arithmetic, n * moved_bytes, is_attention=True)] for n in (1, 2.5))
+    forward = Kernels(count, arithmetic, moved_bytes, is_attention=True)
+    backward = Kernels(count, 2.5 * arithmetic, 2.5 * moved_bytes, is_attention=True)
     mask_bytes = min(fused.QUERIES_AT_ONCE, keys) * keys * site.operator.output.dtype.itemsize
-    return Work(next(passes), next(passes), temporary_bytes=mask_bytes if has_mask else 0)
+    return Work([forward], [backward], temporary_bytes=mask_bytes if has_mask else 0)
 
 
 def _in_slabs(site: Site, recipe: Recipe, reach: Reach, ranks: int) -> Work:
@@ -88,14 +89,15 @@ def _in_slabs(site: Site, recipe: Recipe, reach: Reach, ranks: int) -> Work:
         squares, queries, ranks = max(squares // ranks, rows), queries * ranks, 1
     keys = site.sizes(operator.args["key_count"])
     at_once = min(queries_in_a_slab(squares, keys, site.on_cpu), queries)
-    slabs, (steps, on_scores) = -(-queries // at_once), count_steps(recipe.program) if recipe.program else (0, 0)
+    slabs = -(-queries // at_once)
+    elementwise, on_scores = count_steps(recipe.program) if recipe.program else (0, 0)
     pairs = _own_pairs(site, reach, at_once) * queries / site.shapes["query"][2]
 
     is_fused = not recipe.is_written_out and not (site.on_cpu and (recipe.dropout or "operands" in site.trained))
     passes = 3 if is_fused else 8 + 2 * on_scores + 4 * bool(recipe.dropout)  # over a slab, in float32
-    light = Kernels(slabs * (steps + 8), 0, pairs * (4 * squares * passes + 2 * rows * (steps - on_scores)))
+    light = Kernels(slabs * (elementwise + 8), 0, pairs * (4 * squares * passes + 2 * rows * (elementwise - on_scores)))
     products = Kernels(2 * slabs, flops(site, reach, at_once), is_attention=True)
     backward = [light, light, products._replace(flops=products.flops * (3.5 if is_fused else 3))]
-    alive = 1.5 if is_fused else 3 + (on_scores > 2) + 2 * bool(recipe.dropout)
+    alive = 1.5 if is_fused else 3 + (on_scores > 2) + 2 * bool(recipe.dropout)  # copies of a slab
     seen = keys if None in reach else min(keys, at_once + sum(each or 0 for each in reach))
     return Work([light, products], backward, temporary_bytes=4 * squares * at_once * seen * alive)

@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region, Site, Work
+from stageplan.ir.region import Region
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import Sizes, Value
+from stageplan.ir.work import Site, Work
 from stageplan.regions.experts import work
 from stageplan.regions.experts.body import Body
 from stageplan.regions.experts.kernel import run_experts

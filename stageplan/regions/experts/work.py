@@ -5,15 +5,16 @@ import math
 from collections.abc import Iterable
 
 from stageplan.ir.operator import Operator
-from stageplan.ir.region import Exchange, Kernels, Site, Step, Wait, Work
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import Value
+from stageplan.ir.work import Exchange, Kernels, Site, Wait, Work, WorkItem
 from stageplan.regions.experts.body import Body, product
 from stageplan.regions.experts.dispatch import capacity
 
 OVERLAPPED = "overlapped dispatch"
 _UNEVENNESS = 0.05
-"""For each doubling of the ranks, the busiest is taken to get this share more slots than the mean."""
+"""For each doubling of the ranks, the busiest is assumed to get this share more slots than the mean. Published steps
+were 4% to 24% slower under real routing than under even routing."""
 _HALF_A_TILE = 64  # rows that a GPU computes in vain at the end of each expert's
 _ROUTING_LAUNCHES = 16
 _INDEX_BYTES = 64  # for each slot, in all the orders
@@ -36,13 +37,15 @@ class _Call:
         features = (site.shapes[named[v]][dim] / v.shape[dim] for v, dim in body.feature_dims.items() if v in named)
         self._feature_share, self._experts = next(features, 1.0), body.experts // self._ranks
         self._trained = {value for value, name in named.items() if name in site.trained}
-        self._trained.update([body.rows] * ("tokens" in site.trained))
+        if "tokens" in site.trained:
+            self._trained.add(body.rows)
         for operator in (*body.preparation, *body.operators):
-            self._trained.update(operator.outputs if not self._trained.isdisjoint(operator.inputs) else ())
+            if not self._trained.isdisjoint(operator.inputs):
+                self._trained.update(operator.outputs)
         self._slots = math.prod(site.shapes["ids"])
         self._waves = 2 if site.variant == OVERLAPPED else 1
         self._busiest = self._slots * (1 + _UNEVENNESS * math.log2(self._ranks))
-        self._room = capacity(self._slots, self._ranks)
+        self._capacity = capacity(self._slots, self._ranks)
         self._is_one_kernel = site.has_grouped_kernel and body.rows.dtype.itemsize == 2
         self._token, self._result = self._bytes([body.rows]), self._bytes([body.result])
         """The bytes of a slot on its way to its expert, and back."""
@@ -52,9 +55,8 @@ class _Call:
 
     def width(self, value: Value) -> float:
         """The elements for one slot, or for one expert."""
-        count = (
-            math.prod(value.shape[1:]) if value in self._body.by_slot else math.prod(value.shape) / self._body.experts
-        )
+        body = self._body
+        count = math.prod(value.shape[1:]) if value in body.by_slot else math.prod(value.shape) / body.experts
         return count * (self._feature_share if value in self._body.feature_dims else 1)
 
     def _bytes(self, values: Iterable[Value]) -> float:
@@ -77,12 +79,9 @@ class _Call:
 
     def _preparation(self) -> list[Kernels]:
         def kernels(operator: Operator) -> Kernels:
-            arithmetic = (
-                2 * self.width(operator.output) * operator.inputs[-1].shape[-2] * (operator.is_a(Trait.MATRIX_PRODUCT))
-            )
-            return Kernels(
-                1, self._experts * arithmetic, self._experts * self._bytes([*operator.inputs, operator.output])
-            )
+            summed = operator.inputs[-1].shape[-2] if operator.is_a(Trait.MATRIX_PRODUCT) else 0
+            moved_bytes = self._experts * self._bytes([*operator.inputs, operator.output])
+            return Kernels(1, 2 * self._experts * self.width(operator.output) * summed, moved_bytes)
 
         return [kernels(operator) for operator in self._body.preparation if not operator.is_view]
 
@@ -98,10 +97,11 @@ class _Call:
         return is_taken or any(self._leaves_the_fusion(view.output) for view in views)
 
     def _light(self) -> tuple[list[Value], float]:
-        """What the steps between the products make, and the bytes that they move in a forward pass."""
+        """What the operators between the products make, and the bytes that they move in a forward pass."""
         body = self._body
-        steps = [op for op in body.operators if op.target is not product and not op.is_view]
-        made, read = [op.output for op in steps], [v for op in steps if op.name != "look_up" for v in op.inputs]
+        light = [op for op in body.operators if op.target is not product and not op.is_view]
+        made = [op.output for op in light]
+        read = [value for op in light if op.name != "look_up" for value in op.inputs]
         if self._site.is_compiled:
             made = list(filter(self._leaves_the_fusion, made))
             read = [each.output for each in body.products if each.output is not body.result]
@@ -115,29 +115,27 @@ class _Call:
         moved_bytes += 2 * self._busiest * (self._token + self._result * (self._experts > 1))
         return Kernels(_ROUTING_LAUNCHES * (1 + self._waves), 0, moved_bytes)
 
-    def _forward(self) -> list[Step]:
+    def _forward(self) -> list[WorkItem]:
         body, (made, light_bytes) = self._body, self._light()
-        steps: list[Step] = [*self._preparation(), self._moves(), *(self._products(p)[0] for p in body.products)]
+        items: list[WorkItem] = [*self._preparation(), self._moves(), *(self._products(p)[0] for p in body.products)]
         if self._ranks > 1:
-            steps += [Exchange("all-gather", 8 * self._ranks * body.experts, "expert")]
-            steps += [*self._exchange(body.rows), *self._exchange(body.result)]
-            light_bytes += 2 * self._busiest * self._bytes(self._kept) * self._is_one_kernel  # a copy, to keep it
+            items += [Exchange("all-gather", 8 * self._ranks * body.experts, "expert")]
+            items += [*self._exchange(body.rows), *self._exchange(body.result)]
+            if self._is_one_kernel:  # a copy, to keep it
+                light_bytes += 2 * self._busiest * self._bytes(self._kept)
         if self._ranks > 1 or not self._is_one_kernel:
-            steps.append(Wait())
-        return [*steps, Kernels(self._waves * len(made) or 1, 0, light_bytes)]
+            items.append(Wait())
+        return [*items, Kernels(self._waves * len(made) or 1, 0, light_bytes)]
 
-    def _backward(self) -> list[Step]:
+    def _backward(self) -> list[WorkItem]:
         body, (made, light_bytes) = self._body, self._light()
-        adding = 3 * sum(self._stack_bytes) * (self._waves - 1) * self._is_one_kernel
-        steps: list[Step] = [*self._preparation() * 3, self._moves(), Kernels(2, 0, 4 * self._slots * self._result)]
-        steps.append(Kernels(3 * self._waves * len(made) or 1, 0, 3.5 * light_bytes + adding))  # with their forward
+        adding = 3 * sum(self._stack_bytes) * (self._waves - 1) if self._is_one_kernel else 0
+        items: list[WorkItem] = [*self._preparation() * 3, self._moves(), Kernels(2, 0, 4 * self._slots * self._result)]
+        items.append(Kernels(3 * self._waves * len(made) or 1, 0, 3.5 * light_bytes + adding))  # with their forward
         for each in body.products:
-            steps += itertools.compress(self._products(each)[1:], self.needs(each))
-        return [
-            *steps,
-            *self._exchange(body.result),
-            *(self._exchange(body.rows) if body.rows in self._trained else []),
-        ]
+            items += itertools.compress(self._products(each)[1:], self.needs(each))
+        items += self._exchange(body.result)
+        return [*items, *self._exchange(body.rows)] if body.rows in self._trained else items
 
     def _temporary_bytes(self) -> float:
         """In the fullest round, of which nothing may have been kept."""
@@ -153,13 +151,13 @@ class _Call:
             own_bytes += sum(self._stack_bytes) if prepared_bytes else 0
             if self._is_one_kernel and self._ranks > 1:  # a later round's gradient is made before it is added
                 own_bytes += max(self._stack_bytes, default=0)
-        return own_bytes + self._room / self._waves * for_a_slot
+        return own_bytes + self._capacity / self._waves * for_a_slot
 
     def work(self) -> Work:
         if not self._site.trained:
             return Work(self._forward(), temporary_bytes=self._temporary_bytes() + self._slots * self._result)
-        saved_bytes = self._slots * self._result + self._room * self._bytes(self._kept)
-        saved_bytes += self._room * self._token if self._ranks > 1 else 0
+        saved_bytes = self._slots * self._result + self._capacity * self._bytes(self._kept)
+        saved_bytes += self._capacity * self._token if self._ranks > 1 else 0
         return Work(
             self._forward(),
             self._backward(),

@@ -1,6 +1,5 @@
 """The operator of a head and its loss: how it is split, what it does on a rank, and how it is called there."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -9,10 +8,12 @@ import torch
 from torch.nn import functional
 
 from stageplan.ir.operator import Operator
-from stageplan.ir.region import Kernels, Region, Site, Work
+from stageplan.ir.region import Region
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import Sizes
-from stageplan.regions.head.kernel import readings_of, statistics_in_tiles, tile_shape
+from stageplan.ir.work import Site, Work
+from stageplan.regions.head import work
+from stageplan.regions.head.kernel import readings_of, statistics_in_tiles
 from stageplan.sharding.relation import Kernel, Relation, relate
 from stageplan.sharding.rules.vocabulary import loss_from_statistics, own_statistics
 from stageplan.sharding.types import ShardRange
@@ -20,7 +21,6 @@ from stageplan.sharding.types import ShardRange
 CHUNKED = "chunked"
 READINGS = ("logsumexp", "expected_logit", "argmax")
 """The operators over the classes whose results the region can give too, without a gradient."""
-_READING_PASSES = 5
 
 
 @dataclass(frozen=True)
@@ -104,70 +104,15 @@ class HeadAndLoss(Region):
         ).to(self.dtype)
 
     def flops(self, site: Site) -> tuple[float, float]:
-        forward = 2 * math.prod(site.shapes["input"]) * site.shapes["weight"][0]
+        forward = work.flops(site)
         return forward, forward * len({"input", "weight"}.intersection(site.trained))
 
     def work(self, site: Site) -> Work:
-        work = self._chunked_work(site) if site.variant == CHUNKED else self._whole_work(site)
-        return work if site.trained else Work(work.forward, temporary_bytes=work.temporary_bytes)
-
-    def _products(self, site: Site, tokens: int, classes: int) -> dict[str, Kernels]:
-        """Those that give the logits, and each gradient that is wanted, in tiles of this shape."""
-        (all_tokens, width), all_classes = site.shapes["input"], site.shapes["weight"][0]
-        count, itemsize = all_tokens * all_classes / (tokens * classes), site.operator.inputs[0].dtype.itemsize
-        moved_bytes = count * itemsize * (tokens * classes + (tokens + classes) * width)
-        shapes = {"logits": (tokens, classes), "input": (tokens, width), "weight": (classes, width)}
-        wanted = ("logits", *site.trained)
-        return {
-            n: Kernels(count, self.flops(site)[0], moved_bytes, shape) for n, shape in shapes.items() if n in wanted
-        }
-
-    def _whole_work(self, site: Site) -> Work:
-        tokens, classes = site.shapes["input"][0], site.shapes["weight"][0]
-        products, logits = self._products(site, tokens, classes), tokens * classes
-        first = last = site.operator.inputs[0].dtype.itemsize
-        is_part = self.has_readings or classes < site.sizes(site.operator.args["weight"].shape[0])
-        passes, saved, temporary = [(first, 2 * first)], first, first  # in bytes for each logit
-        if not site.is_compiled:
-            passes, saved = [], self.dtype.itemsize
-            for name, argument in self.steps:
-                before, last = last, argument.itemsize if name == "to" else last
-                passes.append((before + last, (before + last) * (2 if name == "tanh" else 1)))
-                saved += last if name == "tanh" else 0
-            passes.append((2 * last, 3 * last))
-            temporary = last + (0 if not self.steps else first) if is_part else 2 * last
-        if self.has_readings:
-            passes.append((4 * _READING_PASSES, 0))
-            temporary += 4
-        forward, backward = ([Kernels(1, 0, logits * each) for each in side] for side in zip(*passes))
-        # The cost graph adds the weight's gradient, which is made only after torch's cross-entropy is done.
-        weight_gradient = first * math.prod(site.shapes["weight"]) * ("weight" in site.trained and not is_part)
-        return Work(
-            [products["logits"], *forward],
-            [*backward, *filter(None, [products.get("input")])],
-            [*filter(None, [products.get("weight")])],
-            deferred_bytes=first * (logits + math.prod(site.shapes["input"])),
-            saved_bytes=logits * saved,
-            kept_bytes=logits * first,
-            temporary_bytes=max(logits * temporary - weight_gradient, 0),
-        )
-
-    def _chunked_work(self, site: Site) -> Work:
-        (all_tokens, width), all_classes = site.shapes["input"], site.shapes["weight"][0]
-        tokens, classes = tile_shape(all_tokens, all_classes, site.on_cpu)
-        products, logits = self._products(site, tokens, classes), all_tokens * all_classes
-        count, is_narrow = products["logits"].launches, site.operator.inputs[0].dtype.itemsize < 4
-        has_cap = bool(self._scale_and_cap()[1])
-        passes = 6 + 1.5 * is_narrow + 6 * has_cap  # over a tile, in float32
-        sums = count * (tokens + classes) * width * 10 * is_narrow
-        return Work(
-            [products["logits"], Kernels(20 * count, 0, 4 * logits * (passes + _READING_PASSES * self.has_readings))],
-            [*products.values(), Kernels(20 * count, 0, 4 * logits * (passes + 1.5 * is_narrow + 3 * has_cap) + sums)],
-            saved_bytes=28 * all_tokens,
-            kept_bytes=12 * all_tokens,
-            temporary_bytes=tokens * classes * (4 + 2 * is_narrow + 4 * (has_cap or self.has_readings))
-            + is_narrow * width * (4 * (all_tokens + classes) + 2 * max(tokens, classes)),
-        )
+        if site.variant == CHUNKED:
+            found = work.chunked(site, bool(self._scale_and_cap()[1]), self.has_readings)
+        else:
+            found = work.whole(site, self.steps, self.dtype, self.has_readings)
+        return found if site.trained else Work(found.forward, temporary_bytes=found.temporary_bytes)
 
 
 @dataclass(frozen=True)

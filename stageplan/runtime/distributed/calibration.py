@@ -13,9 +13,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.nn import functional
 
-from stageplan.cluster.cluster import Cluster, Device, InterNode, IntraNode, Link, detected
+from stageplan.cluster.cluster import Cluster, Device, InterNode, IntraNode, Link
+from stageplan.cluster.detect import detected
 from stageplan.cost.collectives import NETWORK_EFFICIENCY, bus_share
-from stageplan.cost.kernels import tiled_flops
+from stageplan.cost.pricing import tiled_flops
 from stageplan.report.progress import status
 from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import all_gather_single, pytree, reduce_scatter_single
@@ -109,7 +110,7 @@ class _Bench:
         side, count = (8192, 2) if self._is_gpu else (384, 32)
         factors = self._tensor(count, 2, side, side, dtype=dtype)
         seconds = self._seconds(lambda: [left @ right.T for left, right in factors]) / count
-        return tiled_flops(device, 2 * side**3, (side, side), False) / seconds
+        return tiled_flops(device, 2 * side**3, (side, side)) / seconds
 
     def _attention_rate(self, dtype: torch.dtype) -> float:
         heads, length, width = (32, 8192, 128) if self._is_gpu else (16, 256, 64)

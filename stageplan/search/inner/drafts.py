@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stageplan.cost.cost import Cost, total
+from stageplan.caching import cached_method
+from stageplan.cost.cost import Cost, stacked, total
 from stageplan.ir.traits import Trait
-from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
+from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.ilp import cheapest
 from stageplan.search.inner.problem import Problem
 from stageplan.search.inner.stage import Picks, StageProblem, StageSpec
@@ -28,6 +29,7 @@ from stageplan.sharding.types import ShardType
 MEMORY_PRICES = ((1e-4, 1e-4), (1.0, 0.1), (100.0, 100.0))
 _MEGATRON_PRICE = 1  # its place among those
 _ROWS_APART = 8  # microbatch sizes within this factor share their drafts
+_MICROBATCHES = 8  # a draft serves every count, so what is paid once a step is spread over a typical one
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,9 +46,9 @@ class _DraftedBlock(NamedTuple):
 
 
 class Drafts:
-    def __init__(self, context: SearchContext, pool: Executor, of_twin: "Drafts | None" = None) -> None:
-        self._context, self._pool, self._of_twin = context, pool, of_twin
-        cache_methods(self, "_solve", "seconds", "shared", "_blocks", "_own_parameters")
+    def __init__(self, context: SearchContext, pool: Executor, solved: "Drafts | None" = None) -> None:
+        """`solved` are those of another search in the same `ShardingSpace`, which spare this one its ILPs."""
+        self._context, self._pool, self._solved = context, pool, solved
 
     def of(self, config: SubmeshConfig) -> list[Draft]:
         """As many for every submesh. Equal ones are the same object."""
@@ -55,10 +57,11 @@ class Drafts:
             rows *= _ROWS_APART
         return self._solve(config.tp, rows)
 
+    @cached_method
     def _solve(self, tp: int, rows: int) -> list[Draft]:
         context = self._context
-        if self._of_twin:
-            theirs = self._of_twin._solve(tp, rows)
+        if self._solved:
+            theirs = self._solved._solve(tp, rows)
             own = {draft: self._with_fastest_dispatch(draft, tp, rows) for draft in theirs}
             return list(map(own.__getitem__, theirs))
         spec = StageSpec(range(len(context.blocks)), SubmeshConfig(1, tp, rows))
@@ -66,8 +69,9 @@ class Drafts:
         if tp == 1 and all(len(options) == 1 for options in whole.problem.allowed):
             only = Draft(whole.picks(whole.answer(dict.fromkeys(whole.identities, ()))))
             return [only] * (len(MEMORY_PRICES) + 1)
-        free, megatron = map(_for_drafting, (whole, StageProblem(context, spec, context.megatron_pins(tp))))
-        typical = total(group.cost_graph.least.times(group.count) for group in free.groups)
+        free = _for_drafting(whole)
+        megatron = _for_drafting(StageProblem(context, spec, context.space.pins(tp, split_weights=True)))
+        typical = free.least
         seconds = typical.forward + typical.backward
         rates = [
             (weights * seconds / (tp * typical.resident + 1), saved * seconds / (tp * typical.saved + 1))
@@ -85,7 +89,7 @@ class Drafts:
     def _with_fastest_dispatch(self, draft: Draft, tp: int, rows: int) -> Draft:
         """The experts' options differ only in their variant, so the other picks hold for them all."""
         context, picks = self._context, {identity: list(own) for identity, own in draft.picks.items()}
-        for identity, block in {context.identity(block, tp): block for block in context.blocks}.items():
+        for identity, block in {context.space.identity(block, tp): block for block in context.blocks}.items():
             cost_graph = context.operator_cost_graph(block, tp, rows)
             for at, operator in enumerate(block.operators, cost_graph.inputs + cost_graph.outputs):
                 if operator.is_a(Trait.ROUTED):
@@ -93,48 +97,52 @@ class Drafts:
                     picks[identity][at] = seconds.index(min(seconds))
         return Draft(picks)
 
+    @cached_method
     def seconds(self, tp: int, rows: int, draft: Draft) -> np.ndarray:
         """For each block, what its operators and conversions take for one microbatch."""
         places, distinct = self._blocks(tp, rows, draft)
-        return np.array([block.cost.with_host().microbatch_seconds(self._context.levels[0]) for block in distinct])[
-            places
-        ]
+        seconds = [block.cost.with_host().microbatch_seconds(self._context.levels[0]) for block in distinct]
+        return np.array(seconds)[places]
 
-    def table(self, config: SubmeshConfig, draft: Draft) -> np.ndarray:
-        """A row for each block, with a column for each term of a `Cost`. It leaves out cuts and shared parameters."""
-        costs = []
+    def costs(self, config: SubmeshConfig, draft: Draft) -> Cost:
+        """With an entry for each block. They leave out cuts and shared parameters."""
         places, distinct = self._blocks(config.tp, config.rows, draft)
-        for position, cost, types in distinct:
-            costs.append(total([cost, self._own_parameters(position, tuple(types), config.for_any_rows)]).with_host())
-        return np.array(costs)[places]
+        costs = stacked(
+            (cost + self._own_parameters(position, types, config.for_any_rows)).with_host()
+            for position, cost, types in distinct
+        )
+        return Cost(costs.terms[:, places])
 
+    @cached_method
     def _own_parameters(self, position: int, types: Sequence[ShardType], config: SubmeshConfig) -> Cost:
         context, block = self._context, self._context.blocks[position]
-        return total(context.port_cost(block, port, types[port], config) for port in context.own_ports(block))
+        return total(context.port_cost(block, port, types[port], config) for port in context.structure.own_ports(block))
 
-    def shared(self, config: SubmeshConfig, draft: Draft) -> dict[tuple[int, ...], np.ndarray]:
+    @cached_method
+    def shared(self, config: SubmeshConfig, draft: Draft) -> dict[tuple[int, ...], Cost]:
         """The cost of the parameters that several blocks use, by those blocks. Each stage with one of them bears it."""
-        context, costs = self._context, defaultdict[tuple[int, ...], list[Cost]](list)
+        context, costs = self._context, defaultdict[tuple[int, ...], Cost](Cost)
         places, distinct = self._blocks(config.tp, config.rows, draft)
-        for value, users in context.shared.items():
+        for value, users in context.structure.shared.items():
             shard_type = distinct[places[users[0]]].input_types[context.blocks[users[0]].inputs.index(value)]
-            costs[tuple(users)].append(context.parameter_cost(value, shard_type, config))
-        return {users: np.array(total(each)) for users, each in costs.items()}
+            costs[tuple(users)] += context.parameter_cost(value, shard_type, config.for_any_rows)
+        return costs
 
+    @cached_method
     def _blocks(self, tp: int, rows: int, draft: Draft) -> tuple[list[int], list[_DraftedBlock]]:
         """Each block's place among the distinct ones, and those."""
         context = self._context
-        identities = [context.identity(block, tp) for block in context.blocks]
+        identities = [context.space.identity(block, tp) for block in context.blocks]
         distinct, drafted = list(dict.fromkeys(identities)), []
         for identity in distinct:
             position = identities.index(identity)
             cost_graph = context.operator_cost_graph(context.blocks[position], tp, rows)
             options = cost_graph.picked(draft.picks[identity]) or []
-            types = [option.name for option in options[: cost_graph.inputs]]
+            types = tuple(option.name for option in options[: cost_graph.inputs])
             drafted.append(_DraftedBlock(position, total(option.cost for option in options), types))
         return list(map(distinct.index, identities)), drafted
 
 
 def _for_drafting(whole: StageProblem) -> Problem:
     groups = [dataclasses.replace(group, levels=["none"]) for group in whole.problem.groups]
-    return dataclasses.replace(whole.problem, groups=groups, microbatches=_ROWS_APART)
+    return dataclasses.replace(whole.problem, groups=groups, microbatches=_MICROBATCHES)

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from operator import attrgetter, methodcaller
 
-from stageplan.cost.cost import Cost, total
+from stageplan.cost.cost import Amount, Cost, stacked
 from stageplan.cost.cost_graph import Edge, Endpoint, SavedTensor
 from stageplan.search.inner.linear import Expression, LinearProgram, added, constant, weighted
 from stageplan.search.inner.problem import Answer, BlockGroup, Problem
@@ -27,8 +27,8 @@ from stageplan.sharding.types import ShardType, is_kept_split
 
 _TYPICAL_SIZE = 1e3  # seconds and bytes are scaled to about this, far from the solver's tolerances
 
-Term = Callable[[Cost], float]
-"""A sum of a cost's fields."""
+Term = Callable[[Cost], Amount]
+"""A sum of a cost's terms."""
 
 
 def fastest(problem: Problem, memory_bytes: float | None = None) -> Answer | None:
@@ -61,7 +61,7 @@ class _Model(LinearProgram):
     def __init__(self, problem: Problem) -> None:
         super().__init__()
         self.problem = problem
-        typical = total(group.cost_graph.least.times(group.count) for group in problem.groups)
+        typical = problem.least
         self.per_second = _TYPICAL_SIZE / (typical.forward + typical.backward + typical.traffic or 1e-6)
         self.per_byte = _TYPICAL_SIZE / (typical.resident + typical.saved + 1)
 
@@ -72,8 +72,11 @@ class _Model(LinearProgram):
             )
             if len(options) > 1:
                 self.require(added(self.pick[-1].values()), 1, 1)
-        self.terms = [list(self._terms(group)) for group in problem.groups]
+        each_group = [list(self._terms(group)) for group in problem.groups]
+        self._is_paid = [[variable for variable, _ in terms] for terms in each_group]
+        self._costs = [stacked(cost for _, cost in terms) for terms in each_group]
         self.counts = [self._counts(group) for group in problem.groups]
+        self._levels = [(at, level, n) for at, counts in enumerate(self.counts) for level, n in counts.items()]
 
     def _counts(self, group: BlockGroup) -> dict[str, "_Count"]:
         if len(group.levels) == 1:
@@ -113,7 +116,8 @@ class _Model(LinearProgram):
             for pair, flow in flows.items():
                 flows_by_pair.setdefault(pair, []).append(flow)
         for pair, users in flows_by_pair.items():
-            if any(cost := edge.conversions[pair].cost):
+            cost = edge.conversions[pair].cost
+            if cost.terms.any():
                 yield users[0] if len(users) == 1 else self.at_least(users), cost
 
     def _kept(self, group: BlockGroup, saved: SavedTensor) -> Iterator[tuple[Expression, Cost]]:
@@ -124,7 +128,7 @@ class _Model(LinearProgram):
 
     def _sum(self, at: int, amount: Term, unit: float) -> Expression:
         """For one block of a group."""
-        return weighted((paid, amount(cost) * unit) for paid, cost in self.terms[at])
+        return weighted(zip(self._is_paid[at], (amount(self._costs[at]) * unit).tolist()))
 
     def for_all_blocks(self, amount: Term, unit: float) -> Expression:
         return added(self._sum(at, amount, unit * group.count) for at, group in enumerate(self.problem.groups))
@@ -133,18 +137,12 @@ class _Model(LinearProgram):
         cost_graph = self.problem.groups[at].cost_graph
         return self._sum(at, amount, unit), amount(cost_graph.least) * unit, amount(cost_graph.most) * unit
 
-    def _by_level(self, method: str, unit: float) -> Expression:
-        """The sum over all blocks of what a method of `Cost` gives for the block's level."""
-        return added(
-            count.times(*self._bounded(at, methodcaller(method, level), unit))
-            for at, counts in enumerate(self.counts)
-            for level, count in counts.items()
-            if (method, level) != ("recompute_seconds", "none")
-        )
-
     def seconds(self) -> Expression:
         unit, problem = self.per_second, self.problem
-        busy = self.for_all_blocks(lambda c: c.forward + c.backward, unit) + self._by_level("recompute_seconds", unit)
+        busy = self.for_all_blocks(lambda cost: cost.forward + cost.backward, unit)
+        for at, level, count in self._levels:
+            if level != "none":
+                busy += count.times(*self._bounded(at, methodcaller("recompute_seconds", level), unit))
         busy += added(self._sum(at, group.host_seconds, unit * group.count) for at, group in enumerate(problem.groups))
         if traffic := self.for_all_blocks(attrgetter("traffic"), unit):
             busy = self.at_least([busy + traffic * (1 - problem.overlap), traffic + busy * (1 - problem.overlap)])
@@ -154,14 +152,14 @@ class _Model(LinearProgram):
         unit = self.per_byte
         recomputed = [
             count.if_any(*self._bounded(at, attrgetter("saved"), unit))
-            for at, counts in enumerate(self.counts)
-            for level, count in counts.items()
+            for at, level, count in self._levels
             if level != "none"
         ]
+        kept = (n.times(*self._bounded(at, methodcaller("kept_bytes", level), unit)) for at, level, n in self._levels)
         return (
             self.for_all_blocks(attrgetter("resident"), unit)
             + self.at_least(self._sum(at, attrgetter("fsdp_bytes"), unit) for at in range(len(self.counts)))
-            + self._by_level("kept_bytes", unit) * self.problem.in_flight
+            + added(kept) * self.problem.in_flight
             + self.at_least(recomputed)
             + self.workspace()
         )

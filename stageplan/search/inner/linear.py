@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import highspy
 import numpy as np
 
-RELATIVE_GAP = 1e-6
+_RELATIVE_GAP = 1e-6
 _MOST_NODES = 2000  # a limit on work, not on time, so that the answer does not depend on the machine
 _ONE = 0
 """The variable that is fixed at 1, which carries an expression's constant."""
@@ -71,7 +71,7 @@ class LinearProgram:
     def minimise(self, objective: Expression) -> Sequence[float] | None:
         """The best solution that is found within the limit on nodes. Several threads may call this at once."""
         solver, columns = highspy.Highs(), len(self._most)
-        options = {"mip_max_nodes": _MOST_NODES, "mip_rel_gap": RELATIVE_GAP, "mip_feasibility_tolerance": 1e-8}
+        options = {"mip_max_nodes": _MOST_NODES, "mip_rel_gap": _RELATIVE_GAP, "mip_feasibility_tolerance": 1e-8}
         for name, option in {"output_flag": False, "threads": 1, **options}.items():
             solver.setOptionValue(name, option)
         rows, least, most = zip(*self._rows)

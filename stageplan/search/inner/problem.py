@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from stageplan.cost.cost import Cost, total
+from stageplan.cost.cost import Amount, Cost, total
 from stageplan.cost.cost_graph import CostGraph, Option
 from stageplan.plan.timeline import exposed_seconds
 
@@ -39,7 +39,7 @@ class BlockGroup:
         least = self.cost_graph.least
         return min((least.host_forward + least.host_backward) / (least.forward + least.backward or 1), 1)
 
-    def host_seconds(self, cost: Cost) -> float:
+    def host_seconds(self, cost: Cost) -> Amount:
         """What the host's time adds, along a tangent to `Cost.with_host`."""
         return self._host_weight * (cost.host_forward + cost.host_backward)
 
@@ -59,6 +59,11 @@ class Problem:
     overlap: float = 0.0
     in_flight: float = 1
 
+    @property
+    def least(self) -> Cost:
+        """A lower bound in each term."""
+        return total(group.cost_graph.least * group.count for group in self.groups)
+
     def picked(self, answer: Answer) -> list[list[Option]] | None:
         """For each group, what one of its blocks pays for. None if that needs a conversion that does not exist."""
         picked = [group.cost_graph.picked(group.picks(answer)) for group in self.groups]
@@ -72,7 +77,7 @@ class Problem:
         if (picked := self.picked(answer)) is None:
             return None
         each = [total(option.cost for option in options) for options in picked]
-        every = total(cost.times(group.count) for cost, group in zip(each, self.groups))
+        every = total(cost * group.count for cost, group in zip(each, self.groups))
         blocks = [(cost, level, n) for cost, levels in zip(each, answer.levels) for level, n in levels.items() if n]
         busy = sum(n * cost.microbatch_seconds(level) for cost, level, n in blocks)
         busy += sum(group.count * group.host_seconds(cost) for cost, group in zip(each, self.groups))

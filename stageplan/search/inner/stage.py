@@ -1,5 +1,6 @@
 """States the sharding problem of one stage, and reads what any answer to it costs."""
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import numpy as np
 
 from stageplan.cost.block import conversions_along
 from stageplan.cost.collectives import Group
-from stageplan.cost.cost import Cost, total
+from stageplan.cost.cost import Cost, stacked, total
 from stageplan.cost.cost_graph import CostGraph, Edge, Endpoint, Option
 from stageplan.cost.memory import StageCosts
 from stageplan.cost.sends import CutBytes
@@ -37,21 +38,23 @@ class StageProblem:
 
     def __init__(self, context: SearchContext, spec: StageSpec, pins: Pins | None = None) -> None:
         """`pins` replace the layout's."""
-        self._context, self.spec, self._pins = context, spec, pins or context.pins(spec.config.tp)
+        self._context, self._structure, self.spec = context, context.structure, spec
+        self._pins = pins or context.space.pins(spec.config.tp)
         self._costs = context.operator_costs(spec.config.tp, spec.config.rows)
         self._blocks = [context.blocks[at] for at in spec.blocks]
-        self._received, self._sent = context.crossing[spec.blocks.start], context.crossing[spec.blocks.stop]
+        self._received = self._structure.crossing[spec.blocks.start]
+        self._sent = self._structure.crossing[spec.blocks.stop]
         names = context.graph.parameter_names
         self._dims = {context.graph.parameters[n]: dims for n, dims in self._pins.dims.items()}
 
-        identities = [context.identity(block, spec.config.tp) for block in self._blocks]
+        identities = [context.space.identity(block, spec.config.tp) for block in self._blocks]
         self.identities = list(dict.fromkeys(identities))
         self._group_of = list(map(self.identities.index, identities))
         self._firsts = [self._blocks[self._group_of.index(group)] for group in range(len(self.identities))]
         self._choice_of = self._number_ports()
         used = dict.fromkeys(value for block in self._blocks for value in block.inputs if value in names)
-        self._shared = [value for value in used if value in context.shared]
-        self._unused = [value for at in spec.blocks for value in context.unused[at]]
+        self._shared = [value for value in used if value in context.structure.shared]
+        self._unused = [value for at in spec.blocks for value in context.structure.unused[at]]
         self._parameters = [*used, *self._unused]
 
     def _number_ports(self) -> dict[Value, int]:
@@ -65,14 +68,14 @@ class StageProblem:
 
         for block, group in zip(self._blocks, self._group_of):
             first = self._firsts[group]
-            for value, twin in zip((*block.inputs, *block.outputs), (*first.inputs, *first.outputs)):
-                leaders[leader(value)] = leader(twin)
+            for value, in_first in zip((*block.inputs, *block.outputs), (*first.inputs, *first.outputs)):
+                leaders[leader(value)] = leader(in_first)
         numbers: dict[Value, int] = {}
         return {value: numbers.setdefault(leader(value), len(numbers)) for value in list(leaders)}
 
     def _is_tied(self, parameter: Value) -> bool:
         """Whether another stage holds the parameter too."""
-        return any(at not in self.spec.blocks for at in self._context.users[parameter])
+        return any(at not in self.spec.blocks for at in self._structure.users[parameter])
 
     def cut_type(self, value: Value, side: int) -> ShardType:
         """The type in which a value is received (side 0) or sent (side 1)."""
@@ -81,7 +84,7 @@ class StageProblem:
     def _cut_bytes(self, value: Value, side: int) -> int:
         if self.spec.reshapes[side]:
             return self._costs.sizes.bytes(value) // self.spec.config.tp
-        return self._costs.local_bytes(value, self.cut_type(value, side))
+        return self._costs.local(value, self.cut_type(value, side)).bytes
 
     def _crossing_bytes(self, side: int) -> CutBytes:
         sizes = {value: self._cut_bytes(value, side) for value in (self._received, self._sent)[side]}
@@ -134,25 +137,28 @@ class StageProblem:
 
     def costs(self, picks: Picks) -> StageCosts | None:
         """None if the picks need a conversion that does not exist."""
-        groups, answer, zero = self.problem.groups, self.answer(picks), self.spec.config.effective_zero
+        answer, zero = self.answer(picks), self.spec.config.effective_zero
         if (picked := self.problem.picked(answer)) is None:
             return None
         *each, fixed = (total(option.cost for option in options).with_host() for options in picked)
-        is_cast = any(size.compute != size.summed for size in self._context.element_bytes.values())
+        is_cast = any(size.compute != size.summed for size in self._context.request.element_bytes.values())
         keeps_gradients = zero > 1 or (zero == 1 and is_cast)
-        peaks = [group.cost_graph.peak_bytes(group.picks(answer), keeps_gradients) for group in groups[:-1]]
-        # The shapes are stated, since another graph may leave the stage no blocks.
+        peaks = [
+            group.cost_graph.peak_bytes(group.picks(answer), keeps_gradients) for group in self.problem.groups[:-1]
+        ]
+        # The shape is stated, since another graph may leave the stage no blocks.
         peak_bytes, gradient_bytes = np.reshape(peaks, (-1, 2))[self._group_of].T
-        issued = (collective for options in picked for option in options for collective in option.collectives)
+        options = list(itertools.chain(*picked))
+        issued = (collective.kind for option in options for collective in option.collectives)
         return StageCosts(
-            Cost(*np.reshape(each, (-1, len(fixed)))[self._group_of].T),
+            Cost(stacked(each).terms[:, self._group_of]),
             peak_bytes=peak_bytes + self._waiting_bytes(answer) if zero < 2 else peak_bytes,
             gradient_bytes=gradient_bytes,
             fixed=fixed,
             received=self._crossing_bytes(0),
             sent=self._crossing_bytes(1),
-            largest_parameter_bytes=max(option.cost.gradients for options in picked for option in options),
-            has_all_to_all=any(kind.startswith(Move.ALL_TO_ALL.value) for _, kind, _ in issued),
+            largest_parameter_bytes=max(option.cost.gradients for option in options),
+            has_all_to_all=any(kind.startswith(Move.ALL_TO_ALL.value) for kind in issued),
         )
 
     def _waiting_bytes(self, answer: Answer) -> np.ndarray:
@@ -162,9 +168,9 @@ class StageProblem:
         """
         waiting = np.zeros(len(self._blocks))
         for value in self._context.graph.differentiable.intersection(self._shared):
-            users = [at - self.spec.blocks.start for at in self._context.users[value] if at in self.spec.blocks]
+            users = [at - self.spec.blocks.start for at in self._structure.users[value] if at in self.spec.blocks]
             shard_type = self._costs.port_types(value)[answer.picks[self._choice_of[value]]]
-            waiting[users[0] : users[-1]] += self._costs.local_bytes(value, shard_type)
+            waiting[users[0] : users[-1]] += self._costs.local(value, shard_type).bytes
         return waiting
 
     def _allowed(self, value: Value) -> list[int]:
@@ -173,14 +179,15 @@ class StageProblem:
             at
             for at, shard_type in enumerate(types)
             if resting_dim(shard_type) in self._dims.get(value, [resting_dim(shard_type)])
-            and not (shard_type == WHOLE_FOR_A_STEP and value in self._context.shared)
+            and not (shard_type == WHOLE_FOR_A_STEP and value in self._structure.shared)
         ]
 
     def _between_blocks(self, values: list[Value]) -> CostGraph:
         """What no block owns: shared and unused parameters, and the ways to and from the cuts."""
         context, costs, config = self._context, self._costs, self.spec.config
         choices = [[Option(t, self._shared_cost(v, t)) for t in costs.port_types(v)] for v in values]
-        fixed = [Cost(saved=context.derived_bytes(self._blocks, config.rows))]
+        derived = {value for block in self._blocks for value in self._structure.derived_inputs(block)}
+        fixed = [Cost(saved=sum(map(costs.sizes.bytes, derived)))]
         fixed += [context.parameter_cost(value, INVARIANT, config) for value in self._unused]
         edges = []
         for value in dict.fromkeys((*self._received, *self._sent)):
@@ -190,12 +197,12 @@ class StageProblem:
             if value in self._sent:
                 ends.append(Endpoint(len(values), (self.cut_type(value, 1),)))
                 fixed.append(Cost(saved=self._cut_bytes(value, 1)))
-            edges.append(edge := Edge(value, ends[0], ends[1:]))
-            edge.conversions = conversions_along(costs, edge)
+            edges.append(Edge(value, ends[0], ends[1:]))
+            edges[-1].conversions = conversions_along(costs, edges[-1])
         for side, crossing in enumerate((self._received, self._sent)):
             if self.spec.reshapes[side] and config.tp > 1:
                 regather = (Move.ALL_GATHER, Move.SLICE) if side == 0 else (Move.SLICE, Move.ALL_GATHER)
-                fixed += [costs.conversion(value, *regather).cost for value in crossing]
+                fixed += [costs.conversion(costs.sizes.bytes(value), *regather).cost for value in crossing]
         return CostGraph([*choices, [Option("fixed", total(fixed))]], edges, [])
 
     def _shared_cost(self, value: Value, shard_type: ShardType) -> Cost:
@@ -206,7 +213,7 @@ class StageProblem:
         if not self._is_tied(value):
             return cost
         copies = Group.of(context.cluster, 2, context.cluster.devices // 2)
-        return total([cost, Cost(late_sums=copies.seconds(Move.ALL_REDUCE, cost.gradients))])
+        return cost + Cost(late_sums=copies.seconds(Move.ALL_REDUCE, cost.gradients))
 
     def placements(self, answer: Answer) -> Mapping[str, int | None]:
         """The dimension that is split, for each parameter of the stage."""
@@ -219,25 +226,24 @@ class StageProblem:
         return {self._context.graph.parameter_names[value]: dim(value) for value in self._parameters}
 
     def divided(self) -> list[str]:
-        return [self._context.graph.parameter_names[v] for v in self._parameters if v in self._context.divided]
+        return [self._context.graph.parameter_names[v] for v in self._parameters if v in self._context.space.divided]
 
     def shardings(self, answer: Answer) -> list[Sharding]:
         found = []
         for block, group, options in zip(self._firsts, self.problem.groups, self.problem.picked(answer) or ()):
             names, ports = [option.name for option in options], len(block.inputs) + len(block.outputs)
-            issued = (dict(zip(Collective.model_fields, each)) for option in options for each in option.collectives)
             sharding = Sharding(
                 inputs=names[: len(block.inputs)],
                 outputs=names[len(block.inputs) : ports],
                 strategies=names[ports : len(group.choices)],
-                collectives=list(map(Collective.model_validate, issued)),
+                collectives=[Collective(**each._asdict()) for option in options for each in option.collectives],
             )
             found.append(sharding)
         return found
 
     def blocks(self, levels: Sequence[str]) -> list[BlockPlan]:
         return [
-            BlockPlan(name=block.name, sharding=group, recompute=level != "none", selective=level == "selective")
+            BlockPlan(name=block.name, sharding=group, level=level)
             for block, group, level in zip(self._blocks, self._group_of, levels)
         ]
 

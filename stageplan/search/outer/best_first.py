@@ -1,4 +1,4 @@
-"""The outer search is best-first. Candidates queue under a bound on their time, and the first in line goes one step on:
+"""The outer search is best-first. Candidates queue under a bound on their time, and the first in line moves on:
 
 | state     | has                              | next                                                     |
 |-----------|----------------------------------|----------------------------------------------------------|
@@ -9,9 +9,6 @@
 | `RECUT`   | cuts that count the workspace    | is estimated                                             |
 
 The search ends when the first in line cannot beat the best estimate.
-
-Where recomputation and idle time come together, the bounds are far too low. So a search that has made a few dozen
-estimates also trusts that a bound is at least about half as loose as the tightest of its mesh and schedule was.
 """
 
 import enum
@@ -31,17 +28,20 @@ from stageplan.errors import LayoutError
 from stageplan.report.units import format_seconds
 from stageplan.search.context import SearchContext
 from stageplan.search.inner.drafts import Drafts
-from stageplan.search.outer.alternatives import Loser, traits
+from stageplan.search.outer.alternatives import Aspect, Loser, aspects
 from stageplan.search.outer.bounds import Bounds
 from stageplan.search.outer.candidates import Boundaries, Candidate, zero_variants
-from stageplan.search.outer.communicators import room_bytes
+from stageplan.search.outer.communicators import tensor_limit_bytes
 from stageplan.search.outer.cuts import CutSearch
 from stageplan.search.outer.estimate import Estimate, Estimator
 
-_TRIES_FOR_AN_ALTERNATIVE = 3
 ROUNDING = 1 + 1e-9
+_TRIES_FOR_AN_ALTERNATIVE = 3
+# Where recomputation and idle time come together the bounds are far too low, and hundreds of candidates would need an
+# estimate. So once this many estimates fit, a bound is raised by how loose its family's bounds have proved. A smaller
+# search stays exact.
 _EXACT_ESTIMATES = 32
-_TRUSTED_LOOSENESS = 0.6
+_TRUSTED_LOOSENESS = 0.6  # of the family's least, as a margin for a candidate whose bound is tighter than any so far
 
 
 class _State(enum.IntEnum):
@@ -58,11 +58,11 @@ class _Entry(NamedTuple):
     """`seconds` begins as this, and may be raised to what is likely."""
 
     @property
-    def traits(self) -> set[tuple[str, object]]:
-        return traits(self.candidate, with_zero=self.state >= _State.UNCUT)
+    def aspects(self) -> set[Aspect]:
+        return aspects(self.candidate, with_zero=self.state >= _State.UNCUT)
 
-    def has(self, trait: tuple[str, object]) -> bool:
-        return trait in self.traits
+    def has(self, aspect: Aspect) -> bool:
+        return aspect in self.aspects
 
 
 class BestFirst:
@@ -76,13 +76,12 @@ class BestFirst:
         others: Sequence["BestFirst"],
     ) -> None:
         """`others` are the searches with another `cp` or `ep`, which it must beat. More may join them."""
-        self.context, self._prune, self._report = context, prune, report
-        self._deadline = deadline
-        self._others = others
+        self.context, self._others = context, others
+        self._deadline, self._prune, self._report = deadline, prune, report
         self._limit = context.cluster.usable_memory_bytes
-        drafts = Drafts(context, pool, next((o._drafts for o in others if o.context is context.twin), None))
-        self._drafts: Drafts = drafts
-        self.estimator, self._bounds = Estimator(context, drafts.of), Bounds(context, drafts)
+        solved = next((other._drafts for other in others if other.context.space is context.space), None)
+        self._drafts: Drafts = Drafts(context, pool, solved)
+        self.estimator, self._bounds = Estimator(context, self._drafts.of), Bounds(context, self._drafts)
         self.cuts = CutSearch(context, self._bounds)
         self._queue: list[_Entry] = []
         self._uncut: list[tuple[float, Candidate]] = []
@@ -92,7 +91,7 @@ class BestFirst:
         self.fitting: list[tuple[Estimate, tuple[int, ...]]] = []
         """Each with its entry's preference."""
         self._looseness: dict[object, float] = {}
-        """For each mesh and schedule, the least share by which an estimate has exceeded its bound."""
+        """For each family, the least share by which an estimate has exceeded its bound."""
         self.interrupted = self._is_late = False
 
     @property
@@ -111,7 +110,7 @@ class BestFirst:
             return math.inf
         return self._queue[0].seconds
 
-    def step(self) -> None:
+    def advance_first(self) -> None:
         best_seconds, self._is_late = self.best_seconds, self.is_out_of_time()
         if self._is_late and best_seconds < math.inf:
             self.interrupted = True
@@ -125,10 +124,10 @@ class BestFirst:
         self._advance(entry)
 
     def _likely_seconds(self, entry: _Entry) -> float:
-        """Still less than it will take, as far as the estimates of its kin tell."""
+        """Still less than it will take, as far as the estimates of its family tell."""
         if not self._prune or len(self.fitting) < _EXACT_ESTIMATES or entry.state < _State.UNCUT:
             return entry.bound_seconds
-        return entry.bound_seconds * (1 + _TRUSTED_LOOSENESS * self._looseness.get(_kin(entry.candidate), 0))
+        return entry.bound_seconds * (1 + _TRUSTED_LOOSENESS * self._looseness.get(entry.candidate.family, 0))
 
     @property
     def has_candidates(self) -> bool:
@@ -153,9 +152,9 @@ class BestFirst:
 
     def estimate_alternatives(self) -> None:
         """Gets an estimate for each schedule, mesh and ZeRO level that has none."""
-        known = {trait for loser in self.losers if loser.estimate for trait in traits(loser.candidate)}
-        for trait in sorted({trait for entry in self._queue for trait in entry.traits} - known, key=str):
-            self._follow(functools.partial(_Entry.has, trait=trait))
+        known = {aspect for loser in self.losers if loser.estimate for aspect in aspects(loser.candidate)}
+        for aspect in sorted({aspect for entry in self._queue for aspect in entry.aspects} - known, key=str):
+            self._follow(functools.partial(_Entry.has, aspect=aspect))
 
     def _follow(self, is_wanted: Callable[[_Entry], bool]) -> None:
         """Takes the most promising of these entries through every state."""
@@ -189,7 +188,8 @@ class BestFirst:
         most_bytes = max(self._limit, min((size for size, _ in levels), default=0)) if self._prune else math.inf
         self.losers += [Loser(each, entry.seconds, size) for size, each in levels if size > most_bytes]
         kept = (each for size, each in levels if size <= most_bytes)
-        if not (variants := [each for level in kept for each in self.estimator.with_each_draft(level)]):
+        variants = [each for level in kept for each in self.estimator.with_each_draft(level)]
+        if not variants:
             return
         bound = self._bounds.of_variants(variants)
         # Other cuts can even out the submeshes, but hardly lower their mean.
@@ -222,8 +222,8 @@ class BestFirst:
         seconds = estimate.step_seconds if fits else entry.bound_seconds
         self.losers.append(Loser(entry.candidate, seconds, estimate.needed_bytes, estimate))
         if entry.bound_seconds and fits:
-            kin, looseness = _kin(entry.candidate), estimate.step_seconds / entry.bound_seconds - 1
-            self._looseness[kin] = min(looseness, self._looseness.get(kin, math.inf))
+            family, looseness = entry.candidate.family, estimate.step_seconds / entry.bound_seconds - 1
+            self._looseness[family] = min(looseness, self._looseness.get(family, math.inf))
         if fits:
             self.fitting.append((estimate, entry.preference))
             self.best = min(self.best or estimate, estimate, key=lambda each: each.step_seconds)
@@ -235,7 +235,7 @@ class BestFirst:
         """The bounds leave out the workspace and NCCL, so cuts overload the stages with most, such as the head's."""
         candidate = entry.candidate
         firsts = estimate.stages[: len(candidate.configs)]
-        taken_bytes = [self._limit - room_bytes(self.context.cluster, stage.nccl_bytes) for stage in firsts]
+        taken_bytes = [self._limit - tensor_limit_bytes(self.context.cluster, stage.nccl_bytes) for stage in firsts]
         workspace_bytes = np.array([stage.memory.workspace for stage in firsts]) + taken_bytes
         best_seconds = self.best_seconds if self._prune else math.inf
 
@@ -269,11 +269,8 @@ class BestFirst:
 
 def race(searches: Sequence[BestFirst]) -> None:
     """Runs them as if they had one queue."""
-    while (
-        first := min(searches, key=lambda each: each.first_in_line)
-    ).first_in_line < math.inf and not first.interrupted:
-        first.step()
-
-
-def _kin(candidate: Candidate) -> object:
-    return tuple(config.tp for config in candidate.distinct), candidate.schedule
+    while not any(search.interrupted for search in searches):
+        first = min(searches, key=lambda search: search.first_in_line)
+        if first.first_in_line == math.inf:
+            return
+        first.advance_first()

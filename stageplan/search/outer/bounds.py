@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stageplan.caching import cached_method
 from stageplan.cost.cost import Amount, Cost
-from stageplan.cost.kernels import pass_seconds
+from stageplan.cost.pricing import pass_seconds
 from stageplan.cost.sends import CutBytes
 from stageplan.plan.schedule import ZERO_BUBBLE, Schedule
 from stageplan.plan.timeline import blocking_share, exposed_beyond, exposed_seconds
-from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
+from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.drafts import Draft, Drafts
 from stageplan.search.outer.candidates import Candidate
 
-_TERMS = len(Cost._fields)
 _MOST_TABLES_KEPT = 1024  # each has tens of kilobytes
 
 
@@ -48,11 +48,12 @@ class _StageSums(NamedTuple):
 class Bounds:
     def __init__(self, context: SearchContext, drafts: Drafts) -> None:
         self._context, self._drafts = context, drafts
-        cache_methods(self, "least_seconds", "_least_forward", "_cut_bytes", "_stages", "_first_blocks_sums")
+        self._terms = len(Cost().terms)
         self._running_sums = functools.lru_cache(_MOST_TABLES_KEPT)(self._summed_tables)
         # A mesh's ZeRO variants and drafts are bounded one after the other, with the same cuts.
         self._at_cuts = functools.lru_cache(1)(self._sends_and_buffers)
 
+    @cached_method
     def least_seconds(self, tp: int, rows: int) -> np.ndarray:
         """For each block, what a microbatch takes if every operator has its best strategy and nothing is converted."""
         context = self._context
@@ -66,17 +67,17 @@ class Bounds:
 
     def drafted_seconds(self, candidate: Candidate) -> float:
         """The same under the best of the drafts, so with the conversions on the model axis."""
-        drafted = {(c.tp, c.rows, draft) for c in candidate.distinct for draft in self._drafts.of(c)}
-        return _step_seconds(
-            candidate.schedule, [self._drafts.seconds(*each) for each in drafted]
-        ) + self._first_pass_seconds(candidate)
+        drafts = self._drafts
+        drafted = [drafts.seconds(c.tp, c.rows, draft) for c in candidate.distinct for draft in set(drafts.of(c))]
+        return _step_seconds(candidate.schedule, drafted) + self._first_pass_seconds(candidate)
 
     def _first_pass_seconds(self, candidate: Candidate) -> float:
-        if not (count := self._context.first_passes(candidate.schedule)):
+        if not (count := self._context.structure.first_passes(candidate.schedule)):
             return 0.0
         forward = np.min([self._least_forward(config.tp, config.rows) for config in candidate.distinct], axis=0)
         return count * float(forward.sum()) / candidate.schedule.submeshes
 
+    @cached_method
     def _least_forward(self, tp: int, rows: int) -> list[float]:
         return [self._context.operator_cost_graph(b, tp, rows).least.with_host().forward for b in self._context.blocks]
 
@@ -85,22 +86,22 @@ class Bounds:
         return min(map(self._state_bytes, candidate.distinct)) / len(candidate.configs)
 
     def _state_bytes(self, config: SubmeshConfig) -> float:
-        found = 0.0
-        for (at_rest, gathered), split, shards in zip(
-            self._whole_state, (config.tp, config.ep), (config.shards, config.expert_shards)
-        ):
-            found += (at_rest / shards + gathered * (shards > 1 and config.zero < 3)) / split
-        return found
+        def held_bytes(is_divided: bool, ranks: int, shards: int) -> float:
+            at_rest, gathered = self._whole_state(is_divided)
+            return (at_rest / shards + (gathered if shards > 1 and config.zero < 3 else 0)) / ranks
 
-    @functools.cached_property
-    def _whole_state(self) -> list[list[int]]:
-        """For the parameters that are not divided by expert, and those that are: with Adam's state, and as gathered."""
-        context, found = self._context, [[0, 0], [0, 0]]
-        for value in context.users:
-            size, own = context.element_bytes[context.graph.parameter_names[value]], found[value in context.divided]
-            own[0] += math.prod(value.shape) * size.at_rest(value in context.graph.differentiable)
-            own[1] += math.prod(value.shape) * size.compute
-        return found
+        return held_bytes(False, config.tp, config.shards) + held_bytes(True, config.ep, config.expert_shards)
+
+    @cached_method
+    def _whole_state(self, is_divided: bool) -> tuple[int, int]:
+        """Of the parameters that are divided by expert, or of the others: with Adam's state, and as gathered."""
+        context, at_rest, gathered = self._context, 0, 0
+        for value in context.structure.users:
+            if (value in context.space.divided) == is_divided:
+                size = context.request.element_bytes[context.graph.parameter_names[value]]
+                at_rest += math.prod(value.shape) * size.at_rest(value in context.graph.differentiable)
+                gathered += math.prod(value.shape) * size.compute
+        return at_rest, gathered
 
     def at(self, candidate: Candidate, ways: np.ndarray, workspace_bytes: Amount = 0) -> Bound:
         """`ways` has a row of boundaries for each way to cut. With each submesh's workspace, it is only a guess."""
@@ -114,16 +115,16 @@ class Bounds:
 
     def _at(self, variants: Sequence[Candidate], ways: np.ndarray, sums: _StageSums, workspace_bytes: Amount) -> Bound:
         context, candidate, schedule = self._context, variants[0], variants[0].schedule
-        stages, timeline = self._stages(schedule), context.timeline(schedule)
-        cost, in_flight = Cost(*sums.terms), timeline.in_flight[stages]
+        stages, timeline = self._stages(schedule), context.request.timeline(schedule)
+        cost, in_flight = Cost(sums.terms), timeline.in_flight[stages]
         shapes = tuple((config.tp, config.rows) for config in candidate.distinct)
         send_seconds, buffer_bytes = self._at_cuts(schedule, shapes, ways.tobytes())
 
         unallocated = np.where(timeline.has_begun[stages], 0, cost.accumulated)
         resident_bytes = (cost.resident - unallocated + buffer_bytes).sum(-1) + workspace_bytes
-        room_bytes = context.cluster.usable_memory_bytes - resident_bytes
-        # A Lagrangian relaxation: whatever the price of memory, fitting in the room takes at least this recomputation.
-        relaxed = (sums.relaxed_seconds * in_flight).sum(-1) - sums.prices * room_bytes
+        free_bytes = context.cluster.usable_memory_bytes - resident_bytes
+        # A Lagrangian relaxation: whatever the price of memory, fitting takes at least this recomputation.
+        relaxed = (sums.relaxed_seconds * in_flight).sum(-1) - sums.prices * free_bytes
         recompute_seconds = relaxed.max(0) / in_flight.max(1)
 
         stage_seconds = np.empty((len(cost.forward), schedule.stages))
@@ -143,7 +144,7 @@ class Bounds:
         defers = np.zeros((len(variants), len(variants[0].configs)), bool)
         for row, variant in zip(defers, variants):
             for _, submeshes in variant.runs:
-                row[submeshes] = variant.defers(submeshes.start, self._context.compiled)
+                row[submeshes] = variant.defers(submeshes.start, self._context.request.compiled)
         deferred = np.where(defers[..., None], cost.weight, 0)
 
         busy = (passes + 2 * overhead).sum(-1) + recompute
@@ -152,47 +153,51 @@ class Bounds:
         ending = (cost.early_sums + cost.late_sums + cost.update).sum(-1)
         # Unless it defers them, the first stage sums its gradients during its last backward.
         edge = np.array([self._first_blocks_sums(variant.configs[0], variant.draft) for variant in variants])
-        sums, slowest = cost.early_sums[:, 0, 0], (cost.backward + cost.full_recompute + overhead)[:, 0, 0]
-        ending[:, 0] += np.where(defers[:, 0], 0, exposed_beyond(edge, sums, slowest, device.overlap) - sums)
+        first = Cost(cost.terms[..., 0, 0])
+        exposed = exposed_beyond(
+            edge, first.early_sums, first.backward + first.recompute.max(0) + overhead, device.overlap
+        )
+        ending[:, 0] += np.where(defers[:, 0], 0, exposed - first.early_sums)
 
         # The first microbatch must reach a submesh, and the last must travel back. Only deferred work can follow that.
         way_there = gathering[:, :1] + _before(cost.forward[..., 0])
         way_back = _before((cost.backward - deferred)[..., 0]) + ending[:, :1] - microbatches * deferred.sum(-1)
         by_submesh = np.maximum(gathering, way_there) + working + np.maximum(ending, way_back)
         one_microbatch = gathering[:, :1] + (passes - deferred).sum((1, 2))[:, None] + ending[:, :1]
-        first_pass = self._context.first_passes(variants[0].schedule) * cost.forward.sum(-1)
+        first_pass = self._context.structure.first_passes(variants[0].schedule) * cost.forward.sum(-1)
         return np.maximum(by_submesh, one_microbatch) + first_pass
 
+    @cached_method
     def _first_blocks_sums(self, config: SubmeshConfig, draft: int) -> float:
-        return Cost(*self._running_sums(config, self._drafts.of(config)[draft])[0][1, :_TERMS]).early_sums
+        return Cost(self._running_sums(config, self._drafts.of(config)[draft])[0][1, : self._terms]).early_sums
 
+    @cached_method
     def _stages(self, schedule: Schedule) -> np.ndarray:
         """(submesh, chunk): the stage's number."""
         return np.array([schedule.stages_of(submesh) for submesh in range(schedule.submeshes)])
 
     def _stage_sums(self, candidate: Candidate, ways: np.ndarray) -> _StageSums:
         stages, levels = self._stages(candidate.schedule), len(self._context.levels)
-        sums = np.empty((_TERMS + 1 + levels, len(ways), *stages.shape))
+        sums = np.empty((self._terms + 1 + levels, len(ways), *stages.shape))
         prices = np.empty((levels, 1, len(stages)))
         for config, submeshes in candidate.runs:
             draft = self._drafts.of(config)[candidate.draft]
             running, own_prices = self._running_sums(config, draft)
             by_stage = running[ways[:, 1:]] - running[ways[:, :-1]]  # (way, stage, column)
             for users, cost in self._drafts.shared(config, draft).items():
-                by_stage[np.diff(np.searchsorted(users, ways)) > 0, :_TERMS] += cost
+                by_stage[np.diff(np.searchsorted(users, ways)) > 0, : self._terms] += cost.terms
             sums[:, :, submeshes] = by_stage[:, stages[submeshes]].transpose(3, 0, 1, 2)
             prices[:, 0, submeshes] = own_prices[:, None]
-        return _StageSums(sums[:_TERMS], sums[_TERMS : _TERMS + 1], sums[_TERMS + 1 :], prices)
+        return _StageSums(sums[: self._terms], sums[self._terms : self._terms + 1], sums[self._terms + 1 :], prices)
 
     def _summed_tables(self, config: SubmeshConfig, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
         """Over the blocks, with a column for each figure of `_StageSums`. And the prices."""
-        table, levels = self._drafts.table(config, draft), self._context.levels
-        blocks = Cost(*table.T)
+        blocks, levels = self._drafts.costs(config, draft), self._context.levels
         seconds = np.array([blocks.recompute_seconds(level) for level in levels])  # (level, block)
         kept_bytes = np.array([blocks.kept_bytes(level) for level in levels])
         prices = np.array([0.0, *_break_even_prices(seconds.sum(1), kept_bytes.sum(1))])
         relaxed = (seconds + prices[:, None, None] * kept_bytes).min(1)
-        columns = np.column_stack([table, kept_bytes.min(0), *relaxed])
+        columns = np.vstack([blocks.terms, kept_bytes.min(0), relaxed]).T  # (block, column)
         return np.vstack([np.zeros(columns.shape[1]), columns.cumsum(0)]), prices
 
     def _sends_and_buffers(
@@ -200,17 +205,18 @@ class Bounds:
     ) -> tuple[np.ndarray, np.ndarray]:
         """For each stage, how long its own sends hold it up for one microbatch, and its buffers' bytes."""
         ways = np.frombuffer(packed_ways, int).reshape(-1, schedule.stages + 1)
-        sends, stages = self._context.sends(schedule), self._stages(schedule)
+        sends, stages = self._context.request.sends(schedule), self._stages(schedule)
         least = np.min([self._cut_bytes(rows) / tp for tp, rows in shapes], axis=0)
         received, sent = (CutBytes(*least[:, ways[:, cuts]]) for cuts in (stages, stages + 1))
         seconds = sends.seconds(stages, received.values) + sends.seconds(stages + 1, sent.values)
         blocking = blocking_share(schedule, self._context.cluster.device.overlap)
         return blocking * seconds, sends.buffer_bytes(stages, received, sent)
 
+    @cached_method
     def _cut_bytes(self, rows: int) -> np.ndarray:
         """Before each block: of all that crosses, and of what has a gradient."""
         sizes, needs = self._context.capture.sizes.with_rows(rows), self._context.graph.differentiable
-        crossing = self._context.crossing
+        crossing = self._context.structure.crossing
         return np.array([[sum(map(sizes.bytes, kind)) for kind in (c, needs.intersection(c))] for c in crossing]).T
 
 

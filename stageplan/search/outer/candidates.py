@@ -13,14 +13,14 @@ from stageplan.errors import LayoutError
 from stageplan.limits import MOST_MICROBATCHES
 from stageplan.plan.layout import ZERO_LEVELS, Layout, for_each, one_or_each
 from stageplan.plan.plan import microbatch_rows
-from stageplan.plan.schedule import SCHEDULES, SINGLE, V_SHAPED, ZERO_BUBBLE, Schedule
+from stageplan.plan.schedule import FIXED_CHUNKS, SCHEDULES, SINGLE, ZERO_BUBBLE, Schedule
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.stage import StageSpec
 
 Boundaries = tuple[int, ...]
 """The first block of each stage, and then the number of blocks."""
 
-_CHUNKS = (2, 3, 4, 8)
+_CHUNKS = (2, 3, 4, 8)  # that the looped schedules are tried with
 _GROUPS_APART = 8  # shard groups fill a node, or this many times the size before
 
 
@@ -64,7 +64,11 @@ class Candidate:
     @cached_property
     def runs(self) -> list[tuple[SubmeshConfig, slice]]:
         """Each stretch of submeshes that are alike."""
-        return _runs(self.configs)
+        runs, stop = [], 0
+        for config, alike in itertools.groupby(self.configs):
+            start, stop = stop, stop + len(list(alike))
+            runs.append((config, slice(start, stop)))
+        return runs
 
     @property
     def distinct(self) -> list[SubmeshConfig]:
@@ -75,6 +79,11 @@ class Candidate:
         """Its submeshes, and the model axis and the rows of most of them. Only the first or the last may differ."""
         middle = self.configs[len(self.configs) // 2]
         return len(self.configs), middle.tp, middle.rows
+
+    @property
+    def family(self) -> object:
+        """Equal for candidates with the same model axes and schedule, whose bounds are about as loose."""
+        return tuple(config.tp for config in self.distinct), self.schedule
 
     def config_of(self, stage: int) -> SubmeshConfig:
         return self.configs[self.schedule.submesh_of(stage)]
@@ -108,15 +117,8 @@ class Candidate:
         )
 
 
-def _runs(configs: Sequence[SubmeshConfig]) -> list[tuple[SubmeshConfig, slice]]:
-    runs, start = [], 0
-    for config, alike in itertools.groupby(configs):
-        runs.append((config, slice(start, start := start + len(list(alike)))))
-    return runs
-
-
 def _pinned_chunks(layout: Layout) -> int | None:
-    return layout.chunks or (1 if layout.schedule in SINGLE else 2 if layout.schedule in V_SHAPED else None)
+    return layout.chunks or FIXED_CHUNKS.get(layout.schedule or "")
 
 
 def pinned_submeshes(layout: Layout) -> int | None:
@@ -142,23 +144,23 @@ def least_stages(layout: Layout) -> int:
 
 def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> list[Candidate]:
     """In the order of preference among equals. Unless `across_nodes`, a searched model axis stays within a node."""
-    layout, found, undivided = context.layout, [], set[int]()
-    cp, axes = context.cp, "pp × dp × tp" if context.cp == 1 else "pp × dp × cp × tp"
+    layout, cp = context.layout, context.cp
+    token_side = "dp × cp" if cp > 1 else "dp"
     split_objection = context.capture.whole_batch.objection
-    refusals = [f"{axes} must be the cluster's {context.cluster.devices} devices, in every stage"]
+    # If no candidate is found, the last of these is given as the reason.
+    refusals = [f"pp × {token_side} × tp must be the cluster's {context.cluster.devices} devices, in every stage"]
+    found, undivided = [], set[int]()
     for tps in _model_axes(context, across_nodes, refusals):
         dps = [context.cluster.devices // len(tps) // tp // cp for tp in tps]
         if any(dp * cp % (layout.shard_group or 1) for dp in dps):
             undivided.update(dp * cp for dp in dps)
             counts = " or ".join(map(str, sorted(undivided)))
-            refusals.append(f"shard_group must divide dp{' × cp' * (cp > 1)}, which would be {counts}")
+            refusals.append(f"shard_group must divide {token_side}, which would be {counts}")
             continue
         divisors = [n for n in sympy.divisors(math.ceil(batch_rows / math.lcm(*set(dps)))) if n <= MOST_MICROBATCHES]
+        microbatches = [layout.microbatches] if layout.microbatches else divisors
         for name, chunks in _schedules(layout, tps, bool(context.graph.differentiable)):
-            schedules = [
-                Schedule(name, n, len(tps), chunks)
-                for n in ([layout.microbatches] if layout.microbatches else divisors)
-            ]
+            schedules = [Schedule(name, count, len(tps), chunks) for count in microbatches]
             if layout.schedule and not layout.microbatches and all(each.objection() for each in schedules):
                 schedules = [Schedule(name, len(tps) * chunks, len(tps), chunks)]
             for schedule in schedules:
@@ -183,16 +185,17 @@ def _schedules(layout: Layout, tps: Sequence[int], has_backward: bool) -> Iterat
         chunks, rest = divmod(len(layout.cuts) + 1, len(tps))
         if rest:
             return
+    has_unequal_submeshes = len(set(tps)) > 1 and not (layout.dp or layout.tp)
     if layout.schedule:
         yield from ((layout.schedule, count) for count in ([chunks] if chunks else _CHUNKS))
     elif not has_backward and chunks in (None, 1):
         yield "gpipe", 1
-    elif chunks == 1 or (not chunks and (len(tps) == 1 or (len(set(tps)) > 1 and not (layout.dp or layout.tp)))):
+    elif chunks == 1 or (not chunks and (len(tps) == 1 or has_unequal_submeshes)):
         yield from ((name, 1) for name in SINGLE[: len(tps)])
     else:
         for name in SCHEDULES:
-            counts = (1,) if name in SINGLE else (2,) if name in V_SHAPED else [chunks] if chunks else _CHUNKS
-            yield from ((name, count) for count in counts if chunks in (None, count))
+            fixed = FIXED_CHUNKS.get(name, chunks)
+            yield from ((name, count) for count in ([fixed] if fixed else _CHUNKS) if chunks in (None, count))
 
 
 def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Candidate]:
@@ -215,7 +218,7 @@ def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Cand
         for group in groups if zero else [None]:
             variant = candidate.with_zero(zero, group)
             # Without its split backward, a zero-bubble schedule is only a worse interleaved one.
-            if layout.schedule or schedule.name not in ZERO_BUBBLE or variant.defers(0, context.compiled):
+            if layout.schedule or schedule.name not in ZERO_BUBBLE or variant.defers(0, context.request.compiled):
                 yield variant
 
 
@@ -231,9 +234,12 @@ def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str])
             widths = [tp for tp in sympy.divisors(devices) if across_nodes or cluster.devices_per_node % tp == 0]
             shapes = [[tp] * count for tp in widths]
             may_differ = 1 < count <= len(context.blocks) and context.cp == 1
-            for odd, rest in itertools.permutations(widths if may_differ else (), 2):
-                if max(odd, rest) <= cluster.devices_per_node:
-                    shapes += [[odd, *[rest] * (count - 1)], [*[rest] * (count - 1), odd]][: count - 1]
+            for odd, usual in itertools.permutations(widths, 2):
+                if may_differ and max(odd, usual) <= cluster.devices_per_node:
+                    others = [usual] * (count - 1)
+                    shapes.append([odd, *others])
+                    if count > 2:  # with two, this is another permutation's
+                        shapes.append([*others, odd])
         else:
             dps, tps = for_each(layout.dp or 0, count), for_each(layout.tp or 0, count)
             shapes = [[tp or devices // dp for dp, tp in zip(dps, tps)]]
@@ -251,7 +257,7 @@ def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str])
         for shape in shapes:
             try:
                 for tp in set(shape):
-                    context.pins(tp)
+                    context.space.pins(tp)
             except LayoutError as error:
                 refusals.append(str(error).rstrip("."))
             else:

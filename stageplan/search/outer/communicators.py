@@ -10,9 +10,9 @@ from stageplan.cluster.cluster import Cluster
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import Candidate
 
+# Users of NCCL have reported these figures. They vary with its version and settings.
 COMMUNICATOR_BYTES = 600_000_000
-ALL_TO_ALL_BYTES = 3_300_000_000
-"""Its first use connects every pair of ranks."""
+ALL_TO_ALL_BYTES = 3_300_000_000  # its first use connects every pair of ranks
 
 
 def communicators(context: SearchContext, candidate: Candidate, submesh: int) -> int:
@@ -24,7 +24,7 @@ def communicators(context: SearchContext, candidate: Candidate, submesh: int) ->
     axes = sum(ranks > 1 for ranks in widths)
     beside = (at + step for at in schedule.stages_of(submesh) for step in (-1, 1))
     neighbours = {schedule.submesh_of(at) for at in beside if 0 <= at < schedule.stages} - {submesh}
-    tied = {tuple(users) for value, users in context.shared.items() if value in context.graph.differentiable}
+    tied = {tuple(users) for value, users in context.structure.shared.items() if value in context.graph.differentiable}
     holders = {frozenset(schedule.submesh_of(bisect.bisect(candidate.boundaries, at) - 1) for at in t) for t in tied}
     ties = sum(submesh in submeshes and len(submeshes) > 1 for submeshes in holders)
     return 1 + axes + len(neighbours) + ties  # the first is the whole job's, which sums the loss even on one rank
@@ -33,7 +33,8 @@ def communicators(context: SearchContext, candidate: Candidate, submesh: int) ->
 def nccl_bytes(context: SearchContext, candidate: Candidate, submesh: int, has_all_to_all: bool) -> int:
     if context.cluster.device.kind == "cpu":
         return 0
-    return communicators(context, candidate, submesh) * COMMUNICATOR_BYTES + has_all_to_all * ALL_TO_ALL_BYTES
+    count = communicators(context, candidate, submesh)
+    return count * COMMUNICATOR_BYTES + (ALL_TO_ALL_BYTES if has_all_to_all else 0)
 
 
 def reserved_bytes(cluster: Cluster) -> int:
@@ -41,7 +42,7 @@ def reserved_bytes(cluster: Cluster) -> int:
     return math.floor(cluster.usable_memory_bytes * _with_nccl(cluster)) - cluster.usable_memory_bytes
 
 
-def room_bytes(cluster: Cluster, nccl: int) -> int:
+def tensor_limit_bytes(cluster: Cluster, nccl: int) -> int:
     """The most that tensors may take beside `nccl` bytes."""
     return cluster.usable_memory_bytes - max(nccl - reserved_bytes(cluster), 0)
 

@@ -4,20 +4,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from stageplan.caching import cached_method
 from stageplan.cost.cost import Amount
 from stageplan.errors import LayoutError
-from stageplan.search.context import SearchContext, cache_methods
+from stageplan.search.context import SearchContext
 from stageplan.search.outer.bounds import Bound, Bounds
 from stageplan.search.outer.candidates import Boundaries, Candidate
 
-_LIGHTEST_TRIED = 4
+_LIGHTEST_TRIED = 4  # submeshes that may take a block. Each costs a bound for every pair of stages.
 
 
 class CutSearch:
     def __init__(self, context: SearchContext, bounds: Bounds) -> None:
         self._context, self._bounds = context, bounds
         count, cuts = len(context.blocks), context.layout.cuts
-        self._can_change_shape = np.array([*map(context.can_change_shape, range(count)), True])
+        self._can_change_shape = np.array([*map(context.structure.can_change_shape, range(count)), True])
         starts = context.capture.block_starts.starts
         by_start = {starts.get(block.name, 0): at for at, block in enumerate(context.blocks)}
         self._pinned = None if cuts is None else (0, *(by_start.get(starts[cut], 0) for cut in cuts), count)
@@ -26,7 +27,6 @@ class CutSearch:
                 f"cuts={cuts} must name modules in the order in which they run, each with work before it, "
                 "and none between the reading and the writing of a buffer."
             )
-        cache_methods(self, "_balanced")
 
     def balanced(self, candidate: Candidate) -> Boundaries | None:
         """Cuts that even out the stages' arithmetic, or None if there are none that the candidate allows."""
@@ -38,17 +38,17 @@ class CutSearch:
         fewest = min(config.rows for config in configs)
         return self._balanced(tuple((config.tp, config.rows // fewest) for config in configs))
 
+    @cached_method
     def _balanced(self, shapes: tuple[tuple[int, int], ...]) -> Boundaries | None:
-        costs = {}
-        for shape in set(shapes):
-            sums = np.append(0, self._bounds.least_seconds(*shape).cumsum())
-            costs[shape] = np.where(np.triu(np.ones((len(sums),) * 2, bool), 1), sums - sums[:, None], np.inf)
-        return _balance(
-            [
-                costs[shape] if shape == before else np.where(self._can_change_shape[:, None], costs[shape], np.inf)
-                for before, shape in zip((shapes[0], *shapes), shapes)
-            ]
-        )
+        """`shapes` has each stage's `tp` and rows."""
+        seconds = {}  # (i, j): of blocks i to j - 1, of which a stage needs one at least
+        for tp, rows in set(shapes):
+            sums = np.append(0, self._bounds.least_seconds(tp, rows).cumsum())
+            places = np.arange(len(sums))
+            seconds[tp, rows] = np.where(places > places[:, None], sums - sums[:, None], np.inf)
+        reshaping = np.where(self._can_change_shape, 0, np.inf)[:, None]
+        pairs = zip((shapes[0], *shapes), shapes)
+        return _balance([seconds[shape] if shape == before else seconds[shape] + reshaping for before, shape in pairs])
 
     def even(self, candidate: Candidate) -> Boundaries | None:
         """The cuts that a person would make: as many of the most common block in each stage."""

@@ -5,38 +5,31 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from stageplan.caching import cached_method
 from stageplan.cost.cost import Cost
-from stageplan.cost.kernels import pass_seconds
-from stageplan.cost.memory import StageCosts, fit
+from stageplan.cost.memory import Recomputation, StageCosts, fit
+from stageplan.cost.pricing import pass_seconds
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.plan.layout import Layout
-from stageplan.plan.plan import Memory, Time
+from stageplan.plan.plan import Memory, StageSeconds, Time
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import Moments, exposed_beyond, exposed_seconds
-from stageplan.search.context import SearchContext, SubmeshConfig, cache_methods
+from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.drafts import Draft
 from stageplan.search.inner.stage import StageProblem, StageSpec
 from stageplan.search.outer.candidates import Boundaries, Candidate
-from stageplan.search.outer.communicators import nccl_bytes, needed_bytes, room_bytes
+from stageplan.search.outer.communicators import nccl_bytes, needed_bytes, tensor_limit_bytes
 
 
 @dataclass(frozen=True)
 class StageEstimate:
-    """The fields that are not described here are as in a plan's `Stage`."""
+    """`seconds`, `time` and `memory` are as in a plan's `Stage`."""
 
     draft: Draft
     levels: Sequence[str]
     """Each block's recomputation."""
-    forward_seconds: float
-    backward_seconds: float
-    weight_seconds: float
-    send_seconds: float
-    update_seconds: float
-    opening_seconds: float
-    time: tuple[float, ...]
-    """The fields of a `Time`."""
+    seconds: StageSeconds
+    time: Time
     unseen_traffic: float
     """The seconds of a step's transfers that are not in `time`: the sends, and what computation is taken to hide."""
     memory: Memory
@@ -69,18 +62,22 @@ class Estimate:
         """On the average device."""
         return sum(stage.unseen_traffic for stage in self.stages) / len(self.candidate.configs)
 
+    @functools.cached_property
     def seconds_by_use(self) -> dict[str, float]:
         """Of a step on the average device."""
-        busy = np.sum([stage.time for stage in self.stages], axis=0) / len(self.candidate.configs)
-        return {**dict(zip(Time.model_fields, busy)), "idle": self.step_seconds - busy.sum()}
+        submeshes = len(self.candidate.configs)
+        busy = {use: sum(getattr(stage.time, use) for stage in self.stages) / submeshes for use in Time.model_fields}
+        return busy | {"idle": self.step_seconds - sum(busy.values())}
 
 
 class Estimator:
     def __init__(self, context: SearchContext, drafts_of: Callable[[SubmeshConfig], Sequence[Draft]]) -> None:
         self.context, self._drafts_of = context, drafts_of
         self._costs: dict[object, StageCosts | None] = {}
-        self.problem = functools.cache(functools.partial(StageProblem, context))
-        cache_methods(self, "_fit")
+
+    @cached_method
+    def problem(self, spec: StageSpec) -> StageProblem:
+        return StageProblem(self.context, spec)
 
     def best_for(self, layout: Layout, boundaries: Boundaries) -> Estimate:
         """Where a plan's `layout` leaves only the draft to choose. If none fits, it is the one that needs least."""
@@ -109,33 +106,42 @@ class Estimator:
                 return None
             stages.update(zip(schedule.stages_of(submesh), own))
         ordered = [stages[stage] for stage in range(schedule.stages)]
-        return Estimate(candidate, ordered, functools.partial(self._step_seconds, schedule, ordered))
+        return Estimate(
+            candidate, ordered, functools.partial(self._step_seconds, schedule, [each.seconds for each in ordered])
+        )
 
-    def _step_seconds(self, schedule: Schedule, ordered: Sequence[StageEstimate]) -> float:
-        seconds = self.context.timeline(schedule).simulate(ordered, self.context.cluster.device.overlap)
-        if count := self.context.first_passes(schedule):  # in rounds, which the slowest submesh paces
+    def _step_seconds(self, schedule: Schedule, ordered: Sequence[StageSeconds]) -> float:
+        seconds = self.context.request.timeline(schedule).simulate(ordered, self.context.cluster.device.overlap)
+        if count := self.context.structure.first_passes(schedule):  # in rounds, which the slowest submesh paces
             each = [stage.forward_seconds + stage.send_seconds for stage in ordered]
             slowest = max(sum(each[at] for at in schedule.stages_of(submesh)) for submesh in range(schedule.submeshes))
             seconds += (count - 1) * slowest + sum(each)
         return seconds
 
     def submesh(self, candidate: Candidate, submesh: int, drafts: Sequence[Draft]) -> list[StageEstimate] | None:
-        context, schedule, numbers = self.context, candidate.schedule, candidate.schedule.stages_of(submesh)
-        costs = [each for at, draft in zip(numbers, drafts) if (each := self._stage_costs(candidate.spec(at), draft))]
+        """One for each of its stages, or None as for `estimate`."""
+        context, schedule = self.context, candidate.schedule
+        numbers, sends = schedule.stages_of(submesh), context.request.sends(schedule)
+        costs = tuple(filter(None, map(self._stage_costs, map(candidate.spec, numbers), drafts)))
         if len(costs) < len(numbers):
             return None
-        sends, defers = context.sends(schedule), candidate.defers(submesh, context.compiled)
-        buffer_bytes = context.batch_bytes(candidate.configs[submesh].rows, schedule.microbatches)
+        buffer_bytes = context.structure.batch_bytes(candidate.configs[submesh].rows * schedule.microbatches)
         buffer_bytes += sum(int(sends.buffer_bytes(at, each.received, each.sent)) for at, each in zip(numbers, costs))
-        buffer_bytes += context.tail_bytes if schedule.stages - 1 in numbers else 0
+        buffer_bytes += context.structure.tail_bytes if schedule.stages - 1 in numbers else 0
         nccl = nccl_bytes(context, candidate, submesh, any(each.has_all_to_all for each in costs))
-        moments, limit_bytes = context.timeline(schedule).moments[submesh], room_bytes(context.cluster, nccl)
-        mixes, memory = self._fit(tuple(costs), moments, buffer_bytes, defers, limit_bytes)
-        return [self._stage(candidate, *each, defers, memory, nccl) for each in zip(numbers, drafts, costs, mixes)]
+        moments = context.request.timeline(schedule).moments[submesh]
+        defers = candidate.defers(submesh, context.request.compiled)
+        chosen, memory = self._fit(costs, moments, buffer_bytes, defers, tensor_limit_bytes(context.cluster, nccl))
+        needed = needed_bytes(context.cluster, memory.total, nccl)
+        stages = []
+        for number, draft, own, recomputation in zip(numbers, drafts, costs, chosen):
+            seconds, time, unseen = self._times(candidate, number, own, recomputation, defers)
+            stages.append(StageEstimate(draft, recomputation.levels, seconds, time, unseen, memory, nccl, needed))
+        return stages
 
     def key(self, spec: StageSpec) -> object:
         """Equal for stages with the same problem."""
-        blocks = self.context.block_keys(spec.config.tp)[spec.blocks.start : spec.blocks.stop]
+        blocks = self.context.space.block_keys(spec.config.tp)[spec.blocks.start : spec.blocks.stop]
         return blocks, spec.config, spec.reshapes
 
     def _stage_costs(self, spec: StageSpec, draft: Draft) -> StageCosts | None:
@@ -144,9 +150,10 @@ class Estimator:
             self._costs[key] = self.problem(spec).costs(draft.picks)
         return self._costs[key]
 
+    @cached_method
     def _fit(
         self, costs: tuple[StageCosts, ...], moments: Moments, buffer_bytes: int, defers: bool, limit_bytes: int
-    ) -> tuple[list[np.ndarray], Memory]:
+    ) -> tuple[list[Recomputation], Memory]:
         # On a GPU Adam takes the roots of all its second moments at once. On a CPU it goes one parameter at a time.
         if self.context.cluster.device.host_microseconds:
             update_bytes = 2 * max(stage.largest_parameter_bytes for stage in costs)
@@ -154,22 +161,13 @@ class Estimator:
             update_bytes = sum(stage.total.gradients for stage in costs)
         return fit(costs, moments, self.context.levels, buffer_bytes, update_bytes, defers, limit_bytes)
 
-    def _stage(
-        self,
-        candidate: Candidate,
-        number: int,
-        draft: Draft,
-        costs: StageCosts,
-        mix: np.ndarray,
-        defers: bool,
-        memory: Memory,
-        nccl: int,
-    ) -> StageEstimate:
+    def _times(
+        self, candidate: Candidate, number: int, costs: StageCosts, recomputation: Recomputation, defers: bool
+    ) -> tuple[StageSeconds, Time, float]:
+        """A stage's `seconds`, `time` and `unseen_traffic`."""
         context, cost, device = self.context, costs.total, self.context.cluster.device
-        levels, by_level = [context.levels[place] for place in mix.tolist()], costs.recompute_seconds
-        recompute = sum(by_level[level][at] for at, level in enumerate(levels))
-        deferrable = (seconds for seconds, level in zip(costs.blocks.weight.tolist(), levels) if level == "none")
-        forward, backward = cost.forward + pass_seconds(device), cost.backward + recompute + pass_seconds(device)
+        forward = cost.forward + pass_seconds(device)
+        backward = cost.backward + recomputation.seconds + pass_seconds(device)
 
         exposed = exposed_seconds(cost.traffic, forward + backward, device.overlap)
         in_forward = 1 / 3 if candidate.config_of(number).zero == 3 else 0  # one of ZeRO-3's three collectives
@@ -182,28 +180,29 @@ class Estimator:
         early_sums = cost.early_sums + hidden_edge * max(1 - 2 * in_forward, 0)
         if number == 0 and not defers:
             early_sums += exposed_beyond(edge.early_sums, cost.early_sums, backward, device.overlap) - cost.early_sums
+        once = first_gather + early_sums + cost.late_sums
 
-        count, once = candidate.schedule.microbatches, first_gather + early_sums + cost.late_sums
-        in_operators = cost.model_axis + cost.context_axis + cost.expert_axis + cost.data_axis
-        computation = count * (forward + backward - recompute - in_operators)
-        send = float(context.sends(candidate.schedule).seconds(number, costs.received.values))
+        send = context.request.sends(candidate.schedule).seconds(number, costs.received.values)
         send += device.jitter * (forward + backward) / 2 if send else 0
-        on_axes = count * cost.model_axis, count * (exposed + cost.data_axis) + once
-        on_token_axes = count * cost.context_axis, count * cost.expert_axis
-        first_pass = context.first_passes(candidate.schedule) * (forward + exposed * in_forward)
-        hidden = count * (cost.traffic - exposed) + cost.first_gather + cost.early_sums - first_gather - early_sums
-        return StageEstimate(
-            draft,
-            levels,
-            forward_seconds=float(forward + exposed * in_forward),
-            backward_seconds=float(backward + exposed * (1 - in_forward)),
-            weight_seconds=float(sum(deferrable)) if defers else 0.0,
+        seconds = StageSeconds(
+            forward_seconds=forward + exposed * in_forward,
+            backward_seconds=backward + exposed * (1 - in_forward),
+            weight_seconds=recomputation.deferrable_seconds if defers else 0.0,
             send_seconds=send,
-            update_seconds=float(once + cost.update),
-            opening_seconds=float(first_gather),
-            time=(computation, count * recompute, *on_axes, cost.update, *on_token_axes, first_pass),
-            unseen_traffic=float(hidden + 2 * count * send),
-            memory=memory,
-            nccl_bytes=nccl,
-            needed_bytes=needed_bytes(context.cluster, memory.total, nccl),
+            update_seconds=once + cost.update,
+            opening_seconds=first_gather,
         )
+        count = candidate.schedule.microbatches
+        on_axes = cost.model_axis + cost.context_axis + cost.expert_axis + cost.data_axis
+        time = Time(
+            computation=count * (forward + backward - recomputation.seconds - on_axes),
+            recomputation=count * recomputation.seconds,
+            model_axis=count * cost.model_axis,
+            data_axis=count * (exposed + cost.data_axis) + once,
+            context_axis=count * cost.context_axis,
+            expert_axis=count * cost.expert_axis,
+            optimizer=cost.update,
+            first_pass=context.structure.first_passes(candidate.schedule) * seconds.forward_seconds,
+        )
+        hidden = count * (cost.traffic - exposed) + cost.first_gather + cost.early_sums - first_gather - early_sums
+        return seconds, time, float(hidden + 2 * count * send)

@@ -6,18 +6,17 @@ from concurrent.futures import Executor
 
 from stageplan.search.inner.drafts import Draft
 from stageplan.search.inner.ilp import fastest
-from stageplan.search.inner.problem import Answer, Problem, Score
-from stageplan.search.outer.communicators import room_bytes
+from stageplan.search.inner.problem import Answer, Problem
+from stageplan.search.outer.communicators import tensor_limit_bytes
 from stageplan.search.outer.estimate import Estimate, Estimator, StageEstimate
 
 _MOST_LIMITED_PROBLEMS = 2  # each takes ten times as long as one without a limit
-_WORTH_A_LIMIT = 1.005
+_WORTH_A_LIMIT = 1.005  # so a stage that fits gets one only if it is this much slower than with memory to spare
 
 
 class Refiner:
     def __init__(self, estimator: Estimator, pool: Executor) -> None:
         self._context, self._estimator, self._pool = estimator.context, estimator, pool
-        self._limit_bytes = estimator.context.cluster.usable_memory_bytes
 
     def refine(self, estimate: Estimate) -> Estimate:
         """First with memory to spare, which is quick and often fits. Then, for the slowest stages, under the limit."""
@@ -29,9 +28,11 @@ class Refiner:
         limited: dict[int, tuple[Problem, float]] = {}
         for stage, problem, answer in zip(stages, problems, free):
             full = self._problem(estimate, stage, with_recomputation=True)
-            now, best = self._score(estimate, stage, full), problem.score(answer) if answer else None
-            own = estimate.stages[stage]
-            spare_bytes = room_bytes(self._context.cluster, own.nccl_bytes) - own.memory.total
+            own, stated = estimate.stages[stage], self._estimator.problem(estimate.candidate.spec(stage))
+            now = full.score(stated.answer(own.draft.picks, own.levels))  # as the ILP sees it
+            best = problem.score(answer) if answer else None
+            assert now
+            spare_bytes = tensor_limit_bytes(self._context.cluster, own.nccl_bytes) - own.memory.total
             may_gain = spare_bytes < 0 or (best and now.seconds > best.seconds * _WORTH_A_LIMIT)
             if may_gain and len(limited) < _MOST_LIMITED_PROBLEMS:
                 limited[stage] = full, now.memory_bytes + spare_bytes / estimate.candidate.schedule.chunks
@@ -44,7 +45,7 @@ class Refiner:
     def _distinct_stages(self, estimate: Estimate) -> list[int]:
         """Of those that have a choice of collectives, one for each problem, the slowest first."""
         distinct: dict[object, int] = {}
-        for stage in sorted(range(len(estimate.stages)), key=lambda at: -sum(estimate.stages[at].time)):
+        for stage in sorted(range(len(estimate.stages)), key=lambda at: -estimate.stages[at].time.total):
             if estimate.candidate.config_of(stage).tp > 1 or self._context.cp > 1 or self._context.ep > 1:
                 distinct.setdefault(self._key(estimate, stage), stage)
         return list(distinct.values())
@@ -57,15 +58,8 @@ class Refiner:
             allowed=own.allowed_with_ties_as_in(own.answer(estimate.stages[stage].draft.picks)),
             groups=groups if with_recomputation else [dataclasses.replace(g, levels=g.levels[:1]) for g in groups],
             microbatches=schedule.microbatches,
-            in_flight=max(float(self._context.timeline(schedule).in_flight[stage]), 1),
+            in_flight=max(float(self._context.request.timeline(schedule).in_flight[stage]), 1),
         )
-
-    def _score(self, estimate: Estimate, stage: int, problem: Problem) -> Score:
-        """The stage as it is now, as the ILP sees it."""
-        own, chosen = self._estimator.problem(estimate.candidate.spec(stage)), estimate.stages[stage]
-        score = problem.score(own.answer(chosen.draft.picks, chosen.levels))
-        assert score
-        return score
 
     def _with_answers(self, estimate: Estimate, answers: Mapping[int, Answer | None]) -> Estimate:
         """Takes each answer that brings its submesh nearer to fitting, or else makes it faster, if the whole gains."""
@@ -77,7 +71,9 @@ class Refiner:
         }
 
         def rank(own: list[StageEstimate]) -> tuple[float, float]:
-            return max(own[0].needed_bytes, self._limit_bytes), sum(sum(stage.time) for stage in own)
+            return max(own[0].needed_bytes, self._context.cluster.usable_memory_bytes), sum(
+                stage.time.total for stage in own
+            )
 
         stages = dict(enumerate(estimate.stages))
         for number in range(schedule.stages):

@@ -25,8 +25,11 @@ from stageplan.search.outer.to_plan import to_plan
 from stageplan.search.outer.token_axes import contexts, worth_trying
 from stageplan.search.outer.uncertainty import AS_FAST, cautious_seconds, likeliest_rivals
 
-_MOST_AS_FAST, _MOST_MOVED_CUTS = 4, 48
-_SLOWEST_RIVAL, _MOST_RIVALS = 1.6, 24
+# Limits on the estimates that are made once the best is known, so that those stay a small part of the search.
+_MOST_AS_FAST = 4  # other meshes that may be as fast, and safer
+_MOST_MOVED_CUTS = 48
+_MOST_RIVALS = 24  # other meshes for a shortlist
+_SLOWEST_RIVAL = 1.6  # a plan that is predicted slower than this, over the best, is unlikely to win a trial
 
 
 def search(context: SearchContext, subject: Subject, time_limit: float | None = None, prune: bool = True) -> Plan:
@@ -39,9 +42,8 @@ def shortlist(
     """The best plan, and then those that are likeliest to beat it where the cost model errs."""
     with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report, collecting_seldom():
         deadline = math.inf if time_limit is None else time.monotonic() + time_limit
-        outers = _search_each_context(
-            context, subject.batch_rows, functools.partial(BestFirst, pool, deadline, prune, report)
-        )
+        begin = functools.partial(BestFirst, pool, deadline, prune, report)
+        outers = _search_each_context(context, subject.batch_rows, begin)
         is_proven = not any(outer.interrupted for outer in outers)
         outer, drafted = _winner(outers)
         report("Sharding the winner's stages")
@@ -84,7 +86,8 @@ def _search_each_context(
 def _winner(outers: Sequence[BestFirst]) -> tuple[BestFirst, Estimate]:
     """If nothing fits, it is what needs least."""
     if not (fitting := [outer for outer in outers if outer.best]):
-        leanest = [(outer, outer.leanest()) for outer in [each for each in outers if each.has_candidates] or outers[:1]]
+        with_candidates = [outer for outer in outers if outer.has_candidates] or outers[:1]
+        leanest = [(outer, outer.leanest()) for outer in with_candidates]
         return min(leanest, key=lambda each: each[1].needed_bytes)
     outer = min(fitting, key=lambda each: min(_cautious(each, estimate) for estimate, _ in each.fitting))
     outer.estimate_alternatives()
@@ -94,9 +97,9 @@ def _winner(outers: Sequence[BestFirst]) -> tuple[BestFirst, Estimate]:
 def _cautious(outer: BestFirst, estimate: Estimate) -> float:
     """Rounding noise must not break a tie."""
     limit_bytes = outer.context.cluster.usable_memory_bytes
-    return (
-        float(np.float32(cautious_seconds(estimate, limit_bytes))) if estimate.needed_bytes <= limit_bytes else math.inf
-    )
+    if estimate.needed_bytes > limit_bytes:
+        return math.inf
+    return float(np.float32(cautious_seconds(estimate, limit_bytes)))
 
 
 def _safest(outer: BestFirst) -> Estimate:
@@ -110,11 +113,15 @@ def _safest(outer: BestFirst) -> Estimate:
 def _with_moved_cuts(outer: BestFirst, estimate: Estimate) -> Estimate:
     """Cuts were chosen by the bounds. For the winner there is time to ask the estimates."""
     tries_left = _MOST_MOVED_CUTS
-    while 0 < len(ways := outer.cuts.neighbours(estimate.candidate)) <= tries_left and not outer.is_out_of_time():
+    while not outer.is_out_of_time():
+        ways = outer.cuts.neighbours(estimate.candidate)
         tries_left -= len(ways)
+        if tries_left < 0:
+            break
         moved = filter(None, (outer.estimator.estimate(estimate.candidate.cut_at(way)) for way in ways))
         faster = [each for each in moved if each.step_seconds * ROUNDING < estimate.step_seconds]
-        if (best := min([estimate, *faster], key=functools.partial(_cautious, outer))) is estimate:
+        best = min([estimate, *faster], key=functools.partial(_cautious, outer))
+        if best is estimate:
             break
         estimate = best
     return estimate

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Sequence
 
-from stageplan.cost.work import work_of
-from stageplan.plan.plan import Alternative, Plan, Stage, Subject, Time
+from stageplan.cost.workload import workload_of
+from stageplan.plan.plan import Alternative, Plan, Stage, Subject
 from stageplan.search.outer.estimate import Estimate, Estimator
 
 
@@ -29,10 +29,11 @@ def to_plan(
         step_seconds=estimate.step_seconds,
         proven_best=proven_best,
         cluster=context.cluster,
+        is_for_preset=context.cluster == context.cluster.as_preset(),
         subject=subject.model_copy(update={"graph_fingerprint": context.capture.fingerprint}),
         stages=to_stages(estimator, estimate),
         alternatives=list(alternatives),
-        work=work_of(context.capture, context.blocks, context.cluster.device, context.profiles),
+        work=workload_of(context.capture, context.blocks, context.cluster.device, context.structure.profiles),
     )
 
 
@@ -54,9 +55,9 @@ def to_stages(estimator: Estimator, estimate: Estimate) -> list[Stage]:
                 blocks=problem.blocks(stage.levels),
                 shardings=problem.shardings(answer),
                 received=problem.received(),
-                time=Time(**dict(zip(Time.model_fields, stage.time))),
+                time=stage.time,
                 memory=stage.memory,
-                **{name: value for name, value in vars(stage).items() if name.endswith("_seconds")},
+                **stage.seconds.model_dump(),
             )
         )
     return stages

@@ -12,7 +12,8 @@ from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import Candidate, pinned_submeshes
 from stageplan.search.outer.estimate import Estimate
 
-_LONG_ROW = 8192
+_LONG_ROW = 8192  # a rank's tokens, from which on attention and activations are large enough for cp to pay
+# Each cp is a whole search. So wider ones are given up after this many in a row have gained less than this.
 _MOST_IN_VAIN, _LEAST_GAIN = 2, 1.01
 Best = Callable[[], Estimate | None]
 """Gives the best estimate so far."""
@@ -48,13 +49,15 @@ def worth_trying(meshes: list[Candidate], context: SearchContext, together: Sequ
 
 
 def _expert_ranks(context: SearchContext) -> list[int]:
-    layout, count = context.layout, expert_count(context.graph)
-    objection = objection_to_dividing(context.graph)
-    if not objection and (name := context.pinned_experts()):
-        objection = f"shard splits {name} on the model axis"
-    if (ep := layout.ep or 0) > 1:
-        if objection := objection or (f"it must divide the {count} experts of a layer" if count % ep else None):
-            raise LayoutError(f"ep={ep} cannot be met: {objection}. Leave ep out, or pin it to 1.")
+    layout, graph, count = context.layout, context.graph, expert_count(context.graph)
+    objection, ep = objection_to_dividing(graph), layout.ep or 0
+    for name, dim in context.request.named_dims(1).items():
+        if not objection and dim is not None and graph.parameters[name] in graph.divided:
+            objection = f"shard splits {name} on the model axis"
+    if ep > 1:
+        if objection or count % ep:
+            reason = objection or f"it must divide the {count} experts of a layer"
+            raise LayoutError(f"ep={ep} cannot be met: {reason}. Leave ep out, or pin it to 1.")
         return [ep]
     if ep or objection or layout.split_weights:
         return [1]
@@ -72,8 +75,11 @@ def _context_ranks(context: SearchContext, best: Best) -> Iterator[int]:
         yield layout.cp
         return
     yield 1
-    length, in_vain = max(map(context.capture.sizes, attended_lengths(context.graph)), default=0), 0
-    for cp in () if layout.cp or layout.dp or layout.tp else sympy.divisors(cluster.devices)[1:]:
+    if layout.cp or layout.dp or layout.tp:
+        return
+    length = max(map(context.capture.sizes, attended_lengths(context.graph)), default=0)
+    in_vain = 0
+    for cp in sympy.divisors(cluster.devices)[1:]:
         before = best()
         if 2 * cp > length or (before and (in_vain == _MOST_IN_VAIN or not _may_gain(context, before, length, cp))):
             return
@@ -90,4 +96,4 @@ def _may_gain(context: SearchContext, best: Estimate, length: int, cp: int) -> b
         return True
     if cluster.nodes > 1:
         return rows < cluster.nodes
-    return rows < cluster.devices or best.seconds_by_use()["recomputation"] > 0
+    return rows < cluster.devices or best.seconds_by_use["recomputation"] > 0

@@ -9,13 +9,13 @@ from stageplan.search.outer.estimate import Estimate
 
 AS_FAST = 1.02
 """Predictions within this factor of each other do not tell which plan is faster."""
-_SHARE_FOR_MEMORY = 0.4
+_SHARE_FOR_MEMORY = 0.4  # of that margin. The rest is for traffic and idle time.
 _SCENARIOS = 512
 # How far each use of time may be off on a cluster that was never measured, as the deviation of its logarithm.
 _SPREAD_BY_USE = {"model_axis": 0.6, "data_axis": 0.6, "idle": 0.3, "recomputation": 0.2, "optimizer": 0.5}
 _NETWORK_BIAS, _NETWORK_SPREAD = 0.3, 1.0  # for both axes at once. A network is more often slower than its figures.
 # What the model leaves out altogether is much the same for plans that are alike in one of these.
-_SPREAD_BY_TRAIT: Sequence[tuple[Callable[[Candidate], Hashable], float]] = (
+_SPREAD_BY_ASPECT: Sequence[tuple[Callable[[Candidate], Hashable], float]] = (
     (lambda candidate: (*candidate.outline[:2], candidate.configs[0].cp, candidate.configs[0].ep), 0.06),
     (lambda candidate: candidate.outline[2], 0.05),
     (lambda candidate: (candidate.configs[0].zero, candidate.configs[0].shards), 0.02),
@@ -24,13 +24,13 @@ _SPREAD_BY_TRAIT: Sequence[tuple[Callable[[Candidate], Hashable], float]] = (
 
 
 def traffic_seconds(estimate: Estimate) -> float:
-    uses = estimate.seconds_by_use()
+    uses = estimate.seconds_by_use
     return sum(seconds for use, seconds in uses.items() if use.endswith("_axis")) + estimate.unseen_traffic_seconds
 
 
 def cautious_seconds(estimate: Estimate, usable_bytes: int) -> float:
     """Its time, and up to `AS_FAST` times that the more it relies on traffic and waits, and the fuller it is."""
-    reliance = min(2 * (traffic_seconds(estimate) + estimate.seconds_by_use()["idle"]) / estimate.step_seconds, 1)
+    reliance = min(2 * (traffic_seconds(estimate) + estimate.seconds_by_use["idle"]) / estimate.step_seconds, 1)
     fullness = min(estimate.needed_bytes / usable_bytes, 1) ** 2
     risk = (1 - _SHARE_FOR_MEMORY) * reliance + _SHARE_FOR_MEMORY * fullness
     return estimate.step_seconds * (1 + (AS_FAST - 1) * risk)
@@ -56,19 +56,20 @@ def _seconds_in_scenarios(estimates: Sequence[Estimate]) -> np.ndarray:
     def factors(spread: float) -> np.ndarray:
         return generator.lognormal(0, spread, _SCENARIOS)
 
-    by_use, unhidden = {use: factors(spread) for use, spread in _SPREAD_BY_USE.items()}, generator.random(_SCENARIOS)
+    by_use = {use: factors(spread) for use, spread in _SPREAD_BY_USE.items()}
+    unhidden = generator.random(_SCENARIOS)
     network = generator.lognormal(_NETWORK_BIAS, _NETWORK_SPREAD, _SCENARIOS)
     by_use |= {axis: by_use[axis] * network for axis in ("model_axis", "data_axis")}
     by_use["context_axis"] = by_use["expert_axis"] = by_use["model_axis"]  # these hold up the computation
-    by_trait = [
-        {each: factors(spread) for each in dict.fromkeys(trait(e.candidate) for e in estimates)}
-        for trait, spread in _SPREAD_BY_TRAIT
+    by_aspect = [
+        {each: factors(spread) for each in dict.fromkeys(aspect(e.candidate) for e in estimates)}
+        for aspect, spread in _SPREAD_BY_ASPECT
     ]
     rows = []
     for estimate in estimates:
-        seconds = sum(amount * by_use.get(use, 1) for use, amount in estimate.seconds_by_use().items())
+        seconds = sum(amount * by_use.get(use, 1) for use, amount in estimate.seconds_by_use.items())
         seconds = seconds + max(estimate.unseen_traffic_seconds, 0) * by_use["data_axis"] * unhidden**2
-        for (trait, _), known in zip(_SPREAD_BY_TRAIT, by_trait):
-            seconds = seconds * known[trait(estimate.candidate)]
+        for (aspect, _), known in zip(_SPREAD_BY_ASPECT, by_aspect):
+            seconds = seconds * known[aspect(estimate.candidate)]
         rows.append(seconds)
     return np.array(rows)

@@ -9,17 +9,19 @@ from stageplan.ir.blocks import Block
 from stageplan.ir.graph import Graph
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import ROWS, Sizes
-from stageplan.plan.plan import Work
+from stageplan.plan.plan import Workload
 
 
-def work_of(capture: Capture, blocks: Iterable[Block], device: Device, profiles: Profiles | None = None) -> Work:
+def workload_of(
+    capture: Capture, blocks: Iterable[Block], device: Device, profiles: Profiles | None = None
+) -> Workload:
     """`profiles` are the capture's, if they are known already."""
     graph, sizes = capture.unsplit.graph, capture.sizes
     if capture.made_from:
         blocks, profiles = capture.unsplit.blocks(), None
     profiles = profiles or Profiles(graph, sizes, device)
     widths = [(op.autocast or op.inputs[0].dtype).itemsize for op in graph.operators if op.is_a(Trait.PRODUCT)]
-    return Work(
+    return Workload(
         flops=profiles.model_flops(blocks),
         is_16_bit=2 * sum(width <= 2 for width in widths) > len(widths),
         length=length_of(graph, sizes),

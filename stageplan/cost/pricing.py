@@ -1,0 +1,114 @@
+"""Prices the `Work` that an operator states, on one device and its links."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from stageplan.cluster.cluster import Device
+from stageplan.cost.collectives import Group
+from stageplan.cost.cost import Cost
+from stageplan.ir.operator import Operator
+from stageplan.ir.traits import Trait
+from stageplan.ir.work import AxisName, Exchange, Kernels, Work, WorkItem
+from stageplan.plan.recomputation import KEPT_TRAITS
+from stageplan.sharding.types import Move
+
+_TILE = 128  # the side of what one of a GPU's multiprocessors computes of a matrix product at a time
+_LAUNCHES_AFTER_A_WAIT = 10  # until the host is ahead of the device again
+
+
+def price(work: Work, operator: Operator, device: Device, axes: Mapping[AxisName, Group], is_recomputed: bool) -> Cost:
+    """`is_recomputed` says whether its block's recomputation would reach the operator."""
+    dtype = work.dtype or operator.inputs[0].dtype
+    forward = _price_pass(work.forward, device, axes, dtype)
+    backward = _price_pass(work.backward, device, axes, dtype)
+    deferred = _price_pass(work.deferred, device, axes, dtype)
+
+    dispatches = work.dispatches or (forward.launches, backward.launches + deferred.launches)
+    host_forward = host_seconds(device, dispatches[0], forward.collectives)
+    amounts = {f"{axis}_axis": forward.on_axes[axis] + backward.on_axes[axis] for axis in axes}
+
+    is_kept = np.array([operator.is_a(*(Trait[name] for name in names)) for names in KEPT_TRAITS.values()])
+    spared_seconds = forward.seconds if work.is_kept_whole else forward.product_seconds
+    return Cost(
+        forward=forward.seconds,
+        backward=backward.seconds + deferred.seconds,
+        weight=deferred.seconds,
+        host_forward=host_forward,
+        host_backward=host_seconds(device, dispatches[1], backward.collectives),
+        host_recompute=host_forward if is_recomputed else 0,
+        saved=work.saved_bytes,
+        deferred=work.deferred_bytes,
+        recompute=forward.seconds - is_kept * spared_seconds if is_recomputed else 0,
+        kept=is_kept * work.kept_bytes,
+        **amounts,
+    )
+
+
+class _Pass(NamedTuple):
+    seconds: float
+    product_seconds: float
+    on_axes: Mapping[AxisName, float]
+    launches: float
+    collectives: int
+
+
+def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisName, Group], dtype: torch.dtype) -> _Pass:
+    products = others = overlapped = launches = 0.0
+    on_axes, collectives = dict.fromkeys(axes, 0.0), 0
+    for item in items:
+        if isinstance(item, Kernels):
+            launches += item.launches
+            flops = item.flops / item.launches / (device.attention_share if item.is_attention else 1)
+            flops = tiled_flops(device, flops, item.result)
+            seconds = item.launches * kernel_seconds(device, flops, item.moved_bytes / item.launches, dtype)
+            if item.flops:
+                products += seconds
+            else:
+                others += seconds
+        elif isinstance(item, Exchange):
+            collectives += 1
+            seconds = axes[item.axis].seconds(Move(item.kind), item.whole_bytes)
+            on_axes[item.axis] += seconds
+            overlapped += seconds if item.is_overlapped else 0
+        else:
+            others += host_seconds(device, _LAUNCHES_AFTER_A_WAIT, collectives=1)
+    on_axes["expert"] -= device.overlap * min(overlapped, products)
+    return _Pass(products + others + sum(on_axes.values()), products, on_axes, launches, collectives)
+
+
+def kernel_seconds(device: Device, flops: float, moved_bytes: float, dtype: torch.dtype = torch.float32) -> float:
+    """A kernel is bound by its arithmetic or by its memory traffic, and costs a launch besides."""
+    tflops = device.tflops_16_bit if dtype.itemsize <= 2 else device.tflops_32_bit
+    return device.launch_microseconds * 1e-6 + max(flops / (tflops * 1e12), memory_seconds(device, moved_bytes))
+
+
+def memory_seconds(device: Device, moved_bytes: float) -> float:
+    return moved_bytes / (device.memory_gbytes_per_second * 1e9)
+
+
+def host_seconds(device: Device, dispatches: float, collectives: int) -> float:
+    return (dispatches * device.dispatch_microseconds + collectives * device.collective_microseconds) * 1e-6
+
+
+def pass_seconds(device: Device) -> float:
+    """torch's pipelining's and our own work around one forward or backward of a stage."""
+    return (2 * device.host_microseconds + device.launch_microseconds) * 1e-6
+
+
+def tiled_flops(device: Device, flops: float, shape: Sequence[int]) -> float:
+    """The arithmetic that a GPU spends on a matrix product whose result has `shape`.
+
+    It computes whole tiles, one on each multiprocessor at a time. Where there are too few to go round, each one's sum
+    is split. What the last of several waves leaves idle is part of the device's measured rate already.
+    """
+    if not device.multiprocessors or len(shape) < 2 or not math.prod(shape):
+        return flops
+    *batch, rows, columns = shape
+    tiles = math.prod(batch) * math.ceil(rows / _TILE) * math.ceil(columns / _TILE)
+    summed = flops / 2 / math.prod(shape)
+    splits = max(min(device.multiprocessors / tiles, summed / _TILE), 1)
+    return flops * max(tiles, device.multiprocessors / splits) * _TILE**2 / math.prod(shape)

@@ -1,0 +1,32 @@
+"""Brings the fields of an older plan file up to date as it is read, so that no other code knows of earlier formats."""
+
+from typing import Any
+
+from stageplan.cluster.cluster import preset_names
+
+
+def migrate(plan: dict[str, Any], version: int) -> None:
+    """In place. What is missing counts before the version, since an old plan may have been saved again since."""
+    layout = plan["layout"]
+    for stage in plan["stages"]:
+        for block in stage["blocks"]:
+            if "level" not in block:
+                level = "selective" if block.pop("selective", False) else "full"
+                block["level"] = level if block.pop("recompute") else "none"
+        if stage.get("time") is None:
+            passes = layout["microbatches"] * (stage["forward_seconds"] + stage["backward_seconds"])
+            stage["time"] = {"computation": passes, "optimizer": stage["update_seconds"]}
+    if plan.get("work") is None:  # before format 3, when the presets had other speeds
+        plan["work"] = {"flops": 0, "is_16_bit": False, "length": None}
+        plan["is_for_preset"] = plan["cluster"]["name"] in preset_names()
+
+    if version < 2:  # one stage on a submesh, sharded over the whole data axis
+        whole_axis = layout["dp"] if isinstance(layout["dp"], int) else None
+        layout.update(chunks=1, shard_group=whole_axis if layout["zero"] else 1)
+    if version < 6:  # such a plan keeps the precision and the treatment of rows that it was made with
+        plan["subject"].update(averages_inside=True, master_weights=False)
+    for each in (plan, *plan.get("alternatives", ()), *plan.get("trials", ())):
+        if version < 4:
+            each["layout"]["cp"] = 1
+        if version < 5:
+            each["layout"]["ep"] = 1
