@@ -74,9 +74,10 @@ test-examples: $(READY)
 	$(BIN)/pytest -m long tests/test_examples.py tests/cli
 
 # `make bench NAME=long-rows` runs benchmarks/long_rows.py. These run under torchrun, once for each number of ranks.
-ON_TWO_RANKS := step experts-step prediction trials families schedules saving trainer-step
+ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families schedules saving trainer-step
 ON_FOUR_RANKS := memory experts-memory loading
-BENCHMARKS := $(ON_TWO_RANKS) $(ON_FOUR_RANKS) long-rows planning reads grid published long-context experts trainer-logs
+WITH_A_BASELINE := step planning plans
+BENCHMARKS := $(ON_TWO_RANKS) $(ON_FOUR_RANKS) $(WITH_A_BASELINE) long-rows reads grid published long-context experts trainer-logs
 RANKS ?= $(if $(filter $(ON_TWO_RANKS),$(NAME)),2,$(if $(filter $(ON_FOUR_RANKS),$(NAME)),4,$(RANKS_$(NAME))))
 RANKS_long-rows := 1 2 4
 SCRIPT_schedules := schedules/compare.py
@@ -87,7 +88,7 @@ ARGUMENTS = $(if $(RUNS),"$(RUNS)") $(if $(MODELS),"$(MODELS)") $(ONLY)
 bench: export PYTHONPATH := $(CURDIR):benchmarks
 bench: $(READY)
 	$(if $(filter $(BENCHMARKS),$(NAME)),,$(error NAME must be one of: $(sort $(BENCHMARKS))))
-	$(if $(BASELINE),$(if $(filter step planning,$(NAME)),,$(error Only step and planning take a BASELINE)))
+	$(if $(BASELINE),$(if $(filter $(WITH_A_BASELINE),$(NAME)),,$(error Only these take a BASELINE: $(WITH_A_BASELINE))))
 ifeq ($(strip $(RANKS)),)
 	CUDA_VISIBLE_DEVICES= $(if $(filter reads,$(NAME)),OMP_NUM_THREADS=1) $(BIN)/python $(SCRIPT) $(ARGUMENTS)
 else

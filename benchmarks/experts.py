@@ -9,8 +9,7 @@ import resource
 import sys
 import time
 
-import published_jobs as jobs
-from published import scores_of
+from support import published_jobs as jobs
 
 import stageplan as sp
 from stageplan.report.summary import layout_line
@@ -67,7 +66,7 @@ def compare(runs):
         pinned if run is best else jobs.pinned_plan(planner, cluster, layout_of(run))[0] for run in fastest.values()
     ]
     pairs = [(plan.step_seconds, float(run["step_seconds"])) for plan, run in zip(plans, fastest.values())]
-    regret, _, scaled, _ = scores_of(*zip(*pairs))
+    regret, _, scaled, _ = jobs.scores_of(*zip(*pairs))
     listed = ", ".join(f"{predicted:.1f} for {measured:.1f}" for predicted, measured in sorted(pairs))
     print(f"    of {len(pairs)} layouts: regret {regret:.1%}, scaled error {scaled:.1%} ({listed})", flush=True)
     return is_met and regret <= MOST_REGRET

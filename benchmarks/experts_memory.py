@@ -7,8 +7,8 @@ import itertools
 import sys
 
 import torch.distributed as dist
-from measuring import peak_bytes, show
-from models import mixture_of_experts
+from support.measuring import peak_bytes, show
+from support.models import mixture_of_experts
 
 import stageplan as sp
 from stageplan.report.summary import layout_line

@@ -9,8 +9,8 @@ import tempfile
 
 import torch
 import torch.distributed as dist
-from measuring import show, take_turns, trainer
-from models import mixture_of_experts
+from support.measuring import median_ratio, show, take_turns, trainer
+from support.models import mixture_of_experts
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 from transformers.distributed import DistributedConfig
@@ -67,7 +67,7 @@ peers = {
 steps = peers | {"stageplan, ep 2": ours(ep=2), "stageplan, searched": ours()}
 seconds = take_turns(steps, ROUNDS)
 best = min(peers, key=lambda name: statistics.median(seconds[name]))
-ratios = {name: statistics.median(a / b for a, b in zip(seconds[name], seconds[best])) for name in steps}
+ratios = {name: median_ratio(seconds, name, best) for name in steps}
 show(f"{'':28}{'median ms':>10}{'last loss':>11}  median ratio within a round")
 for name, step in steps.items():
     dist.all_reduce(loss := step() / 2)

@@ -10,8 +10,8 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from measuring import peak_bytes, show
-from models import llama, tokens
+from support.measuring import peak_bytes, show
+from support.models import llama, tokens
 
 import stageplan as sp
 

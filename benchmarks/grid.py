@@ -6,9 +6,7 @@ make bench NAME=grid
 import itertools
 import sys
 
-import torch
-from llama3 import llama3, planner_for
-from transformers import GPT2Config, GPT2LMHeadModel
+from support.large_models import on_meta, planner_for
 
 import stageplan as sp
 
@@ -19,16 +17,11 @@ CLUSTERS = {
 }
 
 
-def gpt3_13b() -> GPT2LMHeadModel:
-    with torch.device("meta"):
-        return GPT2LMHeadModel(GPT2Config(n_positions=2048, n_embd=5120, n_layer=40, n_head=40))
-
-
 # The model, its layers' names and count, and the batch's rows and length.
 MODELS = {
-    "Llama-3-8B": (lambda: llama3("8B"), "model.layers", 32, 128, 8192),
-    "GPT-3 13B": (gpt3_13b, "transformer.h", 40, 512, 2048),
-    "Llama-3-70B": (lambda: llama3("70B"), "model.layers", 80, 128, 8192),
+    "Llama-3-8B": ("8B", "model.layers", 32, 128, 8192),
+    "GPT-3 13B": ("GPT-3 13B", "transformer.h", 40, 512, 2048),
+    "Llama-3-70B": ("70B", "model.layers", 80, 128, 8192),
 }
 
 
@@ -46,8 +39,8 @@ def grid(planner: sp.Planner, cluster: sp.Cluster, prefix: str, layers: int):
 
 
 losses = 0
-for name, (build, prefix, layers, rows, length) in MODELS.items():
-    planner = planner_for(build(), rows, length)
+for name, (model, prefix, layers, rows, length) in MODELS.items():
+    planner = planner_for(on_meta(model), rows, length)
     for place, cluster in CLUSTERS.items():
         searched = planner.search(cluster)
         best = min(grid(planner, cluster, prefix, layers), key=lambda plan: plan.step_seconds)

@@ -8,7 +8,6 @@ mapped file pages among them, over the whole of `parallelize`: capture and searc
 
 import gc
 import json
-import re
 import sys
 import tempfile
 from pathlib import Path
@@ -16,6 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
+from support.measuring import resident_bytes
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import stageplan as sp
@@ -40,10 +40,6 @@ def write_weights(folder):
         save_file({name: torch.rand(shape) for name, shape in contents.items()}, folder / file)
     index = {"weight_map": {name: file for file, contents in files.items() for name in contents}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-
-
-def resident_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def measure(folder, layout):

@@ -6,7 +6,7 @@ make bench NAME=long-context RUNS=experts-and-long.csv MODELS=models.json
 import sys
 import time
 
-import published_jobs as jobs
+from support import published_jobs as jobs
 
 import stageplan as sp
 from stageplan.report.summary import layout_line

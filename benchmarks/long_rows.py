@@ -12,8 +12,8 @@ import sys
 
 import torch
 import torch.distributed as dist
-from measuring import peak_bytes, show, take_turns, trainer
-from models import llama, tokens
+from support.measuring import median_ratio, peak_bytes, show, take_turns, trainer
+from support.models import llama, tokens
 from torch import nn
 from torch.nn import functional
 from transformers import MistralConfig, MistralForCausalLM
@@ -29,10 +29,6 @@ def mistral(vocabulary=256, window=None):
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 224, "num_attention_heads": 4, "num_key_value_heads": 2}
     return MistralForCausalLM(MistralConfig(vocab_size=vocabulary, num_hidden_layers=2, sliding_window=window, **sizes))
-
-
-def ratio(seconds, ours, theirs):
-    return statistics.median(own / other for own, other in zip(seconds[ours], seconds[theirs]))
 
 
 def holds(what, figure, target, details=""):
@@ -56,7 +52,7 @@ def masks():
     seconds = take_turns(steps, 7)
     show(f"no mask: {statistics.median(seconds['no mask']):.2f} s, {peaks['no mask'] / MIB:.0f} MiB")
     for name, (_, _, target) in list(cases.items())[1:]:
-        yield holds(f"{name}: time", ratio(seconds, name, "no mask"), target)
+        yield holds(f"{name}: time", median_ratio(seconds, name, "no mask"), target)
         yield holds(f"{name}: memory", peaks[name] / peaks["no mask"], 1.3)
 
 
@@ -89,7 +85,7 @@ def chunked_loss(count, width, classes):
     torch.testing.assert_close(*(step() for step in steps.values()))
     ours, theirs = map(allocated_at_most, steps.values())
     name = f"loss of {count} × {width} × {classes}"
-    yield holds(f"{name}: time", ratio(take_turns(steps, 3), *steps), 1.35)
+    yield holds(f"{name}: time", median_ratio(take_turns(steps, 3), *steps), 1.35)
     yield holds(f"{name}: memory", ours / theirs, 1, f"{ours / MIB:.0f} and {theirs / MIB:.0f} MiB")
 
 
@@ -106,7 +102,7 @@ def packed_beside_ddp():
     }
     seconds = take_turns(steps, 3)
     details = f"DDP takes {statistics.median(seconds['DDP']):.1f} s; {parallel.plan.layout}"
-    yield holds("documents of 256 beside DDP: time", ratio(seconds, *steps), 0.6, details)
+    yield holds("documents of 256 beside DDP: time", median_ratio(seconds, *steps), 0.6, details)
 
 
 def context_parallel(cp):

@@ -8,8 +8,8 @@ import sys
 
 import torch
 import torch.distributed as dist
-from measuring import peak_bytes, show
-from models import gpt2, llama, tokens, vit
+from support.measuring import peak_bytes, show
+from support.models import gpt2, llama, tokens, vit
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp

@@ -8,8 +8,9 @@ import statistics
 import sys
 
 import torch.distributed as dist
-from measuring import medians, show, take_turns, trainer
-from models import LAYOUTS, MODELS
+from support.measuring import medians, show, take_turns, trainer
+from support.models import MODELS
+from support.pins import LAYOUTS
 
 import stageplan as sp
 

@@ -16,7 +16,8 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
-from llama3 import planner_for
+from support.large_models import planner_for
+from support.published_jobs import scores_of
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 import stageplan as sp
@@ -93,9 +94,8 @@ def estimates(run, cluster, zero=1):
 
 
 def predicted_seconds(run, microseconds):
-    cluster = cluster_of(run)
-    device = cluster.device.model_copy(update={"collective_microseconds": microseconds})
-    return min(each.step_seconds for each in estimates(run, cluster.model_copy(update={"device": device})))
+    cluster = cluster_of(run).with_device(collective_microseconds=microseconds)
+    return min(each.step_seconds for each in estimates(run, cluster))
 
 
 def layout_of(run):
@@ -104,13 +104,6 @@ def layout_of(run):
 
 def source_of(sweep):
     return sweep.partition("-")[0]
-
-
-def scores_of(predicted, measured):
-    """In the order of `TARGETS`."""
-    pairs, ratio = sorted(zip(predicted, measured)), statistics.median(p / m for p, m in zip(predicted, measured))
-    regrets = [min(m for _, m in pairs[:count]) / min(measured) - 1 for count in (1, 4)]
-    return *regrets, *(statistics.mean(abs(p / factor / m - 1) for p, m in pairs) for factor in (ratio, 1))
 
 
 def best_fit(scores, sweeps):

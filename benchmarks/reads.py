@@ -8,8 +8,8 @@ import sys
 import time
 
 import torch
-from llama3 import llama3
-from models import llama
+from support.large_models import on_meta
+from support.models import llama
 
 from stageplan.capture.task import Task
 from stageplan.runtime.read_tracker import ReadTracker
@@ -44,7 +44,7 @@ def step():
     optimizer.zero_grad()
 
 
-checks = check_for(llama()[0]), check_for(llama3("405B"))
+checks = check_for(llama()[0]), check_for(on_meta("405B"))
 times = [[seconds_of(work) for work in (step, *checks)] for _ in range(ROUNDS)]
 whole, small, large = map(statistics.median, zip(*times))
 print(f"The small Llama: {1e3 * small:.2f} ms, {small / whole:.2%} of {1e3 * whole:.0f} ms (target {MOST_SHARE:.0%})")

@@ -7,7 +7,6 @@ Linux's high-water mark of resident pages, over a plain `for` loop, which holds 
 """
 
 import ctypes
-import re
 import statistics
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
+from support.measuring import resident_bytes, show
 
 import stageplan as sp
 
@@ -52,18 +52,9 @@ STREAMS = {
 }
 
 
-def say(line):
-    if dist.get_rank() == 0:
-        print(line, flush=True)
-
-
 def largest_on_any_rank(number):
     dist.all_reduce(tensor := torch.tensor(float(number), dtype=torch.float64), dist.ReduceOp.MAX)
     return tensor.item()
-
-
-def resident_bytes(field):
-    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def share_held_up(folder):
@@ -79,9 +70,9 @@ def share_held_up(folder):
         seconds[wait].append(largest_on_any_rank(time.perf_counter() - started))
         if saving:
             saving.result()
-    say(f"Seconds in save_checkpoint for {3 * sum(p.nbytes for p in parallel.parameters()) / 1e9:.2f} GB:")
+    show(f"Seconds in save_checkpoint for {3 * sum(p.nbytes for p in parallel.parameters()) / 1e9:.2f} GB:")
     for wait, each in seconds.items():
-        say(f"  {f'wait={wait}':12}median {statistics.median(each):.2f}, from {min(each):.2f} to {max(each):.2f}")
+        show(f"  {f'wait={wait}':12}median {statistics.median(each):.2f}, from {min(each):.2f} to {max(each):.2f}")
     parallel.close()
     return statistics.median(seconds[False]) / statistics.median(seconds[True])
 
@@ -101,18 +92,18 @@ def streaming_bytes(build, layout, options):
 
 
 dist.init_process_group("gloo")
-say(f"torch {torch.__version__}")
+show(f"torch {torch.__version__}")
 with tempfile.TemporaryDirectory() as temporary:
     dist.broadcast_object_list(folders := [temporary])
     share = share_held_up(folders[0])
     dist.barrier()
-say(f"  held up for {share:.2f} of a waiting save; the limit is {HELD_UP_LIMIT:.2f}")
+show(f"  held up for {share:.2f} of a waiting save; the limit is {HELD_UP_LIMIT:.2f}")
 missed = share > HELD_UP_LIMIT
 ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**17)  # a freed tensor then leaves the count at once
-say(f"{'stream_weights, in MiB':32}{'added':>8}{'largest':>9}{'ratio':>7}{'seconds':>9}")
+show(f"{'stream_weights, in MiB':32}{'added':>8}{'largest':>9}{'ratio':>7}{'seconds':>9}")
 for name, case in STREAMS.items():
     added, largest, seconds = streaming_bytes(*case)
     missed |= added > MEMORY_LIMIT * largest
-    say(f"{name:32}{added / 2**20:8.0f}{largest / 2**20:9.0f}{added / largest:7.2f}{seconds:9.1f}")
+    show(f"{name:32}{added / 2**20:8.0f}{largest / 2**20:9.0f}{added / largest:7.2f}{seconds:9.1f}")
 dist.destroy_process_group()
 sys.exit(missed)

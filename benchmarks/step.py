@@ -8,8 +8,9 @@ import sys
 
 import torch
 import torch.distributed as dist
-from measuring import show, take_turns, trainer
-from models import CUT, MICROBATCHES, STEP_PINS, llama
+from support.measuring import median_ratio, show, take_turns, trainer
+from support.models import llama
+from support.pins import CUT, MICROBATCHES, STEP_PINS
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
@@ -129,7 +130,7 @@ for name, step in steps.items():
     line = f"{name:22}{median:10.0f}{f'{low:.0f} to {high:.0f}':>14}{loss:11.4f}"
     if name in pairs:
         _, peer, target = pairs[name]
-        ratio = statistics.median(own / other for own, other in zip(seconds[name], seconds[peer or best]))
+        ratio = median_ratio(seconds, name, peer or best)
         line += f"  {ratio:.3f} × {peer or best} (target {target})"
         misses += ratio > target
     show(line)

@@ -17,8 +17,8 @@ import warnings
 import torch
 import torch.distributed as dist
 import transformers
-from measuring import show
-from models import llama
+from support.measuring import show
+from support.models import llama
 
 import stageplan as sp
 

@@ -8,8 +8,9 @@ import statistics
 import sys
 
 import torch.distributed as dist
-from measuring import show, take_turns, trainer
-from models import LAYOUTS, MODELS
+from support.measuring import median_ratio, show, take_turns, trainer
+from support.models import MODELS
+from support.pins import LAYOUTS
 
 import stageplan as sp
 
@@ -32,7 +33,7 @@ for name, make in MODELS.items():
     seconds = take_turns(steps, ROUNDS)
     best = min(map(str, LAYOUTS), key=lambda label: statistics.median(seconds[label]))
     for label in clusters:
-        regrets.append(statistics.median(own / other for own, other in zip(seconds[label], seconds[best])) - 1)
+        regrets.append(median_ratio(seconds, label, best) - 1)
         place = [trial.layout for trial in plans[label].trials].index(plans[label].layout) + 1
         show(
             f"{name}, {label}: {regrets[-1]:+.1%} (target {MOST_REGRET:.0%}) with trial {place}, {plans[label].layout}"

@@ -16,9 +16,9 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from llama3 import llama3, planner_for
-from measuring import medians, peak_bytes, show, take_turns, trainer
-from models import llama
+from support.large_models import on_meta, planner_for
+from support.measuring import medians, peak_bytes, show, take_turns, trainer
+from support.models import llama
 
 import stageplan as sp
 from stageplan.plan.schedule import SCHEDULES, SINGLE
@@ -118,7 +118,7 @@ def measure(microbatches, rounds):
 
 
 def predict():
-    planner, cluster = planner_for(llama3("70B"), rows=32), sp.Cluster.preset("h100-sxm", nodes=8)
+    planner, cluster = planner_for(on_meta("70B"), rows=32), sp.Cluster.preset("h100-sxm", nodes=8)
     for name in SCHEDULES:
         try:
             plan = planner.search(cluster, layout(name, pp=4, tp=8, microbatches=16, zero=1))

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
+from stageplan.cluster.cluster import IntraNode
 from stageplan.cost.collectives import Group
 from stageplan.cost.pricing import tiled_flops
 from stageplan.plan.schedule import Schedule
@@ -55,16 +56,34 @@ def test_small_and_ragged_matrices_waste_part_of_a_gpu():
     assert spent(128, 129, device="cpu") == 1
 
 
-def test_collectives_inside_and_between_nodes():
-    cluster = sp.Cluster.preset("h100-sxm", nodes=4, inter_node_gbit=800)
-    assert Group.of(cluster, 8, 1).transfer_seconds(Move.ALL_REDUCE, 1e9) == pytest.approx(2 * 7 / 8 / 454)
-    assert Group.of(cluster, 2, 1).seconds(Move.ALL_GATHER, 1e9) == pytest.approx(23e-6 + 1 / 2 / 255)
-    # With one member a node, a ring gets an eighth of the node's 100 GB/s; with eight, all of it.
-    assert Group.of(cluster, 4, 8).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(3 / 4 / (12.5 * 0.9))
-    assert Group.of(cluster, 32, 1).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(31 / 32 / (100 * 0.9))
-    # A ring of 32 makes 31 hops, and a tree five each way.
-    assert Group.of(cluster, 32, 1).startup_seconds(Move.ALL_GATHER) == pytest.approx(31 * 10e-6)
-    assert Group.of(cluster, 32, 1).startup_seconds(Move.ALL_REDUCE) == pytest.approx(10 * 10e-6)
+def ring_seconds(ranks, laps, whole_bytes, bytes_per_second):
+    """Follows a ring hop by hop: each rank hands on the part that it got last, until all have all."""
+    held, hops = [[rank] for rank in range(ranks)], 0
+    while len(set(held[0])) < ranks:
+        held = [[*own, held[rank - 1][-1]] for rank, own in enumerate(held)]
+        hops += 1
+    return laps * hops * whole_bytes / ranks / bytes_per_second
+
+
+@pytest.mark.parametrize("ranks", [2, 8])
+@pytest.mark.parametrize(("move", "laps"), [(Move.ALL_GATHER, 1), (Move.REDUCE_SCATTER, 1), (Move.ALL_REDUCE, 2)])
+def test_a_collective_inside_a_node_takes_as_long_as_a_ring(ranks, move, laps):
+    links = IntraNode(gbytes_per_second=50, latency_microseconds=0)
+    cluster = sp.Cluster.preset("h100-sxm").model_copy(update={"intra_node": links})
+    assert Group.of(cluster, ranks, 1).seconds(move, 1e9) == pytest.approx(ring_seconds(ranks, laps, 1e9, 50e9))
+
+
+def test_between_nodes_a_ring_gets_its_members_shares_of_the_network_and_waits_at_each_hop():
+    cluster = sp.Cluster.preset("h100-sxm", nodes=32, inter_node_gbit=800)
+    for ranks, stride, nominal in ((4, 8, 100e9 / 8), (32, 1, 100e9)):  # one member on a node, and all eight
+        ideal = ring_seconds(ranks, 1, 1e9, nominal)
+        assert ideal < Group.of(cluster, ranks, stride).transfer_seconds(Move.ALL_GATHER, 1e9) < 1.25 * ideal
+
+    def growth(move):
+        return Group.of(cluster, 256, 1).startup_seconds(move) / Group.of(cluster, 16, 1).startup_seconds(move)
+
+    assert growth(Move.ALL_GATHER) == pytest.approx(ring_seconds(256, 1, 256, 1) / ring_seconds(16, 1, 16, 1))
+    assert growth(Move.ALL_REDUCE) == pytest.approx(2)  # a tree of 16 trees of 16 ranks
 
 
 def test_the_host_sets_the_pace_of_small_operators_and_not_of_large_ones():

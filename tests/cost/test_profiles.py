@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 import stageplan as sp
 from stageplan.cost.profiles import profiler
@@ -34,7 +35,12 @@ def test_arithmetic_and_saved_tensors_come_from_torch_but_attention_is_fused():
     assert (trained.forward_flops, trained.backward_flops) == (2 * 12 * 32 * 32, 4 * 12 * 32 * 32)
     assert (trained.saved, frozen.saved, frozen.backward_flops) == ({0, 1}, {1}, trained.forward_flops)
     attention = profiler(first(capture, SDPA), [True] * 3, capture.sizes, GPU)(1)
-    assert (attention.forward_flops, attention.own_saved_bytes) == (4 * 12 * 12 * 32 / 2, 4 * 8 * 12)
+    heads = randn(1, 8, 12, 4)
+    with FlopCounterMode(display=False) as written_out:
+        (heads @ heads.mT).softmax(-1) @ heads
+    _, normalisers = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(heads, heads, heads)
+    assert attention.forward_flops == written_out.get_total_flops() / 2  # it is causal
+    assert attention.own_saved_bytes == normalisers.nbytes
 
 
 def test_attention_with_dropout_keeps_its_scores_on_a_cpu_only():

@@ -50,6 +50,18 @@ def test_stored_files_open_whole_and_training_goes_on(ranks, folder):
     ranks(4).run(go_on)
 
 
+@pytest.mark.parametrize("path", sorted(Path(__file__).parent.glob("*/plan.json")), ids=lambda path: path.parent.name)
+def test_a_stored_plan_keeps_its_recomputation_and_its_times_and_can_be_saved_again(path, tmp_path):
+    stored, plan = json.loads(path.read_bytes()), sp.Plan.load(path)
+    for before, stage in zip(stored["stages"], plan.stages, strict=True):
+        flags = [(block["recompute"], block.get("selective", False)) for block in before["blocks"]]
+        assert flags == [(block.level != "none", block.level == "selective") for block in stage.blocks]
+        passes = plan.microbatches * (before["forward_seconds"] + before["backward_seconds"])
+        assert stage.time.total - stage.time.first_pass == pytest.approx(passes + before["update_seconds"])
+    plan.save(tmp_path / "plan.json")
+    assert sp.Plan.load(tmp_path / "plan.json") == plan
+
+
 @pytest.mark.parametrize("folder", sorted(Path(__file__).parent.glob("release-*")), ids=lambda folder: folder.name)
 def test_a_releases_run_goes_on_with_the_losses_that_it_had(ranks, folder):
     def go_on():

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import stageplan as sp
 from stageplan import Cluster, Layout, Plan
 from stageplan.api import example
+from stageplan.plan.matching import check_match
 from tests.support.compare import Pair
 from tests.support.models import Tagger, fast_links, token_loss, tokens
 
@@ -56,6 +57,7 @@ def test_a_printed_plan_says_what_runs_where(plan):
         (lambda text: text.replace('"tp": 2', '"tp": 4', 1), "layout.pp, chunks, dp, cp, ep and tp"),
         (lambda text: text.replace('"zero": 0', '"zero": 7', 1), "Layout.zero"),
         (lambda text: text.replace('"sharding": 0', '"sharding": 9', 1), "stages.0.blocks"),
+        (lambda text: text.replace('"stages": [', '"stages": [5, ', 1), "stages.0"),
     ],
 )
 def test_a_damaged_file_names_its_fault(plan, tmp_path, damage, message):
@@ -98,6 +100,19 @@ def test_one_plan_serves_other_graphs_and_refuses_other_models(ranks, plan, tmp_
             sp.parallelize(Tagger(), IDS, plan=tmp_path / "missing.json")
 
     ranks(4).run(case)
+
+
+def test_a_plan_goes_with_its_preset_once_that_is_retuned(monkeypatch):
+    edited = CPUS.with_device(jitter=0.3)
+    for_preset, for_edited = (planner_for().search(cluster, NARROW) for cluster in (CPUS, edited))
+    preset = Cluster.preset
+    monkeypatch.setattr(Cluster, "preset", classmethod(lambda _, *sizes: preset(*sizes).with_device(overlap=0.123)))
+    retuned = Cluster.preset("cpu", 1, 4)
+    for cluster in (CPUS, retuned):
+        check_match(for_preset, for_preset.subject, 4, None, cluster)
+    for plan, cluster in ((for_edited, retuned), (for_preset, edited), (for_preset, retuned.resized(2, 2))):
+        with pytest.raises(sp.PlanMismatch, match="cluster that differs"):
+            check_match(plan, plan.subject, 4, None, cluster)
 
 
 def test_options_left_out_come_from_the_plan(ranks):

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 
 import stageplan as sp
-from benchmarks.llama3 import llama3, planner_for
+from benchmarks.support.large_models import on_meta, planner_for
 from tests.support.plans import NAMES, plan_with_odd_names
 
 pytestmark = pytest.mark.long
 PLANS = {
     "small": plan_with_odd_names,
-    "405B": lambda: planner_for(llama3("405B"), 2048).search(sp.Cluster.preset("h100-sxm", nodes=2048)),
+    "405B": lambda: planner_for(on_meta("405B"), 2048).search(sp.Cluster.preset("h100-sxm", nodes=2048)),
 }
 SECTIONS = ["Stages on the cluster", "The schedule", "Memory", "Where the time goes", "Sharding", "Runners-up"]
 

@@ -2,10 +2,12 @@
 
 import gc
 import random
+import re
 import statistics
 import time
 import warnings
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -53,6 +55,16 @@ def take_turns(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
 
 def medians(seconds: Mapping[str, list[float]]) -> dict[str, float]:
     return {name: statistics.median(times) for name, times in seconds.items()}
+
+
+def median_ratio(seconds: Mapping[str, list[float]], ours: str, theirs: str) -> float:
+    """Within a round."""
+    return statistics.median(own / other for own, other in zip(seconds[ours], seconds[theirs]))
+
+
+def resident_bytes(field: str) -> int:
+    """Linux's `VmRSS`, or its high-water mark `VmHWM`."""
+    return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
 def peak_bytes(parallel: sp.ParallelModel, batch: object, target: object = None) -> list[int]:

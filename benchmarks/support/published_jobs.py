@@ -6,10 +6,11 @@ import dataclasses
 import itertools
 import json
 import re
+import statistics
 from pathlib import Path
 
 import torch
-from llama3 import planner_for
+from support.large_models import planner_for
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import stageplan as sp
@@ -53,3 +54,10 @@ def pinned_plan(planner, cluster, layout):
 def measured_seconds(run):
     """Two, where the source does not say how it counts."""
     return [float(run["step_seconds"]), *map(float, re.findall(r"SCALE-UNSURE: ([\d.]+) s", run["note"]))]
+
+
+def scores_of(predicted, measured):
+    """The regret of the first choice and of the best of four, and the mean error with and without a common factor."""
+    pairs, ratio = sorted(zip(predicted, measured)), statistics.median(p / m for p, m in zip(predicted, measured))
+    regrets = [min(m for _, m in pairs[:count]) / min(measured) - 1 for count in (1, 4)]
+    return *regrets, *(statistics.mean(abs(p / factor / m - 1) for p, m in pairs) for factor in (ratio, 1))
