@@ -18,6 +18,7 @@ CASES = {
     "GPT-3 13B, 100 Gbit/s": {"model": "GPT-3 13B", "nodes": 8, "rows": 512, "length": 2048, "network": 100},
     "Mixtral-8x7B": {"model": "Mixtral-8x7B", "nodes": 8, "rows": 256, "length": 4096, "compile": True},
     "Qwen3-30B-A3B": {"model": "Qwen3-30B-A3B", "nodes": 2, "rows": 128, "length": 4096},
+    "Mixtral-8x7B, few rows": {"model": "Mixtral-8x7B", "nodes": 4, "rows": 32, "length": 2048},
     "Llama-3-8B at 128k": {"model": "8B", "nodes": 4, "rows": 4, "length": 131_072},
     "Llama-3-70B at 32k": {"model": "70B", "nodes": 8, "rows": 16, "length": 32_768, "compile": True},
 }

@@ -14,15 +14,8 @@ import numpy as np
 
 from stageplan.cost.cost import Cost, stacked
 from stageplan.ir.values import Value
+from stageplan.plan.plan import Collective
 from stageplan.sharding.types import ShardType, is_kept_split
-
-
-class Issued(NamedTuple):
-    """A collective, with the fields that it has in a plan."""
-
-    phase: str
-    kind: str
-    bytes: int
 
 
 class Option(NamedTuple):
@@ -30,7 +23,7 @@ class Option(NamedTuple):
     cost: Cost
     workspace_bytes: float = 0
     """What the operator needs only while it runs, besides its inputs and outputs."""
-    collectives: tuple[Issued, ...] = ()
+    collectives: tuple[Collective, ...] = ()
     weight_gradient_bytes: float = 0
     working_bytes: float = 0
     """`workspace_bytes` with its activations or their gradients. The ILP takes the greatest for the workspace."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -24,46 +25,45 @@ class LocalTensor(NamedTuple):
     bytes: int
 
 
+@dataclass
 class LocalCall:
     """Of an operator that is no region."""
 
-    def __init__(
-        self,
-        graph: Graph,
-        operator: Operator,
-        tensors: Sequence[LocalTensor],
-        profile: Profile,
-        share: float,
-        fusion: Fusion | None,
-    ) -> None:
-        """`tensors` are its inputs and then its outputs. The rank does that `share` of what the `profile` counts."""
-        self._graph, self._operator, self._tensors = graph, operator, tensors
-        self._profile, self._share, self._fusion = profile, share, fusion
-        self._is_fused = fusion is not None and operator in fusion.fused
-        self._is_trained = not graph.differentiable.isdisjoint(operator.outputs)
+    graph: Graph
+    operator: Operator
+    tensors: Sequence[LocalTensor]
+    """Its inputs and then its outputs."""
+    profile: Profile
+    share: float
+    """The rank's, of what the profile counts."""
+    fusion: Fusion | None
+
+    def __post_init__(self) -> None:
+        self._is_fused = self.fusion is not None and self.operator in self.fusion.fused
+        self._is_trained = not self.graph.differentiable.isdisjoint(self.operator.outputs)
 
     def view_work(self, on_cpu: bool) -> Work:
         """A view costs only the host's time, which on a CPU is the device's too, and which compilation removes."""
-        operator, profile = self._operator, self._profile
+        operator, profile = self.operator, self.profile
         # Where the view and its base are both live, they are the same memory.
-        alias_bytes = self._tensors[-1].bytes if operator.inputs[0] in self._graph.producers else 0
-        work = Work(temporary_bytes=profile.temporary_bytes * self._share - alias_bytes)
-        if self._fusion:
+        alias_bytes = self.tensors[-1].bytes if operator.inputs[0] in self.graph.producers else 0
+        work = Work(temporary_bytes=profile.temporary_bytes * self.share - alias_bytes)
+        if self.fusion:
             return work
         forward = [Kernels()] if on_cpu else []
         backward = forward if self._is_trained else []
         if profile.backward_bytes:  # as a slice's, whose gradient is as large as the whole
-            backward = [Kernels(moved_bytes=profile.backward_bytes * self._share)]
+            backward = [Kernels(moved_bytes=profile.backward_bytes * self.share)]
         return work._replace(forward=forward, backward=backward, dispatches=(1, 1 if self._is_trained else 0))
 
     def work(self) -> Work:
-        operator, profile = self._operator, self._profile
+        operator, profile = self.operator, self.profile
         # A fused kernel computes again what it would have saved, unless that is random.
-        saved_bytes = 0.0 if self._is_fused and not operator.is_random else profile.own_saved_bytes * self._share
+        saved_bytes = 0.0 if self._is_fused and not operator.is_random else profile.own_saved_bytes * self.share
         work = Work(
             saved_bytes=saved_bytes,
-            kept_bytes=self._tensors[-1].bytes + saved_bytes,
-            temporary_bytes=saved_bytes if self._is_fused else profile.temporary_bytes * self._share,
+            kept_bytes=self.tensors[-1].bytes + saved_bytes,
+            temporary_bytes=saved_bytes if self._is_fused else profile.temporary_bytes * self.share,
             is_kept_whole=True,
             dtype=operator.autocast or operator.output.dtype,
         )
@@ -74,10 +74,10 @@ class LocalCall:
 
     def _with_products(self, work: Work) -> Work:
         """One product gives the result, and one gives each factor's gradient."""
-        graph, operator, result = self._graph, self._operator, self._tensors[-1]
-        matrices = [tensor for tensor in self._tensors[: len(operator.inputs)] if tensor.value.ndim > 1]
-        factors = matrices[-2:] if matrices and operator.name != "linear" else self._tensors[:2]
-        flops = self._profile.forward_flops * self._share
+        graph, operator, result = self.graph, self.operator, self.tensors[-1]
+        matrices = [tensor for tensor in self.tensors[: len(operator.inputs)] if tensor.value.ndim > 1]
+        factors = matrices[-2:] if matrices and operator.name != "linear" else self.tensors[:2]
+        flops = self.profile.forward_flops * self.share
         moved_bytes = sum(tensor.bytes for tensor in (*factors, result))
         is_batched = all(tensor.value.ndim > 2 for tensor in (*factors, result))
 
@@ -93,21 +93,21 @@ class LocalCall:
             forward=[product_for(result)],
             backward=[product_for(tensor) for tensor in trained if tensor.value is not weight],
             deferred=[product_for(tensor) for tensor in trained if tensor.value is weight],
-            deferred_bytes=sum(tensor.bytes for tensor in self._tensors if tensor.value not in graph.parameter_names),
+            deferred_bytes=sum(tensor.bytes for tensor in self.tensors if tensor.value not in graph.parameter_names),
             dispatches=(1, 2 if self._is_trained else 0),
         )
 
     def _with_one_kernel(self, work: Work) -> Work:
         """In each pass, bound by its arithmetic or by the bytes that it moves."""
-        operator, profile, fusion, share = self._operator, self._profile, self._fusion, self._share
-        moved = [tensor for tensor in self._tensors if not fusion or fusion.moves(operator, tensor.value)]
+        operator, profile, fusion, share = self.operator, self.profile, self.fusion, self.share
+        moved = [tensor for tensor in self.tensors if not fusion or fusion.moves(operator, tensor.value)]
         if not moved:  # it lies wholly inside a fused kernel
             return work
         own_bytes = 0 if self._is_fused else work.saved_bytes
         forward_bytes = sum(tensor.bytes for tensor in moved) + own_bytes
         if operator.is_a(Trait.LOOKUP):
-            forward_bytes = 2 * self._tensors[-1].bytes
-        backward_bytes: float = sum(tensor.bytes for tensor in moved if tensor.value in self._graph.differentiable)
+            forward_bytes = 2 * self.tensors[-1].bytes
+        backward_bytes: float = sum(tensor.bytes for tensor in moved if tensor.value in self.graph.differentiable)
         if profile.saved or own_bytes or self._is_fused:  # the backward reads the forward's tensors again
             backward_bytes += forward_bytes
         if isinstance(operator.target, FunctionCall) or operator.name == SDPA:  # these may be many kernels
@@ -120,14 +120,14 @@ class LocalCall:
 
     def _as_attention(self, work: Work) -> Work:
         """With the tensors around torch's kernel that do not shrink with a rank's share, or are not always kept."""
-        operator, kernel = self._operator, self._profile.attention
-        shapes = {name: tensor.shape for (name, _), tensor in zip(operator.operands, self._tensors)}
+        operator, kernel = self.operator, self.profile.attention
+        shapes = {name: tensor.shape for (name, _), tensor in zip(operator.operands, self.tensors)}
         query, key, value = shapes["query"], shapes["key"], shapes["value"]
         itemsize = operator.output.dtype.itemsize
         if kernel == AttentionKernel.QUADRATIC:  # its first product gives the scores, in float32 at least
             score_bytes = math.prod(query[:-1]) * key[-2] * max(itemsize, 4)
             dtype = sum_dtype(operator.autocast or operator.output.dtype)
-            return work._replace(kept_bytes=self._tensors[-1].bytes + score_bytes, dtype=dtype)
+            return work._replace(kept_bytes=self.tensors[-1].bytes + score_bytes, dtype=dtype)
 
         copied_bytes = repeated_bytes = 0
         if kernel == AttentionKernel.FUSED_ON_REPEATED_HEADS:

@@ -8,17 +8,18 @@ from stageplan.caching import cached_method
 from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
-from stageplan.cost.cost_graph import Issued, Option
+from stageplan.cost.cost_graph import Option
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.local_call import LocalCall, LocalTensor
-from stageplan.cost.pricing import host_seconds, kernel_seconds, price
+from stageplan.cost.pricing import kernel_seconds, price
 from stageplan.cost.profiles import Profile, trained_operands
 from stageplan.ir.deferral import deferrable_weight
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
 from stageplan.ir.region import Region
 from stageplan.ir.values import Sizes, Value
-from stageplan.ir.work import AxisName, Exchange, Site, Work
+from stageplan.ir.work import AxisName, Exchange, Kernels, Site, Work, WorkItem
+from stageplan.plan.plan import Collective
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape
 from stageplan.sharding.values import resting_types
@@ -56,34 +57,21 @@ class OperatorCosts:
         self, whole_bytes: int, forward: Move, backward: Move, is_recomputed: bool = False, regathers: bool = False
     ) -> Option:
         """If it `regathers`, the backward makes the forward move again, unless a recomputation has just done so."""
-        backwards = (forward, backward) if regathers else (backward,)
-        there = self._move_seconds(forward, whole_bytes)
-        back = sum(self._move_seconds(move, whole_bytes) for move in backwards)
-        cost = Cost(
-            forward=there,
-            backward=back,
-            model_axis=there + back,
-            host_forward=self._host_seconds(forward),
-            host_backward=sum(map(self._host_seconds, backwards)),
-            regathered=whole_bytes if regathers else 0,
+        backwards = [forward, backward] if regathers else [backward]
+        work = Work(
+            forward=[*self._move(forward, whole_bytes)],
+            backward=[item for move in backwards for item in self._move(move, whole_bytes)],
+            dispatches=(_dispatches(forward), sum(map(_dispatches, backwards))),
         )
-        if is_recomputed and not regathers:
-            cost += Cost(recompute=there, host_recompute=cost.host_forward)
-        passes = [("forward", forward), *(("backward", move) for move in backwards)]
-        issued = tuple(Issued(phase, move.value, whole_bytes) for phase, move in passes if move.communicates)
-        return Option("conversion", cost, collectives=issued)
+        cost = price(work, self.device, self.axes, is_recomputed and not regathers)
+        cost = cost.replace(model_axis=cost.forward + cost.backward, regathered=whole_bytes if regathers else 0)
+        return Option("conversion", cost, collectives=tuple(_collectives(work)))
 
-    def _host_seconds(self, move: Move) -> float:
-        if move == Move.NOTHING:
-            return 0.0
-        return host_seconds(self.device, dispatches=not move.communicates, collectives=move.communicates)
-
-    def _move_seconds(self, move: Move, whole_bytes: int) -> float:
-        if move == Move.NOTHING:
-            return 0.0
-        copied_bytes = whole_bytes / (self.tp if move in (Move.SLICE, Move.ALL_TO_ALL) else 1)
-        copy = kernel_seconds(self.device, 0, 2 * copied_bytes)
-        return copy + (self.axes["model"].seconds(move, whole_bytes) if move.communicates else 0)
+    def _move(self, move: Move, whole_bytes: int) -> Iterator[WorkItem]:
+        if move != Move.NOTHING:
+            yield Kernels(moved_bytes=2 * whole_bytes / (self.tp if move in (Move.SLICE, Move.ALL_TO_ALL) else 1))
+        if move.communicates:
+            yield Exchange(move.value, whole_bytes, "model")
 
     def option(self, operator: Operator, strategy: Strategy, is_recomputed: bool, fusion: Fusion | None) -> Option:
         """`is_recomputed` says whether the block's recomputation would reach it. A compiled block has a `fusion`."""
@@ -98,7 +86,7 @@ class OperatorCosts:
             work = work._replace(backward=[*work.backward, *work.deferred], deferred=(), deferred_bytes=0)
         if fusion and not is_recomputed:  # the compiler keeps only what backward needs
             work = work._replace(kept_bytes=0)
-        cost = price(work, operator, self.device, self.axes, is_recomputed)
+        cost = price(work, self.device, self.axes, is_recomputed, operator)
 
         workspace_bytes = work.temporary_bytes
         if not fusion and (added_bytes := sum(tensors[at].bytes for at in self._added_gradients(operator))):
@@ -154,8 +142,13 @@ class OperatorCosts:
         return positions
 
 
-def _collectives(work: Work) -> Iterator[Issued]:
-    for phase, items in (("forward", work.forward), ("backward", work.backward)):
-        for item in items:
+def _dispatches(move: Move) -> int:
+    """The host's time for a collective includes its copy."""
+    return 0 if move == Move.NOTHING or move.communicates else 1
+
+
+def _collectives(work: Work) -> Iterator[Collective]:
+    for phase in ("forward", "backward"):
+        for item in getattr(work, phase):
             if isinstance(item, Exchange):
-                yield Issued(phase, item.kind + _ON_AXIS[item.axis], item.whole_bytes)
+                yield Collective(phase=phase, kind=item.kind + _ON_AXIS[item.axis], bytes=item.whole_bytes)

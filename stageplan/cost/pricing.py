@@ -20,32 +20,36 @@ _TILE = 128  # the side of what one of a GPU's multiprocessors computes of a mat
 _LAUNCHES_AFTER_A_WAIT = 10  # until the host is ahead of the device again
 
 
-def price(work: Work, operator: Operator, device: Device, axes: Mapping[AxisName, Group], is_recomputed: bool) -> Cost:
-    """`is_recomputed` says whether its block's recomputation would reach the operator."""
-    dtype = work.dtype or operator.inputs[0].dtype
+def price(
+    work: Work, device: Device, axes: Mapping[AxisName, Group], is_recomputed: bool, operator: Operator | None = None
+) -> Cost:
+    """`is_recomputed` says whether the block's recomputation would reach it. A conversion has no `operator`."""
+    dtype = work.dtype or (operator.inputs[0].dtype if operator else torch.float32)
     forward = _price_pass(work.forward, device, axes, dtype)
     backward = _price_pass(work.backward, device, axes, dtype)
     deferred = _price_pass(work.deferred, device, axes, dtype)
 
     dispatches = work.dispatches or (forward.launches, backward.launches + deferred.launches)
-    host_forward = host_seconds(device, dispatches[0], forward.collectives)
-    amounts = {f"{axis}_axis": forward.on_axes[axis] + backward.on_axes[axis] for axis in axes}
-
-    is_kept = np.array([operator.is_a(*(Trait[name] for name in names)) for names in KEPT_TRAITS.values()])
+    host_forward = _host_seconds(device, dispatches[0], forward.collectives)
+    is_kept = np.array([_keeps(level, operator) for level in KEPT_TRAITS])
     spared_seconds = forward.seconds if work.is_kept_whole else forward.product_seconds
     return Cost(
         forward=forward.seconds,
         backward=backward.seconds + deferred.seconds,
         weight=deferred.seconds,
         host_forward=host_forward,
-        host_backward=host_seconds(device, dispatches[1], backward.collectives),
+        host_backward=_host_seconds(device, dispatches[1], backward.collectives),
         host_recompute=host_forward if is_recomputed else 0,
         saved=work.saved_bytes,
         deferred=work.deferred_bytes,
         recompute=forward.seconds - is_kept * spared_seconds if is_recomputed else 0,
         kept=is_kept * work.kept_bytes,
-        **amounts,
+        **{f"{axis}_axis": forward.on_axes[axis] + backward.on_axes[axis] for axis in axes},
     )
+
+
+def _keeps(level: str, operator: Operator | None) -> bool:
+    return operator is not None and operator.is_a(*(Trait[name] for name in KEPT_TRAITS[level]))
 
 
 class _Pass(NamedTuple):
@@ -75,7 +79,7 @@ def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisNam
             on_axes[item.axis] += seconds
             overlapped += seconds if item.is_overlapped else 0
         else:
-            others += host_seconds(device, _LAUNCHES_AFTER_A_WAIT, collectives=1)
+            others += _host_seconds(device, _LAUNCHES_AFTER_A_WAIT, collectives=1)
     on_axes["expert"] -= device.overlap * min(overlapped, products)
     return _Pass(products + others + sum(on_axes.values()), products, on_axes, launches, collectives)
 
@@ -90,7 +94,7 @@ def memory_seconds(device: Device, moved_bytes: float) -> float:
     return moved_bytes / (device.memory_gbytes_per_second * 1e9)
 
 
-def host_seconds(device: Device, dispatches: float, collectives: int) -> float:
+def _host_seconds(device: Device, dispatches: float, collectives: int) -> float:
     return (dispatches * device.dispatch_microseconds + collectives * device.collective_microseconds) * 1e-6
 
 

@@ -38,7 +38,7 @@ class Schedule:
     def defers_weights(self, zero: int, compiled: bool) -> bool:
         """Whether weights' gradients are deferred. Where they cannot be, the order is kept and backward runs whole.
 
-        ZeRO-2 and ZeRO-3 reduce a block's gradients as its backward ends, and a compiled backward is one piece.
+        ZeRO-2 and ZeRO-3 reduce a block's gradients as its backward ends, and a compiled backward cannot be parted.
         """
         return self.name in ZERO_BUBBLE and zero < 2 and not compiled
 

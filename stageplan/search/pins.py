@@ -52,8 +52,11 @@ def pins_for(
         return Pins({}, frozenset())
     dims: dict[str, Dims] = {name: (dim,) for name, dim in named.items()}
     for name, dim in named.items():
-        if dim is not None and not can_split(size := graph.parameters[name].shape[dim], ranks, sizes):
-            raise LayoutError(f"shard splits dimension {dim} of {name}, but {size} does not go round {ranks} ranks.")
+        shape = graph.parameters[name].shape
+        if dim is not None and not can_split(shape[dim], ranks, sizes):
+            raise LayoutError(
+                f"shard splits dimension {dim} of {name}, but {shape[dim]} does not go round {ranks} ranks."
+            )
     unconverted: set[Value] = set()
     bound: set[Operator] = set()
     for name, weight in graph.parameters.items() if split_weights else ():

@@ -13,11 +13,12 @@ from tests.support.compare import Pair
 from tests.support.models import llama, tokens
 
 LAYERS = 2
+LEVELS = ("selective", "attention", "full")
 
 
 def with_a_new_level():
     levels = {"selective": KEPT_TRAITS["selective"], "attention": {"ATTENTION"}, "full": KEPT_TRAITS["full"]}
-    return mock.patch.dict(KEPT_TRAITS, levels, clear=True)
+    return mock.patch.dict("stageplan.plan.recomputation.KEPT_TRAITS", levels, clear=True)
 
 
 def test_a_new_level_is_accepted_priced_searched_and_stored(tmp_path):
@@ -28,7 +29,7 @@ def test_a_new_level_is_accepted_priced_searched_and_stored(tmp_path):
     planner, h100 = sp.Planner(model, tokens(1, 2**16)), sp.Cluster.preset("h100-sxm", 1, 1, memory_gib=1000)
 
     with with_a_new_level():
-        more, new, less = (planner.search(h100, sp.Layout(recompute=level)) for level in KEPT_TRAITS)
+        more, new, less = (planner.search(h100, sp.Layout(recompute=level)) for level in LEVELS)
         assert more.step_seconds < new.step_seconds < less.step_seconds
         assert more.peak_memory_bytes > new.peak_memory_bytes > less.peak_memory_bytes
 
@@ -49,7 +50,7 @@ class Kernels(TorchDispatchMode):
         self.counts = Counter()
 
     def __torch_dispatch__(self, kernel, types, args=(), kwargs=None):
-        self.counts[kernel.overloadpacket] += 1
+        self.counts[kernel.name()] += 1
         return kernel(*args, **(kwargs or {}))
 
 
@@ -59,12 +60,11 @@ def test_a_new_level_trains_and_repeats_only_what_it_does_not_keep(ranks):
         pair.step(tokens())
         with Kernels() as kernels:
             pair.parallel.step(tokens())
-        aten = torch.ops.aten
-        return kernels.counts[aten._scaled_dot_product_flash_attention_for_cpu], kernels.counts[aten.mm]
+        return kernels.counts["aten::_scaled_dot_product_flash_attention_for_cpu"], kernels.counts["aten::mm"]
 
     def case():
         with with_a_new_level():
-            return [kernels_of_a_step(level) for level in KEPT_TRAITS]
+            return [kernels_of_a_step(level) for level in LEVELS]
 
     attentions, products = zip(*ranks(2).run(case)[0])
     assert attentions == (LAYERS, LAYERS, 2 * LAYERS)

@@ -15,7 +15,7 @@ from stageplan.cost.cost_graph import CostGraph, Edge, Endpoint, Option
 from stageplan.cost.memory import StageCosts
 from stageplan.cost.sends import CutBytes
 from stageplan.ir.values import Value
-from stageplan.plan.plan import BlockPlan, Collective, Sharding
+from stageplan.plan.plan import BlockPlan, Sharding
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.problem import Answer, BlockGroup, Problem
 from stageplan.search.pins import Pins
@@ -236,7 +236,7 @@ class StageProblem:
                 inputs=names[: len(block.inputs)],
                 outputs=names[len(block.inputs) : ports],
                 strategies=names[ports : len(group.choices)],
-                collectives=[Collective(**each._asdict()) for option in options for each in option.collectives],
+                collectives=[each for option in options for each in option.collectives],
             )
             found.append(sharding)
         return found

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stageplan.caching import cached_method
-from stageplan.cost.cost import Amount, Cost
+from stageplan.cost.cost import Amount, Cost, stacked
 from stageplan.cost.pricing import pass_seconds
 from stageplan.cost.sends import CutBytes
 from stageplan.plan.schedule import ZERO_BUBBLE, Schedule
@@ -54,11 +54,13 @@ class Bounds:
         self._at_cuts = functools.lru_cache(1)(self._sends_and_buffers)
 
     @cached_method
+    def _least(self, tp: int, rows: int) -> Cost:
+        """For each block, if every operator has its best strategy and nothing is converted."""
+        cost_graphs = (self._context.operator_cost_graph(block, tp, rows) for block in self._context.blocks)
+        return stacked(cost_graph.least.with_host() for cost_graph in cost_graphs)
+
     def least_seconds(self, tp: int, rows: int) -> np.ndarray:
-        """For each block, what a microbatch takes if every operator has its best strategy and nothing is converted."""
-        context = self._context
-        costs = [context.operator_cost_graph(block, tp, rows).least for block in context.blocks]
-        return np.array([cost.with_host().microbatch_seconds(context.levels[0]) for cost in costs])
+        return self._least(tp, rows).microbatch_seconds(self._context.levels[0])
 
     def rough_seconds(self, candidate: Candidate) -> float:
         """A bound that needs no ILP and no cuts."""
@@ -74,12 +76,8 @@ class Bounds:
     def _first_pass_seconds(self, candidate: Candidate) -> float:
         if not (count := self._context.structure.first_passes(candidate.schedule)):
             return 0.0
-        forward = np.min([self._least_forward(config.tp, config.rows) for config in candidate.distinct], axis=0)
+        forward = np.min([self._least(config.tp, config.rows).forward for config in candidate.distinct], axis=0)
         return count * float(forward.sum()) / candidate.schedule.submeshes
-
-    @cached_method
-    def _least_forward(self, tp: int, rows: int) -> list[float]:
-        return [self._context.operator_cost_graph(b, tp, rows).least.with_host().forward for b in self._context.blocks]
 
     def state_bytes(self, candidate: Candidate) -> float:
         """A bound on the memory that needs no drafts: the parameters' state, if all of it were split evenly."""
