@@ -37,6 +37,8 @@ class _TermOfEachLevel(_Term):
 class Cost:
     """A vector of named terms. With further axes it is many costs, such as those of a stage's blocks."""
 
+    __slots__ = ("terms",)
+
     # Seconds for each microbatch.
     forward = _Term()
     backward = _Term()

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stageplan.caching import cached_method
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.sends import CutBytes
 from stageplan.plan.plan import Memory
@@ -56,6 +57,11 @@ class StageCosts:
             allocated=_from_here_on(blocks.accumulated) - blocks.accumulated,
         )
 
+    @cached_method
+    def bytes_at(self, level: str, defers: bool) -> "_StageBytes":
+        """With all its blocks at one level."""
+        return _stage_bytes(self, [level], np.zeros((1, len(self.peak_bytes)), int), defers)
+
     @cached_property
     def edge(self) -> Cost:
         """Of the first block and the shared parameters. Their weights are needed first, and their gradients last."""
@@ -93,12 +99,15 @@ def fit(
     block_counts = [len(stage.peak_bytes) for stage in stages]
     free_bytes = limit_bytes - whole.resident - buffer_bytes - len(Memory.model_fields)  # each kind is rounded up
     mixes = np.zeros((1, sum(block_counts)), int)
-    activations, workspace = _at_fullest_moment(stages, moments, levels, mixes, defers)
+    activations, workspace = _at_fullest_moment(
+        stages, moments, [stage.bytes_at(levels[0], defers) for stage in stages]
+    )
     if activations[0] + workspace[0] > free_bytes and len(levels) > 1:
         seconds = np.hstack([[stage.blocks.recompute_seconds(level) for level in levels] for stage in stages])
         kept_bytes = np.hstack([[stage.blocks.kept_bytes(level) for level in levels] for stage in stages])
         mixes = _cheapest_mixes(seconds, kept_bytes, np.repeat(moments.most_in_flight.clip(0.5), block_counts))
-        activations, workspace = _at_fullest_moment(stages, moments, levels, mixes, defers)
+        each = [_stage_bytes(stage, levels, own, defers) for stage, own in zip(stages, _by_stage(stages, mixes))]
+        activations, workspace = _at_fullest_moment(stages, moments, each)
     fits = activations + workspace <= free_bytes
     best = fits.argmax() if fits.any() else (activations + workspace).argmin()
     memory = _by_kind(whole, activations[best], workspace[best], buffer_bytes, update_bytes)
@@ -109,7 +118,7 @@ def fit(
 def _recomputation(blocks: Cost, levels: Sequence[str]) -> Recomputation:
     seconds = sum(blocks.recompute_seconds(level)[at] for at, level in enumerate(levels) if level != "none")
     deferrable = sum(weight for weight, level in zip(blocks.weight.tolist(), levels) if level == "none")
-    return Recomputation(levels, seconds, deferrable)
+    return Recomputation(tuple(levels), seconds, deferrable)
 
 
 def _by_stage(stages: Sequence[StageCosts], mixes: np.ndarray) -> list[np.ndarray]:
@@ -178,16 +187,15 @@ def _from_here_on(amounts: np.ndarray) -> np.ndarray:
 
 
 def _at_fullest_moment(
-    stages: Sequence[StageCosts], moments: Moments, levels: Sequence[str], mixes: np.ndarray, defers: bool
+    stages: Sequence[StageCosts], moments: Moments, each: Sequence[_StageBytes]
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each mix, the activations and the workspace."""
-    each = [_stage_bytes(stage, levels, own, defers) for stage, own in zip(stages, _by_stage(stages, mixes))]
     kept, deferred, backward, first_backward = map(np.array, zip(*each))  # (stage, mix)
 
     activations = moments.in_flight @ kept + moments.deferred @ deferred  # (moment, mix)
     workspace = np.where(moments.is_first[:, None], first_backward[moments.running], backward[moments.running])
     workspace -= np.where(moments.has_begun, 0, [stage.total.accumulated for stage in stages]).sum(1)[:, None]
-    fullest = (activations + workspace).argmax(0), np.arange(len(mixes))
+    fullest = (activations + workspace).argmax(0), np.arange(kept.shape[1])
     return activations[fullest], workspace[fullest]
 
 

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from stageplan.cluster.cluster import Device
@@ -31,7 +30,7 @@ def price(
 
     dispatches = work.dispatches or (forward.launches, backward.launches + deferred.launches)
     host_forward = _host_seconds(device, dispatches[0], forward.collectives)
-    is_kept = np.array([_keeps(level, operator) for level in KEPT_TRAITS])
+    is_kept = [_keeps(level, operator) for level in KEPT_TRAITS]
     spared_seconds = forward.seconds if work.is_kept_whole else forward.product_seconds
     return Cost(
         forward=forward.seconds,
@@ -42,14 +41,14 @@ def price(
         host_recompute=host_forward if is_recomputed else 0,
         saved=work.saved_bytes,
         deferred=work.deferred_bytes,
-        recompute=forward.seconds - is_kept * spared_seconds if is_recomputed else 0,
-        kept=is_kept * work.kept_bytes,
+        recompute=[forward.seconds - (spared_seconds if kept else 0) for kept in is_kept] if is_recomputed else 0,
+        kept=[work.kept_bytes if kept else 0 for kept in is_kept],
         **{f"{axis}_axis": forward.on_axes[axis] + backward.on_axes[axis] for axis in axes},
     )
 
 
 def _keeps(level: str, operator: Operator | None) -> bool:
-    return operator is not None and operator.is_a(*(Trait[name] for name in KEPT_TRAITS[level]))
+    return operator is not None and operator.is_a(*[Trait[name] for name in KEPT_TRAITS[level]])
 
 
 class _Pass(NamedTuple):

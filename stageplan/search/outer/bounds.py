@@ -176,16 +176,17 @@ class Bounds:
 
     def _stage_sums(self, candidate: Candidate, ways: np.ndarray) -> _StageSums:
         stages, levels = self._stages(candidate.schedule), len(self._context.levels)
-        sums = np.empty((self._terms + 1 + levels, len(ways), *stages.shape))
+        sums = np.empty((len(ways), *stages.shape, self._terms + 1 + levels))  # (way, submesh, chunk, column)
         prices = np.empty((levels, 1, len(stages)))
         for config, submeshes in candidate.runs:
             draft = self._drafts.of(config)[candidate.draft]
             running, own_prices = self._running_sums(config, draft)
-            by_stage = running[ways[:, 1:]] - running[ways[:, :-1]]  # (way, stage, column)
+            starts, stops, own = ways[:, stages[submeshes]], ways[:, stages[submeshes] + 1], sums[:, submeshes]
+            np.subtract(running.take(stops, 0), running.take(starts, 0), out=own)
             for users, cost in self._drafts.shared(config, draft).items():
-                by_stage[np.diff(np.searchsorted(users, ways)) > 0, : self._terms] += cost.terms
-            sums[:, :, submeshes] = by_stage[:, stages[submeshes]].transpose(3, 0, 1, 2)
+                own[np.searchsorted(users, stops) > np.searchsorted(users, starts), : self._terms] += cost.terms
             prices[:, 0, submeshes] = own_prices[:, None]
+        sums = sums.transpose(3, 0, 1, 2)
         return _StageSums(sums[: self._terms], sums[self._terms : self._terms + 1], sums[self._terms + 1 :], prices)
 
     def _summed_tables(self, config: SubmeshConfig, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
@@ -196,7 +197,9 @@ class Bounds:
         prices = np.array([0.0, *_break_even_prices(seconds.sum(1), kept_bytes.sum(1))])
         relaxed = (seconds + prices[:, None, None] * kept_bytes).min(1)
         columns = np.vstack([blocks.terms, kept_bytes.min(0), relaxed]).T  # (block, column)
-        return np.vstack([np.zeros(columns.shape[1]), columns.cumsum(0)]), prices
+        running = np.zeros((len(columns) + 1, columns.shape[1]))
+        columns.cumsum(0, out=running[1:])
+        return running, prices
 
     def _sends_and_buffers(
         self, schedule: Schedule, shapes: tuple[tuple[int, int], ...], packed_ways: bytes

@@ -133,9 +133,10 @@ class Estimator:
         defers = candidate.defers(submesh, context.request.compiled)
         chosen, memory = self._fit(costs, moments, buffer_bytes, defers, tensor_limit_bytes(context.cluster, nccl))
         needed = needed_bytes(context.cluster, memory.total, nccl)
-        stages = []
+        stages, zero = [], candidate.configs[submesh].zero
         for number, draft, own, recomputation in zip(numbers, drafts, costs, chosen):
-            seconds, time, unseen = self._times(candidate, number, own, recomputation, defers)
+            send = sends.seconds(number, own.received.values)
+            seconds, time, unseen = self._times(schedule, zero, own, recomputation, send, number == 0, defers)
             stages.append(StageEstimate(draft, recomputation.levels, seconds, time, unseen, memory, nccl, needed))
         return stages
 
@@ -161,28 +162,35 @@ class Estimator:
             update_bytes = sum(stage.total.gradients for stage in costs)
         return fit(costs, moments, self.context.levels, buffer_bytes, update_bytes, defers, limit_bytes)
 
+    @cached_method
     def _times(
-        self, candidate: Candidate, number: int, costs: StageCosts, recomputation: Recomputation, defers: bool
+        self,
+        schedule: Schedule,
+        zero: int,
+        costs: StageCosts,
+        recomputation: Recomputation,
+        send: float,
+        is_first: bool,
+        defers: bool,
     ) -> tuple[StageSeconds, Time, float]:
-        """A stage's `seconds`, `time` and `unseen_traffic`."""
+        """A stage's `seconds`, `time` and `unseen_traffic`. `send` is the seconds of the cut before it."""
         context, cost, device = self.context, costs.total, self.context.cluster.device
         forward = cost.forward + pass_seconds(device)
         backward = cost.backward + recomputation.seconds + pass_seconds(device)
 
         exposed = exposed_seconds(cost.traffic, forward + backward, device.overlap)
-        in_forward = 1 / 3 if candidate.config_of(number).zero == 3 else 0  # one of ZeRO-3's three collectives
+        in_forward = 1 / 3 if zero == 3 else 0  # one of ZeRO-3's three collectives
         in_forward = in_forward if context.graph.differentiable else 1
         # Nothing runs before the first block's weights have come, or after its gradients are complete.
-        edge = costs.edge if number == 0 else Cost()
+        edge = costs.edge if is_first else Cost()
         hidden_edge = edge.traffic * (1 - exposed / cost.traffic) if cost.traffic else 0
         first_gather = exposed_beyond(edge.first_gather, cost.first_gather, forward, device.overlap)
         first_gather += hidden_edge * in_forward
         early_sums = cost.early_sums + hidden_edge * max(1 - 2 * in_forward, 0)
-        if number == 0 and not defers:
+        if is_first and not defers:
             early_sums += exposed_beyond(edge.early_sums, cost.early_sums, backward, device.overlap) - cost.early_sums
         once = first_gather + early_sums + cost.late_sums
 
-        send = context.request.sends(candidate.schedule).seconds(number, costs.received.values)
         send += device.jitter * (forward + backward) / 2 if send else 0
         seconds = StageSeconds(
             forward_seconds=forward + exposed * in_forward,
@@ -192,7 +200,7 @@ class Estimator:
             update_seconds=once + cost.update,
             opening_seconds=first_gather,
         )
-        count = candidate.schedule.microbatches
+        count = schedule.microbatches
         on_axes = cost.model_axis + cost.context_axis + cost.expert_axis + cost.data_axis
         time = Time(
             computation=count * (forward + backward - recomputation.seconds - on_axes),
@@ -202,7 +210,7 @@ class Estimator:
             context_axis=count * cost.context_axis,
             expert_axis=count * cost.expert_axis,
             optimizer=cost.update,
-            first_pass=context.structure.first_passes(candidate.schedule) * seconds.forward_seconds,
+            first_pass=context.structure.first_passes(schedule) * seconds.forward_seconds,
         )
         hidden = count * (cost.traffic - exposed) + cost.first_gather + cost.early_sums - first_gather - early_sums
         return seconds, time, float(hidden + 2 * count * send)
