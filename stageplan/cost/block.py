@@ -36,7 +36,8 @@ def conversions_along(
     conversions, whole_bytes = {}, costs.sizes.bytes(edge.value)
     for made, used in sorted(edge.pairs()):
         if pair := moves(costs.graph, edge.value, made, used):
-            option = costs.conversion(whole_bytes, *pair, is_recomputed, used == REGATHERED)
+            is_free = pair == (Move.NOTHING, Move.NOTHING) and used != REGATHERED  # most are, and so share one price
+            option = costs.conversion(0 if is_free else whole_bytes, *pair, is_recomputed, used == REGATHERED)
             if is_saved_weight and pair[0] != Move.NOTHING:  # the copy lives until backward
                 option = option._replace(cost=option.cost.replace(saved=costs.local(edge.value, used).bytes))
             conversions[made, used] = option

@@ -11,9 +11,9 @@
 The search ends when the first in line cannot beat the best estimate.
 """
 
+import bisect
 import enum
 import functools
-import heapq
 import itertools
 import math
 import time
@@ -84,6 +84,7 @@ class BestFirst:
         self.estimator, self._bounds = Estimator(context, self._drafts.of), Bounds(context, self._drafts)
         self.cuts = CutSearch(context, self._bounds)
         self._queue: list[_Entry] = []
+        """In order. A heap would have to be sorted for each look at those that wait behind the first."""
         self._uncut: list[tuple[float, Candidate]] = []
         self._cuts_tried: dict[Candidate, set[Boundaries]] = {}
         self.losers: list[Loser] = []
@@ -100,8 +101,7 @@ class BestFirst:
 
     def queue(self, meshes: Sequence[Candidate]) -> None:
         bounds = map(self._bounds.rough_seconds, meshes)
-        self._queue = [_Entry(s, (at,), _State.MESH, mesh, s) for at, (mesh, s) in enumerate(zip(meshes, bounds))]
-        heapq.heapify(self._queue)
+        self._queue = sorted(_Entry(s, (at,), _State.MESH, mesh, s) for at, (mesh, s) in enumerate(zip(meshes, bounds)))
 
     @property
     def first_in_line(self) -> float:
@@ -115,9 +115,9 @@ class BestFirst:
         if self._is_late and best_seconds < math.inf:
             self.interrupted = True
             return
-        entry = heapq.heappop(self._queue)
+        entry = self._queue.pop(0)
         if (seconds := self._likely_seconds(entry)) > entry.seconds * ROUNDING:
-            heapq.heappush(self._queue, entry._replace(seconds=seconds))
+            bisect.insort(self._queue, entry._replace(seconds=seconds))
             return
         so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if best_seconds < math.inf else ""
         self._report(f"Searching: {so_far}none can beat {format_seconds(min(entry.seconds, best_seconds))}")
@@ -146,7 +146,7 @@ class BestFirst:
         def is_near(entry: _Entry, mesh: tuple[int, ...]) -> bool:
             return entry.seconds < to_beat[mesh] and entry.candidate.outline == mesh
 
-        queued = ((entry.candidate.outline, entry.seconds) for entry in sorted(self._queue))
+        queued = ((entry.candidate.outline, entry.seconds) for entry in self._queue)
         for mesh in [*dict.fromkeys(mesh for mesh, seconds in queued if seconds < to_beat[mesh])][:most]:
             self._follow(functools.partial(is_near, mesh=mesh))
 
@@ -161,7 +161,6 @@ class BestFirst:
         for state in (_State.MESH, _State.DRAFTED, _State.UNCUT, _State.CUT):
             if self.is_out_of_time():
                 return
-            self._queue.sort()  # which is a heap too
             places = (at for at, entry in enumerate(self._queue) if entry.state == state and is_wanted(entry))
             first = list(itertools.islice(places, _TRIES_FOR_AN_ALTERNATIVE))
             for entry in [self._queue.pop(at - taken) for taken, at in enumerate(first)]:
@@ -177,7 +176,7 @@ class BestFirst:
             return
         seconds = 0.0 if self._is_late else seconds  # out of time and without a plan, the first that may fit will do
         preference, state = (*parent.preference, number), _State(parent.state + 1)
-        heapq.heappush(self._queue, _Entry(seconds, preference, state, candidate, seconds))
+        bisect.insort(self._queue, _Entry(seconds, preference, state, candidate, seconds))
 
     def _draft(self, entry: _Entry) -> None:
         if boundaries := self.cuts.balanced(entry.candidate):

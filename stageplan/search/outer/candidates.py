@@ -1,6 +1,5 @@
 """The outer search's candidates: submesh counts and shapes, microbatch counts, schedules, and ZeRO levels."""
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -53,13 +52,16 @@ class Candidate:
     def cut_at(self, boundaries: Boundaries) -> "Candidate":
         return Candidate(self.configs, self.schedule, self.draft, boundaries)
 
+    def with_draft(self, draft: int) -> "Candidate":
+        return Candidate(self.configs, self.schedule, draft, self.boundaries)
+
     def with_zero(self, zero: int, shard_group: int | None) -> "Candidate":
         """The same, at a ZeRO level. Without a group, the whole data axis shares one copy."""
         changed = {
             s: SubmeshConfig(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1, s.cp, s.ep)
             for s in self.distinct
         }
-        return dataclasses.replace(self, configs=tuple(changed[config] for config in self.configs))
+        return Candidate(tuple(changed[config] for config in self.configs), self.schedule, self.draft, self.boundaries)
 
     @cached_property
     def runs(self) -> list[tuple[SubmeshConfig, slice]]:

@@ -1,6 +1,5 @@
 """Estimates a candidate's step: chooses each block's recomputation to fit, and simulates the schedule."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -87,7 +86,7 @@ class Estimator:
     def with_each_draft(self, candidate: Candidate) -> Iterator[Candidate]:
         """Drafts that equal an earlier one on all of the candidate's submeshes are left out."""
         drafts = list(zip(*map(self._drafts_of, candidate.distinct)))
-        return (dataclasses.replace(candidate, draft=drafts.index(each)) for each in dict.fromkeys(drafts))
+        return (candidate.with_draft(drafts.index(each)) for each in dict.fromkeys(drafts))
 
     def rank(self, estimate: Estimate) -> tuple[float, float]:
         """Less is better: fitting comes before speed."""
