@@ -75,7 +75,7 @@ def _statistics(x: torch.Tensor, rows: OwnRows) -> tuple[torch.Tensor, torch.Ten
 
 
 class _Normalize(torch.autograd.Function):
-    """It keeps only its input, where the same steps under autograd would keep several tensors of that size."""
+    """It keeps only its input, where the same operators under autograd would keep several tensors of that size."""
 
     @staticmethod
     def forward(

@@ -63,11 +63,11 @@ class OverRows(Region):
         source, result = site.operator.inputs[0], site.operator.output
         share = math.prod(site.shapes["input"]) / math.prod(site.sizes.shape(source))
         source_bytes, result_bytes = (round(share * site.sizes.bytes(value)) for value in (source, result))
-        steps: list[WorkItem] = [
+        each_pass: list[WorkItem] = [
             Kernels(2, 0, source_bytes + 3 * result_bytes),
             Exchange("all-reduce", result_bytes, "data"),
         ]
-        return Work(steps, steps if site.trained else (), temporary_bytes=result_bytes)
+        return Work(each_pass, each_pass if site.trained else (), temporary_bytes=result_bytes)
 
 
 @dataclass(frozen=True)

@@ -35,12 +35,12 @@ class _Attend(KernelCall):
     key_count: int
     scale: float
     dropout: float
-    program: str
+    routine: str
     is_written_out: bool
     is_plain: bool
 
     def __post_init__(self) -> None:
-        self._recipe = Recipe(self.scale, self.dropout, self.program, self.is_written_out, self.is_plain)
+        self._recipe = Recipe(self.scale, self.dropout, self.routine, self.is_written_out, self.is_plain)
 
     @cached_property
     def _axis(self) -> Axis:

@@ -1,4 +1,4 @@
-"""Reads a square's steps as a conjunction of simple terms: causal, a window, key padding, equal documents."""
+"""Reads a square's body as a conjunction of simple terms: causal, a window, key padding, equal documents."""
 
 import itertools
 import math
@@ -30,8 +30,8 @@ class Term(NamedTuple):
     shift: int = 0
 
     def opposite(self) -> "Term | None":
-        kind, step = _OPPOSITES.get(self.kind, (None, 0))
-        return self._replace(kind=kind, shift=self.shift + step) if kind else None
+        kind, change = _OPPOSITES.get(self.kind, (None, 0))
+        return self._replace(kind=kind, shift=self.shift + change) if kind else None
 
 
 class Reading(NamedTuple):
@@ -39,7 +39,7 @@ class Reading(NamedTuple):
     """A key is hidden from a query unless all of them hold."""
     scale: float = 1.0
     is_plain: bool = True
-    """Whether the steps do nothing else than to scale the scores and hide those keys."""
+    """Whether the body does nothing else than to scale the scores and hide those keys."""
     fill: float = -math.inf
     """What a hidden key's score is. If that is finite, a query that sees no key attends to all."""
     may_hide_more: bool = False
@@ -82,34 +82,34 @@ def _hides(number: float) -> bool:
 
 class _Reader:
     def __init__(self, square: Square, staged: Collection[Value]) -> None:
-        self._square, self._steps, self._staged = square, square.steps.producers, staged
+        self._square, self._producers, self._staged = square, square.body.producers, staged
 
     def _unknown(self, value: Value) -> Reading:
         """What differs between heads is taken for a bias, unless the user has passed it whole, or it may be huge."""
-        is_bias = value.ndim == 4 and value.shape[1] != 1 and (value in self._steps or not is_square(value))
+        is_bias = value.ndim == 4 and value.shape[1] != 1 and (value in self._producers or not is_square(value))
         return Reading(is_plain=False, may_hide_more=not is_bias or self._may_be_huge(value, set()))
 
     def _may_be_huge(self, value: Value, seen: set[Value]) -> bool:
         """Whether a number that could hide a key goes into it. Products and lookups are taken to give none."""
-        step = self._steps.get(value) or self._square.graph.producers.get(value)
-        if value in seen or (step and step.is_a(Trait.PRODUCT, "embedding", "look_up")):
+        operator = self._producers.get(value) or self._square.graph.producers.get(value)
+        if value in seen or (operator and operator.is_a(Trait.PRODUCT, "embedding", "look_up")):
             return False
         seen.add(value)
-        if not step:  # the batch's own numbers may be anything
+        if not operator:  # the batch's own numbers may be anything
             is_of_batch = (value.has_rows or is_square(value)) and value is not self._square.scores
             return is_of_batch and value.dtype.is_floating_point
-        numbers = (arg for arg in step.args.values() if isinstance(arg, int | float) and not step.is_a("slice"))
+        numbers = (arg for arg in operator.args.values() if isinstance(arg, int | float) and not operator.is_a("slice"))
         is_own = value.dtype.is_floating_point and any(_hides(-abs(number)) for number in numbers)
-        return is_own or any(self._may_be_huge(each, seen) for each in step.inputs)
+        return is_own or any(self._may_be_huge(each, seen) for each in operator.inputs)
 
     def visible(self, flags: Value, when: bool) -> Reading:
         """Where a key is seen only if `flags` equals `when`."""
         if (switch := self._switch(flags)) and (terms := _where(switch, bool(switch.on) == when)) is not None:
             return Reading(terms)
         joining = ("__and__", "logical_and", "bitwise_and") if when else ("__or__", "logical_or", "bitwise_or")
-        step = self._steps.maker(flags, *joining)
-        if step and [each.dtype for each in step.inputs] == [torch.bool] * 2:
-            return self.visible(step.inputs[0], when).joined(self.visible(step.inputs[1], when))
+        operator = self._producers.maker(flags, *joining)
+        if operator and [each.dtype for each in operator.inputs] == [torch.bool] * 2:
+            return self.visible(operator.inputs[0], when).joined(self.visible(operator.inputs[1], when))
         return Reading(is_plain=False, may_hide_more=True)
 
     def added(self, value: Value) -> Reading:
@@ -119,11 +119,11 @@ class _Reader:
             low, high = sorted((switch.on, switch.off))
             if high == 0 and (low == 0 or _hides(low)) and (terms := _where(switch, switch.on == 0)) is not None:
                 return Reading(terms, fill=low if terms else -math.inf)
-        step = self._steps.get(value)
-        return (step and self._added_by(step)) or self._unknown(value)
+        operator = self._producers.get(value)
+        return (operator and self._added_by(operator)) or self._unknown(value)
 
-    def _added_by(self, step: Operator) -> Reading | None:
-        name, args = step.name, step.args
+    def _added_by(self, operator: Operator) -> Reading | None:
+        name, args = operator.name, operator.args
         first, second = args.get("self"), args.get("other", args.get("value", args.get("min")))
         if name == "where" and self._hiding_number(first) is not None:
             return self._filled(second, args["condition"], False, first)
@@ -164,30 +164,36 @@ class _Reader:
 
     def _side(self, value: Value) -> tuple[Value | None, Value | None] | None:
         """A leaf that follows from the batch and is alike for all heads, as one of the keys' or one of the queries'."""
-        if value in self._steps or value in self._staged or value.ndim != 4 or value.shape[1] != 1 or is_square(value):
+        if (
+            value in self._producers
+            or value in self._staged
+            or value.ndim != 4
+            or value.shape[1] != 1
+            or is_square(value)
+        ):
             return None
         return (value, None) if value.shape[2] == 1 else (None, value)
 
     def _switch(self, value: Value) -> _Switch | None:
         if (number := self._number(value)) is not None:
             return _Switch((), number, number)
-        if not (step := self._steps.get(value)):
+        if not (operator := self._producers.get(value)):
             sides = self._side(value) if value.dtype == torch.bool else None
             return sides and _Switch((Term("is", *sides),), True, False)
-        if step.name in _COMPARISONS and (found := self._comparison(step)):
+        if operator.name in _COMPARISONS and (found := self._comparison(operator)):
             return found
-        switches = [switch for switch in map(self._switch, step.inputs) if switch]
-        return _combined(step, switches) if len(switches) == len(step.inputs) else None
+        switches = [switch for switch in map(self._switch, operator.inputs) if switch]
+        return _combined(operator, switches) if len(switches) == len(operator.inputs) else None
 
-    def _comparison(self, step: Operator) -> _Switch | None:
-        (kind, shift), first, second = _COMPARISONS[step.name], step.args["self"], step.args["other"]
-        inner = self._steps.maker(first, "abs")
+    def _comparison(self, operator: Operator) -> _Switch | None:
+        (kind, shift), first, second = _COMPARISONS[operator.name], operator.args["self"], operator.args["other"]
+        inner = self._producers.maker(first, "abs")
         if inner and isinstance(second, int) and kind != "eq":
             distance, reach = self._distance(inner.inputs[0]), second + shift - (kind == "ge")
             terms = [_term(distance, "le", reach), _term(distance, "ge", -reach)]
             return _Switch((terms[0], terms[1]), kind == "le", kind != "le") if terms[0] and terms[1] else None
         term = _term(_sum(self._distance(first), self._distance(second), -1), kind, shift)
-        return term and _Switch((term,), not step.is_a("ne"), step.is_a("ne"))
+        return term and _Switch((term,), not operator.is_a("ne"), operator.is_a("ne"))
 
     def _distance(self, operand: object) -> _Distance | None:
         if not isinstance(operand, Value):
@@ -196,10 +202,10 @@ class _Reader:
             return None
         if sides := self._side(operand):
             return _Distance(*sides, sign=1 if sides[0] else -1)
-        if not (step := self._steps.maker(operand, "add", "sub", alpha=1)):
+        if not (operator := self._producers.maker(operand, "add", "sub", alpha=1)):
             return None
-        first, second = (self._distance(step.args[name]) for name in ("self", "other"))
-        return _sum(first, second, 1 if step.is_a("add") else -1)
+        first, second = (self._distance(operator.args[name]) for name in ("self", "other"))
+        return _sum(first, second, 1 if operator.is_a("add") else -1)
 
 
 def _sum(first: _Distance | None, second: _Distance | None, sign: int) -> _Distance | None:
@@ -227,14 +233,14 @@ def _where(switch: _Switch, is_on: bool) -> tuple[Term, ...] | None:
     return opposite and (opposite,)
 
 
-def _combined(step: Operator, inputs: Sequence[_Switch]) -> _Switch | None:
-    """Runs the step on every combination of its inputs. It is a switch if one differs, and the rest are alike."""
+def _combined(operator: Operator, inputs: Sequence[_Switch]) -> _Switch | None:
+    """Runs the operator on every combination of its inputs. It is a switch if one differs, and the rest are alike."""
     conditions = list(dict.fromkeys(switch.terms for switch in inputs if switch.terms))
     results = {}
     for holding in itertools.product((True, False), repeat=len(conditions)):
         numbers = (each.on if dict(zip(conditions, holding)).get(each.terms, True) else each.off for each in inputs)
-        tensors = (torch.full([1] * v.ndim, n, dtype=v.dtype, device="cpu") for v, n in zip(step.inputs, numbers))
-        results[holding] = step.run(tensors, Sizes({}), torch.device("cpu"))[0].item()
+        tensors = (torch.full([1] * v.ndim, n, dtype=v.dtype, device="cpu") for v, n in zip(operator.inputs, numbers))
+        results[holding] = operator.run(tensors, Sizes({}), torch.device("cpu"))[0].item()
     kinds = {holding: _HIDING if _hides(number) else number for holding, number in results.items()}
     if len(set(kinds.values())) == 1:
         return _Switch((), *[max(results.values())] * 2)

@@ -66,7 +66,7 @@ class Matcher:
         if (key := (args["attn_mask"], args["is_causal"], shape)) not in self._masks:
             square, mask = Square(builder, shape, False, self._leaves), None
             if args["is_causal"]:
-                mask = square.step(aten.le.Tensor, torch.bool, square.positions(3), square.positions(2))
+                mask = square.emit(aten.le.Tensor, torch.bool, square.positions(3), square.positions(2))
             elif args["attn_mask"]:
                 mask = square.take(args["attn_mask"])
             self._masks[key] = square, mask, self._reading(builder, square, mask) if mask else Reading()
@@ -85,7 +85,7 @@ class Matcher:
         args, (square, mask, reading) = call.args, self._read(builder, call)
         query, key, value = (builder.cast(args[name], call.output.dtype) for name in ("query", "key", "value"))
         scale = query.shape[-1] ** -0.5 if args["scale"] is None else args["scale"]
-        recipe = Recipe(float(scale), args["dropout_p"], square.program(mask) if mask else "", False, reading.is_plain)
+        recipe = Recipe(float(scale), args["dropout_p"], square.routine(mask) if mask else "", False, reading.is_plain)
         return self._region(builder, call, (query, key, value), None, square, reading, recipe)
 
     def _from_products(self, builder: Builder, last: Operator) -> Value | None:
@@ -121,7 +121,7 @@ class Matcher:
             out = Value((*query.shape[:3], value.shape[3]), dtype)
             builder.add(Operator(target, args, (out,), builder.scope))
         else:
-            recipe = Recipe(reading.scale, softmax.dropout, square.program(scores), True, reading.is_plain)
+            recipe = Recipe(reading.scale, softmax.dropout, square.routine(scores), True, reading.is_plain)
             out = self._region(builder, last, inputs, softmax.sinks, square, reading, recipe)
         return builder.reshape(out, last.output.shape)
 

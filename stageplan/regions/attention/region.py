@@ -26,7 +26,7 @@ from stageplan.torch_internals import default_generator
 
 @dataclass(frozen=True)
 class Attention(Region):
-    """Takes a `query`, a `key` and a `value`, their `spans`, the `operands` of the recipe's program, and any `sinks`.
+    """Takes a `query`, a `key` and a `value`, their `spans`, the `operands` of the recipe's routine, and any `sinks`.
 
     With an `axis`, the first three hold the rank's positions. The others are always for whole rows.
     """

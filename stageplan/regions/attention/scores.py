@@ -1,4 +1,4 @@
-"""Reads how a model computes a square of queries × keys, such as a mask, as elementwise steps on smaller tensors."""
+"""Reads how a model computes a square of queries × keys, such as a mask, elementwise from smaller tensors."""
 
 import dataclasses
 import math
@@ -10,22 +10,22 @@ from stageplan.ir.builder import ANY_DEVICE, Builder
 from stageplan.ir.operator import Operator, aten
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import Shape, Size, Value, plain
-from stageplan.regions import program
-from stageplan.regions.attention.steps import look_up
+from stageplan.regions import routine
+from stageplan.regions.attention.slab_routine import look_up
 
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 
 
 class Square:
-    """Every tensor of its `steps` has four dimensions, which broadcast to rows × heads × queries × keys, or has none.
+    """Every tensor of its `body` has four dimensions, which broadcast to rows × heads × queries × keys, or has none.
 
-    They start from `leaves`, which are values of the graph, and from the `scores`.
+    The body starts from `leaves`, which are values of the graph, and from the `scores`.
     """
 
     def __init__(self, graph: Builder, shape: Shape, takes_scores: bool, made: dict[object, Value]) -> None:
         """`made` has the leaves that have been added to the graph, so that its layers share them."""
         self.graph, self.shape, self._takes_scores, self._made = graph, shape, takes_scores, made
-        self.steps = Builder()
+        self.body = Builder()
         self.leaves: list[Value] = []
         self.product: Operator | None = None
         self.scores = Value(shape, torch.float32)
@@ -45,7 +45,7 @@ class Square:
         return lead and (*lead, *shape[-2:])
 
     def take(self, value: Value) -> Value:
-        """What stands for one of the graph's values among the steps. Raises `Unreadable` for an odd shape."""
+        """What stands for one of the graph's values in the body. Raises `Unreadable` for an odd shape."""
         if value not in self._taken:
             operator = self.graph.producers.get(value)
             found = self._take_result(operator) if operator and is_square(value) else None
@@ -89,14 +89,14 @@ class Square:
             return self._take_triangle(operator)
         if name == "permute":
             return self._take_table(operator)
-        if not operator.is_a(Trait.ELEMENTWISE) or not program.is_writable(operator):
+        if not operator.is_a(Trait.ELEMENTWISE) or not routine.is_writable(operator):
             return None
-        step = operator.with_inputs(self.take)
-        return self.steps.add(dataclasses.replace(step, outputs=(Value(_broadcast(step.inputs), output.dtype),)))[0]
+        taken = operator.with_inputs(self.take)
+        return self.body.add(dataclasses.replace(taken, outputs=(Value(_broadcast(taken.inputs), output.dtype),)))[0]
 
-    def step(self, target: object, dtype: torch.dtype, *args: object) -> Value:
+    def emit(self, target: object, dtype: torch.dtype, *args: object) -> Value:
         shape = _broadcast([arg for arg in args if isinstance(arg, Value)])
-        return self.steps.emit(target, shape, dtype, *args)
+        return self.body.emit(target, shape, dtype, *args)
 
     def positions(self, dim: int) -> Value:
         """Those of the queries, for dimension 2, or of the keys."""
@@ -109,10 +109,10 @@ class Square:
         return self._new_leaf((dim, length), make)
 
     def _take_triangle(self, operator: Operator) -> Value:
-        distance = self.step(aten.sub.Tensor, torch.long, self.positions(3), self.positions(2))
+        distance = self.emit(aten.sub.Tensor, torch.long, self.positions(3), self.positions(2))
         is_outside = aten.gt.Scalar if operator.is_a("tril") else aten.lt.Scalar
-        outside = self.step(is_outside, torch.bool, distance, operator.args["diagonal"])
-        return self.step(aten.masked_fill.Scalar, operator.output.dtype, self.take(operator.args["self"]), outside, 0)
+        outside = self.emit(is_outside, torch.bool, distance, operator.args["diagonal"])
+        return self.emit(aten.masked_fill.Scalar, operator.output.dtype, self.take(operator.args["self"]), outside, 0)
 
     def _take_table(self, permute: Operator) -> Value | None:
         """A bias for each head and relative position. The table then crosses blocks, where the square would have."""
@@ -122,7 +122,7 @@ class Square:
         table = source.args["weight"]
         copy = self._new_leaf((table, "copy"), lambda: self.graph.emit_like(aten.clone.default, table))
         shape = (1, table.shape[1], *self.shape[2:])
-        return self.steps.emit(look_up, shape, table.dtype, table=copy, ids=self.take(source.args["indices"]))
+        return self.body.emit(look_up, shape, table.dtype, table=copy, ids=self.take(source.args["indices"]))
 
     def _take_product(self, product: Operator) -> Value | None:
         if not self._takes_scores or self.product or self.in_four_dimensions(product.output.shape) != self.shape:
@@ -133,20 +133,20 @@ class Square:
         args, dtype = product.args, self.scores.dtype
         if not all(isinstance(args[name], int | float) for name in ("alpha", "beta")):
             raise Unreadable
-        scaled = self.step(aten.mul.Tensor, dtype, self.scores, args["alpha"])
+        scaled = self.emit(aten.mul.Tensor, dtype, self.scores, args["alpha"])
         if not args["beta"]:
             return scaled
         added = self.take(args["self"])
-        added = added if args["beta"] == 1 else self.step(aten.mul.Tensor, added.dtype, added, args["beta"])
-        return self.step(aten.add.Tensor, dtype, scaled, added)
+        added = added if args["beta"] == 1 else self.emit(aten.mul.Tensor, added.dtype, added, args["beta"])
+        return self.emit(aten.add.Tensor, dtype, scaled, added)
 
     def paths_to_scores(self, value: Value) -> int:
-        step = self.steps.producers.get(value)
-        return sum(map(self.paths_to_scores, step.inputs)) if step else value is self.scores
+        maker = self.body.producers.get(value)
+        return sum(map(self.paths_to_scores, maker.inputs)) if maker else value is self.scores
 
-    def program(self, result: Value) -> str:
-        """The steps as `steps.run` takes them. Its operands are the `leaves`."""
-        return program.write([self.scores, *self.leaves], self.steps.operators, [result])
+    def routine(self, result: Value) -> str:
+        """The body as `slab_routine.run` takes it. Its operands are the `leaves`."""
+        return routine.write([self.scores, *self.leaves], self.body.operators, [result])
 
 
 class Unreadable(Exception):

@@ -1,4 +1,4 @@
-"""Runs any attention a slab at a time: some queries against the keys in their spans, with the model's own steps.
+"""Runs any attention a slab at a time: some queries against the keys in their spans, with the model's own operators.
 
 The backward computes each slab again, so none is kept.
 """
@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stageplan.regions.attention import steps
+from stageplan.regions.attention import slab_routine
 from stageplan.torch_internals import default_generator, with_autograd
 
 _FEWEST_QUERIES = 16
@@ -23,11 +23,11 @@ _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBacke
 class Recipe(NamedTuple):
     scale: float
     dropout: float
-    program: str
+    routine: str
     """Of the scores if it `is_written_out`, and else of the mask, if there is one."""
     is_written_out: bool
     is_plain: bool
-    """Whether exact spans say all that the program does."""
+    """Whether exact spans say all that the routine does."""
 
 
 class Inputs(NamedTuple):
@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
         return Inputs(flat[0], flat[1], flat[2], flat[3] if has_sinks else None, flat[3 + has_sinks :])
 
     def cut(self, queries: slice, keys: slice) -> "Inputs":
-        operands = [steps.cut(operand, queries, keys) for operand in self.operands]
+        operands = [slab_routine.cut(operand, queries, keys) for operand in self.operands]
         return Inputs(self.query[:, :, queries], self.key[:, :, keys], self.value[:, :, keys], self.sinks, operands)
 
 
@@ -121,7 +121,7 @@ def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
     query, key, value, sinks, operands = slab
     shape, groups = (*query.shape[:3], key.shape[2]), query.shape[1] // key.shape[1]
     if not recipe.is_written_out:
-        if (mask := steps.run(recipe.program, [None, *operands]) if recipe.program else None) is not None:
+        if (mask := slab_routine.run(recipe.routine, [None, *operands]) if recipe.routine else None) is not None:
             mask = (mask.to(query.dtype) if mask.is_floating_point() else mask).expand(-1, -1, *shape[2:]).contiguous()
         if groups > 1 and not query.is_cpu:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -129,7 +129,7 @@ def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
         return functional.scaled_dot_product_attention(query, key, value, mask, recipe.dropout, **options)  # type: ignore[arg-type]
 
     by_group = (*key.shape[:2], groups * shape[2], -1)
-    scores = steps.run(recipe.program, [(query.reshape(by_group) @ key.mT).view(shape), *operands])
+    scores = slab_routine.run(recipe.routine, [(query.reshape(by_group) @ key.mT).view(shape), *operands])
     if sinks is not None:
         scores = torch.cat([scores, sinks.expand(*shape[:3], 1)], -1)
     scores = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))

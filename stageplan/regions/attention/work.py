@@ -7,8 +7,8 @@ import numpy as np
 
 from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.regions.attention import fused
+from stageplan.regions.attention.slab_routine import count_instructions
 from stageplan.regions.attention.slabs import Recipe, queries_in_a_slab, squares_in_a_slab
-from stageplan.regions.attention.steps import count_steps
 
 GATHER, ULYSSES = "gathered keys", "split heads"
 """The variants on the context axis."""
@@ -90,7 +90,7 @@ def _in_slabs(site: Site, recipe: Recipe, reach: Reach, ranks: int) -> Work:
     keys = site.sizes(operator.args["key_count"])
     at_once = min(queries_in_a_slab(squares, keys, site.on_cpu), queries)
     slabs = -(-queries // at_once)
-    elementwise, on_scores = count_steps(recipe.program) if recipe.program else (0, 0)
+    elementwise, on_scores = count_instructions(recipe.routine) if recipe.routine else (0, 0)
     pairs = _own_pairs(site, reach, at_once) * queries / site.shapes["query"][2]
 
     is_fused = not recipe.is_written_out and not (site.on_cpu and (recipe.dropout or "operands" in site.trained))

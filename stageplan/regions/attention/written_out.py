@@ -1,4 +1,4 @@
-"""Finds attention that a model has written out: a product, elementwise steps, a softmax, and another product."""
+"""Finds attention that a model has written out: a product, elementwise operators, a softmax, and another product."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -15,7 +15,7 @@ from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten, free_inputs
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import Value
-from stageplan.regions import program
+from stageplan.regions import routine
 from stageplan.sharding.places import Place, Places, carry
 from stageplan.sharding.relation import Relation, all_but, relate
 
@@ -49,7 +49,7 @@ def _can_run(operator: Operator) -> bool:
     """In the region's kernel, where there is no autocast."""
     if operator.is_a("reshape") or operator.target in (product, look_up):
         return True
-    return program.is_writable(operator) and not (operator.autocast and operator.is_a(Trait.MATRIX_PRODUCT))
+    return routine.is_writable(operator) and not (operator.autocast and operator.is_a(Trait.MATRIX_PRODUCT))
 
 
 class Body:
@@ -161,12 +161,12 @@ class Body:
         users = (operator for operator in self.operators if value in operator.inputs)
         return any(not user.is_a("add", Trait.COPY) or self._is_needed_in_backward(user.output) for user in users)
 
-    def programs(self) -> tuple[str, str]:
+    def routines(self) -> tuple[str, str]:
         """From the operands to the prepared weights. And from the sorted tokens, their ids and those to the result."""
         operators = [self._for_any_slots(op) if op.is_a("reshape", "look_up") else op for op in self.operators]
         return (
-            program.write(self.operands, self.preparation, self.prepared),
-            program.write([self.rows, self.ids, *self.prepared], operators, [self.result]),
+            routine.write(self.operands, self.preparation, self.prepared),
+            routine.write([self.rows, self.ids, *self.prepared], operators, [self.result]),
         )
 
     def _for_any_slots(self, operator: Operator) -> Operator:

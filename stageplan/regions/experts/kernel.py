@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stageplan.regions import program
-from stageplan.regions.experts import steps
+from stageplan.regions import routine
+from stageplan.regions.experts import body_routine
 from stageplan.regions.experts.dispatch import Dispatch, Round, add_to_tally, capacity, count_slots
 from stageplan.regions.experts.products import Groups, has_one_kernel
 from stageplan.regions.library import Gradients, KernelCall, Tensors, as_operator
@@ -75,17 +75,17 @@ class _RunExperts(KernelCall):
 
     def run_body(self, rows: torch.Tensor, groups: Groups, prepared: Tensors, product: Any) -> torch.Tensor:
         first = self._axis.rank * self.experts // self.ranks
-        return steps.run(self.body, first, self.is_compiled, rows, groups, prepared, product)
+        return body_routine.run(self.body, first, self.is_compiled, rows, groups, prepared, product)
 
     def new_results(self) -> Tensors:
-        prepared = program.run(self.preparation, [*self.operands])
+        prepared = routine.run(self.preparation, [*self.operands])
         device = "cpu" if self._needs_the_host(prepared) else self.ids.device
         counts = torch.empty(self.ranks, self.experts + (self.ranks > 1), dtype=torch.long, device=device)
         by_slot = self._new_rows(self.ids.numel() if self.is_trained else 0)
         return [self._new_rows(self.tokens.shape[0]), by_slot, counts, *self._new_kept(prepared)]
 
     def forward(self) -> Tensors:
-        prepared, ids = program.run(self.preparation, [*self.operands]), self._routing()
+        prepared, ids = routine.run(self.preparation, [*self.operands]), self._routing()
         counts = count_slots(ids, self.experts, self._axis)
         if self._needs_the_host(prepared):
             counts = counts.cpu()  # the host waits here
@@ -138,7 +138,7 @@ class _RunExperts(KernelCall):
             leaves = [
                 each.detach().requires_grad_(is_trained) for each, is_trained in zip(self.operands, trains_operands)
             ]
-            prepared = program.run(self.preparation, [*leaves])
+            prepared = routine.run(self.preparation, [*leaves])
         body, of_tokens = _BodyBackward(self, kept, prepared, trains_tokens), None
         if trains_tokens:
             of_tokens = dispatch.combined(dispatch.run(sent, body, self.tokens))

@@ -40,7 +40,7 @@ class Experts(Region):
 
     operands: tuple[Operand, ...]
     preparation: str
-    program: str
+    routine: str
     """Both are the body's."""
     experts: int
     body: Body = field(repr=False, compare=False)
@@ -56,7 +56,7 @@ class Experts(Region):
             for at, value in enumerate(body.operands)
             for dim in [body.expert_dims.get(value)]
         )
-        return cls(operands, *body.programs(), body.experts, body)
+        return cls(operands, *body.routines(), body.experts, body)
 
     def divided(self, operator: Operator) -> list[Value]:
         return [operator.args[each.name] for each in self.operands if each.is_divided]
@@ -118,7 +118,7 @@ class Experts(Region):
             width=self.body.result.shape[1],
             dtype=self.body.result.dtype,
             preparation=self.preparation,
-            body=self.program,
+            body=self.routine,
             stacks=self.body.stacks,
             are_kept=self.body.are_kept,
             is_trained=torch.is_grad_enabled() and any(each.requires_grad for each in (tokens, weights, *operands)),

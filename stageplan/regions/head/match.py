@@ -41,7 +41,9 @@ def _join_all(graph: Graph) -> Graph:
         if operator.output not in found:
             return readings.get(operator.output)
         chain, readers = found[operator.output]
-        return _joined(graph, builder, [builder.producers[step.output] for step in chain], operator, readers, readings)
+        return _joined(
+            graph, builder, [builder.producers[operator.output] for operator in chain], operator, readers, readings
+        )
 
     return rewrite(graph, replace) if found else graph
 
@@ -65,12 +67,16 @@ def _chain(graph: Graph, loss: Operator) -> list[Operator] | None:
     return None if any(operator.autocast for operator in (*chain, loss)) else chain
 
 
-def _keeps_classes_last(step: Operator) -> bool:
-    if step.is_a("add", alpha=1):  # a bias
-        return len(step.inputs) == 2 and step.inputs[0].shape == step.output.shape
-    if step.is_a("mul", "div"):
-        return isinstance(step.args["other"], int | float) and step.args["other"] != 0 and len(step.args) == 2
-    return arranges_tokens(step) or (step.is_a("to", "tanh", "detach") and step.output.dtype.is_floating_point)
+def _keeps_classes_last(operator: Operator) -> bool:
+    if operator.is_a("add", alpha=1):  # a bias
+        return len(operator.inputs) == 2 and operator.inputs[0].shape == operator.output.shape
+    if operator.is_a("mul", "div"):
+        return (
+            isinstance(operator.args["other"], int | float) and operator.args["other"] != 0 and len(operator.args) == 2
+        )
+    return arranges_tokens(operator) or (
+        operator.is_a("to", "tanh", "detach") and operator.output.dtype.is_floating_point
+    )
 
 
 def _joined(
@@ -104,7 +110,7 @@ def _joined(
     if "detach" in names:
         args |= {name: builder.emit_like(aten.detach.default, each) for name, each in args.items() if each}
     args |= {name: loss.args[name] for name in ("ignore_index", "label_smoothing")}
-    to_logits = tuple(_as_step(operator) for operator in rest if operator.is_a("to", "mul", "div", "tanh"))
+    to_logits = tuple(_name_and_argument(operator) for operator in rest if operator.is_a("to", "mul", "div", "tanh"))
     kind, dtype = HeadWithReadings if readers.paths else HeadAndLoss, loss.output.dtype
     region = kind(to_logits, dtype, is_trained=loss.output in graph.differentiable)
     if readers.paths:
@@ -168,5 +174,5 @@ def _cut_ends(cut: Operator) -> list[int] | None:
     return [start, int(dropped) - start] if is_fixed else None
 
 
-def _as_step(step: Operator) -> tuple[str, Any]:
-    return step.name, step.output.dtype if step.is_a("to") else step.args.get("other")
+def _name_and_argument(operator: Operator) -> tuple[str, Any]:
+    return operator.name, operator.output.dtype if operator.is_a("to") else operator.args.get("other")

@@ -14,7 +14,7 @@ from stageplan.regions.head.views import keeps_logits
 
 class Readers(NamedTuple):
     first: int
-    """How many of the chain's steps come before the first reader."""
+    """How many of the chain's operators come before the first reader."""
     paths: dict[Value, list[Operator]]
     """For each reader's result: the operators that lead to it from there."""
 
@@ -32,12 +32,12 @@ def readers_of(graph: Graph, chain: Sequence[Operator], loss: Operator) -> Reade
         return is_open and all(follow([*path, user]) for user in graph.users(last.output))
 
     first = len(chain)
-    for at, (step, following) in enumerate(zip(chain, [*chain[1:], loss]), 1):
-        others = [user for user in graph.consumers[step.output] if user.output is not following.output]
+    for at, (operator, following) in enumerate(zip(chain, [*chain[1:], loss]), 1):
+        others = [user for user in graph.consumers[operator.output] if user.output is not following.output]
         first = min(first, at) if others else first
-        if step.output in graph.results or not all(follow([*chain[first:at], user]) for user in others):
+        if operator.output in graph.results or not all(follow([*chain[first:at], user]) for user in others):
             return None
-    between = [step for step in chain[first:] if not step.is_a("permute")]
+    between = [operator for operator in chain[first:] if not operator.is_a("permute")]
     is_after_permute = chain[-1].name == "permute" and len(graph.consumers[chain[-1].output]) > 1
     return Readers(first, paths) if all(map(keeps_logits, between)) and not is_after_permute else None
 

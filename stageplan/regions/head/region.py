@@ -27,7 +27,7 @@ READINGS = ("logsumexp", "expected_logit", "argmax")
 class HeadAndLoss(Region):
     """Gives a loss for each token, from its `input`, the head's `weight` and `bias`, and its `target`."""
 
-    steps: tuple[tuple[str, Any], ...]
+    to_logits: tuple[tuple[str, Any], ...]
     """What leads from the product to the logits: `to` a dtype, `mul` or `div` by a number, and at most one `tanh`."""
     dtype: torch.dtype
     """Of the logits and the loss."""
@@ -63,7 +63,7 @@ class HeadAndLoss(Region):
 
     def _logits(self, linear: Callable[..., torch.Tensor] = functional.linear, **args: Any) -> torch.Tensor:
         logits = linear(args["input"], args["weight"], args["bias"])
-        for name, argument in self.steps:
+        for name, argument in self.to_logits:
             logits = logits.tanh() if name == "tanh" else getattr(logits, name)(argument)
         return logits
 
@@ -86,7 +86,7 @@ class HeadAndLoss(Region):
 
     def _scale_and_cap(self) -> tuple[float, float]:
         factors = [1.0]
-        for name, argument in self.steps:
+        for name, argument in self.to_logits:
             if name == "tanh":
                 factors.append(1.0)
             elif name != "to":
@@ -111,7 +111,7 @@ class HeadAndLoss(Region):
         if site.variant == CHUNKED:
             found = work.chunked(site, bool(self._scale_and_cap()[1]), self.has_readings)
         else:
-            found = work.whole(site, self.steps, self.dtype, self.has_readings)
+            found = work.whole(site, self.to_logits, self.dtype, self.has_readings)
         return found if site.trained else Work(found.forward, temporary_bytes=found.temporary_bytes)
 
 

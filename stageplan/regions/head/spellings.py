@@ -45,15 +45,15 @@ def _picks_a_class(operator: Operator) -> bool:
 
 def _before(builder: Builder, value: Value, name: str) -> Value | None:
     """The logits whose `softmax` or `log_softmax` the value is."""
-    step = builder.producers.get(value)
-    if step is None or step.autocast:
+    operator = builder.producers.get(value)
+    if operator is None or operator.autocast:
         return None
-    if step.name == name:
-        return builder.cast(step.inputs[0], value.dtype) if is_along_last_dim(step) else None
-    if name == "softmax" and step.is_a("exp"):
-        return _before(builder, step.inputs[0], "log_softmax")
-    logits = _before(builder, step.inputs[0], name) if keeps_logits(step) else None
-    return logits and builder.add(step.with_inputs(lambda _: logits).with_new_outputs())[0]
+    if operator.name == name:
+        return builder.cast(operator.inputs[0], value.dtype) if is_along_last_dim(operator) else None
+    if name == "softmax" and operator.is_a("exp"):
+        return _before(builder, operator.inputs[0], "log_softmax")
+    logits = _before(builder, operator.inputs[0], name) if keeps_logits(operator) else None
+    return logits and builder.add(operator.with_inputs(lambda _: logits).with_new_outputs())[0]
 
 
 def _log_probabilities(builder: Builder, logits: Value, labels: Value, like: Value) -> Value:

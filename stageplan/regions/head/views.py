@@ -17,16 +17,19 @@ def arranges_tokens(operator: Operator) -> bool:
     return bool(places and places[output] == classes._replace(dim=output.ndim - 1))
 
 
-def keeps_logits(step: Operator) -> bool:
-    if step.is_a("to"):
-        return step.output.dtype.is_floating_point and step.output.dtype.itemsize > step.inputs[0].dtype.itemsize
-    return step.is_a("detach") or arranges_tokens(step)
+def keeps_logits(operator: Operator) -> bool:
+    if operator.is_a("to"):
+        return (
+            operator.output.dtype.is_floating_point
+            and operator.output.dtype.itemsize > operator.inputs[0].dtype.itemsize
+        )
+    return operator.is_a("detach") or arranges_tokens(operator)
 
 
-def for_each_token(builder: Builder, numbers: Value, steps: Iterable[Operator]) -> Value:
-    """Does to one number for each token what `steps` do to the tokens' logits."""
-    for step in (step for step in steps if step.is_a("slice")):
-        source, args = step.inputs[0], step.args
+def for_each_token(builder: Builder, numbers: Value, operators: Iterable[Operator]) -> Value:
+    """Does to one number for each token what `operators` do to the tokens' logits."""
+    for operator in (operator for operator in operators if operator.is_a("slice")):
+        source, args = operator.inputs[0], operator.args
         args = {**args, "self": builder.reshape(numbers, source.shape[:-1]), "dim": args["dim"] % source.ndim}
-        numbers = builder.emit(step.target, step.output.shape[:-1], numbers.dtype, **args)
+        numbers = builder.emit(operator.target, operator.output.shape[:-1], numbers.dtype, **args)
     return numbers

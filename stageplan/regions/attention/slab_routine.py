@@ -1,8 +1,8 @@
-"""Runs the steps that compute a mask or the scores, for a slab of queries and keys."""
+"""Runs the routine that computes a mask or the scores, for a slab of queries and keys."""
 
 import torch
 
-from stageplan.regions import program
+from stageplan.regions import routine
 
 
 def look_up(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
@@ -10,15 +10,15 @@ def look_up(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.embedding(ids[:, 0], table).permute(0, 3, 1, 2)
 
 
-def run(steps: str, scores_and_operands: list[torch.Tensor | None]) -> torch.Tensor:
-    return program.run(steps, scores_and_operands, look_up=look_up)[0]
+def run(text: str, scores_and_operands: list[torch.Tensor | None]) -> torch.Tensor:
+    return routine.run(text, scores_and_operands, look_up=look_up)[0]
 
 
-def count_steps(steps: str) -> tuple[int, int]:
+def count_instructions(text: str) -> tuple[int, int]:
     """All of them, and those that are computed from the scores."""
-    listed, from_scores = program.parsed(steps)[0], {0}
-    for step in listed:
-        from_scores.update(() if from_scores.isdisjoint(step.inputs) else step.outputs)
+    listed, from_scores = routine.parsed(text)[0], {0}
+    for each in listed:
+        from_scores.update(() if from_scores.isdisjoint(each.inputs) else each.outputs)
     return len(listed), len(from_scores) - 1
 
 

@@ -1,5 +1,5 @@
-"""A few operators as text, and running them. A kernel that `torch.compile` must not look into can take only tensors,
-numbers and text.
+"""A *routine* is a few operators as text, for a kernel to run. One that `torch.compile` must not look into can take
+only tensors, numbers and text.
 """
 
 import collections
@@ -23,7 +23,7 @@ def write(inputs: Sequence[Value | None], operators: Sequence[Operator], results
             return {"tensor": numbers[argument]}
         return {"dtype": str(argument).removeprefix("torch.")} if isinstance(argument, torch.dtype) else argument
 
-    steps = [
+    instructions = [
         [
             op.target.__name__,
             [spelt(v.dtype) for v in op.outputs],
@@ -31,7 +31,7 @@ def write(inputs: Sequence[Value | None], operators: Sequence[Operator], results
         ]
         for op in operators
     ]
-    return json.dumps([len(inputs), steps, [numbers[value] for value in results]])
+    return json.dumps([len(inputs), instructions, [numbers[value] for value in results]])
 
 
 def is_writable(operator: Operator) -> bool:
@@ -42,7 +42,7 @@ def is_writable(operator: Operator) -> bool:
     return is_aten and has_plain_arguments and not operator.is_random and not operator.is_a("detach")
 
 
-class Step(NamedTuple):
+class Instruction(NamedTuple):
     target: Any
     args: dict[str, Any]
     inputs: list[int]
@@ -50,45 +50,45 @@ class Step(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def parsed(program: str) -> tuple[list[Step], list[int]]:
-    """The steps and the results. Tensors are numbered, the program's inputs first."""
+def parsed(routine: str) -> tuple[list[Instruction], list[int]]:
+    """The instructions and the results. Tensors are numbered, the routine's inputs first."""
     count, listed, results = json.loads(
-        program, object_hook=lambda each: getattr(torch, each["dtype"]) if list(each) == ["dtype"] else each
+        routine, object_hook=lambda each: getattr(torch, each["dtype"]) if list(each) == ["dtype"] else each
     )
-    steps = []
+    instructions = []
     for name, dtypes, args in listed:
         target = functools.reduce(getattr, name.split("."), aten) if "." in name else name
         inputs = [leaf["tensor"] for leaf in leaves(list(args.values())) if isinstance(leaf, dict)]
-        steps.append(Step(target, args, inputs, dict(enumerate(dtypes, count))))
+        instructions.append(Instruction(target, args, inputs, dict(enumerate(dtypes, count))))
         count += len(dtypes)
-    return steps, results
+    return instructions, results
 
 
-def run(program: str, inputs: list[Any], **functions: Callable[..., Any]) -> list[torch.Tensor]:
+def run(routine: str, inputs: list[Any], **functions: Callable[..., Any]) -> list[torch.Tensor]:
     """Each tensor is freed after its last use. So that the inputs can be too, their list is emptied."""
     known = dict(enumerate(inputs))
     inputs.clear()
-    steps, results = parsed(program)
-    return run_steps(steps, results, known, **functions)
+    instructions, results = parsed(routine)
+    return run_instructions(instructions, results, known, **functions)
 
 
-def run_steps(
-    steps: Sequence[Step], results: Sequence[int], known: dict[int, Any], **functions: Callable[..., Any]
+def run_instructions(
+    instructions: Sequence[Instruction], results: Sequence[int], known: dict[int, Any], **functions: Callable[..., Any]
 ) -> list[torch.Tensor]:
-    uses = collections.Counter([*results, *(at for step in steps for at in step.inputs)])
-    for step in steps:
-        known.update(_results(step, known, functions.get(step.target, step.target)))
-        uses.subtract(step.inputs)
-        for at in {at for at in step.inputs if not uses[at]}:
+    uses = collections.Counter([*results, *(at for each in instructions for at in each.inputs)])
+    for each in instructions:
+        known.update(_results(each, known, functions.get(each.target, each.target)))
+        uses.subtract(each.inputs)
+        for at in {at for at in each.inputs if not uses[at]}:
             del known[at]
     return [known[at] for at in results]
 
 
-def _results(step: Step, known: dict[int, Any], target: Any) -> dict[int, torch.Tensor]:
+def _results(instruction: Instruction, known: dict[int, Any], target: Any) -> dict[int, torch.Tensor]:
     def filled(leaf: Any) -> Any:
         return known[leaf["tensor"]] if isinstance(leaf, dict) else leaf
 
-    positional, keywords = unbind(target, {name: map_leaves(arg, filled) for name, arg in step.args.items()})
+    positional, keywords = unbind(target, {name: map_leaves(arg, filled) for name, arg in instruction.args.items()})
     made = target(*positional, **keywords)
-    made = made if len(step.outputs) > 1 or isinstance(made, list | tuple) else [made]
-    return {at: made[number].to(dtype) for number, (at, dtype) in enumerate(step.outputs.items())}
+    made = made if len(instruction.outputs) > 1 or isinstance(made, list | tuple) else [made]
+    return {at: made[number].to(dtype) for number, (at, dtype) in enumerate(instruction.outputs.items())}
