@@ -6,20 +6,10 @@ from stageplan.cluster.cluster import preset_names
 
 
 def migrate(plan: dict[str, Any], version: int) -> None:
-    """In place. What is missing counts before the version, since an old plan may have been saved again since."""
+    """In place."""
     layout = plan["layout"]
-    for stage in plan["stages"]:
-        for block in stage["blocks"]:
-            if "level" not in block:
-                level = "selective" if block.pop("selective", False) else "full"
-                block["level"] = level if block.pop("recompute") else "none"
-        if stage.get("time") is None:
-            passes = layout["microbatches"] * (stage["forward_seconds"] + stage["backward_seconds"])
-            stage["time"] = {"computation": passes, "optimizer": stage["update_seconds"]}
-    if plan.get("work") is None:  # before format 3, when the presets had other speeds
-        plan["work"] = {"flops": 0, "is_16_bit": False, "length": None}
-        plan["is_for_preset"] = plan["cluster"]["name"] in preset_names()
-
+    if version < 7:
+        _from_format_6(plan)
     if version < 2:  # one stage on a submesh, sharded over the whole data axis
         whole_axis = layout["dp"] if isinstance(layout["dp"], int) else None
         layout.update(chunks=1, shard_group=whole_axis if layout["zero"] else 1)
@@ -30,3 +20,17 @@ def migrate(plan: dict[str, Any], version: int) -> None:
             each["layout"]["cp"] = 1
         if version < 5:
             each["layout"]["ep"] = 1
+
+
+def _from_format_6(plan: dict[str, Any]) -> None:
+    """It may lack what formats 1 and 2 lack, if it is one of those that was saved again."""
+    for stage in plan["stages"]:
+        for block in stage["blocks"]:
+            level = "selective" if block.pop("selective", False) else "full"
+            block["level"] = level if block.pop("recompute") else "none"
+        if stage.get("time") is None:
+            passes = plan["layout"]["microbatches"] * (stage["forward_seconds"] + stage["backward_seconds"])
+            stage["time"] = {"computation": passes, "optimizer": stage["update_seconds"]}
+    if plan.get("work") is None:  # before format 3, when the presets had other speeds
+        plan["work"] = {"flops": 0, "is_16_bit": False, "length": None}
+        plan["is_for_preset"] = plan["cluster"]["name"] in preset_names()

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from stageplan.errors import InputError, name_fields
 from stageplan.weights.storage import damaged
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "checkpoint.json"
 SAVE = re.compile(r"save-[0-9a-f]{32}")
 
@@ -48,8 +48,8 @@ class Manifest(BaseModel):
                     f"The checkpoint {folder} has format_version {version}, which is newer than this "
                     f"release of stageplan reads ({FORMAT_VERSION}). Upgrade stageplan."
                 )
-            # A file that does not say has format 3 exactly if it leaves the frozen parameters out.
-            manifest = cls.model_validate({"has_frozen": version < 3} | fields)
+            # Of the earlier formats, just the third leaves the frozen parameters out.
+            manifest = cls.model_validate(fields | {"has_frozen": version < 3} if version < 4 else fields)
         except (ValueError, KeyError, TypeError) as error:
             cause = name_fields(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
             raise InputError(f"{path} is damaged: {cause}") from error

@@ -54,8 +54,9 @@ def test_stored_files_open_whole_and_training_goes_on(ranks, folder):
 def test_a_stored_plan_keeps_its_recomputation_and_its_times_and_can_be_saved_again(path, tmp_path):
     stored, plan = json.loads(path.read_bytes()), sp.Plan.load(path)
     for before, stage in zip(stored["stages"], plan.stages, strict=True):
-        flags = [(block["recompute"], block.get("selective", False)) for block in before["blocks"]]
-        assert flags == [(block.level != "none", block.level == "selective") for block in stage.blocks]
+        for old, block in zip(before["blocks"], stage.blocks, strict=True):
+            by_flags = {(False, False): "none", (True, True): "selective", (True, False): "full"}
+            assert block.level == (old.get("level") or by_flags[old["recompute"], old.get("selective", False)])
         passes = plan.microbatches * (before["forward_seconds"] + before["backward_seconds"])
         assert stage.time.total - stage.time.first_pass == pytest.approx(passes + before["update_seconds"])
     plan.save(tmp_path / "plan.json")
