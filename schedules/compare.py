@@ -84,7 +84,7 @@ def recorded(parallel, batch):
         spans.clear()
         dist.barrier()
         start = time.perf_counter()
-        with mock.patch("stageplan.runtime.step.MicrobatchPasses", Recording):
+        with mock.patch("stageplan.runtime.executable.MicrobatchPasses", Recording):
             parallel.step(batch)
         first, _ = now(), optimizer.step()
         spans.append(spans[-1]._replace(kind="U", start=first, end=now()))

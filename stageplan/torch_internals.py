@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import logging
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, SimpleNamespace
@@ -40,6 +41,13 @@ CPU_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 FLASH = torch.ops.aten._flash_attention_forward.default
 FLASH_BACKWARD = torch.ops.aten._flash_attention_backward.default
+FUSED_ATTENTION_KERNELS = (
+    CPU_FLASH,
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+)
+"""Those among which `scaled_dot_product_attention` chooses."""
 
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 
@@ -48,6 +56,29 @@ MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 
 CALL_WITH_HOOKS = "_call_impl"
 """The method of a module that runs its hooks and its `forward`."""
+
+RESET_METHODS = ("reset_parameters", "_reset_parameters")
+"""With which torch's modules set their first values. `MultiheadAttention` and `Transformer` have the second."""
+
+GRADIENT_HOOK_TABLES = ("_backward_hooks", "_post_accumulate_grad_hooks")
+"""A tensor's attributes."""
+
+EXTRA_STATE_KEY = "_extra_state"
+"""In a module's state dict, that of its `get_extra_state()`."""
+
+FOREACH_PREFIX = "_foreach_"
+"""Of the functions that take lists of tensors."""
+
+CHECKPOINT_RECORDS = {
+    "torch": {"Size"},
+    "torch.serialization": {"_get_layout"},
+    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+    "torch.distributed.checkpoint.metadata": {
+        *("Metadata", "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING"),
+        *("TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
+    },
+}
+"""By module, all that a checkpoint's description of tensors is made of. Other entries would be unpickled unchecked."""
 
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 """What a `TorchFunctionMode` sees of `no_grad` and its like. It sees nothing where a custom Function begins."""
@@ -197,10 +228,6 @@ def shard_of(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor
 
 
-def shard_storage_id(tensor: DTensor) -> int:
-    return storage_id(tensor._local_tensor)
-
-
 def is_view_of(tensor: torch.Tensor, other: torch.Tensor) -> bool:
     """As autograd sees it."""
     return tensor._base is not None and tensor._base is (other if other._base is None else other._base)
@@ -228,8 +255,28 @@ def member_tables(module: nn.Module) -> tuple[dict[str, Any], ...]:
 
 
 def function_of(node: Any) -> type[torch.autograd.Function] | None:
-    """The custom `autograd.Function` behind a node of the backward graph, if there is one."""
-    return getattr(node, "_forward_cls", None)
+    """The `autograd.Function` behind a node of the backward graph, unless it is a `torch.library` operator's."""
+    function = getattr(node, "_forward_cls", None)
+    return function if function and not function.__module__.startswith("torch._library") else None
+
+
+def name_of_call(func: Any) -> str:
+    """In `__torch_function__`: of the function, or of the attribute that is read. If one is assigned, with `=`."""
+    name = getattr(func, "__name__", "")
+    if name not in ("__get__", "__set__"):
+        return name
+    attribute = getattr(getattr(func, "__self__", None), "__name__", "")
+    return attribute if name == "__get__" else f"{attribute}="
+
+
+def l1_loss_has_hidden_weight() -> bool:
+    """Some releases hand a `TorchFunctionMode` all its arguments but this one, which only its frame still has."""
+    frames = (
+        frame
+        for frame, _ in traceback.walk_stack(inspect.currentframe())
+        if frame.f_code is nn.functional.l1_loss.__code__
+    )
+    return any(frame.f_locals.get("weight") is not None for frame in frames)
 
 
 def backward_hook_owners(model: nn.Module) -> Iterator[str]:

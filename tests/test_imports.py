@@ -1,20 +1,24 @@
-"""Imports run one way, those inside functions too, and no folder is crowded."""
+"""Imports run one way, those inside functions too, no folder is crowded, and foreign names stay in their places."""
 
 import ast
 import graphlib
+import re
 from collections import Counter
 
 import pytest
+import torch
 
 from tests.support.processes import ROOT
 
 # A module may import from its own layer and from earlier ones. It belongs to the longest name that it begins with.
 LAYERS = [
     *("version", "errors", "limits", "files", "garbage", "caching", "torch_internals", "profiling", "fused_kernels"),
+    *("modules", "integrations"),
     *("cluster", "plan", "report"),
     *("ir", "sharding", "regions", "passes", "capture", "cost"),
     *("search.pins", "search.shared", "search.context", "search.inner", "search.outer", "search"),
-    *("lower", "runtime.distributed", "runtime.state", "runtime", "weights"),
+    *("lower", "runtime.distributed", "runtime.state", "runtime"),
+    *("integrations.adapters", "integrations.lora", "weights"),
     *("api", "api.auto_parallel", "cli", "__init__", "__main__"),
 ]
 # What each of these does not need, though it comes earlier.
@@ -27,6 +31,7 @@ UNKNOWN_TO = {
     "lower": ("cost", "search"),
     "runtime": ("search",),
     "weights": ("cost", "search"),
+    "integrations": ("cost", "search"),
 }
 # A plan shows itself, and a cluster measures itself. They import what that takes only when asked to.
 LAZY_AND_UPWARD = {
@@ -101,3 +106,97 @@ def test_no_modules_import_each_other():
 def test_no_folder_is_crowded():
     counts = Counter(path.parent for path in MODULES.values() if not path.name.startswith("__"))
     assert {folder.name: count for folder, count in counts.items() if count > 14} == {}
+
+
+# These are there to adapt transformers, peft and TRL: their models, their trainers, and their configs as arguments.
+ADAPTERS = ("integrations.", "api.trainer.", "cli.configs", "cli.models")
+LIBRARIES = {"transformers", "peft", "trl", "accelerate", "huggingface_hub"}
+THEIR_ATTRIBUTES = {
+    "use_cache",
+    "generation_config",
+    "peft_config",
+    "base_model_prefix",
+    "get_base_model",
+    "base_layer",
+}
+PYTHONS_PRIVATE_NAMES = {"_replace", "_asdict", "_fields", "_make", "_getframe", "_current_frames", "_exit"}
+TORCHS_OBJECTS = torch, torch.Tensor, torch.nn.Module(), torch.nn.Transformer, torch.optim.Optimizer
+TREES = {module: ast.parse(path.read_text("utf-8")) for module, path in MODULES.items()}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.endswith("__") and name != "_"
+
+
+def modules_imported(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            yield from (f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names)
+
+
+def attributes_used(tree):
+    """With a dot, or by name."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            yield node.attr
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr", "setattr", "delattr"):
+            yield from (each.value for each in node.args[1:2] if isinstance(each, ast.Constant))
+
+
+def names_defined(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.keyword):
+            yield node.arg
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            yield getattr(node, "attr", None) or getattr(node, "id", None)
+
+
+OWN_NAMES = {name for tree in TREES.values() for name in names_defined(tree)} | PYTHONS_PRIVATE_NAMES
+
+
+def is_private_to_torch(text):
+    """An aten operator's name does not count: that is data of a traced graph, which is compared and never called."""
+    is_an_attribute = is_private(text) and any(hasattr(each, text) for each in TORCHS_OBJECTS)
+    return re.match(r"torch(\.\w+)*\._[a-zA-Z]", text) or (is_an_attribute and not hasattr(torch.ops.aten, text))
+
+
+def private_names(tree, is_adapter):
+    """An adapter may use the private attributes of the library that it adapts."""
+    texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    attributes = {name for name in attributes_used(tree) if is_private(name)} - OWN_NAMES
+    found = {text for text in (*texts, *attributes, *modules_imported(tree)) if is_private_to_torch(text)}
+    return found if is_adapter else found | attributes
+
+
+def foreign_names(tree):
+    packages = {path.partition(".")[0] for path in modules_imported(tree)}
+    return (packages & LIBRARIES) | THEIR_ATTRIBUTES.intersection(attributes_used(tree))
+
+
+def test_torchs_private_names_are_in_one_file():
+    found = {module: private_names(tree, module.startswith(ADAPTERS)) for module, tree in TREES.items()}
+    assert found.pop("torch_internals") and {module: names for module, names in found.items() if names} == {}
+
+
+def test_only_the_adapters_know_transformers_and_peft():
+    found = {module: foreign_names(tree) for module, tree in TREES.items() if not module.startswith(ADAPTERS)}
+    assert {module: names for module, names in found.items() if names and module != "torch_internals"} == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [
+        ("from torch.utils import _pytree", "torch.utils._pytree"),
+        ("aten._grouped_mm.default", "_grouped_mm"),
+        ("getattr(tensor, '_local_tensor')", "_local_tensor"),
+        ("NAMES = ['shape', '_backward_hooks']", "_backward_hooks"),
+        ("def f():\n    from peft.utils import other", "peft"),
+        ("hasattr(model, 'base_model_prefix')", "base_model_prefix"),
+        ("model._init_weights(module)", "_init_weights"),
+    ],
+)
+def test_a_stray_name_is_found(source, name):
+    tree = ast.parse(source)
+    assert private_names(tree, is_adapter=False) | foreign_names(tree) == {name}

@@ -1,6 +1,7 @@
 """Checks the kinds of the public calls' arguments."""
 
 from types import UnionType
+from typing import Any, get_args
 
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
@@ -14,6 +15,8 @@ def check_task(task: Task) -> None:
     require("model", task.model, nn.Module)
     require_function("loss_fn", task.loss_fn)
     require("mp_policy", task.mp_policy, MixedPrecisionPolicy | None)
+    require("exact_loss", task.exact_loss, bool)
+    require("master_weights", task.master_weights, bool)
     require("rules", task.rules, list | tuple)
     for rule in task.rules:
         require("Each of rules", rule, Rule)
@@ -26,9 +29,8 @@ def require_function(name: str, argument: object) -> None:
 
 def require(name: str, argument: object, kind: type | UnionType) -> None:
     if not isinstance(argument, kind):
-        expected = " or ".join(
-            option.__name__.replace("NoneType", "None") for option in getattr(kind, "__args__", [kind])
-        )
+        options: Any = get_args(kind) or [kind]
+        expected = " or ".join(option.__name__.replace("NoneType", "None") for option in options)
         raise InputError(f"{name} must be {expected}, not {type(argument).__name__}.")
 
 

@@ -13,12 +13,13 @@ from stageplan.api.arguments import check_task, require, require_count
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.capture import Capture, capture
 from stageplan.capture.state.variables import paths_in
-from stageplan.capture.task import MethodLoss, Mode, Task, named_tensors, restoring_modes, start_training
+from stageplan.capture.task import MethodLoss, Mode, Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError
 from stageplan.garbage import collecting_seldom
 from stageplan.ir.indices import check_positions
+from stageplan.modules import named_tensors, restoring_modes, start_training
 from stageplan.passes.fused_projections import FusedOrder
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
@@ -50,8 +51,6 @@ class Example:
         check_task(task)
         require("batch_dims", batch_dims, Mapping | None)
         require("compile", compile, bool | None)
-        require("exact_loss", task.exact_loss, bool | None)
-        require("master_weights", task.master_weights, bool)
         batch = Batch.of(inputs, target, batch_dims)
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
@@ -164,7 +163,7 @@ def _first_capture(
     tracker: ReadTracker, batch: Batch, device: torch.device, fused_orders: Mapping[str, FusedOrder] | None = None
 ) -> Capture:
     like, mode = batch.on_meta(), _first_mode(tracker.task)
-    return tracker.capture(lambda task: capture(task, like, like.rows, mode, device, fused_orders))
+    return tracker.capture(lambda task, reads: capture(task, like, like.rows, mode, device, fused_orders, reads=reads))
 
 
 def _first_mode(task: Task) -> Mode:

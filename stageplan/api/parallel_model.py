@@ -17,9 +17,10 @@ from stageplan.api.arguments import require
 from stageplan.errors import InputError, StageplanError
 from stageplan.plan.plan import Plan
 from stageplan.runtime.feed import part_of
-from stageplan.runtime.runtime import Runtime
+from stageplan.runtime.runtime import BatchCall, Runtime
 from stageplan.runtime.state.clipping import clip_by_norm
-from stageplan.runtime.state.state_dict import ModelState
+from stageplan.runtime.state.released import WeightsReleased
+from stageplan.runtime.state.state_dict import Bundle, ModelState
 from stageplan.runtime.stats import Stats
 from stageplan.weights import checkpoint
 from stageplan.weights.background import BackgroundSaves
@@ -81,12 +82,12 @@ class ParallelModel(nn.Module):
 
         The model runs in the modes that it has. With `local`, the batch holds only this rank's `rows`.
         """
-        loss, self.metrics = self._runtime.score("train", inputs, target, local, scale)
+        loss, self.metrics = self._runtime.score(BatchCall("train", inputs, target, local, scale))
         return loss
 
     def evaluate(self, inputs: Any, target: Any = None, *, local: bool = False) -> torch.Tensor:
         """The whole batch's loss in eval mode, with no gradients."""
-        loss, self.metrics = self._runtime.score("evaluate", inputs, target, local)
+        loss, self.metrics = self._runtime.score(BatchCall("evaluate", inputs, target, local))
         return loss
 
     def predict(
@@ -97,7 +98,7 @@ class ParallelModel(nn.Module):
         `fn(output, target)` is captured like a loss, and runs where the output is. Only what it returns is gathered.
         With `local`, each rank passes and gets its own rows.
         """
-        return self._runtime.predict(inputs, target, local, fn)
+        return self._runtime.predict(BatchCall("predict", inputs, target, local, fn=fn))
 
     @property
     def data_size(self) -> int:
@@ -228,7 +229,7 @@ class ParallelModel(nn.Module):
             self._state.check_keys()
             return f"{_check_dtype(dtype)}, merged={merged}"
 
-        def made(bundle: stream.Bundle) -> stream.Tensors:
+        def made(bundle: Bundle) -> stream.Tensors:
             """A call of its own, so that the ranks are in step whenever the user's code runs."""
             key, make = bundle
             with self._runtime.call("stream_weights", lambda: f"at {key}", saves=True):
@@ -252,7 +253,7 @@ class ParallelModel(nn.Module):
             self._background.close()
 
     def forward(self, *args: object, **kwargs: object) -> NoReturn:
-        raise StageplanError("A ParallelModel is not called directly. Use step(), evaluate() or predict().")
+        raise WeightsReleased("A ParallelModel is not called directly. Use step(), evaluate() or predict().")
 
     def state_dict(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError(

@@ -9,20 +9,26 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan.api.arguments import require, require_count, require_function
-from stageplan.api.distribute import distribute
 from stageplan.api.example import Example, policy_of
+from stageplan.api.other_models import beside_other_models, naming_other_models, warn_if_crowded
 from stageplan.api.parallel_model import ParallelModel, PathLike
-from stageplan.api.room import naming_other_models, room_left, warn_if_crowded
 from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
-from stageplan.capture.task import Task, without_hub_kernels
+from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
+from stageplan.integrations.tracing import without_hub_kernels
+from stageplan.modules import start_training
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
-from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
+from stageplan.runtime.distributed.mesh import Mesh
+from stageplan.runtime.runtime import Runtime
+from stageplan.runtime.state.buffers import Buffers
+from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.released import ReleasedParameter, as_meta_model, release_parameters
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.sharding.custom import Rule
 from stageplan.weights.sources import Sources
 
@@ -92,19 +98,16 @@ def parallelize(
         require("cluster", cluster, Cluster | None)
         require("seed", seed, int)
         require("weights", weights, str | os.PathLike | None)
+        require("exact_loss", exact_loss, bool | None)
         require_function("init_fn", init_fn)
         require_count("trials", trials, least=0)
         if trials and plan is not None:
             raise InputError("trials chooses a plan, and plan gives one. Leave out one of the two.")
 
-    def choose_plan(example: Example, given: Plan | None) -> Plan:
-        if given:
-            check_match(given, example.subject, job.ranks, layout, cluster)
-            warn_if_crowded(given)
-            return given
-        running = running_cluster(cluster, job.ranks)
-        with naming_other_models(running, left := room_left(running)):
-            return example.search(left, layout, cache)
+    def checked(given: Plan, example: Example) -> Plan:
+        check_match(given, example.subject, job.ranks, layout, cluster)
+        warn_if_crowded(given)
+        return given
 
     with job.closing_if_refused():
         job.together(check_arguments)
@@ -122,18 +125,43 @@ def parallelize(
             exact_loss = given.subject.exact_loss if given else True
         if master_weights is None:
             master_weights = given.subject.master_weights if given else True
+        averages_inside = bool(given and given.subject.averages_inside and exact_loss is not False)
+        task = Task(
+            model, loss_fn, mp_policy, rules, bool(exact_loss), master_weights, averages_inside, _stages_of(given)
+        )
         without_hub_kernels(model)
-        averages_inside = bool(given and given.subject.averages_inside)
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, _stages_of(given))
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
-        if trials:
-            running = job.from_first_rank(lambda: running_cluster(cluster, job.ranks))
-            with naming_other_models(running, left := job.from_first_rank(lambda: room_left(running))):
-                chosen = fastest_plan(job, example, Batch.of(inputs, target, batch_dims), left, layout, trials, cache)
+        if given:
+            chosen = job.from_first_rank(lambda: checked(given, example))
         else:
-            chosen = job.from_first_rank(lambda: choose_plan(example, given))
+            running = job.from_first_rank(lambda: running_cluster(cluster, job.ranks))
+            left = job.from_first_rank(lambda: beside_other_models(running))
+            with naming_other_models(running, left):
+                if trials:
+                    batch = Batch.of(inputs, target, batch_dims)
+                    chosen = fastest_plan(job, example, batch, left, layout, trials, cache)
+                else:
+                    chosen = job.from_first_rank(lambda: example.search(left, layout, cache))
     return distribute(job, example, chosen, sources, seed)
+
+
+def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: int) -> ParallelModel:
+    """Every rank calls this. The result owns the job, and the model no longer holds its weights."""
+    model = example.tracker.task.model
+    with job.closing_if_refused():
+        programs = example.first_programs(job, plan)
+        mesh, buffers = Mesh(job, plan), Buffers(model, job.device)
+        with as_meta_model(model):
+            parameters = Parameters(example.tracker.task, programs.first, mesh)
+            buffer_values = sources.fill(job, parameters, seed)
+            state = ModelState(model, mesh, parameters, buffers)
+    buffers.fill(buffer_values)
+    release_parameters(model)
+    if example.mode == "train":
+        start_training(model)
+    programs.keep_first_for_present_state()
+    return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)
 
 
 def _stages_of(plan: Plan | None) -> dict[str, int]:

@@ -19,10 +19,10 @@ import torch.distributed as dist
 
 from stageplan.api.example import Example
 from stageplan.capture.batch import Batch
-from stageplan.capture.state.writes import restoring
-from stageplan.capture.task import replace_tensors, restoring_modes, restoring_tensors, start_training
+from stageplan.capture.state.reads import restoring
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, NoPlanFits
+from stageplan.modules import holding, replace_tensors, restoring_modes, start_training
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Trial
 from stageplan.report.progress import announce
@@ -30,7 +30,7 @@ from stageplan.report.summary import layout_line
 from stageplan.report.units import format_seconds
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
-from stageplan.runtime.runtime import Runtime
+from stageplan.runtime.runtime import BatchCall, Runtime
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
@@ -38,6 +38,7 @@ from stageplan.runtime.state.sharded import local
 from stageplan.search.outer.communicators import reserved_bytes
 
 _SECONDS_EACH, _FEWEST_STEPS, _MOST_STEPS = 4.0, 2, 15
+"""For the steps whose median counts. With the check of memory and a warm-up, a trial takes six steps at the least."""
 
 
 def fastest_plan(
@@ -76,16 +77,19 @@ def fastest_plan(
 
 
 def _fits(job: Job, example: Example, batch: Batch, plan: Plan) -> bool:
-    """Each rank tries alone, since one that runs out of memory inside a collective leaves the others stuck."""
+    """Each rank tries alone, since one that runs out of memory inside a collective leaves the others stuck.
+
+    On CPUs this cannot protect the job, since the system usually kills a process that runs out of memory.
+    """
     fits, nccl_bytes = True, 0 if job.device.type == "cpu" else reserved_bytes(plan.cluster)
     try:
         with _training(Job(job.timeout_seconds, is_alone=True), example, batch, plan) as train:
-            _room_for_nccl = torch.empty(nccl_bytes, dtype=torch.uint8, device=job.device)
+            _held_for_nccl = torch.empty(nccl_bytes, dtype=torch.uint8, device=job.device)
             train(1)
             train(2)  # with Adam's state, and gradients that are being accumulated
     except Exception as error:  # any other comes of the values that fake collectives leave, or will come again
         fits = not _is_out_of_memory(error)
-    _room_for_nccl = train = None  # type: ignore[assignment]
+    _held_for_nccl = train = None  # type: ignore[assignment]
     _free_memory(job)
     return all(job.gather(fits))
 
@@ -127,10 +131,10 @@ def _free_memory(job: Job) -> None:
 @contextlib.contextmanager
 def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[Callable[[int], None]]:
     """Yields a function that accumulates so many steps, and runs AdamW. Afterwards the model is as it was."""
-    model, arguments = example.tracker.task.model, batch.arguments
+    model = example.tracker.task.model
     with contextlib.ExitStack() as stack:
         stack.callback(job.close, in_good_order=False)
-        for context in (warnings.catch_warnings(), restoring_modes(model), restoring_tensors(model)):
+        for context in (warnings.catch_warnings(), restoring_modes(model), holding(model, {})):
             stack.enter_context(context)
         warnings.simplefilter("ignore")  # the plan that is chosen gives its own
         programs, mesh = example.first_programs(job, plan), Mesh(job, plan)
@@ -146,20 +150,16 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
         held = [each.parameter for each in parameters.held.values()]
         optimizer = torch.optim.AdamW([{"params": held}], lr=0.0)
 
-        def run(inputs: object, target: object) -> None:
-            if example.mode == "predict":
-                runtime.predict(inputs, target, False, None)
-            else:
-                runtime.score(example.mode, inputs, target, is_local=False)
+        run = runtime.predict if example.mode == "predict" else runtime.score
 
         def train(steps: int) -> None:
-            nonlocal arguments
+            nonlocal batch
             for _ in range(steps):
                 try:
-                    run(*arguments)
+                    run(BatchCall(example.mode, *batch.arguments))
                 except InputError:  # an example need only have the right shapes
-                    arguments = batch.of_ones().arguments
-                    run(*arguments)
+                    batch = batch.of_ones()
+                    run(BatchCall(example.mode, *batch.arguments))
             optimizer.step()
             optimizer.zero_grad()
 

@@ -8,18 +8,14 @@ from typing import Any, NoReturn
 import torch
 
 from stageplan.errors import CaptureError, InputError
+from stageplan.integrations.tracing import withheld_keys
 
 BatchDims = Mapping[str, int | None]
-
-FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
-"""Collators add these for FlashAttention. They have no rows, change at every step, and say what positions do."""
-BORDER_KEYS = ("seq_idx", "cu_seq_lens_q")
-"""Those by which kernels other than attention's tell packed documents apart."""
 
 
 @dataclass(frozen=True)
 class _Withheld:
-    """Stands for one of those, and fails if the model uses it."""
+    """Stands for an input that says again what `position_ids` do, and fails if the model uses it."""
 
     name: str
 
@@ -42,7 +38,7 @@ _CONSTANTS = (type(None), bool, *_NUMBERS, str, torch.dtype, torch.device, _With
 
 
 @dataclass(frozen=True)
-class _Slot:
+class _TensorNamed:
     """Where a tensor stood."""
 
     name: str
@@ -61,10 +57,11 @@ class Batch:
     def of(
         cls, inputs: object, target: object = None, batch_dims: BatchDims | None = None, needs_rows: bool = True
     ) -> "Batch":
-        if isinstance(inputs, Mapping) and "position_ids" in inputs and set(FLASH_KEYS).isdisjoint(batch_dims or ()):
-            inputs = {key: _Withheld(key) if key in FLASH_KEYS and x is not None else x for key, x in inputs.items()}
-        tensors, slots, target = take_tensors(_sorted(inputs), target)
-        inputs = {key: slots[key] for key in inputs} if isinstance(inputs, Mapping) else slots
+        if isinstance(inputs, Mapping):
+            withheld = withheld_keys(inputs, batch_dims or ())
+            inputs = {key: _Withheld(key) if key in withheld and x is not None else x for key, x in inputs.items()}
+        tensors, skeleton, target = take_tensors(_sorted(inputs), target)
+        inputs = {key: skeleton[key] for key in inputs} if isinstance(inputs, Mapping) else skeleton
         dims = {name: _batch_dim(name, tensor, batch_dims or {}) for name, tensor in tensors.items()}
         if needs_rows and all(dim is None for dim in dims.values()):
             raise InputError("The batch has no tensor with a batch dimension.")
@@ -79,9 +76,7 @@ class Batch:
     @property
     def numbers(self) -> dict[str, Any]:
         """The inputs that are Python numbers, by name."""
-        found: dict[str, Any] = {}
-        self._mapped(lambda name, leaf: found.update({name: leaf} if type(leaf) in _NUMBERS else {}))
-        return found
+        return {name: leaf for name, leaf in self._leaves().items() if type(leaf) in _NUMBERS}
 
     @property
     def form(self) -> str:
@@ -92,6 +87,11 @@ class Batch:
     def _mapped(self, function: Callable[[str, Any], Any]) -> tuple[Any, Any]:
         return _map(self.inputs, "", function), _map(self.target, "target", function)
 
+    def _leaves(self) -> dict[str, Any]:
+        leaves: dict[str, Any] = {}
+        self._mapped(leaves.__setitem__)
+        return leaves
+
     @property
     def keyword_order(self) -> int:
         """A model can see it. The same in every process."""
@@ -99,14 +99,9 @@ class Batch:
 
     def describe(self, shapes: Mapping[str, tuple[object, ...]]) -> dict[str, str]:
         """Each input in a few words, for a message."""
-        said = {}
-
-        def note(name: str, leaf: Any) -> None:
-            dtype = str(self.tensors[name].dtype).removeprefix("torch.") if isinstance(leaf, _Slot) else None
-            said[name] = f"{dtype} of shape {shapes[name]}" if dtype else repr(leaf)
-
-        self._mapped(note)
-        return said
+        said = {name: repr(leaf) for name, leaf in self._leaves().items()}
+        dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in self.tensors.items()}
+        return said | {name: f"{dtype} of shape {shapes[name]}" for name, dtype in dtypes.items()}
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -120,18 +115,14 @@ class Batch:
 
     def check_names(self, names: Iterable[str]) -> None:
         """A misspelt name in `batch_dims` would leave its input split on dimension 0."""
-        known: list[str] = []
-        self._mapped(lambda name, _: known.extend(_paths_to(name)))
+        known = {path for name in self._leaves() for path in _paths_to(name)}
         for name in names:
             if name not in known:
                 raise InputError(f"batch_dims names {name!r}, but the inputs are {', '.join(map(repr, self.tensors))}.")
 
     def first_row(self) -> "Batch":
         """A copy of the first row, on the CPU."""
-        rows = {
-            name: t if self.dims[name] is None else t.narrow(self.dims[name] or 0, 0, 1)
-            for name, t in self.tensors.items()
-        }
+        rows = self.tensors | {n: self.tensors[n].narrow(dim, 0, 1) for n, dim in self.dims.items() if dim is not None}
         return replace(self, tensors={name: row.detach().to("cpu", copy=True) for name, row in rows.items()}, rows=1)
 
     def with_values(self) -> "Batch":
@@ -150,9 +141,8 @@ class Batch:
 
     def of_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> "Batch":
         """One row of meta tensors."""
-        return replace(
-            self, tensors={n: t.new_empty(shapes[n], device="meta") for n, t in self.tensors.items()}, rows=1
-        )
+        empty = {name: tensor.new_empty(shapes[name], device="meta") for name, tensor in self.tensors.items()}
+        return replace(self, tensors=empty, rows=1)
 
     @property
     def arguments(self) -> tuple[Any, Any]:
@@ -162,7 +152,7 @@ class Batch:
         """The inputs and the target, with `tensors` and any `numbers` in place of the batch's own."""
 
         def put(name: str, leaf: Any) -> Any:
-            if isinstance(leaf, _Slot):
+            if isinstance(leaf, _TensorNamed):
                 return tensors[leaf.name]
             return (numbers or {}).get(name, leaf) if type(leaf) in _NUMBERS else leaf
 
@@ -174,7 +164,7 @@ def _sorted(inputs: object) -> object:
 
 
 def take_tensors(inputs: object, target: object = None) -> tuple[dict[str, torch.Tensor], Any, Any]:
-    """The tensors by name, in the order given, and the inputs and the target with slots in their place."""
+    """The tensors by name, in the order given, and the inputs and the target with those names in their place."""
     tensors: dict[str, torch.Tensor] = {}
 
     def take(name: str, leaf: Any) -> Any:
@@ -188,7 +178,7 @@ def take_tensors(inputs: object, target: object = None) -> tuple[dict[str, torch
         if name in tensors:
             raise InputError(f"Two inputs are both named {name!r}. Rename one, or pass it by position.")
         tensors[name] = leaf
-        return _Slot(name)
+        return _TensorNamed(name)
 
     if not isinstance(inputs, Mapping):
         inputs = tuple(inputs) if isinstance(inputs, list | tuple) else (inputs,)

@@ -1,6 +1,8 @@
 """From a task and one batch to the graph that the search and the lowering both read."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,17 +14,19 @@ from stageplan.capture.documents import keeping_documents_apart
 from stageplan.capture.guards import Domain
 from stageplan.capture.probe import RowProbe
 from stageplan.capture.state.caches import Cache, without_caches
-from stageplan.capture.state.reads import Reads, checksum
+from stageplan.capture.state.reads import Reads, checksum, restoring
 from stageplan.capture.state.variables import At, NoVariables, Source, paths_in
-from stageplan.capture.state.writes import Write, restoring
-from stageplan.capture.task import Mode, Task, asks_for_flash
+from stageplan.capture.state.writes import Write
+from stageplan.capture.task import Mode, Task
 from stageplan.capture.to_ir import FIX_THE_SHAPE, Converted, convert
 from stageplan.capture.tracing.export import OutputForm, Request, Trace, trace
 from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.tracing.watcher import TooLarge, check_size
 from stageplan.errors import CaptureError, LayoutError
+from stageplan.integrations.tracing import asks_for_flash
 from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
 from stageplan.ir.graph import Graph
+from stageplan.ir.operator import Operator
 from stageplan.ir.outputs import Output, Role
 from stageplan.ir.values import Sizes, Value
 from stageplan.limits import MOST_MODULES
@@ -34,6 +38,7 @@ from stageplan.passes.hoisting import hoist_row_sums
 from stageplan.passes.loop_order import order_loops
 from stageplan.passes.penalties import move_penalties
 from stageplan.passes.row_sums import spell_out_row_sums
+from stageplan.passes.rows import Probed
 from stageplan.passes.selections import fix_selections
 from stageplan.passes.whole_batch import WholeBatch, for_whole_batch
 from stageplan.regions.attention.match import match_attention
@@ -41,6 +46,7 @@ from stageplan.regions.attention.spans import pattern_of
 from stageplan.regions.experts.match import match_experts
 from stageplan.regions.head.match import match_heads
 from stageplan.sharding.custom import with_rules
+from stageplan.sharding.places import Place
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,42 +160,39 @@ def capture(
     device: torch.device,
     fused_orders: Mapping[str, FusedOrder] | None = None,
     every_layer: bool = False,
+    reads: Reads | None = None,
 ) -> Capture:
-    """Capture for whole batches of `rows` rows. `fused_orders` are those of the parameters, once they are held."""
+    """Capture for whole batches of `rows` rows.
+
+    `fused_orders` are those of the parameters, once they are held. `reads` are the task's, if the caller has them.
+    """
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
-    takes_shortcuts = not every_layer and bool(layers_of(task.model))
-    reads = Reads(task)
-    request = Request(task, batch, rows, mode, device, reads)
-    try:
-        traced = trace(request, every_layer)
-        converted = convert(traced, task, batch)
-    except (CaptureError, TraceEveryLayer) as error:
-        # A shortcut may be at fault, and would blur the message if it is not.
-        if not takes_shortcuts or isinstance(error, TooLarge | NoVariables):
-            raise
-        return capture(task, batch, rows, mode, device, fused_orders, every_layer=True)
-    writes, caches = without_caches(request, traced.effects, converted)
+    traced, converted = _traced(Request(task, batch, rows, mode, device, reads or Reads(task)), every_layer)
+    writes, caches = without_caches(traced, converted)
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
         raise CaptureError(f"The model does not accept a batch of {rows} rows and these shapes: {batch.shapes}.")
-    graph = order_loops(
-        functionalize(converted.graph, converted.aliases), _constant_names(reads, traced, converted), task.stages
-    )
+    constants = converted.graph.constants
+    sources = {value: source for value, tensor in constants.items() if (source := _source_of(tensor, traced))}
+    names = {value: sources.get(value) or checksum(tensor) for value, tensor in constants.items()}  # in any process
+    graph = order_loops(functionalize(converted.graph, converted.aliases), names, task.stages)
     if mode in ("evaluate", "predict"):
         graph = without_detaches(dataclasses.replace(graph, trainable=frozenset()))
     graph = canonicalize(graph)
-    graph = fix_selections(graph, converted.counts, f"{FIX_THE_SHAPE} The first is {traced.first_read_of_contents}")
+    remedy = f"{FIX_THE_SHAPE} The first is {traced.watcher.first_read_of_contents}"
+    graph = fix_selections(graph, converted.counts, remedy)
     graph, dropped_masks = match_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
     graph = with_rules(move_penalties(hoist_row_sums(spell_out_row_sums(match_experts(graph)))), task.rules)
     graph = keeping_documents_apart(graph, batch, sizes, asks_for_flash(task.model))
-    with restoring(reads):  # a probe runs the user's kernels
-        whole_batch = for_whole_batch(graph, sizes, task.exactness, RowProbe(graph, sizes, device).on_made_up_values)
+    whole_batch = _for_whole_batch(graph, sizes, traced.request)
     if mode == "train" and not whole_batch.graph.differentiable:
         raise CaptureError("The loss depends on no trainable parameter. Unfreeze one, or look for a stray detach().")
     if not any(operator.output in graph.staged for operator in graph.operators):
         raise CaptureError("The model's output depends on none of its parameters.")
-    sources, fixed = _sources(reads, traced, converted, dropped_masks)
+    fixed = _fixed_tensors(traced, converted.graph, sources, dropped_masks)
+    # A constant that is kept nowhere, such as one that the forward pass made from numbers, becomes the graph's own.
+    constants.update({value: t.detach() if value in sources else t.detach().clone() for value, t in constants.items()})
     return Capture(
         whole_batch=whole_batch,
         sizes=sizes,
@@ -201,35 +204,48 @@ def capture(
         output_form=traced.output_form,
         sources=sources,
         fixed_tensors=fixed,
-        conditions=traced.conditions,
+        conditions=tuple(traced.stand_ins.conditions),
         writes=writes,
         caches=caches,
     )
 
 
-def _source_of(tensor: torch.Tensor, reads: Reads, traced: Trace) -> Source | None:
-    return At(path) if (path := reads.path_of(tensor)) else traced.scalars.get(tensor)
+def _traced(request: Request, every_layer: bool) -> tuple[Trace, Converted]:
+    try:
+        traced = trace(request, every_layer)
+        return traced, convert(traced)
+    except (CaptureError, TraceEveryLayer) as error:
+        # A shortcut may be at fault, and would blur the message if it is not.
+        if every_layer or not layers_of(request.task.model) or isinstance(error, TooLarge | NoVariables):
+            raise
+        return _traced(request, every_layer=True)
 
 
-def _constant_names(reads: Reads, traced: Trace, converted: Converted) -> dict[Value, object]:
-    """The same in every process."""
-    constants = converted.graph.constants.items()
-    return {value: _source_of(tensor, reads, traced) or checksum(tensor) for value, tensor in constants}
+def _for_whole_batch(graph: Graph, sizes: Sizes, request: Request) -> WholeBatch:
+    """A probe runs the user's kernels, whose writes are undone. Most graphs have nothing to probe."""
+    row_probe = RowProbe(graph, sizes, request.device)
+    with contextlib.ExitStack() as stack:
+        take_snapshot = functools.cache(lambda: stack.enter_context(restoring(request.reads)))
+
+        def probe(operator: Operator, places: Mapping[Value, Place]) -> Probed | None:
+            take_snapshot()
+            return row_probe.on_made_up_values(operator, places)
+
+        return for_whole_batch(graph, sizes, request.task.exactness, probe)
 
 
-def _sources(
-    reads: Reads, traced: Trace, converted: Converted, dropped_masks: Iterable[Graph]
-) -> tuple[dict[Value, Source], frozenset[str]]:
-    """Where the constants come from, and the paths of those whose values have gone into the graph.
+def _source_of(tensor: torch.Tensor, traced: Trace) -> Source | None:
+    path = traced.request.reads.path_of(tensor)
+    return At(path) if path else traced.stand_ins.sources.get(tensor)
 
-    A constant that is kept nowhere, such as one that the forward pass made from numbers, becomes the graph's own.
-    """
-    constants, consumers = converted.graph.constants, converted.graph.consumers
-    sources = {value: source for value, t in constants.items() if (source := _source_of(t, reads, traced))}
-    numbers = traced.plain_tensors.taken_as_numbers({t: len(consumers.get(v, ())) for v, t in constants.items()})
-    taken = [_source_of(number, reads, traced) for number in numbers]
+
+def _fixed_tensors(
+    traced: Trace, graph: Graph, sources: Mapping[Value, Source], dropped_masks: Iterable[Graph]
+) -> frozenset[str]:
+    """The paths of the constants whose values have gone into the graph."""
+    users = {tensor: len(graph.consumers.get(value, ())) for value, tensor in graph.constants.items()}
+    taken = [_source_of(number, traced) for number in traced.watcher.plain_tensors.taken_as_numbers(users)]
     taken += [sources.get(value) for mask in dropped_masks for value in mask.consumers]
-    fixed = {path for source in taken for path in paths_in(source)}
-    fixed.update(path for value, t in constants.items() if value not in sources for path in reads.sharing_memory(t))
-    constants.update({value: t.detach() if value in sources else t.detach().clone() for value, t in constants.items()})
-    return sources, frozenset(fixed)
+    views = [tensor for value, tensor in graph.constants.items() if value not in sources]
+    shared = [path for tensor in views for path in traced.request.reads.sharing_memory(tensor)]
+    return frozenset([*shared, *(path for source in taken for path in paths_in(source))])

@@ -8,8 +8,9 @@ import dataclasses
 
 import torch
 
-from stageplan.capture.batch import BORDER_KEYS, Batch
+from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
+from stageplan.integrations.tracing import BORDER_KEYS
 from stageplan.ir.builder import Builder
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten

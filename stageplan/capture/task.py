@@ -1,7 +1,6 @@
-"""What gets traced: the user's model and loss as one module, on tensors that have no memory."""
+"""What gets traced: the user's model and loss, with the choices that shape their graph."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -13,17 +12,10 @@ from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
 from stageplan.ir.outputs import LOSS, Output, Results, Role
 from stageplan.passes.whole_batch import Exactness
-from stageplan.torch_internals import own_tensors, pytree
+from stageplan.torch_internals import pytree
 
 Mode = Literal["train", "evaluate", "predict", "call"]
 """In a `call` the model stays in the mode that it is in, and the user differentiates its outputs."""
-_FOR_TRACING: Mapping[str, tuple[tuple[object, ...], object]] = {
-    "use_cache": ((True,), False),
-    "_experts_implementation_internal": (("eager", "batched_mm", "deepgemm", "sonicmoe"), "grouped_mm"),
-}
-"""Settings of transformers' configs: no key-value cache, and the form of experts that becomes a region."""
-_ATTENTION = "_attn_implementation_internal"
-"""FlashAttention's wrapper reads the mask's values. Plain attention becomes a region, which has that kernel too."""
 
 
 @dataclass(frozen=True)
@@ -55,11 +47,10 @@ class Task:
     loss_fn: Callable[[Any, Any], Any] | None = None
     mp_policy: MixedPrecisionPolicy | None = None
     rules: Sequence[Any] = ()
-    exact_loss: bool | None = True
-    """None is for plans from before there was a choice. Their loss is averaged over pieces, with a warning."""
+    exact_loss: bool = True
     master_weights: bool = False
     averages_inside: bool = False
-    """For plans from before format 6: where rows interact before the tail, the pieces' results are averaged."""
+    """Under a plan from before format 6: where rows interact and no tail serves, pieces are averaged with a warning."""
     stages: Mapping[str, int] = field(default_factory=dict)
     """Under a given plan, the first stage that holds each parameter. The graph's order then suits its cuts."""
     variables: tuple[str, ...] = ()
@@ -137,105 +128,3 @@ def cast_floats(tree: Any, dtype: torch.dtype | None) -> Any:
     if dtype is None:
         return tree
     return pytree.tree_map_only(torch.Tensor, lambda leaf: leaf.to(dtype) if leaf.is_floating_point() else leaf, tree)
-
-
-def without_hub_kernels(model: nn.Module) -> None:
-    """transformers would choose them anew at each change of mode, by the device of weights that are no longer there."""
-    for module in model.modules():
-        if getattr(module, "use_kernels", False) is True and callable(reset := getattr(module, "reset_kernels", None)):
-            vars(module)["_kernels_device"] = torch.device("cpu")  # it refuses the meta device
-            reset()
-
-
-def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """The parameters and then the buffers. A tied one stands once, under its first name."""
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
-
-
-def copy_attributes(tensor: torch.Tensor, other: torch.Tensor) -> None:
-    """Give `other` what the user has set on `tensor`, such as a multiplier or a mark for the optimizer."""
-    vars(other).update({name: item for name, item in vars(tensor).items() if not hasattr(other, name)})
-
-
-def on_meta(tensor: torch.Tensor) -> torch.Tensor:
-    """A parameter or buffer without its values."""
-    empty = tensor.detach().to("meta")
-    empty = nn.Parameter(empty, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else empty
-    copy_attributes(tensor, empty)
-    return empty
-
-
-def replace_tensors(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
-    """Put each replacement wherever the model holds its parameter or buffer, so that tied ones stay tied."""
-    for module in model.modules():
-        for table in own_tensors(module):
-            table.update({name: replacements[tensor] for name, tensor in table.items() if tensor in replacements})
-
-
-@contextlib.contextmanager
-def restoring_tensors(model: nn.Module) -> Iterator[None]:
-    """Afterwards, the model holds the parameters and buffers that it held before."""
-    tables = [(table, dict(table)) for module in model.modules() for table in own_tensors(module)]
-    try:
-        yield
-    finally:
-        for table, contents in tables:
-            table.clear()
-            table.update(contents)
-
-
-@contextlib.contextmanager
-def _restoring_attributes(model: nn.Module) -> Iterator[None]:
-    """Export leaves copies in the place of a module's lists and dicts, which would part them from their aliases."""
-    tables = [(vars(module), dict(vars(module))) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for table, contents in tables:
-            table.update(contents)
-
-
-def start_training(model: nn.Module) -> None:
-    """`from_pretrained` leaves a model wholly in eval mode. Any other mix of modes is the user's choice."""
-    if not any(module.training for module in model.modules()):
-        model.train()
-
-
-@contextlib.contextmanager
-def restoring_modes(model: nn.Module) -> Iterator[None]:
-    flags = {module: module.training for module in model.modules()}
-    try:
-        yield
-    finally:
-        for module, flag in flags.items():
-            module.training = flag
-
-
-def asks_for_flash(model: nn.Module) -> bool:
-    return any(name == _ATTENTION for _, name, _ in _settings_for_tracing(model))
-
-
-def _settings_for_tracing(model: nn.Module) -> Iterator[tuple[Any, str, object]]:
-    """A config, an attribute and its value. The outermost module with a config speaks for it."""
-    inner_first = ((getattr(module, "config", None), module) for module in [*model.modules()][::-1])
-    for config, module in {id(config): (config, module) for config, module in inner_first}.values():
-        for name, (others, wanted) in _FOR_TRACING.items():
-            if isinstance(now := getattr(config, name, None), bool | str) and now in others:
-                yield config, name, wanted
-        if isinstance(now := getattr(config, _ATTENTION, None), str) and "flash" in now:
-            has_sdpa = getattr(module, "_supports_sdpa", True) and not getattr(config, "attn_logit_softcapping", None)
-            yield config, _ATTENTION, "sdpa" if has_sdpa else "eager"
-
-
-@contextlib.contextmanager
-def prepared(model: nn.Module, mode: Mode, fakes: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
-    """The model in the given mode, with fake tensors, and its configs set for tracing. All is put back after."""
-    with _restoring_attributes(model), restoring_tensors(model), contextlib.ExitStack() as stack:
-        # Where the user has chosen eval mode, parts keep theirs, such as a dropout that is left on to draw samples.
-        if mode in ("evaluate", "predict") and model.training:
-            model.eval()
-        for config, name, wanted in _settings_for_tracing(model):
-            stack.callback(setattr, config, name, getattr(config, name))
-            setattr(config, name, wanted)
-        replace_tensors(model, fakes)
-        yield

@@ -1,4 +1,4 @@
-"""Turns an exported program into a `Graph`, with its `no_grad` and `autocast` regions inlined."""
+"""Turns an export into a `Graph`, with its `no_grad` and `autocast` blocks inlined."""
 
 import itertools
 import operator as python_operator
@@ -11,10 +11,8 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
-from stageplan.capture.batch import Batch
 from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
 from stageplan.capture.state.writes import Rebuilder, SizeOf, Write
-from stageplan.capture.task import Task
 from stageplan.capture.tracing.export import Trace
 from stageplan.capture.tracing.markers import MARKER
 from stageplan.capture.tracing.repeated_layers import ESCAPE, REPEAT, TraceEveryLayer
@@ -47,14 +45,15 @@ class Converted:
 
 
 @dataclass(frozen=True)
-class _Region:
+class _Modes:
     autocast: torch.dtype | None = None
     grad_enabled: bool = True
 
 
-def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
-    program, model = trace.program, task.model
-    placeholders = list(zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs))
+def convert(trace: Trace) -> Converted:
+    task, batch, is_open = trace.request.task, trace.request.batch, trace.request.mode == "call"
+    exported, model = trace.exported, task.model
+    placeholders = list(zip(exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs))
     symbols = Symbols([node.meta["val"] for node, spec in placeholders if spec.kind == InputKind.USER_INPUT], batch)
     inputs: dict[Input, Value] = {
         name: Value(symbols.domain.shapes[name], tensor.dtype) for name, tensor in batch.tensors.items()
@@ -71,7 +70,7 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
             arguments.append(held[python_operator.attrgetter(name)(model)])
         else:
-            tensor: Any = program.constants[spec.target or ""]
+            tensor: Any = exported.constants[spec.target or ""]
             if tensor not in held:
                 _check_constant(name, tensor)
                 held[tensor] = Value(tuple(tensor.shape), tensor.dtype)
@@ -79,9 +78,9 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
             arguments.append(held[tensor])
 
     converter = _Converter(trace, symbols, constants, {held[p] for p in model.parameters()})
-    results = converter.inline(program.graph_module, arguments, _Region())
+    results = converter.inline(exported.graph_module, arguments, _Modes())
     results = [
-        r for r, spec in zip(results, program.graph_signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT
+        r for r, spec in zip(results, exported.graph_signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT
     ]
     graph = Graph(
         tuple(converter.operators),
@@ -91,13 +90,13 @@ def convert(trace: Trace, task: Task, batch: Batch) -> Converted:
         trainable=frozenset(name for name, parameter in model.named_parameters() if parameter.requires_grad),
         buffers={name: held[buffer] for name, buffer in model.named_buffers()},
         constants=constants,
-        is_open=trace.mode == "call",
-        gradient_inputs=frozenset(n for n, t in batch.tensors.items() if trace.mode == "call" and t.requires_grad),
+        is_open=is_open,
+        gradient_inputs=frozenset(n for n, t in batch.tensors.items() if is_open and t.requires_grad),
     )
     _check_no_other_gradients(graph)
     classes = {name: type(module).__qualname__ for name, module in model.named_modules(remove_duplicate=False)}
     with_sizes = Rebuilder(lambda leaf: SizeOf(symbols.size(leaf)) if isinstance(leaf, SYMBOLIC) else leaf)
-    writes = [Write(place, with_sizes(item)) for place, item in trace.effects.writes]
+    writes = [Write(address, with_sizes(item)) for address, item in trace.effects.writes]
     return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, converter.counts, writes)
 
 
@@ -137,33 +136,33 @@ class _Converter:
         self.operators: list[Operator] = []
         self.aliases: set[Operator] = set()
         self.counts: frozenset[sympy.Symbol] = frozenset()
-        self._trace, self._symbols, self._device_type = trace, symbols, trace.device.type
+        self._trace, self._symbols, self._device_type = trace, symbols, trace.request.device.type
         self._functions: dict[str, dict[type, int]] = {}
         self._calls: dict[str, list[str]] = {}
 
-    def inline(self, module: fx.GraphModule, arguments: Sequence[Any], region: _Region) -> Sequence[Any]:
+    def inline(self, module: fx.GraphModule, arguments: Sequence[Any], modes: _Modes) -> Sequence[Any]:
         known: dict[fx.Node, Any] = dict(zip(module.graph.find_nodes(op="placeholder"), arguments))
         for node in module.graph.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), known.__getitem__)
             if node.op == "get_attr":
                 known[node] = getattr(module, node.target)
             elif node.op == "call_function":
-                known[node] = self._call(node, args, kwargs, region)
+                known[node] = self._call(node, args, kwargs, modes)
         results: Any = args[0]  # of the last node, which is the output
         return results if isinstance(results, list | tuple) else [results]
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any, region: _Region) -> Any:
+    def _call(self, node: fx.Node, args: Any, kwargs: Any, modes: _Modes) -> Any:
         traced = node.meta.get("val")
         name = getattr(node.target, "__name__", "")
         if node.target is python_operator.getitem:
             return args[0][args[1]]
         if name == "wrap_with_set_grad_enabled":
-            return self.inline(args[1], args[2:], replace(region, grad_enabled=args[0]))
+            return self.inline(args[1], args[2:], replace(modes, grad_enabled=args[0]))
         if name == "wrap_with_autocast" and args[0] != self._device_type:
-            return self.inline(args[4], args[5:], region)
+            return self.inline(args[4], args[5:], modes)
         if name == "wrap_with_autocast":
             dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
-            return self.inline(args[4], args[5:], replace(region, autocast=dtype))
+            return self.inline(args[4], args[5:], replace(modes, autocast=dtype))
         if node.target is REPEAT:
             return self._repeat(self._scope(node), self._site(node), *args)
         if node.target is ESCAPE:
@@ -194,8 +193,8 @@ class _Converter:
             outputs,
             self._scope(node),
             is_sequence,
-            region.autocast,
-            region.grad_enabled,
+            modes.autocast,
+            modes.grad_enabled,
             site=self._site(node),
         )
         if unknown := {symbol for number in numbers for symbol in self._symbols.read_from_contents(number)}:
@@ -203,7 +202,7 @@ class _Converter:
                 self.counts |= unknown
             if not unknown <= self.counts:
                 cause = "A size or number depends on a tensor's contents, as after `.item()` or `nonzero`."
-                raise _refusal(node, f"{cause} {FIX_THE_SHAPE}", self._trace.first_read_of_contents)
+                raise _refusal(node, f"{cause} {FIX_THE_SHAPE}", self._trace.watcher.first_read_of_contents)
         self.operators.append(operator)
         first = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
         if fakes and isinstance(first, torch.Tensor) and storage_id(first) == storage_id(fakes[0]):
@@ -254,9 +253,8 @@ class _Converter:
         outside = max(len(list(itertools.takewhile(lambda steps: len(set(steps)) == 1, by_depth))) - 1, 0)
         for operator in self._layers[traced]:
             inner = operator.scope[operator.scope.index(traced) + 1 :]
-            if not all(call.startswith(f"{traced}.") for call in inner) or not copies.keys().isdisjoint(
-                operator.outputs
-            ):
+            calls_only_own_modules = all(call.startswith(f"{traced}.") for call in inner)
+            if not calls_only_own_modules or not copies.keys().isdisjoint(operator.outputs):
                 raise TraceEveryLayer
             copy = operator.with_inputs(copy_of).with_new_outputs()
             renamed = (name + call.removeprefix(traced) for call in inner)
@@ -280,7 +278,7 @@ class _Converter:
 
     def _site(self, node: fx.Node) -> CallSite:
         """An operator that no call of torch's has made, such as a literal's, goes with the one before."""
-        site = self._trace.sites.of(node)
+        site = self._trace.watcher.sites.of(node)
         return site if site is not None else self.operators[-1].site if self.operators else ()
 
     def _scope(self, node: fx.Node) -> tuple[str, ...]:

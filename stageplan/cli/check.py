@@ -7,18 +7,18 @@ import platform
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.task import named_tensors, replace_tensors
 from stageplan.cli import check_models
 from stageplan.cli.check_models import Subject
 from stageplan.cli.comparison import TOLERANCE, Comparison
-from stageplan.cli.models import IN_THE_PLAN, Source
+from stageplan.cli.models import IN_THE_PLAN, LoadedModel
 from stageplan.errors import InputError, LayoutError, NoPlanFits, StageplanError
+from stageplan.modules import in_place_of, named_tensors, replace_tensors
 from stageplan.plan.layout import Layout
 from stageplan.plan.schedule import SCHEDULES, SINGLE
 from stageplan.report.summary import submesh
@@ -29,6 +29,12 @@ from stageplan.weights.initialise import initial_values, own_initialiser
 
 _OTHER_KERNELS = "other kernels"
 """In the name of a layout whose regions take the variants that the search did not."""
+
+
+class Case(NamedTuple):
+    subject: Subject
+    name: str
+    layout: Layout
 
 
 def layouts(ranks: int) -> dict[str, Layout]:
@@ -47,22 +53,13 @@ def layouts(ranks: int) -> dict[str, Layout]:
     if ranks > factor:
         add("HSDP", zero=3, shard_group=factor)
     add("ZeRO-{zero}, selective recomputation", tp=factor, zero=3, recompute="selective")
-    add(
-        "split activations, whole weights",
-        tp=math.gcd(ranks, 8) if factor == 2 else factor,
-        shard={"*": None},
-        split_weights=False,
-    )
+    widest = math.gcd(ranks, 8) if factor == 2 else factor
+    add("split activations, whole weights", tp=widest, shard={"*": None}, split_weights=False)
     add("ZeRO-{zero}", cp=factor, zero=3)
     add(f"ZeRO-{{zero}}, {_OTHER_KERNELS}", cp=factor, zero=1)
     for number, schedule in enumerate(SCHEDULES):
-        add(
-            "ZeRO-{zero}, {schedule}",
-            pp=factor,
-            schedule=schedule,
-            zero=number % 4,
-            chunks=1 if schedule in SINGLE else 2,
-        )
+        chunks = 1 if schedule in SINGLE else 2
+        add("ZeRO-{zero}, {schedule}", pp=factor, schedule=schedule, zero=number % 4, chunks=chunks)
     if ranks % 4 == 0:
         add("ZeRO-{zero}, {schedule}", pp=4, zero=1)
         add("ZeRO-{zero}, {schedule}", pp=2, tp=2, zero=2)
@@ -75,14 +72,14 @@ def expert_layouts(ranks: int) -> dict[str, Layout]:
     if (factor := _factor(ranks)) is None:
         return {}
     most = math.gcd(ranks, 8) if factor == 2 else factor
-    return dict(
-        [
-            _named(ranks, "ZeRO-{zero}", ep=factor, zero=3, microbatches=1),
-            _named(ranks, f"ZeRO-{{zero}}, full recomputation, {_OTHER_KERNELS}", ep=most, zero=1, recompute="full"),
-            _named(ranks, "ZeRO-{zero}", ep=most, tp=factor, zero=2),
-            *([_named(ranks, "ZeRO-{zero}, {schedule}", ep=2, pp=2, zero=1)] if ranks % 4 == 0 else []),
-        ]
-    )
+    found = [
+        _named(ranks, "ZeRO-{zero}", ep=factor, zero=3, microbatches=1),
+        _named(ranks, f"ZeRO-{{zero}}, full recomputation, {_OTHER_KERNELS}", ep=most, zero=1, recompute="full"),
+        _named(ranks, "ZeRO-{zero}", ep=most, tp=factor, zero=2),
+    ]
+    if ranks % 4 == 0:
+        found.append(_named(ranks, "ZeRO-{zero}, {schedule}", ep=2, pp=2, zero=1))
+    return dict(found)
 
 
 def flash_layouts(ranks: int) -> dict[str, Layout]:
@@ -112,7 +109,7 @@ def _named(ranks: int, name: str, pp: int = 1, tp: int = 1, cp: int = 1, **pins:
     return f"pp {pp} × {submesh(layout)}, {name.format(**pins)}", layout
 
 
-def built_in_cases(ranks: int) -> list[tuple[Subject, str, Layout]]:
+def built_in_cases(ranks: int) -> list[Case]:
     torch.manual_seed(0)
     rows = 4 * ranks - 1  # one piece needs filler
     decoder, classifier, all_layouts = check_models.decoder(rows), check_models.classifier(rows), layouts(ranks).items()
@@ -126,7 +123,7 @@ def built_in_cases(ranks: int) -> list[tuple[Subject, str, Layout]]:
         (check_models.in_bfloat16(check_models.decoder(rows, layers=2)), flash_layouts(ranks).items()),
         (check_models.in_bfloat16(mixture), grouped_layouts(ranks).items()),
     ]
-    return [(subject, *each) for subject, own in by_model for each in own]
+    return [Case(subject, name, layout) for subject, own in by_model for name, layout in own]
 
 
 class _InEvalMode(nn.Module):
@@ -140,14 +137,13 @@ class _InEvalMode(nn.Module):
         return self.model(*args, **kwargs)
 
 
-def own_cases(source: Source, ranks: int) -> list[tuple[Subject, str, Layout]]:
+def own_cases(source: LoadedModel, ranks: int) -> list[Case]:
     """For the user's model, in float32. What is on the meta device gets random values."""
     model, tensors, made = source.model, named_tensors(source.model), {}
     for name, values in initial_values(model, own_initialiser(model), [n for n, t in tensors.items() if t.is_meta], 0):
         if values is None:
             raise InputError(f"{name} is on the meta device, and nothing initialises it. Build the model on the CPU.")
-        tensor = tensors[name]
-        made[tensor] = nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+        made[tensors[name]] = in_place_of(tensors[name], values)
     replace_tensors(model, made)
 
     def with_values(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -160,10 +156,11 @@ def own_cases(source: Source, ranks: int) -> list[tuple[Subject, str, Layout]]:
     inputs, options["target"] = batch.rebuild({name: with_values(name, each) for name, each in batch.tensors.items()})
     subject = Subject(type(model).__name__, _InEvalMode(model.float()), inputs, options)
     has_stacks = any(parameter.ndim == 3 for parameter in model.parameters())
-    return [(subject, *each) for each in (layouts(ranks) | (expert_layouts(ranks) if has_stacks else {})).items()]
+    tried = layouts(ranks) | (expert_layouts(ranks) if has_stacks else {})
+    return [Case(subject, name, layout) for name, layout in tried.items()]
 
 
-def check(job: Job, cases: Sequence[tuple[Subject, str, Layout]], may_skip: bool, timeout_seconds: float) -> bool:
+def check(job: Job, cases: Sequence[Case], may_skip: bool, timeout_seconds: float) -> bool:
     """Prints a row for each case, and returns whether all match. A layout that does not suit the model `may_skip`."""
 
     def say(line: str) -> None:
@@ -172,7 +169,7 @@ def check(job: Job, cases: Sequence[tuple[Subject, str, Layout]], may_skip: bool
 
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
     say(_describe(job))
-    widths = [max(len(case[0].name) for case in cases) + 2, max(len(case[1]) for case in cases) + 2]
+    widths = [max(len(case.subject.name) for case in cases) + 2, max(len(case.name) for case in cases) + 2]
     say(f"\n{'model':{widths[0]}}{'layout':{widths[1]}}largest relative difference from one process")
     verdicts, comparisons = [], dict[str, Comparison]()
     for subject, name, layout in cases:

@@ -8,23 +8,16 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from stageplan.api.distribute import distribute
-from stageplan.api.example import Example
 from stageplan.api.parallel_model import ParallelModel
-from stageplan.capture.batch import Batch
-from stageplan.capture.task import (
-    Task,
-    cast_floats,
-    named_tensors,
-    replace_tensors,
-    restoring_tensors,
-    without_hub_kernels,
-)
+from stageplan.api.parallelize import distribute
+from stageplan.capture.task import Task, cast_floats
 from stageplan.cli.check_models import Subject
+from stageplan.cli.models import example_of
 from stageplan.cluster.cluster import Cluster
 from stageplan.cluster.detect import detected
 from stageplan.ir.outputs import LOSS
 from stageplan.lower.program import Program
+from stageplan.modules import holding, named_tensors
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
@@ -57,12 +50,8 @@ class Comparison:
 
     def __init__(self, job: Job, subject: Subject, timeout_seconds: float) -> None:
         self._job, self._subject, self._timeout_seconds = job, subject, timeout_seconds
-        options, model = subject.options, copy.deepcopy(subject.model)
-        without_hub_kernels(model)
-        self._task = Task(model, options.get("loss_fn"), options.get("mp_policy"), options.get("rules", ()))
-        given = subject.inputs, options.get("target"), options.get("batch_dims")
-        self._batch = Batch.of(*given)
-        self._example = job.together(lambda: Example.of(self._task, *given, job.device, compile=False))
+        self._example, self._batch = example_of(job, copy.deepcopy(subject.model), subject.inputs, subject.options)
+        self._task = self._example.tracker.task
         job.together(self._example.check_unshared)
         self._tolerance = max(job.gather(job.together(self._own_tolerance)))
 
@@ -93,13 +82,14 @@ class Comparison:
         plan = job.from_first_rank(lambda: example.search(_fast_links(), layout, cache=None))
         if has_other_kernels:
             plan = _with_other_variants(example.first_programs(job, plan).first)
-        with restoring_tensors(model):  # the ranks take copies, and the next layout has the model as it was
-            replace_tensors(model, {tensor: copy.deepcopy(tensor) for tensor in named_tensors(model).values()})
+        copies = {tensor: copy.deepcopy(tensor) for tensor in named_tensors(model).values()}
+        with holding(model, copies):  # the ranks take those, and the next layout has the model as it was
             parallel = distribute(Job(self._timeout_seconds), example, plan, Sources(model, None, None, ()), seed=0)
             differences = self._train(parallel, reference)
             parallel.close()
         largest = max((size, where) for where, size in differences.items())
-        return Outcome(*max(job.gather(largest)), self._tolerance)
+        difference, where = max(job.gather(largest))
+        return Outcome(difference, where, self._tolerance)
 
     def _train(self, parallel: ParallelModel, reference: nn.Module) -> dict[str, float]:
         """Each rank compares its own shards, so that a copy which differs from the others is found too."""

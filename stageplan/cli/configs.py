@@ -1,6 +1,7 @@
 """Reads a Hugging Face config and builds its model, or says what is wrong with it."""
 
 import contextlib
+import dataclasses
 import difflib
 import itertools
 import json
@@ -16,8 +17,9 @@ from torch.nn.modules.module import register_module_module_registration_hook
 
 from stageplan.cli import script
 from stageplan.errors import InputError
+from stageplan.integrations.pretrained import is_hub_name
+from stageplan.integrations.tracing import has_soft_cap, is_flash
 from stageplan.limits import MOST_CONFIG_FILE_BYTES, MOST_EXPERTS_OR_LABELS, MOST_LAYERS, MOST_MODULES, read_within
-from stageplan.weights.files import is_hub_name
 
 FUNCTION_INSTEAD = "Name package.module:function, where the function returns (model, inputs)."
 _MAIN_SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "vocab_size")
@@ -101,6 +103,15 @@ def _check_keys(name: str, fields: Mapping[str, Any], kind: Any) -> None:
             )
         if key in main_sizes:
             warnings.warn(f"{name} has no {key}, so that is {default}. It has {', '.join(unknown)}.", stacklevel=1)
+
+
+def with_plain_attention(config: Any, reading: script.Code) -> script.Code:
+    """A trace never calls FlashAttention, but transformers would not build the model without that package."""
+    if not is_flash(config):
+        return reading
+    config._attn_implementation = plain = "eager" if has_soft_cap(config.get_text_config()) else None
+    line = f"config._attn_implementation = {plain!r}  # stageplan runs attention with fused kernels itself"
+    return dataclasses.replace(reading, body=f"{reading.body}\n{line}")
 
 
 def build(name: str, kind: Any, config: Any) -> Any:

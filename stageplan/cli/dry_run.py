@@ -88,7 +88,7 @@ def measure_alone(
         timed_step("a first step")
         seconds = statistics.median(timed_step(f"step {number + 1} of {steps}") for number in range(steps))
         with PeakMemory() as meter:
-            parallel.step(inputs, target)  # a plan leaves room for gradients that are being accumulated
+            parallel.step(inputs, target)  # a plan counts gradients that are being accumulated
             timed_step("a step to measure memory")
     finally:
         dist.destroy_process_group()

@@ -1,11 +1,13 @@
 """The flags that several commands share, and the reading of those that are more than a number or a name."""
 
 import enum
+import functools
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -30,38 +32,58 @@ Model = Annotated[
     ),
 ]
 Html = Annotated[Path | None, Option(help="Write the report to this file.")]
-Nodes = Annotated[int | None, Option(help="The default is 1, the file's, or the running job's.")]
-Rows = Annotated[int | None, Option(min=1, max=MOST_ROWS, help="Rows in a whole batch, over all devices.")]
-Length = Annotated[int | None, Option(min=1, max=MOST_ROW_TOKENS, help="Tokens in a row.")]
-Output = Annotated[Path | None, Option("--output", "-o", help="Save the plan to this file.")]
-DevicesPerNode = Annotated[int | None, Option(help="The default is 8, the file's, or the running job's.")]
-MemoryGib = Annotated[float | None, Option(help="Of one device.")]
-InterNodeGbit = Annotated[float | None, Option(help="The network's rate, for one node.")]
-ComputeDtype = Annotated[
-    Dtype | None, Option(case_sensitive=False, help="To compute in. The default is bfloat16 on GPUs.")
-]
-Compile = Annotated[bool, Option("--compile", help="Plan for torch.compile.")]
-TimeLimit = Annotated[float | None, Option(min=0, help="Seconds, after which the best so far will do.")]
-Cache = Annotated[Path | None, Option(help="A folder of earlier plans.")]
-Pp = Annotated[int | None, Option(help="Pin the number of submeshes.")]
-Dp = Annotated[str | None, Option(metavar="N[,N...]", help="Pin the data axis, or each submesh's.")]
-Cp = Annotated[int | None, Option(help="Pin how many ranks share the positions of a row.")]
-Ep = Annotated[int | None, Option(help="Pin among how many ranks a layer's experts are divided.")]
-Tp = Annotated[str | None, Option(metavar="N[,N...]", help="Pin the model axis, or each submesh's.")]
-Microbatches = Annotated[int | None, Option(help="Pin their count in a step.")]
-ScheduleName = Annotated[str | None, Option(help=f"Pin one of {', '.join(SCHEDULES)}.")]
-Chunks = Annotated[int | None, Option(help="Pin the stages on each submesh.")]
-Zero = Annotated[int | None, Option(help="Pin the ZeRO level, 0 to 3.")]
-ShardGroup = Annotated[int | None, Option(help="Pin how many data-axis ranks share one copy.")]
-Recompute = Annotated[str | None, Option(help=f"Pin one of {', '.join(recompute_levels())}.")]
-Cuts = Annotated[str | None, Option(metavar="NAME[,NAME...]", help="Pin the modules that begin stages.")]
-Shard = Annotated[
-    list[str] | None, Option(metavar="PATTERN=DIM", help="Pin a split dimension, or none. May be repeated.")
-]
-SplitWeights = Annotated[bool, Option("--split-weights", help="Split weights as Megatron does.")]
 
 
-def layout(given: SimpleNamespace) -> Layout:
+@dataclass(frozen=True)
+class SearchFlags:
+    """Those of both `plan` and `tune`."""
+
+    nodes: Annotated[int | None, Option(help="The default is 1, the file's, or the running job's.")] = None
+    batch: Annotated[int | None, Option(min=1, max=MOST_ROWS, help="Rows in a whole batch, over all devices.")] = None
+    seq_len: Annotated[int | None, Option(min=1, max=MOST_ROW_TOKENS, help="Tokens in a row.")] = None
+    output: Annotated[Path | None, Option("--output", "-o", help="Save the plan to this file.")] = None
+    html: Html = None
+    devices_per_node: Annotated[int | None, Option(help="The default is 8, the file's, or the running job's.")] = None
+    memory_gib: Annotated[float | None, Option(help="Of one device.")] = None
+    inter_node_gbit: Annotated[float | None, Option(help="The network's rate, for one node.")] = None
+    dtype: Annotated[
+        Dtype | None, Option(case_sensitive=False, help="To compute in. The default is bfloat16 on GPUs.")
+    ] = None
+    compile: Annotated[bool, Option("--compile", help="Plan for torch.compile.")] = False
+    time_limit: Annotated[float | None, Option(min=0, help="Seconds, after which the best so far will do.")] = None
+    cache: Annotated[Path | None, Option(help="A folder of earlier plans.")] = None
+    pp: Annotated[int | None, Option(help="Pin the number of submeshes.")] = None
+    dp: Annotated[str | None, Option(metavar="N[,N...]", help="Pin the data axis, or each submesh's.")] = None
+    cp: Annotated[int | None, Option(help="Pin how many ranks share the positions of a row.")] = None
+    ep: Annotated[int | None, Option(help="Pin among how many ranks a layer's experts are divided.")] = None
+    tp: Annotated[str | None, Option(metavar="N[,N...]", help="Pin the model axis, or each submesh's.")] = None
+    microbatches: Annotated[int | None, Option(help="Pin their count in a step.")] = None
+    schedule: Annotated[str | None, Option(help=f"Pin one of {', '.join(SCHEDULES)}.")] = None
+    chunks: Annotated[int | None, Option(help="Pin the stages on each submesh.")] = None
+    zero: Annotated[int | None, Option(help="Pin the ZeRO level, 0 to 3.")] = None
+    shard_group: Annotated[int | None, Option(help="Pin how many data-axis ranks share one copy.")] = None
+    recompute: Annotated[str | None, Option(help=f"Pin one of {', '.join(recompute_levels())}.")] = None
+    cuts: Annotated[str | None, Option(metavar="NAME[,NAME...]", help="Pin the modules that begin stages.")] = None
+    shard: Annotated[
+        list[str] | None, Option(metavar="PATTERN=DIM", help="Pin a split dimension, or none. May be repeated.")
+    ] = None
+    split_weights: Annotated[bool, Option("--split-weights", help="Split weights as Megatron does.")] = False
+
+
+def with_search_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of `SearchFlags` in place of the command's first parameter, which gets them."""
+    _, *own = inspect.signature(command).parameters.values()
+    shared = inspect.signature(SearchFlags).parameters
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        command(SearchFlags(**{name: given.pop(name) for name in shared}), **given)
+
+    run.__signature__ = inspect.Signature([*own, *shared.values()])  # type: ignore[attr-defined]
+    return run
+
+
+def layout(given: SearchFlags) -> Layout:
     return Layout(
         pp=given.pp,
         dp=widths("--dp", given.dp),

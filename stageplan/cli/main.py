@@ -4,7 +4,6 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Annotated, Any
 
 import typer
@@ -36,105 +35,53 @@ def _(version: Annotated[bool, Option("--version", help="Print the release.", ca
 
 
 @app.command()
+@flags.with_search_flags
 def plan(
+    given: flags.SearchFlags,
     model: flags.Model,
     cluster: Annotated[str, Option(help=f"A TOML file, or one of {', '.join(preset_names())}.")],
-    nodes: flags.Nodes = None,
-    batch: flags.Rows = None,
-    seq_len: flags.Length = None,
-    output: flags.Output = None,
-    html: flags.Html = None,
-    devices_per_node: flags.DevicesPerNode = None,
-    memory_gib: flags.MemoryGib = None,
-    inter_node_gbit: flags.InterNodeGbit = None,
-    dtype: flags.ComputeDtype = None,
-    compile: flags.Compile = False,
-    time_limit: flags.TimeLimit = None,
-    cache: flags.Cache = None,
-    pp: flags.Pp = None,
-    dp: flags.Dp = None,
-    tp: flags.Tp = None,
-    cp: flags.Cp = None,
-    ep: flags.Ep = None,
-    microbatches: flags.Microbatches = None,
-    schedule: flags.ScheduleName = None,
-    chunks: flags.Chunks = None,
-    zero: flags.Zero = None,
-    shard_group: flags.ShardGroup = None,
-    recompute: flags.Recompute = None,
-    cuts: flags.Cuts = None,
-    shard: flags.Shard = None,
-    split_weights: flags.SplitWeights = False,
 ) -> None:
     """Search for a plan. It needs a model's config, and neither its weights nor a GPU."""
-    given = SimpleNamespace(**locals())
-    layout, machines = (
-        flags.layout(given),
-        flags.cluster(cluster).resized(nodes, devices_per_node, memory_gib, inter_node_gbit),
-    )
-    flags.check_outputs([output, html], [model, cluster])
+    layout, named = flags.layout(given), flags.cluster(cluster)
+    machines = named.resized(given.nodes, given.devices_per_node, given.memory_gib, given.inter_node_gbit)
+    flags.check_outputs([given.output, given.html], [model, cluster])
     with status("Building the model", quiet_seconds=0) as report:
         from stageplan.api.planner import Planner
         from stageplan.cli.models import load, options_for
 
-        source = load(model, batch, seq_len)
+        source = load(model, given.batch, given.seq_len)
         report("Capturing the model")
-        planner = Planner(source.model, source.inputs, **options_for(source, machines, dtype, compile))
-    found = planner.search(machines, layout, cache, time_limit)
-    _hand_over(found, source.model_code, source.data_code(planner._example.capture.graph), output, html)
+        planner = Planner(source.model, source.inputs, **options_for(source, machines, given.dtype, given.compile))
+    found = planner.search(machines, layout, given.cache, given.time_limit)
+    _hand_over(found, source.model_code, source.data_code(planner._example.capture.graph), given)
 
 
 @app.command()
+@flags.with_search_flags
 def tune(
+    given: flags.SearchFlags,
     model: flags.Model,
     trials: Annotated[int, Option(min=1, help="How many plans to time.")] = 4,
     cluster: Annotated[str | None, Option(help="As for plan. The default is detected.")] = None,
-    nodes: flags.Nodes = None,
-    batch: flags.Rows = None,
-    seq_len: flags.Length = None,
-    output: flags.Output = None,
-    html: flags.Html = None,
-    devices_per_node: flags.DevicesPerNode = None,
-    memory_gib: flags.MemoryGib = None,
-    inter_node_gbit: flags.InterNodeGbit = None,
-    dtype: flags.ComputeDtype = None,
-    compile: flags.Compile = False,
-    time_limit: flags.TimeLimit = None,
-    cache: flags.Cache = None,
-    pp: flags.Pp = None,
-    dp: flags.Dp = None,
-    tp: flags.Tp = None,
-    cp: flags.Cp = None,
-    ep: flags.Ep = None,
-    microbatches: flags.Microbatches = None,
-    schedule: flags.ScheduleName = None,
-    chunks: flags.Chunks = None,
-    zero: flags.Zero = None,
-    shard_group: flags.ShardGroup = None,
-    recompute: flags.Recompute = None,
-    cuts: flags.Cuts = None,
-    shard: flags.Shard = None,
-    split_weights: flags.SplitWeights = False,
 ) -> None:
     """Time the likeliest plans on the running job, and keep the fastest.
 
     Start it as a training script: torchrun --nproc-per-node 8 -m stageplan tune MODEL -o plan.json
     """
-    given = SimpleNamespace(**locals())
     from stageplan.cli.tune import tune
     from stageplan.runtime.distributed.job import Job
 
     layout, job = flags.layout(given), Job(timeout_seconds=3600)  # the first step of a trial may have to compile
-    job.from_first_rank(lambda: flags.check_outputs([output, html], [model, *filter(None, [cluster])]))
-    found, model_code, data_code = tune(job, given, layout)
-    job.from_first_rank(lambda: _hand_over(found, model_code, data_code, output, html))
+    job.from_first_rank(lambda: flags.check_outputs([given.output, given.html], [model, *filter(None, [cluster])]))
+    found, model_code, data_code = tune(job, model, cluster, layout, trials, given)
+    job.from_first_rank(lambda: _hand_over(found, model_code, data_code, given))
 
 
-def _hand_over(plan: Plan, model_code: Code, data_code: Code, output: Path | None, html: Path | None) -> None:
-    if output:
-        plan.save(output)
-    _show(plan, html)
-    print(printable(usage(plan, model_code, data_code, output)))
+def _hand_over(plan: Plan, model_code: Code, data_code: Code, given: flags.SearchFlags) -> None:
+    if given.output:
+        plan.save(given.output)
+    _show(plan, given.html)
+    print(printable(usage(plan, model_code, data_code, given.output)))
 
 
 @app.command()

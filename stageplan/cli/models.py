@@ -13,12 +13,17 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from stageplan.api.example import Example
+from stageplan.capture.batch import Batch
+from stageplan.capture.task import Task
 from stageplan.cli import script
-from stageplan.cli.configs import FUNCTION_INSTEAD, build, read_config
+from stageplan.cli.configs import FUNCTION_INSTEAD, build, read_config, with_plain_attention
 from stageplan.cli.flags import Dtype
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
+from stageplan.integrations.tracing import without_hub_kernels
 from stageplan.ir.graph import Graph
+from stageplan.runtime.distributed.job import Job
 
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
 IN_THE_PLAN = ("mp_policy", "compile")
@@ -30,7 +35,7 @@ _LABEL_FOR_EACH_ROW = ("ForSequenceClassification", "ForImageClassification")
 
 
 @dataclass(frozen=True)
-class Source:
+class LoadedModel:
     model: nn.Module
     inputs: Any
     model_code: script.Code
@@ -46,7 +51,7 @@ def is_function(name: str) -> bool:
     return bool(_FUNCTION.fullmatch(name))
 
 
-def load(name: str, rows: int | None, length: int | None, usual: tuple[int, int] | None = None) -> Source:
+def load(name: str, rows: int | None, length: int | None, usual: tuple[int, int] | None = None) -> LoadedModel:
     """`usual` has the rows and the length to take where they are needed and not given."""
     if re.search(r"\.py(:|$)", name):
         raise InputError(f"{name} names a Python file. Name its module and a function, as in {Path(name).stem}:build.")
@@ -57,11 +62,20 @@ def load(name: str, rows: int | None, length: int | None, usual: tuple[int, int]
     return _from_function(name)
 
 
-def options_for(source: Source, cluster: Cluster, dtype: Dtype | None, compile: bool) -> dict[str, Any]:
+def options_for(source: LoadedModel, cluster: Cluster, dtype: Dtype | None, compile: bool) -> dict[str, Any]:
     """For `Planner`. A flag comes before what a function has returned."""
     options: dict[str, Any] = {"mp_policy": policy_for(None, cluster), **source.options}
     options |= {"mp_policy": policy_for(dtype, cluster)} if dtype else {}
     return options | ({"compile": True} if compile else {})
+
+
+def example_of(job: Job, model: nn.Module, inputs: object, options: Mapping[str, Any]) -> tuple[Example, Batch]:
+    """The model, captured on every rank as `parallelize` would with these options, and its batch."""
+    task = Task(model, options.get("loss_fn"), options.get("mp_policy"), options.get("rules", ()), master_weights=True)
+    target, batch_dims = options.get("target"), options.get("batch_dims")
+    without_hub_kernels(model)
+    example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, options.get("compile")))
+    return example, Batch.of(inputs, target, batch_dims)
 
 
 def policy_for(dtype: Dtype | None, cluster: Cluster) -> MixedPrecisionPolicy | None:
@@ -69,7 +83,7 @@ def policy_for(dtype: Dtype | None, cluster: Cluster) -> MixedPrecisionPolicy | 
     return None if dtype == Dtype.float32 else MixedPrecisionPolicy(getattr(torch, dtype.value))
 
 
-def _from_function(name: str) -> Source:
+def _from_function(name: str) -> LoadedModel:
     sys.path.insert(0, str(Path.cwd()))  # as `python -m` does
     try:
         function = pkgutil.resolve_name(name)
@@ -91,10 +105,10 @@ def _from_function(name: str) -> Source:
     module, _, called = name.partition(":")
     passed_on = [key for key in options if key not in IN_THE_PLAN]
     model_code = script.model_from_function(module, called, len(result) == 3, passed_on)
-    return Source(model, inputs, model_code, lambda _: script.example_data("target" in options), options)
+    return LoadedModel(model, inputs, model_code, lambda _: script.example_data("target" in options), options)
 
 
-def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[int, int] | None) -> Source:
+def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[int, int] | None) -> LoadedModel:
     try:
         import transformers
     except ImportError as error:
@@ -106,6 +120,7 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
         raise InputError(f"{name} is not a language model or a classifier. {FUNCTION_INSTEAD}")
+    reading = with_plain_attention(config, reading)
     model = build(name, kind, config)
     if usual:
         rows, length = rows or usual[0], length or (usual[1] if model.main_input_name == "input_ids" else None)
@@ -124,7 +139,7 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
 
     model_code = script.model_from_config(reading, kind.__name__, _if_it_has(name, "*.safetensors"))
     classes = {key: column.classes for key, column in columns.items() if column.classes}
-    return Source(model, inputs, model_code, data_code, classes=classes)
+    return LoadedModel(model, inputs, model_code, data_code, classes=classes)
 
 
 def _shifts_labels(graph: Graph) -> bool:

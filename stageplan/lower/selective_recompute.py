@@ -13,18 +13,12 @@ from stageplan.plan.recomputation import KEPT_TRAITS
 from stageplan.regions.attention.kernel import attend
 from stageplan.regions.experts.kernel import run_experts
 from stageplan.regions.head.kernel import statistics_in_tiles
-from stageplan.torch_internals import overload_of
+from stageplan.torch_internals import FUSED_ATTENTION_KERNELS, GROUPED_MM, overload_of
 
 _KERNELS: dict[Trait, list[Any]] = {
-    Trait.MATRIX_PRODUCT: [each.default for each in (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten._grouped_mm)],
+    Trait.MATRIX_PRODUCT: [aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, GROUPED_MM],
     Trait.CONVOLUTION: [aten.convolution.default],
-    Trait.ATTENTION: [
-        aten._scaled_dot_product_flash_attention.default,
-        aten._scaled_dot_product_flash_attention_for_cpu.default,
-        aten._scaled_dot_product_efficient_attention.default,
-        aten._scaled_dot_product_cudnn_attention.default,
-        overload_of(attend),
-    ],
+    Trait.ATTENTION: [*FUSED_ATTENTION_KERNELS, overload_of(attend)],
     Trait.ROUTED: [overload_of(run_experts)],
 }
 """The traits that a level can keep, each with the kernels that its operators come down to."""

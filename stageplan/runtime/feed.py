@@ -5,7 +5,6 @@ microbatches, and each of those among the ranks of a stage that serve the part. 
 fill up the piece, and are marked as filler.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -60,8 +59,8 @@ class Feed:
 def _take(tensor: torch.Tensor, dim: int, start: int, count: int, size: int) -> torch.Tensor:
     if count == size:
         return tensor.narrow(dim, start, count)
-    real: Sequence[torch.Tensor] = [tensor.narrow(dim, start, count)] if count else []
-    return torch.cat([*real, *[tensor.narrow(dim, 0, 1)] * (size - count)], dim)
+    filler = torch.cat([tensor.narrow(dim, 0, 1)] * (size - count), dim)
+    return torch.cat([tensor.narrow(dim, start, count), filler], dim) if count else filler
 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import BlockFunctions, LoweredStage
 from stageplan.passes.whole_batch import HAS_FIRST_ROW, REAL_ROWS
+from stageplan.runtime.checks.real_probe import RealProbe
+from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.torch_internals import seeded_generator, storage_id, version_of
@@ -25,30 +27,30 @@ NamedTensors = Mapping[Any, torch.Tensor]
 _CPU = torch.device("cpu")
 
 
+@dataclasses.dataclass(eq=False)
 class LoweredProgram:
-    def __init__(
-        self,
-        program: Program,
-        context: LoweringContext,
-        stages: Iterable[int],
-        given_rows: int,
-        buffers: Buffers,
-        tracker: ReadTracker,
-        partial: Collection[str] = (),
-    ) -> None:
-        """`context` is for the rows that run at once, and `given_rows` are all that this rank is given.
+    program: Program
+    context: LoweringContext
+    """For the rows that run at once."""
+    own_stages: Sequence[int]
+    given_rows: int
+    """All that this rank is given."""
+    buffers: Buffers
+    tracker: ReadTracker
+    partial: Collection[str] = ()
+    """The parameters whose gradients the caller will sum over the model axis."""
 
-        `partial` are the parameters whose gradients the caller will sum over the model axis.
-        """
+    def __post_init__(self) -> None:
+        program, context = self.program, self.context
         graph, whole_batch, device = program.graph, program.capture.whole_batch, context.device
         self._graph, self._whole_batch, self._sources = graph, whole_batch, program.capture.sources
-        self._device, self._given_rows, self._buffers, self._tracker = device, given_rows, buffers, tracker
+        self._device = device
         kept = program.compiled if program.plan.subject.compile and not context.probe else {}
         functions: BlockFunctions = kept.setdefault(context.piece, {})
-        self.stages = {at: LoweredStage(program, at, context, partial, functions) for at in stages}
+        self.stages = {at: LoweredStage(program, at, context, self.partial, functions) for at in self.own_stages}
 
-        unsplit = program.capture.unsplit.graph
-        given, limits, totals = context.sizes.with_rows(given_rows), index_limits(unsplit), whole_batch.totals
+        unsplit, totals = program.capture.unsplit.graph, whole_batch.totals
+        given, limits = context.sizes.with_rows(self.given_rows), index_limits(unsplit)
         self._totals = {on: lower_whole(LoweringContext(totals, given, on), totals.outputs) for on in {_CPU, device}}
         self._indices, self.has_indices = lower_whole(LoweringContext(unsplit, given, _CPU), limits), bool(limits)
         self._checks = lower_whole(LoweringContext(whole_batch.checks, given, _CPU), whole_batch.checks.outputs)
@@ -62,12 +64,19 @@ class LoweredProgram:
         self._on_device: dict[Value, torch.Tensor] = {}
         self._on_host: dict[Value, tuple[torch.Tensor, int, torch.Tensor]] = {}
 
+    @contextlib.contextmanager
+    def probing(self, hosts: Hosts) -> Iterator["LoweredProgram"]:
+        """Yields one that also probes the operators without a rule. If any rank refutes one, all raise afterwards."""
+        probe = RealProbe(self._whole_batch, self.context)
+        yield dataclasses.replace(self, context=dataclasses.replace(self.context, probe=probe, routing_tally=None))
+        hosts.together(probe.check)
+
     def _held(self, value: Value) -> torch.Tensor:
         """A buffer or a constant, as it is now and wherever it is."""
         if value in self._buffer_names:
-            return self._buffers[self._buffer_names[value]]
+            return self.buffers[self._buffer_names[value]]
         if value in self._sources:
-            return self._tracker.tensor(self._sources[value], value.dtype)
+            return self.tracker.tensor(self._sources[value], value.dtype)
         return self._graph.constants[value]
 
     def on_device(self, inputs: NamedTensors) -> NamedTensors:
@@ -79,10 +88,9 @@ class LoweredProgram:
         It also has what follows from them on the host. If that needs an input which is on the device, it waits here.
         Some of the inputs may have been `moved` to the device already.
         """
-        updated = () if writes else map(self._graph.buffers.__getitem__, self._graph.updates)
-        own = {value: self._held(value).clone() for value in updated} | self._derive_on_host(
-            self._lookup_on_host(inputs)
-        )
+        copied = () if writes else self._graph.updates
+        own = {self._graph.buffers[name]: self.buffers[name].clone() for name in copied}
+        own |= self._derive_on_host(self._lookup_on_host(inputs))
         given = self.on_device({**inputs, **(moved or {})})
         own |= {value: given[name] for value, name in self._input_names.items() if name in given}
         return lambda value: own[value] if value in own else self.held_on_device(value)
@@ -120,7 +128,7 @@ class LoweredProgram:
         }
         on_host = _on_host(inputs) and all(self._held(value).is_cpu for value in self._held_for_totals)
         device, lookup = (_CPU, self._lookup_on_host) if on_host else (self._device, self._lookup_on_device)
-        real_rows = torch.full([self._given_rows], are_real, device=device)
+        real_rows = torch.full([self.given_rows], are_real, device=device)
         has_first_row = torch.full([], are_real and are_first, device=device)
         totals = self._totals[device](lookup({**inputs, REAL_ROWS: real_rows, HAS_FIRST_ROW: has_first_row}))
         return {name: _to(self._device, total) for name, total in totals.items()}
@@ -148,16 +156,17 @@ class LoweredProgram:
             has_gradients = bool(self._graph.differentiable) and not self._graph.is_open
             results = passing_checks(results, "The gradients now include this batch's." if has_gradients else "")
         for name in self._whole_batch.tallied:
-            self._buffers[name].copy_(results.pop(Output(Role.BUFFER, name)))
+            self.buffers[name].copy_(results.pop(Output(Role.BUFFER, name)))
         return results
 
     @contextlib.contextmanager
-    def running(self, call: tuple[int, ...], place: tuple[int, ...]) -> Iterator[Rng]:
-        """Around the stages' passes. `call` and the rank's `place` set its random numbers apart."""
+    def running(self, key: tuple[int, ...], place: tuple[int, ...]) -> Iterator[Rng]:
+        """Around the stages' passes. The call's `key` and the rank's `place` set its random numbers apart."""
         # The graph has its own casts: an autocast around the call would change dtypes that the plan relies on.
+        # Autocast's cache of weights would outlive FSDP's gathered copies.
         no_autocast = torch.autocast(self._device.type, enabled=False, cache_enabled=False)
         with no_autocast, seeded_generator(self._device) as generator:
-            rng = Rng(generator, call, place)
+            rng = Rng(generator, key, place)
             rng.seed(0, True, 0)  # for draws that no block announces
             yield rng
 

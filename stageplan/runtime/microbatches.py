@@ -27,7 +27,7 @@ class MicrobatchPasses:
     microbatches: Sequence[tuple[Lookup, Rng]]
     """For each, how to look up what the graph starts from, and its random numbers."""
     deferred: DeferredGradients | None
-    sums: GradientSums | None
+    sums: GradientSums | None = None
     seeds: Callable[[Reports, int], Seeds] = lambda *_: {}
     """Gives a microbatch's, once the passes have reported what they depend on."""
     reports: list[Results] = field(default_factory=list)
@@ -42,7 +42,8 @@ class MicrobatchPasses:
             self.reports.append({})
 
         def run(*received: torch.Tensor) -> Tensors:
-            sent, report = self.stages[stage](self.parameters, *self.microbatches[number], received)
+            lookup, rng = self.microbatches[number]
+            sent, report = self.stages[stage](self.parameters, lookup, rng, received)
             self.reports[number].update(report)
             return sent
 

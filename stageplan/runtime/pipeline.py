@@ -14,6 +14,7 @@ from stageplan.plan.schedule import SINGLE
 from stageplan.profiling import named_range
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.microbatches import MicrobatchPasses
+from stageplan.runtime.results import Reports
 from stageplan.torch_internals import PIPELINING_WANTS_EVERY_GRADIENT, TORCH_SCHEDULES, skip_warm_up_sends_to_self
 
 
@@ -39,7 +40,10 @@ class _AsFloats:
 
 
 class _StageModule(nn.Module):
-    """What torch's pipelining sees of a stage. It has no parameters, so torch leaves FSDP and the gradients alone."""
+    """What torch's pipelining sees of a stage. It has no parameters, so torch leaves FSDP and the gradients alone.
+
+    torch's split backward would lose or refuse the gradients of frozen, tied and FSDP-held weights.
+    """
 
     passes: MicrobatchPasses
     """Set for the length of a step."""
@@ -100,9 +104,8 @@ class TorchSchedule:
             loss_fn=self._scaled_loss,
             scale_grads=False,
         )
-        tokens = torch.zeros(
-            schedule.microbatches, device=device
-        )  # the real inputs and targets bypass torch's schedule
+        # The batch bypasses the schedule. FSDP would move a microbatch's number to the GPU, where reading it stalls.
+        tokens = torch.zeros(schedule.microbatches, device=device)
         self._inputs = (tokens,) if 0 in lowered else ()
         self._target = tokens if schedule.stages - 1 in lowered else None
         self._scale: float | torch.Tensor = 1.0
@@ -124,12 +127,12 @@ class TorchSchedule:
 
 
 @torch.no_grad()
-def run_forward_only(lowered: Mapping[int, LoweredStage], mesh: Mesh, passes: MicrobatchPasses) -> None:
+def run_forward_only(mesh: Mesh, passes: MicrobatchPasses) -> Reports:
     """torch cannot do this under every schedule. Here stage s runs microbatch t - s in round t.
 
     A round ends with one batch of sends and receives, so all ranks agree on their order.
     """
-    microbatches, group = range(mesh.schedule.microbatches), mesh.pipeline_group
+    lowered, microbatches, group = passes.stages, range(mesh.schedule.microbatches), mesh.pipeline_group
     arrived: dict[int, Tensors] = {}
     for round_ in range(len(microbatches) + max(lowered)):
         running = [number for number in lowered if round_ - number in microbatches]
@@ -142,8 +145,8 @@ def run_forward_only(lowered: Mapping[int, LoweredStage], mesh: Mesh, passes: Mi
                 arrived[number] = tuple(torch.empty_like(w.example(), device=mesh.job.device) for w in stage.incoming)
                 transfers += [dist.P2POp(dist.irecv, flat, mesh.peer(number - 1), group) for flat in arrived[number]]
             if number + 1 not in lowered and number + 1 < mesh.schedule.stages:
-                transfers += [
-                    dist.P2POp(dist.isend, flat, mesh.peer(number + 1), group) for flat in sent.get(number, ())
-                ]
+                peer = mesh.peer(number + 1)
+                transfers += [dist.P2POp(dist.isend, flat, peer, group) for flat in sent.get(number, ())]
         for work in dist.batch_isend_irecv(transfers) if transfers else ():
             work.wait()
+    return passes.reports

@@ -16,19 +16,17 @@ from torch import nn
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture
 from stageplan.capture.state.reads import checksum
-from stageplan.capture.task import Task
 from stageplan.errors import CaptureError, InputError, LayoutError
 from stageplan.ir.values import Sizes
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan
 from stageplan.regions.experts.division import objection_to_plan
-from stageplan.runtime.checks.backstop import Backstop
 from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.checks.ragged import PAD_ALIKE, check_lengths_may_differ
-from stageplan.runtime.checks.stale_caches import StaleCaches
+from stageplan.runtime.checks.staleness import Staleness
 from stageplan.runtime.distributed.hosts import Hosts, is_fake
-from stageplan.runtime.read_tracker import ReadTracker
+from stageplan.runtime.read_tracker import Capturer, ReadTracker
 
 T = TypeVar("T")
 
@@ -37,6 +35,7 @@ Adapt = Callable[[Plan, Capture], Plan]
 
 _MOST_SHAPES_KEPT = 64
 _MOST_STATES_KEPT = 32
+"""Switching back to one of these, as from a disabled adapter, needs no capture."""
 
 
 class ProgramCache:
@@ -53,21 +52,15 @@ class ProgramCache:
         self._captures: dict[Hashable, list[Capture]] = {}
         self._programs: dict[Capture, list[Program]] = {}
         self._has_warned = False
-        self.backstop, self._stale_caches = Backstop(hosts), StaleCaches()
+        self.staleness = Staleness(hosts, tracker)
         self._first_kind = kind
         first = self._admit(first, kind)
         self.first = self._program(first, first.sizes, lambda own: [own])
 
     def find(
-        self,
-        kind: Hashable,
-        states: Hashable,
-        batch: Batch,
-        rows: int,
-        capture: Callable[[Task, Batch], Capture],
-        is_ragged: bool = False,
+        self, kind: Hashable, states: Hashable, batch: Batch, rows: int, capture: Capturer, is_ragged: bool = False
     ) -> tuple[Program, Sizes]:
-        """For a whole batch of `rows` rows like `batch`'s. `capture` is called if no known graph holds for it.
+        """For a whole batch of `rows` rows like `batch`'s. If no known graph holds, `capture` is given a `batch`.
 
         `states` has each rank's state of the model. If it `is_ragged`, the ranks' lengths differ, and the one program
         holds for them all.
@@ -76,15 +69,11 @@ class ProgramCache:
         def of_all(own: T) -> list[T]:
             return self._hosts.gather(own) if is_ragged else [own]
 
-        def captured(like: Batch) -> Capture:
-            like = like.on_meta()
-            return self._admit(self._captured(lambda task: capture(task, like)), kind)
-
         def new_captures() -> Iterator[Capture]:
             shapes = of_all(batch.shapes_with_rows(1))
             longest = {name: tuple(map(max, zip(*(each[name] for each in shapes)))) for name in batch.tensors}
             for like in [batch.of_shapes(longest), batch.of_shapes(shapes[0])] if is_ragged else [batch]:
-                yield captured(like)
+                yield self._admit(self._captured(functools.partial(capture, batch=like.on_meta())), kind)
 
         for known in itertools.chain(list(self._captures.get((kind, states), ())), new_captures()):
             sizes = known.sizes_for(batch, rows)
@@ -95,7 +84,7 @@ class ProgramCache:
                 return self._program(known, sizes, of_all), sizes
         raise InputError(f"The ranks' rows differ in length, and the model takes another path for some. {PAD_ALIKE}")
 
-    def _captured(self, capture: Callable[[Task], Capture]) -> Capture:
+    def _captured(self, capture: Capturer) -> Capture:
         """A number that only one rank prints, say, is a variable on the others. Then it is one on none."""
         hosts, tracker = self._hosts, self.tracker
         new = hosts.together(lambda: tracker.capture(capture))
@@ -107,8 +96,8 @@ class ProgramCache:
 
     def confirm(self, known: Capture, lowered: "ShapeCache[Any]") -> None:
         """Before a call runs it. If it no longer holds, every graph is captured anew, so the job can go on."""
-        self._stale_caches.check(known.caches, self.tracker.task.model)
-        if not self.backstop.holds(known, self.tracker):
+        self.staleness.check_caches(known)
+        if not self.staleness.holds(known):
             self._captures.clear()
             self._programs.clear()
             lowered.clear()
@@ -131,11 +120,13 @@ class ProgramCache:
 
     def for_model(self, model: nn.Module) -> "ProgramCache":
         """One that knows the same programs, and captures later ones from a copy of the model."""
-        twin = copy.copy(self)
-        twin.tracker, twin._programs = self.tracker.for_model(model), dict(self._programs)
-        twin.backstop, twin._stale_caches = self.backstop.copy(), StaleCaches()
-        twin._captures = {key: list(captures) for key, captures in self._captures.items()}
-        return twin
+        other = copy.copy(self)
+        other.tracker, other._programs = self.tracker.for_model(model), dict(self._programs)
+        other._captures = {key: list(captures) for key, captures in self._captures.items()}
+        other.staleness = Staleness(self._hosts, other.tracker)
+        for known in itertools.chain.from_iterable(other._captures.values()):
+            other.staleness.trust(known)
+        return other
 
     def _admit(self, new: Capture, kind: Hashable) -> Capture:
         """Returns it as the plan runs it."""
@@ -143,12 +134,14 @@ class ProgramCache:
         cp, ep = self._plan.stages[0].cp, self._plan.stages[0].ep
         if ep > 1 and (objection := objection_to_plan(new.graph, self._plan.divided)):
             raise LayoutError(f"The plan has ep={ep}, but now {objection}. Plan again, with ep=1.")
-        origin, new = self.tracker.origins[new], new.with_ranks(cp, ep)
+        origin = self.tracker.origins[new]
+        new = new.with_ranks(cp, ep)
+        self.tracker.origins[new] = origin
         if cp > 1 and new.graph.differentiable and (objection := new.unsplit.split_positions.mixing):
             raise LayoutError(f"The plan has cp={cp}, but now {objection}. Plan again, with cp=1.")
         if self._splits_batch:
             self._check_rows(new.whole_batch)
-        self.backstop.add(new, origin)
+        self.staleness.trust(new)
         self._captures.setdefault((kind, tuple(self._hosts.gather(self.tracker.state))), []).append(new)
         if len(self._captures) > _MOST_STATES_KEPT:
             for dropped in self._captures.pop(next(iter(self._captures))):
@@ -164,7 +157,7 @@ class ProgramCache:
             raise LayoutError(
                 f"The plan has dp={self._dp} and microbatches={self._plan.microbatches}, but {objection}."
             )
-        if whole_batch.mixing and not self._has_warned and self.tracker.task.exact_loss is not False:
+        if whole_batch.mixing and not self._has_warned and self.tracker.task.averages_inside:
             self._has_warned = True
             warnings.warn(
                 f"The rows of a batch interact, or may, at {whole_batch.mixing[0].describe()}. This plan was made by "
@@ -177,10 +170,8 @@ class ProgramCache:
         """`of_all` gives every rank's item, if their sizes differ."""
         programs = self._programs.setdefault(known, [])
         if not programs:  # another state's equal graph has shardings and compiled blocks
-            twins = (
-                found for other, found in self._programs.items() if found and other.fingerprint == known.fingerprint
-            )
-            programs += [Program(known, twin.plan, twin.compiled) for twin in next(twins, ())]
+            equal = (own for other, own in self._programs.items() if own and other.fingerprint == known.fingerprint)
+            programs += [Program(known, each.plan, each.compiled) for each in next(equal, ())]
         if not programs and known.fingerprint == self._plan.subject.graph_fingerprint:
             programs.append(Program(known, self._plan))
         for program in programs:
@@ -222,7 +213,8 @@ class ShapeCache(Generic[T]):
         self._entries.clear()
 
     def get(self, key: Hashable, lower: Callable[[], T]) -> T:
-        self._entries[key] = entry = self._entries.pop(key) if key in self._entries else lower()
+        entry = self._entries.pop(key) if key in self._entries else lower()
+        self._entries[key] = entry  # at the end, so that the one that was used least lately comes first
         if len(self._entries) > _MOST_SHAPES_KEPT:
             del self._entries[next(iter(self._entries))]
         return entry

@@ -22,13 +22,13 @@ def combine(
     sizes: Sizes,
     reports: Reports,
     names: Sequence[Output],
-    speaks: bool,
+    is_primary: bool,
     groups: Sequence[dist.ProcessGroup],
     device: torch.device,
 ) -> Results:
     """Outputs without rows, added up over all pieces, or their extreme taken if their role says so.
 
-    One rank `speaks` for each piece, and the sum is over each of `groups` in turn.
+    One rank of those that run a piece `is_primary`, and the sum is over each of `groups` in turn.
     """
     results, outputs = {}, graph.outputs
     extremes = [name for name in names if name.role in (Role.MAXIMUM, Role.MINIMUM)]
@@ -38,7 +38,7 @@ def combine(
         signs = [-1 if name.role is Role.MINIMUM else 1 for name in chosen]
         shapes, parts = [sizes.shape(outputs[name]) for name in chosen], []
         for name, sign, shape in zip(chosen, signs, shapes):
-            if name in reports[0] and speaks:
+            if name in reports[0] and is_primary:
                 stacked = torch.stack([report[name].reshape(-1) for report in reports]).double()
                 parts.append(stacked.sum(0) if is_sum else (sign * stacked).amax(0))
             else:
@@ -56,7 +56,9 @@ def combine(
 def assemble(program: Program, mesh: Mesh, sizes: Sizes, reports: Reports, feed: Feed, is_local: bool) -> Results:
     """Every output of the graph, for the whole batch. If it `is_local`, for the rank's own part."""
     whole_batch, outputs, device = program.capture.whole_batch, program.capture.whole_batch.results, mesh.job.device
-    results = combine(program.graph, sizes, reports, whole_batch.summed_outputs, mesh.speaks, [mesh.job.world], device)
+    results = combine(
+        program.graph, sizes, reports, whole_batch.summed_outputs, mesh.is_primary, [mesh.job.world], device
+    )
     for name, value in outputs.items():
         if name in results:
             continue

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 import torch
@@ -21,10 +21,10 @@ from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_val
 from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.mesh import Mesh
+from stageplan.runtime.executable import Executable, Outcome, Rank
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.pipeline import TorchSchedule
 from stageplan.runtime.programs import ProgramCache, ShapeCache
-from stageplan.runtime.results import assemble
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.guard.refusals import is_updating
 from stageplan.runtime.state.misuse import MisuseChecks
@@ -32,11 +32,19 @@ from stageplan.runtime.state.overflow import share_overflow
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.random_state import RandomState
 from stageplan.runtime.stats import StepClock, StepSize
-from stageplan.runtime.step import Outcome, Step
-
-Scale = float | torch.Tensor
 
 _CALLS: Mapping[Mode, str] = {"train": "step", "evaluate": "evaluate", "predict": "predict"}
+
+
+class BatchCall(NamedTuple):
+    """A step, an evaluation or a prediction, with its arguments as the user has given them."""
+
+    mode: Mode
+    inputs: object
+    target: object
+    is_local: bool = False
+    scale: Any = 1.0
+    fn: Any = None
 
 
 class Runtime:
@@ -48,8 +56,9 @@ class Runtime:
         self._misuse = MisuseChecks(self._tracker.task.model, parameters, buffers, mesh)
         planned = programs.first
         self.clock = StepClock(mesh.plan, StepSize(planned, planned.capture.sizes).tokens, mesh.routing_tally)
-        self._steps = ShapeCache[Step]()
-        self._scheduled: tuple[Step, TorchSchedule] | None = None
+        self._rank = Rank(mesh, parameters, buffers, self._tracker, self.monitor)
+        self._executables = ShapeCache[Executable]()
+        self._scheduled: tuple[Executable, TorchSchedule] | None = None
         self._modes_run: set[Mode] = set()
         self._warned_of: set[str] = set()
 
@@ -90,62 +99,52 @@ class Runtime:
         self.parameters.free()
         self.mesh.close(in_good_order=not self.monitor.has_failed)
 
-    def score(
-        self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale = 1.0
-    ) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    def score(self, call: BatchCall) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss and metrics. In train mode, its gradients are added too."""
-        with self.monitor.during(_CALLS[mode]), self._misuse.guard.lifted():
-            step, outcome = self._run(mode, inputs, target, is_local, scale)
-            may_be_scaled = step.has_float16 or torch.is_tensor(scale) or scale > 1
-            if mode == "train" and (self.mesh.schedule.submeshes > 1 or self.mesh.experts) and may_be_scaled:
+        with self.monitor.during(_CALLS[call.mode]), self._misuse.guard.lifted():
+            executable, outcome = self._run(call)
+            may_be_scaled = executable.has_float16 or torch.is_tensor(call.scale) or call.scale > 1
+            if call.mode == "train" and (self.mesh.schedule.submeshes > 1 or self.mesh.experts) and may_be_scaled:
                 share_overflow(self.parameters, self.mesh)
-            loss, metrics = step.scores(outcome)
-            return loss, {str(metric.name): metrics[metric] for metric in step.program.capture.metrics}
+            loss, metrics = executable.scores(outcome)
+            return loss, {str(metric.name): metrics[metric] for metric in executable.program.capture.metrics}
 
-    def predict(self, inputs: object, target: object, is_local: bool, fn: object) -> Any:
+    def predict(self, call: BatchCall) -> Any:
         with self.monitor.during("predict"), self._misuse.guard.lifted():
-            step, outcome = self._run("predict", inputs, target, is_local, 1.0, fn)
-            form, of_tail = step.program.capture.output_form, step.summarise(outcome)
-            assert form is not None
-            return form.fill(
-                assemble(step.program, self.mesh, step.sizes, outcome.reports, step.feed, is_local) | of_tail
-            )
+            executable, outcome = self._run(call)
+            assert executable.program.capture.output_form
+            return executable.program.capture.output_form.fill(executable.predictions(outcome))
 
-    def _run(
-        self, mode: Mode, inputs: object, target: object, is_local: bool, scale: Scale, fn: object = None
-    ) -> tuple[Step, Outcome]:
-        started = time.perf_counter()
-        mesh, read = self.mesh, functools.partial(self._read, mode, inputs, target, is_local, scale, fn)
-        agreed = agree_on_batch(mesh, read, self.programs, is_local, mode not in self._modes_run)
-        self._modes_run.add(mode)
-        batch, part_rows, *settings = agreed
-        shape = (mode, batch.form, tuple(batch.shapes_with_rows(0).values()), part_rows, is_local, *settings)
-        step = self._steps.get(shape, lambda: self._lower(mode, agreed))
-        self.programs.confirm(step.program.capture, self._steps)
-        if mode == "train":
+    def _run(self, call: BatchCall) -> tuple[Executable, Outcome]:
+        started, is_step = time.perf_counter(), call.mode == "train"
+        is_first = call.mode not in self._modes_run  # only then are contents on the device worth waiting for
+        agreed = agree_on_batch(self.mesh, lambda: self._read(call), self.programs, call.is_local, is_first)
+        self._modes_run.add(call.mode)
+        executable = self._executables.get((call.mode, call.is_local, agreed.key), lambda: self._lower(call, agreed))
+        captured = executable.program.capture
+        self.programs.confirm(captured, self._executables)
+        if is_step:
             self._warn_if_in_eval_mode()
-            self._warn_if_larger(batch.shapes_with_rows(step.feed.batch_rows))
-        elif mode == "predict" and is_local:
-            _check_rows_are_apart(step.program)
+            self._warn_if_larger(agreed.batch.shapes_with_rows(executable.feed.batch_rows))
+        elif call.mode == "predict" and call.is_local:
+            _check_rows_are_apart(executable.program)
         self._warn_of_autocast()
-        totals = step.checked_totals(batch, is_local)
-        if mode == "train":
-            self.clock.begin_step(step.size, started)
+        pieces = executable.checked_pieces(agreed.batch)
+        if is_step:
+            self.clock.begin_step(executable.size, started)
         else:
             self.clock.interrupt()
 
-        schedule = self._schedule_for(step) if mode == "train" else None
-        first_row = sum(part_rows[: mesh.part]) if is_local else 0
-        self.programs.probe_once(step.program.capture, lambda: step.probe(batch, first_row, totals, self.monitor))
-        key = self.random_state.next_call(mode == "train")
+        schedule = self._schedule_for(executable) if is_step else None
+        self.programs.probe_once(captured, lambda: executable.probe(pieces))
+        key = self.random_state.next_call(is_step)
         with self.monitor.out_of_step():
-            outcome = step.run(schedule, batch, first_row, totals, key, scale, self.monitor)
-            self._tracker.after_call(step.program.capture, step.sizes)
-        return step, outcome
+            outcome = executable.run(pieces, schedule, key, call.scale)
+            self._tracker.after_call(captured, executable.sizes)
+        return executable, outcome
 
-    def _read(
-        self, mode: Mode, inputs: object, target: object, is_local: bool, scale: object, fn: object
-    ) -> tuple[str, Batch]:
+    def _read(self, call: BatchCall) -> tuple[str, Batch]:
+        mode, scale, fn = call.mode, call.scale, call.fn
         if not isinstance(scale, Real) and not (isinstance(scale, torch.Tensor) and scale.ndim == 0):
             raise InputError(f"scale must be a number or a scalar tensor, not {type(scale).__name__}.")
         if mode == "train" and not self.programs.first.graph.trainable:
@@ -153,9 +152,9 @@ class Runtime:
         if fn is not None and not callable(fn):
             raise InputError(f"fn must be a function or None, not {type(fn).__name__}.")
         takes_target = fn is not None or isinstance(self._tracker.task.loss_fn, MethodLoss)
-        if mode == "predict" and not takes_target and target is not None:
+        if mode == "predict" and not takes_target and call.target is not None:
             raise InputError("predict gives target to fn, and there is no fn. Pass one, or leave out target.")
-        batch = Batch.of(inputs, target, self.mesh.plan.subject.batch_dims)
+        batch = Batch.of(call.inputs, call.target, self.mesh.plan.subject.batch_dims)
         check_has_values(batch.tensors)
         self._tracker.task.numbers.update(batch.numbers)
         if self._tracker.has_changed():
@@ -163,26 +162,22 @@ class Runtime:
         self._tracker.follow(fn)
         self._misuse.before_call({**batch.tensors, "scale": scale} if mode == "train" else None)
         shown = "..." if isinstance(scale, torch.Tensor) and not scale.is_cpu else float(scale)
-        return f"{_CALLS[mode]}(local={bool(is_local)}, scale={shown})", batch
+        return f"{_CALLS[mode]}(local={bool(call.is_local)}, scale={shown})", batch
 
-    def _lower(self, mode: Mode, agreed: Agreed) -> Step:
+    def _lower(self, call: BatchCall, agreed: Agreed) -> Executable:
         batch, feed = agreed.batch, Feed(self.mesh.plan, agreed.part_rows)
-        device, fused_orders, rows = self.mesh.job.device, self.programs.first.capture.fused_orders, feed.batch_rows
-        program, sizes = self.programs.find(
-            (mode, batch.form, agreed.orders),
-            agreed.states,
-            batch,
-            rows,
-            lambda task, like: capture(task, like, rows, mode, device, fused_orders),
-            is_ragged=bool(agreed.lengths),
-        )
+        rows, orders = feed.batch_rows, self.programs.first.capture.fused_orders
+        anew = functools.partial(capture, rows=rows, mode=call.mode, device=self.mesh.job.device, fused_orders=orders)
+        kind = call.mode, batch.form, agreed.orders
+        program, sizes = self.programs.find(kind, agreed.states, batch, rows, anew, is_ragged=bool(agreed.lengths))
         _check_pieces(program, batch, feed)
-        return Step(program, sizes, feed, batch.rows, self.mesh, self.parameters, self.buffers, self._tracker)
+        return Executable(self._rank, program, sizes, feed, call.is_local)
 
-    def _schedule_for(self, step: Step) -> TorchSchedule:
-        if not self._scheduled or self._scheduled[0] is not step:
+    def _schedule_for(self, executable: Executable) -> TorchSchedule:
+        """torch's pipelining needs fixed shapes."""
+        if not self._scheduled or self._scheduled[0] is not executable:
             self._scheduled = None  # free the old receive buffers first
-            self._scheduled = step, TorchSchedule(step.lowered.stages, self.mesh)
+            self._scheduled = executable, TorchSchedule(executable.lowered.stages, self.mesh)
         return self._scheduled[1]
 
     def _warn_once(self, subject: str, message: str) -> None:
@@ -209,9 +204,8 @@ class Runtime:
 
     def _warn_of_autocast(self) -> None:
         kind, policy = self.mesh.job.device.type, self._tracker.task.mp_policy
-        if torch.is_autocast_enabled(kind) and (dtype := torch.get_autocast_dtype(kind)) != (
-            policy and policy.param_dtype
-        ):
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        if dtype and not (policy and policy.param_dtype == dtype):
             self._warn_once(
                 "autocast",
                 "An autocast around step, evaluate or predict has no effect. To compute in that dtype, give "

@@ -16,6 +16,7 @@ from stageplan.report.units import format_seconds
 
 _STEPS = 8
 _FAR_SLOWER, _NEGLIGIBLE_SECONDS = 2, 0.02
+"""A run gets one warning if all of its last `_STEPS` steps take so many times the prediction, and that much more."""
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,12 @@ class StepClock:
         """`started` is by `time.perf_counter`."""
         self._earlier_tallies.append(self._tally.clone())
         if self._running:
-            self._all.append(timed := _Timed(self._running[0], started - self._running[1]))
-            self._usual.extend([timed] if self._is_usual else [])
-        self._running, self._is_usual, size.has_run = (size, started), size.has_run, True
+            last_size, last_started = self._running
+            self._all.append(_Timed(last_size, started - last_started))
+            if self._is_usual:
+                self._usual.append(self._all[-1])
+        self._running, self._is_usual = (size, started), size.has_run
+        size.has_run = True
         if self._may_warn and len(self._usual) == _STEPS and all(map(self._is_far_slower, self._usual)):
             self._may_warn = False
             warnings.warn(
@@ -90,12 +94,14 @@ class StepClock:
 
     def stats(self) -> Stats:
         peak_bytes = torch.cuda.max_memory_allocated(self._device) if self._device.type == "cuda" else None
-        *busiest, slots = (self._tally - next(iter(self._earlier_tallies), 0)).tolist()
-        imbalances = [each / slots if slots else None for each in busiest]
-        if not (steps := self._usual or self._all):
-            return Stats(None, None, None, peak_bytes, *imbalances)
+        of_busiest_expert, of_busiest_rank, slots = (self._tally - next(iter(self._earlier_tallies), 0)).tolist()
+        steps = self._usual or self._all
         seconds = sum(each.seconds for each in steps)
-        mfu = sum(each.size.work.mfu(self._plan.cluster, seconds) for each in steps)
         return Stats(
-            seconds / len(steps), sum(each.size.tokens for each in steps) / seconds, mfu, peak_bytes, *imbalances
+            step_seconds=seconds / len(steps) if steps else None,
+            tokens_per_second=sum(each.size.tokens for each in steps) / seconds if steps else None,
+            mfu=sum(each.size.work.mfu(self._plan.cluster, seconds) for each in steps) if steps else None,
+            peak_memory_bytes=peak_bytes,
+            expert_imbalance=of_busiest_expert / slots if slots else None,
+            rank_imbalance=of_busiest_rank / slots if slots else None,
         )

@@ -52,8 +52,8 @@ class LoweredTail:
     def shared(self, outputs: Results) -> Results:
         """The outputs, on every rank."""
         mesh, names = self._mesh, list(self._graph.outputs)
-        speaks = mesh.speaks and mesh.data.rank == 0
-        return combine(self._graph, self._sizes, [outputs], names, speaks, [mesh.job.world], mesh.job.device)
+        is_primary = mesh.is_primary and mesh.data.rank == 0
+        return combine(self._graph, self._sizes, [outputs], names, is_primary, [mesh.job.world], mesh.job.device)
 
     def _by_row(self, name: Output, tensor: torch.Tensor, rows: int) -> torch.Tensor:
         """A view with the rows first."""

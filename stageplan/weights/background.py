@@ -25,7 +25,7 @@ class BackgroundSaves:
         assert self._last is None
         self._hosts = self._hosts or self._job.hosts_for_a_thread()
         self._last = _Save(write, self._hosts)
-        return self._last.future
+        return self._last
 
     def settle(self, call: str) -> None:
         """Every rank calls this. It waits for the last save, and raises its failure unless some rank has looked."""
@@ -53,14 +53,28 @@ class BackgroundSaves:
 
     def _forget_last(self) -> None:
         if self._last:
-            self._last.future.is_seen = True
+            self._last.is_seen = True
             atexit.unregister(self._last.report_at_exit)
         self._last = None
 
 
-class _Future(concurrent.futures.Future[None]):
-    is_seen = False
-    """Whether the user has been given the outcome."""
+class _Save(concurrent.futures.Future[None]):
+    def __init__(self, write: Callable[[Hosts], None], hosts: Hosts) -> None:
+        super().__init__()
+        self.is_seen = False
+        """Whether the user has been given the outcome."""
+        self.set_running_or_notify_cancel()  # one rank cannot cancel it for all
+        # Python waits for a thread that is no daemon, and does so before `atexit` ends the process groups.
+        threading.Thread(target=self._run, args=(write, hosts), name="stageplan-save", daemon=False).start()
+        atexit.register(self.report_at_exit)
+
+    def _run(self, write: Callable[[Hosts], None], hosts: Hosts) -> None:
+        try:
+            write(hosts)
+        except BaseException as error:
+            self.set_exception(error if isinstance(error, StageplanError) else _cut_short(error))
+        else:
+            self.set_result(None)
 
     def result(self, timeout: float | None = None) -> None:
         self.exception(timeout)
@@ -71,29 +85,10 @@ class _Future(concurrent.futures.Future[None]):
         self.is_seen = True
         return error
 
-
-class _Save:
-    def __init__(self, write: Callable[[Hosts], None], hosts: Hosts) -> None:
-        self.future = _Future()
-        self.future.set_running_or_notify_cancel()  # one rank cannot cancel it for all
-        self._failure: StageplanError | None = None
-        # Python waits for a thread that is no daemon, and does so before `atexit` ends the process groups.
-        threading.Thread(target=self._run, args=(write, hosts), name="stageplan-save", daemon=False).start()
-        atexit.register(self.report_at_exit)
-
-    def _run(self, write: Callable[[Hosts], None], hosts: Hosts) -> None:
-        try:
-            write(hosts)
-        except BaseException as error:
-            self._failure = error if isinstance(error, StageplanError) else _cut_short(error)
-            self.future.set_exception(self._failure)
-        else:
-            self.future.set_result(None)
-
-    def outcome(self) -> tuple[StageplanError | None, bool]:
-        """Once it has ended: its failure, and whether the user has seen that."""
-        concurrent.futures.wait([self.future])
-        return self._failure and _reworded(self._failure, ""), self.future.is_seen
+    def outcome(self) -> tuple[BaseException | None, bool]:
+        """Once it has ended: a copy of its failure, and whether the user has seen that."""
+        failure = super().exception()
+        return failure and _reworded(failure, ""), self.is_seen
 
     def report_at_exit(self) -> None:
         failure, is_seen = self.outcome()
@@ -103,7 +98,8 @@ class _Save:
 
 
 class _FailingExit:
-    """An exit handler's error does not change the exit status. Python drops this after all handlers have run."""
+    """Only `os._exit` can still change the exit status, and in a handler it would skip those that were registered
+    earlier, such as a logger's. Python drops this object once they have all run."""
 
     def __del__(self) -> None:
         try:
@@ -122,5 +118,5 @@ def _cut_short(error: BaseException) -> RankFailure:
     return failure
 
 
-def _reworded(failure: StageplanError, first: str) -> StageplanError:
+def _reworded(failure: BaseException, first: str) -> BaseException:
     return type(failure)(f"{first} {failure}".lstrip())

@@ -101,7 +101,7 @@ def _own_tensors(
             if state.mesh.job.rank == 0:
                 yield f"model/{name}", state.buffers[name].detach()
         elif state.mesh.holders[name][0] == state.mesh.submesh:
-            held, (copy, copies) = state.parameters.held[name], state.copy_of(name)
+            held, (copy, copies) = state.parameters.held[name], state.parameters.copy_of(name)
             entries = {f"model/{name}": held.parameter} if name in weights else {}
             entries |= {f"extra/{path}/{name}": own[name] for path, own in shards.items() if name in own}
             for number, optimizer in enumerate(optimizers):
@@ -160,7 +160,7 @@ def _own(job: Hosts, files: Iterable[str]) -> list[str]:
 def load(
     state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], loader: Loader | None
 ) -> Any:
-    """Nothing changes until every rank has read all that it needs."""
+    """Nothing changes until every rank has read all that it needs, so a rank briefly holds its state twice."""
     job, held = state.mesh.job, state.parameters.held
     reading = f"read the checkpoint {folder}"
     manifest = _together(job, reading, lambda: Manifest.load(folder))
@@ -173,7 +173,7 @@ def load(
     _together(job, reading, lambda: _check_files(job, folder / manifest.save, manifest))
     contents, stored = _together(job, reading, lambda: _open(state, folder, manifest, len(optimizers)))
     saved: list[SavedOptimizer] = contents["optimizers"][: len(optimizers)]
-    settings = job.together(lambda: [group_settings(*pair, held) for pair in zip(optimizers, saved)])
+    settings = job.together(lambda: [group_settings(own, theirs, held) for own, theirs in zip(optimizers, saved)])
     place = None if loader is None else job.together(lambda: own_loader_state(state.mesh, contents, folder))
 
     def empty(name: str, key: str) -> torch.Tensor:
@@ -203,8 +203,8 @@ def load(
             local(held[name].parameter).copy_(_in_held_order(held[name], tensors.pop(f"model/{name}")))
         else:
             state.buffers.fill({name: tensors.pop(f"model/{name}")})
+    ours = {item.parameter: name for name, item in held.items()}
     for number, optimizer in enumerate(optimizers):
-        ours = {item.parameter: name for name, item in held.items()}
         order = [ours.get(parameter, "") for group in optimizer.param_groups for parameter in group["params"]]
         entries: dict[Any, Any] = {**saved[number].get("general", {})}
         for position, name in enumerate(order):
@@ -256,7 +256,7 @@ def _open(
     theirs = {
         key.removeprefix("model/"): tuple(entry.size) for key, entry in stored.items() if key.startswith("model/")
     }
-    ours = {name: state.shape_of(name) for name in _stored_names(state, manifest.has_frozen)}
+    ours = {name: tuple(state.own(name).shape) for name in _stored_names(state, manifest.has_frozen)}
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             raise InputError(

@@ -3,7 +3,6 @@
 import functools
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,15 +11,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
-from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError
-from stageplan.weights.conversions import Read, converted_keys
+from stageplan.integrations.conversions import Read, converted_keys
+from stageplan.integrations.names import as_language_model, spellings
+from stageplan.integrations.pretrained import INDEX, SINGLE, download_weights, is_hub_name
+from stageplan.modules import named_tensors
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
-_PEFT_PARTS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|modules_to_save\.\w+)\.")
-_TEXT_PART = re.compile(r"(?<![^.])language_model\.")
-"""transformers' name for the language model within one that also takes pictures or sound."""
 _UNPACKED = ("F64", "F32", "F16", "BF16", "C64", "I64", "BOOL")
 
 
@@ -46,9 +43,10 @@ class WeightFiles:
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise InputError(f"Cannot read the weights {source}: {error}") from error
         self._use(stored)
-        if of_text := {_TEXT_PART.sub("", key, 1): each for key, each in stored.items() if _TEXT_PART.search(key)}:
+        of_text = as_language_model(stored)
+        if of_text != stored:
             found = self._count_found()
-            self._use({key: each for key, each in stored.items() if not _TEXT_PART.search(key)} | of_text)
+            self._use(of_text)
             if self._count_found() <= found:
                 self._use(stored)
 
@@ -60,18 +58,13 @@ class WeightFiles:
         return sum(self.find([name]) is not None for name, _ in self._model.named_parameters())
 
     def _spellings(self, names: Sequence[str]) -> list[str]:
-        """Each as it is; without a peft wrapper's parts; and as a base model, or one with a head, would save it."""
-        prefix, spellings = getattr(self._model, "base_model_prefix", ""), []
-        for name in names:
-            unwrapped = _PEFT_PARTS.sub("", name)
-            spellings += [name, unwrapped, unwrapped.removeprefix(f"{prefix}."), f"{prefix}.{unwrapped}"]
-        return spellings
+        return [key for name in names for key in spellings(self._model, name)]
 
     def find(self, names: Sequence[str]) -> str | None:
         """The key of a tensor that the model has under `names`."""
-        spellings = self._spellings(names)
-        direct = next((key for key in spellings if key in self._files), None)
-        return direct or next((key for key in spellings if key in self._converted()), None)
+        keys = self._spellings(names)
+        direct = next((key for key in keys if key in self._files), None)
+        return direct or next((key for key in keys if key in self._converted()), None)
 
     def check_not_quantised(self, names: Sequence[str]) -> None:
         """For a parameter of 16 bits or more. Its packed values have its own key, or another within its module."""
@@ -120,10 +113,6 @@ class WeightFiles:
             return file.get_tensor(self._files[key].key)
 
 
-def is_hub_name(name: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
-
-
 def _check_not_a_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
@@ -137,23 +126,9 @@ def _paths(source: str | os.PathLike[str]) -> list[Path]:
     if not path.is_dir():
         if not isinstance(source, str) or not is_hub_name(source) or path.suffix == ".safetensors":
             raise FileNotFoundError("there is no such file or folder")
-        path = _download(source)
+        path = download_weights(source)
     if (path / SINGLE).is_file():
         return [path / SINGLE]
     if not (path / INDEX).is_file():
         raise FileNotFoundError(f"the folder has neither {SINGLE} nor {INDEX}")
     return [path / name for name in sorted(set(json.loads((path / INDEX).read_bytes())["weight_map"].values()))]
-
-
-def _download(name: str) -> Path:
-    try:
-        from huggingface_hub import snapshot_download
-    except ImportError as error:
-        raise InputError(f"There is no folder {name}, and a hub name needs `pip install stageplan[hf]`.") from error
-    try:
-        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX]))
-    except Exception as error:  # the hub's client raises many kinds
-        raise FileNotFoundError(
-            f"there is no such folder, and the Hugging Face hub gives no model of that name ({type(error).__name__}). "
-            "Check the name, and log in if the model is gated."
-        ) from error

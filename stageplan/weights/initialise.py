@@ -3,7 +3,8 @@
 The initialisers are first run on meta tensors, to see which of the model's tensors each one touches and which depend on
 each other. Then, for each group of dependent tensors that a rank needs, the initialisers that touch it are run again,
 with that group whole on the CPU and all else still on meta. A run is seeded by the names of its module and its group,
-so the values depend on neither the plan nor the rank.
+so the values depend on neither the plan nor the rank. Unlike gathering all that a parent module touches, this also
+works where the parent spans stages.
 """
 
 import contextlib
@@ -17,8 +18,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from stageplan.capture.task import named_tensors, replace_tensors, restoring_tensors
-from stageplan.torch_internals import pytree
+from stageplan.integrations.pretrained import enclosing_initialisers
+from stageplan.modules import holding, in_place_of, named_tensors
+from stageplan.torch_internals import RESET_METHODS, pytree
 from stageplan.weights.rng import own_streams, seed_all
 
 Initialiser = Callable[[nn.Module], object]
@@ -26,15 +28,12 @@ Settled = Callable[[str], torch.Tensor | None]
 
 
 def own_initialiser(model: nn.Module) -> Initialiser:
-    """What building the model would have run: each module's reset, then the nearest enclosing `_init_weights`."""
-    enclosing: dict[nn.Module, Any] = {}
-    for module in model.modules():
-        if hasattr(module, "_init_weights"):
-            enclosing.update(dict.fromkeys(module.modules(), module._init_weights))
+    """What building the model would have run: each module's reset, then the initialiser of the model around it."""
+    enclosing = enclosing_initialisers(model)
 
     def initialise(module: nn.Module) -> None:
-        for reset in (getattr(module, name, None) for name in ("reset_parameters", "_reset_parameters")):
-            if reset:
+        for name in RESET_METHODS:
+            if reset := getattr(module, name, None):
                 reset()
         if module in enclosing:
             enclosing[module](module)
@@ -84,11 +83,11 @@ def _only(model: nn.Module, real: Mapping[str, torch.Tensor]) -> Iterator[None]:
     """The model with these tensors, and meta ones in place of any other that has values."""
     replacements = {}
     for name, tensor in named_tensors(model).items():
-        if name in real or not tensor.is_meta:
-            new = real[name] if name in real else torch.empty_like(tensor, device="meta")
-            replacements[tensor] = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
-    with restoring_tensors(model), torch.no_grad(), own_streams(), torch.device("cpu"):
-        replace_tensors(model, replacements)
+        if name in real:
+            replacements[tensor] = in_place_of(tensor, real[name])
+        elif not tensor.is_meta:
+            replacements[tensor] = in_place_of(tensor, torch.empty_like(tensor, device="meta"))
+    with holding(model, replacements), torch.no_grad(), own_streams(), torch.device("cpu"):
         yield
 
 
@@ -157,7 +156,7 @@ def _survey(
         for _, module in modules:
             below = [*module.parameters(), *module.buffers()]
             survey.touched, survey.imports = set(), False
-            with restoring_tensors(module):
+            with holding(module, {}):
                 try:
                     with survey:
                         initialise(module)

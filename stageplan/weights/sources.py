@@ -2,14 +2,14 @@
 
 import math
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from torch import nn
 
-from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError, StageplanError
+from stageplan.integrations.names import may_be_missing
+from stageplan.modules import named_tensors
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.sharded import local
@@ -62,6 +62,7 @@ class Sources:
                 files.check_not_quantised(names[parameter])
         tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding))
         stored = ((files.find(names[table]), len(table)) for table in tables if table in names)
+        # Stored and present rows of each embedding. A head or a bias with the same two has been resized with it.
         resizes = {(files.shape(key)[0], rows) for key, rows in stored if key}
         for name, tensor in self._tensors.items():
             if key := files.find(names[tensor]):
@@ -78,17 +79,16 @@ class Sources:
                         "resized the embeddings, pass an init_fn that sets any new rows. If not, build the model from "
                         "the config that belongs to these weights."
                     )
-                (self._grown if shape < own else self._keys)[name] = key
+                keys = self._grown if shape < own else self._keys
+                keys[name] = key
                 for alias in names[tensor][1:]:
                     if (other := files.find([alias])) and files.differs(key, other):
                         raise InputError(
                             f"The model ties {alias} to {name}, but {files.source} has other values for each. Build it "
                             "with them untied, as with tie_word_embeddings=False in its config."
                         )
-        # torch and transformers count these as harmless to leave out.
-        optional = ["num_batches_tracked$", *(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())]
         buffers = self._meta.intersection(self._buffers) - transient_buffers(model) - self._keys.keys()
-        self._lacking_buffers = {name for name in buffers if not any(re.search(each, name) for each in optional)}
+        self._lacking_buffers = {name for name in buffers if not may_be_missing(model, name)}
         lacking = [name for name in self._parameters if name in self._meta and name not in self._keys]
         lacking += sorted(self._lacking_buffers)
         if not (self._keys or self._grown) or (lacking and self._init_fn is None):

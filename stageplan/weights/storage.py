@@ -17,22 +17,13 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata
 from torch.distributed.tensor import DTensor
 
+from stageplan.capture.state.reads import checksum as tensor_checksum
 from stageplan.errors import InputError
 from stageplan.files import cause_of
-from stageplan.torch_internals import is_registered, pytree, shard_of
+from stageplan.torch_internals import CHECKPOINT_RECORDS, is_registered, pytree, shard_of
 
 METADATA = ".metadata"
 _DATA_FILE = re.compile(r"__\d+_\d+\.distcp")
-_RECORDS = {
-    "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        *("Metadata", "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING"),
-        *("TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
-    },
-}
-"""All that torch's description of tensors is made of. Its other entries would be unpickled as they are."""
 _READ_BYTES = 2**24
 
 
@@ -41,7 +32,7 @@ class _MetadataUnpickler(pickle.Unpickler):
         if module.partition(".")[0] == "pathlib" and name == "PosixPath":
             return PurePosixPath
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
-        if is_dtype or name in _RECORDS.get(module, ()):
+        if is_dtype or name in CHECKPOINT_RECORDS.get(module, ()):
             return super().find_class(module, name)
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, which is no part of a checkpoint, and was not run")
 
@@ -111,9 +102,8 @@ def tensor_checksums(tree: object) -> dict[str, int]:
     checksums = {}
     for path, leaf in pytree.tree_leaves_with_path(tree):
         if isinstance(leaf, torch.Tensor):
-            values = (shard_of(leaf) if isinstance(leaf, DTensor) else leaf).detach().cpu().to_dense()
-            flat = values.flatten().clone(memory_format=torch.contiguous_format)
-            checksums[pytree.keystr(path)] = zlib.crc32(flat.view(torch.uint8).numpy().data)
+            values = shard_of(leaf) if isinstance(leaf, DTensor) else leaf
+            checksums[pytree.keystr(path)] = tensor_checksum(values.detach().cpu().to_dense())
     return checksums
 
 

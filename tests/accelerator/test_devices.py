@@ -150,7 +150,7 @@ def test_a_check_on_the_device_does_not_wait(accelerator):
         return token_loss(logits, labels)
 
     def case():
-        with mock.patch("stageplan.runtime.lowered.is_fake", lambda: False):
+        with mock.patch("stageplan.runtime.distributed.job.Job.has_true_values", True):
             return waits_of_a_step_that_matches(Tagger(layers=1), *tokens(vocabulary=16).values(), checked)
 
     assert accelerator(case) == []

@@ -1,11 +1,11 @@
-"""Which side of a branch only raises, as read from bytecode. It needs no torch, so any Python can run it."""
+"""Which side of a branch only raises, as read from bytecode."""
 
 import contextlib
 import sys
 
 import pytest
 
-from stageplan.capture.tracing.raising import only_checks_result, truth_that_raises
+from stageplan.capture.tracing.raising import check_at, only_checks_result
 
 
 class Asked(Exception):
@@ -14,7 +14,8 @@ class Asked(Exception):
 
 class Probe:
     def __bool__(self):
-        raise Asked(truth_that_raises(sys._getframe(1)))
+        check = check_at(sys._getframe(1))
+        raise Asked(check and check.raises_if)
 
     def __gt__(self, other):
         return self
@@ -33,7 +34,14 @@ SOURCES = {
     "for _ in range(2):\n        if x: raise ValueError": True,
     "with contextlib.nullcontext():\n        assert x": False,
     "if x:\n        if y: raise ValueError\n        raise TypeError": True,
-    "if x and y: raise ValueError": None,
+    "if x and y: raise ValueError": True,
+    "if y and x: raise ValueError": True,
+    "assert x or y.isnan().any()\n    return y": False,
+    "for _ in range(2):\n        if not x and y > 0 and y < 9: raise ValueError": False,
+    "if x:\n        if y: raise ValueError\n    return y": True,
+    "if x and y.add_(1): raise ValueError": None,
+    "if x and print(y): raise ValueError": None,
+    "if x:\n        if y: raise ValueError\n        return 1\n    return 2": None,
     "if x: y = 2": None,
     "while x: y += 1": None,
     "if all([x, y]): raise ValueError": None,

@@ -41,9 +41,7 @@ def contents(captured):
 def copied(monkeypatch):
     """`copied(model, inputs)` asserts that the graphs are equal, and returns which layers were copied from which."""
     traces, original = [], convert.convert
-    monkeypatch.setattr(
-        "stageplan.capture.capture.convert", lambda trace, *args: traces.append(trace) or original(trace, *args)
-    )
+    monkeypatch.setattr("stageplan.capture.capture.convert", lambda trace: traces.append(trace) or original(trace))
 
     def compare(model, inputs, loss_fn=None, mode="train", dtype=None):
         batch, task = Batch.of(inputs), Task(model, loss_fn, dtype and MixedPrecisionPolicy(param_dtype=dtype))

@@ -128,6 +128,22 @@ def test_the_printed_script_learns_the_next_token_whoever_shifts_the_labels(fold
     assert losses[0] == pytest.approx(expected.item(), abs=1e-3)
 
 
+@pytest.mark.parametrize("kind", ["llama", long("gemma2")])
+def test_a_config_that_names_flash_attention_is_planned_and_its_script_runs(folder, ranks, kind):
+    sizes = SIZES | {"num_key_value_heads": 2, "intermediate_size": 16, "head_dim": 8}
+    sizes |= {"attn_logit_softcapping": 0.01} if kind == "gemma2" else {}
+    config = transformers.AutoConfig.for_model(kind, **sizes)
+    model = roughened(transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager"))
+    model.save_pretrained("base")
+    stored = folder / "base" / "config.json"
+    stored.write_text(json.dumps(json.loads(stored.read_text()) | {"attn_implementation": "flash_attention_2"}))
+    (folder / "row.txt").write_text(text := "0123456789ABCDEF")
+    script = script_in(stageplan("plan", "base", "--cluster", "cpu", "--devices-per-node", 1, *SIZE, "-o", "p.json")[1])
+    losses = ranks(1).run(train, folder, script.replace("TEXT = None", "TEXT = 'row.txt'"))[0]
+    ids = torch.tensor([list(text.encode())])
+    assert losses[0] == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-3)
+
+
 @pytest.mark.parametrize(
     "family", ["ViT", *(pytest.param(f, marks=pytest.mark.long) for f in ("RoBERTa", "T5", "BERT"))]
 )
@@ -199,7 +215,7 @@ def test_an_error_is_a_few_lines(folder, arguments, message):
     ("fields", "message"),
     [
         ({"hidden_act": "swiglu"}, "transformers knows no hidden_act 'swiglu'"),
-        ({"attn_implementation": "flash_attention_2"}, "asks for flash_attention_2.*Remove attn_implementation"),
+        ({"attn_implementation": "flex_attention"}, "asks for flex_attention.*Remove attn_implementation"),
         ({"num_layers": 2}, "has the key num_layers.*Did you mean num_hidden_layers"),
     ],
 )

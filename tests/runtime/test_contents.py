@@ -128,6 +128,34 @@ def test_a_check_that_only_raises_is_made_at_run_time_on_every_rank(ranks, layou
     ranks(2).run(case)
 
 
+def checking_several(model, x):
+    if (x > 50).any() and (x < -50).any():
+        raise ValueError("both")
+    for is_strict, limit in ((False, 20), (True, 70)):
+        if (x > limit).any() and is_strict:
+            raise ValueError(f"over {limit}")
+    if model.training and (x < -70).any():
+        raise ValueError("under")
+    return model.layer(x).square().mean()
+
+
+def test_a_condition_of_several_parts_fails_only_if_all_do_in_whatever_order(ranks):
+    def with_entries(first, last):
+        return X.index_fill(0, torch.tensor(0), first).index_fill(0, torch.tensor(5), last)
+
+    def case():
+        pair = Pair(lambda: Calling(checking_several, layer=Layer()), X, LAYOUTS["dp"])
+        for first, last, line in [(60, -60, "x > 50"), (80, 0, "x > limit"), (0, -80, "x < -70")]:
+            with pytest.raises(ValueError):
+                pair.reference(with_entries(first, last))
+            with pytest.raises(sp.InputError, match=rf"(?s)own check fails.*{line}"):
+                pair.parallel.step(with_entries(first, last))
+        pair.step(with_entries(60, 0))
+        pair.step(with_entries(0, -60))
+
+    ranks(2).run(case)
+
+
 class Checked(Layer):
     def forward(self, x):
         if x.abs().max() > 30:

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.runtime.checks import backstop
+from stageplan.runtime.checks import staleness
 from tests.support.compare import Pair, assert_near, counting_captures
 from tests.support.models import Calling, Layer, llama, randn, roughened, tokens
 
@@ -269,12 +269,32 @@ def test_attributes_of_functions_dicts_and_parameters_cached_settings_and_the_en
     ranks(1).run(case)
 
 
+def test_an_attribute_that_a_class_gains_and_a_long_list_that_shrinks(ranks):
+    def case():
+        class Settings:
+            pass
+
+        history = [1.0] * 20_000
+
+        def loss_fn(output, _):
+            return output.square().mean() * getattr(Settings, "gain", 1) * history[-1]
+
+        pair = Pair(Layer, X, loss_fn=loss_fn)
+        first = pair.step(X)
+        Settings.gain = 2
+        assert pair.step(X) == pytest.approx(2 * first)
+        history[:] = [3.0]
+        assert pair.step(X) == pytest.approx(6 * first)
+
+    ranks(1).run(case)
+
+
 def test_what_is_not_watched_is_found_by_capturing_again_and_the_job_can_go_on(ranks, tmp_path):
     (gain := tmp_path / "gain").write_text("1")
 
     def case():
         pair = Pair(Layer, X, DATA, loss_fn=lambda output, _: output.square().mean() * float(gain.read_text()))
-        with mock.patch.object(backstop, "PATIENCE", 1e-9 if dist.get_rank() else 1e9):
+        with mock.patch.object(staleness, "PATIENCE", 1e-9 if dist.get_rank() else 1e9):
             first = pair.step(X)
             dist.barrier(), gain.write_text("3") if dist.get_rank() else None, dist.barrier()
             with pytest.raises(sp.CaptureError, match="no longer gives the graph"):

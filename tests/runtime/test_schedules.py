@@ -62,7 +62,7 @@ def in_order(name, dp):
             return lambda: order.append((stage, "W")) or weight_half()
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stageplan.runtime.step.MicrobatchPasses", Recording)
+        patch.setattr("stageplan.runtime.executable.MicrobatchPasses", Recording)
         plan = train(
             tagger, Layout(pp=2, dp=dp, zero=1, microbatches=4, schedule=name, chunks=1 if name in SINGLE else 2)
         )

@@ -307,9 +307,7 @@ def operators(case):
     function, *tensors = CASES[case]
     batch = Batch.of(tuple(t.detach() for t in tensors), None, {str(at): None for at in range(1, len(tensors))})
     task = Task(Calling(lambda _, *inputs: function(*inputs)))
-    converted = convert(
-        trace(Request(task, batch, batch.rows, "predict", CPU, Reads(task)), every_layer=True), task, batch
-    )
+    converted = convert(trace(Request(task, batch, batch.rows, "predict", CPU, Reads(task)), every_layer=True))
     graph = canonicalize(functionalize(converted.graph, converted.aliases))
     sizes = converted.domain.sizes(batch.shapes, batch.rows)
     known, found = {**dict(zip(graph.inputs.values(), tensors)), **graph.constants}, []

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 import stageplan as sp
-from stageplan.capture.task import restoring_modes
+from stageplan.modules import restoring_modes
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.sharded import local
 from stageplan.torch_internals import pytree

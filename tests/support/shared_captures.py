@@ -53,17 +53,17 @@ def key_of(task, batch, *arguments, **options):
     return hashlib.sha256(file.getvalue()).hexdigest()
 
 
-def _shared_capture(folder, *arguments, **options):
+def _shared_capture(folder, *arguments, reads, **options):
     try:
         path = folder / key_of(*arguments, **options)
     except (pickle.PicklingError, TypeError, RuntimeError):
-        return capture(*arguments, **options)
+        return capture(*arguments, reads=reads, **options)
     with path.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
         if stored := file.read():
             return _Reader(io.BytesIO(stored)).load()
-        found = capture(*arguments, **options)
+        found = capture(*arguments, reads=reads, **options)
         with contextlib.suppress(pickle.PicklingError, AttributeError):  # it holds a class that only this rank has
             _Writer(contents := io.BytesIO()).dump(found)
             file.write(contents.getvalue())

@@ -44,6 +44,19 @@ class Stepping(Trainer):
         return loss
 
 
+class Predicting(Trainer):
+    def prediction_step(self, model, inputs, *arguments, **keywords):
+        return self.model(**inputs).loss, None, None
+
+
+class Delegating(Trainer):
+    def training_step(self, *arguments):
+        return self.as_usual(*arguments)
+
+    def as_usual(self, *arguments):
+        return super().training_step(*arguments)
+
+
 def failing_on_one_rank(rows):
     assert rows[0] != DATA[4], "a damaged example"
     return padded(rows)
@@ -68,6 +81,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
             trained(wrap(Recording), folder)
         with pytest.raises(sp.InputError, match=r"Stepping\.training_step runs the model itself"):
             trained(wrap(Stepping), folder)
+        with pytest.raises(sp.InputError, match=r"Predicting\.prediction_step runs the model itself"):
+            trained(wrap(Predicting), folder).evaluate(DATA)
         with pytest.raises(sp.InputError, match="not the model's"):
             trained(wrap(Trainer), folder, optimizers=(torch.optim.SGD([nn.Parameter(torch.ones(1))]), None))
         with pytest.raises((AssertionError, sp.RankFailure), match="a damaged example"):
@@ -79,6 +94,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
                 data_collator=failing_on_one_rank,
             )
         trained(wrap(Trainer), folder)
+        trained(wrap(Delegating), folder)
 
     on_ranks(ranks(2), script, tmp_path)
 

@@ -13,7 +13,7 @@ from torch import nn
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.weights.conversions import as_published
+from stageplan.integrations.conversions import as_published
 from stageplan.weights.export.stream import of_model, one_by_one
 from tests.support.compare import Pair, assert_near
 from tests.support.families import FAMILIES

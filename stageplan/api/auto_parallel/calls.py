@@ -2,8 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -26,9 +26,9 @@ _LOOK_UP, _DOUBT = 1, 2
 
 def kind_of_call(inputs: object, is_under_no_grad: bool = False) -> str:
     """Equal for calls that one graph can serve, in one state of the model, if it holds for their sizes."""
-    tensors, slots, _ = take_tensors(inputs)
+    tensors, skeleton, _ = take_tensors(inputs)
     kinds = [(tensor.ndim, tensor.dtype, tensor.requires_grad) for tensor in tensors.values()]
-    return digest(slots, kinds, is_under_no_grad)
+    return digest(skeleton, kinds, is_under_no_grad)
 
 
 def _is_under_no_grad() -> bool:
@@ -36,11 +36,20 @@ def _is_under_no_grad() -> bool:
     return not torch.is_grad_enabled() and not is_inside_a_function()
 
 
+class _Agreed(NamedTuple):
+    """What the ranks last told each other. It holds for as long as each rank's own call is as it was then."""
+
+    own: object
+    kinds: Hashable
+    states: Hashable
+    shapes: Shapes
+
+
 class Calls:
     def __init__(self, signature: Signature, sample: Shapes, programs: ProgramCache) -> None:
         self._signature, self._sample, self._programs = signature, sample, programs
         self._forwards = ShapeCache[Forward]()
-        self._last: tuple[object, Forward] | None = None
+        self._agreed: _Agreed | None = None
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Calls":
         """For a copy of the model, on the same process groups."""
@@ -48,38 +57,36 @@ class Calls:
         return Calls(self._signature, self._sample, self._programs.for_model(model))
 
     def __call__(self, given: object) -> object:
-        inputs, tracker = pytree.tree_map_only(DTensor, DTensor.to_local, given), self._programs.tracker
-        tracker.has_changed()
+        inputs = pytree.tree_map_only(DTensor, DTensor.to_local, given)
+        self._programs.tracker.has_changed()
+        agreed = self._agree(functools.partial(self._describe, given, inputs))
+        key = agreed.kinds, agreed.states, tuple(agreed.shapes.values())
+        forward = self._forwards.get(key, lambda: self._lower(inputs, agreed))
+        self._programs.confirm(forward.capture, self._forwards)
+        return forward(take_tensors(inputs)[0])
 
-        def describe() -> tuple[str, int, Shapes]:
-            self._signature.check_placements(given)
-            tensors = take_tensors(inputs)[0]
-            check_has_values(tensors)
-            shapes = {name: tuple(each.shape) for name, each in tensors.items()}
-            return kind_of_call(inputs, _is_under_no_grad()), tracker.state, shapes
+    def _describe(self, given: object, inputs: object) -> tuple[str, int, Shapes]:
+        self._signature.check_placements(given)
+        tensors = take_tensors(inputs)[0]
+        check_has_values(tensors)
+        shapes = {name: tuple(each.shape) for name, each in tensors.items()}
+        return kind_of_call(inputs, _is_under_no_grad()), self._programs.tracker.state, shapes
 
-        axes = self._signature.axes
+    def _agree(self, describe: Callable[[], tuple[str, int, Shapes]]) -> _Agreed:
+        """While nothing changes, it takes one all-reduce of a number."""
+        axes, staleness = self._signature.axes, self._programs.staleness
         try:
-            is_as_before = self._last is not None and self._last[0] == describe()
+            is_as_before = self._agreed is not None and self._agreed.own == describe()
         except InputError:  # all ranks raise it below
             is_as_before = False
-        work = axes.greatest(_DOUBT if self._programs.backstop.is_due else 0 if is_as_before else _LOOK_UP)
+        work = axes.greatest(_DOUBT if staleness.is_due else 0 if is_as_before else _LOOK_UP)
         if work == _DOUBT:
-            self._programs.backstop.doubt_all()
-        if work or not self._last:
-            self._last = None
-            call = axes.hosts.together(describe)
-            kinds, states, local_shapes = zip(*axes.hosts.gather(call))
-            shapes = self._whole_shapes(local_shapes)
-            lower = functools.partial(self._lower, inputs, kinds, states, shapes)
-            forward = self._forwards.get((kinds, states, tuple(shapes.values())), lower)
-            self._last = call, forward
-        last, self._last = self._last, None  # after a refusal, the next call must look again
-        self._programs.confirm(last[1].capture, self._forwards)
-        self._last = last
-        outputs = self._last[1](take_tensors(inputs)[0], self._programs)
-        tracker.after_call(self._last[1].capture, self._last[1].sizes)
-        return outputs
+            staleness.doubt_all()
+        if work or not self._agreed:
+            own = axes.hosts.together(describe)
+            kinds, states, local_shapes = zip(*axes.hosts.gather(own))
+            self._agreed = _Agreed(own, kinds, states, self._whole_shapes(local_shapes))
+        return self._agreed
 
     def _whole_shapes(self, every: Sequence[Shapes]) -> Shapes:
         """From the shapes on each rank."""
@@ -97,8 +104,8 @@ class Calls:
                 )
         return whole
 
-    def _lower(self, inputs: object, kinds: Hashable, states: Hashable, shapes: Shapes) -> Forward:
-        batch = self._signature.batch(inputs, shapes)
+    def _lower(self, inputs: object, agreed: _Agreed) -> Forward:
+        batch = self._signature.batch(inputs, agreed.shapes)
         capture = functools.partial(self._signature.capture, is_under_no_grad=_is_under_no_grad())
-        found = self._programs.find(kinds, states, batch, batch.rows, capture)
-        return Forward(self._signature, batch, *found, self._programs.tracker)
+        program, sizes = self._programs.find(agreed.kinds, agreed.states, batch, batch.rows, capture)
+        return Forward(self._signature, batch, program, sizes, self._programs)

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from stageplan.api.auto_parallel.outputs import placed, wanted_placements
@@ -14,21 +13,20 @@ from stageplan.api.auto_parallel.signature import Signature
 from stageplan.capture.batch import Batch
 from stageplan.errors import InputError
 from stageplan.ir.custom_functions import has_own_backward
+from stageplan.ir.outputs import Results
 from stageplan.ir.values import Sizes
-from stageplan.lower.codegen import LoweringContext
+from stageplan.lower.codegen import Lookup, LoweringContext
 from stageplan.lower.program import Program
 from stageplan.passes.whole_batch import REAL_ROWS
-from stageplan.runtime.checks.real_probe import RealProbe
 from stageplan.runtime.lowered import LoweredProgram, NamedTensors
 from stageplan.runtime.programs import ProgramCache
-from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.results import combine
 from stageplan.runtime.state.buffers import Buffers
 
 
 class Forward:
     def __init__(
-        self, signature: Signature, batch: Batch, program: Program, sizes: Sizes, tracker: ReadTracker
+        self, signature: Signature, batch: Batch, program: Program, sizes: Sizes, programs: ProgramCache
     ) -> None:
         self._signature, self._batch, self.capture, self.sizes = signature, batch, program.capture, sizes
         axes, graph = signature.axes, program.graph
@@ -36,18 +34,17 @@ class Forward:
         context = LoweringContext(graph, sizes.with_rows(self._rows), axes.hosts.device, axes.model)
         if self.capture.whole_batch.joined:
             context = dataclasses.replace(context, own_rows=axes.own_rows(batch.rows))
-        self._context, self._task, self._buffers = context, tracker.task, Buffers(tracker.task.model, axes.hosts.device)
-        given = [0], self._rows, self._buffers, tracker
-        self._lower = lambda context: LoweredProgram(program, context, *given)
-        self._lowered = self._lower(context)
+        self._programs, self._task = programs, programs.tracker.task
+        buffers = Buffers(self._task.model, axes.hosts.device)
+        self._lowered = LoweredProgram(program, context, [0], self._rows, buffers, programs.tracker)
         self._wanted = wanted_placements(program.capture, axes, signature.outputs)
         ports = (port for block in program.stages[0] for port in block.port_types())
         self._types = {graph.parameter_names[v]: shard_type for v, shard_type in ports if v in graph.parameter_names}
         self._is_random = any(operator.is_random or has_own_backward(operator) for operator in graph.operators)
 
-    def __call__(self, tensors: Mapping[str, torch.Tensor], programs: ProgramCache) -> object:
+    def __call__(self, tensors: Mapping[str, torch.Tensor]) -> object:
         axes, lowered, device = self._signature.axes, self._lowered, self._signature.axes.hosts.device
-        task, buffers, parameters = self._task, self._buffers, dict(self._task.model.named_parameters())
+        buffers, parameters = lowered.buffers, dict(self._task.model.named_parameters())
         _check_tensors(parameters, buffers.tensors)
         buffers.move_to_device()
         inputs = {name: self._input(name, tensor) for name, tensor in tensors.items()}
@@ -58,12 +55,10 @@ class Forward:
 
         given: dict[Any, torch.Tensor] = {**inputs, REAL_ROWS: torch.ones(self._rows, dtype=torch.bool, device=device)}
         given |= totals
-        programs.probe_once(self.capture, lambda: self._probe(parameters, given))
-        lookup = lowered.lookup(given)
+        held = DTensorParameters(self._task, axes, parameters, self._types)
+        self._programs.probe_once(self.capture, lambda: self._probe(held, given))
         # The seed comes from torch's own stream, so that `manual_seed` and `checkpoint` work as they do elsewhere.
-        seed = axes.draw_seed() if self._is_random else 0
-        with lowered.running((seed,), tuple(axes.own[dim] for dim in axes.data_dims)) as rng:
-            _, outputs = lowered.stages[0](DTensorParameters(task, axes, parameters, self._types), lookup, rng, ())
+        outputs = self._run(lowered, held, lowered.lookup(given), axes.draw_seed() if self._is_random else 0)
         if axes.data.ranks > 1:
             updates = self.capture.graph.updates
             buffers.share_updates(updates, updates, axes.data, axes.data_groups)
@@ -76,17 +71,18 @@ class Forward:
         for output in outputs.values():
             if output.grad_fn:
                 output.register_hook(_refuse_second_derivatives)
+        self._programs.tracker.after_call(self.capture, self.sizes)
         assert self.capture.output_form
         return self.capture.output_form.fill(outputs)
 
-    @torch.no_grad()
-    def _probe(self, parameters: Mapping[str, nn.Parameter], given: NamedTensors) -> None:
-        axes, probe = self._signature.axes, RealProbe(self.capture.whole_batch, self._context)
-        lowered = self._lower(dataclasses.replace(self._context, probe=probe))
-        with lowered.running((0,), ()) as rng:
-            held = DTensorParameters(self._task, axes, parameters, self._types)
-            lowered.stages[0](held, lowered.lookup(given, writes=False), rng, ())
-        axes.hosts.together(probe.check)
+    def _run(self, lowered: LoweredProgram, held: DTensorParameters, lookup: Lookup, seed: int) -> Results:
+        axes = self._signature.axes
+        with lowered.running((seed,), tuple(axes.own[dim] for dim in axes.data_dims)) as rng:
+            return lowered.stages[0](held, lookup, rng, ())[1]
+
+    def _probe(self, held: DTensorParameters, given: NamedTensors) -> None:
+        with torch.no_grad(), self._lowered.probing(self._signature.axes.hosts) as lowered:
+            self._run(lowered, held, lowered.lookup(given, writes=False), seed=0)
 
     def _input(self, name: str, local: torch.Tensor) -> torch.Tensor:
         """Whole on the model axis, with this rank's rows if it has any."""

@@ -41,7 +41,6 @@ class AutoParallel:
         rules: Sequence[Rule] = (),
         exact_loss: bool = True,
     ) -> None:
-        require("exact_loss", exact_loss, bool)
         self._task, self._mesh = Task(model, None, mp_policy, rules, exact_loss), mesh
         check_task(self._task)
         require("mesh", mesh, DeviceMesh)
@@ -53,7 +52,7 @@ class AutoParallel:
         self._tensors = take_tensors(self._inputs)[0]
         self.add_input_constraints([None] * len(self._tensors))
         self._outputs: object = None
-        self._bounds = (0.0, 1.0)
+        self._low, self._high = 0.0, 1.0
         self._solved: tuple[ShardingPlacement, Signature, Example] | None = None
 
     def __enter__(self) -> "AutoParallel":
@@ -88,7 +87,7 @@ class AutoParallel:
                 f"No sharding leaves between {low:g} and {high:g} of the parameters on a device. "
                 f"On {self._mesh.size()} devices, the share lies between {least:g} and 1."
             )
-        self._bounds = low, high
+        self._low, self._high = low, high
 
     def optimize_placement(self, verbose: bool = True) -> ShardingPlacement:
         """Solve the ILP. With `verbose`, the result goes to the `stageplan` logger, at the level INFO."""
@@ -96,7 +95,7 @@ class AutoParallel:
         tracker = ReadTracker(self._task)
         signature, batch, captured = Signature.settle(tracker, axes, self._placements, self._outputs, self._inputs)
         example = Example(tracker, batch, captured, batch.dims, False)
-        sharded = axes.hosts.from_first_rank(lambda: place(example, axes, *self._bounds))
+        sharded = axes.hosts.from_first_rank(lambda: place(example, axes, self._low, self._high))
         if verbose and axes.hosts.rank == 0:
             logging.getLogger("stageplan").info("%s", sharded)
         self._solved = sharded, signature, example
@@ -110,9 +109,8 @@ class AutoParallel:
             raise InputError("apply_placement takes what the last optimize_placement returned.")
         sharded, signature, example = self._solved
         hosts = signature.axes.hosts
-        programs = example.programs(
-            hosts, sharded.plan, example.capture, tuple(hosts.gather(kind_of_call(self._inputs)))
-        )
+        kinds = tuple(hosts.gather(kind_of_call(self._inputs)))
+        programs = example.programs(hosts, sharded.plan, example.capture, kinds)
         model = distributed_copy(self._task.model, signature.axes, sharded.placements)
         shapes = {name: tuple(shape) for name, shape in example.subject.input_shapes.items()}
         calls = Calls(signature, shapes, programs.for_model(model))

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from stageplan.api.auto_parallel.axes import Axes
-from stageplan.capture.task import copy_attributes, named_tensors, on_meta
 from stageplan.errors import InputError
+from stageplan.integrations.pretrained import enclosing_initialisers
+from stageplan.modules import copy_attributes, named_tensors, on_meta
 from stageplan.torch_internals import transient_buffers
 from stageplan.weights.initialise import initial_values, own_initialiser
 
@@ -50,7 +51,7 @@ class MetaCopy:
         """Each whole tensor, the same on every rank, from the model's `init_weights` or else its modules' resets."""
         model = self._model
         initialise = own_initialiser(model)
-        if hasattr(model, "init_weights") and not hasattr(model, "_init_weights"):
+        if hasattr(model, "init_weights") and model not in enclosing_initialisers(model):
 
             def initialise(module: nn.Module) -> None:
                 if module is model:

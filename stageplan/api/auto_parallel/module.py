@@ -11,8 +11,8 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from stageplan.api.auto_parallel.axes import Axes, Placements
 from stageplan.api.auto_parallel.calls import Calls
 from stageplan.api.auto_parallel.meta_copy import MetaCopy, copy_with
-from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError
+from stageplan.modules import named_tensors
 from stageplan.runtime.distributed.hosts import is_fake
 from stageplan.torch_internals import own_tensors, share_members
 

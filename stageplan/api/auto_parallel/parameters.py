@@ -23,9 +23,11 @@ class DTensorParameters:
 
     def _gather(self, name: str) -> torch.Tensor:
         parameter = self._parameters[name]
-        dtypes = self._task.compute_dtype(parameter), self._task.gradient_dtype(parameter)
-        options = {"forward_dtype": dtypes[0], "backward_dtype": dtypes[1]}
-        gathered = self._axes.for_block(parameter, False, self._types[name], **options).contiguous()
+        dtypes = {
+            "forward_dtype": self._task.compute_dtype(parameter),
+            "backward_dtype": self._task.gradient_dtype(parameter),
+        }
+        gathered = self._axes.for_block(parameter, False, self._types[name], **dtypes).contiguous()
         if self._types[name] == INVARIANT and self._axes.model.ranks > 1 and gathered.requires_grad:
             return Conversion(lambda weight: weight.view_as(weight), self._of_first_rank)(gathered)
         return gathered

@@ -12,6 +12,7 @@ from stageplan.api.auto_parallel.outputs import split_on_model_axis, wanted_plac
 from stageplan.capture.batch import Batch, take_tensors
 from stageplan.capture.capture import Capture, capture
 from stageplan.capture.guards import UndeclaredRows
+from stageplan.capture.state.reads import Reads
 from stageplan.capture.task import Task
 from stageplan.errors import InputError, LayoutError
 from stageplan.runtime.read_tracker import ReadTracker
@@ -59,19 +60,19 @@ class Signature:
     def batch(self, inputs: object, shapes: Mapping[str, Sequence[int]]) -> Batch:
         """The whole batch, on the meta device."""
         dims = {name: 0 if name in self.with_rows else None for name in self.inputs}
-        tensors, slots, _ = take_tensors(inputs)
+        tensors, skeleton, _ = take_tensors(inputs)
         whole = {
             name: torch.empty(tuple(shapes[name]), dtype=t.dtype, device="meta", requires_grad=t.requires_grad)
             for name, t in tensors.items()
         }
-        batch = Batch.of(Batch(whole, dims, 0, slots, None).rebuild(whole)[0], None, dims, needs_rows=False)
+        batch = Batch.of(Batch(whole, dims, 0, skeleton, None).rebuild(whole)[0], None, dims, needs_rows=False)
         if not self.axes.rows_at(batch.rows, self.axes.last):
             raise InputError(f"A batch of {batch.rows} rows leaves a rank of the data axis without any.")
         return batch
 
-    def capture(self, task: Task, batch: Batch, is_under_no_grad: bool = False) -> Capture:
+    def capture(self, task: Task, batch: Batch, reads: Reads | None, is_under_no_grad: bool = False) -> Capture:
         """Fused projections keep their order, since the user reads and loads the parameters as they are held."""
         task = replace(task, is_under_no_grad=is_under_no_grad)
-        found = capture(task, batch, batch.rows, "call", self.axes.hosts.device, fused_orders={})
+        found = capture(task, batch, batch.rows, "call", self.axes.hosts.device, fused_orders={}, reads=reads)
         wanted = wanted_placements(found, self.axes, self.outputs)
         return found.with_split_outputs(split_on_model_axis(found, self.axes, wanted))

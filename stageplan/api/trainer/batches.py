@@ -13,7 +13,7 @@ from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.weights.rng import own_streams
 
 _EXAMPLES_LOOKED_AT = 1024
-"""By each rank."""
+"""By each rank. A longer row that comes later gets a warning that it may not fit."""
 
 
 def largest_batch(loader: WholeBatches, hosts: Hosts, prepare: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:

@@ -8,14 +8,16 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stageplan.capture.batch import FLASH_KEYS, Batch
+from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture, capture
-from stageplan.capture.task import Task, restoring_modes, without_hub_kernels
+from stageplan.capture.task import Task
 from stageplan.errors import CaptureError
+from stageplan.integrations.tracing import FLASH_KEYS, without_hub_kernels
 from stageplan.ir.outputs import LOSS
 from stageplan.ir.traits import SDPA
 from stageplan.ir.values import Value
 from stageplan.lower.codegen import LoweringContext, lower_whole
+from stageplan.modules import restoring_modes
 from stageplan.passes.context_parallel import split_positions
 from stageplan.regions.attention.region import Attention
 from stageplan.regions.context import SumOverContext

@@ -24,6 +24,7 @@ class Evaluating(Planning):
         loader = self.accelerator.whole_batches(dataloader)
         self._plan_once(None if self._trains else loader)
         with contextlib.ExitStack() as stack:
+            stack.enter_context(refusals.naming_override(type(self), "prediction_step"))
             # The loop weighs a batch's loss by this many rows.
             stack.enter_context(setting(self.args, "per_device_eval_batch_size", loader.total_batch_size))
             if not refusals.overrides(type(self), "prediction_step"):  # one would expect the logits

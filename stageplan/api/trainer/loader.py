@@ -18,7 +18,7 @@ from accelerate.state import GradientState
 from accelerate.utils import find_batch_size
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
-from stageplan.capture.tracing.python_state import generator_states
+from stageplan.capture.state.listing import global_random_state
 from stageplan.errors import InputError
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.weights.rng import own_streams
@@ -55,7 +55,8 @@ class WholeBatches(DataLoaderStateMixin):
     def __len__(self) -> int:
         if self._is_stream:
             return len(self._loader) - self._skipped
-        return (math.floor if self._drop_last else math.ceil)(len(self._order) / self._joined) - self._skipped
+        rounded = math.floor if self._drop_last else math.ceil
+        return rounded(len(self._order) / self._joined) - self._skipped
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch = epoch
@@ -157,4 +158,4 @@ def _lazily(loader: DataLoader[Any]) -> Iterator[Any]:
 
 
 def _random_states() -> object:
-    return generator_states(), torch.get_rng_state().tolist()
+    return global_random_state(), torch.get_rng_state().tolist()

@@ -17,6 +17,7 @@ from stageplan.api.trainer.batches import largest_batch
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
 from stageplan.api.trainer.loader import WholeBatches
 from stageplan.api.trainer.members import is_watched, names_used
+from stageplan.capture.state.refs import key_ref
 from stageplan.capture.task import MethodLoss, cast_floats
 from stageplan.cluster import launcher
 from stageplan.cluster.detect import own_device
@@ -42,7 +43,6 @@ class Planning(Trainer):
         """The constructor calls this first."""
         args = self.args
         refusals.check_arguments(args)
-        refusals.check_overrides(type(self))
         if args.device.type == "cpu" and args.world_size < launcher.ranks():  # accelerate joins CPUs only if asked to
             args.use_cpu = True
             del args._setup_devices  # which is cached
@@ -171,17 +171,17 @@ def _computing_in(dtype: torch.dtype | None, model: nn.Module, label_names: list
     with contextlib.ExitStack() as stack:
         if dtype:
             stack.enter_context(model.register_forward_pre_hook(cast_inputs, with_kwargs=True))
-            stack.enter_context(model.register_forward_hook(lambda *call: cast_floats(call[2], torch.float32)))
+            stack.enter_context(model.register_forward_hook(lambda _, __, output: cast_floats(output, torch.float32)))
         yield
 
 
 @contextlib.contextmanager
 def setting(owner: object, name: str, value: object) -> Iterator[None]:
     """For a while, the instance has this attribute."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
+    ref = key_ref(vars(owner), name)
+    before = ref.get()
+    ref.put(value)
     try:
         yield
     finally:
-        attributes.update(before) if before else attributes.pop(name)
+        ref.put(before)

@@ -1,13 +1,17 @@
 """The arguments and overrides of a trainer that a plan cannot honour."""
 
+import contextlib
 import inspect
 import itertools
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import Trainer
 
 from stageplan.errors import InputError
+from stageplan.runtime.state.released import WeightsReleased
 
 _OWN_SHARDING = "The plan shards the model. To pin its choices, pass layout= to sp.trainer."
 _NOT_TRACED = "It cannot be captured. For speed, set torch_compile=True."
@@ -35,7 +39,6 @@ _CHOICES: dict[str, tuple[object, ...]] = {
     "average_tokens_across_devices": (True,),
     "loss_type": ("nll", "dft"),
 }
-_MUST_CALL_OURS = ("training_step", "prediction_step")
 
 
 def check_arguments(args: Any) -> None:
@@ -78,14 +81,20 @@ def check_model(trainer: Trainer) -> None:
         raise InputError(f"sp.trainer cannot honour distributed_config, so leave it out. {_OWN_SHARDING}")
 
 
-def check_overrides(kind: type) -> None:
-    for name in _MUST_CALL_OURS:
-        for owner in overrides(kind, name):
-            if name not in inspect.unwrap(vars(owner)[name]).__code__.co_names:
+@contextlib.contextmanager
+def naming_override(kind: type, name: str) -> Iterator[None]:
+    """Around the loop that calls the method. An override that runs the model itself finds it without weights."""
+    try:
+        yield
+    except WeightsReleased as error:
+        running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+        for owner in reversed(overrides(kind, name)):
+            if inspect.unwrap(vars(owner)[name]).__code__ in running:
                 raise InputError(
                     f"{owner.__name__}.{name} runs the model itself, which only the plan can. Have it call "
                     f"super().{name}, and put what it computes in compute_loss."
-                )
+                ) from error
+        raise
 
 
 def overrides(kind: type, name: str) -> list[type]:

@@ -9,7 +9,7 @@ from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_N
 from stageplan.api.trainer.optimizer import unwrapped
 from stageplan.api.trainer.planning import Planning
 from stageplan.errors import InputError
-from stageplan.weights.export.contents import has_adapter, resized_embeddings
+from stageplan.integrations.adapters import Adapter, has_adapter
 from stageplan.weights.manifest import MANIFEST
 
 
@@ -32,10 +32,8 @@ class Saving(Planning):
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         state, path = self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME)
         self.accelerator.hosts.from_first_rank(lambda: torch.save(state, path))
-        parallel, hosts = self.parallel, self.accelerator.hosts
-        is_base_stored = has_adapter(self.model) and not hosts.from_first_rank(
-            lambda: resized_embeddings(parallel._state)
-        )
+        parallel = self.parallel
+        is_base_stored = has_adapter(self.model) and not Adapter(parallel._state).resized
         parallel.save_checkpoint(output_dir, unwrapped(self.optimizer), frozen=not is_base_stored)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

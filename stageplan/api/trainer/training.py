@@ -9,13 +9,15 @@ from torch import nn
 from stageplan.api.trainer.evaluation import Evaluating
 from stageplan.api.trainer.optimizer import move_to_shards, unwrapped
 from stageplan.api.trainer.planning import setting
+from stageplan.api.trainer.refusals import naming_override
 from stageplan.api.trainer.resuming import Resuming
 from stageplan.errors import CaptureError
 
 
 class PlannedTrainer(Evaluating, Resuming):
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        with setting(self.args, "activation_checkpointing", False):  # the plan chooses what to recompute
+        # The plan chooses what to recompute.
+        with setting(self.args, "activation_checkpointing", False), naming_override(type(self), "training_step"):
             return super().train(*args, **kwargs)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:

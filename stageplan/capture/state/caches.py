@@ -6,18 +6,15 @@ cache filled, shows whether that is right: it must use the tensor, compute the s
 
 import dataclasses
 from collections import Counter
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.state.reads import Reads
+from stageplan.capture.state.reads import Reads, changed_paths, restoring
 from stageplan.capture.state.variables import is_number
-from stageplan.capture.state.writes import Write, replay, restoring
-from stageplan.capture.task import Task
+from stageplan.capture.state.writes import Write, replay
 from stageplan.capture.to_ir import Converted, convert
 from stageplan.capture.tracing.constness import Recipe, values_read
-from stageplan.capture.tracing.export import Request, trace
-from stageplan.capture.tracing.python_state import Effects
+from stageplan.capture.tracing.export import Trace, trace
 from stageplan.errors import CaptureError
 from stageplan.ir.values import Sizes, leaves
 from stageplan.passes.functionalize import functionalize
@@ -30,8 +27,9 @@ class Cache(NamedTuple):
     recipe: Recipe
 
 
-def without_caches(request: Request, effects: Effects, converted: Converted) -> tuple[list[Write], list[Cache]]:
+def without_caches(first: Trace, converted: Converted) -> tuple[list[Write], list[Cache]]:
     """The writes that each call repeats, and the caches."""
+    request, effects = first.request, first.effects
     if not effects.constants:
         return converted.writes, []
     task, reads, rows = request.task, request.reads, max(request.rows, 2)
@@ -41,32 +39,27 @@ def without_caches(request: Request, effects: Effects, converted: Converted) -> 
         replay(effects.made_up, reads, Sizes({}))
         filled = Reads(task)
         again = trace(dataclasses.replace(request, batch=unsplit, reads=filled), every_layer=True)
-        used = {place: each for place, each in effects.constants.items() if each.is_among(again.effects.operands)}
-        if not (owners := set(map(reads.owner_of, used))):
+        used = {at: constant for at, constant in effects.constants.items() if constant.is_among(again.effects.operands)}
+        owners = set(map(reads.owner_of, used))
+        if not owners:
             return converted.writes, []
-        changed = _first_change(task, filled, [w for w in again.effects.made_up if filled.owner_of(w.place) in owners])
-        second = convert(again, task, unsplit)
+        with restoring(filled):
+            replay([w for w in again.effects.made_up if filled.owner_of(w.address) in owners], filled, Sizes({}))
+            changed = changed_paths(filled.forms, Reads(task).forms)
+        second = convert(again)
         written = functionalize(second.graph, second.aliases).updates  # it refuses a write to any other tensor
-    changed = changed or next((f"model.{name}" for name in written if name not in converted.graph.buffers), None)
-    is_alike = _outline(second, unsplit, rows) == _outline(converted, fixed, rows)
-    if changed or not is_alike:
-        later = f"changes {changed} in each of them" if changed else "computes something else in those"
+    changed += [f"model.{name}" for name in written if name not in converted.graph.buffers]
+    if changed or _outline(second, unsplit, rows) != _outline(converted, fixed, rows):
+        later = f"changes {changed[-1]} in each of them" if changed else "computes something else in those"
         raise CaptureError(
             f"The forward pass keeps a tensor in {min(map(reads.name_of, used))} for later calls, and {later}. Keep "
             "that state in buffers of the model."
         )
-    beside = [w for w in effects.made_up if reads.owner_of(w.place) in owners and w.place not in effects.constants]
-    dropped = {*used, *(write.place for write in beside)}
-    key = tuple(write.item for write in converted.writes if write.place in dropped and is_number(write.item))
-    caches = [Cache(reads.name_of(place), key, each.recipe) for place, each in used.items()]
-    return [write for write in converted.writes if write.place not in dropped], caches
-
-
-def _first_change(task: Task, reads: Reads, writes: Sequence[Write]) -> str | None:
-    with restoring(reads):
-        replay(writes, reads, Sizes({}))
-        before, after = reads.entries, Reads(task).entries
-    return next((path for path in after if path not in before or before[path].form != after[path].form), None)
+    beside = {w.address for w in effects.made_up if reads.owner_of(w.address) in owners} - effects.constants.keys()
+    dropped = beside.union(used)
+    key = tuple(write.item for write in converted.writes if write.address in dropped and is_number(write.item))
+    caches = [Cache(reads.name_of(address), key, constant.recipe) for address, constant in used.items()]
+    return [write for write in converted.writes if write.address not in dropped], caches
 
 
 def _outline(converted: Converted, batch: Batch, rows: int) -> Counter[object]:

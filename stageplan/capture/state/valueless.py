@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from stageplan.errors import CaptureError
-from stageplan.torch_internals import pytree, storageless_tensor, unobserved
+from stageplan.torch_internals import name_of_call, pytree, storageless_tensor, unobserved
 
 _READS_OF_KIND = frozenset(
     {"dtype", "device", "is_cpu", "is_cuda", "is_meta", "layout", "ndim", "dim", "requires_grad"}
@@ -34,7 +34,7 @@ class Valueless(torch.Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         own = next(leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Valueless))
-        name = getattr(func.__self__ if func.__name__ == "__get__" else func, "__name__", "")
+        name = name_of_call(func)
         if name == "detach":
             return own
         if name not in _READS_OF_KIND and not (own.is_static and name in _READS_OF_SHAPE):

@@ -16,8 +16,9 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from stageplan.capture.state.reads import Entry, Reads
-from stageplan.capture.state.slots import Appended
+from stageplan.capture.state.listing import Entry
+from stageplan.capture.state.reads import Reads
+from stageplan.capture.state.refs import Appended
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import pytree, untraced
 
@@ -111,7 +112,7 @@ class Number:
         return func(*args, **kwargs)
 
     def as_scalar(self) -> torch.Tensor:
-        """As wide as Python's own numbers."""
+        """As wide as Python's own numbers. A Function reads it back in each call, which waits for the device."""
         return self.stand_ins.scalar(self, torch.int64 if isinstance(self.value, int | np.integer) else torch.float64)
 
     def compare(self, function: Callable[..., Any], other: Any) -> Any:
@@ -205,27 +206,27 @@ class StandIns:
             stack.callback(self._check)
             self._check()
             for path, entry in self._variables.items():
-                if entry.slot and is_number(entry.item):
-                    stack.callback(entry.slot.put, entry.item)
-                    entry.slot.put(Number(At(path), entry.item, self))
-                elif entry.slot and type(entry.item) in _LISTS:
-                    stack.callback(entry.slot.put, entry.item)
-                    entry.slot.put(self._append_only(path, type(entry.item)))
+                if entry.ref and _may_be_fetched(entry.item):
+                    stack.callback(entry.ref.put, entry.item)
+                    entry.ref.put(self._stand_in(path, entry.item))
             yield
 
-    def _append_only(self, path: str, kind: type) -> _Unreadable:
+    def _stand_in(self, path: str, item: Any) -> Number | _Unreadable:
+        if is_number(item):
+            return Number(At(path), item, self)
+
         def extend(items: Iterable[Any]) -> None:
             self.appended.setdefault(path, Appended()).extend(items)
 
-        allowed = {"__class__": kind, "extend": extend, "append": lambda item: extend([item])}
+        allowed = {"__class__": type(item), "extend": extend, "append": lambda item: extend([item])}
         return _Unreadable(lambda: self.refuse([path]), allowed)
 
     @contextlib.contextmanager
     def for_others(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for path, entry in self._variables.items():
-                if entry.slot and entry.slot.table is not None and not _may_be_fetched(entry.item):
-                    stack.enter_context(self._spying(path, entry.slot.table, entry.slot.key))
+                if entry.ref and entry.ref.table is not None and not _may_be_fetched(entry.item):
+                    stack.enter_context(self._spying(path, entry.ref.table, entry.ref.key))
             yield
 
     @contextlib.contextmanager
@@ -261,7 +262,8 @@ class StandIns:
             usual = _usual_dtype(name, numbers[0].value)
             scalar = self.scalar(numbers[0], kwargs.get("dtype") or usual)
             return _filled, (scalar, args[0] if name == "full" else (), kwargs.get("device")), {}
-        tensors = [each for each in given[name == "where" :] if type(each) is not Number and torch.is_tensor(each)]
+        operands = given[1:] if name == "where" else given  # its condition has no say in the result's dtype
+        tensors = [each for each in operands if type(each) is not Number and torch.is_tensor(each)]
         as_factor = any(type(kwargs.get(key)) is Number for key in ("alpha", "p"))
         if _stem(name) not in _TENSOR_ARITHMETIC or not tensors or as_factor:
             if may_pass and inspect.isfunction(func):
@@ -290,8 +292,8 @@ def _may_be_fetched(item: object) -> bool:
 
 
 def _can_stand_in(entry: Entry) -> bool:
-    slot = entry.slot
-    return slot is not None and (_may_be_fetched(entry.item) or (slot.table is not None and type(slot.key) is str))
+    ref = entry.ref
+    return ref is not None and (_may_be_fetched(entry.item) or (ref.table is not None and type(ref.key) is str))
 
 
 def _replace_entry(table: dict[Any, Any], old_key: str, key: str, item: Any) -> None:

@@ -5,26 +5,24 @@ The model is then in the state that one process would leave, and the next call r
 """
 
 import collections
-import contextlib
 import copy
 import enum
-import operator
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from stageplan.capture.state.code import is_infrastructure
-from stageplan.capture.state.reads import Place, Reads
-from stageplan.capture.state.slots import ABSENT, Appended, Items
+from stageplan.capture.state.reads import Address, Reads
+from stageplan.capture.state.refs import ABSENT, Appended, items_ref
 from stageplan.capture.state.variables import evaluate
 from stageplan.ir.values import Size, Sizes
 
 
 class Write(NamedTuple):
-    place: Place
+    address: Address
     item: Any
     """What is put there. It may hold a `Source` for what follows from the state before the call, or a `SizeOf`."""
 
@@ -37,16 +35,16 @@ class SizeOf:
 
 
 class Removed:
-    """The item of a write that empties its slot."""
+    """The item of a write that empties its `Ref`."""
 
 
 def replay(writes: Iterable[Write], reads: Reads, sizes: Sizes) -> None:
     rebuilt = Rebuilder(lambda leaf: sizes(leaf.size) if type(leaf) is SizeOf else evaluate(leaf, reads))
-    for place, item in [(write.place, rebuilt(write.item)) for write in writes]:
+    for address, item in [(write.address, rebuilt(write.item)) for write in writes]:
         if type(item) is Appended:
-            reads.entries[place.path].item.extend(item)
+            reads.entries[address.path].item.extend(item)
         else:
-            reads.slot(place).put(ABSENT if item is Removed else item)
+            reads.ref(address).put(ABSENT if item is Removed else item)
 
 
 class Rebuilder:
@@ -68,17 +66,16 @@ class Rebuilder:
         if issubclass(kind, dict):
             dict.update(new, {key: self(each) for key, each in item.items()})
         elif issubclass(kind, list | set | collections.deque):
-            new.clear()
-            (new.update if issubclass(kind, set) else new.extend)([self(each) for each in item])
+            items_ref(new).put([self(each) for each in item])
         for name, attribute in _attributes(item).items():
             object.__setattr__(new, name, self(attribute))
         return new
 
 
 def _attributes(item: Any) -> dict[str, Any]:
-    slots = (name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ()))
+    declared = (name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ()))
     own = dict(vars(item)) if type(item).__dictoffset__ else {}
-    return own | {name: getattr(item, name) for name in slots if not name.startswith("__") and hasattr(item, name)}
+    return own | {name: getattr(item, name) for name in declared if not name.startswith("__") and hasattr(item, name)}
 
 
 def _is_rebuilt(item: Any) -> bool:
@@ -89,43 +86,3 @@ def _is_rebuilt(item: Any) -> bool:
     if issubclass(kind, torch.Tensor | type | types.ModuleType | enum.Enum) or not (attributes := _attributes(item)):
         return False
     return not is_infrastructure(kind) or any(issubclass(type(each), torch.Tensor) for each in attributes.values())
-
-
-class Snapshot:
-    """What every watched slot holds now."""
-
-    def __init__(self, reads: Reads) -> None:
-        self._reads, (self._slots, self._tables) = reads, reads.contents()
-
-    def changes(self) -> Mapping[Place, tuple[Any, Any]]:
-        """Since then: the old item and the new."""
-        slots, tables = self._reads.contents()
-        pairs = {Place(path): (self._slots[path], new) for path, new in slots.items()}
-        for path, new in tables.items():
-            old = self._tables[path]
-            if (old or new) and not (_are_same(old, new) and _are_same(old.values(), new.values())):
-                pairs |= {Place(path, (key,)): (old.get(key, ABSENT), new.get(key, ABSENT)) for key in {**old, **new}}
-        return {place: pair for place, pair in pairs.items() if not _is_same(*pair)}
-
-    def restore(self) -> None:
-        for place, (old, _) in self.changes().items():
-            self._reads.slot(place).put(old)
-
-
-@contextlib.contextmanager
-def restoring(reads: Reads) -> Iterator[Snapshot]:
-    snapshot = Snapshot(reads)
-    try:
-        yield snapshot
-    finally:
-        snapshot.restore()
-
-
-def _are_same(old: Collection[Any], new: Collection[Any]) -> bool:
-    return len(old) == len(new) and all(map(operator.is_, old, new))
-
-
-def _is_same(old: Any, new: Any) -> bool:
-    if type(old) is Items:
-        return _are_same(old, new)
-    return old is new or (type(old) is type(new) and type(old) in (int, float, str, bytes) and old == new)

@@ -10,13 +10,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.guards import SYMBOLIC
-from stageplan.torch_internals import (
-    SET_GRAD_ENABLED,
-    pytree,
-    storageless_tensor,
-    unobserved,
-    version_of,
-)
+from stageplan.torch_internals import SET_GRAD_ENABLED, pytree, storageless_tensor, unobserved, version_of
 
 _READS_OF_FORM = frozenset(
     {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex"}
@@ -101,15 +95,8 @@ class _Numbering:
                 return object()
             self.given.append(item)
             layout = self._describe((item.shape, item.stride()))
-            return (
-                self.add(item),
-                self._names.get(id(item)),
-                type(item),
-                layout,
-                item.dtype,
-                item.device,
-                item.requires_grad,
-            )
+            kind = type(item), layout, item.dtype, item.device, item.requires_grad
+            return self.add(item), self._names.get(id(item)), kind
         if isinstance(item, list | tuple):
             return type(item), *map(self._describe, item)
         if isinstance(item, dict):

@@ -1,15 +1,17 @@
 """The calls that would read a traced tensor's values, and that have a form which does not."""
 
+import functools
+import itertools
 import linecache
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from stageplan.capture.tracing.raising import only_checks_result, truth_that_raises
+from stageplan.capture.tracing.raising import Check, check_at, instructions_from, only_checks_result
 from stageplan.ir.outputs import Output, Results, Role
 from stageplan.torch_internals import FakeTensor, assume
 
@@ -26,29 +28,60 @@ _DRAWS = {"uniform_": (("from", 0), ("to", 1)), "normal_": (("mean", 0), ("std",
 _IN_BETWEEN = ("__torch_function__", "handle_torch_function")
 
 
+class _OpenTest(NamedTuple):
+    """An operand of a condition, such as `x` in `if x and y: raise`, whose later ones are still to come."""
+
+    number: int
+    check: Check
+    fails: torch.Tensor
+
+
 class Contents:
-    def __init__(self) -> None:
+    def __init__(self, last_tests: set[int]) -> None:
+        """`last_tests` numbers the tests after which, as earlier traces have shown, a raise needs no other tensor."""
         self.checks: Results = {}
         """Whether each check has failed."""
+        self._last_tests, self._numbers = last_tests, itertools.count()
+        self._open: dict[FrameType, _OpenTest] = {}
 
     def other_form(self, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any] | None:
         tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, FakeTensor)]
         _match_selections(tensors)
-        if tensors and name == "__bool__" and (truth := truth_that_raises(caller := _caller())) is not None:
-            return lambda: self._check(args[0], truth, caller)
+        if tensors and name == "__bool__":
+            caller = _caller()
+            check = check_at(caller)
+            return functools.partial(self._test, args[0], check, caller) if check else None
         if tensors and name in _AS_TENSORS and only_checks_result(_caller()):
             return lambda: _AS_TENSORS[name](*args, **kwargs)
         if name in _DRAWS and len(tensors) > 1:
             return lambda: _drawn(name, args, kwargs)
         return None
 
-    def _check(self, condition: torch.Tensor, raises_if: bool, frame: FrameType) -> bool:
-        """The trace goes on as if it had passed."""
+    def _test(self, condition: torch.Tensor, check: Check, frame: FrameType) -> bool:
+        """The trace goes on to the condition's next operand, and after the last as if the check had passed."""
+        truth, number = condition.detach().reshape(()).bool(), next(self._numbers)
+        fails = truth if check.raises_if else ~truth
+        earlier = self._open.pop(frame, None)
+        if earlier and check.offset in earlier.check.later_tests:
+            fails = fails & earlier.fails
+        if check.later_tests and number not in self._last_tests:
+            self._open[frame] = _OpenTest(number, check, fails)
+            return check.raises_if
         filename, line = frame.f_code.co_filename, frame.f_lineno
         location = f"{filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
-        truth = condition.detach().reshape(()).bool()
-        self.checks[Output(Role.CHECK, len(self.checks), location)] = truth if raises_if else ~truth
-        return not raises_if
+        self.checks[Output(Role.CHECK, len(self.checks), location)] = fails
+        return not check.raises_if
+
+    def learns_from(self, error: BaseException) -> bool:
+        """Whether the trace ran into a check's `raise`, since the operands after a tensor were Python's own."""
+        entry = error.__traceback__
+        while entry:
+            test = self._open.get(entry.tb_frame)
+            if test and instructions_from(entry.tb_frame.f_code, entry.tb_lasti)[0].offset in test.check.raising:
+                self._last_tests.add(test.number)
+                return True
+            entry = entry.tb_next
+        return error.__cause__ is not None and self.learns_from(error.__cause__)
 
 
 def _caller() -> FrameType:
@@ -69,11 +102,8 @@ def _drawn(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.T
         torch.as_tensor(given[at] if at < len(given) else kwargs.get(*named)).detach()
         for at, named in enumerate(_DRAWS[name])
     )
-    return (
-        getattr(tensor, name)(generator=kwargs.get("generator"))
-        .mul_(second - first if name == "uniform_" else second)
-        .add_(first)
-    )
+    standard = getattr(tensor, name)(generator=kwargs.get("generator"))
+    return standard.mul_(second - first if name == "uniform_" else second).add_(first)
 
 
 def _match_selections(tensors: Sequence[torch.Tensor]) -> None:

@@ -1,31 +1,34 @@
 """Traces a task with `torch.export`, or says why it cannot be traced."""
 
 import contextlib
+import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 from torch.autograd import Function
-from torch.export import Dim, ExportedProgram
+from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.state.reads import Reads
-from stageplan.capture.state.variables import NoVariables, Source, StandIns
-from stageplan.capture.task import Mode, Task, copy_attributes, named_tensors, prepared
-from stageplan.capture.tracing.markers import MarkedCall, functions_behind, marking
+from stageplan.capture.state.variables import NoVariables, StandIns
+from stageplan.capture.task import Mode, Task
+from stageplan.capture.tracing.contents import Contents
+from stageplan.capture.tracing.markers import functions_behind, marking
 from stageplan.capture.tracing.plain_tensors import PlainTensors
-from stageplan.capture.tracing.python_state import Effects, keeping_state
+from stageplan.capture.tracing.python_state import keeping_state
 from stageplan.capture.tracing.repeated_layers import RepeatedLayers
 from stageplan.capture.tracing.seeds import watching_seeds
-from stageplan.capture.tracing.sites import Sites
 from stageplan.capture.tracing.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.errors import CaptureError
+from stageplan.integrations.tracing import configured_for_tracing
 from stageplan.ir.outputs import Output, Results, Role
+from stageplan.modules import copy_attributes, holding, in_place_of, named_tensors, restoring_dicts
 from stageplan.torch_internals import (
     FakeTensorMode,
     backward_hook_owners,
@@ -55,24 +58,6 @@ class OutputForm:
 
 
 @dataclass(frozen=True)
-class Trace:
-    program: ExportedProgram
-    mode: Mode
-    device: torch.device
-    outputs: Sequence[Output]
-    output_form: OutputForm | None
-    function_calls: Sequence[MarkedCall]
-    first_read_of_contents: str
-    repeated_calls: Sequence[tuple[str, str]]
-    plain_tensors: PlainTensors
-    sites: Sites
-    scalars: Mapping[torch.Tensor, Source]
-    """The constants that follow from variables."""
-    conditions: Sequence[Source]
-    effects: Effects
-
-
-@dataclass(frozen=True)
 class Request:
     """To trace a task for a whole batch of `rows` rows, with the other sizes of `batch`."""
 
@@ -89,59 +74,95 @@ class Request:
 
 
 class _Traced(nn.Module):
-    """The task as a module from the batch's tensors to a flat list of tensors."""
+    """Export looks for tensors in a module's attributes, and undoes writes to them. So this has only the model."""
 
-    def __init__(
-        self,
-        request: Request,
-        fakes: Mapping[torch.Tensor, torch.Tensor],
-        notes: dict[str, Any],
-        repeats: RepeatedLayers | None,
-    ) -> None:
+    def __init__(self, model: nn.Module, run: Callable[[list[torch.Tensor]], list[torch.Tensor]]) -> None:
         super().__init__()
-        self.model = request.task.model
-        self.shortcuts = repeats.taken if repeats else lambda *_: contextlib.nullcontext(lambda outputs: outputs)
-        # Export looks for tensors in a module's attributes, and undoes what a forward pass writes to them.
-        given = request, {new: old for old, new in fakes.items()}, named_tensors(self.model)
-        self.note, self.given = notes.update, lambda: given
+        self.model, self.run = model, run
 
     def forward(self, tensors: list[torch.Tensor]) -> list[torch.Tensor]:
-        request, own, fakes = self.given()
-        task, batch, plain_tensors = request.task, request.batch, PlainTensors(request.device)
-        for name, tensor in named_tensors(self.model).items():  # export has put tensors of its own in their place
-            copy_attributes(fakes[name], tensor)
-        parameters = {own[fakes[name]]: traced for name, traced in self.model.named_parameters()}
-        named, stand_ins = dict(zip(batch.tensors, tensors)), StandIns(task.variables, request.reads)
-        rows = {name: named[name].shape[dim] for name, dim in batch.dims.items() if dim is not None}
-        # With symbolic sizes, to cache an operator's result takes as long as to work it out. Only a long trace gains.
-        uncached = contextlib.ExitStack()
-        uncached.enter_context(without_fake_tensor_cache(tensors[0]))
-        try:
-            with (
-                uncached,
-                watching_seeds(request.device) as seeds,
-                stand_ins.for_numbers_and_lists(),
-                keeping_state(task, request.reads, operands := set[torch.Tensor](), stand_ins) as effects,
-                stand_ins.for_others(),
-                Watcher(rows, parameters, plain_tensors, stand_ins, seeds, operands, uncached.close) as watcher,
-                self.shortcuts(self.model, watcher) as as_traced,
-            ):
-                output, target = task.call(batch, named)
+        return self.run(tensors)
+
+
+@dataclass
+class Trace:
+    """One export of a task, and what was seen on the way."""
+
+    request: Request
+    repeats: RepeatedLayers | None
+    contents: Contents
+    output_form: OutputForm | None = None
+
+    def export(self, marked: Sequence[type[Function]]) -> None:
+        request, batch, model = self.request, self.request.batch, self.request.task.model
+        with FakeTensorMode():
+            fakes, inputs = _fake_weights(request), _fake_inputs(request)
+        dynamic = [_dynamic_dims(tensor, dim) for tensor, dim in zip(inputs, batch.dims.values())]
+        if all(dim is None for dim in batch.dims.values()):  # fixed sizes then let any dimension be split
+            dynamic = [{} for _ in inputs]
+        module = _Traced(model, functools.partial(self._run, named_tensors(model), fakes))
+        with (
+            # Export leaves copies in the place of a module's lists and dicts, which would part them from their aliases.
+            restoring_dicts(map(vars, model.modules())),
+            holding(model, fakes),
+            configured_for_tracing(model),
+            marking(marked) as self.function_calls,
+            torch.set_grad_enabled(request.with_gradients),
+            torch.autocast(request.device.type, enabled=False),  # the caller's is not the model's own
+            without_stack_traces(),
+        ):
+            # Where the user has chosen eval mode, parts keep theirs, such as a dropout that is left on to draw samples.
+            if request.mode in ("evaluate", "predict") and model.training:
+                model.eval()
+            self.exported = torch.export.export(module, (inputs,), dynamic_shapes=(dynamic,), strict=False)
+
+    @property
+    def repeated_calls(self) -> Sequence[tuple[str, str]]:
+        return self.repeats.calls if self.repeats else ()
+
+    def _run(
+        self, own: Mapping[str, torch.Tensor], fakes: Mapping[torch.Tensor, torch.Tensor], tensors: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        request, task, batch = self.request, self.request.task, self.request.batch
+        for name, tensor in named_tensors(task.model).items():  # export has put tensors of its own in their place
+            copy_attributes(fakes[own[name]], tensor)
+        inputs = dict(zip(batch.tensors, tensors))
+        self.stand_ins = StandIns(task.variables, request.reads)
+        with contextlib.ExitStack() as stack:
+            # With symbolic sizes, caching an operator's result takes as long as working it out. Long traces gain.
+            uncached = stack.enter_context(contextlib.ExitStack())
+            uncached.enter_context(without_fake_tensor_cache(tensors[0]))
+            seeds = stack.enter_context(watching_seeds(request.device))
+            stack.enter_context(self.stand_ins.for_numbers_and_lists())
+            self.effects = stack.enter_context(keeping_state(task, request.reads, self.stand_ins))
+            stack.enter_context(self.stand_ins.for_others())
+            self.watcher = Watcher(
+                batch_sizes={name: inputs[name].shape[dim] for name, dim in batch.dims.items() if dim is not None},
+                traced={own[name]: traced for name, traced in task.model.named_parameters()},
+                plain_tensors=PlainTensors(request.device),
+                contents=self.contents,
+                stand_ins=self.stand_ins,
+                seeds=seeds,
+                operands=self.effects.operands,
+                on_long_trace=uncached.close,
+            )
+            stack.enter_context(self.watcher)
+            as_traced = stack.enter_context(self.repeats.taken(task.model, self.watcher)) if self.repeats else dict
+            try:
+                output, target = task.call(batch, inputs)
                 output = task.output_fn(output, target) if task.output_fn is not None else output
                 outputs = self._flatten(output) if request.mode in ("predict", "call") else task.score(output, target)
-                outputs = as_traced(outputs | watcher.contents.checks)
-        except GuardOnDataDependentSymNode as error:  # export would print all that it has traced
-            raise CaptureError(_NO_BRANCHING) from error
-        watcher.finish()
-        self.note(outputs=list(outputs), functions=functions_behind(outputs.values()))
-        self.note(first_read_of_contents=watcher.first_read_of_contents, sites=watcher.sites)
-        self.note(plain_tensors=plain_tensors, effects=effects)
-        self.note(scalars=stand_ins.sources, conditions=tuple(stand_ins.conditions))
+            except GuardOnDataDependentSymNode as error:  # export would print all that it has traced
+                raise CaptureError(_NO_BRANCHING) from error
+            outputs = as_traced(outputs | self.contents.checks)
+        self.watcher.finish()
+        self.outputs: list[Output] = list(outputs)
+        self.functions = functions_behind(outputs.values())
         return list(outputs.values())
 
     def _flatten(self, output: Any) -> Results:
         leaves, spec = pytree.tree_flatten(output)
-        self.note(output_form=OutputForm(spec, tuple(leaf if type(leaf) in _CONSTANTS else None for leaf in leaves)))
+        self.output_form = OutputForm(spec, tuple(leaf if type(leaf) in _CONSTANTS else None for leaf in leaves))
         tensors = {
             Output(Role.PREDICTION, at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)
         }
@@ -181,13 +202,21 @@ def trace(request: Request, every_layer: bool) -> Trace:
 
 
 def _export_until_sound(request: Request, every_layer: bool) -> Trace:
-    """Each export tells the next which Functions to mark, and which layers repeat."""
+    """Each export tells the next which Functions to mark, which layers repeat, and where a check's condition ends."""
     repeats = None if every_layer else RepeatedLayers(request.with_gradients)
     functions: list[type[Function]] = []
+    last_tests: set[int] = set()
     knows_functions = False
     while True:
-        traced, found = _export(request, functions, repeats)
-        unmarked = [function for function in found if function not in functions]
+        traced = Trace(request, repeats, Contents(last_tests))
+        try:
+            traced.export(functions)
+        except Exception as error:
+            if not traced.contents.learns_from(error):
+                raise
+            repeats = repeats and RepeatedLayers(request.with_gradients, repeats.choices)
+            continue
+        unmarked = [function for function in traced.functions if function not in functions]
         if unmarked and knows_functions:
             raise CaptureError(
                 f"The autograd.Function {unmarked[0].__name__} is another class in each forward pass, or is not called "
@@ -199,39 +228,25 @@ def _export_until_sound(request: Request, every_layer: bool) -> Trace:
         functions, repeats = functions + unmarked, repeats and repeats.for_next_trace()
 
 
-def _export(
-    request: Request, functions: Sequence[type[Function]], repeats: RepeatedLayers | None
-) -> tuple[Trace, list[type[Function]]]:
-    task, batch, mode, device = request.task, request.batch, request.mode, request.device
-    with FakeTensorMode():
-        fakes: dict[torch.Tensor, torch.Tensor] = {
-            buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device=device) for buffer in task.model.buffers()
-        }
-        for parameter in task.model.parameters():
-            fake = torch.empty(parameter.shape, dtype=task.compute_dtype(parameter), device=device)
-            fakes[parameter] = nn.Parameter(fake, parameter.requires_grad)
-        for tensor, fake in fakes.items():
-            copy_attributes(tensor, fake)
-        # Each input is a tensor of its own: export would merge one tensor that is passed under two names.
-        # One row would fix the batch size at 1, while a graph for two rows also runs one.
-        shapes = batch.shapes_with_rows(max(request.rows, 2))
-        tensors = [torch.empty(shapes[name], dtype=t.dtype, device=device) for name, t in batch.tensors.items()]
-        for fake, real in zip(tensors, batch.tensors.values()):
-            fake.requires_grad_(mode == "call" and real.requires_grad)
-    has_rows = any(dim is not None for dim in batch.dims.values())  # if not, fixed sizes let any dimension be split
-    dynamic = [_dynamic_dims(tensor, dim) if has_rows else {} for tensor, dim in zip(tensors, batch.dims.values())]
-    notes: dict[str, Any] = {"output_form": None}
-    with (
-        prepared(task.model, mode, fakes),
-        marking(functions) as calls,
-        torch.set_grad_enabled(request.with_gradients),
-        torch.autocast(device.type, enabled=False),  # the caller's is not the model's own
-        without_stack_traces(),
-    ):
-        module = _Traced(request, fakes, notes, repeats)
-        program = torch.export.export(module, (tensors,), dynamic_shapes=(dynamic,), strict=False)
-    found, repeated = notes.pop("functions"), repeats.calls if repeats else ()
-    return Trace(program, mode, device, function_calls=calls, repeated_calls=repeated, **notes), found
+def _fake_weights(request: Request) -> dict[torch.Tensor, torch.Tensor]:
+    task, device = request.task, request.device
+    fakes = {buffer: torch.empty(buffer.shape, dtype=buffer.dtype, device=device) for buffer in task.model.buffers()}
+    for parameter in task.model.parameters():
+        empty = torch.empty(parameter.shape, dtype=task.compute_dtype(parameter), device=device)
+        fakes[parameter] = in_place_of(parameter, empty)
+    for tensor, fake in fakes.items():
+        copy_attributes(tensor, fake)
+    return fakes
+
+
+def _fake_inputs(request: Request) -> list[torch.Tensor]:
+    """Each is a tensor of its own: export would merge one tensor that is passed under two names."""
+    shapes = request.batch.shapes_with_rows(max(request.rows, 2))  # one row would fix the size, and two also serve one
+    fakes = []
+    for name, real in request.batch.tensors.items():
+        fake = torch.empty(shapes[name], dtype=real.dtype, device=request.device)
+        fakes.append(fake.requires_grad_(request.mode == "call" and real.requires_grad))
+    return fakes
 
 
 def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:

@@ -44,7 +44,7 @@ def functions_behind(tensors: Iterable[torch.Tensor]) -> list[type[Function]]:
             seen.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
             # An operator from `torch.library` stays in the graph, and brings its backward with it.
-            if (function := function_of(node)) and not function.__module__.startswith("torch._library"):
+            if function := function_of(node):
                 found[function] = None
     return list(found)
 

@@ -2,20 +2,18 @@
 
 import contextlib
 import math
-import random
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from stageplan.capture.guards import SYMBOLIC
-from stageplan.capture.state.reads import Place, Reads
-from stageplan.capture.state.slots import ABSENT
+from stageplan.capture.state.reads import Address, Reads, restoring
+from stageplan.capture.state.refs import ABSENT
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import At, Number, StandIns
-from stageplan.capture.state.writes import Rebuilder, Removed, Write, restoring
+from stageplan.capture.state.writes import Rebuilder, Removed, Write
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.capture.tracing.call_log import Answer, logged
 from stageplan.capture.tracing.constness import Constness, Recipe
@@ -39,25 +37,24 @@ class Constant(NamedTuple):
 
 @dataclass
 class Effects:
-    operands: set[torch.Tensor]
+    operands: set[torch.Tensor] = field(default_factory=set)
     """The tensors that the forward pass has computed with."""
     writes: list[Write] = field(default_factory=list)
     """They may still hold symbolic sizes."""
-    constants: dict[Place, Constant] = field(default_factory=dict)
+    constants: dict[Address, Constant] = field(default_factory=dict)
     made_up: list[Write] = field(default_factory=list)
     """The writes that follow from sizes alone, with the example's sizes and with zeros in their tensors."""
 
 
 @contextlib.contextmanager
-def keeping_state(task: Task, reads: Reads, operands: set[torch.Tensor], stand_ins: StandIns) -> Iterator[Effects]:
+def keeping_state(task: Task, reads: Reads, stand_ins: StandIns) -> Iterator[Effects]:
     """Around a traced forward pass. Afterwards all is as before, and what it yields has been filled in."""
-    effects, generators = Effects(operands), reads.generator_states() | generator_states()
+    effects, generators = Effects(), reads.generator_states()
     buffers = [(own_tensors(module)[1], dict(own_tensors(module)[1])) for module in task.model.modules()]
     with_gradients = torch.is_grad_enabled()
     with restoring(reads) as snapshot:
         yield effects
-        now = reads.generator_states() | generator_states()
-        if drawn := [name for name, state in now.items() if state != generators[name]]:
+        if drawn := [name for name, state in reads.generator_states().items() if state != generators[name]]:
             raise CaptureError(
                 f"The forward pass draws from {drawn[0]}, which a graph would freeze. Draw with torch, or outside the "
                 "model."
@@ -67,7 +64,7 @@ def keeping_state(task: Task, reads: Reads, operands: set[torch.Tensor], stand_i
                 if buffer is not None and table.get(name) is not buffer:
                     _write_in_place(name, buffer, table.get(name))
                     table[name] = buffer
-        appended = {Place(path): (ABSENT, items) for path, items in stand_ins.appended.items()}
+        appended = {Address(path): (ABSENT, items) for path, items in stand_ins.appended.items()}
         if changes := {**snapshot.changes(), **appended}:
             _Sorter(task, reads, Constness(task.model, with_gradients), effects).sort(changes)
 
@@ -82,32 +79,32 @@ class _Sorter:
     def __init__(self, task: Task, reads: Reads, constness: Constness, effects: Effects) -> None:
         self._task, self._reads, self._constness, self._effects = task, reads, constness, effects
         self._name = ""
-        """Of the place that is being written."""
+        """Of what is being written."""
 
-    def sort(self, changes: Mapping[Place, tuple[Any, Any]]) -> None:
+    def sort(self, changes: Mapping[Address, tuple[Any, Any]]) -> None:
         kept, made_up = self._rebuilder(self._without_values), self._rebuilder(_made_up)
-        for place, (old, new) in changes.items():
+        for address, (old, new) in changes.items():
             if isinstance(new, FakeTensor) and self._constness.is_cast_of(new, old):
                 continue  # as in `self.weights = self.weights.to(x)`, which the graph repeats in each call
-            self._name, new = self._reads.name_of(place), Removed if new is ABSENT else new
+            self._name = self._reads.name_of(address)
+            new = Removed if new is ABSENT else new
             traced = self._leaves(new, _TRACED)
             tensors = [each for each in traced if torch.is_tensor(each)]
             reads_contents = any(not each.node.has_hint() for each in traced if isinstance(each, SYMBOLIC))
             recipe = None if reads_contents else self._constness.recipe_of(tensors)
-            self._check(place, old, is_constant=recipe is not None)
-            self._effects.writes.append(Write(place, kept(new)))
+            self._check(address, old, is_constant=recipe is not None)
+            self._effects.writes.append(Write(address, kept(new)))
             if recipe is not None:
-                self._effects.made_up.append(write := Write(place, made_up(new)))
+                write = Write(address, made_up(new))
+                self._effects.made_up.append(write)
                 if tensors:
-                    is_weight = self._reads.is_a_weight(place) or all(map(self._constness.is_parameter, tensors))
+                    is_weight = self._reads.is_a_weight(address) or all(map(self._constness.is_parameter, tensors))
                     stand_ins = () if is_weight else self._leaves(write.item, (torch.Tensor,))
-                    self._effects.constants[place] = Constant(recipe, stand_ins)
-        owners = set(map(self._reads.owner_of, self._effects.constants))
-        self._effects.made_up = [
-            w for w in self._effects.made_up if not owners or self._reads.owner_of(w.place) in owners
-        ]
+                    self._effects.constants[address] = Constant(recipe, stand_ins)
+        if owners := set(map(self._reads.owner_of, self._effects.constants)):
+            self._effects.made_up = [w for w in self._effects.made_up if self._reads.owner_of(w.address) in owners]
 
-    def _check(self, place: Place, old: Any, is_constant: bool) -> None:
+    def _check(self, address: Address, old: Any, is_constant: bool) -> None:
         """A buffer is there to be saved, and a trainer's record to be logged, so neither may lack its values."""
         if isinstance(old, torch.Tensor) and old in self._effects.operands and not isinstance(old, Valueless):
             raise CaptureError(
@@ -115,8 +112,8 @@ class _Sorter:
                 "the model."
             )
         loss = self._task.loss_fn
-        is_trainers = isinstance(loss, MethodLoss) and place.path.startswith(f"{type(loss.owner).__name__}.")
-        if not is_constant and (is_trainers or self._reads.is_a_weight(place)):
+        is_trainers = isinstance(loss, MethodLoss) and address.path.startswith(f"{type(loss.owner).__name__}.")
+        if not is_constant and (is_trainers or self._reads.is_a_weight(address)):
             raise CaptureError(
                 f"The forward pass changes {self._name} by what it computes, and a step hands no such values back to "
                 "Python. Keep it in a buffer of the model, which you register with a first value."
@@ -156,8 +153,3 @@ def _made_up(traced: Any) -> Any:
         is_small = math.prod(shape) * traced.dtype.itemsize <= MOST_COMPARED_BYTES
         return torch.zeros(shape if is_small else (), dtype=traced.dtype, device="cpu").expand(shape)
     return traced.node.hint if isinstance(traced, SYMBOLIC) else traced
-
-
-def generator_states() -> dict[str, Any]:
-    numpy_state: Any = np.random.get_state()
-    return {"Python's or NumPy's random numbers": (random.getstate(), numpy_state[1].tobytes(), numpy_state[2:])}

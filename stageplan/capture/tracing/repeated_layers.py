@@ -20,9 +20,9 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from stageplan.capture.task import copy_attributes
 from stageplan.capture.tracing.call_log import Answer, CallLog, logged, state_of
 from stageplan.capture.tracing.watcher import Watcher
+from stageplan.modules import copy_attributes
 from stageplan.torch_internals import (
     CALL_WITH_HOOKS,
     drop_empty_autocasts,
@@ -33,6 +33,7 @@ from stageplan.torch_internals import (
 )
 
 _MOST_LOGS_TRIED = 4
+"""Kinds of layers alternate in short patterns, as with and without a window, and each log costs a comparison."""
 
 
 @torch.library.custom_op("stageplan::repeat_marker", mutates_args=())
@@ -216,7 +217,7 @@ def _may_be_a_number(tensor: torch.Tensor) -> bool:
 
 
 def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost numbered modules that have a twin, and no parts that stand elsewhere too."""
+    """The outermost numbered modules that have a sibling of their class, and no parts that stand elsewhere too."""
     names = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
     found: dict[str, nn.Module] = {}
 

@@ -1,12 +1,12 @@
 """Watches a forward pass while it is traced, for what `torch.export` would drop without a word."""
 
 import contextlib
-import functools
 import linecache
 import os
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.state.variables import StandIns
 from stageplan.capture.tracing.contents import Contents
 from stageplan.capture.tracing.plain_tensors import PlainTensors
@@ -26,7 +27,7 @@ from stageplan.errors import CaptureError
 from stageplan.ir.operator import bind
 from stageplan.limits import MOST_TRACED_CALLS
 from stageplan.regions.experts.products import grouped_mm
-from stageplan.torch_internals import GROUPED_MM, SET_GRAD_ENABLED, pytree
+from stageplan.torch_internals import GROUPED_MM, SET_GRAD_ENABLED, l1_loss_has_hidden_weight, pytree
 
 _LIBRARIES = (
     f"{Path(torch.__file__).parent}{os.sep}",
@@ -66,31 +67,26 @@ def check_size(count: int, things: str, limit: int) -> None:
         )
 
 
+@dataclass(eq=False)
 class Watcher(TorchFunctionMode):
-    def __init__(
-        self,
-        batch_sizes: Mapping[str, Any],
-        parameters: Mapping[torch.Tensor, torch.Tensor],
-        plain_tensors: PlainTensors,
-        stand_ins: StandIns,
-        seeds: Seeds,
-        operands: set[torch.Tensor],
-        on_long_trace: Callable[[], None],
-    ) -> None:
-        """`batch_sizes` are the symbolic rows of each input.
+    batch_sizes: Mapping[str, Any]
+    """The symbolic rows of each input."""
+    traced: Mapping[torch.Tensor, torch.Tensor]
+    """From the model's own parameters, which a loss may have closed over, to those that are traced."""
+    plain_tensors: PlainTensors
+    contents: Contents
+    stand_ins: StandIns
+    seeds: Seeds
+    operands: set[torch.Tensor]
+    """It adds the tensors that are computed with."""
+    on_long_trace: Callable[[], None]
 
-        `parameters` leads from the model's own, which a loss may have closed over, to those that are traced.
-        It adds the tensors that are computed with to `operands`.
-        """
-        super().__init__()
-        self._batch_sizes, self._plain_tensors, self._on_long_trace = batch_sizes, plain_tensors, on_long_trace
-        self._traced, self._parameters = parameters, set(parameters.values())
-        self._stand_ins, self._seeds, self._with_gradients = stand_ins, seeds, torch.is_grad_enabled()
+    def __post_init__(self) -> None:
+        self._parameters, self._with_gradients = set(self.traced.values()), torch.is_grad_enabled()
         self._frozen: set[torch.Tensor] = set()
-        self._operands = operands
         self._uniform_draws: set[torch.Tensor] = set()
         self._line, self._calls = ("", 0), 0
-        self.contents, self.sites = Contents(), Sites(_is_users)
+        self.sites = Sites(_is_users)
         self.first_read_of_contents = ""
         """Where a size or a number was first taken from a tensor's contents. That is no fault unless it is used."""
 
@@ -100,22 +96,23 @@ class Watcher(TorchFunctionMode):
         if func is SET_GRAD_ENABLED and not args[0] and not torch.is_grad_enabled():
             return None  # export would never see the end of a `no_grad` inside a custom Function
         self._check_batch_sizes()
-        self._line = next(_users_lines(traceback.walk_stack(sys._getframe())), self._line)
+        stack = traceback.walk_stack(sys._getframe())
+        self._line = next(((frame.f_code.co_filename, line) for frame, line in stack if _is_users(frame)), self._line)
         name = getattr(func, "__name__", "")
         attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
-        func, args, kwargs = self._stand_ins.other_form(func, args, kwargs or {})
+        func, args, kwargs = self.stand_ins.other_form(func, args, kwargs or {})
         result = self._watched(func, name, attribute, args, kwargs)
-        self._seeds.note(self.sites.note_call())
+        self.seeds.note(self.sites.note_call())
         return result
 
     def _watched(
         self, func: Callable[..., Any], name: str, attribute: str, args: Sequence[Any], kwargs: Mapping[str, Any]
     ) -> Any:
         if args and isinstance(args[0], torch.Tensor):
-            args = (self._traced.get(args[0], args[0]), *args[1:])
+            args = (self.traced.get(args[0], args[0]), *args[1:])
         if name in _REFUSED:
             raise CaptureError(_REFUSED[name])
-        if func is functional.l1_loss and "weight" not in kwargs and _has_dropped_weight():
+        if func is functional.l1_loss and "weight" not in kwargs and l1_loss_has_hidden_weight():
             raise CaptureError(
                 "torch loses the weight of l1_loss in a trace. Write ((x - y).abs() * w).sum() / w.sum()."
             )
@@ -127,20 +124,16 @@ class Watcher(TorchFunctionMode):
         if not attribute:
             self._calls += 1
             if self._calls == _CALLS_IN_A_LONG_TRACE:
-                self._on_long_trace()
+                self.on_long_trace()
             check_size(self._calls, "calls of torch to trace", MOST_TRACED_CALLS)
             args, kwargs = pytree.tree_map_only(torch.Tensor, self._operand, (args, kwargs))
-            args, kwargs = self._plain_tensors.on_device(name, (args, kwargs))
-        if (
-            name in ("lt", "__lt__")
-            and args[0] in self._uniform_draws
-            and args[1].__class__ in (int, float)
-            and args[1] <= 0
-        ):
+            args, kwargs = self.plain_tensors.on_device(name, (args, kwargs))
+        is_drawn = name in ("lt", "__lt__") and args[0] in self._uniform_draws
+        if is_drawn and args[1].__class__ in (int, float) and args[1] <= 0:
             return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
         other_form = None if attribute else self.contents.other_form(name, args, kwargs)
         result = other_form() if other_form else self._call(name, func, args, kwargs)
-        self._plain_tensors.note_call(name, (args, kwargs), result)
+        self.plain_tensors.note_call(name, (args, kwargs), result)
         if func is torch.rand and result.ndim == 0:
             self._uniform_draws.add(result)
         if not self.first_read_of_contents and _depends_on_contents(result):
@@ -152,17 +145,17 @@ class Watcher(TorchFunctionMode):
         first = args[0] if args else None
         is_at_risk = self._with_gradients and not torch.is_grad_enabled() and getattr(first, "requires_grad", False)
         if not is_at_risk or name.endswith("_"):
-            return _traceable(name, func, args, kwargs)()
+            return _traceable(name, func, args, kwargs)
         if _is_idle_dropout(func, args, kwargs):
             return first
         stand_in = args[0].detach()
-        result = _traceable(name, func, (stand_in, *args[1:]), kwargs)()
+        result = _traceable(name, func, (stand_in, *args[1:]), kwargs)
         return first if result is stand_in else result
 
     def _operand(self, tensor: torch.Tensor) -> torch.Tensor:
         """Export records neither inference mode nor a parameter that is frozen for a while, but it records a detach."""
-        tensor = self._traced.get(tensor, tensor)
-        self._operands.add(tensor)
+        tensor = self.traced.get(tensor, tensor)
+        self.operands.add(tensor)
         stops_gradient = tensor in self._frozen or (torch.is_inference_mode_enabled() and tensor.requires_grad)
         return tensor.detach() if stops_gradient else tensor
 
@@ -187,7 +180,7 @@ class Watcher(TorchFunctionMode):
 
     def _check_batch_sizes(self) -> None:
         """Whatever fixed one did so at the line of the last operator, or soon after."""
-        for name, size in self._batch_sizes.items():
+        for name, size in self.batch_sizes.items():
             if is_concrete_int(size):
                 raise FixedBatchSize(
                     f"The model fixes the batch size of input {name!r}, so its rows cannot be split. Write x.shape[0] "
@@ -204,28 +197,19 @@ def _is_idle_dropout(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return not given.get("training", given.get("train")) or (type(given["p"]) in (int, float) and given["p"] == 0)
 
 
-def _traceable(name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[], Any]:
+def _traceable(name: str, func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """torch traces its grouped product only in bfloat16."""
     if name == "_grouped_mm":
         rows, stack, ends, *others = bind(GROUPED_MM, args, kwargs).values()
         if (rows.ndim, stack.ndim) == (2, 3) and rows.dtype != torch.bfloat16 and all(each is None for each in others):
-            return functools.partial(grouped_mm, rows, stack, ends)
-    return functools.partial(func, *args, **kwargs)
-
-
-def _has_dropped_weight() -> bool:
-    """`l1_loss` hands a `TorchFunctionMode` all its arguments but this one."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(f.f_code is functional.l1_loss.__code__ and f.f_locals.get("weight") is not None for f in frames)
+            return grouped_mm(rows, stack, ends)
+    return func(*args, **kwargs)
 
 
 def _depends_on_contents(result: Any) -> bool:
     items = result if isinstance(result, list | tuple) else [result]
     numbers = (number for item in items for number in (item.shape if isinstance(item, torch.Tensor) else [item]))
-    return any(isinstance(n, torch.SymInt | torch.SymFloat | torch.SymBool) and not n.node.has_hint() for n in numbers)
-
-
-def _users_lines(frames: Iterable[tuple[FrameType, int]]) -> Iterator[tuple[str, int]]:
-    return ((frame.f_code.co_filename, line) for frame, line in frames if _is_users(frame))
+    return any(isinstance(n, SYMBOLIC) and not n.node.has_hint() for n in numbers)
 
 
 def _is_users(frame: FrameType) -> bool:
@@ -251,7 +235,7 @@ def locate(error: BaseException, model: nn.Module) -> str:
     if owners:
         name, kind = names[id(owners[-1])], type(owners[-1]).__name__
         where = f"in module {name!r} ({kind})" if name else f"in {kind}"
-    return f"{where}, {_quote(*next(_users_lines(frames[-1:])))}"
+    return f"{where}, {_quote(frames[-1][0].f_code.co_filename, frames[-1][1])}"
 
 
 def _frames(error: BaseException | None) -> Iterator[tuple[FrameType, int]]:

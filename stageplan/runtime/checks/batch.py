@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +34,27 @@ class Agreed(NamedTuple):
     lengths: tuple[int, ...] = ()
     """A digest of each part's shapes, if they differ in more than their rows."""
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for batches that the same lowered code serves."""
+        shapes = tuple(self.batch.shapes_with_rows(0).values())
+        return self.batch.form, shapes, self.part_rows, self.orders, self.states, self.lengths
+
+
+class _Summary(NamedTuple):
+    """The numbers that a rank tells the others. After the exchange, each field is a list by rank."""
+
+    rows: Any
+    keyword_order: Any
+    state: Any
+    is_due_to_capture: Any
+    form: Any
+    """It is a digest, as are those that follow."""
+    lengths: Any
+    unsplit: Any
+    contents: Any
+    live: Any
+
 
 def agree_on_batch(
     mesh: Mesh,
@@ -47,29 +68,36 @@ def agree_on_batch(
     checksums: dict[str, int] = {}
     live: dict[str, object] = {}
 
-    def prepare() -> tuple[str, list[int]]:
+    def prepare() -> tuple[str, _Summary]:
         call, batch = read()
         batches.append(batch)
         if job.ranks > 1:
             checksums.update({n: checksum(t) for n, t in batch.tensors.items() if t.is_cpu or with_device_contents})
             live.update(tracker.checksums())
-        form = batch.structure, is_local or batch.shapes
-        unsplit = {n: (checksums.get(n), shape) for n, shape in batch.shapes.items() if batch.dims[n] is None}
-        own = checksums, batch.shapes if batch.rows else 0
-        digests = map(digest, (form, batch.shapes_with_rows(0), unsplit, own, live))
-        return call, [batch.rows, batch.keyword_order, tracker.state, programs.backstop.is_due, *digests]
+        return call, _Summary(
+            rows=batch.rows,
+            keyword_order=batch.keyword_order,
+            state=tracker.state,
+            is_due_to_capture=programs.staleness.is_due,
+            form=digest((batch.structure, is_local or batch.shapes)),
+            lengths=digest(batch.shapes_with_rows(0)),
+            unsplit=digest({n: (checksums.get(n), each) for n, each in batch.shapes.items() if batch.dims[n] is None}),
+            contents=digest((checksums, batch.shapes if batch.rows else 0)),
+            live=digest(live),
+        )
 
-    rows, orders, states, due, forms, lengths, unsplit_contents, contents, live_contents = agree_on_call(job, prepare)
-    if any(due):
-        programs.backstop.doubt_all()
+    by_rank = _Summary(*agree_on_call(job, prepare))
+    rows, lengths, orders, states = by_rank.rows, by_rank.lengths, tuple(by_rank.keyword_order), tuple(by_rank.state)
+    if any(by_rank.is_due_to_capture):
+        programs.staleness.doubt_all()
     (batch,), ranks_per_part = batches, mesh.width // mesh.parts
-    if other := first_other(forms):
+    if other := first_other(by_rank.form):
         raise InputError(f"{_difference_of_form(job, batch, other, is_local)} {_LOCAL_SHAPES if is_local else _REMEDY}")
     leaders = [rank % mesh.width // ranks_per_part * ranks_per_part if is_local else 0 for rank in range(job.ranks)]
-    if pair := _first_difference(contents, leaders) or _first_difference(unsplit_contents, [0] * job.ranks):
+    if pair := _first_difference(by_rank.contents, leaders) or _first_difference(by_rank.unsplit, [0] * job.ranks):
         names, remedy = _differing(job, checksums, pair) or "the batch", _LOCAL_REMEDY if is_local else _REMEDY
         raise InputError(f"Ranks {pair[0]} and {pair[1]} pass different values for {names}. {remedy}")
-    if other := first_other(live_contents):
+    if other := first_other(by_rank.live):
         raise InputError(
             f"Ranks 0 and {other} have different values in {', '.join(_differing(job, live, (0, other))[:3])}. "
             "Change it alike on every rank."
@@ -79,16 +107,14 @@ def agree_on_batch(
 
     if not is_local:
         part_rows = [len(part_of(batch.rows, mesh.parts, part)) for part in range(mesh.parts)]
-        return Agreed(batch, tuple(part_rows), tuple(orders), tuple(states))
+        return Agreed(batch, tuple(part_rows), orders, states)
     if not all(rows):  # a rank without rows needs one to fill its pieces with
         donor = rows.index(max(rows))
         filler = job.gather(batch.first_row().tensors if job.rank == donor else {})[donor]
         batch = batch if batch.rows else dataclasses.replace(batch, tensors=filler, rows=1)
         lengths = [lengths[rank if count else donor] for rank, count in enumerate(rows)]
     firsts = slice(0, mesh.width, ranks_per_part)
-    return Agreed(
-        batch, tuple(rows[firsts]), tuple(orders), tuple(states), tuple(lengths[firsts] if first_other(lengths) else ())
-    )
+    return Agreed(batch, tuple(rows[firsts]), orders, states, tuple(lengths[firsts] if first_other(lengths) else ()))
 
 
 def check_has_values(inputs: Mapping[str, torch.Tensor]) -> None:
@@ -99,9 +125,8 @@ def check_has_values(inputs: Mapping[str, torch.Tensor]) -> None:
 
 def _difference_of_form(job: Job, batch: Batch, other: int, is_local: bool) -> str:
     compared = batch.describe({name: (len(shape),) if is_local else shape for name, shape in batch.shapes.items()})
-    (ours, our_words), (theirs, their_words) = map(
-        job.gather((compared, batch.describe(batch.shapes))).__getitem__, (0, other)
-    )
+    by_rank = job.gather((compared, batch.describe(batch.shapes)))
+    (ours, our_words), (theirs, their_words) = by_rank[0], by_rank[other]
     for name in {**ours, **theirs}:
         if ours.get(name) != theirs.get(name):
             first, second = (words.get(name, "nothing") for words in (our_words, their_words))

@@ -85,11 +85,8 @@ class FailureMonitor:
         """
         self._refuse_if_busy(call)
         if self._failure and not (reconnect and self._meet_again(reconnect)):
-            saving = (
-                ""
-                if self._can_save is False or self._has_lost_a_rank
-                else " If every rank is alive, they can still save."
-            )
+            may_save = self._can_save is not False and not self._has_lost_a_rank
+            saving = " If every rank is alive, they can still save." if may_save else ""
             raise RankFailure(
                 f"An earlier call failed, so the ranks are out of step. Restart the job.{saving} {self._failure}"
             )
@@ -128,11 +125,8 @@ class FailureMonitor:
 
     def _meet_again(self, reconnect: Callable[[], None]) -> bool:
         if self._can_save is None:  # the others may have to wait out their timeout first
-            seconds = (
-                min(self._job.timeout_seconds, _LOST_RANK_SECONDS)
-                if self._has_lost_a_rank
-                else 2 * self._job.timeout_seconds
-            )
+            timeout = self._job.timeout_seconds
+            seconds = min(timeout, _LOST_RANK_SECONDS) if self._has_lost_a_rank else 2 * timeout
             self._can_save = all_arrive(f"{self._job.host.group_name}/again", seconds)
             if self._can_save:
                 reconnect()

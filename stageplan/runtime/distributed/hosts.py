@@ -14,6 +14,7 @@ from stageplan.errors import RankFailure, StageplanError
 T = TypeVar("T")
 
 SLOW_WORK_TIMEOUT = timedelta(hours=1)
+"""For captures, searches, files and a trainer's loading, which can be slow without anything being wrong."""
 
 
 def is_fake() -> bool:

@@ -43,13 +43,14 @@ class Mesh:
         self.placements |= {name: 0 for at in self.stages for name in plan.stages[at].divided}
 
         firsts = plan.stages[: self.schedule.submeshes]
-        grids = [torch.tensor(stage.ranks, device="cpu").view(-1, stage.tp) for stage in firsts]
+        grids = [torch.tensor(stage.ranks, device="cpu").view(-1, stage.tp) for stage in firsts]  # (tokens, model)
         self.tokens, self.model = self._axis(grids, 0), self._axis(grids, 1)
         """The token side sums gradients. It is the data axis, which shares out the rows, times the context axis."""
         cp = firsts[0].cp
-        self.context = self._axis([grid.view(-1, cp, grid.shape[1]) for grid in grids], 1) if cp > 1 else Axis()
-        self.data = self._axis([grid.view(-1, cp, grid.shape[1]) for grid in grids], 0) if cp > 1 else self.tokens
-        self.speaks = self.model.rank == self.context.rank == 0
+        by_context = [grid.view(-1, cp, grid.shape[1]) for grid in grids]  # (data, context, model)
+        self.context = self._axis(by_context, 1) if cp > 1 else Axis()
+        self.data = self._axis(by_context, 0) if cp > 1 else self.tokens
+        self.is_primary = self.model.rank == self.context.rank == 0
         """Whether it is the first of the ranks that have the same results of the same rows."""
         self.pipeline_group = job.own_group([range(first, job.ranks, self.width) for first in range(self.width)])
         if self.schedule.submeshes > 1:

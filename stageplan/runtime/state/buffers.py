@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from stageplan.capture.task import copy_attributes, replace_tensors
+from stageplan.modules import copy_attributes, replace_tensors
 from stageplan.sharding.collectives import Axis
 from stageplan.torch_internals import own_tensors
 
@@ -14,10 +14,11 @@ from stageplan.torch_internals import own_tensors
 class Buffers:
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         self._model, self._device = model, device
-        paths = {name: name.rpartition(".") for name, _ in model.named_buffers()}
-        self._places = {
-            name: (own_tensors(model.get_submodule(path))[1], own) for name, (path, _, own) in paths.items()
-        }
+        self._places: dict[str, tuple[dict[str, torch.Tensor], str]] = {}
+        """The table of each buffer's module, and its key there."""
+        for name in dict(model.named_buffers()):
+            path, _, key = name.rpartition(".")
+            self._places[name] = own_tensors(model.get_submodule(path))[1], key
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -69,7 +70,8 @@ class Buffers:
             for name, buffer in zip(names, buffers):
                 part = buffer.reshape(-1).to(dtype)
                 counts = name in own and (is_float or data.rank == 0)
-                parts.append(torch.zeros_like(part) if not counts else part / data.ranks if is_float else part)
+                share = part / data.ranks if is_float else part
+                parts.append(share if counts else torch.zeros_like(part))
             flat = torch.cat(parts)
             for group in groups:
                 dist.all_reduce(flat, group=group)

@@ -7,24 +7,16 @@ import torch.distributed as dist
 
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.parameters import Parameters
-from stageplan.runtime.state.sharded import local
 
 
 def clip_by_norm(
     parameters: Parameters, mesh: Mesh, max_norm: float | torch.Tensor, norm_type: float, dtype: torch.dtype
 ) -> torch.Tensor:
     """Scale all gradients as `torch.nn.utils.clip_grad_norm_` would on the whole model, and return their norm."""
-    gradients = {
-        name: local(held.parameter.grad) for name, held in parameters.held.items() if held.parameter.grad is not None
-    }
+    gradients = parameters.gradient_shards()
     norms = [torch.zeros((), dtype=dtype, device=mesh.job.device)]
     for name, gradient in gradients.items():
-        is_copy = (
-            mesh.holders[name][0] != mesh.submesh
-            or (mesh.of(name).replicas if parameters.held[name].unit else mesh.of(name).summed).rank > 0
-            or (mesh.model.rank > 0 and mesh.placements[name] is None)
-        )
-        if gradient.numel() and not is_copy:
+        if gradient.numel() and parameters.has_first_copy(name):
             norms.append(
                 torch.linalg.vector_norm(gradient, norm_type, dtype=torch.promote_types(gradient.dtype, dtype))
             )

@@ -22,13 +22,13 @@ class FsdpUnit(nn.Module):
 
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         super().__init__()
-        self.slots = {name: f"p{at}" for at, name in enumerate(parameters)}
-        for name, slot in self.slots.items():
-            self.register_parameter(slot, parameters[name])
+        self.attributes = {name: f"p{at}" for at, name in enumerate(parameters)}
+        for name, attribute in self.attributes.items():
+            self.register_parameter(attribute, parameters[name])
 
     def forward(self, body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
-        slots = ((name, getattr(self, slot)) for name, slot in self.slots.items())
-        gathered = {name: p.to_local() if isinstance(p, DTensor) else p for name, p in slots}
+        own = ((name, getattr(self, attribute)) for name, attribute in self.attributes.items())
+        gathered = {name: p.to_local() if isinstance(p, DTensor) else p for name, p in own}
         outputs = body(gathered, *inputs)
         # FSDP frees the gathered parameters, and with them any output that is a view of one.
         freed = set(map(storage_id, gathered.values()))

@@ -22,6 +22,7 @@ from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.sharded import ShardedParameter, local
 
 _NEGLIGIBLE_SHARE = 1 / 32
+"""Of an FSDP unit's gradients. If fewer have moved to buckets, copying the rest would free too little."""
 _BUCKET_BYTES = 2**22
 
 
@@ -116,7 +117,7 @@ class GradientSums:
     def _leave_flat_buffers(self) -> None:
         """A unit's gradients share a buffer of FSDP's. If many have moved to buckets, the rest must not keep it."""
         for unit in dict.fromkeys(unit for name in self._gradients if (unit := self._held[name].unit)):
-            own = {name: self._held[name] for name in unit.slots if name in self._held}
+            own = {name: self._held[name] for name in unit.attributes if name in self._held}
             sizes = {name: local(held.parameter).numel() for name, held in own.items()}
             if sum(sizes[name] for name in own if name in self._gradients) < _NEGLIGIBLE_SHARE * sum(sizes.values()):
                 continue
@@ -147,15 +148,15 @@ class GradientSums:
     def _buckets(self, names: Iterable[str]) -> list[list[str]]:
         """Small gradients travel together. Sizes are those of the whole, which are the same on every rank."""
         buckets: list[list[str]] = []
-        room, dtype = 0, None
+        free_bytes, dtype = 0, None
         for name in names:
             held = self._held[name]
             size = held.parameter.numel() * held.gradient_dtype.itemsize
-            if held.gradient_dtype != dtype or size > room:
+            if held.gradient_dtype != dtype or size > free_bytes:
                 buckets.append([])
-                room, dtype = _BUCKET_BYTES, held.gradient_dtype
+                free_bytes, dtype = _BUCKET_BYTES, held.gradient_dtype
             buckets[-1].append(name)
-            room -= size
+            free_bytes -= size
         return buckets
 
     def _start(self, bucket: Sequence[str], over: _Sum) -> None:

@@ -29,11 +29,10 @@ class MisuseChecks:
         self._whole_updates = WholeUpdates(parameters.held.values())
         self.guard, self._parameters = parameters.guard, parameters
         # No call of ours is handed the optimizer. The hooks end with this object.
-        before, after = weakref.WeakMethod(self._before_update), weakref.WeakMethod(self._after_update)
-        ending = contextlib.ExitStack()
+        checks, ending = weakref.proxy(self), contextlib.ExitStack()
         ending.enter_context(self.guard.active())
-        ending.enter_context(register_optimizer_step_pre_hook(lambda *call: (method := before()) and method(*call)))
-        ending.enter_context(register_optimizer_step_post_hook(lambda each, *_: (method := after()) and method(each)))
+        ending.enter_context(register_optimizer_step_pre_hook(lambda *call: checks._before_update(*call)))
+        ending.enter_context(register_optimizer_step_post_hook(lambda optimizer, *_: checks._after_update(optimizer)))
         self.close = weakref.finalize(self, ending.close)
 
     def look_at_model(self) -> None:

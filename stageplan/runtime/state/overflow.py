@@ -10,13 +10,12 @@ import torch.distributed as dist
 
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.parameters import Parameters
-from stageplan.runtime.state.sharded import local
 
 
 def share_overflow(parameters: Parameters, mesh: Mesh) -> None:
     """If any gradient of the model is not finite, the first element of each becomes NaN."""
-    shards = (local(held.parameter.grad) for held in parameters.held.values() if held.parameter.grad is not None)
-    gradients, zero = [shard for shard in shards if shard.numel()], torch.zeros((), device=mesh.job.device)
+    gradients = [shard for shard in parameters.gradient_shards().values() if shard.numel()]
+    zero = torch.zeros((), device=mesh.job.device)
     largest = torch.nn.utils.get_total_norm(gradients, math.inf) if gradients else zero
     overflows = largest.isfinite().logical_not().float()
     dist.all_reduce(overflows, group=mesh.job.world)

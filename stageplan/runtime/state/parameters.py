@@ -9,6 +9,7 @@ import dataclasses
 import itertools
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -16,22 +17,29 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, UnshardHandle, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from stageplan.capture.task import Task, copy_attributes
+from stageplan.capture.task import Task
 from stageplan.errors import InputError
 from stageplan.ir.values import Value
 from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
+from stageplan.modules import copy_attributes
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit, fsdp
 from stageplan.runtime.state.guard.guard import Guard
 from stageplan.runtime.state.sharded import ShardedParameter, local
 from stageplan.sharding.types import ShardRange, SplitDim
 
-_Place = tuple[int, int]
+_BlockAt = tuple[int, int]
 """A stage, and a block within it."""
-_UnitKey = tuple[_Place | None, torch.dtype, torch.dtype, bool]
-"""A unit's block, the dtypes in which it rests and computes, and whether it is of experts that are divided."""
-_UNUSED: _Place = (-1, 0)
+_UNUSED: _BlockAt = (-1, 0)
+
+
+class _UnitKey(NamedTuple):
+    block: _BlockAt | None
+    """None for the parameters that several blocks use."""
+    stored: torch.dtype
+    computed: torch.dtype
+    is_divided: bool
 
 
 class Placeholder(nn.Parameter):
@@ -69,10 +77,10 @@ class Parameters:
         self.root = FsdpRoot(self._units)
         # Under 1F1B the last block's backward follows its forward at once, and would have to wait for its weights.
         last = (len(program.stages) - 1, len(program.stages[-1]) - 1) if mesh.schedule.name == "1f1b" else None
-        by_place: dict[_Place, list[FsdpUnit]] = defaultdict(list)
-        for (place, *_), unit in units.items():
-            self._shard(unit, unit.slots, reshard_after_forward=self._zero == 3 and place not in (None, last))
-            by_place[place or _UNUSED].append(unit)
+        by_block: dict[_BlockAt, list[FsdpUnit]] = defaultdict(list)
+        for key, unit in units.items():
+            self._shard(unit, unit.attributes, reshard_after_forward=self._zero == 3 and key.block not in (None, last))
+            by_block[key.block or _UNUSED].append(unit)
         if units:
             self._shard(self.root, {}, reshard_after_forward=False)
             self.root.to_empty(device=mesh.job.device)
@@ -80,13 +88,13 @@ class Parameters:
         self._following: dict[FsdpUnit, list[FsdpUnit]] = {}
         """What to fetch during a unit's forward. FSDP counts on a host that runs ahead, and experts make it wait."""
         # FSDP's own guess at the next unit, from the order of forward passes, is wrong when microbatches interleave.
-        for earlier, later in itertools.pairwise(sorted(by_place)):
+        for earlier, later in itertools.pairwise(sorted(by_block)):
             if earlier[0] == later[0]:
-                for unit in by_place[later]:
-                    fsdp(unit).set_modules_to_backward_prefetch(list(map(fsdp, by_place[earlier])))
+                for unit in by_block[later]:
+                    fsdp(unit).set_modules_to_backward_prefetch(list(map(fsdp, by_block[earlier])))
                 if mesh.experts and self._zero == 3:
-                    self._following |= dict.fromkeys(by_place[earlier], by_place[later])
-        unit_of = {name: unit for unit in self._units for name in unit.slots}
+                    self._following |= dict.fromkeys(by_block[earlier], by_block[later])
+        unit_of = {name: unit for unit in self._units for name in unit.attributes}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
         self.guard = Guard(self.held, mesh.job.ranks, is_pipeline=mesh.schedule.submeshes > 1)
         self.placeholder = None
@@ -95,9 +103,9 @@ class Parameters:
             self.placeholder = Placeholder(torch.zeros(1, 1, device=mesh.job.device))
 
     def _groups(self, program: Program) -> dict[_UnitKey, list[str]]:
-        """The FSDP units. Parameters that several blocks use are one, under None."""
+        """The parameters of each FSDP unit."""
         groups: dict[_UnitKey, list[str]] = defaultdict(list)
-        users: dict[Value, list[_Place]] = defaultdict(list)
+        users: dict[Value, list[_BlockAt]] = defaultdict(list)
         for stage in self._mesh.stages:
             for at, placed in enumerate(program.stages[stage]):
                 for value in placed.block.inputs:
@@ -107,7 +115,7 @@ class Parameters:
             if self._mesh.of(name).zero and original.ndim and original.is_floating_point():  # FSDP takes no others
                 place = places[0] if len(places) == 1 else None
                 stored, computed = self._task.stored_dtype(original), self._task.compute_dtype(original)
-                groups[place, stored, computed, name in self._mesh.divided].append(name)
+                groups[_UnitKey(place, stored, computed, name in self._mesh.divided)].append(name)
         return groups
 
     def _placement(self, name: str) -> Placement:
@@ -147,14 +155,17 @@ class Parameters:
             sizes.pop(self._mesh.placements[name] or -1, None)
         return next((dim for dim, size in sizes.items() if size % self._mesh.of(name).shards.ranks == 0), 0)
 
-    def _shard(self, module: nn.Module, slots: Mapping[str, str], reshard_after_forward: bool) -> None:
-        sample = self._originals[next(iter(slots or self._units[0].slots))]
-        dtypes = self._task.compute_dtype(sample), self._task.gradient_dtype(sample)
-        policy = MixedPrecisionPolicy(*dtypes, cast_forward_inputs=False)  # the graph does its own casting
-        dims = {getattr(module, slot): Shard(self._shard_dim(name)) for name, slot in slots.items()}
+    def _shard(self, module: nn.Module, attributes: Mapping[str, str], reshard_after_forward: bool) -> None:
+        sample = self._originals[next(iter(attributes or self._units[0].attributes))]
+        policy = MixedPrecisionPolicy(
+            param_dtype=self._task.compute_dtype(sample),
+            reduce_dtype=self._task.gradient_dtype(sample),
+            cast_forward_inputs=False,  # the graph does its own casting
+        )
+        dims = {getattr(module, attribute): Shard(self._shard_dim(name)) for name, attribute in attributes.items()}
         fully_shard(
             module,
-            mesh=self._mesh.of(next(iter(slots), "")).device_mesh["data"],
+            mesh=self._mesh.of(next(iter(attributes), "")).device_mesh["data"],
             reshard_after_forward=reshard_after_forward,
             shard_placement_fn=dims.get,
             mp_policy=policy,
@@ -168,7 +179,7 @@ class Parameters:
         dim = self._mesh.placements[name]
         splits = [] if dim is None else [(mesh.split, SplitDim(dim, 1, original.shape[dim]))]
         if unit:
-            parameter, dim = getattr(unit, unit.slots[name]), self._shard_dim(name)
+            parameter, dim = getattr(unit, unit.attributes[name]), self._shard_dim(name)
             splits.append((mesh.shards, SplitDim(dim, 1, window[dim].stop - window[dim].start)))
             part = ShardRange.of(splits[-1][1].extent, mesh.shards.ranks, mesh.shards.rank)
             window[dim] = slice(window[dim].start + part.start, window[dim].start + part.stop)
@@ -194,6 +205,22 @@ class Parameters:
         """
         if held := self.held.get(name):
             local(held.parameter).copy_(held.shard_of(values.detach()).to(self._originals[name].dtype))
+
+    def copy_of(self, name: str) -> tuple[int, int]:
+        """Which of its submesh's copies of a shard this rank has, and how many there are."""
+        mesh = self._mesh.of(name)
+        same = mesh.replicas if self.held[name].unit else mesh.summed
+        if self._mesh.placements[name] is not None:
+            return same.rank, same.ranks
+        return same.rank * mesh.split.ranks + mesh.split.rank, same.ranks * mesh.split.ranks
+
+    def has_first_copy(self, name: str) -> bool:
+        """Of any stage's parameter. The ranks for which this holds have each of its elements once."""
+        return self._mesh.holders[name][0] == self._mesh.submesh and self.copy_of(name)[0] == 0
+
+    def gradient_shards(self) -> dict[str, torch.Tensor]:
+        gradients = {name: held.parameter.grad for name, held in self.held.items()}
+        return {name: local(gradient) for name, gradient in gradients.items() if gradient is not None}
 
     def check_loaded(self) -> None:
         if self.unloaded:
@@ -245,7 +272,7 @@ class Parameters:
     def reduce_from_now(self, names: Collection[str]) -> None:
         """Under ZeRO-1, the units with only these parameters reduce their gradients when their next backward ends."""
         for unit in self._units:
-            if all(name in names for name in unit.slots):
+            if all(name in names for name in unit.attributes):
                 fsdp(unit).set_requires_gradient_sync(True)
 
     def collect_gradients(self) -> None:

@@ -4,19 +4,19 @@ Meta tensors would let every mistake succeed: an optimizer would train nothing, 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from stageplan.capture.task import copy_attributes, replace_tensors, restoring_tensors
 from stageplan.errors import StageplanError
-from stageplan.torch_internals import unobserved
+from stageplan.modules import holding, on_meta, replace_tensors
+from stageplan.torch_internals import GRADIENT_HOOK_TABLES, name_of_call, unobserved
 
 _OF_FORM = frozenset({"shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "__hash__", "layout"}) | {
     *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "is_sparse", "is_quantized"),
-    *("requires_grad", "requires_grad_", "is_leaf", "grad_fn", "_backward_hooks", "_post_accumulate_grad_hooks"),
+    *("requires_grad", "requires_grad_", "is_leaf", "grad_fn", *GRADIENT_HOOK_TABLES),
 }
 _OF_PLACE = frozenset({"device", "is_meta", "is_cpu", "is_cuda"})
 _REMEDIES = (
@@ -27,6 +27,10 @@ _REMEDIES = (
 )
 
 
+class WeightsReleased(StageplanError):
+    """For a use of the model that only the plan can make."""
+
+
 class ReleasedParameter(nn.Parameter):
     """It tells its shape and its dtype, and refuses any use of its values or its gradient."""
 
@@ -34,8 +38,7 @@ class ReleasedParameter(nn.Parameter):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        name = getattr(func, "__name__", "")
-        name = getattr(func, "__self__").__name__ if name in ("__get__", "__set__") else name  # noqa: B009
+        name = name_of_call(func).removesuffix("=")
         if name in _OF_PLACE:
             return func(torch.empty((), device="meta"))
         if name not in _OF_FORM:
@@ -51,7 +54,7 @@ class ReleasedParameter(nn.Parameter):
 
 
 def _refuse(*_: object) -> NoReturn:
-    raise StageplanError(_REMEDIES)
+    raise WeightsReleased(_REMEDIES)
 
 
 def release_parameters(model: nn.Module) -> None:
@@ -60,7 +63,7 @@ def release_parameters(model: nn.Module) -> None:
     A frozen one is replaced. Its values are still right for whoever else holds it.
     """
     kept = [parameter for parameter in model.parameters() if not isinstance(parameter, ReleasedParameter)]
-    replace_tensors(model, {parameter: _without_values(parameter) for parameter in kept if not parameter.requires_grad})
+    replace_tensors(model, {parameter: on_meta(parameter) for parameter in kept if not parameter.requires_grad})
     for parameter in dict.fromkeys(model.parameters()):
         if not isinstance(parameter, ReleasedParameter):
             parameter.grad = None
@@ -70,16 +73,6 @@ def release_parameters(model: nn.Module) -> None:
         model.register_load_state_dict_pre_hook(_refuse)
 
 
-def _without_values(parameter: nn.Parameter) -> nn.Parameter:
-    empty = nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"), parameter.requires_grad)
-    copy_attributes(parameter, empty)
-    return empty
-
-
-@contextlib.contextmanager
-def as_meta_model(model: nn.Module) -> Iterator[None]:
+def as_meta_model(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """With plain meta tensors for its released parameters, so that its own initialisers and hooks can run."""
-    released = (parameter for parameter in model.parameters() if isinstance(parameter, ReleasedParameter))
-    with restoring_tensors(model):
-        replace_tensors(model, {parameter: _without_values(parameter) for parameter in released})
-        yield
+    return holding(model, {each: on_meta(each) for each in model.parameters() if isinstance(each, ReleasedParameter)})

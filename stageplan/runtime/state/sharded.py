@@ -36,16 +36,15 @@ class ShardedParameter:
         """This rank's part of a tensor like the parameter or like its `rows`, in the model's own order."""
         window = self.window
         if self.rows:
-            values, window = (
-                values[self.rows] if len(values) == len(self.parameter) else values,
-                (slice(None), *window[1:]),
-            )
+            window = (slice(None), *window[1:])
+            if len(values) == len(self.parameter):
+                values = values[self.rows]
         return (self.order.held(values) if self.order else values)[window] if values.numel() else values[window]
 
     def place(self, target: torch.Tensor, first_row: int) -> None:
         """Write this rank's part into some rows of the whole, in the model's own order. It needs no other rank."""
         shard = local(self.parameter).detach()
-        for inside, outside in self._pieces():
+        for inside, outside in self._stretches():
             if not outside:
                 target.copy_(shard)
                 continue
@@ -54,8 +53,8 @@ class ShardedParameter:
                 rows = shard[inside][start - outside[0].start : stop - outside[0].start]
                 target[(slice(start - first_row, stop - first_row), *outside[1:])] = rows
 
-    def _pieces(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
-        """The parts of the shard that are in one piece in the model's own order too: where each is here, and there."""
+    def _stretches(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
+        """The parts of the shard that are contiguous in the model's own order too: where each is here, and there."""
         if self.order is None:
             yield (), self.window
             return

@@ -1,30 +1,21 @@
-"""Divides an export into bundles: the few tensors that are made whole at a time, on every rank."""
+"""Divides an export into bundles: the few tensors that are made whole at a time, on every rank.
+
+A loop over them holds one tensor while the next is made, so it adds about twice the largest to each rank's memory.
+"""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import nn
 
-from stageplan.errors import InputError
-from stageplan.runtime.state.state_dict import ALL_ROWS, ModelState
-from stageplan.weights.conversions import as_published, converted_keys
-from stageplan.weights.export.contents import (
-    adapter_names,
-    adapter_prefix,
-    exported_keys,
-    has_adapter,
-    is_complete,
-    resized_embeddings,
-    trained_base,
-)
-from stageplan.weights.export.lora import Source, base_of, merged_sources, read_merged
+from stageplan.integrations.adapters import Adapter, has_adapter
+from stageplan.integrations.conversions import as_published, converted_keys
+from stageplan.integrations.lora import Ingredients, can_merge, merged_base, read_merged
+from stageplan.integrations.names import exported_keys
+from stageplan.runtime.state.state_dict import ALL_ROWS, Bundle, ModelState
 
 Tensors = dict[str, torch.Tensor]
-Bundle = tuple[str, Callable[[], Tensors]]
-"""Its first key, and what makes its tensors. Every rank calls that."""
-Read = Callable[[str, slice], torch.Tensor]
 
 _PARTS_OF_A_STACK = 4
 """A stack of experts is made whole in parts, since taking it apart may copy it."""
@@ -32,24 +23,22 @@ _PARTS_OF_A_STACK = 4
 
 def bundles(state: ModelState, dtype: torch.dtype | None, merged: bool) -> list[Bundle]:
     """Every rank calls this."""
-    job = state.mesh.job
-    resized = job.from_first_rank(lambda: resized_embeddings(state)) if has_adapter(state.model) else []
-    return job.together(lambda: _bundles(state, dtype, merged, resized))
+    job, merges = state.mesh.job, merged and can_merge(state.model)
+    if has_adapter(state.model) and not merges:
+        return job.together(functools.partial(Adapter(state).bundles, dtype))
 
+    def of_weights() -> list[Bundle]:
+        if merges:
+            model, by_key = merged_base(state)
+            firsts = {ingredients: key for key, ingredients in reversed(by_key.items())}
+            keys = exported_keys(model, {key: firsts[ingredients] for key, ingredients in by_key.items()})
+        else:
+            model, keys = state.model, exported_keys(state.model, state.keys)
+            by_key = {key: Ingredients(name) for key, name in keys.items()}
+        empty = {key: torch.empty_like(state.own(by_key[key].name), device="meta") for key in keys}
+        return list(of_model(model, empty, lambda key, rows: read_merged(state, by_key[key], dtype, rows)))
 
-def _bundles(state: ModelState, dtype: torch.dtype | None, merged: bool, resized: list[str]) -> list[Bundle]:
-    model = state.model
-    if merged and hasattr(model, "peft_config"):
-        sources = merged_sources(state, model := base_of(model))
-        firsts = {source: key for key, source in reversed(sources.items())}
-        keys = exported_keys(model, {key: firsts[source] for key, source in sources.items()})
-    elif has_adapter(model):
-        return _of_adapter(state, dtype, resized)
-    else:
-        keys = exported_keys(model, state.keys)
-        sources = {key: Source(name) for key, name in keys.items()}
-    empty = {key: _empty(state, sources[key].name) for key in keys}
-    return list(of_model(model, empty, lambda key, rows: read_merged(state, sources[key], dtype, rows)))
+    return job.together(of_weights)
 
 
 def one_by_one(made: Iterable[Tensors]) -> Iterator[tuple[str, torch.Tensor]]:
@@ -64,14 +53,9 @@ def _alone(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_alone else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _empty(state: ModelState, name: str) -> torch.Tensor:
-    return torch.empty(state.shape_of(name), dtype=state.tensors[name].dtype, device="meta")
-
-
-def of_model(model: nn.Module, empty: Tensors, read: Read) -> Iterator[Bundle]:
+def of_model(model: nn.Module, empty: Tensors, read: Callable[[str, slice], torch.Tensor]) -> Iterator[Bundle]:
     """`empty` has a meta tensor of its own for each key, and `read` gives some rows of its values."""
     published = as_published(model, dict(empty))
-    all_shapes = {(key, tensor.shape) for key, tensor in published.items()}
     renamed = {id(tensor): key for key, tensor in published.items()}
     is_converted = any(id(tensor) not in renamed for tensor in empty.values())
     stacks = {key: way.sources for key, way in converted_keys(model, published) if way.is_stack} if is_converted else {}
@@ -86,6 +70,13 @@ def of_model(model: nn.Module, empty: Tensors, read: Read) -> Iterator[Bundle]:
         made = as_published(model, {key: read(key, rows)})  # it numbers them from 0
         return {right: made[found] for names in stacks[key].values() for found, right in zip(names, names[rows])}
 
+    def is_complete(some: Tensors) -> bool:
+        """Tensors that are published as one must be converted together."""
+        try:
+            return all(each.shape == published[key].shape for key, each in as_published(model, dict(some)).items())
+        except (RuntimeError, ValueError, KeyError, IndexError):
+            return False
+
     waiting: Tensors = {}
     for key, tensor in empty.items():
         if id(tensor) in renamed:
@@ -94,39 +85,10 @@ def of_model(model: nn.Module, empty: Tensors, read: Read) -> Iterator[Bundle]:
             size = -(-len(tensor) // _PARTS_OF_A_STACK)
             for start in range(0, len(tensor), size):
                 yield key, functools.partial(experts, key, slice(start, start + size))
-        elif is_complete(model, waiting := waiting | {key: tensor}, all_shapes):
-            yield key, functools.partial(converted, list(waiting))
-            waiting = {}
+        else:
+            waiting[key] = tensor
+            if is_complete(waiting):
+                yield key, functools.partial(converted, list(waiting))
+                waiting.clear()
     if waiting:
         yield next(iter(waiting)), functools.partial(converted, list(waiting))
-
-
-def _of_adapter(state: ModelState, dtype: torch.dtype | None, resized: list[str]) -> list[Bundle]:
-    model: Any = state.model
-    names = dict.fromkeys([*adapter_names(state), *resized])
-    active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
-    if len(active) != 1:
-        raise InputError(f"The model has the active adapters {active}, and one is streamed. Or pass merged=True.")
-
-    def as_saved(whole: Mapping[str, torch.Tensor]) -> Tensors:
-        from peft import get_peft_model_state_dict
-
-        tensors = {key: whole.get(name, state.tensors[name]) for key, name in state.keys.items()}
-        with state.holding(state.tensors | dict(whole)), torch.no_grad():
-            saved = get_peft_model_state_dict(model, tensors, active[0], save_embedding_layers=bool(resized))
-        base = {key: whole.get(name, state.tensors[name]) for key, name in trained_base(state).items()}
-        return base | {adapter_prefix(model) + key: tensor for key, tensor in saved.items()}
-
-    def as_it_is(key: str, name: str) -> Tensors:
-        return {key: state.on_every_rank(name, dtype)}
-
-    def all_at_once() -> Tensors:
-        saved = as_saved({name: state.on_every_rank(name) for name in names})
-        device = state.mesh.job.device
-        return {key: each.to(device, state.cast_dtype(key, each, dtype), copy=True) for key, each in saved.items()}
-
-    if not model.peft_config[active[0]].is_prompt_learning:  # peft runs a prompt encoder, to save what it gives
-        known, saved = {id(tensor): name for name, tensor in state.tensors.items()}, as_saved({})
-        if all(id(tensor) in known for tensor in saved.values()):
-            return [(key, functools.partial(as_it_is, key, known[id(tensor)])) for key, tensor in saved.items()]
-    return [(active[0], all_at_once)]

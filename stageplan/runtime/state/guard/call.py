@@ -9,9 +9,8 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from stageplan.ir.traits import Trait, traits_of
-from stageplan.torch_internals import pytree
+from stageplan.torch_internals import FOREACH_PREFIX, name_of_call, pytree
 
-_FOREACH = "_foreach_"
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _IN_PLACE_OPERATORS = frozenset({"__setitem__", *(f"__i{name}__" for name in _OPERATORS)})
 _PYTHON_SPELLINGS = frozenset(
@@ -27,19 +26,14 @@ _PYTHON_SPELLINGS = frozenset(
 
 
 @dataclass(frozen=True)
-class Call:
+class TorchCall:
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
     @functools.cached_property
     def name(self) -> str:
-        """Of the function, or of the attribute that is read. Where one is assigned, its name and `=`."""
-        name = getattr(self.function, "__name__", "")
-        if name not in ("__get__", "__set__"):
-            return name
-        attribute = getattr(getattr(self.function, "__self__", None), "__name__", "")
-        return attribute if name == "__get__" else f"{attribute}="
+        return name_of_call(self.function)
 
     @functools.cached_property
     def tensors(self) -> list[DTensor]:
@@ -56,12 +50,12 @@ class Call:
 
     @property
     def is_foreach(self) -> bool:
-        return self.name.startswith(_FOREACH)
+        return self.name.startswith(FOREACH_PREFIX)
 
     @property
     def operation(self) -> str:
         """The same for a function, its operator, and its forms in place and for lists."""
-        return self.name.removeprefix(_FOREACH).strip("_")
+        return self.name.removeprefix(FOREACH_PREFIX).strip("_")
 
     @property
     def is_elementwise(self) -> bool:
@@ -73,7 +67,7 @@ class Call:
             return "uniform" in self.name or "normal" in self.name
         return Trait.RANDOM in _traits(self.name)
 
-    def for_each(self) -> Iterator["Call"]:
+    def for_each(self) -> Iterator["TorchCall"]:
         """Of a call for lists: one for each place in them."""
 
         def at(place: int, argument: Any) -> Any:
@@ -83,9 +77,9 @@ class Call:
 
         for place in range(len(self.args[0])):
             kwargs = {key: at(place, each) for key, each in self.kwargs.items()}
-            yield Call(self.function, [at(place, each) for each in self.args], kwargs)
+            yield TorchCall(self.function, [at(place, each) for each in self.args], kwargs)
 
-    def with_tensors(self, change: Callable[[DTensor], DTensor]) -> "Call":
+    def with_tensors(self, change: Callable[[DTensor], DTensor]) -> "TorchCall":
         args, kwargs = pytree.tree_map_only(DTensor, change, (self.args, self.kwargs))
         return replace(self, args=args, kwargs=kwargs)
 

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from stageplan.runtime.state.guard.call import Call, dtensors_in
+from stageplan.runtime.state.guard.call import TorchCall, dtensors_in
 from stageplan.runtime.state.guard.lineage import Lineage, lineage_of, set_lineage
 from stageplan.runtime.state.guard.order import in_model_order, in_order_of, run_in_order
 from stageplan.runtime.state.guard.refusals import Refusals, shares_memory
@@ -90,7 +90,7 @@ class _Guarded(DTensor):
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        call = Call(func, args, kwargs or {})
+        call = TorchCall(func, args, kwargs or {})
         if call.name == "grad" and isinstance(args[0], DTensor):
             return cls._gradient_of(args[0], call)
         if call.name == "grad=" and args[1] is None:
@@ -118,7 +118,7 @@ class _Guarded(DTensor):
             return result
 
     @classmethod
-    def _gradient_of(cls, tensor: DTensor, call: Call) -> torch.Tensor | None:
+    def _gradient_of(cls, tensor: DTensor, call: TorchCall) -> torch.Tensor | None:
         with unobserved():
             gradient = call.run()
         if type(gradient) is DTensor:
@@ -127,14 +127,14 @@ class _Guarded(DTensor):
         return gradient
 
     @classmethod
-    def _run(cls, call: Call) -> Any:
+    def _run(cls, call: TorchCall) -> Any:
         call, result = run_in_order(call)
         for made in dtensors_in(result):
             cls._adopt(made, call)
         return result
 
     @classmethod
-    def _adopt(cls, made: DTensor, call: Call) -> None:
+    def _adopt(cls, made: DTensor, call: TorchCall) -> None:
         """Guard a result. One that was written in place stays what it was, unless it is a running total."""
         is_new = all(made is not tensor for tensor in call.tensors)
         if not is_new and made.ndim:

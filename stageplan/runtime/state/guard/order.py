@@ -11,7 +11,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from stageplan.errors import InputError
-from stageplan.runtime.state.guard.call import Call, dtensors_in
+from stageplan.runtime.state.guard.call import TorchCall, dtensors_in
 from stageplan.runtime.state.guard.lineage import is_partial, is_split, is_split_twice, lineage_of, set_lineage
 
 _REDUCTIONS = frozenset(
@@ -23,7 +23,7 @@ _FUSED = "is a fused projection, whose features are held in another order so tha
 _REMEDY = "a whole tensor in the model's order, the same on every rank: `DTensor.from_local(whole, p.device_mesh)`."
 
 
-def run_in_order(call: Call) -> tuple[Call, Any]:
+def run_in_order(call: TorchCall) -> tuple[TorchCall, Any]:
     """The call that stands for the given one, and its result. Results in a held order get that in their lineage."""
     try:
         return _run_in_order(call)
@@ -34,7 +34,7 @@ def run_in_order(call: Call) -> tuple[Call, Any]:
     return on_wholes, on_wholes.run()
 
 
-def _run_in_order(call: Call) -> tuple[Call, Any]:
+def _run_in_order(call: TorchCall) -> tuple[TorchCall, Any]:
     fused = [tensor for tensor in call.tensors if lineage_of(tensor).order]
     if not fused:
         return call, call.run()

@@ -14,13 +14,15 @@ from torch.nn.utils import clip_grad
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.runtime.state.guard.call import Call, dtensors_in
+from stageplan.runtime.state.guard.call import TorchCall, dtensors_in
 from stageplan.runtime.state.guard.lineage import is_partial, is_split, is_split_twice, lineage_of
-from stageplan.torch_internals import shard_storage_id
+from stageplan.torch_internals import shard_of, storage_id
 
 _TO_NUMBERS = ("item", "tolist", "__float__", "__int__", "__complex__", "__index__")
 _TO_TRUTH = ("__bool__", "is_nonzero")
 _TAKEN_AS_NUMBERS = ("alpha", "value", "fill_value")
+_AROUND_A_STEP = Optimizer.profile_hook_step(id).__code__
+"""torch runs every optimizer's `step` in this. A flag from its hooks would stay set after a step that raises."""
 _WHOLE_NORM = "parallel.clip_grad_norm_ clips by the whole model's norm, and returns it. To only read it, pass inf."
 
 
@@ -31,7 +33,7 @@ class Refusals:
         """The parameters of which no number has been read yet."""
         self._has_warned = False
 
-    def before(self, call: Call) -> None:
+    def before(self, call: TorchCall) -> None:
         _check_writes(call)
         numbers = dtensors_in([call.kwargs.get(key) for key in _TAKEN_AS_NUMBERS]) if call.kwargs else []
         if any(map(is_partial, call.tensors if call.name in (*_TO_NUMBERS, *_TO_TRUTH) else numbers)):
@@ -89,7 +91,7 @@ class Refusals:
             )
 
 
-def _check_writes(call: Call) -> None:
+def _check_writes(call: TorchCall) -> None:
     if call.name == "data=" and not (isinstance(call.args[1], DTensor) and shares_memory(*call.args)):
         raise InputError(
             "Assigning to .data has no effect on a DTensor, which parameters and their gradients are. Write into it "
@@ -118,13 +120,12 @@ def _is_writable(tensor: DTensor, index: object) -> bool:
 
 
 def shares_memory(one: DTensor, other: DTensor) -> bool:
-    return shard_storage_id(one) == shard_storage_id(other)
+    return storage_id(shard_of(one)) == storage_id(shard_of(other))
 
 
 def is_updating() -> bool:
     """Whether this runs within an optimizer's step, as a signal handler may."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return any(f.f_code.co_name == "step" and isinstance(f.f_locals.get("self"), Optimizer) for f in frames)
+    return any(frame.f_code is _AROUND_A_STEP for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def _is_called_from(filename: str) -> bool:

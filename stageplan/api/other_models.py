@@ -16,19 +16,15 @@ _REMEDY = "Close those that you no longer need, and parallelize frozen models fi
 
 
 def _taken_bytes(cluster: Cluster) -> int:
-    """Each open model keeps the room for its peak, since its next call needs that beside the new one's weights."""
-
-    def of_open_models() -> int:
-        taken = sum(model.plan.peak_memory_bytes for model in OPEN_MODELS)
-        return taken if taken > _NEGLIGIBLE_SHARE * cluster.usable_memory_bytes else 0
-
-    if of_open_models():
-        gc.collect()  # one may be garbage
-        return of_open_models()
-    return 0
+    """Each open model keeps the memory for its peak, since its next call needs that beside the new one's weights."""
+    least_bytes = _NEGLIGIBLE_SHARE * cluster.usable_memory_bytes
+    if sum(model.plan.peak_memory_bytes for model in OPEN_MODELS) > least_bytes:
+        gc.collect()  # one may be garbage, since FSDP's modules refer to each other
+    taken = sum(model.plan.peak_memory_bytes for model in OPEN_MODELS)
+    return taken if taken > least_bytes else 0
 
 
-def room_left(cluster: Cluster) -> Cluster:
+def beside_other_models(cluster: Cluster) -> Cluster:
     """The cluster, with a usable share of memory that is less by what the other models take."""
     if not (taken := _taken_bytes(cluster)):
         return cluster
@@ -38,15 +34,14 @@ def room_left(cluster: Cluster) -> Cluster:
 
 @contextmanager
 def naming_other_models(cluster: Cluster, left: Cluster) -> Iterator[None]:
-    """Around a search in the room that is `left`."""
+    """Around a search in the memory that is `left`."""
     try:
         yield
     except NoPlanFits as error:
         if not (taken := cluster.usable_memory_bytes - left.usable_memory_bytes):
             raise
-        least_bytes = (
-            int((error.least_memory_bytes * left.device.usable_share + taken) / cluster.device.usable_share) + 2
-        )
+        usable_bytes = error.least_memory_bytes * left.device.usable_share + taken
+        least_bytes = int(usable_bytes / cluster.device.usable_share) + 2  # each of two shares rounds down
         raise NoPlanFits(
             f"Other parallel models take {format_bytes(taken)} of each device, and no plan fits in the rest. "
             f"{format_bytes(least_bytes, round_up=True)} per device would do. {_REMEDY}",

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageplan.capture.task import named_tensors
 from stageplan.errors import InputError
+from stageplan.modules import named_tensors
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.torch_internals import member_tables, own_tensors
 
@@ -18,7 +18,7 @@ _SLABS = 16
 
 
 @dataclass(frozen=True)
-class Source:
+class Ingredients:
     """What one exported tensor is made of."""
 
     name: str
@@ -28,22 +28,24 @@ class Source:
     """Its name in the module that they wrap."""
 
 
-def base_of(model: Any) -> nn.Module:
-    for name, config in model.peft_config.items():
-        if (kind := getattr(config.peft_type, "value", config.peft_type)) != "LORA":
-            raise InputError(f"merged=True is for LoRA, and the adapter {name!r} is {kind}. Stream it without merged.")
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+def can_merge(model: nn.Module) -> bool:
+    return hasattr(model, "peft_config")
 
 
-def merged_sources(state: ModelState, base: nn.Module) -> dict[str, Source]:
-    """Under the keys that the model would have after peft's `merge_and_unload`."""
+def merged_base(state: ModelState) -> tuple[nn.Module, dict[str, Ingredients]]:
+    """The base model, and the keys that it would have after peft's `merge_and_unload`."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
+    model: Any = state.model
+    for name, config in model.peft_config.items():
+        if (kind := getattr(config.peft_type, "value", config.peft_type)) != "LORA":
+            raise InputError(f"merged=True is for LoRA, and the adapter {name!r} is {kind}. Stream it without merged.")
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
     lasting = set(state.lasting_names)
     names = {id(tensor): name for name, tensor in named_tensors(state.model).items() if name in lasting}
 
-    def walk(module: Any, prefix: str, layers: tuple[Any, ...]) -> Iterator[tuple[str, Source]]:
+    def walk(module: Any, prefix: str, layers: tuple[Any, ...]) -> Iterator[tuple[str, Ingredients]]:
         if isinstance(module, ModulesToSaveWrapper):
             copies = [module.modules_to_save[each] for each in module.active_adapters if each in module.modules_to_save]
             yield from walk(copies[0] if copies else module.original_module, prefix, layers)
@@ -55,34 +57,36 @@ def merged_sources(state: ModelState, base: nn.Module) -> dict[str, Source]:
             for attribute, tensor in (item for table in own_tensors(module) for item in table.items()):
                 if id(tensor) in names:
                     changing = tuple(each for each in layers if getattr(each, "parameter_name", attribute) == attribute)
-                    yield prefix + attribute, Source(names[id(tensor)], changing, attribute)
+                    yield prefix + attribute, Ingredients(names[id(tensor)], changing, attribute)
             for name, child in member_tables(module)[2].items():  # `named_children` skips a shared one
                 yield from () if child is None else walk(child, f"{prefix}{name}.", ())
 
-    sources = dict(walk(base, "", ()))
-    for key, source in sources.items():
-        for layer in source.layers:
+    by_key = dict(walk(base, "", ()))
+    for key, ingredients in by_key.items():
+        for layer in ingredients.layers:
             if isinstance(layer.get_base_layer(), nn.MultiheadAttention):
                 raise InputError(f"LoRA on a MultiheadAttention, as at {key}, cannot be merged from shards.")
-    return sources
+    return base, by_key
 
 
-def read_merged(state: ModelState, source: Source, dtype: torch.dtype | None, rows: slice) -> torch.Tensor:
+def read_merged(state: ModelState, ingredients: Ingredients, dtype: torch.dtype | None, rows: slice) -> torch.Tensor:
     """Every rank calls this. The sum is taken in the weight's own dtype, as by peft, and then cast."""
-    if not source.layers:
-        return state.on_every_rank(source.name, dtype, rows)
+    if not ingredients.layers:
+        return state.on_every_rank(ingredients.name, dtype, rows)
     with torch.autocast(state.mesh.job.device.type, enabled=False):
-        merged = _merged(state, source, rows)
-    return merged.to(state.dtype_of(source.name, dtype))
+        merged = _merged(state, ingredients, rows)
+    return merged.to(state.cast_dtype(ingredients.name, merged, dtype))
 
 
-def _merged(state: ModelState, source: Source, rows: slice) -> torch.Tensor:
-    if not all(map(_is_a_product, source.layers)):
-        return _merged_by_peft(state, source)[rows]
-    merged = state.on_every_rank(source.name, None, rows)
-    for layer in source.layers:
-        for adapter in _adapters(layer) if source.attribute == getattr(layer, "parameter_name", "weight") else ():
-            _add_product(merged, *_factors(state, layer, adapter, rows), layer.scaling[adapter])
+def _merged(state: ModelState, ingredients: Ingredients, rows: slice) -> torch.Tensor:
+    if not all(map(_is_a_product, ingredients.layers)):
+        return _merged_by_peft(state, ingredients)[rows]
+    merged = state.on_every_rank(ingredients.name, None, rows)
+    for layer in ingredients.layers:
+        if ingredients.attribute == getattr(layer, "parameter_name", "weight"):
+            for adapter in _adapters(layer):
+                left, right = _factors(state, layer, adapter, rows)
+                _add_product(merged, left, right, layer.scaling[adapter])
     return merged
 
 
@@ -100,7 +104,8 @@ def _is_a_product(layer: Any) -> bool:
 
 def _factors(state: ModelState, layer: Any, adapter: str, rows: slice) -> tuple[torch.Tensor, torch.Tensor]:
     """Two tensors whose product is shaped like those rows of the weight."""
-    if is_embedding := adapter in layer.lora_embedding_A:
+    is_embedding = adapter in layer.lora_embedding_A
+    if is_embedding:
         pair = layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter]
     else:
         pair = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
@@ -123,8 +128,8 @@ def _add_product(weight: torch.Tensor, left: torch.Tensor, right: torch.Tensor, 
         weight[slab] += product.to(weight.dtype) if right.ndim == 3 else product
 
 
-def _merged_by_peft(state: ModelState, source: Source) -> torch.Tensor:
-    outermost = source.layers[0]
+def _merged_by_peft(state: ModelState, ingredients: Ingredients) -> torch.Tensor:
+    outermost = ingredients.layers[0]
     whole = {id(each): state.on_every_rank(state.names[each]) for each in outermost.parameters()}
 
     def merge() -> torch.Tensor:
@@ -134,8 +139,8 @@ def _merged_by_peft(state: ModelState, source: Source) -> torch.Tensor:
                 layer.merge()
                 layer = layer.base_layer
         except (NotImplementedError, ValueError, RuntimeError) as error:
-            raise InputError(f"peft cannot merge the adapter into {source.name}: {error}") from error
-        return getattr(layer, source.attribute).detach()
+            raise InputError(f"peft cannot merge the adapter into {ingredients.name}: {error}") from error
+        return getattr(layer, ingredients.attribute).detach()
 
     return state.mesh.job.together(merge)
 

@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from stageplan.integrations.names import is_pretrained
+
 Read = Callable[[str], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Conversion:
+class FromStored:
     """Makes one of the model's tensors from the file's."""
 
     join: Callable[[Mapping[Any, Sequence[str]], Read], torch.Tensor]
@@ -28,15 +30,15 @@ class Conversion:
     def __call__(self, read: Read) -> torch.Tensor:
         return self.join(self.sources, read)
 
-    def only(self, rows: slice) -> "Conversion | None":
+    def only(self, rows: slice) -> "FromStored | None":
         """One that makes just these rows, from fewer keys. None if it takes all keys to make them."""
         sources = {pattern: keys[rows] for pattern, keys in self.sources.items()}
         return replace(self, sources=sources) if self.is_stack and all(sources.values()) else None
 
 
-def converted_keys(model: nn.Module, keys: Iterable[str]) -> Iterator[tuple[str, Conversion]]:
+def converted_keys(model: nn.Module, keys: Iterable[str]) -> Iterator[tuple[str, FromStored]]:
     """Today's keys, each with what makes its tensor."""
-    pretrained = next((module for module in model.modules() if hasattr(type(module), "base_model_prefix")), None)
+    pretrained = next(filter(is_pretrained, model.modules()), None)
     if pretrained is None:
         return
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -62,18 +64,18 @@ def converted_keys(model: nn.Module, keys: Iterable[str]) -> Iterator[tuple[str,
 
     for name, stored in sources.items():
         if (pattern := next(iter(stored))) is None:
-            yield name, Conversion(_renamed, stored)
+            yield name, FromStored(_renamed, stored)
             continue
         converter = next(converter for converter in converters if pattern in converter.source_patterns)
         is_stack = _stacks(converter.operations) and len(set(map(len, stored.values()))) == 1
         for target_pattern in converter.target_patterns:
             target = name.replace(converter.target_patterns[0], target_pattern)
-            yield target, Conversion(partial(convert, name, converter, target), stored, is_stack)
+            yield target, FromStored(partial(convert, name, converter, target), stored, is_stack)
 
 
 def as_published(model: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Some of a model's state dict, as transformers' own `save_pretrained` writes it, and as other programs read it."""
-    if not hasattr(type(model), "base_model_prefix"):
+    if not is_pretrained(model):
         return tensors
     from transformers.core_model_loading import revert_weight_conversion
 

@@ -1,0 +1,65 @@
+"""Prepares a transformers model, and its collators' batches, for a trace."""
+
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+FLASH_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+"""Collators add these for FlashAttention. They have no rows, change at every step, and say what positions do."""
+BORDER_KEYS = ("seq_idx", "cu_seq_lens_q")
+"""Those by which kernels other than attention's tell packed documents apart."""
+_ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation_internal"
+
+
+def withheld_keys(inputs: Mapping[str, Any], batch_dims: Collection[str]) -> Collection[str]:
+    """The inputs that a trace does without, unless the user has said how to split them."""
+    return FLASH_KEYS if "position_ids" in inputs and set(FLASH_KEYS).isdisjoint(batch_dims) else ()
+
+
+def without_hub_kernels(model: nn.Module) -> None:
+    """transformers would choose them anew at each change of mode, by the device of weights that are no longer there."""
+    for module in model.modules():
+        if getattr(module, "use_kernels", False) is True and callable(reset := getattr(module, "reset_kernels", None)):
+            vars(module)["_kernels_device"] = torch.device("cpu")  # it refuses the meta device
+            reset()
+
+
+def is_flash(config: object) -> bool:
+    attention = getattr(config, _ATTENTION, None)
+    return isinstance(attention, str) and "flash" in attention
+
+
+def asks_for_flash(model: nn.Module) -> bool:
+    return any(is_flash(getattr(module, "config", None)) for module in model.modules())
+
+
+def has_soft_cap(config: object) -> bool:
+    """FlashAttention and "eager" apply it to attention's scores, and "sdpa" leaves it out."""
+    return bool(getattr(config, "attn_logit_softcapping", None))
+
+
+@contextlib.contextmanager
+def configured_for_tracing(model: nn.Module) -> Iterator[None]:
+    outermost: dict[int, nn.Module] = {}
+    for module in model.modules():
+        outermost.setdefault(id(getattr(module, "config", None)), module)
+    with contextlib.ExitStack() as stack:
+        for module in outermost.values():
+            config = getattr(module, "config", None)
+            for name, setting in _settings_for_tracing(config, module):
+                stack.callback(setattr, config, name, getattr(config, name))
+                setattr(config, name, setting)
+        yield
+
+
+def _settings_for_tracing(config: object, module: nn.Module) -> Iterator[tuple[str, object]]:
+    if getattr(config, "use_cache", None) is True:
+        yield "use_cache", False
+    if getattr(config, _EXPERTS, None) in ("eager", "batched_mm", "deepgemm", "sonicmoe"):
+        yield _EXPERTS, "grouped_mm"  # the form that becomes a region
+    # FlashAttention's wrapper reads the mask's values. Plain attention becomes a region, which has that kernel too.
+    if is_flash(config):
+        yield _ATTENTION, "sdpa" if getattr(module, "_supports_sdpa", True) and not has_soft_cap(config) else "eager"

@@ -1,0 +1,74 @@
+"""Lists a model's parameters and buffers, and swaps them or its modes for a while."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from stageplan.torch_internals import own_tensors
+
+
+def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and then the buffers. A tied one stands once, under its first name."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def copy_attributes(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """Give `other` what the user has set on `tensor`, such as a multiplier or a mark for the optimizer."""
+    vars(other).update({name: item for name, item in vars(tensor).items() if not hasattr(other, name)})
+
+
+def in_place_of(tensor: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    """The values, as a parameter if `tensor` is one."""
+    return nn.Parameter(values, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else values
+
+
+def on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    """A parameter or buffer without its values."""
+    empty = in_place_of(tensor, torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
+    copy_attributes(tensor, empty)
+    return empty
+
+
+def replace_tensors(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
+    """Put each replacement wherever the model holds its parameter or buffer, so that tied ones stay tied."""
+    for module in model.modules():
+        for table in own_tensors(module):
+            table.update({name: replacements[tensor] for name, tensor in table.items() if tensor in replacements})
+
+
+@contextlib.contextmanager
+def holding(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> Iterator[None]:
+    """For a while, the model has the replacements. Afterwards it has its own tensors, whatever else was put there."""
+    with restoring_dicts(table for module in model.modules() for table in own_tensors(module)):
+        replace_tensors(model, replacements)
+        yield
+
+
+@contextlib.contextmanager
+def restoring_dicts(tables: Iterable[dict[str, Any]]) -> Iterator[None]:
+    saved = [(table, dict(table)) for table in tables]
+    try:
+        yield
+    finally:
+        for table, contents in saved:
+            table.clear()
+            table.update(contents)
+
+
+def start_training(model: nn.Module) -> None:
+    """`from_pretrained` leaves a model wholly in eval mode. Any other mix of modes is the user's choice."""
+    if not any(module.training for module in model.modules()):
+        model.train()
+
+
+@contextlib.contextmanager
+def restoring_modes(model: nn.Module) -> Iterator[None]:
+    flags = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, flag in flags.items():
+            module.training = flag
