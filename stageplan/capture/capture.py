@@ -30,17 +30,17 @@ from stageplan.ir.operator import Operator
 from stageplan.ir.outputs import Output, Role
 from stageplan.ir.values import Sizes, Value
 from stageplan.limits import MOST_MODULES
+from stageplan.passes.batch.hoisting import hoist_row_sums
+from stageplan.passes.batch.row_sums import spell_out_row_sums
+from stageplan.passes.batch.rows import Probed
+from stageplan.passes.batch.whole_batch import WholeBatch, for_whole_batch
 from stageplan.passes.canonicalize import canonicalize, without_detaches
 from stageplan.passes.context_parallel import SplitPositions, split_positions
 from stageplan.passes.functionalize import functionalize
 from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
-from stageplan.passes.hoisting import hoist_row_sums
 from stageplan.passes.loop_order import order_loops
 from stageplan.passes.penalties import move_penalties
-from stageplan.passes.row_sums import spell_out_row_sums
-from stageplan.passes.rows import Probed
 from stageplan.passes.selections import fix_selections
-from stageplan.passes.whole_batch import WholeBatch, for_whole_batch
 from stageplan.regions.attention.match import match_attention
 from stageplan.regions.attention.spans import pattern_of
 from stageplan.regions.experts.match import match_experts

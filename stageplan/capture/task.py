@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
 from stageplan.ir.outputs import LOSS, Output, Results, Role
-from stageplan.passes.whole_batch import Exactness
+from stageplan.passes.batch.whole_batch import Exactness
 from stageplan.torch_internals import pytree
 
 Mode = Literal["train", "evaluate", "predict", "call"]

@@ -24,7 +24,7 @@ from stageplan.lower.lengths import Code, Lengths
 from stageplan.lower.rng import Rng
 from stageplan.lower.selective_recompute import SelectiveCheckpoint
 from stageplan.lower.zero_bubble import DeferredGradients
-from stageplan.passes.rows import Probed
+from stageplan.passes.batch.rows import Probed
 from stageplan.plan.plan import Sharding
 from stageplan.regions.rows import OwnRows
 from stageplan.sharding.collectives import Axis, Conversion

@@ -17,8 +17,8 @@ from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator, aten
 from stageplan.ir.traits import Trait, names_with
 from stageplan.ir.values import Size, Value, sum_dtype, symbols_in
+from stageplan.passes.batch.rows import numbers_taken
 from stageplan.passes.masked_sums import from_total, masked_sum, term_count
-from stageplan.passes.rows import numbers_taken
 from stageplan.sharding.places import Place, carry
 from stageplan.sharding.rules.reductions import reduced_dims
 

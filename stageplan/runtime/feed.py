@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from stageplan.capture.batch import Batch
-from stageplan.passes.whole_batch import REAL_ROWS
+from stageplan.passes.batch.pieces import REAL_ROWS
 from stageplan.plan.plan import Plan
 
 

@@ -14,7 +14,7 @@ from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import BlockFunctions, LoweredStage
-from stageplan.passes.whole_batch import HAS_FIRST_ROW, REAL_ROWS
+from stageplan.passes.batch.pieces import HAS_FIRST_ROW, REAL_ROWS
 from stageplan.runtime.checks.real_probe import RealProbe
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.read_tracker import ReadTracker

@@ -19,7 +19,7 @@ from stageplan.capture.state.reads import checksum
 from stageplan.errors import CaptureError, InputError, LayoutError
 from stageplan.ir.values import Sizes
 from stageplan.lower.program import Program
-from stageplan.passes.whole_batch import WholeBatch
+from stageplan.passes.batch.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan
 from stageplan.regions.experts.division import objection_to_plan
 from stageplan.runtime.checks.opening import first_other

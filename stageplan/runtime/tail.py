@@ -1,4 +1,4 @@
-"""Runs the part of a loss in which rows interact, on the last submesh and for the whole batch (`passes/tail.py`)."""
+"""Runs the part of a loss in which rows interact, on the last submesh and for the whole batch (`passes/batch/tail.py`)."""
 
 from collections.abc import Mapping
 

@@ -23,7 +23,7 @@ from stageplan.ir.blocks import Block, BlockStarts, crossing_values
 from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
 from stageplan.ir.values import Sizes, Value
-from stageplan.passes.tail import tail_bytes
+from stageplan.passes.batch.tail import tail_bytes
 from stageplan.plan.layout import Layout
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import Timeline

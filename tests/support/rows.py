@@ -4,7 +4,7 @@ import torch
 
 from stageplan.ir.graph import Graph
 from stageplan.ir.values import ROWS
-from stageplan.passes.rows import follow_rows
+from stageplan.passes.batch.rows import follow_rows
 from tests.support.graphs import CPU
 
 

@@ -17,7 +17,7 @@ from stageplan.ir.outputs import Results
 from stageplan.ir.values import Sizes
 from stageplan.lower.codegen import Lookup, LoweringContext
 from stageplan.lower.program import Program
-from stageplan.passes.whole_batch import REAL_ROWS
+from stageplan.passes.batch.pieces import REAL_ROWS
 from stageplan.runtime.lowered import LoweredProgram, NamedTensors
 from stageplan.runtime.programs import ProgramCache
 from stageplan.runtime.results import combine

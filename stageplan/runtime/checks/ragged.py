@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from stageplan.errors import InputError
 from stageplan.ir.outputs import Role
 from stageplan.ir.values import Sizes, symbols_in
+from stageplan.passes.batch.rows import is_arithmetic, numbers_taken
+from stageplan.passes.batch.whole_batch import WholeBatch
 from stageplan.passes.masked_sums import term_count
-from stageplan.passes.rows import is_arithmetic, numbers_taken
-from stageplan.passes.whole_batch import WholeBatch
 
 PAD_ALIKE = "Pad the rows of all ranks to one length."
 

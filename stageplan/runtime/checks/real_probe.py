@@ -6,7 +6,7 @@ from stageplan.capture.probe import RowProbe
 from stageplan.errors import LayoutError
 from stageplan.ir.operator import Operator
 from stageplan.lower.codegen import LoweringContext
-from stageplan.passes.whole_batch import WholeBatch
+from stageplan.passes.batch.whole_batch import WholeBatch
 
 
 class RealProbe:

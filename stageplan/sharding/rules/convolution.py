@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from stageplan.ir.operator import Operator
-from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
+from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, factors, relate
 from stageplan.sharding.types import ShardRange
 
 
@@ -49,12 +49,11 @@ def per_image(op: Operator) -> Relation | None:
 
 
 def recurrent(op: Operator) -> Relation | None:
-    if "batch_first" not in op.args:
+    if "batch_first" not in op.args or op.output.ndim != 3:
         return None
-    sequence = ("b", None, None) if op.args["batch_first"] else (None, "b", None)
-    state = (None, "b", None)
-    inputs = tuple({"input": sequence, "hx": state}.get(name, (None,) * value.ndim) for name, value in op.operands)
-    return Relation(inputs, (sequence, *[state] * (len(op.outputs) - 1)))
+    sequence, state = "b _ _" if op.args["batch_first"] else "_ b _", "_ _ b _"  # torch 2.11 traces one more dimension
+    inputs = tuple(factors({"input": sequence, "hx": state}.get(name), value) for name, value in op.operands)
+    return Relation(inputs, (factors(sequence, op.output), *(factors(state, value) for value in op.outputs[1:])))
 
 
 _POOLS = [f"{kind}_pool{n}d" for kind in ("max", "avg", "adaptive_avg", "adaptive_max") for n in (1, 2, 3)]

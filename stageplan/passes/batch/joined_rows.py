@@ -16,9 +16,9 @@ from stageplan.ir.operator import Operator, aten
 from stageplan.ir.region import DATA_AXIS, Region
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import ROWS, Shape, Value, for_all_rows, sum_dtype
+from stageplan.passes.batch.rows import Rows
 from stageplan.passes.functionalize import normalize_and_track
 from stageplan.passes.masked_sums import from_total, term_count
-from stageplan.passes.rows import Rows
 from stageplan.regions.batch_norm import BatchNormOverRows
 from stageplan.regions.rows import AroundBackward, GatherRows, SumOverRows, TakeRows
 from stageplan.sharding.places import Place, whole_ratio

@@ -17,7 +17,7 @@ from stageplan.ir.region import Region
 from stageplan.ir.traits import Trait
 from stageplan.ir.values import Sizes, Value
 from stageplan.limits import MOST_TAIL_BYTES
-from stageplan.passes.rows import Rows
+from stageplan.passes.batch.rows import Rows
 
 _MOST_SHARE_OF_WEIGHTS = 1 / 4
 _MOST_TRIES = 16
