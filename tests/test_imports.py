@@ -100,7 +100,7 @@ def test_no_modules_import_each_other():
         for module, path in MODULES.items()
     }
     graphlib.TopologicalSorter(needs).prepare()  # raises, and names a cycle
-    assert "ir.values" in needs["lower.stage"]
+    assert "lower.codegen" in needs["lower.stage"]
 
 
 def test_no_folder_is_crowded():

@@ -24,11 +24,8 @@ from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.tracing.watcher import TooLarge, check_size
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.integrations.tracing import asks_for_flash
-from stageplan.ir.blocks import Block, BlockStarts, describe_call, digest
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.outputs import Output, Role
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Block, Graph, Operator, Output, Role, Sizes, Value
+from stageplan.ir.blocks import BlockStarts, describe_call, digest
 from stageplan.limits import MOST_MODULES
 from stageplan.passes.batch.hoisting import hoist_row_sums
 from stageplan.passes.batch.row_sums import spell_out_row_sums

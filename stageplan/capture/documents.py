@@ -11,12 +11,7 @@ import torch
 from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
 from stageplan.integrations.tracing import BORDER_KEYS
-from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.outputs import Output, Role
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Builder, Graph, Operator, Output, Role, Sizes, Trait, Value, aten
 from stageplan.passes.context_parallel import split_positions
 
 _LEAK = (

@@ -9,7 +9,8 @@ import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError, InputError
-from stageplan.ir.values import BATCH_ROWS, ROWS, Shape, Size, Sizes, has_rows, plain
+from stageplan.ir import ROWS, Size, Sizes
+from stageplan.ir.values import BATCH_ROWS, Shape, has_rows, plain
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

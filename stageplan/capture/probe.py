@@ -11,10 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
+from stageplan.ir import ROWS, Graph, Operator, Sizes, Value
 from stageplan.ir.blocks import describe_call
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.values import ROWS, Sizes, Value
 from stageplan.passes.batch.rows import Probed
 from stageplan.sharding.places import Place
 from stageplan.torch_internals import seeded_generator

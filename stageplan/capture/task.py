@@ -10,7 +10,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
-from stageplan.ir.outputs import LOSS, Output, Results, Role
+from stageplan.ir import Output, Role
+from stageplan.ir.outputs import LOSS, Results
 from stageplan.passes.batch.whole_batch import Exactness
 from stageplan.torch_internals import pytree
 

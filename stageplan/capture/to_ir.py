@@ -18,11 +18,12 @@ from stageplan.capture.tracing.markers import MARKER
 from stageplan.capture.tracing.repeated_layers import ESCAPE, REPEAT, TraceEveryLayer
 from stageplan.capture.tracing.watcher import check_size
 from stageplan.errors import CaptureError
+from stageplan.ir import Graph, Operator, Value, aten
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph, carried_gradients
-from stageplan.ir.operator import CallSite, Operator, aten, bind
+from stageplan.ir.graph import carried_gradients
+from stageplan.ir.operator import CallSite, bind
 from stageplan.ir.outputs import Input
-from stageplan.ir.values import Value, leaves, map_leaves
+from stageplan.ir.values import leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.passes.selections import mask_of
 from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id

@@ -22,7 +22,7 @@ from stageplan.cli.flags import Dtype
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
 from stageplan.integrations.tracing import without_hub_kernels
-from stageplan.ir.graph import Graph
+from stageplan.ir import Graph
 from stageplan.runtime.distributed.job import Job
 
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")

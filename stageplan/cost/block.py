@@ -7,10 +7,7 @@ from stageplan.cost.cost import Cost
 from stageplan.cost.cost_graph import CostGraph, Edge, Endpoint, Option, SavedTensor
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.operator import OperatorCosts
-from stageplan.ir.blocks import Block
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value
+from stageplan.ir import Block, Operator, Trait, Value
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import REGATHERED, Move, ShardType, is_kept_split
 from stageplan.sharding.values import effective, moves

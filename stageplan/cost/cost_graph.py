@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stageplan.cost.cost import Cost, stacked
-from stageplan.ir.values import Value
+from stageplan.ir import Value
 from stageplan.plan.plan import Collective
 from stageplan.sharding.types import ShardType, is_kept_split
 

@@ -5,12 +5,8 @@ Such a kernel moves only the tensors at its ends, and its backward computes the 
 
 from collections.abc import Iterator
 
-from stageplan.ir.blocks import Block
+from stageplan.ir import Block, Graph, Operator, Trait, Value
 from stageplan.ir.custom_functions import FunctionCall
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value
 
 
 class Fusion:

@@ -9,12 +9,11 @@ import torch
 
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.profiles import Profile
+from stageplan.ir import Graph, Operator, Trait, Value
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.deferral import deferrable_weight
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import SDPA, Trait
-from stageplan.ir.values import Value, sum_dtype
+from stageplan.ir.traits import SDPA
+from stageplan.ir.values import sum_dtype
 from stageplan.ir.work import Kernels, Work
 from stageplan.sharding.rules.attention import AttentionKernel
 

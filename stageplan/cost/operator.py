@@ -13,11 +13,8 @@ from stageplan.cost.fusion import Fusion
 from stageplan.cost.local_call import LocalCall, LocalTensor
 from stageplan.cost.pricing import kernel_seconds, price
 from stageplan.cost.profiles import Profile, trained_operands
+from stageplan.ir import Graph, Operator, Region, Sizes, Value
 from stageplan.ir.deferral import deferrable_weight
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.values import Sizes, Value
 from stageplan.ir.work import AxisName, Exchange, Kernels, Site, Work, WorkItem
 from stageplan.plan.plan import Collective
 from stageplan.sharding.strategies import Strategy

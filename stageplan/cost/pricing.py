@@ -9,8 +9,7 @@ import torch
 from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
+from stageplan.ir import Operator, Trait
 from stageplan.ir.work import AxisName, Exchange, Kernels, Work, WorkItem
 from stageplan.plan.recomputation import KEPT_TRAITS
 from stageplan.sharding.types import Move

@@ -12,12 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stageplan.caching import cached_method
 from stageplan.cluster.cluster import Device
-from stageplan.ir.blocks import Block, describe_call
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import SDPA, Trait, traits_of
-from stageplan.ir.values import BATCH_ROWS, ROWS, Sizes
+from stageplan.ir import ROWS, Block, Graph, Operator, Region, Sizes, Trait
+from stageplan.ir.blocks import describe_call
+from stageplan.ir.traits import SDPA, traits_of
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.ir.work import Site
 from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel
 from stageplan.torch_internals import TorchDispatchMode, pytree, storage_id

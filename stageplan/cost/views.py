@@ -2,11 +2,7 @@
 
 import torch
 
-from stageplan.ir.blocks import Block
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Block, Operator, Region, Sizes, Trait, Value
 from stageplan.torch_internals import storage_id
 
 _META = torch.device("meta")

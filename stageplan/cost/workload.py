@@ -5,10 +5,7 @@ from collections.abc import Iterable
 from stageplan.capture.capture import Capture
 from stageplan.cluster.cluster import Device
 from stageplan.cost.profiles import Profiles
-from stageplan.ir.blocks import Block
-from stageplan.ir.graph import Graph
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import ROWS, Sizes
+from stageplan.ir import ROWS, Block, Graph, Sizes, Trait
 from stageplan.plan.plan import Workload
 
 

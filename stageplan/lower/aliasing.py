@@ -7,12 +7,7 @@ would be added into it.
 
 import torch
 
-from stageplan.ir.blocks import Block
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value
+from stageplan.ir import Block, Graph, Operator, Region, Trait, Value
 from stageplan.sharding.collectives import Conversion
 
 OWN_GRADIENT = Conversion(lambda tensor: tensor, torch.clone)

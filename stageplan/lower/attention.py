@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.values import Sizes
+from stageplan.ir import Operator, Sizes
 from stageplan.sharding.rules.attention import AttentionKernel, attention_kernel, with_shared_heads
 
 

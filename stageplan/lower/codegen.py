@@ -9,14 +9,14 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from stageplan.ir.blocks import Block, digest, make_block
+from stageplan.ir import ROWS, Block, Graph, Operator, Region, Size, Sizes, Value
+from stageplan.ir.blocks import digest, make_block
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.deferral import deferrable_weight
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, unbind
-from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, EXPERT_AXIS, ROUTING_TALLY, Region
+from stageplan.ir.operator import unbind
+from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, EXPERT_AXIS, ROUTING_TALLY
 from stageplan.ir.traits import SDPA
-from stageplan.ir.values import CONTEXT_RANKS, ROWS, Size, Sizes, Value, symbols_in
+from stageplan.ir.values import CONTEXT_RANKS, symbols_in
 from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
 from stageplan.lower.kept_choices import KeptChoices

@@ -2,7 +2,8 @@
 
 import sympy
 
-from stageplan.ir.values import CONTEXT_RANKS, ROWS, Size, Sizes, plain
+from stageplan.ir import ROWS, Size, Sizes
+from stageplan.ir.values import CONTEXT_RANKS, plain
 
 
 class Code(str):

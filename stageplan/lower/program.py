@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from stageplan.capture.capture import Capture
-from stageplan.ir.blocks import Block, crossing_values
-from stageplan.ir.outputs import Role
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Block, Role, Sizes, Value
+from stageplan.ir.blocks import crossing_values
 from stageplan.plan.plan import Plan, Sharding
 from stageplan.sharding.strategies import offered_strategies
 from stageplan.sharding.types import INVARIANT, ShardType, can_split, resting_dim, split_dim

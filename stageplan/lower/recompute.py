@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from stageplan.ir.traits import Trait
+from stageplan.ir import Trait
 from stageplan.lower.codegen import LoweredBlock, LoweringContext, lower_block
 from stageplan.lower.kept_choices import KeptChoices
 from stageplan.lower.program import PlacedBlock

@@ -7,8 +7,7 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
-from stageplan.ir.operator import aten
-from stageplan.ir.traits import Trait
+from stageplan.ir import Trait, aten
 from stageplan.plan.recomputation import KEPT_TRAITS
 from stageplan.regions.attention.kernel import attend
 from stageplan.regions.experts.kernel import run_experts

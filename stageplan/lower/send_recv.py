@@ -10,7 +10,7 @@ import math
 import torch
 from torch.nn import functional
 
-from stageplan.ir.values import ROWS, Value
+from stageplan.ir import ROWS, Value
 from stageplan.lower.codegen import LoweringContext
 from stageplan.sharding.collectives import Conversion
 from stageplan.sharding.types import Move, ShardType, SplitDim, local_shape

@@ -7,9 +7,8 @@ from typing import Protocol
 
 import torch
 
+from stageplan.ir import Trait, Value
 from stageplan.ir.outputs import Results
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
 from stageplan.lower.codegen import Lookup, LoweredBlock, LoweringContext, lower_whole
 from stageplan.lower.program import PlacedBlock, Program

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, is_reshape, permutation, rewrite
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten, bind
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Shape, Value, map_leaves
+from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
+from stageplan.ir.builder import ANY_DEVICE, Replacement, is_reshape, permutation, rewrite
+from stageplan.ir.operator import bind
+from stageplan.ir.values import Shape, map_leaves
 
 _NO_REDUCTION, _MEAN = 0, 1
 _SYNONYMS = {

@@ -16,14 +16,13 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, rewrite
+from stageplan.ir import ROWS, Builder, Graph, Operator, Size, Sizes, Trait, Value, aten
+from stageplan.ir.builder import ANY_DEVICE, Replacement, rewrite
 from stageplan.ir.custom_functions import needs_whole_gradient
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
 from stageplan.ir.outputs import LOSS
 from stageplan.ir.region import CONTEXT_AXIS
-from stageplan.ir.traits import SDPA, Trait
-from stageplan.ir.values import CONTEXT_RANKS, ROWS, Size, Sizes, Value, has_rows, plain
+from stageplan.ir.traits import SDPA
+from stageplan.ir.values import CONTEXT_RANKS, has_rows, plain
 from stageplan.passes.masked_sums import from_total, masked_sum, term_count
 from stageplan.regions.attention.match import Matcher, suits_region
 from stageplan.regions.attention.region import Attention

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from stageplan.errors import CaptureError
-from stageplan.ir.builder import Builder, is_reshape, permutation
-from stageplan.ir.graph import Graph, carried_gradients
-from stageplan.ir.operator import Operator, aten, unbind
-from stageplan.ir.values import Value
+from stageplan.ir import Builder, Graph, Operator, Value, aten
+from stageplan.ir.builder import is_reshape, permutation
+from stageplan.ir.graph import carried_gradients
+from stageplan.ir.operator import unbind
 from stageplan.torch_internals import OpOverload, schema_of
 
 

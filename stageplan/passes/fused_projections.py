@@ -14,11 +14,9 @@ from dataclasses import dataclass
 
 import torch
 
-from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value, symbols_in
+from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
+from stageplan.ir.builder import Replacement, rewrite
+from stageplan.ir.values import symbols_in
 from stageplan.sharding.places import Place, carry
 
 _GROUPS_WITHOUT_HEADS = 48  # lets the model axis be any of 2, 3, 4, 6, 8, 12 or 16 wide

@@ -14,11 +14,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import LOOP, Operator, aten
-from stageplan.ir.outputs import Output, Role
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value, leaves
+from stageplan.ir import Graph, Operator, Output, Role, Trait, Value, aten
+from stageplan.ir.operator import LOOP
+from stageplan.ir.values import leaves
 from stageplan.sharding.rules.reductions import reduced_dims
 
 

@@ -2,9 +2,8 @@
 
 import math
 
-from stageplan.ir.builder import Builder
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.values import Size, Value, sum_dtype
+from stageplan.ir import Builder, Operator, Size, Value, aten
+from stageplan.ir.values import sum_dtype
 from stageplan.sharding.places import Place
 from stageplan.sharding.rules.reductions import reduced_dims
 

@@ -5,10 +5,7 @@ Left in the loss, a penalty on every weight would make the last stage hold the w
 
 import dataclasses
 
-from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.values import Value
+from stageplan.ir import Builder, Graph, Operator, Value, aten
 
 
 def move_penalties(graph: Graph) -> Graph:

@@ -12,11 +12,10 @@ import sympy
 import torch
 
 from stageplan.errors import CaptureError
-from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.traits import Trait, names_with
-from stageplan.ir.values import Size, Value, sum_dtype, symbols_in
+from stageplan.ir import Builder, Graph, Operator, Size, Trait, Value, aten
+from stageplan.ir.builder import Replacement, rewrite
+from stageplan.ir.traits import names_with
+from stageplan.ir.values import sum_dtype, symbols_in
 from stageplan.passes.batch.rows import numbers_taken
 from stageplan.passes.masked_sums import from_total, masked_sum, term_count
 from stageplan.sharding.places import Place, carry

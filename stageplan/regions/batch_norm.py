@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.operator import Operator
+from stageplan.ir import Operator
 from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.regions.rows import OverRows, OwnRows
 from stageplan.sharding.relation import Relation

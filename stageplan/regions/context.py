@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
+from stageplan.ir import Operator, Region
 from stageplan.ir.work import Exchange, Kernels, Site, Work
 from stageplan.regions.positions import gather_positions, sum_over_context
 from stageplan.sharding.relation import Relation, all_but, relate

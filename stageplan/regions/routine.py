@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from stageplan.ir.operator import Operator, aten, unbind
-from stageplan.ir.values import Value, leaves, map_leaves
+from stageplan.ir import Operator, Value, aten
+from stageplan.ir.operator import unbind
+from stageplan.ir.values import leaves, map_leaves
 
 
 def write(inputs: Sequence[Value | None], operators: Sequence[Operator], results: Sequence[Value]) -> str:

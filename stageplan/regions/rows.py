@@ -11,9 +11,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
+from stageplan.ir import Operator, Region, Trait
 from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.relation import Relation, all_but, relate

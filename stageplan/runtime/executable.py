@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 from stageplan.capture.batch import Batch
-from stageplan.ir.outputs import LOSS, Output, Results, Role
-from stageplan.ir.values import Sizes
+from stageplan.ir import Output, Role, Sizes
+from stageplan.ir.outputs import LOSS, Results
 from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
+from stageplan.ir import Output, Role, Value
 from stageplan.ir.indices import check_indices, index_limits
-from stageplan.ir.outputs import Output, Results, Role, passing_checks
-from stageplan.ir.values import BATCH_ROWS, Value
+from stageplan.ir.outputs import Results, passing_checks
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng

@@ -17,7 +17,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture
 from stageplan.capture.state.reads import checksum
 from stageplan.errors import CaptureError, InputError, LayoutError
-from stageplan.ir.values import Sizes
+from stageplan.ir import Sizes
 from stageplan.lower.program import Program
 from stageplan.passes.batch.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan

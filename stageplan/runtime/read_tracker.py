@@ -23,7 +23,7 @@ from stageplan.capture.state.variables import NoVariables, Source, evaluate, hol
 from stageplan.capture.state.writes import replay
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.errors import StageplanError
-from stageplan.ir.values import Sizes
+from stageplan.ir import Sizes
 from stageplan.limits import MOST_COMPARED_BYTES
 from stageplan.torch_internals import version_of
 

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.outputs import Output, Results, Role
-from stageplan.ir.values import Sizes
+from stageplan.ir import Graph, Output, Role, Sizes
+from stageplan.ir.outputs import Results
 from stageplan.lower.program import Program
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed

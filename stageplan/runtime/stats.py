@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 
 from stageplan.cost.workload import length_of, workload_of
-from stageplan.ir.values import BATCH_ROWS, Sizes
+from stageplan.ir import Sizes
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.program import Program
 from stageplan.plan.plan import Plan, Workload
 from stageplan.report.units import format_seconds

@@ -1,12 +1,13 @@
-"""Runs the part of a loss in which rows interact, on the last submesh and for the whole batch (`passes/batch/tail.py`)."""
+"""Runs the part of a loss in which rows interact, for the whole batch on the last submesh (`batch/tail.py`)."""
 
 from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 
-from stageplan.ir.outputs import LOSS, Output, Results, Role
-from stageplan.ir.values import BATCH_ROWS, Sizes, Value, sum_dtype
+from stageplan.ir import Output, Role, Sizes, Value
+from stageplan.ir.outputs import LOSS, Results
+from stageplan.ir.values import BATCH_ROWS, sum_dtype
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng

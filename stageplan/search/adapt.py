@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from stageplan.capture.capture import Capture
 from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import PlanMismatch
-from stageplan.ir.blocks import Block
+from stageplan.ir import Block
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.search.context import SearchContext

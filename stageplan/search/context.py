@@ -14,8 +14,8 @@ from stageplan.cost.cost import Cost
 from stageplan.cost.cost_graph import CostGraph
 from stageplan.cost.operator import OperatorCosts
 from stageplan.cost.parameters import ParameterCosts
-from stageplan.ir.blocks import Block
-from stageplan.ir.values import BATCH_ROWS, Value
+from stageplan.ir import Block, Value
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.plan.layout import expert_shards
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.search.shared import BlockStructure, SearchRequest, ShardingSpace

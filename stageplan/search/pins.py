@@ -6,10 +6,7 @@ from fnmatch import fnmatchcase
 
 from stageplan.cost.block import StrategiesOf
 from stageplan.errors import LayoutError
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Graph, Operator, Sizes, Trait, Value
 from stageplan.plan.layout import Layout
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.types import ShardType, can_split, split, split_dim

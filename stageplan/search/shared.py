@@ -19,10 +19,8 @@ from stageplan.cost.parameters import ElementBytes
 from stageplan.cost.profiles import Profiles
 from stageplan.cost.sends import Sends
 from stageplan.cost.views import views
-from stageplan.ir.blocks import Block, BlockStarts, crossing_values
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Block, Graph, Operator, Sizes, Value
+from stageplan.ir.blocks import BlockStarts, crossing_values
 from stageplan.passes.batch.tail import tail_bytes
 from stageplan.plan.layout import Layout
 from stageplan.plan.schedule import Schedule

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterable
 
-from stageplan.ir.values import BATCH_ROWS, Value
+from stageplan.ir import Value
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Subject
 from stageplan.search.context import SearchContext, SubmeshConfig

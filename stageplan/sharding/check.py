@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from stageplan.ir.operator import Operator, unbind
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Operator, Sizes, Value
+from stageplan.ir.operator import unbind
 from stageplan.sharding.strategies import Strategy, strategies
 from stageplan.sharding.types import INVARIANT, PARTIAL, REPLICATED, ShardRange, ShardType, SplitDim, local_shape
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from stageplan.errors import InputError
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, bind
-from stageplan.ir.values import Sizes, Value, leaves, map_leaves
+from stageplan.ir import Graph, Operator, Sizes, Value
+from stageplan.ir.operator import bind
+from stageplan.ir.values import leaves, map_leaves
 from stageplan.sharding.check import check_rule
 from stageplan.sharding.relation import Factors, Relation, factors
 from stageplan.sharding.strategies import strategies

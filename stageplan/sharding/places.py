@@ -12,8 +12,8 @@ from typing import NamedTuple
 import sympy
 import torch
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.values import ROWS, Shape, Size, Sizes, Value, plain
+from stageplan.ir import ROWS, Operator, Size, Sizes, Value
+from stageplan.ir.values import Shape, plain
 from stageplan.sharding.rules import relations_of
 
 

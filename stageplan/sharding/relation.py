@@ -13,8 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.values import Value
+from stageplan.ir import Operator, Value
 
 Factors = tuple[str | None, ...]
 Pattern = str | Sequence[str | None]

@@ -4,11 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stageplan.ir import Operator, Region, Size, Sizes, Trait, Value
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Size, Sizes, Value
 from stageplan.sharding.relation import Factors, Kernel, Relation
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.types import (

@@ -24,7 +24,8 @@ import enum
 import functools
 from dataclasses import dataclass
 
-from stageplan.ir.values import ROWS, Size, Sizes, Value, has_rows, plain
+from stageplan.ir import ROWS, Size, Sizes, Value
+from stageplan.ir.values import has_rows, plain
 
 ShardType = str
 PARTIAL: ShardType = "P"

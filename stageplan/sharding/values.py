@@ -1,7 +1,6 @@
 """The types that a value of a graph can take, as both the search and the lowering need them."""
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Graph, Sizes, Value
 from stageplan.sharding.types import (
     DIVIDED,
     INVARIANT,

@@ -12,9 +12,9 @@ from stageplan.api.auto_parallel.parameters import DTensorParameters
 from stageplan.api.auto_parallel.signature import Signature
 from stageplan.capture.batch import Batch
 from stageplan.errors import InputError
+from stageplan.ir import Sizes
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.outputs import Results
-from stageplan.ir.values import Sizes
 from stageplan.lower.codegen import Lookup, LoweringContext
 from stageplan.lower.program import Program
 from stageplan.passes.batch.pieces import REAL_ROWS

@@ -10,8 +10,8 @@ from torch.distributed.tensor import Partial, Placement, Replicate, Shard
 from stageplan.api.auto_parallel.axes import Axes, Placements, checked
 from stageplan.capture.capture import Capture
 from stageplan.errors import LayoutError
-from stageplan.ir.outputs import Output
-from stageplan.ir.values import BATCH_ROWS, ROWS, Sizes, Value
+from stageplan.ir import ROWS, Output, Sizes, Value
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.sharding.types import can_split
 from stageplan.torch_internals import pytree
 

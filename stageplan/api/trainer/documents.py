@@ -13,9 +13,9 @@ from stageplan.capture.capture import Capture, capture
 from stageplan.capture.task import Task
 from stageplan.errors import CaptureError
 from stageplan.integrations.tracing import FLASH_KEYS, without_hub_kernels
+from stageplan.ir import Value
 from stageplan.ir.outputs import LOSS
 from stageplan.ir.traits import SDPA
-from stageplan.ir.values import Value
 from stageplan.lower.codegen import LoweringContext, lower_whole
 from stageplan.modules import restoring_modes
 from stageplan.passes.context_parallel import split_positions

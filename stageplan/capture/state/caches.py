@@ -16,7 +16,8 @@ from stageplan.capture.to_ir import Converted, convert
 from stageplan.capture.tracing.constness import Recipe, values_read
 from stageplan.capture.tracing.export import Trace, trace
 from stageplan.errors import CaptureError
-from stageplan.ir.values import Sizes, leaves
+from stageplan.ir import Sizes
+from stageplan.ir.values import leaves
 from stageplan.passes.functionalize import functionalize
 
 

@@ -2,8 +2,7 @@
 
 from collections import Counter
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
+from stageplan.ir import Graph, Operator
 from stageplan.ir.values import leaves
 
 _NOT_COMPARED = ("to", "full", "scalar_tensor", "detach", "expand", "clone")

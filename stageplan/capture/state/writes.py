@@ -18,7 +18,7 @@ from stageplan.capture.state.code import is_infrastructure
 from stageplan.capture.state.reads import Address, Reads
 from stageplan.capture.state.refs import ABSENT, Appended, items_ref
 from stageplan.capture.state.variables import evaluate
-from stageplan.ir.values import Size, Sizes
+from stageplan.ir import Size, Sizes
 
 
 class Write(NamedTuple):

@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import fx, nn
 
-from stageplan.ir.traits import Trait, name_of, traits_of
+from stageplan.ir import Trait
+from stageplan.ir.traits import name_of, traits_of
 from stageplan.torch_internals import OpOverload, schema_of, storage_id, traced_constant, traced_graph, traced_node
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 
 from stageplan.capture.tracing.raising import Check, check_at, instructions_from, only_checks_result
-from stageplan.ir.outputs import Output, Results, Role
+from stageplan.ir import Output, Role
+from stageplan.ir.outputs import Results
 from stageplan.torch_internals import FakeTensor, assume
 
 _AS_TENSORS: Mapping[str, Callable[..., torch.Tensor]] = {

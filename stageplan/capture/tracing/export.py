@@ -27,7 +27,8 @@ from stageplan.capture.tracing.seeds import watching_seeds
 from stageplan.capture.tracing.watcher import FixedBatchSize, TooLarge, Watcher, locate
 from stageplan.errors import CaptureError
 from stageplan.integrations.tracing import configured_for_tracing
-from stageplan.ir.outputs import Output, Results, Role
+from stageplan.ir import Output, Role
+from stageplan.ir.outputs import Results
 from stageplan.modules import copy_attributes, holding, in_place_of, named_tensors, restoring_dicts
 from stageplan.torch_internals import (
     FakeTensorMode,

@@ -7,7 +7,8 @@ import torch
 from torch import fx
 
 from stageplan.errors import CaptureError
-from stageplan.ir.traits import Trait, traits_of
+from stageplan.ir import Trait
+from stageplan.ir.traits import traits_of
 from stageplan.torch_internals import seeded_generator
 
 _FIRST_MARK = 0x5EED_5EED_5EED

@@ -5,9 +5,7 @@ A balancing loss takes every layer's router logits. Left in the loss, they would
 
 import dataclasses
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
+from stageplan.ir import Graph, Operator, Trait
 
 
 def hoist_row_sums(graph: Graph) -> Graph:

@@ -9,13 +9,10 @@ from collections.abc import Collection
 
 import torch
 
-from stageplan.ir.builder import Builder
+from stageplan.ir import ROWS, Builder, Graph, Operator, Region, Trait, Value, aten
 from stageplan.ir.custom_functions import needs_whole_gradient
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.region import DATA_AXIS, Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import ROWS, Shape, Value, for_all_rows, sum_dtype
+from stageplan.ir.region import DATA_AXIS
+from stageplan.ir.values import Shape, for_all_rows, sum_dtype
 from stageplan.passes.batch.rows import Rows
 from stageplan.passes.functionalize import normalize_and_track
 from stageplan.passes.masked_sums import from_total, term_count

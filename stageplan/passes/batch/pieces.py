@@ -14,12 +14,9 @@ import dataclasses
 
 import torch
 
-from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.outputs import Input, Output, Role
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import BATCH_ROWS, ROWS, Value, for_all_rows
+from stageplan.ir import ROWS, Builder, Graph, Operator, Output, Role, Trait, Value, aten
+from stageplan.ir.outputs import Input
+from stageplan.ir.values import BATCH_ROWS, for_all_rows
 from stageplan.passes.batch.rows import SHAPE_ARGUMENTS, Rows, counts_rows
 from stageplan.passes.masked_sums import from_total, masked_sum, term_count
 

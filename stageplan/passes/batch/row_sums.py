@@ -7,10 +7,9 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.builder import ANY_DEVICE, Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.values import Value, has_rows
+from stageplan.ir import Builder, Graph, Operator, Value, aten
+from stageplan.ir.builder import ANY_DEVICE, Replacement, rewrite
+from stageplan.ir.values import has_rows
 from stageplan.sharding.rules import relations_of
 
 _COUNTS = ("histc", "scatter_add", "index_add")

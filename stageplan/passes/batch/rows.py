@@ -11,11 +11,9 @@ from dataclasses import dataclass, field
 
 import torch
 
+from stageplan.ir import Graph, Operator, Size, Trait, Value
 from stageplan.ir.custom_functions import computes_with_rows, has_own_backward, needs_whole_gradient
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Size, Value, has_rows, leaves
+from stageplan.ir.values import has_rows, leaves
 from stageplan.regions.rows import AroundBackward, OverRows
 from stageplan.sharding.places import Place, Places, carry_to_outputs, whole_ratio
 from stageplan.sharding.rules import relations_of

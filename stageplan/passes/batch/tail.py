@@ -9,13 +9,8 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten, free_inputs
-from stageplan.ir.outputs import Output, Role
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Builder, Graph, Operator, Output, Region, Role, Sizes, Trait, Value, aten
+from stageplan.ir.operator import free_inputs
 from stageplan.limits import MOST_TAIL_BYTES
 from stageplan.passes.batch.rows import Rows
 

@@ -12,10 +12,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.outputs import LOSS, Output, Role
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Graph, Operator, Output, Role, Sizes, Value
+from stageplan.ir.outputs import LOSS
 from stageplan.passes.batch.joined_rows import join_rows
 from stageplan.passes.batch.pieces import REAL_ROWS, PieceRewriter
 from stageplan.passes.batch.rows import Probe, Probed, Rows, follow_rows

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Operator, Sizes, Trait, Value
 from stageplan.regions.attention.scores import Square, is_square
 
 _HIDING = -9e3

@@ -11,12 +11,11 @@ from collections.abc import Sequence
 
 import torch
 
-from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten, bind
-from stageplan.ir.outputs import Output, Role
-from stageplan.ir.traits import SDPA, Trait
-from stageplan.ir.values import Sizes, Value, has_rows
+from stageplan.ir import Builder, Graph, Operator, Output, Role, Sizes, Trait, Value, aten
+from stageplan.ir.builder import Replacement, rewrite
+from stageplan.ir.operator import bind
+from stageplan.ir.traits import SDPA
+from stageplan.ir.values import has_rows
 from stageplan.regions.attention import written_out
 from stageplan.regions.attention.mask import Reading, Term, read_mask
 from stageplan.regions.attention.region import Attention

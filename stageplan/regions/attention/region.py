@@ -8,10 +8,7 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes
+from stageplan.ir import Operator, Region, Sizes, Trait
 from stageplan.ir.work import Site, Work
 from stageplan.regions.attention import work
 from stageplan.regions.attention.kernel import attend

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from stageplan.ir.builder import ANY_DEVICE, Builder
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Shape, Size, Value, plain
+from stageplan.ir import Builder, Operator, Size, Trait, Value, aten
+from stageplan.ir.builder import ANY_DEVICE
+from stageplan.ir.values import Shape, plain
 from stageplan.regions import routine
 from stageplan.regions.attention.slab_routine import look_up
 

@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes
+from stageplan.ir import Graph, Operator, Region, Sizes, Trait
 from stageplan.sharding.relation import Relation, relate
 
 CAUSAL, UNMASKED = "causal", "unmasked"

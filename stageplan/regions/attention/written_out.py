@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
+from stageplan.ir import Builder, Graph, Operator, Trait, Value
 from stageplan.ir.patterns import Producers, is_along_last_dim
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Shape, Value, has_rows, plain
+from stageplan.ir.values import Shape, has_rows, plain
 from stageplan.regions.attention.scores import Unreadable
 
 

@@ -10,11 +10,8 @@ from collections.abc import Collection, Sequence
 import sympy
 import torch
 
-from stageplan.ir.builder import Builder
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten, free_inputs
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value
+from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
+from stageplan.ir.operator import free_inputs
 from stageplan.regions import routine
 from stageplan.sharding.places import Place, Places, carry
 from stageplan.sharding.relation import Relation, all_but, relate

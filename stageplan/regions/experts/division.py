@@ -3,9 +3,7 @@
 import math
 from collections.abc import Collection
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value
+from stageplan.ir import Graph, Trait, Value
 
 
 def expert_count(graph: Graph) -> int:

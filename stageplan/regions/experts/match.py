@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
+from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
+from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.region import EXPERT_AXIS, ROUTING_TALLY
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value, plain
+from stageplan.ir.values import plain
 from stageplan.regions.experts import roles
 from stageplan.regions.experts.body import Body, Unreadable
 from stageplan.regions.experts.region import Experts

@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes, Value
+from stageplan.ir import Graph, Operator, Region, Sizes, Trait, Value
 from stageplan.ir.work import Site, Work
 from stageplan.regions.experts import work
 from stageplan.regions.experts.body import Body

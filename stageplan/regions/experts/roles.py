@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import ROWS, Sizes, Value, symbols_in
+from stageplan.ir import ROWS, Graph, Operator, Sizes, Trait, Value
+from stageplan.ir.values import symbols_in
 
 _CPU = torch.device("cpu")
 _MOVES = """

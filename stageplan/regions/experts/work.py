@@ -4,9 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Value
+from stageplan.ir import Operator, Trait, Value
 from stageplan.ir.work import Exchange, Kernels, Site, Wait, Work, WorkItem
 from stageplan.regions.experts.body import Body, product
 from stageplan.regions.experts.dispatch import capacity

@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
-from stageplan.ir.values import Value, sum_dtype, symbols_in
+from stageplan.ir import Builder, Graph, Operator, Value, aten
+from stageplan.ir.builder import Replacement, rewrite
+from stageplan.ir.values import sum_dtype, symbols_in
 from stageplan.regions.head.readers import Readers, readers_of, with_readers_after
 from stageplan.regions.head.region import READINGS, HeadAndLoss, HeadWithReadings
 from stageplan.regions.head.spellings import expected_logit, respell_log_probabilities

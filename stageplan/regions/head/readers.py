@@ -4,10 +4,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator
+from stageplan.ir import Graph, Operator, Value
 from stageplan.ir.patterns import is_along_last_dim
-from stageplan.ir.values import Value
 from stageplan.regions.head.region import READINGS
 from stageplan.regions.head.views import keeps_logits
 

@@ -7,10 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch.nn import functional
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
-from stageplan.ir.traits import Trait
-from stageplan.ir.values import Sizes
+from stageplan.ir import Operator, Region, Sizes, Trait
 from stageplan.ir.work import Site, Work
 from stageplan.regions.head import work
 from stageplan.regions.head.kernel import readings_of, statistics_in_tiles

@@ -5,11 +5,9 @@ import math
 
 import torch
 
-from stageplan.ir.builder import Builder, Replacement, rewrite
-from stageplan.ir.graph import Graph
-from stageplan.ir.operator import Operator, aten
+from stageplan.ir import Builder, Graph, Operator, Value, aten
+from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.patterns import is_along_last_dim
-from stageplan.ir.values import Value
 from stageplan.regions.head.views import keeps_logits
 
 _NEVER_A_LABEL = -(2**31)

@@ -2,9 +2,7 @@
 
 from collections.abc import Iterable
 
-from stageplan.ir.builder import Builder
-from stageplan.ir.operator import Operator
-from stageplan.ir.values import Value
+from stageplan.ir import Builder, Operator, Value
 from stageplan.sharding.places import Place, carry_to_outputs
 
 

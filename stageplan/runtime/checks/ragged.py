@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from stageplan.errors import InputError
-from stageplan.ir.outputs import Role
-from stageplan.ir.values import Sizes, symbols_in
+from stageplan.ir import Role, Sizes
+from stageplan.ir.values import symbols_in
 from stageplan.passes.batch.rows import is_arithmetic, numbers_taken
 from stageplan.passes.batch.whole_batch import WholeBatch
 from stageplan.passes.masked_sums import term_count

@@ -4,7 +4,7 @@ import torch
 
 from stageplan.capture.probe import RowProbe
 from stageplan.errors import LayoutError
-from stageplan.ir.operator import Operator
+from stageplan.ir import Operator
 from stageplan.lower.codegen import LoweringContext
 from stageplan.passes.batch.whole_batch import WholeBatch
 

@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageplan.capture.task import Task
 from stageplan.errors import InputError
-from stageplan.ir.values import Value
+from stageplan.ir import Value
 from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
 from stageplan.modules import copy_attributes

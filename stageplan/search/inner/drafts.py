@@ -18,7 +18,7 @@ import numpy as np
 
 from stageplan.caching import cached_method
 from stageplan.cost.cost import Cost, stacked, total
-from stageplan.ir.traits import Trait
+from stageplan.ir import Trait
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.ilp import cheapest
 from stageplan.search.inner.problem import Problem

@@ -2,8 +2,7 @@
 
 from types import MappingProxyType
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.region import Region
+from stageplan.ir import Operator, Region
 from stageplan.sharding.relation import Relation
 from stageplan.sharding.rules import (
     attention,

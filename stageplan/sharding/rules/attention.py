@@ -7,9 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.operator import Operator
+from stageplan.ir import Operator, Sizes
 from stageplan.ir.traits import SDPA
-from stageplan.ir.values import Sizes
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, relate
 from stageplan.sharding.types import ShardRange
 from stageplan.torch_internals import CPU_ATTENTION_TAKES_MORE_SHAPES

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.operator import Operator
+from stageplan.ir import Operator
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, factors, relate
 from stageplan.sharding.types import ShardRange
 

@@ -1,8 +1,7 @@
 """Operators that treat every position alike."""
 
+from stageplan.ir import Operator, Trait
 from stageplan.ir.custom_functions import FunctionCall, is_elementwise
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait
 from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
 
 

@@ -1,6 +1,6 @@
 """Operators that read or write at positions that a tensor gives."""
 
-from stageplan.ir.operator import Operator
+from stageplan.ir import Operator
 from stageplan.sharding.relation import Relation, RelationFunction, all_but, factors, relate
 
 

@@ -1,7 +1,6 @@
 """Norms and softmax: independent everywhere but along what they normalise."""
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.values import Value
+from stageplan.ir import Operator, Value
 from stageplan.sharding.relation import Relation, RelationFunction, all_but, factors, relate
 
 

@@ -1,7 +1,7 @@
 """Matrix products."""
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait, names_with
+from stageplan.ir import Operator, Trait
+from stageplan.ir.traits import names_with
 from stageplan.sharding.relation import Relation, RelationFunction, factors, relate
 
 

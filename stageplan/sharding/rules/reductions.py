@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait, names_with
+from stageplan.ir import Operator, Trait
+from stageplan.ir.traits import names_with
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
 from stageplan.sharding.rules.elementwise import elementwise
 from stageplan.sharding.types import ShardRange

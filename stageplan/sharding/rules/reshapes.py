@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.values import ROWS, Shape, Size, has_rows
+from stageplan.ir import ROWS, Operator, Size
+from stageplan.ir.values import Shape, has_rows
 from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
 from stageplan.sharding.types import extent
 

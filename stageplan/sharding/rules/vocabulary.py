@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from stageplan.ir.operator import Operator
-from stageplan.ir.traits import Trait, names_with
+from stageplan.ir import Operator, Trait
+from stageplan.ir.traits import names_with
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
 from stageplan.sharding.types import ShardRange
 

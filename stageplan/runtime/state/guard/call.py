@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from stageplan.ir.traits import Trait, traits_of
+from stageplan.ir import Trait
+from stageplan.ir.traits import traits_of
 from stageplan.torch_internals import FOREACH_PREFIX, name_of_call, pytree
 
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
