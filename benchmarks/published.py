@@ -2,7 +2,13 @@
 
     make bench NAME=published RUNS=runs.csv
 
-docs/benchmarks.md describes the table, credits its sources and defines the scores.
+The table has a row for each run, and docs/benchmarks.md credits its sources. For each layout of a sweep, the fastest
+run counts. The scores are:
+
+- regret: how much slower than the best layout the one that is predicted fastest really ran;
+- of four: the same, for the best of the four that are predicted fastest;
+- raw: the mean relative error of the predicted step time;
+- scaled: the same, after dividing the sweep's predictions by their median ratio to the measurements.
 """
 
 import argparse

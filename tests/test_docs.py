@@ -12,6 +12,11 @@ import typer
 
 import stageplan as sp
 from stageplan.cli.main import app
+from stageplan.lower.codegen import LoweringContext, lower_block
+from stageplan.lower.program import Program
+from stageplan.sharding.collectives import Axis
+from stageplan.sharding.strategies import strategies
+from tests.support.graphs import CPU
 from tests.support.models import llama
 from tests.support.processes import EXAMPLES, ROOT, numbers
 
@@ -22,7 +27,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page].read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python") and page != "architecture.md"])
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_a_pages_python_runs(ranks, page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(EXAMPLES, "examples")
@@ -43,8 +48,18 @@ def test_a_pages_python_runs(ranks, page, tmp_path, monkeypatch):
     assert "loss {loss" not in code or losses[-1] < losses[0]
 
 
+def test_the_architectures_strategies_and_code_are_the_real_ones():
+    exec(blocks("architecture.md", "python")[0], names := {})
+    program = Program(names["planner"]._example.capture, names["plan"])
+    *_, listed, _, code = blocks("architecture.md", "text")
+    first = strategies(program.graph.operators[0], 2, program.capture.sizes)
+    assert [line.split("  ")[0] for line in listed.splitlines()] == [strategy.name for strategy in first]
+    context, last = LoweringContext(program.graph, program.capture.sizes, CPU, Axis(2)), program.stages[0][1]
+    assert lower_block(context, last.block, last.sharding).code.startswith(code)
+
+
 def test_the_cluster_file_loads(tmp_path):
-    (tmp_path / "cluster.toml").write_text(blocks("formats.md", "toml")[0])
+    (tmp_path / "cluster.toml").write_text(blocks("clusters.md", "toml")[0])
     assert sp.Cluster.load(tmp_path / "cluster.toml").devices == 32
 
 
@@ -59,8 +74,8 @@ def test_links_lead_somewhere(page):
 
 
 def test_every_public_name_and_flag_is_documented():
-    reference, flags = (PAGES[page].read_text("utf-8") for page in ("reference.md", "command-line.md"))
+    reference = PAGES["reference.md"].read_text("utf-8")
     assert [name for name in sp.__all__ if name not in reference or not getattr(sp, name)] == []
     commands = typer.main.get_command(app).commands.values()
     options = {option for command in commands for each in command.params for option in each.opts if option[0] == "-"}
-    assert {option for option in options if option not in flags} == set()
+    assert {option for option in options if option not in reference} == set()
