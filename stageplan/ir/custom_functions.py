@@ -114,7 +114,9 @@ def _name(node: fx.Node) -> str:
 
 
 def _is_elementwise(node: fx.Node) -> bool:
-    return not traits_of(node.target).isdisjoint([Trait.ELEMENTWISE, Trait.FILL])
+    """A draw is not, since it may be one for the whole tensor, which each shard would make for itself."""
+    traits = traits_of(node.target)
+    return Trait.RANDOM not in traits and not traits.isdisjoint([Trait.ELEMENTWISE, Trait.FILL])
 
 
 def _both_passes(call: Operator, rows: int = 3, growth: int = 1) -> fx.Graph | None:

@@ -93,7 +93,7 @@ def _split_groups(builder: Builder, fused: Value, projection: _Projection) -> li
 
 
 def _projection(graph: Graph, fused: Value) -> _Projection | None:
-    parts = _parts(graph, fused)
+    parts = _parts(graph, fused) if fused in graph.producers else ()  # a parameter that is cut is no projection
     if not parts or not (features := _feature_dims(graph, fused, Place(fused.ndim - 1, 1, fused.shape[-1]))):
         return None
     widths = tuple(part.shape[-1] for part in parts)

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -66,17 +67,18 @@ def as_operator(name: str, call: Any) -> Any:
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         tensors, ctx.settings = inputs[:tensor_fields], inputs[tensor_fields:]
         ctx.wanted = map_leaves(tensors, lambda tensor: tensor is not None and tensor.requires_grad)
-        ctx.set_materialize_grads(False)
+        ctx.set_materialize_grads(False)  # the other results are large, and have no gradient
+        ctx.zeros = functools.partial(torch.zeros, output[0].shape, dtype=output[0].dtype, device=output[0].device)
         ctx.mark_non_differentiable(*output[1:])
         ctx.save_for_backward(*leaves(tensors), *(output if call.saves_first_result else output[1:]))
 
     def differentiate(ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
         saved = iter(ctx.saved_tensors)
         tensors = map_leaves(ctx.wanted, lambda _: next(saved))
-        found = iter(backward(gradients[0], list(saved), leaves(ctx.wanted), *tensors, *ctx.settings))
-        return *map_leaves(ctx.wanted, lambda is_wanted: next(found) if is_wanted else None), *(
-            None for _ in ctx.settings
-        )
+        gradient = ctx.zeros() if gradients[0] is None else gradients[0]  # as a custom backward may give
+        found = iter(backward(gradient, list(saved), leaves(ctx.wanted), *tensors, *ctx.settings))
+        of_tensors = map_leaves(ctx.wanted, lambda is_wanted: next(found) if is_wanted else None)
+        return *of_tensors, *(None for _ in ctx.settings)
 
     forward = torch.library.custom_op(
         f"stageplan::{name}", lambda *args: call(*args).forward(), mutates_args=(), schema=f"({arguments}) -> Tensor[]"

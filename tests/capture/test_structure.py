@@ -92,3 +92,11 @@ def test_a_fused_order_holds_a_slice_of_every_part_in_each_group():
     held = order.held(torch.arange(8))
     assert held.tolist() == [0, 1, 4, 6, 2, 3, 5, 7]
     assert order.original(held).tolist() == list(range(8))
+
+
+def test_a_parameter_that_is_itself_cut_keeps_its_order():
+    def forward(model, x):
+        scale, shift = model.layer.bias.chunk(2)
+        return (F.linear(x, model.layer.weight[:8]) * scale + shift).mean()
+
+    assert not captured(Calling(forward, layer=nn.Linear(8, 16)), randn(2, 5, 8)).fused_orders

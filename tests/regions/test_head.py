@@ -169,3 +169,20 @@ def test_two_passes_of_a_deep_model_are_compared_at_once():
         return token_loss(first, ids) + (first.softmax(-1) * second.log_softmax(-1)).sum(-1).detach().mean()
 
     assert captured(Calling(forward, tagger=Tagger(37, 30)), IDS).graph.differentiable
+
+
+def test_a_kernel_takes_a_missing_gradient_for_zeros():
+    class Stopped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return None
+
+    tokens, weight = torch.randn(5, 4, requires_grad=True), torch.randn(7, 4, requires_grad=True)
+    (statistics,) = kernel.statistics_in_tiles(tokens, weight, None, torch.arange(5), None, 1.0, 0.0, None)
+    (Stopped.apply(statistics).sum() + tokens.sum()).backward()
+    assert torch.equal(tokens.grad, torch.ones(5, 4))
+    assert not weight.grad.any()

@@ -12,6 +12,8 @@ from stageplan.capture.state.reads import Reads
 from stageplan.capture.task import Task
 from stageplan.capture.to_ir import convert
 from stageplan.capture.tracing.export import Request, trace
+from stageplan.ir import ROWS, Operator, Value
+from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.traits import Trait, names_with
 from stageplan.passes.canonicalize import canonicalize
 from stageplan.passes.functionalize import functionalize
@@ -403,3 +405,22 @@ def test_soft_labels_are_refused_where_torch_cannot_trace_them(monkeypatch):
     monkeypatch.setitem(CASES, "soft", (lambda x: F.cross_entropy(x, x.detach().softmax(1)), real(2, 11)))
     with pytest.raises(CaptureError, match="fixes the batch size"):
         operators("soft")
+
+
+def test_a_function_that_draws_once_for_the_whole_tensor_is_not_split():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, draws):
+            ctx.factor = torch.rand((), device=x.device) if draws else 0.5
+            return x * ctx.factor
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * ctx.factor, None
+
+    def call(draws):
+        x, y = (Value((ROWS, 8), torch.float32) for _ in range(2))
+        return Operator(FunctionCall(Scaled), {"arguments": [x, draws]}, (y,), returns_sequence=True)
+
+    assert relations_of(call(draws=False))
+    assert not relations_of(call(draws=True))
