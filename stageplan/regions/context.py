@@ -9,7 +9,7 @@ import torch
 from stageplan.ir import Operator, Region
 from stageplan.ir.work import Exchange, Kernels, Site, Work
 from stageplan.regions.positions import gather_positions, sum_over_context
-from stageplan.sharding.relation import Relation, all_but, relate
+from stageplan.sharding.relation import Relation, apart_but_for, relate
 
 
 def _work(site: Site, forward: str, backward: str, ranks: int) -> Work:
@@ -41,8 +41,7 @@ class GatherPositions(Region):
         return gather_positions(args["part"], args["dim"], args["length"], args["axis"])
 
     def relations(self, operator: Operator) -> Relation:
-        pattern = all_but(operator.output.ndim, operator.args["dim"])
-        return relate(operator, part=pattern, out=pattern)
+        return apart_but_for(operator, operator.args["dim"])
 
     def work(self, site: Site) -> Work:
         return _work(site, "all-gather", "reduce-scatter", site.sizes.context_ranks)

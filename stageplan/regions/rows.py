@@ -14,7 +14,7 @@ from torch.nn import functional
 from stageplan.ir import Operator, Region, Trait
 from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.sharding.collectives import Axis, Conversion
-from stageplan.sharding.relation import Relation, all_but, relate
+from stageplan.sharding.relation import Relation, apart_but_for, relate
 from stageplan.sharding.types import Move
 
 
@@ -53,8 +53,7 @@ class OverRows(Region):
     traits = (Trait.COLLECTIVE,)
 
     def relations(self, operator: Operator) -> Relation:
-        pattern = all_but(operator.output.ndim, operator.args["dim"])
-        return relate(operator, input=pattern, out=pattern)
+        return apart_but_for(operator, operator.args["dim"])
 
     def work(self, site: Site) -> Work:
         """Of one all-reduce of the result in each pass, and the copies around it."""
@@ -108,8 +107,7 @@ class SumOverRows(OverRows):
         return rows.summed(part.flatten(dim, dim + 2))
 
     def relations(self, operator: Operator) -> Relation:
-        pattern = all_but(operator.output.ndim, *operator.args["summed"])
-        return relate(operator, input=pattern, out=pattern)
+        return apart_but_for(operator, *operator.args["summed"])
 
 
 @dataclass(frozen=True)

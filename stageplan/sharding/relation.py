@@ -89,3 +89,9 @@ def all_but(ndim: int, *whole: int) -> list[str | None]:
     """A pattern with a factor for each dimension but those in `whole`."""
     kept = {dim % ndim for dim in whole} if ndim else set()
     return [None if dim in kept else f"d{ndim - dim}" for dim in range(ndim)]
+
+
+def apart_but_for(operator: Operator, *whole: int) -> Relation:
+    """For an operator whose tensors all have its output's dimensions. Each can be split, but for those in `whole`."""
+    pattern = all_but(operator.output.ndim, *whole)
+    return relate(operator, others=pattern, out=pattern)

@@ -1,12 +1,12 @@
 """Derives from an operator's rule the ways in which it can run on the model axis."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stageplan.ir import Operator, Region, Size, Sizes, Trait, Value
+from stageplan.ir import Operator, Region, Size, Sizes, Trait
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.sharding.relation import Factors, Kernel, Relation
+from stageplan.sharding.relation import Kernel, Relation
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.types import (
     INVARIANT,
@@ -47,10 +47,8 @@ class Strategy:
         if self.variant:
             args = {**args, "variant": self.variant}
         if self.shape_argument:
-            args = {
-                **args,
-                self.shape_argument: list(local_shape(operator.output, self.outputs[0], sizes, ranks, rank)),
-            }
+            shape = local_shape(operator.output, self.outputs[0], sizes, ranks, rank)
+            args = {**args, self.shape_argument: list(shape)}
         return {**args, "part": ShardRange.of(sizes(self.extent), ranks, rank)} if self.kernel else args
 
 
@@ -101,27 +99,17 @@ def offered_strategies(operator: Operator, ranks: int, sizes: Sizes) -> list[Str
 def _splits(operator: Operator, relation: Relation, ranks: int, sizes: Sizes) -> Iterator[Strategy]:
     tensors = [*zip(operator.inputs, relation.inputs), *zip(operator.outputs, relation.outputs)]
     for factor in dict.fromkeys(factor for _, factors in tensors for factor in factors if factor):
-        dims = list(_sizes_of(factor, tensors))
-        if not _divides(dims, ranks, relation.multiple, sizes) or any(
-            factors.count(factor) > 1 for _, factors in tensors
-        ):
+        dims = [value.shape[factors.index(factor)] for value, factors in tensors if factor in factors]
+        is_diagonal = any(factors.count(factor) > 1 for _, factors in tensors)
+        if is_diagonal or not _divides(dims, ranks, relation.multiple, sizes):
             continue
         kernel = relation.kernels.get(factor)
         summed = INVARIANT if kernel and kernel.finish else PARTIAL
         outputs = tuple(split(factors.index(factor)) if factor in factors else summed for factors in relation.outputs)
-        inputs = tuple(
-            split(factors.index(factor))
-            if factor in factors
-            else PARTIAL
-            if name == relation.added and PARTIAL in outputs
-            else REPLICATED
-            for (name, _), factors in zip(operator.operands, relation.inputs)
-        )
+        added = relation.added if PARTIAL in outputs else None
+        unsplit = (PARTIAL if name == added else REPLICATED for name, _ in operator.operands)
+        inputs = tuple(split(f.index(factor)) if factor in f else kind for f, kind in zip(relation.inputs, unsplit))
         yield Strategy(inputs, outputs, extent(dims[0]), kernel, relation.shape_argument)
-
-
-def _sizes_of(factor: str, tensors: Iterable[tuple[Value, Factors]]) -> Iterator[Size]:
-    return (size for value, factors in tensors for size, name in zip(value.shape, factors) if name == factor)
 
 
 def _divides(dims: list[Size], ranks: int, multiple: int, sizes: Sizes) -> bool:

@@ -53,10 +53,8 @@ class HeadAndLoss(Region):
         if args.get("variant") == CHUNKED or self.has_readings:
             whole = ShardRange.of(args["weight"].shape[0], 1, 0)
             return self.finish(self.statistics(whole, **args).unsqueeze(0), whole, **args)
-        options = {name: args[name] for name in ("ignore_index", "label_smoothing")}
-        return functional.cross_entropy(
-            self._logits(**args), args["target"], args["class_weights"], reduction="none", **options
-        )
+        logits, weights = self._logits(**args), args["class_weights"]
+        return functional.cross_entropy(logits, args["target"], weights, reduction="none", **_options(args))
 
     def _logits(self, linear: Callable[..., torch.Tensor] = functional.linear, **args: Any) -> torch.Tensor:
         logits = linear(args["input"], args["weight"], args["bias"])
@@ -67,8 +65,7 @@ class HeadAndLoss(Region):
     def statistics(self, part: ShardRange, **args: Any) -> torch.Tensor:
         target, weights = args["target"], args["class_weights"]
         if args.get("variant") != CHUNKED:
-            options = {name: args[name] for name in ("ignore_index", "label_smoothing")}
-            found = own_statistics(part, logits := self._logits(**args), target, weights, **options)
+            found = own_statistics(part, logits := self._logits(**args), target, weights, **_options(args))
             return torch.cat([found, readings_of(logits, found[0], part.start)]) if self.has_readings else found
         spread, wide = None, torch.promote_types(args["input"].dtype, torch.float32)
         if args["label_smoothing"]:
@@ -91,14 +88,8 @@ class HeadAndLoss(Region):
         return factors[0], factors[1] if len(factors) > 1 else 0.0
 
     def finish(self, statistics: torch.Tensor, part: ShardRange, **args: Any) -> torch.Tensor:
-        return loss_from_statistics(
-            statistics,
-            part.extent,
-            args["target"],
-            args["class_weights"],
-            args["ignore_index"],
-            args["label_smoothing"],
-        ).to(self.dtype)
+        losses = loss_from_statistics(statistics, part, args["target"], args["class_weights"], **_options(args))
+        return losses.to(self.dtype)
 
     def flops(self, site: Site) -> tuple[float, float]:
         forward = work.flops(site)
@@ -123,3 +114,7 @@ class HeadWithReadings(HeadAndLoss):
         normalisers, _, _, expected, greatest, classes = statistics.detach().unbind(1)  # each is (parts, tokens)
         top = classes.gather(0, greatest.argmax(0, keepdim=True))[0]
         return torch.stack([losses, normalisers.logsumexp(0), (normalisers.softmax(0) * expected).sum(0), top], 1)
+
+
+def _options(args: dict[str, Any]) -> dict[str, Any]:
+    return {name: args[name] for name in ("ignore_index", "label_smoothing")}

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from stageplan.ir import Operator
-from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, factors, relate
+from stageplan.sharding.relation import Kernel, Relation, RelationFunction, apart_but_for, factors, relate
 from stageplan.sharding.types import ShardRange
 
 
@@ -38,8 +38,7 @@ def convolution(op: Operator) -> Relation | None:
 def per_channel(op: Operator) -> Relation:
     """Pooling and resizing. The operator's name says how many dimensions are spatial."""
     spatial = int(op.name[-2])
-    pattern = all_but(op.output.ndim, *range(-spatial, 0))
-    return relate(op, others=pattern, out=pattern)
+    return apart_but_for(op, *range(-spatial, 0))
 
 
 def per_image(op: Operator) -> Relation | None:

@@ -2,7 +2,7 @@
 
 from stageplan.ir import Operator, Trait
 from stageplan.ir.custom_functions import FunctionCall, is_elementwise
-from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
+from stageplan.sharding.relation import Relation, RelationFunction, all_but, apart_but_for, relate
 
 
 def elementwise(op: Operator) -> Relation:
@@ -27,8 +27,7 @@ def filling(op: Operator) -> Relation | None:
 
 def per_channel(op: Operator) -> Relation:
     """Dropout of whole channels: one draw covers all the positions after them."""
-    pattern = all_but(op.output.ndim, *range(2, op.output.ndim))
-    return relate(op, others=pattern, out=pattern)
+    return apart_but_for(op, *range(2, op.output.ndim))
 
 
 def prelu(op: Operator) -> Relation:
@@ -38,17 +37,13 @@ def prelu(op: Operator) -> Relation:
 
 def if_elementwise(op: Operator) -> Relation | None:
     """The rule for every operator that has none by name."""
-    if isinstance(op.target, FunctionCall):
-        shapes = {value.shape for value in (*op.inputs, *op.outputs) if value.shape}
-        if len(shapes) == 1 and is_elementwise(op):
-            return elementwise(op)
-        is_alike = len({shape[:-1] for shape in shapes}) == 1 and all(
-            value.ndim > 1 for value in (*op.inputs, *op.outputs)
-        )
-        return (
-            relate(op, others="... _", out="... _") if is_alike and is_elementwise(op, but_for_last_dim=True) else None
-        )
-    return elementwise(op) if op.is_a(Trait.ELEMENTWISE, Trait.ELEMENTWISE_LOSS) else None
+    if not isinstance(op.target, FunctionCall):
+        return elementwise(op) if op.is_a(Trait.ELEMENTWISE, Trait.ELEMENTWISE_LOSS) else None
+    shapes = {value.shape for value in (*op.inputs, *op.outputs)}
+    if len(shapes - {()}) == 1 and is_elementwise(op):
+        return elementwise(op)
+    is_alike = len({shape[:-1] for shape in shapes}) == 1 and min(map(len, shapes)) > 1
+    return relate(op, others="... _", out="... _") if is_alike and is_elementwise(op, but_for_last_dim=True) else None
 
 
 RULES: dict[str, RelationFunction] = {

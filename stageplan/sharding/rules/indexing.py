@@ -1,7 +1,9 @@
 """Operators that read or write at positions that a tensor gives."""
 
+from functools import partial
+
 from stageplan.ir import Operator
-from stageplan.sharding.relation import Relation, RelationFunction, all_but, factors, relate
+from stageplan.sharding.relation import Relation, RelationFunction, all_but, apart_but_for, factors, relate
 
 
 def gather(op: Operator) -> Relation | None:
@@ -10,8 +12,7 @@ def gather(op: Operator) -> Relation | None:
     if dim is None or any(value.ndim != op.output.ndim for value in tensors):
         return None
     differing = [at for at, sizes in enumerate(zip(*(value.shape for value in tensors))) if len(set(sizes)) > 1]
-    pattern = all_but(op.output.ndim, dim, *differing)
-    return relate(op, others=pattern, out=pattern)
+    return apart_but_for(op, dim, *differing)
 
 
 def index_select(op: Operator) -> Relation:
@@ -38,15 +39,6 @@ def index(op: Operator) -> Relation | None:
     return Relation(inputs, (factors(out, op.output),))
 
 
-def one_hot(op: Operator) -> Relation:
-    return relate(op, self="...", out="... _")
-
-
-def against_a_table(op: Operator) -> Relation:
-    """Each element of the first operand is looked up in the second."""
-    return relate(op, **{op.operands[0][0]: "..."}, out="...")  # type: ignore[arg-type]
-
-
 def searchsorted(op: Operator) -> Relation:
     """There is one sorted sequence, or one for each row of the values."""
     is_one = op.args["sorted_sequence"].ndim == 1
@@ -55,9 +47,10 @@ def searchsorted(op: Operator) -> Relation:
 
 RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["gather", "scatter", "scatter_add", "take_along_dim"], gather),
-    **dict.fromkeys(["bucketize", "isin"], against_a_table),
+    "bucketize": partial(relate, self="...", out="..."),
+    "isin": partial(relate, elements="...", out="..."),
     "searchsorted": searchsorted,
     "index_select": index_select,
     "index": index,
-    "one_hot": one_hot,
+    "one_hot": partial(relate, self="...", out="... _"),
 }

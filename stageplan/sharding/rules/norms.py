@@ -1,7 +1,7 @@
 """Norms and softmax: independent everywhere but along what they normalise."""
 
 from stageplan.ir import Operator, Value
-from stageplan.sharding.relation import Relation, RelationFunction, all_but, factors, relate
+from stageplan.sharding.relation import Relation, RelationFunction, all_but, apart_but_for, factors, relate
 
 
 def over_last_dims(op: Operator) -> Relation:
@@ -10,8 +10,7 @@ def over_last_dims(op: Operator) -> Relation:
 
 
 def along_dim(op: Operator) -> Relation:
-    pattern = all_but(op.output.ndim, op.args["dim"])
-    return relate(op, others=pattern, out=pattern)
+    return apart_but_for(op, op.args["dim"])
 
 
 def per_row(op: Operator) -> Relation:

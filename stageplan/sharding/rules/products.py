@@ -1,5 +1,7 @@
 """Matrix products."""
 
+from functools import partial
+
 from stageplan.ir import Operator, Trait
 from stageplan.ir.traits import names_with
 from stageplan.sharding.relation import Relation, RelationFunction, factors, relate
@@ -19,14 +21,6 @@ def matmul(op: Operator) -> Relation:
     return Relation(inputs, (factors(out, op.output),), matrices=(first, second))
 
 
-def addmm(op: Operator) -> Relation:
-    return relate(op, self="m n", mat1="m k", mat2="k n", out="m n", added="self", matrices=("mat1", "mat2"))
-
-
-def baddbmm(op: Operator) -> Relation:
-    return relate(op, self="b m n", batch1="b m k", batch2="b k n", out="b m n", added="self")
-
-
 def grouped(op: Operator) -> Relation | None:
     """Runs of rows, each times its own expert's matrix. Offsets say where the runs end, so the rows stay whole."""
     if [value.ndim for value in op.inputs] != [2, 3, 1]:
@@ -34,10 +28,6 @@ def grouped(op: Operator) -> Relation | None:
     inputs = tuple(map(factors, ("_ k", "_ k n", "_"), op.inputs))
     aligned = 16 // op.output.dtype.itemsize if op.is_a("_grouped_mm") else 1  # its strides must be of 16 bytes
     return Relation(inputs, (factors("_ n", op.output),), matrices=(op.operands[1][0],), multiple=aligned)
-
-
-def outer(op: Operator) -> Relation:
-    return relate(op, self="m", vec2="n", out="m n")
 
 
 def einsum(op: Operator) -> Relation | None:
@@ -56,8 +46,8 @@ RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(["matmul", "mm", "bmm", "mv", "dot"], matmul),
     **dict.fromkeys(names_with(Trait.GROUPED_PRODUCT), grouped),
     "linear": linear,
-    "addmm": addmm,
-    "baddbmm": baddbmm,
-    "outer": outer,
+    "addmm": partial(relate, self="m n", mat1="m k", mat2="k n", out="m n", added="self", matrices=("mat1", "mat2")),
+    "baddbmm": partial(relate, self="b m n", batch1="b m k", batch2="b k n", out="b m n", added="self"),
+    "outer": partial(relate, self="m", vec2="n", out="m n"),
     "einsum": einsum,
 }

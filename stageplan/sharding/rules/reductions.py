@@ -1,5 +1,6 @@
 """Reductions along some dimensions."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -86,18 +87,15 @@ def distance(op: Operator) -> Relation | None:
     return reduction(op) if "dim" in op.args else relate(op, others="... _", out="..." + " _" * op.args["keepdim"])
 
 
-def vector_loss(op: Operator) -> Relation:
-    """A loss for each vector along the last dimension."""
-    return relate(op, others="... _", target="...", weight="_", out="...")
-
-
 _OTHERS = "amax amin argmax argmin all any prod var std var_mean std_mean linalg_vector_norm linalg_norm count_nonzero"
 
 RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(_OTHERS.split(), reduction),
     **dict.fromkeys(["max", "min"], extreme),
     **dict.fromkeys(["cosine_similarity", "pairwise_distance"], distance),
-    **dict.fromkeys(names_with(Trait.VECTOR_LOSS), vector_loss),
+    **dict.fromkeys(
+        names_with(Trait.VECTOR_LOSS), partial(relate, others="... _", target="...", weight="_", out="...")
+    ),
     "sum": total,
     "mean": mean,
     "logsumexp": logsumexp,

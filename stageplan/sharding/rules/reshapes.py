@@ -1,10 +1,11 @@
 """Operators that move elements without computing on them."""
 
 from collections.abc import Iterator
+from functools import partial
 
 from stageplan.ir import ROWS, Operator, Size
 from stageplan.ir.values import Shape, has_rows
-from stageplan.sharding.relation import Relation, RelationFunction, all_but, relate
+from stageplan.sharding.relation import Relation, RelationFunction, all_but, apart_but_for, relate
 from stageplan.sharding.types import extent
 
 
@@ -30,13 +31,8 @@ def permute(op: Operator) -> Relation:
     return relate(op, self=pattern, out=[pattern[dim] for dim in op.args["dims"]], linear=True)
 
 
-def expand(op: Operator) -> Relation:
-    return relate(op, self="...", out="...", linear=True, shape_argument="size")
-
-
 def repeat(op: Operator) -> Relation:
-    pattern = all_but(op.output.ndim, *(dim for dim, times in enumerate(op.args["repeats"]) if times != 1))
-    return relate(op, self=pattern, out=pattern)
+    return apart_but_for(op, *(dim for dim, times in enumerate(op.args["repeats"]) if times != 1))
 
 
 def along_dim(op: Operator) -> Relation | None:
@@ -60,25 +56,12 @@ def dropping_dim(op: Operator) -> Relation:
 
 def pad(op: Operator) -> Relation:
     widths = op.args["pad"]
-    pattern = all_but(op.output.ndim, *(-1 - at // 2 for at, width in enumerate(widths) if width != 0))
-    return relate(op, self=pattern, out=pattern)
-
-
-def last_two_dims(op: Operator) -> Relation:
-    return relate(op, self="... _ _", out="... _ _")
+    return apart_but_for(op, *(-1 - at // 2 for at, width in enumerate(widths) if width != 0))
 
 
 def unfold(op: Operator) -> Relation:
     pattern = all_but(op.inputs[0].ndim, op.args["dimension"])
     return relate(op, self=pattern, out=[*pattern, None])
-
-
-def as_complex(op: Operator) -> Relation:
-    return relate(op, self="... _", out="...")
-
-
-def as_real(op: Operator) -> Relation:
-    return relate(op, self="...", out="... _")
 
 
 _ALONG_DIM = "slice narrow slice_scatter split_with_sizes cat flip roll diff repeat_interleave"
@@ -87,12 +70,12 @@ RULES: dict[str, RelationFunction] = {
     **dict.fromkeys(_ALONG_DIM.split(), along_dim),
     **dict.fromkeys(["select", "select_scatter", "unbind", "stack"], dropping_dim),
     **dict.fromkeys(["pad", "constant_pad_nd"], pad),
-    **dict.fromkeys(["tril", "triu"], last_two_dims),
+    **dict.fromkeys(["tril", "triu"], partial(relate, self="... _ _", out="... _ _")),
     "reshape": reshape,
     "permute": permute,
-    "expand": expand,
+    "expand": partial(relate, self="...", out="...", linear=True, shape_argument="size"),
     "repeat": repeat,
     "unfold": unfold,
-    "view_as_complex": as_complex,
-    "view_as_real": as_real,
+    "view_as_complex": partial(relate, self="... _", out="..."),
+    "view_as_real": partial(relate, self="...", out="... _"),
 }

@@ -84,34 +84,21 @@ def own_statistics(
     return torch.stack([normaliser, picked.masked_fill(absent, 0), total]).squeeze(2)
 
 
-def cross_entropy_from_statistics(
-    statistics: torch.Tensor,
-    part: ShardRange,
-    self: torch.Tensor,
-    target: torch.Tensor,
-    weight: torch.Tensor | None,
-    **args: Any,
-) -> torch.Tensor:
-    loss = loss_from_statistics(statistics, part.extent, target, weight, args["ignore_index"], args["label_smoothing"])
-    return loss.to(self.dtype)
+def cross_entropy_from_statistics(statistics: torch.Tensor, self: torch.Tensor, **args: Any) -> torch.Tensor:
+    return loss_from_statistics(statistics, **args).to(self.dtype)
 
 
 def loss_from_statistics(
-    statistics: torch.Tensor,
-    classes: int,
-    target: torch.Tensor,
-    weight: torch.Tensor | None,
-    ignore_index: int,
-    smoothing: float,
+    statistics: torch.Tensor, part: ShardRange, target: torch.Tensor, weight: torch.Tensor | None, **args: Any
 ) -> torch.Tensor:
     """From those of each part of the classes, along the first dimension."""
-    ignored, normaliser = target == ignore_index, statistics[:, 0].logsumexp(0)
+    ignored, normaliser = target == args["ignore_index"], statistics[:, 0].logsumexp(0)
     loss = normaliser - statistics[:, 1].sum(0)
     if weight is not None:
         loss = loss * weight[target.masked_fill(ignored, 0)]
-    if smoothing:
-        spread = normaliser * (classes if weight is None else weight.sum()) - statistics[:, 2].sum(0)
-        loss = (1 - smoothing) * loss + smoothing / classes * spread
+    if smoothing := args["label_smoothing"]:
+        spread = normaliser * (part.extent if weight is None else weight.sum()) - statistics[:, 2].sum(0)
+        loss = (1 - smoothing) * loss + smoothing / part.extent * spread
     return loss.masked_fill(ignored, 0)
 
 
