@@ -27,7 +27,6 @@ from stageplan.integrations.tracing import asks_for_flash
 from stageplan.ir import Block, Graph, Operator, Output, Role, Sizes, Value
 from stageplan.ir.blocks import BlockStarts, describe_call, digest
 from stageplan.limits import MOST_MODULES
-from stageplan.passes.batch.hoisting import hoist_row_sums
 from stageplan.passes.batch.row_sums import spell_out_row_sums
 from stageplan.passes.batch.rows import Probed
 from stageplan.passes.batch.whole_batch import WholeBatch, for_whole_batch
@@ -35,8 +34,8 @@ from stageplan.passes.canonicalize import canonicalize, without_detaches
 from stageplan.passes.context_parallel import SplitPositions, split_positions
 from stageplan.passes.functionalize import functionalize
 from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
+from stageplan.passes.hoisting import hoist_row_sums, move_penalties
 from stageplan.passes.loop_order import order_loops
-from stageplan.passes.penalties import move_penalties
 from stageplan.passes.selections import fix_selections
 from stageplan.regions.attention.match import match_attention
 from stageplan.regions.attention.spans import pattern_of

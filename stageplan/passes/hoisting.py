@@ -1,16 +1,40 @@
-"""Moves a loss's sums over an early layer's values to that layer, so that only the sums cross the cuts.
-
-A balancing loss takes every layer's router logits. Left in the loss, they would all be sent through the pipeline.
-"""
+"""Moves parts of a loss up to the layers whose values they take, so that only a few numbers cross the cuts."""
 
 import dataclasses
+from collections.abc import Mapping
 
-from stageplan.ir import Graph, Operator, Trait
+from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
 
 
 def hoist_row_sums(graph: Graph) -> Graph:
+    """A balancing loss takes every layer's router logits. Left in the loss, they would all go through the pipeline."""
     with_weights = graph.users(*graph.parameter_names)
-    homes = _homes(graph, max(map(graph.positions.__getitem__, with_weights), default=len(graph.operators)))
+    last_layer = max(map(graph.positions.__getitem__, with_weights), default=len(graph.operators))
+    return _moved(graph, _homes(graph, last_layer))
+
+
+def move_penalties(graph: Graph) -> Graph:
+    """Work on a single parameter. Left in the loss, a penalty on every weight would make one stage hold them all."""
+    graph = _copy_held_outputs(graph)
+    source = {value: value for value in graph.parameters.values()}
+    first_use: dict[Value, Operator] = {}
+    ends = []
+    for operator in graph.operators:
+        sources = {source.get(value) for value in operator.inputs}
+        if len(sources) == 1 and None not in sources:
+            source.update(dict.fromkeys(operator.outputs, source[operator.inputs[0]]))
+            # Only what ends in a number, or in an output, is moved: anything larger would have to cross the cuts.
+            if operator.output.shape == () or operator.output in graph.outputs.values():
+                ends.append(operator.output)
+        else:
+            for value in (value for value in operator.inputs if value in source):
+                first_use.setdefault(source[value], operator)
+    homes = {operator: first_use.get(source[operator.output], operator) for operator in graph.ancestors(ends)}
+    return _moved(graph, {op: home for op, home in homes.items() if graph.positions[home] < graph.positions[op]})
+
+
+def _moved(graph: Graph, homes: Mapping[Operator, Operator]) -> Graph:
+    """Each of these operators goes after its home, and into that one's module."""
     if not homes:
         return graph
     guests: dict[Operator, list[Operator]] = {}
@@ -56,3 +80,12 @@ def _homes(graph: Graph, last_layer: int) -> dict[Operator, Operator]:
 
 def _may_move(operator: Operator) -> bool:
     return operator.output.has_rows or operator.is_a(Trait.SUM, Trait.COPY, "add")
+
+
+def _copy_held_outputs(graph: Graph) -> Graph:
+    """An output that is a parameter, or a written buffer, gets an operator: only blocks can read those."""
+    builder, outputs = Builder(), dict(graph.outputs)
+    for name, value in graph.outputs.items():
+        if value in graph.staged and value not in graph.producers:
+            outputs[name] = builder.emit_like(aten.clone.default, value)
+    return dataclasses.replace(graph, operators=(*graph.operators, *builder.operators), outputs=outputs)
