@@ -19,10 +19,9 @@ from stageplan.ir.traits import SDPA
 from stageplan.ir.values import CONTEXT_RANKS, symbols_in
 from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
-from stageplan.lower.kept_choices import KeptChoices
+from stageplan.lower.keeper import Keeper
 from stageplan.lower.lengths import Code, Lengths
 from stageplan.lower.rng import Rng
-from stageplan.lower.selective_recompute import SelectiveCheckpoint
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.passes.batch.rows import Probed
 from stageplan.plan.plan import Sharding
@@ -47,7 +46,8 @@ class LoweringContext:
     axis: Axis = field(default_factory=Axis)
     deferred: DeferredGradients | None = None
     """Where products defer their weights' gradients, if they do."""
-    selective: SelectiveCheckpoint | None = None
+    keeper: Keeper | None = None
+    """Of a recomputed block, unless the compiler does the keeping."""
     regathers: Literal["eager", "compiled"] | None = "eager"
     """In which kind of code an activation is gathered again in backward. None where recomputation gathers it anyway."""
     context_axis: Axis = field(default_factory=Axis)
@@ -56,8 +56,6 @@ class LoweringContext:
     probe: Callable[..., object] | None = None
     """It is called with each operator that has passed the probe of its rows, and with that operator's inputs."""
     routing_tally: torch.Tensor | None = None
-    choices: KeptChoices | None = None
-    """Where a recomputed block keeps its router's choices, unless the compiler does."""
 
     @property
     def piece(self) -> tuple[int, ...]:
@@ -76,9 +74,8 @@ class LoweringContext:
         assert pair is not None, f"no conversion from {source} to {target}"
         if pair == (Move.NOTHING, Move.NOTHING):
             return None
-        return Conversion.of(
-            pair, self.axis, SplitDim.of(value, source, self.sizes), SplitDim.of(value, target, self.sizes)
-        )
+        before, after = (SplitDim.of(value, shard_type, self.sizes) for shard_type in (source, target))
+        return Conversion.of(pair, self.axis, before, after)
 
 
 class LoweredBlock(nn.Module):
@@ -102,16 +99,15 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
     ports = (sharding.inputs, sharding.outputs) if sharding else (itertools.repeat(INVARIANT),) * 2
     arguments = [writer.define(value, shard_type) for value, shard_type in zip(block.inputs, ports[0])]
     for at, operator in enumerate(block.operators):
-        available = (
-            {s.name: s for s in offered_strategies(operator, context.axis.ranks, context.sizes)} if sharding else {}
-        )
-        writer.call(at, operator, available[sharding.strategies[at]] if sharding else whole(operator))
+        strategy = whole(operator)
+        if sharding:
+            offered = offered_strategies(operator, context.axis.ranks, context.sizes)
+            strategy = {each.name: each for each in offered}[sharding.strategies[at]]
+        writer.call(at, operator, strategy)
     results = [writer.read(value, shard_type) for value, shard_type in zip(block.outputs, ports[1])]
     axes = context.axis, context.context_axis, context.expert_axis
-    site = digest(block.kind, sharding, [axis.ranks for axis in axes], context.piece)
-    return LoweredBlock(
-        writer.source(arguments, results), writer.names, writer.lengths.wanted, f"<stageplan block {site}>"
-    )
+    file = f"<stageplan block {digest(block.kind, sharding, [axis.ranks for axis in axes], context.piece)}>"
+    return LoweredBlock(writer.source(arguments, results), writer.names, writer.lengths.wanted, file)
 
 
 def lower_whole(
@@ -198,9 +194,8 @@ class _Writer:
             args[strategy.shape_argument] = self._local_shape(operator.output, strategy.outputs[0])
         args |= {name: context.stand_ins.get(arg, arg) for name, arg in args.items() if isinstance(arg, str)}
         if context.probe and isinstance(operator.rule, Probed):
-            self._lines.append(
-                (f"{self._name(context.probe, 'probe')}({self._arguments([operator, *inputs], {})})", [])
-            )
+            probe = self._name(context.probe, "probe")
+            self._lines.append((f"{probe}({self._arguments([operator, *inputs], {})})", []))
         function = self._name(self._function(operator, strategy), operator.name)
         if kernel is None:
             expression = f"{function}({self._arguments(*unbind(operator.target, args))})"
@@ -237,11 +232,7 @@ class _Writer:
                 function = getattr(context.deferred, operator.name)
         if operator.is_a(SDPA):
             function = attention_on(context.device, operator, context.sizes, function)
-        if context.choices and operator.is_a("topk"):
-            function = context.choices.topk
-        if context.selective and operator.is_a(*context.selective.traits):
-            function = functools.partial(context.selective.keeping, function)
-        return function
+        return context.keeper.function_for(operator, function) if context.keeper else function
 
     def _seed(self, number: int, operator: Operator, part: int) -> None:
         rows = any(value.has_rows for value in operator.outputs)

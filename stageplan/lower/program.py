@@ -39,9 +39,7 @@ class Program:
         self._is_whole &= all(len(crossing[start]) == len(stage.received) for start, stage in zip(starts, plan.stages))
         self.received.append(dict.fromkeys(crossing[-1], INVARIANT))
 
-        makers = {
-            value: at for at, stage in enumerate(self.stages) for placed in stage for value in placed.block.outputs
-        }
+        makers = {value: at for at, own in enumerate(self.stages) for placed in own for value in placed.block.outputs}
         self.reporters = {name: makers.get(value, len(plan.stages) - 1) for name, value in self.graph.outputs.items()}
         """The stage that gives each of the graph's outputs."""
         self.reporters |= dict.fromkeys(self.graph.outputs_for(Role.TO_TAIL), len(plan.stages) - 1)
@@ -67,11 +65,8 @@ class Program:
                 if (dim := split_dim(shard_type)) is not None and not can_split(value.shape[dim], stage.tp, sizes):
                     return False
             for placed in {id(placed.sharding): placed for placed in self.stages[at]}.values():
-                names = placed.sharding.strategies
-                offered = [
-                    {s.name for s in offered_strategies(operator, stage.tp, sizes)}
-                    for operator in placed.block.operators
-                ]
-                if len(names) != len(offered) or any(name not in open_ for name, open_ in zip(names, offered)):
+                names, operators = placed.sharding.strategies, placed.block.operators
+                offered = ({s.name for s in offered_strategies(operator, stage.tp, sizes)} for operator in operators)
+                if len(names) != len(operators) or any(name not in each for name, each in zip(names, offered)):
                     return False
         return True

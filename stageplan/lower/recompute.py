@@ -10,17 +10,24 @@ from torch.utils.checkpoint import checkpoint
 
 from stageplan.ir import Trait
 from stageplan.lower.codegen import LoweredBlock, LoweringContext, lower_block
-from stageplan.lower.kept_choices import KeptChoices
+from stageplan.lower.keeper import Keeper
 from stageplan.lower.program import PlacedBlock
-from stageplan.lower.selective_recompute import SelectiveCheckpoint
+from stageplan.plan.recomputation import KEPT_TRAITS
 
 
 def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled: bool) -> LoweredBlock:
     """torch compiles it for the first length, and for all lengths when it meets a second."""
     # Seeding a draw breaks the graph, and a break inside a checkpoint would leave all of it eager.
     is_one_graph = compiled and not any(operator.is_random for operator in placed.block.operators)
+    options: dict[str, Any] = {}
     if placed.recompute != "none":
-        context, options = _recomputing(context, placed, is_one_graph)
+        # What is deferred must be kept, and that is most of what recomputation would save.
+        context = replace(context, deferred=None, regathers=None)
+        is_routed = any(operator.is_a(Trait.ROUTED) for operator in placed.block.operators)
+        if is_routed or KEPT_TRAITS[placed.recompute]:
+            keeper = Keeper(placed.recompute, is_routed)
+            context = context if is_one_graph else replace(context, keeper=keeper)
+            options["context_fn"] = keeper.for_one_graph() if is_one_graph else keeper.contexts
     elif compiled:
         context = replace(context, regathers="compiled")
     lowered = lower_block(context, placed.block, placed.sharding)
@@ -37,22 +44,3 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
         body = torch.compile(names["block"])
     lowered.forward = body
     return lowered
-
-
-def _recomputing(
-    context: LoweringContext, placed: PlacedBlock, is_one_graph: bool
-) -> tuple[LoweringContext, dict[str, Any]]:
-    """How to lower a recomputed block, and the options of its checkpoint."""
-    # What is deferred must be kept, and that is most of what recomputation would save.
-    context = replace(context, deferred=None, regathers=None)
-    selective = SelectiveCheckpoint(placed.recompute)
-    is_routed = any(operator.is_a(Trait.ROUTED) for operator in placed.block.operators)
-    if not selective.traits and not is_routed:
-        return context, {}
-    if is_one_graph:
-        return context, {"context_fn": selective.for_one_graph()}
-    if not is_routed:
-        return replace(context, selective=selective), {"context_fn": selective.contexts}
-    choices = KeptChoices()
-    context_fn = partial(choices.around, selective.contexts if selective.traits else None)
-    return replace(context, selective=selective, choices=choices), {"context_fn": context_fn}

@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from stageplan.ir import Trait, Value
+from stageplan.ir import Block, Trait, Value
 from stageplan.ir.outputs import Results
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
 from stageplan.lower.codegen import Lookup, LoweredBlock, LoweringContext, lower_whole
@@ -34,12 +34,10 @@ class ParameterSource(Protocol):
 
 @dataclass(frozen=True)
 class _BlockCall:
-    name: str
-    inputs: Sequence[Value]
+    block: Block
     activations: Sequence[Value]
     """What earlier blocks make. FSDP learns from their gradients that this block's backward is over."""
     parameters: Sequence[str]
-    outputs: Sequence[Value]
     run: BlockFunction
     copied_gradients: Collection[Value]
     last_uses: Sequence[Value]
@@ -100,18 +98,7 @@ class LoweredStage:
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
             own = [name for name in names if name not in self._shared]
             copied, last_uses = may_share_gradient(graph, block), [v for v in activations if v not in needed]
-            calls.append(
-                _BlockCall(
-                    f"stageplan: block {block.name}",
-                    block.inputs,
-                    activations,
-                    own,
-                    block.outputs,
-                    run,
-                    copied,
-                    last_uses,
-                )
-            )
+            calls.append(_BlockCall(block, activations, own, run, copied, last_uses))
             needed.update(activations)
         return calls[::-1]
 
@@ -131,20 +118,21 @@ class LoweredStage:
             for at, call in enumerate(self._calls):
                 body = functools.partial(self._run_block, call, known, given, rng.within(self._number, at))
                 activations = map(known.__getitem__, call.activations)
-                with named_range(call.name):
-                    known.update(zip(call.outputs, source.with_gathered(call.parameters, body, *activations)))
+                name, outputs = f"stageplan: block {call.block.name}", call.block.outputs
+                with named_range(name):
+                    known.update(zip(outputs, source.with_gathered(call.parameters, body, *activations)))
                 if backward:
-                    backward.begin_at(map(known.__getitem__, call.outputs), f"{call.name}, backward")
+                    backward.begin_at(map(known.__getitem__, outputs), f"{name}, backward")
                 for value in call.last_uses:
                     del known[value]
             for buffer, contents in self._written.items():
                 given(buffer).copy_(known[contents])
             leaving = {t.value: _converted(each, known[t.value]) for t, each in zip(self.outgoing, self._leaving)}
             known |= leaving if self._is_last else {}  # whole, also what has only passed through
-            for name, value in self._reported.items():
-                reports[name] = known[value] if value in known else given(value)
+            for output, value in self._reported.items():
+                reports[output] = known[value] if value in known else given(value)
                 if not self._graph.is_open:  # a copy, since FSDP would free a view of a shared parameter
-                    reports[name] = reports[name].detach().clone()
+                    reports[output] = reports[output].detach().clone()
             return tuple(transfer.pack(leaving[transfer.value]) for transfer in self.outgoing)
 
         return source.with_gathered(self._shared, run_blocks, *received), reports
@@ -166,7 +154,7 @@ class LoweredStage:
             tensor = OWN_GRADIENT(tensor) if value in call.copied_gradients else tensor
             return _converted(self._counted_once.get(value), tensor)
 
-        return call.run(rng, *map(read, call.inputs))
+        return call.run(rng, *map(read, call.block.inputs))
 
 
 def _converted(conversion: Conversion | None, tensor: torch.Tensor) -> torch.Tensor:
