@@ -1,7 +1,8 @@
 """A graph's tensors, whose shapes are expressions in a few symbols, and the numbers for those."""
 
+import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,6 +78,11 @@ class Value:
     @property
     def has_rows(self) -> bool:
         return any(map(has_rows, self.shape))
+
+
+def broadcast_shape(values: Iterable[Value]) -> Shape:
+    from_the_right = itertools.zip_longest(*(reversed(value.shape) for value in values), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in from_the_right)[::-1]
 
 
 class Sizes:

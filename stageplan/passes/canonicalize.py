@@ -9,7 +9,7 @@ import torch
 from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
 from stageplan.ir.builder import ANY_DEVICE, Replacement, is_reshape, permutation, rewrite
 from stageplan.ir.operator import bind
-from stageplan.ir.values import Shape, map_leaves
+from stageplan.ir.values import broadcast_shape, map_leaves
 
 _NO_REDUCTION, _MEAN = 0, 1
 _SYNONYMS = {
@@ -121,9 +121,9 @@ def _reduce_separately(builder: Builder, operator: Operator) -> Replacement:
     if operator.is_a(Trait.CLASS_LOSS):
         shape = prediction.shape[:1] + prediction.shape[2:] if prediction.ndim > 1 else ()
     elif operator.is_a(Trait.VECTOR_LOSS):
-        shape = _broadcast(tuple(value for value in operator.inputs if value.ndim == prediction.ndim))[:-1]
+        shape = broadcast_shape(value for value in operator.inputs if value.ndim == prediction.ndim)[:-1]
     else:
-        shape = _broadcast(operator.inputs)
+        shape = broadcast_shape(operator.inputs)
     unreduced = dataclasses.replace(operator, args={**args, "reduction": _NO_REDUCTION}, outputs=(Value(shape, dtype),))
     if operator.is_a(Trait.ELEMENTWISE_LOSS):
         unreduced = unreduced.with_inputs(lambda value: value if value.dtype.is_complex else builder.cast(value, dtype))
@@ -144,12 +144,6 @@ def _count_labels(builder: Builder, loss: Operator, dtype: torch.dtype) -> Value
         weights = builder.emit(aten.index.Tensor, labels.shape, class_weights.dtype, class_weights, [valid])
         counted = builder.emit_like(aten.mul.Tensor, weights, counted)
     return builder.emit(aten.sum.default, (), dtype, counted, dtype=dtype)
-
-
-def _broadcast(values: tuple[Value, ...]) -> Shape:
-    ndim = max(value.ndim for value in values)
-    padded = [(1,) * (ndim - value.ndim) + value.shape for value in values]
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*padded))
 
 
 def _merge_repeats(graph: Graph) -> Graph:

@@ -26,8 +26,7 @@ from stageplan.ir.values import CONTEXT_RANKS, has_rows, plain
 from stageplan.passes.masked_sums import from_total, masked_sum, term_count
 from stageplan.regions.attention.match import Matcher, suits_region
 from stageplan.regions.attention.region import Attention
-from stageplan.regions.context import GatherPositions, SumOverContext
-from stageplan.regions.positions import own_positions
+from stageplan.regions.positions import GatherPositions, SumOverContext, own_positions
 from stageplan.sharding.places import Place, Places, carry_to_outputs
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.rules.reductions import reduced_dims

@@ -49,9 +49,8 @@ class BatchNormOverRows(OverRows):
         sums = Exchange("all-reduce", 2 * shape[1] * torch.float64.itemsize, "data")
         backward: list[WorkItem] = [Kernels(_BACKWARD_PASSES, 0, _BACKWARD_PASSES * input_bytes), sums]
         forward: list[WorkItem] = [Kernels(_FORWARD_PASSES, 0, _FORWARD_PASSES * input_bytes), sums]
-        return Work(
-            forward, backward if site.trained else (), temporary_bytes=2 * math.prod(shape) * torch.float32.itemsize
-        )
+        temporary_bytes = 2 * math.prod(shape) * torch.float32.itemsize
+        return Work(forward, backward if site.trained else (), temporary_bytes=temporary_bytes)
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
@@ -103,9 +102,8 @@ class _Normalize(torch.autograd.Function):
         of_bias, of_weight = gradient.sum(others), (gradient * normalised).sum(others)
         shift, slope = rows.summed(torch.stack([of_bias, of_weight])) / ctx.count
         scale = inverse_deviation if weight is None else inverse_deviation * weight
-        of_input = (
-            (gradient - shift.view(channels)).addcmul_(normalised, -slope.view(channels)).mul_(scale.view(channels))
-        )
+        of_input = gradient - shift.view(channels)
+        of_input.addcmul_(normalised, -slope.view(channels)).mul_(scale.view(channels))
         of_input[_real_entries(x, rows) :] = 0
         found = zip((of_input.to(x.dtype), of_weight, of_bias), ctx.needs_input_grad)
         return *(each if is_needed else None for each, is_needed in found), *[None] * 5

@@ -1,13 +1,20 @@
-"""How the ranks of the context axis share out a row's positions (arXiv 2407.21783).
+"""How the ranks of the context axis share out a row's positions (arXiv 2407.21783), and bring them together again.
 
 A row is filled up to twice as many equal chunks as there are ranks. Each rank takes one chunk from the head and one
 from the tail, so that all have the same work under a causal mask. The filler repeats the last position.
 """
 
+import math
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch.nn import functional
 
+from stageplan.ir import Operator, Region
+from stageplan.ir.work import Exchange, Kernels, Site, Work
 from stageplan.sharding.collectives import Axis, Conversion
+from stageplan.sharding.relation import Relation, apart_but_for, relate
 from stageplan.sharding.types import Move, SplitDim
 
 
@@ -52,10 +59,6 @@ def _gathering(dim: int, size: int, axis: Axis) -> Conversion:
     return Conversion.of((Move.ALL_GATHER, Move.REDUCE_SCATTER), axis, SplitDim(dim, 1, size), None)
 
 
-def sum_over_context(part: torch.Tensor, axis: Axis) -> torch.Tensor:
-    return Conversion.of((Move.ALL_REDUCE, Move.ALL_REDUCE), axis, None, None)(part)
-
-
 def heads_for_positions(part: torch.Tensor, length: int, axis: Axis) -> torch.Tensor:
     """From all heads at the rank's positions to its share of the heads at all, as in Ulysses (arXiv 2309.14509)."""
     positions, heads = SplitDim(2, 1, part.shape[2] * axis.ranks), SplitDim(1, 1, part.shape[1])
@@ -68,3 +71,38 @@ def positions_for_heads(some_heads: torch.Tensor, axis: Axis) -> torch.Tensor:
     parts = by_rank(some_heads, 2, axis.ranks)
     positions, heads = SplitDim(2, 1, parts.shape[2]), SplitDim(1, 1, parts.shape[1] * axis.ranks)
     return Conversion.of((Move.ALL_TO_ALL, Move.ALL_TO_ALL), axis, heads, positions)(parts)
+
+
+def _work(site: Site, forward: str, backward: str, ranks: int) -> Work:
+    whole_bytes = ranks * math.prod(site.shapes["part"]) * site.operator.output.dtype.itemsize
+    copy = Kernels(1, 0, 2 * whole_bytes)
+    back: list[Exchange | Kernels] = [Exchange(backward, whole_bytes), copy] if site.trained else []
+    return Work([Exchange(forward, whole_bytes), copy], back, temporary_bytes=whole_bytes)
+
+
+@dataclass(frozen=True)
+class SumOverContext(Region):
+    __name__ = "sum_over_context"
+
+    def __call__(self, **args: Any) -> torch.Tensor:
+        return Conversion.of((Move.ALL_REDUCE, Move.ALL_REDUCE), args["axis"], None, None)(args["part"])
+
+    def relations(self, operator: Operator) -> Relation:
+        return relate(operator, part="...", out="...", linear=True)
+
+    def work(self, site: Site) -> Work:
+        return _work(site, "all-reduce", "all-reduce", 1)
+
+
+@dataclass(frozen=True)
+class GatherPositions(Region):
+    __name__ = "gather_positions"
+
+    def __call__(self, **args: Any) -> torch.Tensor:
+        return gather_positions(args["part"], args["dim"], args["length"], args["axis"])
+
+    def relations(self, operator: Operator) -> Relation:
+        return apart_but_for(operator, operator.args["dim"])
+
+    def work(self, site: Site) -> Work:
+        return _work(site, "all-gather", "reduce-scatter", site.sizes.context_ranks)

@@ -15,6 +15,10 @@ from stageplan.ir.operator import unbind
 from stageplan.ir.values import leaves, map_leaves
 
 
+class Unreadable(Exception):
+    """The operators are none that a region can run."""
+
+
 def write(inputs: Sequence[Value | None], operators: Sequence[Operator], results: Sequence[Value]) -> str:
     """An operator is one of aten's, or a function that `run` will be given by its name."""
     numbers = {value: at for at, value in enumerate([*inputs, *(v for op in operators for v in op.outputs)])}
@@ -24,14 +28,10 @@ def write(inputs: Sequence[Value | None], operators: Sequence[Operator], results
             return {"tensor": numbers[argument]}
         return {"dtype": str(argument).removeprefix("torch.")} if isinstance(argument, torch.dtype) else argument
 
-    instructions = [
-        [
-            op.target.__name__,
-            [spelt(v.dtype) for v in op.outputs],
-            {n: map_leaves(a, spelt) for n, a in op.args.items()},
-        ]
-        for op in operators
-    ]
+    instructions = []
+    for operator in operators:
+        args = {name: map_leaves(arg, spelt) for name, arg in operator.args.items()}
+        instructions.append([operator.target.__name__, [spelt(value.dtype) for value in operator.outputs], args])
     return json.dumps([len(inputs), instructions, [numbers[value] for value in results]])
 
 

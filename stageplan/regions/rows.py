@@ -3,7 +3,6 @@
 A value of the whole batch is the same on every rank, and its gradient is a partial sum on each, as a parameter's is.
 """
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -30,9 +29,9 @@ class OwnRows:
     """A sum over the data axis is one over each of these in turn."""
 
     def converted(self, tensor: torch.Tensor, forward: Move, backward: Move) -> torch.Tensor:
-        return functools.reduce(
-            lambda t, axis: Conversion.of((forward, backward), axis, None, None)(t), self.axes, tensor
-        )
+        for axis in self.axes:
+            tensor = Conversion.of((forward, backward), axis, None, None)(tensor)
+        return tensor
 
     def summed(self, part: torch.Tensor) -> torch.Tensor:
         return self.converted(part, Move.ALL_REDUCE, Move.ALL_REDUCE)

@@ -20,7 +20,7 @@ from stageplan.lower.codegen import LoweringContext, lower_whole
 from stageplan.modules import restoring_modes
 from stageplan.passes.context_parallel import split_positions
 from stageplan.regions.attention.region import Attention
-from stageplan.regions.context import SumOverContext
+from stageplan.regions.positions import SumOverContext
 
 IGNORED = -100
 _FILLERS = {"input_ids": 0, "labels": IGNORED, "shift_labels": IGNORED, "position_ids": 0, "seq_idx": -1}

@@ -151,9 +151,8 @@ def _gpu_call(members: Sequence[tuple[slice, slice]], left: int, right: int, dev
         if (starts[1:] == stops[:-1]).all():
             places.append(slice(int(starts[0]), int(stops[-1])))
         else:
-            places.append(
-                on_device(np.arange(beginnings[-1][-1]) + (starts - beginnings[-1][:-1]).repeat(stops - starts))
-            )
+            shifts = (starts - beginnings[-1][:-1]).repeat(stops - starts)
+            places.append(on_device(np.arange(len(shifts)) + shifts))
     query_starts, key_starts = on_device(np.stack(beginnings))
     window = {"window_size_left": left, "window_size_right": right}
     return _GpuCall(places[0], places[1], (query_starts, key_starts, longest[0], longest[1]), window)

@@ -78,9 +78,8 @@ class _Attend(KernelCall):
         return [out, normalisers]
 
     def new_gradients(self, wanted: Sequence[bool]) -> Gradients:
-        query, key, value, sinks, operands = _sums(
-            Inputs(self.query, self.key, self.value, self.sinks, self.operands), wanted
-        )
+        inputs = Inputs(self.query, self.key, self.value, self.sinks, self.operands)
+        query, key, value, sinks, operands = _sums(inputs, wanted)
         return [query, key, value, sinks, *operands]
 
     def backward(self, gradient: torch.Tensor, results: Tensors, wanted: Sequence[bool]) -> Gradients:

@@ -162,13 +162,8 @@ class _Reader:
 
     def _side(self, value: Value) -> tuple[Value | None, Value | None] | None:
         """A leaf that follows from the batch and is alike for all heads, as one of the keys' or one of the queries'."""
-        if (
-            value in self._producers
-            or value in self._staged
-            or value.ndim != 4
-            or value.shape[1] != 1
-            or is_square(value)
-        ):
+        is_leaf_of_batch = value not in self._producers and value not in self._staged
+        if not is_leaf_of_batch or value.ndim != 4 or value.shape[1] != 1 or is_square(value):
             return None
         return (value, None) if value.shape[2] == 1 else (None, value)
 

@@ -19,9 +19,10 @@ from stageplan.ir.values import has_rows
 from stageplan.regions.attention import written_out
 from stageplan.regions.attention.mask import Reading, Term, read_mask
 from stageplan.regions.attention.region import Attention
-from stageplan.regions.attention.scores import Square, Unreadable, is_square
+from stageplan.regions.attention.scores import Square, is_square
 from stageplan.regions.attention.slabs import Recipe
 from stageplan.regions.attention.spans import CAUSAL, UNMASKED, Spans, pattern_of
+from stageplan.regions.routine import Unreadable
 
 Heads = tuple[Value, Value, Value]
 """The query, the key and the value."""
@@ -104,10 +105,8 @@ class Matcher:
         query, key = written_out.factors_of(builder, square.product, rows, heads)
         weights, value = written_out.factors_of(builder, last, rows, heads)
         dtype = last.output.dtype
-        if (
-            builder.producers.source(weights, "reshape", "contiguous") not in softmax.after
-            or square.scores.dtype != dtype
-        ):
+        is_of_softmax = builder.producers.source(weights, "reshape", "contiguous") in softmax.after
+        if not is_of_softmax or square.scores.dtype != dtype:
             return None
         query, key, value = (builder.cast(each, dtype) for each in (query, builder.transposed(key), value))
         if key.shape[1] != value.shape[1] or not isinstance(query.shape[-1], int):
@@ -163,9 +162,8 @@ class Matcher:
         if not reading.is_plain or not reading.terms:
             return UNMASKED if reading.is_plain else None
         if (spans := self._spans_of(builder, square, reading)) not in self.patterns:
-            alone = self._graph.pruned(
-                operators=tuple(builder.operators), outputs={Output(Role.PREDICTION): spans}, updates={}
-            )
+            outputs = {Output(Role.PREDICTION): spans}
+            alone = self._graph.pruned(operators=tuple(builder.operators), outputs=outputs, updates={})
             self.patterns[spans] = alone, pattern_of(alone, self._sizes)
         return self.patterns[spans][1]
 

@@ -2,15 +2,16 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
 from stageplan.ir import Builder, Operator, Size, Trait, Value, aten
 from stageplan.ir.builder import ANY_DEVICE
-from stageplan.ir.values import Shape, plain
+from stageplan.ir.values import Shape, broadcast_shape, plain
 from stageplan.regions import routine
-from stageplan.regions.attention.slab_routine import look_up
+from stageplan.regions.attention.slabs import look_up
+from stageplan.regions.routine import Unreadable
 
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 
@@ -48,10 +49,7 @@ class Square:
         if value not in self._taken:
             operator = self.graph.producers.get(value)
             found = self._take_result(operator) if operator and is_square(value) else None
-            takes_scores = operator and (
-                operator is self.product or not self.from_scores.keys().isdisjoint(operator.inputs)
-            )
-            if found and takes_scores:
+            if operator and found and (operator is self.product or self.from_scores.keys() & operator.inputs):
                 self.from_scores[value] = None
             self._taken[value] = found or self._leaf(value)
         return self._taken[value]
@@ -91,10 +89,11 @@ class Square:
         if not operator.is_a(Trait.ELEMENTWISE) or not routine.is_writable(operator):
             return None
         taken = operator.with_inputs(self.take)
-        return self.body.add(dataclasses.replace(taken, outputs=(Value(_broadcast(taken.inputs), output.dtype),)))[0]
+        result = Value(broadcast_shape(taken.inputs), output.dtype)
+        return self.body.add(dataclasses.replace(taken, outputs=(result,)))[0]
 
     def emit(self, target: object, dtype: torch.dtype, *args: object) -> Value:
-        shape = _broadcast([arg for arg in args if isinstance(arg, Value)])
+        shape = broadcast_shape(arg for arg in args if isinstance(arg, Value))
         return self.body.emit(target, shape, dtype, *args)
 
     def positions(self, dim: int) -> Value:
@@ -144,18 +143,9 @@ class Square:
         return sum(map(self.paths_to_scores, maker.inputs)) if maker else value is self.scores
 
     def routine(self, result: Value) -> str:
-        """The body as `slab_routine.run` takes it. Its operands are the `leaves`."""
+        """Its inputs are the scores and then the `leaves`."""
         return routine.write([self.scores, *self.leaves], self.body.operators, [result])
-
-
-class Unreadable(Exception):
-    """The operators are no attention that a region can run."""
 
 
 def is_square(value: Value) -> bool:
     return value.ndim >= 2 and 1 not in value.shape[-2:]
-
-
-def _broadcast(values: Sequence[Value]) -> Shape:
-    shapes = [value.shape for value in values if value.ndim]
-    return tuple(next((size for size in sizes if size != 1), 1) for sizes in zip(*shapes))

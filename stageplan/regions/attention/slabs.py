@@ -12,7 +12,7 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from stageplan.regions.attention import slab_routine
+from stageplan.regions import routine
 from stageplan.torch_internals import default_generator, with_autograd
 
 _FEWEST_QUERIES = 16
@@ -48,7 +48,7 @@ class Inputs(NamedTuple):
         return Inputs(flat[0], flat[1], flat[2], flat[3] if has_sinks else None, flat[3 + has_sinks :])
 
     def cut(self, queries: slice, keys: slice) -> "Inputs":
-        operands = [slab_routine.cut(operand, queries, keys) for operand in self.operands]
+        operands = [_cut(operand, queries, keys) for operand in self.operands]
         return Inputs(self.query[:, :, queries], self.key[:, :, keys], self.value[:, :, keys], self.sinks, operands)
 
 
@@ -121,7 +121,9 @@ def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
     query, key, value, sinks, operands = slab
     shape, groups = (*query.shape[:3], key.shape[2]), query.shape[1] // key.shape[1]
     if not recipe.is_written_out:
-        if (mask := slab_routine.run(recipe.routine, [None, *operands]) if recipe.routine else None) is not None:
+        mask = None
+        if recipe.routine:
+            (mask,) = routine.run(recipe.routine, [None, *operands], look_up=look_up)
             mask = (mask.to(query.dtype) if mask.is_floating_point() else mask).expand(-1, -1, *shape[2:]).contiguous()
         if groups > 1 and not query.is_cpu:
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
@@ -129,9 +131,22 @@ def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
         return functional.scaled_dot_product_attention(query, key, value, mask, recipe.dropout, **options)  # type: ignore[arg-type]
 
     by_group = (*key.shape[:2], groups * shape[2], -1)
-    scores = slab_routine.run(recipe.routine, [(query.reshape(by_group) @ key.mT).view(shape), *operands])
+    inputs = [(query.reshape(by_group) @ key.mT).view(shape), *operands]  # the routine frees these scores
+    (scores,) = routine.run(recipe.routine, inputs, look_up=look_up)
     if sinks is not None:
         scores = torch.cat([scores, sinks.expand(*shape[:3], 1)], -1)
     scores = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
     scores = functional.dropout((scores if sinks is None else scores[..., :-1]).to(value.dtype), recipe.dropout)
     return (scores.reshape(by_group) @ value).view(*shape[:3], -1)
+
+
+def _cut(operand: torch.Tensor, queries: slice, keys: slice) -> torch.Tensor:
+    """An operand's part of a slab. A table and a number are whole."""
+    if operand.ndim != 4:
+        return operand
+    return operand[..., queries if operand.shape[2] > 1 else slice(None), keys if operand.shape[3] > 1 else slice(None)]
+
+
+def look_up(table: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+    """From a table with a column for each head, at 1 × 1 × queries × keys."""
+    return functional.embedding(ids[:, 0], table).permute(0, 3, 1, 2)

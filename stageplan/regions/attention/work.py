@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
+from stageplan.regions import routine
 from stageplan.regions.attention import fused
-from stageplan.regions.attention.slab_routine import count_instructions
 from stageplan.regions.attention.slabs import Recipe, queries_in_a_slab, squares_in_a_slab
 
 GATHER, ULYSSES = "gathered keys", "split heads"
@@ -90,7 +90,7 @@ def _in_slabs(site: Site, recipe: Recipe, reach: Reach, ranks: int) -> Work:
     keys = site.sizes(operator.args["key_count"])
     at_once = min(queries_in_a_slab(squares, keys, site.on_cpu), queries)
     slabs = -(-queries // at_once)
-    elementwise, on_scores = count_instructions(recipe.routine) if recipe.routine else (0, 0)
+    elementwise, on_scores = _count_instructions(recipe.routine) if recipe.routine else (0, 0)
     pairs = _own_pairs(site, reach, at_once) * queries / site.shapes["query"][2]
 
     is_fused = not recipe.is_written_out and not (site.on_cpu and (recipe.dropout or "operands" in site.trained))
@@ -101,3 +101,11 @@ def _in_slabs(site: Site, recipe: Recipe, reach: Reach, ranks: int) -> Work:
     alive = 1.5 if is_fused else 3 + (on_scores > 2) + 2 * bool(recipe.dropout)  # copies of a slab
     seen = keys if None in reach else min(keys, at_once + sum(each or 0 for each in reach))
     return Work([light, products], backward, temporary_bytes=4 * squares * at_once * seen * alive)
+
+
+def _count_instructions(text: str) -> tuple[int, int]:
+    """All of them, and those that are computed from the scores."""
+    listed, from_scores = routine.parsed(text)[0], {0}
+    for each in listed:
+        from_scores.update(() if from_scores.isdisjoint(each.inputs) else each.outputs)
+    return len(listed), len(from_scores) - 1

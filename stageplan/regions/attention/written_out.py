@@ -6,7 +6,7 @@ from typing import NamedTuple
 from stageplan.ir import Builder, Graph, Operator, Trait, Value
 from stageplan.ir.patterns import Producers, is_along_last_dim
 from stageplan.ir.values import Shape, has_rows, plain
-from stageplan.regions.attention.scores import Unreadable
+from stageplan.regions.routine import Unreadable
 
 
 class Softmax(NamedTuple):

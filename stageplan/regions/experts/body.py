@@ -5,6 +5,7 @@ each weight runs over the experts, and which over the hidden features that the m
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection, Sequence
 
 import sympy
@@ -13,12 +14,9 @@ import torch
 from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
 from stageplan.ir.operator import free_inputs
 from stageplan.regions import routine
+from stageplan.regions.routine import Unreadable
 from stageplan.sharding.places import Place, Places, carry
 from stageplan.sharding.relation import Relation, all_but, relate
-
-
-class Unreadable(Exception):
-    """The operators are no experts that a region can run."""
 
 
 def product(rows: Value, stack: Value) -> None:
@@ -31,10 +29,6 @@ def look_up(stack: Value, ids: Value, shape: list[int]) -> None:
 
 def reshape_slots(rows: Value, shape: list[int]) -> None:
     """Reshapes all but the first dimension."""
-
-
-def _product_rule(operator: Operator) -> Relation:
-    return relate(operator, rows="s k", stack="e k n", out="s n")
 
 
 def _look_up_rule(operator: Operator) -> Relation:
@@ -199,7 +193,8 @@ def _with_own_operators(
         if operator.is_a(Trait.GROUPED_PRODUCT):
             if output.dtype != inputs[0].dtype or len(inputs) != 3:
                 raise Unreadable
-            builder.add(Operator(product, {"rows": inputs[0], "stack": inputs[1]}, (output,), rule=_product_rule))
+            rule = functools.partial(relate, rows="s k", stack="e k n", out="s n")
+            builder.add(Operator(product, {"rows": inputs[0], "stack": inputs[1]}, (output,), rule=rule))
         elif operator.is_a("index", "index_select", "embedding") and inputs[1] in ids:
             takes_whole_entries = len(inputs) == 2 and output.shape[1:] == inputs[0].shape[1:]
             if not takes_whole_entries or operator.args.get("padding_idx", -1) != -1:
@@ -208,9 +203,8 @@ def _with_own_operators(
         elif _takes_every_nth(operator):
             step = operator.args["step"]
             apart = builder.reshape(inputs[0], (*output.shape, step))
-            replaced[output] = builder.emit(
-                aten.select.int, output.shape, output.dtype, apart, -1, operator.args["start"] or 0
-            )
+            first = operator.args["start"] or 0
+            replaced[output] = builder.emit(aten.select.int, output.shape, output.dtype, apart, -1, first)
         elif operator.is_a(Trait.ELEMENTWISE) and (flat := _with_reshape_last(builder, operator)):
             replaced[output] = flat
         else:

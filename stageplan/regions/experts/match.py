@@ -11,8 +11,9 @@ from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.region import EXPERT_AXIS, ROUTING_TALLY
 from stageplan.ir.values import plain
 from stageplan.regions.experts import roles
-from stageplan.regions.experts.body import Body, Unreadable
+from stageplan.regions.experts.body import Body
 from stageplan.regions.experts.region import Experts
+from stageplan.regions.routine import Unreadable
 
 _INDEXED = {"index": "indices", "index_select": "index", "gather": "index"}
 _FILLED = {"index_copy": "source", "index_add": "source", "scatter": "src", "scatter_add": "src", "index_put": "values"}
@@ -64,8 +65,6 @@ def _emit(graph: Graph, builder: Builder, found: _Found, current: dict[Value, Va
 
 
 def _match(graph: Graph, sort: Operator) -> _Found | None:
-    if sort.inputs[0].dtype.is_floating_point:
-        return None
     try:
         return _Matcher(graph, sort).match()
     except Unreadable:
@@ -87,7 +86,7 @@ class _Matcher:
         self._graph, self._producers, self._sort = graph, graph.producers, sort
         self._slots, self._ids = sort.output.shape[0], graph.producers.source(sort.inputs[0], "reshape")
         product = next((op for op in graph.descendants(sort.outputs) if op.is_a(Trait.GROUPED_PRODUCT)), None)
-        if product is None or [value.ndim for value in product.inputs] != [2, 3, 1]:
+        if self._ids.dtype.is_floating_point or not product or [value.ndim for value in product.inputs] != [2, 3, 1]:
             raise Unreadable
         self._roles = roles.Roles(graph, sort, self._ids, product.inputs[1].shape[0])
         self._sorted: set[Value] = set(sort.outputs)
@@ -137,11 +136,8 @@ class _Matcher:
 
     def _is_zero_beyond(self, rows: Value) -> bool:
         """Whether the rows are zeroed where the id is that of no expert."""
-        fills = [
-            op
-            for op in self._before_idle(rows)[1]
-            if "mask" in op.args and self._roles.marks_ids_beyond(op.args["mask"])
-        ]
+        _, idle = self._before_idle(rows)
+        fills = [op for op in idle if "mask" in op.args and self._roles.marks_ids_beyond(op.args["mask"])]
         return bool(fills) and fills[-1].args["value"] == 0
 
     def _entering(self, operator: Operator) -> tuple[Value, int] | None:

@@ -10,10 +10,9 @@ from torch.nn import functional
 
 from stageplan.ir import Graph, Operator, Region, Sizes, Trait, Value
 from stageplan.ir.work import Site, Work
-from stageplan.regions.experts import work
 from stageplan.regions.experts.body import Body
 from stageplan.regions.experts.kernel import run_experts
-from stageplan.regions.experts.work import OVERLAPPED
+from stageplan.regions.experts.work import OVERLAPPED, LocalExperts
 from stageplan.sharding.relation import Kernel, Relation, factors
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import DIVIDED, INVARIANT, PARTIAL, REPLICATED, ShardRange, can_split, extent, split
@@ -89,10 +88,10 @@ class Experts(Region):
         return range(len(operator.inputs))
 
     def flops(self, site: Site) -> tuple[float, float]:
-        return work.flops(site, self.body)
+        return LocalExperts(site, self.body).flops()
 
     def work(self, site: Site) -> Work:
-        return work.of(site, self.body)
+        return LocalExperts(site, self.body).work()
 
     def __call__(self, **args: Any) -> torch.Tensor:
         axis, operands = args["axis"], [args[each.name] for each in self.operands]

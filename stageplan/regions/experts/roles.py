@@ -79,9 +79,8 @@ class Roles:
         """One that uses every expert, and one that leaves all but one idle."""
         shape = self._sizes.shape(self._ids)
         spread = torch.randperm(math.prod(shape), generator=torch.Generator().manual_seed(0), device=_CPU)
-        return [
-            each.view(shape).to(self._ids.dtype) for each in (spread % self._experts, spread * 0 + self._experts // 2)
-        ]
+        routings = spread % self._experts, torch.full_like(spread, self._experts // 2)
+        return [each.view(shape).to(self._ids.dtype) for each in routings]
 
     def has(self, value: Value, role: Role) -> bool:
         """Whether the value has the role's number for each slot, perhaps repeated along its other dimensions."""
@@ -105,10 +104,8 @@ class Roles:
         return self._graph.evaluate(value, self._sizes, known, self._may_run)
 
     def _may_run(self, operator: Operator) -> bool:
-        if (
-            not symbols_in([*operator.args.values(), *(v.shape for v in operator.outputs)])
-            <= self._sizes.numbers.keys()
-        ):
+        symbols = symbols_in([*operator.args.values(), *(value.shape for value in operator.outputs)])
+        if not symbols <= self._sizes.numbers.keys():
             return False
         if operator.is_a(*_ON_IDS_ALONE):
             return len(operator.inputs) == 1 and self._are_ids(operator.inputs[0])

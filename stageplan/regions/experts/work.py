@@ -18,17 +18,7 @@ _ROUTING_LAUNCHES = 16
 _INDEX_BYTES = 64  # for each slot, in all the orders
 
 
-def flops(site: Site, body: Body) -> tuple[float, float]:
-    call = _Call(site, body)
-    each = [2 * math.prod(site.shapes["ids"]) * call.width(p.inputs[0]) * call.width(p.output) for p in body.products]
-    return sum(each), sum(amount * sum(call.needs(p)) for amount, p in zip(each, body.products))
-
-
-def of(site: Site, body: Body) -> Work:
-    return _Call(site, body).work()
-
-
-class _Call:
+class LocalExperts:
     def __init__(self, site: Site, body: Body) -> None:
         self._site, self._body, self._ranks = site, body, site.sizes.expert_ranks
         named = dict(zip(body.operands, list(site.shapes)[3:]))
@@ -50,6 +40,11 @@ class _Call:
         self._kept = list(itertools.compress((each.output for each in body.products), body.are_kept))
         stacks = (each.args["stack"] for each in body.products)
         self._stack_bytes = [self._experts * self._bytes([stack]) for stack in stacks if stack in self._trained]
+
+    def flops(self) -> tuple[float, float]:
+        products = self._body.products
+        each = [2 * self._slots * self.width(p.inputs[0]) * self.width(p.output) for p in products]
+        return sum(each), sum(amount * sum(self.needs(p)) for amount, p in zip(each, products))
 
     def width(self, value: Value) -> float:
         """The elements for one slot, or for one expert."""

@@ -66,18 +66,11 @@ class _Head(KernelCall):
         statistics[0] = statistics[4:5] = -torch.inf  # the normaliser, and any greatest logit
         for classes in self._runs(1):
             for tokens in self._runs(0):
-                self._add_tile(tokens, classes, *statistics[:, tokens, None])
+                self._add_tile(tokens, classes, statistics[:, tokens, None])
         return [statistics]
 
-    def _add_tile(
-        self,
-        tokens: slice,
-        classes: slice,
-        normaliser: torch.Tensor,
-        picked: torch.Tensor,
-        total: torch.Tensor,
-        *readings: torch.Tensor,
-    ) -> None:
+    def _add_tile(self, tokens: slice, classes: slice, statistics: torch.Tensor) -> None:
+        normaliser, picked, total, *readings = statistics
         logits = self._logits(tokens, classes)
         places, is_here = self._labels(tokens, classes, logits.shape[1])
         picked += logits.gather(1, places).where(is_here, 0)

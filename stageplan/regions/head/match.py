@@ -40,9 +40,8 @@ def _join_all(graph: Graph) -> Graph:
         if operator.output not in found:
             return readings.get(operator.output)
         chain, readers = found[operator.output]
-        return _joined(
-            graph, builder, [builder.producers[operator.output] for operator in chain], operator, readers, readings
-        )
+        current = [builder.producers[each.output] for each in chain]
+        return _joined(graph, builder, current, operator, readers, readings)
 
     return rewrite(graph, replace) if found else graph
 
@@ -53,9 +52,8 @@ def _chain(graph: Graph, loss: Operator) -> list[Operator] | None:
     if loss.args["target"].dtype.is_floating_point or logits.ndim < 2 or loss.args["weight"] in graph.differentiable:
         return None
     if logits.ndim > 2:  # torch wants the classes second
-        if not (
-            permute := graph.producers.maker(logits, "permute", dims=[0, logits.ndim - 1, *range(1, logits.ndim - 1)])
-        ):
+        classes_second = [0, logits.ndim - 1, *range(1, logits.ndim - 1)]
+        if not (permute := graph.producers.maker(logits, "permute", dims=classes_second)):
             return None
         logits, transposing = permute.inputs[0], [permute]
     start, between = graph.producers.trail(logits, _keeps_classes_last)
@@ -70,12 +68,11 @@ def _keeps_classes_last(operator: Operator) -> bool:
     if operator.is_a("add", alpha=1):  # a bias
         return len(operator.inputs) == 2 and operator.inputs[0].shape == operator.output.shape
     if operator.is_a("mul", "div"):
-        return (
-            isinstance(operator.args["other"], int | float) and operator.args["other"] != 0 and len(operator.args) == 2
-        )
-    return arranges_tokens(operator) or (
-        operator.is_a("to", "tanh", "detach") and operator.output.dtype.is_floating_point
-    )
+        number = operator.args["other"]
+        return isinstance(number, int | float) and number != 0 and len(operator.args) == 2
+    if operator.is_a("to", "tanh", "detach"):
+        return operator.output.dtype.is_floating_point
+    return arranges_tokens(operator)
 
 
 def _joined(

@@ -17,10 +17,8 @@ def arranges_tokens(operator: Operator) -> bool:
 
 def keeps_logits(operator: Operator) -> bool:
     if operator.is_a("to"):
-        return (
-            operator.output.dtype.is_floating_point
-            and operator.output.dtype.itemsize > operator.inputs[0].dtype.itemsize
-        )
+        before, after = operator.inputs[0].dtype, operator.output.dtype
+        return after.is_floating_point and after.itemsize > before.itemsize
     return operator.is_a("detach") or arranges_tokens(operator)
 
 
