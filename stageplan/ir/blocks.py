@@ -73,6 +73,7 @@ class BlockStarts:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.operators = [operator for operator in graph.operators if operator.output in graph.staged]
+        self._positions = {operator: at for at, operator in enumerate(self.operators)}
         self.spans: dict[str, range] = {}
         """The operators of each module call, by position."""
         for at, operator in enumerate(self.operators):
@@ -151,20 +152,18 @@ class BlockStarts:
         step = -(-len(places) // _MOST_BLOCKS_IN_A_STRETCH) or 1
         if step == 1:
             return places
-        position = {operator: at for at, operator in enumerate(self.operators)}
         change = [0] * (len(self.operators) + 1)
         for value, users in self.graph.consumers.items():
-            if (producer := self.graph.producers.get(value)) in position:
-                change[position[producer] + 1] += sizes.bytes(value)
-                change[position[users[-1]] + 1] -= sizes.bytes(value)
+            if (producer := self.graph.producers.get(value)) in self._positions:
+                change[self._positions[producer] + 1] += sizes.bytes(value)
+                change[self._positions[users[-1]] + 1] -= sizes.bytes(value)
         live_bytes = list(itertools.accumulate(change))
         return [min(places[first : first + step], key=live_bytes.__getitem__) for first in range(0, len(places), step)]
 
     def _inside_buffer_updates(self) -> set[int]:
         """A written buffer is read and written in one block."""
-        position = {operator: at for at, operator in enumerate(self.operators)}
         uses = [self.graph.consumers[self.graph.buffers[name]] for name in self.graph.updates]
-        return {at for users in uses for at in range(position[users[0]] + 1, position[users[-1]] + 1)}
+        return {at + 1 for users in uses for at in range(self._positions[users[0]], self._positions[users[-1]])}
 
 
 def crossing_values(graph: Graph, blocks: Sequence[Block]) -> list[list[Value]]:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import sympy
 import torch
 
+from stageplan.caching import cached_method
 from stageplan.ir import ROWS, Builder, Graph, Operator, Size, Sizes, Trait, Value, aten
 from stageplan.ir.builder import ANY_DEVICE, Replacement, rewrite
 from stageplan.ir.custom_functions import needs_whole_gradient
@@ -105,7 +106,6 @@ class _Splitter:
         self._windows: dict[Value, _Window] = {}
         self._parts: dict[tuple[Value, Place, _Window], Value] = {}
         self._gathered: set[Value] = set()
-        self._positions: dict[_Window, _OwnPositions] = {}
 
     def split(self) -> Graph:
         for operator in self.graph.operators:
@@ -217,25 +217,16 @@ class _Splitter:
         self._define(cut.output, place._replace(size=size), window, part)
         return True
 
+    @cached_method
     def _own_positions(self, window: _Window) -> _OwnPositions:
-        if window not in self._positions:
-            is_whole = window == _Window.whole(window.length)
-            self._positions[window] = self._of_whole_row(window) if is_whole else self._of_slice(window)
-        return self._positions[window]
-
-    def _numbers_in_row(self, window: _Window) -> Value:
-        args = {"length": window.length, "axis": CONTEXT_AXIS, "device": ANY_DEVICE}
-        return self._builder.emit(own_positions, (window.part_size,), torch.long, **args)
-
-    def _of_whole_row(self, window: _Window) -> _OwnPositions:
-        builder, numbers = self._builder, self._numbers_in_row(window)
-        is_real = builder.emit(aten.lt.Scalar, numbers.shape, torch.bool, numbers, window.size)
-        return _OwnPositions(builder.emit_like(aten.clamp_max.default, numbers, window.size - 1), is_real)
-
-    def _of_slice(self, window: _Window) -> _OwnPositions:
-        """A dropped position repeats one that the rank keeps. Its own values might give a NaN, and reach a gradient."""
         builder, shape = self._builder, (window.part_size,)
-        numbers = builder.emit_like(aten.sub.Tensor, self._numbers_in_row(window), window.start)
+        args = {"length": window.length, "axis": CONTEXT_AXIS, "device": ANY_DEVICE}
+        numbers = builder.emit(own_positions, shape, torch.long, **args)
+        if window == _Window.whole(window.length):
+            is_real = builder.emit(aten.lt.Scalar, shape, torch.bool, numbers, window.size)
+            return _OwnPositions(builder.emit_like(aten.clamp_max.default, numbers, window.size - 1), is_real)
+        # A dropped position repeats one that the rank keeps. Its own values might give a NaN, and reach a gradient.
+        numbers = builder.emit_like(aten.sub.Tensor, numbers, window.start)
         within = builder.emit_like(aten.clamp.default, numbers, 0, window.size - 1)
         is_real = builder.emit(aten.eq.Tensor, shape, torch.bool, numbers, within)
         first_real = builder.emit(aten.argmax.default, (), torch.long, builder.cast(is_real, torch.int32))

@@ -92,9 +92,7 @@ class _Versions:
             operator = dataclasses.replace(operator, target=_out_of_place(operator) or operator.target)
         if isinstance(operator.target, OpOverload) and schema_of(operator.target).is_mutable:
             self._visit_in_place(operator)
-        elif operator.args.get("running_mean") and (
-            operator.args.get("training") or operator.args.get("use_input_stats")
-        ):
+        elif operator.args.get("running_mean") and any(map(operator.args.get, ("training", "use_input_stats"))):
             self._visit_tracking_norm(operator)
         else:
             self._current.update(zip(operator.outputs, self._add(operator)))
@@ -140,10 +138,8 @@ class _Versions:
             case "fill_" | "zero_":
                 contents = self.builder.full(destination, operator.args.get("value", 0))
             case _:
-                same_dtypes = all(
-                    v.dtype == destination.dtype or not v.dtype.is_floating_point for v in operator.inputs
-                )
-                target = (same_dtypes and pure) or _OnACopy(operator.target)
+                floats = {value.dtype for value in operator.inputs if value.dtype.is_floating_point}
+                target = pure if pure and floats <= {destination.dtype} else _OnACopy(operator.target)
                 contents = self._add(dataclasses.replace(operator, target=target))[0]
         self._write(destination, contents, operator, operator.grad_enabled)
         for added in self.builder.operators[first:]:
@@ -200,10 +196,8 @@ class _Versions:
         if view.is_a("narrow", "split", "split_with_sizes", "chunk"):
             dim = args["dim"]
             start = args.get("start", 0) + sum(before.shape[dim] for before in view.outputs[: view.outputs.index(part)])
-            end = start + part.shape[dim]
-            return self.builder.emit_like(
-                aten.slice_scatter.default, self.read(base), contents, dim, start, end or None
-            )
+            end = (start + part.shape[dim]) or None
+            return self.builder.emit_like(aten.slice_scatter.default, self.read(base), contents, dim, start, end)
         raise CaptureError(f"{cause.describe()} writes into the result of `{view.name}`. Write to a clone of it.")
 
 

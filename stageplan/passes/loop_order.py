@@ -14,6 +14,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from sympy.utilities.iterables import connected_components
+
 from stageplan.ir import Graph, Operator, Output, Role, Trait, Value, aten
 from stageplan.ir.operator import LOOP
 from stageplan.ir.values import leaves
@@ -46,13 +48,10 @@ def order_loops(graph: Graph, constant_names: Mapping[Value, object], stages: Ma
     operators = orderer.ordered(graph.operators)
     if orderer.moved:
         operators = _with_calls_renumbered([orderer.with_sorted_stack(operator) for operator in operators])
-    used = [value for operator in operators for value in operator.inputs if value in graph.constants]
-    constants = {
-        value: graph.constants[value] for value in (*used, *graph.outputs.values()) if value in graph.constants
-    }
-    return dataclasses.replace(
-        graph, operators=tuple(operators), constants=constants, outputs=_outputs(graph, operators)
-    )
+    used = [*(value for operator in operators for value in operator.inputs), *graph.outputs.values()]
+    constants = {value: graph.constants[value] for value in used if value in graph.constants}
+    outputs = _outputs(graph, operators)
+    return dataclasses.replace(graph, operators=tuple(operators), constants=constants, outputs=outputs)
 
 
 class _Orderer:
@@ -156,23 +155,11 @@ def _made(calls: Sequence[_Call]) -> Iterator[Value]:
 
 def _connected(calls: Sequence[_Call]) -> list[list[_Call]]:
     """In groups between which no value passes. Each keeps its order."""
-    makers: dict[Value, int] = {}
-    leaders = list(range(len(calls)))
-
-    def leader(at: int) -> int:
-        while leaders[at] != at:
-            leaders[at] = leaders[leaders[at]]
-            at = leaders[at]
-        return at
-
-    for at, call in enumerate(calls):
-        for earlier in {makers[value] for operator in call.operators for value in operator.inputs if value in makers}:
-            leaders[leader(earlier)] = at
-        makers.update(dict.fromkeys(_made([call]), at))
-    groups: dict[int, list[_Call]] = {}
-    for at, call in enumerate(calls):
-        groups.setdefault(leader(at), []).append(call)
-    return list(groups.values())
+    makers = {value: at for at, call in enumerate(calls) for value in _made([call])}
+    uses = ((at, value) for at, call in enumerate(calls) for operator in call.operators for value in operator.inputs)
+    edges = {(makers[value], at) for at, value in uses if value in makers}
+    groups = connected_components((range(len(calls)), edges))
+    return [[calls[at] for at in group] for group in sorted(map(sorted, groups))]
 
 
 def _is_plain_add(operator: Operator) -> bool:
@@ -199,13 +186,9 @@ def _with_calls_renumbered(operators: Sequence[Operator]) -> list[Operator]:
     for call in dict.fromkeys(call for operator in operators for call in operator.scope):
         by_module.setdefault(call.partition("@")[0], []).append(call)
     in_order = (zip(calls, sorted(calls, key=lambda call: (len(call), call))) for calls in by_module.values())
-    names = {old: new for pairs in in_order for old, new in pairs if old != new}
-    return [
-        operator
-        if names.keys().isdisjoint(operator.scope)
-        else dataclasses.replace(operator, scope=tuple(names.get(call, call) for call in operator.scope))
-        for operator in operators
-    ]
+    names = {old: new for pairs in in_order for old, new in pairs}
+    scopes = (tuple(names[call] for call in operator.scope) for operator in operators)
+    return [op if op.scope == scope else dataclasses.replace(op, scope=scope) for op, scope in zip(operators, scopes)]
 
 
 def _outputs(graph: Graph, operators: Sequence[Operator]) -> dict[Output, Value]:

@@ -139,9 +139,6 @@ class _Joiner:
         self._only_whole.update(statistics)
         given = {"input": source, **others, "momentum": momentum, "eps": eps, "rows": DATA_AXIS}
         outputs = (output, *map(self._wholes.__getitem__, statistics))
-        self._builder.add(
-            dataclasses.replace(
-                operator, target=BatchNormOverRows(), args=given, outputs=outputs, returns_sequence=True
-            )
-        )
+        norm = dataclasses.replace(operator, target=BatchNormOverRows(), args=given, returns_sequence=True)
+        self._builder.add(dataclasses.replace(norm, outputs=outputs))
         return True

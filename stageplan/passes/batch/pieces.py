@@ -14,6 +14,7 @@ import dataclasses
 
 import torch
 
+from stageplan.caching import cached_method
 from stageplan.ir import ROWS, Builder, Graph, Operator, Output, Role, Trait, Value, aten
 from stageplan.ir.outputs import Input
 from stageplan.ir.values import BATCH_ROWS, for_all_rows
@@ -51,7 +52,6 @@ class PieceRewriter:
         self.changed: dict[Operator, Operator] = {}
         """The operators that were given the whole batch's figures."""
         self._pieces: dict[Value, Value] = {}
-        self._adding_up: dict[Value, bool] = {}
         self._wholes: dict[Value, Value] = {}
         self._summarised: dict[Value, Value] = {}
         self._countable = self._find_countable()
@@ -136,22 +136,18 @@ class PieceRewriter:
                 self._pieces[value] = self._times_share(value, operator)
         return self._pieces[value]
 
+    @cached_method
     def adds_up(self, value: Value) -> bool:
         """Whether its `piece` is exact."""
         count = len(self.averaged)
-        if value not in self._adding_up:
-            self._pieces.clear()
-            self.piece(value, self.graph.operators[-1])
-            self._adding_up[value] = len(self.averaged) == count
-        return self._adding_up[value]
+        self._pieces.clear()
+        self.piece(value, self.graph.operators[-1])
+        return len(self.averaged) == count
 
     def _on_pieces(self, operator: Operator) -> Operator | None:
         """The operator applied to pieces in place of whole values, if it is linear in them."""
-        args, first, second = (
-            dict(_counting_all_rows(operator).args),
-            operator.args.get("self"),
-            operator.args.get("other"),
-        )
+        args = dict(_counting_all_rows(operator).args)
+        first, second = args.get("self"), args.get("other")
         if any(value in self.rows.dims for value in operator.inputs) or not operator.output.dtype.is_floating_point:
             return None
         if operator.is_a(Trait.LINEAR):

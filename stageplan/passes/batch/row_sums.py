@@ -66,11 +66,8 @@ def _as_product_and_sum(builder: Builder, operator: Operator) -> Replacement:
     """Only where one factor has every dimension of the other, so that the product is no larger than that."""
     output = operator.output
     with_rows = [value.has_rows for value in (*operator.inputs, output)]
-    if (
-        not operator.is_a("matmul", "mm", "mv", "dot", "einsum")
-        or with_rows != [True, True, False]
-        or not relations_of(operator)
-    ):
+    is_product = operator.is_a("matmul", "mm", "mv", "dot", "einsum")
+    if not is_product or with_rows != [True, True, False] or not relations_of(operator):
         return None
     relation = relations_of(operator)[0]
     (narrow, few), (wide, many) = sorted(
