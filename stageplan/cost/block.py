@@ -1,6 +1,7 @@
 """Builds a block's cost graph: its operators' strategies, its values' conversions, and what backward keeps."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from stageplan.cost.cost import Cost
@@ -31,7 +32,8 @@ def conversions_along(
 ) -> dict[tuple[ShardType, ShardType], Option]:
     """For each pair of types that the edge's ends may take, and between which a conversion exists."""
     conversions, whole_bytes = {}, costs.sizes.bytes(edge.value)
-    for made, used in sorted(edge.pairs()):
+    wanted = {used for target in edge.targets for used in target.types}
+    for made, used in sorted(itertools.product(set(edge.source.types), wanted)):
         if pair := moves(costs.graph, edge.value, made, used):
             is_free = pair == (Move.NOTHING, Move.NOTHING) and used != REGATHERED  # most are, and so share one price
             option = costs.conversion(0 if is_free else whole_bytes, *pair, is_recomputed, used == REGATHERED)

@@ -63,10 +63,6 @@ class Group:
     def seconds(self, move: Move, whole_bytes: float) -> float:
         return self.startup_seconds(move) + self.transfer_seconds(move, whole_bytes)
 
-    def send_seconds(self, sent_bytes: float) -> float:
-        latency, rate = self.links[SEND]
-        return latency + sent_bytes / rate
-
 
 def stride_between(cluster: Cluster, submeshes: int, first: int, second: int) -> int:
     """For the `Group` of a rank of one submesh and its peer in another."""

@@ -54,9 +54,6 @@ class Edge:
     live_bytes: Mapping[ShardType, float] = field(default_factory=dict)
     """What the value or its gradient takes in each type, from where it is made to its last use."""
 
-    def pairs(self) -> set[tuple[ShardType, ShardType]]:
-        return {(made, used) for made in self.source.types for target in self.targets for used in target.types}
-
     def unconverted(self) -> "Edge":
         same = {(made, used): option for (made, used), option in self.conversions.items() if made == used}
         return dataclasses.replace(self, conversions=same)

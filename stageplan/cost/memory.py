@@ -19,17 +19,6 @@ from stageplan.plan.plan import Memory
 from stageplan.plan.timeline import Moments
 
 
-class _FsdpBytes(NamedTuple):
-    """During each block's backward, in which FSDP fetches the weights of the block before."""
-
-    computing: np.ndarray
-    """With the block's own weights, and the gradients of the block after it, which are still being reduced."""
-    reducing: np.ndarray
-    """At its end, with its own gradients and their flat copy."""
-    allocated: np.ndarray
-    """Of ZeRO-1's whole gradients, by the later blocks, if this is the stage's first backward."""
-
-
 @dataclass(frozen=True, eq=False)
 class StageCosts:
     """A sharded stage, before its recomputation is chosen."""
@@ -46,16 +35,6 @@ class StageCosts:
     sent: CutBytes
     largest_parameter_bytes: float
     has_all_to_all: bool
-
-    @cached_property
-    def fsdp_bytes(self) -> _FsdpBytes:
-        blocks = self.blocks
-        prefetched = np.append(0, blocks.zero3_weights)[:-1]
-        return _FsdpBytes(
-            computing=prefetched + blocks.zero3_weights + np.append(blocks.flat_gradients, 0)[1:],
-            reducing=prefetched + self.gradient_bytes + blocks.flat_gradients,
-            allocated=_from_here_on(blocks.accumulated) - blocks.accumulated,
-        )
 
     @cached_method
     def bytes_at(self, level: str, defers: bool) -> "_StageBytes":
@@ -99,9 +78,8 @@ def fit(
     block_counts = [len(stage.peak_bytes) for stage in stages]
     free_bytes = limit_bytes - whole.resident - buffer_bytes - len(Memory.model_fields)  # each kind is rounded up
     mixes = np.zeros((1, sum(block_counts)), int)
-    activations, workspace = _at_fullest_moment(
-        stages, moments, [stage.bytes_at(levels[0], defers) for stage in stages]
-    )
+    each = [stage.bytes_at(levels[0], defers) for stage in stages]
+    activations, workspace = _at_fullest_moment(stages, moments, each)
     if activations[0] + workspace[0] > free_bytes and len(levels) > 1:
         seconds = np.hstack([[stage.blocks.recompute_seconds(level) for level in levels] for stage in stages])
         kept_bytes = np.hstack([[stage.blocks.kept_bytes(level) for level in levels] for stage in stages])
@@ -162,7 +140,7 @@ class _StageBytes(NamedTuple):
 
 
 def _stage_bytes(stage: StageCosts, levels: Sequence[str], mixes: np.ndarray, defers: bool) -> _StageBytes:
-    blocks, fsdp = stage.blocks, stage.fsdp_bytes
+    blocks = stage.blocks
     by_level = np.array([blocks.kept_bytes(level) for level in levels])  # (level, block)
     kept = by_level[mixes, np.arange(mixes.shape[1])]  # (mix, block)
     is_recomputed = np.array([level != "none" for level in levels])[mixes]
@@ -172,8 +150,13 @@ def _stage_bytes(stage: StageCosts, levels: Sequence[str], mixes: np.ndarray, de
     change = _from_here_on(deferred - kept) - deferred
     held_to_recompute = np.where(is_recomputed, blocks.checkpoint + blocks.regathered, 0)
     computing = np.maximum(stage.peak_bytes, deferred) + held_to_recompute
-    backward = np.maximum(computing + fsdp.computing, fsdp.reducing) + change
-    first_backward = np.maximum(backward, blocks.accumulated + change) + fsdp.allocated
+    # FSDP fetches the weights of the block before, and is still reducing the gradients of the block after.
+    prefetched = np.append(0, blocks.zero3_weights)[:-1]
+    computing += prefetched + blocks.zero3_weights + np.append(blocks.flat_gradients, 0)[1:]
+    reducing = prefetched + stage.gradient_bytes + blocks.flat_gradients  # at the block's end
+    backward = np.maximum(computing, reducing) + change
+    allocated = _from_here_on(blocks.accumulated) - blocks.accumulated  # ZeRO-1's whole gradients of the later blocks
+    first_backward = np.maximum(backward, blocks.accumulated + change) + allocated
 
     all_kept = kept.sum(1) + stage.fixed.saved
     at_the_end = stage.fixed.flat_gradients - all_kept  # the shared parameters' gradients are reduced last

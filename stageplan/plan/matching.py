@@ -26,10 +26,9 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
         return f"The plan is for a model in which {name} is {'frozen' if name in planned.frozen else 'trainable'}"
     if planned.precision != subject.precision:
         return f"The plan's mp_policy is ({planned.precision}), not ({subject.precision})"
-    if planned.master_weights != subject.master_weights:
-        return f"The plan is for master_weights={planned.master_weights}, not {subject.master_weights}"
-    if planned.compile != subject.compile:
-        return f"The plan is for compile={planned.compile}, not {subject.compile}"
+    for option in ("master_weights", "compile"):
+        if getattr(planned, option) != getattr(subject, option):
+            return f"The plan is for {option}={getattr(planned, option)}, not {getattr(subject, option)}"
     if planned.batch_dims != subject.batch_dims:
         return f"The plan's batch_dims are {planned.batch_dims}, not {subject.batch_dims}"
     if cluster is not None and (fields := _cluster_differences(plan, cluster)):

@@ -71,20 +71,13 @@ class Timeline:
 
     @cached_property
     def in_flight(self) -> np.ndarray:
-        """For each stage, its microbatches in flight when its submesh has most."""
-        counts = np.zeros(self.schedule.stages)
-        for submesh, moments in enumerate(self.moments):
-            counts[list(self.schedule.stages_of(submesh))] = moments.most_in_flight
-        return counts
+        """(submesh, chunk): its microbatches in flight when the submesh has most."""
+        return np.array([moments.most_in_flight for moments in self.moments], float)
 
     @cached_property
     def has_begun(self) -> np.ndarray:
-        """For each stage, whether it has run a backward by the last moment at which it has `in_flight`."""
-        flags = np.zeros(self.schedule.stages, bool)
-        for submesh, moments in enumerate(self.moments):
-            is_fullest = (moments.in_flight == moments.most_in_flight).all(1)
-            flags[list(self.schedule.stages_of(submesh))] = moments.has_begun[is_fullest].any(0)
-        return flags
+        """(submesh, chunk): whether it has run a backward by the last moment at which it has `in_flight`."""
+        return np.array([m.has_begun[(m.in_flight == m.most_in_flight).all(1)].any(0) for m in self.moments])
 
     def simulate(self, stages: Sequence[StageSeconds], overlap: float, spans: list[Span] | None = None) -> float:
         """The seconds of a step. Each action is added to `spans`."""

@@ -87,14 +87,10 @@ def _uses(graph: Graph, views: list[Operator], value: Value) -> Iterator[list[Op
 
 def _stays_split(use: Sequence[Operator], value: Value, held: ShardType, strategies_of: StrategiesOf) -> bool:
     """Whether the operators can run one after the other on the split weight."""
-    if not use:
-        return True
-    operator = use[0]
+    operator, *rest = use
     for strategy in strategies_of(operator):
         if all(taken == held for operand, taken in zip(operator.inputs, strategy.inputs) if operand is value):
             made = strategy.outputs[0]
-            if len(use) == 1 or (
-                split_dim(made) is not None and _stays_split(use[1:], operator.output, made, strategies_of)
-            ):
+            if not rest or (split_dim(made) is not None and _stays_split(rest, operator.output, made, strategies_of)):
                 return True
     return False

@@ -34,9 +34,9 @@ def test_idle_time_is_what_the_schedules_papers_derive():
 
 
 def test_what_is_in_flight():
-    assert Timeline(Schedule("1f1b", 8, 4)).in_flight.tolist() == [4, 3, 2, 1]
-    assert Timeline(Schedule("gpipe", 8, 4)).in_flight.tolist() == [8] * 4
-    assert Timeline(Schedule("zbv", 8, 4, 2)).in_flight.tolist() == [7, 6, 5, 4, 4, 3, 2, 1]
+    assert Timeline(Schedule("1f1b", 8, 4)).in_flight.tolist() == [[4], [3], [2], [1]]
+    assert Timeline(Schedule("gpipe", 8, 4)).in_flight.tolist() == [[8]] * 4
+    assert Timeline(Schedule("zbv", 8, 4, 2)).in_flight.tolist() == [[7, 1], [6, 2], [5, 3], [4, 4]]
 
 
 def test_small_and_ragged_matrices_waste_part_of_a_gpu():

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -169,8 +170,7 @@ class StageProblem:
         waiting = np.zeros(len(self._blocks))
         for value in self._context.graph.differentiable.intersection(self._shared):
             users = [at - self.spec.blocks.start for at in self._structure.users[value] if at in self.spec.blocks]
-            shard_type = self._costs.port_types(value)[answer.picks[self._choice_of[value]]]
-            waiting[users[0] : users[-1]] += self._costs.local(value, shard_type).bytes
+            waiting[users[0] : users[-1]] += self._costs.local(value, self._port_type(value, answer)).bytes
         return waiting
 
     def _allowed(self, value: Value) -> list[int]:
@@ -215,20 +215,27 @@ class StageProblem:
         copies = Group.of(context.cluster, 2, context.cluster.devices // 2)
         return cost + Cost(late_sums=copies.seconds(Move.ALL_REDUCE, cost.gradients))
 
-    def placements(self, answer: Answer) -> Mapping[str, int | None]:
-        """The dimension that is split, for each parameter of the stage."""
+    def plan_fields(self, picks: Picks, levels: Sequence[str]) -> dict[str, Any]:
+        """Those of a plan's `Stage` that say what it holds, and how that is sharded."""
+        answer, names = self.answer(picks), self._context.graph.parameter_names
+        blocks = zip(self._blocks, self._group_of, levels)
+        return {
+            "parameters": {names[value]: self._split_dim(value, answer) for value in self._parameters},
+            "divided": [names[value] for value in self._parameters if value in self._context.space.divided],
+            "blocks": [BlockPlan(name=block.name, sharding=group, level=level) for block, group, level in blocks],
+            "shardings": self._shardings(answer),
+            "received": [self.cut_type(value, 0) for value in self._received],
+        }
 
-        def dim(value: Value) -> int | None:
-            if value not in self._choice_of:
-                return self._dims.get(value, [None])[0]
-            return resting_dim(self._costs.port_types(value)[answer.picks[self._choice_of[value]]])
+    def _split_dim(self, parameter: Value, answer: Answer) -> int | None:
+        if parameter not in self._choice_of:
+            return self._dims.get(parameter, [None])[0]
+        return resting_dim(self._port_type(parameter, answer))
 
-        return {self._context.graph.parameter_names[value]: dim(value) for value in self._parameters}
+    def _port_type(self, value: Value, answer: Answer) -> ShardType:
+        return self._costs.port_types(value)[answer.picks[self._choice_of[value]]]
 
-    def divided(self) -> list[str]:
-        return [self._context.graph.parameter_names[v] for v in self._parameters if v in self._context.space.divided]
-
-    def shardings(self, answer: Answer) -> list[Sharding]:
+    def _shardings(self, answer: Answer) -> list[Sharding]:
         found = []
         for block, group, options in zip(self._firsts, self.problem.groups, self.problem.picked(answer) or ()):
             names, ports = [option.name for option in options], len(block.inputs) + len(block.outputs)
@@ -240,12 +247,3 @@ class StageProblem:
             )
             found.append(sharding)
         return found
-
-    def blocks(self, levels: Sequence[str]) -> list[BlockPlan]:
-        return [
-            BlockPlan(name=block.name, sharding=group, level=level)
-            for block, group, level in zip(self._blocks, self._group_of, levels)
-        ]
-
-    def received(self) -> list[ShardType]:
-        return [self.cut_type(value, 0) for value in self._received]

@@ -114,11 +114,11 @@ class Bounds:
     def _at(self, variants: Sequence[Candidate], ways: np.ndarray, sums: _StageSums, workspace_bytes: Amount) -> Bound:
         context, candidate, schedule = self._context, variants[0], variants[0].schedule
         stages, timeline = self._stages(schedule), context.request.timeline(schedule)
-        cost, in_flight = Cost(sums.terms), timeline.in_flight[stages]
+        cost, in_flight = Cost(sums.terms), timeline.in_flight
         shapes = tuple((config.tp, config.rows) for config in candidate.distinct)
         send_seconds, buffer_bytes = self._at_cuts(schedule, shapes, ways.tobytes())
 
-        unallocated = np.where(timeline.has_begun[stages], 0, cost.accumulated)
+        unallocated = np.where(timeline.has_begun, 0, cost.accumulated)
         resident_bytes = (cost.resident - unallocated + buffer_bytes).sum(-1) + workspace_bytes
         free_bytes = context.cluster.usable_memory_bytes - resident_bytes
         # A Lagrangian relaxation: whatever the price of memory, fitting takes at least this recomputation.

@@ -105,9 +105,8 @@ class Estimator:
                 return None
             stages.update(zip(schedule.stages_of(submesh), own))
         ordered = [stages[stage] for stage in range(schedule.stages)]
-        return Estimate(
-            candidate, ordered, functools.partial(self._step_seconds, schedule, [each.seconds for each in ordered])
-        )
+        simulate = functools.partial(self._step_seconds, schedule, [each.seconds for each in ordered])
+        return Estimate(candidate, ordered, simulate)
 
     def _step_seconds(self, schedule: Schedule, ordered: Sequence[StageSeconds]) -> float:
         seconds = self.context.request.timeline(schedule).simulate(ordered, self.context.cluster.device.overlap)

@@ -52,13 +52,13 @@ class Refiner:
 
     def _problem(self, estimate: Estimate, stage: int, with_recomputation: bool) -> Problem:
         schedule, own = estimate.candidate.schedule, self._estimator.problem(estimate.candidate.spec(stage))
-        groups = own.problem.groups
+        groups, timeline = own.problem.groups, self._context.request.timeline(schedule)
         return dataclasses.replace(
             own.problem,
             allowed=own.allowed_with_ties_as_in(own.answer(estimate.stages[stage].draft.picks)),
             groups=groups if with_recomputation else [dataclasses.replace(g, levels=g.levels[:1]) for g in groups],
             microbatches=schedule.microbatches,
-            in_flight=max(float(self._context.request.timeline(schedule).in_flight[stage]), 1),
+            in_flight=max(float(timeline.in_flight[schedule.submesh_of(stage), stage // schedule.submeshes]), 1),
         )
 
     def _with_answers(self, estimate: Estimate, answers: Mapping[int, Answer | None]) -> Estimate:
@@ -71,9 +71,8 @@ class Refiner:
         }
 
         def rank(own: list[StageEstimate]) -> tuple[float, float]:
-            return max(own[0].needed_bytes, self._context.cluster.usable_memory_bytes), sum(
-                stage.time.total for stage in own
-            )
+            seconds = sum(stage.time.total for stage in own)
+            return max(own[0].needed_bytes, self._context.cluster.usable_memory_bytes), seconds
 
         stages = dict(enumerate(estimate.stages))
         for number in range(schedule.stages):

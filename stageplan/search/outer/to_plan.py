@@ -41,7 +41,7 @@ def to_stages(estimator: Estimator, estimate: Estimate) -> list[Stage]:
     candidate, stages = estimate.candidate, []
     for number, stage in enumerate(estimate.stages):
         problem, config = estimator.problem(candidate.spec(number)), candidate.config_of(number)
-        answer, width = problem.answer(stage.draft.picks), config.dp * config.tp
+        width = config.dp * config.tp
         first = candidate.schedule.submesh_of(number) * width
         stages.append(
             Stage(
@@ -50,14 +50,10 @@ def to_stages(estimator: Estimator, estimate: Estimate) -> list[Stage]:
                 cp=config.cp,
                 ep=config.ep,
                 tp=config.tp,
-                divided=problem.divided(),
-                parameters=dict(problem.placements(answer)),
-                blocks=problem.blocks(stage.levels),
-                shardings=problem.shardings(answer),
-                received=problem.received(),
                 time=stage.time,
                 memory=stage.memory,
                 **stage.seconds.model_dump(),
+                **problem.plan_fields(stage.draft.picks, stage.levels),
             )
         )
     return stages
