@@ -38,12 +38,7 @@ class OwnRows:
 
     def real_rows(self, piece: torch.Tensor, dim: int, outer: int) -> torch.Tensor:
         """A view, in which the rows are dimension `dim + 1`."""
-        return unfold_rows(piece, dim, outer, self.piece).narrow(dim + 1, 0, self.real)
-
-
-def unfold_rows(tensor: torch.Tensor, dim: int, outer: int, rows: int) -> torch.Tensor:
-    """A view with `outer × rows × the rest` in the place of dimension `dim`."""
-    return tensor.unflatten(dim, (outer, rows, -1))
+        return piece.unflatten(dim, (outer, self.piece, -1)).narrow(dim + 1, 0, self.real)
 
 
 class OverRows(Region):
@@ -86,7 +81,8 @@ class TakeRows(OverRows):
     def __call__(self, **args: Any) -> torch.Tensor:
         whole, dim, rows = args["input"], args["dim"], args["rows"]
         numbers = torch.arange(rows.start, rows.start + rows.piece, device=whole.device).clamp(max=rows.batch - 1)
-        return unfold_rows(whole, dim, args["outer"], rows.batch).index_select(dim + 1, numbers).flatten(dim, dim + 2)
+        unfolded = whole.unflatten(dim, (args["outer"], rows.batch, -1))
+        return unfolded.index_select(dim + 1, numbers).flatten(dim, dim + 2)
 
     def work(self, site: Site) -> Work:
         whole_bytes = math.prod(site.shapes["input"]) * site.operator.output.dtype.itemsize
