@@ -15,12 +15,11 @@ from torch import nn
 
 from stageplan.api.arguments import require
 from stageplan.errors import InputError, StageplanError
-from stageplan.plan.plan import Plan
 from stageplan.runtime.feed import part_of
 from stageplan.runtime.runtime import BatchCall, Runtime
-from stageplan.runtime.state.clipping import clip_by_norm
+from stageplan.runtime.state.gradient_norms import clip_by_norm
 from stageplan.runtime.state.released import WeightsReleased
-from stageplan.runtime.state.state_dict import Bundle, ModelState
+from stageplan.runtime.state.state_dict import Bundle
 from stageplan.runtime.stats import Stats
 from stageplan.weights import checkpoint
 from stageplan.weights.background import BackgroundSaves
@@ -38,31 +37,24 @@ OPEN_MODELS: "weakref.WeakSet[ParallelModel]" = weakref.WeakSet()
 class ParallelModel(nn.Module):
     """One rank's share of a model under a plan. Every rank makes each call, with the same arguments."""
 
-    def __init__(self, runtime: Runtime, state: ModelState) -> None:
+    def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         OPEN_MODELS.add(self)
-        self._open: tuple[Runtime, ModelState] | None = runtime, state
-        self._plan, self._parts, self._part = runtime.mesh.plan, runtime.mesh.parts, runtime.mesh.part
+        self._open: Runtime | None = runtime
         self._background = BackgroundSaves(runtime.mesh.job)
+        self.plan = runtime.mesh.plan
+        self.data_size = runtime.mesh.parts
+        """Into how many equal parts a batch is cut, for `local=True`."""
+        self.data_rank = runtime.mesh.part
+        """Which of those parts this rank needs."""
         self.metrics: dict[str, torch.Tensor] = {}
         """`loss_fn`'s metrics for the whole batch, from the last `step` or `evaluate`."""
 
-    def _opened(self) -> tuple[Runtime, ModelState]:
+    @property
+    def _runtime(self) -> Runtime:
         if self._open is None:
             raise StageplanError("This ParallelModel has been closed. Make another with parallelize.")
         return self._open
-
-    @property
-    def _runtime(self) -> Runtime:
-        return self._opened()[0]
-
-    @property
-    def _state(self) -> ModelState:
-        return self._opened()[1]
-
-    @property
-    def plan(self) -> Plan:
-        return self._plan
 
     @property
     def stats(self) -> Stats:
@@ -72,7 +64,7 @@ class ParallelModel(nn.Module):
     def train(self, mode: bool = True) -> "ParallelModel":
         """Set the mode of the model that was parallelized."""
         if self._open is not None:
-            self._runtime.programs.tracker.task.model.train(mode)
+            self._open.state.model.train(mode)
         return super().train(mode)
 
     def step(
@@ -100,16 +92,6 @@ class ParallelModel(nn.Module):
         """
         return self._runtime.predict(BatchCall("predict", inputs, target, local, fn=fn))
 
-    @property
-    def data_size(self) -> int:
-        """Into how many equal parts a batch is cut, for `local=True`."""
-        return self._parts
-
-    @property
-    def data_rank(self) -> int:
-        """Which of those parts this rank needs."""
-        return self._part
-
     def rows(self, batch_size: int) -> range:
         """This rank's part of a batch."""
         return part_of(batch_size, self.data_size, self.data_rank)
@@ -131,7 +113,7 @@ class ParallelModel(nn.Module):
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """The model's own, which every rank has whole."""
-        return self._state.model.named_buffers(prefix, recurse, remove_duplicate)
+        return self._runtime.state.model.named_buffers(prefix, recurse, remove_duplicate)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Clip the gradients by their norm over the whole model, and return that norm."""
@@ -145,17 +127,14 @@ class ParallelModel(nn.Module):
                 raise InputError(f"max_norm must not be negative, and is {max_norm!r}. To clip nothing, pass inf.")
             return f"{limit}, {kind}"
 
-        runtime = self._runtime
-        dtypes = {tensor.dtype for tensor in self._state.tensors.values() if tensor.requires_grad}
-        dtype = functools.reduce(torch.promote_types, dtypes, torch.float32)
-        with runtime.call("clip_grad_norm_", check):
+        with self._runtime.call("clip_grad_norm_", check):
             limit = max_norm if isinstance(max_norm, torch.Tensor) else float(max_norm)
-            return clip_by_norm(runtime.parameters, runtime.mesh, limit, float(norm_type), dtype)
+            return clip_by_norm(self._runtime.state, limit, float(norm_type))
 
     def full_state_dict(self) -> dict[str, Any]:
         """On rank 0 the model's `state_dict()`, whole and on the CPU. Elsewhere `{}`."""
         with self._runtime.call("full_state_dict", saves=True):
-            return self._state.full_state_dict()
+            return self._runtime.state.full_state_dict()
 
     def save_checkpoint(
         self,
@@ -184,7 +163,7 @@ class ParallelModel(nn.Module):
         with runtime.call("save_checkpoint", check, saves=True):
             self._background.settle("save_checkpoint")
             path = Path(folder).expanduser()
-            taken = checkpoint.snapshot(self._state, runtime.random_state, _listed(optimizer), extra, loader, frozen)
+            taken = checkpoint.snapshot(runtime.state, _listed(optimizer), extra, loader, frozen)
             if wait:
                 checkpoint.write(taken, path, job)
                 return None
@@ -197,7 +176,7 @@ class ParallelModel(nn.Module):
         with runtime.call("load_checkpoint", lambda: _check_checkpoint(folder, optimizer, loader)):
             self._background.settle("load_checkpoint")
             path = Path(folder).expanduser()
-            return checkpoint.load(self._state, runtime.random_state, path, _listed(optimizer), loader)
+            return checkpoint.load(runtime.state, path, _listed(optimizer), loader)
 
     def save_pretrained(
         self, folder: PathLike, *, shard_bytes: int = 2 * 10**9, dtype: torch.dtype | None = None
@@ -210,11 +189,11 @@ class ParallelModel(nn.Module):
         def check() -> str:
             require("folder", folder, str | os.PathLike)
             require("shard_bytes", shard_bytes, int | float)
-            self._state.check_keys()
+            self._runtime.state.check_keys()
             return _check_dtype(dtype)
 
         with self._runtime.call("save_pretrained", check, saves=True):
-            save_pretrained(self._state, Path(folder).expanduser(), shard_bytes, dtype)
+            save_pretrained(self._runtime.state, Path(folder).expanduser(), shard_bytes, dtype)
 
     def stream_weights(
         self, dtype: torch.dtype | None = None, merged: bool = False
@@ -226,7 +205,7 @@ class ParallelModel(nn.Module):
 
         def check() -> str:
             require("merged", merged, bool)
-            self._state.check_keys()
+            self._runtime.state.check_keys()
             return f"{_check_dtype(dtype)}, merged={merged}"
 
         def made(bundle: Bundle) -> stream.Tensors:
@@ -236,7 +215,7 @@ class ParallelModel(nn.Module):
                 return make()
 
         with self._runtime.call("stream_weights", check, saves=True):
-            bundles = stream.bundles(self._state, dtype, merged)
+            bundles = stream.bundles(self._runtime.state, dtype, merged)
         return stream.one_by_one(map(made, bundles))
 
     def close(self) -> None:

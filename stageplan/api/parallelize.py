@@ -18,15 +18,12 @@ from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, LayoutError
 from stageplan.integrations.tracing import without_hub_kernels
-from stageplan.modules import start_training
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.runtime import Runtime
-from stageplan.runtime.state.buffers import Buffers
-from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.released import ReleasedParameter, as_meta_model, release_parameters
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.sharding.custom import Rule
@@ -151,17 +148,12 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
     model = example.tracker.task.model
     with job.closing_if_refused():
         programs = example.first_programs(job, plan)
-        mesh, buffers = Mesh(job, plan), Buffers(model, job.device)
         with as_meta_model(model):
-            parameters = Parameters(example.tracker.task, programs.first, mesh)
-            buffer_values = sources.fill(job, parameters, seed)
-            state = ModelState(model, mesh, parameters, buffers)
-    buffers.fill(buffer_values)
+            state = ModelState(example.tracker.task, programs.first, Mesh(job, plan), seed)
+            buffer_values = sources.fill(job, state.parameters, seed)
+    state.buffers.fill(buffer_values)
     release_parameters(model)
-    if example.mode == "train":
-        start_training(model)
-    programs.keep_first_for_present_state()
-    return ParallelModel(Runtime(programs, mesh, parameters, buffers, seed), state)
+    return ParallelModel(Runtime(programs, state))
 
 
 def _stages_of(plan: Plan | None) -> dict[str, int]:

@@ -22,7 +22,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.state.reads import restoring
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, NoPlanFits
-from stageplan.modules import holding, replace_tensors, restoring_modes, start_training
+from stageplan.modules import holding, replace_tensors, restoring_modes
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Trial
 from stageplan.report.progress import announce
@@ -31,10 +31,10 @@ from stageplan.report.units import format_seconds
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.runtime import BatchCall, Runtime
-from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
 from stageplan.runtime.state.sharded import local
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.search.outer.communicators import reserved_bytes
 
 _SECONDS_EACH, _FEWEST_STEPS, _MOST_STEPS = 4.0, 2, 15
@@ -137,19 +137,15 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
         for context in (warnings.catch_warnings(), restoring_modes(model), holding(model, {})):
             stack.enter_context(context)
         warnings.simplefilter("ignore")  # the plan that is chosen gives its own
-        programs, mesh = example.first_programs(job, plan), Mesh(job, plan)
+        programs = example.first_programs(job, plan)
         with as_meta_model(model):
-            parameters = Parameters(example.tracker.task, programs.first, mesh)
-        _fill(model, parameters, job.device)
-        if example.mode == "train":
-            start_training(model)
-        programs.keep_first_for_present_state()
+            state = ModelState(example.tracker.task, programs.first, Mesh(job, plan), seed=0)
+        _fill(model, state.parameters, job.device)
+        runtime = Runtime(programs, state)
         stack.enter_context(restoring(example.tracker.reads))
-        runtime = Runtime(programs, mesh, parameters, Buffers(model, job.device), seed=0)
         stack.callback(runtime.close)
-        held = [each.parameter for each in parameters.held.values()]
+        held = [each.parameter for each in state.parameters.held.values()]
         optimizer = torch.optim.AdamW([{"params": held}], lr=0.0)
-
         run = runtime.predict if example.mode == "predict" else runtime.score
 
         def train(steps: int) -> None:

@@ -18,18 +18,16 @@ from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.profiling import named_range
 from stageplan.regions.rows import OwnRows
 from stageplan.runtime.distributed.failure import FailureMonitor
-from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.lowered import LoweredProgram, NamedTensors
 from stageplan.runtime.microbatches import MicrobatchPasses
 from stageplan.runtime.pipeline import TorchSchedule, run_forward_only
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.results import Reports, assemble, combine
-from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.gradients import GradientSums
-from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.stats import StepSize
-from stageplan.runtime.tail import LoweredTail, TailCall
+from stageplan.runtime.tail import Tail
 from stageplan.sharding.collectives import Axis
 from stageplan.sharding.types import REPLICATED, WHOLE_FOR_A_STEP
 
@@ -37,9 +35,7 @@ from stageplan.sharding.types import REPLICATED, WHOLE_FOR_A_STEP
 class Rank(NamedTuple):
     """What all of a rank's executables share."""
 
-    mesh: Mesh
-    parameters: Parameters
-    buffers: Buffers
+    state: ModelState
     tracker: ReadTracker
     monitor: FailureMonitor
 
@@ -61,8 +57,8 @@ class Executable:
     def __init__(self, rank: Rank, program: Program, sizes: Sizes, feed: Feed, is_local: bool) -> None:
         """If it `is_local`, a call gives this rank only its own part of the batch."""
         self.program, self.sizes, self.feed, self.size = program, sizes, feed, StepSize(program, sizes)
-        self._rank, self._mesh, self._is_local = rank, rank.mesh, is_local
-        graph, mesh, whole_batch = program.graph, rank.mesh, program.capture.whole_batch
+        self._state, self._monitor, self._mesh, self._is_local = rank.state, rank.monitor, rank.state.mesh, is_local
+        graph, mesh, whole_batch = program.graph, self._mesh, program.capture.whole_batch
         defers = graph.differentiable and mesh.schedule.defers_weights(mesh.dense.zero, mesh.plan.subject.compile)
         self._deferred = DeferredGradients() if defers else None
         piece_rows = feed.piece_rows(mesh.data.ranks)
@@ -84,9 +80,8 @@ class Executable:
         self._whole = program.parameters_of_type(WHOLE_FOR_A_STEP, mesh.stages)
         given_rows = max(feed.part_rows[mesh.part], 1) if is_local else feed.batch_rows  # an empty part gets filler
         self.lowered = LoweredProgram(
-            program, context, mesh.stages, given_rows, rank.buffers, rank.tracker, self._partial
+            program, context, mesh.stages, given_rows, rank.state.buffers, rank.tracker, self._partial
         )
-        self._tail = LoweredTail(program, sizes, feed, mesh) if whole_batch.tail else None
         self.has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
         self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
         made = {value for at in mesh.stages for placed in program.stages[at] for value in placed.block.outputs}
@@ -122,9 +117,9 @@ class Executable:
     @contextlib.contextmanager
     def _running(self, key: tuple[int, ...]) -> Iterator[Rng]:
         with self.lowered.running(key, (self._mesh.submesh, self._mesh.data.rank)) as rng:
-            self._rank.parameters.begin_call(self._whole)
+            self._state.parameters.begin_call(self._whole)
             yield rng
-            self._rank.parameters.end_call()
+            self._state.parameters.end_call()
 
     def _passes(
         self, lowered: LoweredProgram, pieces: Pieces, rng: Rng, writers: Container[int] = ()
@@ -134,12 +129,12 @@ class Executable:
             (lowered.lookup(inputs, number in writers, pieces.unsplit), rng.for_piece(number, self._mesh.data.rank))
             for number, inputs in enumerate(pieces.inputs)
         ]
-        return MicrobatchPasses(lowered.stages, self._rank.parameters, self._rank.monitor, microbatches, self._deferred)
+        return MicrobatchPasses(lowered.stages, self._state.parameters, self._monitor, microbatches, self._deferred)
 
     def probe(self, pieces: Pieces) -> None:
         """A forward pass that changes nothing, and tries the operators that have no rule on this batch's values."""
         mesh = self._mesh
-        with self.lowered.probing(mesh.job) as lowered, self._rank.monitor.out_of_step(), self._running((0,)) as rng:
+        with self.lowered.probing(mesh.job) as lowered, self._monitor.out_of_step(), self._running((0,)) as rng:
             run_forward_only(mesh, self._passes(lowered, pieces, rng))
 
     def run(
@@ -149,25 +144,25 @@ class Executable:
         mesh, lowered, whole_batch = self._mesh, self.lowered, self.program.capture.whole_batch
         numbers = range(len(pieces.inputs))
         with self._running(key) as rng:
-            tail = self._tail and TailCall(self._tail, lowered.held_on_device, rng, scale)
+            tail = Tail(lowered, self.feed, mesh, rng, scale) if whole_batch.tail else None
             if tail and whole_batch.seeds_from_tail and len(numbers) > 1:  # no backward can begin before the tail
                 tail.run(run_forward_only(mesh, self._passes(lowered, pieces, rng)))
             passes = self._passes(lowered, pieces, rng, numbers if whole_batch.writes_in_turn else numbers[-1:])
             if tail and whole_batch.seeds_from_tail:
                 passes.seeds = tail.seeds
             if schedule:
-                passes.sums = GradientSums(self._rank.parameters, mesh, self._trained, self._partial)
+                passes.sums = GradientSums(self._state.parameters, mesh, self._trained, self._partial)
                 schedule.run(passes, scale / mesh.context.ranks)  # each has the whole loss of its rows
             else:
                 run_forward_only(mesh, passes)
             if tail:
                 tail.run(passes.reports)
-            self._rank.monitor.reached(f"the end of microbatch {numbers[-1]}, the last")
+            self._monitor.reached(f"the end of microbatch {numbers[-1]}, the last")
             if passes.sums:
                 with named_range("stageplan: gradient sums"):
                     passes.sums.finish()
         if mesh.job.ranks > 1:
-            self._rank.buffers.share_updates(self.program.graph.updates, self._written, mesh.data, [mesh.job.world])
+            self._state.buffers.share_updates(self.program.graph.updates, self._written, mesh.data, [mesh.job.world])
         return Outcome(passes.reports, tail.shared_outputs() if tail else {})
 
     def scores(self, outcome: Outcome) -> tuple[torch.Tensor, Results]:

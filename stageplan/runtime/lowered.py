@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
-from stageplan.ir import Output, Role, Value
+from stageplan.capture.probe import RowProbe
+from stageplan.errors import LayoutError
+from stageplan.ir import Operator, Output, Role, Value
 from stageplan.ir.indices import check_indices, index_limits
 from stageplan.ir.outputs import Results, passing_checks
 from stageplan.ir.values import BATCH_ROWS
@@ -16,7 +18,6 @@ from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
 from stageplan.lower.stage import BlockFunctions, LoweredStage
 from stageplan.passes.batch.pieces import HAS_FIRST_ROW, REAL_ROWS
-from stageplan.runtime.checks.real_probe import RealProbe
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
@@ -57,8 +58,10 @@ class LoweredProgram:
         self._checks = lower_whole(LoweringContext(whole_batch.checks, given, _CPU), whole_batch.checks.outputs)
         on_host = {value: value for stage in self.stages.values() for value in stage.on_host}
         self._derive_on_host = lower_whole(dataclasses.replace(context, device=_CPU), on_host)
-        summary, whole = whole_batch.summary, context.sizes.with_rows(context.sizes(BATCH_ROWS))
-        self._summary = lower_whole(LoweringContext(summary, whole, device), summary.outputs)
+        self.whole_sizes = whole = context.sizes.with_rows(context.sizes(BATCH_ROWS))
+        self._summary = lower_whole(LoweringContext(whole_batch.summary, whole, device), whole_batch.summary.outputs)
+        if whole_batch.tail:
+            self.tail = lower_whole(LoweringContext(whole_batch.tail, whole, device), whole_batch.tail.outputs)
         self._input_names = {value: name for name, value in graph.inputs.items()}
         self._buffer_names = {value: name for name, value in graph.buffers.items()}
         self._held_for_totals = [v for v in totals.consumers if v in self._buffer_names or v in graph.constants]
@@ -67,10 +70,25 @@ class LoweredProgram:
 
     @contextlib.contextmanager
     def probing(self, hosts: Hosts) -> Iterator["LoweredProgram"]:
-        """Yields one that also probes the operators without a rule. If any rank refutes one, all raise afterwards."""
-        probe = RealProbe(self._whole_batch, self.context)
+        """Yields one that probes the operators without a rule again, since made-up values may have hidden something."""
+        row_probe, row_dims = RowProbe(self._graph, self.context.sizes, self._device), self._whole_batch.row_dims
+        refuted: list[Operator] = []
+
+        def probe(operator: Operator, *inputs: torch.Tensor) -> None:
+            places = {value: row_dims[value] for value in (*operator.inputs, *operator.outputs) if value in row_dims}
+            if places and not row_probe.on_real_values(operator, places, inputs):
+                refuted.append(operator)
+
+        def check() -> None:
+            if refuted:
+                raise LayoutError(
+                    f"{refuted[0].describe()} has no sharding rule. It kept the rows apart on made-up values, "
+                    "but on this batch a row's result depends on the others. Nothing has been changed. Plan again with "
+                    "Layout(dp=1, microbatches=1), or give it a Rule in which the rows' dimension is `_`."
+                )
+
         yield dataclasses.replace(self, context=dataclasses.replace(self.context, probe=probe, routing_tally=None))
-        hosts.together(probe.check)
+        hosts.together(check)
 
     def _held(self, value: Value) -> torch.Tensor:
         """A buffer or a constant, as it is now and wherever it is."""

@@ -9,7 +9,7 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -51,6 +51,8 @@ class ProgramCache:
         self.tracker = tracker
         self._captures: dict[Hashable, list[Capture]] = {}
         self._programs: dict[Capture, list[Program]] = {}
+        self._lowered: dict[Hashable, Any] = {}
+        """For the batch shapes used last, the latest at the end."""
         self._has_warned = False
         self.staleness = Staleness(hosts, tracker)
         self._first_kind = kind
@@ -94,18 +96,24 @@ class ProgramCache:
             return hosts.together(lambda: tracker.capture(capture))
         return new
 
-    def confirm(self, known: Capture, lowered: "ShapeCache[Any]") -> None:
-        """Before a call runs it. If it no longer holds, every graph is captured anew, so the job can go on."""
-        self.staleness.check_caches(known)
-        if not self.staleness.holds(known):
-            self._captures.clear()
-            self._programs.clear()
-            lowered.clear()
+    def lowered(self, key: Hashable, lower: Callable[[], T]) -> T:
+        """What a call with this key runs, which has a `program`. Keys are the same on every rank.
+
+        If its graph no longer holds, this raises. Every graph is then captured anew, so the job can go on.
+        """
+        entry: Any = self._lowered.pop(key, None) or lower()
+        self._lowered[key] = entry
+        if len(self._lowered) > _MOST_SHAPES_KEPT:
+            del self._lowered[next(iter(self._lowered))]
+        self.staleness.check_caches(entry.program.capture)
+        if not self.staleness.holds(entry.program.capture):
+            self._captures, self._programs, self._lowered = {}, {}, {}
             raise CaptureError(
                 "The model no longer gives the graph that was captured from it, though nothing that stageplan watches "
                 "has changed. So recent calls may have used an old value of something that it reads, such as a file, "
                 "the clock or a package's setting. Pass that in the batch, or keep it in an attribute of the model."
             )
+        return entry
 
     def probe_once(self, known: Capture, probe: Callable[[], None]) -> None:
         """Before a graph's first call, if the plan relies on a probe of some operator's rows."""
@@ -121,7 +129,7 @@ class ProgramCache:
     def for_model(self, model: nn.Module) -> "ProgramCache":
         """One that knows the same programs, and captures later ones from a copy of the model."""
         other = copy.copy(self)
-        other.tracker, other._programs = self.tracker.for_model(model), dict(self._programs)
+        other.tracker, other._programs, other._lowered = self.tracker.for_model(model), dict(self._programs), {}
         other._captures = {key: list(captures) for key, captures in self._captures.items()}
         other.staleness = Staleness(self._hosts, other.tracker)
         for known in itertools.chain.from_iterable(other._captures.values()):
@@ -201,20 +209,3 @@ def _agree_on_graph(hosts: Hosts, new: Capture) -> None:
     for tensor, checksums in zip(constants, zip(*by_rank)):
         if first_other(checksums):
             tensor.copy_(hosts.from_first_rank(tensor.cpu))
-
-
-class ShapeCache(Generic[T]):
-    """What was lowered for the batch shapes used last. Keys are the same on every rank, so all keep the same ones."""
-
-    def __init__(self) -> None:
-        self._entries: dict[Hashable, T] = {}
-
-    def clear(self) -> None:
-        self._entries.clear()
-
-    def get(self, key: Hashable, lower: Callable[[], T]) -> T:
-        entry = self._entries.pop(key) if key in self._entries else lower()
-        self._entries[key] = entry  # at the end, so that the one that was used least lately comes first
-        if len(self._entries) > _MOST_SHAPES_KEPT:
-            del self._entries[next(iter(self._entries))]
-        return entry

@@ -17,6 +17,7 @@ from stageplan.capture.task import MethodLoss, Mode
 from stageplan.errors import InputError, RankFailure
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.program import Program
+from stageplan.modules import start_training
 from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
@@ -24,13 +25,11 @@ from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.executable import Executable, Outcome, Rank
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.pipeline import TorchSchedule
-from stageplan.runtime.programs import ProgramCache, ShapeCache
-from stageplan.runtime.state.buffers import Buffers
+from stageplan.runtime.programs import ProgramCache
+from stageplan.runtime.state.gradient_norms import share_overflow
 from stageplan.runtime.state.guard.refusals import is_updating
 from stageplan.runtime.state.misuse import MisuseChecks
-from stageplan.runtime.state.overflow import share_overflow
-from stageplan.runtime.state.parameters import Parameters
-from stageplan.runtime.state.random_state import RandomState
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.stats import StepClock, StepSize
 
 _CALLS: Mapping[Mode, str] = {"train": "step", "evaluate": "evaluate", "predict": "predict"}
@@ -48,16 +47,18 @@ class BatchCall(NamedTuple):
 
 
 class Runtime:
-    def __init__(self, programs: ProgramCache, mesh: Mesh, parameters: Parameters, buffers: Buffers, seed: int) -> None:
-        self.mesh, self.parameters, self.buffers = mesh, parameters, buffers
-        self.monitor = FailureMonitor(mesh)
-        self.random_state = RandomState(seed)
+    def __init__(self, programs: ProgramCache, state: ModelState) -> None:
+        """The shards have their values by now. A model that is to train is put in train mode."""
         self.programs, self._tracker = programs, programs.tracker
-        self._misuse = MisuseChecks(self._tracker.task.model, parameters, buffers, mesh)
+        self.state, self.mesh, self.parameters = state, state.mesh, state.parameters
         planned = programs.first
-        self.clock = StepClock(mesh.plan, StepSize(planned, planned.capture.sizes).tokens, mesh.routing_tally)
-        self._rank = Rank(mesh, parameters, buffers, self._tracker, self.monitor)
-        self._executables = ShapeCache[Executable]()
+        if planned.graph.trainable:
+            start_training(state.model)
+        programs.keep_first_for_present_state()
+        self.monitor = FailureMonitor(self.mesh)
+        self._misuse = MisuseChecks(state)
+        self.clock = StepClock(self.mesh.plan, StepSize(planned, planned.capture.sizes).tokens, self.mesh.routing_tally)
+        self._rank = Rank(state, self._tracker, self.monitor)
         self._scheduled: tuple[Executable, TorchSchedule] | None = None
         self._modes_run: set[Mode] = set()
         self._warned_of: set[str] = set()
@@ -85,7 +86,7 @@ class Runtime:
             # The others may have given up on this rank while it was in the user's code. It hears of that here.
             with contextlib.suppress(RankFailure), self.monitor.during(name):
                 agree_on_call(self.mesh.job, prepare)
-        with self.monitor.during(name, self._reconnect if saves else None), self._misuse.guard.lifted():
+        with self.monitor.during(name, self._reconnect if saves else None), self.parameters.guard.lifted():
             agree_on_call(self.mesh.job, prepare)
             yield
 
@@ -101,16 +102,16 @@ class Runtime:
 
     def score(self, call: BatchCall) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         """The whole batch's loss and metrics. In train mode, its gradients are added too."""
-        with self.monitor.during(_CALLS[call.mode]), self._misuse.guard.lifted():
+        with self.monitor.during(_CALLS[call.mode]), self.parameters.guard.lifted():
             executable, outcome = self._run(call)
             may_be_scaled = executable.has_float16 or torch.is_tensor(call.scale) or call.scale > 1
             if call.mode == "train" and (self.mesh.schedule.submeshes > 1 or self.mesh.experts) and may_be_scaled:
-                share_overflow(self.parameters, self.mesh)
+                share_overflow(self.state)
             loss, metrics = executable.scores(outcome)
             return loss, {str(metric.name): metrics[metric] for metric in executable.program.capture.metrics}
 
     def predict(self, call: BatchCall) -> Any:
-        with self.monitor.during("predict"), self._misuse.guard.lifted():
+        with self.monitor.during("predict"), self.parameters.guard.lifted():
             executable, outcome = self._run(call)
             assert executable.program.capture.output_form
             return executable.program.capture.output_form.fill(executable.predictions(outcome))
@@ -120,9 +121,8 @@ class Runtime:
         is_first = call.mode not in self._modes_run  # only then are contents on the device worth waiting for
         agreed = agree_on_batch(self.mesh, lambda: self._read(call), self.programs, call.is_local, is_first)
         self._modes_run.add(call.mode)
-        executable = self._executables.get((call.mode, call.is_local, agreed.key), lambda: self._lower(call, agreed))
+        executable = self.programs.lowered((call.mode, call.is_local, agreed.key), lambda: self._lower(call, agreed))
         captured = executable.program.capture
-        self.programs.confirm(captured, self._executables)
         if is_step:
             self._warn_if_in_eval_mode()
             self._warn_if_larger(agreed.batch.shapes_with_rows(executable.feed.batch_rows))
@@ -137,7 +137,7 @@ class Runtime:
 
         schedule = self._schedule_for(executable) if is_step else None
         self.programs.probe_once(captured, lambda: executable.probe(pieces))
-        key = self.random_state.next_call(is_step)
+        key = self.state.random.next_call(is_step)
         with self.monitor.out_of_step():
             outcome = executable.run(pieces, schedule, key, call.scale)
             self._tracker.after_call(captured, executable.sizes)
@@ -186,7 +186,7 @@ class Runtime:
             warnings.warn(message, stacklevel=6)
 
     def _warn_if_in_eval_mode(self) -> None:
-        if not any(module.training for module in self._tracker.task.model.modules()):
+        if not any(module.training for module in self.state.model.modules()):
             self._warn_once(
                 "eval mode",
                 "step runs the model in eval mode, as you have set it, so dropout is off and batch norms keep their "

@@ -5,56 +5,56 @@ from collections.abc import Mapping
 import torch
 import torch.distributed as dist
 
-from stageplan.ir import Output, Role, Sizes, Value
+from stageplan.ir import Output, Role, Value
 from stageplan.ir.outputs import LOSS, Results
 from stageplan.ir.values import BATCH_ROWS, sum_dtype
-from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
-from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
 from stageplan.profiling import named_range
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
+from stageplan.runtime.lowered import LoweredProgram
 from stageplan.runtime.results import Reports, combine
 
 Seeds = Mapping[Value, torch.Tensor]
 """The gradients from which a microbatch's backward starts."""
 
 
-class LoweredTail:
-    def __init__(self, program: Program, sizes: Sizes, feed: Feed, mesh: Mesh) -> None:
-        self._whole_batch, self._mesh, self._sizes = (
-            program.capture.whole_batch,
-            mesh,
-            sizes.with_rows(sizes(BATCH_ROWS)),
-        )
+class Tail:
+    """Of one call. It runs once: after a first pass, at the end of a lone microbatch's forward, or at the end."""
+
+    def __init__(self, lowered: LoweredProgram, feed: Feed, mesh: Mesh, rng: Rng, scale: float | torch.Tensor) -> None:
+        self._lowered, self._mesh, self._rng, self._scale = lowered, mesh, rng, scale
+        self._whole_batch, self._sizes = lowered.program.capture.whole_batch, lowered.whole_sizes
         assert self._whole_batch.tail
-        self._graph, self._given = self._whole_batch.tail, program.graph.outputs_for(Role.TO_TAIL)
+        self._graph, self._given = self._whole_batch.tail, lowered.program.graph.outputs_for(Role.TO_TAIL)
         self._inputs = {name: self._graph.inputs[name] for name in self._given}
         self._pieces, self._piece_rows = feed.pieces(mesh.data.ranks, mesh.data.rank), feed.piece_rows(mesh.data.ranks)
-        self._is_here = mesh.schedule.stages - 1 in mesh.stages
-        self._run = lower_whole(LoweringContext(self._graph, self._sizes, mesh.job.device), self._graph.outputs)
+        self._outputs: Results = {}
+        self._gradients: Results = {}
+        """Of its inputs. Like the outputs, they are only on the last submesh."""
 
-    def run(self, reports: Reports, held: Lookup, rng: Rng, scale: float | torch.Tensor) -> tuple[Results, Results]:
-        """Its outputs, and its inputs' gradients. On other submeshes there are none."""
-        if not self._is_here:
-            return {}, {}
-        graph = self._graph
+    def run(self, reports: Reports) -> None:
+        if self._outputs or self._mesh.schedule.stages - 1 not in self._mesh.stages:
+            return
+        graph, held = self._graph, self._lowered.held_on_device
         with named_range("stageplan: the loss on the whole batch"), torch.enable_grad():
             inputs = {value: self._whole(name, reports) for name, value in self._inputs.items()}
             trained = {n: inputs[v].requires_grad_() for n, v in self._inputs.items() if v in graph.differentiable}
-            rng.within(-1).seed(0, False, 0)
-            outputs = self._run(lambda value: inputs[value] if value in inputs else held(value))
-            found = _gradients(outputs[LOSS], [*trained.values()], scale) if trained else []
-        return {name: output.detach() for name, output in outputs.items()}, dict(zip(trained, found))
+            self._rng.within(-1).seed(0, False, 0)
+            outputs = self._lowered.tail(lambda value: inputs[value] if value in inputs else held(value))
+            if trained:
+                self._gradients = dict(zip(trained, _gradients(outputs[LOSS], [*trained.values()], self._scale)))
+        self._outputs = {name: output.detach() for name, output in outputs.items()}
 
-    def seeds(self, gradients: Results, microbatch: int) -> Seeds:
-        return {self._given[name]: self._seed(name, gradient, microbatch) for name, gradient in gradients.items()}
+    def seeds(self, reports: Reports, microbatch: int) -> Seeds:
+        self.run(reports)
+        return {self._given[name]: self._seed(name, gradient, microbatch) for name, gradient in self._gradients.items()}
 
-    def shared(self, outputs: Results) -> Results:
-        """The outputs, on every rank."""
+    def shared_outputs(self) -> Results:
+        """On every rank."""
         mesh, names = self._mesh, list(self._graph.outputs)
         is_primary = mesh.is_primary and mesh.data.rank == 0
-        return combine(self._graph, self._sizes, [outputs], names, is_primary, [mesh.job.world], mesh.job.device)
+        return combine(self._graph, self._sizes, [self._outputs], names, is_primary, [mesh.job.world], mesh.job.device)
 
     def _by_row(self, name: Output, tensor: torch.Tensor, rows: int) -> torch.Tensor:
         """A view with the rows first."""
@@ -96,22 +96,3 @@ def _gradients(loss: torch.Tensor, inputs: list[torch.Tensor], scale: float | to
     scale = scale + (scale == 0)
     found = torch.autograd.grad(loss * scale, inputs, materialize_grads=True)
     return [each.to(torch.promote_types(each.dtype, torch.float32)) / scale for each in found]
-
-
-class TailCall:
-    """In one call the tail runs once: after a first pass, at the end of a lone microbatch's forward, or at the end."""
-
-    def __init__(self, tail: LoweredTail, held: Lookup, rng: Rng, scale: float | torch.Tensor) -> None:
-        self._tail, self._given = tail, (held, rng, scale)
-        self._found: tuple[Results, Results] | None = None
-
-    def run(self, reports: Reports) -> tuple[Results, Results]:
-        self._found = self._found or self._tail.run(reports, *self._given)
-        return self._found
-
-    def seeds(self, reports: Reports, microbatch: int) -> Seeds:
-        return self._tail.seeds(self.run(reports)[1], microbatch)
-
-    def shared_outputs(self) -> Results:
-        assert self._found
-        return self._tail.shared(self._found[0])

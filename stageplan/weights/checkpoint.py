@@ -25,9 +25,8 @@ from stageplan.files import cause_of, write_durably
 from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.distributed.job import Job
-from stageplan.runtime.state.random_state import RandomState
 from stageplan.runtime.state.sharded import ShardedParameter, local
-from stageplan.runtime.state.state_dict import ModelState
+from stageplan.runtime.state.state_dict import ModelState, RandomState
 from stageplan.torch_internals import laid_out_as
 from stageplan.weights import storage
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, plain_extra_states, read_plain, serialised
@@ -63,12 +62,7 @@ class Snapshot:
 
 
 def snapshot(
-    state: ModelState,
-    random: RandomState,
-    optimizers: Sequence[Optimizer],
-    extra: object,
-    loader: Loader | None,
-    has_frozen: bool,
+    state: ModelState, optimizers: Sequence[Optimizer], extra: object, loader: Loader | None, has_frozen: bool
 ) -> Snapshot:
     job, held = state.mesh.job, state.parameters.held
     extra, shards, shard_names = take_shards(state, extra)
@@ -83,7 +77,7 @@ def snapshot(
         contents["loaders"] = loader_states(state.mesh, loader)
     stored = job.together(lambda: serialised(contents) if job.rank == 0 else b"")
     tensors = dict(_own_tensors(state, optimizers, shards, set(_stored_names(state, has_frozen))))
-    return Snapshot(tensors, stored, dataclasses.replace(random), has_frozen, max(job.gather(left_out)))
+    return Snapshot(tensors, stored, dataclasses.replace(state.random), has_frozen, max(job.gather(left_out)))
 
 
 def _stored_names(state: ModelState, has_frozen: bool) -> list[str]:
@@ -157,9 +151,7 @@ def _own(job: Hosts, files: Iterable[str]) -> list[str]:
     return sorted(files)[job.rank :: job.ranks]
 
 
-def load(
-    state: ModelState, random: RandomState, folder: Path, optimizers: Sequence[Optimizer], loader: Loader | None
-) -> Any:
+def load(state: ModelState, folder: Path, optimizers: Sequence[Optimizer], loader: Loader | None) -> Any:
     """Nothing changes until every rank has read all that it needs, so a rank briefly holds its state twice."""
     job, held = state.mesh.job, state.parameters.held
     reading = f"read the checkpoint {folder}"
@@ -220,7 +212,7 @@ def load(
     for name, shard in (item for own in shards.values() for item in own.items()):
         state.parameters.guard.watch(shard, held[name].parameter)
     state.parameters.unloaded.difference_update(_stored_names(state, manifest.has_frozen))
-    random.seed, random.steps, random.calls_since = manifest.seed, manifest.steps, 0
+    state.random = RandomState(manifest.seed, manifest.steps)
     job.together(lambda: state.set_extra_states(contents.get("modules", {})))
     return own_extra(state, contents, optimizers, shards)
 

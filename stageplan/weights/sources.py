@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from stageplan.errors import InputError, StageplanError
@@ -13,7 +14,6 @@ from stageplan.modules import named_tensors
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.sharded import local
-from stageplan.runtime.state.state_dict import from_first_rank
 from stageplan.torch_internals import transient_buffers
 from stageplan.weights.files import WeightFiles
 from stageplan.weights.initialise import Initialiser, initial_values, own_initialiser
@@ -110,7 +110,7 @@ class Sources:
                 del whole
 
         real = job.from_first_rank(lambda: sorted(self._tensors.keys() - self._meta - self._keys.keys()))
-        keep(from_first_rank(job, {name: self._tensors[name] for name in real}))
+        keep(_from_first_rank(job, {name: self._tensors[name] for name in real}))
         needed = sorted({*parameters.held, *self._buffers}.difference(real, self._unloaded))
         parameters.unloaded = set(self._unloaded)
         for name in self._unloaded.intersection(parameters.held):
@@ -169,3 +169,15 @@ class Sources:
             return next(self._initialised({name}, seed, False))[1] if are_buffers and name in self._parameters else None
 
         return initial_values(self._model, both if are_computed else given or own, wanted, seed, settled)
+
+
+def _from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    """Rank 0's value of each tensor, one at a time."""
+    for name, tensor in tensors.items():
+        if job.rank == 0 or job.is_fake:
+            copy = tensor.detach().to(job.device).contiguous()
+        else:
+            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=job.device)
+        if copy.numel():
+            dist.broadcast(copy.view(-1).view(torch.uint8), 0, group=job.world)
+        yield name, copy

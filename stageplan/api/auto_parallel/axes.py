@@ -133,9 +133,6 @@ class Axes:
             dist.all_reduce(tensor, group=group)
         return tensor
 
-    def local_elements(self, shape: Sequence[int], placements: Placements) -> int:
-        return math.prod(self.local_shape(shape, placements))
-
 
 def _group_of(ranks: list[int], **options: Any) -> dist.ProcessGroup:
     """The mesh may be a part of the job, whose other ranks do not make this call."""

@@ -15,7 +15,7 @@ from stageplan.errors import InputError
 from stageplan.ir.blocks import digest
 from stageplan.runtime.checks.batch import check_has_values
 from stageplan.runtime.distributed.hosts import is_fake
-from stageplan.runtime.programs import ProgramCache, ShapeCache
+from stageplan.runtime.programs import ProgramCache
 from stageplan.torch_internals import is_inside_a_function, pytree
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -47,26 +47,24 @@ class _Agreed(NamedTuple):
 
 class Calls:
     def __init__(self, signature: Signature, sample: Shapes, programs: ProgramCache) -> None:
-        self._signature, self._sample, self._programs = signature, sample, programs
-        self._forwards = ShapeCache[Forward]()
+        self.signature, self._sample, self._programs = signature, sample, programs
         self._agreed: _Agreed | None = None
 
     def __deepcopy__(self, copies: dict[int, Any]) -> "Calls":
         """For a copy of the model, on the same process groups."""
         model = copy.deepcopy(self._programs.tracker.task.model, copies)
-        return Calls(self._signature, self._sample, self._programs.for_model(model))
+        return Calls(self.signature, self._sample, self._programs.for_model(model))
 
     def __call__(self, given: object) -> object:
         inputs = pytree.tree_map_only(DTensor, DTensor.to_local, given)
         self._programs.tracker.has_changed()
         agreed = self._agree(functools.partial(self._describe, given, inputs))
         key = agreed.kinds, agreed.states, tuple(agreed.shapes.values())
-        forward = self._forwards.get(key, lambda: self._lower(inputs, agreed))
-        self._programs.confirm(forward.capture, self._forwards)
-        return forward(take_tensors(inputs)[0])
+        forward = self._programs.lowered(key, lambda: self._lower(inputs, agreed))
+        return forward(take_tensors(inputs)[0], self._programs)
 
     def _describe(self, given: object, inputs: object) -> tuple[str, int, Shapes]:
-        self._signature.check_placements(given)
+        self.signature.check_placements(given)
         tensors = take_tensors(inputs)[0]
         check_has_values(tensors)
         shapes = {name: tuple(each.shape) for name, each in tensors.items()}
@@ -74,7 +72,7 @@ class Calls:
 
     def _agree(self, describe: Callable[[], tuple[str, int, Shapes]]) -> _Agreed:
         """While nothing changes, it takes one all-reduce of a number."""
-        axes, staleness = self._signature.axes, self._programs.staleness
+        axes, staleness = self.signature.axes, self._programs.staleness
         try:
             is_as_before = self._agreed is not None and self._agreed.own == describe()
         except InputError:  # all ranks raise it below
@@ -90,7 +88,7 @@ class Calls:
 
     def _whole_shapes(self, every: Sequence[Shapes]) -> Shapes:
         """From the shapes on each rank."""
-        axes, placements, sample = self._signature.axes, self._signature.inputs, self._sample
+        axes, placements, sample = self.signature.axes, self.signature.inputs, self._sample
         for shapes in every:
             if shapes.keys() != sample.keys() or any(len(shapes[name]) != len(sample[name]) for name in shapes):
                 raise InputError(f"The inputs are {shapes}. Pass them as the sample inputs were passed: {sample}.")
@@ -105,7 +103,7 @@ class Calls:
         return whole
 
     def _lower(self, inputs: object, agreed: _Agreed) -> Forward:
-        batch = self._signature.batch(inputs, agreed.shapes)
-        capture = functools.partial(self._signature.capture, is_under_no_grad=_is_under_no_grad())
+        batch = self.signature.batch(inputs, agreed.shapes)
+        capture = functools.partial(self.signature.capture, is_under_no_grad=_is_under_no_grad())
         program, sizes = self._programs.find(agreed.kinds, agreed.states, batch, batch.rows, capture)
-        return Forward(self._signature, batch, program, sizes, self._programs)
+        return Forward(self.signature, batch, program, sizes, self._programs.tracker)

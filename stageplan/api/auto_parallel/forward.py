@@ -20,29 +20,30 @@ from stageplan.lower.program import Program
 from stageplan.passes.batch.pieces import REAL_ROWS
 from stageplan.runtime.lowered import LoweredProgram, NamedTensors
 from stageplan.runtime.programs import ProgramCache
+from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.results import combine
 from stageplan.runtime.state.buffers import Buffers
 
 
 class Forward:
     def __init__(
-        self, signature: Signature, batch: Batch, program: Program, sizes: Sizes, programs: ProgramCache
+        self, signature: Signature, batch: Batch, program: Program, sizes: Sizes, tracker: ReadTracker
     ) -> None:
-        self._signature, self._batch, self.capture, self.sizes = signature, batch, program.capture, sizes
+        self.program, self._capture, self._sizes = program, program.capture, sizes
+        self._signature, self._batch, self._task = signature, batch, tracker.task
         axes, graph = signature.axes, program.graph
         self._rows = axes.rows_at(batch.rows, axes.own)
         context = LoweringContext(graph, sizes.with_rows(self._rows), axes.hosts.device, axes.model)
-        if self.capture.whole_batch.joined:
+        if self._capture.whole_batch.joined:
             context = dataclasses.replace(context, own_rows=axes.own_rows(batch.rows))
-        self._programs, self._task = programs, programs.tracker.task
         buffers = Buffers(self._task.model, axes.hosts.device)
-        self._lowered = LoweredProgram(program, context, [0], self._rows, buffers, programs.tracker)
+        self._lowered = LoweredProgram(program, context, [0], self._rows, buffers, tracker)
         self._wanted = wanted_placements(program.capture, axes, signature.outputs)
         ports = (port for block in program.stages[0] for port in block.port_types())
         self._types = {graph.parameter_names[v]: shard_type for v, shard_type in ports if v in graph.parameter_names}
         self._is_random = any(operator.is_random or has_own_backward(operator) for operator in graph.operators)
 
-    def __call__(self, tensors: Mapping[str, torch.Tensor]) -> object:
+    def __call__(self, tensors: Mapping[str, torch.Tensor], programs: ProgramCache) -> object:
         axes, lowered, device = self._signature.axes, self._lowered, self._signature.axes.hosts.device
         buffers, parameters = lowered.buffers, dict(self._task.model.named_parameters())
         _check_tensors(parameters, buffers.tensors)
@@ -56,24 +57,24 @@ class Forward:
         given: dict[Any, torch.Tensor] = {**inputs, REAL_ROWS: torch.ones(self._rows, dtype=torch.bool, device=device)}
         given |= totals
         held = DTensorParameters(self._task, axes, parameters, self._types)
-        self._programs.probe_once(self.capture, lambda: self._probe(held, given))
+        programs.probe_once(self._capture, lambda: self._probe(held, given))
         # The seed comes from torch's own stream, so that `manual_seed` and `checkpoint` work as they do elsewhere.
         outputs = self._run(lowered, held, lowered.lookup(given), axes.draw_seed() if self._is_random else 0)
         if axes.data.ranks > 1:
-            updates = self.capture.graph.updates
+            updates = self._capture.graph.updates
             buffers.share_updates(updates, updates, axes.data, axes.data_groups)
-        if statistics := self.capture.whole_batch.statistics:
-            graph = self.capture.graph
-            combined = combine(graph, self.sizes, [outputs], statistics, True, axes.data_groups, device)
+        if statistics := self._capture.whole_batch.statistics:
+            graph = self._capture.graph
+            combined = combine(graph, self._sizes, [outputs], statistics, True, axes.data_groups, device)
             lowered.summarise(combined, has_true_values=not axes.hosts.is_fake)
 
-        outputs = {n: placed(outputs[n], n, self.capture, self.sizes, axes, to) for n, to in self._wanted.items()}
+        outputs = {n: placed(outputs[n], n, self._capture, self._sizes, axes, to) for n, to in self._wanted.items()}
         for output in outputs.values():
             if output.grad_fn:
                 output.register_hook(_refuse_second_derivatives)
-        self._programs.tracker.after_call(self.capture, self.sizes)
-        assert self.capture.output_form
-        return self.capture.output_form.fill(outputs)
+        programs.tracker.after_call(self._capture, self._sizes)
+        assert self._capture.output_form
+        return self._capture.output_form.fill(outputs)
 
     def _run(self, lowered: LoweredProgram, held: DTensorParameters, lookup: Lookup, seed: int) -> Results:
         axes = self._signature.axes

@@ -12,7 +12,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from stageplan.api.arguments import check_task, require
 from stageplan.api.auto_parallel.axes import Axes, checked
 from stageplan.api.auto_parallel.calls import Calls, kind_of_call
-from stageplan.api.auto_parallel.meta_copy import MetaCopy
 from stageplan.api.auto_parallel.module import ShardedModule, distributed_copy
 from stageplan.api.auto_parallel.outputs import InOrder
 from stageplan.api.auto_parallel.placement import ShardingPlacement, place
@@ -114,7 +113,7 @@ class AutoParallel:
         model = distributed_copy(self._task.model, signature.axes, sharded.placements)
         shapes = {name: tuple(shape) for name, shape in example.subject.input_shapes.items()}
         calls = Calls(signature, shapes, programs.for_model(model))
-        return ShardedModule(model, calls, MetaCopy(self._task.model, signature.axes))
+        return ShardedModule(model, calls, self._task.model)
 
 
 def auto_parallel(

@@ -1,5 +1,6 @@
 """The module that `auto_parallel` returns."""
 
+import copy
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -10,11 +11,30 @@ from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from stageplan.api.auto_parallel.axes import Axes, Placements
 from stageplan.api.auto_parallel.calls import Calls
-from stageplan.api.auto_parallel.meta_copy import MetaCopy, copy_with
 from stageplan.errors import InputError
-from stageplan.modules import named_tensors
+from stageplan.integrations.pretrained import enclosing_initialisers
+from stageplan.modules import copy_attributes, named_tensors, on_meta
 from stageplan.runtime.distributed.hosts import is_fake
-from stageplan.torch_internals import own_tensors, share_members
+from stageplan.torch_internals import own_tensors, share_members, transient_buffers
+from stageplan.weights.initialise import initial_values, own_initialiser
+
+
+def _copy_with(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> nn.Module:
+    """A deep copy, with the replacements in place of the model's tensors."""
+    copies: dict[int, torch.Tensor] = {}
+    for module in model.modules():  # torch cannot copy a computed tensor, such as the one that `weight_norm` keeps
+        computed = (item for item in vars(module).values() if isinstance(item, torch.Tensor) and item.grad_fn)
+        copies |= {id(tensor): tensor.detach() for tensor in computed}
+    for tensor, replacement in replacements.items():
+        copy_attributes(tensor, replacement)
+        copies[id(tensor)] = replacement
+    try:
+        return copy.deepcopy(model, copies)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(
+            "The model is copied to shard it, and copy.deepcopy fails on it. Remove what it holds besides modules, "
+            "tensors and plain values, such as an open file or an object that records its activations."
+        ) from error
 
 
 def distributed_copy(model: nn.Module, axes: Axes, placements: Mapping[str, Placements]) -> nn.Module:
@@ -28,14 +48,16 @@ def distributed_copy(model: nn.Module, axes: Axes, placements: Mapping[str, Plac
     copies = {buffer: distribute(buffer, everywhere).to_local() for buffer in model.buffers()}
     for name, parameter in model.named_parameters():
         copies[parameter] = nn.Parameter(distribute(parameter, placements[name]), parameter.requires_grad)
-    return copy_with(model, copies)
+    return _copy_with(model, copies)
 
 
 class ShardedModule(nn.Module):
     """Has the model's own submodules, parameters and attributes, and runs its plan in place of its `forward`."""
 
-    def __init__(self, model: nn.Module, calls: Calls, meta_copy: MetaCopy) -> None:
+    def __init__(self, model: nn.Module, calls: Calls, original: nn.Module) -> None:
         super().__init__()
+        # The model's own initialisers run on this one, whose tensors are whole.
+        meta_copy = _copy_with(original, {parameter: on_meta(parameter) for parameter in original.parameters()})
         vars(self).update(_model=model, _calls=calls, _meta_copy=meta_copy)
         del vars(self)["training"]
         share_members(self, model)
@@ -71,7 +93,11 @@ class ShardedModule(nn.Module):
         first_names = {name: firsts[buffer] for name, buffer in self.named_buffers(remove_duplicate=False)}
         super().to_empty(device=device, recurse=recurse)
         buffers = dict(self.named_buffers(remove_duplicate=False))
-        for name, value in self._meta_copy.transient_buffers().items():
+        meta_copy, transient = self._meta_copy, transient_buffers(self._meta_copy)
+        values = {name: buffer for name, buffer in meta_copy.named_buffers() if name in transient}
+        unset = [name for name, buffer in values.items() if buffer.is_meta]
+        values.update(initial_values(meta_copy, own_initialiser(meta_copy), unset, 0))
+        for name, value in values.items():
             if value is None:
                 warnings.warn(f"The buffer {name} is empty, and is in no state dict. Set it yourself.", stacklevel=2)
                 if buffers[name].is_floating_point():  # or leftover memory could pass for values
@@ -86,8 +112,16 @@ class ShardedModule(nn.Module):
     @torch.no_grad()
     def init_weights(self, *args: Any, **kwargs: Any) -> None:
         """Run the model's own initialiser on whole tensors. On the shards it could draw the same numbers for each."""
-        tensors = named_tensors(self._model)
-        for name, whole in self._meta_copy.initial_values(*args, **kwargs):
+        meta_copy, tensors = self._meta_copy, named_tensors(self._model)
+
+        def from_the_top(module: nn.Module) -> None:
+            if module is meta_copy:
+                self._meta_copy.init_weights(*args, **kwargs)
+
+        has_own = hasattr(meta_copy, "init_weights") and meta_copy not in enclosing_initialisers(meta_copy)
+        initialise = from_the_top if has_own else own_initialiser(meta_copy)
+        seed = self._calls.signature.axes.draw_seed()
+        for name, whole in initial_values(meta_copy, initialise, named_tensors(meta_copy), seed):
             if whole is None:
                 warnings.warn(f"The model's initialiser does not set all of {name}. Set it yourself.", stacklevel=3)
             elif isinstance(tensor := tensors[name], DTensor):

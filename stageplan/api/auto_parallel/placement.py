@@ -43,7 +43,7 @@ def place(example: Example, axes: Axes, low: float, high: float) -> ShardingPlac
     placements = {name: axes.placements(Replicate(), on_model[name]) for name in shapes}
 
     def held_bytes(name: str, placements: Placements) -> int:
-        return axes.local_elements(shapes[name], placements) * example.element_bytes[name].stored
+        return math.prod(axes.local_shape(shapes[name], placements)) * example.element_bytes[name].stored
 
     total = sum(math.prod(shape) * example.element_bytes[name].stored for name, shape in shapes.items()) or 1
     held = sum(held_bytes(*each) for each in placements.items())

@@ -33,7 +33,7 @@ class Saving(Planning):
         state, path = self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME)
         self.accelerator.hosts.from_first_rank(lambda: torch.save(state, path))
         parallel = self.parallel
-        is_base_stored = has_adapter(self.model) and not Adapter(parallel._state).resized
+        is_base_stored = has_adapter(self.model) and not Adapter(parallel._runtime.state).resized
         parallel.save_checkpoint(output_dir, unwrapped(self.optimizer), frozen=not is_base_stored)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:

@@ -6,31 +6,29 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim import LBFGS, SGD, Adafactor, Optimizer, Rprop
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from stageplan.errors import InputError
-from stageplan.runtime.distributed.mesh import Mesh
-from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.guard.lineage import is_split
 from stageplan.runtime.state.muon import WholeUpdates
-from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.state_dict import ModelState
 from stageplan.torch_internals import has_gradient_hooks, unobserved
 
 
 class MisuseChecks:
-    def __init__(self, model: nn.Module, parameters: Parameters, buffers: Buffers, mesh: Mesh) -> None:
-        self._model, self._buffers, self._released = model, buffers, dict(model.named_parameters())
+    def __init__(self, state: ModelState) -> None:
+        parameters, mesh = state.parameters, state.mesh
+        self._model, self._buffers, self._released = state.model, state.buffers, dict(state.model.named_parameters())
         self._named = {name: held.parameter for name, held in parameters.held.items()}
         self._frozen, self._is_pipeline = set(mesh.plan.subject.frozen), mesh.schedule.submeshes > 1
         self._replaced = self._refrozen = ""
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._whole_updates = WholeUpdates(parameters.held.values())
-        self.guard, self._parameters = parameters.guard, parameters
+        self._guard, self._parameters = parameters.guard, parameters
         # No call of ours is handed the optimizer. The hooks end with this object.
         checks, ending = weakref.proxy(self), contextlib.ExitStack()
-        ending.enter_context(self.guard.active())
+        ending.enter_context(self._guard.active())
         ending.enter_context(register_optimizer_step_pre_hook(lambda *call: checks._before_update(*call)))
         ending.enter_context(register_optimizer_step_post_hook(lambda optimizer, *_: checks._after_update(optimizer)))
         self.close = weakref.finalize(self, ending.close)
@@ -78,12 +76,12 @@ class MisuseChecks:
             self._checked.add(optimizer)
         is_muon = self._whole_updates.is_muons_step(optimizer)
         if is_muon or type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]:
-            self.guard.switch(False, optimizer)
+            self._guard.switch(False, optimizer)
         return ((optimizer, self._whole_updates.closure_for(*args, **kwargs)), {}) if is_muon else None
 
     def _after_update(self, optimizer: Optimizer) -> None:
         self._whole_updates.after_step(optimizer)
-        self.guard.switch(True, optimizer)
+        self._guard.switch(True, optimizer)
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
         ours = set(self._named.values())

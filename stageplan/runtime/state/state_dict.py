@@ -1,19 +1,21 @@
-"""The model's state under its own names, moved between whole tensors and the ranks' shards."""
+"""All that a rank holds of a model, under the model's own names, and the way from its shards to whole tensors."""
 
 import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from stageplan.capture.task import Task
 from stageplan.errors import InputError
 from stageplan.integrations.names import kept_in_float32
+from stageplan.lower.program import Program
 from stageplan.modules import holding, named_tensors, on_meta
-from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
@@ -24,21 +26,29 @@ Bundle = tuple[str, Callable[[], dict[str, torch.Tensor]]]
 """A few tensors of an export: the first one's key, and what makes them whole. Every rank calls that."""
 
 
-def from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    """Rank 0's value of each tensor, one at a time."""
-    for name, tensor in tensors.items():
-        if job.rank == 0 or job.is_fake:
-            copy = tensor.detach().to(job.device).contiguous()
-        else:
-            copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=job.device)
-        if copy.numel():
-            dist.broadcast(copy.view(-1).view(torch.uint8), 0, group=job.world)
-        yield name, copy
+@dataclass
+class RandomState:
+    """All that a step's random numbers depend on, and so all of them that a checkpoint needs."""
+
+    seed: int
+    steps: int = 0
+    calls_since: int = 0
+    """Of `evaluate` and `predict`, since the last step. They draw anew each time, and leave the steps' draws alone."""
+
+    def next_call(self, is_step: bool) -> tuple[int, ...]:
+        if is_step:
+            self.steps, self.calls_since = self.steps + 1, 0
+            return self.seed, self.steps - 1, 1
+        self.calls_since += 1
+        return self.seed, self.steps, 2 * (self.calls_since - 1)
 
 
 class ModelState:
-    def __init__(self, model: nn.Module, mesh: Mesh, parameters: Parameters, buffers: Buffers) -> None:
-        self.model, self.mesh, self.parameters, self.buffers = model, mesh, parameters, buffers
+    def __init__(self, task: Task, program: Program, mesh: Mesh, seed: int) -> None:
+        """For a model without released parameters. The shards have no values yet."""
+        self.model = model = task.model
+        self.mesh, self.random = mesh, RandomState(seed)
+        self.parameters, self.buffers = Parameters(task, program, mesh), Buffers(model, mesh.job.device)
         self.tensors = {name: on_meta(tensor) for name, tensor in named_tensors(model).items()}
         """The model's, without values."""
         names = {id(tensor): name for name, tensor in self.tensors.items()}
