@@ -190,7 +190,7 @@ class ParallelModel(nn.Module):
             require("folder", folder, str | os.PathLike)
             require("shard_bytes", shard_bytes, int | float)
             self._runtime.state.check_keys()
-            return _check_dtype(dtype)
+            return f"{_check_dtype(dtype)}, shard_bytes={shard_bytes}"  # each rank cuts the stream into files
 
         with self._runtime.call("save_pretrained", check, saves=True):
             save_pretrained(self._runtime.state, Path(folder).expanduser(), shard_bytes, dtype)

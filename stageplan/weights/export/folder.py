@@ -75,6 +75,7 @@ def _by_file(state: ModelState, shard_bytes: int, dtype: torch.dtype | None) -> 
             file_bytes = 0
         tensors[key] = tensor.to("cpu" if state.mesh.job.rank == 0 else "meta")
         file_bytes += tensor.nbytes
+        del tensor  # or the device would hold it while the next is made
     yield tensors
 
 
