@@ -12,8 +12,10 @@ import functools
 import hashlib
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
+import networkx
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -50,28 +52,40 @@ def initial_values(
     """
     if not wanted:
         return
-    tensors = named_tensors(model)
-    modules = _children_first(model)
-    touches, groups, importers = _survey(model, initialise, modules, tensors)
-    for group in dict.fromkeys(groups[name] for name in tensors if name in wanted):
-        runs = [(name, module, touches[module]) for name, module in modules if not touches[module].isdisjoint(group)]
+    tensors, survey = named_tensors(model), _Survey(model, initialise)
+    for group in survey.groups():
+        if not any(name in wanted for name in group):
+            continue
+        runs = [run for run in survey.runs if not run.touched.isdisjoint(group)]
         fixed = {name: value for name in group if (value := settled(name)) is not None}
-        run = functools.partial(_run, model, initialise, runs, fixed, seed)
-        values = again = run({name: _unset(tensors[name], 0) for name in group})
+        replay = functools.partial(_replay, model, initialise, runs, fixed, seed)
+        values = again = replay({name: _unset(tensors[name], 0) for name in group})
         # A float that was not set is NaN. Anything else shows by depending on what it held before. A second run also
         # shows numbers from a generator that is not ours to seed.
-        if any(module in importers for _, module, _ in runs) or not all(tensors[n].is_floating_point() for n in group):
-            again = run({name: _unset(tensors[name], 1) for name in group})
+        if any(run.imports for run in runs) or not all(tensors[n].is_floating_point() for n in group):
+            again = replay({name: _unset(tensors[name], 1) for name in group})
         for name in (name for name in group if name in wanted):
             is_set = not values[name].is_meta and values[name].shape == tensors[name].shape
             yield name, values[name] if is_set and bool((values[name] == again[name]).all()) else None
 
 
-def _children_first(model: nn.Module) -> list[tuple[str, nn.Module]]:
+@dataclass
+class _Run:
+    """Of the initialiser, on one module."""
+
+    name: str
+    module: nn.Module
+    touched: set[str] = field(default_factory=set)
+    """The names of the model's tensors that it reads or writes."""
+    imports: bool = False
+    """Whether an operator took a tensor with values, such as one from NumPy."""
+
+
+def _children_first(model: nn.Module) -> list[_Run]:
     names = {module: name for name, module in model.named_modules()}
     order: list[nn.Module] = []
     model.apply(order.append)
-    return [(names[module], module) for module in dict.fromkeys(order)]
+    return [_Run(names[module], module) for module in dict.fromkeys(order)]
 
 
 def _unset(like: torch.Tensor, fill: int) -> torch.Tensor:
@@ -91,85 +105,62 @@ def _only(model: nn.Module, real: Mapping[str, torch.Tensor]) -> Iterator[None]:
         yield
 
 
-def _run(
+def _replay(
     model: nn.Module,
     initialise: Initialiser,
-    runs: Sequence[tuple[str, nn.Module, set[str]]],
+    runs: Sequence[_Run],
     fixed: Mapping[str, torch.Tensor],
     seed: int,
     real: Mapping[str, torch.Tensor],
 ) -> dict[str, torch.Tensor]:
-    """Each run is a module, between its name and the tensors that it touches."""
     with _only(model, real):
-        for name, module, touched in runs:
-            for other in touched.intersection(fixed):
+        for run in runs:
+            for other in run.touched.intersection(fixed):
                 tensor, value = named_tensors(model)[other], fixed[other]
                 (tensor[: len(value)] if value.ndim else tensor).copy_(value)
-            digest = hashlib.sha256(repr((seed, name, min(real))).encode()).digest()
+            digest = hashlib.sha256(repr((seed, run.name, min(real))).encode()).digest()
             seed_all(int.from_bytes(digest[:7], "big"))
-            initialise(module)
+            initialise(run.module)
         after = named_tensors(model)
     return {name: after.get(name, tensor).detach().to(tensor.dtype) for name, tensor in real.items()}
 
 
 class _Survey(TorchFunctionMode):
-    """Notes the model's tensors that operators touch, and joins those that meet, directly or through other tensors."""
+    """Runs the initialisers on meta tensors, and notes which tensors each touches, and which meet in an operator."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self, model: nn.Module, initialise: Initialiser) -> None:
         super().__init__()
-        self.touched: set[str] = set()
-        self.imports = False
-        """Whether an operator took a tensor with values, such as one from NumPy."""
-        self.leaders: dict[Any, Any] = {tensor: name for name, tensor in tensors.items()}
-        self._names = dict(self.leaders)
+        self.runs = _children_first(model)
+        with _only(model, {}):
+            self._names = {tensor: name for name, tensor in named_tensors(model).items()}
+            self._meetings = networkx.empty_graph(self._names)
+            for run in self.runs:
+                self._follow(run, initialise)
 
-    def leader(self, item: Any) -> Any:
-        while item in self.leaders:
-            item = self.leaders[item]
-        return item
-
-    def join(self, items: Sequence[Any]) -> None:
-        first, *others = dict.fromkeys(map(self.leader, items))
-        self.leaders.update(dict.fromkeys(others, first))
+    def _follow(self, run: _Run, initialise: Initialiser) -> None:
+        self._run, module = run, run.module
+        below = {*module.parameters(), *module.buffers()}
+        with holding(module, {}):
+            try:
+                with self:
+                    initialise(module)
+            except (RuntimeError, TypeError):  # it needs values, so all below the module must be real at once
+                run.touched.update(self._names[tensor] for tensor in below)
+                networkx.add_star(self._meetings, below)
+            replaced = below - {*module.parameters(), *module.buffers()}
+            run.touched.update(self._names[tensor] for tensor in replaced)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         inputs = [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        self.touched.update(self._names[tensor] for tensor in inputs if tensor in self._names)
-        self.imports |= any(not tensor.is_meta for tensor in inputs)
+        self._run.touched.update(self._names[tensor] for tensor in inputs if tensor in self._names)
+        self._run.imports |= any(not tensor.is_meta for tensor in inputs)
         result = func(*args, **(kwargs or {}))
         if inputs:
-            self.join([*inputs, *(leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor))])
+            results = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+            networkx.add_star(self._meetings, inputs + results)
         return result
 
-
-def _survey(
-    model: nn.Module,
-    initialise: Initialiser,
-    modules: Sequence[tuple[str, nn.Module]],
-    tensors: Mapping[str, torch.Tensor],
-) -> tuple[dict[nn.Module, set[str]], dict[str, tuple[str, ...]], set[nn.Module]]:
-    """The tensors that each module's initialiser touches, each tensor's group, and the modules that import values."""
-    touches, importers = {}, set[nn.Module]()
-    with _only(model, {}):
-        on_meta_device = named_tensors(model)
-        survey, names = _Survey(on_meta_device), {tensor: name for name, tensor in on_meta_device.items()}
-        for _, module in modules:
-            below = [*module.parameters(), *module.buffers()]
-            survey.touched, survey.imports = set(), False
-            with holding(module, {}):
-                try:
-                    with survey:
-                        initialise(module)
-                except (RuntimeError, TypeError):  # it needs values, so all below the module must be real at once
-                    survey.touched.update(map(names.__getitem__, below))
-                    survey.join([module, *below])
-                survey.touched.update(
-                    names[tensor] for tensor in set(below) - {*module.parameters(), *module.buffers()}
-                )
-            touches[module] = survey.touched
-            if survey.imports:
-                importers.add(module)
-    members: dict[Any, list[str]] = {}
-    for name in tensors:
-        members.setdefault(survey.leader(name), []).append(name)
-    return touches, {name: tuple(group) for group in members.values() for name in group}, importers
+    def groups(self) -> Iterator[list[str]]:
+        """The names of the model's tensors that meet, directly or through other tensors."""
+        for tensors in networkx.connected_components(self._meetings):
+            yield sorted(self._names[tensor] for tensor in tensors if tensor in self._names)

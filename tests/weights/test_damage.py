@@ -132,9 +132,7 @@ def test_a_bad_argument_on_any_rank_is_an_error_after_which_the_job_goes_on(rank
             "scale must be a number": lambda: parallel.step(X, scale=None if is_second else 1),
             "folder must be str or PathLike, not NoneType": lambda: parallel.save_checkpoint(None),
             "optimizer": lambda: parallel.save_checkpoint(tmp_path, {"step": 1}),
-            "rank 1 called save_pretrained": lambda: parallel.save_pretrained(
-                tmp_path, shard_bytes=1 + dist.get_rank() * 10**9
-            ),
+            "rank 1 called save_pretrained": lambda: parallel.save_pretrained(tmp_path, shard_bytes=1 + is_second),
             "shard_bytes must be": lambda: parallel.save_pretrained(tmp_path, shard_bytes="2GB"),
             "There is no folder": lambda: parallel.load_checkpoint(tmp_path / "absent"),
         }
