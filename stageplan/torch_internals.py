@@ -83,6 +83,22 @@ CHECKPOINT_RECORDS = {
 SET_GRAD_ENABLED = torch._C._set_grad_enabled
 """What a `TorchFunctionMode` sees of `no_grad` and its like. It sees nothing where a custom Function begins."""
 
+unobserved: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C.DisableTorchFunction
+"""Reads of tensors' sizes and flags inside it are seen by no `TorchFunctionMode`."""
+
+assume = torch._check
+"""Tells a trace that a condition on symbolic sizes holds."""
+
+assert_without_waiting = torch._assert_async
+
+group_named: Callable[[Any], dist.ProcessGroup] = dist.distributed_c10d._resolve_process_group
+
+default_store = dist.distributed_c10d._get_default_store
+"""Gives the key-value store through which the job's ranks met."""
+
+abort_process_groups = dist.distributed_c10d._abort_process_group
+"""Ends one of NCCL's groups, or all, without waiting for their collectives."""
+
 TORCH_SCHEDULES: Mapping[str, Any] = MappingProxyType(
     {
         "1f1b": pipelining.Schedule1F1B,
@@ -146,10 +162,6 @@ def fake_backend() -> str:
 
 def start_fake_process_group(rank: int, ranks: int) -> None:
     dist.init_process_group(fake_backend(), store=dist.HashStore(), rank=rank, world_size=ranks)
-
-
-def group_named(name: Any) -> dist.ProcessGroup:
-    return dist.distributed_c10d._resolve_process_group(name)
 
 
 def default_generator(device: torch.device) -> torch.Generator:
@@ -223,8 +235,8 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def shard_of(tensor: Any) -> torch.Tensor:
-    """What `to_local` gives under `no_grad`, but at once."""
+def local(tensor: Any) -> torch.Tensor:
+    """The memory of a DTensor's shard: what `to_local` gives under `no_grad`, but at once."""
     return tensor._local_tensor
 
 
@@ -308,11 +320,6 @@ def global_hooks() -> dict[str, dict[int, Any]]:
     return {"forward pre-hook": tables._global_forward_pre_hooks, "forward hook": tables._global_forward_hooks}
 
 
-def unobserved() -> contextlib.AbstractContextManager[Any]:
-    """Reads of tensors' sizes and flags inside it are seen by no `TorchFunctionMode`."""
-    return torch._C.DisableTorchFunction()
-
-
 def version_of(tensor: torch.Tensor) -> int:
     """It grows with each write to the tensor."""
     with unobserved():
@@ -365,19 +372,9 @@ def laid_out_as(example: DTensor, shard: torch.Tensor) -> DTensor:
     return DTensor(shard, example._spec, requires_grad=False)
 
 
-def default_store() -> dist.Store:
-    """The key-value store through which the job's ranks met."""
-    return dist.distributed_c10d._get_default_store()
-
-
 def is_registered(group: dist.ProcessGroup) -> bool:
     """Whether the group has not been destroyed."""
     return group in dist.distributed_c10d._world.pg_map
-
-
-def abort_process_groups(group: dist.ProcessGroup | None = None) -> None:
-    """End one of NCCL's groups, or all, without waiting for their collectives."""
-    dist.distributed_c10d._abort_process_group(group)
 
 
 @contextlib.contextmanager
@@ -427,12 +424,3 @@ def without_stack_traces() -> Iterator[None]:
         log.disabled = was_disabled
         if before is not None:
             settings["do_not_emit_stack_traces"] = before
-
-
-def assume(condition: Any) -> None:
-    """Tell a trace that a condition on symbolic sizes holds."""
-    torch._check(condition)
-
-
-def assert_without_waiting(condition: torch.Tensor, message: str) -> None:
-    torch._assert_async(condition, message)

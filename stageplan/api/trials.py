@@ -33,9 +33,9 @@ from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.runtime import BatchCall, Runtime
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
-from stageplan.runtime.state.sharded import local
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.search.outer.communicators import reserved_bytes
+from stageplan.torch_internals import local
 
 _SECONDS_EACH, _FEWEST_STEPS, _MOST_STEPS = 4.0, 2, 15
 """For the steps whose median counts. With the check of memory and a warm-up, a trial takes six steps at the least."""

@@ -21,8 +21,8 @@ from stageplan.modules import holding, named_tensors
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.runtime.distributed.job import Job
-from stageplan.runtime.state.sharded import local
 from stageplan.sharding.strategies import offered_strategies
+from stageplan.torch_internals import local
 from stageplan.weights.sources import Sources
 
 TOLERANCE = 1e-4

@@ -25,9 +25,9 @@ from stageplan.files import cause_of, write_durably
 from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.distributed.job import Job
-from stageplan.runtime.state.sharded import ShardedParameter, local
+from stageplan.runtime.state.sharded import ShardedParameter
 from stageplan.runtime.state.state_dict import ModelState, RandomState
-from stageplan.torch_internals import laid_out_as
+from stageplan.torch_internals import laid_out_as, local
 from stageplan.weights import storage
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, plain_extra_states, read_plain, serialised
 from stageplan.weights.loaders import Loader, loader_states, own_loader_state, restore_loader

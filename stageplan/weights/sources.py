@@ -13,8 +13,7 @@ from stageplan.integrations.names import may_be_missing
 from stageplan.modules import named_tensors
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.parameters import Parameters
-from stageplan.runtime.state.sharded import local
-from stageplan.torch_internals import transient_buffers
+from stageplan.torch_internals import local, transient_buffers
 from stageplan.weights.files import WeightFiles
 from stageplan.weights.initialise import Initialiser, initial_values, own_initialiser
 

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from stageplan.capture.state.reads import checksum as tensor_checksum
 from stageplan.errors import InputError
 from stageplan.files import cause_of
-from stageplan.torch_internals import CHECKPOINT_RECORDS, is_registered, pytree, shard_of
+from stageplan.torch_internals import CHECKPOINT_RECORDS, is_registered, local, pytree
 
 METADATA = ".metadata"
 _DATA_FILE = re.compile(r"__\d+_\d+\.distcp")
@@ -102,7 +102,7 @@ def tensor_checksums(tree: object) -> dict[str, int]:
     checksums = {}
     for path, leaf in pytree.tree_leaves_with_path(tree):
         if isinstance(leaf, torch.Tensor):
-            values = shard_of(leaf) if isinstance(leaf, DTensor) else leaf
+            values = local(leaf) if isinstance(leaf, DTensor) else leaf
             checksums[pytree.keystr(path)] = tensor_checksum(values.detach().cpu().to_dense())
     return checksums
 

@@ -18,7 +18,7 @@ from stageplan.regions.attention.bands import OPEN
 from stageplan.regions.experts import products
 from stageplan.regions.head import kernel as head_kernel
 from stageplan.runtime.state.gradients import GradientSums
-from stageplan.runtime.state.sharded import local
+from stageplan.torch_internals import local
 from tests.support.command import stageplan
 from tests.support.marks import long
 from tests.support.models import llama

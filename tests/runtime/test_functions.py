@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.runtime.state.sharded import local
+from stageplan.torch_internals import local
 from tests.support.compare import Pair, assert_near, matches, whole_gradients
 from tests.support.models import Calling, fast_links, randn
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stageplan import Layout
-from stageplan.runtime.state.sharded import local
+from stageplan.torch_internals import local
 from tests.support.compare import Pair
 from tests.support.marks import matrix
 from tests.support.models import gpt2, llama, tokens

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
-from stageplan.runtime.state.sharded import local
+from stageplan.torch_internals import local
 from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
 from tests.support.compare import Pair, assert_near, whole_gradients

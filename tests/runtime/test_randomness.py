@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.runtime.state.sharded import local
+from stageplan.torch_internals import local
 from tests.support.compare import Pair, step_in_pieces
 from tests.support.models import Calling, fast_links, randn
 

@@ -14,7 +14,7 @@ from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.schedule import SCHEDULES, SINGLE, ZERO_BUBBLE
 from stageplan.plan.timeline import Timeline
 from stageplan.runtime.microbatches import MicrobatchPasses
-from stageplan.runtime.state.sharded import local
+from stageplan.torch_internals import local
 from tests.support.compare import Pair, assert_near, reference_loss, whole_gradients
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, Tagger, gpt2, llama, roughened, token_loss, tokens

@@ -11,8 +11,7 @@ import torch
 import stageplan as sp
 from stageplan.modules import restoring_modes
 from stageplan.runtime.read_tracker import ReadTracker
-from stageplan.runtime.state.sharded import local
-from stageplan.torch_internals import pytree
+from stageplan.torch_internals import local, pytree
 from tests.support.models import tokens
 
 TOLERANCE = 1e-4

@@ -36,6 +36,11 @@ def names_in(code: types.CodeType) -> list[str]:
     return [name for each in with_inner(code) for name in (*each.co_names, *each.co_consts) if isinstance(name, str)]
 
 
+@functools.lru_cache(256)
+def instructions_of(code: types.CodeType) -> list[dis.Instruction]:
+    return list(dis.get_instructions(code))
+
+
 @functools.lru_cache(4096)
 def arguments_of(code: types.CodeType, *instruction_names: str) -> tuple[str, ...]:
     instructions = (instruction for each in with_inner(code) for instruction in dis.get_instructions(each))

@@ -6,13 +6,14 @@ one in a caller never runs.
 """
 
 import dis
-import functools
 import itertools
 from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 import torch
+
+from stageplan.capture.state.code import instructions_of
 
 _PASSED_OVER = ("TO_BOOL", "EXTENDED_ARG", "NOP", "NOT_TAKEN")
 _IN_A_COMPARISON = ("LOAD_", "STORE_FAST", "COMPARE_OP", "BINARY_", *_PASSED_OVER)
@@ -55,7 +56,7 @@ def only_checks_result(frame: FrameType) -> bool:
     if check is None:
         return False
     stored = {_locals_of(each)[0] for each in between if each.opname.startswith("STORE_")}
-    loads = (each for each in _instructions(code) if "LOAD_FAST" in each.opname)
+    loads = (each for each in instructions_of(code) if "LOAD_FAST" in each.opname)
     uses = {each.offset for each in loads if stored.intersection(_locals_of(each))}
     uses_in_condition = uses & {each.offset for each in between}
     return uses <= uses_in_condition | check.raising and bool(uses_in_condition or not stored)
@@ -68,13 +69,8 @@ def _locals_of(instruction: dis.Instruction) -> tuple[str, ...]:
 
 def instructions_from(code: CodeType, offset: int) -> Sequence[dis.Instruction]:
     """A frame's offset may point into the cache behind its instruction."""
-    instructions = _instructions(code)
+    instructions = instructions_of(code)
     return instructions[max(at for at, each in enumerate(instructions) if each.offset <= offset) :]
-
-
-@functools.lru_cache(256)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
 
 
 def _check_of(code: CodeType, jump: dis.Instruction) -> Check | None:
@@ -114,7 +110,7 @@ def _destination(code: CodeType, offset: int) -> object:
 
 def _only_raising_from(code: CodeType, start: int) -> frozenset[int]:
     """The instructions that may follow, or none unless every way ends in a raise."""
-    by_offset = {each.offset: each for each in _instructions(code)}
+    by_offset = {each.offset: each for each in instructions_of(code)}
     following = dict(itertools.pairwise(by_offset))
     pending, seen = [start], set[int]()
     while pending:
@@ -136,7 +132,7 @@ def _only_raising_from(code: CodeType, start: int) -> frozenset[int]:
 
 def _handlers(code: CodeType, offset: int) -> list[int]:
     """Where an exception may be caught. Python 3.10 has instructions for that, and later releases a table."""
-    setups = (each for each in _instructions(code) if each.opname == "SETUP_FINALLY")
+    setups = (each for each in instructions_of(code) if each.opname == "SETUP_FINALLY")
     spans = [(each.offset, each.argval, each.argval) for each in setups]
     spans += [(each.start, each.end, each.target) for each in getattr(dis.Bytecode(code), "exception_entries", ())]
     return [target for start, end, target in spans if start <= offset < end]

@@ -10,6 +10,7 @@ from types import CodeType, FrameType
 
 from torch import fx, nn
 
+from stageplan.capture.state.code import instructions_of
 from stageplan.ir.operator import LOOP, CallSite, CallStep
 from stageplan.torch_internals import traced_graph
 
@@ -58,11 +59,6 @@ class Sites:
 @functools.lru_cache(4096)
 def _loops_around(code: CodeType, offset: int) -> tuple[CallStep, ...]:
     """Innermost first. A loop is what a backward jump spans."""
-    starts = {start for start, end in _backward_jumps(code) if start <= offset <= end}
+    jumps = (each for each in instructions_of(code) if each.opcode in (*dis.hasjrel, *dis.hasjabs))
+    starts = {jump.argval for jump in jumps if jump.argval < jump.offset and jump.argval <= offset <= jump.offset}
     return tuple(CallStep(start, LOOP) for start in sorted(starts, reverse=True))
-
-
-@functools.lru_cache(1024)
-def _backward_jumps(code: CodeType) -> list[tuple[int, int]]:
-    jumps = (each for each in dis.get_instructions(code) if each.opcode in (*dis.hasjrel, *dis.hasjabs))
-    return [(jump.argval, jump.offset) for jump in jumps if jump.argval < jump.offset]

@@ -19,7 +19,8 @@ import torch.distributed as dist
 
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.parameters import Parameters
-from stageplan.runtime.state.sharded import ShardedParameter, local
+from stageplan.runtime.state.sharded import ShardedParameter
+from stageplan.torch_internals import local
 
 _NEGLIGIBLE_SHARE = 1 / 32
 """Of an FSDP unit's gradients. If fewer have moved to buckets, copying the rest would free too little."""

@@ -16,7 +16,8 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Muon, Optimizer
 
-from stageplan.runtime.state.sharded import ShardedParameter, local
+from stageplan.runtime.state.sharded import ShardedParameter
+from stageplan.torch_internals import local
 
 _Group = dict[str, Any]
 

@@ -26,8 +26,9 @@ from stageplan.modules import copy_attributes
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit, fsdp
 from stageplan.runtime.state.guard.guard import Guard
-from stageplan.runtime.state.sharded import ShardedParameter, local
+from stageplan.runtime.state.sharded import ShardedParameter
 from stageplan.sharding.types import ShardRange, SplitDim
+from stageplan.torch_internals import local
 
 _BlockAt = tuple[int, int]
 """A stage, and a block within it."""

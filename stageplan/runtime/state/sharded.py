@@ -11,7 +11,7 @@ from stageplan.passes.fused_projections import FusedOrder
 from stageplan.runtime.state.fsdp_units import FsdpUnit
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.types import Move, SplitDim
-from stageplan.torch_internals import laid_out_as, shard_of
+from stageplan.torch_internals import laid_out_as, local
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,8 +95,3 @@ class ShardedParameter:
         if shard.dtype == spec.dtype:
             return laid_out_as(spec, shard)
         return DTensor.from_local(shard, spec.device_mesh, spec.placements, shape=spec.shape, stride=spec.stride())
-
-
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """The memory of a DTensor's shard, outside autograd."""
-    return shard_of(tensor)

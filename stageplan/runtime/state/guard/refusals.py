@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from stageplan.errors import InputError
 from stageplan.runtime.state.guard.call import TorchCall, dtensors_in
 from stageplan.runtime.state.guard.lineage import is_partial, is_split, is_split_twice, lineage_of
-from stageplan.torch_internals import shard_of, storage_id
+from stageplan.torch_internals import local, storage_id
 
 _TO_NUMBERS = ("item", "tolist", "__float__", "__int__", "__complex__", "__index__")
 _TO_TRUTH = ("__bool__", "is_nonzero")
@@ -120,7 +120,7 @@ def _is_writable(tensor: DTensor, index: object) -> bool:
 
 
 def shares_memory(one: DTensor, other: DTensor) -> bool:
-    return storage_id(shard_of(one)) == storage_id(shard_of(other))
+    return storage_id(local(one)) == storage_id(local(other))
 
 
 def is_updating() -> bool:
