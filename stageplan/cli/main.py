@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from stageplan.cli import flags
 from stageplan.cli.script import Code, usage
-from stageplan.cluster.cluster import preset_names
+from stageplan.cluster.cluster import Cluster, preset_names
 from stageplan.errors import InputError, StageplanError
 from stageplan.files import write_text
 from stageplan.limits import MOST_ROW_TOKENS, MOST_ROWS
@@ -68,13 +68,26 @@ def tune(
 
     Start it as a training script: torchrun --nproc-per-node 8 -m stageplan tune MODEL -o plan.json
     """
-    from stageplan.cli.tune import tune
+    from stageplan.api.parallelize import running_cluster
+    from stageplan.api.trials import fastest_plan
+    from stageplan.cli.models import example_of, load, options_for
+    from stageplan.cluster.detect import detected
     from stageplan.runtime.distributed.job import Job
+
+    def of_the_jobs_size() -> Cluster:
+        """Unless a flag says otherwise."""
+        running, named = detected()[0], flags.cluster(cluster) if cluster else Cluster.detect()
+        nodes, devices_per_node = given.nodes or running.nodes, given.devices_per_node or running.devices_per_node
+        return named.resized(nodes, devices_per_node, given.memory_gib, given.inter_node_gbit)
 
     layout, job = flags.layout(given), Job(timeout_seconds=3600)  # the first step of a trial may have to compile
     job.from_first_rank(lambda: flags.check_outputs([given.output, given.html], [model, *filter(None, [cluster])]))
-    found, model_code, data_code = tune(job, model, cluster, layout, trials, given)
-    job.from_first_rank(lambda: _hand_over(found, model_code, data_code, given))
+    machines = job.from_first_rank(lambda: running_cluster(of_the_jobs_size(), job.ranks))
+    source = job.together(lambda: load(model, given.batch, given.seq_len))
+    options = options_for(source, machines, given.dtype, given.compile)
+    example, batch = example_of(job, source.model, source.inputs, options)
+    found = fastest_plan(job, example, batch, machines, layout, trials, given.cache, given.time_limit)
+    job.from_first_rank(lambda: _hand_over(found, source.model_code, source.data_code(example.capture.graph), given))
 
 
 def _hand_over(plan: Plan, model_code: Code, data_code: Code, given: flags.SearchFlags) -> None:

@@ -17,9 +17,8 @@ import torch
 from torch import nn
 
 from stageplan.capture.capture import Capture
-from stageplan.capture.state.likeness import compute_alike
 from stageplan.capture.state.reads import Reads, changed_paths, checksum
-from stageplan.capture.state.variables import NoVariables, Source, evaluate, holds, is_number, paths_in
+from stageplan.capture.state.variables import NoVariables, Source, compute_alike, evaluate, holds, is_number, paths_in
 from stageplan.capture.state.writes import replay
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.errors import StageplanError

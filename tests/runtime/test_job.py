@@ -15,7 +15,7 @@ import torch.distributed as dist
 import stageplan as sp
 from stageplan import Layout
 from stageplan.runtime.distributed import job
-from stageplan.runtime.distributed.device_queue import DeviceQueue
+from stageplan.runtime.distributed.failure import DeviceQueue
 from tests.support.compare import Pair, no_warnings
 from tests.support.models import mlp, randn
 

@@ -1,6 +1,7 @@
 """A transformers `Trainer` that plans its model when that is first needed, by capturing its own `compute_loss`."""
 
 import contextlib
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
@@ -13,10 +14,9 @@ from stageplan.api.parallel_model import ParallelModel
 from stageplan.api.parallelize import DEFAULT_TIMEOUT, parallelize
 from stageplan.api.trainer import refusals
 from stageplan.api.trainer.accelerator import WholeBatchAccelerator
-from stageplan.api.trainer.batches import largest_batch
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
-from stageplan.api.trainer.loader import WholeBatches
-from stageplan.api.trainer.members import is_watched, names_used
+from stageplan.api.trainer.loader import WholeBatches, largest_batch
+from stageplan.capture.state.code import with_inner
 from stageplan.capture.state.refs import key_ref
 from stageplan.capture.task import MethodLoss, cast_floats
 from stageplan.cluster import launcher
@@ -27,6 +27,7 @@ from stageplan.report.summary import layout_line
 from stageplan.runtime.distributed.job import Job
 
 _CPU = torch.device("cpu")
+_REFUSED_IN_A_CAPTURE = ("log",)
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -35,7 +36,7 @@ class Planning(Trainer):
 
     def __getattribute__(self, name: str) -> Any:
         """During a capture, it records what is used, wherever the trainer has been passed to."""
-        if torch.compiler.is_exporting() and is_watched(name):
+        if torch.compiler.is_exporting() and _is_watched(name):
             super().__getattribute__("_used").add(name)
         return super().__getattribute__(name)
 
@@ -112,7 +113,7 @@ class Planning(Trainer):
         else:
             target = {"loss_only": False, "ignored": None, "preprocesses": False}
             self.model.requires_grad_(False)
-        watched, steps = names_used(type(self), "_captured"), self.args.gradient_accumulation_steps
+        watched, steps = _names_used(type(self), "_captured"), self.args.gradient_accumulation_steps
         loss_fn = MethodLoss(self._captured, self, watched, self._used, steps)
         parallel = parallelize(self.model, inputs, target=target, loss_fn=loss_fn, **options)
         if self.is_world_process_zero():
@@ -158,6 +159,26 @@ class Planning(Trainer):
 
     def _note_metrics(self, mode: str, metrics: Mapping[str, torch.Tensor]) -> None:
         """Takes the `_loss_metrics` of a whole batch."""
+
+
+def _names_used(kind: type, method: str) -> set[str]:
+    """All the names in the method, and in the methods that it names. This guess mostly spares a second capture."""
+    pending, found = [method], set[str]()
+    while pending:
+        if (name := pending.pop()) in found or not _is_watched(name):
+            continue
+        found.add(name)
+        for member in (vars(owner)[name] for owner in kind.__mro__ if name in vars(owner)):
+            code = getattr(inspect.unwrap(getattr(member, "fget", member)), "__code__", None)
+            named = [each for inner in with_inner(code) for each in inner.co_names] if code else []
+            pending += named
+            if name not in named:  # it does not call the one that it overrides
+                break
+    return found
+
+
+def _is_watched(name: str) -> bool:
+    return not name.startswith("__") and name not in _REFUSED_IN_A_CAPTURE
 
 
 @contextlib.contextmanager

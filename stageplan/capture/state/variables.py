@@ -20,6 +20,8 @@ from stageplan.capture.state.listing import Entry
 from stageplan.capture.state.reads import Reads
 from stageplan.capture.state.refs import Appended
 from stageplan.errors import CaptureError
+from stageplan.ir import Graph, Operator
+from stageplan.ir.values import leaves
 from stageplan.torch_internals import pytree, untraced
 
 _PYTHON_ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
@@ -36,6 +38,7 @@ _TENSOR_ARITHMETIC = frozenset(
 _LISTS = (list, collections.deque)
 _FILLED_WITH = {"tensor": 0, "as_tensor": 0, "full": 1}
 """The functions that make a tensor of a number, and its place among their arguments."""
+_NOT_COMPARED = ("to", "full", "scalar_tensor", "detach", "expand", "clone")
 
 
 @dataclass(frozen=True)
@@ -325,3 +328,26 @@ def _dtype_beside(tensor: torch.Tensor, number: Any) -> torch.dtype:
     if not tensor.ndim or result != tensor.dtype:
         return result
     return torch.promote_types(result, torch.float32 if result.is_floating_point else torch.int64)
+
+
+def compute_alike(plain: Graph, general: Graph) -> bool:
+    """Whether the graph traced with stand-ins has the plain one's form. Under `type()` none can pass for a number."""
+    return _floats(general) <= _floats(plain) and _outline(plain) == _outline(general)
+
+
+def _compared(graph: Graph) -> list[Operator]:
+    """Without the arithmetic between scalars, which may be folded where they are numbers."""
+    return [operator for operator in graph.operators if operator.output.ndim or operator.output in graph.staged]
+
+
+def _outline(graph: Graph) -> list[object]:
+    return [
+        (operator.name.replace("rsub", "sub"), [(value.shape, value.dtype) for value in operator.outputs])
+        for operator in _compared(graph)
+        if operator.name not in _NOT_COMPARED
+    ]
+
+
+def _floats(graph: Graph) -> collections.Counter[float]:
+    arguments = (leaf for operator in _compared(graph) for leaf in leaves([*operator.args.values()]))
+    return collections.Counter(leaf for leaf in arguments if isinstance(leaf, float))

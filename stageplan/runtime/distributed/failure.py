@@ -4,6 +4,7 @@ A collective that fails says only that some peer is gone or late. So a rank that
 the job's store, from a thread, and a rank whose call has failed reads everyone's posts.
 """
 
+import collections
 import contextlib
 import json
 import logging
@@ -22,7 +23,6 @@ import torch.distributed as dist
 
 from stageplan.errors import RankFailure, StageplanError
 from stageplan.report.units import numbered
-from stageplan.runtime.distributed.device_queue import DeviceQueue
 from stageplan.runtime.distributed.job import all_arrive
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.torch_internals import default_store
@@ -36,6 +36,30 @@ _LOST_RANK_SECONDS = 10
 
 class _Interrupted(StageplanError):
     """For a call inside another. If nothing catches it, it ends the outer call at some arbitrary place."""
+
+
+class DeviceQueue:
+    """How far a device has come. Its host runs ahead of it, so where the host is says little about a stall.
+
+    The host adds marks, and the watching thread asks about them. Neither waits for the device.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._module = torch.get_device_module(device)
+        self._stream = self._module.current_stream()
+        self._marks: collections.deque[tuple[str, torch.cuda.Event]] = collections.deque()
+        self._passed: tuple[str, float] | None = None
+
+    def mark(self, place: str) -> None:
+        self._stream, event = self._module.current_stream(), self._module.Event()
+        event.record()
+        self._marks.append((place, event))
+
+    def working_since(self) -> tuple[str, float] | None:
+        """The last place that the device has passed, and when that was first seen. None if it has nothing to do."""
+        while self._marks and self._marks[0][1].query():
+            self._passed = self._marks.popleft()[0], time.monotonic()
+        return None if self._stream.query() else self._passed
 
 
 class FailureMonitor:
