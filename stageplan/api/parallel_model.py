@@ -74,12 +74,12 @@ class ParallelModel(nn.Module):
 
         The model runs in the modes that it has. With `local`, the batch holds only this rank's `rows`.
         """
-        loss, self.metrics = self._runtime.score(BatchCall("train", inputs, target, local, scale))
+        loss, self.metrics = self._runtime.run(BatchCall("train", inputs, target, local, scale))
         return loss
 
     def evaluate(self, inputs: Any, target: Any = None, *, local: bool = False) -> torch.Tensor:
         """The whole batch's loss in eval mode, with no gradients."""
-        loss, self.metrics = self._runtime.score(BatchCall("evaluate", inputs, target, local))
+        loss, self.metrics = self._runtime.run(BatchCall("evaluate", inputs, target, local))
         return loss
 
     def predict(
@@ -90,7 +90,7 @@ class ParallelModel(nn.Module):
         `fn(output, target)` is captured like a loss, and runs where the output is. Only what it returns is gathered.
         With `local`, each rank passes and gets its own rows.
         """
-        return self._runtime.predict(BatchCall("predict", inputs, target, local, fn=fn))
+        return self._runtime.run(BatchCall("predict", inputs, target, local, fn=fn))
 
     def rows(self, batch_size: int) -> range:
         """This rank's part of a batch."""

@@ -146,16 +146,15 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
         stack.callback(runtime.close)
         held = [each.parameter for each in state.parameters.held.values()]
         optimizer = torch.optim.AdamW([{"params": held}], lr=0.0)
-        run = runtime.predict if example.mode == "predict" else runtime.score
 
         def train(steps: int) -> None:
             nonlocal batch
             for _ in range(steps):
                 try:
-                    run(BatchCall(example.mode, *batch.arguments))
+                    runtime.run(BatchCall(example.mode, *batch.arguments))
                 except InputError:  # an example need only have the right shapes
                     batch = batch.of_ones()
-                    run(BatchCall(example.mode, *batch.arguments))
+                    runtime.run(BatchCall(example.mode, *batch.arguments))
             optimizer.step()
             optimizer.zero_grad()
 

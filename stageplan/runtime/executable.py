@@ -2,8 +2,8 @@
 
 import contextlib
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -24,20 +24,13 @@ from stageplan.runtime.microbatches import MicrobatchPasses
 from stageplan.runtime.pipeline import TorchSchedule, run_forward_only
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.results import Reports, assemble, combine
+from stageplan.runtime.state.gradient_norms import share_overflow
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.stats import StepSize
 from stageplan.runtime.tail import Tail
 from stageplan.sharding.collectives import Axis
 from stageplan.sharding.types import REPLICATED, WHOLE_FOR_A_STEP
-
-
-class Rank(NamedTuple):
-    """What all of a rank's executables share."""
-
-    state: ModelState
-    tracker: ReadTracker
-    monitor: FailureMonitor
 
 
 class Pieces(NamedTuple):
@@ -47,18 +40,21 @@ class Pieces(NamedTuple):
     """The inputs without rows, which all pieces share, already on the device."""
 
 
-class Outcome(NamedTuple):
-    reports: Reports
-    of_tail: Results
-    """The outputs in which rows interact, for the whole batch."""
-
-
+@dataclass(eq=False)
 class Executable:
-    def __init__(self, rank: Rank, program: Program, sizes: Sizes, feed: Feed, is_local: bool) -> None:
-        """If it `is_local`, a call gives this rank only its own part of the batch."""
-        self.program, self.sizes, self.feed, self.size = program, sizes, feed, StepSize(program, sizes)
-        self._state, self._monitor, self._mesh, self._is_local = rank.state, rank.monitor, rank.state.mesh, is_local
-        graph, mesh, whole_batch = program.graph, self._mesh, program.capture.whole_batch
+    state: ModelState
+    tracker: ReadTracker
+    monitor: FailureMonitor
+    program: Program
+    sizes: Sizes
+    feed: Feed
+    is_local: bool
+    """Whether a call gives this rank only its own part of the batch."""
+
+    def __post_init__(self) -> None:
+        program, sizes, feed, mesh = self.program, self.sizes, self.feed, self.state.mesh
+        graph, whole_batch = program.graph, program.capture.whole_batch
+        self._mesh, self.size = mesh, StepSize(program, sizes)
         defers = graph.differentiable and mesh.schedule.defers_weights(mesh.dense.zero, mesh.plan.subject.compile)
         self._deferred = DeferredGradients() if defers else None
         piece_rows = feed.piece_rows(mesh.data.ranks)
@@ -78,11 +74,13 @@ class Executable:
             context = replace(context, own_rows=OwnRows(own.start, len(own), piece_rows, feed.batch_rows, axes))
         self._partial = set(program.parameters_of_type(REPLICATED, mesh.stages))
         self._whole = program.parameters_of_type(WHOLE_FOR_A_STEP, mesh.stages)
-        given_rows = max(feed.part_rows[mesh.part], 1) if is_local else feed.batch_rows  # an empty part gets filler
+        given_rows = (
+            max(feed.part_rows[mesh.part], 1) if self.is_local else feed.batch_rows
+        )  # an empty part gets filler
         self.lowered = LoweredProgram(
-            program, context, mesh.stages, given_rows, rank.state.buffers, rank.tracker, self._partial
+            program, context, mesh.stages, given_rows, self.state.buffers, self.tracker, self._partial
         )
-        self.has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
+        self._has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
         self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
         made = {value for at in mesh.stages for placed in program.stages[at] for value in placed.block.outputs}
         self._written = [name for name, value in graph.updates.items() if value in made and mesh.is_primary]
@@ -91,16 +89,16 @@ class Executable:
     def checked_pieces(self, batch: Batch) -> Pieces:
         """Once the batch's ids and labels have been checked."""
         mesh, totals = self._mesh, self._checked_totals(batch)
-        first_row = sum(self.feed.part_rows[: mesh.part]) if self._is_local else 0
+        first_row = sum(self.feed.part_rows[: mesh.part]) if self.is_local else 0
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, mesh.job.device)
         unsplit = self.lowered.on_device({name: pieces[0][name] for name, dim in batch.dims.items() if dim is None})
         return Pieces([{**piece, **totals} for piece in pieces], unsplit)
 
     def _checked_totals(self, batch: Batch) -> Results:
         mesh, lowered = self._mesh, self.lowered
-        if not self._is_local or mesh.parts == 1:
+        if not self.is_local or mesh.parts == 1:
             lowered.check_whole_batch(batch.tensors)
-        if not self._is_local:
+        if not self.is_local:
             totals = lowered.totals(batch.tensors)
             lowered.check_indices(batch.tensors, totals)
             return totals
@@ -117,9 +115,9 @@ class Executable:
     @contextlib.contextmanager
     def _running(self, key: tuple[int, ...]) -> Iterator[Rng]:
         with self.lowered.running(key, (self._mesh.submesh, self._mesh.data.rank)) as rng:
-            self._state.parameters.begin_call(self._whole)
+            self.state.parameters.begin_call(self._whole)
             yield rng
-            self._state.parameters.end_call()
+            self.state.parameters.end_call()
 
     def _passes(
         self, lowered: LoweredProgram, pieces: Pieces, rng: Rng, writers: Container[int] = ()
@@ -129,21 +127,34 @@ class Executable:
             (lowered.lookup(inputs, number in writers, pieces.unsplit), rng.for_piece(number, self._mesh.data.rank))
             for number, inputs in enumerate(pieces.inputs)
         ]
-        return MicrobatchPasses(lowered.stages, self._state.parameters, self._monitor, microbatches, self._deferred)
+        return MicrobatchPasses(lowered.stages, self.state.parameters, self.monitor, microbatches, self._deferred)
 
     def probe(self, pieces: Pieces) -> None:
         """A forward pass that changes nothing, and tries the operators that have no rule on this batch's values."""
         mesh = self._mesh
-        with self.lowered.probing(mesh.job) as lowered, self._monitor.out_of_step(), self._running((0,)) as rng:
+        with self.lowered.probing(mesh.job) as lowered, self.monitor.out_of_step(), self._running((0,)) as rng:
             run_forward_only(mesh, self._passes(lowered, pieces, rng))
 
-    def run(
-        self, pieces: Pieces, schedule: TorchSchedule | None, key: tuple[int, ...], scale: float | torch.Tensor
-    ) -> Outcome:
-        """Run the microbatches, and with a schedule their backward. `key` sets this call's random numbers apart."""
+    def run(self, pieces: Pieces, schedule: TorchSchedule | None, scale: float | torch.Tensor) -> Any:
+        """The whole batch's prediction, or its loss and metrics. With a schedule, backward runs too."""
+        mesh, captured = self._mesh, self.program.capture
+        with self.monitor.out_of_step():
+            reports, of_tail = self._run_microbatches(pieces, schedule, scale)
+            self.tracker.after_call(captured, self.sizes)
+        may_be_scaled = self._has_float16 or isinstance(scale, torch.Tensor) or scale > 1
+        if schedule and (mesh.schedule.submeshes > 1 or mesh.experts) and may_be_scaled:
+            share_overflow(self.state)
+        if captured.output_form:
+            return captured.output_form.fill(self._predictions(reports, of_tail))
+        return self._scores(reports, of_tail)
+
+    def _run_microbatches(
+        self, pieces: Pieces, schedule: TorchSchedule | None, scale: float | torch.Tensor
+    ) -> tuple[Reports, Results]:
+        """What they report, and the outputs in which rows interact, for the whole batch."""
         mesh, lowered, whole_batch = self._mesh, self.lowered, self.program.capture.whole_batch
         numbers = range(len(pieces.inputs))
-        with self._running(key) as rng:
+        with self._running(self.state.random.next_call(is_step=schedule is not None)) as rng:
             tail = Tail(lowered, self.feed, mesh, rng, scale) if whole_batch.tail else None
             if tail and whole_batch.seeds_from_tail and len(numbers) > 1:  # no backward can begin before the tail
                 tail.run(run_forward_only(mesh, self._passes(lowered, pieces, rng)))
@@ -151,32 +162,31 @@ class Executable:
             if tail and whole_batch.seeds_from_tail:
                 passes.seeds = tail.seeds
             if schedule:
-                passes.sums = GradientSums(self._state.parameters, mesh, self._trained, self._partial)
+                passes.sums = GradientSums(self.state.parameters, mesh, self._trained, self._partial)
                 schedule.run(passes, scale / mesh.context.ranks)  # each has the whole loss of its rows
             else:
                 run_forward_only(mesh, passes)
             if tail:
                 tail.run(passes.reports)
-            self._monitor.reached(f"the end of microbatch {numbers[-1]}, the last")
+            self.monitor.reached(f"the end of microbatch {numbers[-1]}, the last")
             if passes.sums:
                 with named_range("stageplan: gradient sums"):
                     passes.sums.finish()
         if mesh.job.ranks > 1:
-            self._state.buffers.share_updates(self.program.graph.updates, self._written, mesh.data, [mesh.job.world])
-        return Outcome(passes.reports, tail.shared_outputs() if tail else {})
+            self.state.buffers.share_updates(self.program.graph.updates, self._written, mesh.data, [mesh.job.world])
+        return passes.reports, tail.shared_outputs() if tail else {}
 
-    def scores(self, outcome: Outcome) -> tuple[torch.Tensor, Results]:
-        """The whole batch's loss and metrics."""
+    def _scores(self, reports: Reports, of_tail: Results) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         outputs = [output for output in self.program.graph.outputs if output.role is not Role.TO_TAIL]
-        combined, of_tail = self._combined(outcome.reports, outputs), dict(outcome.of_tail)
+        combined = self._combined(reports, outputs)
         loss = of_tail.pop(LOSS) if LOSS in of_tail else combined[LOSS]
-        return loss, self.lowered.summarise(combined, self._mesh.job.has_true_values, of_tail)
+        metrics = self.lowered.summarise(combined, self._mesh.job.has_true_values, of_tail)
+        return loss, {str(metric.name): metrics[metric] for metric in self.program.capture.metrics}
 
-    def predictions(self, outcome: Outcome) -> Results:
-        mesh = self._mesh
-        combined = self._combined(outcome.reports, self.program.capture.whole_batch.statistics)
-        of_tail = self.lowered.summarise(combined, mesh.job.has_true_values, outcome.of_tail)
-        return assemble(self.program, mesh, self.sizes, outcome.reports, self.feed, self._is_local) | of_tail
+    def _predictions(self, reports: Reports, of_tail: Results) -> Results:
+        combined = self._combined(reports, self.program.capture.whole_batch.statistics)
+        of_tail = self.lowered.summarise(combined, self._mesh.job.has_true_values, of_tail)
+        return assemble(self.program, self._mesh, self.sizes, reports, self.feed, self.is_local) | of_tail
 
     def _combined(self, reports: Reports, outputs: Sequence[Output]) -> Results:
         job = self._mesh.job

@@ -22,11 +22,10 @@ from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_val
 from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.mesh import Mesh
-from stageplan.runtime.executable import Executable, Outcome, Rank
+from stageplan.runtime.executable import Executable
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.pipeline import TorchSchedule
 from stageplan.runtime.programs import ProgramCache
-from stageplan.runtime.state.gradient_norms import share_overflow
 from stageplan.runtime.state.guard.refusals import is_updating
 from stageplan.runtime.state.misuse import MisuseChecks
 from stageplan.runtime.state.state_dict import ModelState
@@ -58,7 +57,6 @@ class Runtime:
         self.monitor = FailureMonitor(self.mesh)
         self._misuse = MisuseChecks(state)
         self.clock = StepClock(self.mesh.plan, StepSize(planned, planned.capture.sizes).tokens, self.mesh.routing_tally)
-        self._rank = Rank(state, self._tracker, self.monitor)
         self._scheduled: tuple[Executable, TorchSchedule] | None = None
         self._modes_run: set[Mode] = set()
         self._warned_of: set[str] = set()
@@ -100,48 +98,28 @@ class Runtime:
         self.parameters.free()
         self.mesh.close(in_good_order=not self.monitor.has_failed)
 
-    def score(self, call: BatchCall) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-        """The whole batch's loss and metrics. In train mode, its gradients are added too."""
+    def run(self, call: BatchCall) -> Any:
+        """The whole batch's prediction, or its loss and metrics. In train mode, its gradients are added too."""
         with self.monitor.during(_CALLS[call.mode]), self.parameters.guard.lifted():
-            executable, outcome = self._run(call)
-            may_be_scaled = executable.has_float16 or torch.is_tensor(call.scale) or call.scale > 1
-            if call.mode == "train" and (self.mesh.schedule.submeshes > 1 or self.mesh.experts) and may_be_scaled:
-                share_overflow(self.state)
-            loss, metrics = executable.scores(outcome)
-            return loss, {str(metric.name): metrics[metric] for metric in executable.program.capture.metrics}
+            started, is_step = time.perf_counter(), call.mode == "train"
+            is_first = call.mode not in self._modes_run  # only then are contents on the device worth waiting for
+            agreed = agree_on_batch(self.mesh, lambda: self._read(call), self.programs, call.is_local, is_first)
+            self._modes_run.add(call.mode)
+            key = call.mode, call.is_local, agreed.key
+            executable = self.programs.lowered(key, lambda: self._lower(call, agreed))
+            if is_step:
+                self._warn_if_in_eval_mode()
+                self._warn_if_larger(agreed.batch.shapes_with_rows(executable.feed.batch_rows))
+            self._warn_of_autocast()
+            pieces = executable.checked_pieces(agreed.batch)
+            if is_step:
+                self.clock.begin_step(executable.size, started)
+            else:
+                self.clock.interrupt()
 
-    def predict(self, call: BatchCall) -> Any:
-        with self.monitor.during("predict"), self.parameters.guard.lifted():
-            executable, outcome = self._run(call)
-            assert executable.program.capture.output_form
-            return executable.program.capture.output_form.fill(executable.predictions(outcome))
-
-    def _run(self, call: BatchCall) -> tuple[Executable, Outcome]:
-        started, is_step = time.perf_counter(), call.mode == "train"
-        is_first = call.mode not in self._modes_run  # only then are contents on the device worth waiting for
-        agreed = agree_on_batch(self.mesh, lambda: self._read(call), self.programs, call.is_local, is_first)
-        self._modes_run.add(call.mode)
-        executable = self.programs.lowered((call.mode, call.is_local, agreed.key), lambda: self._lower(call, agreed))
-        captured = executable.program.capture
-        if is_step:
-            self._warn_if_in_eval_mode()
-            self._warn_if_larger(agreed.batch.shapes_with_rows(executable.feed.batch_rows))
-        elif call.mode == "predict" and call.is_local:
-            _check_rows_are_apart(executable.program)
-        self._warn_of_autocast()
-        pieces = executable.checked_pieces(agreed.batch)
-        if is_step:
-            self.clock.begin_step(executable.size, started)
-        else:
-            self.clock.interrupt()
-
-        schedule = self._schedule_for(executable) if is_step else None
-        self.programs.probe_once(captured, lambda: executable.probe(pieces))
-        key = self.state.random.next_call(is_step)
-        with self.monitor.out_of_step():
-            outcome = executable.run(pieces, schedule, key, call.scale)
-            self._tracker.after_call(captured, executable.sizes)
-        return executable, outcome
+            schedule = self._schedule_for(executable) if is_step else None
+            self.programs.probe_once(executable.program.capture, lambda: executable.probe(pieces))
+            return executable.run(pieces, schedule, call.scale)
 
     def _read(self, call: BatchCall) -> tuple[str, Batch]:
         mode, scale, fn = call.mode, call.scale, call.fn
@@ -171,7 +149,9 @@ class Runtime:
         kind = call.mode, batch.form, agreed.orders
         program, sizes = self.programs.find(kind, agreed.states, batch, rows, anew, is_ragged=bool(agreed.lengths))
         _check_pieces(program, batch, feed)
-        return Executable(self._rank, program, sizes, feed, call.is_local)
+        if call.mode == "predict" and call.is_local:
+            _check_rows_are_apart(program)
+        return Executable(self.state, self._tracker, self.monitor, program, sizes, feed, call.is_local)
 
     def _schedule_for(self, executable: Executable) -> TorchSchedule:
         """torch's pipelining needs fixed shapes."""
@@ -183,7 +163,7 @@ class Runtime:
     def _warn_once(self, subject: str, message: str) -> None:
         if subject not in self._warned_of:
             self._warned_of.add(subject)
-            warnings.warn(message, stacklevel=6)
+            warnings.warn(message, stacklevel=5)
 
     def _warn_if_in_eval_mode(self) -> None:
         if not any(module.training for module in self.state.model.modules()):

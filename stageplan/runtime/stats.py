@@ -83,7 +83,7 @@ class StepClock:
                 f"predicts {format_seconds(self._plan.step_seconds)}. Unless your loop spends that time elsewhere, as "
                 "on loading data, another plan may be faster on this cluster. Time a few with `stageplan tune`, or "
                 "with trials=4.",
-                stacklevel=5,
+                stacklevel=4,
             )
 
     def interrupt(self) -> None:

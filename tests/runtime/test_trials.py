@@ -41,13 +41,13 @@ def briefly():
 
 def in_steps(act):
     """`act(plan, is_alone)` runs before each step."""
-    score = Runtime.score
+    run = Runtime.run
 
     def acting(runtime, *args, **kwargs):
         act(runtime.mesh.plan, runtime.mesh.job.is_fake)
-        return score(runtime, *args, **kwargs)
+        return run(runtime, *args, **kwargs)
 
-    return mock.patch.object(Runtime, "score", acting)
+    return mock.patch.object(Runtime, "run", acting)
 
 
 def holdings():
