@@ -1,6 +1,5 @@
 """Reads a Hugging Face config and builds its model, or says what is wrong with it."""
 
-import contextlib
 import dataclasses
 import difflib
 import itertools
@@ -8,7 +7,7 @@ import json
 import re
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ def read_config(name: str) -> tuple[Any, script.Code]:
     path = path / "config.json" if path.is_dir() else path
     if not is_on_the_hub and not path.exists():
         raise InputError(f"Cannot read the config of {name}: there is no file or folder {path}.")
-    with _naming_the_cause(name, is_on_the_hub):
+    try:
         if is_on_the_hub:
             _check_counts(name, transformers.PreTrainedConfig.get_config_dict(name)[0])
             return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False), script.config_from(name)
@@ -51,15 +50,6 @@ def read_config(name: str) -> tuple[Any, script.Code]:
         with tempfile.TemporaryDirectory() as folder:  # transformers takes only UTF-8 without a byte order mark
             Path(folder, "config.json").write_text(json.dumps(fields))
             config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    _check_keys(name, fields, type(config))
-    is_plain = json.detect_encoding(contents) == "utf-8"
-    return config, script.config_from(str(path)) if is_plain else script.config_from_a_copy(str(path))
-
-
-@contextlib.contextmanager
-def _naming_the_cause(name: str, is_on_the_hub: bool) -> Iterator[None]:
-    try:
-        yield
     except InputError:
         raise
     except Exception as error:  # the hub's client and a config's own checks raise many kinds
@@ -68,6 +58,9 @@ def _naming_the_cause(name: str, is_on_the_hub: bool) -> Iterator[None]:
             f"Cannot read the config of {name}. {advice if is_on_the_hub else ''}The cause: {_first_sentence(error)}.\n"
             f"Code that comes with a model is never run. For a model of your own: {FUNCTION_INSTEAD}"
         ) from error
+    _check_keys(name, fields, type(config))
+    is_plain = json.detect_encoding(contents) == "utf-8"
+    return config, script.config_from(str(path)) if is_plain else script.config_from_a_copy(str(path))
 
 
 def _check_counts(name: str, entry: object, path: str = "") -> None:

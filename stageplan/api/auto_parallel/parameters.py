@@ -1,7 +1,6 @@
 """Gathers a block's parameters when it runs, and again for its backward, so that none stays gathered between."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -40,11 +39,6 @@ class DTensorParameters:
 
     def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         tensors = {name: self._gather(name) for name in names}
-        with self._dropping(tensors):
-            return body(tensors, *inputs)
-
-    @contextlib.contextmanager
-    def _dropping(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[None]:
         # Every rank must gather again alike, so this goes by the placement and not by its own shard's size.
         larger = {
             storage_id(tensor): name
@@ -54,9 +48,10 @@ class DTensorParameters:
         }
         self._gathered |= larger
         with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):
-            yield
+            outputs = body(tensors, *inputs)
         for storage in larger:
             del self._gathered[storage]
+        return outputs
 
     def _pack(self, tensor: torch.Tensor) -> Callable[[], torch.Tensor]:
         name, view = self._gathered.get(storage_id(tensor)), (tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -87,3 +87,8 @@ class WholeBatchAccelerator(Accelerator):
     def _planned(self) -> ParallelModel:
         assert self.parallel is not None
         return self.parallel
+
+
+def unwrapped(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """Without accelerate's wrapper."""
+    return getattr(optimizer, "optimizer", optimizer)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
-from stageplan.api.trainer.optimizer import unwrapped
+from stageplan.api.trainer.accelerator import unwrapped
 from stageplan.api.trainer.planning import Planning
 from stageplan.errors import InputError
 from stageplan.integrations.adapters import Adapter, has_adapter

@@ -5,13 +5,15 @@ from typing import Any
 import torch
 from accelerate.utils.memory import clear_device_cache
 from torch import nn
+from torch.optim import Optimizer
 
+from stageplan.api.parallel_model import ParallelModel
+from stageplan.api.trainer.accelerator import unwrapped
 from stageplan.api.trainer.evaluation import Evaluating
-from stageplan.api.trainer.optimizer import move_to_shards, unwrapped
 from stageplan.api.trainer.planning import setting
 from stageplan.api.trainer.refusals import naming_override
 from stageplan.api.trainer.resuming import Resuming
-from stageplan.errors import CaptureError
+from stageplan.errors import CaptureError, InputError
 
 
 class PlannedTrainer(Evaluating, Resuming):
@@ -23,7 +25,7 @@ class PlannedTrainer(Evaluating, Resuming):
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         loader = self._training_batches
         super()._prepare_for_training(max_steps, loader, None)  # first, since a loss may read the scheduler
-        move_to_shards(unwrapped(self.optimizer), self.model, self._plan_once(loader))
+        _move_to_shards(unwrapped(self.optimizer), self.model, self._plan_once(loader))
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
         self._load_scaler(resume_from_checkpoint)
         return self.parallel, loader
@@ -54,3 +56,23 @@ class PlannedTrainer(Evaluating, Resuming):
         if "loss" in logs and self.is_in_train and (stats := self.parallel.stats).mfu is not None:
             logs |= {"tokens_per_second": stats.tokens_per_second, "mfu": stats.mfu}
         super().log(logs, start_time)
+
+
+def _move_to_shards(optimizer: Optimizer, model: nn.Module, parallel: ParallelModel) -> None:
+    """From the model's parameters. Groups keep their order and settings on every rank, though some may end empty."""
+    shards, ours = dict(parallel.named_parameters()), dict.fromkeys(parallel.parameters())
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    given = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if any(parameter in names for parameter in optimizer.state):
+        raise InputError(
+            f"The {type(optimizer).__name__} in optimizers= has state for whole parameters already. Pass one that "
+            "makes its state at its first step, and resume with resume_from_checkpoint."
+        )
+    if any(parameter.requires_grad and parameter not in names and parameter not in ours for parameter in given):
+        raise InputError("The trainer's optimizer has a parameter that is not the model's. Add it to the model.")
+    for group in optimizer.param_groups:
+        moved = (shards.get(names[each]) if each in names else each for each in group["params"])
+        group["params"] = [parameter for parameter in moved if parameter in ours]
+        group.pop("param_names", None)
+    if not any(group["params"] for group in optimizer.param_groups):  # a `GradScaler` wants one
+        optimizer.param_groups[0]["params"] = list(ours.keys() - shards.values())
