@@ -283,12 +283,8 @@ def name_of_call(func: Any) -> str:
 
 def l1_loss_has_hidden_weight() -> bool:
     """Some releases hand a `TorchFunctionMode` all its arguments but this one, which only its frame still has."""
-    frames = (
-        frame
-        for frame, _ in traceback.walk_stack(inspect.currentframe())
-        if frame.f_code is nn.functional.l1_loss.__code__
-    )
-    return any(frame.f_locals.get("weight") is not None for frame in frames)
+    frames, code = traceback.walk_stack(inspect.currentframe()), nn.functional.l1_loss.__code__
+    return any(frame.f_code is code and frame.f_locals.get("weight") is not None for frame, _ in frames)
 
 
 def backward_hook_owners(model: nn.Module) -> Iterator[str]:

@@ -98,17 +98,15 @@ class Executable:
         mesh, lowered = self._mesh, self.lowered
         if not self.is_local or mesh.parts == 1:
             lowered.check_whole_batch(batch.tensors)
-        if not self.is_local:
             totals = lowered.totals(batch.tensors)
             lowered.check_indices(batch.tensors, totals)
             return totals
         rows = self.feed.part_rows
         totals = lowered.totals(batch.tensors, are_real=rows[mesh.part] > 0, are_first=not any(rows[: mesh.part]))
-        if mesh.parts > 1:
-            is_first_of_part = mesh.tokens.rank % (mesh.tokens.ranks // mesh.parts) == 0
-            for name, total in totals.items():
-                totals[name] = total.clone() if is_first_of_part else torch.zeros_like(total)
-                dist.all_reduce(totals[name], group=mesh.tokens.group)
+        is_first_of_part = mesh.tokens.rank % (mesh.tokens.ranks // mesh.parts) == 0
+        for name, total in totals.items():
+            totals[name] = total.clone() if is_first_of_part else torch.zeros_like(total)
+            dist.all_reduce(totals[name], group=mesh.tokens.group)
         mesh.job.together(lambda: lowered.check_indices(batch.tensors, totals))
         return totals
 
