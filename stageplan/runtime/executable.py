@@ -74,9 +74,8 @@ class Executable:
             context = replace(context, own_rows=OwnRows(own.start, len(own), piece_rows, feed.batch_rows, axes))
         self._partial = set(program.parameters_of_type(REPLICATED, mesh.stages))
         self._whole = program.parameters_of_type(WHOLE_FOR_A_STEP, mesh.stages)
-        given_rows = (
-            max(feed.part_rows[mesh.part], 1) if self.is_local else feed.batch_rows
-        )  # an empty part gets filler
+        own_rows = max(feed.part_rows[mesh.part], 1)  # an empty part gets filler
+        given_rows = own_rows if self.is_local else feed.batch_rows
         self.lowered = LoweredProgram(
             program, context, mesh.stages, given_rows, self.state.buffers, self.tracker, self._partial
         )
