@@ -9,6 +9,13 @@ run counts. The scores are:
 - of four: the same, for the best of the four that are predicted fastest;
 - raw: the mean relative error of the predicted step time;
 - scaled: the same, after dividing the sweep's predictions by their median ratio to the measurements.
+
+Do not tune the cost model to these misses, whose causes are inferred from the runs' settings:
+
+- lucie launched its kernels with blocking calls, so probably none of its traffic overlapped computation.
+- aleph on 128 GPUs had unfused norms and no sequence parallelism. vtrain and bloom had no fused attention.
+- Under ZeRO-1, FSDP holds a stage's whole gradients in float32, where those runtimes may add them up in bfloat16.
+- The memory that nanotron, titan and bloom report seems to include the allocator's reserve.
 """
 
 import argparse

@@ -1,6 +1,10 @@
 """Times a training step on two CPU ranks, beside the same model parallelised by hand.
 
 make bench NAME=step [ONLY=searched]
+
+About 5 ms of a step does not depend on the model's width: the opening check, torch's pipelining, and wrapping gradients
+as DTensors. Larger buckets, summing only after the backward, and a cross-entropy with fewer temporaries were tried, and
+gained nothing that could be measured.
 """
 
 import statistics

@@ -21,7 +21,7 @@ MOST_WATCHED_ITEMS = 10_000
 MOST_COMPARED_BYTES = 2**20
 """A larger tensor that the model holds is not summed up at each call."""
 MOST_TAIL_BYTES = 2**32
-"""Of the part of a loss that runs on the whole batch. A larger one is averaged over pieces, with a warning."""
+"""Of the part of a loss that runs on the whole batch. With a larger one, a step has only one microbatch."""
 MOST_CLUSTER_FILE_BYTES = 2**20
 MOST_CONFIG_FILE_BYTES = 2**24
 MOST_PLAN_FILE_BYTES = 2**28

@@ -105,7 +105,8 @@ def tiled_flops(device: Device, flops: float, shape: Sequence[int]) -> float:
     """The arithmetic that a GPU spends on a matrix product whose result has `shape`.
 
     It computes whole tiles, one on each multiprocessor at a time. Where there are too few to go round, each one's sum
-    is split. What the last of several waves leaves idle is part of the device's measured rate already.
+    is split. What the last of several waves leaves idle is part of the device's measured rate already. Of the
+    published sweeps only Aleph Alpha's speak for that, and no other choice matters as much (docs/benchmarks.md).
     """
     if not device.multiprocessors or len(shape) < 2 or not math.prod(shape):
         return flops

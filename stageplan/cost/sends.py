@@ -40,6 +40,9 @@ class Sends:
         return self._latency_seconds[cut] + self._seconds_per_byte[cut] * sent_bytes
 
     def buffer_bytes(self, stage: int | np.ndarray, received: CutBytes, sent: CutBytes) -> Amount:
-        """torch's pipelining allocates the buffers for all microbatches' inputs and output gradients at once."""
+        """torch's pipelining allocates the buffers for all microbatches' inputs and output gradients at once.
+
+        torch 2.16 allocates them only as it needs them, but a plan must fit on the earlier releases too.
+        """
         held = self._held_copies[stage] * received.gradients + self._held_copies[stage + 1] * sent.values
         return self._microbatches * (received.values + sent.gradients + held)

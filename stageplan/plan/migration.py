@@ -1,4 +1,14 @@
-"""Brings the fields of an older plan file up to date as it is read, so that no other code knows of earlier formats."""
+"""Brings the fields of an older plan file up to date as it is read, so that no other code knows of earlier formats.
+
+| format | what it added                                                           |
+|--------|-------------------------------------------------------------------------|
+| 2      | several stages on a submesh, shard groups, and a stage's time by use    |
+| 3      | `work` and `trials`. The presets got other speeds.                      |
+| 4      | `cp`                                                                    |
+| 5      | `ep` and `exact_loss`                                                   |
+| 6      | `master_weights`, and exact results where rows interact inside a model  |
+| 7      | a block's `level` of recomputation, in place of two flags               |
+"""
 
 from typing import Any
 

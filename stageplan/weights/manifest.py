@@ -12,6 +12,8 @@ from stageplan.errors import InputError, name_fields
 from stageplan.weights.storage import damaged
 
 FORMAT_VERSION = 4
+"""Format 2 added the checksums and modules' extra state, 3 meant a save without frozen parameters, and 4 says which it
+is in `has_frozen`."""
 MANIFEST = "checkpoint.json"
 SAVE = re.compile(r"save-[0-9a-f]{32}")
 

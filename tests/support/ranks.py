@@ -24,7 +24,10 @@ LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def as_a_host(rank):
-    """NCCL refuses two ranks on one GPU, unless they claim to be on different hosts. They then meet on sockets."""
+    """NCCL refuses two ranks on one GPU, unless they claim to be on different hosts. They then meet on sockets.
+
+    NVIDIA does not support this, so a failure of a bare all-reduce here says nothing about stageplan.
+    """
     sockets = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "NCCL_NET": "Socket"}
     return sockets | {"NCCL_HOSTID": f"host-{rank}", "NCCL_MAX_NCHANNELS": "1"}
 

@@ -1,4 +1,7 @@
-"""Gathers a block's parameters when it runs, and again for its backward, so that none stays gathered between."""
+"""Gathers a block's parameters when it runs, and again for its backward, so that none stays gathered between.
+
+This uses DTensor's `redistribute` and not FSDP, since the parameters must load and empty like any module's.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -5,6 +5,9 @@ winner's stages are solved for themselves (`stageplan.search.outer.refine`).
 
 Three drafts put rising prices on memory. The fourth is held to Megatron's split (arXiv 1909.08053), which holds no
 whole weights, whatever the ZeRO level.
+
+Drafts assume `_MICROBATCHES` in a step. With very slow links and a single microbatch, pinning `tp` has therefore given
+a plan that is predicted 7% faster than the free search's.
 """
 
 import dataclasses

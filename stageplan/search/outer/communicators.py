@@ -1,6 +1,10 @@
 """The memory that NCCL takes on a GPU, outside torch's allocator, and what that leaves for tensors.
 
 Half of what `usable_share` holds back is meant for NCCL. Only what a rank needs beyond that is taken from the tensors.
+The other half is for the driver and for fragmentation.
+
+Not counted are the user's own process groups, and a third communicator on the data axis that HSDP needs for
+`local=True` or for parameters that FSDP cannot hold.
 """
 
 import bisect
