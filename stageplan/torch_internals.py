@@ -86,6 +86,9 @@ SET_GRAD_ENABLED = torch._C._set_grad_enabled
 unobserved: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C.DisableTorchFunction
 """Reads of tensors' sizes and flags inside it are seen by no `TorchFunctionMode`."""
 
+ASSERTIONS = ("_assert", "_assert_async")
+"""The names of torch's functions that raise unless a tensor is true."""
+
 assume = torch._check
 """Tells a trace that a condition on symbolic sizes holds."""
 

@@ -128,6 +128,26 @@ def test_a_check_that_only_raises_is_made_at_run_time_on_every_rank(ranks, layou
     ranks(2).run(case)
 
 
+class Asserting(Layer):
+    def forward(self, x):
+        torch._assert((x < 30).all(), "too large")
+        torch._assert_async((x > -30).all())
+        return super().forward(x) + 10
+
+
+def test_torchs_own_assertions_are_made_in_every_layer(ranks):
+    def case():
+        small = X / 100
+        layers = lambda: nn.Sequential(Asserting(), Asserting(), Asserting())  # noqa: E731
+        pair = Pair(layers, small, LAYOUTS["dp"], loss_fn=lambda y, _: y.square().mean())
+        pair.step(small)
+        for shift, line in ((15, "x < 30"), (-40, "x > -30")):  # the first fails only in the last layer
+            with pytest.raises(sp.InputError, match=f"(?s)own check fails.*{line}"):
+                pair.parallel.step(small + shift)
+
+    ranks(2).run(case)
+
+
 def checking_several(model, x):
     if (x > 50).any() and (x < -50).any():
         raise ValueError("both")

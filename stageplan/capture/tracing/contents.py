@@ -14,7 +14,7 @@ import torch
 from stageplan.capture.tracing.raising import Check, check_at, instructions_from, only_checks_result
 from stageplan.ir import Output, Role
 from stageplan.ir.outputs import Results
-from stageplan.torch_internals import FakeTensor, assume
+from stageplan.torch_internals import ASSERTIONS, FakeTensor, assume
 
 _AS_TENSORS: Mapping[str, Callable[..., torch.Tensor]] = {
     "item": lambda tensor: tensor.detach().reshape(()).to(torch.float64 if tensor.is_floating_point() else torch.int64),
@@ -54,6 +54,8 @@ class Contents:
             return functools.partial(self._test, args[0], check, caller) if check else None
         if tensors and name in _AS_TENSORS and only_checks_result(_caller()):
             return lambda: _AS_TENSORS[name](*args, **kwargs)
+        if tensors and name in ASSERTIONS:
+            return lambda: self._add_check(~tensors[0].detach().reshape(()).bool(), _caller())
         if name in _DRAWS and len(tensors) > 1:
             return lambda: _drawn(name, args, kwargs)
         return None
@@ -68,10 +70,15 @@ class Contents:
         if check.later_tests and number not in self._last_tests:
             self._open[frame] = _OpenTest(number, check, fails)
             return check.raises_if
+        self._add_check(fails, frame)
+        return not check.raises_if
+
+    def _add_check(self, fails: torch.Tensor, frame: FrameType) -> None:
+        while frame.f_globals is vars(torch) and frame.f_back:  # an assertion of torch's says little
+            frame = frame.f_back
         filename, line = frame.f_code.co_filename, frame.f_lineno
         location = f"{filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
         self.checks[Output(Role.CHECK, len(self.checks), location)] = fails
-        return not check.raises_if
 
     def learns_from(self, error: BaseException) -> bool:
         """Whether the trace ran into a check's `raise`, since the operands after a tensor were Python's own."""
