@@ -74,8 +74,6 @@ class Contents:
         return not check.raises_if
 
     def _add_check(self, fails: torch.Tensor, frame: FrameType) -> None:
-        while frame.f_globals is vars(torch) and frame.f_back:  # an assertion of torch's says little
-            frame = frame.f_back
         filename, line = frame.f_code.co_filename, frame.f_lineno
         location = f"{filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
         self.checks[Output(Role.CHECK, len(self.checks), location)] = fails
@@ -95,12 +93,13 @@ class Contents:
 def _caller() -> FrameType:
     frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
     first = next(at for at, frame in enumerate(frames) if frame.f_code.co_name in _IN_BETWEEN)
-    own = __name__.partition(".")[0]
-    return next(
-        frame
-        for frame in frames[first:]
-        if frame.f_code.co_name not in _IN_BETWEEN and not frame.f_globals.get("__name__", "").startswith(f"{own}.")
-    )
+    return next(frame for frame in frames[first:] if not _only_passes_on(frame))
+
+
+def _only_passes_on(frame: FrameType) -> bool:
+    function, module = frame.f_code.co_name, frame.f_globals.get("__name__", "")
+    is_ours = module.startswith(f"{__name__.partition('.')[0]}.")
+    return is_ours or function in _IN_BETWEEN or (module == "torch" and function in ASSERTIONS)
 
 
 def _drawn(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.Tensor:
