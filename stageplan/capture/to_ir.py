@@ -23,6 +23,7 @@ from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import carried_gradients
 from stageplan.ir.operator import CallSite, bind
 from stageplan.ir.outputs import Input
+from stageplan.ir.traits import name_of
 from stageplan.ir.values import leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.passes.selections import mask_of
@@ -64,7 +65,7 @@ def convert(trace: Trace) -> Converted:
 
     constants: dict[Value, torch.Tensor] = {}
     remaining_inputs, arguments = iter(inputs.values()), []
-    for _, spec in placeholders:
+    for node, spec in placeholders:
         name = (spec.target or "").removeprefix("model.")
         if spec.kind == InputKind.USER_INPUT:
             arguments.append(next(remaining_inputs))
@@ -73,7 +74,7 @@ def convert(trace: Trace) -> Converted:
         else:
             tensor: Any = exported.constants[spec.target or ""]
             if tensor not in held:
-                _check_constant(name, tensor)
+                _check_constant(name, tensor, node)
                 held[tensor] = Value(tuple(tensor.shape), tensor.dtype)
                 constants[held[tensor]] = tensor
             arguments.append(held[tensor])
@@ -101,16 +102,17 @@ def convert(trace: Trace) -> Converted:
     return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, converter.counts, writes)
 
 
-def _check_constant(name: str, tensor: Any) -> None:
+def _check_constant(name: str, tensor: Any, node: fx.Node) -> None:
     if isinstance(tensor, torch.Generator):
         raise CaptureError(
             "The forward pass draws from a torch.Generator, which cannot be traced. Leave out generator=, or draw "
             "outside the model and pass the numbers in the batch."
         )
     if not isinstance(tensor, torch.Tensor) or isinstance(tensor, FakeTensor) or tensor.is_meta:
+        users = ", ".join(f"`{name_of(user.target)}`" for user in node.users)
         raise CaptureError(
-            f"The model uses a tensor ({name}) that has no values, and is neither a parameter nor a buffer. "
-            "Register it as a buffer, or create it on a real device."
+            f"The model uses a tensor ({name}) that has no values, and is neither a parameter nor a buffer. It goes to "
+            f"{users or 'no operator'}. Register it as a buffer, or create it on a real device."
         )
 
 
