@@ -8,7 +8,8 @@ READY := $(VENV)/ready
 # Packages are compiled as they are imported, which is far quicker than compiling them all.
 export PYTHONDONTWRITEBYTECODE :=
 export HF_HUB_DISABLE_TELEMETRY := 1
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
+WORKERS := --numprocesses 2 --dist worksteal
+PYTEST := $(BIN)/pytest $(WORKERS)
 # test-gpu installs nothing, so that it runs where there is no network.
 GPU_PYTHON ?= $(or $(wildcard $(BIN)/python),$(PYTHON))
 # The demo and the benchmarks run CPU ranks, also on a machine with GPUs.
@@ -36,7 +37,7 @@ lint: $(READY)
 
 test-all: $(READY)
 	$(BIN)/pip install --quiet playwright
-	$(BIN)/python -m tests.all $(ONLY)
+	$(BIN)/python -m tests.all $(WORKERS) $(ONLY)
 
 test-sweeps: $(READY)
 	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \

@@ -17,11 +17,20 @@ import pytest
 COLUMNS = ("passed", "failed", "skipped", "not run")
 
 
-class Record:
-    """A pytest plugin."""
+def pytest_addoption(parser):
+    parser.addoption("--record", type=Path)
 
-    def __init__(self, path):
-        self._path, self._tests, self._phases = path, [], []
+
+def pytest_configure(config):
+    config.pluginmanager.register(Record(config.getoption("record"), is_worker=hasattr(config, "workerinput")))
+
+
+class Record:
+    """A pytest plugin. Each worker chooses the same tests, and the process that hears from them all keeps the file."""
+
+    def __init__(self, path, is_worker=False):
+        self._path, self._is_worker, self._phases = path, is_worker, defaultdict(list)
+        self._chosen = path.with_suffix(".chosen")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
 
@@ -32,23 +41,23 @@ class Record:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
-        self._tests, known = [item.nodeid for item in items], self._outcomes()
+        self._chosen.write_text(json.dumps([item.nodeid for item in items]))
+        known = self._outcomes()
         left = (item for item in items if known[item.nodeid][0] != "passed")
         items[:] = sorted(left, key=lambda item: known[item.nodeid][0] != "not run")  # so that short runs make headway
 
     def pytest_runtest_logreport(self, report):
-        self._phases.append(report)
-        if report.when == "teardown":
-            outcomes = {phase.outcome for phase in self._phases}
-            outcome = min(outcomes, key=("failed", "skipped", "passed").index)
+        phases = self._phases[report.nodeid]
+        phases.append(report)
+        if report.when not in ("setup", "call") and not self._is_worker:  # its teardown, or its worker's death
+            outcome = min((phase.outcome for phase in phases), key=("failed", "skipped", "passed").index)
             with self._path.open("a") as file:
-                print(json.dumps([report.nodeid, outcome, sum(phase.duration for phase in self._phases)]), file=file)
-            self._phases = []
+                print(json.dumps([report.nodeid, outcome, sum(phase.duration for phase in phases)]), file=file)
 
     def show(self):
         """Returns whether there are tests, of which each has passed or been skipped."""
         known, rows = self._outcomes(), defaultdict(Counter)
-        for test in self._tests:
+        for test in json.loads(self._chosen.read_text()):
             outcome, seconds = known[test]
             rows["/".join(test.partition("::")[0].split("/")[:2])].update({outcome: 1, "seconds": seconds})
             if outcome in ("failed", "skipped"):
@@ -77,7 +86,7 @@ def name_of_this_code():
 def main(arguments):
     record = Record(path := Path("build/test-all", f"{name_of_this_code()}.jsonl").resolve())
     print(f"Outcomes are kept in {path}. Delete it to start again.")
-    status = pytest.main(["-m", "", *arguments], [record])
+    status = pytest.main(["-m", "", "-p", "tests.all", f"--record={path}", *arguments])
     return not (record.show() and status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED))
 
 

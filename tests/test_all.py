@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from tests.support.processes import ROOT, python
+from tests.support.processes import python
 
 TESTS = """
 from pathlib import Path
@@ -23,9 +23,9 @@ def test(name):
 
 @pytest.mark.long
 def test_it_continues_and_its_table_counts_all_runs(tmp_path):
-    def run():
+    def run(*arguments):
         (tmp_path / "build/ran").write_text("")
-        with python(ROOT / "tests/all.py", cwd=tmp_path) as process:
+        with python("-m", "tests.all", *arguments, cwd=tmp_path) as process:
             counts = process.communicate()[0].splitlines()[-1].split()[1:5]
         return process.returncode, (tmp_path / "build/ran").read_text().split(), " ".join(counts)
 
@@ -40,4 +40,5 @@ def test_it_continues_and_its_table_counts_all_runs(tmp_path):
     assert run() == (0, ["stops", "last", "fails"], "4 0 0 0")
     assert run() == (0, [], "4 0 0 0")
     (tmp_path / "test_it.py").write_text(TESTS + "\n")
-    assert run() == (0, ["first", "fails", "stops", "last"], "4 0 0 0")
+    status, ran, counts = run("--numprocesses", 2)
+    assert (status, sorted(ran), counts) == (0, ["fails", "first", "last", "stops"], "4 0 0 0")
