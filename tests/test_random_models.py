@@ -259,6 +259,9 @@ def compare(seed, ranks):
             pytest.fail(f"{MOST_LAYOUTS} layouts in a row were refused.")
         for batch in batches:
             pair.step(*batch, scale=draw.choice([1.0, 0.5]))
+        if seed % 7 == 6:  # the backstop's capture must give the same graph
+            pair.parallel._runtime.programs.staleness.doubt_all()
+            pair.step(*batches[0])
         if draw.random() < 0.25:
             expected = reference_loss(pair.reference, *batches[1], loss_fn).detach()
             assert_near(pair.parallel.evaluate(*batches[1]), expected, "the loss")

@@ -75,4 +75,6 @@ def sharing_captures(folder):
     with contextlib.ExitStack() as stack:
         for module in _USERS if folder else ():
             stack.enter_context(mock.patch(f"stageplan.{module}.capture", functools.partial(_shared_capture, folder)))
+        if folder:  # a capture that is read takes no time, so the backstop would be due at some call or other
+            stack.enter_context(mock.patch("stageplan.runtime.checks.staleness.PATIENCE", 0))
         yield
