@@ -118,14 +118,12 @@ def parallelize(
             mp_policy = mp_policy or policy_of(given.subject.precision)
             batch_dims = given.subject.batch_dims if batch_dims is None else batch_dims
             compile = given.subject.compile if compile is None else compile
+        averages_inside = bool(given and given.subject.averages_inside and exact_loss is not False)
         if exact_loss is None:
             exact_loss = given.subject.exact_loss if given else True
         if master_weights is None:
             master_weights = given.subject.master_weights if given else True
-        averages_inside = bool(given and given.subject.averages_inside and exact_loss is not False)
-        task = Task(
-            model, loss_fn, mp_policy, rules, bool(exact_loss), master_weights, averages_inside, _stages_of(given)
-        )
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, _stages_of(given))
         without_hub_kernels(model)
         example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)

@@ -25,6 +25,8 @@ def migrate(plan: dict[str, Any], version: int) -> None:
         layout.update(chunks=1, shard_group=whole_axis if layout["zero"] else 1)
     if version < 6:  # such a plan keeps the precision and the treatment of rows that it was made with
         plan["subject"].update(averages_inside=True, master_weights=False)
+    if plan["subject"].get("exact_loss") is None:  # before format 5, also if it was saved again since
+        plan["subject"]["exact_loss"] = False
     for each in (plan, *plan.get("alternatives", ()), *plan.get("trials", ())):
         if version < 4:
             each["layout"]["cp"] = 1

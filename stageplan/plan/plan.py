@@ -188,8 +188,7 @@ class Subject(Record):
     batch_rows: _Count
     precision: Precision | None
     compile: bool = False
-    exact_loss: bool | None = None
-    """None before format 5: a loss whose rows interact is then averaged over pieces, with a warning."""
+    exact_loss: bool
     averages_inside: bool = False
     """True before format 6: where rows interact inside the model, the pieces' results are averaged, with a warning."""
     master_weights: bool
