@@ -37,6 +37,11 @@ class RankFailure(StageplanError):
     """A rank died, stalled or raised during a call. The job cannot go on."""
 
 
+def described(error: BaseException) -> str:
+    """For a message about an error that is not ours."""
+    return f"{type(error).__name__}: {error}"
+
+
 def name_fields(error: ValidationError) -> str:
     """The first few faults of a record, each behind the dotted name of its field."""
     faults = {".".join(map(str, fault["loc"])): fault for fault in error.errors()}

@@ -29,7 +29,7 @@ def beside_other_models(cluster: Cluster) -> Cluster:
     if not (taken := _taken_bytes(cluster)):
         return cluster
     share = max(cluster.usable_memory_bytes - taken, 1) / (cluster.device.memory_gib * GIB)
-    return cluster.model_copy(update={"device": cluster.device.model_copy(update={"usable_share": share})})
+    return cluster.with_device(usable_share=share)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
 from stageplan.ir import Output, Role
 from stageplan.ir.outputs import LOSS, Results
+from stageplan.ir.values import sum_dtype
 from stageplan.passes.batch.whole_batch import Exactness
 from stageplan.torch_internals import pytree
 
@@ -73,9 +74,7 @@ class Task:
 
     def stored_dtype(self, parameter: torch.Tensor) -> torch.dtype:
         """The dtype in which a parameter rests and is updated. In 16 bits, small updates would round away."""
-        if self.master_weights and parameter.requires_grad and parameter.is_floating_point():
-            return torch.promote_types(parameter.dtype, torch.float32)
-        return parameter.dtype
+        return sum_dtype(parameter.dtype) if self.master_weights and parameter.requires_grad else parameter.dtype
 
     def compute_dtype(self, tensor: torch.Tensor) -> torch.dtype:
         if self.mp_policy and self.mp_policy.param_dtype and tensor.is_floating_point():

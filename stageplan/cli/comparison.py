@@ -13,7 +13,7 @@ from stageplan.api.parallelize import distribute
 from stageplan.capture.task import Task, cast_floats
 from stageplan.cli.check_models import Subject
 from stageplan.cli.models import example_of
-from stageplan.cluster.cluster import Cluster
+from stageplan.cluster.cluster import Cluster, IntraNode
 from stageplan.cluster.detect import detected
 from stageplan.ir.outputs import LOSS
 from stageplan.lower.program import Program
@@ -116,12 +116,10 @@ def _own_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
 
 def _fast_links() -> Cluster:
     """The running job, as if splitting paid even for a tiny model. Otherwise plans would leave most of it whole."""
-    cluster = detected()[0]
-    device = cluster.device.model_copy(
-        update={"tflops_32_bit": 1e-4, "tflops_16_bit": 1e-4, "launch_microseconds": 0, "multiprocessors": 0}
+    cluster = detected()[0].with_device(
+        tflops_32_bit=1e-4, tflops_16_bit=1e-4, launch_microseconds=0, multiprocessors=0
     )
-    links = cluster.intra_node.model_copy(update={"gbytes_per_second": 100, "latency_microseconds": 0, "measured": {}})
-    return cluster.model_copy(update={"device": device, "intra_node": links})
+    return cluster.model_copy(update={"intra_node": IntraNode(gbytes_per_second=100, latency_microseconds=0)})
 
 
 def _with_other_variants(program: Program) -> Plan:

@@ -20,7 +20,7 @@ from stageplan.cli import script
 from stageplan.cli.configs import FUNCTION_INSTEAD, build, read_config, with_plain_attention
 from stageplan.cli.flags import Dtype
 from stageplan.cluster.cluster import Cluster
-from stageplan.errors import InputError
+from stageplan.errors import InputError, described
 from stageplan.integrations.tracing import without_hub_kernels
 from stageplan.ir import Graph
 from stageplan.runtime.distributed.job import Job
@@ -94,7 +94,7 @@ def _from_function(name: str) -> LoadedModel:
     except Exception as error:
         own = [each for each in traceback.extract_tb(error.__traceback__) if each.name == function.__name__]
         where = f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
-        raise InputError(f"{name} raised {type(error).__name__}: {error}{where}") from error
+        raise InputError(f"{name} raised {described(error)}{where}") from error
     if not isinstance(result, tuple) or len(result) not in (2, 3) or not isinstance(result[0], nn.Module):
         raise InputError(
             f"{name} must return (model, inputs) or (model, inputs, options), not {type(result).__name__}."

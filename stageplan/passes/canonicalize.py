@@ -9,7 +9,7 @@ import torch
 from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
 from stageplan.ir.builder import ANY_DEVICE, Replacement, is_reshape, permutation, rewrite
 from stageplan.ir.operator import bind
-from stageplan.ir.values import broadcast_shape, map_leaves
+from stageplan.ir.values import broadcast_shape, map_leaves, sum_dtype
 
 _NO_REDUCTION, _MEAN = 0, 1
 _SYNONYMS = {
@@ -127,7 +127,7 @@ def _reduce_separately(builder: Builder, operator: Operator) -> Replacement:
     unreduced = dataclasses.replace(operator, args={**args, "reduction": _NO_REDUCTION}, outputs=(Value(shape, dtype),))
     if operator.is_a(Trait.ELEMENTWISE_LOSS):
         unreduced = unreduced.with_inputs(lambda value: value if value.dtype.is_complex else builder.cast(value, dtype))
-    wide = torch.promote_types(dtype, torch.float32)
+    wide = sum_dtype(dtype)
     total = builder.emit(aten.sum.default, (), wide, builder.add(unreduced)[0], dtype=wide)
     if args["reduction"] == _MEAN:
         has_labels = operator.is_a(Trait.CLASS_LOSS) and not args["target"].dtype.is_floating_point

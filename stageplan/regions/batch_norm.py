@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from stageplan.ir import Operator
+from stageplan.ir.values import sum_dtype
 from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.regions.rows import OverRows, OwnRows
 from stageplan.sharding.relation import Relation
@@ -54,7 +55,7 @@ class BatchNormOverRows(OverRows):
 
 
 def _wide(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(sum_dtype(tensor.dtype))
 
 
 def _real_entries(x: torch.Tensor, rows: OwnRows) -> int:

@@ -95,4 +95,4 @@ def _gradients(loss: torch.Tensor, inputs: list[torch.Tensor], scale: float | to
     """They are found under the step's scale, lest they underflow in float16, and kept without it, in float32."""
     scale = scale + (scale == 0)
     found = torch.autograd.grad(loss * scale, inputs, materialize_grads=True)
-    return [each.to(torch.promote_types(each.dtype, torch.float32)) / scale for each in found]
+    return [each.to(sum_dtype(each.dtype)) / scale for each in found]

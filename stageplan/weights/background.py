@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from stageplan.errors import RankFailure, StageplanError
+from stageplan.errors import RankFailure, StageplanError, described
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.distributed.job import Job
 
@@ -112,7 +112,7 @@ class _FailingExit:
 def _cut_short(error: BaseException) -> RankFailure:
     failure = RankFailure(
         "The save was cut short: a rank has died, or the process group was destroyed before the save had ended. "
-        f"The folder's earlier checkpoint, if any, still loads. {type(error).__name__}: {error}"
+        f"The folder's earlier checkpoint, if any, still loads. {described(error)}"
     )
     failure.__cause__ = error
     return failure

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from stageplan.errors import InputError
-from stageplan.files import cause_of, write_durably
+from stageplan.files import failing_to, write_durably
 from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.distributed.job import Job
@@ -259,16 +259,7 @@ def _open(
 
 
 def _together(job: Hosts, what: str, work: Callable[[], T]) -> T:
-    def guarded() -> T:
-        try:
-            return work()
-        except InputError as error:
-            raise InputError(f"Cannot {what}: {error}") from error
-        except Exception as error:
-            cause = cause_of(error) if isinstance(error, OSError) else f"{type(error).__name__}: {error}"
-            raise InputError(f"Cannot {what}: {cause}") from error
-
-    return job.together(guarded)
+    return job.together(failing_to(what, Exception)(work))
 
 
 def _check_shared(staging: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from stageplan.errors import InputError
+from stageplan.errors import InputError, described
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.weights.extra import check_plain, deserialised, serialised
 
@@ -31,7 +31,7 @@ def loader_states(mesh: Mesh, loader: Loader) -> list[Any]:
         try:
             state = loader.state_dict()
         except Exception as error:
-            raise InputError(f"loader.state_dict() raised {type(error).__name__}: {error}") from error
+            raise InputError(f"loader.state_dict() raised {described(error)}") from error
         check_plain(state, "loader.state_dict()", "Turn that into a tensor or a list, or save without this loader.")
         return serialised(state)
 
@@ -55,7 +55,5 @@ def restore_loader(loader: Loader, state: object) -> None:
     try:
         loader.load_state_dict(state)
     except Exception as error:
-        raise InputError(
-            f"loader.load_state_dict() raised {type(error).__name__}: {error}. The model and the optimizer are as "
-            "they were."
-        ) from error
+        aftermath = "The model and the optimizer are as they were."
+        raise InputError(f"loader.load_state_dict() raised {described(error)}. {aftermath}") from error

@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from stageplan.errors import InputError, name_fields
+from stageplan.errors import InputError, described, name_fields
 from stageplan.weights.storage import damaged
 
 FORMAT_VERSION = 4
@@ -53,7 +53,7 @@ class Manifest(BaseModel):
             # Of the earlier formats, just the third leaves the frozen parameters out.
             manifest = cls.model_validate(fields | {"has_frozen": version < 3} if version < 4 else fields)
         except (ValueError, KeyError, TypeError) as error:
-            cause = name_fields(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
+            cause = name_fields(error) if isinstance(error, ValidationError) else described(error)
             raise InputError(f"{path} is damaged: {cause}") from error
         stated = fields.pop("checksum", None)
         if (stated or version != 1) and stated != _checksum(fields):  # format 1 has none

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from stageplan.errors import InputError, StageplanError
+from stageplan.errors import InputError, StageplanError, described
 from stageplan.integrations.names import may_be_missing
 from stageplan.modules import named_tensors
 from stageplan.runtime.distributed.job import Job
@@ -141,7 +141,7 @@ class Sources:
             except StageplanError:
                 raise
             except Exception as error:
-                raise InputError(f"Initialising the meta model raised {type(error).__name__}: {error}") from error
+                raise InputError(f"Initialising the meta model raised {described(error)}") from error
 
     def _read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         key, own = self._keys.get(name) or self._grown[name], self._tensors[name]

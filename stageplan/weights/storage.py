@@ -84,8 +84,7 @@ def _transfer(function: Any, tensors: dict[str, torch.Tensor], **options: object
         function(tensors, **options)
     except CheckpointException as error:  # it is no `Exception`
         rank, (cause, _) = min(error.failures.items())
-        said = cause_of(cause) if isinstance(cause, OSError) else f"{type(cause).__name__}: {cause}"
-        raise InputError(f"on rank {rank}, {said}") from error
+        raise InputError(f"on rank {rank}, {cause_of(cause)}") from error
 
 
 def checksum(path: Path) -> str:

@@ -12,8 +12,9 @@ import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from stageplan.ir.values import sum_dtype
 from stageplan.regions import routine
-from stageplan.torch_internals import default_generator, with_autograd
+from stageplan.torch_internals import seeded_generator, with_autograd
 
 _FEWEST_QUERIES = 16
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -104,9 +105,7 @@ def _drawing(recipe: Recipe, seed: int, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(sdpa_kernel(_KERNELS))
         if recipe.dropout:
-            generator = default_generator(device)
-            stack.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
+            stack.enter_context(seeded_generator(device)).manual_seed(seed)
         yield
 
 
@@ -135,7 +134,7 @@ def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
     (scores,) = routine.run(recipe.routine, inputs, look_up=look_up)
     if sinks is not None:
         scores = torch.cat([scores, sinks.expand(*shape[:3], 1)], -1)
-    scores = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
+    scores = scores.softmax(-1, dtype=sum_dtype(scores.dtype))
     scores = functional.dropout((scores if sinks is None else scores[..., :-1]).to(value.dtype), recipe.dropout)
     return (scores.reshape(by_group) @ value).view(*shape[:3], -1)
 

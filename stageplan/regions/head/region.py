@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from stageplan.ir import Operator, Region, Sizes, Trait
+from stageplan.ir.values import sum_dtype
 from stageplan.ir.work import Site, Work
 from stageplan.regions.head import work
 from stageplan.regions.head.kernel import readings_of, statistics_in_tiles
@@ -67,7 +68,7 @@ class HeadAndLoss(Region):
         if args.get("variant") != CHUNKED:
             found = own_statistics(part, logits := self._logits(**args), target, weights, **_options(args))
             return torch.cat([found, readings_of(logits, found[0], part.start)]) if self.has_readings else found
-        spread, wide = None, torch.promote_types(args["input"].dtype, torch.float32)
+        spread, wide = None, sum_dtype(args["input"].dtype)
         if args["label_smoothing"]:
             ones = torch.ones(part.size, dtype=wide, device=target.device)
             spread = ones if weights is None else weights[part.start : part.stop].to(wide)

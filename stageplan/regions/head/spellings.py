@@ -8,6 +8,7 @@ import torch
 from stageplan.ir import Builder, Graph, Operator, Value, aten
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.patterns import is_along_last_dim
+from stageplan.ir.values import sum_dtype
 from stageplan.regions.head.views import keeps_logits
 
 _NEVER_A_LABEL = -(2**31)
@@ -84,7 +85,7 @@ def _as_expectation(builder: Builder, total: Operator) -> Replacement:
     for first, second in (product.inputs, product.inputs[::-1]):
         logits, normalised = _before(builder, first, "softmax"), _before(builder, second, "log_softmax")
         if logits and builder.producers.are_equal(logits, normalised or second):
-            logits = builder.cast(logits, torch.promote_types(output.dtype, torch.float32))  # the difference cancels
+            logits = builder.cast(logits, sum_dtype(output.dtype))  # the difference cancels
             found = builder.emit(expected_logit, logits.shape[:-1], logits.dtype, self=logits, dim=-1)
             if normalised:
                 normaliser = builder.emit(aten.logsumexp.default, found.shape, logits.dtype, logits, [-1])

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stageplan.errors import RankFailure, StageplanError
+from stageplan.errors import RankFailure, StageplanError, described
 from stageplan.report.units import numbered
 from stageplan.runtime.distributed.job import all_arrive
 from stageplan.runtime.distributed.mesh import Mesh
@@ -124,7 +124,7 @@ class FailureMonitor:
             if is_refusal and self._is_in_step:
                 raise
             if self._job.has_shared(error):
-                raise RankFailure(f"Rank {self._job.rank} raised {type(error).__name__}: {error}") from error
+                raise RankFailure(f"Rank {self._job.rank} raised {described(error)}") from error
             self._can_save = None
             self._failure = RankFailure(self._explain(error))
             if isinstance(error, Exception):
@@ -163,7 +163,7 @@ class FailureMonitor:
         frames = traceback.extract_tb(error.__traceback__)
         in_a_collective = frames and frames[-1].filename.startswith(_DISTRIBUTED) and _LOST_PEER.search(str(error))
         is_own = not (in_a_collective or isinstance(error, dist.DistError))
-        cause = f"{type(error).__name__}: {error}"
+        cause = described(error)
         if self._job.ranks > 1:
             self._post(place, "raised" if is_own else "gave up", cause)
         if is_own:

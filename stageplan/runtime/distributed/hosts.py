@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from stageplan.cluster.detect import backend_for
-from stageplan.errors import RankFailure, StageplanError
+from stageplan.errors import RankFailure, StageplanError, described
 
 T = TypeVar("T")
 
@@ -80,4 +80,4 @@ def _portable(error: Exception, rank: int) -> Exception:
         copy = pickle.loads(pickle.dumps(error))
         copy.args = (f"{error}" if rank == 0 else f"On rank {rank}: {error}",)
         return copy
-    return RankFailure(f"Rank {rank} raised {type(error).__name__}: {error}")
+    return RankFailure(f"Rank {rank} raised {described(error)}")

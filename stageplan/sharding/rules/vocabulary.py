@@ -7,6 +7,7 @@ from torch.nn import functional
 
 from stageplan.ir import Operator, Trait
 from stageplan.ir.traits import names_with
+from stageplan.ir.values import sum_dtype
 from stageplan.sharding.relation import Kernel, Relation, RelationFunction, all_but, relate
 from stageplan.sharding.types import ShardRange
 
@@ -72,7 +73,7 @@ def own_statistics(
     part: ShardRange, self: torch.Tensor, target: torch.Tensor, weight: torch.Tensor | None, **args: Any
 ) -> torch.Tensor:
     """Over this rank's classes: the log of the summed exponentials, the label's logit, and the sum of the logits."""
-    logits = self.to(torch.promote_types(self.dtype, torch.float32))
+    logits = self.to(sum_dtype(self.dtype))
     absent = (_foreign(target, part) | (target == args["ignore_index"])).unsqueeze(1)
     normaliser, picked = _LogSumExpAndPick.apply(logits, (target - part.start).unsqueeze(1).masked_fill(absent, 0))
     if not args["label_smoothing"]:

@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from stageplan.errors import InputError
-from stageplan.files import cause_of
+from stageplan.files import failing_to
 from stageplan.integrations.adapters import Adapter, has_adapter
 from stageplan.integrations.pretrained import INDEX, SINGLE, save_configs
 from stageplan.runtime.state.state_dict import ModelState
@@ -28,14 +28,8 @@ def save_pretrained(state: ModelState, folder: Path, shard_bytes: int, dtype: to
     job, is_adapter = state.mesh.job, has_adapter(state.model)
 
     def on_first_rank(work: Callable[..., Any], *args: Any) -> Any:
-        def guarded() -> Any:
-            try:
-                return work(*args)
-            except (OSError, SafetensorError) as error:
-                cause = cause_of(error if isinstance(error, OSError) else OSError(str(error)))
-                raise InputError(f"Cannot write the model to {folder}: {cause}") from error
-
-        return job.from_first_rank(guarded)
+        guarded = failing_to(f"write the model to {folder}", OSError, SafetensorError)(work)
+        return job.from_first_rank(lambda: guarded(*args))
 
     staging, left_out = on_first_rank(_new_staging, folder), ""
     try:
