@@ -82,7 +82,8 @@ def test_what_cannot_be_put_together_from_pieces_runs_on_the_whole_batch(ranks, 
 
 def test_what_the_first_row_of_an_input_holds_reaches_every_piece(ranks):
     def forward(model, x):
-        return model.last(model.first(x * x[0, 0]) + x.exp()[0]).square().mean()
+        prompt = model.first(torch.arange(8.0).expand(x.shape[0], -1)[:1]).repeat(x.shape[0], 1)  # as peft makes one
+        return model.last(model.first(x * x[0, 0]) + x.exp()[0] + x.sin()[:1] + prompt).square().mean()
 
     def case():
         pair = Pair(lambda: Calling(forward, first=Layer(), last=Layer()), X, PIECES)

@@ -1,13 +1,14 @@
 """Spells out the sums over rows inside other operators, so that pieces can add them up.
 
-That is a weighted sum such as `losses @ weights`, and a count of the tokens that each expert or class gets.
+That is a weighted sum such as `losses @ weights`, a count of the tokens that each expert or class gets, and the first
+row, which is a sum in which the others count as zero.
 """
 
 from typing import Any
 
 import torch
 
-from stageplan.ir import Builder, Graph, Operator, Value, aten
+from stageplan.ir import ROWS, Builder, Graph, Operator, Value, aten
 from stageplan.ir.builder import ANY_DEVICE, Replacement, rewrite
 from stageplan.ir.values import has_rows
 from stageplan.sharding.rules import relations_of
@@ -20,9 +21,23 @@ def spell_out_row_sums(graph: Graph) -> Graph:
     def respell(builder: Builder, operator: Operator) -> Replacement:
         if operator.is_a("repeat_interleave"):
             return _as_expansion(builder, operator)
+        if operator.is_a("slice", "narrow"):
+            return _as_first_row(builder, operator)
         return (_as_sum_of_matches if operator.name in _COUNTS else _as_product_and_sum)(builder, operator)
 
     return rewrite(graph, respell)
+
+
+def _as_first_row(builder: Builder, cut: Operator) -> Replacement:
+    """`tokens[:1]`, as in peft's prompt tuning."""
+    source, dim, output = cut.inputs[0], cut.args["dim"] % cut.output.ndim, cut.output
+    if source.shape[dim] != ROWS or output.shape[dim] != 1 or cut.args["start"] not in (0, None):
+        return None
+    repeated = builder.producers.source(source, "expand")
+    if not repeated.has_rows:  # all rows are alike, so every piece has the first
+        return builder.expand(repeated, output.shape)
+    row = builder.emit(aten.select.int, output.shape[:dim] + output.shape[dim + 1 :], output.dtype, source, dim, 0)
+    return builder.reshape(row, output.shape)
 
 
 def _as_expansion(builder: Builder, operator: Operator) -> Replacement:
