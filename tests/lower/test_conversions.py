@@ -38,3 +38,14 @@ def test_every_conversion_with_even_uneven_and_row_wise_splits(ranks):
         return tried
 
     assert ranks(4).run(case) == [27] * 4
+
+
+def test_compiled_code_can_make_a_conversion_for_its_length():
+    def first_half(length, x):
+        return Conversion.of(conversion("R", "S0"), Axis(2, 0), None, SplitDim(0, 1, length))(x)
+
+    compiled = torch.compile(first_half, backend="eager", fullgraph=True)
+    for length in (4, 6):
+        x = torch.ones(length, requires_grad=True)
+        compiled(length, x).sum().backward()
+        assert x.grad.tolist() == [1] * (length // 2) + [0] * (length // 2)
