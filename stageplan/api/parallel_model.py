@@ -189,10 +189,10 @@ class ParallelModel(nn.Module):
         def check() -> str:
             require("folder", folder, str | os.PathLike)
             require("shard_bytes", shard_bytes, int | float)
-            self._runtime.state.check_keys()
             return f"{_check_dtype(dtype)}, shard_bytes={shard_bytes}"  # each rank cuts the stream into files
 
         with self._runtime.call("save_pretrained", check, saves=True):
+            self._runtime.state.check_can_export()
             save_pretrained(self._runtime.state, Path(folder).expanduser(), shard_bytes, dtype)
 
     def stream_weights(
@@ -205,7 +205,6 @@ class ParallelModel(nn.Module):
 
         def check() -> str:
             require("merged", merged, bool)
-            self._runtime.state.check_keys()
             return f"{_check_dtype(dtype)}, merged={merged}"
 
         def made(bundle: Bundle) -> stream.Tensors:
@@ -215,6 +214,7 @@ class ParallelModel(nn.Module):
                 return make()
 
         with self._runtime.call("stream_weights", check, saves=True):
+            self._runtime.state.check_can_export()
             bundles = stream.bundles(self._runtime.state, dtype, merged)
         return stream.one_by_one(map(made, bundles))
 

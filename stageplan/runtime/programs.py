@@ -22,10 +22,9 @@ from stageplan.lower.program import Program
 from stageplan.passes.batch.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan
 from stageplan.regions.experts.division import objection_to_plan
-from stageplan.runtime.checks.opening import first_other
 from stageplan.runtime.checks.ragged import PAD_ALIKE, check_lengths_may_differ
 from stageplan.runtime.checks.staleness import Staleness
-from stageplan.runtime.distributed.hosts import Hosts, is_fake
+from stageplan.runtime.distributed.hosts import Hosts, first_other, is_fake
 from stageplan.runtime.read_tracker import Capturer, ReadTracker
 
 T = TypeVar("T")

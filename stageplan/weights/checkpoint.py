@@ -22,8 +22,7 @@ from torch.optim import Optimizer
 
 from stageplan.errors import InputError
 from stageplan.files import failing_to, write_durably
-from stageplan.runtime.checks.opening import first_other
-from stageplan.runtime.distributed.hosts import Hosts
+from stageplan.runtime.distributed.hosts import Hosts, first_other
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.sharded import ShardedParameter
 from stageplan.runtime.state.state_dict import ModelState, RandomState

@@ -11,7 +11,7 @@ import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near
 from tests.support.marks import long
-from tests.support.models import Calling, fast_links, mlp, randn
+from tests.support.models import Calling, Layer, fast_links, mlp, randn
 
 X = randn(4, 8)
 DATA, STAGES = Layout(dp=2, zero=3, microbatches=1), Layout(pp=2, microbatches=2)
@@ -140,5 +140,21 @@ def test_a_model_that_is_parallelized_again_waits_for_its_weights(ranks, tmp_pat
                     call()
             again.load_checkpoint(tmp_path / folder)
         pair.step(X)
+
+    ranks(2).run(case)
+
+
+def test_no_export_begins_while_a_buffer_has_another_shape_on_one_rank(ranks, tmp_path):
+    def case():
+        model = Calling(lambda model, x: model.layer(x).square().mean(), layer=Layer(), table=torch.zeros(3))
+        parallel = sp.parallelize(model, torch.ones(8, 8), layout=sp.Layout(dp=2))
+        model.table = torch.zeros(3 + 500 * dist.get_rank())
+        for export in (parallel.full_state_dict, parallel.stream_weights, lambda: parallel.save_pretrained(tmp_path)):
+            with pytest.raises(
+                sp.InputError, match=r"buffer table is \(\(3,\).* on rank 0, and \(\(503,\).* on rank 1"
+            ):
+                export()
+        model.table = torch.ones(4)
+        assert dict(parallel.stream_weights())["table"].tolist() == [1] * 4
 
     ranks(2).run(case)

@@ -9,7 +9,8 @@ import torch
 from stageplan.capture.batch import Batch
 from stageplan.capture.state.reads import checksum
 from stageplan.errors import InputError
-from stageplan.runtime.checks.opening import agree_on_call, digest, first_other
+from stageplan.runtime.checks.opening import agree_on_call, digest
+from stageplan.runtime.distributed.hosts import first_other
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import part_of

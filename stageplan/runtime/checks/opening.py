@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stageplan.errors import InputError
+from stageplan.runtime.distributed.hosts import first_other
 from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import all_gather_single
 
@@ -40,11 +41,6 @@ def agree_on_call(job: Job, prepare: Callable[[], tuple[str, Sequence[int]]]) ->
 
 def digest(item: object) -> int:
     return zlib.crc32(repr(item).encode())
-
-
-def first_other(by_rank: Sequence[object]) -> int | None:
-    """The first rank whose entry is not rank 0's."""
-    return next((rank for rank, entry in enumerate(by_rank) if entry != by_rank[0]), None)
 
 
 def _exchange(job: Job, numbers: list[int]) -> list[list[int]]:

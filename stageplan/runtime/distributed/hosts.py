@@ -1,7 +1,7 @@
 """Ways for some ranks to act at once, through their hosts."""
 
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -24,6 +24,11 @@ def is_fake() -> bool:
 
 def host_backend() -> str:
     return "fake" if is_fake() else "gloo"
+
+
+def first_other(by_rank: Sequence[object]) -> int | None:
+    """The first rank whose entry is not rank 0's."""
+    return next((rank for rank, entry in enumerate(by_rank) if entry != by_rank[0]), None)
 
 
 class Hosts:

@@ -16,6 +16,7 @@ from stageplan.errors import InputError
 from stageplan.integrations.names import kept_in_float32
 from stageplan.lower.program import Program
 from stageplan.modules import holding, named_tensors, on_meta
+from stageplan.runtime.distributed.hosts import first_other
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
@@ -93,9 +94,17 @@ class ModelState:
         for path in self._with_extra.keys() & states.keys():
             self._with_extra[path].set_extra_state(states[path])
 
-    def check_keys(self) -> None:
-        """A hook of `state_dict()` has run on the meta tensors, so what it computes has no values."""
-        for key, entry in self._entries.items():
+    def check_can_export(self) -> None:
+        """Every rank calls this. The user may have assigned a buffer on some of them."""
+        buffers = (name for name in self.lasting_names if name in self.buffers)
+        by_rank = self.mesh.job.gather({n: (tuple(self.buffers[n].shape), self.buffers[n].dtype) for n in buffers})
+        if other := first_other(by_rank):
+            name = next(name for name, form in by_rank[0].items() if form != by_rank[other][name])
+            raise InputError(
+                f"The buffer {name} is {by_rank[0][name]} on rank 0, and {by_rank[other][name]} on rank {other}. "
+                "Change it alike on every rank."
+            )
+        for key, entry in self._entries.items():  # a hook has run on the meta tensors, so its results have no values
             if key not in self.keys and isinstance(entry, torch.Tensor) and entry.is_meta:
                 raise InputError(
                     f"The model's state_dict() computes {key}, which cannot be done from shards. Remove that hook "
@@ -127,7 +136,7 @@ class ModelState:
         return whole
 
     def full_state_dict(self) -> dict[str, Any]:
-        self.check_keys()
+        self.check_can_export()
         whole = self.on_first_rank(dict.fromkeys(self.keys.values()))
         if self.mesh.job.rank > 0:
             return {}
