@@ -32,6 +32,15 @@ def on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return empty
 
 
+def slots_of_parameters(model: nn.Module) -> dict[torch.Tensor, list[tuple[nn.Module, str]]]:
+    """Each module that holds a parameter, with its name there."""
+    slots: dict[torch.Tensor, list[tuple[nn.Module, str]]] = {}
+    for module in model.modules():
+        for name, parameter in own_tensors(module)[0].items():
+            slots.setdefault(parameter, []).append((module, name))
+    return slots
+
+
 def replace_tensors(model: nn.Module, replacements: Mapping[torch.Tensor, torch.Tensor]) -> None:
     """Put each replacement wherever the model holds its parameter or buffer, so that tied ones stay tied."""
     for module in model.modules():

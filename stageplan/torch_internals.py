@@ -357,6 +357,19 @@ def untraced() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def as_if_not_exporting() -> Iterator[None]:
+    """Lifts what export has done to all threads: its flags, such as `is_compiling()`, and its wrappers of modules."""
+    settings = vars(torch.compiler)
+    before = {name: settings[name] for name in ("_is_compiling_flag", "_is_exporting_flag")}
+    settings.update(dict.fromkeys(before, False))
+    try:
+        with torch.fx._symbolic_trace._maybe_revert_all_patches():
+            yield
+    finally:
+        settings.update(before)
+
+
 def drop_empty_autocasts() -> None:
     """Removes the `autocast` regions that hold no operator from the graph that is being traced."""
     graph = traced_graph()

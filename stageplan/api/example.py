@@ -51,7 +51,7 @@ class Example:
         check_task(task)
         require("batch_dims", batch_dims, Mapping | None)
         require("compile", compile, bool | None)
-        batch = Batch.of(inputs, target, batch_dims)
+        batch = Batch.of(inputs, target, batch_dims, model=task.model)
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
             raise InputError("The example batch is empty.")

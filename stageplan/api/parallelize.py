@@ -134,7 +134,7 @@ def parallelize(
             left = job.from_first_rank(lambda: beside_other_models(running))
             with naming_other_models(running, left):
                 if trials:
-                    batch = Batch.of(inputs, target, batch_dims)
+                    batch = Batch.of(inputs, target, batch_dims, model=model)
                     chosen = fastest_plan(job, example, batch, left, layout, trials, cache)
                 else:
                     chosen = job.from_first_rank(lambda: example.search(left, layout, cache))

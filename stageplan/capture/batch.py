@@ -1,14 +1,17 @@
 """A batch as the user gives it: named tensors, their batch dimensions, and the structure around them."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
+from torch import nn
 
 from stageplan.errors import CaptureError, InputError
+from stageplan.integrations.pictures import spans_of_pictures
 from stageplan.integrations.tracing import withheld_keys
+from stageplan.limits import MOST_COMPARED_BYTES
 
 BatchDims = Mapping[str, int | None]
 
@@ -52,20 +55,36 @@ class Batch:
     rows: int
     inputs: Any
     target: Any
+    pictures: tuple[str, ...] = ()
+    """The inputs that list pictures or sounds for all rows. Each has another, with the span of each row's entries."""
+    sample: "Batch | None" = None
+    """Where the tensors have no values: a few of the rows, to rehearse eager regions on."""
 
     @classmethod
     def of(
-        cls, inputs: object, target: object = None, batch_dims: BatchDims | None = None, needs_rows: bool = True
+        cls,
+        inputs: object,
+        target: object = None,
+        batch_dims: BatchDims | None = None,
+        needs_rows: bool = True,
+        model: nn.Module | None = None,
     ) -> "Batch":
+        """Given the `model`, it finds the inputs that list pictures."""
+        batch_dims, spans = dict(batch_dims or {}), {}
+        if isinstance(inputs, Mapping) and model is not None:
+            spans = spans_of_pictures(model, {key: x for key, x in inputs.items() if batch_dims.get(key) is None})
+            batch_dims |= dict.fromkeys(spans)
         if isinstance(inputs, Mapping):
-            withheld = withheld_keys(inputs, batch_dims or ())
+            withheld = withheld_keys(inputs, batch_dims)
             inputs = {key: _Withheld(key) if key in withheld and x is not None else x for key, x in inputs.items()}
         tensors, skeleton, target = take_tensors(_sorted(inputs), target)
         inputs = {key: skeleton[key] for key in inputs} if isinstance(inputs, Mapping) else skeleton
-        dims = {name: _batch_dim(name, tensor, batch_dims or {}) for name, tensor in tensors.items()}
+        pictures = {name: each for name, each in sorted(spans.items()) if each is not None}
+        tensors |= {spans_name(name): each for name, each in pictures.items()}
+        dims = {name: _batch_dim(name, tensor, batch_dims) for name, tensor in tensors.items()}
         if needs_rows and all(dim is None for dim in dims.values()):
             raise InputError("The batch has no tensor with a batch dimension.")
-        return cls(tensors, dims, _count_rows(tensors, dims), inputs, target)
+        return cls(tensors, dims, _count_rows(tensors, dims), inputs, target, tuple(pictures))
 
     @property
     def structure(self) -> str:
@@ -105,7 +124,9 @@ class Batch:
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+        """Pictures count as single entries, since no graph depends on their sizes."""
+        shapes = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+        return shapes | {name: (1,) * len(shapes[name]) for name in self.pictures}
 
     def shapes_with_rows(self, rows: int) -> dict[str, tuple[int, ...]]:
         return {
@@ -137,12 +158,57 @@ class Batch:
     def on_meta(self) -> "Batch":
         """All that a capture needs of it."""
         empty = {name: t.detach().to("meta").requires_grad_(t.requires_grad) for name, t in self.tensors.items()}
-        return replace(self, tensors=empty)
+        return replace(self, tensors=empty, sample=self.sample or self.sampled())
 
-    def of_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> "Batch":
-        """One row of meta tensors."""
-        empty = {name: tensor.new_empty(shapes[name], device="meta") for name, tensor in self.tensors.items()}
-        return replace(self, tensors=empty, rows=1)
+    @property
+    def has_unsplit(self) -> bool:
+        """Whether an input has entries that may belong to any row."""
+        return any(self.dims[name] is None and t.ndim and name not in self.pictures for name, t in self.tensors.items())
+
+    def sampled(self) -> "Batch":
+        """On the CPU: the two rows with most pictures and that with fewest, or else all, if no part will do."""
+        spans = [self.tensors[spans_name(name)].cpu() for name in self.pictures]
+        entries = sum((each[:, 1] - each[:, 0] for each in spans), torch.zeros(self.rows, device="cpu"))
+        order = entries.argsort(descending=True, stable=True).tolist() if spans else list(range(self.rows))
+        rows = list(range(self.rows)) if self.has_unsplit else list(dict.fromkeys([*order[:2], *order[-1:]]))
+        tensors = {name: tensor.detach() for name, tensor in self.tensors.items()}
+        for name, dim in self.dims.items() if not self.has_unsplit else ():
+            if dim is not None:
+                tensors[name] = tensors[name].index_select(dim, torch.tensor(rows, device=tensors[name].device))
+        for name in self.pictures:
+            own = tensors[spans_name(name)].cpu()
+            counts = own[:, 1] - own[:, 0]
+            tensors[name] = entries_at(tensors[name], own)
+            tensors[spans_name(name)] = torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)], 1)
+        return replace(self, tensors={name: _small_copy(tensor) for name, tensor in tensors.items()}, rows=len(rows))
+
+    def resized(self, shapes: Mapping[str, Sequence[int]], rows: Sequence[int]) -> dict[str, torch.Tensor]:
+        """A sample's tensors in these shapes, with these rows over and over. Zeros fill up other dimensions."""
+        tensors = {name: self.tensors[name] for name in shapes}
+        for name, tensor in tensors.items():
+            if (dim := self.dims[name]) is not None:
+                chosen = [rows[at % len(rows)] for at in range(shapes[name][dim])]
+                tensor = tensor.index_select(dim, torch.tensor(chosen, device=tensor.device))
+            if name not in self.pictures and tensor.shape != tuple(shapes[name]):
+                tensor = nn.functional.pad(
+                    tensor, [n for new, old in zip(shapes[name][::-1], tensor.shape[::-1]) for n in (0, new - old)]
+                )
+            tensors[name] = tensor
+        return tensors
+
+    def with_pictures(self, empty: Mapping[str, torch.Tensor], keywords: Sequence[str]) -> "Batch":
+        """With the inputs that it lacks, since its rows have no such pictures. `empty` has each, without entries.
+
+        Its `keywords` come in this order, so that it needs no graph of its own.
+        """
+        inputs, target = self.arguments
+        inputs |= {name: tensor for name, tensor in empty.items() if name not in self.pictures}
+        tensors, skeleton, target = take_tensors(_sorted(inputs), target)
+        none = torch.zeros(self.rows, 2, dtype=torch.long, device="cpu")
+        spans = {name: self.tensors.get(name, none) for name in map(spans_name, sorted(empty))}
+        dims = {name: self.dims.get(name) for name in tensors} | dict.fromkeys(spans, 0)
+        ordered = {key: skeleton[key] for key in (*keywords, *inputs) if key in inputs}
+        return Batch(tensors | spans, dims, self.rows, ordered, target, tuple(sorted(empty)))
 
     @property
     def arguments(self) -> tuple[Any, Any]:
@@ -157,6 +223,25 @@ class Batch:
             return (numbers or {}).get(name, leaf) if type(leaf) in _NUMBERS else leaf
 
         return self._mapped(put)
+
+
+def spans_name(pictures: str) -> str:
+    return f"<spans of {pictures}>"
+
+
+def entries_at(pictures: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
+    """Those of the rows with these spans. If the spans are on the device, this waits for it."""
+    return torch.cat([pictures[start:stop] for start, stop in spans.tolist()])
+
+
+def _small_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Of large floats it keeps one number for each picture, which still tells padding from the rest."""
+    if tensor.is_meta:
+        return tensor
+    if not tensor.is_floating_point() or tensor.nbytes <= MOST_COMPARED_BYTES:
+        return tensor.to("cpu", copy=True)
+    inner = list(range(max(tensor.ndim - 3, min(tensor.ndim - 1, 1)), tensor.ndim))
+    return tensor.amax(inner, keepdim=True).nan_to_num(1, 1, 1).cpu().expand(tensor.shape)
 
 
 def _sorted(inputs: object) -> object:

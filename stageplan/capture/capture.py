@@ -11,6 +11,8 @@ import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.documents import keeping_documents_apart
+from stageplan.capture.eager.call import without_unused_results
+from stageplan.capture.eager.callees import Choices, Untraceable
 from stageplan.capture.guards import Domain
 from stageplan.capture.probe import RowProbe
 from stageplan.capture.state.caches import Cache, without_caches
@@ -24,7 +26,7 @@ from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
 from stageplan.capture.tracing.watcher import TooLarge, check_size
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.integrations.tracing import asks_for_flash
-from stageplan.ir import Block, Graph, Operator, Output, Role, Sizes, Value
+from stageplan.ir import Block, Graph, Operator, Output, Role, Sizes, Trait, Value
 from stageplan.ir.blocks import BlockStarts, describe_call, digest
 from stageplan.limits import MOST_MODULES
 from stageplan.passes.batch.row_sums import spell_out_row_sums
@@ -83,6 +85,11 @@ class Capture:
         used = {*self.graph.consumers, *self.graph.outputs.values(), *self.whole_batch.totals.consumers}
         used.update(self.whole_batch.tail.consumers if self.whole_batch.tail else ())
         return [name for name, value in self.graph.buffers.items() if value in used]
+
+    @cached_property
+    def eager_calls(self) -> list[Operator]:
+        graphs = filter(None, [self.graph, self.whole_batch.tail])
+        return [operator for graph in graphs for operator in graph.operators if operator.is_a(Trait.EAGER)]
 
     @cached_property
     def block_starts(self) -> BlockStarts:
@@ -163,7 +170,18 @@ def capture(
     `fused_orders` are those of the parameters, once they are held. `reads` are the task's, if the caller has them.
     """
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
-    traced, converted = _traced(Request(task, batch, rows, mode, device, reads or Reads(task)), every_layer)
+    request = Request(task, batch, rows, mode, device, reads or Reads(task), Choices(bool(batch.pictures)))
+    while True:
+        try:
+            return _capture(request, fused_orders, every_layer)
+        except Untraceable as error:
+            if mode == "call" or not request.eager.learns_from(error):
+                raise request.eager.refusal(error) from error
+
+
+def _capture(request: Request, fused_orders: Mapping[str, FusedOrder] | None, every_layer: bool) -> Capture:
+    task, batch, rows, mode = request.task, request.batch, request.rows, request.mode
+    traced, converted = _traced(request, every_layer)
     writes, caches = without_caches(traced, converted)
     sizes = converted.domain.sizes(batch.shapes, rows)
     if sizes is None:
@@ -174,9 +192,12 @@ def capture(
     graph = order_loops(functionalize(converted.graph, converted.aliases), names, task.stages)
     if mode in ("evaluate", "predict"):
         graph = without_detaches(dataclasses.replace(graph, trainable=frozenset()))
-    graph = canonicalize(graph)
+    graph = without_unused_results(canonicalize(graph))
     remedy = f"{FIX_THE_SHAPE} The first is {traced.watcher.first_read_of_contents}"
-    graph = fix_selections(graph, converted.counts, remedy)
+    try:
+        graph = fix_selections(graph, converted.counts, remedy)
+    except CaptureError as error:
+        raise Untraceable(str(error), traced.watcher.first_reader, "A size depends on a tensor's contents.") from None
     graph, dropped_masks = match_attention(graph, sizes)
     graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
     graph = with_rules(move_penalties(hoist_row_sums(spell_out_row_sums(match_experts(graph)))), task.rules)
@@ -212,14 +233,15 @@ def _traced(request: Request, every_layer: bool) -> tuple[Trace, Converted]:
         return traced, convert(traced)
     except (CaptureError, TraceEveryLayer) as error:
         # A shortcut may be at fault, and would blur the message if it is not.
-        if every_layer or not layers_of(request.task.model) or isinstance(error, TooLarge | NoVariables):
+        is_certain = isinstance(error, TooLarge | NoVariables) or (isinstance(error, Untraceable) and error.is_certain)
+        if every_layer or not layers_of(request.task.model) or is_certain:
             raise
         return _traced(request, every_layer=True)
 
 
 def _for_whole_batch(graph: Graph, sizes: Sizes, request: Request) -> WholeBatch:
     """A probe runs the user's kernels, whose writes are undone. Most graphs have nothing to probe."""
-    row_probe = RowProbe(graph, sizes, request.device)
+    row_probe = RowProbe(graph, sizes, request.device, request.batch)
     with contextlib.ExitStack() as stack:
         take_snapshot = functools.cache(lambda: stack.enter_context(restoring(request.reads)))
 

@@ -23,7 +23,8 @@ _LEAK = (
 def keeping_documents_apart(graph: Graph, batch: Batch, sizes: Sizes, asks_for_flash: bool) -> Graph:
     """The graph may get a check of its batches."""
     given = [name for name in BORDER_KEYS if isinstance(batch.inputs, dict) and batch.inputs.get(name) is not None]
-    unused = given and not any(graph.inputs.get(name) in graph.consumers for name in given)
+    users = graph.users(*(graph.inputs[name] for name in given if name in graph.inputs))
+    unused = given and all(user.is_a(Trait.EAGER) for user in users)  # which may hand them to a kernel, or may not
     if unused and (mixer := _first_mixer(graph, sizes)):
         raise CaptureError(
             f"The batch marks packed documents with {given[0]}, but the traced model does not use that, and "

@@ -5,59 +5,74 @@ values, two parts of a batch must also give what the whole does, which rules out
 """
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import torch
 
-from stageplan.ir import ROWS, Graph, Operator, Sizes, Value
+from stageplan.capture.batch import Batch
+from stageplan.capture.eager.probe import RegionRuns, is_affordable, may_keep_rows_apart
+from stageplan.capture.probe_runs import Runs
+from stageplan.ir import Graph, Operator, Sizes, Trait, Value
 from stageplan.ir.blocks import describe_call
 from stageplan.passes.batch.rows import Probed
 from stageplan.sharding.places import Place
-from stageplan.torch_internals import seeded_generator
 
 _CPU = torch.device("cpu")
 _MADE_UP_ROWS = 4
 _MOST_BYTES, _SHORT_LENGTH = 64 << 20, 64
 """An operator that would take more is probed on shorter rows."""
-_LEAST_TOLERANCE, _ROUNDING_STEPS = 1e-4, 4
-
-Tensors = Sequence[torch.Tensor | None]
 
 
 class RowProbe:
     """For the operators of one graph. Equal ones are probed once."""
 
-    def __init__(self, graph: Graph, sizes: Sizes, device: torch.device) -> None:
-        self._graph, self._sizes, self._device = graph, sizes, device
+    def __init__(self, graph: Graph, sizes: Sizes, device: torch.device, batch: Batch | None = None) -> None:
+        """An eager region's made-up values are in part the `batch`'s."""
+        self._graph, self._sizes, self._device, self._batch = graph, sizes, device, batch
         self._verdicts: dict[str, Probed | None] = {}
 
     def on_made_up_values(self, operator: Operator, places: Mapping[Value, Place]) -> Probed | None:
         """None also if it cannot be run. `places` says where its operands and results have their rows."""
-        if (key := self._key(operator)) not in self._verdicts:
-            self._verdicts[key] = next(self._verdicts_of_runs(operator, places), None)
+        is_eager = operator.is_a(Trait.EAGER)
+        if (key := self._key(operator, by_family=is_eager)) not in self._verdicts:
+            verdicts = self._verdicts_of_region if is_eager else self._verdicts_of_runs
+            self._verdicts[key] = next(verdicts(operator, places), None)
         return self._verdicts[key]
 
     def on_real_values(self, operator: Operator, places: Mapping[Value, Place], inputs: Sequence[torch.Tensor]) -> bool:
         """Of a piece with the probe's own sizes."""
         if (key := self._key(operator)) not in self._verdicts:
-            run = _Runs(self._graph, operator, places, self._sizes, self._device, False)
+            kind = RegionRuns if operator.is_a(Trait.EAGER) else Runs
+            run = kind(self._graph, operator, places, self._sizes, self._device, False)
             self._verdicts[key] = operator.rule if run.hold_for_real(inputs) else None
         return self._verdicts[key] is not None
 
-    def _key(self, operator: Operator) -> str:
+    def _key(self, operator: Operator, by_family: bool = False) -> str:
         forms = {v: (v.shape, v.dtype, v in self._graph.differentiable) for v in operator.inputs}
-        return repr(describe_call(operator, forms))
+        call = describe_call(operator, forms)
+        return repr((operator.target.invocation.callee.family, call[2:]) if by_family else call)
+
+    def _verdicts_of_region(self, call: Operator, places: Mapping[Value, Place]) -> Iterator[Probed | None]:
+        """One that is too large to run here is taken to keep the rows apart, until the first real batch."""
+        if not self._batch or not may_keep_rows_apart(self._graph, call):
+            return
+        sample, sizes = self._batch.sample or self._batch.sampled(), self._sizes.with_rows(_MADE_UP_ROWS)
+        for each in [sizes] if sample.pictures else [_shortened(sizes), sizes]:
+            if not is_affordable(call, each):
+                yield None if call.target.measured.may_mix_rows else Probed.PLAIN
+            for device in dict.fromkeys([_CPU, self._device]):
+                for is_widened in (True, False):
+                    with contextlib.suppress(Exception):  # the region may want other values
+                        yield RegionRuns(self._graph, call, places, each, device, is_widened).on_sample(sample)
 
     def _verdicts_of_runs(self, operator: Operator, places: Mapping[Value, Place]) -> Iterator[Probed | None]:
         """Float32 shows a weak interaction best, and a bad index does no harm on a CPU. A kernel may take neither."""
         sizes = self._sizes.with_rows(_MADE_UP_ROWS)
         if sum(map(sizes.bytes, places)) > _MOST_BYTES:
-            sizes = Sizes({symbol: min(int(number), _SHORT_LENGTH) for symbol, number in sizes.numbers.items()})
+            sizes = _shortened(sizes)
         for device in dict.fromkeys([_CPU, self._device]):
             for is_widened in (True, False):
-                run, verdicts = _Runs(self._graph, operator, places, sizes, device, is_widened), []
+                run, verdicts = Runs(self._graph, operator, places, sizes, device, is_widened), []
                 for is_positive in (False, True):
                     with contextlib.suppress(Exception):  # the user's kernel may want other values
                         verdicts.append(run.on_made_up(is_positive))
@@ -65,132 +80,5 @@ class RowProbe:
                     yield None if None in verdicts else Probed.RANDOM if Probed.RANDOM in verdicts else Probed.PLAIN
 
 
-@dataclass
-class _Runs:
-    """Lists of tensors have one for each operand, and then one for each result.
-
-    Going in, those are the operands' values and the results' gradients. Coming out, it is the other way round.
-    """
-
-    graph: Graph
-    operator: Operator
-    places: Mapping[Value, Place]
-    sizes: Sizes
-    device: torch.device
-    is_widened: bool
-
-    def __post_init__(self) -> None:
-        self._values = (*self.operator.inputs, *self.operator.outputs)
-        self._generator = torch.Generator().manual_seed(0)
-
-    def on_made_up(self, is_positive: bool) -> Probed | None:
-        """The two kinds also have very small and very large gradients, for a backward that clips."""
-        rows, count = self.sizes(ROWS), len(self.operator.inputs)
-
-        def drawn() -> list[torch.Tensor]:
-            tensors = [self._made_up(value, rows, is_positive) for value in self._values]
-            return [*tensors[:count], *(t * (1e3 if is_positive else 1e-3) for t in tensors[count:])]
-
-        given = drawn()
-        whole = self._run(given, rows)
-        if not self._ignores_other_rows(given, drawn(), whole, rows):
-            return None
-        if not _agree(whole, self._run(given, rows, seed=1)):
-            return Probed.RANDOM
-        return Probed.PLAIN if self._adds_up(given, whole, rows) else None
-
-    def hold_for_real(self, inputs: Sequence[torch.Tensor]) -> bool:
-        """A lone row gets a made-up one beside it."""
-        rows = self.sizes(ROWS)
-        given: Tensors = [*inputs, *(self._made_up(value, rows, False) for value in self.operator.outputs)]
-        if rows == 1:
-            given, rows = self._joined(given, 1, [self._made_up(value, 1, True) for value in self._values], 1), 2
-        others = [self._made_up(value, rows, True) if value in self.places else None for value in self._values]
-        return self._ignores_other_rows(given, others, self._run(given, rows), rows)
-
-    def _ignores_other_rows(self, given: Tensors, others: Tensors, whole: Tensors, rows: int) -> bool:
-        for kept, changed in ((slice(0, None, 2), slice(1, None, 2)), (slice(1, None, 2), slice(0, None, 2))):
-            mixed = [
-                t.clone() if t is not None and value in self.places else t for value, t in zip(self._values, given)
-            ]
-            for ours, theirs in zip(self._by_row(mixed, rows), self._by_row(others, rows)):
-                ours[changed] = theirs[changed]
-            found, expected = ([t[kept] for t in self._by_row(each, rows)] for each in (self._run(mixed, rows), whole))
-            if not _agree(found, expected):
-                return False
-        return True
-
-    def _adds_up(self, given: Tensors, whole: Tensors, rows: int) -> bool:
-        first, rest = (self._run(self._some_rows(given, rows, *part), part[1]) for part in ((0, 1), (1, rows - 1)))
-        parts = zip(self._values, self._joined(first, 1, rest, rows - 1), rest)
-        return _agree([t if t is None or u is None or value in self.places else t + u for value, t, u in parts], whole)
-
-    def _unfolded(self, value: Value, tensor: torch.Tensor, rows: int) -> torch.Tensor:
-        """A view with the rows first."""
-        return self.places[value].entries_first(tensor, self.sizes, rows)
-
-    def _folded(self, value: Value, by_row: torch.Tensor) -> torch.Tensor:
-        return self.places[value].folded(by_row).contiguous()
-
-    def _by_row(self, tensors: Tensors, rows: int) -> list[torch.Tensor]:
-        """Of those that have rows."""
-        pairs = zip(self._values, tensors)
-        return [self._unfolded(value, t, rows) for value, t in pairs if t is not None and value in self.places]
-
-    def _some_rows(self, tensors: Tensors, rows: int, start: int, count: int) -> Tensors:
-        return [
-            t
-            if t is None or v not in self.places
-            else self._folded(v, self._unfolded(v, t, rows).narrow(0, start, count))
-            for v, t in zip(self._values, tensors)
-        ]
-
-    def _joined(self, first: Tensors, first_rows: int, second: Tensors, second_rows: int) -> Tensors:
-        """Of tensors without rows, the first's."""
-        return [
-            t
-            if t is None or u is None or v not in self.places
-            else self._folded(v, torch.cat([self._unfolded(v, t, first_rows), self._unfolded(v, u, second_rows)]))
-            for v, t, u in zip(self._values, first, second)
-        ]
-
-    def _made_up(self, value: Value, rows: int, is_positive: bool) -> torch.Tensor:
-        """Integers are 0 or 1, which serve as indices."""
-        if value in self.graph.constants and not value.dtype.is_floating_point:
-            return self.graph.constants[value].to(self.device)
-        shape = self.sizes.with_rows(rows).shape(value)
-        if not value.dtype.is_floating_point and not value.dtype.is_complex:
-            return torch.randint(2, shape, generator=self._generator, device=_CPU).to(self.device, value.dtype)
-        uniform = torch.rand(shape, generator=self._generator, device=_CPU)
-        dtype = torch.promote_types(value.dtype, torch.float32) if self.is_widened else value.dtype
-        return (0.1 + 0.8 * uniform if is_positive else 4 * uniform - 2).to(self.device, dtype)
-
-    def _run(self, given: Tensors, rows: int, seed: int = 0) -> Tensors:
-        operator, trained, count = self.operator, self.graph.differentiable, len(self.operator.inputs)
-        tensors = [tensor.detach() for tensor in given if tensor is not None]
-        has_backward = not trained.isdisjoint(operator.outputs)
-        inputs = [t.requires_grad_(has_backward and value in trained) for value, t in zip(operator.inputs, tensors)]
-        autocast = functools.partial(torch.autocast, self.device.type, operator.autocast, cache_enabled=False)
-        with seeded_generator(self.device) as generator, torch.enable_grad():
-            generator.manual_seed(seed)
-            with autocast(bool(operator.autocast) and not self.is_widened):
-                outputs = operator.run(inputs, self.sizes.with_rows(rows), self.device)
-            pairs = [(t, gradient.to(t.dtype)) for t, gradient in zip(outputs, tensors[count:]) if t.requires_grad]
-            if has_backward and pairs:
-                ends, gradients = zip(*pairs)
-                torch.autograd.backward(ends, gradients, inputs=[t for t in inputs if t.requires_grad])
-        return [*(t.grad for t in inputs), *(t.detach() for t in outputs)]
-
-
-def _agree(found: Tensors, expected: Tensors) -> bool:
-    return all(
-        t is u or (t is not None and u is not None and _is_close(t, u)) for t, u in zip(found, expected, strict=True)
-    )
-
-
-def _is_close(found: torch.Tensor, expected: torch.Tensor) -> bool:
-    if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
-        return torch.equal(found, expected)
-    share = max(_ROUNDING_STEPS * torch.finfo(expected.dtype).eps, _LEAST_TOLERANCE)
-    largest = float(expected.abs().nan_to_num(0, 0, 0).max())
-    return found.shape == expected.shape and torch.allclose(found, expected, 0, share * largest, equal_nan=True)
+def _shortened(sizes: Sizes) -> Sizes:
+    return Sizes({symbol: min(int(number), _SHORT_LENGTH) for symbol, number in sizes.numbers.items()})

@@ -11,6 +11,8 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
+from stageplan.capture.eager.call import EagerCall
+from stageplan.capture.eager.callees import Callee, Untraceable
 from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
 from stageplan.capture.state.writes import Rebuilder, SizeOf, Write
 from stageplan.capture.tracing.export import Trace
@@ -176,7 +178,9 @@ class _Converter:
         if isinstance(traced, (*SYMBOLIC, bool, int, float)):
             return self._symbols.size(traced)
         if not isinstance(node.target, OpOverload):
-            raise _refusal(node, f"`{name}` holds a graph of its own, which cannot be sharded. Use plain operators.")
+            raise self._refusal(
+                node, f"`{name}` holds a graph of its own, which cannot be sharded. Use plain operators."
+            )
         if self._trace.repeated_calls and self._escapes_the_logs(node.target, args):
             raise TraceEveryLayer
         if traced is None and not schema_of(node.target).is_mutable:
@@ -205,7 +209,7 @@ class _Converter:
                 self.counts |= unknown
             if not unknown <= self.counts:
                 cause = "A size or number depends on a tensor's contents, as after `.item()` or `nonzero`."
-                raise _refusal(node, f"{cause} {FIX_THE_SHAPE}", self._trace.watcher.first_read_of_contents)
+                raise self._refusal(node, f"{cause} {FIX_THE_SHAPE}", reads_contents=True)
         self.operators.append(operator)
         first = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], fx.Node) else None
         if fakes and isinstance(first, torch.Tensor) and storage_id(first) == storage_id(fakes[0]):
@@ -270,11 +274,13 @@ class _Converter:
         self._copiers[call] = copy_of
         return list(map(copy_of, results))
 
-    def _function_call(self, marker: dict[str, Any]) -> tuple[FunctionCall, dict[str, Any]]:
+    def _function_call(self, marker: dict[str, Any]) -> tuple[FunctionCall | EagerCall, dict[str, Any]]:
         call, inputs = self._trace.function_calls[marker["call"]], iter(marker["inputs"])
         arguments = map_leaves(
             call.arguments, lambda leaf: next(inputs) if isinstance(leaf, torch.Tensor) else self._symbols.size(leaf)
         )
+        if isinstance(call.function, EagerCall):
+            return call.function, dict(zip(("tensors", "weights", "numbers", "shape", "dtype"), arguments))
         namesakes = self._functions.setdefault(repr(call.function), {})
         function = FunctionCall(call.function, namesakes.setdefault(call.function, len(namesakes)), call.numbers)
         return function, {"arguments": arguments}
@@ -295,8 +301,11 @@ class _Converter:
                 scope.append(path.removeprefix("model.") + (f"@{number}" if number else ""))
         return tuple(scope)
 
-
-def _refusal(node: fx.Node, cause: str, place: str = "") -> CaptureError:
-    paths = [path.removeprefix("model").lstrip(".") for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    module = f" in module {paths[-1]!r}" if paths and paths[-1] else ""
-    return CaptureError(f"Cannot capture the model{module}{f', {place}' if place else '.'}\n{cause}")
+    def _refusal(self, node: fx.Node, cause: str, reads_contents: bool = False) -> Untraceable:
+        stack = (path for path, _ in node.meta.get("nn_module_stack", {}).values() if path.startswith("model"))
+        paths, watcher = [path.removeprefix("model").lstrip(".") for path in stack], self._trace.watcher
+        module = f" in module {paths[-1]!r}" if paths and paths[-1] else ""
+        place = f", {watcher.first_read_of_contents}" if reads_contents and watcher.first_read_of_contents else "."
+        around = [Callee.of_module(path, watcher.task.model.get_submodule(path)) for path in paths]
+        callees = watcher.first_reader if reads_contents else around
+        return Untraceable(f"Cannot capture the model{module}{place}\n{cause}", callees, cause)

@@ -14,7 +14,9 @@ class Fusion:
         self._graph, self._block = graph, block
         self._own = set(block.operators)
         self.fused = {
-            op for op in block.operators if not op.is_a(Trait.PRODUCT) and not isinstance(op.target, FunctionCall)
+            op
+            for op in block.operators
+            if not op.is_a(Trait.PRODUCT, Trait.EAGER) and not isinstance(op.target, FunctionCall)
         }
 
     def _maker(self, value: Value) -> Operator | None:

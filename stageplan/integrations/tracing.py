@@ -55,6 +55,18 @@ def configured_for_tracing(model: nn.Module) -> Iterator[None]:
         yield
 
 
+def settings_for_running(module: nn.Module) -> dict[str, bool]:
+    """In an eager region. Its weights are there only during the forward pass, and the plan chooses recomputation."""
+    checkpointing = {"gradient_checkpointing": False} if vars(module).get("gradient_checkpointing") is True else {}
+    return {"training": module.training, **checkpointing}
+
+
+def is_lazy_setup(key: tuple[object, ...], item: object) -> bool:
+    """Whether this write is one of those with which transformers begins to collect its layers' outputs."""
+    is_its_hook = getattr(item, "__module__", None) == "transformers.utils.output_capturing"
+    return is_its_hook or key == ("_output_capturing_hooks_installed",)
+
+
 def _settings_for_tracing(config: object, module: nn.Module) -> Iterator[tuple[str, object]]:
     if getattr(config, "use_cache", None) is True:
         yield "use_cache", False

@@ -54,7 +54,8 @@ def tensors_among(result: object) -> list[torch.Tensor]:
 def has_own_backward(operator: Operator) -> bool:
     """Whether its backward is the user's or a library's, and so need not be linear as a derivative is."""
     target = operator.target
-    return isinstance(target, FunctionCall) or (isinstance(target, OpOverload) and target.namespace != "aten")
+    is_foreign = isinstance(target, OpOverload) and target.namespace != "aten"
+    return is_foreign or isinstance(target, FunctionCall) or operator.is_a(Trait.EAGER)
 
 
 def is_elementwise(call: Operator, but_for_last_dim: bool = False) -> bool:
@@ -93,7 +94,7 @@ def needs_whole_gradient(graph: Graph, operator: Operator) -> bool:
 def _has_linear_backward(call: Operator) -> bool:
     """Whether the backward of a sum of gradients is the sum of their backwards, as a straight-through one's is."""
     if (graph := _both_passes(call)) is None:
-        return False
+        return call.is_a(Trait.EAGER) and call.target.measured.is_linear
     gradients = set(graph.find_nodes(op="placeholder")[len(call.inputs) :])
     for node in graph.nodes:
         if not _name(node) or gradients.isdisjoint(node.all_input_nodes):
@@ -124,6 +125,8 @@ def _both_passes(call: Operator, rows: int = 3, growth: int = 1) -> fx.Graph | N
 
     `growth` multiplies every size of every tensor.
     """
+    if call.is_a(Trait.EAGER):
+        return None
     values, meta = (*call.inputs, *call.outputs), torch.device("meta")
     symbols = symbols_in([[value.shape for value in values], list(call.args.values())])
     sizes = Sizes(dict.fromkeys(symbols, 3) | {ROWS: rows})

@@ -49,6 +49,8 @@ class Trait(enum.Enum):
     """Its result follows from the batch, and is computed and kept on the host."""
     COLLECTIVE = enum.auto()
     """It must run in a stage, even on what follows from the batch alone."""
+    EAGER = enum.auto()
+    """Runs the user's own Python."""
     ROUTED = enum.auto()
     """Sends tokens where a router has chosen. Its strategies and its cost depend on `ep`."""
 

@@ -3,7 +3,7 @@
 What follows from the batch alone is computed whole, and a rank takes its part where that meets a split value. Attention
 exchanges what it needs, and a sum over the positions is added up over the ranks. A slice such as `[:, :-1]` leaves each
 position on its rank, and turns those that it drops into filler. Any other operator that mixes positions is reported,
-and runs on gathered inputs.
+and runs on gathered inputs. An eager region always runs so, and is no reason to refuse a plan.
 
 So a value without positions is the same on all ranks, the loss too. Each rank's backward starts from its share of the
 loss, and their gradients add up to the whole.
@@ -89,6 +89,7 @@ def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
     split = splitter.split()
     ends = (end for end in graph.ends if end in graph.differentiable or end is graph.outputs.get(LOSS))
     needed = set(splitter.graph.ancestors(ends))
+    needed -= {op for op in needed if op.is_a(Trait.EAGER) and not needs_whole_gradient(splitter.graph, op)}
     mixing = (f"{op.describe()} mixes the positions of a row, or may" for op in splitter.mixing if op in needed)
     return SplitPositions(split, next(mixing, None), bool(splitter.places), splitter.mixing)
 

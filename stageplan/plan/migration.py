@@ -8,6 +8,7 @@
 | 5      | `ep` and `exact_loss`                                                   |
 | 6      | `master_weights`, and exact results where rows interact inside a model  |
 | 7      | a block's `level` of recomputation, in place of two flags               |
+| 8      | `eager`                                                                 |
 """
 
 from typing import Any

@@ -20,7 +20,7 @@ from stageplan.plan.layout import Layout, one_or_each
 from stageplan.plan.migration import migrate
 from stageplan.plan.recomputation import recompute_levels
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 
 _ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W|E)$")]
 _Count = Annotated[int, Field(gt=0)]
@@ -168,6 +168,20 @@ class Workload(Record):
         return self.flops / step_seconds / (cluster.devices * tflops * 1e12)
 
 
+class EagerRegion(Record):
+    """A call that cannot be traced, and runs as the user wrote it."""
+
+    name: str
+    """The module's path, or the function's name. The model itself goes by its class."""
+    reason: str
+    share: float
+    """Of all devices' time in a step."""
+    traced_child: str | None
+    """The path of the module that it calls last, if that is traced, and so is no part of the region."""
+    on_whole_batch: bool
+    """Whether it needs all rows together, so that ranks repeat each other's work."""
+
+
 class Precision(Record):
     """A `MixedPrecisionPolicy`, with dtypes by name."""
 
@@ -210,6 +224,7 @@ class Plan(Record):
     alternatives: list[Alternative]
     work: Workload
     trials: list[Trial] = Field(default_factory=list)
+    eager: list[EagerRegion] = Field(default_factory=list)
 
     @property
     def model_flops(self) -> float | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stageplan.plan.layout import Layout
-from stageplan.plan.plan import Plan, Sharding, Stage
+from stageplan.plan.plan import EagerRegion, Plan, Sharding, Stage
 from stageplan.report.units import format_count, format_seconds
 
 USES = {
@@ -83,6 +83,20 @@ def kernels(plan: Plan) -> list[str]:
             "exact_loss=False averages the loss over microbatches instead"
         )
     return said
+
+
+def eager_regions(plan: Plan) -> list[tuple[str, str, str]]:
+    """Each kind's names, its share of the step, and why it is eager."""
+    kinds: dict[tuple[str, str], list[EagerRegion]] = {}
+    for region in plan.eager:
+        kinds.setdefault((re.sub(r"\d+", "*", region.name), region.reason), []).append(region)
+    rows = []
+    for (_, reason), (first, *others) in kinds.items():
+        names = span([each.name for each in (first, *others)], " … ")
+        names += f", up to {first.traced_child}" if first.traced_child else ""
+        reason += ". It runs on the whole batch, on each rank of its stage" if first.on_whole_batch else ""
+        rows.append((names, f"{sum(each.share for each in (first, *others)):.0%}", f"{reason}."))
+    return rows
 
 
 def split_parameters(plan: Plan) -> Counter[tuple[str, str]]:

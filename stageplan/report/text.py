@@ -10,7 +10,7 @@ _MOST_ROWS = 12
 
 
 def describe(plan: Plan) -> str:
-    sections = [_headline(plan), _stages(plan), _memory(plan), _model_axis(plan), _trials(plan), _alternatives(plan)]
+    sections = [each(plan) for each in (_headline, _stages, _eager, _memory, _model_axis, _trials, _alternatives)]
     return printable("\n\n".join(section for section in sections if section))
 
 
@@ -49,6 +49,11 @@ def _stages(plan: Plan) -> str:
         for at, stage in enumerate(plan.stages)
     ]
     return _table(["stage", "ranks", "dp × tp", "blocks", "recomputed", "forward", "backward", "per step"], rows)
+
+
+def _eager(plan: Plan) -> str:
+    rows = list(map(list, summary.eager_regions(plan)))
+    return _table(["eager region", "of the step", "why"], rows) if rows else ""
 
 
 def _memory(plan: Plan) -> str:

@@ -18,6 +18,7 @@ from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.profiling import named_range
 from stageplan.regions.rows import OwnRows
 from stageplan.runtime.distributed.failure import FailureMonitor
+from stageplan.runtime.eager import EagerEffects
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.lowered import LoweredProgram, NamedTensors
 from stageplan.runtime.microbatches import MicrobatchPasses
@@ -136,7 +137,10 @@ class Executable:
         """The whole batch's prediction, or its loss and metrics. With a schedule, backward runs too."""
         mesh, captured = self._mesh, self.program.capture
         with self.monitor.out_of_step():
+            effects = EagerEffects(captured, self.state.parameters, mesh.job) if captured.eager_calls else None
             reports, of_tail = self._run_microbatches(pieces, schedule, scale)
+            if effects:
+                effects.finish(is_step=schedule is not None, keeps_writes=mesh.job.has_true_values)
             self.tracker.after_call(captured, self.sizes)
         may_be_scaled = self._has_float16 or isinstance(scale, torch.Tensor) or scale > 1
         if schedule and (mesh.schedule.submeshes > 1 or mesh.experts) and may_be_scaled:

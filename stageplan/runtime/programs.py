@@ -4,6 +4,7 @@ Every rank makes the same choices here, since they depend only on what the ranks
 """
 
 import copy
+import dataclasses
 import functools
 import itertools
 import warnings
@@ -71,10 +72,10 @@ class ProgramCache:
             return self._hosts.gather(own) if is_ragged else [own]
 
         def new_captures() -> Iterator[Capture]:
-            shapes = of_all(batch.shapes_with_rows(1))
+            shapes, bare = of_all(batch.shapes_with_rows(1)), self._with_common_sample(batch.on_meta())
             longest = {name: tuple(map(max, zip(*(each[name] for each in shapes)))) for name in batch.tensors}
-            for like in [batch.of_shapes(longest), batch.of_shapes(shapes[0])] if is_ragged else [batch]:
-                yield self._admit(self._captured(functools.partial(capture, batch=like.on_meta())), kind)
+            for like in [bare.of_shapes(longest), bare.of_shapes(shapes[0])] if is_ragged else [bare]:
+                yield self._admit(self._captured(functools.partial(capture, batch=like)), kind)
 
         for known in itertools.chain(list(self._captures.get((kind, states), ())), new_captures()):
             sizes = known.sizes_for(batch, rows)
@@ -84,6 +85,14 @@ class ProgramCache:
                     check_lengths_may_differ(known.unsplit.whole_batch, list(map(Sizes, by_rank)))
                 return self._program(known, sizes, of_all), sizes
         raise InputError(f"The ranks' rows differ in length, and the model takes another path for some. {PAD_ALIKE}")
+
+    def _with_common_sample(self, batch: Batch) -> Batch:
+        """That of the rank with most pictures, so that all ranks rehearse alike."""
+        counts = self._hosts.gather(sum(len(batch.tensors[name]) for name in batch.pictures))
+        donor = counts.index(max(counts))
+        tensors = batch.sample and (batch.sample.tensors, batch.sample.rows)
+        tensors, rows = self._hosts.gather(tensors if self._hosts.rank == donor or self._hosts.is_fake else None)[donor]
+        return dataclasses.replace(batch, sample=dataclasses.replace(batch, tensors=tensors, rows=rows, sample=None))
 
     def _captured(self, capture: Capturer) -> Capture:
         """A number that only one rank prints, say, is a variable on the others. Then it is one on none."""

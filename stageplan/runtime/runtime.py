@@ -132,7 +132,7 @@ class Runtime:
         takes_target = fn is not None or isinstance(self._tracker.task.loss_fn, MethodLoss)
         if mode == "predict" and not takes_target and call.target is not None:
             raise InputError("predict gives target to fn, and there is no fn. Pass one, or leave out target.")
-        batch = Batch.of(call.inputs, call.target, self.mesh.plan.subject.batch_dims)
+        batch = Batch.of(call.inputs, call.target, self.mesh.plan.subject.batch_dims, model=self.state.model)
         check_has_values(batch.tensors)
         self._tracker.task.numbers.update(batch.numbers)
         if self._tracker.has_changed():

@@ -64,6 +64,8 @@ def _shared_capture(folder, *arguments, reads, **options):
         if stored := file.read():
             return _Reader(io.BytesIO(stored)).load()
         found = capture(*arguments, reads=reads, **options)
+        if found.eager_calls:  # they run this rank's own model
+            return found
         with contextlib.suppress(pickle.PicklingError, AttributeError):  # it holds a class that only this rank has
             _Writer(contents := io.BytesIO()).dump(found)
             file.write(contents.getvalue())

@@ -16,10 +16,12 @@ import torch.distributed as dist
 from accelerate.data_loader import DataLoaderStateMixin
 from accelerate.state import GradientState
 from accelerate.utils import find_batch_size
+from torch import nn
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from stageplan.capture.state.listing import global_random_state
 from stageplan.errors import InputError
+from stageplan.integrations.pictures import spans_of_pictures
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.weights.rng import own_streams
 
@@ -163,27 +165,53 @@ def _random_states() -> object:
     return global_random_state(), torch.get_rng_state().tolist()
 
 
-def largest_batch(loader: WholeBatches, hosts: Hosts, prepare: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-    """An example to plan for, in which each size is the greatest of the first batches'. Every rank calls this."""
+def largest_batch(
+    loader: WholeBatches, hosts: Hosts, prepare: Callable[[Any], dict[str, Any]], model: nn.Module
+) -> dict[str, Any]:
+    """An example to plan for, in which each size is the greatest of the first batches'. Every rank calls this.
+
+    Pictures must stay with their placeholders. So it is the batch with most of those, and its rows are only padded.
+    """
+
+    def pictures_of(batch: Mapping[str, Any]) -> dict[str, int]:
+        return {name: batch[name].numel() for name in spans_of_pictures(model, batch)}
+
+    def weight(batch: Mapping[str, Any]) -> tuple[int, int]:
+        return (len(batch["input_ids"]), sum(sizes.values())) if (sizes := pictures_of(batch)) else (0, 0)
+
+    def grown(batch: dict[str, Any], shapes: Mapping[str, torch.Size]) -> dict[str, Any]:
+        pictures = pictures_of(batch)
+        grow = _padded if pictures else _repeated
+        return batch | {n: grow(batch[n], shape) for n, shape in shapes.items() if n in batch and n not in pictures}
+
+    def covering(one: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+        base, other = (other, one) if weight(other) > weight(one) else (one, other)
+        return {**({} if pictures_of(base) else other), **grown(base, _shapes(other))}
+
     with own_streams():
         own = itertools.islice(loader.preview(), max(_EXAMPLES_LOOKED_AT // loader.total_batch_size, 1))
-        largest = hosts.together(lambda: functools.reduce(_covering, map(prepare, own), dict[str, Any]()))
-    shapes = hosts.gather({name: each.shape for name, each in largest.items() if torch.is_tensor(each)})
+        largest = hosts.together(lambda: functools.reduce(covering, map(prepare, own), dict[str, Any]()))
+    shapes, weights = zip(*hosts.gather((_shapes(largest), weight(largest))))
     if not shapes[0]:
         raise InputError("The trainer's data gives no batch with a tensor, so there is nothing to plan for.")
-    example = hosts.from_first_rank(lambda: largest)
-    for name, shape in (item for of_rank in shapes for item in of_rank.items() if item[0] in example):
-        example[name] = _grown(example[name], shape)
-    return example
+    example = [largest]
+    if hosts.ranks > 1:
+        dist.broadcast_object_list(example, group=hosts.slow_group, group_src=weights.index(max(weights)))
+    return functools.reduce(grown, shapes, example[0])
 
 
-def _covering(batch: dict[str, Any], other: Mapping[str, Any]) -> dict[str, Any]:
-    grown = {name: _grown(batch[name], t.shape) for name, t in other.items() if torch.is_tensor(t) and name in batch}
-    return {**other, **batch, **grown}
+def _shapes(batch: Mapping[str, Any]) -> dict[str, torch.Size]:
+    return {name: each.shape for name, each in batch.items() if torch.is_tensor(each)}
 
 
-def _grown(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+def _repeated(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
     for dim, (size, wanted) in enumerate(zip(tensor.shape, shape)):
         if 0 < size < wanted:
             tensor = tensor.index_select(dim, torch.arange(wanted) % size)
     return tensor
+
+
+def _padded(tensor: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    """It keeps its rows."""
+    lacking = [max(wanted - size, 0) for size, wanted in zip(tensor.shape[1:], shape[1:])]
+    return nn.functional.pad(tensor, [each for count in reversed(lacking) for each in (0, count)])

@@ -105,7 +105,9 @@ class Planning(Trainer):
         if (inputs := options.pop("inputs", None)) is None:
             if loader is None:
                 loader = self.get_train_dataloader() if self._trains else self.get_eval_dataloader()
-            inputs = largest_batch(self.accelerator.whole_batches(loader), self.accelerator.hosts, self._rows_of)
+            inputs = largest_batch(
+                self.accelerator.whole_batches(loader), self.accelerator.hosts, self._rows_of, self.model
+            )
         if getattr(self.model, "is_activation_checkpointing", False):  # the plan chooses what to recompute
             self.model.activation_checkpointing_disable()
         if self._trains:

@@ -90,6 +90,11 @@ class Reads(Listing):
         """Whether it is for one of the model's parameters or buffers."""
         return bool(address.key) and id(self.tables[address.path].items) in self._weight_tables
 
+    def plain_tensors(self) -> dict[str, torch.Tensor]:
+        """Those that are neither parameters nor buffers, and that can be written."""
+        tensors = ((path, self.entries[path].item) for paths in self._by_storage.values() for path in paths)
+        return {path: tensor for path, tensor in tensors if not tensor.is_inference()}
+
     def path_to(self, item: object) -> str | None:
         """Of that very object, unless it is a plain value."""
         return self._paths.get(id(item))

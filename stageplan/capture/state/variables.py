@@ -244,6 +244,23 @@ class StandIns:
             _replace_entry(table, spy, key, item)
             table.setdefault(key, item)
 
+    @contextlib.contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """Around stageplan's own looks at the variables."""
+        used = set(self._used)
+        yield
+        self._used = used
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For an eager region, which reads the variables themselves in each call."""
+        with self.unnoticed(), contextlib.ExitStack() as stack:
+            for entry in self._variables.values():
+                if entry.ref and type(current := entry.ref.get()) in (Number, _Unreadable):
+                    stack.callback(entry.ref.put, current)
+                    entry.ref.put(current.value if type(current) is Number else entry.item)
+            yield
+
     def _check(self) -> None:
         if self._used:
             raise NoVariables(self._used)

@@ -53,6 +53,15 @@ class Rebuilder:
     def __init__(self, function: Callable[[Any], Any], is_leaf: Callable[[Any], bool] = lambda _: False) -> None:
         self._function, self._is_leaf = function, is_leaf
         self._copies: dict[int, Any] = {}
+        self.path: list[Any] = []
+        """The keys, positions and attributes' names on the way to the item at hand."""
+
+    def _at(self, key: Any, item: Any) -> Any:
+        self.path.append(key)
+        try:
+            return self(item)
+        finally:
+            self.path.pop()
 
     def __call__(self, item: Any) -> Any:
         kind = type(item)
@@ -61,14 +70,16 @@ class Rebuilder:
         if self._is_leaf(item) or not _is_rebuilt(item):
             return self._function(item)
         if issubclass(kind, tuple | frozenset):
-            return (tuple if kind is torch.Size else getattr(kind, "_make", kind))([self(each) for each in item])
+            return (tuple if kind is torch.Size else getattr(kind, "_make", kind))(
+                [self._at(*each) for each in enumerate(item)]
+            )
         new = self._copies[id(item)] = copy.copy(item)
         if issubclass(kind, dict):
-            dict.update(new, {key: self(each) for key, each in item.items()})
+            dict.update(new, {key: self._at(key, each) for key, each in item.items()})
         elif issubclass(kind, list | set | collections.deque):
-            items_ref(new).put([self(each) for each in item])
+            items_ref(new).put([self._at(*each) for each in enumerate(item)])
         for name, attribute in _attributes(item).items():
-            object.__setattr__(new, name, self(attribute))
+            object.__setattr__(new, name, self._at(name, attribute))
         return new
 
 

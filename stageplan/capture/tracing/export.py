@@ -13,18 +13,22 @@ from torch.autograd import Function
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from stageplan.capture.batch import Batch
+from stageplan.capture.batch import Batch, spans_name
+from stageplan.capture.eager.callees import Choices, Untraceable, callees_of
+from stageplan.capture.eager.regions import EagerRegions
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.state.reads import Reads
+from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import NoVariables, StandIns
 from stageplan.capture.task import Mode, Task
 from stageplan.capture.tracing.contents import Contents
+from stageplan.capture.tracing.frames import frames_of, locate
 from stageplan.capture.tracing.markers import functions_behind, marking
 from stageplan.capture.tracing.plain_tensors import PlainTensors
 from stageplan.capture.tracing.python_state import keeping_state
 from stageplan.capture.tracing.repeated_layers import RepeatedLayers
 from stageplan.capture.tracing.seeds import watching_seeds
-from stageplan.capture.tracing.watcher import FixedBatchSize, TooLarge, Watcher, locate
+from stageplan.capture.tracing.watcher import TooLarge, Watcher
 from stageplan.errors import CaptureError
 from stageplan.integrations.tracing import configured_for_tracing
 from stageplan.ir import Output, Role
@@ -43,6 +47,10 @@ _NO_BRANCHING = (
     "Python code branches on a tensor's value, and a graph can hold only one side. "
     "Compute both sides and choose with torch.where, or decide outside the model and pass a flag."
 )
+
+
+class _Branch(CaptureError):
+    """No shortcut of the trace is at fault."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,7 @@ class Request:
     mode: Mode
     device: torch.device
     reads: Reads
+    eager: Choices
 
     @property
     def with_gradients(self) -> bool:
@@ -98,15 +107,18 @@ class Trace:
         request, batch, model = self.request, self.request.batch, self.request.task.model
         with FakeTensorMode():
             fakes, inputs = _fake_weights(request), _fake_inputs(request)
-        dynamic = [_dynamic_dims(tensor, dim) for tensor, dim in zip(inputs, batch.dims.values())]
+        spans = set(map(spans_name, batch.pictures))
+        dynamic = [_dynamic_dims(t, dim, name in spans) for t, (name, dim) in zip(inputs, batch.dims.items())]
         if all(dim is None for dim in batch.dims.values()):  # fixed sizes then let any dimension be split
             dynamic = [{} for _ in inputs]
+        self._regions = EagerRegions(request.task, batch, request.reads, request.eager, request.device)
         module = _Traced(model, functools.partial(self._run, named_tensors(model), fakes))
         with (
             # Export leaves copies in the place of a module's lists and dicts, which would part them from their aliases.
             restoring_dicts(map(vars, model.modules())),
             holding(model, fakes),
             configured_for_tracing(model),
+            self._regions.intercepting(),
             marking(marked) as self.function_calls,
             torch.set_grad_enabled(request.with_gradients),
             torch.autocast(request.device.type, enabled=False),  # the caller's is not the model's own
@@ -137,7 +149,10 @@ class Trace:
             stack.enter_context(self.stand_ins.for_numbers_and_lists())
             self.effects = stack.enter_context(keeping_state(task, request.reads, self.stand_ins))
             stack.enter_context(self.stand_ins.for_others())
+            stack.enter_context(self._regions.during(inputs, own, self.stand_ins, self.function_calls))
             self.watcher = Watcher(
+                task=task,
+                regions=self._regions,
                 batch_sizes={name: inputs[name].shape[dim] for name, dim in batch.dims.items() if dim is not None},
                 traced={own[name]: traced for name, traced in task.model.named_parameters()},
                 plain_tensors=PlainTensors(request.device),
@@ -152,9 +167,13 @@ class Trace:
             try:
                 output, target = task.call(batch, inputs)
                 output = task.output_fn(output, target) if task.output_fn is not None else output
-                outputs = self._flatten(output) if request.mode in ("predict", "call") else task.score(output, target)
+                outputs = (
+                    self._flatten(output)
+                    if request.mode in ("predict", "call")
+                    else self._regions.scoring().score(output, target)
+                )
             except GuardOnDataDependentSymNode as error:  # export would print all that it has traced
-                raise CaptureError(_NO_BRANCHING) from error
+                raise _Branch(_NO_BRANCHING) from error
             outputs = as_traced(outputs | self.contents.checks)
         self.watcher.finish()
         self.outputs: list[Output] = list(outputs)
@@ -163,6 +182,7 @@ class Trace:
 
     def _flatten(self, output: Any) -> Results:
         leaves, spec = pytree.tree_flatten(output)
+        leaves = [... if isinstance(leaf, Valueless) else leaf for leaf in leaves]
         self.output_form = OutputForm(spec, tuple(leaf if type(leaf) in _CONSTANTS else None for leaf in leaves))
         tensors = {
             Output(Role.PREDICTION, at): leaf for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)
@@ -170,6 +190,7 @@ class Trace:
         for leaf in leaves:
             if not isinstance(leaf, torch.Tensor) and type(leaf) not in _CONSTANTS:
                 what = "a size" if isinstance(leaf, SYMBOLIC) else f"an instance of {type(leaf).__name__}"
+                what = "a tensor whose shape depends on values" if leaf is ... else what
                 problem = f"The model's output holds {what}, and only tensors in tuples, lists or dicts are returned."
                 if not tensors:
                     raise CaptureError(f"{problem} Return one of those.")
@@ -183,23 +204,22 @@ def trace(request: Request, every_layer: bool) -> Trace:
             f"{owner!r} has a backward hook, which cannot be traced. Remove it, or write what it does as a "
             "torch.autograd.Function, which is kept."
         )
-    try:
-        return _export_until_sound(request, every_layer)
-    except FixedBatchSize as error:
-        raise CaptureError(str(error)) from None
-    except (TooLarge, NoVariables):
-        raise
-    except Exception as error:
-        place = locate(error, request.task.model)
-        if isinstance(error, CaptureError):
-            cause = str(error)
-        else:
-            first_line = str(error).strip().partition("\n")[0]
-            cause = (
-                f"{type(error).__name__}: {first_line}\nCheck that the model runs on this batch in one process, "
-                "and that it uses its tensors through torch's operators only."
-            )
-        raise CaptureError(f"Cannot capture the model {place}\n{cause}" if place else cause) from error
+    return _export_until_sound(request, every_layer)
+
+
+def _explained(error: Exception, traced: Trace) -> Exception:
+    if isinstance(error, Untraceable | NoVariables):
+        return error
+    task, place = traced.request.task, locate(error, traced.request.task.model)
+    if isinstance(error, CaptureError):
+        cause = str(error)
+    else:
+        first_line = str(error).strip().partition("\n")[0]
+        cause = f"{type(error).__name__}: {first_line}\nCheck that the model runs on this batch in one process."
+    callees = callees_of([frame for frame, _ in frames_of(error)], task)
+    callees += traced.watcher.failed if callees and not isinstance(error, TooLarge) else ()
+    message = f"Cannot capture the model {place}\n{cause}" if place and not isinstance(error, TooLarge) else cause
+    return Untraceable(message, callees, cause, is_certain=isinstance(error, TooLarge | _Branch))
 
 
 def _export_until_sound(request: Request, every_layer: bool) -> Trace:
@@ -214,7 +234,9 @@ def _export_until_sound(request: Request, every_layer: bool) -> Trace:
             traced.export(functions)
         except Exception as error:
             if not traced.contents.learns_from(error):
-                raise
+                if (explained := _explained(error, traced)) is error:
+                    raise
+                raise explained from error
             repeats = repeats and RepeatedLayers(request.with_gradients, repeats.choices)
             continue
         unmarked = [function for function in traced.functions if function not in functions]
@@ -250,7 +272,7 @@ def _fake_inputs(request: Request) -> list[torch.Tensor]:
     return fakes
 
 
-def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None) -> dict[int, Any]:
+def _dynamic_dims(tensor: torch.Tensor, batch_dim: int | None, is_fixed: bool) -> dict[int, Any]:
     """Sizes stay symbolic where the model allows. An image's do not: they seldom change, and are slow to trace."""
-    is_image = tensor.is_floating_point() and tensor.ndim > 3
-    return {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if dim == batch_dim or (size > 1 and not is_image)}
+    is_fixed |= tensor.is_floating_point() and tensor.ndim > 3
+    return {dim: Dim.AUTO for dim, size in enumerate(tensor.shape) if dim == batch_dim or (size > 1 and not is_fixed)}

@@ -51,7 +51,8 @@ def functions_behind(tensors: Iterable[torch.Tensor]) -> list[type[Function]]:
 
 @dataclass(frozen=True)
 class MarkedCall:
-    function: type[Function]
+    function: Any
+    """An `autograd.Function`, or an `EagerCall`."""
     arguments: tuple[Any, ...]
     numbers: tuple[int, ...]
     """The positions of the tensors that stand for numbers."""

@@ -62,6 +62,11 @@ def only_checks_result(frame: FrameType) -> bool:
     return uses <= uses_in_condition | check.raising and bool(uses_in_condition or not stored)
 
 
+def is_always_reached(frame: FrameType) -> bool:
+    """For a frame that is in a call: whether its function cannot return without making that call."""
+    return bool(_only_raising_from(frame.f_code, 0, instructions_from(frame.f_code, frame.f_lasti)[0].offset))
+
+
 def _locals_of(instruction: dis.Instruction) -> tuple[str, ...]:
     """From Python 3.13 on, one instruction may have two."""
     return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
@@ -108,8 +113,8 @@ def _destination(code: CodeType, offset: int) -> object:
     return first.argrepr if returns_constant or first.opname == "RETURN_CONST" else first.offset
 
 
-def _only_raising_from(code: CodeType, start: int) -> frozenset[int]:
-    """The instructions that may follow, or none unless every way ends in a raise."""
+def _only_raising_from(code: CodeType, start: int, or_at: int | None = None) -> frozenset[int]:
+    """The instructions that may follow, or none unless every way ends in a raise, or at that offset."""
     by_offset = {each.offset: each for each in instructions_of(code)}
     following = dict(itertools.pairwise(by_offset))
     pending, seen = [start], set[int]()
@@ -120,6 +125,8 @@ def _only_raising_from(code: CodeType, start: int) -> frozenset[int]:
         if instruction.opname.startswith(_ENDS):
             return frozenset()
         seen.add(instruction.offset)
+        if instruction.offset == or_at:
+            continue
         if instruction.opname in _RAISES:
             pending += _handlers(code, instruction.offset)
             continue

@@ -158,7 +158,7 @@ class RepeatedLayers:
     @contextlib.contextmanager
     def taken(self, model: nn.Module, watcher: Watcher) -> Iterator[Callable[[Any], Any]]:
         """Inside `watcher`, which then sees no answers. Yields a function that replaces those among the outputs."""
-        layers = layers_of(model)
+        layers = {name: layer for name, layer in layers_of(model).items() if not watcher.regions.runs(layer)}
         for name, layer in layers.items():  # a layer's hooks run in its scope, so they are logged with it
             call = functools.partial(self._call, name, layer, getattr(layer, CALL_WITH_HOOKS), watcher)
             vars(layer)[CALL_WITH_HOOKS] = call

@@ -1,25 +1,26 @@
 """Watches a forward pass while it is traced, for what `torch.export` would drop without a word."""
 
-import contextlib
-import linecache
-import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import nn
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from stageplan.capture.eager.callees import Callee, Untraceable, callees_of
+from stageplan.capture.eager.regions import EagerRegions
 from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.state.listing import global_random_state
 from stageplan.capture.state.variables import StandIns
+from stageplan.capture.task import Task
 from stageplan.capture.tracing.contents import Contents
+from stageplan.capture.tracing.frames import is_users, quote, stack_of
+from stageplan.capture.tracing.markers import MARKER
 from stageplan.capture.tracing.plain_tensors import PlainTensors
 from stageplan.capture.tracing.seeds import Seeds
 from stageplan.capture.tracing.sites import Sites
@@ -29,12 +30,6 @@ from stageplan.limits import MOST_TRACED_CALLS
 from stageplan.regions.experts.products import grouped_mm
 from stageplan.torch_internals import GROUPED_MM, SET_GRAD_ENABLED, l1_loss_has_hidden_weight, pytree
 
-_LIBRARIES = (
-    f"{Path(torch.__file__).parent}{os.sep}",
-    f"{Path(__file__).parents[2]}{os.sep}",
-    contextlib.__file__,
-    "<frozen",
-)
 _CALLS_IN_A_LONG_TRACE = 500  # a few layers' worth
 _NO_INNER_BACKWARD = "A backward pass inside the forward pass cannot be traced. Compute that derivative by hand."
 _REFUSED = {
@@ -42,16 +37,17 @@ _REFUSED = {
     "backward": _NO_INNER_BACKWARD,
     "grad": _NO_INNER_BACKWARD,
 }
-_DROPOUTS = {
+DROPOUTS = {
     getattr(module, name)
     for module in (torch, functional)
     for name in dir(module)
     if "dropout" in name and not name.startswith(("_", "native")) and not name.endswith("_")
 }
+_NEED_NO_SIZES = ("to", "dtype", "device", "ndim", "dim", "is_floating_point", "requires_grad")
 _LASTING_FREEZE = "The forward pass freezes or unfreezes a parameter for good. Do that before parallelize."
 
 
-class FixedBatchSize(CaptureError):
+class NoticedLate(Untraceable):
     """It is noticed a moment after it happens, so it brings its own line."""
 
 
@@ -69,6 +65,8 @@ def check_size(count: int, things: str, limit: int) -> None:
 
 @dataclass(eq=False)
 class Watcher(TorchFunctionMode):
+    task: Task
+    regions: EagerRegions
     batch_sizes: Mapping[str, Any]
     """The symbolic rows of each input."""
     traced: Mapping[torch.Tensor, torch.Tensor]
@@ -86,7 +84,14 @@ class Watcher(TorchFunctionMode):
         self._frozen: set[torch.Tensor] = set()
         self._uniform_draws: set[torch.Tensor] = set()
         self._line, self._calls = ("", 0), 0
-        self.sites = Sites(_is_users)
+        self._frame: FrameType | None = None
+        """The user's innermost one at the last call."""
+        self._random_state = global_random_state()
+        self.failed: list[Callee] = []
+        """The function of torch's that has raised, if one has."""
+        self.first_reader: Sequence[Callee] = ()
+        """The calls around `first_read_of_contents`."""
+        self.sites = Sites(is_users)
         self.first_read_of_contents = ""
         """Where a size or a number was first taken from a tensor's contents. That is no fault unless it is used."""
 
@@ -97,11 +102,16 @@ class Watcher(TorchFunctionMode):
             return None  # export would never see the end of a `no_grad` inside a custom Function
         self._check_batch_sizes()
         stack = traceback.walk_stack(sys._getframe())
-        self._line = next(((frame.f_code.co_filename, line) for frame, line in stack if _is_users(frame)), self._line)
+        if frame := next((frame for frame, _ in stack if is_users(frame)), None):
+            self._frame, self._line = frame, (frame.f_code.co_filename, frame.f_lineno)
+        self._check_draws()
         name = getattr(func, "__name__", "")
         attribute = getattr(getattr(func, "__self__", None), "__name__", "") if name in ("__get__", "__set__") else ""
         func, args, kwargs = self.stand_ins.other_form(func, args, kwargs or {})
-        result = self._watched(func, name, attribute, args, kwargs)
+        has_pictures = self._check_pictures(func, attribute or name, (args, kwargs))
+        result = self._watched(self.regions.other_form(func), name, attribute, args, kwargs)
+        if has_pictures and name == "to":
+            self.regions.pictures[result] = self.regions.pictures[args[0]]
         self.seeds.note(self.sites.note_call())
         return result
 
@@ -132,12 +142,16 @@ class Watcher(TorchFunctionMode):
         if is_drawn and args[1].__class__ in (int, float) and args[1] <= 0:
             return False  # `if torch.rand([]) < p` is a layer drop, and with p = 0 it is no branch at all
         other_form = None if attribute else self.contents.other_form(name, args, kwargs)
-        result = other_form() if other_form else self._call(name, func, args, kwargs)
+        try:
+            result = other_form() if other_form else self._call(name, func, args, kwargs)
+        except Exception:
+            self.failed = [Callee.of_torch(func)] if getattr(func, "__module__", None) else []  # not a method
+            raise
         self.plain_tensors.note_call(name, (args, kwargs), result)
         if func is torch.rand and result.ndim == 0:
             self._uniform_draws.add(result)
         if not self.first_read_of_contents and _depends_on_contents(result):
-            self.first_read_of_contents = _quote(*self._line)
+            self.first_read_of_contents, self.first_reader = quote(*self._line), self._callees()
         return result
 
     def _call(self, name: str, func: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -175,6 +189,7 @@ class Watcher(TorchFunctionMode):
     def finish(self) -> None:
         self.sites.finish()
         self._check_batch_sizes()
+        self._frame = None
         if self._frozen:
             raise CaptureError(_LASTING_FREEZE)
 
@@ -182,16 +197,39 @@ class Watcher(TorchFunctionMode):
         """Whatever fixed one did so at the line of the last operator, or soon after."""
         for name, size in self.batch_sizes.items():
             if is_concrete_int(size):
-                raise FixedBatchSize(
+                raise NoticedLate(
                     f"The model fixes the batch size of input {name!r}, so its rows cannot be split. Write x.shape[0] "
                     "or -1 in place of len(x) or a number, and do not loop over the rows in Python. "
-                    f"It happens {_quote(*self._line)}"
+                    f"It happens {quote(*self._line)}",
+                    self._callees(),
                 )
+
+    def _check_draws(self) -> None:
+        if global_random_state() != self._random_state:
+            raise NoticedLate(
+                "The forward pass draws from Python's or NumPy's random numbers, which a graph would freeze. Draw with "
+                f"torch, or outside the model. It happens before the call {quote(*self._line)}",
+                self._callees(),
+            )
+
+    def _check_pictures(self, func: Callable[..., Any], name: str, arguments: Any) -> bool:
+        """Whether the call takes any. They are not split with the rows, and their sizes are unknown."""
+        pictures = self.regions.pictures
+        if not pictures or not any(leaf in pictures for leaf in pytree.tree_leaves(arguments) if torch.is_tensor(leaf)):
+            return False
+        if func is not MARKER and name not in _NEED_NO_SIZES:
+            raise NoticedLate(
+                f"The model takes pictures or sound. It first uses them {quote(*self._line)}", self._callees()
+            )
+        return True
+
+    def _callees(self) -> list[Callee]:
+        return callees_of(stack_of(self._frame), self.task)
 
 
 def _is_idle_dropout(func: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """It returns its very input, where export makes a copy."""
-    if func not in _DROPOUTS:
+    if func not in DROPOUTS:
         return False
     given = dict(zip(("input", "p", "training"), args)) | dict(kwargs)
     return not given.get("training", given.get("train")) or (type(given["p"]) in (int, float) and given["p"] == 0)
@@ -210,35 +248,3 @@ def _depends_on_contents(result: Any) -> bool:
     items = result if isinstance(result, list | tuple) else [result]
     numbers = (number for item in items for number in (item.shape if isinstance(item, torch.Tensor) else [item]))
     return any(isinstance(n, SYMBOLIC) and not n.node.has_hint() for n in numbers)
-
-
-def _is_users(frame: FrameType) -> bool:
-    return not frame.f_code.co_filename.startswith(_LIBRARIES)
-
-
-def _is_exports_wrapper(frame: FrameType) -> bool:
-    return (frame.f_code.co_filename, frame.f_code.co_name) == ("<string>", "<lambda>")
-
-
-def _quote(filename: str, line: int) -> str:
-    return f"at {filename}:{line}:\n    {linecache.getline(filename, line).strip()}"
-
-
-def locate(error: BaseException, model: nn.Module) -> str:
-    """The module and the line of the user's code at which `error` arose, or "" if it arose elsewhere."""
-    frames = [(frame, line) for frame, line in _frames(error) if _is_users(frame) and not _is_exports_wrapper(frame)]
-    if not frames:
-        return ""
-    names = {id(module): name for name, module in model.named_modules()}
-    owners = [frame.f_locals["self"] for frame, _ in frames if id(frame.f_locals.get("self")) in names]
-    where = "in the loss"
-    if owners:
-        name, kind = names[id(owners[-1])], type(owners[-1]).__name__
-        where = f"in module {name!r} ({kind})" if name else f"in {kind}"
-    return f"{where}, {_quote(frames[-1][0].f_code.co_filename, frames[-1][1])}"
-
-
-def _frames(error: BaseException | None) -> Iterator[tuple[FrameType, int]]:
-    while error is not None:
-        yield from traceback.walk_tb(error.__traceback__)
-        error = error.__cause__

@@ -92,7 +92,7 @@ class _Joiner:
         if self._rows.reduces_rows(operator, Trait.SUM) and self._has_own_part(operator.inputs[0]):
             self._wholes[operator.output] = self._sum(operator)
             return
-        if isinstance(operator.target, Region):
+        if isinstance(operator.target, Region) and not operator.is_a(Trait.EAGER):
             raise _RegionNeedsAllRows
         is_nonlinear = needs_whole_gradient(self._graph, operator)
 

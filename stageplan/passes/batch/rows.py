@@ -171,8 +171,8 @@ def _places_if_probed(operator: Operator, rows: Rows, probe: Probe | None) -> Pl
     for value in operator.outputs:
         if place := _only_row_dim(value):
             places[value] = Place(place.dim, outers.get(value.shape[place.dim], 1))
-    with_rows = (value for value in operator.inputs if value.has_rows)
-    if any(value not in places for value in (*with_rows, *operator.outputs)):
+    with_rows = (value for value in (*operator.inputs, *operator.outputs) if value.has_rows)
+    if any(value not in places for value in (*with_rows, *(() if operator.is_a(Trait.EAGER) else operator.outputs))):
         return None
     if not (verdict := operator.rule if isinstance(operator.rule, Probed) else probe and probe(operator, places)):
         return None

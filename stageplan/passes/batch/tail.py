@@ -58,6 +58,8 @@ def _barred(graph: Graph) -> set[Operator]:
     for operator in reversed(graph.operators):
         users = graph.users(*operator.outputs)
         is_large = isinstance(operator.target, Region) or operator.is_a(Trait.ATTENTION, Trait.BATCH_NORM)
+        if operator.is_a(Trait.EAGER):
+            is_large = bool(operator.args["weights"])
         if is_large or not written.isdisjoint(operator.outputs) or not barred.isdisjoint(users):
             barred.add(operator)
     return barred

@@ -67,7 +67,11 @@ class WholeBatch:
 
     @property
     def probed(self) -> list[Operator]:
-        return [op for op in self.graph.operators if isinstance(op.rule, Probed) and op.output in self.row_dims]
+        return [
+            op
+            for op in self.graph.operators
+            if isinstance(op.rule, Probed) and not self.row_dims.keys().isdisjoint((*op.inputs, *op.outputs))
+        ]
 
     def objection(self, microbatches: int, dp: int) -> str | None:
         """To a plan that splits the batch so. `dp` is the widest of its stages'."""

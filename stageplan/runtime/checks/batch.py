@@ -69,9 +69,9 @@ def agree_on_batch(
     checksums: dict[str, int] = {}
     live: dict[str, object] = {}
 
-    def prepare() -> tuple[str, _Summary]:
+    def prepare(completed: Callable[[Batch], Batch] = lambda batch: batch) -> tuple[str, _Summary]:
         call, batch = read()
-        batches.append(batch)
+        batches[:] = [batch := completed(batch)]
         if job.ranks > 1:
             checksums.update({n: checksum(t) for n, t in batch.tensors.items() if t.is_cpu or with_device_contents})
             live.update(tracker.checksums())
@@ -82,12 +82,20 @@ def agree_on_batch(
             is_due_to_capture=programs.staleness.is_due,
             form=digest((batch.structure, is_local or batch.shapes)),
             lengths=digest(batch.shapes_with_rows(0)),
-            unsplit=digest({n: (checksums.get(n), each) for n, each in batch.shapes.items() if batch.dims[n] is None}),
+            unsplit=digest(
+                {
+                    n: (checksums.get(n), each)
+                    for n, each in batch.shapes.items()
+                    if batch.dims[n] is None and n not in batch.pictures
+                }
+            ),
             contents=digest((checksums, batch.shapes if batch.rows else 0)),
             live=digest(live),
         )
 
     by_rank = _Summary(*agree_on_call(job, prepare))
+    if is_local and first_other(by_rank.form) and (completed := _completing_pictures(job, batches[0])):
+        by_rank = _Summary(*agree_on_call(job, lambda: prepare(completed)))
     rows, lengths, orders, states = by_rank.rows, by_rank.lengths, tuple(by_rank.keyword_order), tuple(by_rank.state)
     if any(by_rank.is_due_to_capture):
         programs.staleness.doubt_all()
@@ -116,6 +124,17 @@ def agree_on_batch(
         lengths = [lengths[rank if count else donor] for rank, count in enumerate(rows)]
     firsts = slice(0, mesh.width, ranks_per_part)
     return Agreed(batch, tuple(rows[firsts]), orders, states, tuple(lengths[firsts] if first_other(lengths) else ()))
+
+
+def _completing_pictures(job: Job, batch: Batch) -> Callable[[Batch], Batch] | None:
+    """A collator leaves out the pictures if its rows have none. This gives them back, if any rank has some."""
+    own = {name: batch.tensors[name][:0].to("cpu", copy=True) for name in batch.pictures}
+    by_rank = job.gather((own, list(batch.inputs) if isinstance(batch.inputs, Mapping) else None))
+    empty = {name: tensor for pictures, _ in by_rank for name, tensor in pictures.items()}
+    if not empty or any(keywords is None for _, keywords in by_rank):
+        return None
+    _, keywords = max(by_rank, key=lambda each: len(each[0]))
+    return lambda batch: batch.with_pictures(empty, keywords or ())
 
 
 def check_has_values(inputs: Mapping[str, torch.Tensor]) -> None:

@@ -3,8 +3,13 @@
 import dataclasses
 from collections.abc import Sequence
 
+from stageplan.cost.pricing import price
 from stageplan.cost.workload import workload_of
-from stageplan.plan.plan import Alternative, Plan, Stage, Subject
+from stageplan.ir import Operator
+from stageplan.ir.values import BATCH_ROWS, symbols_in
+from stageplan.ir.work import Site
+from stageplan.plan.plan import Alternative, EagerRegion, Plan, Stage, Subject
+from stageplan.search.context import SearchContext
 from stageplan.search.outer.estimate import Estimate, Estimator
 
 
@@ -34,6 +39,24 @@ def to_plan(
         stages=to_stages(estimator, estimate),
         alternatives=list(alternatives),
         work=workload_of(context.capture, context.blocks, context.cluster.device, context.structure.profiles),
+        eager=[_eager_region(context, call, estimate) for call in context.capture.eager_calls],
+    )
+
+
+def _eager_region(context: SearchContext, call: Operator, estimate: Estimate) -> EagerRegion:
+    """The ranks that share a piece all run it, and so do all of a submesh if it needs the whole batch."""
+    costs, config = context.operator_costs(1, context.capture.sizes(BATCH_ROWS)), estimate.candidate.configs[0]
+    cost = price(call.target.work(Site(call, costs.sizes, {}, call.args)), costs.device, costs.axes, False, call)
+    is_joined = BATCH_ROWS in symbols_in([value.shape for value in call.inputs])
+    on_whole_batch = is_joined or call not in context.graph.positions
+    copies = config.tp * (config.dp if on_whole_batch else config.cp)
+    invocation = call.target.invocation
+    return EagerRegion(
+        name=invocation.callee.title,
+        reason=call.target.reason,
+        share=min(copies * (cost.forward + cost.backward) / context.cluster.devices / estimate.step_seconds, 1),
+        traced_child=call.target.trunk_path,
+        on_whole_batch=on_whole_batch,
     )
 
 

@@ -1,0 +1,174 @@
+"""The operator of an eager region. It checks that each run gives what the rest of the graph was traced for."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
+from stageplan.capture.eager.state import Unfit
+from stageplan.capture.eager.ties import Ties
+from stageplan.capture.eager.trees import Leaves, Path, leaves_of, spelt
+from stageplan.errors import CaptureError
+from stageplan.integrations.pictures import default_argument
+from stageplan.ir import Builder, Graph, Operator, Region, Trait
+from stageplan.ir.builder import Replacement, rewrite
+from stageplan.ir.work import Kernels, Site, Work
+
+RESULT, FOR_TRUNK, WRITTEN, STORED = "result", "argument of the trunk", "written argument", "stored"
+"""With which the paths of all that a run gives begin."""
+
+
+@dataclass(frozen=True)
+class PassedOn:
+    """One of the region's own arguments, which it gives to the trunk as it is."""
+
+    path: Path
+
+
+def all_given(outcome: Outcome, stored: Mapping[Any, Any]) -> dict[str, Any]:
+    """A tree of all that a run gives."""
+    return {RESULT: outcome.result, FOR_TRUNK: outcome.for_trunk, WRITTEN: outcome.written, STORED: dict(stored)}
+
+
+class Measured(NamedTuple):
+    """In a rehearsal."""
+
+    work: Work
+    tensor_bytes: int
+    """Of its arguments and results. The work is taken to grow as they do."""
+    is_linear: bool
+    """Whether its backward was autograd's own."""
+    may_mix_rows: bool
+    """Whether it had a batch norm, or needed all the example's rows."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class EagerCall(Region):
+    """Its arguments are lists: `tensors`, `weights` and `numbers`, and each result's `shape` and `dtype`."""
+
+    invocation: Invocation
+    reason: str
+    trunk_path: str | None
+    identity: str
+    """The same in every process, and another for each region of a graph."""
+    slots: Sequence[Slots]
+    """Of each weight."""
+    results: Sequence[Path]
+    without_gradient: Collection[Path]
+    """The results that the graph detaches."""
+    fixed: Leaves
+    """What else it must give, such as None."""
+    ignored: Collection[Path]
+    """With which the paths begin of what the graph does not use."""
+    measured: Measured
+    used: set[int] = field(default_factory=set)
+    """The positions of the operands that have got a gradient. The runtime empties it before each step."""
+
+    traits = (Trait.EAGER, Trait.RANDOM)
+
+    @property
+    def __name__(self) -> str:  # type: ignore[override]
+        return f"eager {self.invocation.callee.title}"
+
+    def __repr__(self) -> str:
+        return f"EagerCall({self.identity})"
+
+    @torch.compiler.disable
+    def __call__(self, **args: Any) -> list[torch.Tensor]:
+        count, ties = len(args["tensors"]), Ties([*args["tensors"], *args["weights"]], self.used.update)
+        try:
+            weights = list(zip(self.slots, ties.operands[count:]))
+            outcome = self.invocation.run(ties.operands[:count], args["numbers"], weights)
+            stored = {path[1]: outcome.changes.get(path[1]) for path in self.results if path[0] == STORED}
+            given = leaves_of(all_given(outcome, stored))
+            self._check_form(given, outcome)
+            device = next((tensor.device for tensor in ties.operands), torch.device("cpu"))
+            forms = zip(self.results, args["shape"], args["dtype"])
+            return [ties.tied(self._result(given, path, tuple(shape), dtype, device)) for path, shape, dtype in forms]
+        except Unfit as error:
+            raise CaptureError(f"{self.invocation.callee.title} runs as an eager region, and {error}") from None
+
+    def _check_form(self, given: Leaves, outcome: Outcome) -> None:
+        for path in {**given, **self.fixed}.keys() - set(self.results):
+            found, expected = given.get(path), self.fixed.get(path)
+            expected = outcome.arguments[expected.path] if isinstance(expected, PassedOn) else expected
+            is_same = found is expected or (
+                type(found) is type(expected) and not torch.is_tensor(found) and found == expected
+            )
+            if not is_same and not any(path[: len(start)] == start for start in self.ignored):
+                raise _changed(path, found, expected)
+
+    def _result(
+        self, given: Leaves, path: Path, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> torch.Tensor:
+        result = given.get(path)
+        if result is None and path[0] == FOR_TRUNK:
+            result = default_argument(path[-1], shape, device)
+        if not isinstance(result, torch.Tensor) or result.shape != shape:
+            raise _changed(path, result, torch.empty(shape, dtype=dtype, device="meta"))
+        if result.requires_grad and path in self.without_gradient:
+            raise Unfit(f"its {_named(path)} has a gradient, which it had not when the model was captured.")
+        if result.dtype != dtype and not (result.is_floating_point() and dtype.is_floating_point):
+            raise _changed(path, result, result.to("meta", dtype))
+        return result.to(dtype)  # autocast has other rules on a GPU than in a rehearsal
+
+    def relations(self, operator: Operator) -> None:
+        return None
+
+    def saved(self, operator: Operator) -> Collection[int]:
+        return range(len(operator.inputs))
+
+    def flops(self, site: Site) -> tuple[float, float]:
+        work = self.work(site)
+        return sum(each.flops for each in work.forward), sum(each.flops for each in work.backward)  # type: ignore[union-attr]
+
+    def work(self, site: Site) -> Work:
+        operator, work = site.operator, self.measured.work
+        share = sum(map(site.sizes.bytes, (*operator.args["tensors"], *operator.outputs))) / self.measured.tensor_bytes
+
+        def scaled(items: Any) -> list[Kernels]:
+            return [each._replace(flops=share * each.flops, moved_bytes=share * each.moved_bytes) for each in items]
+
+        return work._replace(
+            forward=scaled(work.forward),
+            backward=scaled(work.backward if site.trained else ()),
+            saved_bytes=share * work.saved_bytes if site.trained else 0,
+            temporary_bytes=share * work.temporary_bytes,
+        )
+
+
+def _named(path: Path) -> str:
+    return f"{path[0]} {spelt(path[2:] if path[0] == FOR_TRUNK else path[1:])}".strip()
+
+
+def _changed(path: Path, found: object, expected: object) -> Unfit:
+    found, expected = (
+        f"a tensor of {each.dtype} and shape {tuple(each.shape)}" if isinstance(each, torch.Tensor) else repr(each)
+        for each in (found, expected)
+    )
+    return Unfit(
+        f"its {_named(path)} is {found}, where the rest of the model was traced for {expected}. Keep the form of that "
+        "the same for all values, or give parallelize an example in which it differs from row to row."
+    )
+
+
+def without_unused_results(graph: Graph) -> Graph:
+    """Then they need not keep their form, nor keep the rows apart."""
+
+    def narrowed(builder: Builder, operator: Operator) -> Replacement:
+        if not operator.is_a(Trait.EAGER):
+            return None
+        call = operator.target
+        kept = [at for at, value in enumerate(operator.outputs) if value in graph.consumers or value in graph.results]
+        results = [call.results[at] for at in kept]
+        call = dataclasses.replace(call, results=results, ignored={*call.ignored, *set(call.results) - set(results)})
+        args = {**operator.args, **{name: [operator.args[name][at] for at in kept] for name in ("shape", "dtype")}}
+        builder.add(
+            dataclasses.replace(operator, target=call, args=args, outputs=tuple(operator.outputs[at] for at in kept))
+        )
+        return operator.outputs
+
+    return rewrite(graph, narrowed) if any(operator.is_a(Trait.EAGER) for operator in graph.operators) else graph

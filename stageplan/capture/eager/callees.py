@@ -1,0 +1,143 @@
+"""The calls that can become eager regions, and the choice among those around the place at which a trace has failed."""
+
+import itertools
+import re
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from stageplan.capture.task import MethodLoss, Task
+from stageplan.capture.tracing.frames import is_users
+from stageplan.errors import CaptureError
+from stageplan.torch_internals import CALL_WITH_HOOKS
+
+LOSS_FN = "loss_fn"
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A module's `forward`, the task's `loss_fn`, a global function, or a function of torch's."""
+
+    name: str
+    """A module's is its path."""
+    target: Any = field(compare=False)
+    family: Hashable
+    """Equal for modules that stand at the same place in each layer. If one cannot be traced, none is tried."""
+    namespace: dict[str, Any] | None = field(default=None, compare=False)
+    """Of a global function: where its caller finds it, under `name`."""
+
+    @classmethod
+    def of_module(cls, path: str, module: nn.Module) -> "Callee":
+        return cls(path, module, (type(module), re.sub(r"\d+", "*", path)))
+
+    @classmethod
+    def of_torch(cls, function: Callable[..., Any]) -> "Callee":
+        name = getattr(function, "__name__", "")
+        return cls(name, function, (getattr(function, "__module__", None), name))
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self.target if isinstance(self.target, nn.Module) else None
+
+    @property
+    def function(self) -> Callable[..., Any]:
+        return self.target if self.module is None or self.family == LOSS_FN else self.module.forward
+
+    @property
+    def title(self) -> str:
+        return self.name or type(self.target).__name__
+
+
+class Untraceable(CaptureError):
+    """The trace has failed within these calls, the outermost first."""
+
+    def __init__(self, message: str, callees: Sequence[Callee] = (), cause: str = "", is_certain: bool = True) -> None:
+        """Unless it `is_certain`, a shortcut of the trace may be at fault."""
+        super().__init__(message)
+        self.callees, self.cause, self.is_certain = callees, cause or message, is_certain
+
+
+class Unsuitable(Untraceable):
+    """The innermost of the calls was to be an eager region, and cannot be one."""
+
+
+class WrongArguments(Unsuitable):
+    """Nor could it with another trunk."""
+
+
+def callees_of(frames: Iterable[FrameType], task: Task) -> list[Callee]:
+    """Both are outermost first."""
+    # Where a model has a module twice, export hands it proxies, which share the modules' attributes.
+    modules = {id(vars(module)): Callee.of_module(path, module) for path, module in task.model.named_modules()}
+    found: list[Callee | None] = []
+    for caller, frame in itertools.pairwise(frames):
+        if frame.f_code.co_name in ("forward", CALL_WITH_HOOKS):
+            found.append(modules.get(id(getattr(frame.f_locals.get("self"), "__dict__", None))))
+        elif frame.f_code is Task.score.__code__ and task.loss_fn and not isinstance(task.loss_fn, MethodLoss):
+            found.append(Callee(LOSS_FN, task.loss_fn, LOSS_FN))
+        elif is_users(caller):
+            found.append(_global_function(caller, frame))
+    return list(dict.fromkeys(filter(None, found)))
+
+
+def _global_function(caller: FrameType, frame: FrameType) -> Callee | None:
+    namespace = caller.f_globals
+    for name in caller.f_code.co_names:
+        if getattr(namespace.get(name), "__code__", None) is frame.f_code:
+            return Callee(name, namespace[name], (id(namespace), name), namespace)
+    return None
+
+
+class Choice(NamedTuple):
+    callee: Callee
+    trunk: str | None
+    """The child at whose call the region ends, and the trace goes on. If there is none, the whole call is eager."""
+    reason: str
+
+
+class Choices:
+    """Which calls are eager. Each failure of a trace adds the innermost call around it that has not been tried."""
+
+    def __init__(self, has_pictures: bool = False) -> None:
+        self.by_family: dict[Hashable, Choice] = {}
+        self._has_pictures = has_pictures
+        self._trunks: dict[Hashable, Iterator[str | None]] = {}
+        """Those that are left to try."""
+        self._failure: Untraceable | None = None
+        """The last of a trace itself."""
+
+    def learns_from(self, error: Untraceable) -> bool:
+        """Whether there is something new to try."""
+        if not isinstance(error, Unsuitable):
+            self._failure = error
+        reason = re.split(r"\.\s|\n", (self._failure or error).cause.strip())[0].removesuffix(".")
+        if isinstance(error, WrongArguments):
+            self._trunks[error.callees[-1].family] = iter(())
+        for callee in reversed(error.callees):
+            for trunk in self._trunks.setdefault(callee.family, iter([*self._possible_trunks(callee), None])):
+                self.by_family[callee.family] = Choice(callee, trunk, reason)
+                return True
+            self.by_family.pop(callee.family, None)
+        return False
+
+    def refusal(self, error: Untraceable) -> CaptureError:
+        """When there is not."""
+        if not isinstance(error, Unsuitable):
+            return CaptureError(str(error))
+        return CaptureError(f"{self._failure}\nNor can {error.callees[-1].title} run without a trace: {error}")
+
+    def _possible_trunks(self, callee: Callee) -> list[str]:
+        """A child that has most of the weights. Beside an encoder of pictures, it may be the second largest."""
+        if callee.module is None or callee.family == LOSS_FN:
+            return []
+        children = callee.module.named_children()
+        sizes = {name: _size(child) for name, child in children if type(child).forward is not nn.Module.forward}
+        largest = sorted(filter(sizes.__getitem__, sizes), key=sizes.__getitem__, reverse=True)
+        return largest[:2] if self._has_pictures else [n for n in largest if 2 * sizes[n] > _size(callee.module)]
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -1,0 +1,133 @@
+"""One run of a region's Python, on given tensors. Rehearsals, probes and steps all run it so."""
+
+import contextlib
+import sys
+import traceback
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from stageplan.capture.batch import entries_at
+from stageplan.capture.eager.callees import Callee
+from stageplan.capture.eager.state import Changes, OwnState, Unfit
+from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of
+from stageplan.integrations.tracing import configured_for_tracing
+from stageplan.modules import restoring_dicts
+from stageplan.torch_internals import CALL_WITH_HOOKS, has_gradient_hooks, own_tensors, version_of
+
+Slots = Sequence[tuple[nn.Module, str]]
+"""The places in which the model holds one parameter."""
+
+
+class Outcome(NamedTuple):
+    result: Any
+    arguments: Leaves
+    """As they were given."""
+    written: dict[Path, torch.Tensor]
+    """Those of them that it has written in place."""
+    changes: Changes
+    for_trunk: tuple[Any, Any] | None
+    """The positional and keyword arguments with which it has called the trunk."""
+
+
+class _AtTrunk(BaseException):
+    """Ends a run. The user's `except Exception` lets it pass."""
+
+
+@dataclass(frozen=True, eq=False)
+class Invocation:
+    callee: Callee
+    arguments: tuple[Any, Any]
+    """The positional and the keyword ones, without their tensors and sizes."""
+    paths: Sequence[Path]
+    """Of the tensors, and then of the sizes."""
+    pictures: Sequence[Path]
+    """The tensors of which a run takes only its own rows' entries. For each, their spans follow the other tensors."""
+    modes: Mapping[nn.Module, Mapping[str, bool]]
+    """The attributes that each module has for the run, such as `training`."""
+    grad_enabled: bool
+    state: OwnState
+    trunk: nn.Module | None = None
+    """It is not run. The graph has its operators."""
+    trunk_result: Any = None
+    """What the trunk then returns, with tensors that have no values. Without this, the run ends at the trunk's call."""
+    written: Collection[Path] = ()
+    """The arguments that it is known to write in place. It gets copies of them."""
+
+    def run(
+        self,
+        tensors: Sequence[torch.Tensor],
+        numbers: Sequence[Any],
+        weights: Sequence[tuple[Slots, torch.Tensor]],
+        at_trunk: Any = lambda frames: None,
+    ) -> Outcome:
+        count, own = len(tensors) - len(self.pictures), [tensor for _, tensor in weights]
+        given: Leaves = dict(zip(self.paths, [*tensors[:count], *numbers], strict=True))
+        for path, spans in zip(self.pictures, tensors[count:]):
+            given[path] = entries if len(entries := entries_at(given[path], spans)) else None
+        given |= {path: given[path].clone() for path in self.written}
+        args, kwargs = filled(self.arguments, given)
+        before = leaves_of((args, kwargs))
+        versions = {path: version_of(leaf) for path, leaf in before.items() if isinstance(leaf, torch.Tensor)}
+        weight_versions = list(map(version_of, own))
+
+        device = next((tensor.device for tensor in (*own, *tensors) if not tensor.is_cpu), torch.device("cpu"))
+        calls: list[tuple[Any, Any]] = []
+        with self.state.undoing(device, own) as changes, self._as_traced(weights), self._meeting(calls, at_trunk):
+            try:
+                result = self.callee.function(*args, **kwargs)
+            except _AtTrunk:
+                result = None
+
+        after = leaves_of((args, kwargs))
+        if after.keys() != before.keys() or any(after[path] is not before[path] for path in versions):
+            raise Unfit("it changes a list, a dict or an object that it is given.")
+        if list(map(version_of, own)) != weight_versions:
+            raise Unfit("it changes a parameter in place. Do that outside the forward pass.")
+        if any(map(has_gradient_hooks, [*own, *map(before.__getitem__, versions)])):
+            raise Unfit("it puts a hook on the gradient of an argument or a weight, and would see only a part of that.")
+        if self.trunk is not None and len(calls) != 1:
+            raise Unfit(f"it calls its {type(self.trunk).__name__} {len(calls)} times, and not once.")
+        written = {path: before[path] for path, version in versions.items() if version_of(before[path]) != version}
+        return Outcome(result, before, written, changes, calls[0] if calls else None)
+
+    @contextlib.contextmanager
+    def _as_traced(self, weights: Sequence[tuple[Slots, torch.Tensor]]) -> Iterator[None]:
+        """With the weights, and with the modes and settings under which the rest of the model was traced."""
+        with contextlib.ExitStack() as stack:
+            tables = {id(module): own_tensors(module)[0] for slots, _ in weights for module, _ in slots}
+            stack.enter_context(restoring_dicts(tables.values()))
+            for slots, weight in weights:
+                for module, key in slots:
+                    tables[id(module)][key] = weight
+            for module, modes in self.modes.items():
+                if others := {name: vars(module)[name] for name, mode in modes.items() if vars(module)[name] != mode}:
+                    stack.callback(vars(module).update, others)
+                    vars(module).update(modes)
+            if self.callee.module is not None:
+                stack.enter_context(configured_for_tracing(self.callee.module))
+            stack.enter_context(torch.set_grad_enabled(self.grad_enabled and torch.is_grad_enabled()))
+            yield
+
+    @contextlib.contextmanager
+    def _meeting(self, calls: list[tuple[Any, Any]], at_trunk: Any) -> Iterator[None]:
+        """Notes the calls of the trunk. `at_trunk` is given the frames around each, the innermost first."""
+
+        def meet(*args: Any, **kwargs: Any) -> Any:
+            calls.append(filled((args, kwargs), {}))
+            frames: Iterator[FrameType] = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+            at_trunk(frames)
+            if self.trunk_result is None:
+                raise _AtTrunk
+            return filled(self.trunk_result, {})
+
+        if self.trunk is None:
+            yield
+            return
+        with restoring_dicts([vars(self.trunk)]):
+            vars(self.trunk)[CALL_WITH_HOOKS] = meet
+            yield

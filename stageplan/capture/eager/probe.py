@@ -1,0 +1,115 @@
+"""Finds out whether an eager region keeps rows apart. It may want true ids, so the other rows lend it theirs."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from stageplan.capture.batch import Batch
+from stageplan.capture.eager.sparing import made_up
+from stageplan.capture.eager.state import BufferWrite
+from stageplan.capture.probe_runs import Runs, Tensors, agree
+from stageplan.capture.tracing.watcher import DROPOUTS
+from stageplan.ir import ROWS, Graph, Operator, Sizes, Value
+from stageplan.ir.traits import SDPA
+from stageplan.ir.values import sum_dtype
+from stageplan.ir.work import Site
+from stageplan.passes.batch.rows import Probed
+
+_MOST_WEIGHTS, _MOST_FLOPS = 2**27, 2e10
+"""A larger region is probed only on the first real batch."""
+_SCALES = 1, 1e3, -1e3
+"""Of the other rows. A branch on the whole batch's largest entry, say, is then taken both ways."""
+
+
+def is_affordable(call: Operator, sizes: Sizes) -> bool:
+    forward_flops, _ = call.target.flops(Site(call, sizes, {}, ()))
+    return forward_flops <= _MOST_FLOPS and sum(math.prod(each.shape) for each in call.args["weights"]) <= _MOST_WEIGHTS
+
+
+def may_keep_rows_apart(graph: Graph, call: Operator) -> bool:
+    """A result without rows may be a table, the same for every piece. A number is taken for a sum over the rows."""
+    without_rows = (value for value in call.outputs if not value.has_rows)
+    return all(value.ndim > 1 and value not in graph.differentiable for value in without_rows)
+
+
+class _WithoutDropout(TorchFunctionMode):
+    """Where shapes depend on values, other rows would shift which numbers a row draws."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func in DROPOUTS:
+            return args[0] if args else kwargs["input"]
+        if getattr(func, "__name__", "") == SDPA and "dropout_p" in (kwargs or {}):
+            kwargs = {**kwargs, "dropout_p": 0.0}
+        return func(*args, **(kwargs or {}))
+
+
+class RegionRuns(Runs):
+    def on_sample(self, sample: Batch) -> Probed | None:
+        graph, rows = self.graph, self.sizes(ROWS)
+        named = {name: value for name, value in graph.inputs.items() if name in sample.tensors}
+        given = sample.resized({name: self.sizes.shape(value) for name, value in named.items()}, range(sample.rows))
+        known = graph.constants_on_host() | {value: given[name] for name, value in named.items()}
+        known |= {value: made_up(tensor.shape, tensor.dtype) for value, tensor in known.items() if tensor.is_meta}
+        drawn = {
+            value for name, value in named.items() if value.dtype.is_floating_point and name not in sample.pictures
+        }
+
+        def follows_from_batch(operator: Operator) -> bool:
+            return operator.output not in graph.staged
+
+        def operand(value: Value) -> torch.Tensor:
+            if value in graph.parameter_names:
+                return made_up(value.shape, self._dtype(value), is_weight=True).to(self.device)
+            found = None if value in drawn else graph.evaluate(value, self.sizes, known, follows_from_batch)
+            return self._made_up(value, rows, False) if found is None else found.to(self.device, self._dtype(value))
+
+        return self._verdict(list(map(operand, self.operator.inputs)))
+
+    def hold_for_real(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """Its weights get no gradients, for which the plan has left no memory."""
+        self._trained = self._trained - self.graph.parameter_names.keys()
+        return self._verdict(inputs) is not None
+
+    def _dtype(self, value: Value) -> torch.dtype:
+        return sum_dtype(value.dtype) if self.is_widened else value.dtype
+
+    def _verdict(self, inputs: Sequence[torch.Tensor]) -> Probed | None:
+        call, rows, state = self.operator, self.sizes(ROWS), self.operator.target.invocation.state
+        self.operator = dataclasses.replace(call, args={**call.args, "dtype": list(map(self._dtype, call.outputs))})
+        given: Tensors = [*inputs, *(self._made_up(value, rows, False) for value in call.outputs)]
+        if rows == 1:
+            given, rows = self._joined(given, 1, given, 1), 2
+        state.forget_runs()
+        try:
+            with _WithoutDropout():
+                verdict = self._verdict_on(given, rows)
+            buffers = [{place: item for place, item in run.items() if type(place) is BufferWrite} for run in state.runs]
+            return verdict if all(each == buffers[0] for each in buffers) else None
+        finally:
+            state.forget_runs()
+
+    def _verdict_on(self, given: Tensors, rows: int) -> Probed | None:
+        whole = self._run(given, rows)
+        for scale in _SCALES:
+            others = [self._other_rows(value, tensor, rows, scale) for value, tensor in zip(self._values, given)]
+            with contextlib.suppress(Exception):  # the region may refuse such values
+                if not self._ignores_other_rows(given, others, whole, rows):
+                    return None
+        if not agree(whole, self._run(given, rows, seed=1)):
+            return Probed.RANDOM
+        try:
+            return Probed.PLAIN if self._adds_up(given, whole, rows) else None
+        except Exception:
+            return None
+
+    def _other_rows(self, value: Value, tensor: torch.Tensor | None, rows: int, scale: float) -> torch.Tensor | None:
+        if tensor is None or value not in self.places:
+            return None
+        if value.dtype.is_floating_point:
+            return scale * self._made_up(value, rows, True)
+        return self._folded(value, self._unfolded(value, tensor, rows).roll(1, 0))

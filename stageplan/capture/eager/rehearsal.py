@@ -1,0 +1,160 @@
+"""Runs a region on made-up weights and a few of the example's rows, to see what it gives, writes and costs."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx, nn
+from torch.overrides import TorchFunctionMode
+
+from stageplan.capture.eager.call import FOR_TRUNK, Measured, PassedOn, all_given
+from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
+from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
+from stageplan.capture.eager.sparing import Sparing, made_up
+from stageplan.capture.eager.state import Unfit
+from stageplan.capture.eager.trees import Path, leaves_of, mapped
+from stageplan.capture.state.reads import Address, Snapshot
+from stageplan.capture.state.valueless import Valueless
+from stageplan.capture.tracing.frames import is_users
+from stageplan.capture.tracing.markers import functions_behind
+from stageplan.capture.tracing.raising import is_always_reached
+from stageplan.ir.work import Kernels, Work
+from stageplan.torch_internals import CALL_WITH_HOOKS, seeded_generator, storage_id
+
+_CPU = torch.device("cpu")
+
+
+class Rehearsed(NamedTuple):
+    variant: Variant
+    given: dict[str, Any]
+    """`all_given`, with a `Form` or a `PassedOn` for each tensor."""
+    weights: set[str]
+    """Those that it has used."""
+    measured: Measured
+
+
+class Weight(NamedTuple):
+    slots: Slots
+    made_up: torch.Tensor
+
+    @classmethod
+    def like(cls, slots: Slots, form: Form) -> "Weight":
+        values = made_up(form.shape, form.dtype, is_weight=True, may_be_hollow=True)
+        with torch.enable_grad():  # as in a step, it is no leaf
+            return cls(slots, values.requires_grad_(form.requires_grad).view(form.shape))
+
+
+class _Calls(TorchFunctionMode):
+    has_hook = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("backward", "grad"):
+            raise Unfit("it runs a backward pass inside the forward pass.")
+        if (kwargs or {}).get("generator") is not None:
+            raise Unfit("it draws from a torch.Generator, which a second run could not repeat. Leave out generator=.")
+        self.has_hook |= name == "register_hook"
+        return func(*args, **(kwargs or {}))
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """Of one call in a trace. It runs outside that trace."""
+
+    invocation: Invocation
+    tensors: Sequence[tuple[fx.Node | None, Form | torch.Tensor]]
+    """Each traced one with its node, or else a plain one."""
+    numbers: Sequence[Any]
+    samples: Samples
+    weights: Mapping[str, Weight]
+    """All the model's."""
+    originals: Iterable[nn.Parameter]
+    autocast: torch.dtype | None
+
+    def run(self, variant: Variant, with_backward: bool = False) -> Rehearsed:
+        sparing = Sparing(self.originals)
+        given = {weight.made_up.untyped_storage() for weight in self.weights.values()}
+        sparing.unreal.update(given)
+        with seeded_generator(_CPU) as generator:
+            generator.manual_seed(len(variant.rows))
+            rehearsed = self._run(variant, sparing, with_backward)
+        if not given.issuperset(sparing.unreal):
+            gc.collect()
+        if not given.issuperset(sparing.unreal):
+            raise Unfit("it keeps a result in a place that stageplan does not watch.")
+        return rehearsed
+
+    def _run(self, variant: Variant, sparing: Sparing, with_backward: bool) -> Rehearsed:
+        with sparing:
+            values = self.samples.values(self.tensors, variant, sparing)
+            leaves = [t.detach().requires_grad_(form.requires_grad) for t, (_, form) in zip(values, self.tensors)]
+            tensors = [leaf.clone() for leaf in leaves]
+
+        sparing.start_counting()
+        calls, saved, weights = _Calls(), dict[int, int](), [weight.made_up for weight in self.weights.values()]
+
+        def save(tensor: torch.Tensor) -> torch.Tensor:
+            saved[storage_id(tensor)] = max(tensor.nbytes, saved.get(storage_id(tensor), 0))
+            return tensor.detach()
+
+        autocast = torch.autocast("cpu", self.autocast, enabled=bool(self.autocast), cache_enabled=False)
+        with sparing, calls, autocast, torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+            numbers = number_for(tuple(self.numbers), self.samples.numbers(variant))
+            outcome = self.invocation.run(tensors, numbers, [*self.weights.values()], self._at_trunk())
+        if not sparing.written.isdisjoint(map(storage_id, weights)):
+            raise Unfit("it changes a parameter in place. Do that outside the forward pass.")
+        forward, used = sparing.work, {n for n, w in self.weights.items() if storage_id(w.made_up) in sparing.read}
+
+        tree = all_given(outcome, {place: item for place, item in outcome.changes.items() if type(place) is Address})
+        results = [leaf for leaf in leaves_of(tree).values() if type(leaf) is torch.Tensor]
+        is_linear = not calls.has_hook and not functions_behind(results)
+        sparing.start_counting()
+        if with_backward and (ends := [result for result in results if result.requires_grad]):
+            with sparing:
+                seeds = [sparing.made_up(end.shape, end.dtype) for end in ends]
+                torch.autograd.grad(ends, [t for t in (*leaves, *weights) if t.requires_grad], seeds, allow_unused=True)
+
+        operands = set(map(storage_id, (*tensors, *weights)))
+        floats = [t.dtype for t in (*(self.weights[name].made_up for name in used), *results) if t.is_floating_point()]
+        work = Work(
+            [forward if forward.launches else Kernels()],
+            [sparing.work if sparing.work.launches else Kernels()],
+            saved_bytes=sum(size for storage, size in saved.items() if storage not in operands),
+            temporary_bytes=2 * max((size for storage, size in saved.items() if storage not in operands), default=0),
+            dtype=self.autocast or min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32),
+        )
+        measured = Measured(work, 0, is_linear, sparing.has_batch_norm)
+        return Rehearsed(variant, mapped(tree, _former(outcome)), used, measured)
+
+    def _at_trunk(self) -> Callable[[Iterator[FrameType]], None]:
+        """The trunk is traced on its own, so it must find all as it was at the region's start."""
+        invocation, reads = self.invocation, self.invocation.state.reads
+        snapshot = Snapshot(reads) if invocation.trunk is not None else None
+
+        def check(frames: Iterator[FrameType]) -> None:
+            caller = next(frame for frame in frames if is_users(frame))
+            if caller.f_code.co_name != "forward" or not is_always_reached(caller):
+                raise Unfit("it may not call its trunk.")
+            modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+            own = {id(vars(module)) for module in invocation.state.modules.values()}
+            changed = (a for a in (snapshot.changes() if snapshot else ()) if not reads.is_a_weight(a))
+            owners = (reads.entries.get(reads.owner_of(a)) for a in changed if a.key != (CALL_WITH_HOOKS,))
+            shares_state = any(not owner or id(getattr(owner.item, "__dict__", None)) not in own for owner in owners)
+            if shares_state or modes != (invocation.grad_enabled, bool(self.autocast)):
+                raise Unfit("it changes how its trunk runs.")
+
+        return check
+
+
+def _former(outcome: Outcome) -> Callable[[Path, Any], Any]:
+    given = {id(leaf): path for path, leaf in outcome.arguments.items() if path not in outcome.written}
+
+    def form_of(path: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Valueless):
+            return leaf
+        return PassedOn(given[id(leaf)]) if path[0] == FOR_TRUNK and id(leaf) in given else Form.of(leaf)
+
+    return form_of

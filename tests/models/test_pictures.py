@@ -1,0 +1,71 @@
+"""Vision-language models, with any number of pictures in a row."""
+
+import pytest
+import torch
+
+import stageplan as sp
+from stageplan.integrations.pictures import spans_of_pictures
+from tests.support import pictures
+from tests.support.compare import Pair, assert_near, assert_same_gradients, counting_captures
+from tests.support.models import fast_links
+
+long = pytest.mark.long
+LAYOUTS = {
+    "dp": sp.Layout(dp=2, zero=3, microbatches=2, recompute="full"),
+    "pp": sp.Layout(pp=2, microbatches=4),
+    "tp": sp.Layout(tp=2, microbatches=1, split_weights=True),
+    "cp": sp.Layout(cp=2, microbatches=2),
+}
+
+
+def three_batches(family, layout):
+    pair = Pair(lambda: pictures.build(family), pictures.batch(family), LAYOUTS[layout], cluster=fast_links(2))
+    pair.step(pictures.batch(family, (0, 0, 0, 0), seed=2))  # the encoder gets no gradient
+    pair.step(pictures.batch(family))
+    pair.step(pictures.batch(family, (0, 0, 3), seed=7))
+    return [region.name for region in pair.parallel.plan.eager]
+
+
+@long
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", pictures.CONFIGS)
+def test_gradients_match(ranks, family, layout):
+    assert ranks(2).run(three_batches, family, layout) == [["model"]] * 2
+
+
+def with_own_rows(family, counts):
+    """Each rank collates its own, so they differ in length, and one may have no `pixel_values` at all."""
+    pair = Pair(lambda: pictures.build(family), pictures.batch(family, (2, 2, 2, 2)), LAYOUTS["dp"])
+    rows, rank = [pictures.row(family, count, at) for at, count in enumerate(counts)], pair.parallel.data_rank
+    with counting_captures() as captures:
+        loss = pair.parallel.step(pictures.collated(family, rows[2 * rank : 2 * rank + 2]), local=True)
+    (expected := pair.reference(**pictures.collated(family, rows)).loss).backward()
+    assert_near(loss, expected.detach(), "the loss")
+    assert_same_gradients(pair.parallel, pair.reference)
+    return captures.call_count
+
+
+@pytest.mark.parametrize("family", ["qwen2.5-vl", *(pytest.param(each, marks=long) for each in ("llava", "smolvlm"))])
+def test_a_rank_encodes_its_own_pictures_or_none(ranks, family):
+    assert ranks(2).run(with_own_rows, family, (0, 0, 2, 1)) == [0, 0]
+
+
+def spans(text, **inputs):
+    """`text` has a row in each word, and a `p` for each placeholder."""
+    ids = torch.tensor([[pictures.PICTURE if letter == "p" else 1 for letter in row] for row in text.split()])
+    with torch.device("meta"):
+        found = spans_of_pictures(pictures.build("llava"), {"input_ids": ids, **inputs})
+    return {name: each if each is None else each.tolist() for name, each in found.items()}
+
+
+def test_pictures_go_to_the_rows_that_have_their_placeholders():
+    three = torch.zeros(3, 3, 8, 8)
+    by_picture = [[0, 2], [2, 2], [2, 3]]
+    assert spans("pp.ppp ...... p.....", pixel_values=three) == {"pixel_values": by_picture}
+    assert spans("pppp.. ...... .pp...", pixel_values=three) == {"pixel_values": by_picture}
+    grids = torch.tensor([[1, 2, 2], [1, 2, 4], [1, 4, 4]])
+    assert spans("ppp... ...... .pppp.", pixel_values=torch.zeros(28, 24), image_grid_thw=grids) == {
+        "pixel_values": [[0, 12], [12, 12], [12, 28]],
+        "image_grid_thw": by_picture,
+    }
+    assert spans("ppp. pp..", pixel_values=three) == {"pixel_values": None}
