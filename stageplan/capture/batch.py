@@ -210,6 +210,11 @@ class Batch:
         ordered = {key: skeleton[key] for key in (*keywords, *inputs) if key in inputs}
         return Batch(tensors | spans, dims, self.rows, ordered, target, tuple(sorted(empty)))
 
+    def of_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> "Batch":
+        """One row of meta tensors."""
+        empty = {name: tensor.new_empty(shapes[name], device="meta") for name, tensor in self.tensors.items()}
+        return replace(self, tensors=empty, rows=1)
+
     @property
     def arguments(self) -> tuple[Any, Any]:
         return self.rebuild(self.tensors)

@@ -170,7 +170,7 @@ def capture(
     `fused_orders` are those of the parameters, once they are held. `reads` are the task's, if the caller has them.
     """
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
-    request = Request(task, batch, rows, mode, device, reads or Reads(task), Choices(bool(batch.pictures)))
+    request = Request(task, batch.on_meta(), rows, mode, device, reads or Reads(task), Choices(bool(batch.pictures)))
     while True:
         try:
             return _capture(request, fused_orders, every_layer)
@@ -241,7 +241,7 @@ def _traced(request: Request, every_layer: bool) -> tuple[Trace, Converted]:
 
 def _for_whole_batch(graph: Graph, sizes: Sizes, request: Request) -> WholeBatch:
     """A probe runs the user's kernels, whose writes are undone. Most graphs have nothing to probe."""
-    row_probe = RowProbe(graph, sizes, request.device, request.batch)
+    row_probe = RowProbe(graph, sizes, request.device, request.batch.sample)
     with contextlib.ExitStack() as stack:
         take_snapshot = functools.cache(lambda: stack.enter_context(restoring(request.reads)))
 

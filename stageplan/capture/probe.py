@@ -26,9 +26,9 @@ _MOST_BYTES, _SHORT_LENGTH = 64 << 20, 64
 class RowProbe:
     """For the operators of one graph. Equal ones are probed once."""
 
-    def __init__(self, graph: Graph, sizes: Sizes, device: torch.device, batch: Batch | None = None) -> None:
-        """An eager region's made-up values are in part the `batch`'s."""
-        self._graph, self._sizes, self._device, self._batch = graph, sizes, device, batch
+    def __init__(self, graph: Graph, sizes: Sizes, device: torch.device, sample: Batch | None = None) -> None:
+        """An eager region's made-up values are in part the `sample`'s."""
+        self._graph, self._sizes, self._device, self._sample = graph, sizes, device, sample
         self._verdicts: dict[str, Probed | None] = {}
 
     def on_made_up_values(self, operator: Operator, places: Mapping[Value, Place]) -> Probed | None:
@@ -54,9 +54,9 @@ class RowProbe:
 
     def _verdicts_of_region(self, call: Operator, places: Mapping[Value, Place]) -> Iterator[Probed | None]:
         """One that is too large to run here is taken to keep the rows apart, until the first real batch."""
-        if not self._batch or not may_keep_rows_apart(self._graph, call):
+        if not self._sample or not may_keep_rows_apart(self._graph, call):
             return
-        sample, sizes = self._batch.sample or self._batch.sampled(), self._sizes.with_rows(_MADE_UP_ROWS)
+        sample, sizes = self._sample, self._sizes.with_rows(_MADE_UP_ROWS)
         for each in [sizes] if sample.pictures else [_shortened(sizes), sizes]:
             if not is_affordable(call, each):
                 yield None if call.target.measured.may_mix_rows else Probed.PLAIN

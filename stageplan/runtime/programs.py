@@ -90,9 +90,10 @@ class ProgramCache:
         """That of the rank with most pictures, so that all ranks rehearse alike."""
         counts = self._hosts.gather(sum(len(batch.tensors[name]) for name in batch.pictures))
         donor = counts.index(max(counts))
-        tensors = batch.sample and (batch.sample.tensors, batch.sample.rows)
-        tensors, rows = self._hosts.gather(tensors if self._hosts.rank == donor or self._hosts.is_fake else None)[donor]
-        return dataclasses.replace(batch, sample=dataclasses.replace(batch, tensors=tensors, rows=rows, sample=None))
+        assert batch.sample
+        own = (batch.sample.tensors, batch.sample.rows) if self._hosts.rank == donor or self._hosts.is_fake else ({}, 0)
+        tensors, rows = self._hosts.gather(own)[donor]
+        return dataclasses.replace(batch, sample=dataclasses.replace(batch.sample, tensors=tensors, rows=rows))
 
     def _captured(self, capture: Capturer) -> Capture:
         """A number that only one rank prints, say, is a variable on the others. Then it is one on none."""

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import random
 from types import SimpleNamespace
 
 import pytest
@@ -204,6 +203,10 @@ def leaves_torch(_, x):
     return x * float(x.detach().numpy().sum())
 
 
+def differentiates(_, x):
+    return torch.autograd.grad(x.sum(), x, create_graph=True)[0]
+
+
 def writes_a_parameter(model, x):
     model.first.up.bias.data.mul_(0.5)
     return x
@@ -220,17 +223,16 @@ def assigns_data(_, x):
     return x
 
 
+@pytest.mark.parametrize("function", [hooks_a_tensor, branches, masks, counts_rows, leaves_torch])
+def test_what_cannot_be_traced_is_run(ranks, function):
+    assert all(plan.eager for plan in ranks(2).run(matches, around(function), X, Layout(dp=2)))
+
+
 LOOSE = torch.ones(8, requires_grad=True)
 REFUSED = {
     assigns_data: ("behind autograd's back", False),
-    (lambda _, x: x * random.random()): ("Python's or NumPy's random", False),
     (lambda model, x: model.second.requires_grad_(False)(x)): ("freezes or unfreezes", False),
-    (lambda _, x: torch.autograd.grad(x.sum(), x, create_graph=True)[0]): ("backward pass inside", False),
-    hooks_a_tensor: ("hook on a tensor's gradient.*autograd.Function", True),
-    branches: ("branches on a tensor's value.*torch.where", True),
-    masks: ("depends on a tensor's contents.*torch.where", True),
-    counts_rows: (r"fixes the batch size.*x.shape\[0\]", True),
-    leaves_torch: ("torch's operators only", True),
+    differentiates: ("backward pass inside", True),
     writes_a_parameter: ("changes first.up.bias in place", False),
     hides_a_write: ("behind autograd's back", False),
     (lambda model, x: checkpoint(model.first, x, use_reentrant=True)): ("use_reentrant=False", False),
@@ -266,7 +268,7 @@ def test_backward_hooks_are_refused(hook):
 def test_the_module_is_named():
     class Gate(nn.Module):
         def forward(self, x):
-            return x if x.sum() > 0 else -x
+            return differentiates(self, x)
 
     with pytest.raises(sp.CaptureError, match=r"in module '1' \(Gate\)"):
         sp.Planner(nn.Sequential(Layer(), Gate()), X, loss_fn=lambda output, _: output.mean())
@@ -379,13 +381,10 @@ def l1_loss_hides_its_weight():
         return F.l1_loss(X, X, weight=X)
 
 
-def test_the_weight_of_l1_loss_is_refused_where_torch_would_drop_it(ranks):
+def test_the_weight_of_l1_loss_is_kept_also_where_a_trace_would_drop_it(ranks):
     options = {"target": X, "loss_fn": lambda output, x: F.l1_loss(output, x, weight=x.abs())}
-    if l1_loss_hides_its_weight():
-        with pytest.raises(sp.CaptureError, match="loses the weight"):
-            sp.Planner(Layer(), X, **options)
-    else:
-        ranks(1).run(matches, Layer, X, **options)
+    (plan,) = ranks(1).run(matches, Layer, X, **options)
+    assert bool(plan.eager) == l1_loss_hides_its_weight()
 
 
 def test_an_output_that_cannot_be_returned_is_named():

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support.compare import Pair, assert_near, counting_captures, no_warnings, whole_gradients
+from tests.support.compare import Pair, assert_near, counting_captures, matches, no_warnings, whole_gradients
 from tests.support.graphs import captured
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, Tagger, llama, mlp, randn, token_loss, tokens
@@ -94,9 +94,11 @@ def test_selected_logits_still_join_their_head(ranks):
         long(lambda _, x, y: x[y > 0][x[y > 0] > 0].sum(), "selects again"),
     ],
 )
-def test_other_uses_of_a_selection_are_refused(loss, cause):
+def test_other_uses_of_a_selection_run_eagerly(ranks, loss, cause):
     with pytest.raises(sp.CaptureError, match=f"(?s){cause}.*torch.where.*test_contents.py"):
-        captured(selecting(loss)(), (X, Y))
+        captured(selecting(loss)(), (X, Y), mode="call")
+    if cause != "another mask":  # whose sizes differ
+        assert ranks(2).run(matches, selecting(loss), (X, Y), Layout(dp=2))[0].eager
 
 
 def checking(model, x):
@@ -210,9 +212,11 @@ def raises_on_one_way(_, x):
     return x.sum()
 
 
-def test_a_branch_that_does_more_than_raise_is_refused():
-    with pytest.raises(sp.CaptureError, match="branches on a tensor's value"):
-        captured(Calling(lambda m, x: raises_on_one_way(m, m.layer(x)), layer=Layer()), X)
+def test_a_branch_that_does_more_than_raise_runs_eagerly(ranks):
+    def build():
+        return Calling(lambda m, x: raises_on_one_way(None, m.layer(x)), layer=Layer())
+
+    assert [region.name for region in ranks(1).run(matches, build, X)[0].eager] == ["raises_on_one_way"]
 
 
 @pytest.mark.long
@@ -301,11 +305,10 @@ def test_a_number_stays_pythons_where_a_tensor_would_give_another_result(ranks, 
     ranks(1).run(case)
 
 
-def test_an_item_that_is_used_after_its_check_is_refused():
+def test_an_item_that_is_used_after_its_check_runs_eagerly(ranks):
     def forward(model, x):
         count = (x > 0).sum().item()
         assert count > 0
         return model.layer(x).sum() / count
 
-    with pytest.raises(sp.CaptureError, match="branches on a tensor's value"):
-        captured(Calling(forward, layer=Layer()), X)
+    assert ranks(1).run(matches, lambda: Calling(forward, layer=Layer()), X)[0].eager

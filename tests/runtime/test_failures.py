@@ -11,7 +11,7 @@ import torch.distributed as dist
 import stageplan as sp
 from stageplan import Layout
 from tests.support.marks import long
-from tests.support.models import Calling, Layer, llama, randn, tokens
+from tests.support.models import Calling, Layer, randn
 from tests.support.ranks import Ranks
 
 
@@ -71,9 +71,9 @@ def test_the_other_ranks_end_and_name_the_rank_stage_and_microbatch(how, blame):
 def test_an_error_in_one_ranks_set_up_is_raised_on_all(ranks):
     def case():
         def forward(model, x):
-            return model.layer(x if dist.get_rank() == 0 or x.sum() > 0 else -x).mean()
+            return model.layer(x).mean() if dist.get_rank() == 0 else model.layer(x)
 
-        with pytest.raises(sp.CaptureError, match="branches on a tensor's value"):
+        with pytest.raises(sp.CaptureError, match="gives no scalar loss"):
             sp.parallelize(Calling(forward, layer=Layer()), randn(4, 8))
         with pytest.raises(sp.CaptureError, match="Ranks 0 and 1 traced different graphs"):
             sp.parallelize(Calling(lambda m, x: m.layer(x).mean() * (dist.get_rank() + 2), layer=Layer()), randn(4, 8))
@@ -107,7 +107,7 @@ def test_batches_that_differ_between_ranks_are_described_in_the_users_terms(rank
 
 
 def test_a_refused_model_gets_a_few_lines_and_no_dump_of_its_graph(capfd):
-    model = llama(1, rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4})
+    model = Calling(lambda m, x: m.layer(x).sum() if x.sum() > 1e9 else {}[0], layer=Layer())
     with pytest.raises(sp.CaptureError, match="branches on a tensor's value") as caught:
-        sp.Planner(model, tokens())
+        sp.Planner(model, randn(4, 8))
     assert len(str(caught.value).splitlines()) <= 6 and len("".join(capfd.readouterr()).splitlines()) <= 2

@@ -38,7 +38,7 @@ def test_functions_of_one_name_are_told_apart(ranks):
 
 
 @pytest.mark.parametrize("write", [lambda s: s.mul_(2), lambda s: s.data.add_(1), lambda s: s.__setitem__(0, 3)])
-def test_a_function_that_writes_an_input_is_refused(write):
+def test_a_function_that_writes_an_input_runs_eagerly(ranks, write):
     class Tracking(torch.autograd.Function):
         @staticmethod
         def forward(_, x, scale):
@@ -49,9 +49,16 @@ def test_a_function_that_writes_an_input_is_refused(write):
         def backward(_, gradient):
             return gradient, None
 
-    model = Calling(lambda m, x: Tracking.apply(m.linear(x), m.scale), linear=nn.Linear(8, 8), scale=torch.ones(8))
-    with pytest.raises(sp.CaptureError, match="Tracking changes an input in place"):
-        sp.Planner(model, X, **MSE)
+    def build():
+        return Calling(lambda m, x: Tracking.apply(m.linear(x), m.scale), linear=nn.Linear(8, 8), scale=torch.ones(8))
+
+    def case():
+        pair = Pair(build, X, Layout(dp=2, microbatches=2, recompute="full"), **MSE)
+        for _ in range(2):
+            pair.step(X, Y)
+            pair.assert_same_buffers()
+
+    ranks(2).run(case)
 
 
 class Affine(torch.autograd.Function):

@@ -322,8 +322,6 @@ REFUSED = {
     (lambda m, x: m.layer(x).mean() * next(COUNT)): "draws from .*COUNT",
     lazy_buffer: r"changes model\.first by what it computes",
     seeded: "seeds torch's random numbers",
-    seeded_for_a_while: "seeds torch's random numbers",
-    drawing_twice: "sets their state",
     with_own_generator: "[gG]enerator",
 }
 
@@ -335,6 +333,11 @@ def test_what_no_call_could_repeat_is_refused_and_leaves_all_as_it_was(forward):
     with pytest.raises(sp.CaptureError, match=REFUSED[forward]):
         sp.Planner(model, X)
     assert vars(model) == attributes and not list(model.buffers()) and torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("forward", [seeded_for_a_while, drawing_twice])
+def test_a_forward_pass_that_sets_the_generator_back_runs_eagerly(ranks, forward):
+    assert ranks(2).run(lambda: Pair(holding(forward), X, Layout(dp=2)).step(X))
 
 
 def test_a_loss_that_replaces_its_buffer_is_refused_and_keeps_it():

@@ -99,7 +99,8 @@ class Pair:
         return loss
 
     def assert_same_buffers(self):
-        for (name, found), expected in zip(self.model.named_buffers(), self.reference.buffers(), strict=True):
+        ours, theirs = (model.named_buffers(remove_duplicate=False) for model in (self.model, self.reference))
+        for (name, found), (_, expected) in zip(ours, theirs, strict=True):
             assert_near(found, expected.detach(), name)
 
     def assert_same_weights(self):

@@ -122,8 +122,8 @@ class EagerCall(Region):
         return range(len(operator.inputs))
 
     def flops(self, site: Site) -> tuple[float, float]:
-        work = self.work(site)
-        return sum(each.flops for each in work.forward), sum(each.flops for each in work.backward)  # type: ignore[union-attr]
+        work: Any = self.work(site)
+        return work.forward[0].flops, work.backward[0].flops if work.backward else 0
 
     def work(self, site: Site) -> Work:
         operator, work = site.operator, self.measured.work

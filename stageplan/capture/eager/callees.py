@@ -9,34 +9,35 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from stageplan.capture.eager.diverting import function_running
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.capture.tracing.frames import is_users
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import CALL_WITH_HOOKS
 
 LOSS_FN = "loss_fn"
+_STARTS = Task.call.__code__, Task.score.__code__
 
 
 @dataclass(frozen=True)
 class Callee:
-    """A module's `forward`, the task's `loss_fn`, a global function, or a function of torch's."""
+    """A module's `forward`, the task's `loss_fn`, a function at the top of its module, or a function of torch's."""
 
     name: str
     """A module's is its path."""
     target: Any = field(compare=False)
     family: Hashable
     """Equal for modules that stand at the same place in each layer. If one cannot be traced, none is tried."""
-    namespace: dict[str, Any] | None = field(default=None, compare=False)
-    """Of a global function: where its caller finds it, under `name`."""
+    is_torchs: bool = False
 
     @classmethod
     def of_module(cls, path: str, module: nn.Module) -> "Callee":
-        return cls(path, module, (type(module), re.sub(r"\d+", "*", path)))
+        return cls(path, module, (type(module).__qualname__, re.sub(r"\d+", "*", path)))
 
     @classmethod
     def of_torch(cls, function: Callable[..., Any]) -> "Callee":
         name = getattr(function, "__name__", "")
-        return cls(name, function, (getattr(function, "__module__", None), name))
+        return cls(name, function, (getattr(function, "__module__", None), name), is_torchs=True)
 
     @property
     def module(self) -> nn.Module | None:
@@ -73,22 +74,14 @@ def callees_of(frames: Iterable[FrameType], task: Task) -> list[Callee]:
     # Where a model has a module twice, export hands it proxies, which share the modules' attributes.
     modules = {id(vars(module)): Callee.of_module(path, module) for path, module in task.model.named_modules()}
     found: list[Callee | None] = []
-    for caller, frame in itertools.pairwise(frames):
+    for frame in itertools.dropwhile(lambda frame: frame.f_code not in _STARTS, frames):
         if frame.f_code.co_name in ("forward", CALL_WITH_HOOKS):
             found.append(modules.get(id(getattr(frame.f_locals.get("self"), "__dict__", None))))
         elif frame.f_code is Task.score.__code__ and task.loss_fn and not isinstance(task.loss_fn, MethodLoss):
             found.append(Callee(LOSS_FN, task.loss_fn, LOSS_FN))
-        elif is_users(caller):
-            found.append(_global_function(caller, frame))
+        elif is_users(frame) and (function := function_running(frame)):
+            found.append(Callee(function.__name__, function, function))
     return list(dict.fromkeys(filter(None, found)))
-
-
-def _global_function(caller: FrameType, frame: FrameType) -> Callee | None:
-    namespace = caller.f_globals
-    for name in caller.f_code.co_names:
-        if getattr(namespace.get(name), "__code__", None) is frame.f_code:
-            return Callee(name, namespace[name], (id(namespace), name), namespace)
-    return None
 
 
 class Choice(NamedTuple):

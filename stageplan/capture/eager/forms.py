@@ -122,7 +122,7 @@ def _is_same(leaf: object, other: object) -> bool:
     return leaf is other or (type(leaf) is type(other) and not isinstance(leaf, Valueless) and leaf == other)
 
 
-def _following(found: Sequence[tuple[Variant, Form]], rehearsal: Rehearsal) -> Form | None:
+def _following(found: Sequence[tuple[Variant, Any]], rehearsal: Rehearsal) -> Form | None:
     variants, forms = zip(*found)
     if len({(len(form.shape), form.dtype) for form in forms}) > 1:
         return None

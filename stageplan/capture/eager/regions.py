@@ -19,6 +19,7 @@ from torch import nn
 from stageplan.capture.batch import Batch, spans_name
 from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, WRITTEN, EagerCall, PassedOn
 from stageplan.capture.eager.callees import LOSS_FN, Callee, Choices, Unsuitable, WrongArguments, callees_of
+from stageplan.capture.eager.diverting import diverting
 from stageplan.capture.eager.forms import Forms, rehearsed_forms
 from stageplan.capture.eager.invocation import Invocation
 from stageplan.capture.eager.isolation import Isolation
@@ -31,6 +32,7 @@ from stageplan.capture.state.reads import Reads
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import NoVariables, Number, StandIns
 from stageplan.capture.task import Task
+from stageplan.capture.tracing.call_log import logged
 from stageplan.capture.tracing.frames import stack_of
 from stageplan.capture.tracing.markers import MARKER, MarkedCall
 from stageplan.errors import described
@@ -75,9 +77,8 @@ class EagerRegions:
             for callee in self._modules:
                 vars(callee.target)["forward"] = self._in_place_of(callee)
             for callee in (choice.callee for choice in self._choices.values()):
-                if callee.namespace is not None:
-                    stack.callback(callee.namespace.__setitem__, callee.name, callee.target)
-                    callee.namespace[callee.name] = self._in_place_of(callee)
+                if callee.module is None and callee.family != LOSS_FN and not callee.is_torchs:
+                    stack.enter_context(diverting(callee.target, functools.partial(self._in_place_of, callee)))
             yield
 
     def scoring(self) -> Task:
@@ -114,8 +115,9 @@ class EagerRegions:
             finally:
                 self._is_tracing = False
 
-    def _in_place_of(self, callee: Callee) -> Callable[..., Any]:
-        function = callee.function
+    def _in_place_of(self, callee: Callee, own: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """`own` runs the callee's own code, if its function no longer does."""
+        function = own or callee.function
 
         @functools.wraps(function, updated=())
         def stub(*args: Any, **kwargs: Any) -> Any:
@@ -202,6 +204,10 @@ class EagerRegions:
             if isinstance(leaf, Valueless | nn.Module):
                 return f"it is given {'a module' if isinstance(leaf, nn.Module) else repr(leaf)}."
         tensors = [leaf for leaf in arguments.values() if isinstance(leaf, torch.Tensor)]
+        with unobserved():
+            sizes = [*arguments.values(), *(size for tensor in logged(tensors) for size in tensor.shape)]
+        if any(isinstance(size, SYMBOLIC) and not size.node.has_hint() for size in sizes):
+            return "it is given something whose size depends on values."
         has_ids = any(tensor not in self.pictures and not tensor.is_floating_point() for tensor in tensors)
         if not has_ids and any(tensor in self.pictures for tensor in tensors):
             return "it is given pictures without the text that they go with."

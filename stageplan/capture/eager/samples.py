@@ -10,7 +10,6 @@ from torch import fx
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.eager.sparing import Sparing
-from stageplan.capture.eager.state import Unfit
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.tracing.constness import values_read
 from stageplan.ir.traits import name_of
@@ -47,7 +46,8 @@ class Samples:
 
     def __init__(self, batch: Batch, inputs: Mapping[str, torch.Tensor], buffers: Mapping[Any, torch.Tensor]) -> None:
         """`inputs` are the traced ones, and `buffers` maps the traced ones to the model's own."""
-        self.sample, self._dims = batch.sample or batch.sampled(), batch.dims
+        assert batch.sample
+        self.sample, self._dims = batch.sample, batch.dims
         self._inputs = {traced_node(tensor): name for name, tensor in inputs.items()}
         self._shapes = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
         self._known = {traced_node(traced): own for traced, own in buffers.items() if not own.is_meta}
@@ -66,7 +66,7 @@ class Samples:
                 if is_weight or _is_a_marker(node) or not self._from_weights.isdisjoint(operands):
                     self._from_weights.add(node)
 
-    def sizes(self, has_rows: bool) -> list[torch.SymInt]:
+    def sizes(self, has_rows: bool) -> list[Any]:
         """The inputs' that are still free: their numbers of rows, or else their lengths."""
         shapes = self._shapes.items()
         found = (
@@ -135,6 +135,4 @@ def number_for(size: Any, numbers: Mapping[sympy.Symbol, int]) -> Any:
         return tuple(number_for(each, numbers) for each in size)
     if not isinstance(size, SYMBOLIC):
         return size
-    if isinstance(number := plain(sympy.sympify(size.node.expr.xreplace(numbers))), sympy.Basic):
-        raise Unfit("it is given something whose size depends on values.")
-    return number
+    return plain(sympy.sympify(size.node.expr.xreplace(numbers)))

@@ -86,7 +86,8 @@ class Sparing(TorchDispatchMode):
             self.written.update(map(storage_id, results))
         self.has_batch_norm |= func is aten.native_batch_norm.default and args[5] and args[0].shape[0] > 1
         moved_bytes = sum(tensor.nbytes for tensor in (*given, *results))
-        self.work = Kernels(*map(sum, zip(self.work, (1, _flops(func, args, kwargs, result), moved_bytes))))
+        launches, flops, earlier_bytes, *_ = self.work
+        self.work = Kernels(launches + 1, flops + _flops(func, args, kwargs, result), earlier_bytes + moved_bytes)
         return result
 
     def _result(self, func: Any, args: Any, kwargs: Any, is_unreal: bool) -> Any:

@@ -116,7 +116,7 @@ class OwnState:
             for path, key in ((path, key) for path, table in tables.items() for key in table):
                 name, new = f"{path}.{key}".lstrip("."), tables[path][key]
                 old, own, version = before.get((path, key), (None, None, 0))
-                if new is own and (own is None or (own is old and version_of(own) == version)):
+                if new is own and (new is None or (new is old and version_of(new) == version)):
                     continue
                 if new is None or old is None or new.shape != old.shape or new is old:
                     raise Unfit(

@@ -1,13 +1,13 @@
 """Takes apart and refills a call's arguments and results, which may be any containers or objects of the user's."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import nn
 
 from stageplan.capture.state.writes import Rebuilder
 
-Path = tuple[Hashable, ...]
+Path = tuple[Any, ...]
 """The keys, positions and attributes' names on the way to a leaf."""
 Leaves = dict[Path, Any]
 
