@@ -40,9 +40,16 @@ def spans_of_pictures(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, 
     return found
 
 
-def default_argument(name: object, shape: tuple[int, ...], device: torch.device) -> torch.Tensor | None:
-    """What a language model makes of an argument that it is not given. Qwen gives it no positions for text alone."""
-    return torch.arange(shape[-1], device=device).expand(shape) if name == "position_ids" else None
+def has_default(argument: object) -> bool:
+    """Whether Qwen leaves out this argument of its language model where there are no pictures."""
+    return argument in ("position_ids", "visual_pos_masks", "deepstack_visual_embeds")
+
+
+def default_for(argument: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """What does the same as leaving it out."""
+    if argument == "position_ids":
+        return torch.arange(shape[-1], dtype=dtype, device=device).expand(shape)
+    return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def _placeholder(model: nn.Module, kind: str) -> int | None:

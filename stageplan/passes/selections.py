@@ -1,4 +1,4 @@
-"""Gives `x[mask]` a fixed shape, where it ends in a sum or a mean.
+"""Gives `x[mask]` a fixed shape, where it ends in a sum or a mean, or is written back under the same mask.
 
 All entries go on, and those outside the mask are left out of the sum. They are first replaced by a harmless number,
 since a NaN among them would reach the gradients even with a weight of zero.
@@ -64,7 +64,7 @@ class _Fixer:
     def refusal(self, operator: Operator, fault: str) -> CaptureError:
         return CaptureError(
             f"A size depends on a tensor's contents, and {operator.describe()} {fault}. What a mask selects must go "
-            f"entry by entry into a sum or a mean. {self._remedy}"
+            f"entry by entry into a sum or a mean, or back to its place. {self._remedy}"
         )
 
     def replace(self, builder: Builder, operator: Operator) -> Replacement:
@@ -81,6 +81,8 @@ class _Fixer:
             raise self.refusal(original, _OTHER_MASK)
         if not self.counts_in(shapes):
             return self._with_count(builder, operator, count)
+        if original.is_a("index_put") and not self.counts_in(original.output.shape):
+            return self._put_back(builder, original, operator, count)
         place = self._place(original, original.inputs[0]) if original.is_a(Trait.SUM) else None
         if place and place.dim in reduced_dims(original):
             return self._reduce(builder, original, operator.inputs[0], place)
@@ -106,6 +108,18 @@ class _Fixer:
         if builder.producers.maker(source, "linear", through=[Trait.COPY, "slice"]) and self._goes_to_a_loss(operator):
             return selected
         return self._masked(builder, operator, operator.output, selected, _HARMLESS)
+
+    def _put_back(self, builder: Builder, original: Operator, put: Operator, count: sympy.Symbol) -> Value:
+        """As in `x[mask] = f(x[mask])`."""
+        target, (mask, *others), entries = put.args["self"], put.args["indices"], put.args["values"]
+        is_plain = mask and mask.dtype == torch.bool and not any(others) and not put.args["accumulate"]
+        if not is_plain or original.args["values"].shape != (count, *target.shape[mask.ndim :]):
+            raise self.refusal(original, _NOT_APART)
+        if not builder.producers.are_equal(self._masks[count], builder.reshape(mask, (math.prod(mask.shape),))):
+            raise self.refusal(original, _OTHER_MASK)
+        mask = builder.reshape(mask, (*mask.shape, *[1] * (target.ndim - mask.ndim)))
+        entries = builder.cast(builder.reshape(entries, target.shape), target.dtype)
+        return builder.emit(aten.where.self, target.shape, target.dtype, mask, entries, target)
 
     def _goes_to_a_loss(self, operator: Operator) -> bool:
         """The cross-entropy of a product has a finite gradient. With nothing between them, the two can be joined."""

@@ -34,7 +34,14 @@ def by_count(_, x, y):
     return chosen.square().sum() / chosen.numel() + chosen.mean(0).sum() + chosen.flatten().exp().mean()
 
 
+def written_back(m, x, y):
+    x = x.clone()
+    x[y[..., 0] > 0] = m.last(x[y[..., 0] > 0])
+    return x.square().mean()
+
+
 SELECTIONS = {
+    "written back": written_back,
     "squared error": lambda _, x, y: F.mse_loss(x[y > 0], y[y > 0]),
     "missing targets": lambda _, x, y: (x - y)[~y.isnan()].abs().mean(),
     "a logarithm": lambda m, x, y: (

@@ -12,7 +12,7 @@ from stageplan.capture.eager.state import Unfit
 from stageplan.capture.eager.ties import Ties
 from stageplan.capture.eager.trees import Leaves, Path, leaves_of, spelt
 from stageplan.errors import CaptureError
-from stageplan.integrations.pictures import default_argument
+from stageplan.integrations.pictures import default_for, has_default
 from stageplan.ir import Builder, Graph, Operator, Region, Trait
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.work import Kernels, Site, Work
@@ -31,6 +31,10 @@ class PassedOn:
 def all_given(outcome: Outcome, stored: Mapping[Any, Any]) -> dict[str, Any]:
     """A tree of all that a run gives."""
     return {RESULT: outcome.result, FOR_TRUNK: outcome.for_trunk, WRITTEN: outcome.written, STORED: dict(stored)}
+
+
+def may_be_left_out(path: Path, invocation: Invocation) -> bool:
+    return bool(invocation.pictures) and path[0] == FOR_TRUNK and len(path) > 2 and has_default(path[2])
 
 
 class Measured(NamedTuple):
@@ -57,6 +61,8 @@ class EagerCall(Region):
     slots: Sequence[Slots]
     """Of each weight."""
     results: Sequence[Path]
+    selections: Mapping[Path, Path]
+    """The results that have an entry for each true one of another, a mask. They are given with zeros for the rest."""
     without_gradient: Collection[Path]
     """The results that the graph detaches."""
     fixed: Leaves
@@ -105,8 +111,10 @@ class EagerCall(Region):
         self, given: Leaves, path: Path, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
     ) -> torch.Tensor:
         result = given.get(path)
-        if result is None and path[0] == FOR_TRUNK:
-            result = default_argument(path[-1], shape, device)
+        if result is None and may_be_left_out(path, self.invocation):
+            result = default_for(path[2], shape, dtype, device)
+        elif result is not None and path in self.selections:
+            result = result.new_zeros(shape).index_put((given[self.selections[path]],), result)
         if not isinstance(result, torch.Tensor) or result.shape != shape:
             raise _changed(path, result, torch.empty(shape, dtype=dtype, device="meta"))
         if result.requires_grad and path in self.without_gradient:

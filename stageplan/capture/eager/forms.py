@@ -7,15 +7,13 @@ from typing import Any
 
 import torch
 
-from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, WRITTEN, PassedOn
+from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, WRITTEN, PassedOn, may_be_left_out
 from stageplan.capture.eager.rehearsal import Rehearsal, Rehearsed
 from stageplan.capture.eager.samples import Form, Variant, number_for
 from stageplan.capture.eager.state import Unfit
 from stageplan.capture.eager.trees import Leaves, Path, leaves_of, spelt
 from stageplan.capture.state.valueless import Valueless
-from stageplan.integrations.pictures import default_argument
 
-_CPU = torch.device("cpu")
 _ROW_COUNTS = 2, 5
 _PLAIN = (type(None), str, torch.dtype)
 _PLAIN_FOR_A_TRUNK = (*_PLAIN, bool, int, float, PassedOn)
@@ -30,6 +28,8 @@ class Forms:
     """The first has had its backward too."""
     tensors: dict[Path, Form] = field(default_factory=dict)
     """Their shapes may be symbolic."""
+    selections: dict[Path, Path] = field(default_factory=dict)
+    """Those of them that are given only at the true entries of a mask, with that mask."""
     fixed: Leaves = field(default_factory=dict)
     varying: set[Path] = field(default_factory=set)
     """With which the paths begin of what has no form of its own. The trace cannot use that."""
@@ -101,10 +101,15 @@ def _common(runs: Sequence[Rehearsed], rehearsal: Rehearsal) -> Forms:
     forms, by_run = Forms(runs), [leaves_of(run.given) for run in runs]
     for path in dict.fromkeys(itertools.chain(*by_run)):
         found = [(run.variant, leaves.get(path)) for run, leaves in zip(runs, by_run)]
-        if path[0] == WRITTEN or (path[0] == FOR_TRUNK and default_argument(path[-1], (1,), _CPU) is not None):
+        if path[0] == WRITTEN or may_be_left_out(path, rehearsal.invocation):
             found = [(variant, leaf) for variant, leaf in found if leaf is not None] or found
         first, plain = found[0][1], _PLAIN_FOR_A_TRUNK if path[0] == FOR_TRUNK else (*_PLAIN, Valueless)
-        if all(isinstance(leaf, Form) for _, leaf in found) and (form := _following(found, rehearsal)):
+        are_tensors = all(isinstance(leaf, Form) for _, leaf in found)
+        if are_tensors and path[0] == FOR_TRUNK and (mask := _selecting(path, by_run, forms)):
+            forms.selections[path] = mask
+            shape = (*forms.tensors[mask].shape, *first.shape[1:])
+            forms.tensors[path] = Form(shape, first.dtype, any(leaf.requires_grad for _, leaf in found))
+        elif are_tensors and (form := _following(found, rehearsal)):
             forms.tensors[path] = form
         elif path[0] != STORED and isinstance(first, plain) and all(_is_same(leaf, first) for _, leaf in found):
             forms.fixed[path] = first
@@ -116,6 +121,18 @@ def _common(runs: Sequence[Rehearsed], rehearsal: Rehearsal) -> Forms:
         for path in [path for path in known if path[:2] in forms.varying]:
             del known[path]
     return forms
+
+
+def _selecting(path: Path, by_run: Sequence[Leaves], forms: Forms) -> Path | None:
+    """An earlier mask that has always had as many true entries as this tensor has vectors, and not always as many."""
+    pairs = {
+        mask: [(run[mask], run[path]) for run in by_run if run.get(path) and run.get(mask)] for mask in forms.tensors
+    }
+    for mask, found in pairs.items():
+        counts_agree = all(len(form.shape) == 2 and form.shape[0] == of_mask.trues for of_mask, form in found)
+        if counts_agree and len({form.shape[0] for _, form in found}) > 1 and len({f.shape[1] for _, f in found}) == 1:
+            return mask
+    return None
 
 
 def _is_same(leaf: object, other: object) -> bool:

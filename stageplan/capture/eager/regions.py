@@ -162,7 +162,8 @@ class EagerRegions:
         for path in (path for path in made if path[0] == WRITTEN):
             leaves[path[1]].copy_(made[path])
 
-        given = _traced_form(callee, forms, made, leaves)
+        selected = {path: made[path][made[mask]] for path, mask in forms.selections.items()}
+        given = _traced_form(callee, forms, made | selected, leaves)
         invocation = dataclasses.replace(rehearsal.invocation, written=[p[1] for p in made if p[0] == WRITTEN])
         if invocation.trunk is not None:
             result = invocation.trunk(*given[FOR_TRUNK][0], **given[FOR_TRUNK][1])
@@ -188,6 +189,7 @@ class EagerRegions:
             f"{callee.title}, {digest(number, choice.trunk, plain, list(made), list(invocation.modes.values()))}",
             [self._weights[name].slots for name in weights],
             list(made),
+            forms.selections,
             detached,
             forms.fixed,
             forms.varying | forms.unchecked,

@@ -1,5 +1,6 @@
 """Runs a region on made-up weights and a few of the example's rows, to see what it gives, writes and costs."""
 
+import dataclasses
 import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -155,6 +156,9 @@ def _former(outcome: Outcome) -> Callable[[Path, Any], Any]:
     def form_of(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Valueless):
             return leaf
-        return PassedOn(given[id(leaf)]) if path[0] == FOR_TRUNK and id(leaf) in given else Form.of(leaf)
+        if path[0] == FOR_TRUNK and id(leaf) in given:
+            return PassedOn(given[id(leaf)])
+        is_mask = leaf.dtype == torch.bool and leaf.ndim == 2
+        return dataclasses.replace(Form.of(leaf), trues=int(leaf.sum()) if is_mask else None)
 
     return form_of

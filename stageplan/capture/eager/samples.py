@@ -26,6 +26,8 @@ class Form:
     shape: tuple[Any, ...]
     dtype: torch.dtype
     requires_grad: bool
+    trues: int | None = None
+    """In a rehearsal, of a mask with an entry for each token."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "Form":
