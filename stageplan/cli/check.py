@@ -152,7 +152,7 @@ def own_cases(source: LoadedModel, ranks: int) -> list[Case]:
         return torch.randint(source.classes.get(name, 2), tensor.shape).to(tensor.dtype) if tensor.is_meta else tensor
 
     options = {key: option for key, option in source.options.items() if key not in IN_THE_PLAN}
-    batch = Batch.of(source.inputs, options.get("target"), options.get("batch_dims"))
+    batch = Batch.of(source.inputs, options.get("target"), options.get("batch_dims"), model=model)
     inputs, options["target"] = batch.rebuild({name: with_values(name, each) for name, each in batch.tensors.items()})
     subject = Subject(type(model).__name__, _InEvalMode(model.float()), inputs, options)
     has_stacks = any(parameter.ndim == 3 for parameter in model.parameters())

@@ -65,7 +65,9 @@ def measure_alone(
     report: Callable[[str], None],
 ) -> DryRun:
     """`options` are for `parallelize`."""
-    inputs, target = Batch.of(inputs, options.get("target"), plan.subject.batch_dims).with_values().arguments
+    inputs, target = (
+        Batch.of(inputs, options.get("target"), plan.subject.batch_dims, model=model).with_values().arguments
+    )
     is_gpu = uses_gpus()
     if not is_gpu:
         torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", 1)))  # as under torchrun

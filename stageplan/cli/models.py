@@ -75,7 +75,7 @@ def example_of(job: Job, model: nn.Module, inputs: object, options: Mapping[str,
     target, batch_dims = options.get("target"), options.get("batch_dims")
     without_hub_kernels(model)
     example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, options.get("compile")))
-    return example, Batch.of(inputs, target, batch_dims)
+    return example, Batch.of(inputs, target, batch_dims, model=model)
 
 
 def policy_for(dtype: Dtype | None, cluster: Cluster) -> MixedPrecisionPolicy | None:

@@ -11,6 +11,7 @@ import stageplan as sp
 from stageplan.regions.attention import fused
 from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, to_device
 from tests.regions import test_attention as masks
+from tests.support import eager, pictures
 from tests.support.compare import Pair, assert_near, whole_gradients
 from tests.support.models import gpt2, llama, tokens
 from tests.support.sparse import Mixtures
@@ -86,6 +87,21 @@ def a_whole_loop(folder):
 
 def test_float32_steps_clipping_a_checkpoint_and_predictions_match_the_cpu(tmp_path):
     assert in_a_new_process(a_whole_loop, tmp_path) == {DEVICE.type}
+
+
+def steps_with_eager_regions():
+    layout, (x, y) = sp.Layout(microbatches=2, recompute="full"), eager.rows()
+    parts = eager.Experts(), eager.Part(eager.counting, calls=0)
+    pair = Pair(lambda: eager.between_layers(*parts), x, layout, target=y, loss_fn=eager.mse)
+    for seed in range(2):
+        pair.step(*eager.rows(seed=seed))
+    torch.backends.cudnn.allow_tf32 = False
+    pair = Pair(lambda: pictures.build("qwen2.5-vl"), pictures.batch("qwen2.5-vl"), layout)
+    pair.step(pictures.batch("qwen2.5-vl", (0, 0, 3, 1), seed=7))
+
+
+def test_eager_regions_and_pictures_match_the_cpu():
+    in_a_new_process(steps_with_eager_regions)
 
 
 def gradients_with_dropout(recompute, probability):

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from stageplan import CaptureError
 from stageplan.capture.batch import Batch
+from stageplan.capture.eager.callees import Choices
 from stageplan.capture.state.reads import Reads
 from stageplan.capture.task import Task
 from stageplan.capture.to_ir import convert
@@ -309,7 +310,9 @@ def operators(case):
     function, *tensors = CASES[case]
     batch = Batch.of(tuple(t.detach() for t in tensors), None, {str(at): None for at in range(1, len(tensors))})
     task = Task(Calling(lambda _, *inputs: function(*inputs)))
-    converted = convert(trace(Request(task, batch, batch.rows, "predict", CPU, Reads(task)), every_layer=True))
+    converted = convert(
+        trace(Request(task, batch, batch.rows, "predict", CPU, Reads(task), Choices()), every_layer=True)
+    )
     graph = canonicalize(functionalize(converted.graph, converted.aliases))
     sizes = converted.domain.sizes(batch.shapes, batch.rows)
     known, found = {**dict(zip(graph.inputs.values(), tensors)), **graph.constants}, []
@@ -401,7 +404,7 @@ def test_an_operator_without_a_rule_runs_whole(monkeypatch):
 
 
 @pytest.mark.skipif(TRACES_SOFT_LABELS, reason="this release traces them")
-def test_soft_labels_are_refused_where_torch_cannot_trace_them(monkeypatch):
+def test_a_trace_of_soft_labels_fails_clearly_where_torch_cannot_make_one(monkeypatch):
     monkeypatch.setitem(CASES, "soft", (lambda x: F.cross_entropy(x, x.detach().softmax(1)), real(2, 11)))
     with pytest.raises(CaptureError, match="fixes the batch size"):
         operators("soft")

@@ -55,9 +55,11 @@ class Isolation(contextlib.AbstractContextManager["Isolation"]):
         changed = [each for each in changed if not each.key or id(reads.tables[each.path].items) not in hooks]
         with stand_ins.lifted():
             reach = state.reads
+        tables = {id(table.items) for table in reach.tables.values()}
         for address in (*changed, *map(Address, stand_ins.appended)):
             owner = reads.entries.get(reads.owner_of(address))
-            if owner is None or reach.path_to(owner.item) is not None:
+            table = reads.ref(address).table if address in changed else None
+            if id(table) in tables or (owner and reach.path_to(owner.item) is not None):
                 raise Unfit(f"it may read {reads.name_of(address)}, which the same forward pass has changed.")
         for variable, value in contextvars.copy_context().items():
             if value is not self._context.get(variable) and (torch.is_tensor(value) or value):
