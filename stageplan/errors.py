@@ -37,6 +37,10 @@ class RankFailure(StageplanError):
     """A rank died, stalled or raised during a call. The job cannot go on."""
 
 
+class WeightsReleased(StageplanError):
+    """For a use of the model that only the plan can make."""
+
+
 def described(error: BaseException) -> str:
     """For a message about an error that is not ours."""
     return f"{type(error).__name__}: {error}"

@@ -14,11 +14,10 @@ import torch
 from torch import nn
 
 from stageplan.api.arguments import require
-from stageplan.errors import InputError, StageplanError
+from stageplan.errors import InputError, StageplanError, WeightsReleased
 from stageplan.runtime.feed import part_of
 from stageplan.runtime.runtime import BatchCall, Runtime
 from stageplan.runtime.state.gradient_norms import clip_by_norm
-from stageplan.runtime.state.released import WeightsReleased
 from stageplan.runtime.state.state_dict import Bundle
 from stageplan.runtime.stats import Stats
 from stageplan.weights import checkpoint

@@ -63,7 +63,9 @@ class RowProbe:
             for device in dict.fromkeys([_CPU, self._device]):
                 for is_widened in (True, False):
                     with contextlib.suppress(Exception):  # the region may want other values
-                        yield RegionRuns(self._graph, call, places, each, device, is_widened).on_sample(sample)
+                        verdict = RegionRuns(self._graph, call, places, each, device, is_widened).on_sample(sample)
+                        call.target.invocation.state.follows_rows.clear()  # which counts only if the batch is split
+                        yield verdict
 
     def _verdicts_of_runs(self, operator: Operator, places: Mapping[Value, Place]) -> Iterator[Probed | None]:
         """Float32 shows a weak interaction best, and a bad index does no harm on a CPU. A kernel may take neither."""

@@ -40,16 +40,18 @@ def spans_of_pictures(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, 
     return found
 
 
-def has_default(argument: object) -> bool:
+def as_argument(entries: torch.Tensor) -> torch.Tensor | None:
+    """For a piece of a batch that has pictures, if the piece may have none.
+
+    Without pixels the encoder is not run. A table of sizes is given even if it is empty, since with that Qwen numbers
+    the positions as it does for the whole batch.
+    """
+    return entries if len(entries) or (not entries.is_floating_point() and entries.ndim <= 2) else None
+
+
+def defaults_to_zeros(argument: object) -> bool:
     """Whether Qwen leaves out this argument of its language model where there are no pictures."""
-    return argument in ("position_ids", "visual_pos_masks", "deepstack_visual_embeds")
-
-
-def default_for(argument: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """What does the same as leaving it out."""
-    if argument == "position_ids":
-        return torch.arange(shape[-1], dtype=dtype, device=device).expand(shape)
-    return torch.zeros(shape, dtype=dtype, device=device)
+    return argument in ("visual_pos_masks", "deepstack_visual_embeds")
 
 
 def _placeholder(model: nn.Module, kind: str) -> int | None:

@@ -137,7 +137,7 @@ class Executable:
         """The whole batch's prediction, or its loss and metrics. With a schedule, backward runs too."""
         mesh, captured = self._mesh, self.program.capture
         with self.monitor.out_of_step():
-            effects = EagerEffects(captured, self.state.parameters, mesh.job) if captured.eager_calls else None
+            effects = self._eager_effects() if captured.eager_calls else None
             reports, of_tail = self._run_microbatches(pieces, schedule, scale)
             if effects:
                 effects.finish(is_step=schedule is not None, keeps_writes=mesh.job.has_true_values)
@@ -148,6 +148,13 @@ class Executable:
         if captured.output_form:
             return captured.output_form.fill(self._predictions(reports, of_tail))
         return self._scores(reports, of_tail)
+
+    def _eager_effects(self) -> EagerEffects:
+        plan, captured = self._mesh.plan, self.program.capture
+        is_split = (
+            plan.microbatches > 1 or any(stage.dp > 1 for stage in plan.stages)
+        ) and not captured.whole_batch.joined
+        return EagerEffects(captured, self.state.parameters, self._mesh.job, self.tracker, is_split)
 
     def _run_microbatches(
         self, pieces: Pieces, schedule: TorchSchedule | None, scale: float | torch.Tensor

@@ -9,7 +9,7 @@ import torch
 
 from stageplan.capture.probe import RowProbe
 from stageplan.errors import LayoutError
-from stageplan.ir import Operator, Output, Role, Value
+from stageplan.ir import Operator, Output, Role, Trait, Value
 from stageplan.ir.indices import check_indices, index_limits
 from stageplan.ir.outputs import Results, passing_checks
 from stageplan.ir.values import BATCH_ROWS
@@ -27,6 +27,7 @@ NamedTensors = Mapping[Any, torch.Tensor]
 """By `Input`."""
 
 _CPU = torch.device("cpu")
+_OR_A_RULE = ", or give it a Rule in which the rows' dimension is `_`"
 
 
 @dataclasses.dataclass(eq=False)
@@ -82,9 +83,9 @@ class LoweredProgram:
         def check() -> None:
             if refuted:
                 raise LayoutError(
-                    f"{refuted[0].describe()} has no sharding rule. It kept the rows apart on made-up values, "
-                    "but on this batch a row's result depends on the others. Nothing has been changed. Plan again with "
-                    "Layout(dp=1, microbatches=1), or give it a Rule in which the rows' dimension is `_`."
+                    f"{refuted[0].describe()} was taken to keep the rows apart, but on this batch a row's result "
+                    "depends on the others. Nothing has been changed. Plan again with Layout(dp=1, microbatches=1)"
+                    f"{'' if refuted[0].is_a(Trait.EAGER) else _OR_A_RULE}."
                 )
 
         yield dataclasses.replace(self, context=dataclasses.replace(self.context, probe=probe, routing_tally=None))

@@ -143,6 +143,9 @@ class ReadTracker:
         self.origins[known] = origin._replace(seconds=time.perf_counter() - started)
         return found.essence() == origin.essence
 
+    def in_present_state(self, known: Capture) -> Capture:
+        return self._capture_again(self.origins[known].capture, ())
+
     def _capture_with(self, capture: Capturer, variables: tuple[str, ...]) -> Capture:
         """Listing a deep model is slow, so the capture gets this tracker's listing if that serves."""
         serves = variables == self.task.variables and self.reads.are_unchanged()

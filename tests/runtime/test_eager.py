@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
 from tests.support import eager
@@ -99,11 +100,17 @@ def test_state_changes_once_in_a_call_and_on_every_rank(ranks, layout):
     assert ranks(2).run(counts_calls, layout) == [(4, 0)] * 2
 
 
+def counting_tokens(part, x):
+    part.seen += int((x[..., 0] > -1e9).sum())
+    return part.linear(x) * part.seen / 50
+
+
 INTERACTING = {
     "buffer": lambda: Part(eager.averaging_in_a_buffer, average=torch.zeros(eager.WIDTH)),
     "mean": lambda: Part(eager.centred_over_rows),
     "branch on the largest": lambda: Part(eager.halved_if_any_is_large),
     "number of rows": lambda: Part(lambda part, x: part.linear(x) / len(x)),
+    "count of tokens": lambda: Part(counting_tokens, seen=0),
     "batch norm": lambda: Calling(lambda m, x: m.norm(x) if x.isfinite().all() else x, norm=nn.BatchNorm1d(6)),
 }
 
@@ -177,6 +184,75 @@ def test_evaluation_has_its_own_modes_and_compiles(ranks):
     ranks(1).run(run)
 
 
+def skipping(part, x):
+    return x if x.abs().max() < 1e4 else part.linear(x)
+
+
+def noting_in_a_dict(part, x):
+    if x.abs().max() > 1e4:
+        part.notes["scale"] = 1e-5
+    return part.linear(x)
+
+
+def flagging(part, x):
+    if x.abs().max() > 1e4:
+        part.flag = True
+    return part.linear(x)
+
+
+def recurring(m, x):
+    return m.gru(x if x.isfinite().all() else -x)[0]
+
+
+def with_part(forward, part):
+    return lambda: Calling(lambda m, x: forward(m, m.first(x)), first=nn.Linear(8, 8), part=part())
+
+
+ENTANGLED = {
+    "an alias that is written": with_part(lambda m, x: m.part(x).relu_() + x, lambda: Part(skipping)),
+    "a dict": with_part(
+        lambda m, x: m.part(x) * m.part.notes["scale"], lambda: Part(noting_in_a_dict, notes={"scale": 1})
+    ),
+    "a flag": with_part(lambda m, x: m.part(x) * (1e-5 if hasattr(m.part, "flag") else 1), lambda: Part(flagging)),
+    "a list of weights": lambda: Calling(recurring, gru=nn.GRU(8, 8, batch_first=True)),
+}
+
+
+@pytest.mark.parametrize("case", ENTANGLED)
+def test_a_rare_branch_reaches_the_code_around_it(ranks, case):
+    def run():
+        pair, (x, y) = pair_of(ENTANGLED[case], sp.Layout(microbatches=1)), rows()
+        pair.step(x, y)
+        pair.step(x * 1e5, y)
+
+    ranks(1).run(run)
+
+
+def counting_outliers(part, x):
+    part.calls += 1
+    if part.calls == 5:
+        part.gain /= 2
+    if count := int((x.abs().amax((1, 2)) > 1e4).sum()):
+        part.outliers += count
+    return part.linear(x) * part.gain
+
+
+@pytest.mark.own_captures
+def test_a_count_that_the_pieces_agree_on_by_chance_has_no_value(ranks):
+    def run():
+        pair = pair_of(lambda: Part(counting_outliers, calls=0, gain=1.0, outliers=0), sp.Layout(microbatches=2))
+        (x, y), model = rows(), pair.model
+        for _ in range(4):  # until one graph serves for every count of calls, and is not probed again
+            pair.step(x, y)
+        x[::4] *= 1e5
+        pair.step(x, y)
+        assert (model.calls, model.gain) == (5, 0.5)
+        with pytest.raises(sp.CaptureError, match="outliers of an eager region has no value, since each piece"):
+            model.outliers + 1
+
+    ranks(1).run(run)
+
+
 def with_own_generator(part, x):
     return part.linear(x) * part.generator.random() if x.isfinite().all() else x
 
@@ -197,6 +273,9 @@ REFUSED = {
     "draws from": lambda: Part(with_own_generator, generator=random.Random(0)),
     "changes a parameter in place": lambda: Part(clamping_its_weight),
     "seeds torch's random numbers": lambda: Part(seeding),
+    "calls torch's checkpoint": lambda: Part(
+        lambda p, x: checkpoint(p.linear, x if x.sum() else -x, use_reentrant=False)
+    ),
     "on made-up weights it raises KeyError": lambda: Part(lambda part, x: {}[0] if x.isfinite().all() else x),
 }
 
@@ -207,12 +286,26 @@ def test_what_cannot_be_kept_right_is_refused(why):
         sp.Planner(REFUSED[why](), randn(4, 8), loss_fn=lambda output, _: output.sum())
 
 
-def test_a_result_of_another_form_is_an_error(ranks):
+def halving_its_weight(part, x):
+    if x.isnan().any():
+        part.linear.weight.data.mul_(0.5)
+    return part.linear(x)
+
+
+SURPRISES = {
+    "its result is None": lambda part, x: None if x.isnan().any() else part.linear(x),
+    "it changes a parameter": halving_its_weight,
+    "it writes to an argument": lambda part, x: part.linear(x.nan_to_num_() if x.isnan().any() else x),
+}
+
+
+@pytest.mark.parametrize("what", SURPRISES)
+def test_a_rare_branch_that_cannot_be_kept_right_is_an_error(ranks, what):
     def run():
-        model = between_layers(Part(lambda part, x: None if x.isnan().any() else part.linear(x)))
-        (x, y), parallel = rows(), sp.parallelize(model, rows()[0], target=rows()[1], loss_fn=mse)
+        model, (x, y) = nn.Sequential(nn.Linear(8, 8), Part(SURPRISES[what])), rows()
+        parallel = sp.parallelize(model, x, target=y, loss_fn=mse)
         parallel.step(x, y)
-        with pytest.raises(sp.RankFailure, match="1 runs as an eager region, and its result is None"):
+        with pytest.raises(sp.RankFailure, match=f"1 runs as an eager region, and {what}"):
             parallel.step(x * torch.nan, y)
 
     ranks(1).run(run)

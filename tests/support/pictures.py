@@ -72,11 +72,12 @@ def row(family, pictures, seed):
 
 
 def collated(family, rows):
+    """The padding has labels too, so that its positions count."""
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids, _, _ in rows], batch_first=True)
     batch = {
         "input_ids": ids,
         "attention_mask": (ids > 0).long(),
-        "labels": ids.where((ids > 1) & (ids < PICTURE), -100),
+        "labels": ids.where(ids < PICTURE, -100),
     }
     if family == "gemma3" or "qwen" in family:
         batch["token_type_ids" if family == "gemma3" else "mm_token_type_ids"] = (ids == PICTURE).long()

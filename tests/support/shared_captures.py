@@ -18,6 +18,7 @@ import cloudpickle
 import torch
 
 from stageplan.capture.capture import capture
+from stageplan.errors import CaptureError
 from stageplan.torch_internals import OpOverload
 
 _USERS = ("api.example", "api.auto_parallel.signature", "runtime.runtime")
@@ -56,7 +57,7 @@ def key_of(task, batch, *arguments, **options):
 def _shared_capture(folder, *arguments, reads, **options):
     try:
         path = folder / key_of(*arguments, **options)
-    except (pickle.PicklingError, TypeError, RuntimeError):
+    except (pickle.PicklingError, TypeError, RuntimeError, CaptureError):  # the last for a tensor without values
         return capture(*arguments, reads=reads, **options)
     with path.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

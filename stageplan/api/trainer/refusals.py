@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from stageplan.errors import InputError
-from stageplan.runtime.state.released import WeightsReleased
+from stageplan.errors import InputError, WeightsReleased
 
 _OWN_SHARDING = "The plan shards the model. To pin its choices, pass layout= to sp.trainer."
 _NOT_TRACED = "It cannot be captured. For speed, set torch_compile=True."

@@ -11,11 +11,12 @@ from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
 from stageplan.capture.eager.state import Unfit
 from stageplan.capture.eager.ties import Ties
 from stageplan.capture.eager.trees import Leaves, Path, leaves_of, spelt
-from stageplan.errors import CaptureError
-from stageplan.integrations.pictures import default_for, has_default
+from stageplan.errors import CaptureError, WeightsReleased
+from stageplan.integrations.pictures import defaults_to_zeros
 from stageplan.ir import Builder, Graph, Operator, Region, Trait
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.work import Kernels, Site, Work
+from stageplan.torch_internals import storage_id
 
 RESULT, FOR_TRUNK, WRITTEN, STORED = "result", "argument of the trunk", "written argument", "stored"
 """With which the paths of all that a run gives begin."""
@@ -34,7 +35,15 @@ def all_given(outcome: Outcome, stored: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def may_be_left_out(path: Path, invocation: Invocation) -> bool:
-    return bool(invocation.pictures) and path[0] == FOR_TRUNK and len(path) > 2 and has_default(path[2])
+    return bool(invocation.pictures) and path[0] == FOR_TRUNK and len(path) > 2 and defaults_to_zeros(path[2])
+
+
+def shares_memory(given: Leaves, outcome: Outcome) -> bool:
+    """Whether a result is, or is a view of, an argument or another result. An argument for the trunk may be its own."""
+    arguments = {id(leaf): leaf for leaf in outcome.arguments.values() if type(leaf) is torch.Tensor}
+    results = (leaf for path, leaf in given.items() if path[0] == RESULT or id(leaf) not in arguments)
+    storages = [storage_id(leaf) for leaf in results if type(leaf) is torch.Tensor]
+    return len(set(storages)) < len(storages) or not set(storages).isdisjoint(map(storage_id, arguments.values()))
 
 
 class Measured(NamedTuple):
@@ -94,10 +103,19 @@ class EagerCall(Region):
             device = next((tensor.device for tensor in ties.operands), torch.device("cpu"))
             forms = zip(self.results, args["shape"], args["dtype"])
             return [ties.tied(self._result(given, path, tuple(shape), dtype, device)) for path, shape, dtype in forms]
+        except WeightsReleased:
+            title = self.invocation.callee.title
+            raise CaptureError(
+                f"{title} uses a weight of another module, which it did not when the model was captured."
+            ) from None
         except Unfit as error:
             raise CaptureError(f"{self.invocation.callee.title} runs as an eager region, and {error}") from None
 
     def _check_form(self, given: Leaves, outcome: Outcome) -> None:
+        if self.invocation.state.is_written_to and shares_memory(given, outcome):
+            raise Unfit("it returns memory that it was given, and later code writes there in place. Return a clone.")
+        if outcome.written.keys() - set(self.invocation.written):
+            raise Unfit("it writes to an argument in place, which it did not when the model was captured.")
         for path in {**given, **self.fixed}.keys() - set(self.results):
             found, expected = given.get(path), self.fixed.get(path)
             expected = outcome.arguments[expected.path] if isinstance(expected, PassedOn) else expected
@@ -112,7 +130,7 @@ class EagerCall(Region):
     ) -> torch.Tensor:
         result = given.get(path)
         if result is None and may_be_left_out(path, self.invocation):
-            result = default_for(path[2], shape, dtype, device)
+            result = torch.zeros(shape, dtype=dtype, device=device)
         elif result is not None and path in self.selections:
             result = result.new_zeros(shape).index_put((given[self.selections[path]],), result)
         if not isinstance(result, torch.Tensor) or result.shape != shape:

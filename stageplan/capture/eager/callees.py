@@ -101,11 +101,14 @@ class Choices:
         """Those that are left to try."""
         self._failure: Untraceable | None = None
         """The last of a trace itself."""
+        self._objections: dict[str, Untraceable] = {}
+        """For each kind, which its first words tell, that to the innermost call."""
 
     def learns_from(self, error: Untraceable) -> bool:
         """Whether there is something new to try."""
         if not isinstance(error, Unsuitable):
             self._failure = error
+        self._objections.setdefault(_kind_of(error), error)
         reason = re.split(r"\.\s|\n", (self._failure or error).cause.strip())[0].removesuffix(".")
         if isinstance(error, WrongArguments):
             self._trunks[error.callees[-1].family] = iter(())
@@ -120,6 +123,7 @@ class Choices:
         """When there is not."""
         if not isinstance(error, Unsuitable):
             return CaptureError(str(error))
+        error = self._objections[_kind_of(error)]
         return CaptureError(f"{self._failure}\nNor can {error.callees[-1].title} run without a trace: {error}")
 
     def _possible_trunks(self, callee: Callee) -> list[str]:
@@ -130,6 +134,10 @@ class Choices:
         sizes = {name: _size(child) for name, child in children if type(child).forward is not nn.Module.forward}
         largest = sorted(filter(sizes.__getitem__, sizes), key=sizes.__getitem__, reverse=True)
         return largest[:2] if self._has_pictures else [n for n in largest if 2 * sizes[n] > _size(callee.module)]
+
+
+def _kind_of(error: Untraceable) -> str:
+    return " ".join(str(error).split()[:3])
 
 
 def _size(module: nn.Module) -> int:

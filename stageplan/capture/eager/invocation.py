@@ -15,6 +15,8 @@ from stageplan.capture.batch import entries_at
 from stageplan.capture.eager.callees import Callee
 from stageplan.capture.eager.state import Changes, OwnState, Unfit
 from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of
+from stageplan.capture.state.valueless import Valueless
+from stageplan.integrations.pictures import as_argument
 from stageplan.integrations.tracing import configured_for_tracing
 from stageplan.modules import restoring_dicts
 from stageplan.torch_internals import CALL_WITH_HOOKS, has_gradient_hooks, own_tensors, version_of
@@ -68,12 +70,12 @@ class Invocation:
         count, own = len(tensors) - len(self.pictures), [tensor for _, tensor in weights]
         given: Leaves = dict(zip(self.paths, [*tensors[:count], *numbers], strict=True))
         for path, spans in zip(self.pictures, tensors[count:]):
-            given[path] = entries if len(entries := entries_at(given[path], spans)) else None
+            given[path] = as_argument(entries_at(given[path], spans))
         given |= {path: given[path].clone() for path in self.written}
         args, kwargs = filled(self.arguments, given)
         before = leaves_of((args, kwargs))
         versions = {path: version_of(leaf) for path, leaf in before.items() if isinstance(leaf, torch.Tensor)}
-        weight_versions = list(map(version_of, own))
+        weights_before = self._marks_of(own)
 
         device = next((tensor.device for tensor in (*own, *tensors) if not tensor.is_cpu), torch.device("cpu"))
         calls: list[tuple[Any, Any]] = []
@@ -82,11 +84,16 @@ class Invocation:
                 result = self.callee.function(*args, **kwargs)
             except _AtTrunk:
                 result = None
+            finally:
+                if any(isinstance(each, Valueless) and each.was_used for each in leaves_of(self.trunk_result).values()):
+                    raise Unfit(
+                        "it computes with what its trunk returns, which it did not when the model was captured."
+                    )
 
         after = leaves_of((args, kwargs))
         if after.keys() != before.keys() or any(after[path] is not before[path] for path in versions):
             raise Unfit("it changes a list, a dict or an object that it is given.")
-        if list(map(version_of, own)) != weight_versions:
+        if self._marks_of(own) != weights_before:
             raise Unfit("it changes a parameter in place. Do that outside the forward pass.")
         if any(map(has_gradient_hooks, [*own, *map(before.__getitem__, versions)])):
             raise Unfit("it puts a hook on the gradient of an argument or a weight, and would see only a part of that.")
@@ -94,6 +101,17 @@ class Invocation:
             raise Unfit(f"it calls its {type(self.trunk).__name__} {len(calls)} times, and not once.")
         written = {path: before[path] for path, version in versions.items() if version_of(before[path]) != version}
         return Outcome(result, before, written, changes, calls[0] if calls else None)
+
+    @torch.no_grad()
+    def _marks_of(self, weights: Sequence[torch.Tensor]) -> object:
+        """They change with a write. The second kind waits for the device."""
+        is_summed = self.state.may_write_unseen and not self.state.is_rehearsing and weights
+        sums = (
+            torch.stack([weight.abs().sum(dtype=torch.float64) for weight in weights]).nan_to_num().tolist()
+            if is_summed
+            else ()
+        )
+        return list(map(version_of, weights)), sums
 
     @contextlib.contextmanager
     def _as_traced(self, weights: Sequence[tuple[Slots, torch.Tensor]]) -> Iterator[None]:

@@ -4,10 +4,12 @@ The traced code's writes are made only after a call, and a region's are undone u
 would see the other's. Where one might, this raises, and the call around them both becomes the region.
 """
 
+import collections
 import contextlib
 import contextvars
+import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,14 +17,23 @@ from torch import nn
 
 from stageplan.capture.eager.callees import Callee, Untraceable
 from stageplan.capture.eager.state import OwnState, Unfit
-from stageplan.capture.state.code import arguments_of
+from stageplan.capture.state.code import arguments_of, is_infrastructure
 from stageplan.capture.state.reads import Address, Reads, Snapshot
 from stageplan.capture.state.refs import Ref, key_ref
+from stageplan.capture.state.spies import spying
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import StandIns
-from stageplan.torch_internals import CALL_WITH_HOOKS, hook_tables, own_tensors, untraced, version_of
+from stageplan.torch_internals import (
+    CALL_WITH_HOOKS,
+    MODULE_TABLES,
+    hook_tables,
+    member_tables,
+    own_tensors,
+    untraced,
+    version_of,
+)
 
-_SCALARS = (type(None), bool, int, float, torch.Tensor)
+_CHANGING = (dict, list, set, collections.deque)
 
 
 class Isolation(contextlib.AbstractContextManager["Isolation"]):
@@ -32,29 +43,41 @@ class Isolation(contextlib.AbstractContextManager["Isolation"]):
         self._reads, self._stand_ins = reads, stand_ins
         with stand_ins.unnoticed():
             self._snapshot, self._context = Snapshot(reads), dict(contextvars.copy_context())
-        self._hidden: list[tuple[Ref, Any, Any]] = []
-        """Each with what it held, and what it was given."""
-        self._buffers: list[tuple[torch.Tensor, Sequence[Callee]]] = []
-        """The regions' own, with the calls around each region."""
+        self._hiding = contextlib.ExitStack()
+        self._looked_up: list[Untraceable] = []
+        self._watched: list[tuple[Callable[[], object], Untraceable]] = []
+        """What must be false when the trace ends, each with the error if it is not."""
 
     def __exit__(self, kind: Any, *_: object) -> None:
+        with self.unnoticed():
+            self._hiding.close()
+        if self._looked_up:  # any other error may only follow from that
+            raise self._looked_up[0]
+        for has_happened, error in self._watched if kind is None else ():
+            if has_happened():
+                raise error
+
+    @contextlib.contextmanager
+    def unnoticed(self) -> Iterator[None]:
+        """Around stageplan's own looks at the model."""
+        count = len(self._looked_up)
         with self._stand_ins.unnoticed():
-            for ref, old, hidden in reversed(self._hidden):
-                if ref.table is None or ref.get() is hidden:
-                    ref.put(old)
-        for buffer, around in self._buffers if kind is None else ():
-            if version_of(buffer):
-                raise Untraceable("The forward pass writes a buffer of a module that cannot be traced.", around)
+            yield
+        del self._looked_up[count:]
+
+    def forbid(self, has_happened: Callable[[], object], what: str, around: Sequence[Callee]) -> None:
+        """By the end of the trace. `around` are the calls around the region."""
+        self._watched.append((has_happened, Untraceable(f"The forward pass {what}.", around)))
 
     def check_unchanged(self, state: OwnState, own: nn.Module | None) -> None:
         """Before a region's call. The hooks of its `own` module are traced, and so may change."""
         reads, stand_ins = self._reads, self._stand_ins
-        with stand_ins.unnoticed():
+        with self.unnoticed():
             changed = [address for address in self._snapshot.changes() if address.key != (CALL_WITH_HOOKS,)]
+            with stand_ins.lifted():
+                reach = state.reads
         hooks = set(map(id, hook_tables(own).values())) if own is not None else ()
         changed = [each for each in changed if not each.key or id(reads.tables[each.path].items) not in hooks]
-        with stand_ins.lifted():
-            reach = state.reads
         tables = {id(table.items) for table in reach.tables.values()}
         for address in (*changed, *map(Address, stand_ins.appended)):
             owner = reads.entries.get(reads.owner_of(address))
@@ -66,33 +89,47 @@ class Isolation(contextlib.AbstractContextManager["Isolation"]):
                 raise Unfit(f"it may read the context variable {variable.name}, which the same forward pass has set.")
 
     def hide(self, state: OwnState, stored: Mapping[Address, Any], around: Sequence[Callee]) -> None:
-        """After a region's call: what it has written, or may write for other values, has none for the trace.
+        """After a region's call, the trace must not look at what that has written, or may write for other values.
 
-        `stored` has what the rehearsals wrote, with the marker's results in the place of tensors that have a form.
+        `stored` has what the rehearsals wrote: the marker's results, or else None.
         """
-        with self._stand_ins.lifted():
+        with self.unnoticed(), self._stand_ins.lifted():
             reach = state.reads
-        functions = (entry.item for entry in reach.entries.values() if isinstance(entry.item, types.FunctionType))
-        codes = (function.__code__ for function in functions if function.__name__ != "__init__")
-        assigned = {name for code in codes for name in arguments_of(code, "STORE_ATTR")} - {"training"}
-        with self._stand_ins.unnoticed(), untraced():
+        assigned, named = (_names_in_code(reach, kind) for kind in (("STORE_ATTR",), ("LOAD_ATTR", "LOAD_METHOD")))
+        state.may_write_unseen = "data" in named
+        refs = {reach.name_of(address): (reach.ref(address), item) for address, item in stored.items()}
+        with self.unnoticed(), untraced():
             for path, module in state.modules.items():
                 attributes, buffers = vars(module), own_tensors(module)[1]
-                self._buffers += [(buffer, around) for buffer in buffers.values() if buffer is not None]
-                for name in assigned.intersection(attributes):
-                    if isinstance(attributes[name], _SCALARS):
-                        self._put(key_ref(attributes, name), Valueless.like(None, f"{path}.{name}"))
-                for name in (name for name in buffers if f"{path}.{name}".lstrip(".") in state.written_buffers):
-                    self._put(key_ref(buffers, name), Valueless.like(None, f"{path}.{name}"))
-            for address, item in stored.items():
-                ref, lost = reach.ref(address), Valueless.like(None, reach.name_of(address))
-                if address.path.endswith("[...]"):
-                    raise Unfit(f"it changes the array {address.path} in place. Keep that in a buffer.")
-                if address.path.endswith("[:]"):
-                    self._put(ref, [lost])
-                else:
-                    self._put(ref, lost if item is None else item)
+                for buffer in (each for each in buffers.values() if each is not None):
+                    self.forbid(functools.partial(version_of, buffer), "writes a buffer of an eager region", around)
+                containers = (name for name, item in attributes.items() if type(item) in _CHANGING and name in named)
+                others = {"training", *MODULE_TABLES, *(name for table in member_tables(module) for name in table)}
+                members = dict.fromkeys({*containers, *assigned}.difference(others, dir(type(module))), attributes)
+                members |= {key: buffers for key in buffers if f"{path}.{key}".lstrip(".") in state.written_buffers}
+                for name, table in members.items():
+                    refs.setdefault(f"{reach.path_to(module)}.{name}", (key_ref(table, name), None))
+            for name, (ref, item) in refs.items():
+                self._hide(name, ref, item, around)
+        state.hidden, state.rehearsed = set(refs), set(stored)
 
-    def _put(self, ref: Ref, item: Any) -> None:
-        self._hidden.append((ref, ref.get(), item))
-        ref.put(item)
+    def _hide(self, name: str, ref: Ref, item: Any, around: Sequence[Callee]) -> None:
+        lost, what = Valueless.like(None, name), "reads what an eager region may write"
+        if name.endswith("[...]"):
+            raise Unfit(f"it changes the array {name} in place. Keep that in a buffer.")
+        if item is None and ref.table is not None and isinstance(ref.key, str):
+            note = functools.partial(
+                self._looked_up.append, Untraceable(f"The forward pass {what}, {ref.key}.", around)
+            )
+            self._hiding.enter_context(spying(ref.table, ref.key, note, lost))
+            return
+        old, new = ref.get(), [lost] if name.endswith("[:]") else lost if item is None else item
+        self._hiding.callback(lambda: (ref.table is None or ref.get() is new) and ref.put(old))
+        ref.put(new)
+        self.forbid(lambda: lost.was_used, what, around)
+
+
+def _names_in_code(reach: Reads, instructions: Sequence[str]) -> set[str]:
+    functions = (entry.item for entry in reach.entries.values() if isinstance(entry.item, types.FunctionType))
+    codes = (each.__code__ for each in functions if each.__name__ != "__init__" and not is_infrastructure(each))
+    return {name for code in codes for name in arguments_of(code, *instructions)}

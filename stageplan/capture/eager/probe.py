@@ -11,8 +11,11 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.eager.sparing import made_up
-from stageplan.capture.eager.state import BufferWrite
+from stageplan.capture.eager.state import BufferWrite, NoValues, OwnState
+from stageplan.capture.eager.trees import leaves_of
 from stageplan.capture.probe_runs import Runs, Tensors, agree
+from stageplan.capture.state.reads import Address
+from stageplan.capture.state.variables import At
 from stageplan.capture.tracing.watcher import DROPOUTS
 from stageplan.ir import ROWS, Graph, Operator, Sizes, Value
 from stageplan.ir.traits import SDPA
@@ -35,6 +38,14 @@ def may_keep_rows_apart(graph: Graph, call: Operator) -> bool:
     """A result without rows may be a table, the same for every piece. A number is taken for a sum over the rows."""
     without_rows = (value for value in call.outputs if not value.has_rows)
     return all(value.ndim > 1 and value not in graph.differentiable for value in without_rows)
+
+
+def _is_a_record(state: OwnState, place: Address | BufferWrite) -> bool:
+    """Tensors that are stored to be looked at. Anything else, such as a count of tokens, needs the whole batch."""
+    if isinstance(place, BufferWrite) or type(state.reads.ref(place).get()) is torch.Tensor:
+        return False
+    leaves = leaves_of(state.first_run[place]).values()
+    return all(leaf is None or leaf is NoValues or isinstance(leaf, torch.Tensor | At) for leaf in leaves)
 
 
 class _WithoutDropout(TorchFunctionMode):
@@ -88,8 +99,12 @@ class RegionRuns(Runs):
         try:
             with _WithoutDropout():
                 verdict = self._verdict_on(given, rows)
-            buffers = [{place: item for place, item in run.items() if type(place) is BufferWrite} for run in state.runs]
-            return verdict if all(each == buffers[0] for each in buffers) else None
+            places = {place for run in state.runs for place in run}
+            differing = {
+                place for place in places if any(run.get(place) != state.runs[0].get(place) for run in state.runs)
+            }
+            state.follows_rows |= {place for place in differing if _is_a_record(state, place)}
+            return verdict if differing <= state.follows_rows else None
         finally:
             state.forget_runs()
 

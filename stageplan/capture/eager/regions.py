@@ -26,7 +26,7 @@ from stageplan.capture.eager.isolation import Isolation
 from stageplan.capture.eager.rehearsal import Rehearsal, Weight
 from stageplan.capture.eager.samples import Form, Samples, number_for
 from stageplan.capture.eager.state import OwnState, Unfit
-from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of, mapped, spelt
+from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of, mapped
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.state.reads import Reads
 from stageplan.capture.state.valueless import Valueless
@@ -45,6 +45,7 @@ from stageplan.torch_internals import (
     traced_node,
     unobserved,
     untraced,
+    version_of,
 )
 
 T = TypeVar("T")
@@ -162,6 +163,7 @@ class EagerRegions:
         for path in (path for path in made if path[0] == WRITTEN):
             leaves[path[1]].copy_(made[path])
 
+        versions = {tensor: version_of(tensor) for tensor in (*tensors, *made.values())}
         selected = {path: made[path][made[mask]] for path, mask in forms.selections.items()}
         given = _traced_form(callee, forms, made | selected, leaves)
         invocation = dataclasses.replace(rehearsal.invocation, written=[p[1] for p in made if p[0] == WRITTEN])
@@ -170,7 +172,10 @@ class EagerRegions:
             with _refusing([*around, callee]):
                 invocation, given[RESULT] = self._after_trunk(rehearsal, invocation, forms, result)
         with _refusing([*around, callee]):
-            stored = {address: None for run in forms.runs for address in run.given[STORED]} | given[STORED]
+            stored = {address: None for run in forms.runs for address in run.given[STORED]}
+            stored |= {
+                address: item for address, item in given[STORED].items() if (STORED, address) not in forms.varying
+            }
             self._isolation.hide(invocation.state, stored, around)
 
         invocation.state.is_rehearsing = False
@@ -197,7 +202,23 @@ class EagerRegions:
         )
         shapes, dtypes = zip(*((form.shape, form.dtype) for form in forms.tensors.values()))
         self._marked[number] = MarkedCall(call, (tensors, traced_weights, numbers, shapes, dtypes), ())
+        self._watch(call, forms, versions, given[RESULT], around)
         return given[RESULT]
+
+    def _watch(
+        self, call: EagerCall, forms: Forms, versions: Mapping[torch.Tensor, int], result: Any, around: list[Callee]
+    ) -> None:
+        """For the rest of the trace. A marker's results have memory of their own, where the call's may not."""
+
+        def writes_to_shared_memory() -> bool:
+            call.invocation.state.is_written_to = any(version_of(t) != version for t, version in versions.items())
+            return call.invocation.state.is_written_to and any(run.shares_memory for run in forms.runs)
+
+        self._isolation.forbid(
+            writes_to_shared_memory, "writes in place to what an eager region takes or gives", around
+        )
+        lost = [leaf for leaf in leaves_of(result).values() if isinstance(leaf, Valueless)]
+        self._isolation.forbid(lambda: any(each.was_used for each in lost), "uses a result whose form varies", around)
 
     def _objection_to(self, arguments: Leaves) -> str | None:
         for leaf in arguments.values():
@@ -254,6 +275,7 @@ class EagerRegions:
         self._is_tracing = False
         try:
             with (
+                self._isolation.unnoticed(),
                 self._stand_ins.lifted(),
                 as_if_not_exporting(),
                 holding(self._task.model, self._buffers),
@@ -312,7 +334,7 @@ def _traced_form(callee: Callee, forms: Forms, made: Leaves, arguments: Leaves, 
     def traced(path: Path, leaf: Any) -> Any:
         if path[:2] in forms.varying:
             with untraced():
-                return Valueless.like(None, f"{callee.title}'s {spelt(path[:2])}, whose form depends on values")
+                return Valueless.like(None, f"A result of {callee.title}", "its form depends on values.")
         return made[path] if path in made else arguments.get(leaf.path) if isinstance(leaf, PassedOn) else leaf
 
     return mapped(tree or max((run.given for run in forms.runs), key=lambda each: len(leaves_of(each))), traced)

@@ -2,6 +2,9 @@
 
 import dataclasses
 import gc
+import inspect
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
@@ -10,8 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import checkpoint
 
-from stageplan.capture.eager.call import FOR_TRUNK, Measured, PassedOn, all_given
+from stageplan.capture.eager.call import FOR_TRUNK, Measured, PassedOn, all_given, shares_memory
 from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
 from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
 from stageplan.capture.eager.sparing import Sparing, made_up
@@ -26,6 +30,7 @@ from stageplan.ir.work import Kernels, Work
 from stageplan.torch_internals import CALL_WITH_HOOKS, seeded_generator, storage_id
 
 _CPU = torch.device("cpu")
+_CHECKPOINT = inspect.unwrap(checkpoint).__code__
 
 
 class Rehearsed(NamedTuple):
@@ -35,6 +40,7 @@ class Rehearsed(NamedTuple):
     weights: set[str]
     """Those that it has used."""
     measured: Measured
+    shares_memory: bool
 
 
 class Weight(NamedTuple):
@@ -57,6 +63,8 @@ class _Calls(TorchFunctionMode):
             raise Unfit("it runs a backward pass inside the forward pass.")
         if (kwargs or {}).get("generator") is not None:
             raise Unfit("it draws from a torch.Generator, which a second run could not repeat. Leave out generator=.")
+        if any(frame.f_code is _CHECKPOINT for frame, _ in traceback.walk_stack(sys._getframe())):
+            raise Unfit("it calls torch's checkpoint, which would find no weights during backward. Remove that.")
         self.has_hook |= name == "register_hook"
         return func(*args, **(kwargs or {}))
 
@@ -128,7 +136,9 @@ class Rehearsal:
             dtype=self.autocast or min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32),
         )
         measured = Measured(work, 0, is_linear, sparing.has_batch_norm)
-        return Rehearsed(variant, mapped(tree, _former(outcome)), used, measured)
+        return Rehearsed(
+            variant, mapped(tree, _former(outcome)), used, measured, shares_memory(leaves_of(tree), outcome)
+        )
 
     def _at_trunk(self) -> Callable[[Iterator[FrameType]], None]:
         """The trunk is traced on its own, so it must find all as it was at the region's start."""

@@ -55,6 +55,16 @@ class OwnState:
         self._reads: Reads | None = None
         self.is_rehearsing = True
         self.written_buffers: set[str] = set()
+        self.rehearsed: set[Address] = set()
+        """The places that it writes whatever the batch's values are."""
+        self.hidden: set[str] = set()
+        """The paths of what the traced code is known not to read after the region's call."""
+        self.may_write_unseen = False
+        """Whether its code has a `.data`, through which a write leaves no trace in a tensor's version."""
+        self.is_written_to = False
+        """Whether the traced code writes in place to one of its arguments or results, later on."""
+        self.follows_rows: set[Address | BufferWrite] = set()
+        """The places in which a probe has found other tensors for other rows."""
         self.first_run: Changes = {}
         """Since `forget_runs`: the first that any run has written to each place, in a form that can be pickled."""
         self.runs: list[dict[Address | BufferWrite, Leaves]] = []
@@ -88,7 +98,7 @@ class OwnState:
                 raise Unfit(f"it leaves a new hook, function or module in {_name_of(place, reads)}.")
 
         if drawn := [name for name, state in reads.generator_states().items() if state != generators[name]]:
-            raise Unfit(f"it draws from {drawn[0]}, which a second run could not repeat. Use the default generators.")
+            raise Unfit(f"it draws from {drawn[0]}, which cannot be repeated. Use a default generator, or a number.")
         if written := [path for path, (tensor, version) in plain.items() if version_of(tensor) != version]:
             raise Unfit(f"it changes {written[0]} in place. Register that tensor as a buffer.")
         if not self.is_rehearsing:
@@ -129,7 +139,7 @@ class OwnState:
     def _note(self, changes: Changes, reads: Reads) -> None:
         run = {}
         for place, item in changes.items():
-            portable = _portable(Removed if item is ABSENT else item, reads)
+            portable = _portable(Removed if item is ABSENT else item, reads, place in self.follows_rows)
             self.first_run.setdefault(place, portable)
             run[place] = {path: _digest(leaf) for path, leaf in leaves_of(portable).items()}
         if run not in self.runs:
@@ -150,11 +160,11 @@ def _name_of(place: Address | BufferWrite, reads: Reads) -> str:
     return place.name if isinstance(place, BufferWrite) else reads.name_of(place)
 
 
-def _portable(item: Any, reads: Reads) -> Any:
+def _portable(item: Any, reads: Reads, follows_rows: bool) -> Any:
     def untied(leaf: Any) -> Any:
         if (path := reads.path_to(leaf)) is not None:
             return At(path)
-        if isinstance(leaf, torch.Tensor) and (isinstance(leaf, Valueless) or leaf.requires_grad):
+        if isinstance(leaf, torch.Tensor) and (follows_rows or isinstance(leaf, Valueless) or leaf.requires_grad):
             return NoValues
         return leaf
 

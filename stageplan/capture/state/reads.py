@@ -93,7 +93,11 @@ class Reads(Listing):
     def plain_tensors(self) -> dict[str, torch.Tensor]:
         """Those that are neither parameters nor buffers, and that can be written."""
         tensors = ((path, self.entries[path].item) for paths in self._by_storage.values() for path in paths)
-        return {path: tensor for path, tensor in tensors if not tensor.is_inference()}
+        return {
+            path: tensor
+            for path, tensor in tensors
+            if not isinstance(tensor, torch.nn.Parameter) and not tensor.is_inference()
+        }
 
     def path_to(self, item: object) -> str | None:
         """Of that very object, unless it is a plain value."""

@@ -17,18 +17,22 @@ _READS_OF_SHAPE = frozenset({"shape", "size", "numel", "__len__"})
 class Valueless(torch.Tensor):
     """A step does not hand back its values, so any use of them raises."""
 
-    __slots__ = ("is_static", "path")
+    __slots__ = ("is_static", "path", "was_used", "why")
     path: str
+    why: str | None
+    """It has no values, unless that is because it was stored."""
+    was_used: bool
+    """The user's code may have caught the error."""
     is_static: bool
     """Whether its shape is the same for every batch."""
 
     @classmethod
-    def like(cls, tensor: torch.Tensor | None, path: str) -> "Valueless":
+    def like(cls, tensor: torch.Tensor | None, path: str, why: str | None = None) -> "Valueless":
         shape = tensor.shape if tensor is not None else ()
         is_static = tensor is not None and all(type(size) is int for size in shape)
         kind = {} if tensor is None else {"dtype": tensor.dtype, "device": tensor.device}
         made: Any = storageless_tensor(cls, False, tuple(shape) if is_static else (0,) * len(shape), **kind)
-        made.path, made.is_static = path, is_static
+        made.path, made.is_static, made.why, made.was_used = path, is_static, why, False
         return made
 
     @classmethod
@@ -45,6 +49,9 @@ class Valueless(torch.Tensor):
     __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
 
     def refuse(self) -> NoReturn:
+        self.was_used = True
+        if self.why:
+            raise CaptureError(f"{self.path} has no value, since {self.why}")
         raise CaptureError(
             f"The forward pass has stored a tensor in {self.path}, and such a tensor keeps no values after its call. "
             "To log it, return it from loss_fn as a metric, or from the model for predict(). To use it in the next "

@@ -7,6 +7,7 @@ Anything else must never be fetched. A trace with stand-ins for these *variables
 
 import collections
 import contextlib
+import functools
 import inspect
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ import torch
 from stageplan.capture.state.listing import Entry
 from stageplan.capture.state.reads import Reads
 from stageplan.capture.state.refs import Appended
+from stageplan.capture.state.spies import spying
 from stageplan.errors import CaptureError
 from stageplan.ir import Graph, Operator
 from stageplan.ir.values import leaves
@@ -159,18 +161,6 @@ def _define_methods_of_numbers() -> None:
 _define_methods_of_numbers()
 
 
-class _SpyKey(str):
-    """A dict that has it for a key must compare it with the name that is looked up."""
-
-    on_lookup: Callable[[], object]
-    __hash__ = str.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        if is_equal := str.__eq__(self, other) is True:
-            self.on_lookup()
-        return is_equal
-
-
 class _Unreadable:
     """It fails at any use but of the `allowed` attributes."""
 
@@ -229,20 +219,13 @@ class StandIns:
         with contextlib.ExitStack() as stack:
             for path, entry in self._variables.items():
                 if entry.ref and entry.ref.table is not None and not _may_be_fetched(entry.item):
-                    stack.enter_context(self._spying(path, entry.ref.table, entry.ref.key))
+                    unreadable = _Unreadable(lambda path=path: self.refuse([path]), {})  # type: ignore[misc]
+                    note = functools.partial(self._note_use, path)
+                    stack.enter_context(spying(entry.ref.table, entry.ref.key, note, unreadable))
             yield
 
-    @contextlib.contextmanager
-    def _spying(self, path: str, table: dict[Any, Any], name: str) -> Iterator[None]:
-        key, item = next(entry for entry in table.items() if type(entry[0]) is str and entry[0] == name)
-        spy = _SpyKey(name)
-        spy.on_lookup = lambda: self._used.add(path)
-        _replace_entry(table, key, spy, _Unreadable(lambda: self.refuse([path]), {}))
-        try:
-            yield
-        finally:
-            _replace_entry(table, spy, key, item)
-            table.setdefault(key, item)
+    def _note_use(self, path: str) -> None:
+        self._used.add(path)
 
     @contextlib.contextmanager
     def unnoticed(self) -> Iterator[None]:
@@ -314,13 +297,6 @@ def _may_be_fetched(item: object) -> bool:
 def _can_stand_in(entry: Entry) -> bool:
     ref = entry.ref
     return ref is not None and (_may_be_fetched(entry.item) or (ref.table is not None and type(ref.key) is str))
-
-
-def _replace_entry(table: dict[Any, Any], old_key: str, key: str, item: Any) -> None:
-    """In its place in the order. A dict would keep its old key, if that is equal."""
-    entries = [(key, item) if each is old_key else (each, own) for each, own in table.items()]
-    table.clear()
-    table.update(entries)
 
 
 def _stem(name: str) -> str:

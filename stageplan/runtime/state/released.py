@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from stageplan.errors import StageplanError
+from stageplan.errors import WeightsReleased
 from stageplan.modules import holding, on_meta, replace_tensors
 from stageplan.torch_internals import GRADIENT_HOOK_TABLES, name_of_call, unobserved
 
@@ -25,10 +25,6 @@ _REMEDIES = (
     "save or read its weights with parallel.save_pretrained, save_checkpoint or full_state_dict. "
     "Under sp.trainer, parallel is trainer.parallel: call trainer.save_model(), and load that to generate or merge."
 )
-
-
-class WeightsReleased(StageplanError):
-    """For a use of the model that only the plan can make."""
 
 
 class ReleasedParameter(nn.Parameter):
