@@ -50,6 +50,16 @@ def test_a_rank_encodes_its_own_pictures_or_none(ranks, family):
     assert ranks(2).run(with_own_rows, family, (0, 0, 2, 1)) == [0, 0]
 
 
+@long
+def test_a_model_without_weights_is_planned_from_a_real_batch():
+    with torch.device("meta"):
+        model = pictures.build("qwen3-vl")
+    plan = sp.Planner(model, pictures.batch("qwen3-vl")).search(fast_links(2), LAYOUTS["pp"])
+    (region,) = plan.eager
+    assert (region.traced_child, region.on_whole_batch) == ("model.language_model", False) and 0 < region.share < 1
+    assert "model, up to model.language_model" in str(plan) and "takes pictures or sound" in plan.to_html()
+
+
 def spans(text, **inputs):
     """`text` has a row in each word, and a `p` for each placeholder."""
     ids = torch.tensor([[pictures.PICTURE if letter == "p" else 1 for letter in row] for row in text.split()])

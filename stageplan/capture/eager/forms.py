@@ -100,7 +100,7 @@ def _lengths_given(rehearsal: Rehearsal) -> list[torch.SymInt]:
 def _common(runs: Sequence[Rehearsed], rehearsal: Rehearsal) -> Forms:
     forms, by_run = Forms(runs), [leaves_of(run.given) for run in runs]
     for path in dict.fromkeys(itertools.chain(*by_run)):
-        found = [(run.variant, leaves.get(path)) for run, leaves in zip(runs, by_run)]
+        found: list[tuple[Variant, Any]] = [(run.variant, leaves.get(path)) for run, leaves in zip(runs, by_run)]
         if path[0] == WRITTEN or may_be_left_out(path, rehearsal.invocation):
             found = [(variant, leaf) for variant, leaf in found if leaf is not None] or found
         first, plain = found[0][1], _PLAIN_FOR_A_TRUNK if path[0] == FOR_TRUNK else (*_PLAIN, Valueless)

@@ -25,6 +25,7 @@ from stageplan.capture.eager.invocation import Invocation
 from stageplan.capture.eager.isolation import Isolation
 from stageplan.capture.eager.rehearsal import Rehearsal, Weight
 from stageplan.capture.eager.samples import Form, Samples, number_for
+from stageplan.capture.eager.sparing import made_up
 from stageplan.capture.eager.state import OwnState, Unfit
 from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of, mapped
 from stageplan.capture.guards import SYMBOLIC
@@ -109,6 +110,10 @@ class EagerRegions:
         self._parameters = dict(model.named_parameters())
         self._buffers = {traced: own[name] for name, traced in model.named_buffers()}
         self._samples, self._weights = Samples(self._batch, inputs, self._buffers), dict[str, Weight]()
+        with untraced():
+            self._buffers |= {
+                traced: made_up(own.shape, own.dtype) for traced, own in self._buffers.items() if own.is_meta
+            }
         with Isolation(self._reads, stand_ins) as self._isolation:
             self._is_tracing = True
             try:

@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from stageplan.capture.eager.call import FOR_TRUNK, Measured, PassedOn, all_given, shares_memory
 from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
 from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
-from stageplan.capture.eager.sparing import Sparing, made_up
+from stageplan.capture.eager.sparing import Sparing, is_hollow, made_up
 from stageplan.capture.eager.state import Unfit
 from stageplan.capture.eager.trees import Path, leaves_of, mapped
 from stageplan.capture.state.reads import Address, Snapshot
@@ -26,8 +26,9 @@ from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.tracing.frames import is_users
 from stageplan.capture.tracing.markers import functions_behind
 from stageplan.capture.tracing.raising import is_always_reached
+from stageplan.ir.traits import SDPA
 from stageplan.ir.work import Kernels, Work
-from stageplan.torch_internals import CALL_WITH_HOOKS, seeded_generator, storage_id
+from stageplan.torch_internals import CALL_WITH_HOOKS, CPU_FLASH, seeded_generator, storage_id
 
 _CPU = torch.device("cpu")
 _CHECKPOINT = inspect.unwrap(checkpoint).__code__
@@ -66,6 +67,9 @@ class _Calls(TorchFunctionMode):
         if any(frame.f_code is _CHECKPOINT for frame, _ in traceback.walk_stack(sys._getframe())):
             raise Unfit("it calls torch's checkpoint, which would find no weights during backward. Remove that.")
         self.has_hook |= name == "register_hook"
+        is_fused = name == SDPA and len(args) > 2 and args[0].ndim == 4 and args[0].shape[-1] == args[2].shape[-1]
+        if is_fused and any(map(is_hollow, args[:3])):  # for whose strides torch would keep all the scores
+            return CPU_FLASH(*args[:3])[0]
         return func(*args, **(kwargs or {}))
 
 

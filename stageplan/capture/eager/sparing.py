@@ -71,7 +71,7 @@ class Sparing(TorchDispatchMode):
         if any(isinstance(tensor, FakeTensor) or tensor in self._originals for tensor in given):
             raise CaptureError("It reaches a weight or a result of the model other than through its arguments.")
         self.read.update(map(storage_id, given))
-        if func is aten.as_strided.default and _is_hollow(args[0]):
+        if func is aten.as_strided.default and is_hollow(args[0]):
             return args[0][(0,) * args[0].ndim].expand(args[1])
         if func.is_view:
             return func(*args, **(kwargs or {}))
@@ -102,7 +102,7 @@ class Sparing(TorchDispatchMode):
 
         if schema_of(func).is_mutable:
             written = kwargs.get("out", args[0])
-            return written if isinstance(written, torch.Tensor) and _is_hollow(written) else func(*args, **kwargs)
+            return written if isinstance(written, torch.Tensor) and is_hollow(written) else func(*args, **kwargs)
         largest = max((form.numel() for form in _tensors(forms)), default=0)
         has_floats = any(form.is_floating_point() for form in _tensors(forms))
         is_dear = is_unreal and has_floats and (largest > _LARGE or _flops(func, args, kwargs, forms) > _MOST_FLOPS)
@@ -112,7 +112,7 @@ class Sparing(TorchDispatchMode):
 
     def _like(self, form: torch.Tensor) -> torch.Tensor:
         tensor = self.made_up(form.shape, form.dtype)
-        if _is_hollow(tensor):
+        if is_hollow(tensor):
             return tensor
         self.unreal.add((strided := torch.empty_like(form, device="cpu")).untyped_storage())
         return strided.copy_(tensor)
@@ -122,7 +122,7 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _is_hollow(tensor: torch.Tensor) -> bool:
+def is_hollow(tensor: torch.Tensor) -> bool:
     return tensor.numel() > 1 and not any(stride for stride, size in zip(tensor.stride(), tensor.shape) if size > 1)
 
 
