@@ -75,7 +75,7 @@ test-examples: $(READY)
 	$(BIN)/pytest -m long tests/test_examples.py tests/cli
 
 # `make bench NAME=long-rows` runs benchmarks/long_rows.py. These run under torchrun, once for each number of ranks.
-ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families schedules saving trainer-step
+ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families schedules saving trainer-step eager
 ON_FOUR_RANKS := memory experts-memory loading
 WITH_A_BASELINE := step planning plans
 BENCHMARKS := $(ON_TWO_RANKS) $(ON_FOUR_RANKS) $(WITH_A_BASELINE) long-rows reads grid published long-context experts trainer-logs

@@ -21,7 +21,7 @@ from tests.support.compare import Pair, assert_near, reference_loss
 from tests.support.models import fast_links, roughened, token_loss
 from tests.support.sparse import Mixture, sum_by_adding, sum_by_scattering, sum_by_unsorting
 
-QUICK, LONG, WITH_MASKS, WITH_EXPERTS = 1, 320, 160, 120
+QUICK, LONG, WITH_MASKS, WITH_EXPERTS, WITH_EAGER = 1, 320, 160, 120, 60
 MOST_LAYOUTS = 20
 
 
@@ -138,6 +138,24 @@ class Experts(Mixture):
             parameter.requires_grad_(draw.random() < 0.8)
 
 
+class Untraceable(nn.Module):
+    """Some of its weights may go unused on a rank, or on all."""
+
+    def __init__(self, draw, width):
+        super().__init__()
+        self.choices, self.kind = nn.ModuleList(nn.Linear(width, width) for _ in range(3)), draw.randrange(3)
+        self.choices[0].requires_grad_(draw.random() < 0.7)
+
+    def forward(self, x):
+        if self.kind == 0:
+            return torch.stack([self.choices[int(row[0, 0] > 0) + int(row[0, 0] > 1)](row.cumsum(0)) for row in x])
+        mixed = torch.zeros_like(x) if self.kind == 1 else x.clone()
+        for number, choice in enumerate(self.choices):
+            if (is_chosen := x[..., :5].argmax(-1) == number).any():
+                mixed[is_chosen] = choice(x[is_chosen])
+        return mixed
+
+
 class Layer(nn.Sequential):
     def forward(self, x, ids):
         for part in self:
@@ -146,7 +164,7 @@ class Layer(nn.Sequential):
 
 
 class RandomModel(nn.Module):
-    def __init__(self, draw, with_masks, with_experts):
+    def __init__(self, draw, with_masks, with_experts, with_eager):
         super().__init__()
         self.vocabulary, width = draw.choice([11, 16, 23]), draw.choice([6, 8, 12])
         self.embedding = nn.Embedding(self.vocabulary, width, padding_idx=draw.choice([None, 3]))
@@ -154,6 +172,7 @@ class RandomModel(nn.Module):
         kinds = [Masked, *[kind for kind in kinds if kind is not Convolution][:1]] if with_masks else kinds
         if with_experts:  # torch's own grouped product wants rows of 16 bytes
             self.embedding, width, kinds = nn.Embedding(self.vocabulary, 8), 8, [*kinds[:1], Experts]
+        kinds = [*kinds[:1], Untraceable] if with_eager else kinds
         self.layers = nn.ModuleList(
             Layer(nn.LayerNorm(width), *(kind(random.Random(seed), width) for kind in kinds))
             for _ in range(draw.choice([2, 3]))
@@ -217,7 +236,10 @@ def why_it_may_be_refused(layout, model, ranks):
 def compare(seed, ranks):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    model = roughened(RandomModel(draw, with_masks := seed >= LONG, with_experts := seed >= LONG + WITH_MASKS))
+    with_eager = seed >= LONG + WITH_MASKS + WITH_EXPERTS
+    with_masks = seed % 2 == 1 if with_eager else seed >= LONG
+    with_experts = seed >= LONG + WITH_MASKS and not with_eager
+    model = roughened(RandomModel(draw, with_masks, with_experts, with_eager))
     settings = {"reduction": draw.choice(["mean", "sum"]), "label_smoothing": draw.choice([0.0, 0.1])}
 
     interacts = with_experts and draw.random() < 0.5
@@ -271,7 +293,7 @@ def compare(seed, ranks):
     "seed",
     [
         pytest.param(seed, marks=pytest.mark.long if seed >= QUICK else ())
-        for seed in range(LONG + WITH_MASKS + WITH_EXPERTS)
+        for seed in range(LONG + WITH_MASKS + WITH_EXPERTS + WITH_EAGER)
     ],
 )
 def test_a_random_model_matches_one_process(ranks, seed):

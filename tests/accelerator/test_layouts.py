@@ -10,7 +10,7 @@ import stageplan as sp
 from stageplan.plan.schedule import LOOPED, SCHEDULES
 from tests.accelerator.job import run_all, run_rank
 from tests.accelerator.replay import communicators, replay
-from tests.support import forcing
+from tests.support import eager, forcing
 from tests.support.families import padded_tokens
 from tests.support.marks import long, matrix
 from tests.support.models import Tagger, llama, randn, token_loss, tokens
@@ -60,6 +60,18 @@ def test_each_schedule_and_zero_level_with_tied_weights(accelerator, schedule, z
 def test_a_frozen_first_stage_gets_no_gradients_back(accelerator, schedule, pp):
     layout = layout_of(schedule, pp, zero=0)
     check_tagger(accelerator, pp, layout, layers=2 * pp - 2, tied=False, frozen=["embedding"])
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("schedule", "zero"), [("1f1b", 3), ("zbv", 0)])
+def test_only_an_eager_regions_own_python_waits_on_the_host(accelerator, schedule, zero):
+    def build():
+        return eager.between_layers(eager.Part(eager.writing_its_argument))
+
+    layout = layout_of(schedule, 2, dp=2, zero=zero)
+    runs = accelerator(run_all, 4, build, *eager.rows(), loss_fn=eager.mse, layout=layout)
+    replay([run.calls for run in runs])
+    assert {len(run.waits) > 0 for run in runs} == {False, True}
 
 
 @pytest.mark.long
