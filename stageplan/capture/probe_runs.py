@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from stageplan.ir import ROWS, Graph, Operator, Sizes, Value
+from stageplan.ir.values import sum_dtype
 from stageplan.passes.batch.rows import Probed
 from stageplan.sharding.places import Place
 from stageplan.torch_internals import seeded_generator
@@ -127,7 +128,7 @@ class Runs:
         if not value.dtype.is_floating_point and not value.dtype.is_complex:
             return torch.randint(2, shape, generator=self._generator, device=_CPU).to(self.device, value.dtype)
         uniform = torch.rand(shape, generator=self._generator, device=_CPU)
-        dtype = torch.promote_types(value.dtype, torch.float32) if self.is_widened else value.dtype
+        dtype = sum_dtype(value.dtype) if self.is_widened else value.dtype
         return (0.1 + 0.8 * uniform if is_positive else 4 * uniform - 2).to(self.device, dtype)
 
     def _run(self, given: Tensors, rows: int, seed: int = 0) -> Tensors:

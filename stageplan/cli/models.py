@@ -4,6 +4,7 @@ import pkgutil
 import re
 import sys
 import traceback
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -120,6 +121,12 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
     kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
         raise InputError(f"{name} is not a language model or a classifier. {FUNCTION_INSTEAD}")
+    if config.get_text_config() is not config and any(
+        "vision" in part or "audio" in part for part in config.sub_configs
+    ):
+        warnings.warn(
+            f"{name} is planned for text alone. To plan for pictures or sound too: {FUNCTION_INSTEAD}", stacklevel=1
+        )
     reading = with_plain_attention(config, reading)
     model = build(name, kind, config)
     if usual:

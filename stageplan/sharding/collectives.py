@@ -38,7 +38,7 @@ class Axis:
         return cls(dist.get_world_size(group), dist.get_rank(group), group) if group else cls()
 
 
-@dataclass(frozen=True, eq=False)  # torch 2.11's compiler hashes one that it has made before that has its fields
+@dataclass(frozen=True, eq=False)  # torch 2.11's compiler would hash a new one before its fields are set
 class Conversion:
     forward: Transform
     backward: Transform

@@ -133,7 +133,8 @@ class Listing:
             self._file_below(path, item, is_held)
 
     def _file_below(self, path: str, item: Any, is_held: bool) -> None:
-        if isinstance(item, FakeTensor) or package_of(type(item)) == "stageplan":  # left by a trace, or ours
+        is_ours = package_of(type(item)) == "stageplan" and path != "model"  # which may be ours around the user's
+        if is_ours or isinstance(item, FakeTensor):  # left by a trace
             return
         elif isinstance(item, torch.Tensor):
             self._other_tensors.append(item)
