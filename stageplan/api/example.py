@@ -130,7 +130,7 @@ class Example:
         self, cache: str | os.PathLike[str] | None, cluster: Cluster, layout: Layout | None, trials: int = 0
     ) -> CacheEntry:
         require("cache", cache, str | os.PathLike | None)
-        priced = self.element_bytes, self.tracker.task.steps_per_update
+        priced = self.element_bytes, self.tracker.task.steps_per_update, self.capture.picture_bytes
         return CacheEntry(cache, self.subject, cluster, layout or Layout(), priced, trials)
 
     def first_programs(self, hosts: Hosts, plan: Plan) -> ProgramCache:

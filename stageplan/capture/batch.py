@@ -165,6 +165,11 @@ class Batch:
         """Whether an input has entries that may belong to any row."""
         return any(self.dims[name] is None and t.ndim and name not in self.pictures for name, t in self.tensors.items())
 
+    @property
+    def picture_bytes(self) -> int:
+        """Of a sample's first row, which has most."""
+        return sum(entries_at(self.tensors[n], self.tensors[spans_name(n)][:1]).nbytes for n in self.pictures)
+
     def sampled(self) -> "Batch":
         """On the CPU: the two rows with most pictures and that with fewest, or else all, if no part will do."""
         spans = [self.tensors[spans_name(name)].cpu() for name in self.pictures]
@@ -175,11 +180,7 @@ class Batch:
         for name, dim in self.dims.items() if not self.has_unsplit else ():
             if dim is not None:
                 tensors[name] = tensors[name].index_select(dim, torch.tensor(rows, device=tensors[name].device))
-        for name in self.pictures:
-            own = tensors[spans_name(name)].cpu()
-            counts = own[:, 1] - own[:, 0]
-            tensors[name] = entries_at(tensors[name], own)
-            tensors[spans_name(name)] = torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)], 1)
+        tensors |= own_pictures(tensors, self.pictures)
         return replace(self, tensors={name: _small_copy(tensor) for name, tensor in tensors.items()}, rows=len(rows))
 
     def resized(self, shapes: Mapping[str, Sequence[int]], rows: Sequence[int]) -> dict[str, torch.Tensor]:
@@ -237,6 +238,17 @@ def spans_name(pictures: str) -> str:
 def entries_at(pictures: torch.Tensor, spans: torch.Tensor) -> torch.Tensor:
     """Those of the rows with these spans. If the spans are on the device, this waits for it."""
     return torch.cat([pictures[start:stop] for start, stop in spans.tolist()])
+
+
+def own_pictures(tensors: Mapping[str, torch.Tensor], pictures: Iterable[str]) -> dict[str, torch.Tensor]:
+    """For some of a batch's rows: only their pictures, and their spans among those."""
+    own = {}
+    for name in pictures:
+        spans = tensors[spans_name(name)].cpu()
+        counts = spans[:, 1] - spans[:, 0]
+        own[name] = entries_at(tensors[name], spans)
+        own[spans_name(name)] = torch.stack([counts.cumsum(0) - counts, counts.cumsum(0)], 1)
+    return own
 
 
 def _small_copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -69,6 +69,8 @@ class Capture:
     caches: Sequence[Cache]
     writes: Sequence[Write]
     """What each call changes in Python's objects."""
+    picture_bytes: int = 0
+    """Of the example's fullest row."""
     made_from: "Capture | None" = None
     """If its positions are split."""
 
@@ -90,6 +92,12 @@ class Capture:
     def eager_calls(self) -> list[Operator]:
         graphs = filter(None, [self.graph, self.whole_batch.tail])
         return [operator for graph in graphs for operator in graph.operators if operator.is_a(Trait.EAGER)]
+
+    @cached_property
+    def deals_pictures(self) -> bool:
+        """Whether a piece of the batch needs only its own rows'."""
+        calls = (call for call in self.eager_calls if call.target.invocation.pictures)
+        return all(call in self.graph.positions and call.args["tensors"][-1].has_rows for call in calls)
 
     @cached_property
     def block_starts(self) -> BlockStarts:
@@ -224,6 +232,7 @@ def _capture(request: Request, fused_orders: Mapping[str, FusedOrder] | None, ev
         conditions=tuple(traced.stand_ins.conditions),
         writes=writes,
         caches=caches,
+        picture_bytes=batch.sample.picture_bytes if batch.sample else 0,
     )
 
 

@@ -15,7 +15,7 @@ from stageplan.capture.state.variables import is_number
 from stageplan.capture.state.writes import Write, replay
 from stageplan.errors import CaptureError
 from stageplan.ir import Graph, Operator, Sizes, Value
-from stageplan.runtime.distributed.hosts import Hosts
+from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.torch_internals import own_tensors
@@ -42,7 +42,7 @@ class EagerEffects:
 
     captured: Capture
     parameters: Parameters
-    hosts: Hosts
+    hosts: Job
     tracker: ReadTracker
     is_split: bool
     """Whether the batch has several pieces."""
@@ -58,7 +58,7 @@ class EagerEffects:
     def finish(self, is_step: bool, keeps_writes: bool) -> None:
         """Every rank calls this."""
         own = [_Told(call.target.used, state.runs) for call, state in zip(self._calls, self._states)]
-        by_call = list(zip(*self.hosts.gather(own)))
+        by_call = list(zip(*self.hosts.gather(own, self.hosts.host)))
         if is_step:
             used = {call: set().union(*(each.used for each in told)) for call, told in zip(self._calls, by_call)}
             for name in _unreached(self.captured.graph, used).intersection(self.parameters.held) - self._had_gradients:

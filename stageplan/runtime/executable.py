@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from stageplan.capture.batch import Batch
+from stageplan.capture.batch import Batch, own_pictures
 from stageplan.ir import Output, Role, Sizes
 from stageplan.ir.outputs import LOSS, Results
 from stageplan.lower.codegen import LoweringContext
@@ -91,8 +91,10 @@ class Executable:
         mesh, totals = self._mesh, self._checked_totals(batch)
         first_row = sum(self.feed.part_rows[: mesh.part]) if self.is_local else 0
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, mesh.job.device)
-        unsplit = self.lowered.on_device({name: pieces[0][name] for name, dim in batch.dims.items() if dim is None})
-        return Pieces([{**piece, **totals} for piece in pieces], unsplit)
+        dealt = batch.pictures if self.program.capture.deals_pictures else ()
+        unsplit = {name: pieces[0][name] for name, dim in batch.dims.items() if dim is None and name not in dealt}
+        inputs: list[NamedTensors] = [{**piece, **own_pictures(piece, dealt), **totals} for piece in pieces]
+        return Pieces(inputs, self.lowered.on_device(unsplit))
 
     def _checked_totals(self, batch: Batch) -> Results:
         mesh, lowered = self._mesh, self.lowered

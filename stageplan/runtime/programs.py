@@ -188,7 +188,10 @@ class ProgramCache:
         programs = self._programs.setdefault(known, [])
         if not programs:  # another state's equal graph has shardings and compiled blocks
             equal = (own for other, own in self._programs.items() if own and other.fingerprint == known.fingerprint)
-            programs += [Program(known, each.plan, each.compiled) for each in next(equal, ())]
+            shares_blocks = not known.eager_calls  # whose effects each capture keeps for itself
+            programs += [
+                Program(known, each.plan, each.compiled if shares_blocks else None) for each in next(equal, ())
+            ]
         if not programs and known.fingerprint == self._plan.subject.graph_fingerprint:
             programs.append(Program(known, self._plan))
         for program in programs:

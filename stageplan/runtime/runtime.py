@@ -149,6 +149,8 @@ class Runtime:
         kind = call.mode, batch.form, agreed.orders
         program, sizes = self.programs.find(kind, agreed.states, batch, rows, anew, is_ragged=bool(agreed.lengths))
         _check_pieces(program, batch, feed)
+        if call.is_local and self.mesh.parts > 1 and not program.capture.deals_pictures:
+            raise InputError("The rows interact where the model takes their pictures. Leave out local=True.")
         if call.mode == "predict" and call.is_local:
             _check_rows_are_apart(program)
         return Executable(self.state, self._tracker, self.monitor, program, sizes, feed, call.is_local)

@@ -21,6 +21,7 @@ from stageplan.cost.sends import Sends
 from stageplan.cost.views import views
 from stageplan.ir import Block, Graph, Operator, Sizes, Value
 from stageplan.ir.blocks import BlockStarts, crossing_values
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.passes.batch.tail import tail_bytes
 from stageplan.plan.layout import Layout
 from stageplan.plan.schedule import Schedule
@@ -55,7 +56,7 @@ class BlockStructure:
 
     def __init__(self, request: SearchRequest, capture: Capture, blocks: Sequence[Block]) -> None:
         self.request, self.graph, self.blocks = request, capture.graph, blocks
-        self._sizes, self._whole_batch = capture.sizes, capture.whole_batch
+        self._capture, self._sizes, self._whole_batch = capture, capture.sizes, capture.whole_batch
         self.profiles = Profiles(self.graph, capture.sizes, request.cluster.device)
         self.crossing = crossing_values(self.graph, blocks)
         self._block_of = {operator: block for block in blocks for operator in block.operators}
@@ -111,7 +112,9 @@ class BlockStructure:
     @cached_method
     def batch_bytes(self, rows: int) -> int:
         """The buffers, and so many rows of the batch."""
-        return sum(map(self._sizes.with_rows(rows).bytes, (*self.graph.inputs.values(), *self.graph.buffers.values())))
+        values, capture = (*self.graph.inputs.values(), *self.graph.buffers.values()), self._capture
+        picture_bytes = capture.picture_bytes * (rows if capture.deals_pictures else self._sizes(BATCH_ROWS))
+        return picture_bytes + sum(map(self._sizes.with_rows(rows).bytes, values))
 
     def derived_inputs(self, block: Block) -> list[Value]:
         """Those that are computed from the batch alone, as masks and rotary tables are."""

@@ -60,6 +60,26 @@ def test_a_model_without_weights_is_planned_from_a_real_batch():
     assert "model, up to model.language_model" in str(plan) and "takes pictures or sound" in plan.to_html()
 
 
+def with_a_batch_norm():
+    model = pictures.build("llava")
+    model.model.multi_modal_projector.norm = torch.nn.BatchNorm1d(4)
+    model.model.multi_modal_projector.register_forward_hook(lambda own, _, features: own.norm(features))
+    return model
+
+
+@long
+def test_pictures_that_interact_are_all_encoded_on_every_rank(ranks):
+    def run():
+        pair = Pair(with_a_batch_norm, batch := pictures.batch("llava"), sp.Layout(dp=2))
+        pair.step(batch)
+        pair.assert_same_buffers()
+        with pytest.raises(sp.InputError, match="Leave out local=True"):
+            pair.parallel.step(batch, local=True)
+        return pair.parallel.plan.eager[0].on_whole_batch
+
+    assert all(ranks(2).run(run))
+
+
 def spans(text, **inputs):
     """`text` has a row in each word, and a `p` for each placeholder."""
     ids = torch.tensor([[pictures.PICTURE if letter == "p" else 1 for letter in row] for row in text.split()])

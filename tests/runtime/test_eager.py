@@ -173,15 +173,44 @@ def test_a_loss_that_cannot_be_traced_runs_on_the_whole_batch(ranks, name):
     assert ranks(2).run(run) == [[name]] * 2
 
 
-def test_evaluation_has_its_own_modes_and_compiles(ranks):
+def test_evaluation_has_its_own_modes(ranks):
     def run():
-        dropping = Calling(lambda m, x: m.drop(x) if x.isfinite().all() else x, drop=nn.Dropout(0.5))
-        with torch.compiler.set_stance(force_backend="aot_eager"):
-            pair = pair_of(lambda: nn.Sequential(Layer(), dropping), sp.Layout(microbatches=1), compile=True)
-            pair.evaluate(*rows())
-        assert all(module.training for module in pair.model.modules())
+        model = nn.Sequential(Layer(), nn.Dropout(0.5))
+        model.append(Part(lambda part, x: model[1](x) if x.isfinite().all() else x))
+        parallel, (x, y) = sp.parallelize(model, rows()[0], target=rows()[1], loss_fn=mse), rows()
+        assert parallel.evaluate(x, y) == parallel.evaluate(x, y) and model[1].training
 
     ranks(1).run(run)
+
+
+@pytest.mark.own_captures
+def test_a_compiled_model_keeps_a_regions_effects_when_it_is_captured_again(ranks):
+    def run():
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            pair = pair_of(lambda: Part(eager.counting, calls=0), sp.Layout(microbatches=2), compile=True)
+            for _ in range(3):
+                pair.step(*rows())
+                pair.parallel.zero_grad()
+                pair.reference.zero_grad()
+
+    ranks(1).run(run)
+
+
+class Centring(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("centre", torch.zeros(8))
+
+    def forward(self, output, _):
+        if output.isfinite().all():
+            self.centre.lerp_(output.detach().mean(0), 0.5)
+        return (output - self.centre).square().mean()
+
+
+def test_a_loss_that_writes_its_own_buffer_is_refused_and_keeps_it():
+    with pytest.raises(sp.CaptureError, match=r"changes loss_fn\.centre in place"):
+        sp.Planner(Layer(), randn(4, 8), loss_fn=(loss := Centring()))
+    assert not loss.centre.any()
 
 
 def skipping(part, x):

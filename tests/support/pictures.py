@@ -71,13 +71,13 @@ def row(family, pictures, seed):
     return ids + torch.randint(3, PICTURE, (4 + seed % 5,), generator=generator).tolist(), pixels, grids
 
 
-def collated(family, rows):
-    """The padding has labels too, so that its positions count."""
+def collated(family, rows, first_label=1):
+    """With a `first_label` of 0 the padding has labels too, so that its positions count."""
     ids = torch.nn.utils.rnn.pad_sequence([torch.tensor(ids) for ids, _, _ in rows], batch_first=True)
     batch = {
         "input_ids": ids,
         "attention_mask": (ids > 0).long(),
-        "labels": ids.where(ids < PICTURE, -100),
+        "labels": ids.where((ids >= first_label) & (ids < PICTURE), -100),
     }
     if family == "gemma3" or "qwen" in family:
         batch["token_type_ids" if family == "gemma3" else "mm_token_type_ids"] = (ids == PICTURE).long()
@@ -93,4 +93,4 @@ def collated(family, rows):
 
 def batch(family, pictures=(2, 0, 1, 1), seed=0):
     """`pictures` has the number in each row."""
-    return collated(family, [row(family, count, seed + at) for at, count in enumerate(pictures)])
+    return collated(family, [row(family, count, seed + at) for at, count in enumerate(pictures)], first_label=0)

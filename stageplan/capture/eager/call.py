@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
-from stageplan.capture.eager.state import Unfit
 from stageplan.capture.eager.ties import Ties
 from stageplan.capture.eager.trees import Leaves, Path, leaves_of, spelt
 from stageplan.errors import CaptureError, WeightsReleased

@@ -41,11 +41,12 @@ class Callee:
 
     @property
     def module(self) -> nn.Module | None:
-        return self.target if isinstance(self.target, nn.Module) else None
+        """Of the model."""
+        return self.target if isinstance(self.target, nn.Module) and self.family != LOSS_FN else None
 
     @property
     def function(self) -> Callable[..., Any]:
-        return self.target if self.module is None or self.family == LOSS_FN else self.module.forward
+        return self.target if self.module is None else self.module.forward
 
     @property
     def title(self) -> str:
@@ -59,6 +60,10 @@ class Untraceable(CaptureError):
         """Unless it `is_certain`, a shortcut of the trace may be at fault."""
         super().__init__(message)
         self.callees, self.cause, self.is_certain = callees, cause or message, is_certain
+
+
+class Unfit(CaptureError):
+    """A region's Python does what cannot be kept right. The message is a clause that says what."""
 
 
 class Unsuitable(Untraceable):
@@ -86,6 +91,7 @@ def callees_of(frames: Iterable[FrameType], task: Task) -> list[Callee]:
 
 class Choice(NamedTuple):
     callee: Callee
+    """The first of its family to fail."""
     trunk: str | None
     """The child at whose call the region ends, and the trace goes on. If there is none, the whole call is eager."""
     reason: str
@@ -128,7 +134,7 @@ class Choices:
 
     def _possible_trunks(self, callee: Callee) -> list[str]:
         """A child that has most of the weights. Beside an encoder of pictures, it may be the second largest."""
-        if callee.module is None or callee.family == LOSS_FN:
+        if callee.module is None:
             return []
         children = callee.module.named_children()
         sizes = {name: _size(child) for name, child in children if type(child).forward is not nn.Module.forward}

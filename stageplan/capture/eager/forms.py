@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, WRITTEN, PassedOn, may_be_left_out
+from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.rehearsal import Rehearsal, Rehearsed
 from stageplan.capture.eager.samples import Form, Variant, number_for
-from stageplan.capture.eager.state import Unfit
 from stageplan.capture.eager.trees import Leaves, Path, leaves_of, spelt
 from stageplan.capture.state.valueless import Valueless
 

@@ -12,8 +12,8 @@ import torch
 from torch import nn
 
 from stageplan.capture.batch import entries_at
-from stageplan.capture.eager.callees import Callee
-from stageplan.capture.eager.state import Changes, OwnState, Unfit
+from stageplan.capture.eager.callees import Callee, Unfit
+from stageplan.capture.eager.state import Changes, OwnState
 from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of
 from stageplan.capture.state.valueless import Valueless
 from stageplan.integrations.pictures import as_argument

@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageplan.capture.eager.callees import Callee, Untraceable
-from stageplan.capture.eager.state import OwnState, Unfit
+from stageplan.capture.eager.callees import Callee, Unfit, Untraceable
+from stageplan.capture.eager.state import OwnState
 from stageplan.capture.state.code import arguments_of, is_infrastructure
 from stageplan.capture.state.reads import Address, Reads, Snapshot
 from stageplan.capture.state.refs import Ref, key_ref
@@ -69,8 +69,8 @@ class Isolation(contextlib.AbstractContextManager["Isolation"]):
         """By the end of the trace. `around` are the calls around the region."""
         self._watched.append((has_happened, Untraceable(f"The forward pass {what}.", around)))
 
-    def check_unchanged(self, state: OwnState, own: nn.Module | None) -> None:
-        """Before a region's call. The hooks of its `own` module are traced, and so may change."""
+    def reach_of(self, state: OwnState, own: nn.Module | None) -> Reads:
+        """All that a region may read, which the trace must not have changed, but for the hooks of its `own` module."""
         reads, stand_ins = self._reads, self._stand_ins
         with self.unnoticed():
             changed = [address for address in self._snapshot.changes() if address.key != (CALL_WITH_HOOKS,)]
@@ -87,6 +87,7 @@ class Isolation(contextlib.AbstractContextManager["Isolation"]):
         for variable, value in contextvars.copy_context().items():
             if value is not self._context.get(variable) and (torch.is_tensor(value) or value):
                 raise Unfit(f"it may read the context variable {variable.name}, which the same forward pass has set.")
+        return reach
 
     def hide(self, state: OwnState, stored: Mapping[Address, Any], around: Sequence[Callee]) -> None:
         """After a region's call, the trace must not look at what that has written, or may write for other values.

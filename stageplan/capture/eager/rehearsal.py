@@ -11,15 +11,15 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from torch import fx, nn
+from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from stageplan.capture.eager.call import FOR_TRUNK, Measured, PassedOn, all_given, shares_memory
+from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
 from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
 from stageplan.capture.eager.sparing import Sparing, is_hollow, made_up
-from stageplan.capture.eager.state import Unfit
 from stageplan.capture.eager.trees import Path, leaves_of, mapped
 from stageplan.capture.state.reads import Address, Snapshot
 from stageplan.capture.state.valueless import Valueless
@@ -84,11 +84,11 @@ class Rehearsal:
     samples: Samples
     weights: Mapping[str, Weight]
     """All the model's."""
-    originals: Iterable[nn.Parameter]
+    originals: Iterable[torch.Tensor]
     autocast: torch.dtype | None
 
     def run(self, variant: Variant, with_backward: bool = False) -> Rehearsed:
-        sparing = Sparing(self.originals)
+        sparing = Sparing(self.originals, self.invocation.state.reads.plain_tensors())
         given = {weight.made_up.untyped_storage() for weight in self.weights.values()}
         sparing.unreal.update(given)
         with seeded_generator(_CPU) as generator:

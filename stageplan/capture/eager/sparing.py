@@ -6,13 +6,13 @@ The result of a large product is drawn at random. What follows from the batch al
 
 import math
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from stageplan.errors import CaptureError
+from stageplan.capture.eager.callees import Unfit
 from stageplan.ir import aten
 from stageplan.ir.work import Kernels
 from stageplan.torch_internals import (
@@ -46,10 +46,10 @@ def made_up(shape: Sequence[int], dtype: torch.dtype, is_weight: bool = False, m
 
 
 class Sparing(TorchDispatchMode):
-    def __init__(self, originals: Iterable[torch.Tensor]) -> None:
-        """`originals` are the model's own parameters, which the Python must not reach."""
+    def __init__(self, originals: Iterable[torch.Tensor], plain: Mapping[str, torch.Tensor]) -> None:
+        """The Python must not reach the model's `originals` of its parameters, nor write to its `plain` tensors."""
         super().__init__()
-        self._originals = set(originals)
+        self._originals, self._plain = set(originals), {storage_id(tensor): path for path, tensor in plain.items()}
         self.unreal: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         """Those that follow from made-up values."""
         self.read: set[int] = set()
@@ -69,7 +69,9 @@ class Sparing(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = _tensors((args, kwargs))
         if any(isinstance(tensor, FakeTensor) or tensor in self._originals for tensor in given):
-            raise CaptureError("It reaches a weight or a result of the model other than through its arguments.")
+            raise Unfit("it reaches a weight or a result of the model other than through its arguments.")
+        if schema_of(func).is_mutable and given and (path := self._plain.get(storage_id(given[0]))):
+            raise Unfit(f"it changes {path} in place. Register that tensor as a buffer of the model.")
         self.read.update(map(storage_id, given))
         if func is aten.as_strided.default and is_hollow(args[0]):
             return args[0][(0,) * args[0].ndim].expand(args[1])

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stageplan.capture.eager.callees import Callee
+from stageplan.capture.eager.callees import Callee, Unfit
 from stageplan.capture.eager.sparing import made_up
 from stageplan.capture.eager.trees import Leaves, leaves_of
 from stageplan.capture.state.reads import Address, Reads, checksum, restoring
@@ -23,7 +23,6 @@ from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import At
 from stageplan.capture.state.writes import Rebuilder, Removed
 from stageplan.capture.task import Task
-from stageplan.errors import CaptureError
 from stageplan.integrations.tracing import is_lazy_setup
 from stageplan.modules import copy_attributes, restoring_dicts
 from stageplan.torch_internals import default_generator, own_tensors, seeded_generator, storage_id, version_of
@@ -39,10 +38,6 @@ class BufferWrite(NamedTuple):
 
 Changes = dict[Address | BufferWrite, Any]
 """What one run has put where."""
-
-
-class Unfit(CaptureError):
-    """A region's Python does what cannot be kept right. The message is a clause that says what."""
 
 
 class OwnState:
@@ -100,7 +95,7 @@ class OwnState:
         if drawn := [name for name, state in reads.generator_states().items() if state != generators[name]]:
             raise Unfit(f"it draws from {drawn[0]}, which cannot be repeated. Use a default generator, or a number.")
         if written := [path for path, (tensor, version) in plain.items() if version_of(tensor) != version]:
-            raise Unfit(f"it changes {written[0]} in place. Register that tensor as a buffer.")
+            raise Unfit(f"it changes {written[0]} in place. Register that tensor as a buffer of the model.")
         if not self.is_rehearsing:
             self._note(changes, reads)
 

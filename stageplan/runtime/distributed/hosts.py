@@ -41,11 +41,11 @@ class Hosts:
         self.is_fake = backend_for("cpu", slow_group) == "fake"
         self._shared: Exception | None = None
 
-    def gather(self, item: T) -> list[T]:
-        """Every rank's item."""
+    def gather(self, item: T, group: dist.ProcessGroup | None = None) -> list[T]:
+        """Every rank's item. Another `group` of them all may wait less long."""
         items = [item] * self.ranks
         if not self.is_fake:
-            dist.all_gather_object(items, item, group=self.slow_group)
+            dist.all_gather_object(items, item, group=group or self.slow_group)
         return items
 
     def together(self, work: Callable[[], T]) -> T:

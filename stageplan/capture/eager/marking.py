@@ -1,0 +1,288 @@
+"""Within a trace, puts a marker in the place of a call that is to be eager.
+
+A region that has a *trunk* is the *front* of its module's call: all that runs before the trunk's. The marker gives the
+trunk's arguments, and the trunk is traced. What the module does after that must be no more than to rearrange results.
+"""
+
+import contextlib
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, WRITTEN, EagerCall, PassedOn
+from stageplan.capture.eager.callees import (
+    Callee,
+    Choice,
+    Unfit,
+    Unsuitable,
+    WrongArguments,
+    callees_of,
+)
+from stageplan.capture.eager.forms import Forms, rehearsed_forms
+from stageplan.capture.eager.invocation import Invocation
+from stageplan.capture.eager.isolation import Isolation
+from stageplan.capture.eager.rehearsal import Rehearsal, Weight
+from stageplan.capture.eager.samples import Form, Samples, number_for
+from stageplan.capture.eager.sparing import made_up
+from stageplan.capture.eager.state import OwnState
+from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of, mapped
+from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.state.valueless import Valueless
+from stageplan.capture.state.variables import NoVariables, Number, StandIns
+from stageplan.capture.task import Task
+from stageplan.capture.tracing.call_log import logged
+from stageplan.capture.tracing.frames import stack_of
+from stageplan.capture.tracing.markers import MARKER, MarkedCall
+from stageplan.errors import described
+from stageplan.integrations.tracing import settings_for_running
+from stageplan.ir.blocks import digest
+from stageplan.modules import holding, slots_of_parameters
+from stageplan.torch_internals import (
+    FakeTensor,
+    as_if_not_exporting,
+    traced_node,
+    unobserved,
+    untraced,
+    version_of,
+)
+
+T = TypeVar("T")
+
+
+_PLAIN = (type(None), bool, int, float, str, torch.dtype)
+
+
+def modules_of(callee: Callee, choice: Choice) -> dict[str, nn.Module]:
+    """By path. A trunk's are not the region's."""
+    if callee.module is None:
+        return {}
+    traced = set(callee.module.get_submodule(choice.trunk).modules()) if choice.trunk else ()
+    return {path: module for path, module in callee.module.named_modules(prefix=callee.name) if module not in traced}
+
+
+@dataclass
+class Marking:
+    """For one traced forward pass."""
+
+    task: Task
+    device: torch.device
+    own: Mapping[str, torch.Tensor]
+    """The model's parameters and buffers, as they are outside the trace."""
+    samples: Samples
+    pictures: Mapping[torch.Tensor, torch.Tensor]
+    stand_ins: StandIns
+    isolation: Isolation
+    marked: list[MarkedCall]
+    is_rehearsing: bool = False
+
+    def __post_init__(self) -> None:
+        model = self.task.model
+        self._parameters, slots = dict(model.named_parameters()), slots_of_parameters(model)
+        forms = {name: Form.of(parameter) for name, parameter in self._parameters.items()}
+        buffers = {traced: self.own[name] for name, traced in model.named_buffers()}
+        with untraced():
+            self._weights = {name: Weight.like(slots[self._parameters[name]], form) for name, form in forms.items()}
+            self._buffers = {t: made_up(own.shape, own.dtype) if own.is_meta else own for t, own in buffers.items()}
+
+    def call(self, callee: Callee, choice: Choice, arguments: tuple[Any, Any]) -> Any:
+        """What the trace gets for the call."""
+        around = [each for each in callees_of(stack_of(sys._getframe()), self.task) if each != callee]
+        leaves = leaves_of(arguments)
+        if objection := self._objection_to(leaves):
+            raise WrongArguments(objection, [*around, callee])
+        with _refusing([*around, callee]):
+            rehearsal, tensors = self._rehearsal(callee, choice, arguments, leaves)
+            forms = self._outside_the_trace(lambda: rehearsed_forms(rehearsal))
+        for size in self.samples.sizes(has_rows=False):
+            if size.node.hint in forms.fixed_lengths:
+                int(size)  # the graph then holds for this one alone
+
+        number, weights = len(self.marked), self._weights_of(rehearsal.invocation, forms)
+        self.marked.append(MarkedCall(None, (), ()))  # the trunk's calls come later
+        operands = tensors, [self._parameters[name] for name in weights]
+        detached = self._without_gradient(forms, weights)
+        made = self._marker(number, [*operands[0], *operands[1]], forms, detached, leaves)
+        versions = {tensor: version_of(tensor) for tensor in (*tensors, *made.values())}
+
+        selected = {path: made[path][made[mask]] for path, mask in forms.selections.items()}
+        given = _traced_form(callee, forms, made | selected, leaves)
+        invocation = dataclasses.replace(rehearsal.invocation, written=[p[1] for p in made if p[0] == WRITTEN])
+        if invocation.trunk is not None:
+            result = invocation.trunk(*given[FOR_TRUNK][0], **given[FOR_TRUNK][1])
+            with _refusing([*around, callee]):
+                invocation, given[RESULT] = self._after_trunk(rehearsal, invocation, forms, result)
+        with _refusing([*around, callee]):
+            self._isolate(invocation.state, forms, given, versions, around)
+
+        plain = {path: leaf for path, leaf in (*leaves.items(), *forms.fixed.items()) if type(leaf) in _PLAIN}
+        call = EagerCall(
+            invocation,
+            reason=choice.reason,
+            trunk_path=choice.trunk and f"{callee.name}.{choice.trunk}".lstrip("."),
+            identity=f"{callee.title}, {digest(number, choice.trunk, plain, [*made], [*invocation.modes.values()])}",
+            slots=[self._weights[name].slots for name in weights],
+            results=list(made),
+            selections=forms.selections,
+            without_gradient=detached,
+            fixed=forms.fixed,
+            ignored=forms.varying | forms.unchecked,
+            measured=forms.runs[0].measured._replace(tensor_bytes=self._tensor_bytes(rehearsal, forms)),
+        )
+        shapes, dtypes = zip(*((form.shape, form.dtype) for form in forms.tensors.values()))
+        self.marked[number] = MarkedCall(call, (*operands, rehearsal.numbers, shapes, dtypes), ())
+        return given[RESULT]
+
+    def _objection_to(self, arguments: Leaves) -> str | None:
+        for leaf in arguments.values():
+            if type(leaf) is Number:
+                leaf.refuse()
+            if isinstance(leaf, Valueless | nn.Module):
+                return f"it is given {'a module' if isinstance(leaf, nn.Module) else repr(leaf)}."
+        tensors = [leaf for leaf in arguments.values() if isinstance(leaf, torch.Tensor)]
+        with unobserved():
+            sizes = [*arguments.values(), *(size for tensor in logged(tensors) for size in tensor.shape)]
+        if any(isinstance(size, SYMBOLIC) and not size.node.has_hint() for size in sizes):
+            return "it is given something whose size depends on values."
+        has_ids = any(tensor not in self.pictures and not tensor.is_floating_point() for tensor in tensors)
+        if not has_ids and any(tensor in self.pictures for tensor in tensors):
+            return "it is given pictures without the text that they go with."
+        return None
+
+    def _rehearsal(
+        self, callee: Callee, choice: Choice, arguments: tuple[Any, Any], leaves: Leaves
+    ) -> tuple[Rehearsal, list[torch.Tensor]]:
+        """With the tensors that the operator takes."""
+        tensors = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
+        numbers = {path: leaf for path, leaf in leaves.items() if isinstance(leaf, SYMBOLIC)}
+        spans = {path: self.pictures[tensor] for path, tensor in tensors.items() if tensor in self.pictures}
+        state = OwnState(callee, modules_of(callee, choice))
+        reach = self.isolation.reach_of(state, callee.module)
+        reached = (module for module in self.task.model.modules() if reach.path_to(module) is not None)
+        invocation = Invocation(
+            callee,
+            filled(arguments, dict.fromkeys([*tensors, *numbers], ...)),
+            paths=[*tensors, *numbers],
+            pictures=list(spans),
+            modes={module: settings_for_running(module) for module in reached},
+            grad_enabled=torch.is_grad_enabled(),
+            state=state,
+            trunk=callee.target.get_submodule(choice.trunk) if choice.trunk else None,
+        )
+        self.samples.look()
+        operands, kind = [*tensors.values(), *spans.values()], self.device.type
+        with unobserved():
+            traced = [(traced_node(t), Form.of(t) if isinstance(t, FakeTensor) else t) for t in operands]
+        autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        originals = [self.own[name] for name in self._parameters]
+        return Rehearsal(
+            invocation, traced, [*numbers.values()], self.samples, self._weights, originals, autocast
+        ), operands
+
+    def _outside_the_trace(self, work: Callable[[], T]) -> T:
+        """Export's modes belong to its thread."""
+        self.is_rehearsing = True
+        try:
+            with (
+                self.isolation.unnoticed(),
+                self.stand_ins.lifted(),
+                as_if_not_exporting(),
+                holding(self.task.model, self._buffers),
+                ThreadPoolExecutor(1) as thread,
+            ):
+                return thread.submit(work).result()
+        finally:
+            self.is_rehearsing = False
+
+    def _weights_of(self, invocation: Invocation, forms: Forms) -> list[str]:
+        """All its modules', since another batch may take other branches, and any others that it has used."""
+        own = {p for module in invocation.state.modules.values() for p in module.parameters(recurse=False)}
+        return [n for n, p in self._parameters.items() if p in own or any(n in run.weights for run in forms.runs)]
+
+    def _without_gradient(self, forms: Forms, weights: list[str]) -> list[Path]:
+        """Such as a mask or a table of rotations, which would be slow to differentiate."""
+        used = {name for run in forms.runs for name in run.weights}
+        if any(self._weights[name].made_up.requires_grad for name in set(weights) - used):
+            return []
+        return [path for path, form in forms.tensors.items() if len(form.shape) > 1 and not form.requires_grad]
+
+    def _marker(
+        self, number: int, operands: list[torch.Tensor], forms: Forms, detached: Sequence[Path], arguments: Leaves
+    ) -> Leaves:
+        """Its results. Those that the call leaves in its arguments are written there."""
+        likes = [torch.empty(form.shape, dtype=form.dtype, device=self.device) for form in forms.tensors.values()]
+        made = dict(zip(forms.tensors, MARKER(operands, likes, number)))
+        made |= {path: made[path].detach() for path in detached}
+        for path in (path for path in made if path[0] == WRITTEN):
+            arguments[path[1]].copy_(made[path])
+        return made
+
+    def _after_trunk(
+        self, rehearsal: Rehearsal, invocation: Invocation, forms: Forms, result: Any
+    ) -> tuple[Invocation, Any]:
+        """What the module returns, once its trunk has returned this. `forms` gains what each run must return."""
+        name = f"what {invocation.callee.title} gets from its trunk"
+        traced = {path: leaf for path, leaf in leaves_of(result).items() if isinstance(leaf, (torch.Tensor, *SYMBOLIC))}
+        with untraced():
+            stand_ins = {path: Valueless.like(None, name) for path in traced}
+        invocation = dataclasses.replace(invocation, trunk_result=filled(result, stand_ins))
+        whole = dataclasses.replace(rehearsal, invocation=invocation)
+        last = self._outside_the_trace(lambda: whole.run(forms.runs[0].variant))
+        forms.add_results_after_trunk(last, may_gain=bool(invocation.pictures))
+        sources = {id(stand_in): traced[path] for path, stand_in in stand_ins.items()}
+        returned = _traced_form(invocation.callee, forms, {}, {}, last.given)[RESULT]
+        return invocation, mapped(returned, lambda _, leaf: sources.get(id(leaf), leaf))
+
+    def _isolate(
+        self, state: OwnState, forms: Forms, given: Any, versions: Mapping[torch.Tensor, int], around: list[Callee]
+    ) -> None:
+        """From the rest of the trace. A marker's results have memory of their own, where the call's may not."""
+        stored = {address: None for run in forms.runs for address in run.given[STORED]}
+        stored |= {address: item for address, item in given[STORED].items() if (STORED, address) not in forms.varying}
+        self.isolation.hide(state, stored, around)
+        state.is_rehearsing = False
+
+        def writes_to_shared_memory() -> bool:
+            state.is_written_to = any(version_of(tensor) != version for tensor, version in versions.items())
+            return state.is_written_to and any(run.shares_memory for run in forms.runs)
+
+        lost = [leaf for leaf in leaves_of(given[RESULT]).values() if isinstance(leaf, Valueless)]
+        self.isolation.forbid(writes_to_shared_memory, "writes to what an eager region takes or gives", around)
+        self.isolation.forbid(lambda: any(each.was_used for each in lost), "uses a result whose form varies", around)
+
+    def _tensor_bytes(self, rehearsal: Rehearsal, forms: Forms) -> int:
+        """Of the arguments and results in the first rehearsal."""
+        sized, numbers = (
+            [*(form for _, form in rehearsal.tensors), *forms.tensors.values()],
+            self.samples.numbers(forms.runs[0].variant),
+        )
+        return sum(math.prod(number_for(tuple(each.shape), numbers)) * each.dtype.itemsize for each in sized)
+
+
+@contextlib.contextmanager
+def _refusing(callees: list[Callee]) -> Iterator[None]:
+    try:
+        yield
+    except NoVariables:
+        raise
+    except Exception as error:
+        why = str(error) if isinstance(error, Unfit) else f"on made-up weights it raises {described(error)}"
+        raise Unsuitable(why, callees) from error
+
+
+def _traced_form(callee: Callee, forms: Forms, made: Leaves, arguments: Leaves, tree: Any = None) -> dict[str, Any]:
+    """What the call gives to the trace. It has the form of the rehearsal that gave most."""
+
+    def traced(path: Path, leaf: Any) -> Any:
+        if path[:2] in forms.varying:
+            with untraced():
+                return Valueless.like(None, f"A result of {callee.title}", "its form depends on values.")
+        return made[path] if path in made else arguments.get(leaf.path) if isinstance(leaf, PassedOn) else leaf
+
+    return mapped(tree or max((run.given for run in forms.runs), key=lambda each: len(leaves_of(each))), traced)
