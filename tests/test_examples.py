@@ -177,7 +177,12 @@ def distill_learns(text):
     assert numbers("after:", text)[0] < numbers("before:", text)[0] - 0.05
 
 
+def diffusion_learns(text):
+    assert numbers("after:", text)[0] < numbers("before:", text)[0] / 2
+
+
 FINE_TUNING = {"sft": sft_learns, "dpo": dpo_learns, "grpo": grpo_learns, "distill": distill_learns}
+FINE_TUNING |= {"sft_pictures": sft_learns, "train_diffusion": diffusion_learns}
 
 
 @pytest.mark.long

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from stageplan.errors import CaptureError, InputError
-from stageplan.integrations.pictures import spans_of_pictures
+from stageplan.integrations.pictures import shared_positions, spans_of_pictures
 from stageplan.integrations.tracing import withheld_keys
 from stageplan.limits import MOST_COMPARED_BYTES
 
@@ -69,11 +69,11 @@ class Batch:
         needs_rows: bool = True,
         model: nn.Module | None = None,
     ) -> "Batch":
-        """Given the `model`, it finds the inputs that list pictures."""
+        """Given the `model`, it finds the inputs that list pictures, and those that all rows share."""
         batch_dims, spans = dict(batch_dims or {}), {}
         if isinstance(inputs, Mapping) and model is not None:
             spans = spans_of_pictures(model, {key: x for key, x in inputs.items() if batch_dims.get(key) is None})
-            batch_dims |= dict.fromkeys(spans)
+            batch_dims = dict.fromkeys(shared_positions(model, inputs)) | batch_dims | dict.fromkeys(spans)
         if isinstance(inputs, Mapping):
             withheld = withheld_keys(inputs, batch_dims)
             inputs = {key: _Withheld(key) if key in withheld and x is not None else x for key, x in inputs.items()}

@@ -12,12 +12,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from stageplan.integrations.pretrained import is_of_diffusers
+from stageplan.torch_internals import pytree
+
 _NAMES = {
     "video": re.compile("video|^second_per_grid"),
     "image": re.compile("^pixel_|^image"),
     "audio": re.compile("^audio_|^input_features|^input_values|^feature_attention_mask"),
 }
 """Of the inputs of each kind. The first that matches counts."""
+
+
+def shared_positions(model: nn.Module, inputs: Mapping[str, Any]) -> list[str]:
+    """A diffusers model takes the positions of its patches and tokens as matrices that serve all rows."""
+    names = [name for name in inputs if is_of_diffusers(model) and re.search("^(img|txt)_ids$|rotary_emb$", str(name))]
+    return [name for name in names if all(getattr(each, "ndim", 0) == 2 for each in pytree.tree_leaves(inputs[name]))]
 
 
 def spans_of_pictures(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor | None]:

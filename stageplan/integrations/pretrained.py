@@ -1,17 +1,33 @@
-"""What goes with the weights of a transformers model: its initialiser, its configs, and its folder on the hub."""
+"""What goes with the weights of a transformers or diffusers model: its initialiser, its configs, and its files."""
 
 import copy
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 
 from stageplan.errors import InputError
 
-INDEX, SINGLE = "model.safetensors.index.json", "model.safetensors"
+
+def is_of_diffusers(model: nn.Module) -> bool:
+    return hasattr(model, "register_to_config")
+
+
+class FileNames:
+    """Those under which the model's `from_pretrained` looks for its weights."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.stem = "diffusion_pytorch_model" if is_of_diffusers(model) else "model"
+        self.single, self.index = f"{self.stem}.safetensors", f"{self.stem}.safetensors.index.json"
+
+    def shard(self, number: int, count: int) -> str:
+        return f"{self.stem}-{number + 1:05}-of-{count:05}.safetensors"
+
+    def __contains__(self, name: str) -> bool:
+        return name == self.index or bool(re.fullmatch(rf"{self.stem}(-\d{{5}}-of-\d{{5}})?\.safetensors", name))
 
 
 def enclosing_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Module], object]]:
@@ -25,6 +41,8 @@ def enclosing_initialisers(model: nn.Module) -> dict[nn.Module, Callable[[nn.Mod
 
 def save_configs(model: nn.Module, folder: Path, dtype: torch.dtype | None) -> str:
     """Returns what was left out, and why. A config that is refused is no reason to lose the weights."""
+    if is_of_diffusers(model):
+        cast(Any, model).save_config(folder)
     faults = []
     for name in ("config", "generation_config"):
         config: Any = getattr(model, name, None)
@@ -57,13 +75,13 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
 
 
-def download_weights(name: str) -> Path:
+def download_weights(name: str, files: FileNames) -> Path:
     try:
         from huggingface_hub import snapshot_download
     except ImportError as error:
         raise InputError(f"There is no folder {name}, and a hub name needs `pip install stageplan[hf]`.") from error
     try:
-        return Path(snapshot_download(name, allow_patterns=["model*.safetensors", INDEX]))
+        return Path(snapshot_download(name, allow_patterns=[f"{files.stem}*.safetensors", files.index]))
     except Exception as error:  # the hub's client raises many kinds
         raise FileNotFoundError(
             f"there is no such folder, and the Hugging Face hub gives no model of that name ({type(error).__name__}). "

@@ -14,7 +14,7 @@ from torch import nn
 from stageplan.errors import InputError
 from stageplan.integrations.conversions import Read, converted_keys
 from stageplan.integrations.names import as_language_model, spellings
-from stageplan.integrations.pretrained import INDEX, SINGLE, download_weights, is_hub_name
+from stageplan.integrations.pretrained import FileNames, download_weights, is_hub_name
 from stageplan.modules import named_tensors
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -34,7 +34,7 @@ class WeightFiles:
         self.source, self._model = source, model
         stored: dict[str, _Stored] = {}
         try:
-            for path in _paths(source):
+            for path in _paths(source, FileNames(model)):
                 _check_not_a_pointer(path)
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
@@ -119,16 +119,16 @@ def _check_not_a_pointer(path: Path) -> None:
             raise OSError(f"{path.name} is a git-lfs pointer, and not the weights. Run `git lfs pull` in its folder.")
 
 
-def _paths(source: str | os.PathLike[str]) -> list[Path]:
+def _paths(source: str | os.PathLike[str], names: FileNames) -> list[Path]:
     path = Path(source).expanduser()
     if path.is_file():
         return [path]
     if not path.is_dir():
         if not isinstance(source, str) or not is_hub_name(source) or path.suffix == ".safetensors":
             raise FileNotFoundError("there is no such file or folder")
-        path = download_weights(source)
-    if (path / SINGLE).is_file():
-        return [path / SINGLE]
-    if not (path / INDEX).is_file():
-        raise FileNotFoundError(f"the folder has neither {SINGLE} nor {INDEX}")
-    return [path / name for name in sorted(set(json.loads((path / INDEX).read_bytes())["weight_map"].values()))]
+        path = download_weights(source, names)
+    if (path / names.single).is_file():
+        return [path / names.single]
+    if not (path / names.index).is_file():
+        raise FileNotFoundError(f"the folder has neither {names.single} nor {names.index}")
+    return [path / name for name in sorted(set(json.loads((path / names.index).read_bytes())["weight_map"].values()))]

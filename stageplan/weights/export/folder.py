@@ -1,10 +1,9 @@
 """Writes a model as `from_pretrained` reads it. Rank 0 holds one file's tensors at a time."""
 
 import json
-import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +14,16 @@ from safetensors.torch import save_file
 from stageplan.errors import InputError
 from stageplan.files import failing_to
 from stageplan.integrations.adapters import Adapter, has_adapter
-from stageplan.integrations.pretrained import INDEX, SINGLE, save_configs
+from stageplan.integrations.pretrained import FileNames, save_configs
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.weights.export.stream import bundles, one_by_one
 
 _STAGING = ".export-"
-_WEIGHT_FILES = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors|model\.safetensors\.index\.json")
 
 
 def save_pretrained(state: ModelState, folder: Path, shard_bytes: int, dtype: torch.dtype | None) -> None:
     """Files are written beside the folder's contents first, so that a failure leaves an earlier export as it was."""
-    job, is_adapter = state.mesh.job, has_adapter(state.model)
+    job, is_adapter, names = state.mesh.job, has_adapter(state.model), FileNames(state.model)
 
     def on_first_rank(work: Callable[..., Any], *args: Any) -> Any:
         guarded = failing_to(f"write the model to {folder}", OSError, SafetensorError)(work)
@@ -41,9 +39,9 @@ def save_pretrained(state: ModelState, folder: Path, shard_bytes: int, dtype: to
             for number, tensors in enumerate(_by_file(state, shard_bytes, dtype)):
                 on_first_rank(save_file, tensors, staging / str(number), {"format": "pt"})
                 sizes.append({key: tensor.nbytes for key, tensor in tensors.items()})
-            on_first_rank(_name_files, sizes, staging)
+            on_first_rank(_name_files, sizes, staging, names)
             left_out = on_first_rank(save_configs, state.model, staging, dtype)
-        on_first_rank(_publish, staging, folder, is_adapter)
+        on_first_rank(_publish, staging, folder, () if is_adapter else names)
     finally:
         if job.rank == 0:
             shutil.rmtree(staging, ignore_errors=True)
@@ -73,21 +71,21 @@ def _by_file(state: ModelState, shard_bytes: int, dtype: torch.dtype | None) -> 
     yield tensors
 
 
-def _name_files(sizes: Sequence[Mapping[str, int]], staging: Path) -> None:
+def _name_files(sizes: Sequence[Mapping[str, int]], staging: Path, names: FileNames) -> None:
     """Their names have their count, which is known only now. `sizes` has the bytes under each key of each."""
     if len(sizes) == 1:
-        (staging / "0").rename(staging / SINGLE)
+        (staging / "0").rename(staging / names.single)
         return
     files: dict[str, str] = {}
     for number, keys in enumerate(sizes):
-        name = f"model-{number + 1:05}-of-{len(sizes):05}.safetensors"
+        name = names.shard(number, len(sizes))
         (staging / str(number)).rename(staging / name)
         files |= dict.fromkeys(keys, name)
     metadata = {"total_size": sum(sum(each.values()) for each in sizes)}
-    (staging / INDEX).write_text(json.dumps({"metadata": metadata, "weight_map": files}, indent=1), "utf-8")
+    (staging / names.index).write_text(json.dumps({"metadata": metadata, "weight_map": files}, indent=1), "utf-8")
 
 
-def _publish(staging: Path, folder: Path, is_adapter: bool) -> None:
+def _publish(staging: Path, folder: Path, replaced: Container[str]) -> None:
     written = sorted(path.relative_to(staging) for path in staging.rglob("*") if path.is_file())
     usual = staging / ".mode"
     usual.touch()  # safetensors lets only the owner read its files, whatever the umask
@@ -96,5 +94,5 @@ def _publish(staging: Path, folder: Path, is_adapter: bool) -> None:
         (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
     for path in list(folder.iterdir()):
-        if not is_adapter and _WEIGHT_FILES.fullmatch(path.name) and Path(path.name) not in written:
+        if path.name in replaced and Path(path.name) not in written:
             path.unlink()  # of an earlier export, which a loader might take for this one's
