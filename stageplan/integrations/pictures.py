@@ -76,9 +76,9 @@ def _spans(is_placeholder: torch.Tensor, group: Mapping[str, torch.Tensor]) -> d
     sizes.append(torch.ones(pictures, dtype=torch.long, device="cpu"))
 
     has_rows = "image_sizes" not in group and "pixel_values" in group and group["pixel_values"].ndim > 4
-    if has_rows and pictures == len(is_placeholder):  # each row is padded to as many pictures, as in Idefics3
-        bounds = torch.arange(pictures + 1, device="cpu")
-    elif (bounds := next(_pictures_before_rows(is_placeholder, sizes), None)) is None:  # type: ignore[assignment]
+    if has_rows and pictures == len(is_placeholder):
+        return {name: _spans_of_padded(is_placeholder, group["pixel_values"]) for name in group}
+    if (bounds := next(_pictures_before_rows(is_placeholder, sizes), None)) is None:
         return None
 
     spans = {}
@@ -87,6 +87,14 @@ def _spans(is_placeholder: torch.Tensor, group: Mapping[str, torch.Tensor]) -> d
             return None
         spans[name] = _running_sums(entries)[bounds].unfold(0, 2, 1).contiguous()
     return spans
+
+
+def _spans_of_padded(is_placeholder: torch.Tensor, pixels: torch.Tensor) -> torch.Tensor:
+    """Each row is padded with zeros to as many pictures. Idefics3 raises if it gets padding alone, so a row that has
+    nothing else has no entry. Mllama's pixels have tiles too, and it attends to them row by row.
+    """
+    has_entry = [pixels.ndim > 5 or bool(text.any() or own.any()) for text, own in zip(is_placeholder, pixels)]
+    return torch.tensor([[row, row + kept] for row, kept in enumerate(has_entry)], device="cpu")
 
 
 def _pictures_before_rows(is_placeholder: torch.Tensor, sizes: list[torch.Tensor]) -> Iterator[torch.Tensor]:

@@ -68,7 +68,8 @@ LAYOUTS = {
     "tp": sp.Layout(tp=2, split_weights=True),
     "cp": sp.Layout(cp=2),
 }
-CASES = [(family, layout) for family in FAMILIES for layout in LAYOUTS]
+CASES = [(family, layout) for family in FAMILIES for layout in LAYOUTS if layout != "cp" or FAMILIES[family][1] is text]
+"""CLIP picks one position of a row, and wav2vec2 convolves along it. Either rules out `cp`."""
 
 
 def three_batches(family, layout):

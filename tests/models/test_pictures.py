@@ -98,4 +98,6 @@ def test_pictures_go_to_the_rows_that_have_their_placeholders():
         "pixel_values": [[0, 12], [12, 12], [12, 28]],
         "image_grid_thw": by_picture,
     }
+    padded = torch.ones(3, 2, 3, 8, 8) * torch.tensor([1, 0, 1]).view(3, 1, 1, 1, 1)
+    assert spans("pp.pp ..... pp...", pixel_values=padded) == {"pixel_values": [[0, 1], [1, 1], [2, 3]]}
     assert spans("ppp. pp..", pixel_values=three) == {"pixel_values": None}
