@@ -14,6 +14,9 @@ MOST_EXPERTS_OR_LABELS = 2**20
 """These two are for a Hugging Face config, and are checked before transformers reads it."""
 MOST_MODULES = 200_000
 MOST_TRACED_CALLS = 100_000
+"""A longer loop becomes an eager region."""
+MOST_REHEARSED_CALLS = 1_000_000
+"""In one run of an eager region, with its backward."""
 MOST_OPERATORS = 200_000
 """With the copies of layers that were traced once."""
 MOST_WATCHED_ITEMS = 10_000

@@ -4,6 +4,7 @@ Small tensors are real, so that the Python can read them. A large one is *hollow
 The result of a large product is drawn at random. What follows from the batch alone is computed, unless it is huge.
 """
 
+import itertools
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,6 +16,7 @@ from torch.utils.flop_counter import flop_registry
 from stageplan.capture.eager.callees import Unfit
 from stageplan.ir import aten
 from stageplan.ir.work import Kernels
+from stageplan.limits import MOST_REHEARSED_CALLS
 from stageplan.torch_internals import (
     CPU_FLASH,
     CPU_FLASH_BACKWARD,
@@ -55,6 +57,7 @@ class Sparing(TorchDispatchMode):
         self.read: set[int] = set()
         self.written: set[int] = set()
         """These two have storages' ids."""
+        self._calls = itertools.count(1)
         self.has_batch_norm = False
         self.work = Kernels(0)
 
@@ -68,6 +71,8 @@ class Sparing(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         given = _tensors((args, kwargs))
+        if next(self._calls) > MOST_REHEARSED_CALLS:
+            raise Unfit(f"it runs over {MOST_REHEARSED_CALLS:,} operators, which is stageplan's limit.")
         if any(isinstance(tensor, FakeTensor) or tensor in self._originals for tensor in given):
             raise Unfit("it reaches a weight or a result of the model other than through its arguments.")
         if schema_of(func).is_mutable and given and (path := self._plain.get(storage_id(given[0]))):
