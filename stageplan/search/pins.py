@@ -9,7 +9,8 @@ from stageplan.errors import LayoutError
 from stageplan.ir import Graph, Operator, Sizes, Trait, Value
 from stageplan.plan.layout import Layout
 from stageplan.sharding.rules import relations_of
-from stageplan.sharding.types import ShardType, can_split, split, split_dim
+from stageplan.sharding.strategies import Strategy
+from stageplan.sharding.types import ShardType, can_split, conversion, split, split_dim
 
 Dims = tuple[int | None, ...]
 
@@ -54,12 +55,24 @@ def pins_for(
             raise LayoutError(
                 f"shard splits dimension {dim} of {name}, but {shape[dim]} does not go round {ranks} ranks."
             )
+    pinned = {graph.parameters[name]: split(dim) for name, dim in named.items() if dim is not None}
+
+    def open_strategies(operator: Operator) -> list[Strategy]:
+        """A bias that rests split, say, cannot be added to partial sums."""
+        return [
+            strategy
+            for strategy in strategies_of(operator)
+            if all(conversion(pinned[v], taken) for v, taken in zip(operator.inputs, strategy.inputs) if v in pinned)
+        ]
+
     unconverted: set[Value] = set()
     bound: set[Operator] = set()
     for name, weight in graph.parameters.items() if split_weights else ():
         uses = list(_uses(graph, [], weight)) if weight.ndim > 1 else []
         open_dims = [dim for dim in dims.get(name, range(weight.ndim)) if dim is not None]
-        usable = tuple(d for d in open_dims if all(_stays_split(use, weight, split(d), strategies_of) for use in uses))
+        usable = tuple(
+            d for d in open_dims if all(_stays_split(use, weight, split(d), open_strategies) for use in uses)
+        )
         if usable and any(_is_as_a_matrix(use, weight) for use in uses):
             dims[name] = usable
             # Two weights of one operator, as in `B @ A`, may be split in ways that it cannot take at once.

@@ -271,6 +271,13 @@ def test_megatrons_split_competes_on_memory():
     assert planner.search(cluster, plan.layout).stages == plan.stages
 
 
+def test_a_weight_is_gathered_where_its_pinned_bias_cannot_join_partial_sums():
+    shard = {"layers.0.up.weight": 1, "layers.0.up.bias": 0}
+    planner = sp.Planner(Tagger(layers=1), torch.ones(4, 4).long(), loss_fn=lambda logits, _: logits.square().mean())
+    (stage,) = planner.search(H100, Layout(tp=4, split_weights=True, shard=shard)).stages
+    assert shard.items() <= stage.parameters.items()
+
+
 @pytest.mark.usefixtures("small_communicators")
 def test_megatrons_split_competes_on_speed():
     """The free drafts fit here too, but take half as long again."""

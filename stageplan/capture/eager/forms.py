@@ -55,7 +55,7 @@ class Forms:
 
 
 def rehearsed_forms(rehearsal: Rehearsal) -> Forms:
-    """A few rows will do, unless the region takes something without rows that goes with all of them."""
+    """A few rows will do, unless they raise, as where something without rows goes with all of them."""
     sample = rehearsal.samples.sample
     few, more = ([at % sample.rows for at in range(count)] for count in _ROW_COUNTS)
     try:
@@ -65,10 +65,10 @@ def rehearsed_forms(rehearsal: Rehearsal) -> Forms:
     except Unfit:
         raise
     except Exception:
-        if not sample.has_unsplit:
-            raise
         whole = rehearsal.run(Variant(range(sample.rows)), with_backward=True)
         runs = [whole._replace(measured=whole.measured._replace(may_mix_rows=True))]
+        if not sample.has_unsplit:
+            runs.append(rehearsal.run(Variant([*range(sample.rows), *few])))
 
     forms, fixed_lengths = _common(runs, rehearsal), set[int]()
     for length in dict.fromkeys(size.node.hint for size in _lengths_given(rehearsal)):
