@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from stageplan.capture.eager.diverting import function_running
 from stageplan.capture.task import MethodLoss, Task
+from stageplan.capture.tracing.diverting import function_running
 from stageplan.capture.tracing.frames import is_users
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import CALL_WITH_HOOKS

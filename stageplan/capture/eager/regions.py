@@ -11,13 +11,13 @@ from torch import nn
 
 from stageplan.capture.batch import Batch, spans_name
 from stageplan.capture.eager.callees import LOSS_FN, Callee, Choices
-from stageplan.capture.eager.diverting import diverting
 from stageplan.capture.eager.isolation import Isolation
 from stageplan.capture.eager.marking import Marking, modules_of
 from stageplan.capture.eager.samples import Samples
 from stageplan.capture.state.reads import Reads
 from stageplan.capture.state.variables import StandIns
 from stageplan.capture.task import Task
+from stageplan.capture.tracing.diverting import diverting
 from stageplan.capture.tracing.markers import MarkedCall
 from stageplan.modules import restoring_dicts
 
