@@ -41,11 +41,11 @@ def vision_language_model():
 
 def collated(seeds):
     """Rows of 128 tokens, each with a picture of 144 patches."""
-    generator = torch.Generator().manual_seed(seeds[0]["seed"])
-    ids = torch.randint(PICTURE, (len(seeds), 128), generator=generator)
+    generators = [torch.Generator().manual_seed(each["seed"]) for each in seeds]
+    ids = torch.stack([torch.randint(PICTURE, (128,), generator=each) for each in generators])
     ids[:, 3], ids[:, 4:40] = START, PICTURE
     text = {"input_ids": ids, "labels": ids.where(ids < PICTURE, -100), "mm_token_type_ids": (ids == PICTURE).long()}
-    pixels = torch.randn(len(seeds) * 144, 96, generator=generator)
+    pixels = torch.cat([torch.randn(144, 96, generator=each) for each in generators])
     return text | {"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 12, 12]] * len(seeds))}
 
 
@@ -73,7 +73,8 @@ cluster, misses = sp.Cluster.calibrate(), 0
 show(f"torch {torch.__version__}, transformers {transformers.__version__}")
 
 data = {"train_dataset": [{"seed": seed} for seed in range(2 * ROWS * (UPDATES + 1))], "data_collator": collated}
-for name, layout, target in [("Qwen2.5-VL, searched", None, 1.1), ("Qwen2.5-VL, pp 2", sp.Layout(pp=2), 1.4)]:
+for plan, layout, target in [("searched", None, 1.1), ("dp 2", sp.Layout(dp=2), 1.1), ("pp 2", sp.Layout(pp=2), 1.4)]:
+    name = f"Qwen2.5-VL, {plan}"
     classes = transformers.Trainer, sp.trainer(transformers.Trainer, cluster=cluster, layout=layout)
     builds = (functools.partial(cls, vision_language_model(), **data) for cls in classes)
     misses += misses_target(name, target, *builds, ROWS, 1, UPDATES)

@@ -21,7 +21,7 @@ from tests.support.compare import Pair, assert_near, assert_same_gradients, eval
 from tests.support.models import Layer, fast_links, roughened
 
 pytestmark = pytest.mark.own_captures
-QUICK, LONG = 2, 300
+QUICK, LONG = 1, 300
 ACTIONS, CLASSES, WIDTH = 14, 11, 8
 
 

@@ -125,7 +125,7 @@ def with_interacting_rows(case):
 
 
 @pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=long if at > 1 else ()) for at, case in enumerate(INTERACTING)]
+    "case", [pytest.param(case, marks=long if at else ()) for at, case in enumerate(INTERACTING)]
 )
 def test_rows_that_interact_are_brought_together(ranks, case):
     ranks(2).run(with_interacting_rows, case)
