@@ -124,9 +124,7 @@ def with_interacting_rows(case):
     pair.assert_same_buffers()
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param(case, marks=long if at else ()) for at, case in enumerate(INTERACTING)]
-)
+@pytest.mark.parametrize("case", [pytest.param(case, marks=long if at else ()) for at, case in enumerate(INTERACTING)])
 def test_rows_that_interact_are_brought_together(ranks, case):
     ranks(2).run(with_interacting_rows, case)
 
