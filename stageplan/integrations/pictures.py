@@ -25,7 +25,9 @@ _NAMES = {
 
 def shared_positions(model: nn.Module, inputs: Mapping[str, Any]) -> list[str]:
     """A diffusers model takes the positions of its patches and tokens as matrices that serve all rows."""
-    names = [name for name in inputs if is_of_diffusers(model) and re.search("^(img|txt)_ids$|rotary_emb$", str(name))]
+    if not is_of_diffusers(model):
+        return []
+    names = [name for name in inputs if re.search("^(img|txt)_ids$|rotary_emb$", str(name))]
     return [name for name in names if all(getattr(each, "ndim", 0) == 2 for each in pytree.tree_leaves(inputs[name]))]
 
 
@@ -77,7 +79,8 @@ def _spans(is_placeholder: torch.Tensor, group: Mapping[str, torch.Tensor]) -> d
 
     has_rows = "image_sizes" not in group and "pixel_values" in group and group["pixel_values"].ndim > 4
     if has_rows and pictures == len(is_placeholder):
-        return {name: _spans_of_padded(is_placeholder, group["pixel_values"]) for name in group}
+        of_rows = _spans_of_padded(is_placeholder, group["pixel_values"])
+        return {name: of_rows.clone() for name in group}
     if (bounds := next(_pictures_before_rows(is_placeholder, sizes), None)) is None:
         return None
 
