@@ -37,6 +37,7 @@ lint: $(READY)
 
 test-all: $(READY)
 	$(BIN)/pip install --quiet playwright
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/apart torchao
 	$(BIN)/python -m tests.all $(WORKERS) $(ONLY)
 
 test-sweeps: $(READY)

@@ -8,7 +8,7 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType, SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,7 @@ from torch.distributed import pipelining
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.nn.attention import flex_attention
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
@@ -48,6 +49,17 @@ FUSED_ATTENTION_KERNELS = (
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
 )
 """Those among which `scaled_dot_product_attention` chooses."""
+
+SAFE_SOFTMAX = torch.ops.aten._safe_softmax.default
+"""It gives zeros where all scores are minus infinity."""
+
+FLEX_ATTENTION = torch.ops.higher_order.flex_attention
+"""The operator that `flex_attention` calls."""
+FLEX_DEVICE_CHECK = flex_attention._validate_device.__code__
+"""It refuses a tensor on the CPU that requires a gradient."""
+
+VMAP_STEPS = "torch._functorch.predispatch"
+"""The module of the functions with which an export enters and leaves a `vmap`."""
 
 GROUPED_MM = torch.ops.aten._grouped_mm.default
 
@@ -368,6 +380,22 @@ def as_if_not_exporting() -> Iterator[None]:
             yield
     finally:
         settings.update(before)
+
+
+class FlexBlocks(NamedTuple):
+    """What counts of a `BlockMask`, which FlexAttention's operator takes as a tuple."""
+
+    mask_mod: Callable[..., Any]
+    are_several: bool
+
+    @classmethod
+    def of(cls, block_mask: tuple[Any, ...]) -> "FlexBlocks":
+        *_, block_size, mask_mod = block_mask
+        return cls(mask_mod, block_size != flex_attention._LARGE_SPARSE_BLOCK_SIZE)
+
+
+def is_within_vmap(item: object) -> bool:
+    return isinstance(item, torch.Tensor) and torch._C._functorch.is_batchedtensor(item)
 
 
 def drop_empty_autocasts() -> None:

@@ -38,6 +38,7 @@ from stageplan.passes.functionalize import functionalize
 from stageplan.passes.fused_projections import FusedOrder, group_fused_projections
 from stageplan.passes.hoisting import hoist_row_sums, move_penalties
 from stageplan.passes.loop_order import order_loops
+from stageplan.passes.scan_heads import expose_heads
 from stageplan.passes.selections import fix_selections
 from stageplan.regions.attention.match import match_attention
 from stageplan.regions.attention.spans import pattern_of
@@ -207,7 +208,7 @@ def _capture(request: Request, fused_orders: Mapping[str, FusedOrder] | None, ev
     except CaptureError as error:
         raise Untraceable(str(error), traced.watcher.first_reader, "A size depends on a tensor's contents.") from None
     graph, dropped_masks = match_attention(graph, sizes)
-    graph, fused_orders = group_fused_projections(match_heads(graph), fused_orders)
+    graph, fused_orders = group_fused_projections(match_heads(expose_heads(graph)), fused_orders)
     graph = with_rules(move_penalties(hoist_row_sums(spell_out_row_sums(match_experts(graph)))), task.rules)
     graph = keeping_documents_apart(graph, batch, sizes, asks_for_flash(task.model))
     whole_batch = _for_whole_batch(graph, sizes, traced.request)

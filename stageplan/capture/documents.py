@@ -1,10 +1,11 @@
-"""Refuses packed documents that a kernel would keep apart in one process, and that the traced code would not.
+"""Keeps packed documents apart wherever a kernel would in one process, or refuses them.
 
-While it is exported, transformers takes reference paths in the place of its kernels, and those drop the documents'
-borders. Attention that asks for FlashAttention is traced as plain attention, which goes by its mask alone.
+Scans are told where the documents begin. Other code that transformers has a kernel for is traced as its reference,
+which drops the borders. Attention that asks for FlashAttention is traced as plain attention, which goes by its mask.
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 
@@ -12,7 +13,9 @@ from stageplan.capture.batch import Batch
 from stageplan.errors import CaptureError
 from stageplan.integrations.tracing import BORDER_KEYS
 from stageplan.ir import Builder, Graph, Operator, Output, Role, Sizes, Trait, Value, aten
+from stageplan.ir.builder import Replacement, rewrite
 from stageplan.passes.context_parallel import split_positions
+from stageplan.regions.scans.documents import DocumentStarts
 
 _LEAK = (
     "position_ids, which pack several documents into a row. FlashAttention would keep them apart, but with these "
@@ -24,7 +27,8 @@ def keeping_documents_apart(graph: Graph, batch: Batch, sizes: Sizes, asks_for_f
     """The graph may get a check of its batches."""
     given = [name for name in BORDER_KEYS if isinstance(batch.inputs, dict) and batch.inputs.get(name) is not None]
     users = graph.users(*(graph.inputs[name] for name in given if name in graph.inputs))
-    unused = given and all(user.is_a(Trait.EAGER) for user in users)  # which may hand them to a kernel, or may not
+    unused = given and all(user.is_a(Trait.EAGER, Trait.SCAN) for user in users)  # a region may heed them, or may not
+    graph = _with_starts(graph, given)
     if unused and (mixer := _first_mixer(graph, sizes)):
         raise CaptureError(
             f"The batch marks packed documents with {given[0]}, but the traced model does not use that, and "
@@ -42,12 +46,43 @@ def keeping_documents_apart(graph: Graph, batch: Batch, sizes: Sizes, asks_for_f
     return graph
 
 
+def _with_starts(graph: Graph, given: Sequence[str]) -> Graph:
+    """A scan goes by the numbers of documents that its call was given, and else by the batch's marks."""
+    if not any(operator.is_a(Trait.SCAN) for operator in graph.operators):
+        return graph
+    # cu_seq_lens_q has no rows, and says again what the positions do.
+    marks = (graph.inputs["seq_idx"], 0) if "seq_idx" in given else (graph.inputs.get("position_ids"), 1)
+    starts: dict[Value, Value] = {}
+
+    def tell(builder: Builder, scan: Operator) -> Replacement:
+        if not scan.is_a(Trait.SCAN) or not (given or "documents" in scan.args):
+            return None
+        args, shape = dict(scan.args), (scan.output.shape[0], scan.target.length(scan))
+        numbers, step = (args.pop("documents"), 0) if "documents" in args else marks
+        if not numbers or numbers.ndim < 2 or numbers.shape[-1] != shape[1] or numbers.shape[-2] not in (1, shape[0]):
+            raise CaptureError(
+                f"The batch marks packed documents, but {scan.describe()} runs over other positions than those. Give "
+                "each document a row of its own."
+            )
+        if numbers not in starts:
+            text = numbers  # the positions of pictures follow those of text
+            if numbers.ndim == 3:
+                text = builder.emit(aten.select.int, numbers.shape[1:], numbers.dtype, numbers, 0, 0)
+            text = builder.expand(text, shape)
+            starts[numbers] = builder.emit(DocumentStarts(), shape, torch.bool, numbers=text, step=step)
+        return builder.add(dataclasses.replace(scan, args={**args, "starts": starts[numbers]}))
+
+    return rewrite(graph, tell)
+
+
 def _first_mixer(graph: Graph, sizes: Sizes) -> Operator | None:
-    """Other than attention, in any spelling. A slice or a shift outside the layers belongs to the loss."""
+    """Other than scans, and attention in any spelling. A slice or a shift outside the layers belongs to the loss."""
     mixers = split_positions(graph, sizes).mixers
     attending = {operator.scope for operator in mixers if operator.is_a(Trait.ATTENTION) or "softmax" in operator.name}
 
     def counts(operator: Operator) -> bool:
+        if operator.is_a(Trait.SCAN):
+            return False
         is_in_a_layer = any(part.isdigit() for part in operator.module.split("."))
         has_weights = any(value in graph.parameter_names for value in operator.inputs)
         return operator.is_a(Trait.CONVOLUTION) or (operator.scope not in attending and (is_in_a_layer or has_weights))

@@ -11,7 +11,6 @@ import torch
 from torch import fx
 from torch.export.graph_signature import InputKind, OutputKind
 
-from stageplan.capture.eager.call import EagerCall
 from stageplan.capture.eager.callees import Callee, Untraceable
 from stageplan.capture.guards import SYMBOLIC, Domain, Symbols
 from stageplan.capture.state.writes import Rebuilder, SizeOf, Write
@@ -20,7 +19,7 @@ from stageplan.capture.tracing.markers import MARKER
 from stageplan.capture.tracing.repeated_layers import ESCAPE, REPEAT, TraceEveryLayer
 from stageplan.capture.tracing.watcher import check_size
 from stageplan.errors import CaptureError
-from stageplan.ir import Graph, Operator, Value, aten
+from stageplan.ir import Graph, Operator, Region, Value, aten
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.graph import carried_gradients
 from stageplan.ir.operator import CallSite, bind
@@ -29,7 +28,8 @@ from stageplan.ir.traits import name_of
 from stageplan.ir.values import leaves, map_leaves
 from stageplan.limits import MOST_OPERATORS
 from stageplan.passes.selections import mask_of
-from stageplan.torch_internals import FakeTensor, OpOverload, schema_of, storage_id
+from stageplan.regions.scans.region import Scan
+from stageplan.torch_internals import VMAP_STEPS, FakeTensor, OpOverload, is_within_vmap, schema_of, storage_id
 
 FIX_THE_SHAPE = "Keep the shape fixed: use torch.where, multiply by the mask, or set labels to ignore_index."
 
@@ -83,6 +83,8 @@ def convert(trace: Trace) -> Converted:
 
     converter = _Converter(trace, symbols, constants, {held[p] for p in model.parameters()})
     results = converter.inline(exported.graph_module, arguments, _Modes())
+    if refusal := _refusal_among(results):
+        raise refusal
     results = [
         r for r, spec in zip(results, exported.graph_signature.output_specs) if spec.kind == OutputKind.USER_OUTPUT
     ]
@@ -102,6 +104,11 @@ def convert(trace: Trace) -> Converted:
     with_sizes = Rebuilder(lambda leaf: SizeOf(symbols.size(leaf)) if isinstance(leaf, SYMBOLIC) else leaf)
     writes = [Write(address, with_sizes(item)) for address, item in trace.effects.writes]
     return Converted(graph, symbols.domain, frozenset(converter.aliases), classes, converter.counts, writes)
+
+
+def _refusal_among(arguments: Any) -> Untraceable | None:
+    """What follows from `vmap` has a refusal in place of a value. It is raised only if the results need that."""
+    return next((leaf for leaf in leaves(arguments) if isinstance(leaf, Untraceable)), None)
 
 
 def _check_constant(name: str, tensor: Any, node: fx.Node) -> None:
@@ -160,7 +167,7 @@ class _Converter:
         traced = node.meta.get("val")
         name = getattr(node.target, "__name__", "")
         if node.target is python_operator.getitem:
-            return args[0][args[1]]
+            return args[0] if isinstance(args[0], Untraceable) else args[0][args[1]]
         if name == "wrap_with_set_grad_enabled":
             return self.inline(args[1], args[2:], replace(modes, grad_enabled=args[0]))
         if name == "wrap_with_autocast" and args[0] != self._device_type:
@@ -169,14 +176,20 @@ class _Converter:
             dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
             return self.inline(args[4], args[5:], replace(modes, autocast=dtype))
         if node.target is REPEAT:
-            return self._repeat(self._scope(node), self._site(node), *args)
+            return _refusal_among(args[2]) or self._repeat(self._scope(node), self._site(node), *args)
         if node.target is ESCAPE:
             theirs, _, call = args
-            return self._copiers[call](theirs)
+            return _refusal_among([theirs]) or self._copiers[call](theirs)
         if node.target is aten.set_.source_Tensor and args[0] is args[1]:
             return args[0]  # `register_parametrization` does this to the parameter, which keeps its gradient
         if isinstance(traced, (*SYMBOLIC, bool, int, float)):
             return self._symbols.size(traced)
+        if getattr(node.target, "__module__", None) == VMAP_STEPS or is_within_vmap(traced):
+            return self._refusal(node, "It uses a transform of torch.func, such as vmap.")
+        if refusal := _refusal_among([*args, *kwargs.values()]):
+            if isinstance(args[0], Value) and isinstance(node.target, OpOverload) and schema_of(node.target).is_mutable:
+                raise refusal
+            return refusal
         if not isinstance(node.target, OpOverload):
             raise self._refusal(
                 node, f"`{name}` holds a graph of its own, which cannot be sharded. Use plain operators."
@@ -199,7 +212,7 @@ class _Converter:
             bound,
             outputs,
             self._scope(node),
-            is_sequence,
+            is_sequence and not isinstance(target, Scan),
             modes.autocast,
             modes.grad_enabled,
             site=self._site(node),
@@ -251,7 +264,7 @@ class _Converter:
             if value not in copies and value in self._constants:  # the layer made it, from numbers
                 copies[value] = replace(value)
                 self._constants[copies[value]] = self._constants[value]
-            if value not in copies:
+            if not isinstance(copies.get(value), Value):
                 raise TraceEveryLayer
             return copies[value]
 
@@ -274,13 +287,13 @@ class _Converter:
         self._copiers[call] = copy_of
         return list(map(copy_of, results))
 
-    def _function_call(self, marker: dict[str, Any]) -> tuple[FunctionCall | EagerCall, dict[str, Any]]:
+    def _function_call(self, marker: dict[str, Any]) -> tuple[FunctionCall | Region, dict[str, Any]]:
         call, inputs = self._trace.function_calls[marker["call"]], iter(marker["inputs"])
         arguments = map_leaves(
             call.arguments, lambda leaf: next(inputs) if isinstance(leaf, torch.Tensor) else self._symbols.size(leaf)
         )
-        if isinstance(call.function, EagerCall):
-            return call.function, dict(zip(("tensors", "weights", "numbers", "shape", "dtype"), arguments))
+        if isinstance(call.function, Region):
+            return call.function, dict(zip(call.names, arguments))
         namesakes = self._functions.setdefault(repr(call.function), {})
         function = FunctionCall(call.function, namesakes.setdefault(call.function, len(namesakes)), call.numbers)
         return function, {"arguments": arguments}

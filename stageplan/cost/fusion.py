@@ -16,7 +16,7 @@ class Fusion:
         self.fused = {
             op
             for op in block.operators
-            if not op.is_a(Trait.PRODUCT, Trait.EAGER) and not isinstance(op.target, FunctionCall)
+            if not op.is_a(Trait.PRODUCT, Trait.EAGER, Trait.SCAN) and not isinstance(op.target, FunctionCall)
         }
 
     def _maker(self, value: Value) -> Operator | None:

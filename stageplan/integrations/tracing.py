@@ -16,7 +16,8 @@ _ATTENTION, _EXPERTS = "_attn_implementation_internal", "_experts_implementation
 
 def withheld_keys(inputs: Mapping[str, Any], batch_dims: Collection[str]) -> Collection[str]:
     """The inputs that a trace does without, unless the user has said how to split them."""
-    return FLASH_KEYS if "position_ids" in inputs and set(FLASH_KEYS).isdisjoint(batch_dims) else ()
+    has_marks = "position_ids" in inputs or "seq_idx" in inputs
+    return FLASH_KEYS if has_marks and set(FLASH_KEYS).isdisjoint(batch_dims) else ()
 
 
 def without_hub_kernels(model: nn.Module) -> None:
@@ -37,7 +38,7 @@ def asks_for_flash(model: nn.Module) -> bool:
 
 
 def has_soft_cap(config: object) -> bool:
-    """FlashAttention and "eager" apply it to attention's scores, and "sdpa" leaves it out."""
+    """FlashAttention, FlexAttention and "eager" apply it to attention's scores, and "sdpa" leaves it out."""
     return bool(getattr(config, "attn_logit_softcapping", None))
 
 
@@ -72,6 +73,6 @@ def _settings_for_tracing(config: object, module: nn.Module) -> Iterator[tuple[s
         yield "use_cache", False
     if getattr(config, _EXPERTS, None) in ("eager", "batched_mm", "deepgemm", "sonicmoe"):
         yield _EXPERTS, "grouped_mm"  # the form that becomes a region
-    # FlashAttention's wrapper reads the mask's values. Plain attention becomes a region, which has that kernel too.
-    if is_flash(config):
+    # Their wrappers read the mask's values. Plain attention becomes a region, which has fused kernels too.
+    if is_flash(config) or getattr(config, _ATTENTION, None) == "flex_attention":
         yield _ATTENTION, "sdpa" if getattr(module, "_supports_sdpa", True) and not has_soft_cap(config) else "eager"

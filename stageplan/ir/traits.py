@@ -51,6 +51,8 @@ class Trait(enum.Enum):
     """It must run in a stage, even on what follows from the batch alone."""
     EAGER = enum.auto()
     """Runs the user's own Python."""
+    SCAN = enum.auto()
+    """Runs a library's kernel along the row, such as a recurrence or a short convolution."""
     ROUTED = enum.auto()
     """Sends tokens where a router has chosen. Its strategies and its cost depend on `ep`."""
 

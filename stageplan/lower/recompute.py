@@ -17,8 +17,8 @@ from stageplan.plan.recomputation import KEPT_TRAITS
 
 def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled: bool) -> LoweredBlock:
     """torch compiles it for the first length, and for all lengths when it meets a second."""
-    # Seeding a draw breaks the graph, and a break inside a checkpoint would leave all of it eager.
-    is_one_graph = compiled and not any(operator.is_random for operator in placed.block.operators)
+    # A scan or the seeding of a draw breaks the graph, and a break inside a checkpoint would leave all of it eager.
+    is_one_graph = compiled and not any(op.is_random or op.is_a(Trait.SCAN) for op in placed.block.operators)
     options: dict[str, Any] = {}
     if placed.recompute != "none":
         # What is deferred must be kept, and that is most of what recomputation would save.

@@ -66,6 +66,8 @@ def _respell(builder: Builder, operator: Operator) -> Replacement:
             return first
         case "dropout" | "feature_dropout" | "alpha_dropout" if not args["train"] or args["p"] == 0:
             return first
+        case "tensor_split" if first.shape in (part.shape for part in operator.outputs):  # the others are empty
+            return [first if part.shape == first.shape else builder.full(part, 0) for part in operator.outputs]
         case "split" | "chunk" | "tensor_split" | "split_with_sizes":
             sections = [part.shape[args["dim"]] for part in operator.outputs]
             return _retarget(

@@ -1,16 +1,16 @@
 """Rewrites a graph for ranks that share each row's positions (`regions/positions.py`).
 
 What follows from the batch alone is computed whole, and a rank takes its part where that meets a split value. Attention
-exchanges what it needs, and a sum over the positions is added up over the ranks. A slice such as `[:, :-1]` leaves each
-position on its rank, and turns those that it drops into filler. Any other operator that mixes positions is reported,
-and runs on gathered inputs. An eager region always runs so, and is no reason to refuse a plan.
+and scans exchange what they need, and a sum over the positions is added up over the ranks. A slice such as `[:, :-1]`
+leaves each position on its rank, and turns those that it drops into filler. Any other operator that mixes positions is
+reported, and runs on gathered inputs. An eager region always runs so, and is no reason to refuse a plan.
 
 So a value without positions is the same on all ranks, the loss too. Each rank's backward starts from its share of the
 loss, and their gradients add up to the whole.
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import sympy
@@ -75,8 +75,10 @@ class _OwnPositions(NamedTuple):
 
 
 def attended_lengths(graph: Graph) -> list[Size]:
-    calls = (operator for operator in graph.operators if operator.is_a(Trait.ATTENTION))
-    return list(dict.fromkeys(call.output.shape[-2] for call in calls if call.output.shape[-2] != 1))
+    """And those that are scanned."""
+    calls = (operator for operator in graph.operators if operator.is_a(Trait.ATTENTION, Trait.SCAN))
+    lengths = (call.target.length(call) if call.is_a(Trait.SCAN) else call.output.shape[-2] for call in calls)
+    return list(dict.fromkeys(length for length in lengths if length != 1))
 
 
 def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
@@ -136,6 +138,8 @@ class _Splitter:
     def _add_split(self, operator: Operator) -> bool:
         if isinstance(operator.target, Attention):
             return self._add_attention(operator)
+        if operator.is_a(Trait.SCAN):
+            return self._add_scan(operator)
         windows = {self._windows[value] for value in operator.inputs if value in self.places}
         if not windows:
             first = self._first_place(operator)
@@ -181,13 +185,23 @@ class _Splitter:
     def _add_attention(self, call: Operator) -> bool:
         """Its queries and its keys may have different lengths."""
         places = {name: Place(2, 1, call.args[name].shape[2]) for name in ("query", "key", "value")}
+        return self._add_exchanging(call, places, places["query"])
+
+    def _add_scan(self, call: Operator) -> bool:
+        scan, length = call.target, call.target.length(call)
+        places = {name: Place(dim, 1, length) for name in call.args if (dim := scan.dim(name, "l")) is not None}
+        call = dataclasses.replace(call, args={**call.args, "length": length})
+        return self._add_exchanging(call, places, places[scan.kind.like])
+
+    def _add_exchanging(self, call: Operator, places: Mapping[str, Place], place: Place) -> bool:
+        """A region that takes the parts of these operands, and gives its own."""
         split = [(name, value) for name, value in call.operands if value in self.places]
         if not split or any(self.places[value] != places.get(name) for name, value in split):
             return False
         if any(self._windows[value] != _Window.whole(places[name].size) for name, value in split):
             return False
-        parts = {name: self._part(call.args[name], place, _Window.whole(place.size)) for name, place in places.items()}
-        place, window = places["query"], _Window.whole(places["query"].size)
+        parts = {name: self._part(call.args[name], each, _Window.whole(each.size)) for name, each in places.items()}
+        window = _Window.whole(place.size)
         part = Value(place.resized(call.output.shape, window.part_size), call.output.dtype)
         self._builder.add(dataclasses.replace(call, args={**call.args, **parts, "axis": CONTEXT_AXIS}, outputs=(part,)))
         self._define(call.output, place, window, part)

@@ -1,12 +1,18 @@
 """Families of transformers that have Python which cannot be traced."""
 
+import dataclasses
+import sys
+from pathlib import Path
+from unittest import mock
+
 import pytest
 import torch
 import transformers as hf
+from torch.nn import functional
 
 import stageplan as sp
 from tests.support.compare import Pair
-from tests.support.models import fast_links, llama, randn, roughened, tokens
+from tests.support.models import Calling, fast_links, llama, mlp, randn, roughened, tokens
 from tests.support.pictures import SQUARE, TOWER
 
 pytestmark = pytest.mark.long
@@ -96,3 +102,55 @@ def test_speech_trains_with_masking_and_layer_drop(ranks):
 
     (losses, have_gradients), other = ranks(2).run(run)
     assert len(losses) == 4 and have_gradients and other == (losses, True)
+
+
+APART = Path(sys.prefix, "apart")
+"""Where `make test-all` installs torchao. Beside transformers, it would be imported by every process."""
+
+
+def in_float8(recipe):
+    with mock.patch.object(sys, "path", [*sys.path, str(APART)]):
+        from torchao import float8
+
+    config = dataclasses.replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=True)
+    model = llama(2, num_attention_heads=2, num_key_value_heads=2)
+    return float8.convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: "mlp" in name)
+
+
+@pytest.mark.skipif(not APART.exists(), reason="torchao is not installed")
+@pytest.mark.parametrize("layout", ["dp", "tp", "cp"])
+@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
+def test_float8_layers_take_their_scales_from_the_whole_batch(ranks, recipe, layout):
+    def run():
+        pair = Pair(lambda: in_float8(recipe), tokens(4, 8), LAYOUTS[layout], cluster=fast_links(2))
+        pair.step(tokens(4, 8))
+        pair.step(tokens(2, 16))
+
+    ranks(2).run(run)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_mask_that_is_built_with_vmap_matches(ranks, layout):
+    def forward(model, x, documents):
+        def sees(row, query, key):
+            return (query >= key) & (row.gather(0, query[None]) == row.gather(0, key[None]))[0]
+
+        places = torch.arange(x.shape[1], device=x.device)
+        for dims in [(None, None, 0), (None, 0, None), (0, None, None)]:
+            sees = torch.vmap(sees, dims)
+        mask = sees(documents, places, places)
+        for layer in model.layers:
+            heads = layer(x).unflatten(-1, (2, 4)).transpose(1, 2)
+            x = functional.scaled_dot_product_attention(heads, heads, heads, mask[:, None]).transpose(1, 2).flatten(2)
+        return x.square().mean()
+
+    def batch(rows, length):
+        return randn(rows, length, 8), (randn(rows, length, seed=length) > 0.6).cumsum(1)
+
+    def run():
+        pair = Pair(lambda: Calling(forward, layers=mlp(2)), batch(4, 6), LAYOUTS[layout], cluster=fast_links(2))
+        pair.step(batch(4, 6))
+        pair.step(batch(3, 9))
+        return pair.parallel.plan.eager
+
+    assert ranks(2).run(run)[0] == []

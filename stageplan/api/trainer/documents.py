@@ -13,7 +13,7 @@ from stageplan.capture.capture import Capture, capture
 from stageplan.capture.task import Task
 from stageplan.errors import CaptureError
 from stageplan.integrations.tracing import FLASH_KEYS, without_hub_kernels
-from stageplan.ir import Value
+from stageplan.ir import Trait, Value
 from stageplan.ir.outputs import LOSS
 from stageplan.ir.traits import SDPA
 from stageplan.lower.codegen import LoweringContext, lower_whole
@@ -65,24 +65,25 @@ def _token_inputs(batch: Mapping[str, Any]) -> dict[str, torch.Tensor]:
 def keeps_documents_apart(model: nn.Module, like: Mapping[str, Any]) -> bool:
     """Whether a document's logits are the same wherever it stands in a flattened batch `like` this one.
 
-    That holds if only attention mixes positions, and if nothing that the layers get from the batch tells a document's
-    place or its neighbours. The model's graph shows both, so no weights are needed.
+    That holds if only attention, and scans that know the borders, mix positions. And nothing that the layers get from
+    the batch may tell a document's place or its neighbours. The model's graph shows both, so no weights are needed.
     """
     length = min(max(like["position_ids"].shape[1], _LEAST_PROBE_TOKENS), _MOST_PROBE_TOKENS)
     places = torch.arange(length)[None]
     probe = {"input_ids": places % 5 + 2, "position_ids": places % _PROBE_DOCUMENT_TOKENS}
     if "seq_idx" in like:
         probe["seq_idx"] = (places // _PROBE_DOCUMENT_TOKENS).to(like["seq_idx"].dtype)
+    probe |= {name: like[name] for name in FLASH_KEYS if name in like}  # only their presence counts
     without_hub_kernels(model)
     try:
         with restoring_modes(model):
             captured = capture(Task(model.train()), Batch.of(probe), 1, "call", _CPU)
     except CaptureError:  # the plan's own capture names the cause, if it meets it too
         return False
-    return _only_attention_mixes(captured) and _moves_with_its_document(captured, model, probe)
+    return _mixes_only_within_documents(captured) and _moves_with_its_document(captured, model, probe)
 
 
-def _only_attention_mixes(captured: Capture) -> bool:
+def _mixes_only_within_documents(captured: Capture) -> bool:
     if captured.whole_batch.mixing or captured.whole_batch.tail:
         return False
     logits, *_ = captured.whole_batch.results.values()
@@ -90,7 +91,8 @@ def _only_attention_mixes(captured: Capture) -> bool:
     has_no_mask = any(operator.name == SDPA for operator in captured.graph.operators)
     sums_positions = any(isinstance(operator.target, SumOverContext) for operator in split.graph.operators)
     drops_positions = logits.shape[:2] != captured.graph.inputs["position_ids"].shape[:2]
-    return not (split.objection or has_no_mask or sums_positions or drops_positions)
+    scans_on = any(op.is_a(Trait.SCAN) and "starts" not in op.args for op in captured.graph.operators)
+    return not (split.objection or has_no_mask or scans_on or sums_positions or drops_positions)
 
 
 def _moves_with_its_document(captured: Capture, model: nn.Module, probe: Mapping[str, torch.Tensor]) -> bool:

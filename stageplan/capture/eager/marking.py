@@ -136,7 +136,8 @@ class Marking:
             measured=forms.runs[0].measured._replace(tensor_bytes=self._tensor_bytes(rehearsal, forms)),
         )
         shapes, dtypes = zip(*((form.shape, form.dtype) for form in forms.tensors.values()))
-        self.marked[number] = MarkedCall(call, (*operands, rehearsal.numbers, shapes, dtypes), ())
+        names = "tensors", "weights", "numbers", "shape", "dtype"
+        self.marked[number] = MarkedCall(call, (*operands, rehearsal.numbers, shapes, dtypes), (), names)
         return given[RESULT]
 
     def _objection_to(self, arguments: Leaves) -> str | None:

@@ -9,8 +9,16 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 
+from stageplan.capture.flex import as_plain_attention
 from stageplan.capture.guards import SYMBOLIC
-from stageplan.torch_internals import SET_GRAD_ENABLED, pytree, storageless_tensor, unobserved, version_of
+from stageplan.torch_internals import (
+    FLEX_ATTENTION,
+    SET_GRAD_ENABLED,
+    pytree,
+    storageless_tensor,
+    unobserved,
+    version_of,
+)
 
 _READS_OF_FORM = frozenset(
     {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex"}
@@ -126,6 +134,9 @@ class CallLog(TorchFunctionMode):
         self._is_in_set = (self._is_in_set or func is torch.ops.aten.set_.source_Tensor) and get_proxy_mode() is None
         if self._is_in_set:
             return func(*args, **(kwargs or {}))
+        if func is FLEX_ATTENTION:  # its functions are new in each layer, and what they compute is not
+            with self:
+                return as_plain_attention(*args, **(kwargs or {}))
         numbering, at = self.numbering, len(self.calls)
         call = numbering.describe_call(func, args, kwargs), self.wants_gradients
         self.note_states(numbering.given[len(self.states) :])

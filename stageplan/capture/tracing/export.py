@@ -17,6 +17,7 @@ from stageplan.capture.batch import Batch, spans_name
 from stageplan.capture.eager.callees import Choices, Untraceable, callees_of
 from stageplan.capture.eager.regions import EagerRegions
 from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.scans import marking_scans
 from stageplan.capture.state.reads import Reads
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import NoVariables, StandIns
@@ -120,9 +121,11 @@ class Trace:
             configured_for_tracing(model),
             self._regions.intercepting(),
             marking(marked) as self.function_calls,
+            marking_scans(model, request.device, self.function_calls),
             torch.set_grad_enabled(request.with_gradients),
             torch.autocast(request.device.type, enabled=False),  # the caller's is not the model's own
             without_stack_traces(),
+            torch.compiler.set_stance("force_eager"),  # FlexAttention would compile its functions, and hide them
         ):
             # Where the user has chosen eval mode, parts keep theirs, such as a dropout that is left on to draw samples.
             if request.mode in ("evaluate", "predict") and model.training:

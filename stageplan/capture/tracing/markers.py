@@ -52,10 +52,12 @@ def functions_behind(tensors: Iterable[torch.Tensor]) -> list[type[Function]]:
 @dataclass(frozen=True)
 class MarkedCall:
     function: Any
-    """An `autograd.Function`, or an `EagerCall`."""
+    """An `autograd.Function`, or a region."""
     arguments: tuple[Any, ...]
     numbers: tuple[int, ...]
     """The positions of the tensors that stand for numbers."""
+    names: tuple[str, ...] = ()
+    """Of a region's arguments."""
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from stageplan.torch_internals import FakeTensor, pytree
+from stageplan.torch_internals import FakeTensor, is_within_vmap, pytree
 
 _GIVE_VALUES = frozenset({"item", "tolist", "numpy", "equal", "allclose", "is_nonzero"}) | {
     f"__{name}__" for name in ("bool", "int", "float", "complex", "index", "array", "contains", "format")
@@ -39,7 +39,7 @@ class PlainTensors:
         return tensor.to(self._device) if tensor.is_cpu and tensor.ndim else tensor
 
     def note_call(self, name: str, arguments: Any, result: Any) -> None:
-        plain = {tensor for tensor in _tensors_in(arguments) if not isinstance(tensor, FakeTensor)}
+        plain = {t for t in _tensors_in(arguments) if not isinstance(t, FakeTensor) and not is_within_vmap(t)}
         if name in _GIVE_VALUES and not isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool):
             self._read |= plain
             self._has_read_values = True

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.eager.callees import Callee, Untraceable, callees_of
 from stageplan.capture.eager.regions import EagerRegions
+from stageplan.capture.flex import as_plain_attention
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.state.listing import global_random_state
 from stageplan.capture.state.variables import StandIns
@@ -28,7 +29,14 @@ from stageplan.errors import CaptureError
 from stageplan.ir.operator import bind
 from stageplan.limits import MOST_TRACED_CALLS
 from stageplan.regions.experts.products import grouped_mm
-from stageplan.torch_internals import GROUPED_MM, SET_GRAD_ENABLED, l1_loss_has_hidden_weight, pytree
+from stageplan.torch_internals import (
+    FLEX_ATTENTION,
+    FLEX_DEVICE_CHECK,
+    GROUPED_MM,
+    SET_GRAD_ENABLED,
+    l1_loss_has_hidden_weight,
+    pytree,
+)
 
 _CALLS_IN_A_LONG_TRACE = 500  # a few layers' worth
 _NO_INNER_BACKWARD = "A backward pass inside the forward pass cannot be traced. Compute that derivative by hand."
@@ -100,6 +108,9 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         if func is SET_GRAD_ENABLED and not args[0] and not torch.is_grad_enabled():
             return None  # export would never see the end of a `no_grad` inside a custom Function
+        if func is FLEX_ATTENTION:
+            with self:
+                return as_plain_attention(*args, **(kwargs or {}))
         self._check_batch_sizes()
         stack = traceback.walk_stack(sys._getframe())
         if frame := next((frame for frame, _ in stack if is_users(frame)), None):
@@ -126,6 +137,8 @@ class Watcher(TorchFunctionMode):
             raise CaptureError(
                 "torch loses the weight of l1_loss in a trace. Write ((x - y).abs() * w).sum() / w.sum()."
             )
+        if attribute == "requires_grad" and any(f.f_code is FLEX_DEVICE_CHECK for f, _ in traceback.walk_stack(None)):
+            return False  # its own backward will not run
         if attribute == "data":  # export would take `x.data` for a constant, and miss an assignment to it
             return args[0].detach() if name == "__get__" else args[0].detach().copy_(args[1].detach())
         sets_flag = name == "requires_grad_" or (name, attribute) == ("__set__", "requires_grad")

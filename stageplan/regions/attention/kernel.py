@@ -38,9 +38,10 @@ class _Attend(KernelCall):
     routine: str
     is_written_out: bool
     is_plain: bool
+    is_safe: bool
 
     def __post_init__(self) -> None:
-        self._recipe = Recipe(self.scale, self.dropout, self.routine, self.is_written_out, self.is_plain)
+        self._recipe = Recipe(*(getattr(self, name) for name in Recipe._fields))
 
     @cached_property
     def _axis(self) -> Axis:

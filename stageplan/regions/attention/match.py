@@ -119,7 +119,9 @@ class Matcher:
             out = Value((*query.shape[:3], value.shape[3]), dtype)
             builder.add(Operator(target, args, (out,), builder.scope))
         else:
-            recipe = Recipe(reading.scale, softmax.dropout, square.routine(scores), True, reading.is_plain)
+            recipe = Recipe(
+                reading.scale, softmax.dropout, square.routine(scores), True, reading.is_plain, softmax.is_safe
+            )
             out = self._region(builder, last, inputs, softmax.sinks, square, reading, recipe)
         return builder.reshape(out, last.output.shape)
 

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stageplan.ir.values import sum_dtype
 from stageplan.regions import routine
-from stageplan.torch_internals import seeded_generator, with_autograd
+from stageplan.torch_internals import SAFE_SOFTMAX, seeded_generator, with_autograd
 
 _FEWEST_QUERIES = 16
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -29,6 +29,8 @@ class Recipe(NamedTuple):
     is_written_out: bool
     is_plain: bool
     """Whether exact spans say all that the routine does."""
+    is_safe: bool = False
+    """Whether its softmax gives zeros for a query that sees no key."""
 
 
 class Inputs(NamedTuple):
@@ -134,7 +136,7 @@ def _attend(recipe: Recipe, slab: Inputs) -> torch.Tensor:
     (scores,) = routine.run(recipe.routine, inputs, look_up=look_up)
     if sinks is not None:
         scores = torch.cat([scores, sinks.expand(*shape[:3], 1)], -1)
-    scores = scores.softmax(-1, dtype=sum_dtype(scores.dtype))
+    scores = (SAFE_SOFTMAX if recipe.is_safe else torch.softmax)(scores, -1, sum_dtype(scores.dtype))
     scores = functional.dropout((scores if sinks is None else scores[..., :-1]).to(value.dtype), recipe.dropout)
     return (scores.reshape(by_group) @ value).view(*shape[:3], -1)
 

@@ -15,6 +15,7 @@ class Softmax(NamedTuple):
     """Of the scores, as rows × heads × queries × keys."""
     sinks: Value | None
     dropout: float
+    is_safe: bool
     after: list[Value]
     """The values from the scores to the second product's operand."""
 
@@ -41,7 +42,7 @@ def softmax_before(producers: Producers, product: Operator) -> Softmax | None:
     shape = _with_heads(scores.shape, [*hints, producers.source(product.inputs[1], "reshape")])
     if not shape or any(map(has_rows, shape[2:])) or (sinks and sinks.shape != (1, shape[1], 1, 1)):
         return None
-    return Softmax(scores, shape, sinks, dropout, after)
+    return Softmax(scores, shape, sinks, dropout, softmax.is_a("_safe_softmax"), after)
 
 
 def _keeps_square(operator: Operator) -> bool:

@@ -1,16 +1,19 @@
 """Writes an estimate down as a `Plan`, which names modules and parameters, and holds no graph."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 from stageplan.cost.pricing import price
 from stageplan.cost.workload import workload_of
-from stageplan.ir import Operator
+from stageplan.ir import Operator, Trait
 from stageplan.ir.values import BATCH_ROWS, symbols_in
 from stageplan.ir.work import Site
 from stageplan.plan.plan import Alternative, EagerRegion, Plan, Stage, Subject
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.estimate import Estimate, Estimator
+
+_HAS_KERNEL = "It has a kernel of its own, and is split by heads or channels"
 
 
 def to_plan(
@@ -39,7 +42,10 @@ def to_plan(
         stages=to_stages(estimator, estimate),
         alternatives=list(alternatives),
         work=workload_of(context.capture, context.blocks, context.cluster.device, context.structure.profiles),
-        eager=[_eager_region(context, call, estimate) for call in context.capture.eager_calls],
+        eager=[
+            *(_eager_region(context, call, estimate) for call in context.capture.eager_calls),
+            *_scans(context, estimate),
+        ],
     )
 
 
@@ -58,6 +64,19 @@ def _eager_region(context: SearchContext, call: Operator, estimate: Estimate) ->
         traced_child=call.target.trunk_path,
         on_whole_batch=on_whole_batch,
     )
+
+
+def _scans(context: SearchContext, estimate: Estimate) -> Iterator[EagerRegion]:
+    """One for each kernel of each module. Their shares take the heads to be split."""
+    costs, seconds = context.operator_costs(1, context.capture.sizes(BATCH_ROWS)), defaultdict[str, float](float)
+    for call in (operator for operator in context.graph.operators if operator.is_a(Trait.SCAN)):
+        shapes = {name: costs.sizes.shape(value) for name, value in call.operands}
+        work = call.target.work(Site(call, costs.sizes, shapes, call.args, on_cpu=costs.device.kind == "cpu"))
+        cost = price(work, costs.device, costs.axes, False, call)
+        seconds[f"{call.name} in {call.module}"] += cost.forward + cost.backward
+    for name, own in seconds.items():
+        share = min(own * costs.sizes.context_ranks / context.cluster.devices / estimate.step_seconds, 1)
+        yield EagerRegion(name=name, reason=_HAS_KERNEL, share=share, traced_child=None, on_whole_batch=False)
 
 
 def to_stages(estimator: Estimator, estimate: Estimate) -> list[Stage]:
