@@ -80,6 +80,7 @@ ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families 
 ON_FOUR_RANKS := memory experts-memory loading
 WITH_A_BASELINE := step planning plans
 BENCHMARKS := $(ON_TWO_RANKS) $(ON_FOUR_RANKS) $(WITH_A_BASELINE) long-rows reads grid published long-context experts trainer-logs
+BENCHMARKS += hybrid-planning
 RANKS ?= $(if $(filter $(ON_TWO_RANKS),$(NAME)),2,$(if $(filter $(ON_FOUR_RANKS),$(NAME)),4,$(RANKS_$(NAME))))
 RANKS_long-rows := 1 2 4
 SCRIPT_schedules := schedules/compare.py

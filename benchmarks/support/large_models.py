@@ -19,6 +19,7 @@ def _llama3(layers: int, hidden: int, feed_forward: int, heads: int) -> transfor
     )
 
 
+_NEMOTRON_H_8B = "M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M*-M-M-M-M-M-"
 _CONFIGS = {
     "8B": lambda: _llama3(32, 4096, 14_336, 32),
     "70B": lambda: _llama3(80, 8192, 28_672, 64),
@@ -26,6 +27,10 @@ _CONFIGS = {
     "GPT-3 13B": lambda: transformers.GPT2Config(n_positions=2048, n_embd=5120, n_layer=40, n_head=40),
     "Mixtral-8x7B": lambda: transformers.MixtralConfig(),
     "Qwen3-30B-A3B": lambda: transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128),
+    "Qwen3.5-9B": lambda: transformers.Qwen3_5TextConfig(),
+    "Qwen3-Next-80B-A3B": lambda: transformers.Qwen3NextConfig(),
+    "Nemotron-H-8B": lambda: transformers.NemotronHConfig(hybrid_override_pattern=_NEMOTRON_H_8B),
+    "Jamba-52B": lambda: transformers.JambaConfig(),
 }
 """A size alone is Llama 3's."""
 

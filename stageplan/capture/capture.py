@@ -179,7 +179,8 @@ def capture(
     `fused_orders` are those of the parameters, once they are held. `reads` are the task's, if the caller has them.
     """
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
-    request = Request(task, batch.on_meta(), rows, mode, device, reads or Reads(task), Choices(bool(batch.pictures)))
+    eager = Choices(None if mode == "call" else task, bool(batch.pictures))
+    request = Request(task, batch.on_meta(), rows, mode, device, reads or Reads(task), eager)
     while True:
         try:
             return _capture(request, fused_orders, every_layer)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from stageplan.ir import Builder, Graph, Operator, Trait, Value, aten
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.patterns import is_along_last_dim
+from stageplan.ir.values import Shape
 from stageplan.sharding.places import Place, carry_to_outputs
 
 _SPLIT = "split_with_sizes"
@@ -82,31 +83,39 @@ def _with_merged_splits(graph: Graph, modules: set[tuple[str, ...]]) -> Graph:
 
 
 def _unflattened(graph: Graph) -> Graph:
-    """Follows each scan's result from where it is flattened. What is computed from it there gets the heads back."""
-    with_heads: dict[Value, Value] = {}
+    """What is computed from a scan's flattened result, one vector at a time, is computed with the heads in place."""
+    leading: dict[Value, Shape] = {}
+    """The dimensions that each such value has in one."""
+    twins: dict[Value, Value] = {}
+
+    def with_heads(builder: Builder, flat: Value, dims: Shape) -> Value:
+        maker = builder.producers.get(flat)
+        if flat.ndim < 2 or flat.shape[0] == 1:  # it broadcasts
+            return flat
+        if not maker or not _is_per_vector(maker) or maker.scope[: len(builder.scope)] != builder.scope:
+            return builder.reshape(flat, (*dims, flat.shape[1]))
+        if flat not in twins:
+            twin = maker.with_inputs(lambda value: with_heads(builder, value, dims))
+            twins[flat] = Value((*dims, flat.shape[1]), flat.dtype)
+            args = {**twin.args, "dim": [-1]} if maker.is_a(Trait.SUM) else twin.args
+            builder.add(dataclasses.replace(twin, args=args, outputs=(twins[flat],)))
+        return twins[flat]
 
     def unflatten(builder: Builder, operator: Operator) -> Replacement:
-        output, known = operator.output, [with_heads[value] for value in operator.inputs if value in with_heads]
-        if operator.is_a("reshape"):
-            source = known[0] if known else operator.inputs[0]
-            is_result = builder.producers.maker(source, Trait.SCAN) and source.ndim == 4
-            if is_result and output.ndim == 2 and output.shape[1] == source.shape[3]:
-                with_heads[output] = source
-                return None
-            return builder.reshape(source, output.shape) if known else None
-        is_mean = operator.is_a(Trait.SUM, keepdim=True) and is_along_last_dim(operator)
-        is_elementwise = operator.is_a(Trait.ELEMENTWISE) and len(operator.outputs) == 1 and not operator.is_random
-        if known and output.ndim == 2 and (is_mean or is_elementwise):
-            leading = known[0].shape[:3]
-
-            def restored(value: Value) -> Value:
-                if value in with_heads or value.ndim < 2 or value.shape[0] == 1:
-                    return with_heads.get(value, value)
-                return builder.reshape(value, (*leading, value.shape[1]))
-
-            with_heads[output], twin = Value((*leading, output.shape[1]), output.dtype), operator.with_inputs(restored)
-            args = {**twin.args, "dim": [-1]} if is_mean else twin.args
-            builder.add(dataclasses.replace(twin, args=args, outputs=(with_heads[output],)))
+        output, known = operator.output, [leading[value] for value in operator.inputs if value in leading]
+        if known and operator.is_a("reshape"):
+            return builder.reshape(with_heads(builder, operator.inputs[0], known[0]), output.shape)
+        if known and _is_per_vector(operator):
+            leading[output] = known[0]
+        scan = operator.is_a("reshape") and builder.producers.maker(operator.inputs[0], Trait.SCAN)
+        if scan and output.ndim == 2 and output.shape[1:] == scan.output.shape[3:]:
+            leading[output] = scan.output.shape[:3]
         return None
 
     return rewrite(graph, unflatten)
+
+
+def _is_per_vector(operator: Operator) -> bool:
+    is_mean = operator.is_a(Trait.SUM, keepdim=True) and is_along_last_dim(operator)
+    is_elementwise = operator.is_a(Trait.ELEMENTWISE) and len(operator.outputs) == 1 and not operator.is_random
+    return operator.output.ndim == 2 and (is_mean or is_elementwise)

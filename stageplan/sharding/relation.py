@@ -37,8 +37,8 @@ class Kernel:
 class Relation:
     inputs: tuple[Factors, ...]
     outputs: tuple[Factors, ...]
-    added: str | None = None
-    """An operand that is added to the result, so that only one rank may add it to a partial sum."""
+    added: str | int | None = None
+    """The name or the position of an operand that is added to the result. Only one rank adds it to a partial sum."""
     linear: bool = False
     """Whether partial sums may pass through: f(a + b) = f(a) + f(b), in all operands at once."""
     matrices: tuple[str, ...] = ()

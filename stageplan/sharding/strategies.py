@@ -107,7 +107,7 @@ def _splits(operator: Operator, relation: Relation, ranks: int, sizes: Sizes) ->
         summed = INVARIANT if kernel and kernel.finish else PARTIAL
         outputs = tuple(split(factors.index(factor)) if factor in factors else summed for factors in relation.outputs)
         added = relation.added if PARTIAL in outputs else None
-        unsplit = (PARTIAL if name == added else REPLICATED for name, _ in operator.operands)
+        unsplit = (PARTIAL if added in (at, name) else REPLICATED for at, (name, _) in enumerate(operator.operands))
         inputs = tuple(split(f.index(factor)) if factor in f else kind for f, kind in zip(relation.inputs, unsplit))
         yield Strategy(inputs, outputs, extent(dims[0]), kernel, relation.shape_argument)
 

@@ -1,5 +1,6 @@
 """Every rank of a layout on the pretend accelerator: none waits on the host, and their calls fit together."""
 
+import contextlib
 import functools
 
 import pytest
@@ -8,12 +9,15 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan.plan.schedule import LOOPED, SCHEDULES
+from tests.accelerator.device import NAME
 from tests.accelerator.job import run_all, run_rank
 from tests.accelerator.replay import communicators, replay
 from tests.support import eager, forcing
 from tests.support.families import padded_tokens
+from tests.support.kernels import installed
 from tests.support.marks import long, matrix
-from tests.support.models import Tagger, llama, randn, token_loss, tokens
+from tests.support.models import Tagger, fast_links, llama, randn, token_loss, tokens
+from tests.support.scans import packed, scanning
 from tests.support.sparse import Mixtures
 
 IDS, LABELS = tokens(16, 4, vocabulary=16).values()
@@ -72,6 +76,21 @@ def test_only_an_eager_regions_own_python_waits_on_the_host(accelerator, schedul
     runs = accelerator(run_all, 4, build, *eager.rows(), loss_fn=eager.mse, layout=layout)
     replay([run.calls for run in runs])
     assert {len(run.waits) > 0 for run in runs} == {False, True}
+
+
+def scanning_rank(rank, family, batch, has_kernels, plan):
+    build = functools.partial(scanning, family)
+    with installed(build(), NAME) if has_kernels else contextlib.nullcontext():
+        return run_rank(rank, plan.cluster.devices, build, batch, plan=plan)
+
+
+@pytest.mark.long
+@pytest.mark.own_captures
+@pytest.mark.parametrize(("family", "has_kernels"), [("qwen3_5_text", True), ("mamba2", True), ("jamba", False)])
+def test_scans_of_packed_rows_on_a_context_and_a_model_axis(accelerator, family, has_kernels):
+    batch, layout = packed([5, 7], [3, 9]), sp.Layout(pp=1, cp=2, tp=2, microbatches=2, split_weights=True)
+    plan = sp.Planner(scanning(family), batch).search(fast_links(4), layout)
+    check([accelerator(scanning_rank, rank, family, batch, has_kernels, plan) for rank in range(4)])
 
 
 @pytest.mark.long

@@ -1,17 +1,14 @@
 """Packed documents stay apart wherever one process's kernels would keep them so, or the batch is refused."""
 
 import copy
-import sys
 
 import pytest
 import torch
-import transformers
 from torch import nn
 from transformers import DataCollatorWithFlattening
 
 import stageplan as sp
 from stageplan import Layout
-from tests.support import processes
 from tests.support.compare import assert_near, assert_same_gradients
 from tests.support.families import FAMILIES, padded_tokens
 from tests.support.marks import long
@@ -80,25 +77,3 @@ def test_borders_that_the_model_uses_are_welcome():
 
     model = Calling(forward, embedding=nn.Embedding(128, 8), convolution=nn.Conv1d(8, 8, 1))
     assert sp.Planner(model, {name: PACKED[name] for name in ("input_ids", "seq_idx")})
-
-
-@pytest.mark.long
-def test_families_whose_kernels_are_installed_are_refused(tmp_path):
-    unused = "(*args, **kwargs): raise NotImplementedError\n"
-    (tmp_path / "causal_conv1d.py").write_text(f"def causal_conv1d_fn{unused}def causal_conv1d_update{unused}")
-    (tmp_path / "fla" / "ops").mkdir(parents=True)
-    (tmp_path / "fla" / "ops" / "gated_delta_rule.py").write_text(f"def chunk_gated_delta_rule{unused}")
-    with processes.python(__file__, str(tmp_path)) as process:
-        assert processes.output_of(process).count("would leak into each other") == 2
-
-
-if __name__ == "__main__":
-    sys.path.insert(0, sys.argv[1])
-    SIZES = {"vocab_size": 128, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
-    SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
-    for kind, first in (("lfm2", "conv"), ("qwen3_5_text", "linear_attention")):
-        config = transformers.AutoConfig.for_model(kind, layer_types=[first, "full_attention"], **SIZES)
-        try:
-            sp.Planner(transformers.AutoModelForCausalLM.from_config(config), PACKED)
-        except sp.CaptureError as error:
-            print(error)

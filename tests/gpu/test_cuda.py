@@ -10,7 +10,9 @@ from torch import nn
 import stageplan as sp
 from stageplan.regions.attention import fused
 from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, to_device
+from tests.models import test_scans
 from tests.regions import test_attention as masks
+from tests.regions import test_flex
 from tests.support import eager, pictures
 from tests.support.compare import Pair, assert_near, whole_gradients
 from tests.support.models import gpt2, llama, tokens
@@ -102,6 +104,22 @@ def steps_with_eager_regions():
 
 def test_eager_regions_and_pictures_match_the_cpu():
     in_a_new_process(steps_with_eager_regions)
+
+
+def steps_with_scans_and_flex_attention():
+    torch.backends.cudnn.allow_tf32, layout = False, sp.Layout(microbatches=2, recompute="full")
+    for family in ("qwen3_5_text", "mamba2", "jamba"):
+        test_scans.on_packed_rows(family, layout, ranks=1)
+    pair = Pair(
+        lambda: test_flex.Model(test_flex.OPTIONS["slopes, a cap and blind queries"]), test_flex.batch(), layout
+    )
+    for layer in pair.reference.layers:
+        layer.attend = test_flex.score_by_score
+    pair.step(test_flex.batch())
+
+
+def test_scans_and_flex_attention_match_the_cpu():
+    in_a_new_process(steps_with_scans_and_flex_attention)
 
 
 def gradients_with_dropout(recompute, probability):

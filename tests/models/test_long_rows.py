@@ -12,7 +12,7 @@ from tests.support.graphs import squares_in
 from tests.support.marks import long
 
 WITHOUT_TOKENS = {"ViT", "ResNet", "nn.Sequential", "U-Net", "DINOv2", "ConvNeXt", "nn.TransformerEncoder", "nn.LSTM"}
-WITHOUT_CP = {"Mamba", "RoBERTa", "Llama classifier"}
+WITHOUT_CP = {"RoBERTa", "Llama classifier"}
 WITHOUT_CP |= WITHOUT_TOKENS - {"nn.TransformerEncoder"}
 
 

@@ -12,7 +12,7 @@ from stageplan import Layout
 from tests.support.compare import Pair, assert_near, counting_captures
 from tests.support.families import left_padded_tokens
 from tests.support.graphs import captured, squares_in
-from tests.support.marks import matrix
+from tests.support.marks import long, matrix
 from tests.support.models import fast_links, llama, randn
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse is deprecated")
@@ -52,7 +52,7 @@ OPTIONS = {
         "block_mask": blocks(lambda b, h, q, k: (q >= k) & (q - k < 5) & (documents[b, k] > 0), x),
         "score_mod": lambda s, b, h, q, k: 3 * torch.tanh(s / 3) + layer.slopes[h] * (k - q),
     },
-    "a table of distances": lambda layer, x, documents: {"score_mod": lambda s, b, h, q, k: s + layer.table[h][q - k]},
+    "a table of distances": lambda layer, x, documents: {"score_mod": lambda s, b, h, q, k: s + layer.table[h, q - k]},
     "a sink": lambda layer, x, documents: {"block_mask": blocks(causal, x), "return_lse": True},
 }
 
@@ -94,24 +94,23 @@ LAYOUTS = {
     "cp": Layout(pp=1, cp=2),
 }
 CASES = matrix(OPTIONS, LAYOUTS, quick=[("slopes, a cap and blind queries", "tp")])
+CASES.remove(long("a sink", "cp"))  # it takes the log-sum-exp of whole rows of scores
 
 
-@pytest.mark.parametrize(
-    ("name", "layout"), [case for case in CASES if getattr(case, "values", ()) != ("a sink", "cp")]
-)
+def two_batches(name, layout):
+    attend = compiled if layout == "pp" else flex_attention
+    pair = Pair(lambda: Model(OPTIONS[name], attend), batch(), LAYOUTS[layout], cluster=fast_links(2))
+    for layer in pair.reference.layers:
+        layer.attend = score_by_score
+    with counting_captures() as captures:
+        pair.step(batch())
+        pair.step(batch(3, 12 if "keeps" in name else 9))
+    return pair.parallel.plan.eager, captures.call_count
+
+
+@pytest.mark.parametrize(("name", "layout"), CASES)
 def test_gradients_match(ranks, name, layout):
-    def run():
-        attend = compiled if layout == "pp" else flex_attention
-        pair = Pair(lambda: Model(OPTIONS[name], attend), batch(), LAYOUTS[layout], cluster=fast_links(2))
-        for layer in pair.reference.layers:
-            layer.attend = score_by_score
-        with counting_captures() as captures:
-            pair.step(batch())
-            pair.step(batch(3, 12 if "keeps" in name else 9))
-        assert not captures.call_count
-        return pair.parallel.plan.eager
-
-    assert ranks(2).run(run)[0] == []
+    assert ranks(2).run(two_batches, name, layout)[0] == ([], 0)
 
 
 @pytest.mark.long

@@ -7,6 +7,7 @@ from torch import nn
 import stageplan as sp
 from stageplan.sharding.strategies import strategies
 from tests.support.compare import Pair
+from tests.support.marks import long
 from tests.support.models import Calling, fast_links, randn, roughened
 
 PATTERN = "... k, n k, n -> ... n"
@@ -109,3 +110,78 @@ def test_a_backward_that_is_not_linear_never_gets_a_partial_gradient(ranks):
         assert [strategy.name for strategy in strategies(operator, 2, None)] == ["I -> I"]
 
     ranks(2).run(case)
+
+
+def running_mean(x, keep, gain=None):
+    """Over dimension 1. Also gives each channel's last state."""
+    state, states = torch.zeros_like(x[:, 0]), []
+    for token in x.unbind(1):
+        states.append(state := keep.sigmoid() * state + token)
+    return torch.stack(states, 1) * (1 if gain is None else gain), state
+
+
+class Recurrence(nn.Module):
+    def __init__(self, width=8):
+        super().__init__()
+        self.keep = nn.Parameter(torch.randn(width))
+
+    def forward(self, x):
+        return running_mean(x, self.keep)[0]
+
+
+def around(middle, **members):
+    def forward(model, x):
+        return model.down(middle(model, model.up(x))).square().mean()
+
+    return lambda: Calling(forward, up=nn.Linear(6, 8), down=nn.Linear(8, 6), **members)
+
+
+def with_a_rule(kind):
+    scale = 0.5
+
+    def scaled(x):
+        return torch.stack([token.tanh() * scale for token in x.unbind(1)], 1)
+
+    if kind == "module":
+        return around(lambda model, x: model.part(x), part=Recurrence()), sp.Rule(Recurrence, "b _ c, c -> b _ c")
+    if kind == "closure":
+        return around(lambda _, x: scaled(x)), sp.Rule(scaled, "b l c -> b l c")
+    members = {"keep": nn.Parameter(randn(8)), "gain": nn.Parameter(randn(1, 8))}
+    build = around(lambda model, x: running_mean(gain=model.gain, keep=model.keep, x=x)[0], **members)
+    return build, sp.Rule(running_mean, "b _ c, c, _ c -> b _ c, b c")
+
+
+def two_lengths(kind, **pins):
+    build, rule = with_a_rule(kind)
+    pair = Pair(build, randn(4, 5, 6), sp.Layout(**pins), rules=[rule], cluster=fast_links(2))
+    pair.step(randn(4, 5, 6))
+    pair.step(randn(3, 9, 6))
+    plan = pair.parallel.plan
+    return [region.reason for region in plan.eager], {
+        name for name, dim in plan.stages[0].parameters.items() if dim == 0
+    }
+
+
+@pytest.mark.parametrize(
+    ("kind", "weight"), [("module", "part.keep"), long("function", "keep"), long("closure", "up.bias")]
+)
+def test_a_function_or_a_module_with_a_rule_runs_on_parts(ranks, kind, weight):
+    reasons, split = ranks(2).run(two_lengths, kind, tp=2, shard={"up.weight": 0, "down.weight": 1})[0]
+    assert reasons == ["It has a rule"] and weight in split
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("pins", [{"dp": 2, "microbatches": 2}, {"cp": 2}])
+@pytest.mark.parametrize("kind", ["module", "function", "closure"])
+def test_it_goes_with_the_other_axes(ranks, kind, pins):
+    ranks(2).run(two_lengths, kind, **pins)
+
+
+def test_rules_for_python_are_checked():
+    x, keep = randn(4, 6, 8).requires_grad_(), randn(8).requires_grad_()
+    assert sp.Rule(Recurrence, "b _ c, c -> b _ c").check(Recurrence(), x) == ["S0 R -> S0", "S2 S0 -> S2"]
+    assert sp.Rule(running_mean, "b _ _, _ -> b _ _, b _").check(x, keep=keep) == ["S0 R -> S0 S0"]
+    with pytest.raises(sp.InputError, match="does not hold"):
+        sp.Rule(Recurrence, "b l _ -> b l _").check(Recurrence(), x)
+    with pytest.raises(sp.InputError, match="needs a pattern for each of x, keep"):
+        sp.Rule(running_mean, "b _ c -> b _ c, b c").check(x, keep)

@@ -9,6 +9,7 @@ from transformers import DataCollatorWithFlattening, Trainer
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
 from tests.support.marks import long
 from tests.support.models import gpt2, llama, roughened
+from tests.support.scans import scanning
 from tests.support.sparse import sparse
 from tests.support.trainers import documents, logs_match
 from tests.trainer.runs import LAYOUTS, trained
@@ -51,6 +52,13 @@ def test_the_graph_tells_what_moving_the_documents_shows(name):
     loss, *others = (model(**batch, use_cache=False).loss.item() for batch in batches)
     assert (others == pytest.approx([loss, loss], rel=1e-6)) == (name in APART)
     assert keeps_documents_apart(model.to("meta"), collate(rows)) == (name in APART)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mark", ["return_seq_idx", "return_flash_attn_kwargs"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "jamba"])
+def test_scans_that_know_the_borders_let_the_documents_move(family, mark):
+    assert keeps_documents_apart(scanning(family), DataCollatorWithFlattening(**{mark: True})(documents(3, longest=9)))
 
 
 @pytest.mark.parametrize("name", [long("a convolution"), "attention across documents", long("llama")])

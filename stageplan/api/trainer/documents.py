@@ -73,11 +73,11 @@ def keeps_documents_apart(model: nn.Module, like: Mapping[str, Any]) -> bool:
     probe = {"input_ids": places % 5 + 2, "position_ids": places % _PROBE_DOCUMENT_TOKENS}
     if "seq_idx" in like:
         probe["seq_idx"] = (places // _PROBE_DOCUMENT_TOKENS).to(like["seq_idx"].dtype)
-    probe |= {name: like[name] for name in FLASH_KEYS if name in like}  # only their presence counts
+    withheld = {name: like[name] for name in FLASH_KEYS if name in like}
     without_hub_kernels(model)
     try:
         with restoring_modes(model):
-            captured = capture(Task(model.train()), Batch.of(probe), 1, "call", _CPU)
+            captured = capture(Task(model.train()), Batch.of(probe | withheld), 1, "call", _CPU)
     except CaptureError:  # the plan's own capture names the cause, if it meets it too
         return False
     return _mixes_only_within_documents(captured) and _moves_with_its_document(captured, model, probe)

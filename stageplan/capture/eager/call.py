@@ -1,6 +1,7 @@
 """The operator of an eager region. It checks that each run gives what the rest of the graph was traced for."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ from stageplan.integrations.pictures import defaults_to_zeros
 from stageplan.ir import Builder, Graph, Operator, Region, Trait
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.work import Kernels, Site, Work
+from stageplan.sharding.custom import PythonCall
+from stageplan.sharding.relation import Relation
 from stageplan.torch_internals import storage_id
 
 RESULT, FOR_TRUNK, WRITTEN, STORED = "result", "argument of the trunk", "written argument", "stored"
@@ -79,6 +82,9 @@ class EagerCall(Region):
     ignored: Collection[Path]
     """With which the paths begin of what the graph does not use."""
     measured: Measured
+    tensor_count: int
+    has_rule: bool
+    """Whether it may be given parts of its tensors, and so give parts."""
     used: set[int] = field(default_factory=set)
     """The positions of the operands that have got a gradient. The runtime empties it before each step."""
 
@@ -133,7 +139,7 @@ class EagerCall(Region):
             result = torch.zeros(shape, dtype=dtype, device=device)
         elif result is not None and path in self.selections:
             result = result.new_zeros(shape).index_put((given[self.selections[path]],), result)
-        if not isinstance(result, torch.Tensor) or result.shape != shape:
+        if not isinstance(result, torch.Tensor) or (result.shape != shape and not self.has_rule):
             raise _changed(path, result, torch.empty(shape, dtype=dtype, device="meta"))
         if result.requires_grad and path in self.without_gradient:
             raise Unfit(f"its {_named(path)} has a gradient, which it had not when the model was captured.")
@@ -141,8 +147,13 @@ class EagerCall(Region):
             raise _changed(path, result, result.to("meta", dtype))
         return result.to(dtype)  # autocast has other rules on a GPU than in a rehearsal
 
-    def relations(self, operator: Operator) -> None:
-        return None
+    @property
+    def python_call(self) -> PythonCall:
+        paths = self.invocation.paths[: self.tensor_count]
+        return PythonCall(self.invocation.callee.target, paths, [path[1:] for path in self.results])
+
+    def relations(self, operator: Operator) -> Relation | None:
+        return operator.rule and operator.rule(operator)
 
     def saved(self, operator: Operator) -> Collection[int]:
         return range(len(operator.inputs))
@@ -154,6 +165,8 @@ class EagerCall(Region):
     def work(self, site: Site) -> Work:
         operator, work = site.operator, self.measured.work
         share = sum(map(site.sizes.bytes, (*operator.args["tensors"], *operator.outputs))) / self.measured.tensor_bytes
+        last = {name: math.prod(site.sizes.shape(value)) for name, value in operator.operands if name in site.shapes}
+        share *= min((math.prod(site.shapes[name]) / whole for name, whole in last.items() if whole), default=1)
 
         def scaled(items: Any) -> list[Kernels]:
             return [each._replace(flops=share * each.flops, moved_bytes=share * each.moved_bytes) for each in items]

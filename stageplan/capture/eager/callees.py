@@ -95,13 +95,23 @@ class Choice(NamedTuple):
     trunk: str | None
     """The child at whose call the region ends, and the trace goes on. If there is none, the whole call is eager."""
     reason: str
+    has_rule: bool = False
+
+
+def _with_rules(task: Task) -> Iterator[Callee]:
+    for rule in (each for each in task.rules if each.is_for_python):
+        if not isinstance(rule.subject, type):
+            yield Callee(rule.subject.__name__, rule.subject, rule.subject)
+        yield from (Callee.of_module(path, each) for path, each in task.model.named_modules() if rule.is_for(each))
 
 
 class Choices:
     """Which calls are eager. Each failure of a trace adds the innermost call around it that has not been tried."""
 
-    def __init__(self, has_pictures: bool = False) -> None:
-        self.by_family: dict[Hashable, Choice] = {}
+    def __init__(self, task: Task | None, has_pictures: bool) -> None:
+        """Those that the `task` has rules for are eager from the start."""
+        ruled = _with_rules(task) if task else ()
+        self.by_family = {callee.family: Choice(callee, None, "It has a rule", has_rule=True) for callee in ruled}
         self._has_pictures = has_pictures
         self._trunks: dict[Hashable, Iterator[str | None]] = {}
         """Those that are left to try."""
@@ -114,6 +124,8 @@ class Choices:
         """Whether there is something new to try."""
         if not isinstance(error, Unsuitable):
             self._failure = error
+        elif (choice := self.by_family.get(error.callees[-1].family)) and choice.has_rule:
+            raise CaptureError(f"{choice.callee.title} has a rule, but cannot run without a trace: {error}") from error
         self._objections.setdefault(_kind_of(error), error)
         reason = re.split(r"\.\s|\n", (self._failure or error).cause.strip())[0].removesuffix(".")
         if isinstance(error, WrongArguments):

@@ -100,6 +100,8 @@ class Marking:
         with _refusing([*around, callee]):
             rehearsal, tensors = self._rehearsal(callee, choice, arguments, leaves)
             forms = self._outside_the_trace(lambda: rehearsed_forms(rehearsal))
+            if choice.has_rule and any(path[0] != RESULT for path in forms.tensors):
+                raise Unfit("it writes to an argument, or stores a tensor.")
         for size in self.samples.sizes(has_rows=False):
             if size.node.hint in forms.fixed_lengths:
                 int(size)  # the graph then holds for this one alone
@@ -134,6 +136,8 @@ class Marking:
             fixed=forms.fixed,
             ignored=forms.varying | forms.unchecked,
             measured=forms.runs[0].measured._replace(tensor_bytes=self._tensor_bytes(rehearsal, forms)),
+            tensor_count=len(tensors),
+            has_rule=choice.has_rule,
         )
         shapes, dtypes = zip(*((form.shape, form.dtype) for form in forms.tensors.values()))
         names = "tensors", "weights", "numbers", "shape", "dtype"

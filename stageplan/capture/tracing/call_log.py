@@ -22,6 +22,7 @@ from stageplan.torch_internals import (
 
 _READS_OF_FORM = frozenset(
     {"__get__", "__len__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "is_complex"}
+    | {"sym_min", "sym_max", "promote_types"}
 )
 _PLAIN = (type(None), type(...), bool, int, float, complex, str, torch.dtype, torch.device, torch.memory_format)
 

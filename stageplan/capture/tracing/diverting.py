@@ -5,10 +5,14 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-
-def _diverted(*args: Any, **kwargs: Any) -> Any:
-    stub: Any = ...
-    return stub(*args, **kwargs)
+_DIVERTED = """
+def outer({cells}):
+    def diverted(*args, **kwargs):
+        cells, stub = [{cells}] if args is None else None, ...
+        return stub(*args, **kwargs)
+    return diverted
+"""
+"""A function's new code must have as many free variables as its own."""
 
 
 def function_running(frame: types.FrameType) -> types.FunctionType | None:
@@ -22,12 +26,15 @@ def function_running(frame: types.FrameType) -> types.FunctionType | None:
 @contextlib.contextmanager
 def diverting(function: Any, stub_for: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Iterator[None]:
     """`stub_for` is given a copy of the function, and returns what to call in its place."""
-    code = function.__code__
-    copy = types.FunctionType(code, function.__globals__, function.__name__, function.__defaults__)
+    code, names = function.__code__, dict[str, Any]()
+    copy = types.FunctionType(
+        code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+    )
     copy.__kwdefaults__ = function.__kwdefaults__
-    stub = stub_for(copy)
-    constants = tuple(stub if each is ... else each for each in _diverted.__code__.co_consts)
-    function.__code__ = _diverted.__code__.replace(co_consts=constants)
+    stub, cells = stub_for(copy), [f"cell{at}" for at in range(len(code.co_freevars))]
+    exec(compile(_DIVERTED.format(cells=", ".join(cells)), __file__, "exec"), names)
+    diverted = names["outer"](*cells).__code__
+    function.__code__ = diverted.replace(co_consts=tuple(stub if each is ... else each for each in diverted.co_consts))
     try:
         yield
     finally:

@@ -34,6 +34,7 @@ from stageplan.torch_internals import (
     FLEX_DEVICE_CHECK,
     GROUPED_MM,
     SET_GRAD_ENABLED,
+    VMAP_STEPS,
     l1_loss_has_hidden_weight,
     pytree,
 )
@@ -108,6 +109,8 @@ class Watcher(TorchFunctionMode):
     ) -> Any:
         if func is SET_GRAD_ENABLED and not args[0] and not torch.is_grad_enabled():
             return None  # export would never see the end of a `no_grad` inside a custom Function
+        if getattr(func, "__module__", None) == VMAP_STEPS:  # an error in its last step would leave it open for good
+            return func(*args, **(kwargs or {}))
         if func is FLEX_ATTENTION:
             with self:
                 return as_plain_attention(*args, **(kwargs or {}))

@@ -9,7 +9,7 @@ import torch
 
 from stageplan.integrations.kernels import KernelFunction
 from stageplan.ir import Operator, Region, Size, Trait
-from stageplan.ir.work import Exchange, Kernels, Site, Work
+from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
 from stageplan.regions.positions import gather_positions, heads_for_positions, own_part, positions_for_heads
 from stageplan.regions.scans.documents import cumulative_lengths, document_numbers, lengths_in
 from stageplan.regions.scans.kinds import KINDS, Kind
@@ -100,7 +100,7 @@ class Scan(Region):
             moved_bytes = copies * sum(parts) + temporary_bytes
             kernels = [Kernels(6 if counts.flops else 1, count * counts.flops, moved_bytes, is_attention=True)]
         exchanges = [Exchange("all-gather" if copies > 1 else "all-to-all", ranks * each) for each in parts]
-        moves = [*exchanges, Kernels(len(parts), 0, 4 * sum(parts))] if ranks > 1 else []
+        moves: list[WorkItem] = [*exchanges, Kernels(len(parts), 0, 4 * sum(parts))] if ranks > 1 else []
         saved_bytes += (copies - 1) * sum(given)
         backward = [Kernels(2 * k.launches, 2.5 * k.flops, 2.5 * k.moved_bytes, *k[3:]) for k in kernels]
         return Work(

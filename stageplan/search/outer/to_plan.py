@@ -56,6 +56,7 @@ def _eager_region(context: SearchContext, call: Operator, estimate: Estimate) ->
     is_joined = BATCH_ROWS in symbols_in([value.shape for value in call.inputs])
     on_whole_batch = is_joined or call not in context.graph.positions
     copies = config.tp * (config.dp if on_whole_batch else config.cp)
+    copies = config.cp if call.target.has_rule and not on_whole_batch else copies
     invocation = call.target.invocation
     return EagerRegion(
         name=invocation.callee.title,
@@ -67,13 +68,13 @@ def _eager_region(context: SearchContext, call: Operator, estimate: Estimate) ->
 
 
 def _scans(context: SearchContext, estimate: Estimate) -> Iterator[EagerRegion]:
-    """One for each kernel of each module. Their shares take the heads to be split."""
+    """One for each kernel. Their shares take the heads to be split."""
     costs, seconds = context.operator_costs(1, context.capture.sizes(BATCH_ROWS)), defaultdict[str, float](float)
     for call in (operator for operator in context.graph.operators if operator.is_a(Trait.SCAN)):
         shapes = {name: costs.sizes.shape(value) for name, value in call.operands}
         work = call.target.work(Site(call, costs.sizes, shapes, call.args, on_cpu=costs.device.kind == "cpu"))
         cost = price(work, costs.device, costs.axes, False, call)
-        seconds[f"{call.name} in {call.module}"] += cost.forward + cost.backward
+        seconds[call.name] += cost.forward + cost.backward
     for name, own in seconds.items():
         share = min(own * costs.sizes.context_ranks / context.cluster.devices / estimate.step_seconds, 1)
         yield EagerRegion(name=name, reason=_HAS_KERNEL, share=share, traced_child=None, on_whole_batch=False)
