@@ -41,7 +41,7 @@ test-all: $(READY)
 	$(BIN)/python -m tests.all $(WORKERS) $(ONLY)
 
 test-sweeps: $(READY)
-	$(PYTEST) -m long tests/runtime tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \
+	$(PYTEST) -m long tests/runtime tests/sharding tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \
 		tests/capture/test_capture.py -k 'not compiled'
 
 test-trainers: $(READY)

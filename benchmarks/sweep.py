@@ -10,9 +10,9 @@ import warnings
 
 import torch
 import transformers
-from support import tiny
 
 import stageplan as sp
+from tests.support import tiny
 from tests.support.compare import Pair
 from tests.support.ranks import Ranks
 

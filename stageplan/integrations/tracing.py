@@ -1,6 +1,8 @@
 """Prepares a transformers model, and its collators' batches, for a trace."""
 
 import contextlib
+import inspect
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -54,6 +56,22 @@ def configured_for_tracing(model: nn.Module) -> Iterator[None]:
                 stack.callback(setattr, config, name, getattr(config, name))
                 setattr(config, name, setting)
         yield
+
+
+@contextlib.contextmanager
+def always_building_masks() -> Iterator[None]:
+    """As in a trace. Otherwise code that prepares a language model's mask gives None for rows without padding."""
+    names, key = getattr(sys.modules.get("transformers.masking_utils"), "__dict__", {}), "_ignore_causal_mask_sdpa"
+    with contextlib.ExitStack() as stack:
+        if key in names:
+            stack.callback(names.update, {key: names[key]})
+            names[key] = lambda *args, **kwargs: False
+        yield
+
+
+def takes_embeddings(module: nn.Module) -> bool:
+    """As a language model does, which can be told from an encoder of pictures so."""
+    return "inputs_embeds" in inspect.signature(module.forward).parameters
 
 
 def settings_for_running(module: nn.Module) -> dict[str, bool]:

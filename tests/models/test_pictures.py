@@ -5,7 +5,7 @@ import torch
 
 import stageplan as sp
 from stageplan.integrations.pictures import spans_of_pictures
-from tests.support import pictures
+from tests.support import pictures, tiny
 from tests.support.compare import Pair, assert_near, assert_same_gradients, counting_captures
 from tests.support.models import fast_links
 
@@ -101,3 +101,25 @@ def test_pictures_go_to_the_rows_that_have_their_placeholders():
     padded = torch.ones(3, 2, 3, 8, 8) * torch.tensor([1, 0, 1]).view(3, 1, 1, 1, 1)
     assert spans("pp.pp ..... pp...", pixel_values=padded) == {"pixel_values": [[0, 1], [1, 1], [2, 3]]}
     assert spans("ppp. pp..", pixel_values=three) == {"pixel_values": None}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["llama4", "blip-2"])
+def test_a_loss_that_follows_the_language_model_in_one_forward_is_traced(ranks, family):
+    def run():
+        model, batch = tiny.built("pictures", family)
+        pair = Pair(lambda: model, batch, sp.Layout(pp=2, microbatches=2))
+        pair.step(batch)
+        pair.evaluate(batch)
+        return [region.traced_child for region in pair.parallel.plan.eager]
+
+    assert ranks(2).run(run)[0] == ["language_model"]
+
+
+@pytest.mark.long
+def test_a_piece_without_padding_still_gets_its_mask(ranks):
+    def run():
+        model, batch = tiny.built("pictures", "gemma4")
+        Pair(lambda: model, batch, sp.Layout(microbatches=4)).step(batch)
+
+    ranks(1).run(run)

@@ -29,12 +29,13 @@ MODELS = {
     "experts": (lambda: between_layers(eager.Experts(), eager.Experts()), ["1", "2"]),
     "numpy": (lambda: between_layers(Part(eager.in_numpy)), ["1"]),
     "front": (eager.Spliced, ["Spliced"]),
+    "resumed": (eager.Resumed, ["Resumed"]),
     "written argument": (lambda: between_layers(Part(eager.writing_its_argument)), ["1"]),
     "stored tensor": (eager.KeepingAPenalty, ["part"]),
     "told by its parent": (lambda: between_layers(eager.Talking(is_speaker=True)), ["1"]),
     "telling its parent": (lambda: between_layers(eager.Talking(is_speaker=False)), ["1"]),
 }
-QUICK = {("experts", "zero-3"), ("experts", "zero-bubble"), ("front", "pp"), ("front", "tp"), ("numpy", "cp")}
+QUICK = {("experts", "zero-3"), ("experts", "zero-bubble"), ("resumed", "pp"), ("front", "tp"), ("numpy", "cp")}
 
 
 def pair_of(build, layout, **options):

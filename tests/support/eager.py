@@ -162,3 +162,14 @@ class Spliced(nn.Module):
         if is_marked.any():
             x[is_marked] = self.patch(x[is_marked])
         return self.stack(x)
+
+
+class Resumed(Spliced):
+    """It goes on to compute with its stack's result, and with what it had before."""
+
+    def forward(self, x, scale=2):
+        residual = x / x.abs().amax((1, 2), keepdim=True) if x.isfinite().all() else x.nan_to_num()
+        hidden = self.stack(
+            self.patch(residual),
+        )
+        return scale * (hidden + residual).tanh() + self.patch(x)

@@ -22,6 +22,7 @@ from stageplan.sharding.relation import Relation
 from stageplan.torch_internals import storage_id
 
 RESULT, FOR_TRUNK, WRITTEN, STORED = "result", "argument of the trunk", "written argument", "stored"
+VARIABLE = "variable"
 """With which the paths of all that a run gives begin."""
 
 
@@ -34,7 +35,8 @@ class PassedOn:
 
 def all_given(outcome: Outcome, stored: Mapping[Any, Any]) -> dict[str, Any]:
     """A tree of all that a run gives."""
-    return {RESULT: outcome.result, FOR_TRUNK: outcome.for_trunk, WRITTEN: outcome.written, STORED: dict(stored)}
+    returned = {RESULT: outcome.result, FOR_TRUNK: outcome.for_trunk, VARIABLE: outcome.variables}
+    return returned | {WRITTEN: outcome.written, STORED: dict(stored)}
 
 
 def may_be_left_out(path: Path, invocation: Invocation) -> bool:

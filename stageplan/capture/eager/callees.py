@@ -13,6 +13,7 @@ from stageplan.capture.task import MethodLoss, Task
 from stageplan.capture.tracing.diverting import function_running
 from stageplan.capture.tracing.frames import is_users
 from stageplan.errors import CaptureError
+from stageplan.integrations.tracing import takes_embeddings
 from stageplan.torch_internals import CALL_WITH_HOOKS
 
 LOSS_FN = "loss_fn"
@@ -95,6 +96,8 @@ class Choice(NamedTuple):
     trunk: str | None
     """The child at whose call the region ends, and the trace goes on. If there is none, the whole call is eager."""
     reason: str
+    resumes: bool = False
+    """Whether the module's own code after that call is traced. If not, it may only rearrange the trunk's results."""
     has_rule: bool = False
 
 
@@ -113,7 +116,7 @@ class Choices:
         ruled = _with_rules(task) if task else ()
         self.by_family = {callee.family: Choice(callee, None, "It has a rule", has_rule=True) for callee in ruled}
         self._has_pictures = has_pictures
-        self._trunks: dict[Hashable, Iterator[str | None]] = {}
+        self._trunks: dict[Hashable, Iterator[tuple[str | None, bool]]] = {}
         """Those that are left to try."""
         self._failure: Untraceable | None = None
         """The last of a trace itself."""
@@ -131,8 +134,9 @@ class Choices:
         if isinstance(error, WrongArguments):
             self._trunks[error.callees[-1].family] = iter(())
         for callee in reversed(error.callees):
-            for trunk in self._trunks.setdefault(callee.family, iter([*self._possible_trunks(callee), None])):
-                self.by_family[callee.family] = Choice(callee, trunk, reason)
+            ways = [*itertools.product(self._possible_trunks(callee), (False, True)), (None, False)]
+            for trunk, resumes in self._trunks.setdefault(callee.family, iter(ways)):
+                self.by_family[callee.family] = Choice(callee, trunk, reason, resumes)
                 return True
             self.by_family.pop(callee.family, None)
         return False
@@ -145,13 +149,17 @@ class Choices:
         return CaptureError(f"{self._failure}\nNor can {error.callees[-1].title} run without a trace: {error}")
 
     def _possible_trunks(self, callee: Callee) -> list[str]:
-        """A child that has most of the weights. Beside an encoder of pictures, it may be the second largest."""
+        """A child that has most of the weights. Beside an encoder of pictures, a smaller one will do."""
         if callee.module is None:
             return []
-        children = callee.module.named_children()
-        sizes = {name: _size(child) for name, child in children if type(child).forward is not nn.Module.forward}
+        children = {
+            n: child for n, child in callee.module.named_children() if type(child).forward is not nn.Module.forward
+        }
+        sizes = {name: _size(child) for name, child in children.items()}
         largest = sorted(filter(sizes.__getitem__, sizes), key=sizes.__getitem__, reverse=True)
-        return largest[:2] if self._has_pictures else [n for n in largest if 2 * sizes[n] > _size(callee.module)]
+        if self._has_pictures:
+            return sorted(largest, key=lambda name: not takes_embeddings(children[name]))[:2]
+        return [name for name in largest if 2 * sizes[name] > _size(callee.module)]
 
 
 def _kind_of(error: Untraceable) -> str:

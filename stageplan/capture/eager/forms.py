@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
 
-from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, WRITTEN, PassedOn, may_be_left_out
+from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, VARIABLE, WRITTEN, PassedOn, may_be_left_out
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.rehearsal import Rehearsal, Rehearsed
 from stageplan.capture.eager.samples import Form, Variant, number_for
@@ -16,7 +17,8 @@ from stageplan.capture.state.valueless import Valueless
 
 _ROW_COUNTS = 2, 5
 _PLAIN = (type(None), str, torch.dtype)
-_PLAIN_FOR_A_TRUNK = (*_PLAIN, bool, int, float, PassedOn)
+_SETTINGS = (*_PLAIN, bool, int, float, PassedOn)
+_FIXED_TYPES = {FOR_TRUNK: _SETTINGS, VARIABLE: (*_SETTINGS, CodeType, torch.nn.Module)}
 """A number that a region returns most likely comes from values. One that it passes to its trunk is a setting."""
 
 
@@ -103,8 +105,9 @@ def _common(runs: Sequence[Rehearsed], rehearsal: Rehearsal) -> Forms:
         found: list[tuple[Variant, Any]] = [(run.variant, leaves.get(path)) for run, leaves in zip(runs, by_run)]
         if path[0] == WRITTEN or may_be_left_out(path, rehearsal.invocation):
             found = [(variant, leaf) for variant, leaf in found if leaf is not None] or found
-        first, plain = found[0][1], _PLAIN_FOR_A_TRUNK if path[0] == FOR_TRUNK else (*_PLAIN, Valueless)
-        are_tensors = all(isinstance(leaf, Form) for _, leaf in found)
+        first, plain = found[0][1], _FIXED_TYPES.get(path[0], (*_PLAIN, Valueless))
+        is_encoders = path[0] == VARIABLE and len(path) > 2 and rehearsal.invocation.pictures  # a part of its output
+        are_tensors = all(isinstance(leaf, Form) for _, leaf in found) and not is_encoders
         if are_tensors and path[0] == FOR_TRUNK and (mask := _selecting(path, by_run, forms)):
             forms.selections[path] = mask
             shape = (*forms.tensors[mask].shape, *first.shape[1:])
@@ -113,7 +116,7 @@ def _common(runs: Sequence[Rehearsed], rehearsal: Rehearsal) -> Forms:
             forms.tensors[path] = form
         elif path[0] != STORED and isinstance(first, plain) and all(_is_same(leaf, first) for _, leaf in found):
             forms.fixed[path] = first
-        elif path[0] in (RESULT, STORED) and len(path) > 1:
+        elif path[0] in (RESULT, STORED, VARIABLE) and len(path) > 1:
             forms.varying.add(path[:2])
         else:
             raise Unfit(f"the form of its {spelt(path)} depends on values.")

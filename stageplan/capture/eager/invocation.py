@@ -5,24 +5,26 @@ import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from stageplan.capture.batch import entries_at
+from stageplan.capture.continuation import statement_of, variables_from_there
 from stageplan.capture.eager.callees import Callee, Unfit
 from stageplan.capture.eager.state import Changes, OwnState
 from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of
 from stageplan.capture.state.valueless import Valueless
+from stageplan.capture.tracing.frames import is_users
 from stageplan.integrations.pictures import as_argument
-from stageplan.integrations.tracing import configured_for_tracing
+from stageplan.integrations.tracing import always_building_masks, configured_for_tracing
 from stageplan.modules import restoring_dicts
 from stageplan.torch_internals import CALL_WITH_HOOKS, has_gradient_hooks, own_tensors, version_of
 
 Slots = Sequence[tuple[nn.Module, str]]
 """The places in which the model holds one parameter."""
+STATEMENT = "<statement>"
 
 
 class Outcome(NamedTuple):
@@ -34,6 +36,8 @@ class Outcome(NamedTuple):
     changes: Changes
     for_trunk: tuple[Any, Any] | None
     """The positional and keyword arguments with which it has called the trunk."""
+    variables: dict[str, Any]
+    """If it is to be resumed there: those of its `forward`, and the `STATEMENT` of that call."""
 
 
 class _AtTrunk(BaseException):
@@ -57,6 +61,8 @@ class Invocation:
     """It is not run. The graph has its operators."""
     trunk_result: Any = None
     """What the trunk then returns, with tensors that have no values. Without this, the run ends at the trunk's call."""
+    resumes: bool = False
+    """Whether the graph also has what follows the trunk's call."""
     written: Collection[Path] = ()
     """The arguments that it is known to write in place. It gets copies of them."""
 
@@ -65,7 +71,7 @@ class Invocation:
         tensors: Sequence[torch.Tensor],
         numbers: Sequence[Any],
         weights: Sequence[tuple[Slots, torch.Tensor]],
-        at_trunk: Any = lambda frames: None,
+        at_trunk: Any = lambda caller: None,
     ) -> Outcome:
         count, own = len(tensors) - len(self.pictures), [tensor for _, tensor in weights]
         given: Leaves = dict(zip(self.paths, [*tensors[:count], *numbers], strict=True))
@@ -78,8 +84,9 @@ class Invocation:
         weights_before = self._marks_of(own)
 
         device = next((tensor.device for tensor in (*own, *tensors) if not tensor.is_cpu), torch.device("cpu"))
-        calls: list[tuple[Any, Any]] = []
-        with self.state.undoing(device, own) as changes, self._as_traced(weights), self._meeting(calls, at_trunk):
+        calls, variables = list[tuple[Any, Any]](), dict[str, Any]()
+        meeting = self._meeting(calls, variables, at_trunk)
+        with self.state.undoing(device, own) as changes, self._as_traced(weights), meeting:
             try:
                 result = self.callee.function(*args, **kwargs)
             except _AtTrunk:
@@ -100,7 +107,7 @@ class Invocation:
         if self.trunk is not None and len(calls) != 1:
             raise Unfit(f"it calls its {type(self.trunk).__name__} {len(calls)} times, and not once.")
         written = {path: before[path] for path, version in versions.items() if version_of(before[path]) != version}
-        return Outcome(result, before, written, changes, calls[0] if calls else None)
+        return Outcome(result, before, written, changes, calls[0] if calls else None, variables)
 
     @torch.no_grad()
     def _marks_of(self, weights: Sequence[torch.Tensor]) -> object:
@@ -128,17 +135,21 @@ class Invocation:
                     vars(module).update(modes)
             if self.callee.module is not None:
                 stack.enter_context(configured_for_tracing(self.callee.module))
+            if self.trunk is not None:
+                stack.enter_context(always_building_masks())
             stack.enter_context(torch.set_grad_enabled(self.grad_enabled and torch.is_grad_enabled()))
             yield
 
     @contextlib.contextmanager
-    def _meeting(self, calls: list[tuple[Any, Any]], at_trunk: Any) -> Iterator[None]:
-        """Notes the calls of the trunk. `at_trunk` is given the frames around each, the innermost first."""
+    def _meeting(self, calls: list[tuple[Any, Any]], variables: dict[str, Any], at_trunk: Any) -> Iterator[None]:
+        """Notes the calls of the trunk, and the caller's variables. `at_trunk` is given the caller's frame."""
 
         def meet(*args: Any, **kwargs: Any) -> Any:
             calls.append(filled((args, kwargs), {}))
-            frames: Iterator[FrameType] = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-            at_trunk(frames)
+            caller = next(frame for frame, _ in traceback.walk_stack(sys._getframe(1)) if is_users(frame))
+            at_trunk(caller)
+            if self.resumes:
+                variables.update(filled(variables_from_there(caller), {}), **{STATEMENT: statement_of(caller)})
             if self.trunk_result is None:
                 raise _AtTrunk
             return filled(self.trunk_result, {})

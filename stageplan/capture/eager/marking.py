@@ -1,7 +1,8 @@
 """Within a trace, puts a marker in the place of a call that is to be eager.
 
 A region that has a *trunk* is the *front* of its module's call: all that runs before the trunk's. The marker gives the
-trunk's arguments, and the trunk is traced. What the module does after that must be no more than to rearrange results.
+trunk's arguments, and the trunk is traced. If the module then does more than to rearrange results, the trace resumes
+its code at that call, with variables that the marker gives too.
 """
 
 import contextlib
@@ -16,7 +17,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, WRITTEN, EagerCall, PassedOn
+from stageplan.capture.continuation import skipping_to
+from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, VARIABLE, WRITTEN, EagerCall, PassedOn
 from stageplan.capture.eager.callees import (
     Callee,
     Choice,
@@ -26,7 +28,7 @@ from stageplan.capture.eager.callees import (
     callees_of,
 )
 from stageplan.capture.eager.forms import Forms, rehearsed_forms
-from stageplan.capture.eager.invocation import Invocation
+from stageplan.capture.eager.invocation import STATEMENT, Invocation
 from stageplan.capture.eager.isolation import Isolation
 from stageplan.capture.eager.rehearsal import Rehearsal, Weight
 from stageplan.capture.eager.samples import Form, Samples, number_for
@@ -43,8 +45,9 @@ from stageplan.capture.tracing.markers import MARKER, MarkedCall
 from stageplan.errors import described
 from stageplan.integrations.tracing import settings_for_running
 from stageplan.ir.blocks import digest
-from stageplan.modules import holding, slots_of_parameters
+from stageplan.modules import holding, restoring_dicts, slots_of_parameters
 from stageplan.torch_internals import (
+    CALL_WITH_HOOKS,
     FakeTensor,
     as_if_not_exporting,
     traced_node,
@@ -91,8 +94,8 @@ class Marking:
             self._weights = {name: Weight.like(slots[self._parameters[name]], form) for name, form in forms.items()}
             self._buffers = {t: made_up(own.shape, own.dtype) if own.is_meta else own for t, own in buffers.items()}
 
-    def call(self, callee: Callee, choice: Choice, arguments: tuple[Any, Any]) -> Any:
-        """What the trace gets for the call."""
+    def call(self, callee: Callee, choice: Choice, function: Callable[..., Any], arguments: tuple[Any, Any]) -> Any:
+        """What the trace gets for the call. `function` runs the callee's own code."""
         around = [each for each in callees_of(stack_of(sys._getframe()), self.task) if each != callee]
         leaves = leaves_of(arguments)
         if objection := self._objection_to(leaves):
@@ -118,10 +121,10 @@ class Marking:
         invocation = dataclasses.replace(rehearsal.invocation, written=[p[1] for p in made if p[0] == WRITTEN])
         if invocation.trunk is not None:
             result = invocation.trunk(*given[FOR_TRUNK][0], **given[FOR_TRUNK][1])
-            with _refusing([*around, callee]):
-                invocation, given[RESULT] = self._after_trunk(rehearsal, invocation, forms, result)
         with _refusing([*around, callee]):
-            self._isolate(invocation.state, forms, given, versions, around)
+            if invocation.trunk is not None and not choice.resumes:
+                invocation, given[RESULT] = self._after_trunk(rehearsal, invocation, forms, result)
+            self._isolate(invocation.state, forms, given, versions, [*around, *[callee] * choice.resumes])
 
         plain = {path: leaf for path, leaf in (*leaves.items(), *forms.fixed.items()) if type(leaf) in _PLAIN}
         call = EagerCall(
@@ -142,7 +145,11 @@ class Marking:
         shapes, dtypes = zip(*((form.shape, form.dtype) for form in forms.tensors.values()))
         names = "tensors", "weights", "numbers", "shape", "dtype"
         self.marked[number] = MarkedCall(call, (*operands, rehearsal.numbers, shapes, dtypes), (), names)
-        return given[RESULT]
+        if invocation.trunk is None or not choice.resumes:
+            return given[RESULT]
+        with restoring_dicts([vars(invocation.trunk)]), skipping_to(given[VARIABLE].pop(STATEMENT), given[VARIABLE]):
+            vars(invocation.trunk)[CALL_WITH_HOOKS] = lambda *args, **kwargs: result
+            return function(*arguments[0], **arguments[1])
 
     def _objection_to(self, arguments: Leaves) -> str | None:
         for leaf in arguments.values():
@@ -179,6 +186,7 @@ class Marking:
             grad_enabled=torch.is_grad_enabled(),
             state=state,
             trunk=callee.target.get_submodule(choice.trunk) if choice.trunk else None,
+            resumes=choice.resumes,
         )
         self.samples.look()
         operands, kind = [*tensors.values(), *spans.values()], self.device.type

@@ -110,7 +110,8 @@ class RegionRuns(Runs):
 
     def _verdict_on(self, given: Tensors, rows: int) -> Probed | None:
         whole = self._run(given, rows)
-        for scale in _SCALES:
+        has_floats = any(value in self.places and value.dtype.is_floating_point for value in self.operator.inputs)
+        for scale in _SCALES if has_floats else _SCALES[:1]:
             others = [self._other_rows(value, tensor, rows, scale) for value, tensor in zip(self._values, given)]
             with contextlib.suppress(Exception):  # the region may refuse such values
                 if not self._ignores_other_rows(given, others, whole, rows):

@@ -93,6 +93,6 @@ class EagerRegions:
         def stub(*args: Any, **kwargs: Any) -> Any:
             if self._marking is None or self._marking.is_rehearsing:
                 return function(*args, **kwargs)
-            return self._marking.call(callee, self._choices[callee.family], (args, kwargs))
+            return self._marking.call(callee, self._choices[callee.family], function, (args, kwargs))
 
         return stub

@@ -5,7 +5,7 @@ import gc
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from stageplan.capture.eager.call import FOR_TRUNK, Measured, PassedOn, all_given, shares_memory
+from stageplan.capture.continuation import statement_of
+from stageplan.capture.eager.call import FOR_TRUNK, VARIABLE, Measured, PassedOn, all_given, shares_memory
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
 from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
@@ -23,7 +24,6 @@ from stageplan.capture.eager.sparing import Sparing, is_hollow, made_up
 from stageplan.capture.eager.trees import Path, leaves_of, mapped
 from stageplan.capture.state.reads import Address, Snapshot
 from stageplan.capture.state.valueless import Valueless
-from stageplan.capture.tracing.frames import is_users
 from stageplan.capture.tracing.markers import functions_behind
 from stageplan.capture.tracing.raising import is_always_reached
 from stageplan.ir.traits import SDPA
@@ -144,15 +144,19 @@ class Rehearsal:
             variant, mapped(tree, _former(outcome)), used, measured, shares_memory(leaves_of(tree), outcome)
         )
 
-    def _at_trunk(self) -> Callable[[Iterator[FrameType]], None]:
+    def _at_trunk(self) -> Callable[[FrameType], None]:
         """The trunk is traced on its own, so it must find all as it was at the region's start."""
         invocation, reads = self.invocation, self.invocation.state.reads
         snapshot = Snapshot(reads) if invocation.trunk is not None else None
 
-        def check(frames: Iterator[FrameType]) -> None:
-            caller = next(frame for frame in frames if is_users(frame))
-            if caller.f_code.co_name != "forward" or not is_always_reached(caller):
+        def check(caller: FrameType) -> None:
+            is_sure = is_always_reached(caller) or (invocation.resumes and invocation.pictures)  # it goes by its config
+            if caller.f_code.co_name != "forward" or not is_sure:
                 raise Unfit("it may not call its trunk.")
+            if invocation.resumes and not (
+                statement_of(caller) and caller.f_locals.get("self") is invocation.callee.module
+            ):
+                raise Unfit("it cannot be resumed at the call of its trunk.")
             modes = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
             own = {id(vars(module)) for module in invocation.state.modules.values()}
             changed = (a for a in (snapshot.changes() if snapshot else ()) if not reads.is_a_weight(a))
@@ -170,7 +174,7 @@ def _former(outcome: Outcome) -> Callable[[Path, Any], Any]:
     def form_of(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Valueless):
             return leaf
-        if path[0] == FOR_TRUNK and id(leaf) in given:
+        if path[0] in (FOR_TRUNK, VARIABLE) and id(leaf) in given:
             return PassedOn(given[id(leaf)])
         is_mask = leaf.dtype == torch.bool and leaf.ndim == 2
         return dataclasses.replace(Form.of(leaf), trues=int(leaf.sum()) if is_mask else None)

@@ -151,6 +151,8 @@ def _places(operator: Operator, rows: Rows, probe: Probe | None) -> Places | Non
         return _places_in_groups(operator, given)
     if _uses_row_count(operator) and not is_arithmetic(operator):
         return None
+    if operator.is_a("repeat") and given and not takes_numbering and operator.inputs[0].ndim == output.ndim:
+        return {output: given[0]._replace(outer=given[0].outer * operator.args["repeats"][given[0].dim])}
     if not given:
         return _places_from_nothing(operator)
     if takes_numbering:

@@ -155,7 +155,7 @@ def _configs(family):
         width = int(8 * rope.get("partial_rotary_factor", width / 8))
         return each | {"rope_parameters": rope | {"mrope_section": [width - 2 * (width // 3), *[width // 3] * 2]}}
 
-    for changes in [(), (filled,), (filled, without_derived), (filled, with_sections)]:
+    for changes in [(filled,), (), (filled, without_derived), (filled, with_sections)]:
         own = settings
         for change in changes:
             own = changed(own, change)
@@ -260,11 +260,13 @@ def _batches(model, kind, make_inputs):
 
 
 def _trains(model, batch, errors):
-    """Twice alike. `errors` gains the reason if it does not."""
+    """Twice alike, and with a loss that depends on the pictures or the sound. If not, `errors` gains the reason."""
     try:
         losses = [copy.deepcopy(model)(**batch).loss for _ in range(2)]
         losses[0].backward()
         assert losses[0].isfinite() and torch.allclose(*losses), "Its loss is not finite, or is random."
+        others = {name: each.flip(-1) for name, each in batch.items() if each.is_floating_point()}
+        assert not others or copy.deepcopy(model)(**batch | others).loss != losses[0], "It ignores some inputs."
     except Exception as error:
         errors.append(error)
         return False
