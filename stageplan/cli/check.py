@@ -118,6 +118,7 @@ def built_in_cases(ranks: int) -> list[Case]:
     by_model: list[tuple[Subject, Iterable[tuple[str, Layout]]]] = [
         (decoder, all_layouts),
         (classifier, few),
+        (check_models.with_eager_region(rows), few),
         (mixture, expert_layouts(ranks).items()),
         # A GPU's flash and grouped kernels take only 16 bits. With two layers, rounding stays far below a real fault.
         (check_models.in_bfloat16(check_models.decoder(rows, layers=2)), flash_layouts(ranks).items()),

@@ -110,6 +110,33 @@ def mixture(rows: int) -> Subject:
     return Subject("experts", _Mixtures(), (torch.randn(rows, _LENGTH, _WIDTH), bias), {})
 
 
+class _Heads(nn.Module):
+    """Each row chooses its own, in Python. So ranks take different branches, and one head gets no gradient."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(_WIDTH, _WIDTH) for _ in range(3))
+
+    def forward(self, x: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
+        return torch.stack([self.heads[choice](row) for row, choice in zip(x, choices.tolist())])
+
+
+class _WithEagerRegion(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers, self.heads = nn.ModuleList(_Layer() for _ in range(LAYERS)), _Heads()
+
+    def forward(self, x: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
+        for number, layer in enumerate(self.layers):
+            x = layer(self.heads(x, choices) if number == 1 else x, None)
+        return x.square().mean()
+
+
+def with_eager_region(rows: int) -> Subject:
+    inputs = torch.randn(rows, _LENGTH, _WIDTH), (torch.arange(rows) == 1).long()
+    return Subject("eager region", _WithEagerRegion(), inputs, {})
+
+
 def classifier(rows: int) -> Subject:
     """Its first convolution is frozen, and its loss has class weights."""
     convolutions = (nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.GroupNorm(2, 8), nn.GELU()) for _ in range(LAYERS))
