@@ -4,6 +4,7 @@ make bench NAME=sweep [ONLY="causal llava ..."]
 """
 
 import collections
+import dataclasses
 import sys
 import traceback
 import warnings
@@ -24,6 +25,16 @@ LAYOUTS = {
 MATCHES, REFUSED, WRONG, FAILS = "matches", "refused", "WRONG", "FAILS"
 
 
+def planned(model, batch, layout):
+    """Where rows interact, as in batch norm, a pipeline has one microbatch."""
+    try:
+        return Pair(lambda: model, batch, layout)
+    except sp.LayoutError as error:
+        if layout.microbatches == 1 or "microbatches=1" not in str(error):
+            raise
+        return Pair(lambda: model, batch, dataclasses.replace(layout, microbatches=1, schedule="gpipe"))
+
+
 def outcome(kind, family, layout):
     """On each rank. None if one process cannot train it."""
     warnings.simplefilter("ignore")
@@ -33,7 +44,7 @@ def outcome(kind, family, layout):
     except tiny.NotTiny:
         return None
     try:
-        pair = Pair(lambda: model, batch, layout)
+        pair = planned(model, batch, layout)
         pair.step(batch)
     except sp.StageplanError as error:
         return REFUSED, " ".join(str(error).split())
@@ -41,7 +52,9 @@ def outcome(kind, family, layout):
         if traceback.extract_tb(error.__traceback__)[-1].filename.endswith("compare.py"):
             return WRONG, str(error)
         raise
-    return MATCHES, ", ".join(region.name + "!" * region.on_whole_batch for region in pair.parallel.plan.eager)
+    plan = pair.parallel.plan
+    remarks = [region.name + "!" * region.on_whole_batch for region in plan.eager]
+    return MATCHES, ", ".join(remarks + ["in one microbatch"] * (plan.microbatches < layout.microbatches))
 
 
 def on_ranks(ranks, *case):

@@ -90,8 +90,7 @@ def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
     splitter = _Splitter(rewrite(graph, as_region))
     split = splitter.split()
     ends = (end for end in graph.ends if end in graph.differentiable or end is graph.outputs.get(LOSS))
-    needed = set(splitter.graph.ancestors(ends))
-    needed -= {op for op in needed if op.is_a(Trait.EAGER) and not needs_whole_gradient(splitter.graph, op)}
+    needed = {operator for operator in splitter.graph.ancestors(ends) if not operator.is_a(Trait.EAGER)}
     mixing = (f"{op.describe()} mixes the positions of a row, or may" for op in splitter.mixing if op in needed)
     return SplitPositions(split, next(mixing, None), bool(splitter.places), splitter.mixing)
 
@@ -130,6 +129,8 @@ class _Splitter:
             self.mixing.append(operator)
         for value in operator.inputs:
             self._gather(value)
+        if operator.is_a(Trait.EAGER) and needs_whole_gradient(self.graph, operator):
+            operator = dataclasses.replace(operator, args={**operator.args, "axis": CONTEXT_AXIS})
         self._builder.add(operator)
 
     def _is_sequence(self, value: Value) -> bool:

@@ -118,7 +118,7 @@ def in_float8(recipe):
 
 
 @pytest.mark.skipif(not APART.exists(), reason="torchao is not installed")
-@pytest.mark.parametrize("layout", ["dp", "tp"])
+@pytest.mark.parametrize("layout", ["dp", "tp", "cp"])
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 def test_float8_layers_take_their_scales_from_the_whole_batch(ranks, recipe, layout):
     def run():

@@ -337,3 +337,26 @@ def test_a_rare_branch_that_cannot_be_kept_right_is_an_error(ranks, what):
             parallel.step(x * torch.nan, y)
 
     ranks(1).run(run)
+
+
+class Clipped(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient.clamp(-1e-3, 1e-3)
+
+
+def clipping(part, x):
+    return Clipped.apply(x if x.isfinite().all() else x.nan_to_num())
+
+
+def with_a_backward_of_its_own():
+    pair_of(lambda: between_layers(Part(clipping)), LAYOUTS["cp"]).step(*rows())
+
+
+@long
+def test_a_backward_that_is_not_linear_gets_the_whole_gradient_under_cp(ranks):
+    ranks(2).run(with_a_backward_of_its_own)

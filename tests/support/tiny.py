@@ -245,17 +245,21 @@ def _batches(model, kind, make_inputs):
         names = [name for name in ("mm_token_type_ids", "token_type_ids") if name in accepted]
         return batch | {name: (batch["input_ids"] == token).long() for name in names[:1]}
 
+    def dealt(total):
+        sizes = given["image_grid_thw"].prod(1) if "image_grid_thw" in given else torch.ones(ROWS, dtype=torch.long)
+        return (total * sizes // sizes.sum()).tolist()
+
     with contextlib.suppress(Exception), torch.no_grad():
         function = next(filter(None, (getattr(each, f"get_{media}_features", None) for each in model.modules())))
         features = function(**{name: x for name, x in given.items() if name in inspect.signature(function).parameters})
         counts = [each.numel() // each.shape[-1] for each in getattr(features, "pooler_output", features)]
-        yield with_placeholders(counts if len(counts) == ROWS else [sum(counts) // ROWS] * ROWS)
+        yield with_placeholders(counts if len(counts) == ROWS else dealt(sum(counts)))
     try:
         with torch.no_grad():
             model(**(batch := with_placeholders([_setting(model, "num_query_tokens") or 1] * ROWS)))
     except ValueError as error:  # which says how many it wants
         count = re.search(r"features:? (\d+)", str(error))
-        batch = with_placeholders([int(count[1]) // ROWS if count else 1] * ROWS)
+        batch = with_placeholders(dealt(int(count[1])) if count else [1] * ROWS)
     yield batch
 
 

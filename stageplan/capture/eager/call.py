@@ -17,8 +17,11 @@ from stageplan.integrations.pictures import defaults_to_zeros
 from stageplan.ir import Builder, Graph, Operator, Region, Trait
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.work import Kernels, Site, Work
+from stageplan.modules import copy_attributes
+from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.custom import PythonCall
 from stageplan.sharding.relation import Relation
+from stageplan.sharding.types import Move
 from stageplan.torch_internals import storage_id
 
 RESULT, FOR_TRUNK, WRITTEN, STORED = "result", "argument of the trunk", "written argument", "stored"
@@ -65,7 +68,10 @@ class Measured(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EagerCall(Region):
-    """Its arguments are lists: `tensors`, `weights` and `numbers`, and each result's `shape` and `dtype`."""
+    """Its arguments are lists: `tensors`, `weights` and `numbers`, and each result's `shape` and `dtype`.
+
+    With an `axis`, whose ranks each have a part of the results' gradients, its backward gets their sum.
+    """
 
     invocation: Invocation
     reason: str
@@ -101,7 +107,14 @@ class EagerCall(Region):
 
     @torch.compiler.disable
     def __call__(self, **args: Any) -> list[torch.Tensor]:
-        count, ties = len(args["tensors"]), Ties([*args["tensors"], *args["weights"]], self.used.update)
+        def on_axis(tensor: torch.Tensor, backward: Move) -> torch.Tensor:
+            if not isinstance(axis := args.get("axis"), Axis) or not tensor.requires_grad:
+                return tensor
+            copy_attributes(tensor, converted := Conversion.of((Move.NOTHING, backward), axis, None, None)(tensor))
+            return converted
+
+        operands = [on_axis(each, Move.KEEP_ON_ONE_RANK) for each in (*args["tensors"], *args["weights"])]
+        count, ties = len(args["tensors"]), Ties(operands, self.used.update)
         try:
             weights = list(zip(self.slots, ties.operands[count:]))
             outcome = self.invocation.run(ties.operands[:count], args["numbers"], weights)
@@ -110,7 +123,8 @@ class EagerCall(Region):
             self._check_form(given, outcome)
             device = next((tensor.device for tensor in ties.operands), torch.device("cpu"))
             forms = zip(self.results, args["shape"], args["dtype"])
-            return [ties.tied(self._result(given, path, tuple(shape), dtype, device)) for path, shape, dtype in forms]
+            results = (self._result(given, path, tuple(shape), dtype, device) for path, shape, dtype in forms)
+            return [on_axis(ties.tied(result), Move.ALL_REDUCE) for result in results]
         except WeightsReleased:
             title = self.invocation.callee.title
             raise CaptureError(

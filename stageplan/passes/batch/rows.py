@@ -156,7 +156,7 @@ def _places(operator: Operator, rows: Rows, probe: Probe | None) -> Places | Non
     if not given:
         return _places_from_nothing(operator)
     if takes_numbering:
-        if operator.is_a("index"):
+        if operator.is_a("index") or (operator.is_a("index_put") and not operator.args["values"].ndim):
             return _places_in_own_row(operator, rows)
         if not operator.is_a(Trait.COPY, "permute", "expand"):
             return None
@@ -202,7 +202,7 @@ def _places_in_groups(operator: Operator, given: list[Place]) -> Places | None:
 
 
 def _places_in_own_row(operator: Operator, rows: Rows) -> Places | None:
-    """`tensor[arange(rows), ...]` reads each row's own entries."""
+    """`tensor[arange(rows), ...]` reads each row's own entries, or sets them to one number."""
     source, indices = rows.dims.get(operator.inputs[0]), operator.args["indices"]
     if source is None or operator.inputs[0] in rows.numbering:
         return None
@@ -216,4 +216,6 @@ def _places_in_own_row(operator: Operator, rows: Rows) -> Places | None:
     from_right = {index.ndim - place.dim for index, place in places.items()}
     if len(from_right) > 1:
         return None
+    if operator.is_a("index_put"):
+        return {operator.output: source}
     return {operator.output: Place(index_dims(operator).stop - from_right.pop(), source.outer)}
