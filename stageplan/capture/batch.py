@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from stageplan.errors import CaptureError, InputError
+from stageplan.integrations.kernels import document_numbers_for
 from stageplan.integrations.pictures import shared_positions, spans_of_pictures
 from stageplan.integrations.tracing import withheld_keys
 from stageplan.limits import MOST_COMPARED_BYTES
@@ -74,6 +75,7 @@ class Batch:
         if isinstance(inputs, Mapping) and model is not None:
             spans = spans_of_pictures(model, {key: x for key, x in inputs.items() if batch_dims.get(key) is None})
             batch_dims = dict.fromkeys(shared_positions(model, inputs)) | batch_dims | dict.fromkeys(spans)
+            inputs = {**inputs, **({} if "cu_seq_lens_q" in batch_dims else document_numbers_for(model, inputs))}
         if isinstance(inputs, Mapping):
             withheld = withheld_keys(inputs, batch_dims)
             inputs = {key: _Withheld(key) if key in withheld and x is not None else x for key, x in inputs.items()}

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import nn
 
 
@@ -45,6 +46,16 @@ def kernel_functions(model: nn.Module) -> Iterator[tuple[dict[str, Any], str, Ke
             inner = _variables(type(function).forward).get("func") if isinstance(function, nn.Module) else function
             if {"func_name", "torch_function", "implementation"} <= (choice := _variables(inner)).keys():
                 yield names, name, KernelFunction(choice["func_name"], function, choice)
+
+
+def document_numbers_for(model: nn.Module, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """A `seq_idx` for a model with such functions, if only `cu_seq_lens_q`, which has no rows, marks the documents."""
+    ids, ends = inputs.get("input_ids"), inputs.get("cu_seq_lens_q")
+    is_alone = "position_ids" not in inputs and inputs.get("seq_idx") is None
+    if not (is_alone and torch.is_tensor(ids) and torch.is_tensor(ends) and any(kernel_functions(model))):
+        return {}
+    places = torch.arange(ids.numel(), device=ends.device).view(ids.shape)
+    return {"seq_idx": torch.bucketize(places, ends, right=True, out_int32=True)}
 
 
 def _variables(function: object) -> dict[str, Any]:

@@ -210,10 +210,12 @@ class ProgramCache:
 
 def _agree_on_graph(hosts: Hosts, new: Capture) -> None:
     if other := first_other(hosts.gather(new.fingerprint)):
+        calls = hosts.gather([f"{op.describe()}{f' ({op.rule})' if op.rule else ''}" for op in new.graph.operators])
+        place = next((f" One has {a}; the other {b}." for a, b in zip(calls[0], calls[other]) if a != b), "")
         raise CaptureError(
             f"Ranks 0 and {other} traced different graphs. They must build the same model and loss, change them alike, "
             "give an example batch of the same shapes, and use no Python random numbers in `forward`. If the result "
-            "depends on the order of a set, which differs between processes, use sorted() on it."
+            f"depends on the order of a set, which differs between processes, use sorted() on it.{place}"
         )
     # A plain tensor may have been drawn differently on each rank. Rank 0's counts, as it does for the weights.
     constants = list(new.graph.constants.values()) if hosts.ranks > 1 else []

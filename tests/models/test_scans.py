@@ -86,6 +86,20 @@ def test_compiled_and_recomputed(ranks):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("mark", ["seq_idx", "cu_seq_lens_q"])
+def test_a_model_without_attention_needs_no_positions(ranks, mark):
+    def run():
+        batch = packed([5, 7, 3], [9, 6], marks=[mark])
+        given = {name: each for name, each in batch.items() if name != "position_ids"}
+        pair = Pair(lambda: scanning("mamba2"), given, LAYOUTS["dp"])
+        loss_of_each_document_alone(pair.reference, batch).backward()
+        pair.parallel.step(given)
+        assert_same_gradients(pair.parallel, pair.reference)
+
+    ranks(2).run(run)
+
+
+@pytest.mark.long
 def test_positions_alone_do_not_stop_a_scan_as_in_one_process(ranks):
     batch = packed([5, 7, 3], [9, 6], marks=[])
     ranks(2).run(lambda: Pair(lambda: scanning("qwen3_5_text"), batch, LAYOUTS["dp"]).step(batch))
