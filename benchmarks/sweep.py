@@ -35,7 +35,7 @@ def planned(model, batch, layout):
         return Pair(lambda: model, batch, dataclasses.replace(layout, microbatches=1, schedule="gpipe"))
 
 
-def outcome(kind, family, layout):
+def outcome(kind, family, layout, dtype=torch.float32):
     """On each rank. None if one process cannot train it."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
@@ -44,7 +44,8 @@ def outcome(kind, family, layout):
     except tiny.NotTiny:
         return None
     try:
-        pair = planned(model, batch, layout)
+        batch = {name: each.to(dtype) if each.is_floating_point() else each for name, each in batch.items()}
+        pair = planned(model.to(dtype), batch, layout)
         pair.step(batch)
     except sp.StageplanError as error:
         return REFUSED, " ".join(str(error).split())
@@ -58,6 +59,14 @@ def outcome(kind, family, layout):
 
 
 def on_ranks(ranks, *case):
+    """A gradient that is zero in theory, as of a bias before a batch norm, is all rounding. float64 tells."""
+    if (found := in_one_dtype(ranks, *case)) and found[0] == WRONG:
+        again = in_one_dtype(ranks, *case, torch.float64)
+        return (MATCHES, f"in float64, where in float32 {found[1]}") if again[0] == MATCHES else found
+    return found
+
+
+def in_one_dtype(ranks, *case):
     found = ranks.outcomes(outcome, *case, timeout=180)
     if raised := [detail or "died" for how, detail in found.values() if how != "returned"]:
         return FAILS, " ".join(raised[0].splitlines()[-6:])

@@ -1,6 +1,7 @@
 """Lists a model's parameters and buffers, and swaps them or its modes for a while."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -81,3 +82,25 @@ def restoring_modes(model: nn.Module) -> Iterator[None]:
     finally:
         for module, flag in flags.items():
             module.training = flag
+
+
+def layers_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost numbered modules that have a sibling of their class, and no parts that stand elsewhere too."""
+    names = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
+    found: dict[str, nn.Module] = {}
+
+    def is_own(part: nn.Module) -> bool:
+        return names[id(part)] == 1 and "forward" not in vars(part)
+
+    def visit(prefix: str, parent: nn.Module) -> None:
+        children = dict(parent.named_children())
+        classes = Counter(type(child) for name, child in children.items() if name[-1].isdigit())
+        for name, child in children.items():
+            is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+            if not name[-1].isdigit() or classes[type(child)] < 2 or is_container:
+                visit(f"{prefix}{name}.", child)
+            elif list(child.children()) and all(map(is_own, child.modules())):
+                found[prefix + name] = child
+
+    visit("", model)
+    return found

@@ -22,13 +22,14 @@ from stageplan.capture.state.writes import Write
 from stageplan.capture.task import Mode, Task
 from stageplan.capture.to_ir import FIX_THE_SHAPE, Converted, convert
 from stageplan.capture.tracing.export import OutputForm, Request, Trace, trace
-from stageplan.capture.tracing.repeated_layers import TraceEveryLayer, layers_of
+from stageplan.capture.tracing.repeated_layers import TraceEveryLayer
 from stageplan.capture.tracing.watcher import TooLarge, check_size
 from stageplan.errors import CaptureError, LayoutError
 from stageplan.integrations.tracing import asks_for_flash
 from stageplan.ir import Block, Graph, Operator, Output, Role, Sizes, Trait, Value
 from stageplan.ir.blocks import BlockStarts, describe_call, digest
 from stageplan.limits import MOST_MODULES
+from stageplan.modules import layers_of
 from stageplan.passes.batch.row_sums import spell_out_row_sums
 from stageplan.passes.batch.rows import Probed
 from stageplan.passes.batch.whole_batch import WholeBatch, for_whole_batch

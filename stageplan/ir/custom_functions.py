@@ -16,6 +16,8 @@ from stageplan.ir.values import ROWS, Sizes, symbols_in
 from stageplan.torch_internals import OpOverload
 
 _ALONG_A_DIM = ("gather", "scatter", "scatter_", "scatter_add", "scatter_add_", "_softmax", "_log_softmax", "cumsum")
+_LENGTHS = 3, 2**16 + 3
+"""Of the batch's. Strided convolutions leave nothing of a short one."""
 _BILINEAR = ("mul", "mul_", "mm", "bmm")
 
 
@@ -129,7 +131,8 @@ def _both_passes(call: Operator, rows: int = 3, growth: int = 1) -> fx.Graph | N
         return None
     values, meta = (*call.inputs, *call.outputs), torch.device("meta")
     symbols = symbols_in([[value.shape for value in values], list(call.args.values())])
-    sizes = Sizes(dict.fromkeys(symbols, 3) | {ROWS: rows})
+    tried = [Sizes(dict.fromkeys(symbols, length) | {ROWS: rows}) for length in _LENGTHS]
+    sizes = next((each for each in tried if all(n > 0 for value in values for n in each.shape(value))), tried[0])
     shapes = ([size if size == 1 else growth * size for size in sizes.shape(value)] for value in values)
     tensors = [torch.empty(shape, dtype=value.dtype, device=meta) for shape, value in zip(shapes, values)]
     for tensor in tensors[: len(call.inputs)]:

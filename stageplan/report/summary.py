@@ -23,6 +23,7 @@ USES = {
 }
 
 _VARIANTS = {
+    "recomputed layers": "an eager region recomputes its layers one at a time",
     "chunked": "the loss is computed in chunks, without whole logits",
     "gathered keys": "attention gathers keys and values over the context axis",
     "split heads": "attention trades positions for heads over the context axis (Ulysses)",

@@ -8,8 +8,8 @@ import torch
 
 from stageplan.capture.capture import Capture
 from stageplan.capture.eager.state import BufferWrite, NoValues, OwnState
-from stageplan.capture.eager.trees import Leaves, Path, mapped
 from stageplan.capture.state.reads import Address
+from stageplan.capture.state.trees import Leaves, Path, mapped
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import is_number
 from stageplan.capture.state.writes import Write, replay

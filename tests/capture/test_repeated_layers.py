@@ -15,8 +15,8 @@ from stageplan.capture import to_ir as convert
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import capture
 from stageplan.capture.task import Task
-from stageplan.capture.tracing.repeated_layers import layers_of
 from stageplan.ir.blocks import describe_call
+from stageplan.modules import layers_of
 from tests.support.families import FAMILIES, padded_tokens
 from tests.support.graphs import CPU
 from tests.support.marks import long

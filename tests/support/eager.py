@@ -173,3 +173,23 @@ class Resumed(Spliced):
             self.patch(residual),
         )
         return scale * (hidden + residual).tanh() + self.patch(x)
+
+
+class Tower(nn.Module):
+    """Nothing of it traces. Its layers read what it tells them, and draw from every generator if `noise` is set."""
+
+    def __init__(self, layers=4, noise=0.0):
+        super().__init__()
+        self.layers = nn.ModuleList(Part(told_and_noisy, scale=None, noise=noise) for _ in range(layers))
+
+    def forward(self, x):
+        for number, layer in enumerate(self.layers):
+            layer.scale = 1 + number / 4
+            x = layer(x if x.isfinite().all() else x.nan_to_num())
+            layer.scale = None
+        return x
+
+
+def told_and_noisy(part, x):
+    hidden = functional.dropout(part.linear(x).tanh().sin().cos(), part.noise)
+    return x + hidden.tanh() * part.scale * (1 + part.noise * (random.random() + np.random.rand()))

@@ -10,11 +10,12 @@ import torch
 
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
+from stageplan.capture.eager.layers import recomputed
 from stageplan.capture.eager.ties import Ties
-from stageplan.capture.eager.trees import Leaves, Path, leaves_of, spelt
+from stageplan.capture.state.trees import Leaves, Path, leaves_of, spelt
 from stageplan.errors import CaptureError, WeightsReleased
 from stageplan.integrations.pictures import defaults_to_zeros
-from stageplan.ir import Builder, Graph, Operator, Region, Trait
+from stageplan.ir import Builder, Graph, Operator, Region, Sizes, Trait
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.work import Kernels, Site, Work
 from stageplan.modules import copy_attributes
@@ -27,6 +28,7 @@ from stageplan.torch_internals import storage_id
 RESULT, FOR_TRUNK, WRITTEN, STORED = "result", "argument of the trunk", "written argument", "stored"
 VARIABLE = "variable"
 """With which the paths of all that a run gives begin."""
+RECOMPUTED_LAYERS = "recomputed layers"
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,8 @@ class Measured(NamedTuple):
     """Whether its backward was autograd's own."""
     may_mix_rows: bool
     """Whether it had a batch norm, or needed all the example's rows."""
+    with_recomputed_layers: Work | None = None
+    """If that saves memory."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -117,7 +121,8 @@ class EagerCall(Region):
         count, ties = len(args["tensors"]), Ties(operands, self.used.update)
         try:
             weights = list(zip(self.slots, ties.operands[count:]))
-            outcome = self.invocation.run(ties.operands[:count], args["numbers"], weights)
+            around = recomputed if args.get("variant") == RECOMPUTED_LAYERS else None
+            outcome = self.invocation.run(ties.operands[:count], args["numbers"], weights, around_layers=around)
             stored = {path[1]: outcome.changes.get(path[1]) for path in self.results if path[0] == STORED}
             given = leaves_of(all_given(outcome, stored))
             self._check_form(given, outcome)
@@ -171,15 +176,20 @@ class EagerCall(Region):
     def relations(self, operator: Operator) -> Relation | None:
         return operator.rule and operator.rule(operator)
 
+    def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
+        """A layer that ran again would write its buffers again."""
+        may_recompute = self.measured.with_recomputed_layers and not self.invocation.state.written_buffers
+        return ("", RECOMPUTED_LAYERS) if may_recompute else ("",)
+
     def saved(self, operator: Operator) -> Collection[int]:
         return range(len(operator.inputs))
 
     def flops(self, site: Site) -> tuple[float, float]:
-        work: Any = self.work(site)
+        work: Any = self.work(site._replace(variant=""))
         return work.forward[0].flops, work.backward[0].flops if work.backward else 0
 
     def work(self, site: Site) -> Work:
-        operator, work = site.operator, self.measured.work
+        operator, work = site.operator, (site.variant and self.measured.with_recomputed_layers) or self.measured.work
         share = sum(map(site.sizes.bytes, (*operator.args["tensors"], *operator.outputs))) / self.measured.tensor_bytes
         last = {name: math.prod(site.sizes.shape(value)) for name, value in operator.operands if name in site.shapes}
         share *= min((math.prod(site.shapes[name]) / whole for name, whole in last.items() if whole), default=1)

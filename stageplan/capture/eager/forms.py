@@ -12,7 +12,7 @@ from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, VARIABLE, WR
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.rehearsal import Rehearsal, Rehearsed
 from stageplan.capture.eager.samples import Form, Variant, number_for
-from stageplan.capture.eager.trees import Leaves, Path, leaves_of, spelt
+from stageplan.capture.state.trees import Leaves, Path, leaves_of, spelt
 from stageplan.capture.state.valueless import Valueless
 
 _ROW_COUNTS = 2, 5

@@ -13,8 +13,9 @@ from torch import nn
 from stageplan.capture.batch import entries_at
 from stageplan.capture.continuation import statement_of, variables_from_there
 from stageplan.capture.eager.callees import Callee, Unfit
+from stageplan.capture.eager.layers import Around, Layers
 from stageplan.capture.eager.state import Changes, OwnState
-from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of
+from stageplan.capture.state.trees import Leaves, Path, filled, leaves_of
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.tracing.frames import is_users
 from stageplan.integrations.pictures import as_argument
@@ -57,6 +58,7 @@ class Invocation:
     """The attributes that each module has for the run, such as `training`."""
     grad_enabled: bool
     state: OwnState
+    layers: Layers
     trunk: nn.Module | None = None
     """It is not run. The graph has its operators."""
     trunk_result: Any = None
@@ -72,6 +74,7 @@ class Invocation:
         numbers: Sequence[Any],
         weights: Sequence[tuple[Slots, torch.Tensor]],
         at_trunk: Any = lambda caller: None,
+        around_layers: Around | None = None,
     ) -> Outcome:
         count, own = len(tensors) - len(self.pictures), [tensor for _, tensor in weights]
         given: Leaves = dict(zip(self.paths, [*tensors[:count], *numbers], strict=True))
@@ -86,7 +89,8 @@ class Invocation:
         device = next((tensor.device for tensor in (*own, *tensors) if not tensor.is_cpu), torch.device("cpu"))
         calls, variables = list[tuple[Any, Any]](), dict[str, Any]()
         meeting = self._meeting(calls, variables, at_trunk)
-        with self.state.undoing(device, own) as changes, self._as_traced(weights), meeting:
+        layers = self.layers.called_through(around_layers)
+        with self.state.undoing(device, own) as changes, self._as_traced(weights), meeting, layers:
             try:
                 result = self.callee.function(*args, **kwargs)
             except _AtTrunk:

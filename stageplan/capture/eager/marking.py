@@ -30,12 +30,13 @@ from stageplan.capture.eager.callees import (
 from stageplan.capture.eager.forms import Forms, rehearsed_forms
 from stageplan.capture.eager.invocation import STATEMENT, Invocation
 from stageplan.capture.eager.isolation import Isolation
+from stageplan.capture.eager.layers import Layers
 from stageplan.capture.eager.rehearsal import Rehearsal, Weight
 from stageplan.capture.eager.samples import Form, Samples, number_for
 from stageplan.capture.eager.sparing import made_up
 from stageplan.capture.eager.state import OwnState
-from stageplan.capture.eager.trees import Leaves, Path, filled, leaves_of, mapped
 from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.state.trees import Leaves, Path, filled, leaves_of, mapped
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import NoVariables, Number, StandIns
 from stageplan.capture.task import Task
@@ -185,6 +186,7 @@ class Marking:
             modes={module: settings_for_running(module) for module in reached},
             grad_enabled=torch.is_grad_enabled(),
             state=state,
+            layers=Layers(callee, state.modules),
             trunk=callee.target.get_submodule(choice.trunk) if choice.trunk else None,
             resumes=choice.resumes,
         )

@@ -12,9 +12,9 @@ from torch.overrides import TorchFunctionMode
 from stageplan.capture.batch import Batch
 from stageplan.capture.eager.sparing import made_up
 from stageplan.capture.eager.state import BufferWrite, NoValues, OwnState
-from stageplan.capture.eager.trees import leaves_of
 from stageplan.capture.probe_runs import Runs, Tensors, agree
 from stageplan.capture.state.reads import Address
+from stageplan.capture.state.trees import leaves_of
 from stageplan.capture.state.variables import At
 from stageplan.capture.tracing.watcher import DROPOUTS
 from stageplan.ir import ROWS, Graph, Operator, Sizes, Value

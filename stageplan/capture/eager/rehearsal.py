@@ -19,10 +19,11 @@ from stageplan.capture.continuation import statement_of
 from stageplan.capture.eager.call import FOR_TRUNK, VARIABLE, Measured, PassedOn, all_given, shares_memory
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
+from stageplan.capture.eager.layers import SavedBytes
 from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
 from stageplan.capture.eager.sparing import Sparing, is_hollow, made_up
-from stageplan.capture.eager.trees import Path, leaves_of, mapped
 from stageplan.capture.state.reads import Address, Snapshot
+from stageplan.capture.state.trees import Path, leaves_of, mapped
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.tracing.markers import functions_behind
 from stageplan.capture.tracing.raising import is_always_reached
@@ -107,16 +108,12 @@ class Rehearsal:
             tensors = [leaf.clone() for leaf in leaves]
 
         sparing.start_counting()
-        calls, saved, weights = _Calls(), dict[int, int](), [weight.made_up for weight in self.weights.values()]
-
-        def save(tensor: torch.Tensor) -> torch.Tensor:
-            saved[storage_id(tensor)] = max(tensor.nbytes, saved.get(storage_id(tensor), 0))
-            return tensor.detach()
-
+        calls, saved, weights = _Calls(), SavedBytes(), [weight.made_up for weight in self.weights.values()]
         autocast = torch.autocast("cpu", self.autocast, enabled=bool(self.autocast), cache_enabled=False)
-        with sparing, calls, autocast, torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+        with sparing, calls, autocast, torch.autograd.graph.saved_tensors_hooks(saved.save, lambda tensor: tensor):
             numbers = number_for(tuple(self.numbers), self.samples.numbers(variant))
-            outcome = self.invocation.run(tensors, numbers, [*self.weights.values()], self._at_trunk())
+            around = saved.around if with_backward else None
+            outcome = self.invocation.run(tensors, numbers, [*self.weights.values()], self._at_trunk(), around)
         if not sparing.written.isdisjoint(map(storage_id, weights)):
             raise Unfit("it changes a parameter in place. Do that outside the forward pass.")
         forward, used = sparing.work, {n for n, w in self.weights.items() if storage_id(w.made_up) in sparing.read}
@@ -135,11 +132,18 @@ class Rehearsal:
         work = Work(
             [forward if forward.launches else Kernels()],
             [sparing.work if sparing.work.launches else Kernels()],
-            saved_bytes=sum(size for storage, size in saved.items() if storage not in operands),
-            temporary_bytes=2 * max((size for storage, size in saved.items() if storage not in operands), default=0),
+            saved_bytes=sum(saved.sizes(operands)),
+            temporary_bytes=2 * max(saved.sizes(operands), default=0),
             dtype=self.autocast or min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32),
         )
         measured = Measured(work, 0, is_linear, sparing.has_batch_norm)
+        if (sizes := saved.if_recomputed(operands)) and sum(sizes) < work.saved_bytes and not sparing.has_batch_norm:
+            again = work._replace(
+                backward=[*work.forward, *work.backward],
+                saved_bytes=sizes[0],
+                temporary_bytes=sizes[1] + work.temporary_bytes,
+            )
+            measured = measured._replace(with_recomputed_layers=again)
         return Rehearsed(
             variant, mapped(tree, _former(outcome)), used, measured, shares_memory(leaves_of(tree), outcome)
         )

@@ -16,9 +16,9 @@ from torch import nn
 
 from stageplan.capture.eager.callees import Callee, Unfit
 from stageplan.capture.eager.sparing import made_up
-from stageplan.capture.eager.trees import Leaves, leaves_of
 from stageplan.capture.state.reads import Address, Reads, checksum, restoring
 from stageplan.capture.state.refs import ABSENT
+from stageplan.capture.state.trees import Leaves, leaves_of
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import At
 from stageplan.capture.state.writes import Rebuilder, Removed

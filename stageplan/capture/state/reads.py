@@ -136,6 +136,10 @@ class Snapshot:
                 pairs |= {Address(path, (key,)): (old.get(key, ABSENT), new.get(key, ABSENT)) for key in keys}
         return {address: pair for address, pair in pairs.items() if not _is_same(*pair)}
 
+    def restore(self) -> None:
+        for address, (old, _) in self.changes().items():
+            self._reads.ref(address).put(old)
+
 
 @contextlib.contextmanager
 def restoring(reads: Reads) -> Iterator[Snapshot]:
@@ -143,8 +147,7 @@ def restoring(reads: Reads) -> Iterator[Snapshot]:
     try:
         yield snapshot
     finally:
-        for address, (old, _) in snapshot.changes().items():
-            reads.ref(address).put(old)
+        snapshot.restore()
 
 
 def _are_same(old: Collection[Any], new: Collection[Any]) -> bool:

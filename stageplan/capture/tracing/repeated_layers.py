@@ -11,7 +11,6 @@ pass runs to its end on another layer's tensors, and that trace only tells the n
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.tracing.call_log import Answer, CallLog, logged, state_of
 from stageplan.capture.tracing.watcher import Watcher
-from stageplan.modules import copy_attributes
+from stageplan.modules import copy_attributes, layers_of
 from stageplan.torch_internals import (
     CALL_WITH_HOOKS,
     drop_empty_autocasts,
@@ -214,28 +213,6 @@ def _may_be_a_number(tensor: torch.Tensor) -> bool:
     """Export writes such a tensor's value into the graph where it stands for a number, as in `x[:, :n]`."""
     with unobserved():
         return not isinstance(tensor, nn.Parameter) and all(type(size) is int and size == 1 for size in tensor.shape)
-
-
-def layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost numbered modules that have a sibling of their class, and no parts that stand elsewhere too."""
-    names = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
-    found: dict[str, nn.Module] = {}
-
-    def is_own(part: nn.Module) -> bool:
-        return names[id(part)] == 1 and "forward" not in vars(part)
-
-    def visit(prefix: str, parent: nn.Module) -> None:
-        children = dict(parent.named_children())
-        classes = Counter(type(child) for name, child in children.items() if name[-1].isdigit())
-        for name, child in children.items():
-            is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
-            if not name[-1].isdigit() or classes[type(child)] < 2 or is_container:
-                visit(f"{prefix}{name}.", child)
-            elif list(child.children()) and all(map(is_own, child.modules())):
-                found[prefix + name] = child
-
-    visit("", model)
-    return found
 
 
 def _kind(layer: nn.Module) -> object:
