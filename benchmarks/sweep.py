@@ -6,8 +6,10 @@ make bench NAME=sweep [ONLY="causal llava ..."]
 import collections
 import dataclasses
 import sys
+import tempfile
 import traceback
 import warnings
+from pathlib import Path
 
 import torch
 import transformers
@@ -78,6 +80,7 @@ def in_one_dtype(ranks, *case):
 if __name__ == "__main__":
     print(f"torch {torch.__version__}, transformers {transformers.__version__}. A ! marks a region on the whole batch.")
     ranks, counts, unbuilt = Ranks(2), collections.defaultdict(collections.Counter), []
+    ranks.captures = Path((folder := tempfile.TemporaryDirectory()).name)  # both layouts have one graph
     for kind, family in (each for each in tiny.families() if not sys.argv[1:] or {*each} & {*sys.argv[1:]}):
         for name, (layout, _) in LAYOUTS.items():
             if (found := on_ranks(ranks, kind, family, layout)) is None:

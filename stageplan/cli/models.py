@@ -118,12 +118,13 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
     config, reading = read_config(name)
     kinds = [kind for kind in config.architectures or () if kind.endswith(_LABEL_FOR_EACH_TOKEN + _LABEL_FOR_EACH_ROW)]
     kind = next((getattr(transformers, kind) for kind in kinds if hasattr(transformers, kind)), None)
-    kind = kind or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    takes_more = any("vision" in part or "audio" in part for part in config.sub_configs)
+    is_decoder = takes_more and not config.is_encoder_decoder
+    multimodal = transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING.get(type(config), None) if is_decoder else None
+    kind = kind or multimodal or transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     if kind is None:
         raise InputError(f"{name} is not a language model or a classifier. {FUNCTION_INSTEAD}")
-    if config.get_text_config() is not config and any(
-        "vision" in part or "audio" in part for part in config.sub_configs
-    ):
+    if takes_more:
         warnings.warn(
             f"{name} is planned for text alone. To plan for pictures or sound too: {FUNCTION_INSTEAD}", stacklevel=1
         )
@@ -138,7 +139,7 @@ def _from_config(name: str, rows: int | None, length: int | None, usual: tuple[i
     }
 
     def data_code(graph: Graph) -> script.Code:
-        if not kind.__name__.endswith(_NEXT_TOKEN):
+        if not kind.__name__.endswith(_NEXT_TOKEN) and kind is not multimodal:
             return script.random_data(columns)
         assert rows and length
         tokenizer, vocabulary = _if_it_has(name, "tokenizer*.json"), columns["labels"].classes or 0

@@ -18,6 +18,7 @@ from tokenizers.pre_tokenizers import Whitespace
 
 import stageplan as sp
 from stageplan.cli.configs import read_config
+from tests.support import pictures
 from tests.support.command import stageplan
 from tests.support.families import FAMILIES
 from tests.support.marks import long
@@ -34,6 +35,11 @@ from tests.support.models import Tagger, token_loss
 def build():
     ids = torch.ones(8, 6, dtype=torch.long)
     return Tagger(), ids, {"target": ids, "loss_fn": token_loss}
+
+def with_pictures():
+    from tests.support import pictures
+
+    return pictures.build("qwen2.5-vl"), pictures.batch("qwen2.5-vl", (2, 0, 1, 1) * 2)
 
 def broken():
     return 1 / 0
@@ -128,6 +134,18 @@ def test_the_printed_script_learns_the_next_token_whoever_shifts_the_labels(fold
     assert losses[0] == pytest.approx(expected.item(), abs=1e-3)
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["qwen2.5-vl", "llava", "gemma3"])
+def test_a_vision_language_config_is_planned_for_text_and_its_script_runs(folder, ranks, family):
+    pictures.build(family).save_pretrained("base")
+    with pytest.warns(UserWarning, match="planned for text alone"):
+        status, text = stageplan("plan", "base", "--cluster", "cpu", "--devices-per-node", 1, *SIZE, "-o", "p.json")
+    assert status == 0, status
+    (folder / "row.txt").write_text("0123456789ABCDEF")
+    losses = ranks(1).run(train, folder, script_in(text).replace("TEXT = None", "TEXT = 'row.txt'"))[0]
+    assert losses[-1] < losses[0]
+
+
 @pytest.mark.parametrize("kind", ["llama", long("gemma2")])
 def test_a_config_that_names_flash_attention_is_planned_and_its_script_runs(folder, ranks, kind):
     sizes = SIZES | {"num_key_value_heads": 2, "intermediate_size": 16, "head_dim": 8}
@@ -163,6 +181,7 @@ def test_the_printed_script_runs_for_other_kinds_of_model(folder, ranks, family)
     [
         ("config.json", [*SIZE, "--tp", 2, "--zero", 3, "--schedule", "zbv", "--microbatches", 2]),
         ("own_model:build", ["--schedule", "1f1b", "--tp", 1]),
+        long("own_model:with_pictures", ["--schedule", "1f1b", "--tp", 1]),
         pytest.param("sparse", [*SIZE, "--ep", 4, "--schedule", "1f1b", "--microbatches", 2], marks=pytest.mark.long),
     ],
 )

@@ -123,3 +123,29 @@ def test_a_piece_without_padding_still_gets_its_mask(ranks):
         Pair(lambda: model, batch, sp.Layout(microbatches=4)).step(batch)
 
     ranks(1).run(run)
+
+
+def with_videos(family, counts):
+    """Every row's last picture becomes a video of two frames."""
+    rows = [pictures.row(family, count, at) for at, count in enumerate(counts)]
+    videos = [(pixels.pop(), grids.pop()) for _, pixels, grids in rows if pixels]
+    for ids, _, _ in (row for row in rows if pictures.START in row[0]):
+        start = len(ids) - ids[::-1].index(pictures.START)
+        end = ids.index(pictures.END, start)
+        ids[start:end] = [pictures.VIDEO] * 2 * (end - start)
+    batch = pictures.collated(family, rows)
+    batch["mm_token_type_ids"] += 2 * (batch["input_ids"] == pictures.VIDEO)
+    batch["pixel_values_videos"] = torch.cat([torch.cat([pixels, -pixels]) for pixels, _ in videos])
+    batch["video_grid_thw"] = torch.tensor([[2, *grid[1:]] for _, grid in videos])
+    return batch | {"second_per_grid_ts": torch.ones(len(videos))}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("layout", ["dp", "pp"])
+def test_videos_beside_pictures(ranks, layout):
+    def run():
+        pair = Pair(lambda: pictures.build("qwen2.5-vl"), with_videos("qwen2.5-vl", (2, 0, 1, 3)), LAYOUTS[layout])
+        pair.step(with_videos("qwen2.5-vl", (2, 0, 1, 3)))
+        pair.step(with_videos("qwen2.5-vl", (0, 0, 2, 1)))
+
+    ranks(2).run(run)

@@ -256,10 +256,10 @@ def _batches(model, kind, make_inputs):
         yield with_placeholders(counts if len(counts) == ROWS else dealt(sum(counts)))
     try:
         with torch.no_grad():
-            model(**(batch := with_placeholders([_setting(model, "num_query_tokens") or 1] * ROWS)))
+            model(**(batch := with_placeholders([_setting(model, "num_query_tokens") or 2] * ROWS)))
     except ValueError as error:  # which says how many it wants
         count = re.search(r"features:? (\d+)", str(error))
-        batch = with_placeholders(dealt(int(count[1])) if count else [1] * ROWS)
+        batch = with_placeholders(dealt(int(count[1])) if count else [2] * ROWS)
     yield batch
 
 

@@ -33,7 +33,7 @@ RECOMPUTED_LAYERS = "recomputed layers"
 
 @dataclass(frozen=True)
 class PassedOn:
-    """One of the region's own arguments, which it gives to the trunk as it is."""
+    """One of the region's own arguments, which it gives to the trunk, or returns, as it is."""
 
     path: Path
 

@@ -45,7 +45,7 @@ class Forms:
         self.runs = [*self.runs, run]
         del self.fixed[RESULT,]
         for path, leaf in leaves_of({RESULT: run.given[RESULT]}).items():
-            if isinstance(leaf, (*_PLAIN, Valueless)):
+            if isinstance(leaf, (*_PLAIN, Valueless, PassedOn)):
                 self.fixed[path] = leaf
             elif len(path) > 1:
                 self.varying.add(path[:2])

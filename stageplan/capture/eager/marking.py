@@ -124,7 +124,7 @@ class Marking:
             result = invocation.trunk(*given[FOR_TRUNK][0], **given[FOR_TRUNK][1])
         with _refusing([*around, callee]):
             if invocation.trunk is not None and not choice.resumes:
-                invocation, given[RESULT] = self._after_trunk(rehearsal, invocation, forms, result)
+                invocation, given[RESULT] = self._after_trunk(rehearsal, invocation, forms, result, leaves)
             self._isolate(invocation.state, forms, given, versions, [*around, *[callee] * choice.resumes])
 
         plain = {path: leaf for path, leaf in (*leaves.items(), *forms.fixed.items()) if type(leaf) in _PLAIN}
@@ -239,7 +239,7 @@ class Marking:
         return made
 
     def _after_trunk(
-        self, rehearsal: Rehearsal, invocation: Invocation, forms: Forms, result: Any
+        self, rehearsal: Rehearsal, invocation: Invocation, forms: Forms, result: Any, arguments: Leaves
     ) -> tuple[Invocation, Any]:
         """What the module returns, once its trunk has returned this. `forms` gains what each run must return."""
         name = f"what {invocation.callee.title} gets from its trunk"
@@ -251,7 +251,7 @@ class Marking:
         last = self._outside_the_trace(lambda: whole.run(forms.runs[0].variant))
         forms.add_results_after_trunk(last, may_gain=bool(invocation.pictures))
         sources = {id(stand_in): traced[path] for path, stand_in in stand_ins.items()}
-        returned = _traced_form(invocation.callee, forms, {}, {}, last.given)[RESULT]
+        returned = _traced_form(invocation.callee, forms, {}, arguments, last.given)[RESULT]
         return invocation, mapped(returned, lambda _, leaf: sources.get(id(leaf), leaf))
 
     def _isolate(

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from stageplan.capture.continuation import statement_of
-from stageplan.capture.eager.call import FOR_TRUNK, VARIABLE, Measured, PassedOn, all_given, shares_memory
+from stageplan.capture.eager.call import FOR_TRUNK, RESULT, VARIABLE, Measured, PassedOn, all_given, shares_memory
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
 from stageplan.capture.eager.layers import SavedBytes
@@ -178,7 +178,7 @@ def _former(outcome: Outcome) -> Callable[[Path, Any], Any]:
     def form_of(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor) or isinstance(leaf, Valueless):
             return leaf
-        if path[0] in (FOR_TRUNK, VARIABLE) and id(leaf) in given:
+        if outcome.for_trunk and path[0] in (FOR_TRUNK, VARIABLE, RESULT) and id(leaf) in given:
             return PassedOn(given[id(leaf)])
         is_mask = leaf.dtype == torch.bool and leaf.ndim == 2
         return dataclasses.replace(Form.of(leaf), trues=int(leaf.sum()) if is_mask else None)
