@@ -3,7 +3,9 @@
 import contextlib
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from dis import Instruction
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -19,19 +21,33 @@ class Statement(NamedTuple):
 
 
 def statement_of(frame: FrameType) -> Statement | None:
-    """Of a frame that is in a call. None if its line has changed a variable, and so cannot be run again."""
-    earlier = (each for each in instructions_of(frame.f_code) if _start_of(frame) <= each.offset <= frame.f_lasti)
-    has_stored = any("STORE" in each.opname for each in earlier)
-    return None if has_stored else Statement(frame.f_code, frame.f_lineno)
+    """Of a frame that is in a call. None if its line may have changed a variable, and so cannot be run again."""
+    earlier = [each.opname for each in instructions_of(frame.f_code) if _start_of(frame) <= each.offset < frame.f_lasti]
+    has_called = sum(name.startswith("CALL") for name in earlier) > (not _is_at_a_call(frame))
+    has_containers = any(isinstance(item, list | dict | set | deque) for item in variables_from_there(frame).values())
+    if any("STORE" in name for name in earlier) or (has_called and has_containers):
+        return None
+    return Statement(frame.f_code, frame.f_lineno)
+
+
+def _is_at_a_call(frame: FrameType) -> bool:
+    """Its position may also be in the cache that follows that instruction."""
+    return any(each.offset == frame.f_lasti for each in instructions_of(frame.f_code))
 
 
 def variables_from_there(frame: FrameType) -> dict[str, Any]:
-    """Those that the frame's statement, or a later one, may read."""
-    later = (each for each in instructions_of(frame.f_code) if each.offset >= _start_of(frame))
-    read = (each.argval for each in later if "LOAD" in each.opname and any(kind in each.opname for kind in _VARIABLES))
-    names = {name for each in read for name in (each if isinstance(each, tuple) else [each])}
-    own = names - {*frame.f_code.co_freevars, *frame.f_code.co_varnames[:1]}
-    return {name: item for name, item in frame.f_locals.items() if name in own}
+    """Those that the frame's statement, or a later one, may read. A new call brings its own plain arguments."""
+    code, later = frame.f_code, [each for each in instructions_of(frame.f_code) if each.offset >= _start_of(frame)]
+    stored = _names_in(instructions_of(code), "STORE")
+    given = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - stored
+    names = _names_in(later, "LOAD") - {*code.co_freevars, *code.co_varnames[:1]}
+    found = ((name, item) for name, item in frame.f_locals.items() if name in names)
+    return {name: item for name, item in found if name not in given or not isinstance(item, int | float)}
+
+
+def _names_in(instructions: Iterable[Instruction], action: str) -> set[str]:
+    own = (each for each in instructions if action in each.opname and any(kind in each.opname for kind in _VARIABLES))
+    return {name for each in own for name in (each.argval if isinstance(each.argval, tuple) else [each.argval])}
 
 
 def _start_of(frame: FrameType) -> int:

@@ -21,6 +21,10 @@ _LEAK = (
     "position_ids, which pack several documents into a row. FlashAttention would keep them apart, but with these "
     "inputs the model's mask does not. Leave out attention_mask, or give each document a row of its own."
 )
+_ONLY_SCANS = (
+    "marks of packed documents, which its scans keep apart, but with these inputs its attention does not. Pass "
+    "position_ids that start at 0 in each document, and leave out attention_mask."
+)
 
 
 def keeping_documents_apart(graph: Graph, batch: Batch, sizes: Sizes, asks_for_flash: bool) -> Graph:
@@ -28,7 +32,7 @@ def keeping_documents_apart(graph: Graph, batch: Batch, sizes: Sizes, asks_for_f
     given = [name for name in BORDER_KEYS if isinstance(batch.inputs, dict) and batch.inputs.get(name) is not None]
     users = graph.users(*(graph.inputs[name] for name in given if name in graph.inputs))
     unused = given and all(user.is_a(Trait.EAGER, Trait.SCAN) for user in users)  # a region may heed them, or may not
-    graph = _with_starts(graph, given)
+    graph = _with_check_of_attention(_with_starts(graph, given))
     if unused and (mixer := _first_mixer(graph, sizes)):
         raise CaptureError(
             f"The batch marks packed documents with {given[0]}, but the traced model does not use that, and "
@@ -75,6 +79,28 @@ def _with_starts(graph: Graph, given: Sequence[str]) -> Graph:
     return rewrite(graph, tell)
 
 
+def _with_check_of_attention(graph: Graph) -> Graph:
+    """Beside scans that keep the documents apart, attention must do so too, or a row must have only one."""
+    starts = next((operator for operator in graph.operators if isinstance(operator.target, DocumentStarts)), None)
+    marks = [graph.inputs[name] for name in ("position_ids", "seq_idx") if name in graph.inputs]
+    attends = any(operator.is_a(Trait.ATTENTION) for operator in graph.operators)
+    if not starts or starts.output in graph.staged or not attends or any(_masks_follow(graph, each) for each in marks):
+        return graph
+    builder = Builder()
+    (is_first,) = builder.add(starts.with_new_outputs())  # the scans' stays on the host
+    if (mask := graph.inputs.get("attention_mask")) is not None and mask.shape == is_first.shape:
+        is_first = builder.emit_like(aten.logical_and.default, is_first, mask)
+    outputs = {**graph.outputs, Output(Role.CHECK, len(graph.outputs), _ONLY_SCANS): _is_packed(builder, is_first)}
+    return dataclasses.replace(graph, operators=(*graph.operators, *builder.operators), outputs=outputs)
+
+
+def _is_packed(builder: Builder, is_first: Value) -> Value:
+    """Whether any row has several documents."""
+    documents = builder.sum(is_first, [is_first.ndim - 1], torch.long)
+    is_packed = builder.emit(aten.gt.Scalar, documents.shape, torch.bool, documents, 1)
+    return builder.emit(aten.any.default, (), torch.bool, is_packed)
+
+
 def _first_mixer(graph: Graph, sizes: Sizes) -> Operator | None:
     """Other than scans, and attention in any spelling. A slice or a shift outside the layers belongs to the loss."""
     mixers = split_positions(graph, sizes).mixers
@@ -99,10 +125,7 @@ def _masks_follow(graph: Graph, positions: Value) -> bool:
 def _with_check_of_packing(graph: Graph, positions: Value) -> Graph:
     """Where the mask has padding, FlashAttention does not look at the positions either."""
     builder = Builder()
-    is_first = builder.emit(aten.eq.Scalar, positions.shape, torch.bool, positions, 0)
-    documents = builder.sum(is_first, [positions.ndim - 1], torch.long)
-    is_packed = builder.emit(aten.gt.Scalar, documents.shape, torch.bool, documents, 1)
-    fails = builder.emit(aten.any.default, (), torch.bool, is_packed)
+    fails = _is_packed(builder, builder.emit(aten.eq.Scalar, positions.shape, torch.bool, positions, 0))
     if (mask := graph.inputs.get("attention_mask")) is not None:
         is_full = builder.emit(aten.all.default, (), torch.bool, builder.cast(mask, torch.bool))
         fails = builder.emit_like(aten.logical_and.default, fails, is_full)

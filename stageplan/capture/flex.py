@@ -4,6 +4,7 @@ Its functions are written for one score. Here they run once, on indices that bro
 """
 
 import math
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.errors import CaptureError
 from stageplan.ir.values import sum_dtype
-from stageplan.torch_internals import SAFE_SOFTMAX, FlexBlocks, pytree
+from stageplan.torch_internals import FLEX_ATTENTION, FLEX_DEVICE_CHECK, SAFE_SOFTMAX, FlexBlocks, pytree
 
 
 def as_plain_attention(
@@ -48,6 +49,23 @@ def as_plain_attention(
         result = SAFE_SOFTMAX(scores, -1).to(value.dtype) @ values
     base = 1 if kernel_options.get("BACKEND") == "FLASH" else math.log(2)
     return result, scores.logsumexp(-1) / base, scores.amax(-1) / base
+
+
+def is_checking_device() -> bool:
+    """Whether FlexAttention is asking if a tensor requires a gradient. It is told no: its own backward will not run."""
+    return any(frame.f_code is FLEX_DEVICE_CHECK for frame, _ in traceback.walk_stack(None))
+
+
+class AsPlainAttention(TorchFunctionMode):
+    """For an eager region on a CPU. It needs torch's stance `force_eager`."""
+
+    was_needed = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if func == torch.Tensor.requires_grad.__get__ and is_checking_device():  # type: ignore[attr-defined]
+            return False
+        self.was_needed |= func is FLEX_ATTENTION
+        return (as_plain_attention if func is FLEX_ATTENTION else func)(*args, **(kwargs or {}))
 
 
 def _for_each_head(grouped: torch.Tensor, query: torch.Tensor) -> torch.Tensor:

@@ -136,11 +136,10 @@ def test_the_printed_script_learns_the_next_token_whoever_shifts_the_labels(fold
 
 @pytest.mark.long
 @pytest.mark.parametrize("family", ["qwen2.5-vl", "llava", "gemma3"])
-def test_a_vision_language_config_is_planned_for_text_and_its_script_runs(folder, ranks, family):
+def test_a_vision_language_config_is_planned_for_text_and_its_script_runs(folder, ranks, capsys, family):
     pictures.build(family).save_pretrained("base")
-    with pytest.warns(UserWarning, match="planned for text alone"):
-        status, text = stageplan("plan", "base", "--cluster", "cpu", "--devices-per-node", 1, *SIZE, "-o", "p.json")
-    assert status == 0, status
+    status, text = stageplan("plan", "base", "--cluster", "cpu", "--devices-per-node", 1, *SIZE, "-o", "p.json")
+    assert status == 0 and "planned for text alone" in capsys.readouterr().err, status
     (folder / "row.txt").write_text("0123456789ABCDEF")
     losses = ranks(1).run(train, folder, script_in(text).replace("TEXT = None", "TEXT = 'row.txt'"))[0]
     assert losses[-1] < losses[0]

@@ -141,3 +141,15 @@ def test_installed_kernels_run_and_are_told_the_borders(ranks, family, layout):
 
     told, listed = ranks(2).run(run)[0]
     assert told == listed
+
+
+@pytest.mark.long
+def test_documents_that_attention_would_let_see_each_other_are_refused(ranks):
+    def run():
+        batch = packed([5, 7, 3], [15]) | {"attention_mask": torch.ones(2, 15, dtype=torch.long)}
+        pair = Pair(lambda: scanning("qwen3_5_text"), batch)
+        with pytest.raises(sp.InputError, match="leave out attention_mask"):
+            pair.parallel.step(batch)
+        step_on_documents(pair, batch | packed([15], [15]))
+
+    ranks(1).run(run)

@@ -140,3 +140,30 @@ def test_a_model_of_transformers_that_asks_for_it_matches(ranks):
         pair.step(left_padded_tokens())
 
     ranks(2).run(run)
+
+
+class Caching(Layer):
+    def forward(self, x, documents):
+        if x.shape[1] not in self.masks:  # which no trace can look up
+            self.masks[x.shape[1]] = create_block_mask(causal, None, None, x.shape[1], x.shape[1], "cpu")
+        return super().forward(x, documents)
+
+
+def with_cached_masks():
+    model = Model(None)
+    model.layers = nn.ModuleList([Caching(lambda layer, x, _: {"block_mask": layer.masks[x.shape[1]]}, flex_attention)])
+    model.layers[0].masks = {}
+    return model
+
+
+def in_an_eager_region():
+    pair = Pair(with_cached_masks, batch(), Layout(microbatches=2))
+    pair.reference.layers[0].attend = score_by_score
+    pair.step(batch())
+    pair.step(batch(3, 9))
+    return len(pair.parallel.plan.eager)
+
+
+@pytest.mark.long
+def test_it_also_trains_inside_an_eager_region(ranks):
+    assert ranks(1).run(in_an_eager_region) == [1]

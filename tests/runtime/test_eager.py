@@ -402,3 +402,66 @@ def test_the_search_recomputes_them_where_memory_is_short():
     free = planner.search(cluster, pins)
     tight = planner.search(cluster.with_device(memory_gib=0.5 * free.peak_memory_bytes / 2**30), pins)
     assert "recomputes its layers" in str(tight) and "recomputes its layers" not in str(free)
+
+
+class Skips(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = between_layers(Layer())
+
+    def forward(self, x, skips=None):
+        return self.layers(x if skips is None else x + skips.pop())
+
+
+class AroundSkips(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk = Skips()
+
+
+class TrunkPops(AroundSkips):
+    def forward(self, x):
+        skips = [x.sin(), x.cos() if x.isfinite().all() else x]
+        y = self.trunk(x, skips)
+        return y * skips.pop()
+
+
+class LinePops(AroundSkips):
+    def forward(self, x):
+        gains = {"gain": 3.0 * x.sin() if x.isfinite().all() else x}
+        y = gains.pop("gain", 1.0) * self.trunk(x)
+        return y.tanh()
+
+
+class Flagged(AroundSkips):
+    def forward(self, x):
+        is_large = bool(x.abs().min() > 5)
+        y = self.trunk(x)
+        return y.tanh() if is_large else y.sin()
+
+
+@pytest.mark.parametrize("build", [TrunkPops, *(pytest.param(each, marks=long) for each in (LinePops, Flagged))])
+def test_a_forward_that_cannot_be_resumed_safely_is_eager_as_a_whole(ranks, build):
+    def run():
+        pair, (x, y) = pair_of(build, sp.Layout(microbatches=1)), rows()
+        pair.step(x, y)
+        pair.step(x.abs() + 6, y)
+        return [region.traced_child for region in pair.parallel.plan.eager]
+
+    assert ranks(1).run(run) == [[None]]
+
+
+def warming_up(part, x):
+    return part.linear(x + part.factor * x.roll(1, 0) if x.isfinite().all() else x)
+
+
+def centring_later(part, x):
+    return part.linear(x - x.mean(0) if part.factor > 2 else x)
+
+
+@pytest.mark.parametrize(("function", "start"), [(warming_up, 0.0), pytest.param(centring_later, 0, marks=long)])
+def test_rows_that_a_buffer_may_let_interact_later_are_kept_together(function, start):
+    x, y = rows()
+    planner = sp.Planner(between_layers(Part(function, factor=torch.tensor(start))), x, y, mse)
+    with pytest.raises(sp.LayoutError, match="rows of a batch interact"):
+        planner.search(fast_links(1), sp.Layout(microbatches=2))

@@ -177,8 +177,11 @@ class EagerCall(Region):
         return operator.rule and operator.rule(operator)
 
     def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
-        """A layer that ran again would write its buffers again."""
-        may_recompute = self.measured.with_recomputed_layers and not self.invocation.state.written_buffers
+        """A layer that ran again would write its buffers again, or call torch's own FlexAttention."""
+        state = self.invocation.state
+        may_recompute = self.measured.with_recomputed_layers and not (
+            state.written_buffers or state.uses_flex_attention
+        )
         return ("", RECOMPUTED_LAYERS) if may_recompute else ("",)
 
     def saved(self, operator: Operator) -> Collection[int]:

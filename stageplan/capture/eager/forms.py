@@ -10,6 +10,7 @@ import torch
 
 from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, VARIABLE, WRITTEN, PassedOn, may_be_left_out
 from stageplan.capture.eager.callees import Unfit
+from stageplan.capture.eager.invocation import STATEMENT
 from stageplan.capture.eager.rehearsal import Rehearsal, Rehearsed
 from stageplan.capture.eager.samples import Form, Variant, number_for
 from stageplan.capture.state.trees import Leaves, Path, leaves_of, spelt
@@ -108,6 +109,11 @@ def _common(runs: Sequence[Rehearsed], rehearsal: Rehearsal) -> Forms:
         first, plain = found[0][1], _FIXED_TYPES.get(path[0], (*_PLAIN, Valueless))
         is_encoders = path[0] == VARIABLE and len(path) > 2 and rehearsal.invocation.pictures  # a part of its output
         are_tensors = all(isinstance(leaf, Form) for _, leaf in found) and not is_encoders
+        is_steady = all(isinstance(leaf, (*_PLAIN, PassedOn)) and _is_same(leaf, first) for _, leaf in found)
+        if path[0] == VARIABLE and not (
+            path[1] == STATEMENT or rehearsal.invocation.pictures or are_tensors or is_steady
+        ):
+            raise Unfit(f"its variable {path[1]} may depend on values.")
         if are_tensors and path[0] == FOR_TRUNK and (mask := _selecting(path, by_run, forms)):
             forms.selections[path] = mask
             shape = (*forms.tensors[mask].shape, *first.shape[1:])

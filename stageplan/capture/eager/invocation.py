@@ -15,6 +15,7 @@ from stageplan.capture.continuation import statement_of, variables_from_there
 from stageplan.capture.eager.callees import Callee, Unfit
 from stageplan.capture.eager.layers import Around, Layers
 from stageplan.capture.eager.state import Changes, OwnState
+from stageplan.capture.flex import AsPlainAttention
 from stageplan.capture.state.trees import Leaves, Path, filled, leaves_of
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.tracing.frames import is_users
@@ -92,7 +93,7 @@ class Invocation:
         layers = self.layers.called_through(around_layers)
         with self.state.undoing(device, own) as changes, self._as_traced(weights), meeting, layers:
             try:
-                result = self.callee.function(*args, **kwargs)
+                result = self._called(args, kwargs, device)
             except _AtTrunk:
                 result = None
             finally:
@@ -112,6 +113,15 @@ class Invocation:
             raise Unfit(f"it calls its {type(self.trunk).__name__} {len(calls)} times, and not once.")
         written = {path: before[path] for path, version in versions.items() if version_of(before[path]) != version}
         return Outcome(result, before, written, changes, calls[0] if calls else None, variables)
+
+    def _called(self, args: Any, kwargs: Any, device: torch.device) -> Any:
+        if device.type != "cpu" or not (self.state.is_rehearsing or self.state.uses_flex_attention):
+            return self.callee.function(*args, **kwargs)
+        with torch.compiler.set_stance("force_eager"), AsPlainAttention() as mode:
+            try:
+                return self.callee.function(*args, **kwargs)
+            finally:
+                self.state.uses_flex_attention |= mode.was_needed
 
     @torch.no_grad()
     def _marks_of(self, weights: Sequence[torch.Tensor]) -> object:

@@ -121,6 +121,7 @@ class Marking:
         given = _traced_form(callee, forms, made | selected, leaves)
         invocation = dataclasses.replace(rehearsal.invocation, written=[p[1] for p in made if p[0] == WRITTEN])
         if invocation.trunk is not None:
+            self._forbid_changes_to({kind: given[kind] for kind in (FOR_TRUNK, VARIABLE, STORED)}, [*around, callee])
             result = invocation.trunk(*given[FOR_TRUNK][0], **given[FOR_TRUNK][1])
         with _refusing([*around, callee]):
             if invocation.trunk is not None and not choice.resumes:
@@ -148,9 +149,20 @@ class Marking:
         self.marked[number] = MarkedCall(call, (*operands, rehearsal.numbers, shapes, dtypes), (), names)
         if invocation.trunk is None or not choice.resumes:
             return given[RESULT]
-        with restoring_dicts([vars(invocation.trunk)]), skipping_to(given[VARIABLE].pop(STATEMENT), given[VARIABLE]):
+        statement = (variables := dict(given[VARIABLE])).pop(STATEMENT)
+        with restoring_dicts([vars(invocation.trunk)]), skipping_to(statement, variables):
             vars(invocation.trunk)[CALL_WITH_HOOKS] = lambda *args, **kwargs: result
             return function(*arguments[0], **arguments[1])
+
+    def _forbid_changes_to(self, tree: Any, around: list[Callee]) -> None:
+        """The trace has copies of a front's lists and dicts, so a change to one would not reach its other names."""
+        before = leaves_of(tree)
+
+        def has_changed() -> bool:
+            after = leaves_of(tree)
+            return after.keys() != before.keys() or any(after[path] is not leaf for path, leaf in before.items())
+
+        self.isolation.forbid(has_changed, "changes a list or a dict that an eager region has made", around)
 
     def _objection_to(self, arguments: Leaves) -> str | None:
         for leaf in arguments.values():

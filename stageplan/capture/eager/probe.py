@@ -21,7 +21,9 @@ from stageplan.ir import ROWS, Graph, Operator, Sizes, Value
 from stageplan.ir.traits import SDPA
 from stageplan.ir.values import sum_dtype
 from stageplan.ir.work import Site
+from stageplan.modules import restoring_dicts
 from stageplan.passes.batch.rows import Probed
+from stageplan.torch_internals import own_tensors
 
 _MOST_WEIGHTS, _MOST_FLOPS = 2**27, 2e10
 """A larger region is probed only on the first real batch."""
@@ -46,6 +48,13 @@ def _is_a_record(state: OwnState, place: Address | BufferWrite) -> bool:
         return False
     leaves = leaves_of(state.first_run[place]).values()
     return all(leaf is None or leaf is NoValues or isinstance(leaf, torch.Tensor | At) for leaf in leaves)
+
+
+def _moved_on(buffer: torch.Tensor | None) -> torch.Tensor | None:
+    """Another value for one that is a single number, or floats that are all zero."""
+    if buffer is None or buffer.is_meta or (buffer.numel() != 1 and (not buffer.is_floating_point() or buffer.any())):
+        return None
+    return ~buffer if buffer.dtype == torch.bool else buffer + (0.5 if buffer.is_floating_point() else 2**20)
 
 
 class _WithoutDropout(TorchFunctionMode):
@@ -104,9 +113,25 @@ class RegionRuns(Runs):
                 place for place in places if any(run.get(place) != state.runs[0].get(place) for run in state.runs)
             }
             state.follows_rows |= {place for place in differing if _is_a_record(state, place)}
-            return verdict if differing <= state.follows_rows else None
+            if not verdict or not differing <= state.follows_rows:
+                return None
+            return verdict if self._holds_for_other_buffers(given, rows) else None
         finally:
             state.forget_runs()
+
+    def _holds_for_other_buffers(self, given: Tensors, rows: int) -> bool:
+        """A flag, a count of steps or a factor that warms up may let the rows interact later, with no new capture."""
+        modules = self.operator.target.invocation.state.modules.values()
+        tables = [own_tensors(module)[1] for module in modules]
+        with restoring_dicts(tables), _WithoutDropout(), contextlib.suppress(Exception):  # it may refuse such values
+            moved = [
+                (table, key, new) for table in tables for key in table if (new := _moved_on(table[key])) is not None
+            ]
+            for table, key, new in moved:
+                table[key] = new
+            others = [self._other_rows(value, tensor, rows, 1) for value, tensor in zip(self._values, given)]
+            return not moved or self._ignores_other_rows(given, others, self._run(given, rows), rows)
+        return True
 
     def _verdict_on(self, given: Tensors, rows: int) -> Probed | None:
         whole = self._run(given, rows)

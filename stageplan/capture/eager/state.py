@@ -56,6 +56,7 @@ class OwnState:
         """The paths of what the traced code is known not to read after the region's call."""
         self.may_write_unseen = False
         """Whether its code has a `.data`, through which a write leaves no trace in a tensor's version."""
+        self.uses_flex_attention = False
         self.is_written_to = False
         """Whether the traced code writes in place to one of its arguments or results, later on."""
         self.follows_rows: set[Address | BufferWrite] = set()

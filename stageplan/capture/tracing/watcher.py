@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.eager.callees import Callee, Untraceable, callees_of
 from stageplan.capture.eager.regions import EagerRegions
-from stageplan.capture.flex import as_plain_attention
+from stageplan.capture.flex import as_plain_attention, is_checking_device
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.state.listing import global_random_state
 from stageplan.capture.state.variables import StandIns
@@ -31,7 +31,6 @@ from stageplan.limits import MOST_TRACED_CALLS
 from stageplan.regions.experts.products import grouped_mm
 from stageplan.torch_internals import (
     FLEX_ATTENTION,
-    FLEX_DEVICE_CHECK,
     GROUPED_MM,
     SET_GRAD_ENABLED,
     VMAP_STEPS,
@@ -140,8 +139,8 @@ class Watcher(TorchFunctionMode):
             raise CaptureError(
                 "torch loses the weight of l1_loss in a trace. Write ((x - y).abs() * w).sum() / w.sum()."
             )
-        if attribute == "requires_grad" and any(f.f_code is FLEX_DEVICE_CHECK for f, _ in traceback.walk_stack(None)):
-            return False  # its own backward will not run
+        if attribute == "requires_grad" and is_checking_device():
+            return False
         if attribute == "data":  # export would take `x.data` for a constant, and miss an assignment to it
             return args[0].detach() if name == "__get__" else args[0].detach().copy_(args[1].detach())
         sets_flag = name == "requires_grad_" or (name, attribute) == ("__set__", "requires_grad")
