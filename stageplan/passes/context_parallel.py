@@ -190,7 +190,7 @@ class _Splitter:
 
     def _add_scan(self, call: Operator) -> bool:
         scan, length = call.target, call.target.length(call)
-        places = {name: Place(dim, 1, length) for name in call.args if (dim := scan.dim(name, "l")) is not None}
+        places = {name: Place(dim, 1, length) for name in call.args if (dim := scan.kind.dim(name, "l")) is not None}
         call = dataclasses.replace(call, args={**call.args, "length": length})
         return self._add_exchanging(call, places, places[scan.kind.like])
 

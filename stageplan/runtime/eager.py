@@ -121,7 +121,9 @@ class EagerEffects:
             name = reads.name_of(place).removeprefix("model.")
             if () in differing and place.path.endswith("[:]"):
                 raise CaptureError(f"An eager region adds other things to {name} for each piece. {_INTERACT}")
-            writes.append(Write(place, self._arrived(None if () in differing else item, name, differing)))
+            old, new = reads.ref(place).get(), self._arrived(None if () in differing else item, name, differing)
+            if not (isinstance(old, Valueless) and isinstance(new, Valueless)):  # or all state would be listed again
+                writes.append(Write(place, new))
         replay(writes, reads, Sizes({}))
 
     def _arrived(self, item: Any, name: str, differing: Collection[Path]) -> Any:

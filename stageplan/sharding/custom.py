@@ -2,8 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,25 +13,13 @@ from stageplan.ir import Graph, Operator, Sizes, Trait, Value
 from stageplan.ir.operator import bind
 from stageplan.ir.values import leaves, map_leaves
 from stageplan.sharding.check import check_rule
+from stageplan.sharding.python_calls import DirectCall, PythonCall
 from stageplan.sharding.relation import Factors, Relation, factors
 from stageplan.sharding.strategies import strategies
 from stageplan.sharding.types import split
 from stageplan.torch_internals import OpOverload, overload_of, schema_of
 
 _RANKS = (2, 3, 4)
-
-
-Path = tuple[Any, ...]
-
-
-class PythonCall(NamedTuple):
-    """What a rule needs to know of a call of a function or a module. Its operands are `tensors`, and then `weights`."""
-
-    callee: Any
-    arguments: Sequence[Path]
-    """Of each of the tensors. They begin with 0 and a position, or with 1 and a keyword."""
-    results: Sequence[Path]
-    """Of each output, within what the call returns."""
 
 
 class Rule:
@@ -146,9 +134,9 @@ class Rule:
         target: Any = self.subject
         if self.is_for_python:
             target = (
-                _DirectCall(target, args, kwargs)
+                DirectCall(target, args, kwargs)
                 if inspect.isfunction(target)
-                else _DirectCall(args[0], args[1:], kwargs)
+                else DirectCall(args[0], args[1:], kwargs)
             )
             args, kwargs = (), target.operands
         bound = {name: map_leaves(arg, as_value) for name, arg in bind(target, args, kwargs).items()}
@@ -178,30 +166,6 @@ class Rule:
                         f"Dimension {dim} of {name} has the size {value.shape[dim]}, at which {self} cannot be "
                         "checked. Use even sizes."
                     )
-
-
-class _DirectCall:
-    """Stands for an eager region in a check."""
-
-    def __init__(self, callee: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        self.__name__ = getattr(callee, "__name__", type(callee).__name__)
-        self._given: dict[Path, Any] = {(0, at): item for at, item in enumerate(args)}
-        self._given |= {(1, key): item for key, item in kwargs.items()}
-        self._weights = dict(callee.named_parameters()) if isinstance(callee, nn.Module) else {}
-        paths = [path for path, item in self._given.items() if isinstance(item, torch.Tensor)]
-        self.operands = {"tensors": [self._given[path] for path in paths], "weights": [*self._weights.values()]}
-        self.python_call = PythonCall(callee, paths, ())
-
-    def __call__(self, tensors: Sequence[torch.Tensor], weights: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        callee, given = self.python_call.callee, self._given | dict(zip(self.python_call.arguments, tensors))
-        args, kwargs = ({key: item for (own, key), item in given.items() if own == kind} for kind in (0, 1))
-        if isinstance(callee, nn.Module):
-            result = torch.func.functional_call(callee, dict(zip(self._weights, weights)), (*args.values(),), kwargs)
-        else:
-            result = callee(*args.values(), **kwargs)
-        results = {(at,): item for at, item in enumerate(leaves(result)) if isinstance(item, torch.Tensor)}
-        self.python_call = self.python_call._replace(results=list(results))
-        return list(results.values())
 
 
 def with_rules(graph: Graph, rules: Sequence[Rule]) -> Graph:

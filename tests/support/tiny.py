@@ -132,7 +132,10 @@ def _shrunk(settings, tokens):
 def _configs(family):
     """Some settings follow from others, and come out right only if they are left out."""
     kind = transformers.CONFIG_MAPPING[family]
-    settings = _shrunk(kind().to_dict(), {})
+    try:
+        settings = _shrunk(kind().to_dict(), {})
+    except Exception as error:
+        raise NotTiny([error]) from error
     for name, item in _OWN.get(family, {}).items():
         settings[name] = (settings.get(name) or {}) | item if isinstance(item, dict) else item
 

@@ -20,7 +20,7 @@ from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.work import Kernels, Site, Work
 from stageplan.modules import copy_attributes
 from stageplan.sharding.collectives import Axis, Conversion
-from stageplan.sharding.custom import PythonCall
+from stageplan.sharding.python_calls import PythonCall
 from stageplan.sharding.relation import Relation
 from stageplan.sharding.types import Move
 from stageplan.torch_internals import storage_id

@@ -35,6 +35,17 @@ class Kind(NamedTuple):
     """Whether the final state follows the result, even if that is None."""
     is_convolution: bool = False
 
+    def dim(self, name: str, letter: str) -> int | None:
+        """Of an argument."""
+        letters = self.patterns.get(name, "").split()
+        return letters.index(letter) if letter in letters else None
+
+    @property
+    def result_dims(self) -> tuple[int, int]:
+        """Those of the heads and of the positions."""
+        letters = self.patterns[self.like].split()
+        return letters.index("h"), letters.index("l")
+
 
 def _delta_rule(shapes: Shapes, settings: Mapping[str, Any]) -> Counts:
     """In chunks, as in arXiv 2412.06464."""

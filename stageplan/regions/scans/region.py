@@ -1,4 +1,4 @@
-"""The operator of a scan: how it is split, what it costs, and how a rank calls its kernel."""
+"""The operator of a scan: how it is split, and how a rank calls its kernel."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -9,8 +9,9 @@ import torch
 
 from stageplan.integrations.kernels import KernelFunction
 from stageplan.ir import Operator, Region, Size, Trait
-from stageplan.ir.work import Exchange, Kernels, Site, Work, WorkItem
+from stageplan.ir.work import Site, Work
 from stageplan.regions.positions import gather_positions, heads_for_positions, own_part, positions_for_heads
+from stageplan.regions.scans import work
 from stageplan.regions.scans.documents import cumulative_lengths, document_numbers, lengths_in
 from stageplan.regions.scans.kinds import KINDS, Kind
 from stageplan.sharding.collectives import Axis
@@ -48,19 +49,8 @@ class Scan(Region):
     def kind(self) -> Kind:
         return KINDS[self.kernel.name]
 
-    def dim(self, name: str, letter: str) -> int | None:
-        """Of an argument."""
-        letters = self.kind.patterns.get(name, "").split()
-        return letters.index(letter) if letter in letters else None
-
-    @property
-    def _result_dims(self) -> tuple[int, int]:
-        """Those of the heads and of the positions."""
-        letters = self.kind.patterns[self.kind.like].split()
-        return letters.index("h"), letters.index("l")
-
     def length(self, operator: Operator) -> Size:
-        return operator.output.shape[self._result_dims[1]]
+        return operator.output.shape[self.kind.result_dims[1]]
 
     def relations(self, operator: Operator) -> Relation:
         patterns = {name: pattern.replace("l", "_") for name, pattern in self.kind.patterns.items()}
@@ -71,45 +61,11 @@ class Scan(Region):
         return range(len(operator.inputs))
 
     def flops(self, site: Site) -> tuple[float, float]:
-        forward = self._count(site) * self.kind.counts(site.shapes, self.settings).flops
+        forward = math.prod(site.shapes[self.kind.like][:3]) * self.kind.counts(site.shapes, self.settings).flops
         return forward, 2 * forward if site.trained else 0
 
-    def _count(self, site: Site) -> int:
-        """Rows × positions × heads."""
-        return math.prod(site.shapes[self.kind.like][:3])
-
     def work(self, site: Site) -> Work:
-        operator, like = site.operator, self.kind.like
-        ranks = site.sizes.context_ranks if "axis" in operator.args else 1
-        heads, length = (site.shapes[like][dim] for dim in self._result_dims)
-        copies = ranks if heads % ranks else 1
-        count, counts = copies * self._count(site), self.kind.counts(site.shapes, self.settings)
-        given = [
-            math.prod(site.shapes[name]) * value.dtype.itemsize
-            for name, value in operator.operands
-            if self.dim(name, "l") is not None
-        ]
-        parts = [*given, math.prod(site.shapes[like]) * self.dtype.itemsize]
-        if site.on_cpu or self.lacks_kernel:  # as counted, it moves six times what it keeps
-            saved_bytes, dtype = 4 * count * counts.saved_by_reference, torch.float32
-            launches = 10 + counts.loop_launches * ranks * length
-            kernels = [Kernels(launches, 0, 6 * saved_bytes), Kernels(1, count * counts.flops)]
-            temporary_bytes = saved_bytes / 2
-        else:
-            saved_bytes, temporary_bytes, dtype = 0, 8 * count * counts.scratch, None
-            moved_bytes = copies * sum(parts) + temporary_bytes
-            kernels = [Kernels(6 if counts.flops else 1, count * counts.flops, moved_bytes, is_attention=True)]
-        exchanges = [Exchange("all-gather" if copies > 1 else "all-to-all", ranks * each) for each in parts]
-        moves: list[WorkItem] = [*exchanges, Kernels(len(parts), 0, 4 * sum(parts))] if ranks > 1 else []
-        saved_bytes += (copies - 1) * sum(given)
-        backward = [Kernels(2 * k.launches, 2.5 * k.flops, 2.5 * k.moved_bytes, *k[3:]) for k in kernels]
-        return Work(
-            forward=[*kernels, *moves],
-            backward=[*backward, *moves] if site.trained else (),
-            saved_bytes=saved_bytes if site.trained else 0,
-            temporary_bytes=temporary_bytes + (0 if site.trained else saved_bytes) + (sum(parts) if moves else 0),
-            dtype=dtype,
-        )
+        return work.of(site, self.kind, self.kind.counts(site.shapes, self.settings), site.on_cpu or self.lacks_kernel)
 
     @torch.compiler.disable
     def __call__(self, **args: Any) -> torch.Tensor:
@@ -117,7 +73,7 @@ class Scan(Region):
         starts = args["starts"].cpu() if "starts" in args else None
         if not (axis := args.get("axis")):
             return self._on_rows(tensors, starts)
-        (heads, positions), length = self._result_dims, args["length"]
+        (heads, positions), length = self.kind.result_dims, args["length"]
         if tensors[self.kind.like].shape[heads] % axis.ranks:
             whole = {name: self._gathered(name, tensor, length, axis) for name, tensor in tensors.items()}
             return own_part(self._on_rows(whole, starts), positions, axis)
@@ -126,11 +82,13 @@ class Scan(Region):
         return positions_for_heads(result, axis).movedim((1, 2), (heads, positions))
 
     def _gathered(self, name: str, part: torch.Tensor, length: int, axis: Axis) -> torch.Tensor:
-        return part if (positions := self.dim(name, "l")) is None else gather_positions(part, positions, length, axis)
+        return (
+            part if (positions := self.kind.dim(name, "l")) is None else gather_positions(part, positions, length, axis)
+        )
 
     def _own_heads(self, name: str, part: torch.Tensor, length: int, axis: Axis) -> torch.Tensor:
         """The rank's share of the heads, at all positions. A group that serves several ranks' heads is repeated."""
-        heads, positions = self.dim(name, "h"), self.dim(name, "l")
+        heads, positions = self.kind.dim(name, "h"), self.kind.dim(name, "l")
         if heads is None or part.shape[heads] == 1:
             return self._gathered(name, part, length, axis)
         if (copies := axis.ranks // math.gcd(part.shape[heads], axis.ranks)) > 1:
@@ -160,10 +118,10 @@ class Scan(Region):
         return result.reshape(first.shape)
 
     def _on_each_document(self, row: Tensors, lengths: list[int]) -> torch.Tensor:
-        return torch.cat(list(map(self._call, self._cut(row, "l", lengths))), self._result_dims[1])
+        return torch.cat(list(map(self._call, self._cut(row, "l", lengths))), self.kind.result_dims[1])
 
     def _cut(self, tensors: Tensors, letter: str, sizes: list[int]) -> list[Tensors]:
-        dims = {name: dim for name in tensors if (dim := self.dim(name, letter)) is not None}
+        dims = {name: dim for name in tensors if (dim := self.kind.dim(name, letter)) is not None}
         pieces = zip(*(tensors[name].split(sizes, dim) for name, dim in dims.items()))
         return [tensors | dict(zip(dims, piece)) for piece in pieces]
 
