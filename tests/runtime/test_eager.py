@@ -440,7 +440,8 @@ class Flagged(AroundSkips):
         return y.tanh() if is_large else y.sin()
 
 
-@pytest.mark.parametrize("build", [TrunkPops, *(pytest.param(each, marks=long) for each in (LinePops, Flagged))])
+@long
+@pytest.mark.parametrize("build", [TrunkPops, LinePops, Flagged])
 def test_a_forward_that_cannot_be_resumed_safely_is_eager_as_a_whole(ranks, build):
     def run():
         pair, (x, y) = pair_of(build, sp.Layout(microbatches=1)), rows()
