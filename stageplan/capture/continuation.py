@@ -22,7 +22,7 @@ class Statement(NamedTuple):
 
 def statement_of(frame: FrameType) -> Statement | None:
     """Of a frame that is in a call. None if its line may have changed a variable, and so cannot be run again."""
-    earlier = [each.opname for each in instructions_of(frame.f_code) if _start_of(frame) <= each.offset < frame.f_lasti]
+    earlier = [each.opname for each in _from_its_line_on(frame) if each.offset < frame.f_lasti]
     has_called = sum(name.startswith("CALL") for name in earlier) > (not _is_at_a_call(frame))
     has_containers = any(isinstance(item, list | dict | set | deque) for item in variables_from_there(frame).values())
     if any("STORE" in name for name in earlier) or (has_called and has_containers):
@@ -37,7 +37,7 @@ def _is_at_a_call(frame: FrameType) -> bool:
 
 def variables_from_there(frame: FrameType) -> dict[str, Any]:
     """Those that the frame's statement, or a later one, may read. A new call brings its own plain arguments."""
-    code, later = frame.f_code, [each for each in instructions_of(frame.f_code) if each.offset >= _start_of(frame)]
+    code, later = frame.f_code, _from_its_line_on(frame)
     stored = _names_in(instructions_of(code), "STORE")
     given = set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - stored
     names = _names_in(later, "LOAD") - {*code.co_freevars, *code.co_varnames[:1]}
@@ -50,8 +50,9 @@ def _names_in(instructions: Iterable[Instruction], action: str) -> set[str]:
     return {name for each in own for name in (each.argval if isinstance(each.argval, tuple) else [each.argval])}
 
 
-def _start_of(frame: FrameType) -> int:
-    return min(start for start, _, line in frame.f_code.co_lines() if line == frame.f_lineno)
+def _from_its_line_on(frame: FrameType) -> list[Instruction]:
+    first = min(start for start, _, line in frame.f_code.co_lines() if line == frame.f_lineno)
+    return [each for each in instructions_of(frame.f_code) if each.offset >= first]
 
 
 @contextlib.contextmanager

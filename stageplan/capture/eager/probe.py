@@ -127,10 +127,12 @@ class RegionRuns(Runs):
             moved = [
                 (table, key, new) for table in tables for key in table if (new := _moved_on(table[key])) is not None
             ]
+            if not moved:
+                return True
             for table, key, new in moved:
                 table[key] = new
             others = [self._other_rows(value, tensor, rows, 1) for value, tensor in zip(self._values, given)]
-            return not moved or self._ignores_other_rows(given, others, self._run(given, rows), rows)
+            return self._ignores_other_rows(given, others, self._run(given, rows), rows)
         return True
 
     def _verdict_on(self, given: Tensors, rows: int) -> Probed | None:
