@@ -23,7 +23,12 @@ from torch.distributed.tensor import DTensor
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.nn.attention import flex_attention
 from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
 
 __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "pytree"]  # those that are passed on
 
@@ -215,6 +220,32 @@ def run_own_kernel(operator: OpOverload, *args: object, **kwargs: object) -> Any
 def is_inside_a_function() -> bool:
     """In the forward of an `autograd.Function`, as under a reentrant checkpoint. `no_grad` leaves this flag alone."""
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def outside_selective_checkpoint() -> contextlib.AbstractContextManager[object]:
+    """If the innermost dispatch mode is one's."""
+    is_inside = type(_get_current_dispatch_mode()).__module__ == "torch.utils.checkpoint"
+    return _pop_mode_temporarily() if is_inside else contextlib.nullcontext()
+
+
+def is_inside_a_transform() -> bool:
+    """Of `torch.func`, such as `vmap`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def saving_hooks() -> Any:
+    """The innermost pair of `saved_tensors_hooks`, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_of_a_checkpoint(hooks: Any) -> bool:
+    return getattr(hooks and hooks[0], "__qualname__", "").startswith("_checkpoint_hook.")
+
+
+def replace_saving_hooks(hooks: Any) -> None:
+    """Until the innermost pair's context ends. With None, tensors are saved as they are."""
+    torch._C._autograd._pop_saved_tensors_default_hooks()
+    torch._C._autograd._push_saved_tensors_default_hooks(*hooks or (torch.Tensor.detach, lambda tensor: tensor))
 
 
 def is_profiling() -> bool:

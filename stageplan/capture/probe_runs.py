@@ -33,9 +33,12 @@ class Runs:
     is_widened: bool
 
     def __post_init__(self) -> None:
-        self._values = (*self.operator.inputs, *self.operator.outputs)
         self._trained = self.graph.differentiable
         self._generator = torch.Generator().manual_seed(0)
+
+    @property
+    def _values(self) -> tuple[Value, ...]:
+        return (*self.operator.inputs, *self.operator.outputs)
 
     def on_made_up(self, is_positive: bool) -> Probed | None:
         """The two kinds also have very small and very large gradients, for a backward that clips."""

@@ -27,6 +27,8 @@ class Option(NamedTuple):
     weight_gradient_bytes: float = 0
     working_bytes: float = 0
     """`workspace_bytes` with its activations or their gradients. The ILP takes the greatest for the workspace."""
+    reduced_gradient_bytes: float = 0
+    """The part of `weight_gradient_bytes` that an eager region never holds under ZeRO-3, as it goes layer by layer."""
 
 
 class Endpoint(NamedTuple):
@@ -98,7 +100,7 @@ class CostGraph:
                 options.append(Option("saved", Cost(saved=saved.bytes_if(is_split))))
         return options
 
-    def peak_bytes(self, picks: Sequence[int], keeps_gradients: bool) -> tuple[float, float]:
+    def peak_bytes(self, picks: Sequence[int], keeps_gradients: bool, lends: bool) -> tuple[float, float]:
         """The most that one microbatch needs in this block, and the weights' gradients that are left at its end.
 
         At each operator that is what has been saved so far, the values or gradients in use, and its own needs. With
@@ -125,7 +127,9 @@ class CostGraph:
                 users = [at for kind, at in targets if kind == used]
                 newly_saved[min(users)] += edge.conversions[made, used].cost.saved
                 in_use[min(users) : max(users) + 1] += edge.live_bytes.get(used, 0)
-        gradients = np.array([option.weight_gradient_bytes for option in options], float)
+        gradients = np.array(
+            [each.weight_gradient_bytes - lends * each.reduced_gradient_bytes for each in options], float
+        )
         held = np.cumsum(gradients[::-1])[::-1] if keeps_gradients else gradients
         peak_bytes = float((newly_saved.cumsum() + in_use + held)[first:].max())
         return peak_bytes, float(gradients.sum()) if keeps_gradients else 0.0

@@ -23,6 +23,7 @@ from stageplan.sharding.values import resting_types
 
 _ON_AXIS = {"model": "", "context": " on the context axis", "expert": " among the experts", "data": " on the data axis"}
 """Ends the kind of a collective in a plan."""
+_LAYERS_OF_GRADIENTS = 3  # one layer's in 16 bits, and the float32 copy of the last one's that is still being reduced
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,8 @@ class OperatorCosts:
                 workspace_bytes += added_bytes  # the gradient that is added is a new tensor
         if self.is_view(operator):
             return Option(strategy.name, cost, workspace_bytes)
-        weights = (t for t in tensors if t.value in graph.parameter_names and t.value in graph.differentiable)
+        weights = [t for t in tensors if t.value in graph.parameter_names and t.value in graph.differentiable]
+        lent = ((t.bytes, graph.lent[t.value].share) for t in weights if t.value in graph.lent)
         activations = (t for t in tensors if t.value in graph.producers and t.value in graph.staged)
         in_use = sum(t.bytes for t in activations if not fusion or fusion.moves(operator, t.value))
         return Option(
@@ -102,6 +104,7 @@ class OperatorCosts:
             collectives=tuple(_collectives(work)),
             weight_gradient_bytes=sum(weight.bytes for weight in weights),
             working_bytes=workspace_bytes + in_use,
+            reduced_gradient_bytes=sum(size * max(1 - _LAYERS_OF_GRADIENTS * share, 0) for size, share in lent),
         )
 
     def _work(

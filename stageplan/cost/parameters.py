@@ -81,6 +81,20 @@ class ParameterCosts:
         # A shared parameter's gradient stays whole until its first user's backward.
         return cost + Cost(backward=pack, traffic=reduce, gathered=weight_bytes if is_shared else 0)
 
+    def lent(self, cost: Cost, share: float) -> Cost:
+        """Changes a parameter's `cost` for an eager region that gathers it, whose largest layer has this `share`.
+
+        The region has two layers' weights at a time, and gathers them once more if its block is recomputed.
+        """
+        if self.zero < 3:
+            return cost
+        passes = 1 + self.has_backward + bool(cost.flat_gradients)
+        return cost.replace(
+            zero3_weights=min(2 * share, 1) * cost.zero3_weights,
+            flat_gradients=share * cost.flat_gradients,
+            recompute=cost.forward + cost.traffic / passes,
+        )
+
     def whole_for_a_step(self, size: ElementBytes, elements: int) -> Cost:
         """What it adds to a split parameter's cost to gather all its `elements` once, and scatter their gradient."""
         weight_bytes, summed_bytes, ranks = elements * size.compute, elements * size.summed, self.model_axis.ranks

@@ -1,10 +1,11 @@
 """The graph: values with symbolic shapes, and the operators between them, in running order."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +16,14 @@ from stageplan.ir.traits import Trait
 from stageplan.ir.values import Sizes, Value
 
 _CPU = torch.device("cpu")
+
+
+class Lent(NamedTuple):
+    """Of a parameter that a region gathers itself."""
+
+    layer: int
+    share: float
+    """That of the region's largest layer, in all that it gathers so."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +88,19 @@ class Graph:
         """The parameters that expert parallelism divides."""
         regions = (operator for operator in self.operators if operator.is_a(Trait.ROUTED))
         return frozenset(value for operator in regions for value in operator.target.divided(operator))
+
+    @cached_property
+    def lent(self) -> dict[Value, Lent]:
+        """The parameters that, under ZeRO-3, are gathered only while one layer of an eager region runs."""
+        lent = {}
+        for region in (operator for operator in self.operators if operator.is_a(Trait.EAGER)):
+            layers = [
+                [value for value in layer if value in self.parameter_names and self.only_user(value)]
+                for layer in region.target.lent(region)
+            ]
+            if any(sizes := [sum(math.prod(value.shape) for value in layer) for layer in layers]):
+                lent |= {v: Lent(at, max(sizes) / sum(sizes)) for at, layer in enumerate(layers) for v in layer}
+        return lent
 
     @cached_property
     def staged(self) -> frozenset[Value]:

@@ -52,6 +52,10 @@ class Region(abc.ABC):
         """The parameters that expert parallelism divides, if it is routed."""
         return ()
 
+    def lent(self, operator: Operator) -> Sequence[Sequence[Value]]:
+        """The parameters that it can gather itself under ZeRO-3, one layer's after another's."""
+        return ()
+
     def flops(self, site: Site) -> tuple[float, float]:
         """The model's own arithmetic in each pass, with nothing done twice."""
         return 0, 0

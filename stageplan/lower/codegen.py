@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
+from stageplan.capture.eager.layers.lending import converted
 from stageplan.ir import ROWS, Block, Graph, Operator, Region, Size, Sizes, Value
 from stageplan.ir.blocks import digest, make_block
 from stageplan.ir.custom_functions import has_own_backward
@@ -150,6 +151,8 @@ class _Writer:
             target = self.define(value, shard_type)
             if shard_type == REGATHERED and self._context.regathers:
                 self._gather_for_now(target, function, source)
+            elif value in self._context.graph.lent:
+                self._lines.append((f"{target} = {self._name(converted, 'converted')}({function}, {source})", [source]))
             else:
                 self._lines.append((f"{target} = {function}({source})", [source]))
         return self._variables[value, shard_type]

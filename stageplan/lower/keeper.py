@@ -19,7 +19,7 @@ from stageplan.plan.recomputation import KEPT_TRAITS
 from stageplan.regions.attention.kernel import attend
 from stageplan.regions.experts.kernel import run_experts
 from stageplan.regions.head.kernel import statistics_in_tiles
-from stageplan.torch_internals import FUSED_ATTENTION_KERNELS, GROUPED_MM, overload_of
+from stageplan.torch_internals import FUSED_ATTENTION_KERNELS, GROUPED_MM, outside_selective_checkpoint, overload_of
 
 _KERNELS: dict[Trait, list[Any]] = {
     Trait.MATRIX_PRODUCT: [aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, GROUPED_MM],
@@ -52,6 +52,8 @@ class Keeper:
         """What to call in its place, under `contexts`."""
         if self._is_routed and operator.is_a("topk"):
             return self._topk
+        if self._traits and operator.is_a(Trait.EAGER):
+            return functools.partial(_unlogged, function)
         return functools.partial(self._keeping, function) if operator.is_a(*self._traits) else function
 
     def contexts(self) -> Contexts:
@@ -92,6 +94,13 @@ class Keeper:
                 yield
         finally:
             self._choose = _choose
+
+
+@torch.compiler.disable
+def _unlogged(function: Callable[..., Any], /, **args: Any) -> Any:
+    """torch expects the same calls when it recomputes, and an eager region may find some weights already gathered."""
+    with outside_selective_checkpoint():
+        return function(**args)
 
 
 def _choose(*arguments: Any) -> torch.Tensor:

@@ -3,10 +3,11 @@
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
+from stageplan.capture.eager.layers.lending import Loan, converted
 from stageplan.ir import Block, Trait, Value
 from stageplan.ir.outputs import Results
 from stageplan.lower.aliasing import OWN_GRADIENT, may_share_gradient
@@ -31,6 +32,9 @@ class ParameterSource(Protocol):
     def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
 
+    def loans(self, names: Sequence[str]) -> Mapping[str, Loan]:
+        """For those of them that are best left to an eager region to gather."""
+
 
 @dataclass(frozen=True)
 class _BlockCall:
@@ -38,6 +42,7 @@ class _BlockCall:
     activations: Sequence[Value]
     """What earlier blocks make. FSDP learns from their gradients that this block's backward is over."""
     parameters: Sequence[str]
+    lent: Sequence[str]
     run: BlockFunction
     copied_gradients: Collection[Value]
     last_uses: Sequence[Value]
@@ -98,7 +103,8 @@ class LoweredStage:
             activations = [value for value in block.inputs if value in graph.staged and value in graph.producers]
             own = [name for name in names if name not in self._shared]
             copied, last_uses = may_share_gradient(graph, block), [v for v in activations if v not in needed]
-            calls.append(_BlockCall(block, activations, own, run, copied, last_uses))
+            lent = [graph.parameter_names[value] for value in block.inputs if value in graph.lent]
+            calls.append(_BlockCall(block, activations, own, lent, run, copied, last_uses))
             needed.update(activations)
         return calls[::-1]
 
@@ -116,11 +122,13 @@ class LoweredStage:
                 known[transfer.value] = _converted(conversion, transfer.unpack(flat))
             backward = BackwardRanges() if is_profiling() else None
             for at, call in enumerate(self._calls):
-                body = functools.partial(self._run_block, call, known, given, rng.within(self._number, at))
+                loans = source.loans(call.lent)
+                body = functools.partial(self._run_block, call, known, given, rng.within(self._number, at), loans)
+                gathered = [name for name in call.parameters if name not in loans]
                 activations = map(known.__getitem__, call.activations)
                 name, outputs = f"stageplan: block {call.block.name}", call.block.outputs
                 with named_range(name):
-                    known.update(zip(outputs, source.with_gathered(call.parameters, body, *activations)))
+                    known.update(zip(outputs, source.with_gathered(gathered, body, *activations)))
                 if backward:
                     backward.begin_at(map(known.__getitem__, outputs), f"{name}, backward")
                 for value in call.last_uses:
@@ -143,19 +151,20 @@ class LoweredStage:
         known: Mapping[Value, torch.Tensor],
         given: Lookup,
         rng: Rng,
+        loans: Mapping[str, Loan],
         parameters: Mapping[str, torch.Tensor],
         *activations: torch.Tensor,
     ) -> Tensors:
-        own = {self._graph.parameters[name]: parameters[name] for name in call.parameters}
+        own: dict[Value, Any] = {self._graph.parameters[n]: loans.get(n) or parameters[n] for n in call.parameters}
         own.update(zip(call.activations, activations))
 
         def read(value: Value) -> torch.Tensor:
             tensor = own[value] if value in own else known[value] if value in known else given(value)
-            tensor = OWN_GRADIENT(tensor) if value in call.copied_gradients else tensor
+            tensor = _converted(OWN_GRADIENT if value in call.copied_gradients else None, tensor)
             return _converted(self._counted_once.get(value), tensor)
 
         return call.run(rng, *map(read, call.block.inputs))
 
 
 def _converted(conversion: Conversion | None, tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if conversion is None else conversion(tensor)
+    return tensor if conversion is None else converted(conversion, tensor)

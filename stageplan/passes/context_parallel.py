@@ -2,8 +2,8 @@
 
 What follows from the batch alone is computed whole, and a rank takes its part where that meets a split value. Attention
 and scans exchange what they need, and a sum over the positions is added up over the ranks. A slice such as `[:, :-1]`
-leaves each position on its rank, and turns those that it drops into filler. Any other operator that mixes positions is
-reported, and runs on gathered inputs. An eager region always runs so, and is no reason to refuse a plan.
+leaves each position on its rank, and turns those that it drops into filler. Any other operator that mixes positions
+runs on gathered inputs, as an eager region always does. That rules out `cp` if it happens in the layers that attend.
 
 So a value without positions is the same on all ranks, the loss too. Each rank's backward starts from its share of the
 loss, and their gradients add up to the whole.
@@ -35,16 +35,18 @@ from stageplan.sharding.rules.reductions import reduced_dims
 
 class SplitPositions(NamedTuple):
     graph: Graph
-    mixing: str | None
-    """Names the first operator on the way to the loss that needs them together, if one does."""
-    splits_any: bool
     mixers: Sequence[Operator]
     """All that need them together."""
+    mixes_for_loss: bool
+    """Whether the loss needs any of those, other than an eager region."""
+    obstacle: str | None
+    """Names the first that rules out `cp`, if one does."""
+    splits_any: bool
 
     @property
     def objection(self) -> str | None:
         """To a plan that splits them."""
-        return self.mixing or (None if self.splits_any else "the model has no positions that it treats apart")
+        return self.obstacle or (None if self.splits_any else "the model has no positions that it treats apart")
 
 
 class _Window(NamedTuple):
@@ -91,8 +93,21 @@ def split_positions(graph: Graph, sizes: Sizes) -> SplitPositions:
     split = splitter.split()
     ends = (end for end in graph.ends if end in graph.differentiable or end is graph.outputs.get(LOSS))
     needed = {operator for operator in splitter.graph.ancestors(ends) if not operator.is_a(Trait.EAGER)}
-    mixing = (f"{op.describe()} mixes the positions of a row, or may" for op in splitter.mixing if op in needed)
-    return SplitPositions(split, next(mixing, None), bool(splitter.places), splitter.mixing)
+    mixers = [operator for operator in splitter.mixing if operator in needed]
+    obstacles = (f"{op.describe()} mixes the positions of a row, or may" for op in _obstacles(splitter.graph, mixers))
+    return SplitPositions(split, splitter.mixing, bool(mixers), next(obstacles, None), bool(splitter.places))
+
+
+def _obstacles(graph: Graph, mixers: Sequence[Operator]) -> Sequence[Operator]:
+    """A gather before or after the layers, as for a classifier, costs little. One in each layer leaves no gain."""
+
+    def layer_of(operator: Operator) -> str | None:
+        return next((call for call in operator.scope if call.partition("@")[0].rpartition(".")[2].isdigit()), None)
+
+    layers = {layer_of(op) for op in graph.operators if op.is_a(Trait.ATTENTION, Trait.SCAN)} - {None}
+    if not layers and not any(operator.is_a(Trait.EAGER) for operator in graph.operators):
+        return mixers
+    return [op for op in mixers if layer_of(op) in layers or needs_whole_gradient(graph, op)]
 
 
 class _Splitter:

@@ -154,7 +154,7 @@ class ProgramCache:
         origin = self.tracker.origins[new]
         new = new.with_ranks(cp, ep)
         self.tracker.origins[new] = origin
-        if cp > 1 and new.graph.differentiable and (objection := new.unsplit.split_positions.mixing):
+        if cp > 1 and new.graph.differentiable and (objection := new.unsplit.split_positions.obstacle):
             raise LayoutError(f"The plan has cp={cp}, but now {objection}. Plan again, with cp=1.")
         if self._splits_batch:
             self._check_rows(new.whole_batch)

@@ -131,10 +131,15 @@ class SearchContext:
         """The first parameter of an FSDP unit bears the start-up of the collectives that they share."""
         config, is_divided = config.for_any_rows, shard_type == DIVIDED
         cost = self.parameter_cost(block.inputs[at], shard_type, config)
-        unit = (
-            port for port in self.structure.own_ports(block) if (block.inputs[port] in self.space.divided) == is_divided
-        )
-        return cost + self._parameter_costs(config, is_divided).block_cost if at == next(unit) else cost
+        is_first = at in self._first_ports(block, config.effective_zero == 3)
+        return cost + self._parameter_costs(config, is_divided).block_cost if is_first else cost
+
+    @cached_method
+    def _first_ports(self, block: Block, lends: bool) -> set[int]:
+        def unit(value: Value) -> object:
+            return value in self.space.divided, lends and self.graph.lent.get(value)
+
+        return {*{unit(block.inputs[at]): at for at in reversed(self.structure.own_ports(block))}.values()}
 
     @cached_method
     def parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:
@@ -150,4 +155,6 @@ class SearchContext:
             shard_type=shard_type,
             is_shared=value in self.structure.shared,
         )
+        if lent := self.graph.lent.get(value):
+            return costs.lent(cost, lent.share)
         return cost if value in self.structure.users else Cost(parameters=cost.parameters)

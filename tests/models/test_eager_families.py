@@ -74,8 +74,6 @@ LAYOUTS = {
     "tp": sp.Layout(tp=2, split_weights=True),
     "cp": sp.Layout(cp=2),
 }
-CASES = [(family, layout) for family in FAMILIES for layout in LAYOUTS if layout != "cp" or FAMILIES[family][1] is text]
-"""CLIP picks one position of a row, and wav2vec2 convolves along it. Either rules out `cp`."""
 
 
 def three_batches(family, layout):
@@ -87,7 +85,8 @@ def three_batches(family, layout):
     return [region.name for region in pair.parallel.plan.eager]
 
 
-@pytest.mark.parametrize(("family", "layout"), CASES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_gradients_match(ranks, family, layout):
     assert ranks(2).run(three_batches, family, layout)[0]
 

@@ -12,8 +12,7 @@ from tests.support.graphs import squares_in
 from tests.support.marks import long
 
 WITHOUT_TOKENS = {"ViT", "ResNet", "nn.Sequential", "U-Net", "DINOv2", "ConvNeXt", "nn.TransformerEncoder", "nn.LSTM"}
-WITHOUT_CP = {"RoBERTa", "Llama classifier"}
-WITHOUT_CP |= WITHOUT_TOKENS - {"nn.TransformerEncoder"}
+WITHOUT_CP = WITHOUT_TOKENS - {"nn.TransformerEncoder", "ViT", "DINOv2"}
 
 
 def compare(family):

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
-from tests.support import eager, forcing
+from tests.support import eager
 from tests.support.compare import Pair, assert_near, counting_captures, whole_gradients
 from tests.support.eager import Part, between_layers, mse, rows
 from tests.support.models import Calling, Layer, fast_links, randn
@@ -301,9 +301,7 @@ REFUSED = {
     "draws from": lambda: Part(with_own_generator, generator=random.Random(0)),
     "changes a parameter in place": lambda: Part(clamping_its_weight),
     "seeds torch's random numbers": lambda: Part(seeding),
-    "calls torch's checkpoint": lambda: Part(
-        lambda p, x: checkpoint(p.linear, x if x.sum() else -x, use_reentrant=False)
-    ),
+    "use_reentrant=False": lambda: Part(lambda p, x: checkpoint(p.linear, x if x.sum() else -x, use_reentrant=True)),
     "on made-up weights it raises KeyError": lambda: Part(lambda part, x: {}[0] if x.isfinite().all() else x),
 }
 
@@ -360,48 +358,6 @@ def with_a_backward_of_its_own():
 @long
 def test_a_backward_that_is_not_linear_gets_the_whole_gradient_under_cp(ranks):
     ranks(2).run(with_a_backward_of_its_own)
-
-
-def tower_under(variant, noise=0.0, **pins):
-    torch.manual_seed(0)
-    (x, y), ranks = rows(), torch.distributed.get_world_size()
-    plan = forcing.variant(variant, sp.Planner(eager.Tower(noise=noise), x, y, mse), ranks, **pins)
-    return Pair(lambda: eager.Tower(noise=noise), x, target=y, loss_fn=mse, plan=plan)
-
-
-@pytest.mark.parametrize(("zero", "level"), [(3, "none"), pytest.param(0, "full", marks=long)])
-def test_a_regions_layers_can_be_recomputed(ranks, zero, level):
-    def run():
-        pair = tower_under("recomputed layers", dp=2, zero=zero, microbatches=2, recompute=level)
-        pair.step(*rows())
-        pair.step(*rows(5, 4, seed=2))
-
-    ranks(2).run(run)
-
-
-@long
-def test_recomputed_layers_draw_what_they_drew(ranks):
-    def gradients(variant):
-        pair = tower_under(variant, noise=0.3, microbatches=2, recompute="none")
-        pair.parallel.step(*rows())
-        found = whole_gradients(pair.parallel)
-        pair.parallel.close()
-        return found
-
-    def run():
-        for (name, kept), again in zip(gradients("").items(), gradients("recomputed layers").values()):
-            assert_near(again, kept, name)
-
-    ranks(1).run(run)
-
-
-@long
-def test_the_search_recomputes_them_where_memory_is_short():
-    planner = sp.Planner(eager.Tower(16), *rows(64, 2048), mse)
-    cluster, pins = sp.Cluster.preset("cpu", devices_per_node=1), sp.Layout(microbatches=1)
-    free = planner.search(cluster, pins)
-    tight = planner.search(cluster.with_device(memory_gib=0.5 * free.peak_memory_bytes / 2**30), pins)
-    assert "recomputes its layers" in str(tight) and "recomputes its layers" not in str(free)
 
 
 class Skips(nn.Module):

@@ -190,6 +190,20 @@ class Tower(nn.Module):
         return x
 
 
+class Repeating(nn.Module):
+    """Each row says how often it passes each layer."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers, self.scale = nn.ModuleList(Layer() for _ in range(3)), nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x, counts):
+        for layer, own in zip(self.layers, counts.T):
+            for done in range(own.max()):
+                x = torch.where(own[:, None, None] > done, layer(x), x)
+        return x * self.scale
+
+
 def told_and_noisy(part, x):
     hidden = functional.dropout(part.linear(x).tanh().sin().cos(), part.noise)
     return x + hidden.tanh() * part.scale * (1 + part.noise * (random.random() + np.random.rand()))

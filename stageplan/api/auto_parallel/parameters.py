@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from stageplan.api.auto_parallel.axes import Axes
+from stageplan.capture.eager.layers.lending import Loan
 from stageplan.capture.task import Task
 from stageplan.errors import InputError
 from stageplan.lower.stage import BlockFunction, Tensors
@@ -39,6 +40,9 @@ class DTensorParameters:
         gradient = gradient.clone(memory_format=torch.contiguous_format)
         dist.broadcast(gradient, group=self._axes.model.group, group_src=0)
         return gradient
+
+    def loans(self, names: Sequence[str]) -> Mapping[str, Loan]:
+        return {}
 
     def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         tensors = {name: self._gather(name) for name in names}

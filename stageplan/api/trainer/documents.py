@@ -92,7 +92,9 @@ def _mixes_only_within_documents(captured: Capture) -> bool:
     sums_positions = any(isinstance(operator.target, SumOverContext) for operator in split.graph.operators)
     drops_positions = logits.shape[:2] != captured.graph.inputs["position_ids"].shape[:2]
     scans_on = any(op.is_a(Trait.SCAN) and "starts" not in op.args for op in captured.graph.operators)
-    return not (split.objection or has_no_mask or scans_on or sums_positions or drops_positions)
+    return split.splits_any and not (
+        split.mixes_for_loss or has_no_mask or scans_on or sums_positions or drops_positions
+    )
 
 
 def _moves_with_its_document(captured: Capture, model: nn.Module, probe: Mapping[str, torch.Tensor]) -> bool:

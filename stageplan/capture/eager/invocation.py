@@ -4,7 +4,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -13,8 +13,11 @@ from torch import nn
 from stageplan.capture.batch import entries_at
 from stageplan.capture.continuation import statement_of, variables_from_there
 from stageplan.capture.eager.callees import Callee, Unfit
-from stageplan.capture.eager.layers import Around, Layers
+from stageplan.capture.eager.layers.calls import Around, calling_through
+from stageplan.capture.eager.layers.checkpoints import Checkpoints
+from stageplan.capture.eager.layers.lending import Ungathered
 from stageplan.capture.eager.state import Changes, OwnState
+from stageplan.capture.eager.weights import HOOKS_A_GRADIENT, Weights, in_their_slots
 from stageplan.capture.flex import AsPlainAttention
 from stageplan.capture.state.trees import Leaves, Path, filled, leaves_of
 from stageplan.capture.state.valueless import Valueless
@@ -22,10 +25,8 @@ from stageplan.capture.tracing.frames import is_users
 from stageplan.integrations.pictures import as_argument
 from stageplan.integrations.tracing import always_building_masks, configured_for_tracing
 from stageplan.modules import restoring_dicts
-from stageplan.torch_internals import CALL_WITH_HOOKS, has_gradient_hooks, own_tensors, version_of
+from stageplan.torch_internals import CALL_WITH_HOOKS, has_gradient_hooks, version_of
 
-Slots = Sequence[tuple[nn.Module, str]]
-"""The places in which the model holds one parameter."""
 STATEMENT = "<statement>"
 
 
@@ -59,7 +60,7 @@ class Invocation:
     """The attributes that each module has for the run, such as `training`."""
     grad_enabled: bool
     state: OwnState
-    layers: Layers
+    layers: Mapping[nn.Module, OwnState]
     trunk: nn.Module | None = None
     """It is not run. The graph has its operators."""
     trunk_result: Any = None
@@ -68,16 +69,17 @@ class Invocation:
     """Whether the graph also has what follows the trunk's call."""
     written: Collection[Path] = ()
     """The arguments that it is known to write in place. It gets copies of them."""
+    checkpoints: Checkpoints = field(default_factory=Checkpoints)
 
     def run(
         self,
         tensors: Sequence[torch.Tensor],
         numbers: Sequence[Any],
-        weights: Sequence[tuple[Slots, torch.Tensor]],
+        weights: Weights,
         at_trunk: Any = lambda caller: None,
-        around_layers: Around | None = None,
+        around_layers: Sequence[Around] = (),
     ) -> Outcome:
-        count, own = len(tensors) - len(self.pictures), [tensor for _, tensor in weights]
+        count, own = len(tensors) - len(self.pictures), [each for _, each in weights if type(each) is not Ungathered]
         given: Leaves = dict(zip(self.paths, [*tensors[:count], *numbers], strict=True))
         for path, spans in zip(self.pictures, tensors[count:]):
             given[path] = as_argument(entries_at(given[path], spans))
@@ -85,13 +87,18 @@ class Invocation:
         args, kwargs = filled(self.arguments, given)
         before = leaves_of((args, kwargs))
         versions = {path: version_of(leaf) for path, leaf in before.items() if isinstance(leaf, torch.Tensor)}
-        weights_before = self._marks_of(own)
 
-        device = next((tensor.device for tensor in (*own, *tensors) if not tensor.is_cpu), torch.device("cpu"))
+        operands = (*(each for _, each in weights), *tensors)
+        device = next((tensor.device for tensor in operands if not tensor.is_cpu), torch.device("cpu"))
         calls, variables = list[tuple[Any, Any]](), dict[str, Any]()
-        meeting = self._meeting(calls, variables, at_trunk)
-        layers = self.layers.called_through(around_layers)
-        with self.state.undoing(device, own) as changes, self._as_traced(weights), meeting, layers:
+        with (
+            self.state.undoing(device) as changes,
+            self.state.using(own),
+            in_their_slots(weights),
+            self._as_traced(),
+            self._meeting(calls, variables, at_trunk),
+            calling_through(around_layers, list(self.layers)),
+        ):
             try:
                 result = self._called(args, kwargs, device)
             except _AtTrunk:
@@ -105,44 +112,31 @@ class Invocation:
         after = leaves_of((args, kwargs))
         if after.keys() != before.keys() or any(after[path] is not before[path] for path in versions):
             raise Unfit("it changes a list, a dict or an object that it is given.")
-        if self._marks_of(own) != weights_before:
-            raise Unfit("it changes a parameter in place. Do that outside the forward pass.")
-        if any(map(has_gradient_hooks, [*own, *map(before.__getitem__, versions)])):
-            raise Unfit("it puts a hook on the gradient of an argument or a weight, and would see only a part of that.")
+        if any(has_gradient_hooks(before[path]) for path in versions):
+            raise Unfit(HOOKS_A_GRADIENT)
         if self.trunk is not None and len(calls) != 1:
             raise Unfit(f"it calls its {type(self.trunk).__name__} {len(calls)} times, and not once.")
         written = {path: before[path] for path, version in versions.items() if version_of(before[path]) != version}
         return Outcome(result, before, written, changes, calls[0] if calls else None, variables)
 
     def _called(self, args: Any, kwargs: Any, device: torch.device) -> Any:
-        if device.type != "cpu" or not (self.state.is_rehearsing or self.state.uses_flex_attention):
+        """A step has only the modes that a rehearsal has needed, since each slows all of torch's functions."""
+        state = self.state
+        with contextlib.ExitStack() as stack:
+            if state.is_rehearsing or self.checkpoints.were_met:
+                stack.enter_context(self.checkpoints.ignoring())
+            if device.type == "cpu" and (state.is_rehearsing or state.uses_flex_attention):
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+                mode = stack.enter_context(AsPlainAttention())
+                stack.callback(
+                    lambda: setattr(state, "uses_flex_attention", state.uses_flex_attention or mode.was_needed)
+                )
             return self.callee.function(*args, **kwargs)
-        with torch.compiler.set_stance("force_eager"), AsPlainAttention() as mode:
-            try:
-                return self.callee.function(*args, **kwargs)
-            finally:
-                self.state.uses_flex_attention |= mode.was_needed
-
-    @torch.no_grad()
-    def _marks_of(self, weights: Sequence[torch.Tensor]) -> object:
-        """They change with a write. The second kind waits for the device."""
-        is_summed = self.state.may_write_unseen and not self.state.is_rehearsing and weights
-        sums = (
-            torch.stack([weight.abs().sum(dtype=torch.float64) for weight in weights]).nan_to_num().tolist()
-            if is_summed
-            else ()
-        )
-        return list(map(version_of, weights)), sums
 
     @contextlib.contextmanager
-    def _as_traced(self, weights: Sequence[tuple[Slots, torch.Tensor]]) -> Iterator[None]:
-        """With the weights, and with the modes and settings under which the rest of the model was traced."""
+    def _as_traced(self) -> Iterator[None]:
+        """With the modes and settings under which the rest of the model was traced."""
         with contextlib.ExitStack() as stack:
-            tables = {id(module): own_tensors(module)[0] for slots, _ in weights for module, _ in slots}
-            stack.enter_context(restoring_dicts(tables.values()))
-            for slots, weight in weights:
-                for module, key in slots:
-                    tables[id(module)][key] = weight
             for module, modes in self.modes.items():
                 if others := {name: vars(module)[name] for name, mode in modes.items() if vars(module)[name] != mode}:
                     stack.callback(vars(module).update, others)

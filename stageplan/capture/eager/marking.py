@@ -30,7 +30,9 @@ from stageplan.capture.eager.callees import (
 from stageplan.capture.eager.forms import Forms, rehearsed_forms
 from stageplan.capture.eager.invocation import STATEMENT, Invocation
 from stageplan.capture.eager.isolation import Isolation
-from stageplan.capture.eager.layers import Layers
+from stageplan.capture.eager.layers.calls import layers_within
+from stageplan.capture.eager.layers.lending import LentLayer
+from stageplan.capture.eager.layers.usage import weights_by_layer
 from stageplan.capture.eager.rehearsal import Rehearsal, Weight
 from stageplan.capture.eager.samples import Form, Samples, number_for
 from stageplan.capture.eager.sparing import made_up
@@ -46,7 +48,7 @@ from stageplan.capture.tracing.markers import MARKER, MarkedCall
 from stageplan.errors import described
 from stageplan.integrations.tracing import settings_for_running
 from stageplan.ir.blocks import digest
-from stageplan.modules import holding, restoring_dicts, slots_of_parameters
+from stageplan.modules import holding, layers_of, restoring_dicts, slots_of_parameters
 from stageplan.torch_internals import (
     CALL_WITH_HOOKS,
     FakeTensor,
@@ -90,6 +92,7 @@ class Marking:
         model = self.task.model
         self._parameters, slots = dict(model.named_parameters()), slots_of_parameters(model)
         forms = {name: Form.of(parameter) for name, parameter in self._parameters.items()}
+        self._layers = list(layers_of(model).values())
         buffers = {traced: self.own[name] for name, traced in model.named_buffers()}
         with untraced():
             self._weights = {name: Weight.like(slots[self._parameters[name]], form) for name, form in forms.items()}
@@ -135,6 +138,7 @@ class Marking:
             trunk_path=choice.trunk and f"{callee.name}.{choice.trunk}".lstrip("."),
             identity=f"{callee.title}, {digest(number, choice.trunk, plain, [*made], [*invocation.modes.values()])}",
             slots=[self._weights[name].slots for name in weights],
+            lent_layers=() if choice.has_rule else self._lent_layers(invocation, forms, weights, len(tensors)),
             results=list(made),
             selections=forms.selections,
             without_gradient=detached,
@@ -198,7 +202,7 @@ class Marking:
             modes={module: settings_for_running(module) for module in reached},
             grad_enabled=torch.is_grad_enabled(),
             state=state,
-            layers=Layers(callee, state.modules),
+            layers=layers_within(callee, state.modules),
             trunk=callee.target.get_submodule(choice.trunk) if choice.trunk else None,
             resumes=choice.resumes,
         )
@@ -230,11 +234,18 @@ class Marking:
     def _weights_of(self, invocation: Invocation, forms: Forms) -> list[str]:
         """All its modules', since another batch may take other branches, and any others that it has used."""
         own = {p for module in invocation.state.modules.values() for p in module.parameters(recurse=False)}
-        return [n for n, p in self._parameters.items() if p in own or any(n in run.weights for run in forms.runs)]
+        return [n for n, p in self._parameters.items() if p in own or any(n in run.usage.readers for run in forms.runs)]
+
+    def _lent_layers(self, invocation: Invocation, forms: Forms, weights: list[str], first: int) -> list[LentLayer]:
+        """Only layers of the model itself, and not the experts within one. `first` is the position of the weights."""
+        layers = [layer for layer in self._layers if layer in invocation.layers]
+        slots = {name: self._weights[name].slots for name in weights}
+        found = weights_by_layer(layers, [run.usage for run in forms.runs], slots)
+        return [LentLayer(layer, [first + weights.index(name) for name in names]) for layer, names in found.items()]
 
     def _without_gradient(self, forms: Forms, weights: list[str]) -> list[Path]:
         """Such as a mask or a table of rotations, which would be slow to differentiate."""
-        used = {name for run in forms.runs for name in run.weights}
+        used = {name for run in forms.runs for name in run.usage.readers}
         if any(self._weights[name].made_up.requires_grad for name in set(weights) - used):
             return []
         return [path for path, form in forms.tensors.items() if len(form.shape) > 1 and not form.requires_grad]

@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.batch import Batch
+from stageplan.capture.eager.layers.lending import Laps, Loan
 from stageplan.capture.eager.sparing import made_up
 from stageplan.capture.eager.state import BufferWrite, NoValues, OwnState
 from stageplan.capture.probe_runs import Runs, Tensors, agree
@@ -90,10 +91,21 @@ class RegionRuns(Runs):
 
         return self._verdict(list(map(operand, self.operator.inputs)))
 
-    def hold_for_real(self, inputs: Sequence[torch.Tensor]) -> bool:
-        """Its weights get no gradients, for which the plan has left no memory."""
-        self._trained = self._trained - self.graph.parameter_names.keys()
-        return self._verdict(inputs) is not None
+    def hold_for_real(self, inputs: Sequence[Any]) -> bool:
+        """Its weights get no gradients, for which the plan has left no memory. If some are lent, nothing does."""
+        call, loans = self.operator, {at: each for at, each in enumerate(inputs) if isinstance(each, Loan)}
+        self._trained = frozenset() if loans else self._trained - self.graph.parameter_names.keys()
+        if not loans:
+            return self._verdict(inputs) is not None
+        laps = Laps(
+            call.target.lent_layers, loans, None, call.target.used.update
+        )  # ranks may make other numbers of runs
+        operands = iter([loans.get(at, value) for at, value in enumerate(call.inputs)])
+        call = call.with_inputs(lambda _: next(operands))
+        self.operator = dataclasses.replace(call, args={**call.args, "laps": laps})
+        verdict = self._verdict([each for at, each in enumerate(inputs) if at not in loans])
+        laps.finish()
+        return verdict is not None
 
     def _dtype(self, value: Value) -> torch.dtype:
         return sum_dtype(value.dtype) if self.is_widened else value.dtype

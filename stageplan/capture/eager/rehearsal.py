@@ -2,7 +2,6 @@
 
 import dataclasses
 import gc
-import inspect
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,15 +12,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointFunction
 
 from stageplan.capture.continuation import statement_of
 from stageplan.capture.eager.call import FOR_TRUNK, RESULT, VARIABLE, Measured, PassedOn, all_given, shares_memory
 from stageplan.capture.eager.callees import Unfit
-from stageplan.capture.eager.invocation import Invocation, Outcome, Slots
-from stageplan.capture.eager.layers import SavedBytes
+from stageplan.capture.eager.invocation import Invocation, Outcome
+from stageplan.capture.eager.layers.recomputing import SavedBytes
+from stageplan.capture.eager.layers.usage import Usage
 from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
 from stageplan.capture.eager.sparing import Sparing, is_hollow, made_up
+from stageplan.capture.eager.weights import CHANGES_A_PARAMETER, Slots
 from stageplan.capture.state.reads import Address, Snapshot
 from stageplan.capture.state.trees import Path, leaves_of, mapped
 from stageplan.capture.state.valueless import Valueless
@@ -29,18 +30,17 @@ from stageplan.capture.tracing.markers import functions_behind
 from stageplan.capture.tracing.raising import is_always_reached
 from stageplan.ir.traits import SDPA
 from stageplan.ir.work import Kernels, Work
-from stageplan.torch_internals import CALL_WITH_HOOKS, CPU_FLASH, seeded_generator, storage_id
+from stageplan.torch_internals import CALL_WITH_HOOKS, CPU_FLASH, is_inside_a_function, seeded_generator, storage_id
 
 _CPU = torch.device("cpu")
-_CHECKPOINT = inspect.unwrap(checkpoint).__code__
+_REENTRANT_CHECKPOINT = CheckpointFunction.forward.__code__
 
 
 class Rehearsed(NamedTuple):
     variant: Variant
     given: dict[str, Any]
     """`all_given`, with a `Form` or a `PassedOn` for each tensor."""
-    weights: set[str]
-    """Those that it has used."""
+    usage: Usage
     measured: Measured
     shares_memory: bool
 
@@ -65,8 +65,9 @@ class _Calls(TorchFunctionMode):
             raise Unfit("it runs a backward pass inside the forward pass.")
         if (kwargs or {}).get("generator") is not None:
             raise Unfit("it draws from a torch.Generator, which a second run could not repeat. Leave out generator=.")
-        if any(frame.f_code is _CHECKPOINT for frame, _ in traceback.walk_stack(sys._getframe())):
-            raise Unfit("it calls torch's checkpoint, which would find no weights during backward. Remove that.")
+        callers = traceback.walk_stack(sys._getframe()) if is_inside_a_function() else ()
+        if any(frame.f_code is _REENTRANT_CHECKPOINT for frame, _ in callers):
+            raise Unfit("it calls torch's checkpoint in the form that runs a backward. Pass use_reentrant=False.")
         self.has_hook |= name == "register_hook"
         is_fused = name == SDPA and len(args) > 2 and args[0].ndim == 4 and args[0].shape[-1] == args[2].shape[-1]
         if is_fused and any(map(is_hollow, args[:3])):  # for whose strides torch would keep all the scores
@@ -108,19 +109,21 @@ class Rehearsal:
             tensors = [leaf.clone() for leaf in leaves]
 
         sparing.start_counting()
-        calls, saved, weights = _Calls(), SavedBytes(), [weight.made_up for weight in self.weights.values()]
+        calls, saved, usage = _Calls(), SavedBytes(), Usage(sparing)
+        weights = [weight.made_up for weight in self.weights.values()]
         autocast = torch.autocast("cpu", self.autocast, enabled=bool(self.autocast), cache_enabled=False)
         with sparing, calls, autocast, torch.autograd.graph.saved_tensors_hooks(saved.save, lambda tensor: tensor):
             numbers = number_for(tuple(self.numbers), self.samples.numbers(variant))
-            around = saved.around if with_backward else None
+            around = [usage.around, saved.around] if with_backward else [usage.around]
             outcome = self.invocation.run(tensors, numbers, [*self.weights.values()], self._at_trunk(), around)
         if not sparing.written.isdisjoint(map(storage_id, weights)):
-            raise Unfit("it changes a parameter in place. Do that outside the forward pass.")
-        forward, used = sparing.work, {n for n, w in self.weights.items() if storage_id(w.made_up) in sparing.read}
+            raise Unfit(CHANGES_A_PARAMETER)
 
         tree = all_given(outcome, {place: item for place, item in outcome.changes.items() if type(place) is Address})
         results = [leaf for leaf in leaves_of(tree).values() if type(leaf) is torch.Tensor]
         is_linear = not calls.has_hook and not functions_behind(results)
+        usage.finish({name: storage_id(each.made_up) for name, each in self.weights.items()}, map(storage_id, results))
+        forward, used = sparing.work, [self.weights[name].made_up for name in usage.readers]
         sparing.start_counting()
         if with_backward and (ends := [result for result in results if result.requires_grad]):
             with sparing:
@@ -128,7 +131,7 @@ class Rehearsal:
                 torch.autograd.grad(ends, [t for t in (*leaves, *weights) if t.requires_grad], seeds, allow_unused=True)
 
         operands = set(map(storage_id, (*tensors, *weights)))
-        floats = [t.dtype for t in (*(self.weights[name].made_up for name in used), *results) if t.is_floating_point()]
+        floats = [t.dtype for t in (*used, *results) if t.is_floating_point()]
         work = Work(
             [forward if forward.launches else Kernels()],
             [sparing.work if sparing.work.launches else Kernels()],
@@ -145,7 +148,7 @@ class Rehearsal:
             )
             measured = measured._replace(with_recomputed_layers=again)
         return Rehearsed(
-            variant, mapped(tree, _former(outcome)), used, measured, shares_memory(leaves_of(tree), outcome)
+            variant, mapped(tree, _former(outcome)), usage, measured, shares_memory(leaves_of(tree), outcome)
         )
 
     def _at_trunk(self) -> Callable[[FrameType], None]:

@@ -15,7 +15,9 @@ import torch
 from torch import nn
 
 from stageplan.capture.eager.callees import Callee, Unfit
+from stageplan.capture.eager.layers.lending import Ungathered
 from stageplan.capture.eager.sparing import made_up
+from stageplan.capture.eager.weights import left_alone
 from stageplan.capture.state.reads import Address, Reads, checksum, restoring
 from stageplan.capture.state.refs import ABSENT
 from stageplan.capture.state.trees import Leaves, leaves_of
@@ -48,6 +50,7 @@ class OwnState:
         self._task = Task(nn.Module(), callee.target) if callee.module is None else Task(callee.module)
         self.modules = modules
         self._reads: Reads | None = None
+        self._weights: list[torch.Tensor] = []
         self.is_rehearsing = True
         self.written_buffers: set[str] = set()
         self.rehearsed: set[Address] = set()
@@ -75,16 +78,23 @@ class OwnState:
     def forget_runs(self) -> None:
         self.first_run, self.runs = {}, []
 
+    def using(self, weights: Sequence[torch.Tensor]) -> contextlib.AbstractContextManager[None]:
+        """Within `undoing`, around the part of a run that has these."""
+        self._weights.extend(weights)
+        return left_alone(weights, compares_values=self.may_write_unseen and not self.is_rehearsing)
+
     @contextlib.contextmanager
-    def undoing(self, device: torch.device, weights: Sequence[torch.Tensor]) -> Iterator[Changes]:
+    def undoing(self, device: torch.device) -> Iterator[Changes]:
         """Around a run. What it yields is filled in afterwards."""
         reads, changes = self.reads, Changes()
         generators = reads.generator_states()
         plain = {path: (tensor, version_of(tensor)) for path, tensor in reads.plain_tensors().items()}
-        with restoring(reads) as snapshot:
+        with restoring(reads) as snapshot, contextlib.ExitStack() as stack:
+            stack.callback(self._weights.clear)
             with self._with_copies_of_buffers(device, changes), _seeding_the_host(device):
                 yield changes
             changes |= {address: new for address, (_, new) in snapshot.changes().items()}
+            weights = list(self._weights)
         storages = set(map(storage_id, weights))
         for place, item in list(changes.items()):
             leaves = leaves_of(item).values()
@@ -149,6 +159,8 @@ class NoValues:
 def _refers_to(weights: Collection[int], leaf: object) -> bool:
     """As a recurrent layer's list of its weights does. It makes that again when it finds other ones."""
     leaf = leaf() if isinstance(leaf, weakref.ref) else leaf
+    if isinstance(leaf, Ungathered):
+        return True
     return isinstance(leaf, torch.Tensor) and not isinstance(leaf, Valueless) and storage_id(leaf) in weights
 
 

@@ -1,22 +1,26 @@
 """The parameters that one rank holds: DTensors at rest, and plain local tensors while a block runs.
 
-Under ZeRO-1 and above each block's parameters are one FSDP unit. Otherwise they are simply held, and their gradients
+Under ZeRO-1 and above each block's parameters are one FSDP unit. Under ZeRO-3, so are those of each layer
+in an eager region. Otherwise they are simply held, and their gradients
 are summed once a step (`stageplan.runtime.state.gradients`). They rest in `Task.stored_dtype`, so a master weight is
 the only lasting copy of a 16-bit parameter, and is cast when it is gathered.
 """
 
 import dataclasses
 import itertools
+import math
 from collections import ChainMap, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, UnshardHandle, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from stageplan.capture.eager.layers.lending import Loan
 from stageplan.capture.task import Task
 from stageplan.errors import InputError
 from stageplan.ir import Value
@@ -38,6 +42,8 @@ _UNUSED: _BlockAt = (-1, 0)
 class _UnitKey(NamedTuple):
     block: _BlockAt | None
     """None for the parameters that several blocks use."""
+    layer: float
+    """Of an eager region in that block. It is infinite for the block's own, which its backward gathers first."""
     stored: torch.dtype
     computed: torch.dtype
     is_divided: bool
@@ -78,22 +84,25 @@ class Parameters:
         self.root = FsdpRoot(self._units)
         # Under 1F1B the last block's backward follows its forward at once, and would have to wait for its weights.
         last = (len(program.stages) - 1, len(program.stages[-1]) - 1) if mesh.schedule.name == "1f1b" else None
-        by_block: dict[_BlockAt, list[FsdpUnit]] = defaultdict(list)
+        self._of_layers = {unit for key, unit in units.items() if key.layer < math.inf}
+        by_block: dict[tuple[int, int, float], list[FsdpUnit]] = defaultdict(list)
         for key, unit in units.items():
-            self._shard(unit, unit.attributes, reshard_after_forward=self._zero == 3 and key.block not in (None, last))
-            by_block[key.block or _UNUSED].append(unit)
+            reshards = unit in self._of_layers or (self._zero == 3 and key.block not in (None, last))
+            self._shard(unit, unit.attributes, reshard_after_forward=reshards)
+            by_block[(*(key.block or _UNUSED), key.layer)].append(unit)
         if units:
             self._shard(self.root, {}, reshard_after_forward=False)
             self.root.to_empty(device=mesh.job.device)
             fsdp(self.root).set_reshard_after_backward(self._zero == 3)
         self._following: dict[FsdpUnit, list[FsdpUnit]] = {}
-        """What to fetch during a unit's forward. FSDP counts on a host that runs ahead, and experts make it wait."""
+        """What to fetch during a unit's forward. FSDP counts on a host that runs ahead, and experts or an eager
+        region make it wait."""
         # FSDP's own guess at the next unit, from the order of forward passes, is wrong when microbatches interleave.
         for earlier, later in itertools.pairwise(sorted(by_block)):
             if earlier[0] == later[0]:
                 for unit in by_block[later]:
                     fsdp(unit).set_modules_to_backward_prefetch(list(map(fsdp, by_block[earlier])))
-                if mesh.experts and self._zero == 3:
+                if (mesh.experts and self._zero == 3) or later[2] < math.inf:
                     self._following |= dict.fromkeys(by_block[earlier], by_block[later])
         unit_of = {name: unit for unit in self._units for name in unit.attributes}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
@@ -116,7 +125,10 @@ class Parameters:
             if self._mesh.of(name).zero and original.ndim and original.is_floating_point():  # FSDP takes no others
                 place = places[0] if len(places) == 1 else None
                 stored, computed = self._task.stored_dtype(original), self._task.compute_dtype(original)
-                groups[_UnitKey(place, stored, computed, name in self._mesh.divided)].append(name)
+                lent = program.graph.lent.get(program.graph.parameters[name]) if self._zero == 3 else None
+                groups[
+                    _UnitKey(place, lent.layer if lent else math.inf, stored, computed, name in self._mesh.divided)
+                ].append(name)
         return groups
 
     def _placement(self, name: str) -> Placement:
@@ -283,6 +295,16 @@ class Parameters:
                 token = torch.zeros((), device=self._mesh.job.device, requires_grad=True)
                 self.root(lambda: (token.clone(),))[0].backward()
 
+    def loans(self, names: Sequence[str]) -> Mapping[str, Loan]:
+        own = ((name, self.held[name]) for name in names if name not in self.whole)
+        return {n: Loan(self, n, held.parameter, held.compute_dtype) for n, held in own if held.unit in self._of_layers}
+
+    def any_sharer(self, wants: bool) -> bool:
+        """It waits for the device."""
+        flag = torch.full((1,), int(wants), device=self._mesh.job.device)
+        dist.all_reduce(flag, dist.ReduceOp.MAX, self._mesh.dense.shards.group)
+        return bool(flag)
+
     def with_gathered(self, names: Sequence[str], body: BlockFunction, *inputs: torch.Tensor) -> Tensors:
         """Call `body(tensors by name, *inputs)` while the named parameters are gathered."""
         # Another graph than the plan's may ask for a unit inside that unit's own call.
@@ -299,4 +321,7 @@ class Parameters:
                 del self.working[name]
             return outputs
 
-        return closed(while_gathered, *inputs)
+        outputs = closed(while_gathered, *inputs)
+        if closed in self._of_layers:
+            fsdp(closed).reshard()  # FSDP does not while a block is being recomputed
+        return outputs

@@ -145,7 +145,8 @@ class StageProblem:
         is_cast = any(size.compute != size.summed for size in self._context.request.element_bytes.values())
         keeps_gradients = zero > 1 or (zero == 1 and is_cast)
         peaks = [
-            group.cost_graph.peak_bytes(group.picks(answer), keeps_gradients) for group in self.problem.groups[:-1]
+            group.cost_graph.peak_bytes(group.picks(answer), keeps_gradients, zero == 3)
+            for group in self.problem.groups[:-1]
         ]
         # The shape is stated, since another graph may leave the stage no blocks.
         peak_bytes, gradient_bytes = np.reshape(peaks, (-1, 2))[self._group_of].T

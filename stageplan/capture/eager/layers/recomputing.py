@@ -6,9 +6,8 @@ its Python could read the first time, with the weights that were in its place.
 
 import contextlib
 import contextvars
-import functools
 import random
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,60 +15,41 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from stageplan.capture.eager.callees import Callee
+from stageplan.capture.eager.layers.calls import Arguments, Around
+from stageplan.capture.eager.layers.checkpoints import Checkpoints
 from stageplan.capture.eager.state import OwnState
 from stageplan.capture.state.reads import Reads, Snapshot, restoring
 from stageplan.capture.state.trees import filled, leaves_of
 from stageplan.errors import CaptureError
-from stageplan.modules import layers_of, restoring_dicts
-from stageplan.torch_internals import CALL_WITH_HOOKS, storage_id, version_of
-
-Around = Callable[[Reads, Callable[..., Any], tuple[Any, Any]], Any]
-"""Makes a layer's call. It is given what the layer reads, its own function, and the arguments."""
+from stageplan.torch_internals import is_inside_a_transform, storage_id, version_of
 
 
-class Layers:
-    def __init__(self, callee: Callee, modules: Mapping[str, nn.Module]) -> None:
-        """Those among the region's `modules`."""
-        found = layers_of(callee.module) if callee.module is not None else {}
-        own = (Callee.of_module(path, layer) for path, layer in found.items() if layer in modules.values())
-        self._states = {layer.target: OwnState(layer, {}) for layer in own}
-
-    def called_through(self, around: Around | None) -> contextlib.AbstractContextManager[None]:
-        """To be made before a run changes anything, and entered within it."""
-        return _calling_through(around, {layer: state.reads for layer, state in self._states.items() if around})
+def recomputing(layers: Mapping[nn.Module, OwnState], checkpoints: Checkpoints) -> Around:
+    """To be made before a run changes anything."""
+    reads = {layer: state.reads for layer, state in layers.items()}
+    return lambda layer, function, arguments: _recomputed(reads[layer], checkpoints, function, arguments)
 
 
-@contextlib.contextmanager
-def _calling_through(around: Any, reads: Mapping[nn.Module, Reads]) -> Iterator[None]:
-    def call(layer: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return around(reads[layer], own, (args, kwargs))
-
-    with restoring_dicts(map(vars, reads)):
-        for layer in reads:
-            vars(layer)[CALL_WITH_HOOKS] = functools.partial(call, layer, getattr(layer, CALL_WITH_HOOKS))
-        yield
-
-
-def recomputed(reads: Reads, function: Callable[..., Any], arguments: tuple[Any, Any]) -> Any:
-    """An `Around`."""
+def _recomputed(reads: Reads, checkpoints: Checkpoints, function: Callable[..., Any], arguments: Arguments) -> Any:
     if not torch.is_grad_enabled():
         return function(*arguments[0], **arguments[1])
     snapshot, context, drawn = Snapshot(reads), contextvars.copy_context(), (random.getstate(), np.random.get_state())
     before, versions, pending = filled(arguments, {}), _versions(arguments), [arguments]
 
+    def call(args: Any, kwargs: Any) -> Any:
+        with checkpoints.ignoring() if checkpoints.were_met else contextlib.nullcontext():
+            return function(*args, **kwargs)
+
     def run(*tensors: torch.Tensor) -> Any:
         if pending:
-            args, kwargs = pending.pop()
-            return function(*args, **kwargs)
+            return call(*pending.pop())
         if _versions(before) != versions:
             raise CaptureError("An eager region has written to a layer's argument, so that layer cannot be recomputed.")
         with restoring(reads), contextlib.ExitStack() as stack:
             stack.callback(_set_host_generators, random.getstate(), np.random.get_state())
             snapshot.restore()
             _set_host_generators(*drawn)
-            args, kwargs = filled(before, {})
-            return context.copy().run(function, *args, **kwargs)
+            return context.copy().run(call, *filled(before, {}))
 
     return checkpoint(run, *_tensors(arguments), use_reentrant=False)  # which finds the device's generator by those
 
@@ -95,12 +75,14 @@ class SavedBytes:
         """By storage. The first is for all that is outside the layers."""
         self._current = self._by_call[0]
         self._arguments: list[tuple[Any, list[int]]] = []
+        self._is_transformed = False
 
     def save(self, tensor: torch.Tensor) -> torch.Tensor:
         self._current[storage_id(tensor)] = max(tensor.nbytes, self._current.get(storage_id(tensor), 0))
         return tensor.detach()
 
-    def around(self, _: Reads, function: Callable[..., Any], arguments: tuple[Any, Any]) -> Any:
+    def around(self, _: nn.Module, function: Callable[..., Any], arguments: Arguments) -> Any:
+        self._is_transformed |= is_inside_a_transform()
         self._arguments.append((filled(arguments, {}), _versions(arguments)))
         outside, self._current = self._current, {}
         self._by_call.append(self._current)
@@ -116,7 +98,8 @@ class SavedBytes:
 
     def if_recomputed(self, without: set[int]) -> tuple[int, int] | None:
         """What would still be saved, and the most that one layer would add. None if the layers cannot run again."""
-        if not self._arguments or any(_versions(given) != versions for given, versions in self._arguments):
+        is_written = any(_versions(given) != versions for given, versions in self._arguments)
+        if not self._arguments or is_written or self._is_transformed:
             return None
         kept = self._by_call[0] | {storage_id(t): t.nbytes for given, _ in self._arguments for t in _tensors(given)}
         added = (sum(n for at, n in each.items() if at not in kept and at not in without) for each in self._by_call[1:])
