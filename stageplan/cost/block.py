@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from stageplan.cost.cost import Cost
-from stageplan.cost.cost_graph import CostGraph, Edge, Endpoint, Option, SavedTensor
+from stageplan.cost.cost_graph import Conversions, CostGraph, Edge, Endpoint, Option, SavedTensor
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.operator import OperatorCosts
 from stageplan.ir import Block, Operator, Trait, Value
 from stageplan.sharding.strategies import Strategy
-from stageplan.sharding.types import REGATHERED, Move, ShardType, is_kept_split
-from stageplan.sharding.values import effective, moves
+from stageplan.sharding.types import ShardType, is_kept_split
+from stageplan.sharding.values import effective
 
 StrategiesOf = Callable[[Operator], Sequence[Strategy]]
 
@@ -29,18 +29,9 @@ def _recomputed_operators(costs: OperatorCosts, block: Block) -> set[Operator]:
 
 def conversions_along(
     costs: OperatorCosts, edge: Edge, is_saved_weight: bool = False, is_recomputed: bool = False
-) -> dict[tuple[ShardType, ShardType], Option]:
-    """For each pair of types that the edge's ends may take, and between which a conversion exists."""
-    conversions, whole_bytes = {}, costs.sizes.bytes(edge.value)
-    wanted = {used for target in edge.targets for used in target.types}
-    for made, used in sorted(itertools.product(set(edge.source.types), wanted)):
-        if pair := moves(costs.graph, edge.value, made, used):
-            is_free = pair == (Move.NOTHING, Move.NOTHING) and used != REGATHERED  # most are, and so share one price
-            option = costs.conversion(0 if is_free else whole_bytes, *pair, is_recomputed, used == REGATHERED)
-            if is_saved_weight and pair[0] != Move.NOTHING:  # the copy lives until backward
-                option = option._replace(cost=option.cost.replace(saved=costs.local(edge.value, used).bytes))
-            conversions[made, used] = option
-    return conversions
+) -> Conversions:
+    used = frozenset().union(*(target.types for target in edge.targets))
+    return costs.conversions(edge.value, frozenset(edge.source.types), used, is_saved_weight, is_recomputed)
 
 
 class CostGraphBuilder:
@@ -59,7 +50,7 @@ class CostGraphBuilder:
         for at, operator in enumerate(self._block.operators, known.inputs + known.outputs):
             if operator.is_a(Trait.ROUTED):
                 choices[at] = self._options(operator)
-        return dataclasses.replace(known, choices=choices)
+        return dataclasses.replace(known, choices=choices, known={})
 
     def build(self) -> CostGraph:
         block, costs = self._block, self._costs
@@ -84,8 +75,7 @@ class CostGraphBuilder:
         ]
 
     def _options(self, operator: Operator) -> list[Option]:
-        is_recomputed = operator in self._recomputed
-        return [self._costs.option(operator, s, is_recomputed, self._fusion) for s in self._strategies_of(operator)]
+        return self._costs.options(operator, self._strategies_of(operator), operator in self._recomputed, self._fusion)
 
     def _add(self, operator: Operator) -> list[Endpoint]:
         """Add an operator's choice. Returns the endpoints of its inputs and then its outputs."""
@@ -144,4 +134,4 @@ class CostGraphBuilder:
             return {}
         if [*self._bases(value)][-1] in graph.parameter_names:
             return {}
-        return {kind: self._costs.local(value, kind).bytes for pair in edge.conversions for kind in pair}
+        return {kind: self._costs.local(value, kind).bytes for kind in set(itertools.chain(*edge.conversions))}

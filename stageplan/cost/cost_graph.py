@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,6 +31,9 @@ class Option(NamedTuple):
     """The part of `weight_gradient_bytes` that an eager region never holds under ZeRO-3, as it goes layer by layer."""
 
 
+Conversions = Mapping[tuple[ShardType, ShardType], Option]
+
+
 class Endpoint(NamedTuple):
     """Where a value is made or used: the type that it has there, under each option of a choice."""
 
@@ -51,7 +54,7 @@ class Edge:
     value: Value
     source: Endpoint
     targets: list[Endpoint] = field(default_factory=list)
-    conversions: Mapping[tuple[ShardType, ShardType], Option] = field(default_factory=dict)
+    conversions: Conversions = field(default_factory=dict)
     """A pair of types that is missing here is not allowed."""
     live_bytes: Mapping[ShardType, float] = field(default_factory=dict)
     """What the value or its gradient takes in each type, from where it is made to its last use."""
@@ -80,15 +83,24 @@ class CostGraph:
     saved_tensors: list[SavedTensor]
     inputs: int = 0
     outputs: int = 0
+    known: dict[object, Any] = field(default_factory=dict)
+    """What follows from some picks, whatever the parameters cost. Copies that differ only in that share it."""
 
     def without_conversions_of(self, values: Collection[Value]) -> "CostGraph":
         if not values:
             return self
-        return dataclasses.replace(self, edges=[e.unconverted() if e.value in values else e for e in self.edges])
+        edges = [edge.unconverted() if edge.value in values else edge for edge in self.edges]
+        return dataclasses.replace(self, edges=edges, known={})
 
     def picked(self, picks: Sequence[int]) -> list[Option] | None:
         """The options and the conversions that follow from the picks, or None if they do not fit together."""
-        options = [choice[pick] for choice, pick in zip(self.choices, picks)]
+        if (key := tuple(picks)) not in self.known:
+            self.known[key] = self._implied(picks)
+        implied = self.known[key]
+        return None if implied is None else [*map(list.__getitem__, self.choices, picks), *implied]
+
+    def _implied(self, picks: Sequence[int]) -> list[Option] | None:
+        options = []
         for edge in self.edges:
             made = edge.source.type_under(picks)
             for used in dict.fromkeys(target.type_under(picks) for target in edge.targets):
@@ -106,6 +118,11 @@ class CostGraph:
         At each operator that is what has been saved so far, the values or gradients in use, and its own needs. With
         `keeps_gradients`, those of the weights stay until the block's backward ends; else each is added up at once.
         """
+        if (key := (tuple(picks), keeps_gradients, lends)) not in self.known:
+            self.known[key] = self._peak_bytes(*key)
+        return self.known[key]
+
+    def _peak_bytes(self, picks: Sequence[int], keeps_gradients: bool, lends: bool) -> tuple[float, float]:
         first, count = self.inputs + self.outputs, len(self.choices)
         options = [choice[pick] for choice, pick in zip(self.choices, picks)]
 

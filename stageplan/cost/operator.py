@@ -1,25 +1,26 @@
 """What one operator costs under a strategy, and what one value costs to convert, on a rank of the model axis."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from stageplan.caching import cached_method
 from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
-from stageplan.cost.cost_graph import Option
+from stageplan.cost.cost_graph import Conversions, Option
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.local_call import LocalCall, LocalTensor
 from stageplan.cost.pricing import kernel_seconds, price
 from stageplan.cost.profiles import Profile, trained_operands
-from stageplan.ir import Graph, Operator, Region, Sizes, Value
+from stageplan.ir import Graph, Operator, Region, Sizes, Trait, Value
 from stageplan.ir.deferral import deferrable_weight
 from stageplan.ir.work import AxisName, Exchange, Kernels, Site, Work, WorkItem
 from stageplan.plan.plan import Collective
 from stageplan.sharding.strategies import Strategy
-from stageplan.sharding.types import Move, ShardRange, ShardType, local_shape
-from stageplan.sharding.values import resting_types
+from stageplan.sharding.types import REGATHERED, Move, ShardRange, ShardType, local_shape
+from stageplan.sharding.values import moves, resting_types
 
 _ON_AXIS = {"model": "", "context": " on the context axis", "expert": " among the experts", "data": " on the data axis"}
 """Ends the kind of a collective in a plan."""
@@ -36,6 +37,11 @@ class OperatorCosts:
     axes: Mapping[AxisName, Group]
     profile_of: Callable[[Operator], Profile]
     is_view: Callable[[Operator], bool]
+    first_alike: Callable[[Operator], Operator]
+    """Gives one that has the same price under each strategy."""
+    priced: dict[object, list[Option]]
+    """What `options` has found. It holds for every width of the expert axis."""
+    _first_values: dict[object, Value] = field(default_factory=dict)
 
     @property
     def tp(self) -> int:
@@ -65,13 +71,42 @@ class OperatorCosts:
         cost = cost.replace(model_axis=cost.forward + cost.backward, regathered=whole_bytes if regathers else 0)
         return Option("conversion", cost, collectives=tuple(_collectives(work)))
 
+    def conversions(
+        self, value: Value, made: frozenset[ShardType], used: frozenset[ShardType], is_saved: bool, is_recomputed: bool
+    ) -> Conversions:
+        """For each pair of these types between which one exists. The copy that it makes of a weight may be saved."""
+        like = self._first_values.setdefault((value.shape, value.dtype, value in self.graph.differentiable), value)
+        return self._conversions(like, made, used, is_saved, is_recomputed)
+
+    @cached_method
+    def _conversions(
+        self, value: Value, made: frozenset[ShardType], used: frozenset[ShardType], is_saved: bool, is_recomputed: bool
+    ) -> Conversions:
+        conversions, whole_bytes = {}, self.sizes.bytes(value)
+        for source, target in sorted(itertools.product(made, used)):
+            if pair := moves(self.graph, value, source, target):
+                is_free = pair == (Move.NOTHING, Move.NOTHING) and target != REGATHERED  # most are, and share one price
+                option = self.conversion(0 if is_free else whole_bytes, *pair, is_recomputed, target == REGATHERED)
+                if is_saved and pair[0] != Move.NOTHING:
+                    option = option._replace(cost=option.cost.replace(saved=self.local(value, target).bytes))
+                conversions[source, target] = option
+        return conversions
+
     def _move(self, move: Move, whole_bytes: int) -> Iterator[WorkItem]:
         if move != Move.NOTHING:
             yield Kernels(moved_bytes=2 * whole_bytes / (self.tp if move in (Move.SLICE, Move.ALL_TO_ALL) else 1))
         if move.communicates:
             yield Exchange(move.value, whole_bytes, "model")
 
-    def option(self, operator: Operator, strategy: Strategy, is_recomputed: bool, fusion: Fusion | None) -> Option:
+    def options(
+        self, operator: Operator, strategies: Sequence[Strategy], is_recomputed: bool, fusion: Fusion | None
+    ) -> list[Option]:
+        key = self.first_alike(operator), is_recomputed, operator.is_a(Trait.ROUTED) and self.axes["expert"].ranks
+        if key not in self.priced:
+            self.priced[key] = [self._option(operator, each, is_recomputed, fusion) for each in strategies]
+        return self.priced[key]
+
+    def _option(self, operator: Operator, strategy: Strategy, is_recomputed: bool, fusion: Fusion | None) -> Option:
         """`is_recomputed` says whether the block's recomputation would reach it. A compiled block has a `fusion`."""
         graph = self.graph
         tensors = list(map(self.local, (*operator.inputs, *operator.outputs), (*strategy.inputs, *strategy.outputs)))
@@ -87,7 +122,7 @@ class OperatorCosts:
         cost = price(work, self.device, self.axes, is_recomputed, operator)
 
         workspace_bytes = work.temporary_bytes
-        if not fusion and (added_bytes := sum(tensors[at].bytes for at in self._added_gradients(operator))):
+        if not fusion and (added_bytes := sum(tensors[at].bytes for at in added_gradients(graph, operator))):
             cost += Cost(backward=kernel_seconds(self.device, 0, 3 * added_bytes))
             if self.profile_of(operator).backward_bytes or isinstance(operator.target, Region):
                 workspace_bytes += added_bytes  # the gradient that is added is a new tensor
@@ -130,16 +165,24 @@ class OperatorCosts:
         call = LocalCall(self.graph, operator, tensors, self.profile_of(operator), share, fusion)
         return call.view_work(on_cpu) if self.is_view(operator) else call.work()
 
-    @cached_method
-    def _added_gradients(self, operator: Operator) -> list[int]:
-        """Which of its inputs' gradients autograd adds to one that a later user of the input has made."""
-        graph, positions = self.graph, []
-        for at, value in enumerate(operator.inputs):
-            if value in graph.differentiable and value not in graph.parameter_names:
-                users = [user for user in graph.consumers[value] if not graph.differentiable.isdisjoint(user.outputs)]
-                if operator in users[:-1]:
-                    positions.append(at)
-        return positions
+
+def added_gradients(graph: Graph, operator: Operator) -> list[int]:
+    """Which of its inputs' gradients autograd adds to one that a later user of the input has made."""
+    positions = []
+    for at, value in enumerate(operator.inputs):
+        if value in graph.differentiable and value not in graph.parameter_names:
+            users = [user for user in graph.consumers[value] if not graph.differentiable.isdisjoint(user.outputs)]
+            if operator in users[:-1]:
+                positions.append(at)
+    return positions
+
+
+def surroundings(graph: Graph, operator: Operator) -> Hashable:
+    """All that its price depends on, of its place in a graph that is not compiled."""
+    values = (*operator.inputs, *operator.outputs)
+    kinds = ((v in graph.parameter_names, v in graph.producers, v in graph.staged, graph.lent.get(v)) for v in values)
+    deferred = deferrable_weight(graph, operator)
+    return *kinds, *map(values.index, values), deferred and values.index(deferred), *added_gradients(graph, operator)
 
 
 def _dispatches(move: Move) -> int:

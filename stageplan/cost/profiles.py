@@ -48,12 +48,14 @@ class Profiles:
     def __init__(self, graph: Graph, sizes: Sizes, device: Device) -> None:
         self._graph, self._sizes, self._device = graph, sizes, device
         self._equals: dict[str, Operator] = {}
+        self._shapes: dict[object, int] = {}
+        """Numbered, since sympy is slow to write them out."""
 
     @cached_method
     def first_equal(self, operator: Operator) -> Operator:
         """One operator stands for all with the same call, shapes and need of gradients."""
-        needs = self._graph.differentiable
-        tensors = {v: (v.shape, v.dtype, v in needs) for v in (*operator.inputs, *operator.outputs)}
+        needs, shapes, values = self._graph.differentiable, self._shapes, (*operator.inputs, *operator.outputs)
+        tensors = {v: (shapes.setdefault(v.shape, len(shapes)), v.dtype, v in needs) for v in values}
         key = repr((describe_call(operator, tensors), [tensors[value] for value in operator.outputs]))
         return self._equals.setdefault(key, operator)
 

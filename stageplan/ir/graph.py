@@ -92,7 +92,7 @@ class Graph:
     @cached_property
     def lent(self) -> dict[Value, Lent]:
         """The parameters that, under ZeRO-3, are gathered only while one layer of an eager region runs."""
-        lent = {}
+        lent: dict[Value, Lent] = {}
         for region in (operator for operator in self.operators if operator.is_a(Trait.EAGER)):
             layers = [
                 [value for value in layer if value in self.parameter_names and self.only_user(value)]

@@ -91,6 +91,8 @@ class SearchContext:
             },
             profile_of=functools.cache(functools.partial(self.structure.profiles.of, rows=rows)),
             is_view=self.structure.is_view,
+            first_alike=self.structure.first_alike,
+            priced=self.structure.priced[tp, rows],
         )
 
     @cached_method

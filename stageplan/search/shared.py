@@ -8,13 +8,15 @@
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from stageplan.caching import cached_method
 from stageplan.capture.capture import Capture
 from stageplan.cluster.cluster import Cluster
-from stageplan.cost.cost_graph import CostGraph
+from stageplan.cost.cost_graph import CostGraph, Option
+from stageplan.cost.operator import surroundings
 from stageplan.cost.parameters import ElementBytes
 from stageplan.cost.profiles import Profiles
 from stageplan.cost.sends import Sends
@@ -58,6 +60,9 @@ class BlockStructure:
         self.request, self.graph, self.blocks = request, capture.graph, blocks
         self._capture, self._sizes, self._whole_batch = capture, capture.sizes, capture.whole_batch
         self.profiles = Profiles(self.graph, capture.sizes, request.cluster.device)
+        self.priced: dict[tuple[int, int], dict[object, list[Option]]] = defaultdict(dict)
+        """The operators' options, by the model axis's width and the rows."""
+        self._alike: dict[object, Operator] = {}
         self.crossing = crossing_values(self.graph, blocks)
         self._block_of = {operator: block for block in blocks for operator in block.operators}
         self.users: dict[Value, list[int]] = {}
@@ -88,6 +93,14 @@ class BlockStructure:
     @cached_method
     def _views(self, block: Block) -> set[Operator]:
         return views(block, self._sizes)
+
+    @cached_method
+    def first_alike(self, operator: Operator) -> Operator:
+        """One operator stands for all with the same prices. In a compiled block, its neighbours decide those."""
+        if self.request.compiled:
+            return operator
+        key = self.profiles.first_equal(operator), self.is_view(operator), surroundings(self.graph, operator)
+        return self._alike.setdefault(key, operator)
 
     @cached_method
     def own_ports(self, block: Block) -> list[int]:

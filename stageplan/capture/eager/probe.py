@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -100,7 +100,7 @@ class RegionRuns(Runs):
         laps = Laps(
             call.target.lent_layers, loans, None, call.target.used.update
         )  # ranks may make other numbers of runs
-        operands = iter([loans.get(at, value) for at, value in enumerate(call.inputs)])
+        operands: Iterator[Any] = iter([loans.get(at, value) for at, value in enumerate(call.inputs)])
         call = call.with_inputs(lambda _: next(operands))
         self.operator = dataclasses.replace(call, args={**call.args, "laps": laps})
         verdict = self._verdict([each for at, each in enumerate(inputs) if at not in loans])

@@ -68,7 +68,7 @@ class Ungathered(torch.Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise _too_late("it uses a layer's weight outside that layer's call")
 
 
@@ -137,7 +137,8 @@ class Laps:
             # Autograd runs the newest node first, so this one has FSDP gather before the layer's backward.
             return () if ties.token is None else (ties.token.clone(),)
 
-        self._gathered, self._next, tokens = layer, self._next + 1, () if self.token is None else (self.token,)
+        self._gathered, self._next = layer, self._next + 1
+        tokens: Sequence[torch.Tensor] = () if self.token is None else (self.token,)
         with torch.inference_mode(False), torch.set_grad_enabled(bool(tokens)):
             tokens = self._lender.with_gathered([loan.name for loan in loans.values()], body, *tokens)
         self._gathered, self.token = None, next(iter(tokens), None)
