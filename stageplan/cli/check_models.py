@@ -110,25 +110,28 @@ def mixture(rows: int) -> Subject:
     return Subject("experts", _Mixtures(), (torch.randn(rows, _LENGTH, _WIDTH), bias), {})
 
 
-class _Heads(nn.Module):
-    """Each row chooses its own, in Python. So ranks take different branches, and one head gets no gradient."""
+class _ChosenLayers(nn.Module):
+    """Each row chooses one, so ranks take different branches."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.heads = nn.ModuleList(nn.Linear(_WIDTH, _WIDTH) for _ in range(3))
+        self.layers = nn.ModuleList(_Layer() for _ in range(2))
 
     def forward(self, x: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
-        return torch.stack([self.heads[choice](row) for row, choice in zip(x, choices.tolist())])
+        for number, layer in enumerate(self.layers):
+            if (choices == number).any():
+                x = torch.where(choices[:, None, None] == number, layer(x, None), x)
+        return x
 
 
 class _WithEagerRegion(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.layers, self.heads = nn.ModuleList(_Layer() for _ in range(LAYERS)), _Heads()
+        self.layers, self.chosen = nn.ModuleList(_Layer() for _ in range(LAYERS)), _ChosenLayers()
 
     def forward(self, x: torch.Tensor, choices: torch.Tensor) -> torch.Tensor:
         for number, layer in enumerate(self.layers):
-            x = layer(self.heads(x, choices) if number == 1 else x, None)
+            x = layer(self.chosen(x, choices) if number == 1 else x, None)
         return x.square().mean()
 
 

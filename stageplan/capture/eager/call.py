@@ -5,7 +5,7 @@ import functools
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,6 +15,7 @@ from stageplan.capture.eager.invocation import Invocation, Outcome
 from stageplan.capture.eager.layers.calls import Arguments, Around
 from stageplan.capture.eager.layers.lending import Laps, LentLayer, Loan, Ungathered, converted
 from stageplan.capture.eager.layers.recomputing import recomputing
+from stageplan.capture.eager.measured import Measured
 from stageplan.capture.eager.ties import Ties, tied
 from stageplan.capture.eager.weights import Slots, in_their_slots
 from stageplan.capture.state.trees import Leaves, Path, filled, leaves_of, spelt
@@ -22,7 +23,7 @@ from stageplan.errors import CaptureError, WeightsReleased
 from stageplan.integrations.pictures import defaults_to_zeros
 from stageplan.ir import Builder, Graph, Operator, Region, Sizes, Trait, Value
 from stageplan.ir.builder import Replacement, rewrite
-from stageplan.ir.work import Kernels, Site, Work
+from stageplan.ir.work import Site, Work
 from stageplan.modules import copy_attributes
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.python_calls import PythonCall
@@ -59,20 +60,6 @@ def shares_memory(given: Leaves, outcome: Outcome) -> bool:
     results = (leaf for path, leaf in given.items() if path[0] == RESULT or id(leaf) not in arguments)
     storages = [storage_id(leaf) for leaf in results if type(leaf) is torch.Tensor]
     return len(set(storages)) < len(storages) or not set(storages).isdisjoint(map(storage_id, arguments.values()))
-
-
-class Measured(NamedTuple):
-    """In a rehearsal."""
-
-    work: Work
-    tensor_bytes: int
-    """Of its arguments and results. The work is taken to grow as they do."""
-    is_linear: bool
-    """Whether its backward was autograd's own."""
-    may_mix_rows: bool
-    """Whether it had a batch norm, or needed all the example's rows."""
-    with_recomputed_layers: Work | None = None
-    """If that saves memory."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -223,23 +210,14 @@ class EagerCall(Region):
 
     def flops(self, site: Site) -> tuple[float, float]:
         work: Any = self.work(site._replace(variant=""))
-        return work.forward[0].flops, work.backward[0].flops if work.backward else 0
+        return sum(each.flops for each in work.forward), sum(each.flops for each in work.backward)
 
     def work(self, site: Site) -> Work:
-        operator, work = site.operator, (site.variant and self.measured.with_recomputed_layers) or self.measured.work
-        share = sum(map(site.sizes.bytes, (*operator.args["tensors"], *operator.outputs))) / self.measured.tensor_bytes
+        operator = site.operator
+        tensor_bytes = sum(map(site.sizes.bytes, (*operator.args["tensors"], *operator.outputs)))
         last = {name: math.prod(site.sizes.shape(value)) for name, value in operator.operands if name in site.shapes}
-        share *= min((math.prod(site.shapes[name]) / whole for name, whole in last.items() if whole), default=1)
-
-        def scaled(items: Any) -> list[Kernels]:
-            return [each._replace(flops=share * each.flops, moved_bytes=share * each.moved_bytes) for each in items]
-
-        return work._replace(
-            forward=scaled(work.forward),
-            backward=scaled(work.backward if site.trained else ()),
-            saved_bytes=share * work.saved_bytes if site.trained else 0,
-            temporary_bytes=share * work.temporary_bytes,
-        )
+        part = min((math.prod(site.shapes[name]) / whole for name, whole in last.items() if whole), default=1)
+        return self.measured.at(part * tensor_bytes, site)
 
 
 def _on_axis(axis: Axis | None, backward: Move, tensor: torch.Tensor) -> torch.Tensor:

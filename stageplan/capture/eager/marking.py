@@ -33,7 +33,8 @@ from stageplan.capture.eager.isolation import Isolation
 from stageplan.capture.eager.layers.calls import layers_within
 from stageplan.capture.eager.layers.lending import LentLayer
 from stageplan.capture.eager.layers.usage import weights_by_layer
-from stageplan.capture.eager.rehearsal import Rehearsal, Weight
+from stageplan.capture.eager.measured import Measured
+from stageplan.capture.eager.rehearsal import Rehearsal, Rehearsed, Weight
 from stageplan.capture.eager.samples import Form, Samples, number_for
 from stageplan.capture.eager.sparing import made_up
 from stageplan.capture.eager.state import OwnState
@@ -144,7 +145,7 @@ class Marking:
             without_gradient=detached,
             fixed=forms.fixed,
             ignored=forms.varying | forms.unchecked,
-            measured=forms.runs[0].measured._replace(tensor_bytes=self._tensor_bytes(rehearsal, forms)),
+            measured=self._measured(rehearsal, forms),
             tensor_count=len(tensors),
             has_rule=choice.has_rule,
         )
@@ -294,13 +295,15 @@ class Marking:
         self.isolation.forbid(writes_to_shared_memory, "writes to what an eager region takes or gives", around)
         self.isolation.forbid(lambda: any(each.was_used for each in lost), "uses a result whose form varies", around)
 
-    def _tensor_bytes(self, rehearsal: Rehearsal, forms: Forms) -> int:
-        """Of the arguments and results in the first rehearsal."""
-        sized, numbers = (
-            [*(form for _, form in rehearsal.tensors), *forms.tensors.values()],
-            self.samples.numbers(forms.runs[0].variant),
-        )
-        return sum(math.prod(number_for(tuple(each.shape), numbers)) * each.dtype.itemsize for each in sized)
+    def _measured(self, rehearsal: Rehearsal, forms: Forms) -> Measured:
+        sized = [*(form for _, form in rehearsal.tensors), *forms.tensors.values()]
+
+        def with_bytes(run: Rehearsed) -> Measured:
+            numbers = self.samples.numbers(run.variant)
+            sizes = (math.prod(number_for(tuple(each.shape), numbers)) * each.dtype.itemsize for each in sized)
+            return run.measured._replace(tensor_bytes=sum(sizes))
+
+        return with_bytes(forms.runs[0]).beside(with_bytes(forms.runs[:2][-1]))
 
 
 @contextlib.contextmanager

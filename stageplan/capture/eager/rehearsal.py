@@ -15,11 +15,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from stageplan.capture.continuation import statement_of
-from stageplan.capture.eager.call import FOR_TRUNK, RESULT, VARIABLE, Measured, PassedOn, all_given, shares_memory
+from stageplan.capture.eager.call import FOR_TRUNK, RESULT, VARIABLE, PassedOn, all_given, shares_memory
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import Invocation, Outcome
 from stageplan.capture.eager.layers.recomputing import SavedBytes
 from stageplan.capture.eager.layers.usage import Usage
+from stageplan.capture.eager.measured import Measured
 from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
 from stageplan.capture.eager.sparing import Sparing, is_hollow, made_up
 from stageplan.capture.eager.weights import CHANGES_A_PARAMETER, Slots
@@ -29,7 +30,7 @@ from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.tracing.markers import functions_behind
 from stageplan.capture.tracing.raising import is_always_reached
 from stageplan.ir.traits import SDPA
-from stageplan.ir.work import Kernels, Work
+from stageplan.ir.work import Work
 from stageplan.torch_internals import CALL_WITH_HOOKS, CPU_FLASH, is_inside_a_function, seeded_generator, storage_id
 
 _CPU = torch.device("cpu")
@@ -123,7 +124,8 @@ class Rehearsal:
         results = [leaf for leaf in leaves_of(tree).values() if type(leaf) is torch.Tensor]
         is_linear = not calls.has_hook and not functions_behind(results)
         usage.finish({name: storage_id(each.made_up) for name, each in self.weights.items()}, map(storage_id, results))
-        forward, used = sparing.work, [self.weights[name].made_up for name in usage.readers]
+        forward, dispatches = sparing.kernels, sparing.dispatches
+        used = [self.weights[name].made_up for name in usage.readers]
         sparing.start_counting()
         if with_backward and (ends := [result for result in results if result.requires_grad]):
             with sparing:
@@ -133,16 +135,18 @@ class Rehearsal:
         operands = set(map(storage_id, (*tensors, *weights)))
         floats = [t.dtype for t in (*used, *results) if t.is_floating_point()]
         work = Work(
-            [forward if forward.launches else Kernels()],
-            [sparing.work if sparing.work.launches else Kernels()],
+            forward,
+            sparing.kernels,
+            dispatches=(dispatches, sparing.dispatches),
             saved_bytes=sum(saved.sizes(operands)),
             temporary_bytes=2 * max(saved.sizes(operands), default=0),
             dtype=self.autocast or min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32),
         )
-        measured = Measured(work, 0, is_linear, sparing.has_batch_norm)
+        measured = Measured(work, is_linear, sparing.has_batch_norm)
         if (sizes := saved.if_recomputed(operands)) and sum(sizes) < work.saved_bytes and not sparing.has_batch_norm:
             again = work._replace(
                 backward=[*work.forward, *work.backward],
+                dispatches=(dispatches, dispatches + sparing.dispatches),
                 saved_bytes=sizes[0],
                 temporary_bytes=sizes[1] + work.temporary_bytes,
             )

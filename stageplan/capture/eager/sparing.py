@@ -59,10 +59,18 @@ class Sparing(TorchDispatchMode):
         """These two have storages' ids."""
         self._calls = itertools.count(1)
         self.has_batch_norm = False
-        self.work = Kernels(0)
+        self.start_counting()
 
     def start_counting(self) -> None:
-        self.work, self.read, self.written = Kernels(0), set(), set()
+        self.read, self.written = set(), set()
+        self.dispatches = 0
+        """With the views."""
+        self._kernels: dict[tuple[bool, bool], Kernels] = {}
+
+    @property
+    def kernels(self) -> list[Kernels]:
+        """Attention, other products and the rest stand apart, since each is bound by something else."""
+        return list(self._kernels.values()) or [Kernels()]
 
     def made_up(self, shape: Sequence[int], dtype: torch.dtype, is_weight: bool = False) -> torch.Tensor:
         tensor = made_up(shape, dtype, is_weight, may_be_hollow=True)
@@ -78,6 +86,7 @@ class Sparing(TorchDispatchMode):
         if schema_of(func).is_mutable and given and (path := self._plain.get(storage_id(given[0]))):
             raise Unfit(f"it changes {path} in place. Register that tensor as a buffer of the model.")
         self.read.update(map(storage_id, given))
+        self.dispatches += 1
         if func is aten.as_strided.default and is_hollow(args[0]):
             return args[0][(0,) * args[0].ndim].expand(args[1])
         if func.is_view:
@@ -93,8 +102,11 @@ class Sparing(TorchDispatchMode):
             self.written.update(map(storage_id, results))
         self.has_batch_norm |= func is aten.native_batch_norm.default and args[5] and args[0].shape[0] > 1
         moved_bytes = sum(tensor.nbytes for tensor in (*given, *results))
-        launches, flops, earlier_bytes, *_ = self.work
-        self.work = Kernels(launches + 1, flops + _flops(func, args, kwargs, result), earlier_bytes + moved_bytes)
+        flops, is_attention = _flops(func, args, kwargs, result), func in _PRODUCTS_IN_ATTENTION
+        so_far = self._kernels.get(kind := (flops > 0, is_attention), Kernels(0))
+        self._kernels[kind] = Kernels(
+            so_far.launches + 1, so_far.flops + flops, so_far.moved_bytes + moved_bytes, is_attention=is_attention
+        )
         return result
 
     def _result(self, func: Any, args: Any, kwargs: Any, is_unreal: bool) -> Any:

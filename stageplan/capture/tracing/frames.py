@@ -17,12 +17,13 @@ _LIBRARIES = (
     contextlib.__file__,
     "<frozen",
 )
+_STANDS_FOR_USERS = str(Path(__file__).parents[2] / "cli" / "check_models.py")
 
 
 def is_users(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
     is_exports_wrapper = (filename, frame.f_code.co_name) == ("<string>", "<lambda>")
-    return not filename.startswith(_LIBRARIES) and not is_exports_wrapper
+    return (filename == _STANDS_FOR_USERS or not filename.startswith(_LIBRARIES)) and not is_exports_wrapper
 
 
 def quote(filename: str, line: int) -> str:
