@@ -3,7 +3,8 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any
 
 from stageplan.caching import cached_method
 from stageplan.cluster.cluster import Device
@@ -39,9 +40,10 @@ class OperatorCosts:
     is_view: Callable[[Operator], bool]
     first_alike: Callable[[Operator], Operator]
     """Gives one that has the same price under each strategy."""
-    priced: dict[object, list[Option]]
-    """What `options` has found. It holds for every width of the expert axis."""
-    _first_values: dict[object, Value] = field(default_factory=dict)
+    priced: dict[object, Any]
+    """What `options` and `conversions` have found. It holds for every width of the expert axis."""
+    moved: dict[object, Option]
+    """What `conversion` has found. It holds wherever the model axis is as wide."""
 
     @property
     def tp(self) -> int:
@@ -56,11 +58,17 @@ class OperatorCosts:
     def port_types(self, value: Value) -> tuple[ShardType, ...]:
         return tuple(resting_types(self.graph, value, self.tp, self.sizes))
 
-    @cached_method
     def conversion(
         self, whole_bytes: int, forward: Move, backward: Move, is_recomputed: bool = False, regathers: bool = False
     ) -> Option:
         """If it `regathers`, the backward makes the forward move again, unless a recomputation has just done so."""
+        if (key := (whole_bytes, forward, backward, is_recomputed, regathers)) not in self.moved:
+            self.moved[key] = self._conversion(*key)
+        return self.moved[key]
+
+    def _conversion(
+        self, whole_bytes: int, forward: Move, backward: Move, is_recomputed: bool, regathers: bool
+    ) -> Option:
         backwards = [forward, backward] if regathers else [backward]
         work = Work(
             forward=[*self._move(forward, whole_bytes)],
@@ -75,10 +83,11 @@ class OperatorCosts:
         self, value: Value, made: frozenset[ShardType], used: frozenset[ShardType], is_saved: bool, is_recomputed: bool
     ) -> Conversions:
         """For each pair of these types between which one exists. The copy that it makes of a weight may be saved."""
-        like = self._first_values.setdefault((value.shape, value.dtype, value in self.graph.differentiable), value)
-        return self._conversions(like, made, used, is_saved, is_recomputed)
+        key = value.shape, value.dtype, value in self.graph.differentiable, made, used, is_saved, is_recomputed
+        if key not in self.priced:
+            self.priced[key] = self._conversions(value, made, used, is_saved, is_recomputed)
+        return self.priced[key]
 
-    @cached_method
     def _conversions(
         self, value: Value, made: frozenset[ShardType], used: frozenset[ShardType], is_saved: bool, is_recomputed: bool
     ) -> Conversions:

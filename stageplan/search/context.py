@@ -93,6 +93,7 @@ class SearchContext:
             is_view=self.structure.is_view,
             first_alike=self.structure.first_alike,
             priced=self.structure.priced[tp, rows],
+            moved=self.request.moved(tp),
         )
 
     @cached_method

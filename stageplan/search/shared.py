@@ -11,6 +11,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stageplan.caching import cached_method
 from stageplan.capture.capture import Capture
@@ -49,6 +50,11 @@ class SearchRequest:
         return Timeline(schedule)
 
     @cached_method
+    def moved(self, tp: int) -> dict[object, Option]:
+        """The conversions that have been priced on a model axis of that width."""
+        return {}
+
+    @cached_method
     def sends(self, schedule: Schedule) -> Sends:
         return Sends(self.cluster, schedule)
 
@@ -60,8 +66,8 @@ class BlockStructure:
         self.request, self.graph, self.blocks = request, capture.graph, blocks
         self._capture, self._sizes, self._whole_batch = capture, capture.sizes, capture.whole_batch
         self.profiles = Profiles(self.graph, capture.sizes, request.cluster.device)
-        self.priced: dict[tuple[int, int], dict[object, list[Option]]] = defaultdict(dict)
-        """The operators' options, by the model axis's width and the rows."""
+        self.priced: dict[tuple[int, int], dict[object, Any]] = defaultdict(dict)
+        """Operators and conversions, by the model axis's width and the rows."""
         self._alike: dict[object, Operator] = {}
         self.crossing = crossing_values(self.graph, blocks)
         self._block_of = {operator: block for block in blocks for operator in block.operators}

@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from operator import attrgetter, methodcaller
 
+import numpy as np
+
 from stageplan.cost.cost import Amount, Cost, stacked
 from stageplan.cost.cost_graph import Edge, Endpoint, SavedTensor
 from stageplan.search.inner.linear import Expression, LinearProgram, added, constant, weighted
@@ -111,13 +113,16 @@ class _Model(LinearProgram):
             else:
                 flows = {pair: self.variable(1) for pair in pairs}
                 for side, picks in enumerate((made, used)):
-                    for shard_type, picked in picks.items():
-                        self.require(added(f for pair, f in flows.items() if pair[side] == shard_type) - picked, 0, 0)
+                    sums = {shard_type: [(picked, -1.0)] for shard_type, picked in picks.items()}
+                    for pair, flow in flows.items():
+                        sums[pair[side]].insert(-1, (flow, 1.0))
+                    for terms in sums.values():
+                        self.require(weighted(terms), 0, 0)
             for pair, flow in flows.items():
                 flows_by_pair.setdefault(pair, []).append(flow)
         for pair, users in flows_by_pair.items():
             cost = edge.conversions[pair].cost
-            if cost.terms.any():
+            if np.count_nonzero(cost.terms):
                 yield users[0] if len(users) == 1 else self.at_least(users), cost
 
     def _kept(self, group: BlockGroup, saved: SavedTensor) -> Iterator[tuple[Expression, Cost]]:

@@ -43,7 +43,8 @@ def weighted(terms: Iterable[tuple[Expression, float]]) -> Expression:
 
 
 def added(expressions: Iterable[Expression]) -> Expression:
-    return weighted(zip(expressions, itertools.repeat(1)))
+    first, *others = [*expressions] or [Expression()]
+    return weighted(zip((first, *others), itertools.repeat(1))) if others else first
 
 
 class LinearProgram:

@@ -151,7 +151,7 @@ class StageProblem:
         # The shape is stated, since another graph may leave the stage no blocks.
         peak_bytes, gradient_bytes = np.reshape(peaks, (-1, 2))[self._group_of].T
         options = list(itertools.chain(*picked))
-        issued = (collective.kind for option in options for collective in option.collectives)
+        issued = {collective.kind for option in options for collective in option.collectives}
         return StageCosts(
             Cost(stacked(each).terms[:, self._group_of]),
             peak_bytes=peak_bytes + self._waiting_bytes(answer) if zero < 2 else peak_bytes,
