@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stageplan.caching import cached_method
@@ -44,14 +44,15 @@ class OperatorCosts:
     """What `options` and `conversions` have found. It holds for every width of the expert axis."""
     moved: dict[object, Option]
     """What `conversion` has found. It holds wherever the model axis is as wide."""
+    _shapes: dict[object, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def tp(self) -> int:
         return self.axes["model"].ranks
 
-    @cached_method
     def local(self, value: Value, shard_type: ShardType) -> LocalTensor:
-        shape = local_shape(value, shard_type, self.sizes, self.tp)
+        if (shape := self._shapes.get(key := (value.shape, shard_type))) is None:
+            shape = self._shapes[key] = local_shape(value, shard_type, self.sizes, self.tp)
         return LocalTensor(value, shape, math.prod(shape) * value.dtype.itemsize)
 
     @cached_method

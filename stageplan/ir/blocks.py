@@ -5,12 +5,14 @@ which it begins, so the names carry over to the model's other graphs. Operators 
 in no block: each stage that needs them runs them first.
 """
 
+import functools
 import hashlib
 import itertools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+import sympy
 import torch
 
 from stageplan.ir.graph import Graph
@@ -42,7 +44,14 @@ def make_block(graph: Graph, name: str, operators: Sequence[Operator], outputs: 
 
     numbers = {value: number for number, value in enumerate([*inputs, *made])}
     values = [
-        (v.shape, v.dtype, v in graph.staged, v in graph.differentiable, v in graph.parameter_names, v in results)
+        (
+            _spelt(v.shape),
+            v.dtype,
+            v in graph.staged,
+            v in graph.differentiable,
+            v in graph.parameter_names,
+            v in results,
+        )
         for v in numbers
     ]
     calls = [describe_call(operator, numbers) for operator in operators]
@@ -56,11 +65,23 @@ def describe_call(operator: Operator, numbers: Mapping[Value, object]) -> tuple[
     def describe(leaf: object) -> object:
         if isinstance(leaf, Value):
             return ("value", numbers[leaf])
+        if isinstance(leaf, sympy.Basic):
+            return _spelt(leaf)
         return "device" if isinstance(leaf, torch.device) else leaf
 
     target = getattr(operator.target, "__qualname__", None) or str(operator.target)
     call = target, operator.target.__name__, map_leaves(list(operator.args.values()), describe), operator.autocast
     return (*call, operator.rule) if operator.rule else call
+
+
+class _Text(str):
+    __repr__ = str.__str__
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _spelt(sizes: object) -> _Text:
+    """With the same `repr`. sympy is slow to write one."""
+    return _Text(repr(sizes))
 
 
 def digest(*parts: object) -> str:
