@@ -26,7 +26,6 @@ import math
 import statistics
 import sys
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from support.large_models import planner_for
@@ -95,7 +94,7 @@ def pins_of(run, zero=1):
 @functools.lru_cache(2)
 def estimator(planner, cluster, recompute):
     context = planner._example.context(cluster, sp.Layout(recompute=recompute, split_weights=True))
-    return Estimator(context, Drafts(context, ThreadPoolExecutor(1)).of)
+    return Estimator(context, Drafts(context).of)
 
 
 def estimates(run, cluster, zero=1):

@@ -3,8 +3,10 @@
 A draw follows from its seed alone. `make test-fuzz` runs the long form.
 """
 
+import bisect
 import dataclasses
 import functools
+import itertools
 import random
 from unittest import mock
 
@@ -12,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import stageplan as sp
 from stageplan.cost import operator as operator_costs
@@ -19,9 +22,10 @@ from stageplan.cost import pricing
 from stageplan.plan.schedule import SCHEDULES
 from tests.support.compare import Pair, assert_near, reference_loss
 from tests.support.models import fast_links, roughened, token_loss
+from tests.support.scans import scanning
 from tests.support.sparse import Mixture, sum_by_adding, sum_by_scattering, sum_by_unsorting
 
-QUICK, LONG, WITH_MASKS, WITH_EXPERTS, WITH_EAGER = 1, 320, 160, 120, 60
+QUICK, LONG, WITH_MASKS, WITH_EXPERTS, WITH_EAGER, WITH_KERNELS = 1, 320, 160, 120, 60, 40
 MOST_LAYOUTS = 20
 
 
@@ -73,6 +77,61 @@ class Masked(Attention):
             scores = (q @ k.mT).tanh() if self.kind == "capped" else q @ k.mT
             mixed = scores.masked_fill(~mask, -1e9).softmax(-1) @ v
         return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Flex(Masked):
+    """The twin runs the same functions on all positions at once, since FlexAttention has no backward on a CPU."""
+
+    def __init__(self, draw, width):
+        super().__init__(draw, width)
+        self.slopes = nn.Parameter(torch.rand(self.heads), requires_grad=draw.random() < 0.5)
+
+    def forward(self, x, ids):
+        parts = self.qkv(x).split([2 * self.heads, 2 * self.shared, 2 * self.shared], -1)
+        q, k, v = (part.unflatten(-1, (-1, 2)).transpose(1, 2) for part in parts)
+        documents, (rows, length) = (ids == 1).cumsum(1), ids.shape
+
+        def sees(b, h, query, key):
+            terms = {
+                "causal": key <= query,
+                "window": query - key < 3,
+                "padding": ids[b, key] != 0,
+                "documents": documents[b, query] == documents[b, key],
+            }
+            return functools.reduce(torch.logical_and, map(terms.get, self.terms))
+
+        def changed(score, b, h, query, key):
+            return score.tanh() + self.slopes[h] * (key - query) if self.kind == "capped" else score
+
+        if torch.compiler.is_exporting():
+            mixed = flex_attention(
+                q, k, v, changed, create_block_mask(sees, rows, None, length, length, "cpu"), 1, True
+            )
+        else:
+            places = torch.meshgrid(*map(torch.arange, (rows, self.heads, length, length)), indexing="ij")
+            k, v = (heads.repeat_interleave(self.heads // self.shared, 1) for heads in (k, v))
+            mixed = torch._safe_softmax(changed(q @ k.mT, *places).masked_fill(~sees(*places), -torch.inf), -1) @ v
+        return self.out(mixed.transpose(1, 2).flatten(2))
+
+
+class Scanning(nn.Module):
+    """A layer of transformers' that scans or convolves along the row."""
+
+    def __init__(self, draw, width):
+        super().__init__()
+        family, path = draw.choice(
+            [
+                ("qwen3_5_text", "model.layers.0.linear_attn"),
+                ("mamba2", "backbone.layers.0.mixer"),
+                ("mamba", "backbone.layers.0.mixer"),
+                ("lfm2", "model.layers.0.conv"),
+            ]
+        )
+        self.mixer = scanning(family).get_submodule(path)
+        self.up, self.down = nn.Linear(width, 32), nn.Linear(32, width)
+
+    def forward(self, x):
+        return self.down(self.mixer(self.up(x)))
 
 
 class Gated(nn.Module):
@@ -159,12 +218,12 @@ class Untraceable(nn.Module):
 class Layer(nn.Sequential):
     def forward(self, x, ids):
         for part in self:
-            x = part(x, ids) if type(part) is Masked else part(x)
+            x = part(x, ids) if isinstance(part, Masked) else part(x)
         return x
 
 
 class RandomModel(nn.Module):
-    def __init__(self, draw, with_masks, with_experts, with_eager):
+    def __init__(self, draw, with_masks, with_experts, with_eager, with_kernels):
         super().__init__()
         self.vocabulary, width = draw.choice([11, 16, 23]), draw.choice([6, 8, 12])
         self.embedding = nn.Embedding(self.vocabulary, width, padding_idx=draw.choice([None, 3]))
@@ -173,6 +232,7 @@ class RandomModel(nn.Module):
         if with_experts:  # torch's own grouped product wants rows of 16 bytes
             self.embedding, width, kinds = nn.Embedding(self.vocabulary, 8), 8, [*kinds[:1], Experts]
         kinds = [*kinds[:1], Untraceable] if with_eager else kinds
+        kinds = draw.choice([[Flex], [Scanning], [Scanning, Flex]]) if with_kernels else kinds
         self.layers = nn.ModuleList(
             Layer(nn.LayerNorm(width), *(kind(random.Random(seed), width) for kind in kinds))
             for _ in range(draw.choice([2, 3]))
@@ -236,10 +296,10 @@ def why_it_may_be_refused(layout, model, ranks):
 def compare(seed, ranks):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    with_eager = seed >= LONG + WITH_MASKS + WITH_EXPERTS
-    with_masks = seed % 2 == 1 if with_eager else seed >= LONG
-    with_experts = seed >= LONG + WITH_MASKS and not with_eager
-    model = roughened(RandomModel(draw, with_masks, with_experts, with_eager))
+    part = bisect.bisect([*itertools.accumulate([LONG, WITH_MASKS, WITH_EXPERTS, WITH_EAGER])], seed)
+    with_experts, with_eager, with_kernels = part == 2, part == 3, part == 4
+    with_masks = seed % 2 == 1 if with_eager else part > 0
+    model = roughened(RandomModel(draw, with_masks, with_experts, with_eager, with_kernels))
     settings = {"reduction": draw.choice(["mean", "sum"]), "label_smoothing": draw.choice([0.0, 0.1])}
 
     interacts = with_experts and draw.random() < 0.5
@@ -293,7 +353,7 @@ def compare(seed, ranks):
     "seed",
     [
         pytest.param(seed, marks=pytest.mark.long if seed >= QUICK else ())
-        for seed in range(LONG + WITH_MASKS + WITH_EXPERTS + WITH_EAGER)
+        for seed in range(LONG + WITH_MASKS + WITH_EXPERTS + WITH_EAGER + WITH_KERNELS)
     ],
 )
 def test_a_random_model_matches_one_process(ranks, seed):

@@ -1,9 +1,7 @@
 """Fits a plan to another graph of its model, or to other sizes. Its cuts, meshes and placements stay as they are."""
 
 import itertools
-import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 from stageplan.capture.capture import Capture
 from stageplan.cost.parameters import ElementBytes
@@ -37,9 +35,8 @@ def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes
                 f"With these inputs a value without a leading batch dimension enters stage {number}, whose submesh has "
                 "another shape than the one before. Pin one tp for all stages."
             )
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        estimator = Estimator(context, Drafts(context, pool).of)
-        best = estimator.best_for(plan.layout, boundaries)
+    estimator = Estimator(context, Drafts(context).of)
+    best = estimator.best_for(plan.layout, boundaries)
     solved = zip(to_stages(estimator, best), plan.stages)
     stages = [new.model_copy(update={"parameters": old.parameters}) for new, old in solved]
     subject = plan.subject.model_copy(update={"graph_fingerprint": capture.fingerprint})

@@ -78,6 +78,15 @@ def test_only_an_eager_regions_own_python_waits_on_the_host(accelerator, schedul
     assert {len(run.waits) > 0 for run in runs} == {False, True}
 
 
+@pytest.mark.long
+@pytest.mark.parametrize("recompute", ["none", "full"])
+def test_ranks_gather_a_regions_layers_in_one_order_whichever_they_call(accelerator, recompute):
+    (x, y), counts = eager.rows(), torch.tensor([[1, 0, 0]] * 4 + [[0, 1, 1]] * 4)
+    layout = sp.Layout(dp=2, zero=3, microbatches=2, recompute=recompute)
+    runs = accelerator(run_all, 2, eager.Repeating, (x, counts), y, loss_fn=eager.mse, layout=layout)
+    replay([run.calls for run in runs])
+
+
 def scanning_rank(rank, family, batch, has_kernels, plan):
     build = functools.partial(scanning, family)
     with installed(build(), NAME) if has_kernels else contextlib.nullcontext():

@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from stageplan.cli import check
+import stageplan as sp
+from stageplan.cli import check, check_models
 from stageplan.plan.schedule import SCHEDULES
 from stageplan.regions.attention import fused
 from stageplan.regions.attention.bands import OPEN
@@ -46,6 +47,12 @@ def test_the_layouts_cover_all_that_the_ranks_allow(count):
     if count not in (1, 5):
         assert {layout.schedule for layout in layouts if layout.pp > 1} == set(SCHEDULES)
         assert any(layout.tp > 1 for layout in layouts) and any(layout.cp > 1 for layout in layouts)
+
+
+def test_its_own_untraceable_model_has_an_eager_region():
+    subject = check_models.with_eager_region(3)
+    plan = sp.Planner(subject.model, subject.inputs).search(sp.Cluster.preset("cpu", devices_per_node=1))
+    assert [region.name for region in plan.eager] == ["chosen"]
 
 
 def test_it_fails_where_one_ranks_gradient_is_slightly_wrong(ranks):

@@ -13,7 +13,6 @@ a plan that is predicted 7% faster than the free search's.
 import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,9 +48,9 @@ class _DraftedBlock(NamedTuple):
 
 
 class Drafts:
-    def __init__(self, context: SearchContext, pool: Executor, solved: "Drafts | None" = None) -> None:
+    def __init__(self, context: SearchContext, solved: "Drafts | None" = None) -> None:
         """`solved` are those of another search in the same `ShardingSpace`, which spare this one its ILPs."""
-        self._context, self._pool, self._solved = context, pool, solved
+        self._context, self._solved = context, solved
 
     def of(self, config: SubmeshConfig) -> list[Draft]:
         """As many for every submesh. Equal ones are the same object."""
@@ -81,10 +80,10 @@ class Drafts:
             for weights, saved in MEMORY_PRICES
         ]
 
-        answers = [answer for answer in cheapest(free, rates, self._pool) if answer]
+        answers = [answer for answer in cheapest(free, rates) if answer]
         assert len(answers) == len(rates), "every operator can run whole"
         unpinned = answers[_MEGATRON_PRICE]
-        pinned = None if megatron.allows(unpinned) else cheapest(megatron, [rates[_MEGATRON_PRICE]], self._pool)[0]
+        pinned = None if megatron.allows(unpinned) else cheapest(megatron, [rates[_MEGATRON_PRICE]])[0]
         answers.append(pinned or unpinned)
         distinct: dict[object, Draft] = {}
         return [distinct.setdefault(tuple(answer.picks), Draft(whole.picks(answer))) for answer in answers]

@@ -16,7 +16,6 @@ microbatches in flight; the largest block's temporary needs; and the largest ope
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Executor
 from operator import attrgetter, methodcaller
 
 import numpy as np
@@ -38,7 +37,7 @@ def fastest(problem: Problem, memory_bytes: float | None = None) -> Answer | Non
     model = _Model(problem)
     if memory_bytes is not None:
         model.require(model.memory(), most=memory_bytes * model.per_byte * (1 - 1e-7))  # the solver has tolerances
-    return model.solve(model.seconds())
+    return model.solve(model.seconds())[0]
 
 
 def fastest_with_parameter_bytes(problem: Problem, least_bytes: float, most_bytes: float) -> Answer | None:
@@ -46,17 +45,17 @@ def fastest_with_parameter_bytes(problem: Problem, least_bytes: float, most_byte
     model = _Model(problem)
     held = model.for_all_blocks(attrgetter("parameters"), model.per_byte)
     model.require(held, (least_bytes - 0.5) * model.per_byte, (most_bytes + 0.5) * model.per_byte)
-    return model.solve(model.seconds())
+    return model.solve(model.seconds())[0]
 
 
-def cheapest(problem: Problem, prices: Sequence[tuple[float, float]], pool: Executor) -> list[Answer | None]:
+def cheapest(problem: Problem, prices: Sequence[tuple[float, float]]) -> list[Answer | None]:
     """The fastest answer at each pair of prices: the seconds that a byte of the parameters' state costs, and a byte of
     activations."""
     model = _Model(problem)
     seconds, unit, rate = model.seconds(), model.per_byte, model.per_second / model.per_byte
     state = model.for_all_blocks(attrgetter("resident"), unit)
     activations = model.for_all_blocks(attrgetter("saved"), unit) + model.workspace()
-    return list(pool.map(model.solve, [seconds + (state * one + activations * other) * rate for one, other in prices]))
+    return model.solve(*(seconds + (state * one + activations * other) * rate for one, other in prices))
 
 
 class _Model(LinearProgram):
@@ -179,9 +178,10 @@ class _Model(LinearProgram):
         floor = max(min((size for _, size in each), default=0) for each in needs)
         return self.at_least(weighted(each) for each in needs if any(size and size >= floor for _, size in each))
 
-    def solve(self, objective: Expression) -> Answer | None:
-        if (solution := self.minimise(objective)) is None:
-            return None
+    def solve(self, *objectives: Expression) -> list[Answer | None]:
+        return [None if solution is None else self._answer(solution) for solution in self.minimise(objectives)]
+
+    def _answer(self, solution: Sequence[float]) -> Answer:
         picks = [max(picked, key=lambda option: picked[option].value(solution)) for picked in self.pick]
         levels = [{level: round(n.value.value(solution)) for level, n in counts.items()} for counts in self.counts]
         return Answer(picks, levels)

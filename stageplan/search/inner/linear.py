@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import highspy
 import numpy as np
@@ -69,8 +69,30 @@ class LinearProgram:
             self.require(bound - expression, least=0)
         return bound
 
-    def minimise(self, objective: Expression) -> Sequence[float] | None:
-        """The best solution that is found within the limit on nodes. Several threads may call this at once."""
+    def minimise(self, objectives: Iterable[Expression]) -> Iterator[Sequence[float] | None]:
+        """For each, the best solution that is found within the limit on nodes."""
+        relaxation, columns = self._solver(), len(self._most)
+        every = np.arange(columns, dtype=np.int32)
+        for objective in objectives:
+            costs = np.zeros(columns)
+            costs[list(objective)] = list(objective.values())
+            # The relaxation's solution is usually whole already. It takes a fraction of the time, and less again
+            # where it can start from the last one.
+            relaxation.changeColsCost(columns, every, costs)
+            relaxation.run()
+            if relaxation.getModelStatus() == highspy.HighsModelStatus.kOptimal:
+                relaxed = np.array(relaxation.getSolution().col_value)
+                if np.abs(relaxed - relaxed.round())[self._is_whole].max(initial=0) < 1e-7:
+                    yield relaxed.tolist()
+                    continue
+            solver = self._solver()
+            solver.changeColsCost(columns, every, costs)
+            solver.changeColsIntegrality(columns, every, np.array(self._is_whole, np.uint8))
+            solver.run()
+            is_feasible = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
+            yield list(solver.getSolution().col_value) if is_feasible else None
+
+    def _solver(self) -> highspy.Highs:
         solver, columns = highspy.Highs(), len(self._most)
         options = {"mip_max_nodes": _MOST_NODES, "mip_rel_gap": _RELATIVE_GAP, "mip_feasibility_tolerance": 1e-8}
         for name, option in {"output_flag": False, "threads": 1, **options}.items():
@@ -79,20 +101,8 @@ class LinearProgram:
         starts = np.cumsum([0, *map(len, rows)], dtype=np.int32)
         variables = np.fromiter(itertools.chain.from_iterable(rows), np.int32)
         factors = np.fromiter(itertools.chain.from_iterable(row.values() for row in rows), float)
-        every = np.arange(columns, dtype=np.int32)
         solver.addVars(columns, np.zeros(columns), np.array(self._most))
-        solver.changeColsCost(columns, every, np.array([objective.get(at, 0.0) for at in range(columns)]))
         solver.addRows(
             len(rows), np.array(least, float), np.array(most, float), len(factors), starts, variables, factors
         )
-        # The relaxation's solution is usually whole already, and takes a fraction of the time.
-        solver.run()
-        if solver.getModelStatus() == highspy.HighsModelStatus.kOptimal:
-            relaxed = np.array(solver.getSolution().col_value)
-            if np.abs(relaxed - relaxed.round())[self._is_whole].max(initial=0) < 1e-7:
-                return relaxed.tolist()
-        solver.clearSolver()
-        solver.changeColsIntegrality(columns, every, np.array(self._is_whole, np.uint8))
-        solver.run()
-        is_feasible = solver.getInfo().primal_solution_status == highspy.kSolutionStatusFeasible
-        return list(solver.getSolution().col_value) if is_feasible else None
+        return solver

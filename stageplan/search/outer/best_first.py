@@ -19,7 +19,6 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +67,6 @@ class _Entry(NamedTuple):
 class BestFirst:
     def __init__(
         self,
-        pool: Executor,
         deadline: float,
         prune: bool,
         report: Callable[[str], None],
@@ -80,7 +78,7 @@ class BestFirst:
         self._deadline, self._prune, self._report = deadline, prune, report
         self._limit = context.cluster.usable_memory_bytes
         solved = next((other._drafts for other in others if other.context.space is context.space), None)
-        self._drafts: Drafts = Drafts(context, pool, solved)
+        self._drafts: Drafts = Drafts(context, solved)
         self.estimator, self._bounds = Estimator(context, self._drafts.of), Bounds(context, self._drafts)
         self.cuts = CutSearch(context, self._bounds)
         self._queue: list[_Entry] = []

@@ -42,7 +42,7 @@ def shortlist(
     """The best plan, and then those that are likeliest to beat it where the cost model errs."""
     with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report, collecting_seldom():
         deadline = math.inf if time_limit is None else time.monotonic() + time_limit
-        begin = functools.partial(BestFirst, pool, deadline, prune, report)
+        begin = functools.partial(BestFirst, deadline, prune, report)
         outers = _search_each_context(context, subject.batch_rows, begin)
         is_proven = not any(outer.interrupted for outer in outers)
         outer, drafted = _winner(outers)
