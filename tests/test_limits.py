@@ -33,7 +33,7 @@ def endless(m, x):
 @pytest.mark.own_captures
 def test_a_graph_over_its_limit_is_refused(monkeypatch, limit, build, things):
     monkeypatch.setattr(f"stageplan.{limit}", 40)
-    monkeypatch.setattr("stageplan.capture.eager.sparing.MOST_REHEARSED_CALLS", 40)
+    monkeypatch.setattr("stageplan.capture.eager.rehearsing.sparing.MOST_REHEARSED_CALLS", 40)
     with pytest.raises(sp.CaptureError, match=f"over 40 {things}"):
         sp.Planner(build(), randn(4, 8), loss_fn=lambda output, _: output.mean())
 

@@ -7,7 +7,6 @@ its code at that call, with variables that the marker gives too.
 
 import contextlib
 import dataclasses
-import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -27,16 +26,14 @@ from stageplan.capture.eager.callees import (
     WrongArguments,
     callees_of,
 )
-from stageplan.capture.eager.forms import Forms, rehearsed_forms
 from stageplan.capture.eager.invocation import STATEMENT, Invocation
 from stageplan.capture.eager.isolation import Isolation
 from stageplan.capture.eager.layers.calls import layers_within
-from stageplan.capture.eager.layers.lending import LentLayer
-from stageplan.capture.eager.layers.usage import weights_by_layer
-from stageplan.capture.eager.measured import Measured
-from stageplan.capture.eager.rehearsal import Rehearsal, Rehearsed, Weight
-from stageplan.capture.eager.samples import Form, Samples, number_for
-from stageplan.capture.eager.sparing import made_up
+from stageplan.capture.eager.rehearsing.forms import Forms, rehearsed_forms
+from stageplan.capture.eager.rehearsing.rehearsal import Rehearsal
+from stageplan.capture.eager.rehearsing.samples import Form, Samples
+from stageplan.capture.eager.rehearsing.sparing import made_up
+from stageplan.capture.eager.rehearsing.stand_in_weights import StandInWeights
 from stageplan.capture.eager.state import OwnState
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.state.trees import Leaves, Path, filled, leaves_of, mapped
@@ -49,7 +46,7 @@ from stageplan.capture.tracing.markers import MARKER, MarkedCall
 from stageplan.errors import described
 from stageplan.integrations.tracing import settings_for_running
 from stageplan.ir.blocks import digest
-from stageplan.modules import holding, layers_of, restoring_dicts, slots_of_parameters
+from stageplan.modules import holding, restoring_dicts
 from stageplan.torch_internals import (
     CALL_WITH_HOOKS,
     FakeTensor,
@@ -91,12 +88,9 @@ class Marking:
 
     def __post_init__(self) -> None:
         model = self.task.model
-        self._parameters, slots = dict(model.named_parameters()), slots_of_parameters(model)
-        forms = {name: Form.of(parameter) for name, parameter in self._parameters.items()}
-        self._layers = list(layers_of(model).values())
+        self._weights = StandInWeights(model)
         buffers = {traced: self.own[name] for name, traced in model.named_buffers()}
         with untraced():
-            self._weights = {name: Weight.like(slots[self._parameters[name]], form) for name, form in forms.items()}
             self._buffers = {t: made_up(own.shape, own.dtype) if own.is_meta else own for t, own in buffers.items()}
 
     def call(self, callee: Callee, choice: Choice, function: Callable[..., Any], arguments: tuple[Any, Any]) -> Any:
@@ -114,10 +108,10 @@ class Marking:
             if size.node.hint in forms.fixed_lengths:
                 int(size)  # the graph then holds for this one alone
 
-        number, weights = len(self.marked), self._weights_of(rehearsal.invocation, forms)
+        number, weights = len(self.marked), self._weights.taken_by(rehearsal.invocation, forms)
         self.marked.append(MarkedCall(None, (), ()))  # the trunk's calls come later
-        operands = tensors, [self._parameters[name] for name in weights]
-        detached = self._without_gradient(forms, weights)
+        operands = tensors, [self._weights.traced[name] for name in weights]
+        detached = self._weights.results_without_gradient(forms, weights)
         made = self._marker(number, [*operands[0], *operands[1]], forms, detached, leaves)
         versions = {tensor: version_of(tensor) for tensor in (*tensors, *made.values())}
 
@@ -138,14 +132,14 @@ class Marking:
             reason=choice.reason,
             trunk_path=choice.trunk and f"{callee.name}.{choice.trunk}".lstrip("."),
             identity=f"{callee.title}, {digest(number, choice.trunk, plain, [*made], [*invocation.modes.values()])}",
-            slots=[self._weights[name].slots for name in weights],
-            lent_layers=() if choice.has_rule else self._lent_layers(invocation, forms, weights, len(tensors)),
+            slots=[self._weights.made_up[name].slots for name in weights],
+            lent_layers=() if choice.has_rule else self._weights.lent_layers(invocation, forms, weights, len(tensors)),
             results=list(made),
             selections=forms.selections,
             without_gradient=detached,
             fixed=forms.fixed,
             ignored=forms.varying | forms.unchecked,
-            measured=self._measured(rehearsal, forms),
+            measured=forms.measured(rehearsal),
             tensor_count=len(tensors),
             has_rule=choice.has_rule,
         )
@@ -212,9 +206,9 @@ class Marking:
         with unobserved():
             traced = [(traced_node(t), Form.of(t) if isinstance(t, FakeTensor) else t) for t in operands]
         autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        originals = [self.own[name] for name in self._parameters]
+        originals = [self.own[name] for name in self._weights.traced]
         return Rehearsal(
-            invocation, traced, [*numbers.values()], self.samples, self._weights, originals, autocast
+            invocation, traced, [*numbers.values()], self.samples, self._weights.made_up, originals, autocast
         ), operands
 
     def _outside_the_trace(self, work: Callable[[], T]) -> T:
@@ -231,25 +225,6 @@ class Marking:
                 return thread.submit(work).result()
         finally:
             self.is_rehearsing = False
-
-    def _weights_of(self, invocation: Invocation, forms: Forms) -> list[str]:
-        """All its modules', since another batch may take other branches, and any others that it has used."""
-        own = {p for module in invocation.state.modules.values() for p in module.parameters(recurse=False)}
-        return [n for n, p in self._parameters.items() if p in own or any(n in run.usage.readers for run in forms.runs)]
-
-    def _lent_layers(self, invocation: Invocation, forms: Forms, weights: list[str], first: int) -> list[LentLayer]:
-        """Only layers of the model itself, and not the experts within one. `first` is the position of the weights."""
-        layers = [layer for layer in self._layers if layer in invocation.layers]
-        slots = {name: self._weights[name].slots for name in weights}
-        found = weights_by_layer(layers, [run.usage for run in forms.runs], slots)
-        return [LentLayer(layer, [first + weights.index(name) for name in names]) for layer, names in found.items()]
-
-    def _without_gradient(self, forms: Forms, weights: list[str]) -> list[Path]:
-        """Such as a mask or a table of rotations, which would be slow to differentiate."""
-        used = {name for run in forms.runs for name in run.usage.readers}
-        if any(self._weights[name].made_up.requires_grad for name in set(weights) - used):
-            return []
-        return [path for path, form in forms.tensors.items() if len(form.shape) > 1 and not form.requires_grad]
 
     def _marker(
         self, number: int, operands: list[torch.Tensor], forms: Forms, detached: Sequence[Path], arguments: Leaves
@@ -294,16 +269,6 @@ class Marking:
         lost = [leaf for leaf in leaves_of(given[RESULT]).values() if isinstance(leaf, Valueless)]
         self.isolation.forbid(writes_to_shared_memory, "writes to what an eager region takes or gives", around)
         self.isolation.forbid(lambda: any(each.was_used for each in lost), "uses a result whose form varies", around)
-
-    def _measured(self, rehearsal: Rehearsal, forms: Forms) -> Measured:
-        sized = [*(form for _, form in rehearsal.tensors), *forms.tensors.values()]
-
-        def with_bytes(run: Rehearsed) -> Measured:
-            numbers = self.samples.numbers(run.variant)
-            sizes = (math.prod(number_for(tuple(each.shape), numbers)) * each.dtype.itemsize for each in sized)
-            return run.measured._replace(tensor_bytes=sum(sizes))
-
-        return with_bytes(forms.runs[0]).beside(with_bytes(forms.runs[:2][-1]))
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.batch import Batch
 from stageplan.capture.eager.layers.lending import Laps, Loan
-from stageplan.capture.eager.sparing import made_up
+from stageplan.capture.eager.rehearsing.sparing import made_up
 from stageplan.capture.eager.state import BufferWrite, NoValues, OwnState
 from stageplan.capture.probe_runs import Runs, Tensors, agree
 from stageplan.capture.state.reads import Address

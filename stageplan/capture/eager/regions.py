@@ -13,7 +13,7 @@ from stageplan.capture.batch import Batch, spans_name
 from stageplan.capture.eager.callees import LOSS_FN, Callee, Choices
 from stageplan.capture.eager.isolation import Isolation
 from stageplan.capture.eager.marking import Marking, modules_of
-from stageplan.capture.eager.samples import Samples
+from stageplan.capture.eager.rehearsing.samples import Samples
 from stageplan.capture.state.reads import Reads
 from stageplan.capture.state.variables import StandIns
 from stageplan.capture.task import Task

@@ -16,7 +16,7 @@ from torch import nn
 
 from stageplan.capture.eager.callees import Callee, Unfit
 from stageplan.capture.eager.layers.lending import Ungathered
-from stageplan.capture.eager.sparing import made_up
+from stageplan.capture.eager.rehearsing.sparing import made_up
 from stageplan.capture.eager.weights import left_alone
 from stageplan.capture.state.reads import Address, Reads, checksum, restoring
 from stageplan.capture.state.refs import ABSENT

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from stageplan.capture.eager.layers.calls import Arguments
-from stageplan.capture.eager.sparing import Sparing
+from stageplan.capture.eager.rehearsing.sparing import Sparing
 from stageplan.capture.eager.weights import Slots
 from stageplan.torch_internals import is_inside_a_transform
 

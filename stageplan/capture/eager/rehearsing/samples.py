@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from stageplan.capture.batch import Batch
-from stageplan.capture.eager.sparing import Sparing
+from stageplan.capture.eager.rehearsing.sparing import Sparing
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.tracing.constness import values_read
 from stageplan.ir.traits import name_of

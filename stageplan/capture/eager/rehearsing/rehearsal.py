@@ -21,8 +21,8 @@ from stageplan.capture.eager.invocation import Invocation, Outcome
 from stageplan.capture.eager.layers.recomputing import SavedBytes
 from stageplan.capture.eager.layers.usage import Usage
 from stageplan.capture.eager.measured import Measured
-from stageplan.capture.eager.samples import Form, Samples, Variant, number_for
-from stageplan.capture.eager.sparing import Sparing, is_hollow, made_up
+from stageplan.capture.eager.rehearsing.samples import Form, Samples, Variant, number_for
+from stageplan.capture.eager.rehearsing.sparing import Sparing, is_hollow, made_up
 from stageplan.capture.eager.weights import CHANGES_A_PARAMETER, Slots
 from stageplan.capture.state.reads import Address, Snapshot
 from stageplan.capture.state.trees import Path, leaves_of, mapped

@@ -1,8 +1,10 @@
 """Works out from rehearsals at several sizes how the shapes that a region gives follow from those that it is given."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import CodeType
 from typing import Any
 
@@ -11,8 +13,9 @@ import torch
 from stageplan.capture.eager.call import FOR_TRUNK, RESULT, STORED, VARIABLE, WRITTEN, PassedOn, may_be_left_out
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import STATEMENT
-from stageplan.capture.eager.rehearsal import Rehearsal, Rehearsed
-from stageplan.capture.eager.samples import Form, Variant, number_for
+from stageplan.capture.eager.measured import Measured
+from stageplan.capture.eager.rehearsing.rehearsal import Rehearsal, Rehearsed
+from stageplan.capture.eager.rehearsing.samples import Form, Variant, number_for
 from stageplan.capture.state.trees import Leaves, Path, leaves_of, spelt
 from stageplan.capture.state.valueless import Valueless
 
@@ -40,6 +43,20 @@ class Forms:
     """The same for what the trace takes to be None, whatever it is."""
     fixed_lengths: set[int] = field(default_factory=set)
     """The example's lengths that the forms hold for, and for no others."""
+
+    @cached_property
+    def used_weights(self) -> set[str]:
+        return {name for run in self.runs for name in run.usage.readers}
+
+    def measured(self, rehearsal: Rehearsal) -> Measured:
+        sized = [*(form for _, form in rehearsal.tensors), *self.tensors.values()]
+
+        def with_bytes(run: Rehearsed) -> Measured:
+            numbers = rehearsal.samples.numbers(run.variant)
+            sizes = (math.prod(number_for(tuple(each.shape), numbers)) * each.dtype.itemsize for each in sized)
+            return run.measured._replace(tensor_bytes=sum(sizes))
+
+        return with_bytes(self.runs[0]).beside(with_bytes(self.runs[:2][-1]))
 
     def add_results_after_trunk(self, run: Rehearsed, may_gain: bool) -> None:
         """From a run that went on past the trunk. If it `may_gain`, a None among its results may later be more."""
