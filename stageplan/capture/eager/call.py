@@ -1,34 +1,28 @@
 """The operator of an eager region. It checks that each run gives what the rest of the graph was traced for."""
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 
 from stageplan.capture.eager.callees import Unfit
 from stageplan.capture.eager.invocation import Invocation, Outcome
-from stageplan.capture.eager.layers.calls import Arguments, Around
-from stageplan.capture.eager.layers.lending import Laps, LentLayer, Loan, Ungathered, converted
+from stageplan.capture.eager.layers.lending import LentLayer
 from stageplan.capture.eager.layers.recomputing import recomputing
 from stageplan.capture.eager.measured import Measured
-from stageplan.capture.eager.ties import Ties, tied
-from stageplan.capture.eager.weights import Slots, in_their_slots
-from stageplan.capture.state.trees import Leaves, Path, filled, leaves_of, spelt
+from stageplan.capture.eager.operands import Operands
+from stageplan.capture.eager.weights import Slots
+from stageplan.capture.state.trees import Leaves, Path, leaves_of, spelt
 from stageplan.errors import CaptureError, WeightsReleased
 from stageplan.integrations.pictures import defaults_to_zeros
 from stageplan.ir import Builder, Graph, Operator, Region, Sizes, Trait, Value
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.work import Site, Work
-from stageplan.modules import copy_attributes
-from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.python_calls import PythonCall
 from stageplan.sharding.relation import Relation
-from stageplan.sharding.types import Move
 from stageplan.torch_internals import storage_id
 
 RESULT, FOR_TRUNK, WRITTEN, STORED = "result", "argument of the trunk", "written argument", "stored"
@@ -64,11 +58,7 @@ def shares_memory(given: Leaves, outcome: Outcome) -> bool:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class EagerCall(Region):
-    """Its arguments are lists: `tensors`, `weights` and `numbers`, and each result's `shape` and `dtype`.
-
-    With an `axis`, whose ranks each have a part of the results' gradients, its backward gets their sum.
-    A weight may be a `Loan`. If the caller gives `laps` for those, it finishes them too, and there is no backward.
-    """
+    """Its arguments are lists: `tensors`, `weights` and `numbers`, and each result's `shape` and `dtype`."""
 
     invocation: Invocation
     reason: str
@@ -105,36 +95,18 @@ class EagerCall(Region):
 
     @torch.compiler.disable
     def __call__(self, **args: Any) -> list[torch.Tensor]:
-        axis, count = args["axis"] if isinstance(args.get("axis"), Axis) else None, len(args["tensors"])
-        operands = dict(enumerate((*args["tensors"], *args["weights"])))
-        if axis:
-            once = functools.partial(_on_axis, axis, Move.KEEP_ON_ONE_RANK)
-            operands = {at: converted(once, each) for at, each in operands.items()}
-        loans = {at: operands.pop(at) for at, each in list(operands.items()) if isinstance(each, Loan)}
-        trained = None if "laps" in args else next((each for each in loans.values() if each.shard.requires_grad), None)
-        start = trained and torch.empty(0, device=trained.shard.device, requires_grad=True)
-        ties = Ties(operands, self.used.update, start)
-        laps = args.get("laps") or (Laps(self.lent_layers, loans, ties.token, self.used.update) if loans else None)
-        tensors = [
-            Ungathered.of(loans[at]) if at in loans else ties.operands[at] for at in range(count + len(self.slots))
-        ]
-        invocation, arounds = self.invocation, []
-        if args.get("variant") == RECOMPUTED_LAYERS:
-            arounds.append(recomputing(invocation.layers, invocation.checkpoints))
-        if laps:
-            arounds.append(self._gathering(laps, count))
+        invocation, operands = self.invocation, Operands(args, self.slots, self.lent_layers, self.used.update)
+        recomputes = args.get("variant") == RECOMPUTED_LAYERS
+        arounds = [recomputing(invocation.layers, invocation.checkpoints)] if recomputes else []
+        arounds += operands.gathering(invocation.state)
         try:
-            weights = list(zip(self.slots, tensors[count:]))
-            outcome = invocation.run(tensors[:count], args["numbers"], weights, around_layers=arounds)
-            if laps and "laps" not in args:
-                laps.finish()
+            outcome = invocation.run(operands.tensors, args["numbers"], operands.weights, around_layers=arounds)
+            operands.finish()
             stored = {path[1]: outcome.changes.get(path[1]) for path in self.results if path[0] == STORED}
             given = leaves_of(all_given(outcome, stored))
             self._check_form(given, outcome)
-            device = next((tensor.device for tensor in tensors), torch.device("cpu"))
-            forms = zip(self.results, args["shape"], args["dtype"])
-            results = (self._result(given, path, tuple(shape), dtype, device) for path, shape, dtype in forms)
-            return [_on_axis(axis, Move.ALL_REDUCE, tied(result, (laps or ties).token)) for result in results]
+            forms = zip(self.results, map(tuple, args["shape"]), args["dtype"])
+            return [operands.tied(self._result(given, *form, operands.device)) for form in forms]
         except WeightsReleased:
             title = self.invocation.callee.title
             raise CaptureError(
@@ -142,19 +114,6 @@ class EagerCall(Region):
             ) from None
         except Unfit as error:
             raise CaptureError(f"{self.invocation.callee.title} runs as an eager region, and {error}") from None
-
-    def _gathering(self, laps: Laps, first: int) -> Around:
-        """`first` is the position of the weights among the operands."""
-
-        def around(layer: nn.Module, function: Callable[..., Any], arguments: Arguments) -> Any:
-            def with_weights(weights: Mapping[int, torch.Tensor]) -> Any:
-                slotted = [(self.slots[at - first], weight) for at, weight in weights.items()]
-                with self.invocation.state.using([*weights.values()]), in_their_slots(slotted):
-                    return _outliving(function(*arguments[0], **arguments[1]), weights.values())
-
-            return laps.call(layer, with_weights) if laps.gathers(layer) else function(*arguments[0], **arguments[1])
-
-        return around
 
     def _check_form(self, given: Leaves, outcome: Outcome) -> None:
         if self.invocation.state.is_written_to and shares_memory(given, outcome):
@@ -218,20 +177,6 @@ class EagerCall(Region):
         last = {name: math.prod(site.sizes.shape(value)) for name, value in operator.operands if name in site.shapes}
         part = min((math.prod(site.shapes[name]) / whole for name, whole in last.items() if whole), default=1)
         return self.measured.at(part * tensor_bytes, site)
-
-
-def _on_axis(axis: Axis | None, backward: Move, tensor: torch.Tensor) -> torch.Tensor:
-    if axis is None or not tensor.requires_grad:
-        return tensor
-    copy_attributes(tensor, result := Conversion.of((Move.NOTHING, backward), axis, None, None)(tensor))
-    return result
-
-
-def _outliving(result: Any, weights: Iterable[torch.Tensor]) -> Any:
-    """With copies of any views of the weights, which are about to be freed."""
-    freed = set(map(storage_id, weights))
-    views = {at: t for at, t in leaves_of(result).items() if type(t) is torch.Tensor and storage_id(t) in freed}
-    return filled(result, {path: view.clone() for path, view in views.items()}) if views else result
 
 
 def _named(path: Path) -> str:
