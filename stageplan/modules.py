@@ -2,13 +2,13 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from stageplan.torch_internals import own_tensors
+from stageplan.torch_internals import CALL_WITH_HOOKS, own_tensors
 
 
 def named_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -66,6 +66,19 @@ def restoring_dicts(tables: Iterable[dict[str, Any]]) -> Iterator[None]:
         for table, contents in saved:
             table.clear()
             table.update(contents)
+
+
+@contextlib.contextmanager
+def calling_instead(module: nn.Module, function: Callable[..., Any]) -> Iterator[None]:
+    """For a while, a call of the module is one of the function. What else is written to the module stays."""
+    attributes = vars(module)
+    before = {name: item for name, item in attributes.items() if name == CALL_WITH_HOOKS}
+    attributes[CALL_WITH_HOOKS] = function
+    try:
+        yield
+    finally:
+        attributes.pop(CALL_WITH_HOOKS, None)
+        attributes.update(before)
 
 
 def start_training(model: nn.Module) -> None:

@@ -63,6 +63,9 @@ FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 FLEX_DEVICE_CHECK = flex_attention._validate_device.__code__
 """It refuses a tensor on the CPU that requires a gradient."""
 
+FLAT_WEIGHTS = "_flat_weights"
+"""The attribute in which a recurrent layer lists its weights."""
+
 VMAP_STEPS = "torch._functorch.predispatch"
 """The module of the functions with which an export enters and leaves a `vmap`."""
 
@@ -242,10 +245,10 @@ def is_of_a_checkpoint(hooks: Any) -> bool:
     return getattr(hooks and hooks[0], "__qualname__", "").startswith("_checkpoint_hook.")
 
 
-def replace_saving_hooks(hooks: Any) -> None:
-    """Until the innermost pair's context ends. With None, tensors are saved as they are."""
+def replace_saving_hooks(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:
+    """Until the innermost pair's context ends."""
     torch._C._autograd._pop_saved_tensors_default_hooks()
-    torch._C._autograd._push_saved_tensors_default_hooks(*hooks or (torch.Tensor.detach, lambda tensor: tensor))
+    torch._C._autograd._push_saved_tensors_default_hooks(pack, unpack)
 
 
 def is_profiling() -> bool:

@@ -34,6 +34,8 @@ class Runs:
 
     def __post_init__(self) -> None:
         self._trained = self.graph.differentiable
+        self._coarsest_step = 0.0
+        """Of the rounding within the operator, if that is known."""
         self._generator = torch.Generator().manual_seed(0)
 
     @property
@@ -92,7 +94,7 @@ class Runs:
         ]
         # A sum that is zero in theory, such as the gradient of a key's bias, is all rounding.
         floor = 1e-2 * max((_largest(w) for v, _, w in pairs if v in summed and w is not None), default=0)
-        return all(agree([found], [expected], floor if v in summed else 0) for v, found, expected in pairs)
+        return all(agree([t], [w], floor if v in summed else 0, self._coarsest_step) for v, t, w in pairs)
 
     def _unfolded(self, value: Value, tensor: torch.Tensor, rows: int) -> torch.Tensor:
         """A view with the rows first."""
@@ -151,17 +153,17 @@ class Runs:
         return [*(t.grad for t in inputs), *(t.detach() for t in outputs)]
 
 
-def agree(found: Tensors, expected: Tensors, floor: float = 0) -> bool:
+def agree(found: Tensors, expected: Tensors, floor: float = 0, step: float = 0) -> bool:
     return all(
-        t is u or (t is not None and u is not None and _is_close(t, u, floor))
+        t is u or (t is not None and u is not None and _is_close(t, u, floor, step))
         for t, u in zip(found, expected, strict=True)
     )
 
 
-def _is_close(found: torch.Tensor, expected: torch.Tensor, floor: float) -> bool:
+def _is_close(found: torch.Tensor, expected: torch.Tensor, floor: float, step: float) -> bool:
     if not (expected.is_floating_point() or expected.is_complex()) or not expected.numel():
         return torch.equal(found, expected)
-    share = max(_ROUNDING_STEPS * torch.finfo(expected.dtype).eps, _LEAST_TOLERANCE)
+    share = max(_ROUNDING_STEPS * max(torch.finfo(expected.dtype).eps, step), _LEAST_TOLERANCE)
     largest = max(_largest(expected), floor)
     return found.shape == expected.shape and torch.allclose(found, expected, 0, share * largest, equal_nan=True)
 

@@ -185,7 +185,10 @@ class LoweredProgram:
         # The graph has its own casts: an autocast around the call would change dtypes that the plan relies on.
         # Autocast's cache of weights would outlive FSDP's gathered copies.
         no_autocast = torch.autocast(self._device.type, enabled=False, cache_enabled=False)
-        with no_autocast, seeded_generator(self._device) as generator:
+        # Ranks with other branches in an eager region agree on the order of backward only if it has one queue.
+        is_threaded = torch.autograd.is_multithreading_enabled() and not self._graph.lent
+        threads = torch.autograd.set_multithreading_enabled(is_threaded)
+        with threads, no_autocast, seeded_generator(self._device) as generator:
             rng = Rng(generator, key, place)
             rng.seed(0, True, 0)  # for draws that no block announces
             yield rng

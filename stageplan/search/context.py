@@ -142,7 +142,8 @@ class SearchContext:
         def unit(value: Value) -> object:
             return value in self.space.divided, lends and self.graph.lent.get(value)
 
-        return {*{unit(block.inputs[at]): at for at in reversed(self.structure.own_ports(block))}.values()}
+        firsts: dict[object, int] = {}
+        return {firsts.setdefault(unit(block.inputs[at]), at) for at in self.structure.own_ports(block)}
 
     @cached_method
     def parameter_cost(self, value: Value, shard_type: ShardType, config: SubmeshConfig) -> Cost:

@@ -127,7 +127,50 @@ def giving_its_bias():
     return Part(lambda part, x: (part.linear(x), part.linear.bias[None]))
 
 
+def warming_up(part, x):
+    part.calls += 1
+    return x + part.linear(x) * part.calls / 4
+
+
+def substituting(layers, at, x):
+    return torch.func.functional_call(layers[at], {"up.bias": torch.ones(16)}, x)
+
+
+def keeping_a_view(part, x):
+    part.linear.last = part.linear.bias[None]
+    return part.linear(x)
+
+
+def with_a_frozen_bias():
+    part = Part(lambda part, x: (part.linear(x), part.linear.bias))
+    part.linear.bias.requires_grad_(False)
+    return part
+
+
+def if_large(usual, rare):
+    return lambda layers, at, x: (rare if x.abs().max() > 50 else usual)(layers[at], x)
+
+
+def scaled():
+    return Calling(lambda m, x, gain: m.linear(x) * gain, linear=nn.Linear(8, 8), gain=nn.Parameter(torch.ones(8)))
+
+
 STACKS = {
+    "a count on a layer": (stack_of(lambda layers, at, x: layers[at](x), lambda: Part(warming_up, calls=0)), ""),
+    "a substitute": (stack_of(substituting), ""),
+    "a weight as an argument": (stack_of(lambda layers, at, x: layers[at](x, layers[at].gain), scaled), "gain"),
+    "a view that is stored": (
+        stack_of(if_large(lambda p, x: p(x), lambda p, x: p(x) + p.linear.last), lambda: Part(keeping_a_view)),
+        "bias",
+    ),
+    "a weight that is returned": (
+        stack_of(if_large(lambda p, x: p(x)[0], lambda p, x: torch.add(*p(x))), with_a_frozen_bias),
+        "",
+    ),
+    "a rare checkpoint": (
+        stack_of(if_large(lambda p, x: p(x), lambda p, x: checkpoint(p, x, use_reentrant=False))),
+        "",
+    ),
     "an error that is caught": (stack_of(catching), ""),
     "no_grad": (stack_of(without_gradient(lambda is_off: torch.set_grad_enabled(not is_off))), ""),
     "inference mode": (stack_of(without_gradient(torch.inference_mode)), ""),
@@ -142,12 +185,13 @@ STACKS = {
 }
 
 
-@pytest.mark.parametrize("case", few_by_default(STACKS, "a weight outside"))
+@pytest.mark.parametrize("case", few_by_default(STACKS, "a count on a layer"))
 def test_what_is_used_outside_one_call_of_its_layer_stays_gathered(ranks, case):
     def run():
         (build, kept), (x, y) = STACKS[case], rows()
         pair = Pair(build, x, sp.Layout(**ZERO_3), target=y, loss_fn=mse)
         x[0, 0, 0] = 1e3
+        pair.step(x, y)
         pair.step(x, y)
         assert lent(pair.parallel) == {name for name in in_layers(pair.model) if not (kept and kept in name)}
 
@@ -209,6 +253,24 @@ def test_the_users_own_checkpoints_are_plain_calls(ranks, variant, level):
         Pair(build, x, target=y, loss_fn=mse, plan=plan).step(x, y)
 
     ranks(1).run(run)
+
+
+def test_a_write_to_what_a_checkpoint_would_compute_again_is_refused():
+    def step(layers, at, x):
+        return checkpoint(layers[at], x, use_reentrant=False).add_(x)
+
+    with pytest.raises(sp.CaptureError, match="writes in place to a tensor that is needed for the backward"):
+        sp.Planner(stack_of(step, lambda: nn.Sequential(nn.Linear(8, 8), nn.ReLU()))(), *rows(), mse)
+
+
+@long
+def test_the_rounding_of_a_regions_own_autocast_is_no_interaction():
+    def step(layers, at, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return layers[at](x)
+
+    plan = sp.Planner(stack_of(step)(), *rows(), mse).search(fast_links(1), sp.Layout(microbatches=2))
+    assert [region.on_whole_batch for region in plan.eager] == [False]
 
 
 def tower_under(variant, noise=0.0, **pins):

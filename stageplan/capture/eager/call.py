@@ -97,7 +97,7 @@ class EagerCall(Region):
     def __call__(self, **args: Any) -> list[torch.Tensor]:
         invocation, operands = self.invocation, Operands(args, self.slots, self.lent_layers, self.used.update)
         recomputes = args.get("variant") == RECOMPUTED_LAYERS
-        arounds = [recomputing(invocation.layers, invocation.checkpoints)] if recomputes else []
+        arounds = [recomputing(invocation.layers, invocation.state.checkpoints)] if recomputes else []
         arounds += operands.gathering(invocation.state)
         try:
             outcome = invocation.run(operands.tensors, args["numbers"], operands.weights, around_layers=arounds)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,6 @@ from stageplan.capture.batch import entries_at
 from stageplan.capture.continuation import statement_of, variables_from_there
 from stageplan.capture.eager.callees import Callee, Unfit
 from stageplan.capture.eager.layers.calls import Around, calling_through
-from stageplan.capture.eager.layers.checkpoints import Checkpoints
 from stageplan.capture.eager.layers.lending import Ungathered
 from stageplan.capture.eager.state import Changes, OwnState
 from stageplan.capture.eager.weights import HOOKS_A_GRADIENT, Weights, in_their_slots
@@ -24,8 +23,8 @@ from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.tracing.frames import is_users
 from stageplan.integrations.pictures import as_argument
 from stageplan.integrations.tracing import always_building_masks, configured_for_tracing
-from stageplan.modules import restoring_dicts
-from stageplan.torch_internals import CALL_WITH_HOOKS, has_gradient_hooks, version_of
+from stageplan.modules import calling_instead
+from stageplan.torch_internals import has_gradient_hooks, version_of
 
 STATEMENT = "<statement>"
 
@@ -69,7 +68,6 @@ class Invocation:
     """Whether the graph also has what follows the trunk's call."""
     written: Collection[Path] = ()
     """The arguments that it is known to write in place. It gets copies of them."""
-    checkpoints: Checkpoints = field(default_factory=Checkpoints)
 
     def run(
         self,
@@ -123,8 +121,8 @@ class Invocation:
         """A step has only the modes that a rehearsal has needed, since each slows all of torch's functions."""
         state = self.state
         with contextlib.ExitStack() as stack:
-            if state.is_rehearsing or self.checkpoints.were_met:
-                stack.enter_context(self.checkpoints.ignoring())
+            if state.is_rehearsing or state.checkpoints.are_expected:
+                stack.enter_context(state.checkpoints.ignoring())
             if device.type == "cpu" and (state.is_rehearsing or state.uses_flex_attention):
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 mode = stack.enter_context(AsPlainAttention())
@@ -165,6 +163,5 @@ class Invocation:
         if self.trunk is None:
             yield
             return
-        with restoring_dicts([vars(self.trunk)]):
-            vars(self.trunk)[CALL_WITH_HOOKS] = meet
+        with calling_instead(self.trunk, meet):
             yield

@@ -98,6 +98,8 @@ class Isolation(contextlib.AbstractContextManager["Isolation"]):
             reach = state.reads
         assigned, named = (_names_in_code(reach, kind) for kind in (("STORE_ATTR",), ("LOAD_ATTR", "LOAD_METHOD")))
         state.may_write_unseen = "data" in named
+        called = {*named, *_names_in_code(reach, ("LOAD_GLOBAL", "LOAD_DEREF"))}
+        state.checkpoints.are_expected |= not called.isdisjoint(("checkpoint", "checkpoint_sequential"))
         refs = {reach.name_of(address): (reach.ref(address), item) for address, item in stored.items()}
         with self.unnoticed(), untraced():
             for path, module in state.modules.items():

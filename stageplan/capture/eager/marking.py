@@ -46,9 +46,8 @@ from stageplan.capture.tracing.markers import MARKER, MarkedCall
 from stageplan.errors import described
 from stageplan.integrations.tracing import settings_for_running
 from stageplan.ir.blocks import digest
-from stageplan.modules import holding, restoring_dicts
+from stageplan.modules import calling_instead, holding
 from stageplan.torch_internals import (
-    CALL_WITH_HOOKS,
     FakeTensor,
     as_if_not_exporting,
     traced_node,
@@ -149,8 +148,7 @@ class Marking:
         if invocation.trunk is None or not choice.resumes:
             return given[RESULT]
         statement = (variables := dict(given[VARIABLE])).pop(STATEMENT)
-        with restoring_dicts([vars(invocation.trunk)]), skipping_to(statement, variables):
-            vars(invocation.trunk)[CALL_WITH_HOOKS] = lambda *args, **kwargs: result
+        with calling_instead(invocation.trunk, lambda *args, **kwargs: result), skipping_to(statement, variables):
             return function(*arguments[0], **arguments[1])
 
     def _forbid_changes_to(self, tree: Any, around: list[Callee]) -> None:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from stageplan.ir.work import Kernels, Site, Work
 
 
@@ -12,6 +14,8 @@ class Measured(NamedTuple):
     """Whether its backward was autograd's own."""
     may_mix_rows: bool
     """Whether it had a batch norm, or needed all the example's rows."""
+    autocast: torch.dtype | None
+    """To which its own code has cast."""
     with_recomputed_layers: Work | None = None
     """If that saves memory."""
     tensor_bytes: int = 0

@@ -36,8 +36,8 @@ class Operands:
         loans = {at: each for at, each in enumerate(given) if isinstance(each, Loan)}
         self._has_own_laps = bool(loans) and not self._laps
 
-        trained = next((loan.shard for loan in loans.values() if loan.shard.requires_grad and not self._laps), None)
-        start = None if trained is None else torch.empty(0, device=trained.device, requires_grad=True)
+        trained = [loan.shard for loan in loans.values() if loan.shard.requires_grad and self._has_own_laps]
+        start = torch.empty(0, device=trained[0].device, requires_grad=True) if trained else None
         self._ties = Ties({at: each for at, each in enumerate(given) if at not in loans}, note_used, start)
         if self._has_own_laps:
             self._laps = Laps(layers, loans, self._ties.token, note_used)
@@ -54,7 +54,7 @@ class Operands:
     ) -> Any:
         def with_weights(weights: Mapping[int, torch.Tensor]) -> Any:
             slotted = [(self._slots[at - self._count], weight) for at, weight in weights.items()]
-            with state.using([*weights.values()]), in_their_slots(slotted):
+            with state.using([*weights.values()]), in_their_slots(slotted, lambda held: type(held) is Ungathered):
                 return _outliving(function(*arguments[0], **arguments[1]), weights.values())
 
         return laps.call(layer, with_weights) if laps.gathers(layer) else function(*arguments[0], **arguments[1])
@@ -77,5 +77,6 @@ class Operands:
 def _outliving(result: Any, weights: Iterable[torch.Tensor]) -> Any:
     """With copies of any views of the weights, which are about to be freed."""
     freed = set(map(storage_id, weights))
-    views = {at: t for at, t in leaves_of(result).items() if type(t) is torch.Tensor and storage_id(t) in freed}
+    tensors = ((path, leaf) for path, leaf in leaves_of(result).items() if type(leaf) in (torch.Tensor, nn.Parameter))
+    views = {path: tensor for path, tensor in tensors if storage_id(tensor) in freed}
     return filled(result, {path: view.clone() for path, view in views.items()}) if views else result

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -97,12 +97,10 @@ class RegionRuns(Runs):
         self._trained = frozenset() if loans else self._trained - self.graph.parameter_names.keys()
         if not loans:
             return self._verdict(inputs) is not None
-        laps = Laps(
-            call.target.lent_layers, loans, None, call.target.used.update
-        )  # ranks may make other numbers of runs
-        operands: Iterator[Any] = iter([loans.get(at, value) for at, value in enumerate(call.inputs)])
-        call = call.with_inputs(lambda _: next(operands))
-        self.operator = dataclasses.replace(call, args={**call.args, "laps": laps})
+        # Ranks may make other numbers of runs, so all of them share their laps.
+        laps = Laps(call.target.lent_layers, loans, None, call.target.used.update)
+        weights = [loans.get(at, value) for at, value in enumerate(call.args["weights"], len(call.args["tensors"]))]
+        self.operator = dataclasses.replace(call, args={**call.args, "weights": weights, "laps": laps})
         verdict = self._verdict([each for at, each in enumerate(inputs) if at not in loans])
         laps.finish()
         return verdict is not None
@@ -117,6 +115,8 @@ class RegionRuns(Runs):
         if rows == 1:
             given, rows = self._joined(given, 1, given, 1), 2
         state.forget_runs()
+        if narrowest := call.target.measured.autocast:
+            self._coarsest_step = torch.finfo(narrowest).eps
         try:
             with _WithoutDropout():
                 verdict = self._verdict_on(given, rows)

@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from stageplan.capture.eager.callees import Callee, Unfit
+from stageplan.capture.eager.layers.checkpoints import Checkpoints
 from stageplan.capture.eager.layers.lending import Ungathered
 from stageplan.capture.eager.rehearsing.sparing import made_up
 from stageplan.capture.eager.weights import left_alone
@@ -27,7 +28,14 @@ from stageplan.capture.state.writes import Rebuilder, Removed
 from stageplan.capture.task import Task
 from stageplan.integrations.tracing import is_lazy_setup
 from stageplan.modules import copy_attributes, restoring_dicts
-from stageplan.torch_internals import default_generator, own_tensors, seeded_generator, storage_id, version_of
+from stageplan.torch_internals import (
+    FLAT_WEIGHTS,
+    default_generator,
+    own_tensors,
+    seeded_generator,
+    storage_id,
+    version_of,
+)
 
 _MOST_COPIED_BYTES = 2**24
 """A larger buffer, such as a quantised weight, is not copied for each run, unless the region is known to write it."""
@@ -60,6 +68,9 @@ class OwnState:
         self.may_write_unseen = False
         """Whether its code has a `.data`, through which a write leaves no trace in a tensor's version."""
         self.uses_flex_attention = False
+        self.checkpoints = Checkpoints()
+        self.stored_weights: set[int] = set()
+        """The storages of those that a rehearsal has left in an attribute, whole or as a view."""
         self.is_written_to = False
         """Whether the traced code writes in place to one of its arguments or results, later on."""
         self.follows_rows: set[Address | BufferWrite] = set()
@@ -97,8 +108,11 @@ class OwnState:
             weights = list(self._weights)
         storages = set(map(storage_id, weights))
         for place, item in list(changes.items()):
-            leaves = leaves_of(item).values()
-            if is_lazy_setup(getattr(place, "key", ()), item) or any(_refers_to(storages, leaf) for leaf in leaves):
+            leaves, key = leaves_of(item).values(), getattr(place, "key", ())
+            own = [leaf for leaf in leaves if _refers_to(storages, leaf)]
+            if self.is_rehearsing and FLAT_WEIGHTS not in key:
+                self.stored_weights.update(storage_id(leaf) for leaf in own if isinstance(leaf, torch.Tensor))
+            if own or is_lazy_setup(key, item):
                 del changes[place]  # the next run makes it again
             elif any(callable(leaf) and reads.path_to(leaf) is None for leaf in leaves):
                 raise Unfit(f"it leaves a new hook, function or module in {_name_of(place, reads)}.")

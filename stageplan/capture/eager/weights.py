@@ -1,7 +1,7 @@
 """Puts weights in the model for a run of a region's Python, and checks that it leaves them alone."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import nn
@@ -18,12 +18,14 @@ HOOKS_A_GRADIENT = "it puts a hook on the gradient of an argument or a weight, a
 
 
 @contextlib.contextmanager
-def in_their_slots(weights: Weights) -> Iterator[None]:
+def in_their_slots(weights: Weights, replaces: Callable[[torch.Tensor], bool] = lambda _: True) -> Iterator[None]:
+    """`replaces` is asked of what a slot holds. The user may have put something there, as `functional_call` does."""
     tables = {module: own_tensors(module)[0] for slots, _ in weights for module, _ in slots}
     with restoring_dicts(tables.values()):
         for slots, weight in weights:
             for module, key in slots:
-                tables[module][key] = weight
+                if replaces(tables[module][key]):
+                    tables[module][key] = weight
         yield
 
 

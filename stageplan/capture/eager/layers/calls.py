@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 
 from stageplan.capture.eager.callees import Callee
 from stageplan.capture.eager.state import OwnState
-from stageplan.modules import layers_of, restoring_dicts
+from stageplan.modules import calling_instead, layers_of
 from stageplan.torch_internals import CALL_WITH_HOOKS
 
 Arguments = tuple[Any, Any]
@@ -32,8 +33,8 @@ def calling_through(arounds: Sequence[Around], layers: Sequence[nn.Module]) -> I
     def call(around: Around, layer: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return around(layer, own, (args, kwargs))
 
-    with restoring_dicts(map(vars, layers if arounds else ())):
-        for around in arounds:
-            for layer in layers:
-                vars(layer)[CALL_WITH_HOOKS] = functools.partial(call, around, layer, getattr(layer, CALL_WITH_HOOKS))
+    with contextlib.ExitStack() as stack:
+        for around, layer in itertools.product(arounds, layers):
+            own = getattr(layer, CALL_WITH_HOOKS)
+            stack.enter_context(calling_instead(layer, functools.partial(call, around, layer, own)))
         yield

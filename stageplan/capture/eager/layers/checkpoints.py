@@ -5,11 +5,20 @@ Such a call would run its function again during backward, when the model holds n
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch.overrides import TorchFunctionMode
 
-from stageplan.torch_internals import is_of_a_checkpoint, replace_saving_hooks, saving_hooks
+from stageplan.capture.eager.callees import Unfit
+from stageplan.torch_internals import is_of_a_checkpoint, replace_saving_hooks, saving_hooks, version_of
+
+
+class _Scope(NamedTuple):
+    hooks: Any
+    """Those that were in force at its start."""
+    saved: list[tuple[torch.Tensor, int]]
+    """With their versions, which autograd does not check under hooks."""
 
 
 class Checkpoints(TorchFunctionMode):
@@ -17,21 +26,30 @@ class Checkpoints(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.were_met = False
-        self._own: list[Any] = []
+        self.are_expected = False
+        self._scopes: list[_Scope] = []
 
     @contextlib.contextmanager
     def ignoring(self) -> Iterator[None]:
         """All but those that have begun already."""
-        self._own.append(saving_hooks())
+        self._scopes.append(scope := _Scope(saving_hooks(), []))
         try:
             with self:
                 yield
+            if any(version_of(tensor) != version for tensor, version in scope.saved):
+                raise Unfit("it writes in place to a tensor that is needed for the backward of a checkpoint.")
         finally:
-            self._own.pop()
+            self._scopes.pop().saved.clear()
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if (hooks := saving_hooks()) != self._own[-1] and is_of_a_checkpoint(hooks):
-            self.were_met = True
-            replace_saving_hooks(self._own[-1])
+        scope = self._scopes[-1]
+        if (hooks := saving_hooks()) != scope.hooks and is_of_a_checkpoint(hooks):
+            self.are_expected = True
+            pack, unpack = scope.hooks or (torch.Tensor.detach, lambda tensor: tensor)
+
+            def noting(tensor: torch.Tensor) -> Any:
+                scope.saved.append((tensor, version_of(tensor)))
+                return pack(tensor)
+
+            replace_saving_hooks(noting, unpack)
         return func(*args, **(kwargs or {}))

@@ -123,14 +123,15 @@ class Laps:
     @torch.compiler.disable
     def _visit(self, function: WithWeights) -> Any:
         """Gathers the next layer's weights. The function runs in the caller's modes, and the gather in the region's."""
-        layer, modes = self._layers[self._next], (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
+        layer = self._layers[self._next]
+        is_inference, has_gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
         loans, results, errors = self._loans[layer], [], []
 
         def body(gathered: Mapping[str, torch.Tensor], *tokens: torch.Tensor) -> tuple[torch.Tensor, ...]:
             weights = {at: loan.converted(gathered[loan.name]) for at, loan in loans.items()}
             ties = Ties(weights, self._note_used, *tokens)
             try:
-                with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
+                with torch.inference_mode(is_inference), torch.set_grad_enabled(has_gradients):
                     results.append(function(ties.operands))
             except Exception as error:  # the region may catch it and go on, so FSDP must end its call first
                 errors.append(error)

@@ -37,7 +37,7 @@ def _recomputed(reads: Reads, checkpoints: Checkpoints, function: Callable[..., 
     before, versions, pending = filled(arguments, {}), _versions(arguments), [arguments]
 
     def call(args: Any, kwargs: Any) -> Any:
-        with checkpoints.ignoring() if checkpoints.were_met else contextlib.nullcontext():
+        with checkpoints.ignoring() if checkpoints.are_expected else contextlib.nullcontext():
             return function(*args, **kwargs)
 
     def run(*tensors: torch.Tensor) -> Any:

@@ -59,6 +59,7 @@ class Weight(NamedTuple):
 
 class _Calls(TorchFunctionMode):
     has_hook = False
+    autocast: torch.dtype | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
@@ -69,6 +70,8 @@ class _Calls(TorchFunctionMode):
         callers = traceback.walk_stack(sys._getframe()) if is_inside_a_function() else ()
         if any(frame.f_code is _REENTRANT_CHECKPOINT for frame, _ in callers):
             raise Unfit("it calls torch's checkpoint in the form that runs a backward. Pass use_reentrant=False.")
+        if kind := next(filter(torch.is_autocast_enabled, ("cpu", "cuda")), None):
+            self.autocast = torch.get_autocast_dtype(kind)
         self.has_hook |= name == "register_hook"
         is_fused = name == SDPA and len(args) > 2 and args[0].ndim == 4 and args[0].shape[-1] == args[2].shape[-1]
         if is_fused and any(map(is_hollow, args[:3])):  # for whose strides torch would keep all the scores
@@ -110,7 +113,7 @@ class Rehearsal:
             tensors = [leaf.clone() for leaf in leaves]
 
         sparing.start_counting()
-        calls, saved, usage = _Calls(), SavedBytes(), Usage(sparing)
+        calls, saved, usage = _Calls(), SavedBytes(), Usage(sparing, self.invocation.state, self.weights)
         weights = [weight.made_up for weight in self.weights.values()]
         autocast = torch.autocast("cpu", self.autocast, enabled=bool(self.autocast), cache_enabled=False)
         with sparing, calls, autocast, torch.autograd.graph.saved_tensors_hooks(saved.save, lambda tensor: tensor):
@@ -123,7 +126,7 @@ class Rehearsal:
         tree = all_given(outcome, {place: item for place, item in outcome.changes.items() if type(place) is Address})
         results = [leaf for leaf in leaves_of(tree).values() if type(leaf) is torch.Tensor]
         is_linear = not calls.has_hook and not functions_behind(results)
-        usage.finish({name: storage_id(each.made_up) for name, each in self.weights.items()}, map(storage_id, results))
+        usage.finish(results)
         forward, dispatches = sparing.kernels, sparing.dispatches
         used = [self.weights[name].made_up for name in usage.readers]
         sparing.start_counting()
@@ -142,7 +145,7 @@ class Rehearsal:
             temporary_bytes=2 * max(saved.sizes(operands), default=0),
             dtype=self.autocast or min(floats, key=lambda dtype: dtype.itemsize, default=torch.float32),
         )
-        measured = Measured(work, is_linear, sparing.has_batch_norm)
+        measured = Measured(work, is_linear, sparing.has_batch_norm, calls.autocast)
         if (sizes := saved.if_recomputed(operands)) and sum(sizes) < work.saved_bytes and not sparing.has_batch_norm:
             again = work._replace(
                 backward=[*work.forward, *work.backward],

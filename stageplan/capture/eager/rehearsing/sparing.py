@@ -63,6 +63,8 @@ class Sparing(TorchDispatchMode):
 
     def start_counting(self) -> None:
         self.read, self.written = set(), set()
+        self.operands: set[int] = set()
+        """The ids of the tensors themselves."""
         self.dispatches = 0
         """With the views."""
         self._kernels: dict[tuple[bool, bool], Kernels] = {}
@@ -86,6 +88,7 @@ class Sparing(TorchDispatchMode):
         if schema_of(func).is_mutable and given and (path := self._plain.get(storage_id(given[0]))):
             raise Unfit(f"it changes {path} in place. Register that tensor as a buffer of the model.")
         self.read.update(map(storage_id, given))
+        self.operands.update(map(id, given))
         self.dispatches += 1
         if func is aten.as_strided.default and is_hollow(args[0]):
             return args[0][(0,) * args[0].ndim].expand(args[1])
