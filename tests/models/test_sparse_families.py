@@ -8,7 +8,6 @@ import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair
 from tests.support.families import padded_tokens
-from tests.support.marks import matrix
 from tests.support.sparse import SPARSE_FAMILIES, sparse
 
 LAYOUTS = [
@@ -18,10 +17,10 @@ LAYOUTS = [
 WITHOUT_CP = Layout(pp=1, dp=4, ep=2, zero=3, microbatches=1)
 
 
-def compare(family, is_balanced):
+def compare(family, is_balanced, layouts=LAYOUTS):
     settings = SPARSE_FAMILIES[family] | ({"output_router_logits": True} if is_balanced else {})
     build, batch, plans = functools.partial(sparse, family, use_cache=False, **settings), padded_tokens(), []
-    for layout in LAYOUTS:
+    for layout in layouts:
         try:
             pair = Pair(build, batch, layout)
         except sp.LayoutError as error:
@@ -31,10 +30,16 @@ def compare(family, is_balanced):
         plans.append(pair.parallel.plan)
         pair.parallel.close()
     assert all(plan.divided for plan in plans)
-    return plans[1].layout.cp, bool(plans[0].first_pass_seconds)
+    return plans[-1].layout.cp, bool(plans[0].first_pass_seconds)
 
 
-@pytest.mark.parametrize(("family", "is_balanced"), matrix(SPARSE_FAMILIES, [False, True], quick=[("qwen3_moe", True)]))
+def test_a_family_with_its_balancing_loss_matches_under_cp(ranks):
+    assert ranks(4).run(compare, "qwen3_moe", True, LAYOUTS[1:])[0][0] == 2
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("is_balanced", [False, True])
+@pytest.mark.parametrize("family", SPARSE_FAMILIES)
 def test_matches_one_process(ranks, family, is_balanced):
     cp, has_first_pass = ranks(4).run(compare, family, is_balanced, timeout=900)[0]
     print(f"{family}: cp {cp}, {'a' if has_first_pass else 'no'} first pass")

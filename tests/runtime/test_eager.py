@@ -35,7 +35,7 @@ MODELS = {
     "told by its parent": (lambda: between_layers(eager.Talking(is_speaker=True)), ["1"]),
     "telling its parent": (lambda: between_layers(eager.Talking(is_speaker=False)), ["1"]),
 }
-QUICK = {("experts", "zero-3"), ("experts", "zero-bubble"), ("resumed", "pp"), ("front", "tp"), ("numpy", "cp")}
+QUICK = {("experts", "zero-3"), ("resumed", "pp"), ("front", "tp"), ("numpy", "cp")}
 
 
 def pair_of(build, layout, **options):

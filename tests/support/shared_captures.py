@@ -22,6 +22,7 @@ from stageplan.errors import CaptureError
 from stageplan.torch_internals import OpOverload
 
 _USERS = ("api.example", "api.auto_parallel.signature", "runtime.runtime")
+_UNSHARED = b"each rank makes its own"
 
 
 class _Describer(cloudpickle.Pickler):
@@ -62,14 +63,17 @@ def _shared_capture(folder, *arguments, reads, **options):
     with path.open("a+b") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
-        if stored := file.read():
+        if (stored := file.read()) == _UNSHARED:
+            fcntl.flock(file, fcntl.LOCK_UN)
+            return capture(*arguments, reads=reads, **options)
+        if stored:
             return _Reader(io.BytesIO(stored)).load()
-        found = capture(*arguments, reads=reads, **options)
-        if found.eager_calls:  # they run this rank's own model
-            return found
-        with contextlib.suppress(pickle.PicklingError, AttributeError):  # it holds a class that only this rank has
-            _Writer(contents := io.BytesIO()).dump(found)
-            file.write(contents.getvalue())
+        found, contents = capture(*arguments, reads=reads, **options), io.BytesIO(_UNSHARED)
+        if not found.eager_calls:  # they run this rank's own model
+            with contextlib.suppress(pickle.PicklingError, AttributeError):  # it holds a class that only this rank has
+                _Writer(written := io.BytesIO()).dump(found)
+                contents = written
+        file.write(contents.getvalue())
         return found
 
 
