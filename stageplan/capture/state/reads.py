@@ -128,7 +128,8 @@ class Snapshot:
 
     def changes(self) -> dict[Address, tuple[Any, Any]]:
         """Since then: the old item and the new."""
-        pairs = {Address(path): (old, self._reads.refs[path].get()) for path, old in self._held.items()}
+        held = ((path, old, self._reads.refs[path].get()) for path, old in self._held.items())
+        pairs = {Address(path): (old, new) for path, old, new in held if old is not new}
         for path, old in self._tables.items():
             new, watched = self._reads.tables[path]
             if (old or new) and not (_are_same(old, new) and _are_same(old.values(), new.values())):
