@@ -18,6 +18,7 @@ from stageplan.plan.plan import Plan
 
 if TYPE_CHECKING:
     from stageplan.api.auto_parallel.interface import AutoParallel, auto_parallel
+    from stageplan.api.batches import Batches
     from stageplan.api.parallel_model import ParallelModel
     from stageplan.api.parallelize import parallelize
     from stageplan.api.planner import Planner
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AutoParallel",
+    "Batches",
     "CaptureError",
     "Cluster",
     "InputError",
@@ -47,6 +49,7 @@ __all__ = [
 # These import torch, which takes seconds, so they wait until they are used.
 _MODULES = {
     "AutoParallel": "api.auto_parallel.interface",
+    "Batches": "api.batches",
     "ParallelModel": "api.parallel_model",
     "Planner": "api.planner",
     "Rule": "sharding.custom",

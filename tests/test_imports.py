@@ -38,7 +38,7 @@ LAZY_AND_UPWARD = {
     ("plan.plan", "report.page"),
     ("plan.plan", "report.text"),
     ("cluster.cluster", "cluster.detect"),
-    ("cluster.cluster", "runtime.distributed.calibration"),
+    ("cluster.cluster", "runtime.measuring.calibration"),
 }
 PACKAGE = ROOT / "stageplan"
 MODULES = {".".join(path.relative_to(PACKAGE).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}

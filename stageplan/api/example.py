@@ -110,12 +110,13 @@ class Example:
         layout: Layout | None,
         cache: str | os.PathLike[str] | None,
         time_limit: float | None = None,
+        counts_nodes: bool = True,
     ) -> Plan:
         _check_search(cluster, layout, time_limit)
         entry = self.cache_entry(cache, cluster, layout)
         if plan := entry.read():
             return plan
-        plan = search(self.context(cluster, layout or Layout()), self.subject, time_limit)
+        plan = search(self.context(cluster, layout or Layout()), self.subject, time_limit, counts_nodes=counts_nodes)
         entry.write(plan)
         return plan
 

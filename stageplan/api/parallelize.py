@@ -12,11 +12,12 @@ from stageplan.api.arguments import require, require_count, require_function
 from stageplan.api.example import Example, policy_of
 from stageplan.api.other_models import beside_other_models, naming_other_models, warn_if_crowded
 from stageplan.api.parallel_model import ParallelModel, PathLike
+from stageplan.api.running_cluster import running_cluster
 from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
-from stageplan.errors import InputError, LayoutError
+from stageplan.errors import InputError
 from stageplan.integrations.tracing import without_hub_kernels
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
@@ -70,6 +71,7 @@ def parallelize(
         mp_policy: the dtypes to compute in, and to sum gradients in.
         compile: whether to `torch.compile` each distinct block. A second length compiles once more, for all.
         plan: a plan or its file. Otherwise one is searched for within `layout` on `cluster`, or read from `cache`.
+        cluster: by default the running job's. Its links, and a GPU without a preset, are timed for a few seconds.
         weights: for a meta model, a Hugging Face name or folder, or a safetensors file.
         init_fn: for a meta model, called on each module, children first. The default is the model's own initialiser.
         seed: of a meta model's initial weights, and of the random numbers in a step.
@@ -93,6 +95,7 @@ def parallelize(
         require("plan", plan, Plan | str | os.PathLike | None)
         require("layout", layout, Layout | None)
         require("cluster", cluster, Cluster | None)
+        require("cache", cache, str | os.PathLike | None)
         require("seed", seed, int)
         require("weights", weights, str | os.PathLike | None)
         require("exact_loss", exact_loss, bool | None)
@@ -130,7 +133,7 @@ def parallelize(
         if given:
             chosen = job.from_first_rank(lambda: checked(given, example))
         else:
-            running = job.from_first_rank(lambda: running_cluster(cluster, job.ranks))
+            running = running_cluster(job, cluster, layout, cache)
             left = job.from_first_rank(lambda: beside_other_models(running))
             with naming_other_models(running, left):
                 if trials:
@@ -157,12 +160,3 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
 def _stages_of(plan: Plan | None) -> dict[str, int]:
     stages = list(enumerate(plan.stages)) if plan else []
     return {name: at for at, stage in reversed(stages) for name in stage.parameters}
-
-
-def running_cluster(cluster: Cluster | None, ranks: int) -> Cluster:
-    if cluster and cluster.devices != ranks:
-        raise LayoutError(
-            f"The cluster has {cluster.devices} devices, but the job has {ranks} ranks. Leave out cluster, "
-            "or start as many ranks. To plan for a cluster that is not running, use Planner."
-        )
-    return cluster or Cluster.detect()

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from stageplan.api.example import policy_of
 from stageplan.api.parallelize import parallelize
 from stageplan.capture.batch import Batch
-from stageplan.cli.models import IN_THE_PLAN, is_function, load
+from stageplan.cli.models import IN_THE_PLAN, is_function, load, with_lora
 from stageplan.cluster.detect import device_memory_bytes, uses_gpus
 from stageplan.errors import InputError
 from stageplan.plan.plan import Plan
@@ -42,6 +43,9 @@ def run_alone(name: str, plan: Plan, rank: int, steps: int, report: Callable[[st
     shape = max(plan.subject.input_shapes.values(), key=math.prod)
     length = shape[1] if len(shape) == 2 else None
     source = load(name, None, None) if is_function(name) else load(name, shape[0], length)
+    adapters = {name: shape for name, shape in plan.subject.parameter_shapes.items() if ".lora_A." in name}
+    if adapters.keys() - dict(source.model.named_parameters()).keys():
+        source = with_lora(source, min(adapters.values())[0], policy_of(plan.subject.precision))
     options = {key: option for key, option in source.options.items() if key not in IN_THE_PLAN}
     run = measure_alone(source.model, source.inputs, options, plan, rank, steps, report)
 

@@ -1,8 +1,10 @@
 """The flags that several commands share, and the reading of those that are more than a number or a name."""
 
+import contextlib
 import enum
 import functools
 import inspect
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,8 @@ from stageplan.limits import MOST_ROW_TOKENS, MOST_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES
+
+_POWERS = {"K": "e3", "M": "e6", "B": "e9", "G": "e9", "T": "e12"}
 
 
 class Dtype(str, enum.Enum):
@@ -38,18 +42,24 @@ Html = Annotated[Path | None, Option(help="Write the report to this file.")]
 class SearchFlags:
     """Those of both `plan` and `tune`."""
 
-    nodes: Annotated[int | None, Option(help="The default is 1, the file's, or the running job's.")] = None
+    nodes: Annotated[
+        str | None,
+        Option(metavar="N[,N...]", help="The default is 1, the file's, or the running job's. plan compares several."),
+    ] = None
     batch: Annotated[int | None, Option(min=1, max=MOST_ROWS, help="Rows in a whole batch, over all devices.")] = None
     seq_len: Annotated[int | None, Option(min=1, max=MOST_ROW_TOKENS, help="Tokens in a row.")] = None
     output: Annotated[Path | None, Option("--output", "-o", help="Save the plan to this file.")] = None
     html: Html = None
-    devices_per_node: Annotated[int | None, Option(help="The default is 8, the file's, or the running job's.")] = None
+    devices_per_node: Annotated[
+        int | None, Option(help="The default is the preset's, the file's, or the running job's.")
+    ] = None
     memory_gib: Annotated[float | None, Option(help="Of one device.")] = None
     inter_node_gbit: Annotated[float | None, Option(help="The network's rate, for one node.")] = None
     dtype: Annotated[
         Dtype | None, Option(case_sensitive=False, help="To compute in. The default is bfloat16 on GPUs.")
     ] = None
     compile: Annotated[bool, Option("--compile", help="Plan for torch.compile.")] = False
+    lora: Annotated[int | None, Option(min=1, metavar="RANK", help="Plan for LoRA on all linear layers.")] = None
     time_limit: Annotated[float | None, Option(min=0, help="Seconds, after which the best so far will do.")] = None
     cache: Annotated[Path | None, Option(help="A folder of earlier plans.")] = None
     pp: Annotated[int | None, Option(help="Pin the number of submeshes.")] = None
@@ -113,6 +123,24 @@ def widths(flag: str, text: str | None) -> int | list[int] | None:
         raise InputError(f"{flag} takes a number, or one for each submesh with commas between, not {text!r}.")
     numbers = list(map(int, items(text)))
     return numbers if numbers[1:] else numbers[0]
+
+
+def node_counts(text: str | None) -> list[int | None]:
+    if text is None:
+        return [None]
+    if not items(text) or not all(item.isdecimal() for item in items(text)):
+        raise InputError(f"--nodes takes a number, or several with commas between, not {text!r}.")
+    return [*sorted(set(map(int, items(text))))]
+
+
+def tokens(text: str | None) -> float | None:
+    if text is None:
+        return None
+    number = text.strip().upper().replace(",", "")
+    with contextlib.suppress(ValueError):
+        if 1 <= (count := float(number[:-1] + _POWERS[number[-1:]] if number[-1:] in _POWERS else number)) < math.inf:
+            return count
+    raise InputError(f"--tokens takes a count, such as 300B, 1.5T or 2e10, not {text!r}.")
 
 
 def dimensions(pins: Sequence[str]) -> dict[str, int | None]:

@@ -1,5 +1,6 @@
 """The commands and their flags. Each command imports what it needs, so that `--help` does not wait for torch."""
 
+import math
 import os
 import sys
 import warnings
@@ -12,12 +13,14 @@ from typer import Argument, Option
 from stageplan.cli import flags
 from stageplan.cli.script import Code, usage
 from stageplan.cluster.cluster import Cluster, preset_names
-from stageplan.errors import InputError, StageplanError
+from stageplan.errors import InputError, LayoutError, NoPlanFits, StageplanError
 from stageplan.files import write_text
 from stageplan.limits import MOST_ROW_TOKENS, MOST_ROWS
 from stageplan.plan.plan import Plan
 from stageplan.report.progress import status
+from stageplan.report.sizing import Size, Sizing
 from stageplan.report.text import printable
+from stageplan.report.units import format_bytes
 from stageplan.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -40,20 +43,43 @@ def plan(
     given: flags.SearchFlags,
     model: flags.Model,
     cluster: Annotated[str, Option(help=f"A TOML file, or one of {', '.join(preset_names())}.")],
+    tokens: Annotated[
+        str | None, Option(metavar="N", help="Of the whole run, such as 300B. It adds the hours.")
+    ] = None,
+    price: Annotated[float | None, Option(help="Of one device for an hour. It adds the cost.")] = None,
 ) -> None:
-    """Search for a plan. It needs a model's config, and neither its weights nor a GPU."""
-    layout, named = flags.layout(given), flags.cluster(cluster)
-    machines = named.resized(given.nodes, given.devices_per_node, given.memory_gib, given.inter_node_gbit)
+    """Search for a plan, or compare numbers of nodes. It needs a model's config, and neither its weights nor a GPU."""
+    layout, named, run_tokens = flags.layout(given), flags.cluster(cluster), flags.tokens(tokens)
+    sizes = given.devices_per_node, given.memory_gib, given.inter_node_gbit
+    machines, *larger = (named.resized(nodes, *sizes) for nodes in flags.node_counts(given.nodes))
+    if larger and given.output:
+        raise InputError("--output saves one plan. Give --nodes the one count that you have chosen.")
+    if price is not None and not 0 < price < math.inf:
+        raise InputError(f"--price must be a positive number, not {price:g}.")
     flags.check_outputs([given.output, given.html], [model, cluster])
     with status("Building the model", quiet_seconds=0) as report:
         from stageplan.api.planner import Planner
-        from stageplan.cli.models import load, options_for
+        from stageplan.cli.models import load_for
 
-        source = load(model, given.batch, given.seq_len)
+        source, options = load_for(model, given, machines)
         report("Capturing the model")
-        planner = Planner(source.model, source.inputs, **options_for(source, machines, given.dtype, given.compile))
-    found = planner.search(machines, layout, given.cache, given.time_limit)
-    _hand_over(found, source.model_code, source.data_code(planner._example.capture.graph), given)
+        example = Planner(source.model, source.inputs, **options)._example
+
+    def size(each: Cluster) -> Size:
+        try:
+            return Size(each, example.search(each, layout, given.cache, given.time_limit, counts_nodes=False))
+        except NoPlanFits as error:
+            return Size(each, None, f"nothing fits: it needs {format_bytes(error.least_memory_bytes, True)} a device")
+        except LayoutError as error:
+            return Size(each, None, str(error))
+
+    sizing = Sizing([size(each) for each in (machines, *larger)] if larger else [], run_tokens, price)
+    if sizing.plans:
+        _show(sizing, given.html)
+        return
+    found = example.search([machines, *larger][-1], layout, given.cache, given.time_limit)  # or it says what would do
+    run = Sizing([Size(machines, found)], run_tokens, price) if run_tokens or price else None
+    _hand_over(found, source.model_code, source.data_code(example.capture.graph), given, run)
 
 
 @app.command()
@@ -62,38 +88,49 @@ def tune(
     given: flags.SearchFlags,
     model: flags.Model,
     trials: Annotated[int, Option(min=1, help="How many plans to time.")] = 4,
-    cluster: Annotated[str | None, Option(help="As for plan. The default is detected.")] = None,
+    cluster: Annotated[str | None, Option(help="As for plan. The default is the running job's.")] = None,
 ) -> None:
     """Time the likeliest plans on the running job, and keep the fastest.
 
     Start it as a training script: torchrun --nproc-per-node 8 -m stageplan tune MODEL -o plan.json
     """
-    from stageplan.api.parallelize import running_cluster
+    from stageplan.api.running_cluster import running_cluster
     from stageplan.api.trials import fastest_plan
-    from stageplan.cli.models import example_of, load, options_for
+    from stageplan.cli.models import example_of, load_for
     from stageplan.cluster.detect import detected
     from stageplan.runtime.distributed.job import Job
 
-    def of_the_jobs_size() -> Cluster:
+    def of_the_jobs_size(named: Cluster) -> Cluster:
         """Unless a flag says otherwise."""
-        running, named = detected()[0], flags.cluster(cluster) if cluster else Cluster.detect()
-        nodes, devices_per_node = given.nodes or running.nodes, given.devices_per_node or running.devices_per_node
+        running = detected()[0]
+        nodes, *others = flags.node_counts(given.nodes)
+        if others:
+            raise InputError("tune runs on the job's own nodes, so --nodes takes one count.")
+        nodes, devices_per_node = nodes or running.nodes, given.devices_per_node or running.devices_per_node
         return named.resized(nodes, devices_per_node, given.memory_gib, given.inter_node_gbit)
 
     layout, job = flags.layout(given), Job(timeout_seconds=3600)  # the first step of a trial may have to compile
     job.from_first_rank(lambda: flags.check_outputs([given.output, given.html], [model, *filter(None, [cluster])]))
-    machines = job.from_first_rank(lambda: running_cluster(of_the_jobs_size(), job.ranks))
-    source = job.together(lambda: load(model, given.batch, given.seq_len))
-    options = options_for(source, machines, given.dtype, given.compile)
+    named = (
+        job.from_first_rank(lambda: flags.cluster(cluster))
+        if cluster
+        else running_cluster(job, None, layout, given.cache)
+    )
+    machines = running_cluster(job, job.from_first_rank(lambda: of_the_jobs_size(named)), layout, None)
+    source, options = job.together(lambda: load_for(model, given, machines))
     example, batch = example_of(job, source.model, source.inputs, options)
     found = fastest_plan(job, example, batch, machines, layout, trials, given.cache, given.time_limit)
     job.from_first_rank(lambda: _hand_over(found, source.model_code, source.data_code(example.capture.graph), given))
 
 
-def _hand_over(plan: Plan, model_code: Code, data_code: Code, given: flags.SearchFlags) -> None:
+def _hand_over(
+    plan: Plan, model_code: Code, data_code: Code, given: flags.SearchFlags, run: Sizing | None = None
+) -> None:
     if given.output:
         plan.save(given.output)
     _show(plan, given.html)
+    if run:
+        print(f"\n{run}")
     print(printable(usage(plan, model_code, data_code, given.output)))
 
 
@@ -104,7 +141,7 @@ def show(plan: Annotated[Path, Argument(help="A saved plan.")], html: flags.Html
     _show(Plan.load(plan), html)
 
 
-def _show(plan: Plan, html: Path | None) -> None:
+def _show(plan: Plan | Sizing, html: Path | None) -> None:
     if html:  # first, since the reader of a pipe may not wait for all the text
         with status("Drawing the report", quiet_seconds=0):
             write_text(html, plan.to_html(), "the report")
@@ -175,8 +212,8 @@ def calibrate(output: Annotated[Path, Option("--output", "-o", help="The cluster
 
     Start it as a training script: torchrun --nproc-per-node 8 -m stageplan calibrate -o cluster.toml
     """
-    from stageplan.runtime.distributed.calibration import calibrate
     from stageplan.runtime.distributed.job import Job
+    from stageplan.runtime.measuring.calibration import calibrate
 
     job = Job(timeout_seconds=600)
     job.from_first_rank(lambda: flags.check_outputs([output], []))

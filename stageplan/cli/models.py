@@ -6,7 +6,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.task import Task
 from stageplan.cli import script
 from stageplan.cli.configs import FUNCTION_INSTEAD, build, read_config, with_plain_attention
-from stageplan.cli.flags import Dtype
+from stageplan.cli.flags import Dtype, SearchFlags
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, described
 from stageplan.integrations.tracing import without_hub_kernels
@@ -63,11 +63,29 @@ def load(name: str, rows: int | None, length: int | None, usual: tuple[int, int]
     return _from_function(name)
 
 
-def options_for(source: LoadedModel, cluster: Cluster, dtype: Dtype | None, compile: bool) -> dict[str, Any]:
-    """For `Planner`. A flag comes before what a function has returned."""
+def load_for(name: str, given: SearchFlags, cluster: Cluster) -> tuple[LoadedModel, dict[str, Any]]:
+    """With the options for `Planner`. A flag comes before what a function has returned."""
+    source = load(name, given.batch, given.seq_len)
     options: dict[str, Any] = {"mp_policy": policy_for(None, cluster), **source.options}
-    options |= {"mp_policy": policy_for(dtype, cluster)} if dtype else {}
-    return options | ({"compile": True} if compile else {})
+    options |= {"mp_policy": policy_for(given.dtype, cluster)} if given.dtype else {}
+    options |= {"compile": True} if given.compile else {}
+    return with_lora(source, given.lora, options["mp_policy"]) if given.lora else source, options
+
+
+def with_lora(source: LoadedModel, rank: int, policy: MixedPrecisionPolicy | None) -> LoadedModel:
+    """The frozen weights rest in the dtype that they compute in."""
+    try:
+        import peft
+    except ImportError as error:
+        raise InputError("--lora needs peft. Run: pip install peft") from error
+    dtype = policy and policy.param_dtype
+    for parameter in source.model.parameters() if dtype else ():
+        parameter.data = parameter.data.to(dtype)
+    try:
+        model = peft.get_peft_model(source.model, peft.LoraConfig(r=rank, target_modules="all-linear"))
+    except ValueError as error:
+        raise InputError(f"Cannot add LoRA to {type(source.model).__name__}: {error}") from error
+    return replace(source, model=model, model_code=script.with_lora(source.model_code, rank, dtype))
 
 
 def example_of(job: Job, model: nn.Module, inputs: object, options: Mapping[str, Any]) -> tuple[Example, Batch]:

@@ -4,7 +4,7 @@ It runs as it is printed, and each place that the user should change is marked `
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,6 +30,8 @@ class Column(NamedTuple):
     classes: int | None = None
     """How many values an id or a label can take. None for floats."""
 
+
+_LESS_FRAGMENTATION = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 
 _SCRIPT = """\
 {imports}
@@ -122,6 +124,12 @@ def model_from_function(module: str, function: str, has_options: bool, options: 
     )
 
 
+def with_lora(model: Code, rank: int, dtype: object) -> Code:
+    cast = f"for parameter in model.parameters():\n    parameter.data = parameter.data.to({dtype})\n" if dtype else ""
+    adapting = f'model = peft.get_peft_model(model, peft.LoraConfig(r={rank}, target_modules="all-linear"))'
+    return replace(model, body=f"{model.body}\n{cast}{adapting}", imports=[*model.imports, "import peft"])
+
+
 def text_data(rows: int, length: int, tokenizer: str | None, vocabulary: int, model_shifts: bool) -> Code:
     """For a model that predicts the next token."""
     byte_tokens = "list(text.encode())" if vocabulary >= 256 else f"[byte % {vocabulary} for byte in text.encode()]"
@@ -172,11 +180,12 @@ def usage(plan: Plan, model: Code, data: Code, saved: Path | None) -> str:
 
 def _launch(plan: Plan) -> str:
     nodes, ranks = plan.cluster.nodes, f"--nproc-per-node {plan.cluster.devices_per_node} train.py"
+    setting = f"{_LESS_FRAGMENTATION} " if plan.cluster.device.kind == "gpu" else ""
     if nodes == 1:
-        return f"Run it:\n\ntorchrun --standalone {ranks}"
+        return f"Run it:\n\n{setting}torchrun --standalone {ranks}"
     return (
         "Run it on every node, with the first node's address for HOST:\n\n"
-        f"torchrun --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500 {ranks}"
+        f"{setting}torchrun --nnodes {nodes} --rdzv-backend c10d --rdzv-endpoint HOST:29500 {ranks}"
     )
 
 

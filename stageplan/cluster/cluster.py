@@ -19,6 +19,15 @@ GIB = 2**30
 _Positive = Annotated[float, Field(gt=0)]
 _Duration = Annotated[float, Field(ge=0)]
 _Count = Annotated[int, Field(gt=0, le=MOST_DEVICES)]
+Transfer = Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all", "send"]
+Part = Literal["inter_node", "domain", "intra_node", "device"]
+PARTS: dict[Part, str] = {
+    "inter_node": "the network",
+    "domain": "the links within a domain",
+    "intra_node": "the links within a node",
+    "device": "the devices",
+}
+"""The fields of a cluster that can be measured, those that are most often wrong first."""
 _PRESETS = resources.files("stageplan.cluster") / "presets"
 
 
@@ -72,8 +81,10 @@ class IntraNode(Record):
     """Bus bandwidth per device, as nccl-tests reports it."""
     latency_microseconds: _Duration
     """Between two ranks."""
-    measured: dict[Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all", "send"], list[Link]] = {}
-    """Where there are such figures, they replace the two above."""
+    peer_gbytes_per_second: _Positive | None = None
+    """Where the devices form a mesh: the rate to each other one. A narrow group then has only some of the links."""
+    measured: dict[Transfer, list[Link]] = {}
+    """Where there are such figures, they replace those above."""
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
@@ -83,12 +94,32 @@ class IntraNode(Record):
         if links := sorted(self.measured.get(kind, ()), key=lambda link: link.ranks):
             return next((link for link in links if link.ranks >= ranks), links[-1])
         latency = self.latency_microseconds * math.log2(max(ranks, 2))
-        return Link(ranks=ranks, gbytes_per_second=self.gbytes_per_second, latency_microseconds=latency)
+        rate = min(self.gbytes_per_second, (self.peer_gbytes_per_second or math.inf) * max(ranks - 1, 1))
+        return Link(ranks=ranks, gbytes_per_second=rate, latency_microseconds=latency)
+
+
+class Domain(IntraNode):
+    """Links like a node's that join several nodes, as NVLink does in an NVL72 rack."""
+
+    nodes: _Count
+    """At most."""
 
 
 class InterNode(Record):
     gbit_per_node: _Positive
     latency_microseconds: _Duration
+    measured: dict[Transfer, Link] = {}
+    """Each among so many nodes, and with the rate of a whole node. They replace the two above."""
+
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
+
+
+class Host(Record):
+    memory_gib: _Positive
+    """Of a node."""
+    gbytes_per_second: _Positive
+    """Between it and one device."""
 
 
 class Cluster(Record):
@@ -100,6 +131,10 @@ class Cluster(Record):
     device: Device
     intra_node: IntraNode
     inter_node: InterNode
+    domain: Domain | None = None
+    host: Host | None = None
+    measured: tuple[Part, ...] = ()
+    """The parts whose figures were timed on a running job."""
 
     @model_validator(mode="before")
     @classmethod
@@ -116,6 +151,21 @@ class Cluster(Record):
         return self.nodes * self.devices_per_node
 
     @property
+    def joined_devices(self) -> int:
+        """How many reach each other without the network. A job is taken to have equally many nodes in each domain."""
+        most = self.domain.nodes if self.domain else 1
+        return self.devices_per_node * max(
+            count for count in range(1, min(most, self.nodes) + 1) if not self.nodes % count
+        )
+
+    @property
+    def parts(self) -> list[Part]:
+        """Those that a job of this size uses."""
+        joined, width = self.joined_devices, self.devices_per_node
+        is_used = {"inter_node": self.devices > joined, "domain": joined > width, "intra_node": width > 1}
+        return [part for part in PARTS if is_used.get(part, True)]
+
+    @property
     def usable_memory_bytes(self) -> int:
         return math.floor(self.device.memory_gib * GIB * self.device.usable_share)
 
@@ -124,7 +174,7 @@ class Cluster(Record):
         cls,
         name: str,
         nodes: int = 1,
-        devices_per_node: int = 8,
+        devices_per_node: int | None = None,
         memory_gib: float | None = None,
         inter_node_gbit: float | None = None,
     ) -> "Cluster":
@@ -168,6 +218,9 @@ class Cluster(Record):
         ):
             if number is not None:
                 record[name] = number
+        if inter_node_gbit not in (None, self.inter_node.gbit_per_node):
+            fields["inter_node"]["measured"] = {}
+            fields["measured"] = [part for part in self.measured if part != "inter_node"]
         return self._checked(fields, f"the cluster {self.name}")
 
     def with_device(self, **fields: Any) -> "Cluster":
@@ -190,15 +243,15 @@ class Cluster(Record):
         """The running job: its ranks, and this rank's device. It does not communicate."""
         from stageplan.cluster.detect import detected  # it needs torch, which reading a plan does not
 
-        cluster, assumption = detected()
-        if assumption:
-            warnings.warn(f"{assumption} To plan with true figures, use Cluster.calibrate().", stacklevel=2)
+        cluster, assumptions = detected()
+        if said := " ".join(assumptions.values()):
+            warnings.warn(f"{said} To plan with true figures, use Cluster.calibrate().", stacklevel=2)
         return cluster
 
     @classmethod
     def calibrate(cls) -> "Cluster":
         """The running job, with its devices and links measured. Every rank calls this. It takes under a minute."""
-        from stageplan.runtime.distributed.calibration import calibrate  # the runtime imports this module
+        from stageplan.runtime.measuring.calibration import calibrate  # the runtime imports this module
 
         return calibrate()
 
@@ -214,4 +267,4 @@ class Cluster(Record):
 
 
 def preset_names() -> list[str]:
-    return sorted(file.name.removesuffix(".toml") for file in _PRESETS.iterdir())
+    return sorted(file.name.removesuffix(".toml") for file in _PRESETS.iterdir() if file.name.endswith(".toml"))

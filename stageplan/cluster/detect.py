@@ -12,6 +12,13 @@ from stageplan.cluster.cluster import GIB, Cluster
 from stageplan.errors import InputError
 from stageplan.fused_kernels import has_grouped_kernel
 
+_PRESETS = {"H100": "h100-sxm", "RTX PRO 6000": "rtx-pro-6000", "RTX 5090": "rtx-5090", "RTX 4090": "rtx-4090"} | {
+    name.upper(): name
+    for name in ("h200", "h20", "gh200", "b200", "b300", "gb200", "gb300", "l40s", "mi300x", "mi355x")
+}
+"""By the words in a GPU's name."""
+_OTHER_FORMS = frozenset({"PCIE", "NVL", "MIG", "LAPTOP", "MAX"})
+
 
 def backend_for(device_type: str, group: dist.ProcessGroup | None = None) -> str | None:
     """What carries such tensors. `get_backend` only repeats what the user has passed, and "undefined" for nothing."""
@@ -44,8 +51,8 @@ def device_memory_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def detected() -> tuple[Cluster, str]:
-    """The running job as a preset, and what had to be assumed about it."""
+def detected() -> tuple[Cluster, dict[str, str]]:
+    """The running job as a preset, and what had to be assumed about some of its fields."""
     ranks = dist.get_world_size() if dist.is_initialized() else launcher.ranks()
     # Only torchrun and srun say how many ranks share a node. It is usual to start one for each GPU.
     usual = min(ranks, torch.cuda.device_count()) if uses_gpus() else ranks
@@ -53,30 +60,30 @@ def detected() -> tuple[Cluster, str]:
     per_node = math.gcd(ranks, local_ranks)
     memory_gib = device_memory_bytes() / GIB
     if not uses_gpus():
-        return Cluster.preset("cpu", ranks // per_node, per_node, memory_gib / min(ranks, local_ranks)), ""
+        return Cluster.preset("cpu", ranks // per_node, per_node, memory_gib / min(ranks, local_ranks)), {}
 
     gpu_name = torch.cuda.get_device_name(own_gpu())
     preset, unknown_gpu = preset_for(gpu_name, memory_gib)
     cluster = Cluster.preset(preset, ranks // per_node, per_node, memory_gib)
-    assumptions = []
+    assumptions = {}
     if unknown_gpu:  # another GPU's peak would give a wrong MFU
-        cluster = cluster.with_device(peak_tflops_16_bit=None).model_copy(update={"name": gpu_name})
-        assumptions.append(unknown_gpu)
+        cluster = cluster.with_device(peak_tflops_16_bit=None).model_copy(update={"name": gpu_name, "domain": None})
+        assumptions["device"] = unknown_gpu
     if not launcher.ranks_per_node() and ranks > usual:
-        assumptions.append(
+        assumptions["devices_per_node"] = (
             f"LOCAL_WORLD_SIZE is not set. Assuming {usual} ranks on each node, one for each GPU that this one sees."
         )
-    return cluster.with_device(has_grouped_kernel=has_grouped_kernel(own_device())), " ".join(assumptions)
+    return cluster.with_device(has_grouped_kernel=has_grouped_kernel(own_device())), assumptions
 
 
 def preset_for(gpu_name: str, memory_gib: float) -> tuple[str, str | None]:
     a100 = "a100-80gb" if memory_gib > 60 else "a100-40gb"
-    presets = {"A100": a100, "H100": "h100-sxm", "H200": "h200", "B200": "b200", "L40S": "l40s"}
     words = re.findall(r"[A-Z0-9]+", gpu_name.upper())
-    preset = next((presets[word] for word in words if word in presets), None)
-    if preset and {"PCIE", "NVL", "MIG"}.isdisjoint(words):
+    presets = {**_PRESETS, "A100": a100}
+    preset = next((preset for name, preset in presets.items() if f" {name} " in f" {' '.join(words)} "), None)
+    if preset and _OTHER_FORMS.isdisjoint(words):
         return preset, None
-    speeds = f"the {preset} preset, which has NVLink between all devices" if preset else "an L40S over PCIe"
+    speeds = f"the {preset} preset, whose links may be faster" if preset else "an L40S over PCIe"
     assumption = (
         f"There is no preset for the GPU {gpu_name!r}. Assuming its own {memory_gib:.0f} GiB, and the speeds of"
     )

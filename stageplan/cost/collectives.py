@@ -3,14 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from stageplan.cluster.cluster import Cluster
+from stageplan.cluster.cluster import Cluster, IntraNode
 from stageplan.sharding.types import Move
 
 NETWORK_EFFICIENCY = 0.9
 """Of a node's nominal rate, for large messages. Congestion beyond a node's own adapters is not modelled."""
 SEND = "send"
-_COLLECTIVES = tuple(move.value for move in Move if move.communicates)
+_KINDS = (*(move.value for move in Move if move.communicates), SEND)
 
 
 def bus_share(kind: str, ranks: int) -> float:
@@ -26,6 +27,28 @@ def _round_trips(kind: str, ranks: int) -> float:
     return max(math.log2(ranks), (ranks - 1) / 2 if is_ring else 0)
 
 
+def _within(level: IntraNode, kind: str, ranks: int) -> tuple[float, float]:
+    link = level.link(kind, ranks)
+    return link.latency_microseconds * 1e-6 if ranks > 1 else 0.0, link.gbytes_per_second * 1e9
+
+
+def _over_the_network(cluster: Cluster, kind: Any, ranks: int, stride: int) -> tuple[float, float]:
+    network, joined = cluster.inter_node, cluster.joined_devices
+    members = max(1, min(ranks, joined // stride))  # in one node, or one domain
+    level = cluster.domain if cluster.domain and joined > cluster.devices_per_node else cluster.intra_node
+    inner = level.link(kind, members)
+    node_rate, latency = network.gbit_per_node / 8 * NETWORK_EFFICIENCY, network.latency_microseconds
+    if link := network.measured.get(kind):
+        node_rate, latency = link.gbytes_per_second, link.latency_microseconds / _round_trips(kind, link.ranks)
+    latency = max(inner.latency_microseconds, latency * _round_trips(kind, ranks))
+    # A ring leaves each node once, so its members there pool their shares of the network.
+    # Of an all-to-all, what goes to the members of one's own node stays off the network.
+    pooled = {SEND: 1, "all-to-all": (ranks - 1) / max(ranks - members, 1)}.get(kind, members)
+    share = node_rate / cluster.devices_per_node
+    rate = share if members == 1 else min(inner.gbytes_per_second, share * pooled)
+    return latency * 1e-6 if ranks > 1 else 0.0, rate * 1e9
+
+
 @dataclass(frozen=True)
 class Group:
     """Ranks that take part in a collective, while every other such group of the job does the same."""
@@ -37,21 +60,10 @@ class Group:
     @classmethod
     def of(cls, cluster: Cluster, ranks: int, stride: int) -> "Group":
         """`ranks` ranks that lie `stride` apart."""
-        is_inside = cluster.nodes == 1 or cluster.devices_per_node % (ranks * stride) == 0
-        members = ranks if is_inside else max(1, min(ranks, cluster.devices_per_node // stride))
-        share = cluster.inter_node.gbit_per_node * 1e9 / 8 * NETWORK_EFFICIENCY / cluster.devices_per_node
-        links = {}
-        for kind in (*_COLLECTIVES, SEND):
-            link = cluster.intra_node.link(kind, members)
-            latency, rate = link.latency_microseconds * 1e-6, link.gbytes_per_second * 1e9
-            if not is_inside:
-                latency = max(latency, cluster.inter_node.latency_microseconds * 1e-6 * _round_trips(kind, ranks))
-                # A ring leaves each node once, so its members there pool their shares of the network.
-                # Of an all-to-all, what goes to the members of one's own node stays off the network.
-                pooled = {SEND: 1, "all-to-all": (ranks - 1) / max(ranks - members, 1)}.get(kind, members)
-                rate = share if members == 1 else min(rate, share * pooled)
-            links[kind] = latency if ranks > 1 else 0.0, rate
-        return cls(ranks, links)
+        for width, level in ((cluster.devices_per_node, cluster.intra_node), (cluster.joined_devices, cluster.domain)):
+            if level and (width == cluster.devices or width % (ranks * stride) == 0):
+                return cls(ranks, {kind: _within(level, kind, ranks) for kind in _KINDS})
+        return cls(ranks, {kind: _over_the_network(cluster, kind, ranks, stride) for kind in _KINDS})
 
     def transfer_seconds(self, move: Move, whole_bytes: float) -> float:
         """The part of a collective's time that grows with its size."""
@@ -68,5 +80,5 @@ def stride_between(cluster: Cluster, submeshes: int, first: int, second: int) ->
     """For the `Group` of a rank of one submesh and its peer in another."""
     width = cluster.devices // submeshes
     low, high = min(first, second) * width, (max(first, second) + 1) * width - 1
-    shares_node = low // cluster.devices_per_node == high // cluster.devices_per_node
-    return 1 if shares_node else cluster.devices_per_node
+    left = (size for size in (cluster.joined_devices, cluster.devices_per_node) if low // size != high // size)
+    return next(left, 1)

@@ -9,6 +9,7 @@
 | 6      | `master_weights`, and exact results where rows interact inside a model  |
 | 7      | a block's `level` of recomputation, in place of two flags               |
 | 8      | `eager`                                                                 |
+| 9      | a cluster's `domain`, `host`, mesh links, and what of it was measured   |
 """
 
 from typing import Any

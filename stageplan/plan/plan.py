@@ -20,7 +20,7 @@ from stageplan.plan.layout import Layout, one_or_each
 from stageplan.plan.migration import migrate
 from stageplan.plan.recomputation import recompute_levels
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 
 _ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W|E)$")]
 _Count = Annotated[int, Field(gt=0)]

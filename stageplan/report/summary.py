@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from stageplan.cluster.cluster import PARTS, Cluster
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import EagerRegion, Plan, Sharding, Stage
 from stageplan.report.units import format_count, format_seconds
@@ -84,6 +85,17 @@ def kernels(plan: Plan) -> list[str]:
             "exact_loss=False averages the loss over microbatches instead"
         )
     return said
+
+
+def figures(cluster: Cluster) -> str:
+    """Which of those that the plan relies on were measured."""
+    names = PARTS | {"inter_node": f"the network ({cluster.inter_node.gbit_per_node:g} Gbit/s a node)"}
+    others = "assumed" if cluster.measured or cluster.as_preset() else "as given"
+    said = {
+        how: [names[part] for part in cluster.parts if (part in cluster.measured) == (how == "measured")]
+        for how in ("measured", others)
+    }
+    return "; ".join(f"{how}: {', '.join(parts)}" for how, parts in said.items() if parts)
 
 
 def eager_regions(plan: Plan) -> list[tuple[str, str, str]]:
@@ -175,9 +187,15 @@ def span(items: Sequence[object], between: str = "–") -> str:
 
 def rate(plan: Plan) -> tuple[str, str]:
     """The predicted amount, and what it is of."""
-    per_second = plan.subject.batch_rows * (plan.work.length or 1) / plan.step_seconds
-    amount = format_count(round(per_second)) if per_second >= 100 else f"{per_second:.3g}"
-    return amount, "tokens a second" if plan.work.length else "rows a second"
+    return format_rate(per_second(plan)), "tokens a second" if plan.work.length else "rows a second"
+
+
+def per_second(plan: Plan) -> float:
+    return plan.subject.batch_rows * (plan.work.length or 1) / plan.step_seconds
+
+
+def format_rate(amount: float) -> str:
+    return format_count(round(amount)) if amount >= 100 else f"{amount:.3g}"
 
 
 def microbatch_size(plan: Plan) -> tuple[int, str]:

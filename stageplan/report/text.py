@@ -29,6 +29,7 @@ def _headline(plan: Plan) -> str:
         f"  predicted: {format_seconds(plan.step_seconds)} a step, {plan.idle_share:.0%} of it idle in the pipeline; "
         f"peak memory {format_bytes(plan.peak_memory_bytes)} of {format_bytes(cluster.usable_memory_bytes)} usable",
         f"  that is {' '.join(summary.rate(plan))}{'' if plan.mfu is None else f', and an MFU of {plan.mfu:.1%}'}",
+        f"  {summary.figures(cluster)}",
         *(f"  {words}" for words in summary.kernels(plan)),
     ]
     if not plan.proven_best:
@@ -48,12 +49,12 @@ def _stages(plan: Plan) -> str:
         ]
         for at, stage in enumerate(plan.stages)
     ]
-    return _table(["stage", "ranks", "dp × tp", "blocks", "recomputed", "forward", "backward", "per step"], rows)
+    return table(["stage", "ranks", "dp × tp", "blocks", "recomputed", "forward", "backward", "per step"], rows)
 
 
 def _eager(plan: Plan) -> str:
     rows = list(map(list, summary.eager_regions(plan)))
-    return _table(["eager region", "of the step", "why"], rows) if rows else ""
+    return table(["eager region", "of the step", "why"], rows) if rows else ""
 
 
 def _memory(plan: Plan) -> str:
@@ -62,7 +63,7 @@ def _memory(plan: Plan) -> str:
         [summary.span(stage.ranks), *map(format_bytes, (*stage.memory.model_dump().values(), stage.peak_memory_bytes))]
         for stage in plan.stages[: plan.layout.pp]
     ]
-    return _table(["ranks", *kinds, "peak"], rows)
+    return table(["ranks", *kinds, "peak"], rows)
 
 
 def _model_axis(plan: Plan) -> str:
@@ -77,8 +78,8 @@ def _model_axis(plan: Plan) -> str:
         return ""
     header = ["model axis: each block of", "forward", "backward"]
     split = [[pattern, how, str(count)] for (pattern, how), count in summary.split_parameters(plan).items()]
-    parameters = _table(["split parameters", "dimension", "count"], split, 3 * _MOST_ROWS)
-    collectives = _table(header, [[summary.span(names, " … "), *said] for said, names in rows.items()])
+    parameters = table(["split parameters", "dimension", "count"], split, 3 * _MOST_ROWS)
+    collectives = table(header, [[summary.span(names, " … "), *said] for said, names in rows.items()])
     return f"{collectives}\n\n{parameters if split else 'No parameter is split.'}"
 
 
@@ -93,7 +94,7 @@ def _trials(plan: Plan) -> str:
         for trial in plan.trials
     ]
     header = ["pp × dp × tp", "ZeRO", "micro", "schedule", "predicted", "measured", ""]
-    return f"trials:\n{_table(header, rows, 2 * _MOST_ROWS)}" if rows else ""
+    return f"trials:\n{table(header, rows, 2 * _MOST_ROWS)}" if rows else ""
 
 
 def _alternatives(plan: Plan) -> str:
@@ -107,10 +108,10 @@ def _alternatives(plan: Plan) -> str:
         for other in plan.alternatives
     ]
     header = ["pp × dp × tp", "ZeRO", "micro", "schedule", "step", "peak", "why not"]
-    return f"alternatives:\n{_table(header, rows, 2 * _MOST_ROWS)}" if rows else ""
+    return f"alternatives:\n{table(header, rows, 2 * _MOST_ROWS)}" if rows else ""
 
 
-def _table(header: list[str], rows: list[list[str]], most: int = _MOST_ROWS) -> str:
+def table(header: list[str], rows: list[list[str]], most: int = _MOST_ROWS) -> str:
     if len(rows) > most:
         rows = [*rows[: most // 2], ["…"] + [""] * (len(header) - 1), *rows[-most // 2 + 1 :]]
     sizes = [max(map(len, column)) for column in zip(header, *rows)]

@@ -20,10 +20,15 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_count(count: int) -> str:
-    for scale, unit in ((10**9, "B"), (10**6, "M"), (10**3, "K")):
+    for scale, unit in ((10**12, "T"), (10**9, "B"), (10**6, "M"), (10**3, "K")):
         if count >= scale:
             return f"{count / scale:.3g}{unit}"
     return str(count)
+
+
+def format_amount(amount: float) -> str:
+    """Hours or money."""
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
 def numbered(noun: str, numbers: Sequence[int]) -> str:

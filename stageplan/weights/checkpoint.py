@@ -29,7 +29,7 @@ from stageplan.runtime.state.state_dict import ModelState, RandomState
 from stageplan.torch_internals import laid_out_as, local
 from stageplan.weights import storage
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, plain_extra_states, read_plain, serialised
-from stageplan.weights.loaders import Loader, loader_states, own_loader_state, restore_loader
+from stageplan.weights.loaders import Loader, loader_states, restoring
 from stageplan.weights.manifest import MANIFEST, SAVE, Manifest
 from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
 from stageplan.weights.own_shards import Shards, take_shards
@@ -165,7 +165,7 @@ def load(state: ModelState, folder: Path, optimizers: Sequence[Optimizer], loade
     contents, stored = _together(job, reading, lambda: _open(state, folder, manifest, len(optimizers)))
     saved: list[SavedOptimizer] = contents["optimizers"][: len(optimizers)]
     settings = job.together(lambda: [group_settings(own, theirs, held) for own, theirs in zip(optimizers, saved)])
-    place = None if loader is None else job.together(lambda: own_loader_state(state.mesh, contents, folder))
+    restore_loader = None if loader is None else job.together(lambda: restoring(loader, state.mesh, contents, folder))
 
     def empty(name: str, key: str) -> torch.Tensor:
         dtype = stored[key].properties.dtype
@@ -187,8 +187,8 @@ def load(state: ModelState, folder: Path, optimizers: Sequence[Optimizer], loade
     def take(name: str, key: str) -> DTensor:
         return held[name].like(_in_held_order(held[name], tensors.pop(key)))
 
-    if loader is not None:  # first, since it may refuse
-        job.together(lambda: restore_loader(loader, place))
+    if restore_loader:  # first, since it may refuse
+        job.together(restore_loader)
     for name in names:
         if name in held:
             local(held[name].parameter).copy_(_in_held_order(held[name], tensors.pop(f"model/{name}")))

@@ -1,6 +1,7 @@
 """A data loader's place in its data, which a checkpoint keeps for each `data_rank`."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,20 +41,24 @@ def loader_states(mesh: Mesh, loader: Loader) -> list[Any]:
     return [deserialised(sent) for sent in by_rank if sent and mesh.job.rank == 0]
 
 
-def own_loader_state(mesh: Mesh, contents: Mapping[str, Any], folder: Path) -> Any:
+def restoring(loader: Any, mesh: Mesh, contents: Mapping[str, Any], folder: Path) -> Callable[[], None]:
+    """What gives the loader its place. One with `reshard` gets all the states, if `data_size` has changed."""
     if not (states := contents.get("loaders")):
         raise InputError(f"The checkpoint {folder} was saved without a loader. Load it without one.")
-    if len(states) != mesh.parts:
+    if len(states) == mesh.parts:
+        return functools.partial(_call, loader, "load_state_dict", states[mesh.part])
+    if not callable(getattr(loader, "reshard", None)):
         raise InputError(
             f"The checkpoint {folder} has the loaders of a data_size of {len(states)}, and this plan's is "
-            f"{mesh.parts}. Pin a layout with that data_size, or load without the loader, and skip the rows yourself."
+            f"{mesh.parts}. Pin a layout with that data_size, or give the loader a method reshard(states, data_rank, "
+            "data_size), as sp.Batches has. Or load without the loader, and skip the rows yourself."
         )
-    return states[mesh.part]
+    return functools.partial(_call, loader, "reshard", states, mesh.part, mesh.parts)
 
 
-def restore_loader(loader: Loader, state: object) -> None:
+def _call(loader: Loader, method: str, *arguments: object) -> None:
     try:
-        loader.load_state_dict(state)
+        getattr(loader, method)(*arguments)
     except Exception as error:
         aftermath = "The model and the optimizer are as they were."
-        raise InputError(f"loader.load_state_dict() raised {described(error)}. {aftermath}") from error
+        raise InputError(f"loader.{method}() raised {described(error)}. {aftermath}") from error

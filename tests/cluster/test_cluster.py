@@ -5,7 +5,9 @@ import pytest
 import torch
 
 import stageplan as sp
+from stageplan.cluster.cluster import preset_names
 from stageplan.cluster.detect import preset_for
+from stageplan.cost.collectives import Group, stride_between
 from stageplan.regions.attention import fused
 from stageplan.regions.experts import products
 from tests.support.models import llama, tokens
@@ -13,7 +15,7 @@ from tests.support.models import llama, tokens
 H100, CPU = ((resources.files("stageplan.cluster") / "presets" / f"{n}.toml").read_text() for n in ("h100-sxm", "cpu"))
 
 
-@pytest.mark.parametrize("name", ["cpu", "a100-40gb", "a100-80gb", "h100-sxm", "h200", "b200", "l40s"])
+@pytest.mark.parametrize("name", preset_names())
 def test_presets(name):
     cluster = sp.Cluster.preset(name.upper(), nodes=3, devices_per_node=4, memory_gib=10, inter_node_gbit=25)
     assert (cluster.name, cluster.devices, cluster.device.memory_gib, cluster.inter_node.gbit_per_node) == (
@@ -54,7 +56,7 @@ def test_a_file_saved_on_windows_reads_like_a_clean_one(tmp_path):
     ],
 )
 def test_bad_files_name_the_field(tmp_path, old, new, message):
-    (tmp_path / "cluster.toml").write_text(H100.replace(old, new))
+    (tmp_path / "cluster.toml").write_text(H100.replace(old, new, 1))
     with pytest.raises(sp.InputError, match=message):
         sp.Cluster.load(tmp_path / "cluster.toml")
 
@@ -76,7 +78,45 @@ def test_gpus_are_recognised_by_name():
     assert preset == "l40s" and "no preset for the GPU 'NVIDIA RTX A1000'. Assuming its own 8 GiB" in assumption
 
 
-@pytest.mark.parametrize("name", ["cpu", "h100-sxm"])
+@pytest.mark.parametrize(
+    ("gpu", "preset", "devices"),
+    [
+        ("NVIDIA GB200", "gb200", 4),
+        ("NVIDIA B300 SXM6 AC", "b300", 8),
+        ("NVIDIA GH200 120GB", "gh200", 4),
+        ("NVIDIA H20-3e", "h20", 8),
+        ("AMD Instinct MI355X", "mi355x", 8),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro-6000", 8),
+        ("NVIDIA GeForce RTX 4090", "rtx-4090", 2),
+    ],
+)
+def test_todays_gpus_have_presets_with_their_own_nodes(gpu, preset, devices):
+    assert preset_for(gpu, 80) == (preset, None) and sp.Cluster.preset(preset).devices == devices
+    assert preset_for(f"{gpu} Laptop GPU", 80)[1]
+
+
+def gigabytes(cluster, kind, ranks, stride=1):
+    return Group.of(cluster, ranks, stride).links[kind][1] / 1e9
+
+
+def test_a_domain_is_a_third_level_of_link():
+    """Across two NVL72 racks, 64 GPUs were measured at 688 for an all-gather, and at 83 for an all-to-all."""
+    rack = sp.Cluster.preset("gb200", nodes=16)
+    halves = rack.model_copy(update={"domain": rack.domain.model_copy(update={"nodes": 8})})
+    assert gigabytes(rack, "all-to-all", 64) == 667 and gigabytes(halves, "all-to-all", 64) == pytest.approx(
+        83, rel=0.1
+    )
+    assert gigabytes(halves, "all-gather", 64) == pytest.approx(688, rel=0.1)
+    assert [rack.resized(nodes).joined_devices for nodes in (1, 18, 32, 36)] == [4, 72, 64, 72]
+    sends = [gigabytes(halves, "send", 2, stride_between(halves, 4, at, at + 1)) for at in range(3)]
+    assert sends == [693, 45, 693]
+
+
+def test_a_narrow_group_has_only_some_of_a_meshs_links():
+    assert [gigabytes(sp.Cluster.preset("mi300x"), "all-reduce", ranks) for ranks in (2, 4, 8)] == [43, 129, 301]
+
+
+@pytest.mark.parametrize("name", ["cpu", "h100-sxm", "gb200"])
 def test_a_saved_cluster_loads_equal(tmp_path, name):
     cluster = sp.Cluster.preset(name, nodes=3)
     cluster.save(tmp_path / "cluster.toml")
@@ -87,8 +127,8 @@ def test_calibration_gives_every_rank_the_same_cluster_with_its_own_figures(rank
     def measure():
         with pytest.MonkeyPatch.context() as patch:
             patch.setenv("LOCAL_WORLD_SIZE", "2")
-            patch.setattr("stageplan.runtime.distributed.calibration._SECONDS_EACH", 0.01)
-            patch.setattr("stageplan.runtime.distributed.calibration._PASSES", 2)
+            patch.setattr("stageplan.runtime.measuring.calibration._SECONDS_EACH", 0.01)
+            patch.setattr("stageplan.runtime.measuring.calibration._PASSES", 2)
             state = torch.get_rng_state()
             cluster = sp.Cluster.calibrate()
         assert torch.equal(state, torch.get_rng_state())

@@ -1,9 +1,11 @@
 """A run that resumes on another number of ranks goes on with the batches that it would have had."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, PositiveInt, ValidationError
+from transformers.trainer import TRAINER_STATE_NAME
 
 from stageplan.api.trainer.loader import WholeBatches
 from stageplan.api.trainer.planning import setting
@@ -40,6 +42,13 @@ class _Batching(BaseModel):
 class Resuming(Saving):
     _saved: _Batching | None = None
     """During training: that of the checkpoint that it began with."""
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """A job that is restarted may find a checkpoint that it was in the middle of saving."""
+        whole = self.accelerator.hosts.from_first_rank(
+            lambda: _last_whole(resume_from_checkpoint, self.args.output_dir)
+        )
+        return super().train(whole, *args, **kwargs)
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         saved = self.accelerator.hosts.from_first_rank(lambda: _read(resume_from_checkpoint))
@@ -84,6 +93,27 @@ class Resuming(Saving):
         path, text = Path(output_dir, _FILE), self._batching.model_dump_json(indent=1)
         self.accelerator.hosts.from_first_rank(lambda: write_text(path, text, "the checkpoint's batch size"))
         super()._save_optimizer_and_scheduler(output_dir)
+
+
+def _last_whole(asked: Any, output_dir: str) -> Any:
+    """What was asked for, unless that is the run's last checkpoint and is cut short. Then the one before, or None."""
+    found = (path for path in Path(output_dir).glob("checkpoint-*") if path.name.partition("-")[2].isdecimal())
+    saved = sorted(found, key=lambda path: int(path.name.partition("-")[2]))
+    is_last = asked is True or (asked and saved and Path(asked).resolve() == saved[-1].resolve())
+    if not (is_last and saved) or _is_whole(saved[-1]):
+        return asked
+    whole = next(filter(_is_whole, reversed(saved)), None)
+    announce(f"The save of {saved[-1]} was cut short. Training goes on from {whole or 'the beginning'}.")
+    return whole and str(whole)
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """The trainer's state is written last."""
+    try:
+        json.loads((checkpoint / TRAINER_STATE_NAME).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return False
+    return True
 
 
 def _read(checkpoint: str | None) -> _Batching | None:

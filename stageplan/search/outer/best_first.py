@@ -72,9 +72,13 @@ class BestFirst:
         report: Callable[[str], None],
         context: SearchContext,
         others: Sequence["BestFirst"],
+        takes_any: bool = False,
     ) -> None:
-        """`others` are the searches with another `cp` or `ep`, which it must beat. More may join them."""
-        self.context, self._others = context, others
+        """`others` are the searches with another `cp` or `ep`, which it must beat. More may join them.
+
+        If it `takes_any`, it ends at the first estimate that fits.
+        """
+        self.context, self._others, self._takes_any = context, others, takes_any
         self._deadline, self._prune, self._report = deadline, prune, report
         self._limit = context.cluster.usable_memory_bytes
         solved = next((other._drafts for other in others if other.context.space is context.space), None)
@@ -110,7 +114,7 @@ class BestFirst:
 
     def advance_first(self) -> None:
         best_seconds, self._is_late = self.best_seconds, self.is_out_of_time()
-        if self._is_late and best_seconds < math.inf:
+        if (self._is_late or self._takes_any) and best_seconds < math.inf:
             self.interrupted = True
             return
         entry = self._queue.pop(0)

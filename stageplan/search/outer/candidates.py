@@ -8,6 +8,7 @@ from functools import cached_property
 
 import sympy
 
+from stageplan.cluster.cluster import Cluster
 from stageplan.errors import LayoutError
 from stageplan.limits import MOST_MICROBATCHES
 from stageplan.plan.layout import ZERO_LEVELS, Layout, for_each, one_or_each
@@ -19,6 +20,7 @@ from stageplan.search.inner.stage import StageSpec
 Boundaries = tuple[int, ...]
 """The first block of each stage, and then the number of blocks."""
 
+_WIDEST_IN_A_DOMAIN = 16  # of the model axes that are tried
 _CHUNKS = (2, 3, 4, 8)  # that the looped schedules are tried with
 _GROUPS_APART = 8  # shard groups fill a node, or this many times the size before
 
@@ -211,7 +213,7 @@ def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Cand
         zeros = [zero for zero in ZERO_LEVELS if zero or not layout.shard_group]
     groups = [layout.shard_group]
     if layout.zero is None and layout.shard_group is None and len(configs) == 1:
-        size = max(context.cluster.devices_per_node // configs[0].tp, 1)
+        size = max(context.cluster.joined_devices // configs[0].tp, 1)
         while size < configs[0].dp:
             if size > 1 and configs[0].dp % size == 0:
                 groups.append(size)
@@ -224,6 +226,10 @@ def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Cand
                 yield variant
 
 
+def _is_on_fast_links(cluster: Cluster, tp: int) -> bool:
+    return cluster.joined_devices % tp == 0 and tp <= max(cluster.devices_per_node, _WIDEST_IN_A_DOMAIN)
+
+
 def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str]) -> Iterator[list[int]]:
     """The model axis's width in each submesh. Unless pinned, only the first or the last differs from the rest."""
     layout, cluster = context.layout, context.cluster
@@ -233,7 +239,7 @@ def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str])
         if rest or pinned not in (None, count):
             continue
         if layout.dp is None and layout.tp is None:
-            widths = [tp for tp in sympy.divisors(devices) if across_nodes or cluster.devices_per_node % tp == 0]
+            widths = [tp for tp in sympy.divisors(devices) if across_nodes or _is_on_fast_links(cluster, tp)]
             shapes = [[tp] * count for tp in widths]
             may_differ = 1 < count <= len(context.blocks) and context.cp == 1
             for odd, usual in itertools.permutations(widths, 2):

@@ -9,17 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from stageplan.cluster.cluster import GIB
-from stageplan.errors import NoPlanFits
+from stageplan.errors import LayoutError
 from stageplan.garbage import collecting_seldom
 from stageplan.plan.plan import Plan, Subject
 from stageplan.report.progress import status
-from stageplan.report.units import format_bytes
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.alternatives import explain
 from stageplan.search.outer.best_first import ROUNDING, BestFirst, race
 from stageplan.search.outer.candidates import candidates
 from stageplan.search.outer.estimate import Estimate
+from stageplan.search.outer.no_fit import no_plan_fits
 from stageplan.search.outer.refine import Refiner
 from stageplan.search.outer.to_plan import to_plan
 from stageplan.search.outer.token_axes import contexts, worth_trying
@@ -32,14 +31,28 @@ _MOST_RIVALS = 24  # other meshes for a shortlist
 _SLOWEST_RIVAL = 1.6  # a plan that is predicted slower than this, over the best, is unlikely to win a trial
 
 
-def search(context: SearchContext, subject: Subject, time_limit: float | None = None, prune: bool = True) -> Plan:
-    return shortlist(context, subject, 1, time_limit, prune)[0]
+def search(
+    context: SearchContext,
+    subject: Subject,
+    time_limit: float | None = None,
+    prune: bool = True,
+    counts_nodes: bool = True,
+) -> Plan:
+    return shortlist(context, subject, 1, time_limit, prune, counts_nodes)[0]
 
 
 def shortlist(
-    context: SearchContext, subject: Subject, count: int, time_limit: float | None = None, prune: bool = True
+    context: SearchContext,
+    subject: Subject,
+    count: int,
+    time_limit: float | None = None,
+    prune: bool = True,
+    counts_nodes: bool = True,
 ) -> list[Plan]:
-    """The best plan, and then those that are likeliest to beat it where the cost model errs."""
+    """The best plan, and then those that are likeliest to beat it where the cost model errs.
+
+    If none fits and it `counts_nodes`, it searches on for the fewest nodes that would do, unless it has a time limit.
+    """
     with ThreadPoolExecutor(os.cpu_count()) as pool, status("Searching") as report, collecting_seldom():
         deadline = math.inf if time_limit is None else time.monotonic() + time_limit
         begin = functools.partial(BestFirst, deadline, prune, report)
@@ -49,7 +62,8 @@ def shortlist(
         report("Sharding the winner's stages")
         best = Refiner(outer.estimator, pool).refine(drafted) if is_proven else drafted
         if best.needed_bytes > context.cluster.usable_memory_bytes:
-            raise _no_plan_fits(context, drafted)
+            needs = functools.partial(_needed_bytes, subject.batch_rows, report)
+            raise no_plan_fits(context, drafted, needs if counts_nodes and time_limit is None else None)
         losers = [loser for each in outers for loser in each.losers]
         plans = [to_plan(outer.estimator, best, subject, is_proven, explain(context, best, losers))]
         for outer, rival in _rivals(outers, best, count - 1) if count > 1 else ():
@@ -57,6 +71,20 @@ def shortlist(
             rival = rival if outer.is_out_of_time() else Refiner(outer.estimator, pool).refine(rival)
             plans.append(to_plan(outer.estimator, rival, subject, is_proven))
     return plans
+
+
+def _needed_bytes(batch_rows: int, report: Callable[[str], None], context: SearchContext) -> float:
+    """By the first plan that fits, or else by the leanest."""
+    report(f"Nothing fits. Trying {context.cluster.nodes} nodes")
+
+    def begin(each: SearchContext, others: list[BestFirst]) -> BestFirst:
+        return BestFirst(math.inf, True, lambda _: None, each, others, takes_any=True)
+
+    try:
+        outers = _search_each_context(context, batch_rows, begin)
+        return (next((outer.best for outer in outers if outer.best), None) or _winner(outers)[1]).needed_bytes
+    except LayoutError:  # the pins fix the number of devices
+        return math.inf
 
 
 def _search_each_context(
@@ -138,22 +166,3 @@ def _rivals(outers: Sequence[BestFirst], winner: Estimate, count: int) -> list[t
     by_ranks = {(outer.context.cp, outer.context.ep): outer for outer in outers}
     rivals = likeliest_rivals(winner, list(distinct.values())[1:], count)
     return [(by_ranks[rival.candidate.configs[0].cp, rival.candidate.configs[0].ep], rival) for rival in rivals]
-
-
-def _no_plan_fits(context: SearchContext, leanest: Estimate) -> NoPlanFits:
-    cluster = context.cluster
-    fullest = max(leanest.stages, key=lambda stage: stage.needed_bytes)
-    kinds = sorted(fullest.memory.model_dump().items(), key=lambda item: -item[1])
-    if fullest.needed_bytes > fullest.memory.total:
-        kinds.append(("NCCL's communicators", fullest.nccl_bytes))
-    contents = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds if size).replace("_", " ")
-    least_bytes = math.ceil((fullest.needed_bytes + 16) * (1 + 1e-6) / cluster.device.usable_share)
-    objection = context.capture.whole_batch.objection(microbatches=2, dp=1)
-    return NoPlanFits(
-        f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
-        f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(context)}. "
-        f"Its fullest device holds: {contents}. "
-        "Use more devices, a shorter sequence, a 16-bit mp_policy or fewer pins."
-        + (f" Note that {objection}." if objection else ""),
-        least_bytes,
-    )

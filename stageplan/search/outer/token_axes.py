@@ -27,7 +27,7 @@ def contexts(context: SearchContext, best: Best) -> Iterator[list[SearchContext]
     eps = _expert_ranks(context)
     for cp in _context_ranks(context, best):
         if winner := best():
-            within_a_node = max((ep for ep in eps if ep <= context.cluster.devices_per_node), default=eps[0])
+            within_a_node = max((ep for ep in eps if ep <= context.cluster.joined_devices), default=eps[0])
             eps = sorted({winner.candidate.configs[0].ep, within_a_node})
         found = [context.with_ranks(cp, eps[0])]
         for ep in eps[1:]:
@@ -40,7 +40,7 @@ def worth_trying(meshes: list[Candidate], context: SearchContext, together: Sequ
     cluster, layout = context.cluster, context.layout
     if len(together) == 1 or cluster.nodes == 1 or layout.dp or layout.tp:
         return meshes
-    wider = [each.ep for each in together if 1 < context.ep < each.ep <= cluster.devices_per_node]
+    wider = [each.ep for each in together if 1 < context.ep < each.ep <= cluster.joined_devices]
     return [
         mesh
         for mesh in meshes

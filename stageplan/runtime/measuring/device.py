@@ -1,0 +1,106 @@
+"""Times a device's matrix products, attention, memory, launches and optimizer."""
+
+import math
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.nn import functional
+
+from stageplan.cluster.cluster import Device
+from stageplan.cost.pricing import tiled_flops
+from stageplan.runtime.measuring.timer import Timer, rounded
+
+
+class DeviceRates:
+    """Every rank makes each call."""
+
+    def __init__(self, timer: Timer, base: Device) -> None:
+        self._timer, self._job, self._base = timer, timer.job, base
+        self._large_bytes = 2**28 if timer.is_gpu else 2**22
+
+    def _tensor(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        generator = torch.Generator(self._job.device)  # the user's own stream is left alone
+        return torch.randn(shape, generator=generator, dtype=dtype, device=self._job.device)
+
+    def product_seconds_by_rank(self) -> list[float]:
+        """On GPUs."""
+        matrix = self._tensor(4096, 4096, dtype=torch.bfloat16)
+        return self._job.gather(min(self._timer.own_seconds(lambda: matrix @ matrix, 20) for _ in range(3)))
+
+    def measured(self) -> Device:
+        device = self._base
+        if self._timer.is_gpu:
+            count = torch.cuda.get_device_properties(self._job.device).multi_processor_count
+            device = device.model_copy(update={"multiprocessors": count})
+        rates = {dtype: self._matrix_rate(device, dtype) for dtype in (torch.bfloat16, torch.float32)}
+        usual = torch.bfloat16 if self._timer.is_gpu else torch.float32
+        large = self._tensor(self._large_bytes // 4)
+        host_seconds = 0 if self._timer.is_gpu else self._update_seconds(8)
+        elements = 2**24 if self._timer.is_gpu else 2**18  # a usual weight matrix
+        update_seconds = self._update_seconds(elements)
+        figures = {
+            "tflops_16_bit": rates[torch.bfloat16] / 1e12,
+            "tflops_32_bit": rates[torch.float32] / 1e12,
+            "attention_share": min(self._attention_rate(usual) / rates[usual], 1),
+            "memory_gbytes_per_second": 8 * 2 * large.nbytes / self._timer.seconds(lambda: _chain(large, 8)) / 1e9,
+            # A GPU's smallest kernels are quicker than their launches.
+            "dispatch_microseconds" if self._timer.is_gpu else "launch_microseconds": self._launch_seconds() * 1e6,
+            "host_microseconds": host_seconds * 1e6,
+            "update_gbytes_per_second": 4 * elements / max(update_seconds - host_seconds, update_seconds / 4) / 1e9,
+            "overlap": self._overlap() if self._timer.is_gpu and self._job.ranks > 1 else device.overlap,
+        }
+        return Device.model_validate(device.model_dump() | {name: rounded(x) for name, x in figures.items()})
+
+    def _matrix_rate(self, device: Device, dtype: torch.dtype) -> float:
+        """As in a model, the factors are not in the cache, and the results stay alive."""
+        side, count = (8192, 2) if self._timer.is_gpu else (384, 32)
+        factors = self._tensor(count, 2, side, side, dtype=dtype)
+        seconds = self._timer.seconds(lambda: [left @ right.T for left, right in factors]) / count
+        return tiled_flops(device, 2 * side**3, (side, side)) / seconds
+
+    def _attention_rate(self, dtype: torch.dtype) -> float:
+        heads, length, width = (32, 8192, 128) if self._timer.is_gpu else (16, 256, 64)
+        query = self._tensor(1, heads, length, width, dtype=dtype).requires_grad_()
+
+        def both_passes() -> None:
+            result = functional.scaled_dot_product_attention(query, query, query, is_causal=True)
+            torch.autograd.grad(result, query, result)
+
+        return 3.5 * 2 * heads * length**2 * width / self._timer.seconds(both_passes)
+
+    def _launch_seconds(self) -> float:
+        tiny, count = self._tensor(8).requires_grad_(), 100
+        return self._timer.seconds(lambda: torch.autograd.grad(_chain(tiny, count)[-1].sum(), tiny)) / count / 2
+
+    def _update_seconds(self, elements: int) -> float:
+        """For Adam to update one parameter."""
+        mesh = DeviceMesh.from_group(self._job.world, self._job.device.type)
+        parameters = [DTensor.from_local(self._tensor(elements), mesh).requires_grad_() for _ in range(16)]
+        for parameter in parameters:
+            parameter.grad = parameter.detach().clone()
+        return self._timer.seconds(torch.optim.AdamW(parameters).step) / len(parameters)
+
+    def _overlap(self) -> float:
+        matrix, whole = self._tensor(8192, 8192, dtype=torch.bfloat16), self._tensor(self._large_bytes // 4)
+
+        def work(products: int, sums: int) -> None:
+            running = [dist.all_reduce(whole, group=self._job.world, async_op=True) for _ in range(sums)]
+            for _ in range(products):
+                torch.mm(matrix, matrix)
+            for each in running:
+                each.wait()
+
+        whole.zero_()
+        one_product, one_sum = self._timer.seconds(lambda: work(1, 0)), self._timer.seconds(lambda: work(0, 1))
+        products = math.ceil(2 * one_sum / one_product)
+        return min(max(1 - (self._timer.seconds(lambda: work(products, 1)) - products * one_product) / one_sum, 0), 1)
+
+
+def _chain(tensor: torch.Tensor, length: int) -> list[torch.Tensor]:
+    """Elementwise operators, whose results stay alive as activations do."""
+    results = [tensor]
+    for _ in range(length):
+        results.append(results[-1] * 0.5)
+    return results

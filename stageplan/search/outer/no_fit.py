@@ -1,0 +1,93 @@
+"""Says how much memory would do where no plan fits, and what else would help."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+
+from stageplan.cluster.cluster import GIB
+from stageplan.errors import NoPlanFits
+from stageplan.limits import MOST_DEVICES
+from stageplan.plan.layout import Layout
+from stageplan.report.units import format_bytes
+from stageplan.search.context import SearchContext
+from stageplan.search.outer.estimate import Estimate
+
+_MOST_GROWTH = 64
+"""Of the nodes that are tried, over those that there are."""
+_LEAST_GAIN = 0.95
+"""Where twice the nodes need more than this share of the memory, still more will not help."""
+
+Needs = Callable[[SearchContext], float]
+"""The usable bytes that a device needs: those of any plan that fits, or else the least."""
+
+
+def no_plan_fits(context: SearchContext, leanest: Estimate, needs: Needs | None) -> NoPlanFits:
+    """With `needs`, it looks for the fewest nodes that would do."""
+    cluster = context.cluster
+    fullest = max(leanest.stages, key=lambda stage: stage.needed_bytes)
+    kinds = sorted(fullest.memory.model_dump().items(), key=lambda item: -item[1])
+    if fullest.needed_bytes > fullest.memory.total:
+        kinds.append(("NCCL's communicators", fullest.nccl_bytes))
+    contents = ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds if size).replace("_", " ")
+    least_bytes = math.ceil((fullest.needed_bytes + 16) * (1 + 1e-6) / cluster.device.usable_share)
+    objection = context.capture.whole_batch.objection(microbatches=2, dp=1)
+    nodes = _fewest_nodes(context, fullest.needed_bytes, needs) if needs else None
+    remedies = [*[f"{nodes} nodes, the fewest that would do"] * bool(nodes), *_remedies(context, leanest)]
+    return NoPlanFits(
+        f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
+        f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(context)}. "
+        f"Its fullest device holds: {contents}. Use {'; or '.join(remedies or ['devices with more memory'])}."
+        + (f" Note that {objection}." if objection else ""),
+        least_bytes,
+    )
+
+
+def _remedies(context: SearchContext, leanest: Estimate) -> Iterator[str]:
+    """Those that are not in use, and that would free a part worth having."""
+    graph, sizes = context.graph, context.request.element_bytes
+    memory = max(leanest.stages, key=lambda stage: stage.needed_bytes).memory
+    elements = {name: math.prod(value.shape) for name, value in graph.parameters.items()}
+
+    def is_most(names: list[str]) -> bool:
+        return 2 * sum(map(elements.__getitem__, names)) > sum(elements.values())
+
+    if context.layout != Layout():
+        yield "fewer pins"
+    if is_most([name for name in elements if sizes[name].compute > 2]):
+        yield "a 16-bit mp_policy"
+    if is_most(list(graph.trainable)):
+        yield "LoRA, or fewer trainable weights"
+    elif is_most([name for name in elements if name not in graph.trainable and sizes[name].stored > 2]):
+        yield "frozen weights of 16 bits"
+    if 10 * (memory.activations + memory.workspace + memory.receive_buffers) > memory.total:
+        yield "shorter rows" if leanest.candidate.configs[0].rows == 1 else "a smaller batch, or shorter rows"
+
+
+def _fewest_nodes(context: SearchContext, needed_bytes: float, needs: Needs) -> int | None:
+    """By doubling and then halving. One less does not do, though a count that divides the batch better may."""
+    cluster, graph, limit = context.cluster, context.graph, context.cluster.usable_memory_bytes
+    sizes, most = (
+        context.request.element_bytes,
+        min(_MOST_GROWTH * cluster.nodes, MOST_DEVICES // cluster.devices_per_node),
+    )
+    state_bytes = sum(
+        math.prod(value.shape) * sizes[name].at_rest(value in graph.differentiable)
+        for name, value in graph.parameters.items()
+    )
+
+    def needed_on(nodes: int) -> float:
+        request = dataclasses.replace(context.request, cluster=cluster.resized(nodes))
+        return needs(SearchContext.of(request, context.capture, context.blocks))
+
+    too_few = max(cluster.nodes, math.ceil(state_bytes / max(limit, 1) / cluster.devices_per_node) - 1)
+    enough = 2 ** too_few.bit_length()
+    while enough <= most and (found := needed_on(enough)) > limit:
+        if found > _LEAST_GAIN * needed_bytes:
+            return None
+        too_few, enough, needed_bytes = enough, 2 * enough, found
+    if enough > most:
+        return None
+    while enough - too_few > 1:
+        middle = (too_few + enough) // 2
+        too_few, enough = (too_few, middle) if needed_on(middle) <= limit else (middle, enough)
+    return enough

@@ -1,0 +1,71 @@
+"""`stageplan plan` compares numbers of nodes, and says what a run takes."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import stageplan as sp
+from stageplan.cli import flags
+from tests.support.command import stageplan
+from tests.support.models import llama, mlp, randn
+from tests.support.processes import script_in
+
+JOB = "config.json", "--cluster", "cpu", "--devices-per-node", 1, "--batch", 8, "--seq-len", 16
+
+
+@pytest.fixture(autouse=True)
+def config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("config.json").write_text(json.dumps(llama(1).config.to_dict()))
+
+
+def test_a_table_has_a_row_for_each_count_with_its_hours_and_cost():
+    asked = "--nodes", "3, 1,2", "--tokens", "2B", "--price", 1.5, "--html", "sizes.html", "--pp", 1, "--dp", 2
+    status, text = stageplan("plan", *JOB, *asked)
+    one, two, three = (re.split(r"\s\s+", line) for line in text.splitlines() if line[:1].isdigit())
+    assert status == 0 and "cannot be met" in one[-1] and "ZeRO" in two[-1] and three[0] == "3"
+    rate, hours, cost = float(two[5].removesuffix("K")) * 1e3, float(two[6]), float(two[7])
+    assert hours == pytest.approx(2e9 / rate / 3600, rel=0.01) and cost == pytest.approx(3 * hours, rel=0.01)
+    page = Path("sizes.html").read_text()
+    assert page.count("<rect") == 2 and "Tokens a second" in page and "<h2>Cost</h2>" in page
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message"),
+    [
+        (["--nodes", "1-4"], "--nodes takes"),
+        (["--nodes", "1,2", "-o", "p"], "one plan"),
+        (["--price", "nan"], "--price"),
+    ],
+)
+def test_bad_flags_are_named(wrong, message):
+    assert message in stageplan("plan", *JOB, *wrong)[0]
+
+
+def test_tokens_are_read_as_people_write_them():
+    assert [*map(flags.tokens, ["300b", " 1.5T", "2e10", "1,000,000", "1_000"])] == [3e11, 1.5e12, 2e10, 1e6, 1e3]
+    with pytest.raises(sp.InputError, match="--tokens takes"):
+        flags.tokens("many")
+
+
+@pytest.mark.long
+def test_a_plan_for_lora_trains_only_adapters_and_runs(ranks, tmp_path):
+    status, text = stageplan("plan", *JOB, "--lora", 2, "--dtype", "bfloat16", "-o", "p.json")
+    subject = sp.Plan.load("p.json").subject
+    assert status == 0 and all((name in subject.frozen) != ("lora_" in name) for name in subject.parameter_shapes)
+    script = f"import os\nos.chdir({str(tmp_path)!r})\n{script_in(text)}"
+    ranks(1).run(lambda: exec(script, {}))
+    assert Path("trained/adapter_model.safetensors").exists()
+
+
+def test_where_nothing_fits_the_fewest_nodes_are_named_and_only_remedies_that_are_open():
+    planner = sp.Planner(mlp(2, 256), randn(8, 256), loss_fn=lambda y, _: y.sum())
+    cluster = sp.Cluster.preset("cpu", 1, 1, memory_gib=0.006)
+    with pytest.raises(sp.NoPlanFits, match=r"(\d+) nodes, the fewest.*16-bit.*LoRA") as caught:
+        planner.search(cluster)
+    nodes = int(re.search(r"(\d+) nodes", str(caught.value))[1])
+    assert "pins" not in str(caught.value) and planner.search(cluster.resized(nodes))
+    with pytest.raises(sp.NoPlanFits):
+        planner.search(cluster.resized(nodes - 1), time_limit=60)
