@@ -67,10 +67,11 @@ def planner_of(run):
 
 
 def cluster_of(run):
-    """With no limit on memory."""
+    """With no limit on memory. Those runs had FlashAttention, where torch would take cuDNN's kernel."""
     preset = next(preset for gpu, preset in PRESETS.items() if run["gpu"].startswith(gpu))
     network = float(run["inter_node_gbit_per_node"] or 0) or (135 if run["sweep"].startswith("bloom") else None)
-    return sp.Cluster.preset(preset, int(run["gpus"]) // 8, memory_gib=2**20, inter_node_gbit=network)
+    cluster = sp.Cluster.preset(preset, int(run["gpus"]) // 8, memory_gib=2**20, inter_node_gbit=network)
+    return cluster.with_device(attention_share=cluster.device.masked_attention_share or cluster.device.attention_share)
 
 
 def pins_of(run, zero=1):

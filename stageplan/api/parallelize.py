@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,7 @@ from stageplan.integrations.tracing import without_hub_kernels
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
 from stageplan.plan.plan import Plan
+from stageplan.report.progress import announced_if_slow
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.runtime import Runtime
@@ -128,7 +130,8 @@ def parallelize(
             master_weights = given.subject.master_weights if given else True
         task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, _stages_of(given))
         without_hub_kernels(model)
-        example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
+        with announced_if_slow("capturing the model", job.rank == 0):
+            example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
         job.together(example.check_unshared)
         if given:
             chosen = job.from_first_rank(lambda: checked(given, example))
@@ -140,7 +143,8 @@ def parallelize(
                     batch = Batch.of(inputs, target, batch_dims, model=model)
                     chosen = fastest_plan(job, example, batch, left, layout, trials, cache)
                 else:
-                    chosen = job.from_first_rank(lambda: example.search(left, layout, cache))
+                    with announced_if_slow("searching for a plan", job.rank == 0 and not sys.stderr.isatty()):
+                        chosen = job.from_first_rank(lambda: example.search(left, layout, cache))
     return distribute(job, example, chosen, sources, seed)
 
 
@@ -148,8 +152,9 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
     """Every rank calls this. The result owns the job, and the model no longer holds its weights."""
     model = example.tracker.task.model
     with job.closing_if_refused():
-        programs = example.first_programs(job, plan)
-        with as_meta_model(model):
+        with announced_if_slow("laying the plan over the model", job.rank == 0):
+            programs = example.first_programs(job, plan)
+        with announced_if_slow("giving each rank its weights", job.rank == 0), as_meta_model(model):
             state = ModelState(example.tracker.task, programs.first, Mesh(job, plan), seed)
             buffer_values = sources.fill(job, state.parameters, seed)
     state.buffers.fill(buffer_values)

@@ -78,7 +78,7 @@ def with_lora(source: LoadedModel, rank: int, policy: MixedPrecisionPolicy | Non
         import peft
     except ImportError as error:
         raise InputError("--lora needs peft. Run: pip install peft") from error
-    dtype = policy and policy.param_dtype
+    dtype = policy.param_dtype if policy else None
     for parameter in source.model.parameters() if dtype else ():
         parameter.data = parameter.data.to(dtype)
     try:

@@ -15,6 +15,8 @@ from stageplan.files import write_text
 from stageplan.limits import MOST_CLUSTER_FILE_BYTES, MOST_DEVICES, read_within
 
 GIB = 2**30
+NETWORK_SHORTFALL = 3
+"""How many times slower than assumed a network may well be."""
 
 _Positive = Annotated[float, Field(gt=0)]
 _Duration = Annotated[float, Field(ge=0)]
@@ -49,7 +51,9 @@ class Device(Record):
     overlap: Annotated[float, Field(ge=0, le=1)]
     """The share of FSDP's traffic that computation hides, while there is computation to hide it."""
     attention_share: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """The share of the matrix rate that fused attention reaches."""
+    """The share of the matrix rate that fused attention reaches, with no mask or a causal one."""
+    masked_attention_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The same for the kernels that other masks and `cp` get, and for scans. The default is `attention_share`."""
     multiprocessors: Annotated[int, Field(ge=0)] = 0
     """Of a GPU. They make small matrix products slow. With 0, the shape does not count."""
     has_grouped_kernel: bool = False
@@ -110,6 +114,8 @@ class InterNode(Record):
     latency_microseconds: _Duration
     measured: dict[Transfer, Link] = {}
     """Each among so many nodes, and with the rate of a whole node. They replace the two above."""
+    congestion: Annotated[float, Field(ge=0)] = 0.2
+    """The share by which a transfer takes longer, for each doubling of its nodes beyond eight."""
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
@@ -164,6 +170,15 @@ class Cluster(Record):
         joined, width = self.joined_devices, self.devices_per_node
         is_used = {"inter_node": self.devices > joined, "domain": joined > width, "intra_node": width > 1}
         return [part for part in PARTS if is_used.get(part, True)]
+
+    @property
+    def assumes_network(self) -> bool:
+        """Whether a job of this size uses one that is only a preset's guess."""
+        is_preset = self.name in preset_names() and self.inter_node == self.preset(self.name).inter_node
+        return is_preset and "inter_node" in self.parts
+
+    def with_slower_network(self) -> "Cluster":
+        return self.resized(inter_node_gbit=self.inter_node.gbit_per_node / NETWORK_SHORTFALL)
 
     @property
     def usable_memory_bytes(self) -> int:

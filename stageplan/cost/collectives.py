@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from stageplan.cluster.cluster import Cluster, IntraNode
+from stageplan.cluster.cluster import Cluster, InterNode, IntraNode
 from stageplan.sharding.types import Move
 
 NETWORK_EFFICIENCY = 0.9
-"""Of a node's nominal rate, for large messages. Congestion beyond a node's own adapters is not modelled."""
+"""Of a node's nominal rate, for large messages."""
+_NODES_ON_A_SWITCH = 8
 SEND = "send"
 _KINDS = (*(move.value for move in Move if move.communicates), SEND)
 
@@ -21,10 +22,18 @@ def bus_share(kind: str, ranks: int) -> float:
     return (ranks - 1) / ranks * {"all-reduce": 2, "all-to-all": 1 / ranks}.get(kind, 1)
 
 
-def _round_trips(kind: str, ranks: int) -> float:
+def _is_ring(kind: str) -> bool:
+    return kind in (Move.ALL_GATHER.value, Move.REDUCE_SCATTER.value)
+
+
+def _round_trips(kind: str, ranks: float) -> float:
     """A small all-reduce goes up a tree and down again. A ring passes every rank, one after the other."""
-    is_ring = kind in (Move.ALL_GATHER.value, Move.REDUCE_SCATTER.value)
-    return max(math.log2(ranks), (ranks - 1) / 2 if is_ring else 0)
+    return max(math.log2(ranks), (ranks - 1) / 2 if _is_ring(kind) else 0)
+
+
+def _slowdown(network: InterNode, nodes: float) -> float:
+    """A collective goes at the pace of its slowest link, and the more switches it spans, the likelier one is shared."""
+    return 1 + network.congestion * math.log2(max(nodes / _NODES_ON_A_SWITCH, 1))
 
 
 def _within(level: IntraNode, kind: str, ranks: int) -> tuple[float, float]:
@@ -36,15 +45,20 @@ def _over_the_network(cluster: Cluster, kind: Any, ranks: int, stride: int) -> t
     network, joined = cluster.inter_node, cluster.joined_devices
     members = max(1, min(ranks, joined // stride))  # in one node, or one domain
     level = cluster.domain if cluster.domain and joined > cluster.devices_per_node else cluster.intra_node
-    inner = level.link(kind, members)
+    inner, nodes = level.link(kind, members), max(ranks / members, 2)
     node_rate, latency = network.gbit_per_node / 8 * NETWORK_EFFICIENCY, network.latency_microseconds
     if link := network.measured.get(kind):
-        node_rate, latency = link.gbytes_per_second, link.latency_microseconds / _round_trips(kind, link.ranks)
-    latency = max(inner.latency_microseconds, latency * _round_trips(kind, ranks))
+        node_rate = link.gbytes_per_second * _slowdown(network, link.ranks)
+        latency = link.latency_microseconds / _round_trips(kind, link.ranks)
+    if _is_ring(kind):  # only one hop in each node is over the network
+        latency = latency * _round_trips(kind, nodes) + level.latency_microseconds * max(ranks - nodes, 0) / 2
+    else:
+        latency *= _round_trips(kind, ranks)
+    latency = max(inner.latency_microseconds, latency)
     # A ring leaves each node once, so its members there pool their shares of the network.
     # Of an all-to-all, what goes to the members of one's own node stays off the network.
     pooled = {SEND: 1, "all-to-all": (ranks - 1) / max(ranks - members, 1)}.get(kind, members)
-    share = node_rate / cluster.devices_per_node
+    share = node_rate / _slowdown(network, nodes) / cluster.devices_per_node
     rate = share if members == 1 else min(inner.gbytes_per_second, share * pooled)
     return latency * 1e-6 if ranks > 1 else 0.0, rate * 1e9
 
@@ -64,6 +78,9 @@ class Group:
             if level and (width == cluster.devices or width % (ranks * stride) == 0):
                 return cls(ranks, {kind: _within(level, kind, ranks) for kind in _KINDS})
         return cls(ranks, {kind: _over_the_network(cluster, kind, ranks, stride) for kind in _KINDS})
+
+    def __hash__(self) -> int:
+        return hash((self.ranks, *self.links.values()))
 
     def transfer_seconds(self, move: Move, whole_bytes: float) -> float:
         """The part of a collective's time that grows with its size."""

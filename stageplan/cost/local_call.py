@@ -112,9 +112,11 @@ class LocalCall:
         if isinstance(operator.target, FunctionCall) or operator.name == SDPA:  # these may be many kernels
             forward_bytes = max(forward_bytes, profile.forward_bytes * share)
             backward_bytes = max(backward_bytes, profile.backward_bytes * share)
-        is_attention = profile.attention not in (None, AttentionKernel.QUADRATIC)
-        forward = Kernels(1, profile.forward_flops * share, forward_bytes, is_attention=is_attention)
-        backward = Kernels(1, profile.backward_flops * share, backward_bytes, is_attention=is_attention)
+        kernel = Kernels()
+        if profile.attention not in (None, AttentionKernel.QUADRATIC):
+            kernel = Kernels(attention="masked" if operator.args["attn_mask"] else "plain")
+        forward = kernel._replace(flops=profile.forward_flops * share, moved_bytes=forward_bytes)
+        backward = kernel._replace(flops=profile.backward_flops * share, moved_bytes=backward_bytes)
         return work._replace(forward=[forward], backward=[backward] if self._is_trained else [])
 
     def _as_attention(self, work: Work) -> Work:

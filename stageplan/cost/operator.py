@@ -111,7 +111,7 @@ class OperatorCosts:
     def options(
         self, operator: Operator, strategies: Sequence[Strategy], is_recomputed: bool, fusion: Fusion | None
     ) -> list[Option]:
-        key = self.first_alike(operator), is_recomputed, operator.is_a(Trait.ROUTED) and self.axes["expert"].ranks
+        key = self.first_alike(operator), is_recomputed, operator.is_a(Trait.ROUTED) and self.axes["expert"]
         if key not in self.priced:
             self.priced[key] = [self._option(operator, each, is_recomputed, fusion) for each in strategies]
         return self.priced[key]

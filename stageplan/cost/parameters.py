@@ -74,7 +74,7 @@ class ParameterCosts:
 
         reduce = self.shards.transfer_seconds(Move.REDUCE_SCATTER, summed_bytes)
         pack = self._host_seconds + memory_seconds(device, weight_bytes + summed_bytes + 3 * shard_bytes)
-        cost += Cost(late_sums=over_replicas, flat_gradients=summed_bytes)
+        cost += Cost(early_sums=over_replicas, flat_gradients=summed_bytes)
         if self.zero == 1:
             whole_gradient = Cost(gathered=summed_bytes, accumulated=summed_bytes)
             return cost + whole_gradient + Cost(backward=accumulate, early_sums=reduce + pack)
@@ -93,6 +93,8 @@ class ParameterCosts:
             zero3_weights=min(2 * share, 1) * cost.zero3_weights,
             flat_gradients=share * cost.flat_gradients,
             recompute=cost.forward + cost.traffic / passes,
+            early_sums=0,
+            late_sums=cost.early_sums + cost.late_sums,
         )
 
     def whole_for_a_step(self, size: ElementBytes, elements: int) -> Cost:
@@ -136,9 +138,11 @@ class ParameterCosts:
         host = self.device.collective_microseconds * 1e-6
         if not self.has_backward:
             return Cost(traffic=gather, host_forward=host) if self.zero == 3 else Cost(first_gather=gather)
-        return [
-            Cost(early_sums=self.replicas.startup_seconds(Move.ALL_REDUCE) / self.steps_per_update),
+        over_replicas = Cost(early_sums=self.replicas.startup_seconds(Move.ALL_REDUCE) / self.steps_per_update)
+        over_shards = [
+            Cost(),
             Cost(first_gather=gather, early_sums=reduce),
             Cost(first_gather=gather, traffic=reduce, host_backward=host),
             Cost(traffic=2 * gather + reduce, host_forward=host, host_backward=2 * host),
-        ][self.zero]
+        ]
+        return over_replicas + over_shards[self.zero]

@@ -64,7 +64,7 @@ def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisNam
     for item in items:
         if isinstance(item, Kernels):
             launches += item.launches
-            flops = item.flops / item.launches / (device.attention_share if item.is_attention else 1)
+            flops = item.flops / item.launches / _share_of_matrix_rate(device, item)
             flops = tiled_flops(device, flops, item.result)
             seconds = item.launches * kernel_seconds(device, flops, item.moved_bytes / item.launches, dtype)
             if item.flops:
@@ -80,6 +80,12 @@ def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisNam
             others += _host_seconds(device, _LAUNCHES_AFTER_A_WAIT, collectives=1)
     on_axes["expert"] -= device.overlap * min(overlapped, products)
     return _Pass(products + others + sum(on_axes.values()), products, on_axes, launches, collectives)
+
+
+def _share_of_matrix_rate(device: Device, kernels: Kernels) -> float:
+    if kernels.attention == "masked":
+        return device.masked_attention_share or device.attention_share
+    return device.attention_share if kernels.attention else 1
 
 
 def kernel_seconds(device: Device, flops: float, moved_bytes: float, dtype: torch.dtype = torch.float32) -> float:

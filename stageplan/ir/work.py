@@ -34,7 +34,8 @@ class Kernels(NamedTuple):
     moved_bytes: float = 0
     result: tuple[int, ...] = ()
     """The shape that each gives, if they are matrix products: any batch, and then rows × columns."""
-    is_attention: bool = False
+    attention: Literal["plain", "masked"] | None = None
+    """Which of a device's rates for attention they reach, if not that of matrix products."""
 
 
 class Exchange(NamedTuple):

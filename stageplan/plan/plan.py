@@ -214,6 +214,10 @@ class Plan(Record):
 
     layout: Layout
     step_seconds: Annotated[float, Field(gt=0)]
+    slow_network_step_seconds: Annotated[float, Field(gt=0)] | None = None
+    """Where the network is only assumed: the same on one that is three times slower."""
+    compiled_step_seconds: Annotated[float, Field(gt=0)] | None = None
+    """For GPUs, without `compile`: the same with it."""
     proven_best: bool
     """False if a time limit ended the outer search. It is true even where an ILP stopped at its limit on nodes."""
     cluster: Cluster

@@ -1,6 +1,7 @@
-"""A line on the terminal that says what long work is doing."""
+"""Says what long work is doing: in a line that changes on the terminal, or in one that stays in a job's log."""
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -8,7 +9,7 @@ from rich.console import Console
 from rich.status import Status
 from rich.text import Text
 
-_QUIET_SECONDS = 1.0
+_QUIET_SECONDS, _QUIET_SECONDS_IN_A_JOB = 1.0, 3.0
 
 
 @contextlib.contextmanager
@@ -34,3 +35,17 @@ def status(text: str, quiet_seconds: float = _QUIET_SECONDS) -> Iterator[Callabl
 def announce(text: str) -> None:
     """A line that stays, also in a job's log."""
     Console(stderr=True).print(Text(text), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def announced_if_slow(text: str, is_wanted: bool) -> Iterator[None]:
+    """For work that cannot report as it goes. A line that stays does not disturb the user's progress bar."""
+    if not is_wanted:
+        yield
+        return
+    timer = threading.Timer(_QUIET_SECONDS_IN_A_JOB, announce, [f"stageplan: {text} ..."])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

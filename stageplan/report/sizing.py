@@ -77,12 +77,12 @@ class Sizing:
 
     def chart(self, column: Column, colour: str) -> list[tuple[int, list[figures.Bar], str]]:
         """For each size its nodes, its bar and its figure."""
-        amounts = [size.plan and column.of(size.plan) for size in self.sizes]
-        largest = max(filter(None, amounts))
+        amounts = [column.of(size.plan) if size.plan else 0 for size in self.sizes]
+        largest = max(amounts)
         return [
             (
                 size.cluster.nodes,
-                figures.side_by_side([figures.Part(colour, column.name, amount or 0)], largest, column.as_text),
+                figures.side_by_side([figures.Part(colour, column.name, amount)], largest, column.as_text),
                 column.as_text(amount) if amount else "no plan",
             )
             for size, amount in zip(self.sizes, amounts)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stageplan.cluster.cluster import PARTS, Cluster
+from stageplan.cluster.cluster import NETWORK_SHORTFALL, PARTS, Cluster
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import EagerRegion, Plan, Sharding, Stage
 from stageplan.report.units import format_count, format_seconds
@@ -96,6 +96,19 @@ def figures(cluster: Cluster) -> str:
         for how in ("measured", others)
     }
     return "; ".join(f"{how}: {', '.join(parts)}" for how, parts in said.items() if parts)
+
+
+def other_predictions(plan: Plan) -> list[str]:
+    said = []
+    if slowed := plan.slow_network_step_seconds:
+        gbit = plan.cluster.with_slower_network().inter_node.gbit_per_node
+        said.append(
+            f"a step takes from {format_seconds(plan.step_seconds)} to {format_seconds(slowed)}, "
+            f"if the network is up to {NETWORK_SHORTFALL} times slower ({gbit:.0f} Gbit/s a node)"
+        )
+    if (compiled := plan.compiled_step_seconds) and (gain := 1 - compiled / plan.step_seconds) >= 0.01:
+        said.append(f"with compile=True a step would take {format_seconds(compiled)}, which is {gain:.0%} less")
+    return said
 
 
 def eager_regions(plan: Plan) -> list[tuple[str, str, str]]:

@@ -30,7 +30,7 @@ def _headline(plan: Plan) -> str:
         f"peak memory {format_bytes(plan.peak_memory_bytes)} of {format_bytes(cluster.usable_memory_bytes)} usable",
         f"  that is {' '.join(summary.rate(plan))}{'' if plan.mfu is None else f', and an MFU of {plan.mfu:.1%}'}",
         f"  {summary.figures(cluster)}",
-        *(f"  {words}" for words in summary.kernels(plan)),
+        *(f"  {words}" for words in (*summary.other_predictions(plan), *summary.kernels(plan))),
     ]
     if not plan.proven_best:
         lines.append("  not proven best: the time limit ended the search")

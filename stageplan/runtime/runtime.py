@@ -18,6 +18,7 @@ from stageplan.errors import InputError, RankFailure
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.program import Program
 from stageplan.modules import start_training
+from stageplan.report.progress import announced_if_slow
 from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
@@ -59,6 +60,7 @@ class Runtime:
         self.clock = StepClock(self.mesh.plan, StepSize(planned, planned.capture.sizes).tokens, self.mesh.routing_tally)
         self._scheduled: tuple[Executable, TorchSchedule] | None = None
         self._modes_run: set[Mode] = set()
+        self._is_rank_0 = self.mesh.job.rank == 0
         self._warned_of: set[str] = set()
 
     @contextlib.contextmanager
@@ -118,8 +120,10 @@ class Runtime:
                 self.clock.interrupt()
 
             schedule = self._schedule_for(executable) if is_step else None
-            self.programs.probe_once(executable.program.capture, lambda: executable.probe(pieces))
-            return executable.run(pieces, schedule, call.scale)
+            compiling = ", which compiles the blocks" if self.mesh.plan.subject.compile else ""
+            with announced_if_slow(f"running the first {_CALLS[call.mode]}{compiling}", is_first and self._is_rank_0):
+                self.programs.probe_once(executable.program.capture, lambda: executable.probe(pieces))
+                return executable.run(pieces, schedule, call.scale)
 
     def _read(self, call: BatchCall) -> tuple[str, Batch]:
         mode, scale, fn = call.mode, call.scale, call.fn
@@ -147,7 +151,8 @@ class Runtime:
         rows, orders = feed.batch_rows, self.programs.first.capture.fused_orders
         anew = functools.partial(capture, rows=rows, mode=call.mode, device=self.mesh.job.device, fused_orders=orders)
         kind = call.mode, batch.form, agreed.orders
-        program, sizes = self.programs.find(kind, agreed.states, batch, rows, anew, is_ragged=bool(agreed.lengths))
+        with announced_if_slow(f"capturing the model again, for this {_CALLS[call.mode]}", self._is_rank_0):
+            program, sizes = self.programs.find(kind, agreed.states, batch, rows, anew, is_ragged=bool(agreed.lengths))
         _check_pieces(program, batch, feed)
         if call.is_local and self.mesh.parts > 1 and not program.capture.deals_pictures:
             raise InputError("The rows interact where the model takes their pictures. Leave out local=True.")

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import os
 import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -91,6 +92,8 @@ class StepClock:
 
     def _is_far_slower(self, timed: _Timed) -> bool:
         predicted = self._plan.step_seconds * max(timed.size.tokens / self._planned_tokens, 1)
+        if self._device.type == "cpu":  # the plan counts on a core for each rank
+            predicted *= max(self._plan.cluster.devices_per_node / (os.cpu_count() or 1), 1)
         return timed.seconds > _FAR_SLOWER * predicted + _NEGLIGIBLE_SECONDS
 
     def stats(self) -> Stats:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from stageplan.caching import cached_method
 from stageplan.capture.capture import Capture
+from stageplan.cluster.cluster import Cluster
 from stageplan.cost.block import CostGraphBuilder
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
@@ -16,6 +17,7 @@ from stageplan.cost.operator import OperatorCosts
 from stageplan.cost.parameters import ParameterCosts
 from stageplan.ir import Block, Value
 from stageplan.ir.values import BATCH_ROWS
+from stageplan.ir.work import AxisName
 from stageplan.plan.layout import expert_shards
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.search.shared import BlockStructure, SearchRequest, ShardingSpace
@@ -53,9 +55,9 @@ class SubmeshConfig:
 
 
 class SearchContext:
-    def __init__(self, capture: Capture, space: ShardingSpace) -> None:
-        self.capture, self.space, self.structure = capture, space, space.structure
-        self.request, self.graph, self.blocks = self.structure.request, self.structure.graph, self.structure.blocks
+    def __init__(self, request: SearchRequest, capture: Capture, space: ShardingSpace) -> None:
+        self.request, self.capture, self.space, self.structure = request, capture, space, space.structure
+        self.graph, self.blocks = self.structure.graph, self.structure.blocks
         self.cluster, self.layout = self.request.cluster, self.request.layout
         self.cp, self.ep = capture.sizes.context_ranks, capture.sizes.expert_ranks
         levels = recompute_levels() if self.graph.differentiable else ("none",)
@@ -64,7 +66,7 @@ class SearchContext:
 
     @classmethod
     def of(cls, request: SearchRequest, capture: Capture, blocks: Sequence[Block]) -> "SearchContext":
-        return cls(capture, ShardingSpace(BlockStructure(request, capture, blocks), capture.sizes))
+        return cls(request, capture, ShardingSpace(BlockStructure(request, capture, blocks), capture.sizes))
 
     def with_ranks(self, cp: int, ep: int) -> "SearchContext":
         """The same search, with each row shared among `cp` ranks, and the experts divided among `ep`."""
@@ -74,25 +76,44 @@ class SearchContext:
         if cp != self.cp:
             return SearchContext.of(self.request, capture, self.structure.same_blocks_in(capture.graph))
         both_divide = ep > 1 and self.ep > 1
-        return SearchContext(capture, self.space if both_divide else ShardingSpace(self.structure, capture.sizes))
+        space = self.space if both_divide else ShardingSpace(self.structure, capture.sizes)
+        return SearchContext(self.request, capture, space)
+
+    def repriced(self, cluster: Cluster, compiled: bool) -> "SearchContext":
+        """The same choices, so that a draft holds in both. The cluster may differ only in its links."""
+        request = dataclasses.replace(self.request, cluster=cluster, compiled=compiled)
+        return SearchContext(request, self.capture, self.space)
+
+    @cached_method
+    def _axes(self, tp: int, rows: int) -> dict[AxisName, Group]:
+        # Operators use the data axis only where rows interact, and then there is one microbatch.
+        whole_batch = self.capture.whole_batch
+        dp = -(-self.capture.sizes(BATCH_ROWS) // rows) if whole_batch.mixing or whole_batch.joined else 1
+        return {
+            "model": Group.of(self.cluster, tp, stride=1),
+            "context": Group.of(self.cluster, self.cp, stride=tp),
+            "expert": Group.of(self.cluster, self.ep, stride=1),
+            "data": Group.of(self.cluster, min(dp, self.cluster.devices), stride=tp * self.cp),
+        }
+
+    @cached_method
+    def _price_key(self, tp: int, rows: int) -> object:
+        """Equal where operators cost the same, but for those that use the expert axis."""
+        used = (group for axis, group in self._axes(tp, rows).items() if axis != "expert")
+        return rows, self.request.compiled, *(group if group.ranks > 1 else None for group in used)
 
     @cached_method
     def operator_costs(self, tp: int, rows: int) -> OperatorCosts:
-        dp = -(-self.capture.sizes(BATCH_ROWS) // rows)  # operators use that axis only if there is one microbatch
+        structure, compiled = self.structure, self.request.compiled
         return OperatorCosts(
             self.graph,
             self.capture.sizes.with_rows(rows),
             self.cluster.device,
-            axes={
-                "model": Group.of(self.cluster, tp, stride=1),
-                "context": Group.of(self.cluster, self.cp, stride=tp),
-                "expert": Group.of(self.cluster, self.ep, stride=1),
-                "data": Group.of(self.cluster, min(dp, self.cluster.devices), stride=tp * self.cp),
-            },
-            profile_of=functools.cache(functools.partial(self.structure.profiles.of, rows=rows)),
-            is_view=self.structure.is_view,
-            first_alike=self.structure.first_alike,
-            priced=self.structure.priced[tp, rows],
+            axes=self._axes(tp, rows),
+            profile_of=functools.cache(functools.partial(structure.profiles.of, rows=rows)),
+            is_view=(lambda operator: operator.is_view) if compiled else structure.is_view,
+            first_alike=(lambda operator: operator) if compiled else structure.first_alike,
+            priced=structure.priced[self._price_key(tp, rows)],
             moved=self.request.moved(tp),
         )
 
@@ -111,7 +132,7 @@ class SearchContext:
 
     def operator_cost_graph(self, block: Block, tp: int, rows: int) -> CostGraph:
         """The block's cost graph, without what its parameters cost to hold."""
-        key = (self.space.identity(block, tp), tp, rows)
+        key = (self.space.identity(block, tp), self._price_key(tp, rows))
         if key not in self._cost_graphs:
             costs, known = self.operator_costs(tp, rows), self.space.first_priced.get(key)
             builder = CostGraphBuilder(costs, block, self.space.strategies_on(tp), self.request.compiled)

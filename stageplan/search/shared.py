@@ -10,7 +10,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stageplan.caching import cached_method
@@ -44,10 +44,7 @@ class SearchRequest:
     element_bytes: Mapping[str, ElementBytes]
     compiled: bool
     steps_per_update: int = 1
-
-    @cached_method
-    def timeline(self, schedule: Schedule) -> Timeline:
-        return Timeline(schedule)
+    timeline: Callable[[Schedule], Timeline] = field(default_factory=lambda: functools.cache(Timeline))
 
     @cached_method
     def moved(self, tp: int) -> dict[object, Option]:
@@ -66,8 +63,8 @@ class BlockStructure:
         self.request, self.graph, self.blocks = request, capture.graph, blocks
         self._capture, self._sizes, self._whole_batch = capture, capture.sizes, capture.whole_batch
         self.profiles = Profiles(self.graph, capture.sizes, request.cluster.device)
-        self.priced: dict[tuple[int, int], dict[object, Any]] = defaultdict(dict)
-        """Operators and conversions, by the model axis's width and the rows."""
+        self.priced: dict[object, dict[object, Any]] = defaultdict(dict)
+        """Operators and conversions, by all that their prices depend on but the expert axis."""
         self._alike: dict[object, Operator] = {}
         self.crossing = crossing_values(self.graph, blocks)
         self._block_of = {operator: block for block in blocks for operator in block.operators}
@@ -92,8 +89,8 @@ class BlockStructure:
         return BlockStarts(other).blocks(block.name for block in self.blocks)
 
     def is_view(self, operator: Operator) -> bool:
-        """A compiled block chooses its own strides."""
-        block = None if self.request.compiled else self._block_of.get(operator)
+        """Without `compile`, under which a block chooses its own strides."""
+        block = self._block_of.get(operator)
         return operator in self._views(block) if block else operator.is_view
 
     @cached_method
@@ -102,9 +99,7 @@ class BlockStructure:
 
     @cached_method
     def first_alike(self, operator: Operator) -> Operator:
-        """One operator stands for all with the same prices. In a compiled block, its neighbours decide those."""
-        if self.request.compiled:
-            return operator
+        """One operator stands for all with the same prices, unless it is compiled, and its neighbours decide those."""
         key = self.profiles.first_equal(operator), self.is_view(operator), surroundings(self.graph, operator)
         return self._alike.setdefault(key, operator)
 
@@ -147,7 +142,7 @@ class ShardingSpace:
         self.structure, self._request, self._graph, self._sizes = structure, structure.request, structure.graph, sizes
         self.divided = self._graph.divided if sizes.expert_ranks > 1 else frozenset()
         self.first_priced: dict[object, CostGraph] = {}
-        """Each cost graph under the `ep` that needed it first. The others price only its routed operators again."""
+        """Each cost graph under the expert axis that needed it first. Others price only its routed operators."""
         self._numbers: dict[object, int] = {}
 
     def strategies_on(self, tp: int) -> Callable[[Operator], Sequence[Strategy]]:

@@ -10,7 +10,7 @@ import stageplan as sp
 from stageplan.cli import flags
 from tests.support.command import stageplan
 from tests.support.models import llama, mlp, randn
-from tests.support.processes import script_in
+from tests.support.processes import run, script_in
 
 JOB = "config.json", "--cluster", "cpu", "--devices-per-node", 1, "--batch", 8, "--seq-len", 16
 
@@ -58,6 +58,7 @@ def test_a_plan_for_lora_trains_only_adapters_and_runs(ranks, tmp_path):
     script = f"import os\nos.chdir({str(tmp_path)!r})\n{script_in(text)}"
     ranks(1).run(lambda: exec(script, {}))
     assert Path("trained/adapter_model.safetensors").exists()
+    assert "Rank 0 ran stage 0" in run("-m", "stageplan", "dry-run", JOB[0], "--plan", "p.json", "--steps", 1)
 
 
 def test_where_nothing_fits_the_fewest_nodes_are_named_and_only_remedies_that_are_open():

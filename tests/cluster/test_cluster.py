@@ -138,6 +138,7 @@ def test_calibration_gives_every_rank_the_same_cluster_with_its_own_figures(rank
     assert others == [cluster] * 3 and (cluster.nodes, cluster.devices_per_node) == (2, 2)
     preset = sp.Cluster.preset("cpu")
     assert cluster.device.tflops_32_bit != preset.device.tflops_32_bit and cluster.inter_node != preset.inter_node
+    assert 0 < cluster.device.masked_attention_share <= 1
     assert {link.ranks for links in cluster.intra_node.measured.values() for link in links} == {2}
     cluster.save(tmp_path / "cluster.toml")
     assert sp.Cluster.load(tmp_path / "cluster.toml") == cluster

@@ -88,3 +88,21 @@ def test_repeated_heads_are_kept_in_place_of_the_grouped_ones_and_the_quadratic_
     assert flash == pytest.approx(2 * (8 + 2 + 2 + 8) * head + sums, abs=64)
     assert repeated == pytest.approx(4 * (8 + 8 + 8 + 8) * head + sums, abs=64)
     assert quadratic > 8 * 8 * 4096**2
+
+
+def test_plain_and_masked_attention_each_go_by_their_own_rate():
+    def attend(model, x, is_real):
+        mask = None if is_real is None else is_real[:, None, None] & torch.ones(8192, 8192, dtype=torch.bool).tril()
+        x = x * model.scale
+        return functional.scaled_dot_product_attention(x, x, x, mask, is_causal=mask is None).sum()
+
+    def speed_ups(is_real):
+        model = Calling(attend, scale=nn.Parameter(torch.ones((), dtype=HALF)))
+        planner = sp.Planner(model, (torch.empty(1, 32, 8192, 128, dtype=HALF, device="meta"), is_real))
+        slow = sp.Cluster.preset("h100-sxm", 1, 1).with_device(attention_share=0.1, masked_attention_share=0.1)
+        clusters = slow, slow.with_device(attention_share=0.2), slow.with_device(masked_attention_share=0.2)
+        first, *others = (planner.search(each).step_seconds for each in clusters)
+        return [first / seconds for seconds in others]
+
+    assert speed_ups(None) == [pytest.approx(2, rel=0.15), 1]
+    assert speed_ups(torch.ones(1, 8192, dtype=torch.bool)) == [1, pytest.approx(2, rel=0.15)]

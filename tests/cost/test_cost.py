@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
-from stageplan.cluster.cluster import IntraNode
+from stageplan.cluster.cluster import InterNode, IntraNode, Link
 from stageplan.cost.collectives import Group
 from stageplan.cost.pricing import tiled_flops
 from stageplan.plan.schedule import Schedule
@@ -75,15 +75,21 @@ def test_a_collective_inside_a_node_takes_as_long_as_a_ring(ranks, move, laps):
 
 def test_between_nodes_a_ring_gets_its_members_shares_of_the_network_and_waits_at_each_hop():
     cluster = sp.Cluster.preset("h100-sxm", nodes=32, inter_node_gbit=800)
-    for ranks, stride, nominal in ((4, 8, 100e9 / 8), (32, 1, 100e9)):  # one member on a node, and all eight
-        ideal = ring_seconds(ranks, 1, 1e9, nominal)
-        assert ideal < Group.of(cluster, ranks, stride).transfer_seconds(Move.ALL_GATHER, 1e9) < 1.25 * ideal
+    for ranks, stride, nominal, slowdown in ((4, 8, 100e9 / 8, 1), (32, 1, 100e9, 1), (256, 1, 100e9, 1.4)):
+        ideal = ring_seconds(ranks, 1, 1e9, 0.9 * nominal / slowdown)
+        assert Group.of(cluster, ranks, stride).transfer_seconds(Move.ALL_GATHER, 1e9) == pytest.approx(ideal)
 
-    def growth(move):
-        return Group.of(cluster, 256, 1).startup_seconds(move) / Group.of(cluster, 16, 1).startup_seconds(move)
+    wide, narrow = Group.of(cluster, 256, 1), Group.of(cluster, 16, 1)
+    assert wide.startup_seconds(Move.ALL_GATHER) == pytest.approx((31 * 20 + 224 * 5.2) / 2 * 1e-6)
+    assert wide.startup_seconds(Move.ALL_REDUCE) == pytest.approx(2 * narrow.startup_seconds(Move.ALL_REDUCE))  # a tree
 
-    assert growth(Move.ALL_GATHER) == pytest.approx(ring_seconds(256, 1, 256, 1) / ring_seconds(16, 1, 16, 1))
-    assert growth(Move.ALL_REDUCE) == pytest.approx(2)  # a tree of 16 trees of 16 ranks
+
+def test_a_network_that_was_measured_on_some_nodes_is_faster_on_fewer_and_slower_on_more():
+    measured = {"all-gather": Link(ranks=16, gbytes_per_second=80, latency_microseconds=150)}
+    network = InterNode(gbit_per_node=800, latency_microseconds=20, measured=measured, congestion=1)
+    cluster = sp.Cluster.preset("h100-sxm", nodes=32).model_copy(update={"inter_node": network})
+    links = [Group.of(cluster, nodes, 8).links["all-gather"] for nodes in (8, 16, 32)]
+    assert links == [pytest.approx(each) for each in ((70e-6, 20e9), (150e-6, 10e9), (310e-6, 20e9 / 3))]
 
 
 def test_the_host_sets_the_pace_of_small_operators_and_not_of_large_ones():

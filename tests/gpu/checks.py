@@ -210,7 +210,14 @@ def long_rows(seconds):
 
 def _calibration():
     preset, measured = sp.Cluster.detect().device, sp.Cluster.calibrate().device
-    names = ("tflops_16_bit", "tflops_32_bit", "attention_share", "memory_gbytes_per_second", "launch_microseconds")
+    names = (
+        "tflops_16_bit",
+        "tflops_32_bit",
+        "attention_share",
+        "masked_attention_share",
+        "memory_gbytes_per_second",
+        "launch_microseconds",
+    )
     return [
         Row(
             f"calibration: {name}", "measured", f"{getattr(measured, name):g}; the preset has {getattr(preset, name):g}"

@@ -20,6 +20,10 @@ from tests.support.models import Calling, Layer, Tagger, fast_links, llama, mlp,
 IDS, LABELS = tokens(vocabulary=16).values()
 
 
+def mean_square(output, _):
+    return output.square().mean()
+
+
 def tied():
     return Tagger(tied=True)
 
@@ -221,17 +225,33 @@ def test_an_unused_layer_under_zero_1_with_mixed_precision(ranks):
     assert ranks(2).run(case)[0] == {"spare.weight", "spare.bias"}
 
 
-def test_a_later_graph_may_use_part_of_a_blocks_parameters_in_another_block(ranks):
+@pytest.mark.parametrize("pins", [long({"dp": 2}), {"dp": 4, "shard_group": 2}], ids=str)
+def test_a_later_graph_may_use_part_of_a_blocks_parameters_in_another_block(ranks, pins):
     def forward(model, x, again):
         hidden = model.body(x)
         return (model.body[0].norm(hidden) if again else hidden).sin().mean()
 
     def case():
-        pair = Pair(lambda: Calling(forward, body=mlp(2)), (randn(8, 8), False), Layout(dp=2, zero=3, microbatches=2))
+        pair = Pair(lambda: Calling(forward, body=mlp(2)), (randn(8, 8), False), Layout(zero=3, microbatches=2, **pins))
         for again in (False, True):
             pair.step((randn(8, 8), again))
 
-    ranks(2).run(case)
+    ranks(pins["dp"]).run(case)
+
+
+@pytest.mark.parametrize("zero", [1, long(2), long(3)])
+def test_replicas_begin_their_sums_during_the_last_backward(ranks, zero):
+    def case():
+        x, layout = randn(8, 1024), Layout(dp=4, zero=zero, shard_group=2, microbatches=2)
+        pair = Pair(lambda: nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(3))), x, layout, loss_fn=mean_square)
+        pair.step(x)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            pair.step(x)
+        names = [event.name for event in sorted(profile.events(), key=lambda event: event.time_range.start)]
+        of_last = names[names.index("stageplan: stage 0, microbatch 1, backward") :]
+        return of_last[: of_last.index("stageplan: block 0, backward")]
+
+    assert all("c10d::allreduce_" in names for names in ranks(4).run(case))
 
 
 @pytest.mark.parametrize("pins", [{"zero": 0}, {"zero": 2, "shard_group": 2}], ids=str)

@@ -1,6 +1,9 @@
 """What a plan and a step say of their speed."""
 
+import contextlib
+import io
 import itertools
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -72,6 +75,20 @@ def test_steps_that_stay_far_slower_than_predicted_get_one_warning(ranks):
     ranks(1).run(case)
 
 
+def test_cpu_ranks_that_share_cores_may_be_so_much_slower(ranks):
+    def case():
+        x = randn(6, 8)
+        parallel = sp.parallelize(mlp(1), x, loss_fn=lambda output, _: output.mean(), layout=Layout(dp=2))
+        with steps_that_take(3 * parallel.plan.step_seconds + 0.02):
+            with mock.patch("os.cpu_count", return_value=1), no_warnings():
+                for _ in range(12):
+                    parallel.step(x)
+            with mock.patch("os.cpu_count", return_value=2), pytest.warns(UserWarning, match="stageplan tune"):
+                parallel.step(x)
+
+    ranks(2).run(case)
+
+
 def test_a_profile_has_named_ranges(ranks):
     def case():
         layout = Layout(cuts=["model.layers.1"], tp=2, microbatches=2, schedule="1f1b", split_weights=True)
@@ -90,3 +107,22 @@ def test_a_profile_has_named_ranges(ranks):
         assert counts[block] == counts[f"{block}, backward"] == 2
         assert counts["stageplan: gradient sums"] == 1
         assert counts.keys() & {"stageplan: all-reduce", "stageplan: reduce-scatter"}
+
+
+def test_rank_0_says_what_a_long_wait_is_for(ranks):
+    def case():
+        class AtOnce(threading.Timer):
+            def start(self):
+                self.function(*self.args)
+
+        with mock.patch("threading.Timer", AtOnce), contextlib.redirect_stderr(io.StringIO()) as said:
+            parallel = sp.parallelize(mlp(1), randn(4, 8), loss_fn=lambda y, _: y.sum(), layout=sp.Layout(dp=2))
+            for _ in range(2):
+                parallel.step(randn(4, 8))
+        return said.getvalue()
+
+    first, second = ranks(2).run(case)
+    assert all(
+        first.count(f"stageplan: {words}") == 1 for words in ("searching", "giving each", "running the first step")
+    )
+    assert first.startswith("stageplan: capturing the model ...") and not second

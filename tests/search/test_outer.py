@@ -28,10 +28,10 @@ from tests.support.models import Tagger, token_loss, tokens
 H100 = Cluster.preset("h100-sxm", devices_per_node=4)
 
 
-def planner_for(layers=4, width=1024, vocabulary=4096, rows=8, length=512, tied=False):
+def planner_for(layers=4, width=1024, vocabulary=4096, rows=8, length=512, tied=False, **options):
     with torch.device("meta"):
         model, ids = Tagger(vocabulary, layers, width, tied), torch.zeros(rows, length, dtype=torch.long)
-    return sp.Planner(model, ids, ids, token_loss)
+    return sp.Planner(model, ids, ids, token_loss, **options)
 
 
 @pytest.fixture(scope="module")

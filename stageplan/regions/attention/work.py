@@ -75,8 +75,8 @@ def _in_bands(site: Site, reach: Reach, moved_bytes: int) -> Work:
     count = 8 * (calls if site.on_cpu else 1)
     keys = min(site.sizes(site.operator.args["key_count"]), (reach[0] or math.inf) + fused.QUERIES_AT_ONCE)
     # The backward computes the scores again, and then four products for the forward's two.
-    forward = Kernels(count, arithmetic, moved_bytes, is_attention=True)
-    backward = Kernels(count, 2.5 * arithmetic, 2.5 * moved_bytes, is_attention=True)
+    forward = Kernels(count, arithmetic, moved_bytes, attention="masked")
+    backward = Kernels(count, 2.5 * arithmetic, 2.5 * moved_bytes, attention="masked")
     mask_bytes = min(fused.QUERIES_AT_ONCE, keys) * keys * site.operator.output.dtype.itemsize
     return Work([forward], [backward], temporary_bytes=mask_bytes if has_mask else 0)
 
@@ -96,7 +96,7 @@ def _in_slabs(site: Site, recipe: Recipe, reach: Reach, ranks: int) -> Work:
     is_fused = not recipe.is_written_out and not (site.on_cpu and (recipe.dropout or "operands" in site.trained))
     passes = 3 if is_fused else 8 + 2 * on_scores + 4 * bool(recipe.dropout)  # over a slab, in float32
     light = Kernels(slabs * (elementwise + 8), 0, pairs * (4 * squares * passes + 2 * rows * (elementwise - on_scores)))
-    products = Kernels(2 * slabs, flops(site, reach, at_once), is_attention=True)
+    products = Kernels(2 * slabs, flops(site, reach, at_once), attention="masked")
     backward = [light, light, products._replace(flops=products.flops * (3.5 if is_fused else 3))]
     alive = 1.5 if is_fused else 3 + (on_scores > 2) + 2 * bool(recipe.dropout)  # copies of a slab
     seen = keys if None in reach else min(keys, at_once + sum(each or 0 for each in reach))

@@ -29,7 +29,7 @@ def of(site: Site, kind: Kind, counts: Counts, is_reference: bool) -> Work:
     else:
         saved_bytes, temporary_bytes = 0, 8 * count * counts.scratch
         moved_bytes = copies * sum(parts) + temporary_bytes
-        kernels = [Kernels(6 if counts.flops else 1, count * counts.flops, moved_bytes, is_attention=True)]
+        kernels = [Kernels(6 if counts.flops else 1, count * counts.flops, moved_bytes, attention="masked")]
 
     moves: list[WorkItem] = []
     if ranks > 1:

@@ -1,6 +1,7 @@
 """Times a device's matrix products, attention, memory, launches and optimizer."""
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from torch.nn import functional
 
 from stageplan.cluster.cluster import Device
 from stageplan.cost.pricing import tiled_flops
+from stageplan.regions.attention import fused
+from stageplan.regions.attention.bands import OPEN, Band
 from stageplan.runtime.measuring.timer import Timer, rounded
 
 
@@ -43,7 +46,8 @@ class DeviceRates:
         figures = {
             "tflops_16_bit": rates[torch.bfloat16] / 1e12,
             "tflops_32_bit": rates[torch.float32] / 1e12,
-            "attention_share": min(self._attention_rate(usual) / rates[usual], 1),
+            "attention_share": min(self._attention_rate(_plain_attention, usual) / rates[usual], 1),
+            "masked_attention_share": min(self._attention_rate(_masked_attention, usual) / rates[usual], 1),
             "memory_gbytes_per_second": 8 * 2 * large.nbytes / self._timer.seconds(lambda: _chain(large, 8)) / 1e9,
             # A GPU's smallest kernels are quicker than their launches.
             "dispatch_microseconds" if self._timer.is_gpu else "launch_microseconds": self._launch_seconds() * 1e6,
@@ -60,15 +64,10 @@ class DeviceRates:
         seconds = self._timer.seconds(lambda: [left @ right.T for left, right in factors]) / count
         return tiled_flops(device, 2 * side**3, (side, side)) / seconds
 
-    def _attention_rate(self, dtype: torch.dtype) -> float:
+    def _attention_rate(self, both_passes: Callable[[torch.Tensor], None], dtype: torch.dtype) -> float:
         heads, length, width = (32, 8192, 128) if self._timer.is_gpu else (16, 256, 64)
-        query = self._tensor(1, heads, length, width, dtype=dtype).requires_grad_()
-
-        def both_passes() -> None:
-            result = functional.scaled_dot_product_attention(query, query, query, is_causal=True)
-            torch.autograd.grad(result, query, result)
-
-        return 3.5 * 2 * heads * length**2 * width / self._timer.seconds(both_passes)
+        query = self._tensor(1, length, heads, width, dtype=dtype)
+        return 3.5 * 2 * heads * length**2 * width / self._timer.seconds(lambda: both_passes(query))
 
     def _launch_seconds(self) -> float:
         tiny, count = self._tensor(8).requires_grad_(), 100
@@ -96,6 +95,23 @@ class DeviceRates:
         one_product, one_sum = self._timer.seconds(lambda: work(1, 0)), self._timer.seconds(lambda: work(0, 1))
         products = math.ceil(2 * one_sum / one_product)
         return min(max(1 - (self._timer.seconds(lambda: work(products, 1)) - products * one_product) / one_sum, 0), 1)
+
+
+def _plain_attention(query: torch.Tensor) -> None:
+    query = query.transpose(1, 2).requires_grad_()
+    result = functional.scaled_dot_product_attention(query, query, query, is_causal=True)
+    torch.autograd.grad(result, query, result)
+
+
+def _masked_attention(query: torch.Tensor) -> None:
+    """As the attention region runs one causal document. A GPU without the kernel for that has only the plain ones."""
+    if not fused.runs_on(query, query):
+        return _plain_attention(query)
+    everything = slice(0, query.shape[1])
+    bands, inputs, out = [Band(0, everything, everything, OPEN, 0)], [query] * 3, torch.zeros_like(query)
+    normalisers = query.new_zeros(query.shape[:-1], dtype=torch.float32)
+    fused.forward(bands, query.shape[-1] ** -0.5, inputs, out, normalisers)
+    fused.backward(bands, query.shape[-1] ** -0.5, [out, *inputs, out], normalisers, [torch.zeros_like(query)] * 3)
 
 
 def _chain(tensor: torch.Tensor, length: int) -> list[torch.Tensor]:

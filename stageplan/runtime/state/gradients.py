@@ -10,12 +10,14 @@ for bit, so its copies would otherwise drift apart (pytorch#160169).
 While `Parameters.defers_sums` is set, those over the data axis wait for a later step, as under DDP's `no_sync`.
 """
 
+import functools
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 import torch.distributed as dist
+from torch.utils.hooks import RemovableHandle
 
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.parameters import Parameters
@@ -40,7 +42,7 @@ class GradientSums:
     """From before a step's backward passes to `finish`: adds the whole batch's gradients to `.grad`."""
 
     def __init__(self, parameters: Parameters, mesh: Mesh, trained: Collection[str], partial: Collection[str]) -> None:
-        self._parameters, self._mesh = parameters, mesh
+        self._parameters, self._mesh, self._trained = parameters, mesh, trained
         unsummed = parameters.unsummed
         self._held = held = {
             name: item for name, item in parameters.held.items() if name in trained or name in unsummed
@@ -55,22 +57,23 @@ class GradientSums:
             if parameter.grad is not None and held[name].gradient_dtype.itemsize < parameter.dtype.itemsize:
                 self._earlier[name], parameter.grad = parameter.grad, None
 
-        over_data = (*self._over_data, *over_replicas)
-        dropped = {name for each in over_data if not each.is_first for name in each.names} - unsummed
+        self._over_data += over_replicas
+        dropped = {name for each in self._over_data if not each.is_first for name in each.names} - unsummed
         for name in dropped.union(*(each.names for each in self._others if not each.is_first)):
             held[name].parameter.grad = None
         if parameters.defers_sums and not parameters.has_narrow_sums:
-            parameters.unsummed, self._over_data = {name for each in over_data for name in each.names}, []
+            parameters.unsummed, self._over_data = {name for each in self._over_data for name in each.names}, []
         else:
-            parameters.unsummed, self._others = set(), [*over_replicas, *self._others]
+            parameters.unsummed = set()
 
         self._totals = {name: _Total(held[name].gradient_dtype, parameters.working[name]) for name in plain}
         for name, total in self._totals.items():
             total.add(_take_gradient(held[name]))
         self._of_whole = {name: _Total(held[name].gradient_dtype, whole) for name, whole in parameters.whole.items()}
-        self._gradients: dict[str, torch.Tensor | None] = {}
+        self._gradients: dict[str, torch.Tensor] = {}
         self._has_begun_early = False
         self._running: list[dist.Work] = []
+        self._hooks: list[RemovableHandle] = []
 
     def begin_early(self) -> None:
         """The first stage's last backward has begun: sum each of its own gradients as soon as that is complete."""
@@ -80,32 +83,55 @@ class GradientSums:
         stages = [self._mesh.plan.stages[at].parameters for at in self._mesh.stages]
         own = [name for name in stages[0] if not any(name in other for other in stages[1:])]
         self._parameters.reduce_from_now(set(own))
+        # Replicas may go through an eager region's layers unequally often.
+        own = [name for name in own if name in self._trained and not self._parameters.is_lent(name)]
         for each in self._over_data:
             summed = set(each.names).difference(self._of_whole)
             self._start_when_complete([name for name in reversed(own) if name in summed], each)
 
     def _start_when_complete(self, names: Sequence[str], over: _Sum) -> None:
         """`names` are in the order in which the running backward is expected to complete them."""
-        buckets = deque(self._buckets(names))
+        buckets, complete = deque(self._buckets(names)), set()
 
-        def start_what_is_complete() -> None:
-            while buckets and all(self._totals[name].is_complete for name in buckets[0]):
+        def on_completion(name: str, tensor: torch.Tensor) -> None:
+            # FSDP calls this on the stream that reduces. An earlier step may have allocated the gradient on another.
+            if tensor.grad is not None and tensor.is_cuda:
+                local(tensor.grad).record_stream(torch.cuda.current_stream())
+            complete.add(name)
+            while buckets and complete.issuperset(buckets[0]):
                 self._start(buckets.popleft(), over)
 
         for name in names:
-            self._totals[name].on_completion = start_what_is_complete
+            tensor = self._parameters.working[name] if name in self._totals else self._held[name].parameter
+            self._hooks.append(tensor.register_post_accumulate_grad_hook(functools.partial(on_completion, name)))
+
+    def _take_back_incomplete(self, over: _Sum) -> None:
+        """Another graph than the plan's may call a unit twice, which then has a gradient after its sum has begun."""
+        for name in over.names:
+            if name in self._gradients and (later := self._held[name].parameter.grad) is not None:
+                self._wait()
+                summed = self._gradients.pop(name)
+                if over.is_first:
+                    local(later).add_(summed)
+
+    def _wait(self) -> None:
+        while self._running:
+            self._running.pop().wait()
 
     def finish(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
         self._parameters.reduce_from_now(self._parameters.held)
         self._parameters.collect_gradients()
         for name in self._of_whole:
             self._scatter(name)
+        for each in self._over_data:
+            self._take_back_incomplete(each)
         left = [replace(each, names=[n for n in each.names if n not in self._gradients]) for each in self._over_data]
         for each in (*left, *self._others):
             for bucket in self._buckets(each.names):
                 self._start(bucket, each)
-            while self._running:
-                self._running.pop().wait()
+            self._wait()
         self._leave_flat_buffers()
         for name in (*self._totals, *(name for name in self._gradients if name not in self._totals)):
             gradient, held, earlier = self._take(name), self._held[name], self._earlier.pop(name, None)
@@ -213,9 +239,6 @@ class _Total:
         self._dtype = dtype
         self._total: torch.Tensor | None = None
         self._hook = working.requires_grad_().register_post_accumulate_grad_hook(self._after_backward)
-        self.on_completion: Callable[[], None] | None = None
-        """Set when the next gradient is the last."""
-        self.is_complete = False
 
     def add(self, gradient: torch.Tensor | None) -> None:
         if gradient is not None:
@@ -224,11 +247,8 @@ class _Total:
     def _after_backward(self, working: torch.Tensor) -> None:
         gradient, working.grad = working.grad, None
         self.add(gradient)
-        if self.on_completion:
-            self.is_complete = True
-            self.on_completion()
 
     def take(self) -> torch.Tensor | None:
         self._hook.remove()
-        total, self._total, self.on_completion = self._total, None, None
+        total, self._total = self._total, None
         return total

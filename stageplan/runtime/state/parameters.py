@@ -295,9 +295,13 @@ class Parameters:
                 token = torch.zeros((), device=self._mesh.job.device, requires_grad=True)
                 self.root(lambda: (token.clone(),))[0].backward()
 
+    def is_lent(self, name: str) -> bool:
+        """Whether an eager region gathers it, with one of its layers."""
+        return self.held[name].unit in self._of_layers
+
     def loans(self, names: Sequence[str]) -> Mapping[str, Loan]:
-        own = ((name, self.held[name]) for name in names if name not in self.whole)
-        return {n: Loan(self, n, held.parameter, held.compute_dtype) for n, held in own if held.unit in self._of_layers}
+        lent = ((name, self.held[name]) for name in names if name not in self.whole and self.is_lent(name))
+        return {name: Loan(self, name, held.parameter, held.compute_dtype) for name, held in lent}
 
     def any_sharer(self, wants: bool) -> bool:
         """It waits for the device."""

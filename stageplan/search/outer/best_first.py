@@ -152,6 +152,22 @@ class BestFirst:
         for mesh in [*dict.fromkeys(mesh for mesh, seconds in queued if seconds < to_beat[mesh])][:most]:
             self._follow(functools.partial(is_near, mesh=mesh))
 
+    def estimate_zero_variants(self, candidate: Candidate, most_seconds: float) -> None:
+        """Gets an estimate for each ZeRO level and shard group of its mesh and schedule that may be so fast."""
+
+        def variant(each: Candidate) -> object:
+            return each.outline, each.family, each.configs[0].zero, each.configs[0].shards
+
+        def is_wanted(entry: _Entry, wanted: object) -> bool:
+            return entry.state >= _State.UNCUT and entry.seconds < most_seconds and variant(entry.candidate) == wanted
+
+        own = candidate.outline, candidate.family
+        queued = (entry.candidate for entry in self._queue if entry.seconds < most_seconds)
+        known = {variant(estimate.candidate) for estimate, _ in self.fitting}
+        for wanted in dict.fromkeys(variant(each) for each in queued if (each.outline, each.family) == own):
+            if wanted not in known:
+                self._follow(functools.partial(is_wanted, wanted=wanted))
+
     def estimate_alternatives(self) -> None:
         """Gets an estimate for each schedule, mesh and ZeRO level that has none."""
         known = {aspect for loser in self.losers if loser.estimate for aspect in aspects(loser.candidate)}

@@ -78,6 +78,25 @@ class Estimator:
     def problem(self, spec: StageSpec) -> StageProblem:
         return StageProblem(self.context, spec)
 
+    def on_slower_network(self, estimate: Estimate) -> Estimate:
+        return self._repriced(estimate, self._with_slower_network)
+
+    def compiled(self, estimate: Estimate) -> Estimate:
+        return self._repriced(estimate, Estimator(self.context.repriced(self.context.cluster, True), self._drafts_of))
+
+    @functools.cached_property
+    def _with_slower_network(self) -> "Estimator":
+        context = self.context
+        return Estimator(
+            context.repriced(context.cluster.with_slower_network(), context.request.compiled), self._drafts_of
+        )
+
+    @staticmethod
+    def _repriced(estimate: Estimate, other: "Estimator") -> Estimate:
+        found = other.estimate(estimate.candidate, [stage.draft for stage in estimate.stages])
+        assert found, "the same conversions exist"
+        return found
+
     def best_for(self, layout: Layout, boundaries: Boundaries) -> Estimate:
         """Where a plan's `layout` leaves only the draft to choose. If none fits, it is the one that needs least."""
         candidate = Candidate.of_layout(layout, self.context.capture.sizes(BATCH_ROWS), boundaries)

@@ -22,12 +22,20 @@ from stageplan.search.outer.no_fit import no_plan_fits
 from stageplan.search.outer.refine import Refiner
 from stageplan.search.outer.to_plan import to_plan
 from stageplan.search.outer.token_axes import contexts, worth_trying
-from stageplan.search.outer.uncertainty import AS_FAST, cautious_seconds, likeliest_rivals
+from stageplan.search.outer.uncertainty import (
+    AS_FAST,
+    cautious_seconds,
+    expected_seconds,
+    likeliest_rivals,
+    traffic_seconds,
+)
 
 # Limits on the estimates that are made once the best is known, so that those stay a small part of the search.
 _MOST_AS_FAST = 4  # other meshes that may be as fast, and safer
+_MOST_FINALISTS = 16  # that are priced on a slower network
 _MOST_MOVED_CUTS = 48
 _MOST_RIVALS = 24  # other meshes for a shortlist
+_SLOWEST_ROBUST = 1.15  # over the best, where the network is as assumed
 _SLOWEST_RIVAL = 1.6  # a plan that is predicted slower than this, over the best, is unlikely to win a trial
 
 
@@ -119,7 +127,28 @@ def _winner(outers: Sequence[BestFirst]) -> tuple[BestFirst, Estimate]:
         return min(leanest, key=lambda each: each[1].needed_bytes)
     outer = min(fitting, key=lambda each: min(_cautious(each, estimate) for estimate, _ in each.fitting))
     outer.estimate_alternatives()
-    return outer, _with_moved_cuts(outer, _safest(outer))
+    estimate = _safest(outer)
+    if outer.context.cluster.assumes_network:
+        outer, estimate = _most_robust(fitting, outer, estimate)
+    return outer, _with_moved_cuts(outer, estimate)
+
+
+def _most_robust(outers: Sequence[BestFirst], outer: BestFirst, fastest: Estimate) -> tuple[BestFirst, Estimate]:
+    """The finalist that is expected to be fastest, if the network may be slower than assumed."""
+    found, to_beat = (outer, fastest), expected_seconds(outer.estimator, fastest) / AS_FAST
+    most_seconds = min(to_beat, outer.best_seconds * _SLOWEST_ROBUST)
+    if most_seconds <= outer.best_seconds:
+        return found
+    outer.estimate_zero_variants(fastest.candidate, most_seconds)
+    outer.estimate_meshes(most_seconds / outer.best_seconds, _MOST_FINALISTS // 2)
+    near = ((each, estimate) for each in outers for estimate, _ in each.fitting if estimate.step_seconds < most_seconds)
+    finalists: dict[object, tuple[BestFirst, Estimate]] = {}
+    for each, estimate in sorted(near, key=lambda each: each[1].step_seconds):
+        finalists.setdefault((estimate.candidate.configs, estimate.candidate.schedule.chunks), (each, estimate))
+    for each, estimate in sorted(finalists.values(), key=lambda each: traffic_seconds(each[1]))[:_MOST_FINALISTS]:
+        if estimate.step_seconds < to_beat and (seconds := expected_seconds(each.estimator, estimate)) < to_beat:
+            found, to_beat = (each, estimate), seconds
+    return found
 
 
 def _cautious(outer: BestFirst, estimate: Estimate) -> float:

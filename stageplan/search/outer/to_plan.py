@@ -26,6 +26,7 @@ def to_plan(
     context = estimator.context
     pinned, layout = context.layout, estimate.candidate.layout(context)
     levels = {level for stage in estimate.stages for level in stage.levels}
+    slowed = estimator.on_slower_network(estimate) if context.cluster.assumes_network else None
     return Plan(
         layout=dataclasses.replace(
             layout,
@@ -35,6 +36,8 @@ def to_plan(
             split_weights=pinned.split_weights,
         ),
         step_seconds=estimate.step_seconds,
+        slow_network_step_seconds=slowed.step_seconds if slowed else None,
+        compiled_step_seconds=_compiled_seconds(estimator, estimate),
         proven_best=proven_best,
         cluster=context.cluster,
         is_for_preset=context.cluster == context.cluster.as_preset(),
@@ -47,6 +50,15 @@ def to_plan(
             *_scans(context, estimate),
         ],
     )
+
+
+def _compiled_seconds(estimator: Estimator, estimate: Estimate) -> float | None:
+    """What fusion gains on a CPU depends on its caches, which the cost model does not know."""
+    cluster = estimator.context.cluster
+    if estimator.context.request.compiled or cluster.device.kind == "cpu":
+        return None
+    compiled = estimator.compiled(estimate)
+    return compiled.step_seconds if compiled.needed_bytes <= cluster.usable_memory_bytes else None
 
 
 def _eager_region(context: SearchContext, call: Operator, estimate: Estimate) -> EagerRegion:

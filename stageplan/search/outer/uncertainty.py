@@ -5,11 +5,12 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 
 from stageplan.search.outer.candidates import Candidate
-from stageplan.search.outer.estimate import Estimate
+from stageplan.search.outer.estimate import Estimate, Estimator
 
 AS_FAST = 1.02
 """Predictions within this factor of each other do not tell which plan is faster."""
 _SHARE_FOR_MEMORY = 0.4  # of that margin. The rest is for traffic and idle time.
+_CHANCE_OF_SHORTFALL = 1 / 3  # that an assumed network is `NETWORK_SHORTFALL` times slower
 _SCENARIOS = 512
 # How far each use of time may be off on a cluster that was never measured, as the deviation of its logarithm.
 _SPREAD_BY_USE = {"model_axis": 0.6, "data_axis": 0.6, "idle": 0.3, "recomputation": 0.2, "optimizer": 0.5}
@@ -34,6 +35,12 @@ def cautious_seconds(estimate: Estimate, usable_bytes: int) -> float:
     fullness = min(estimate.needed_bytes / usable_bytes, 1) ** 2
     risk = (1 - _SHARE_FOR_MEMORY) * reliance + _SHARE_FOR_MEMORY * fullness
     return estimate.step_seconds * (1 + (AS_FAST - 1) * risk)
+
+
+def expected_seconds(estimator: Estimator, estimate: Estimate) -> float:
+    """Where the network is only assumed."""
+    loss = estimator.on_slower_network(estimate).step_seconds - estimate.step_seconds
+    return estimate.step_seconds + _CHANCE_OF_SHORTFALL * loss
 
 
 def likeliest_rivals(first: Estimate, others: Sequence[Estimate], count: int) -> list[Estimate]:

@@ -108,7 +108,10 @@ class Sparing(TorchDispatchMode):
         flops, is_attention = _flops(func, args, kwargs, result), func in _PRODUCTS_IN_ATTENTION
         so_far = self._kernels.get(kind := (flops > 0, is_attention), Kernels(0))
         self._kernels[kind] = Kernels(
-            so_far.launches + 1, so_far.flops + flops, so_far.moved_bytes + moved_bytes, is_attention=is_attention
+            so_far.launches + 1,
+            so_far.flops + flops,
+            so_far.moved_bytes + moved_bytes,
+            attention="masked" if is_attention else None,
         )
         return result
 
