@@ -43,7 +43,8 @@ def compare(name, build, batch, options):
     best = min(first[0].keys() - {"default"}, key=(first[0] | seconds).get)
     ratio = seconds["default"] / (first[0] | seconds)[best]
     show(f"{name}: ratio {ratio:.2f} of {default.plan.layout} to {best}")
-    for each in plans.values():
+    for key, each in plans.items():
+        show(f"    {key}: predicted {each.plan.step_seconds:.3f}, took {(first[0] | seconds)[key]:.3f}")
         each.close()
 
 

@@ -289,6 +289,16 @@ def take_tensors(inputs: object, target: object = None) -> tuple[dict[str, torch
     return tensors, _map(inputs, "", take), _map(target, "target", take)
 
 
+def without_rows(inputs: Any, batch_dims: BatchDims) -> Any:
+    """Pictures go too, since they lie along dimension 0."""
+
+    def emptied(name: str, leaf: Any) -> Any:
+        dim = _batch_dim(name, leaf, batch_dims) if isinstance(leaf, torch.Tensor) else None
+        return leaf if dim is None else leaf.narrow(dim, 0, 0)
+
+    return _map(inputs, "", emptied)
+
+
 def _map(tree: Any, path: str, function: Callable[[str, Any], Any]) -> Any:
     def child(key: Any, item: Any) -> Any:
         return _map(item, f"{path}.{key}" if path else str(key), function)

@@ -6,6 +6,7 @@ import functools
 import inspect
 import math
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -59,7 +60,9 @@ class SearchFlags:
         Dtype | None, Option(case_sensitive=False, help="To compute in. The default is bfloat16 on GPUs.")
     ] = None
     compile: Annotated[bool, Option("--compile", help="Plan for torch.compile.")] = False
-    lora: Annotated[int | None, Option(min=1, metavar="RANK", help="Plan for LoRA on all linear layers.")] = None
+    lora: Annotated[
+        int | None, Option(min=1, max=2**16, metavar="RANK", help="Plan for LoRA on all linear layers.")
+    ] = None
     time_limit: Annotated[float | None, Option(min=0, help="Seconds, after which the best so far will do.")] = None
     cache: Annotated[Path | None, Option(help="A folder of earlier plans.")] = None
     pp: Annotated[int | None, Option(help="Pin the number of submeshes.")] = None
@@ -136,7 +139,7 @@ def node_counts(text: str | None) -> list[int | None]:
 def tokens(text: str | None) -> float | None:
     if text is None:
         return None
-    number = text.strip().upper().replace(",", "")
+    number = re.sub(r",(?=\d{3}(?!\d))", "", text.strip().upper())  # a decimal comma stays, and is refused
     with contextlib.suppress(ValueError):
         if 1 <= (count := float(number[:-1] + _POWERS[number[-1:]] if number[-1:] in _POWERS else number)) < math.inf:
             return count

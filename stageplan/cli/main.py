@@ -77,6 +77,8 @@ def plan(
     if sizing.plans:
         _show(sizing, given.html)
         return
+    for each in sizing.sizes:
+        print(printable(f"--nodes {each.cluster.nodes}: {each.why_not}"))
     found = example.search([machines, *larger][-1], layout, given.cache, given.time_limit)  # or it says what would do
     run = Sizing([Size(machines, found)], run_tokens, price) if run_tokens or price else None
     _hand_over(found, source.model_code, source.data_code(example.capture.graph), given, run)
@@ -144,7 +146,9 @@ def show(plan: Annotated[Path, Argument(help="A saved plan.")], html: flags.Html
 def _show(plan: Plan | Sizing, html: Path | None) -> None:
     if html:  # first, since the reader of a pipe may not wait for all the text
         with status("Drawing the report", quiet_seconds=0):
-            write_text(html, plan.to_html(), "the report")
+            from stageplan.report.page import render, render_sizing
+
+            write_text(html, render(plan) if isinstance(plan, Plan) else render_sizing(plan), "the report")
     print(plan, flush=True)
     if html:
         print(printable(f"\nThe report is in {html}."))

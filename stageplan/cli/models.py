@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from stageplan.api.arguments import require
 from stageplan.api.example import Example
 from stageplan.capture.batch import Batch
 from stageplan.capture.task import Task
@@ -78,6 +79,7 @@ def with_lora(source: LoadedModel, rank: int, policy: MixedPrecisionPolicy | Non
         import peft
     except ImportError as error:
         raise InputError("--lora needs peft. Run: pip install peft") from error
+    require("mp_policy", policy, MixedPrecisionPolicy | None)
     dtype = policy.param_dtype if policy else None
     for parameter in source.model.parameters() if dtype else ():
         parameter.data = parameter.data.to(dtype)

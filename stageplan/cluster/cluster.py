@@ -8,13 +8,14 @@ from typing import Annotated, Any, Literal
 
 import tomli
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from stageplan.errors import InputError, name_fields
 from stageplan.files import write_text
 from stageplan.limits import MOST_CLUSTER_FILE_BYTES, MOST_DEVICES, read_within
 
 GIB = 2**30
+CALIBRATED = ", calibrated"
 NETWORK_SHORTFALL = 3
 """How many times slower than assumed a network may well be."""
 
@@ -117,6 +118,13 @@ class InterNode(Record):
     congestion: Annotated[float, Field(ge=0)] = 0.2
     """The share by which a transfer takes longer, for each doubling of its nodes beyond eight."""
 
+    @field_validator("measured")
+    @classmethod
+    def _check_nodes(cls, links: dict[Transfer, Link]) -> dict[Transfer, Link]:
+        if any(link.ranks < 2 for link in links.values()):
+            raise ValueError("ranks counts the nodes here, and must be 2 or more")
+        return links
+
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
 
@@ -174,8 +182,8 @@ class Cluster(Record):
     @property
     def assumes_network(self) -> bool:
         """Whether a job of this size uses one that is only a preset's guess."""
-        is_preset = self.name in preset_names() and self.inter_node == self.preset(self.name).inter_node
-        return is_preset and "inter_node" in self.parts
+        name = self.name.removesuffix(CALIBRATED)  # perhaps on one node
+        return "inter_node" in self.parts and name in preset_names() and self.inter_node == self.preset(name).inter_node
 
     def with_slower_network(self) -> "Cluster":
         return self.resized(inter_node_gbit=self.inter_node.gbit_per_node / NETWORK_SHORTFALL)

@@ -6,10 +6,11 @@ import jinja2
 
 from stageplan.plan.plan import Plan, Time
 from stageplan.report import figures, summary
+from stageplan.report.sizing import Column, Sizing
 from stageplan.report.units import format_bytes, format_seconds
 
 
-def environment() -> jinja2.Environment:
+def _environment() -> jinja2.Environment:
     loader = jinja2.PackageLoader("stageplan.report")
     found = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -32,7 +33,7 @@ def render(plan: Plan, template: str = "page.html") -> str:
         for use in Time.model_fields
     )
     uses.append(figures.Part("idle", summary.USES["idle"], plan.idle_share * plan.step_seconds))
-    page = environment().get_template(template)
+    page = _environment().get_template(template)
     return page.render(
         plan=plan,
         schedule=schedule,
@@ -51,3 +52,19 @@ def render(plan: Plan, template: str = "page.html") -> str:
 
 def _parts(amounts: Iterable[tuple[str, float]]) -> list[figures.Part]:
     return [figures.Part(f"c{at}", name, amount) for at, (name, amount) in enumerate(amounts)]
+
+
+def render_sizing(sizing: Sizing) -> str:
+    def chart(column: Column, colour: str) -> list[tuple[int, list[figures.Bar], str]]:
+        """For each size its nodes, its bar and its figure."""
+        amounts = [column.of(size.plan) if size.plan else 0 for size in sizing.sizes]
+        return [
+            (
+                size.cluster.nodes,
+                figures.side_by_side([figures.Part(colour, column.name, amount)], max(amounts), column.as_text),
+                column.as_text(amount) if amount else "no plan",
+            )
+            for size, amount in zip(sizing.sizes, amounts)
+        ]
+
+    return _environment().get_template("sizing.html").render(sizing=sizing, chart=chart, summary=summary)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stageplan.cluster.cluster import Cluster
 from stageplan.plan.plan import Plan
-from stageplan.report import figures, summary
+from stageplan.report import summary
 from stageplan.report.text import printable, table
 from stageplan.report.units import format_amount, format_bytes, format_count, format_seconds
 
@@ -75,24 +75,6 @@ class Sizing:
             f"on {first.cluster.name}{run}{price}"
         )
 
-    def chart(self, column: Column, colour: str) -> list[tuple[int, list[figures.Bar], str]]:
-        """For each size its nodes, its bar and its figure."""
-        amounts = [column.of(size.plan) if size.plan else 0 for size in self.sizes]
-        largest = max(amounts)
-        return [
-            (
-                size.cluster.nodes,
-                figures.side_by_side([figures.Part(colour, column.name, amount)], largest, column.as_text),
-                column.as_text(amount) if amount else "no plan",
-            )
-            for size, amount in zip(self.sizes, amounts)
-        ]
-
     def __str__(self) -> str:
         lines = table(self.header, list(self.rows()), most=len(self.sizes))
         return printable(f"Predicted for {self.title}\n  {summary.figures(self.plans[-1].cluster)}\n\n{lines}")
-
-    def to_html(self) -> str:
-        from stageplan.report.page import environment  # jinja is slow to import
-
-        return environment().get_template("sizing.html").render(sizing=self, summary=summary)

@@ -46,8 +46,9 @@ def test_bad_flags_are_named(wrong, message):
 
 def test_tokens_are_read_as_people_write_them():
     assert [*map(flags.tokens, ["300b", " 1.5T", "2e10", "1,000,000", "1_000"])] == [3e11, 1.5e12, 2e10, 1e6, 1e3]
-    with pytest.raises(sp.InputError, match="--tokens takes"):
-        flags.tokens("many")
+    for wrong in ("many", "1,5T"):
+        with pytest.raises(sp.InputError, match="--tokens takes"):
+            flags.tokens(wrong)
 
 
 @pytest.mark.long
@@ -70,3 +71,11 @@ def test_where_nothing_fits_the_fewest_nodes_are_named_and_only_remedies_that_ar
     assert "pins" not in str(caught.value) and planner.search(cluster.resized(nodes))
     with pytest.raises(sp.NoPlanFits):
         planner.search(cluster.resized(nodes - 1), time_limit=60)
+
+
+def test_the_nodes_that_would_do_are_found_from_just_below_a_power_of_two():
+    planner = sp.Planner(mlp(2, 256), randn(64, 256), loss_fn=lambda y, _: y.sum())
+    layout = sp.Layout(pp=1, tp=1, zero=3, microbatches=1, recompute="none")
+    needed = planner.search(sp.Cluster.preset("cpu", 32, 1), layout).peak_memory_bytes
+    with pytest.raises(sp.NoPlanFits, match="32 nodes, the fewest"):
+        planner.search(sp.Cluster.preset("cpu", 15, 1, memory_gib=1.001 * needed / 2**30), layout)

@@ -1,5 +1,7 @@
 """`sp.Batches` gives the same whole batches under any plan, also across a checkpoint."""
 
+import itertools
+
 import pytest
 import torch
 
@@ -22,6 +24,18 @@ def test_each_pass_has_every_row_once_in_an_order_of_its_own():
     assert first[:4] == example.tolist() and first != torch.cat(list(sp.Batches(range(13), 4, seed=4))).tolist()
     with pytest.raises(sp.InputError, match="seed=3, and this one 0"):
         sp.Batches(range(13), 4).load_state_dict(batches.state_dict())
+
+
+def test_a_pass_that_is_left_early_goes_on_and_a_load_counts_at_any_time():
+    unbroken, batches = sp.Batches(range(12), 2), sp.Batches(range(12), 2)
+    wanted = [batch.tolist() for _ in range(2) for batch in unbroken]
+    assert [batch.tolist() for _ in range(4) for batch in itertools.islice(batches, 2)] == wanted[:8]
+    saved, running = batches.state_dict(), iter(unbroken)
+    next(running)
+    unbroken.load_state_dict(saved)
+    batches.load_state_dict(saved)
+    assert next(iter(batches)).tolist() == wanted[8]
+    assert [batch.tolist() for batch in batches] == [batch.tolist() for batch in running] == wanted[8:]
 
 
 def test_a_run_goes_on_with_the_same_rows_under_another_data_size(ranks, tmp_path):

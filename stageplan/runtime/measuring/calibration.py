@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import sympy
 import torch
 
-from stageplan.cluster.cluster import PARTS, Cluster, Domain, Part, Record
+from stageplan.cluster.cluster import CALIBRATED, PARTS, Cluster, Domain, Part, Record
 from stageplan.cluster.detect import detected
 from stageplan.report.progress import status
 from stageplan.runtime.distributed.job import Job
@@ -31,7 +31,7 @@ def calibrate(job: Job | None = None) -> Cluster:
     job = job or Job(timeout_seconds=600)
     base = job.from_first_rank(lambda: detected()[0])
     found = _measured(Timer(job, _SECONDS_EACH), base, base.parts, _PASSES)
-    return found.model_copy(update={"name": f"{base.name}, calibrated"})
+    return found.model_copy(update={"name": base.name + CALIBRATED})
 
 
 def measure_briefly(job: Job, base: Cluster, parts: Sequence[Part]) -> Cluster:
@@ -40,7 +40,8 @@ def measure_briefly(job: Job, base: Cluster, parts: Sequence[Part]) -> Cluster:
 
 
 def _measured(timer: Timer, base: Cluster, parts: Sequence[Part], passes: int) -> Cluster:
-    job, links, device = timer.job, Links(timer, base), DeviceRates(timer, base.device)
+    job, links = timer.job, Links(timer, base)
+    device = DeviceRates(timer, base.device, with_overlap=timer.is_gpu and job.ranks > 1 and passes > 1)
 
     def of(part: Part) -> Record:
         if part == "intra_node":
@@ -63,6 +64,8 @@ def _measured(timer: Timer, base: Cluster, parts: Sequence[Part], passes: int) -
     nodes = [f"node {rank // base.devices_per_node} ({host})" for rank, host in enumerate(hosts)]
     for said in (*slow_links(links.neighbour_rates, nodes), *slow_devices(products, nodes)) if job.rank == 0 else ():
         warnings.warn(f"{said} The whole job will wait for it.", stacklevel=1)
+    if job.rank == 0 and (left := " and ".join(PARTS[part] for part in parts if part not in found[0])):
+        warnings.warn(f"There was no time to measure {left}. For true figures, use Cluster.calibrate().", stacklevel=1)
     medians = pytree.tree_map(lambda *each: None if None in each else statistics.median_low(each), *found)
     fields = base.model_dump() | medians | {"measured": list(medians)}
     return job.from_first_rank(lambda: Cluster.model_validate(fields))

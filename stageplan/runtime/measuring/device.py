@@ -19,8 +19,12 @@ from stageplan.runtime.measuring.timer import Timer, rounded
 class DeviceRates:
     """Every rank makes each call."""
 
-    def __init__(self, timer: Timer, base: Device) -> None:
-        self._timer, self._job, self._base = timer, timer.job, base
+    def __init__(self, timer: Timer, base: Device, with_overlap: bool) -> None:
+        """Timing the overlap takes large sums over the whole job, which are long on a slow network."""
+        self._timer, self._job, self._base, self._with_overlap = timer, timer.job, base, with_overlap
+        # Before the A100, bfloat16 has no fused attention.
+        is_old = timer.is_gpu and not torch.cuda.is_bf16_supported(including_emulation=False)
+        self._half = torch.float16 if is_old else torch.bfloat16
         self._large_bytes = 2**28 if timer.is_gpu else 2**22
 
     def _tensor(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -29,7 +33,7 @@ class DeviceRates:
 
     def product_seconds_by_rank(self) -> list[float]:
         """On GPUs."""
-        matrix = self._tensor(4096, 4096, dtype=torch.bfloat16)
+        matrix = self._tensor(4096, 4096, dtype=self._half)
         return self._job.gather(min(self._timer.own_seconds(lambda: matrix @ matrix, 20) for _ in range(3)))
 
     def measured(self) -> Device:
@@ -37,14 +41,14 @@ class DeviceRates:
         if self._timer.is_gpu:
             count = torch.cuda.get_device_properties(self._job.device).multi_processor_count
             device = device.model_copy(update={"multiprocessors": count})
-        rates = {dtype: self._matrix_rate(device, dtype) for dtype in (torch.bfloat16, torch.float32)}
-        usual = torch.bfloat16 if self._timer.is_gpu else torch.float32
+        rates = {dtype: self._matrix_rate(device, dtype) for dtype in (self._half, torch.float32)}
+        usual = self._half if self._timer.is_gpu else torch.float32
         large = self._tensor(self._large_bytes // 4)
         host_seconds = 0 if self._timer.is_gpu else self._update_seconds(8)
         elements = 2**24 if self._timer.is_gpu else 2**18  # a usual weight matrix
         update_seconds = self._update_seconds(elements)
         figures = {
-            "tflops_16_bit": rates[torch.bfloat16] / 1e12,
+            "tflops_16_bit": rates[self._half] / 1e12,
             "tflops_32_bit": rates[torch.float32] / 1e12,
             "attention_share": min(self._attention_rate(_plain_attention, usual) / rates[usual], 1),
             "masked_attention_share": min(self._attention_rate(_masked_attention, usual) / rates[usual], 1),
@@ -53,7 +57,7 @@ class DeviceRates:
             "dispatch_microseconds" if self._timer.is_gpu else "launch_microseconds": self._launch_seconds() * 1e6,
             "host_microseconds": host_seconds * 1e6,
             "update_gbytes_per_second": 4 * elements / max(update_seconds - host_seconds, update_seconds / 4) / 1e9,
-            "overlap": self._overlap() if self._timer.is_gpu and self._job.ranks > 1 else device.overlap,
+            "overlap": self._overlap() if self._with_overlap else device.overlap,
         }
         return Device.model_validate(device.model_dump() | {name: rounded(x) for name, x in figures.items()})
 
@@ -65,7 +69,9 @@ class DeviceRates:
         return tiled_flops(device, 2 * side**3, (side, side)) / seconds
 
     def _attention_rate(self, both_passes: Callable[[torch.Tensor], None], dtype: torch.dtype) -> float:
-        heads, length, width = (32, 8192, 128) if self._timer.is_gpu else (16, 256, 64)
+        # A GPU without a fused kernel needs 3 GiB for the smaller size, and 25 for the larger.
+        on_gpu = (32, 8192, 128) if self._base.memory_gib > 60 else (16, 4096, 128)
+        heads, length, width = on_gpu if self._timer.is_gpu else (16, 256, 64)
         query = self._tensor(1, length, heads, width, dtype=dtype)
         return 3.5 * 2 * heads * length**2 * width / self._timer.seconds(lambda: both_passes(query))
 
@@ -76,13 +82,14 @@ class DeviceRates:
     def _update_seconds(self, elements: int) -> float:
         """For Adam to update one parameter."""
         mesh = DeviceMesh.from_group(self._job.world, self._job.device.type)
-        parameters = [DTensor.from_local(self._tensor(elements), mesh).requires_grad_() for _ in range(16)]
+        count = 4 if self._timer.is_gpu else 16
+        parameters = [DTensor.from_local(self._tensor(elements), mesh).requires_grad_() for _ in range(count)]
         for parameter in parameters:
             parameter.grad = parameter.detach().clone()
         return self._timer.seconds(torch.optim.AdamW(parameters).step) / len(parameters)
 
     def _overlap(self) -> float:
-        matrix, whole = self._tensor(8192, 8192, dtype=torch.bfloat16), self._tensor(self._large_bytes // 4)
+        matrix, whole = self._tensor(8192, 8192, dtype=self._half), self._tensor(self._large_bytes // 4)
 
         def work(products: int, sums: int) -> None:
             running = [dist.all_reduce(whole, group=self._job.world, async_op=True) for _ in range(sums)]

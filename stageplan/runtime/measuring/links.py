@@ -41,7 +41,9 @@ class Links:
     def _group(self, ranks: int, stride: int) -> dist.ProcessGroup:
         if (ranks, stride) not in self._groups:
             grid = torch.arange(self._job.ranks, device="cpu").view(-1, ranks, stride)
-            self._groups[ranks, stride] = self._job.own_group(grid.mT.flatten(0, 1).tolist())
+            with self._timer.off_the_clock():  # NCCL can take many seconds to connect, which it does at the first use
+                group = self._groups[ranks, stride] = self._job.own_group(grid.mT.flatten(0, 1).tolist())
+                self._timer.own_seconds(self._transfer("all-reduce", group, _LEAST_BYTES)[0])
         return self._groups[ranks, stride]
 
     def among(self, widths: Sequence[int]) -> IntraNode:

@@ -1,8 +1,9 @@
 """Times work on all ranks at once. Each figure is the same on every rank, so all take the same next step."""
 
+import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,12 @@ class Timer:
         self.is_late = False
         """Whether `most_seconds` had passed on any rank at the last timing."""
         self._deadline = time.perf_counter() + most_seconds
+
+    @contextlib.contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._deadline += time.perf_counter() - start
 
     def own_seconds(self, work: Work, repeats: int = 1) -> float:
         """This rank's mean, from a start together."""

@@ -80,12 +80,17 @@ def _fewest_nodes(context: SearchContext, needed_bytes: float, needs: Needs) -> 
         return needs(SearchContext.of(request, context.capture, context.blocks))
 
     too_few = max(cluster.nodes, math.ceil(state_bytes / max(limit, 1) / cluster.devices_per_node) - 1)
-    enough = 2 ** too_few.bit_length()
-    while enough <= most and (found := needed_on(enough)) > limit:
-        if found > _LEAST_GAIN * needed_bytes:
+    # A power of two divides the batch best, and a multiple of the present count suits the pins.
+    counts = sorted({first << shift for first in (1, cluster.nodes) for shift in range(most.bit_length())})
+    needed = {cluster.nodes: needed_bytes}
+    for enough in [count for count in counts if too_few < count <= most]:
+        needed[enough] = needed_on(enough)
+        if needed[enough] <= limit:
+            break
+        if math.inf > needed[enough] > _LEAST_GAIN * needed.get(enough // 2, math.inf):
             return None
-        too_few, enough, needed_bytes = enough, 2 * enough, found
-    if enough > most:
+        too_few = enough
+    else:
         return None
     while enough - too_few > 1:
         middle = (too_few + enough) // 2
