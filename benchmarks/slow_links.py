@@ -39,7 +39,7 @@ def compare(name, build, batch, options):
     first = [{key: min(times) for key, times in take_turns(steps, 2).items()}]
     dist.broadcast_object_list(first)
     near = {key: step for key, step in steps.items() if first[0][key] < 1.5 * first[0]["default"]}
-    seconds = {key: statistics.median(times) for key, times in take_turns(near, 12).items()}
+    seconds = {key: statistics.median(times) for key, times in take_turns(near, 10).items()}
     best = min(first[0].keys() - {"default"}, key=(first[0] | seconds).get)
     ratio = seconds["default"] / (first[0] | seconds)[best]
     show(f"{name}: ratio {ratio:.2f} of {default.plan.layout} to {best}")

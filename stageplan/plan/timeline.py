@@ -90,6 +90,7 @@ class Timeline:
             "W": [stage.weight_seconds for stage in stages],
         }
         sends = [stage.send_seconds for stage in stages]
+        links = [[0.0] * count, [0.0] * count]  # when each stage's way back, and its way on, is free again
         blocking = blocking_share(schedule, overlap)
         clocks, endings = [0.0] * schedule.submeshes, [0.0] * schedule.submeshes
         for home, times in zip(homes, stages):
@@ -116,8 +117,9 @@ class Timeline:
                 if receiver == count:
                     arrivals[stage, False, microbatch] = clock
                 elif receiver >= 0 and kind != "W":
-                    send = sends[receiver if kind == "F" else stage]
-                    arrivals[receiver, kind == "F", microbatch] = clock + send
+                    send, free = sends[receiver if kind == "F" else stage], links[kind == "F"]
+                    free[stage] = (clock if clock > free[stage] else free[stage]) + send
+                    arrivals[receiver, kind == "F", microbatch] = free[stage]
                     clock += blocking * send
                     awake.add(homes[receiver])
             clocks[home] = clock

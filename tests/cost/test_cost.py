@@ -31,6 +31,7 @@ def test_idle_time_is_what_the_schedules_papers_derive():
     assert even_pipeline("interleaved-zero-bubble", 4, 1, 8, weight=1) == work + 3 * 1
     assert even_pipeline("zbv", 4, 2, 8, weight=1) == work + 3 / 2  # the last submesh waits for its first input
     assert even_pipeline("gpipe", 2, 1, 1, send=0.5) == 7
+    assert even_pipeline("gpipe", 2, 1, 4, send=10) == 2 * 4 * 10 + 6  # a link carries one send at a time
 
 
 def test_what_is_in_flight():

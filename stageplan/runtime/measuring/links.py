@@ -77,15 +77,15 @@ class Links:
         if not self._timer.is_late:
             self.neighbour_rates = self._neighbour_rates(group, stride, round(on_the_link))
             slowest = rounded(min(self.neighbour_rates.values()))
-            links[SEND] = Link(ranks=2, gbytes_per_second=slowest, latency_microseconds=latency)
+            one_hop = rounded(min(link.latency_microseconds for link in links.values()) / math.log2(ranks))
+            links[SEND] = Link(ranks=2, gbytes_per_second=slowest, latency_microseconds=one_hop)
         of_a_node = {
             kind: link.model_copy(update={"gbytes_per_second": rounded(width * link.gbytes_per_second)})
             for kind, link in links.items()
         }
         best = max(of_a_node[kind].gbytes_per_second for kind in _COLLECTIVES[:2] if kind in links)
-        return InterNode(
-            gbit_per_node=rounded(8 * best / NETWORK_EFFICIENCY), latency_microseconds=latency, measured=of_a_node
-        )
+        figures = {"gbit_per_node": rounded(8 * best / NETWORK_EFFICIENCY), "latency_microseconds": latency}
+        return self._base.inter_node.model_copy(update=figures | {"measured": of_a_node})
 
     def _neighbour_rates(self, group: dist.ProcessGroup, stride: int, size: int) -> dict[tuple[int, int], float]:
         """Around the ring, in turns in which no rank has two partners."""
@@ -95,7 +95,7 @@ class Links:
         even = count - count % 2
 
         def exchange(other: int | None) -> None:
-            both: Any = (dist.isend, sent), (dist.irecv, received)
+            both: Any = (dist.irecv, received), (dist.isend, sent)  # in the other order, gloo sends one way at a time
             calls = [
                 dist.P2POp(call, tensor, group=group, group_peer=other) for call, tensor in both if other is not None
             ]
