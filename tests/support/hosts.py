@@ -27,8 +27,10 @@ def two_hosts(mbit=None):
         for name, address in zip(names, ADDRESSES):
             for command in (f"address add {address}/24 dev wire", "link set wire up", "link set lo up"):
                 ip(f"-n {name} {command}")
-            if mbit:  # a message within the burst passes at once, as on no real wire
-                ip(f"netns exec {name} tc qdisc add dev wire root tbf rate {mbit}mbit burst 16kb latency 400ms")
+            if (
+                mbit
+            ):  # A message within the burst passes at once, as on no wire. With under 2 ms of it, tbf falls short.
+                ip(f"netns exec {name} tc qdisc add dev wire root tbf rate {mbit}mbit burst {250 * mbit} latency 400ms")
         yield names
 
 

@@ -77,8 +77,7 @@ class Links:
         if not self._timer.is_late:
             self.neighbour_rates = self._neighbour_rates(group, stride, round(on_the_link))
             slowest = rounded(min(self.neighbour_rates.values()))
-            one_hop = rounded(min(link.latency_microseconds for link in links.values()) / math.log2(ranks))
-            links[SEND] = Link(ranks=2, gbytes_per_second=slowest, latency_microseconds=one_hop)
+            links[SEND] = Link(ranks=2, gbytes_per_second=slowest, latency_microseconds=latency)
         of_a_node = {
             kind: link.model_copy(update={"gbytes_per_second": rounded(width * link.gbytes_per_second)})
             for kind, link in links.items()
