@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import tomli
 import tomli_w
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from stageplan.errors import InputError, name_fields
 from stageplan.files import write_text
@@ -41,7 +41,7 @@ class Record(BaseModel):
 
 
 class Device(Record):
-    kind: Literal["gpu", "cpu"]
+    kind: Annotated[Literal["gpu", "cpu"], BeforeValidator(lambda kind: str(kind).strip().lower())]
     memory_gib: _Positive
     usable_share: Annotated[float, Field(gt=0, le=1)]
     """The share of memory that tensors may fill. The rest is for the driver, NCCL and fragmentation."""

@@ -38,13 +38,16 @@ class Sizing:
         return [size.plan for size in self.sizes if size.plan]
 
     @property
+    def unit(self) -> str:
+        return "tokens" if all(plan.work.length for plan in self.plans) else "rows"
+
+    @property
     def columns(self) -> list[Column]:
         """The rate first, and any cost last."""
-        unit = "tokens" if all(plan.work.length for plan in self.plans) else "rows"
-        rate = Column(f"{unit} a second", summary.per_second, summary.format_rate)
+        rate = Column(f"{self.unit} a second", summary.per_second, summary.format_rate)
         hours = Column("hours", lambda plan: (self.tokens or _BILLION) / rate.of(plan) / 3600, format_amount)
         cost = Column(
-            ("cost" if self.price else "device hours") + ("" if self.tokens else f" for 1B {unit}"),
+            ("cost" if self.price else "device hours") + ("" if self.tokens else f" for 1B {self.unit}"),
             lambda plan: hours.of(plan) * plan.cluster.devices * (self.price or 1),
             format_amount,
         )
@@ -68,7 +71,7 @@ class Sizing:
     @property
     def title(self) -> str:
         first = self.plans[0]
-        run = f", for {format_count(round(self.tokens))} in all" if self.tokens else ""
+        run = f", for {format_count(round(self.tokens))} {self.unit}" if self.tokens else ""
         price = f", at {self.price:g} for a device and hour" if self.price else ""
         return (
             f"{first.subject.model} ({summary.parameter_count(first)} parameters, {summary.batch(first)}) "

@@ -205,3 +205,12 @@ def test_without_torchrun_a_node_has_a_rank_for_each_gpu(monkeypatch):
     with pytest.warns(match="Assuming 8 ranks on each node"):
         cluster = sp.Cluster.detect()
     assert (cluster.nodes, cluster.devices_per_node) == (4, 8)
+
+
+def test_a_kind_may_be_typed_in_capitals_and_a_measured_network_needs_two_nodes(tmp_path):
+    sp.Cluster.preset("l40s").save(path := tmp_path / "cluster.toml")
+    path.write_text(text := path.read_text().replace('"gpu"', '"GPU"'))
+    assert "GPU" in text and sp.Cluster.load(path) == sp.Cluster.preset("l40s")
+    path.write_text(f"{text}\n[inter_node.measured.send]\nranks = 1\ngbytes_per_second = 1\nlatency_microseconds = 1")
+    with pytest.raises(sp.InputError, match="counts the nodes"):
+        sp.Cluster.load(path)
