@@ -405,12 +405,15 @@ def untraced() -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_if_not_exporting() -> Iterator[None]:
-    """Lifts what export has done to all threads: its flags, such as `is_compiling()`, and its wrappers of modules."""
+    """Lifts what export has done to all threads: its flags, its wrappers of modules, and its pre-dispatch modes."""
     settings = vars(torch.compiler)
     before = {name: settings[name] for name in ("_is_compiling_flag", "_is_exporting_flag")}
     settings.update(dict.fromkeys(before, False))
     try:
-        with torch.fx._symbolic_trace._maybe_revert_all_patches():
+        with (
+            torch.fx._symbolic_trace._maybe_revert_all_patches(),
+            _disable_current_modes(),
+        ):
             yield
     finally:
         settings.update(before)

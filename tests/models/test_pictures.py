@@ -60,6 +60,15 @@ def test_a_model_without_weights_is_planned_from_a_real_batch():
     assert "model, up to model.language_model" in str(plan) and "takes pictures or sound" in plan.to_html()
 
 
+@long
+def test_an_encoder_may_make_its_masks_under_vmap(ranks):
+    def run():
+        model, batch = tiny.built("pictures", "gemma3")
+        Pair(lambda: model, batch, sp.Layout(dp=2, zero=3, microbatches=1)).step(batch)
+
+    ranks(2).run(run)
+
+
 def with_a_batch_norm():
     model = pictures.build("llava")
     model.model.multi_modal_projector.norm = torch.nn.BatchNorm1d(4)
