@@ -61,9 +61,10 @@ def test_a_model_without_weights_is_planned_from_a_real_batch():
 
 
 @long
-def test_an_encoder_may_make_its_masks_under_vmap(ranks):
+@pytest.mark.parametrize(("kind", "family"), [("pictures", "gemma3"), ("sound", "nemo_speechlm")])
+def test_a_region_may_use_vmap_or_have_layers_that_get_no_backward(ranks, kind, family):
     def run():
-        model, batch = tiny.built("pictures", "gemma3")
+        model, batch = tiny.built(kind, family)
         Pair(lambda: model, batch, sp.Layout(dp=2, zero=3, microbatches=1)).step(batch)
 
     ranks(2).run(run)

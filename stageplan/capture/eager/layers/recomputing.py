@@ -98,9 +98,11 @@ class SavedBytes:
 
     def if_recomputed(self, without: set[int]) -> tuple[int, int] | None:
         """What would still be saved, and the most that one layer would add. None if the layers cannot run again."""
-        is_written = any(_versions(given) != versions for given, versions in self._arguments)
-        if not self._arguments or is_written or self._is_transformed:
+        # A branch that no backward has freed holds this object as its hook, in a cycle that Python cannot see.
+        arguments, self._arguments = self._arguments, []
+        is_written = any(_versions(given) != versions for given, versions in arguments)
+        if not arguments or is_written or self._is_transformed:
             return None
-        kept = self._by_call[0] | {storage_id(t): t.nbytes for given, _ in self._arguments for t in _tensors(given)}
+        kept = self._by_call[0] | {storage_id(t): t.nbytes for given, _ in arguments for t in _tensors(given)}
         added = (sum(n for at, n in each.items() if at not in kept and at not in without) for each in self._by_call[1:])
         return sum(size for storage, size in kept.items() if storage not in without), max(added)
