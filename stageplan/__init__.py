@@ -19,6 +19,7 @@ from stageplan.plan.plan import Plan
 if TYPE_CHECKING:
     from stageplan.api.auto_parallel.interface import AutoParallel, auto_parallel
     from stageplan.api.batches import Batches
+    from stageplan.api.moving_average import MovingAverage
     from stageplan.api.parallel_model import ParallelModel
     from stageplan.api.parallelize import parallelize
     from stageplan.api.planner import Planner
@@ -33,6 +34,7 @@ __all__ = [
     "InputError",
     "Layout",
     "LayoutError",
+    "MovingAverage",
     "NoPlanFits",
     "ParallelModel",
     "Plan",
@@ -50,6 +52,7 @@ __all__ = [
 _MODULES = {
     "AutoParallel": "api.auto_parallel.interface",
     "Batches": "api.batches",
+    "MovingAverage": "api.moving_average",
     "ParallelModel": "api.parallel_model",
     "Planner": "api.planner",
     "Rule": "sharding.custom",

@@ -255,6 +255,11 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def will_backward_reach(node: Any) -> bool:
+    """From within a backward pass. One that is asked for only some tensors' gradients skips the other nodes."""
+    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+
+
 def when_backward_ends(callback: Callable[[], object]) -> None:
     """From within a backward pass."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)  # type: ignore[arg-type]

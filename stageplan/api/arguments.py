@@ -6,7 +6,7 @@ from typing import Any, get_args
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.capture.task import Task
+from stageplan.capture.task import Calling, Task
 from stageplan.errors import InputError
 from stageplan.sharding.custom import Rule
 
@@ -20,6 +20,13 @@ def check_task(task: Task) -> None:
     require("rules", task.rules, list | tuple)
     for rule in task.rules:
         require("Each of rules", rule, Rule)
+
+
+def calling_of(called: bool | Calling) -> Calling | None:
+    if isinstance(called, Calling):
+        return called
+    require("called", called, bool)
+    return Calling() if called else None
 
 
 def require_function(name: str, argument: object) -> None:

@@ -24,6 +24,9 @@ from stageplan.passes.fused_projections import FusedOrder
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan, Precision, Subject
+from stageplan.runtime.calls.generation import generation_of
+from stageplan.runtime.calls.opening import kind_of_call
+from stageplan.runtime.calls.turns import capture_call
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.programs import ProgramCache
 from stageplan.runtime.read_tracker import ReadTracker
@@ -51,7 +54,7 @@ class Example:
         check_task(task)
         require("batch_dims", batch_dims, Mapping | None)
         require("compile", compile, bool | None)
-        batch = Batch.of(inputs, target, batch_dims, model=task.model)
+        batch = Batch.of(inputs, None if task.called else target, batch_dims, model=task.model)
         batch.check_names(batch_dims or ())
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
@@ -87,6 +90,8 @@ class Example:
             exact_loss=task.exact_loss,
             averages_inside=task.averages_inside,
             master_weights=task.master_weights,
+            called=bool(task.called),
+            generation=generation_of(task) if task.called and hasattr(task.model, "generate") else None,
             graph_fingerprint=self.capture.fingerprint,
         )
 
@@ -98,9 +103,10 @@ class Example:
     def context(self, cluster: Cluster, layout: Layout) -> SearchContext:
         blocks = self.capture.blocks(layout.cuts or (), at_least=least_stages(layout))
         dims = named_dims(self.capture.graph, layout, self._aliases)
-        steps_per_update = self.tracker.task.steps_per_update
+        subject, steps = self.subject, self.tracker.task.steps_per_update
+        generation_bytes = subject.generation.least_bytes if subject.generation else 0
         request = SearchRequest(
-            cluster, layout, lambda tp: dims, self.element_bytes, self.subject.compile, steps_per_update
+            cluster, layout, lambda tp: dims, self.element_bytes, subject.compile, steps, generation_bytes
         )
         return SearchContext.of(request, self.capture, blocks)
 
@@ -143,7 +149,10 @@ class Example:
                 self.tracker.has_changed()
                 again = functools.partial(_first_capture, self.tracker, self._batch, hosts.device, orders)
                 self._by_orders[names] = hosts.together(again)
-        kind = self.mode, self.form, tuple(hosts.gather(self.keyword_order))
+        task, orders = self.tracker.task, tuple(hosts.gather(self.keyword_order))
+        kind: Hashable = self.mode, self.form, orders
+        if task.called:
+            kind = kind_of_call(task.called.entry, not _has_gradients(task, self._batch), self._batch, orders)
         return self.programs(hosts, plan, self._by_orders[names], kind)
 
     def programs(self, hosts: Hosts, plan: Plan, first: Capture, kind: Hashable) -> ProgramCache:
@@ -155,7 +164,7 @@ class Example:
 @contextlib.contextmanager
 def _in_first_mode(task: Task) -> Iterator[None]:
     with restoring_modes(task.model), collecting_seldom():
-        if _first_mode(task) == "train":
+        if _is_trained(task):
             start_training(task.model)
         yield
 
@@ -164,13 +173,25 @@ def _first_capture(
     tracker: ReadTracker, batch: Batch, device: torch.device, fused_orders: Mapping[str, FusedOrder] | None = None
 ) -> Capture:
     like, mode = batch.on_meta(), _first_mode(tracker.task)
-    return tracker.capture(lambda task, reads: capture(task, like, like.rows, mode, device, fused_orders, reads=reads))
+    given: dict[str, Any] = {"batch": like, "rows": like.rows, "device": device, "fused_orders": fused_orders}
+    if called := tracker.task.called:
+        given |= {"entry": called.entry, "is_under_no_grad": not _has_gradients(tracker.task, like)}
+        return tracker.capture(functools.partial(capture_call, **given))
+    return tracker.capture(functools.partial(capture, mode=mode, **given))
+
+
+def _is_trained(task: Task) -> bool:
+    return any(parameter.requires_grad for parameter in task.model.parameters())
+
+
+def _has_gradients(task: Task, batch: Batch) -> bool:
+    return _is_trained(task) or any(tensor.requires_grad for tensor in batch.tensors.values())
 
 
 def _first_mode(task: Task) -> Mode:
     """The call that the plan is made for."""
-    if any(parameter.requires_grad for parameter in task.model.parameters()):
-        return "train"
+    if task.called or _is_trained(task):
+        return "call" if task.called else "train"
     return "predict" if task.loss_fn is None or isinstance(task.loss_fn, MethodLoss) else "evaluate"
 
 

@@ -24,9 +24,9 @@ def _taken_bytes(cluster: Cluster) -> int:
     return taken if taken > least_bytes else 0
 
 
-def beside_other_models(cluster: Cluster) -> Cluster:
-    """The cluster, with a usable share of memory that is less by what the other models take."""
-    if not (taken := _taken_bytes(cluster)):
+def beside_other_models(cluster: Cluster, unplanned_bytes: int = 0) -> Cluster:
+    """The cluster, with a usable share of memory that is less by what the other models take, planned or not."""
+    if not (taken := _taken_bytes(cluster) + unplanned_bytes):
         return cluster
     share = max(cluster.usable_memory_bytes - taken, 1) / (cluster.device.memory_gib * GIB)
     return cluster.with_device(usable_share=share)
@@ -43,7 +43,7 @@ def naming_other_models(cluster: Cluster, left: Cluster) -> Iterator[None]:
         usable_bytes = error.least_memory_bytes * left.device.usable_share + taken
         least_bytes = int(usable_bytes / cluster.device.usable_share) + 2  # each of two shares rounds down
         raise NoPlanFits(
-            f"Other parallel models take {format_bytes(taken)} of each device, and no plan fits in the rest. "
+            f"Other models take {format_bytes(taken)} of each device, and no plan fits in the rest. "
             f"{format_bytes(least_bytes, round_up=True)} per device would do. {_REMEDY}",
             least_bytes,
         ) from None

@@ -14,12 +14,14 @@ import torch
 from torch import nn
 
 from stageplan.api.arguments import require
-from stageplan.errors import InputError, StageplanError, WeightsReleased
+from stageplan.capture.batch import as_inputs
+from stageplan.errors import InputError, StageplanError
 from stageplan.runtime.feed import part_of
 from stageplan.runtime.runtime import BatchCall, Runtime
 from stageplan.runtime.state.gradient_norms import clip_by_norm
 from stageplan.runtime.state.state_dict import Bundle
 from stageplan.runtime.stats import Stats
+from stageplan.torch_internals import own_tensors
 from stageplan.weights import checkpoint
 from stageplan.weights.background import BackgroundSaves
 from stageplan.weights.export import stream
@@ -34,14 +36,19 @@ OPEN_MODELS: "weakref.WeakSet[ParallelModel]" = weakref.WeakSet()
 
 
 class ParallelModel(nn.Module):
-    """One rank's share of a model under a plan. Every rank makes each call, with the same arguments."""
+    """One rank's share of a model under a plan. Every rank makes each call."""
+
+    _is_accelerate_prepared = True
+    """So `accelerator.prepare` leaves it as it is."""
 
     def __init__(self, runtime: Runtime) -> None:
         super().__init__()
         OPEN_MODELS.add(self)
         self._open: Runtime | None = runtime
         self._background = BackgroundSaves(runtime.mesh.job)
-        self.plan = runtime.mesh.plan
+        self.plan, self.training = runtime.mesh.plan, runtime.state.model.training
+        # A module that holds this one finds the parameters here.
+        own_tensors(self)[0].update(self.named_parameters(), placeholder=runtime.parameters.placeholder)
         self.data_size = runtime.mesh.parts
         """Into how many equal parts a batch is cut, for `local=True`."""
         self.data_rank = runtime.mesh.part
@@ -65,6 +72,25 @@ class ParallelModel(nn.Module):
         if self._open is not None:
             self._open.state.model.train(mode)
         return super().train(mode)
+
+    @torch.compiler.disable
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's output for this rank's own rows. As under DDP, backward adds the mean of the ranks' gradients."""
+        return self._runtime.call_model("", as_inputs(args, kwargs))
+
+    def generate(self, *args: Any, **kwargs: Any) -> Any:
+        """What the model's own `generate` gives in eval mode, for this rank's own prompts and options."""
+        return self._runtime.generate(args, kwargs)
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Around steps or backwards that another follows before the gradients are used. That one sums for them all."""
+        parameters = self._runtime.parameters
+        before, parameters.defers_sums = parameters.defers_sums, True
+        try:
+            yield
+        finally:
+            parameters.defers_sums = before
 
     def step(
         self, inputs: Any, target: Any = None, scale: float | torch.Tensor = 1.0, *, local: bool = False
@@ -226,12 +252,10 @@ class ParallelModel(nn.Module):
             self._background.wait()
             self._runtime.close()
             self._open, self.metrics = None, {}
+            own_tensors(self)[0].clear()
             OPEN_MODELS.discard(self)
             gc.collect()  # FSDP's modules refer to each other
             self._background.close()
-
-    def forward(self, *args: object, **kwargs: object) -> NoReturn:
-        raise WeightsReleased("A ParallelModel is not called directly. Use step(), evaluate() or predict().")
 
     def state_dict(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError(
@@ -241,27 +265,18 @@ class ParallelModel(nn.Module):
     def load_state_dict(self, *args: object, **kwargs: object) -> NoReturn:
         raise StageplanError("Use load_checkpoint(), or give parallelize a model with its weights, or weights=.")
 
-    def to(self, *args: object, **kwargs: object) -> NoReturn:
-        raise StageplanError(
-            "A ParallelModel is already on its rank's device, and its dtypes are part of the plan. "
-            "Use parallelize(..., mp_policy=...) to choose the precision."
-        )
-
-    cpu = cuda = half = bfloat16 = double = to
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> "ParallelModel":
+        """`to`, `cuda`, `half` and their like come here, also those of a module that holds this one."""
+        device, dtypes = self._runtime.mesh.job.device, {each.dtype for each in self._runtime.state.tensors.values()}
+        if any(fn(probe) is not probe for probe in (torch.empty(0, dtype=dtype, device=device) for dtype in dtypes)):
+            raise StageplanError(
+                "A ParallelModel is already on its rank's device, and its dtypes are part of the plan. "
+                "Use parallelize(..., mp_policy=...) to choose the precision."
+            )
+        return self
 
     def extra_repr(self) -> str:
         return repr(self.plan)
-
-
-@contextlib.contextmanager
-def accumulating(parallel: ParallelModel) -> Iterator[None]:
-    """Around steps that another follows before any use of the gradients. That one makes the sums for them all."""
-    parameters = parallel._runtime.parameters
-    parameters.defers_sums = True
-    try:
-        yield
-    finally:
-        parameters.defers_sums = False
 
 
 def _number(name: str, argument: Any) -> float:

@@ -9,14 +9,14 @@ from typing import Any
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.api.arguments import require, require_count, require_function
+from stageplan.api.arguments import calling_of, require, require_count, require_function
 from stageplan.api.example import Example, policy_of
 from stageplan.api.other_models import beside_other_models, naming_other_models, warn_if_crowded
 from stageplan.api.parallel_model import ParallelModel, PathLike
 from stageplan.api.running_cluster import running_cluster
 from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
-from stageplan.capture.task import Task
+from stageplan.capture.task import Calling, Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
 from stageplan.integrations.tracing import without_hub_kernels
@@ -56,6 +56,7 @@ def parallelize(
     trials: int = 0,
     exact_loss: bool | None = None,
     master_weights: bool | None = None,
+    called: bool | Calling | None = None,
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
@@ -85,6 +86,8 @@ def parallelize(
             otherwise True.
         master_weights: whether trainable weights of 16 bits rest and are updated in float32. They still compute, and
             are exported, in their own dtype. The default is a given plan's choice, and otherwise True.
+        called: whether to plan for calls with each rank's own rows, which need no loss, and not for `step`. The model
+            then keeps its mode. `inputs` still has the rows of all ranks. The default is a given plan's choice.
     """
     is_timeout = isinstance(timeout, int | float) and 0 < timeout < math.inf
     job = Job(timeout if is_timeout else DEFAULT_TIMEOUT)
@@ -128,7 +131,11 @@ def parallelize(
             exact_loss = given.subject.exact_loss if given else True
         if master_weights is None:
             master_weights = given.subject.master_weights if given else True
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, _stages_of(given))
+        calling = job.together(lambda: calling_of(bool(given and given.subject.called) if called is None else called))
+        stages = _stages_of(given)
+        task = Task(
+            model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, stages, called=calling
+        )
         without_hub_kernels(model)
         with announced_if_slow("capturing the model", job.rank == 0):
             example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
@@ -137,7 +144,7 @@ def parallelize(
             chosen = job.from_first_rank(lambda: checked(given, example))
         else:
             running = running_cluster(job, cluster, layout, cache)
-            left = job.from_first_rank(lambda: beside_other_models(running))
+            left = job.from_first_rank(lambda: beside_other_models(running, calling.reserved_bytes if calling else 0))
             with naming_other_models(running, left):
                 if trials:
                     batch = Batch.of(inputs, target, batch_dims, model=model)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
+from stageplan.api.arguments import calling_of
 from stageplan.api.example import Example
 from stageplan.capture.batch import BatchDims
 from stageplan.capture.task import Task
@@ -35,8 +36,9 @@ class Planner:
         rules: Sequence[Rule] = (),
         exact_loss: bool = True,
         master_weights: bool = True,
+        called: bool = False,
     ) -> None:
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights)
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, called=calling_of(called))
         self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
 
     def search(

@@ -30,12 +30,13 @@ from stageplan.report.summary import layout_line
 from stageplan.report.units import format_seconds
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
+from stageplan.runtime.feed import part_of
 from stageplan.runtime.runtime import BatchCall, Runtime
 from stageplan.runtime.state.parameters import Parameters
 from stageplan.runtime.state.released import ReleasedParameter, as_meta_model
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.search.outer.communicators import reserved_bytes
-from stageplan.torch_internals import local
+from stageplan.torch_internals import local, pytree
 
 _SECONDS_EACH, _FEWEST_STEPS, _MOST_STEPS = 4.0, 2, 15
 """For the steps whose median counts. With the check of memory and a warm-up, a trial takes six steps at the least."""
@@ -151,14 +152,27 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
             nonlocal batch
             for _ in range(steps):
                 try:
-                    runtime.run(BatchCall(example.mode, *batch.arguments))
+                    _step(runtime, example, batch)
                 except InputError:  # an example need only have the right shapes
                     batch = batch.of_ones()
-                    runtime.run(BatchCall(example.mode, *batch.arguments))
+                    _step(runtime, example, batch)
             optimizer.step()
             optimizer.zero_grad()
 
         yield train
+
+
+def _step(runtime: Runtime, example: Example, batch: Batch) -> None:
+    job, called = runtime.mesh.job, example.tracker.task.called
+    if not called:
+        runtime.run(BatchCall(example.mode, *batch.arguments))
+        return
+    runtime.state.model.train(bool(example.capture.graph.trainable))
+    own = batch.at_rows(part_of(batch.rows, job.ranks, job.rank) or [0])
+    with torch.set_grad_enabled(bool(example.capture.graph.differentiable)):
+        outputs = pytree.tree_leaves(runtime.call_model(called.entry, own.arguments[0]))
+    if trained := [each for each in outputs if isinstance(each, torch.Tensor) and each.requires_grad]:
+        torch.autograd.backward(trained, list(map(torch.ones_like, trained)))
 
 
 @torch.no_grad()

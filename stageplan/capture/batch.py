@@ -177,13 +177,16 @@ class Batch:
         spans = [self.tensors[spans_name(name)].cpu() for name in self.pictures]
         entries = sum((each[:, 1] - each[:, 0] for each in spans), torch.zeros(self.rows, device="cpu"))
         order = entries.argsort(descending=True, stable=True).tolist() if spans else list(range(self.rows))
-        rows = list(range(self.rows)) if self.has_unsplit else list(dict.fromkeys([*order[:2], *order[-1:]]))
-        tensors = {name: tensor.detach() for name, tensor in self.tensors.items()}
-        for name, dim in self.dims.items() if not self.has_unsplit else ():
+        taken = self if self.has_unsplit else self.at_rows(list(dict.fromkeys([*order[:2], *order[-1:]])))
+        return replace(taken, tensors={name: _small_copy(tensor.detach()) for name, tensor in taken.tensors.items()})
+
+    def at_rows(self, rows: Sequence[int]) -> "Batch":
+        """With these rows, and their pictures."""
+        tensors = dict(self.tensors)
+        for name, dim in self.dims.items():
             if dim is not None:
-                tensors[name] = tensors[name].index_select(dim, torch.tensor(rows, device=tensors[name].device))
-        tensors |= own_pictures(tensors, self.pictures)
-        return replace(self, tensors={name: _small_copy(tensor) for name, tensor in tensors.items()}, rows=len(rows))
+                tensors[name] = tensors[name].index_select(dim, tensors[name].new_tensor(rows, dtype=torch.long))
+        return replace(self, tensors=tensors | own_pictures(tensors, self.pictures), rows=len(rows))
 
     def resized(self, shapes: Mapping[str, Sequence[int]], rows: Sequence[int]) -> dict[str, torch.Tensor]:
         """A sample's tensors in these shapes, with these rows over and over. Zeros fill up other dimensions."""
@@ -216,6 +219,7 @@ class Batch:
     def of_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> "Batch":
         """One row of meta tensors."""
         empty = {name: tensor.new_empty(shapes[name], device="meta") for name, tensor in self.tensors.items()}
+        empty = {name: each.requires_grad_(self.tensors[name].requires_grad) for name, each in empty.items()}
         return replace(self, tensors=empty, rows=1)
 
     @property
@@ -231,6 +235,18 @@ class Batch:
             return (numbers or {}).get(name, leaf) if type(leaf) in _NUMBERS else leaf
 
         return self._mapped(put)
+
+
+def as_inputs(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Beside keywords, a positional argument goes by its number."""
+    return {**dict(enumerate(args)), **kwargs} if kwargs else tuple(args)
+
+
+def as_arguments(inputs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    if not isinstance(inputs, Mapping):
+        return inputs, {}
+    keywords = {key: item for key, item in inputs.items() if not isinstance(key, int)}
+    return [inputs[at] for at in range(len(inputs) - len(keywords))], keywords
 
 
 def spans_name(pictures: str) -> str:

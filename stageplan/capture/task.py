@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.capture.batch import Batch
+from stageplan.capture.batch import Batch, as_arguments
 from stageplan.errors import CaptureError
 from stageplan.ir import Output, Role
 from stageplan.ir.outputs import LOSS, Results
@@ -35,10 +35,21 @@ class MethodLoss:
     used: set[str] = field(default_factory=set)
     """Those that a trace has used, as the owner records them. If any was not watched, it is captured again."""
     steps_per_update: int = 1
-    """All but the last of them are `accumulating`."""
+    """All but the last of them run under `no_sync`."""
 
     def __call__(self, output: Any, target: Any) -> Any:
         return output
+
+
+@dataclass(frozen=True)
+class Calling:
+    """The calls that a plan is made for. A trainer passes one as `called`."""
+
+    entry: str = ""
+    """The path of the module that is called."""
+    steps_per_update: int = 1
+    reserved_bytes: int = 0
+    """What the caller keeps on each device."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,9 @@ class Task:
     """Under a given plan, the first stage that holds each parameter. The graph's order then suits its cuts."""
     variables: tuple[str, ...] = ()
     """The paths of what changes at every step, and is traced with a stand-in."""
+    called: Calling | None = None
+    entry: str | None = None
+    """During a `call` in which each rank has a batch of its own: the path of the module that is called."""
     is_under_no_grad: bool = False
     """For a `call`."""
     output_fn: Callable[[Any, Any], Any] | None = None
@@ -66,10 +80,13 @@ class Task:
 
     @property
     def steps_per_update(self) -> int:
-        return self.loss_fn.steps_per_update if isinstance(self.loss_fn, MethodLoss) else 1
+        source = self.called or self.loss_fn
+        return source.steps_per_update if isinstance(source, Calling | MethodLoss) else 1
 
     @property
     def exactness(self) -> Exactness:
+        if self.entry is not None:
+            return "on each rank"
         return "nowhere" if not self.exact_loss else "in the tail" if self.averages_inside else "everywhere"
 
     def stored_dtype(self, parameter: torch.Tensor) -> torch.dtype:
@@ -90,12 +107,13 @@ class Task:
     def call(self, batch: Batch, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, Any]:
         """The model's output, and the target."""
         inputs, target = batch.rebuild(tensors, self.numbers)
-        if isinstance(self.loss_fn, MethodLoss):
+        if isinstance(self.loss_fn, MethodLoss) and self.entry is None:
             dtype = self.mp_policy.param_dtype if self.mp_policy else None
             return self.loss_fn.run(self.model, inputs, target, dtype), target
         if self.mp_policy and self.mp_policy.cast_forward_inputs:
             inputs = cast_floats(inputs, self.mp_policy.param_dtype)
-        output = self.model(**inputs) if isinstance(inputs, dict) else self.model(*inputs)
+        args, kwargs = as_arguments(inputs)
+        output = self.model.get_submodule(self.entry or "")(*args, **kwargs)
         return cast_floats(output, self.mp_policy.output_dtype if self.mp_policy else None), target
 
     def score(self, output: Any, target: Any) -> Results:

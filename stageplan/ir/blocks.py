@@ -193,9 +193,8 @@ def crossing_values(graph: Graph, blocks: Sequence[Block]) -> list[list[Value]]:
     One more entry, for the end of the graph, holds the loss if a backward pass starts from it, and what the tail takes.
     """
     last_use = {value: at for at, block in enumerate(blocks) for value in block.inputs}
-    if not graph.is_open:
-        is_trained, loss = bool(graph.differentiable), graph.outputs.get(LOSS)
-        last_use |= {value: len(blocks) for value in graph.ends if is_trained or value is not loss}
+    staying = {*graph.split_outputs, None if graph.differentiable else graph.outputs.get(LOSS)}
+    last_use |= {value: len(blocks) for value in graph.ends if value not in staying}
     crossing: list[list[Value]] = [[]]
     for at, block in enumerate(blocks):
         crossing.append([value for value in (*crossing[-1], *block.outputs) if last_use.get(value, at) > at])

@@ -119,8 +119,9 @@ class Graph:
 
     @property
     def ends(self) -> list[Value]:
-        """The loss, and what the tail takes."""
-        return [*self.outputs_for(Role.LOSS, Role.TO_TAIL).values()]
+        """The loss, and what the tail takes. An open graph's tail is the user's own Python."""
+        roles = [Role.PREDICTION] if self.is_open else [Role.LOSS, Role.TO_TAIL]
+        return [*self.outputs_for(*roles).values()]
 
     @cached_property
     def differentiable(self) -> frozenset[Value]:
@@ -133,6 +134,11 @@ class Graph:
             if not needed.isdisjoint(operator.outputs):
                 needed.update(reached.intersection(operator.inputs))
         return frozenset(needed)
+
+    @cached_property
+    def trained(self) -> frozenset[str]:
+        """The parameters that get a gradient."""
+        return frozenset(name for name, value in self.parameters.items() if value in self.differentiable)
 
     def ancestors(self, values: Iterable[Value], known: Collection[Value] = ()) -> tuple[Operator, ...]:
         """The operators needed to compute `values`, in running order, if some are `known` already."""

@@ -42,7 +42,8 @@ class Program:
         makers = {value: at for at, own in enumerate(self.stages) for placed in own for value in placed.block.outputs}
         self.reporters = {name: makers.get(value, len(plan.stages) - 1) for name, value in self.graph.outputs.items()}
         """The stage that gives each of the graph's outputs."""
-        self.reporters |= dict.fromkeys(self.graph.outputs_for(Role.TO_TAIL), len(plan.stages) - 1)
+        handed_on = self.graph.outputs_for(Role.PREDICTION if self.graph.is_open else Role.TO_TAIL)
+        self.reporters |= dict.fromkeys(handed_on, len(plan.stages) - 1)
         self.compiled = {} if compiled is None else compiled
         """The rank's compiled blocks, by the rows of a piece. They serve every length."""
 
@@ -51,6 +52,10 @@ class Program:
         names = self.graph.parameter_names
         ports = (port for at in stages for placed in self.stages[at] for port in placed.port_types())
         return sorted({names[value] for value, shard_type in ports if value in names and shard_type == wanted})
+
+    def buffers_written(self, stages: Iterable[int]) -> list[str]:
+        made = {value for at in stages for placed in self.stages[at] for value in placed.block.outputs}
+        return [name for name, value in self.graph.updates.items() if value in made]
 
     def holds_at(self, sizes: Sizes) -> bool:
         """Whether the plan's shardings can run at these sizes. A very short sequence may leave a rank nothing."""

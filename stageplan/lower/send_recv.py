@@ -50,7 +50,9 @@ class Transfer:
         return tensor.contiguous().view(-1)
 
     def unpack(self, flat: torch.Tensor) -> torch.Tensor:
+        """It may have been padded, to the size of another microbatch's."""
         flat = flat if self.is_differentiable else flat.detach()
+        flat = flat[: self._elements] if len(flat) > self._elements else flat
         if self._chunks:
             flat = self._chunks[1](flat).view(self._rows, -1)[:, : self._row_elements]
         return flat.reshape(self._shape)

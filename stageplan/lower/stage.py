@@ -62,7 +62,8 @@ class LoweredStage:
         A rank's stages share `functions`, so that equal blocks are lowered and compiled once.
         """
         graph, placed, stages = program.graph, program.stages[number], program.plan.stages
-        self._graph, self._number, self._is_last = graph, number, number == len(stages) - 1
+        self._graph, self._number, self.is_last = graph, number, number == len(stages) - 1
+        self.is_open = graph.is_open
         tps = [stages[min(max(at, 0), len(stages) - 1)].tp for at in (number - 1, number + 1)]
         self.incoming = [Transfer(context, *typed, tps[0]) for typed in program.received[number].items()]
         self.outgoing = [Transfer(context, *typed, tps[1]) for typed in program.received[number + 1].items()]
@@ -136,14 +137,19 @@ class LoweredStage:
             for buffer, contents in self._written.items():
                 given(buffer).copy_(known[contents])
             leaving = {t.value: _converted(each, known[t.value]) for t, each in zip(self.outgoing, self._leaving)}
-            known |= leaving if self._is_last else {}  # whole, also what has only passed through
+            known |= leaving if self.is_last else {}  # whole, also what has only passed through
             for output, value in self._reported.items():
                 reports[output] = known[value] if value in known else given(value)
-                if not self._graph.is_open:  # a copy, since FSDP would free a view of a shared parameter
+                if not self.is_open:  # a copy, since FSDP would free a view of a shared parameter
                     reports[output] = reports[output].detach().clone()
             return tuple(transfer.pack(leaving[transfer.value]) for transfer in self.outgoing)
 
         return source.with_gathered(self._shared, run_blocks, *received), reports
+
+    def outputs_among(self, sent: Tensors) -> Results:
+        """Those of the graph that the last stage has handed on."""
+        ends = {transfer.value: transfer.unpack(flat) for transfer, flat in zip(self.outgoing, sent)}
+        return {name: ends[value] for name, value in self._graph.outputs.items() if value in ends}
 
     def _run_block(
         self,

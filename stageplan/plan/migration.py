@@ -9,7 +9,10 @@
 | 6      | `master_weights`, and exact results where rows interact inside a model  |
 | 7      | a block's `level` of recomputation, in place of two flags               |
 | 8      | `eager`                                                                 |
-| 9      | a cluster's `domain`, `host`, mesh links, and what of it was measured   |
+| 9      | a cluster's `domain`, `host`, mesh links, `congestion`, share for       |
+|        | masked attention, and what of it was measured; the step's seconds on a  |
+|        | slow network, and with `compile`                                        |
+| 10     | `called` and `generation`                                               |
 """
 
 from typing import Any

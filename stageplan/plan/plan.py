@@ -20,7 +20,7 @@ from stageplan.plan.layout import Layout, one_or_each
 from stageplan.plan.migration import migrate
 from stageplan.plan.recomputation import recompute_levels
 
-FORMAT_VERSION = 9
+FORMAT_VERSION = 10
 
 _ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W|E)$")]
 _Count = Annotated[int, Field(gt=0)]
@@ -73,7 +73,7 @@ class Time(Record):
     context_axis: float = 0.0
     expert_axis: float = 0.0
     first_pass: float = 0.0
-    """The extra forward pass that a loss needs if its rows interact."""
+    """The extra forward pass of a call, or of a loss whose rows interact."""
 
     @property
     def total(self) -> float:
@@ -191,6 +191,14 @@ class Precision(Record):
     cast_forward_inputs: bool
 
 
+class Generation(Record):
+    """The weights that `generate` gathers on each device."""
+
+    whole_bytes: int
+    least_bytes: int
+    """If it gathers one layer at a time."""
+
+
 class Subject(Record):
     """What a plan was made for."""
 
@@ -206,6 +214,9 @@ class Subject(Record):
     averages_inside: bool = False
     """True before format 6: where rows interact inside the model, the pieces' results are averaged, with a warning."""
     master_weights: bool
+    called: bool = False
+    generation: Generation | None = None
+    """If the plan leaves room for it."""
     graph_fingerprint: str
 
 
@@ -255,7 +266,7 @@ class Plan(Record):
 
     @property
     def first_pass_seconds(self) -> float:
-        """What the extra forward pass of a loss whose rows interact takes, on the average device."""
+        """What the extra forward pass of a call, or of a loss whose rows interact, takes on the average device."""
         return sum(stage.time.first_pass for stage in self.stages) / self.layout.timetable().submeshes
 
     @property
@@ -263,6 +274,11 @@ class Plan(Record):
         """The share of the devices' time in which they wait for another stage."""
         busy_seconds = sum(stage.time.total for stage in self.stages) / self.layout.timetable().submeshes
         return max(1 - busy_seconds / self.step_seconds, 0)
+
+    def has_room_to_generate(self, gathered_bytes: int) -> bool:
+        """Between steps. As much again is left for the keys and values that decoding keeps."""
+        held = (stage.memory.parameters + stage.memory.gradients + stage.memory.optimizer for stage in self.stages)
+        return 2 * gathered_bytes <= self.cluster.usable_memory_bytes - max(held)
 
     def microbatch_rows(self, batch_rows: int) -> int:
         return microbatch_rows(batch_rows, self.microbatches, [stage.dp for stage in self.stages])

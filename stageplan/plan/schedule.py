@@ -25,6 +25,11 @@ class Schedule:
     def stages(self) -> int:
         return self.submeshes * self.chunks
 
+    @property
+    def holds_all(self) -> bool:
+        """Whether the activations of all microbatches are alive at once. A call then keeps them for its backward."""
+        return self.name == "gpipe" or self.microbatches == 1
+
     def submesh_of(self, stage: int) -> int:
         """Under every schedule, the first stages lie on the submeshes of the same number."""
         chunk, place = divmod(stage, self.submeshes)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from stageplan.cluster.cluster import NETWORK_SHORTFALL, PARTS, Cluster
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import EagerRegion, Plan, Sharding, Stage
-from stageplan.report.units import format_count, format_seconds
+from stageplan.report.units import format_bytes, format_count, format_seconds
 
 USES = {
     "computation": "computation",
@@ -108,6 +108,13 @@ def other_predictions(plan: Plan) -> list[str]:
         )
     if (compiled := plan.compiled_step_seconds) and (gain := 1 - compiled / plan.step_seconds) >= 0.01:
         said.append(f"with compile=True a step would take {format_seconds(compiled)}, which is {gain:.0%} less")
+    if (needs := plan.subject.generation) and plan.has_room_to_generate(needs.whole_bytes):
+        said.append(f"generate has room for a whole copy of the weights, {format_bytes(needs.whole_bytes)}")
+    elif needs:
+        said.append(
+            "generate gathers a layer at a time, which is slow. To decode on a whole copy, it needs "
+            f"{format_bytes(2 * needs.whole_bytes)} beside the shards and the optimizer"
+        )
     return said
 
 

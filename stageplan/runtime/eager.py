@@ -1,4 +1,4 @@
-"""What the ranks agree on after a call that has eager regions: their Python's writes, and what no row has used."""
+"""What the ranks agree on after a call: the writes of its eager regions, and the parameters that no row has used."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -50,18 +50,20 @@ class EagerEffects:
     def __post_init__(self) -> None:
         self._calls = self.captured.eager_calls
         self._states: list[OwnState] = [call.target.invocation.state for call in self._calls]
-        self._had_gradients = {name for name, held in self.parameters.held.items() if held.parameter.grad is not None}
+        self._had_gradients = set(self.parameters.gradient_shards())
         for call, state in zip(self._calls, self._states):
             call.target.used.clear()
             state.forget_runs()
 
-    def finish(self, is_step: bool, keeps_writes: bool) -> None:
-        """Every rank calls this."""
+    def finish(self, ends: Collection[Value] | None, keeps_writes: bool) -> None:
+        """Every rank calls this. If there was a backward, it has started from `ends`."""
         own = [_Told(call.target.used, state.runs) for call, state in zip(self._calls, self._states)]
-        by_call = list(zip(*self.hosts.gather(own, self.hosts.host)))
-        if is_step:
+        by_call = list(zip(*self.hosts.gather(own, self.hosts.host))) if own else []
+        if ends is not None:
             used = {call: set().union(*(each.used for each in told)) for call, told in zip(self._calls, by_call)}
-            for name in _unreached(self.captured.graph, used).intersection(self.parameters.held) - self._had_gradients:
+            for name in (
+                _unreached(self.captured.graph, ends, used).intersection(self.parameters.held) - self._had_gradients
+            ):
                 self.parameters.held[name].parameter.grad = None
 
         runs = [[run for each in told for run in each.runs] for told in by_call]
@@ -136,7 +138,7 @@ class EagerEffects:
 
     @torch.no_grad()
     def _write_buffer(self, state: OwnState, place: BufferWrite, contents: torch.Tensor, differs: bool) -> None:
-        if differs and not self.captured.whole_batch.may_average:
+        if differs and self.is_split and not self.captured.whole_batch.may_average:
             raise CaptureError(f"An eager region writes other values to {place.name} for each piece. {_INTERACT}")
         if place.name in self.captured.buffers_read:
             raise CaptureError(
@@ -173,11 +175,11 @@ def _differing(by_run: Sequence[Leaves | None]) -> set[Path]:
     return {path for path in first if any(each[path] != first[path] for each in by_run if each is not None)}
 
 
-def _unreached(graph: Graph, used: Mapping[Operator, Collection[int]]) -> set[str]:
+def _unreached(graph: Graph, ends: Collection[Value], used: Mapping[Operator, Collection[int]]) -> set[str]:
     """The trained parameters that would get no gradient in one process."""
-    reached: set[Value] = set(graph.ends)
+    reached: set[Value] = set(ends)
     for operator in reversed(graph.operators):
         if not reached.isdisjoint(operator.outputs) and not graph.differentiable.isdisjoint(operator.outputs):
             positions = used.get(operator, range(len(operator.inputs)))
             reached.update(map(operator.inputs.__getitem__, positions))
-    return {name for name, value in graph.parameters.items() if value in graph.differentiable and value not in reached}
+    return {name for name in graph.trained if graph.parameters[name] not in reached}

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from stageplan.capture.batch import Batch, own_pictures
 from stageplan.ir import Output, Role, Sizes
 from stageplan.ir.outputs import LOSS, Results
+from stageplan.ir.values import sum_dtype
 from stageplan.lower.codegen import LoweringContext
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
@@ -18,13 +19,15 @@ from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.profiling import named_range
 from stageplan.regions.rows import OwnRows
 from stageplan.runtime.distributed.failure import FailureMonitor
+from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.eager import EagerEffects
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.lowered import LoweredProgram, NamedTensors
-from stageplan.runtime.microbatches import MicrobatchPasses
-from stageplan.runtime.pipeline import TorchSchedule, run_forward_only
+from stageplan.runtime.microbatches import Microbatch, MicrobatchPasses
+from stageplan.runtime.pipeline import Scheduler
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.results import Reports, assemble, combine
+from stageplan.runtime.rounds import run_forward_only
 from stageplan.runtime.state.gradient_norms import share_overflow
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.state_dict import ModelState
@@ -39,6 +42,33 @@ class Pieces(NamedTuple):
     """For each microbatch, this rank's rows and the whole batch's totals."""
     unsplit: NamedTensors
     """The inputs without rows, which all pieces share, already on the device."""
+
+
+def defers_weights(mesh: Mesh, program: Program) -> bool:
+    defers = mesh.schedule.defers_weights(mesh.dense.zero, mesh.plan.subject.compile)
+    return defers and bool(program.graph.differentiable)
+
+
+def lowering_context(mesh: Mesh, program: Program, sizes: Sizes, deferred: DeferredGradients | None) -> LoweringContext:
+    return LoweringContext(
+        program.graph,
+        sizes,
+        mesh.job.device,
+        mesh.model,
+        deferred,
+        context_axis=mesh.context,
+        expert_axis=mesh.experts.split if mesh.experts else Axis(),
+        routing_tally=mesh.routing_tally,
+    )
+
+
+def dealt_out(
+    lowered: LoweredProgram, batch: Batch, pieces: Sequence[dict[str, torch.Tensor]], totals: Results
+) -> Pieces:
+    """Each piece gets its own pictures, and the batch's totals."""
+    dealt = batch.pictures if lowered.program.capture.deals_pictures else ()
+    unsplit = {name: pieces[0][name] for name, dim in batch.dims.items() if dim is None and name not in dealt}
+    return Pieces([{**piece, **own_pictures(piece, dealt), **totals} for piece in pieces], lowered.on_device(unsplit))
 
 
 @dataclass(eq=False)
@@ -56,19 +86,9 @@ class Executable:
         program, sizes, feed, mesh = self.program, self.sizes, self.feed, self.state.mesh
         graph, whole_batch = program.graph, program.capture.whole_batch
         self._mesh, self.size = mesh, StepSize(program, sizes)
-        defers = graph.differentiable and mesh.schedule.defers_weights(mesh.dense.zero, mesh.plan.subject.compile)
-        self._deferred = DeferredGradients() if defers else None
+        self._deferred = DeferredGradients() if defers_weights(mesh, program) else None
         piece_rows = feed.piece_rows(mesh.data.ranks)
-        context = LoweringContext(
-            graph,
-            sizes.with_rows(piece_rows),
-            mesh.job.device,
-            mesh.model,
-            self._deferred,
-            context_axis=mesh.context,
-            expert_axis=mesh.experts.split if mesh.experts else Axis(),
-            routing_tally=mesh.routing_tally,
-        )
+        context = lowering_context(mesh, program, sizes.with_rows(piece_rows), self._deferred)
         if whole_batch.joined:
             (own,) = feed.pieces(mesh.data.ranks, mesh.data.rank)
             axes = (mesh.data,) if mesh.data.ranks > 1 else ()
@@ -81,9 +101,7 @@ class Executable:
             program, context, mesh.stages, given_rows, self.state.buffers, self.tracker, self._partial
         )
         self._has_float16 = any(value.dtype == torch.float16 for value in graph.differentiable)
-        self._trained = {name for name, value in graph.parameters.items() if value in graph.differentiable}
-        made = {value for at in mesh.stages for placed in program.stages[at] for value in placed.block.outputs}
-        self._written = [name for name, value in graph.updates.items() if value in made and mesh.is_primary]
+        self._written = program.buffers_written(mesh.stages) if mesh.is_primary else []
         """The buffers whose new values this rank contributes."""
 
     def checked_pieces(self, batch: Batch) -> Pieces:
@@ -91,10 +109,7 @@ class Executable:
         mesh, totals = self._mesh, self._checked_totals(batch)
         first_row = sum(self.feed.part_rows[: mesh.part]) if self.is_local else 0
         pieces = self.feed.microbatches(batch, first_row, mesh.data.ranks, mesh.data.rank, mesh.job.device)
-        dealt = batch.pictures if self.program.capture.deals_pictures else ()
-        unsplit = {name: pieces[0][name] for name, dim in batch.dims.items() if dim is None and name not in dealt}
-        inputs: list[NamedTensors] = [{**piece, **own_pictures(piece, dealt), **totals} for piece in pieces]
-        return Pieces(inputs, self.lowered.on_device(unsplit))
+        return dealt_out(self.lowered, batch, pieces, totals)
 
     def _checked_totals(self, batch: Batch) -> Results:
         mesh, lowered = self._mesh, self.lowered
@@ -124,10 +139,14 @@ class Executable:
     ) -> MicrobatchPasses:
         """Only the microbatches in `writers` write buffers."""
         microbatches = [
-            (lowered.lookup(inputs, number in writers, pieces.unsplit), rng.for_piece(number, self._mesh.data.rank))
+            Microbatch(
+                lowered.stages,
+                lowered.lookup(inputs, number in writers, pieces.unsplit),
+                rng.for_piece(number, self._mesh.data.rank),
+            )
             for number, inputs in enumerate(pieces.inputs)
         ]
-        return MicrobatchPasses(lowered.stages, self.state.parameters, self.monitor, microbatches, self._deferred)
+        return MicrobatchPasses(self.state.parameters, self.monitor, microbatches, self._deferred)
 
     def probe(self, pieces: Pieces) -> None:
         """A forward pass that changes nothing, and tries the operators that have no rule on this batch's values."""
@@ -135,17 +154,17 @@ class Executable:
         with self.lowered.probing(mesh.job) as lowered, self.monitor.out_of_step(), self._running((0,)) as rng:
             run_forward_only(mesh, self._passes(lowered, pieces, rng))
 
-    def run(self, pieces: Pieces, schedule: TorchSchedule | None, scale: float | torch.Tensor) -> Any:
+    def run(self, pieces: Pieces, schedule: Scheduler | None, scale: float | torch.Tensor) -> Any:
         """The whole batch's prediction, or its loss and metrics. With a schedule, backward runs too."""
         mesh, captured = self._mesh, self.program.capture
         with self.monitor.out_of_step():
             effects = self._eager_effects() if captured.eager_calls else None
             reports, of_tail = self._run_microbatches(pieces, schedule, scale)
             if effects:
-                effects.finish(is_step=schedule is not None, keeps_writes=mesh.job.has_true_values)
+                effects.finish(self.program.graph.ends if schedule else None, keeps_writes=mesh.job.has_true_values)
             self.tracker.after_call(captured, self.sizes)
         may_be_scaled = self._has_float16 or isinstance(scale, torch.Tensor) or scale > 1
-        if schedule and (mesh.schedule.submeshes > 1 or mesh.experts) and may_be_scaled:
+        if schedule and may_be_scaled:
             share_overflow(self.state)
         if captured.output_form:
             return captured.output_form.fill(self._predictions(reports, of_tail))
@@ -159,7 +178,7 @@ class Executable:
         return EagerEffects(captured, self.state.parameters, self._mesh.job, self.tracker, is_split)
 
     def _run_microbatches(
-        self, pieces: Pieces, schedule: TorchSchedule | None, scale: float | torch.Tensor
+        self, pieces: Pieces, schedule: Scheduler | None, scale: float | torch.Tensor
     ) -> tuple[Reports, Results]:
         """What they report, and the outputs in which rows interact, for the whole batch."""
         mesh, lowered, whole_batch = self._mesh, self.lowered, self.program.capture.whole_batch
@@ -169,11 +188,12 @@ class Executable:
             if tail and whole_batch.seeds_from_tail and len(numbers) > 1:  # no backward can begin before the tail
                 tail.run(run_forward_only(mesh, self._passes(lowered, pieces, rng)))
             passes = self._passes(lowered, pieces, rng, numbers if whole_batch.writes_in_turn else numbers[-1:])
-            if tail and whole_batch.seeds_from_tail:
-                passes.seeds = tail.seeds
             if schedule:
-                passes.sums = GradientSums(self.state.parameters, mesh, self._trained, self._partial)
-                schedule.run(passes, scale / mesh.context.ranks)  # each has the whole loss of its rows
+                seeds = tail.seeds if tail and whole_batch.seeds_from_tail else self._seed_of_loss
+                share = scale / mesh.context.ranks  # each has the whole loss of its rows
+                passes.seeds = lambda *given: {name: seed * share for name, seed in seeds(*given).items()}
+                passes.sums = GradientSums(self.state.parameters, mesh, self.program.graph.trained, self._partial)
+                schedule.run(passes, self)
             else:
                 run_forward_only(mesh, passes)
             if tail:
@@ -185,6 +205,10 @@ class Executable:
         if mesh.job.ranks > 1:
             self.state.buffers.share_updates(self.program.graph.updates, self._written, mesh.data, [mesh.job.world])
         return passes.reports, tail.shared_outputs() if tail else {}
+
+    def _seed_of_loss(self, *_: object) -> Results:
+        dtype = sum_dtype(self.program.graph.outputs[LOSS].dtype)
+        return {LOSS: torch.ones((), dtype=dtype, device=self._mesh.job.device)}
 
     def _scores(self, reports: Reports, of_tail: Results) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
         outputs = [output for output in self.program.graph.outputs if output.role is not Role.TO_TAIL]

@@ -5,13 +5,14 @@ microbatches, and each of those among the ranks of a stage that serve the part. 
 fill up the piece, and are marked as filler.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from stageplan.capture.batch import Batch
 from stageplan.passes.batch.pieces import REAL_ROWS
-from stageplan.plan.plan import Plan
+from stageplan.plan.plan import microbatch_rows
 
 
 def part_of(batch_rows: int, parts: int, part: int) -> range:
@@ -21,23 +22,26 @@ def part_of(batch_rows: int, parts: int, part: int) -> range:
 
 @dataclass(frozen=True)
 class Feed:
-    plan: Plan
     part_rows: tuple[int, ...]
     """The number of rows in each part."""
+    count: int
+    """Of microbatches."""
+    dps: Sequence[int]
+    """Of each stage."""
 
     @property
     def batch_rows(self) -> int:
         return sum(self.part_rows)
 
     def piece_rows(self, dp: int) -> int:
-        return self.plan.microbatch_rows(max(self.part_rows) * len(self.part_rows)) // dp
+        return microbatch_rows(max(self.part_rows) * len(self.part_rows), self.count, list(self.dps)) // dp
 
     def pieces(self, dp: int, data_rank: int) -> list[range]:
         """For each microbatch, the real rows that a rank gets, numbered within the whole batch."""
         ranks_per_part, size = dp // len(self.part_rows), self.piece_rows(dp)
         part, place = divmod(data_rank, ranks_per_part)
         rows = range(sum(self.part_rows[:part]), sum(self.part_rows[: part + 1]))
-        starts = ((microbatch * ranks_per_part + place) * size for microbatch in range(self.plan.microbatches))
+        starts = ((microbatch * ranks_per_part + place) * size for microbatch in range(self.count))
         return [rows[start : start + size] for start in starts]
 
     def microbatches(
@@ -65,4 +69,4 @@ def _take(tensor: torch.Tensor, dim: int, start: int, count: int, size: int) -> 
 
 def _own(tensor: torch.Tensor) -> torch.Tensor:
     """Autograd cannot keep a tensor that was made in inference mode, so that is copied."""
-    return tensor.clone() if tensor.is_inference() else tensor.detach()
+    return tensor.clone() if tensor.is_inference() else tensor

@@ -1,38 +1,42 @@
-"""Runs a rank's stages under one of torch's pipeline schedules, or forward only."""
+"""Runs a rank's stages under one of torch's pipeline schedules."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.pipelining import PipelineStage
 from torch.nn import functional
 
+from stageplan.lower.send_recv import Transfer
 from stageplan.lower.stage import LoweredStage, Tensors
 from stageplan.plan.schedule import SINGLE
 from stageplan.profiling import named_range
 from stageplan.runtime.distributed.mesh import Mesh
-from stageplan.runtime.microbatches import MicrobatchPasses
-from stageplan.runtime.results import Reports
+from stageplan.runtime.microbatches import Microbatch, MicrobatchPasses
 from stageplan.torch_internals import PIPELINING_WANTS_EVERY_GRADIENT, TORCH_SCHEDULES, skip_warm_up_sends_to_self
 
 
-class _AsFloats:
-    """Lets a tensor without a gradient through torch 2.11, which wants one for each: its bytes travel as floats."""
+class _Wire:
+    """What torch's pipelining is told will cross a cut. It has one size, so a smaller microbatch's tensor is padded.
+
+    torch 2.11 wants a gradient for each tensor. There, the bytes of one without a gradient travel as floats.
+    """
 
     def __init__(self, example: torch.Tensor) -> None:
         self._real = example
-        self._is_needed = PIPELINING_WANTS_EVERY_GRADIENT and not example.requires_grad
+        self._is_as_floats = PIPELINING_WANTS_EVERY_GRADIENT and not example.requires_grad
         self.example = self.encode(example)
 
     def encode(self, flat: torch.Tensor) -> torch.Tensor:
-        if not self._is_needed:
+        if lacking := len(self._real) - len(flat):
+            flat = functional.pad(flat, [0, lacking])
+        if not self._is_as_floats:
             return flat
         return functional.pad(flat.view(torch.uint8), [0, -flat.nbytes % 4]).view(torch.float32)
 
     def decode(self, received: torch.Tensor) -> torch.Tensor:
-        if not self._is_needed:
+        if not self._is_as_floats:
             return received
         if received.requires_grad:
             received.grad = torch.zeros_like(received)
@@ -48,18 +52,25 @@ class _StageModule(nn.Module):
     passes: MicrobatchPasses
     """Set for the length of a step."""
 
-    def __init__(self, number: int, lowered: LoweredStage, device: torch.device) -> None:
+    def __init__(self, number: int, lowered: Collection[LoweredStage], device: torch.device) -> None:
+        """It is `lowered` once for each size of microbatch."""
         super().__init__()
-        self._number = number
+        self._number, self._is_last = number, any(each.is_last for each in lowered)
         self._token = torch.zeros(1, device=device)  # torch wants a tensor at each end of a stage
-        self.incoming, self.outgoing = (
-            [_AsFloats(example) for example in [transfer.example() for transfer in transfers] or [self._token]]
-            for transfers in (lowered.incoming, lowered.outgoing)
-        )
+        objective = torch.empty(1, dtype=torch.float32, device="meta", requires_grad=True)
+        self.incoming = self._wires([each.incoming for each in lowered])
+        self.outgoing = [_Wire(objective)] if self._is_last else self._wires([each.outgoing for each in lowered])
 
-    def forward(self, *received: torch.Tensor) -> Tensors:
-        sent = self.passes.forward(self._number, tuple(map(_AsFloats.decode, self.incoming, received)))
-        return tuple(map(_AsFloats.encode, self.outgoing, sent or (self._token,)))
+    def _wires(self, by_size: Sequence[Sequence[Transfer]]) -> list[_Wire]:
+        largest = [max((transfer.example() for transfer in same), key=len) for same in zip(*by_size)]
+        return list(map(_Wire, largest or [self._token]))
+
+    def forward(self, *arrived: torch.Tensor) -> Tensors:
+        received = tuple(map(_Wire.decode, self.incoming, arrived))
+        sent = self.passes.forward(self._number, received)
+        if self._is_last:
+            return (self.passes.objective(received, sent),)
+        return tuple(map(_Wire.encode, self.outgoing, sent or (self._token,)))
 
     def after_backward(self) -> Callable[[], None]:
         return self.passes.after_backward(self._number)
@@ -78,11 +89,11 @@ class _NamedStage(PipelineStage):
 
 
 class TorchSchedule:
-    """torch's stages and schedule for one microbatch shape. They hold the receive buffers, and are quick to build."""
+    """torch's stages and schedule for microbatches of some sizes. They hold the receive buffers."""
 
-    def __init__(self, lowered: Mapping[int, LoweredStage], mesh: Mesh) -> None:
+    def __init__(self, microbatches: Sequence[Microbatch], mesh: Mesh) -> None:
         schedule, device = mesh.schedule, mesh.job.device
-        self._modules = [_StageModule(number, stage, device) for number, stage in lowered.items()]
+        self._modules = [_StageModule(at, {each.stages[at] for each in microbatches}, device) for at in mesh.stages]
         stages = [
             _NamedStage(
                 module,
@@ -94,28 +105,22 @@ class TorchSchedule:
                 group=mesh.pipeline_group,
                 dw_builder=module.after_backward,
             )
-            for number, module in zip(lowered, self._modules)
+            for number, module in zip(mesh.stages, self._modules)
         ]
         for stage in stages:
             skip_warm_up_sends_to_self(stage)
         self._schedule = TORCH_SCHEDULES[schedule.name](
             stages[0] if schedule.name in SINGLE else stages,
-            schedule.microbatches,
-            loss_fn=self._scaled_loss,
+            len(microbatches),
+            loss_fn=lambda outputs, _: outputs[0].sum(),
             scale_grads=False,
         )
         # The batch bypasses the schedule. FSDP would move a microbatch's number to the GPU, where reading it stalls.
-        tokens = torch.zeros(schedule.microbatches, device=device)
-        self._inputs = (tokens,) if 0 in lowered else ()
-        self._target = tokens if schedule.stages - 1 in lowered else None
-        self._scale: float | torch.Tensor = 1.0
+        tokens = torch.zeros(len(microbatches), device=device)
+        self._inputs = (tokens,) if 0 in mesh.stages else ()
+        self._target = tokens if schedule.stages - 1 in mesh.stages else None
 
-    def _scaled_loss(self, outputs: Tensors, _: torch.Tensor) -> torch.Tensor:
-        return self._modules[-1].passes.objective(outputs) * self._scale
-
-    def run(self, passes: MicrobatchPasses, scale: float | torch.Tensor) -> None:
-        """Run every microbatch, and the backward of `scale` times each one's loss."""
-        self._scale = scale
+    def run(self, passes: MicrobatchPasses) -> None:
         for module in self._modules:
             module.passes = passes
         try:
@@ -126,27 +131,16 @@ class TorchSchedule:
                 del module.passes
 
 
-@torch.no_grad()
-def run_forward_only(mesh: Mesh, passes: MicrobatchPasses) -> Reports:
-    """torch cannot do this under every schedule. Here stage s runs microbatch t - s in round t.
+class Scheduler:
+    """torch's pipelining needs fixed shapes, so this makes another schedule whenever they change."""
 
-    A round ends with one batch of sends and receives, so all ranks agree on their order.
-    """
-    lowered, microbatches, group = passes.stages, range(mesh.schedule.microbatches), mesh.pipeline_group
-    arrived: dict[int, Tensors] = {}
-    for round_ in range(len(microbatches) + max(lowered)):
-        running = [number for number in lowered if round_ - number in microbatches]
-        sent = {number: passes.forward(number, arrived.pop(number, ())) for number in running}
-        transfers = []
-        for number, stage in lowered.items():
-            if number - 1 in sent:
-                arrived[number] = sent[number - 1]
-            elif round_ + 1 - number in microbatches:
-                arrived[number] = tuple(torch.empty_like(w.example(), device=mesh.job.device) for w in stage.incoming)
-                transfers += [dist.P2POp(dist.irecv, flat, mesh.peer(number - 1), group) for flat in arrived[number]]
-            if number + 1 not in lowered and number + 1 < mesh.schedule.stages:
-                peer = mesh.peer(number + 1)
-                transfers += [dist.P2POp(dist.isend, flat, peer, group) for flat in sent.get(number, ())]
-        for work in dist.batch_isend_irecv(transfers) if transfers else ():
-            work.wait()
-    return passes.reports
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._latest: tuple[object, TorchSchedule] | None = None
+
+    def run(self, passes: MicrobatchPasses, sizes: object) -> None:
+        """Every microbatch's forward and backward. `sizes` are equal for passes with the same lowered code."""
+        if not self._latest or self._latest[0] != sizes:
+            self._latest = None  # free the old receive buffers first
+            self._latest = sizes, TorchSchedule(passes.microbatches, self._mesh)
+        self._latest[1].run(passes)

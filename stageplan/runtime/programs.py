@@ -18,7 +18,8 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture
 from stageplan.capture.state.reads import checksum
 from stageplan.errors import CaptureError, InputError, LayoutError
-from stageplan.ir import Sizes
+from stageplan.ir import ROWS, Sizes
+from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.program import Program
 from stageplan.passes.batch.whole_batch import WholeBatch
 from stageplan.plan.plan import Plan
@@ -88,9 +89,9 @@ class ProgramCache:
 
     def _with_common_sample(self, batch: Batch) -> Batch:
         """That of the rank with most pictures, so that all ranks rehearse alike."""
-        counts = self._hosts.gather(sum(len(batch.tensors[name]) for name in batch.pictures))
-        donor = counts.index(max(counts))
         assert batch.sample
+        counts = self._hosts.gather(sum(len(batch.sample.tensors[name]) for name in batch.pictures))
+        donor = counts.index(max(counts))
         own = (batch.sample.tensors, batch.sample.rows) if self._hosts.rank == donor or self._hosts.is_fake else ({}, 0)
         tensors, rows = self._hosts.gather(own)[donor]
         return dataclasses.replace(batch, sample=dataclasses.replace(batch.sample, tensors=tensors, rows=rows))
@@ -198,7 +199,10 @@ class ProgramCache:
             if all(of_all(program.holds_at(sizes))):
                 return program
         # The shortest rows leave the fewest ways to split them.
-        for numbers in sorted(of_all(sizes.numbers), key=lambda numbers: sum(numbers.values())):
+        tried = sorted(of_all(sizes.numbers), key=lambda numbers: sum(numbers.values()))
+        if known.whole_batch.is_per_rank:
+            tried = self._of_all_ranks(known, sizes, is_first=not programs)
+        for numbers in tried:
             adapted = functools.partial(self._adapt, self._plan, known.at(Sizes(numbers)))
             programs.append(Program(known, self._hosts.from_first_rank(adapted)))
             if all(of_all(programs[-1].holds_at(sizes))):
@@ -206,6 +210,17 @@ class ProgramCache:
         raise InputError(
             f"The ranks' rows differ in length, and are too short for one sharding of them all. {PAD_ALIKE}"
         )
+
+    def _of_all_ranks(self, known: Capture, sizes: Sizes, is_first: bool) -> list[Any]:
+        """The sizes to adapt a call to. Its first recomputation must also do for the largest batch that may come."""
+        subject, rows = self._plan.subject, sizes(ROWS) * self._hosts.ranks
+        own = sizes.numbers | dict.fromkeys([ROWS, BATCH_ROWS], rows)
+        largest = own | dict.fromkeys([ROWS, BATCH_ROWS], max(rows, subject.batch_rows))
+        for name, shape in known.domain.shapes.items():
+            planned = zip(shape, subject.input_shapes.get(name, ()))
+            largest |= {size: max(largest[size], number) for size, number in planned if size in largest}
+        holds = all(map(Sizes(largest), known.domain.guards))
+        return [largest, own] if is_first and holds else [own]
 
 
 def _agree_on_graph(hosts: Hosts, new: Capture) -> None:

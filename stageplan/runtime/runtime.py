@@ -1,10 +1,13 @@
 """One rank's side of a `ParallelModel`'s calls: checks each, finds what is lowered for it, and runs it."""
 
 import contextlib
+import dataclasses
 import functools
+import itertools
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -17,20 +20,26 @@ from stageplan.capture.task import MethodLoss, Mode
 from stageplan.errors import InputError, RankFailure
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.program import Program
-from stageplan.modules import start_training
+from stageplan.modules import restoring_modes, start_training
 from stageplan.report.progress import announced_if_slow
+from stageplan.runtime.calls.call import Call
+from stageplan.runtime.calls.generation import generate
+from stageplan.runtime.calls.opening import open_call
+from stageplan.runtime.calls.routes import Routes
+from stageplan.runtime.calls.turns import Turns
 from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.executable import Executable
 from stageplan.runtime.feed import Feed
-from stageplan.runtime.pipeline import TorchSchedule
+from stageplan.runtime.pipeline import Scheduler
 from stageplan.runtime.programs import ProgramCache
 from stageplan.runtime.state.guard.refusals import is_updating
 from stageplan.runtime.state.misuse import MisuseChecks
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.stats import StepClock, StepSize
+from stageplan.torch_internals import unobserved
 
 _CALLS: Mapping[Mode, str] = {"train": "step", "evaluate": "evaluate", "predict": "predict"}
 
@@ -48,17 +57,19 @@ class BatchCall(NamedTuple):
 
 class Runtime:
     def __init__(self, programs: ProgramCache, state: ModelState) -> None:
-        """The shards have their values by now. A model that is to train is put in train mode."""
+        """The shards have their values by now. A model that is to take steps is put in train mode."""
         self.programs, self._tracker = programs, programs.tracker
         self.state, self.mesh, self.parameters = state, state.mesh, state.parameters
         planned = programs.first
-        if planned.graph.trainable:
-            start_training(state.model)
-        programs.keep_first_for_present_state()
+        with restoring_modes(state.model) if self._tracker.task.called else contextlib.nullcontext():
+            if planned.graph.trainable:
+                start_training(state.model)
+            programs.keep_first_for_present_state()
         self.monitor = FailureMonitor(self.mesh)
         self._misuse = MisuseChecks(state)
         self.clock = StepClock(self.mesh.plan, StepSize(planned, planned.capture.sizes).tokens, self.mesh.routing_tally)
-        self._scheduled: tuple[Executable, TorchSchedule] | None = None
+        self._scheduler, self.routes = Scheduler(self.mesh), Routes()
+        self._calls, self._with_graph = 0, weakref.WeakSet[Call]()
         self._modes_run: set[Mode] = set()
         self._is_rank_0 = self.mesh.job.rank == 0
         self._warned_of: set[str] = set()
@@ -86,8 +97,13 @@ class Runtime:
             # The others may have given up on this rank while it was in the user's code. It hears of that here.
             with contextlib.suppress(RankFailure), self.monitor.during(name):
                 agree_on_call(self.mesh.job, prepare)
-        with self.monitor.during(name, self._reconnect if saves else None), self.parameters.guard.lifted():
+        with self._during(name, self._reconnect if saves else None):
             agree_on_call(self.mesh.job, prepare)
+            yield
+
+    @contextlib.contextmanager
+    def _during(self, name: str, reconnect: Callable[[], None] | None = None) -> Iterator[None]:
+        with self.monitor.during(name, reconnect), self.parameters.guard.lifted(), self.routes.lifted():
             yield
 
     def _reconnect(self) -> None:
@@ -97,12 +113,13 @@ class Runtime:
     def close(self) -> None:
         self.monitor.close()
         self._misuse.close()
+        self._drop_graph()
         self.parameters.free()
         self.mesh.close(in_good_order=not self.monitor.has_failed)
 
     def run(self, call: BatchCall) -> Any:
         """The whole batch's prediction, or its loss and metrics. In train mode, its gradients are added too."""
-        with self.monitor.during(_CALLS[call.mode]), self.parameters.guard.lifted():
+        with self._during(_CALLS[call.mode]):
             started, is_step = time.perf_counter(), call.mode == "train"
             is_first = call.mode not in self._modes_run  # only then are contents on the device worth waiting for
             agreed = agree_on_batch(self.mesh, lambda: self._read(call), self.programs, call.is_local, is_first)
@@ -110,6 +127,7 @@ class Runtime:
             key = call.mode, call.is_local, agreed.key
             executable = self.programs.lowered(key, lambda: self._lower(call, agreed))
             if is_step:
+                self._drop_graph()
                 self._warn_if_in_eval_mode()
                 self._warn_if_larger(agreed.batch.shapes_with_rows(executable.feed.batch_rows))
             self._warn_of_autocast()
@@ -119,11 +137,74 @@ class Runtime:
             else:
                 self.clock.interrupt()
 
-            schedule = self._schedule_for(executable) if is_step else None
+            schedule = self._scheduler if is_step else None
             compiling = ", which compiles the blocks" if self.mesh.plan.subject.compile else ""
             with announced_if_slow(f"running the first {_CALLS[call.mode]}{compiling}", is_first and self._is_rank_0):
                 self.programs.probe_once(executable.program.capture, lambda: executable.probe(pieces))
                 return executable.run(pieces, schedule, call.scale)
+
+    def call_model(self, entry: str, inputs: object) -> Any:
+        """What the module with that path gives for this rank's own inputs."""
+        is_under_no_grad = not torch.is_grad_enabled()
+        with self._during("a call of the model"):
+            started, job = time.perf_counter(), self.mesh.job
+            batches = open_call(job, lambda: self._read_own(entry, inputs, is_under_no_grad), self.programs)
+            self._warn_of_autocast()
+            turns = self._turns.of(batches, entry, is_under_no_grad)
+            if not is_under_no_grad and turns[-1].program.graph.differentiable:
+                self._drop_graph()  # the plan has room for one
+                self.clock.begin_step(turns[-1].size, started)
+                self._warn_if_larger(batches.own.shapes_with_rows(sum(batches.rows)))
+            self._calls += 1
+            self._with_graph.add(
+                call := Call(self._calls, self.state, self._tracker, self._scheduler, self._during, turns)
+            )
+            return call.forward(batches.own, not is_under_no_grad)
+
+    def generate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        def check() -> str:
+            if not callable(getattr(self.state.model, "generate", None)):
+                raise InputError(f"{type(self.state.model).__name__} has no generate method.")
+            self._look_at_model()
+            self._misuse.before_call(None)
+            return ""
+
+        self.clock.interrupt()
+        with self.call("generate", check):
+            result = generate(self.state, self._tracker.task, args, kwargs)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    @functools.cached_property
+    def _turns(self) -> Turns:
+        return Turns(self.state, self.programs, self.monitor)
+
+    def _drop_graph(self) -> None:
+        for call in self._with_graph:
+            call.drop_graph()
+        self._with_graph.clear()
+
+    def _read_own(self, entry: str, inputs: object, is_under_no_grad: bool) -> tuple[str, Batch]:
+        batch = self._batch_of(inputs, None, None)
+        if is_under_no_grad:
+            batch = dataclasses.replace(batch, tensors={name: each.detach() for name, each in batch.tensors.items()})
+        with unobserved():
+            trains = any(each.requires_grad for each in itertools.chain(batch.tensors.values(), self.state.names))
+        self._misuse.before_call({} if trains and not is_under_no_grad else None)
+        return f"the model{f' at {entry}' * bool(entry)}{' under no_grad' * is_under_no_grad}", batch
+
+    def _batch_of(self, inputs: object, target: object, fn: Any) -> Batch:
+        batch = Batch.of(inputs, target, self.mesh.plan.subject.batch_dims, model=self.state.model)
+        check_has_values(batch.tensors)
+        self._tracker.task.numbers.update(batch.numbers)
+        self._look_at_model()
+        self._tracker.follow(fn)
+        return batch
+
+    def _look_at_model(self) -> None:
+        if self._tracker.has_changed():
+            self._misuse.look_at_model()
 
     def _read(self, call: BatchCall) -> tuple[str, Batch]:
         mode, scale, fn = call.mode, call.scale, call.fn
@@ -136,18 +217,14 @@ class Runtime:
         takes_target = fn is not None or isinstance(self._tracker.task.loss_fn, MethodLoss)
         if mode == "predict" and not takes_target and call.target is not None:
             raise InputError("predict gives target to fn, and there is no fn. Pass one, or leave out target.")
-        batch = Batch.of(call.inputs, call.target, self.mesh.plan.subject.batch_dims, model=self.state.model)
-        check_has_values(batch.tensors)
-        self._tracker.task.numbers.update(batch.numbers)
-        if self._tracker.has_changed():
-            self._misuse.look_at_model()
-        self._tracker.follow(fn)
+        batch = self._batch_of(call.inputs, call.target, fn)
         self._misuse.before_call({**batch.tensors, "scale": scale} if mode == "train" else None)
         shown = "..." if isinstance(scale, torch.Tensor) and not scale.is_cpu else float(scale)
         return f"{_CALLS[mode]}(local={bool(call.is_local)}, scale={shown})", batch
 
     def _lower(self, call: BatchCall, agreed: Agreed) -> Executable:
-        batch, feed = agreed.batch, Feed(self.mesh.plan, agreed.part_rows)
+        batch, plan = agreed.batch, self.mesh.plan
+        feed = Feed(agreed.part_rows, plan.microbatches, [stage.dp for stage in plan.stages])
         rows, orders = feed.batch_rows, self.programs.first.capture.fused_orders
         anew = functools.partial(capture, rows=rows, mode=call.mode, device=self.mesh.job.device, fused_orders=orders)
         kind = call.mode, batch.form, agreed.orders
@@ -159,13 +236,6 @@ class Runtime:
         if call.mode == "predict" and call.is_local:
             _check_rows_are_apart(program)
         return Executable(self.state, self._tracker, self.monitor, program, sizes, feed, call.is_local)
-
-    def _schedule_for(self, executable: Executable) -> TorchSchedule:
-        """torch's pipelining needs fixed shapes."""
-        if not self._scheduled or self._scheduled[0] is not executable:
-            self._scheduled = None  # free the old receive buffers first
-            self._scheduled = executable, TorchSchedule(executable.lowered.stages, self.mesh)
-        return self._scheduled[1]
 
     def _warn_once(self, subject: str, message: str) -> None:
         if subject not in self._warned_of:
@@ -195,7 +265,7 @@ class Runtime:
         if dtype and not (policy and policy.param_dtype == dtype):
             self._warn_once(
                 "autocast",
-                "An autocast around step, evaluate or predict has no effect. To compute in that dtype, give "
+                "An autocast around a call of a ParallelModel has no effect. To compute in that dtype, give "
                 f"parallelize mp_policy=MixedPrecisionPolicy(param_dtype={dtype}).",
             )
 

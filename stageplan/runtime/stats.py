@@ -40,7 +40,7 @@ class StepSize:
     """Of the batches of one shape."""
 
     def __init__(self, program: Program, sizes: Sizes) -> None:
-        self._program, self._sizes = program, sizes
+        self._program, self.sizes = program, sizes
         self.tokens: int = sizes(BATCH_ROWS) * (length_of(program.graph, sizes) or 1)
         self.has_run = False
 
@@ -48,7 +48,7 @@ class StepSize:
     def work(self) -> Workload:
         program = self._program
         blocks = [placed.block for stage in program.stages for placed in stage]
-        return workload_of(program.capture.at(self._sizes), blocks, program.plan.cluster.device)
+        return workload_of(program.capture.at(self.sizes), blocks, program.plan.cluster.device)
 
 
 class _Timed(NamedTuple):

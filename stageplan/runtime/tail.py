@@ -1,11 +1,9 @@
 """Runs the part of a loss in which rows interact, for the whole batch on the last submesh (`batch/tail.py`)."""
 
-from collections.abc import Mapping
-
 import torch
 import torch.distributed as dist
 
-from stageplan.ir import Output, Role, Value
+from stageplan.ir import Output, Role
 from stageplan.ir.outputs import LOSS, Results
 from stageplan.ir.values import BATCH_ROWS, sum_dtype
 from stageplan.lower.rng import Rng
@@ -13,10 +11,7 @@ from stageplan.profiling import named_range
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.lowered import LoweredProgram
-from stageplan.runtime.results import Reports, combine
-
-Seeds = Mapping[Value, torch.Tensor]
-"""The gradients from which a microbatch's backward starts."""
+from stageplan.runtime.results import Reports, combine, seed_of_piece
 
 
 class Tail:
@@ -46,9 +41,14 @@ class Tail:
                 self._gradients = dict(zip(trained, _gradients(outputs[LOSS], [*trained.values()], self._scale)))
         self._outputs = {name: output.detach() for name, output in outputs.items()}
 
-    def seeds(self, reports: Reports, microbatch: int) -> Seeds:
+    def seeds(self, reports: Reports, microbatch: int) -> Results:
+        """The gradients of a microbatch's outputs, for an unscaled loss."""
         self.run(reports)
-        return {self._given[name]: self._seed(name, gradient, microbatch) for name, gradient in self._gradients.items()}
+        piece = self._pieces[microbatch], self._piece_rows, len(self._pieces) * self._mesh.data.ranks
+        return {
+            name: seed_of_piece(self._whole_batch, self._sizes, name, gradient, *piece)
+            for name, gradient in self._gradients.items()
+        }
 
     def shared_outputs(self) -> Results:
         """On every rank."""
@@ -78,17 +78,6 @@ class Tail:
         if mesh.tokens.ranks > 1:
             dist.all_reduce(whole, group=mesh.tokens.group)
         return whole.to(value.dtype)
-
-    def _seed(self, name: Output, gradient: torch.Tensor, microbatch: int) -> torch.Tensor:
-        value, rows = self._inputs[name], self._pieces[microbatch]
-        if name in self._whole_batch.summed_outputs:
-            return gradient
-        if value not in self._whole_batch.row_dims:  # every piece has it
-            return gradient / (len(self._pieces) * self._mesh.data.ranks)
-        seed = gradient.new_zeros(self._sizes.with_rows(self._piece_rows).shape(value))
-        own = self._by_row(name, gradient, self._sizes(BATCH_ROWS))[rows.start : rows.start + len(rows)]
-        self._by_row(name, seed, self._piece_rows)[: len(rows)] = own
-        return seed
 
 
 def _gradients(loss: torch.Tensor, inputs: list[torch.Tensor], scale: float | torch.Tensor) -> list[torch.Tensor]:

@@ -44,6 +44,8 @@ class SearchRequest:
     element_bytes: Mapping[str, ElementBytes]
     compiled: bool
     steps_per_update: int = 1
+    generation_bytes: int = 0
+    """What `generate` needs at the least, between steps."""
     timeline: Callable[[Schedule], Timeline] = field(default_factory=lambda: functools.cache(Timeline))
 
     @cached_method
@@ -114,7 +116,9 @@ class BlockStructure:
         return not shared and all(self._whole_batch.row_dims.get(value) == Place(0) for value in self.crossing[at])
 
     def first_passes(self, schedule: Schedule) -> int:
-        """How many microbatches also run forward beforehand, for a loss whose rows interact."""
+        """How many microbatches also run forward beforehand, in a call or for a loss whose rows interact."""
+        if self._whole_batch.is_per_rank:
+            return schedule.microbatches if self.graph.differentiable and not schedule.holds_all else 0
         return schedule.microbatches if self._whole_batch.seeds_from_tail and schedule.microbatches > 1 else 0
 
     @functools.cached_property
@@ -122,6 +126,12 @@ class BlockStructure:
         """What the last submesh needs for the loss on the whole batch."""
         tail = self._whole_batch.tail
         return tail_bytes(tail.operators, self._sizes) if tail else 0
+
+    @functools.cached_property
+    def own_output_bytes(self) -> int:
+        """Of the outputs that a call gives each rank."""
+        sizes = self._sizes.with_rows(-(-self._sizes(BATCH_ROWS) // self.request.cluster.devices))
+        return sum(map(sizes.bytes, set(self.graph.ends))) if self._whole_batch.is_per_rank else 0
 
     @cached_method
     def batch_bytes(self, rows: int) -> int:

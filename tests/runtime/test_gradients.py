@@ -12,7 +12,6 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.api.parallel_model import accumulating
 from tests.support.compare import Pair, assert_near, assert_same_gradients, matches, whole_gradients, whole_parameters
 from tests.support.marks import long
 from tests.support.models import Calling, Layer, Tagger, fast_links, llama, mlp, randn, roughened, token_loss, tokens
@@ -276,7 +275,7 @@ def test_stages_that_share_a_weight_agree_on_whether_its_sums_wait(ranks):
         options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16, torch.bfloat16), "loss_fn": token_loss}
         parallel = sp.parallelize(model, ids, target=labels, layout=sp.Layout(pp=2, dp=2, zero=0), **options)
         found = []
-        for context in (contextlib.nullcontext(), accumulating(parallel)):
+        for context in (contextlib.nullcontext(), parallel.no_sync()):
             with context:
                 parallel.step(ids, labels)
             parallel.step(ids, labels)

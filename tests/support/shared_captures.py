@@ -21,7 +21,7 @@ from stageplan.capture.capture import capture
 from stageplan.errors import CaptureError
 from stageplan.torch_internals import OpOverload
 
-_USERS = ("api.example", "api.auto_parallel.signature", "runtime.runtime")
+_USERS = ("api.example", "api.auto_parallel.signature", "runtime.runtime", "runtime.calls.turns")
 _UNSHARED = b"each rank makes its own"
 
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import stageplan as sp
 
-_TIMED = ("runtime", "per_second", "preparation_time", "mfu")
+_TIMED = ("runtime", "per_second", "preparation_time", "mfu", "step_time")
 
 
 def documents(count=21, longest=13, seed=0):
@@ -83,11 +83,22 @@ def alone(script, *arguments):
         return script(lambda cls: cls, *arguments)
 
 
-def assert_same_logs(found, expected, tolerance=1e-4):
+def assert_same_logs(found, expected, tolerance=1e-4, floor=None):
+    """A figure that is zero in theory, as GRPO's first loss is, needs a `floor`."""
     assert len(found) == len(expected) and any("loss" in name for entry in expected for name in entry)
     for ours, theirs in zip(found, expected):
         ours, theirs = ({k: v for k, v in each.items() if not k.endswith(_TIMED)} for each in (ours, theirs))
-        assert ours == pytest.approx(theirs, rel=tolerance)
+        assert ours == pytest.approx(theirs, rel=tolerance, abs=floor, nan_ok=floor is not None)
+
+
+def beside_ddp(script, folder, *arguments, **options):
+    """On a rank. `script` is as for `on_ranks`, takes a folder first, and returns its trainer. So does this."""
+    trainers = []
+    for side, wrap in {"stock": lambda cls: cls, "planned": lambda cls: sp.trainer(cls, **options)}.items():
+        with launched():
+            trainers.append(script(wrap, folder / side, *arguments))
+    assert_same_logs(trainers[1].state.log_history, trainers[0].state.log_history, 1e-3, floor=1e-5)
+    return trainers[1]
 
 
 def logs_match(pool, script, folder, tolerance=1e-4, **options):

@@ -20,11 +20,19 @@ class Evaluating(Planning):
         self._captures_preprocess = True
         super().__init__(*args, **kwargs)
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        """An `evaluator` of sentence-transformers uses the model on one rank, and moves it between devices."""
+        if getattr(self, "evaluator", None) is None:
+            return super().evaluate(*args, **kwargs)
+        with self._planned(None).as_one_process():
+            return super().evaluate(*args, **kwargs)
+
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        self._planned(None if self._trains else dataloader)
+        if self._why_calls:
+            return super().evaluation_loop(self.accelerator.own_batches(dataloader), *args, **kwargs)
         loader = self.accelerator.whole_batches(dataloader)
-        self._plan_once(None if self._trains else loader)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(refusals.naming_override(type(self), "prediction_step"))
             # The loop weighs a batch's loss by this many rows.
             stack.enter_context(setting(self.args, "per_device_eval_batch_size", loader.total_batch_size))
             if not refusals.overrides(type(self), "prediction_step"):  # one would expect the logits
@@ -35,6 +43,8 @@ class Evaluating(Planning):
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: Any = None
     ) -> Any:
+        if self._why_calls:
+            return self._stock_step(model, inputs, prediction_loss_only, ignore_keys)
         batch = self._rows_of(inputs) if prediction_loss_only else dict(self._prepare_inputs(inputs))
 
         def predicted(preprocesses: bool) -> Any:

@@ -38,8 +38,8 @@ class WholeBatches(DataLoaderStateMixin):
         """`order` is the batch sampler, of which `joined` batches make one. If it `is_own`, each rank has another."""
         if order is None:
             raise InputError("The trainer's DataLoader has batch_size=None, so its rows cannot be joined. Give it one.")
-        self.dataset, self.gradient_state = loader.dataset, GradientState()
-        self._order, self._hosts, self._joined, self._is_own = order, hosts, joined, is_own
+        self.source, self.dataset, self.gradient_state = loader, loader.dataset, GradientState()
+        self._order, self._hosts, self._joined, self.is_own = order, hosts, joined, is_own
         self._is_stream, self._drop_last = isinstance(self.dataset, IterableDataset), loader.drop_last
         self._epoch = self._skipped = 0
         self.total_batch_size = (getattr(order, "batch_size", None) or 1) * (hosts.ranks if is_own else joined)
@@ -70,11 +70,11 @@ class WholeBatches(DataLoaderStateMixin):
         if rows == self.total_batch_size:
             return self
         order, resized = self._order, copy.copy(self)
-        if type(order) is BatchSampler and not self._is_own:
+        if type(order) is BatchSampler and not self.is_own:
             resized._order, resized._joined = BatchSampler(order.sampler, rows, order.drop_last), 1
         else:
             resized._joined, rest = divmod(rows, getattr(order, "batch_size", None) or 1)
-            if rest or self._is_own:
+            if rest or self.is_own:
                 raise InputError(
                     f"The checkpoint's batches have {rows} rows, and those of the trainer's own loader have "
                     f"{self.total_batch_size} on this many ranks. Change its batch size or gradient_accumulation_steps "
@@ -93,7 +93,7 @@ class WholeBatches(DataLoaderStateMixin):
     def __iter__(self) -> Iterator[Any]:
         """Like accelerate's loaders, it says when a batch is the last."""
         self.begin()
-        if self._is_own or self._is_stream or not getattr(self._order, "batch_size", None):
+        if self.is_own or self._is_stream or not getattr(self._order, "batch_size", None):
             self.remainder = -1  # the rows of the last batch are not known
         try:
             batches = self._from_each_rank_in_turn()
@@ -145,7 +145,7 @@ class WholeBatches(DataLoaderStateMixin):
             getattr(each, "set_epoch", lambda _: None)(self._epoch)
         if self._is_stream:
             return itertools.islice(_lazily(loader) if hosts.rank == 0 else (), self._skipped, None)
-        if self._is_own:
+        if self.is_own:
             groups: Any = itertools.zip_longest(*hosts.gather(hosts.together(lambda: list(self._order))), fillvalue=())
         else:
             order = hosts.from_first_rank(lambda: list(self._order))

@@ -1,8 +1,11 @@
-"""A transformers `Trainer` that plans its model when that is first needed, by capturing its own `compute_loss`."""
+"""A transformers `Trainer` that plans its model when that is first needed.
+
+If it can, it captures its own `compute_loss`. Otherwise that runs as it is, and calls the model (`calling.py`).
+"""
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -13,9 +16,10 @@ from transformers import Trainer
 from stageplan.api.parallel_model import ParallelModel
 from stageplan.api.parallelize import DEFAULT_TIMEOUT, parallelize
 from stageplan.api.trainer import refusals
-from stageplan.api.trainer.accelerator import WholeBatchAccelerator
+from stageplan.api.trainer.accelerator import PlannedAccelerator, WholeBatchAccelerator
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
-from stageplan.api.trainer.loader import WholeBatches, largest_batch
+from stageplan.api.trainer.loader import largest_batch
+from stageplan.api.trainer.served import Served, cast_inputs
 from stageplan.capture.state.code import with_inner
 from stageplan.capture.state.refs import key_ref
 from stageplan.capture.task import MethodLoss, cast_floats
@@ -28,11 +32,15 @@ from stageplan.runtime.distributed.job import Job
 
 _CPU = torch.device("cpu")
 _REFUSED_IN_A_CAPTURE = ("log",)
+_CALLING_LIBRARIES = ("trl", "sentence_transformers")
+"""Their losses read values, or relate the rows of one rank to each other."""
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Planning(Trainer):
     parallel_options: ClassVar[Mapping[str, Any]] = {}
+    _why_calls: str | None = None
+    """Why it calls its model, if it does. It then acts as the stock class under DDP."""
 
     def __getattribute__(self, name: str) -> Any:
         """During a capture, it records what is used, wherever the trainer has been passed to."""
@@ -43,7 +51,8 @@ class Planning(Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         """The constructor calls this first."""
         args = self.args
-        refusals.check_arguments(args)
+        self._why_calls = self._reason_to_call()
+        refusals.check_arguments(args, is_captured=not self._why_calls)
         if args.device.type == "cpu" and args.world_size < launcher.ranks():  # accelerate joins CPUs only if asked to
             args.use_cpu = True
             del args._setup_devices  # which is cached
@@ -51,76 +60,118 @@ class Planning(Trainer):
         job = Job(DEFAULT_TIMEOUT)
         super().create_accelerator_and_postprocess()
         refusals.check_job(self, job.ranks)
-        self.accelerator = WholeBatchAccelerator(job, lambda model: model is self.model, **self._accelerator_settings)
+        kind = PlannedAccelerator if self._why_calls else WholeBatchAccelerator
+        self.accelerator = kind(job, self._leaves_alone, **self._accelerator_settings)
         self.gather_function = self.accelerator.gather_for_metrics
         self.current_gradient_accumulation_steps = args.gradient_accumulation_steps
         self._used: set[str] = set()
         self._planned_model: nn.Module | None = None
+        self._served: Served | None = None
         self._keeps_documents_apart: bool | None = None
         """Whether the model does. That is found out when a flattened batch comes."""
         self._loss_metrics: dict[str, torch.Tensor] = {}
         """While `compute_loss` is captured, it may put sums over the rows here."""
+
+    def _reason_to_call(self) -> str | None:
+        """One that is known before any capture."""
+        for owner in refusals.overrides(type(self), "compute_loss"):
+            if owner.__module__.partition(".")[0] in _CALLING_LIBRARIES:
+                return "as the stock class does under DDP"
+        if refusals.replaces(type(self), "training_step"):
+            return "since training_step is overridden"
+        return "for predict_with_generate" if getattr(self.args, "predict_with_generate", False) else None
+
+    def _leaves_alone(self, model: nn.Module) -> bool:
+        return model is self.model
 
     def _build_accelerator_args(self, **kwargs: Any) -> dict[str, Any]:
         self._accelerator_settings = super()._build_accelerator_args(**kwargs)
         return self._accelerator_settings
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        """Only a rank's shards go there."""
+        """Only a rank's shards go there, unless the constructor itself runs the model."""
+        if getattr(self.args, "precompute_ref_log_probs", False):
+            super()._move_model_to_device(model, device)
 
     def _prepare_input(self, data: Any) -> Any:
         """A batch stays on the host, from where each rank takes its own rows."""
+        if self._why_calls:
+            return super()._prepare_input(data)
         return dict(data) if isinstance(data, Mapping) else data
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
-        return super().get_batch_samples(epoch_iterator, num_batches, _CPU)
+        return super().get_batch_samples(epoch_iterator, num_batches, device if self._why_calls else _CPU)
 
     @property
     def parallel(self) -> ParallelModel:
         """This rank's share of the model. If nothing has been planned yet, every rank must ask for it."""
-        return self._plan_once(None)
+        return self._planned(None).parallel
 
-    def _plan_once(self, loader: WholeBatches | None) -> ParallelModel:
+    def _planned(self, loader: Any) -> Served:
         """`loader` is the one to train on, or one to evaluate if the trainer has no training data."""
-        if self._planned_model is not self.model:
-            if self.accelerator.parallel is not None:  # `model_init` has made another model
-                self.accelerator.parallel.close()
+        if self._served is None or self._planned_model is not self.model:
+            if self._served is not None:  # `model_init` has made another model
+                self._served.close()
                 self._keeps_documents_apart = None
-            with self._naming_the_method():
-                self.accelerator.parallel, self._planned_model = self._parallelize(loader), self.model
-        assert self.accelerator.parallel is not None
-        return self.accelerator.parallel
+            self._served, self._planned_model = self._serve(loader), self.model
+            self.accelerator.parallel = self._served.parallel
+            if self.is_world_process_zero():
+                way = f"The trainer calls the model, {self._why_calls}" if self._why_calls else "The loss is captured"
+                announce(f"Planned: {layout_line(self._served.parallel.plan.layout)}. {way}.")
+        return self._served
 
     @property
     def _trains(self) -> bool:
         return self.train_dataset is not None or self.is_in_train
 
-    def _parallelize(self, loader: WholeBatches | None) -> ParallelModel:
-        refusals.check_model(self)
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        """To compute in, by the trainer's arguments."""
+        return _DTYPES.get(self.accelerator.mixed_precision)
+
+    def _options(self) -> dict[str, Any]:
+        """Those of `parallelize`."""
         options = {"seed": self.args.seed, "timeout": self.args.ddp_timeout, **self.parallel_options}
-        if dtype := _DTYPES.get(self.accelerator.mixed_precision):
-            options.setdefault("mp_policy", MixedPrecisionPolicy(param_dtype=dtype))
+        if self._dtype:
+            options.setdefault("mp_policy", MixedPrecisionPolicy(self._dtype, cast_forward_inputs=not self._why_calls))
         if self.args.torch_compile:
             options.setdefault("compile", True)
-        if (inputs := options.pop("inputs", None)) is None:
-            if loader is None:
-                loader = self.get_train_dataloader() if self._trains else self.get_eval_dataloader()
-            inputs = largest_batch(
-                self.accelerator.whole_batches(loader), self.accelerator.hosts, self._rows_of, self.model
-            )
+        options.pop("inputs", None)
+        return options
+
+    def _largest_batch(self, loader: Any, prepare: Callable[[Any], dict[str, Any]]) -> Any:
+        if (inputs := self.parallel_options.get("inputs")) is not None:
+            return inputs
+        if loader is None:
+            loader = self.get_train_dataloader() if self._trains else self.get_eval_dataloader()
+        return largest_batch(self.accelerator.whole_batches(loader), self.accelerator.hosts, prepare, self.model)
+
+    def _serve(self, loader: Any) -> Served:
+        refusals.check_model(self)
         if getattr(self.model, "is_activation_checkpointing", False):  # the plan chooses what to recompute
             self.model.activation_checkpointing_disable()
+        if not self._trains:
+            self.model.requires_grad_(False)
+        if not self._why_calls:
+            try:
+                return Served(self._with_captured_loss(loader), "", self._dtype, self.label_names)
+            except CaptureError as error:
+                if not (self._own_loss() or self.compute_loss_func):
+                    raise
+                self._why_calls = f"since its loss cannot be captured. {' '.join(str(error).split()).removesuffix('.')}"
+            self.accelerator.__class__ = PlannedAccelerator  # others may hold it by now
+            self.gather_function = self.accelerator.gather_for_metrics
+        return self._serve_calls(loader)
+
+    def _with_captured_loss(self, loader: Any) -> ParallelModel:
+        inputs = self._largest_batch(loader, self._rows_of)
         if self._trains:
             target = {"count": self._get_num_items_in_batch([inputs], _CPU)}
         else:
             target = {"loss_only": False, "ignored": None, "preprocesses": False}
-            self.model.requires_grad_(False)
         watched, steps = _names_used(type(self), "_captured"), self.args.gradient_accumulation_steps
         loss_fn = MethodLoss(self._captured, self, watched, self._used, steps)
-        parallel = parallelize(self.model, inputs, target=target, loss_fn=loss_fn, **options)
-        if self.is_world_process_zero():
-            announce(f"Planned: {layout_line(parallel.plan.layout)}")
-        return parallel
+        return parallelize(self.model, inputs, target=target, loss_fn=loss_fn, called=False, **self._options())
 
     def _rows_of(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         inputs = dict(self._prepare_inputs(batch))
@@ -185,15 +236,14 @@ def _is_watched(name: str) -> bool:
 
 @contextlib.contextmanager
 def _computing_in(dtype: torch.dtype | None, model: nn.Module, label_names: list[str]) -> Iterator[None]:
-    """As under accelerate's autocast, labels keep their dtype, and the model's output comes back in float32."""
+    """As under accelerate's autocast, the model's output comes back in float32."""
 
-    def cast_inputs(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        cast = {name: item if name in label_names else cast_floats(item, dtype) for name, item in kwargs.items()}
-        return cast_floats(args, dtype), cast
+    def before(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return cast_inputs(args, kwargs, dtype, label_names)
 
     with contextlib.ExitStack() as stack:
         if dtype:
-            stack.enter_context(model.register_forward_pre_hook(cast_inputs, with_kwargs=True))
+            stack.enter_context(model.register_forward_pre_hook(before, with_kwargs=True))
             stack.enter_context(model.register_forward_hook(lambda _, __, output: cast_floats(output, torch.float32)))
         yield
 

@@ -1,16 +1,14 @@
 """The arguments and overrides of a trainer that a plan cannot honour."""
 
-import contextlib
 import inspect
 import itertools
-import traceback
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers import Trainer
 
-from stageplan.errors import InputError, WeightsReleased
+from stageplan.capture.state.code import with_inner
+from stageplan.errors import InputError
 
 _OWN_SHARDING = "The plan shards the model. To pin its choices, pass layout= to sp.trainer."
 _NOT_TRACED = "It cannot be captured. For speed, set torch_compile=True."
@@ -25,26 +23,28 @@ _UNUSABLE = {
     "debug": "Its hooks read values, which a captured model has none of.",
     "bf16_full_eval": _ONE_PRECISION,
     "fp16_full_eval": _ONE_PRECISION,
-    "predict_with_generate": "A planned model does not generate. Use save_model, and generate from that.",
+    "use_transformers_continuous_batching": "A planned model samples with its generate, or feeds vLLM.",
     "save_on_each_node": "All ranks write one checkpoint, so output_dir must be on a file system that they share.",
     "enable_jit_checkpoint": "Its signal reaches the ranks at different steps, and they must save together.",
-    "eval_use_gather_object": "Every rank has the whole batch's results already.",
 }
 _CHOICES: dict[str, tuple[object, ...]] = {
     "optim": ("adamw_torch_fused", "adamw_torch", "sgd", "rmsprop"),
     "torch_compile_backend": ("inductor", None),
     "torch_compile_mode": ("default", None),
+}
+_CHOICES_IF_CAPTURED: dict[str, tuple[object, ...]] = {
+    "eval_use_gather_object": (False,),
     "train_sampling_strategy": ("random", "sequential", "group_by_length"),
     "average_tokens_across_devices": (True,),
     "loss_type": ("nll", "dft"),
 }
 
 
-def check_arguments(args: Any) -> None:
+def check_arguments(args: Any, is_captured: bool) -> None:
     for name, reason in _UNUSABLE.items():
         if getattr(args, name, None):
             raise InputError(f"sp.trainer cannot honour {name}, so leave it out. {reason}")
-    for name, choices in _CHOICES.items():
+    for name, choices in (_CHOICES | (_CHOICES_IF_CAPTURED if is_captured else {})).items():
         given = getattr(args, name, choices[0])
         if given not in choices and (name != "average_tokens_across_devices" or args.world_size > 1):
             allowed = " or ".join(repr(choice) for choice in choices if choice is not None)
@@ -80,20 +80,15 @@ def check_model(trainer: Trainer) -> None:
         raise InputError(f"sp.trainer cannot honour distributed_config, so leave it out. {_OWN_SHARDING}")
 
 
-@contextlib.contextmanager
-def naming_override(kind: type, name: str) -> Iterator[None]:
-    """Around the loop that calls the method. An override that runs the model itself finds it without weights."""
-    try:
-        yield
-    except WeightsReleased as error:
-        running = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
-        for owner in reversed(overrides(kind, name)):
-            if inspect.unwrap(vars(owner)[name]).__code__ in running:
-                raise InputError(
-                    f"{owner.__name__}.{name} runs the model itself, which only the plan can. Have it call "
-                    f"super().{name}, and put what it computes in compute_loss."
-                ) from error
-        raise
+def replaces(kind: type, name: str) -> bool:
+    """Whether an override of that method keeps ours from running: its class nowhere names it, as `super()` would."""
+
+    def names_it(owner: type) -> bool:
+        functions = (inspect.unwrap(member) for member in vars(owner).values() if inspect.isfunction(member))
+        codes = (inner for each in functions if inspect.isfunction(each) for inner in with_inner(each.__code__))
+        return any(name in code.co_names for code in codes)
+
+    return not all(map(names_it, overrides(kind, name)))
 
 
 def overrides(kind: type, name: str) -> list[type]:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt, ValidationError
 from transformers.trainer import TRAINER_STATE_NAME
 
-from stageplan.api.trainer.loader import WholeBatches
+from stageplan.api.trainer import sampling
 from stageplan.api.trainer.planning import setting
 from stageplan.api.trainer.saving import Saving
 from stageplan.errors import InputError, name_fields
@@ -60,10 +60,29 @@ class Resuming(Saving):
         """`rows` are those that a batch has by the arguments."""
         ranks, steps = self.args.world_size, self.args.gradient_accumulation_steps
         asked = _Batching(ranks=ranks, batch_rows=rows, accumulation_steps=steps, asked_rows=rows * steps)
-        return asked.after(self._saved) if self._saved else asked
+        kept = asked.after(self._saved) if self._saved else asked
+        if self._why_calls and not sampling.samples(self) and kept.update_rows % rows == 0:
+            return kept.model_copy(update={"batch_rows": rows, "accumulation_steps": kept.update_rows // rows})
+        return kept
+
+    def _check_own_batches(self) -> None:
+        """Each rank's has the size that the arguments give."""
+        batching, rows = self._batching, self._train_batch_size * self.args.world_size
+        if (
+            self._saved
+            and batching.update_rows != batching.asked_rows
+            and (batching.batch_rows != rows or sampling.samples(self))
+        ):
+            raise InputError(
+                f"The checkpoint's updates have {self._saved.update_rows} rows, and the arguments give "
+                f"{batching.asked_rows} on this many ranks. Change per_device_train_batch_size or "
+                f"gradient_accumulation_steps to keep them. To go on with another number, delete its {_FILE}."
+            )
 
     def _get_train_sampler(self, *args: Any, **kwargs: Any) -> Any:
         """One that groups by length needs the rows of a whole update."""
+        if self._why_calls:
+            return super()._get_train_sampler(*args, **kwargs)
         batching = self._batching_for(self._train_batch_size * self.args.world_size)
         with (
             setting(self.args, "per_device_train_batch_size", batching.batch_rows),
@@ -73,9 +92,14 @@ class Resuming(Saving):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """The loop calls this first, with its loader."""
-        loader = self.accelerator.whole_batches(dataloader)
-        self._batching = batching = self._batching_for(loader.total_batch_size)
-        self._training_batches = loader.with_rows(batching.batch_rows)
+        if self._why_calls:
+            self._batching = batching = self._batching_for(self._train_batch_size * args.world_size)
+            self._training_batches = dataloader
+            self._check_own_batches()
+        else:
+            loader = self.accelerator.whole_batches(dataloader)
+            self._batching = batching = self._batching_for(loader.total_batch_size)
+            self._training_batches = loader.with_rows(batching.batch_rows)
         args.gradient_accumulation_steps = batching.accumulation_steps
         if batching.update_rows != batching.asked_rows and self.is_world_process_zero():
             announce(
@@ -85,8 +109,12 @@ class Resuming(Saving):
         with setting(self, "get_total_train_batch_size", lambda _: batching.update_rows):
             return super().set_initial_training_values(args, self._training_batches)
 
-    def get_resumed_dataloader(self, dataloader: WholeBatches, num_batches: int) -> WholeBatches:
-        return dataloader.skipping(num_batches)
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        return (
+            super().get_resumed_dataloader(dataloader, num_batches)
+            if self._why_calls
+            else dataloader.skipping(num_batches)
+        )
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """First, so that a complete checkpoint has it."""

@@ -1,11 +1,13 @@
 """A planned trainer's files. A checkpoint has the model as transformers saves it, beside stageplan's own."""
 
+import functools
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINING_ARGS_NAME
 
+from stageplan.api.trainer import refusals
 from stageplan.api.trainer.accelerator import unwrapped
 from stageplan.api.trainer.planning import Planning
 from stageplan.errors import InputError
@@ -15,6 +17,16 @@ from stageplan.weights.manifest import MANIFEST
 
 class Saving(Planning):
     """Every rank makes these calls, as it does under FSDP."""
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """A class with a `_save` of its own finds the whole model on rank 0's host."""
+        if not refusals.replaces(type(self), "_save"):
+            return super().save_model(output_dir, _internal_call)
+        runtime, save = self.parallel._runtime, functools.partial(super().save_model, output_dir, _internal_call)
+        with runtime.call("save_model", saves=True):
+            whole = runtime.state.on_first_rank(runtime.state.tensors)
+        with runtime.routes.lifted(), runtime.state.holding(whole):
+            self.accelerator.hosts.from_first_rank(save)
 
     def _save(self, output_dir: str | None = None, state_dict: object = None) -> None:
         folder = Path(output_dir or self.args.output_dir)

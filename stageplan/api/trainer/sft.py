@@ -20,6 +20,8 @@ class PlannedSFTTrainer(SFTTrainer, PlannedTrainer):
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """From the model's own logits. The head's region gives the metrics too, and so need not hold those whole."""
+        if self._why_calls:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         given = {name: item for name, item in inputs.items() if name not in ("labels", "shift_labels")}
         given |= {"use_cache": False} | ({"output_router_logits": True} if self.aux_loss_enabled else {})
         outputs = model(**given)
@@ -55,7 +57,8 @@ class PlannedSFTTrainer(SFTTrainer, PlannedTrainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
         mask = inputs.get("attention_mask")
-        self._total_train_tokens += inputs["input_ids"].numel() if mask is None else int(mask.sum())
+        if not self._why_calls:
+            self._total_train_tokens += inputs["input_ids"].numel() if mask is None else int(mask.sum())
         return super().training_step(model, inputs, num_items_in_batch)
 
     def _note_metrics(self, mode: str, metrics: Mapping[str, torch.Tensor]) -> None:

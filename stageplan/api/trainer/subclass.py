@@ -7,15 +7,16 @@ from typing import Any
 from stageplan.api.parallelize import parallelize
 from stageplan.errors import InputError
 
-_SET_BY_THE_TRAINER = ("model", "target", "loss_fn")
+_SET_BY_THE_TRAINER = ("model", "target", "loss_fn", "called")
 _TESTED = "transformers 5.27"
 
 
 def trainer(cls: type, **options: Any) -> Any:
-    """A subclass of `cls`, which is `transformers.Trainer`, `trl.SFTTrainer` or a subclass of either.
+    """A subclass of `cls`, which is `transformers.Trainer` or a subclass, such as one of TRL's.
 
     `options` are `parallelize`'s. An update takes `per_device_train_batch_size × ranks × gradient_accumulation_steps`
-    rows under any plan, and the numbers are those of one process that takes the rows of all ranks at once.
+    rows under any plan. If `compute_loss` can be captured, the numbers are those of one process that takes the rows of
+    all ranks at once. Otherwise they are those of `cls` under DDP.
     """
     stock = getattr(sys.modules.get("transformers"), "Trainer", None)
     if not (stock and isinstance(cls, type) and issubclass(cls, stock)):
@@ -27,19 +28,18 @@ def trainer(cls: type, **options: Any) -> Any:
         raise InputError(f"trainer has no option {min(unknown)}. Its options are {', '.join(known)}.")
 
     # These need transformers and TRL, which are optional.
+    from stageplan.api.trainer.refusals import replaces
     from stageplan.api.trainer.training import PlannedTrainer
 
     planned: type = PlannedTrainer
-    if of_trl := [base.__name__ for base in cls.__mro__ if base.__module__.startswith("trl.")]:
-        if "SFTTrainer" not in of_trl:
-            raise InputError(
-                f"Of TRL's trainers, trainer takes only SFTTrainer, since {of_trl[0]}.compute_loss cannot be captured. "
-                "Write its loop with parallelize, as examples/dpo.py and examples/grpo.py do."
-            )
+    if any(base.__module__.startswith("trl.") and base.__name__ == "SFTTrainer" for base in cls.__mro__):
         from stageplan.api.trainer.sft import PlannedSFTTrainer
 
         planned = PlannedSFTTrainer
     # The user's own methods come first, so that their `super()` leads to ours.
     bases = (planned,) if issubclass(planned, cls) else (cls,) if issubclass(cls, planned) else (cls, planned)
     options = {**getattr(cls, "parallel_options", {}), **options}
-    return type(cls.__name__, bases, {"parallel_options": options, "__module__": cls.__module__})
+    wrapped: Any = type(cls.__name__, bases, {"parallel_options": options, "__module__": cls.__module__})
+    if replaces(wrapped, "_load_best_model"):  # it would load a state dict
+        wrapped._load_best_model = PlannedTrainer._load_best_model
+    return wrapped

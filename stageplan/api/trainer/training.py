@@ -9,28 +9,33 @@ from torch.optim import Optimizer
 
 from stageplan.api.parallel_model import ParallelModel
 from stageplan.api.trainer.accelerator import unwrapped
+from stageplan.api.trainer.calling import CallingModel
 from stageplan.api.trainer.evaluation import Evaluating
 from stageplan.api.trainer.planning import setting
-from stageplan.api.trainer.refusals import naming_override
 from stageplan.api.trainer.resuming import Resuming
 from stageplan.errors import CaptureError, InputError
 
 
-class PlannedTrainer(Evaluating, Resuming):
+class PlannedTrainer(Evaluating, Resuming, CallingModel):
     def train(self, *args: Any, **kwargs: Any) -> Any:
         # The plan chooses what to recompute.
-        with setting(self.args, "activation_checkpointing", False), naming_override(type(self), "training_step"):
+        with setting(self.args, "activation_checkpointing", False):
             return super().train(*args, **kwargs)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: Any) -> Any:
         loader = self._training_batches
         super()._prepare_for_training(max_steps, loader, None)  # first, since a loss may read the scheduler
-        _move_to_shards(unwrapped(self.optimizer), self.model, self._plan_once(loader))
+        _move_to_shards(unwrapped(self.optimizer), self.model, self._planned(loader).parallel)
+        if self._why_calls:
+            self._check_own_batches()
+            loader = self.callback_handler.train_dataloader = self.accelerator.own_batches(loader)
         self._load_optimizer_and_scheduler(resume_from_checkpoint)
         self._load_scaler(resume_from_checkpoint)
         return self.parallel, loader
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> torch.Tensor:
+        if self._why_calls:
+            return super().training_step(self.model, inputs, num_items_in_batch)
         self.model.train()
         getattr(unwrapped(self.optimizer), "train", lambda: None)()
         if (every := self.args.torch_empty_cache_steps) and self.state.global_step % every == 0:
@@ -48,7 +53,7 @@ class PlannedTrainer(Evaluating, Resuming):
 
     def floating_point_ops(self, inputs: Any) -> float:
         """The trainer adds up the ranks'."""
-        return super().floating_point_ops(inputs) / self.args.world_size
+        return super().floating_point_ops(inputs) / (1 if self._why_calls else self.args.world_size)
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         if torch.compiler.is_exporting():

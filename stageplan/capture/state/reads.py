@@ -141,6 +141,15 @@ class Snapshot:
         for address, (old, _) in self.changes().items():
             self._reads.ref(address).put(old)
 
+    @contextlib.contextmanager
+    def rewound(self) -> Iterator[None]:
+        """For a while, all is as it was then."""
+        with contextlib.ExitStack() as stack:
+            for address, (old, new) in self.changes().items():
+                stack.callback(self._reads.ref(address).put, new)
+                self._reads.ref(address).put(old)
+            yield
+
 
 @contextlib.contextmanager
 def restoring(reads: Reads) -> Iterator[Snapshot]:

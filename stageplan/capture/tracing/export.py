@@ -31,6 +31,7 @@ from stageplan.capture.tracing.repeated_layers import RepeatedLayers
 from stageplan.capture.tracing.seeds import watching_seeds
 from stageplan.capture.tracing.watcher import TooLarge, Watcher
 from stageplan.errors import CaptureError
+from stageplan.integrations.fused_head import spelling_out_fused_heads
 from stageplan.integrations.tracing import configured_for_tracing
 from stageplan.ir import Output, Role
 from stageplan.ir.outputs import Results
@@ -119,6 +120,7 @@ class Trace:
             restoring_dicts(map(vars, model.modules())),
             holding(model, fakes),
             configured_for_tracing(model),
+            spelling_out_fused_heads(),
             self._regions.intercepting(),
             marking(marked) as self.function_calls,
             marking_scans(model, request.device, self.function_calls),

@@ -20,8 +20,8 @@ from stageplan.passes.batch.rows import Probe, Probed, Rows, follow_rows
 from stageplan.passes.batch.tail import cut_off_tail
 from stageplan.sharding.places import Place
 
-Exactness = Literal["everywhere", "in the tail", "nowhere"]
-"""Where rows that interact get the whole batch's results."""
+Exactness = Literal["everywhere", "in the tail", "nowhere", "on each rank"]
+"""Where rows that interact get the whole batch's results. With the last, each rank's rows are a whole batch."""
 
 _MOST_ROUNDS = 4
 
@@ -49,6 +49,8 @@ class WholeBatch:
     """The operators for which the ranks bring the rows together. That is exact if there is one microbatch."""
     may_average: bool = False
     """Whether the user has chosen to let pieces stand for the batch at the operators that are `mixing`."""
+    is_per_rank: bool = False
+    """Whether each rank's rows are a batch of their own, as under DDP. With `mixing`, that is one piece."""
 
     @property
     def results(self) -> dict[Output, Value]:
@@ -75,7 +77,7 @@ class WholeBatch:
 
     def objection(self, microbatches: int, dp: int) -> str | None:
         """To a plan that splits the batch so. `dp` is the widest of its stages'."""
-        if microbatches == dp == 1:
+        if microbatches == dp == 1 or self.is_per_rank:
             return None
         scatters = (operator for operator in self.mixing if operator.is_a("masked_scatter"))
         if dealing := [op for op in scatters if not op.args["source"].has_rows]:
@@ -107,6 +109,8 @@ def for_whole_batch(graph: Graph, sizes: Sizes, exactness: Exactness, probe: Pro
         graph = graph.pruned(outputs={n: value for n, value in graph.outputs.items() if n not in mixing_checks})
         rows = follow_rows(graph)
         averaged = _for_pieces(graph, rows, is_scored, checks)  # those checks run before the step anyway
+    if exactness == "on each rank":
+        return dataclasses.replace(averaged, is_per_rank=True)
     averaged = dataclasses.replace(averaged, may_average=exactness != "everywhere")
     if exactness == "nowhere" or not averaged.mixing:
         return averaged

@@ -1,7 +1,7 @@
 """Three numbers for each token that give its cross-entropy, from a tile of the logits at a time.
 
 They are those of `sharding/rules/vocabulary.py`. The backward computes each tile again: four products for three.
-For metrics, three more can follow, which have no gradient: the expected logit, the greatest, and its class.
+Four more can follow: the expected logit, which may have a gradient, the greatest, its class, and the logits' sum.
 """
 
 from collections.abc import Iterator, Sequence
@@ -36,6 +36,7 @@ class _Head(KernelCall):
     cap: float
     first: int | None
     """The class of the weight's first row, if the numbers for metrics are wanted."""
+    trains_expected: bool
 
     def __post_init__(self) -> None:
         self._wide = sum_dtype(self.input.dtype)
@@ -59,7 +60,7 @@ class _Head(KernelCall):
         return places, places == ids
 
     def new_results(self) -> Tensors:
-        return [self.input.new_zeros(3 if self.first is None else 6, self.input.shape[0], dtype=self._wide)]
+        return [self.input.new_zeros(3 if self.first is None else 7, self.input.shape[0], dtype=self._wide)]
 
     def forward(self) -> Tensors:
         (statistics,) = self.new_results()
@@ -91,13 +92,13 @@ class _Head(KernelCall):
     def backward(self, gradient: torch.Tensor, results: Tensors, wanted: Sequence[bool]) -> Tensors:
         trains_input, trains_weight, trains_bias = wanted[:3]
         of_input, of_weight, of_bias = self.new_gradients(wanted)
-        normalisers = results[0][0]
-        normalisers = normalisers.masked_fill(normalisers.isneginf(), 0)  # a part whose classes are all masked out
+        found = results[0].clone()
+        found[0].masked_fill_(found[0].isneginf(), 0)  # a part whose classes are all masked out
         input_sum = self._sum_for(of_input)
         for classes in self._runs(1):
             weight_sum, bias_sum = self._sum_for(of_weight[classes]), self._sum_for(of_bias[classes])
             for tokens in self._runs(0):
-                tile = self._tile_gradient(tokens, classes, gradient[:, tokens, None], normalisers[tokens, None])
+                tile = self._tile_gradient(tokens, classes, gradient[:, tokens, None], found[:, tokens, None])
                 if trains_bias:
                     bias_sum += tile.sum(0)
                 tile = tile.to(self.input.dtype)
@@ -109,12 +110,16 @@ class _Head(KernelCall):
             of_weight[classes], of_bias[classes] = weight_sum, bias_sum
         return [of_input.copy_(input_sum), of_weight, of_bias]
 
-    def _tile_gradient(self, tokens: slice, classes: slice, given: Any, normalisers: torch.Tensor) -> torch.Tensor:
-        """`given` has the gradients of each token's normaliser, its label's logit, and its sum of the logits."""
+    def _tile_gradient(self, tokens: slice, classes: slice, given: Any, found: Any) -> torch.Tensor:
+        """`given` has the gradients of the statistics that were `found`."""
         logits, scale, cap = self._logits(tokens, classes), self.scale, self.cap
         slope: Any = logits.square().mul_(-scale / cap).add_(scale * cap) if cap else scale
         places, is_here = self._labels(tokens, classes, logits.shape[1])
-        gradient = logits.sub_(normalisers).exp_().mul_(given[0]).scatter_add_(1, places, given[1].where(is_here, 0))
+        # The expected logit E changes with a logit z by its probability times 1 + z - E.
+        factor = (
+            torch.addcmul(given[0] + given[3] * (1 - found[3]), given[3], logits) if self.trains_expected else given[0]
+        )
+        gradient = logits.sub_(found[0]).exp_().mul_(factor).scatter_add_(1, places, given[1].where(is_here, 0))
         if self.spread is not None:
             gradient.addcmul_(given[2], self.spread[classes])
         return gradient.mul_(slope) if cap or scale != 1 else gradient
@@ -125,18 +130,19 @@ class _Head(KernelCall):
 
 @torch.no_grad()
 def readings_of(logits: torch.Tensor, normalisers: torch.Tensor, first: int) -> torch.Tensor:
-    """The three numbers for metrics, from whole logits."""
+    """The four numbers for metrics, from whole logits."""
     logits = logits.to(normalisers.dtype)
     greatest, classes = logits.max(1)
     expected = (logits - normalisers[:, None]).exp_().mul_(logits).sum(1)
-    return torch.stack([expected, greatest, (classes + first).to(logits.dtype)])
+    return torch.stack([expected, greatest, (classes + first).to(logits.dtype), logits.sum(1)])
 
 
 def _add_readings(
     logits: torch.Tensor, greatest: torch.Tensor, normaliser: torch.Tensor, first: int, *readings: torch.Tensor
 ) -> torch.Tensor:
     """Takes a tile's into those of the tiles before it. Returns the tile's own normaliser."""
-    expected, greatest_so_far, top = readings
+    expected, greatest_so_far, top, summed = readings
+    summed += logits.sum(1, keepdim=True)
     top.copy_(torch.where(greatest > greatest_so_far, logits.argmax(1, keepdim=True) + first, top))
     torch.maximum(greatest_so_far, greatest, out=greatest_so_far)
     weights = (logits - greatest).exp_()

@@ -108,13 +108,16 @@ def _joined(
     args |= {name: loss.args[name] for name in ("ignore_index", "label_smoothing")}
     to_logits = tuple(_name_and_argument(operator) for operator in rest if operator.is_a("to", "mul", "div", "tanh"))
     kind, dtype = HeadWithReadings if readers.paths else HeadAndLoss, loss.output.dtype
-    region = kind(to_logits, dtype, is_trained=loss.output in graph.differentiable)
+    region = kind(
+        to_logits, dtype, loss.output in graph.differentiable, not graph.differentiable.isdisjoint(readers.paths)
+    )
     if readers.paths:
         table = builder.emit(region, (*target.shape, 1 + len(READINGS)), sum_dtype(dtype), **args)
         losses = builder.cast(_column(builder, table, 0), dtype)
-        builder.scope, table = loss.scope, builder.emit_like(aten.detach.default, table)
+        builder.scope, detached = loss.scope, builder.emit_like(aten.detach.default, table)
         for result, path in readers.paths.items():
-            numbers = for_each_token(builder, _column(builder, table, 1 + READINGS.index(path[-1].name)), path)
+            source = table if result in graph.differentiable else detached
+            numbers = for_each_token(builder, _column(builder, source, 1 + READINGS.index(path[-1].name)), path)
             readings[result] = builder.cast(builder.reshape(numbers, result.shape), result.dtype)
     else:
         losses = builder.emit(region, target.shape, dtype, **args)

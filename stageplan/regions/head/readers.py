@@ -1,4 +1,4 @@
-"""The metrics that read a head's logits beside its loss, and that its region gives too: accuracy and entropy."""
+"""What reads a head's logits beside its loss, and that its region gives too, such as an accuracy or an entropy."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from stageplan.ir import Graph, Operator, Value
 from stageplan.ir.patterns import is_along_last_dim
-from stageplan.regions.head.region import READINGS
+from stageplan.regions.head.region import READINGS, WITH_GRADIENTS
 from stageplan.regions.head.views import keeps_logits
 
 
@@ -25,7 +25,10 @@ def readers_of(graph: Graph, chain: Sequence[Operator], loss: Operator) -> Reade
         last = path[-1]
         if last.name in READINGS:
             paths[last.output] = path
-            return is_along_last_dim(last) and last.output not in graph.differentiable and not last.autocast
+            may_train = last.name in WITH_GRADIENTS and loss.output in graph.differentiable
+            return (
+                is_along_last_dim(last) and (may_train or last.output not in graph.differentiable) and not last.autocast
+            )
         is_open = keeps_logits(last) and last.output not in graph.results
         return is_open and all(follow([*path, user]) for user in graph.users(last.output))
 

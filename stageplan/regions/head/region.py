@@ -17,8 +17,9 @@ from stageplan.sharding.rules.vocabulary import loss_from_statistics, own_statis
 from stageplan.sharding.types import ShardRange
 
 CHUNKED = "chunked"
-READINGS = ("logsumexp", "expected_logit", "argmax")
-"""The operators over the classes whose results the region can give too, without a gradient."""
+READINGS = ("logsumexp", "expected_logit", "argmax", "mean")
+"""The operators over the classes whose results the region can give too."""
+WITH_GRADIENTS = READINGS[:2]
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class HeadAndLoss(Region):
     dtype: torch.dtype
     """Of the logits and the loss."""
     is_trained: bool = field(default=True, repr=False)
+    trains_readings: bool = field(default=False, repr=False)
+    """Then it runs only in chunks."""
     has_readings: ClassVar[bool] = False
 
     __name__ = "linear_cross_entropy"
@@ -45,6 +48,8 @@ class HeadAndLoss(Region):
     def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
         """Logits that are no wider than the input take less memory whole. Without a backward, chunks cost nothing."""
         classes, width = sizes.shape(operator.args["weight"])
+        if self.trains_readings:
+            return (CHUNKED,)
         return ("",) if classes <= width else ("", CHUNKED) if self.is_trained else (CHUNKED,)
 
     def saved(self, operator: Operator) -> Collection[int]:
@@ -65,7 +70,7 @@ class HeadAndLoss(Region):
 
     def statistics(self, part: ShardRange, **args: Any) -> torch.Tensor:
         target, weights = args["target"], args["class_weights"]
-        if args.get("variant") != CHUNKED:
+        if args.get("variant") != CHUNKED and not self.trains_readings:
             found = own_statistics(part, logits := self._logits(**args), target, weights, **_options(args))
             return torch.cat([found, readings_of(logits, found[0], part.start)]) if self.has_readings else found
         spread, wide = None, sum_dtype(args["input"].dtype)
@@ -74,7 +79,8 @@ class HeadAndLoss(Region):
             spread = ones if weights is None else weights[part.start : part.stop].to(wide)
         ids = (target - part.start).masked_fill(target == args["ignore_index"], -1)
         (scale, cap), first = self._scale_and_cap(), part.start if self.has_readings else None
-        (found,) = statistics_in_tiles(args["input"], args["weight"], args["bias"], ids, spread, scale, cap, first)
+        head = args["input"], args["weight"], args["bias"]
+        (found,) = statistics_in_tiles(*head, ids, spread, scale, cap, first, self.trains_readings)
         # Whole logits would make torch refuse a label that is no class.
         is_wrong = ((target < 0) | (target >= part.extent)) & (target != args["ignore_index"])
         return found.masked_fill(is_wrong, torch.nan)
@@ -106,15 +112,16 @@ class HeadAndLoss(Region):
 
 @dataclass(frozen=True)
 class HeadWithReadings(HeadAndLoss):
-    """Gives a row for each token: its loss, and then the `READINGS`. Those take three more statistics."""
+    """Gives a row for each token: its loss, and then the `READINGS`. Those take four more statistics."""
 
     has_readings: ClassVar[bool] = True
 
     def finish(self, statistics: torch.Tensor, part: ShardRange, **args: Any) -> torch.Tensor:
         losses = super().finish(statistics, part, **args).to(statistics.dtype)
-        normalisers, _, _, expected, greatest, classes = statistics.detach().unbind(1)  # each is (parts, tokens)
-        top = classes.gather(0, greatest.argmax(0, keepdim=True))[0]
-        return torch.stack([losses, normalisers.logsumexp(0), (normalisers.softmax(0) * expected).sum(0), top], 1)
+        normalisers, _, _, expected = (statistics if self.trains_readings else statistics.detach())[:, :4].unbind(1)
+        greatest, classes, sums = statistics.detach()[:, 4:].unbind(1)  # each is (parts, tokens)
+        top, expected = classes.gather(0, greatest.argmax(0, keepdim=True))[0], normalisers.softmax(0) * expected
+        return torch.stack([losses, normalisers.logsumexp(0), expected.sum(0), top, sums.sum(0) / part.extent], 1)
 
 
 def _options(args: dict[str, Any]) -> dict[str, Any]:

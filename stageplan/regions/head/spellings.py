@@ -29,7 +29,7 @@ def respell_log_probabilities(graph: Graph) -> Graph:
             return _log_probabilities(builder, logits, operator.inputs[1], operator.output)
         if operator.is_a("sub", alpha=1) and len(operator.inputs) == 2:
             return _as_picked_less_normaliser(builder, operator)
-        if operator.is_a("sum") and is_along_last_dim(operator) and operator.output not in graph.differentiable:
+        if operator.is_a("sum") and is_along_last_dim(operator):
             return _as_expectation(builder, operator)
         return None
 

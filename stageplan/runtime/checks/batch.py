@@ -94,7 +94,7 @@ def agree_on_batch(
         )
 
     by_rank = _Summary(*agree_on_call(job, prepare))
-    if is_local and first_other(by_rank.form) and (completed := _completing_pictures(job, batches[0])):
+    if is_local and first_other(by_rank.form) and (completed := completing_pictures(job, batches[0])):
         by_rank = _Summary(*agree_on_call(job, lambda: prepare(completed)))
     rows, lengths, orders, states = by_rank.rows, by_rank.lengths, tuple(by_rank.keyword_order), tuple(by_rank.state)
     if any(by_rank.is_due_to_capture):
@@ -106,11 +106,7 @@ def agree_on_batch(
     if pair := _first_difference(by_rank.contents, leaders) or _first_difference(by_rank.unsplit, [0] * job.ranks):
         names, remedy = _differing(job, checksums, pair) or "the batch", _LOCAL_REMEDY if is_local else _REMEDY
         raise InputError(f"Ranks {pair[0]} and {pair[1]} pass different values for {names}. {remedy}")
-    if other := first_other(by_rank.live):
-        raise InputError(
-            f"Ranks 0 and {other} have different values in {', '.join(_differing(job, live, (0, other))[:3])}. "
-            "Change it alike on every rank."
-        )
+    check_same_values(job, by_rank.live, live)
     if not any(rows):
         raise InputError("The batch is empty.")
 
@@ -126,7 +122,16 @@ def agree_on_batch(
     return Agreed(batch, tuple(rows[firsts]), orders, states, tuple(lengths[firsts] if first_other(lengths) else ()))
 
 
-def _completing_pictures(job: Job, batch: Batch) -> Callable[[Batch], Batch] | None:
+def check_same_values(job: Job, digests: Sequence[int], live: Mapping[str, object]) -> None:
+    """Of what graphs read at each call. `digests` are every rank's of its `live`."""
+    if other := first_other(digests):
+        raise InputError(
+            f"Ranks 0 and {other} have different values in {', '.join(_differing(job, live, (0, other))[:3])}. "
+            "Change it alike on every rank."
+        )
+
+
+def completing_pictures(job: Job, batch: Batch) -> Callable[[Batch], Batch] | None:
     """A collator leaves out the pictures if its rows have none. This gives them back, if any rank has some."""
     own = {name: batch.tensors[name][:0].to("cpu", copy=True) for name in batch.pictures}
     by_rank = job.gather((own, list(batch.inputs) if isinstance(batch.inputs, Mapping) else None))

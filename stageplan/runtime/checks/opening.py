@@ -39,6 +39,11 @@ def agree_on_call(job: Job, prepare: Callable[[], tuple[str, Sequence[int]]]) ->
     return columns[: len(numbers)]
 
 
+def exchange(job: Job, number: int) -> list[int]:
+    """Every rank's."""
+    return _exchange(job, [number])[0]
+
+
 def digest(item: object) -> int:
     return zlib.crc32(repr(item).encode())
 

@@ -30,6 +30,9 @@ class _FakePipelineGroup(PythonProcessGroup):
     def allreduce(self, tensors: object, options: object = None) -> dist.Work:  # type: ignore[override]
         return _Done()
 
+    def broadcast(self, tensors: object, options: object = None) -> dist.Work:  # type: ignore[override]
+        return _Done()
+
     def getBackendName(self) -> str:
         return _BACKEND
 

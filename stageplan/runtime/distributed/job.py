@@ -62,10 +62,11 @@ class Job(Hosts):
         self._groups.append(dist.new_group(backend=self._backend or host_backend(), timeout=timeout))
         return self._groups[-1]
 
-    def new_groups(self, groups: Sequence[Sequence[int]]) -> list[dist.ProcessGroup]:
+    def new_groups(self, groups: Sequence[Sequence[int]], on_hosts: bool = False) -> list[dist.ProcessGroup]:
         """Create all of `groups`, as every rank must, and return those with this rank."""
+        backend = self._backend or (host_backend() if on_hosts else None)
         with unbound_default_group() if self._backend else contextlib.nullcontext():
-            created = [(ranks, dist.new_group(list(ranks), self._timeout, self._backend)) for ranks in groups]
+            created = [(ranks, dist.new_group(list(ranks), self._timeout, backend)) for ranks in groups]
         own = [group for ranks, group in created if self.rank in ranks]
         self._groups += own
         return own

@@ -88,7 +88,8 @@ class Mesh:
         """Into how many parts a batch is cut first, so that all stages agree on which rows a rank has."""
         self.part = place * self.parts // self.width
         by_part = torch.arange(job.ranks, device="cpu").view(-1, self.parts, self.width // self.parts).transpose(0, 1)
-        self.part_group = job.own_group(by_part.flatten(1).tolist()) if 1 < self.parts < job.ranks else None
+        self.ranks_by_part: list[list[int]] = by_part.flatten(1).tolist()
+        self.part_group = job.own_group(self.ranks_by_part) if 1 < self.parts < job.ranks else None
         """The ranks with the same part, unless that is all of them or this one alone."""
 
     def close(self, in_good_order: bool) -> None:

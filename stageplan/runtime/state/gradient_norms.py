@@ -38,6 +38,8 @@ def share_overflow(state: ModelState) -> None:
     Loss scaling then skips the update on every stage. torch's `GradScaler` asks only the other ranks of its submesh.
     """
     parameters, job = state.parameters, state.mesh.job
+    if state.mesh.schedule.submeshes == 1 and not state.mesh.experts:
+        return
     gradients = [shard for shard in parameters.gradient_shards().values() if shard.numel()]
     zero = torch.zeros((), device=job.device)
     largest = torch.nn.utils.get_total_norm(gradients, math.inf) if gradients else zero

@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import LBFGS, SGD, Adafactor, Optimizer, Rprop
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -31,6 +34,7 @@ class MisuseChecks:
         ending.enter_context(self._guard.active())
         ending.enter_context(register_optimizer_step_pre_hook(lambda *call: checks._before_update(*call)))
         ending.enter_context(register_optimizer_step_post_hook(lambda optimizer, *_: checks._after_update(optimizer)))
+        ending.enter_context(register_module_module_registration_hook(lambda *added: checks._before_adding(*added)))
         self.close = weakref.finalize(self, ending.close)
 
     def look_at_model(self) -> None:
@@ -69,11 +73,23 @@ class MisuseChecks:
                     "on .grad after parallel.step."
                 )
 
+    def _before_adding(self, parent: nn.Module, _: str, child: nn.Module | None) -> None:
+        """To any module."""
+        if child is None or not isinstance(parent, DistributedDataParallel | nn.DataParallel):
+            return
+        if not {*self._named.values(), self._parameters.placeholder}.isdisjoint(child.parameters()):
+            raise InputError(
+                f"{type(parent).__name__} cannot wrap a ParallelModel, which already sums the ranks' gradients. Call "
+                "it as it is. Under Lightning, use a strategy whose configure_ddp does nothing."
+            )
+
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """Returns other arguments for the optimizer's `step`, if it needs any."""
         if optimizer not in self._checked:
             self._check_optimizer(optimizer)
             self._checked.add(optimizer)
+        if self._parameters.unsummed:
+            self._check_summed(optimizer)
         is_muon = self._whole_updates.is_muons_step(optimizer)
         if is_muon or type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]:
             self._guard.switch(False, optimizer)
@@ -81,7 +97,16 @@ class MisuseChecks:
 
     def _after_update(self, optimizer: Optimizer) -> None:
         self._whole_updates.after_step(optimizer)
+        fused = (parameter for group in optimizer.param_groups if group.get("fused") for parameter in group["params"])
+        self._parameters.fused_updates += not set(self._named.values()).isdisjoint(fused)
         self._guard.switch(True, optimizer)
+
+    def _check_summed(self, optimizer: Optimizer) -> None:
+        given = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        if any(
+            each in given and each.grad is not None for each in map(self._named.__getitem__, self._parameters.unsummed)
+        ):
+            raise InputError("The last backward ran under no_sync, so the ranks' gradients have not been summed yet.")
 
     def _check_optimizer(self, optimizer: Optimizer) -> None:
         ours = set(self._named.values())

@@ -32,7 +32,7 @@ from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit, fsdp
 from stageplan.runtime.state.guard.guard import Guard
 from stageplan.runtime.state.sharded import ShardedParameter
 from stageplan.sharding.types import ShardRange, SplitDim
-from stageplan.torch_internals import local
+from stageplan.torch_internals import local, version_of
 
 _BlockAt = tuple[int, int]
 """A stage, and a block within it."""
@@ -57,7 +57,7 @@ class Parameters:
     """Allocates the rank's shards, without values."""
 
     def __init__(self, task: Task, program: Program, mesh: Mesh) -> None:
-        self._task, self._mesh = task, mesh
+        self._task, self._mesh, self.device = task, mesh, mesh.job.device
         self._originals = {name: p for name, p in task.model.named_parameters() if name in mesh.placements}
         self.working: dict[str, torch.Tensor] = {}
         """During a call: the tensors that blocks get. A unit's are here only while it is gathered."""
@@ -69,10 +69,12 @@ class Parameters:
             task.gradient_dtype(p).itemsize < task.stored_dtype(p).itemsize for p in task.model.parameters()
         )
         """Those cannot wait. It is the same on every stage, since stages that share a weight must agree."""
+        self.fused_updates = 0
+        """torch's fused optimizers leave no trace in a tensor's version."""
         self.unloaded: set[str] = set()
         """The parameters of any stage that have no values until a checkpoint is loaded."""
         self._gathers: list[UnshardHandle | None] = []
-        self._has_gathered = False
+        self._has_gathered = self._is_in_call = False
 
         self._zero = mesh.dense.zero
         self._stacks = {program.graph.parameter_names[value] for value in program.graph.divided}
@@ -255,8 +257,16 @@ class Parameters:
         for held in self.held.values():
             held.parameter.grad = None
 
-    def begin_call(self, whole: Sequence[str]) -> None:
-        held = self.held
+    @property
+    def version(self) -> int:
+        """It grows with each write in place."""
+        tensors = (held.parameter for held in self.held.values())
+        return self.fused_updates + sum(version_of(each) + version_of(local(each)) for each in tensors)
+
+    def begin_call(self, whole: Sequence[str] = ()) -> None:
+        """A call that has kept its graph may not have ended."""
+        self.end_call()
+        held, self._is_in_call = self.held, True
         self.whole = {name: held[name].gathered(held[name].parameter, held[name].compute_dtype) for name in whole}
         plain = ((name, each) for name, each in held.items() if not each.unit)
         self.working = {name: local(each.parameter).detach().to(each.compute_dtype) for name, each in plain}
@@ -270,6 +280,12 @@ class Parameters:
             self._finish_gathers()
             self._has_gathered = True
 
+    def resume_call(self, working: dict[str, torch.Tensor]) -> None:
+        """For the backward of a graph that was built on these."""
+        if working is not self.working:
+            self.begin_call()
+            self.working = working
+
     def _finish_gathers(self) -> None:
         while self._gathers:
             if gather := self._gathers.pop():
@@ -277,7 +293,9 @@ class Parameters:
 
     def end_call(self) -> None:
         """Drop every gathered or cast copy, since the optimizer is about to outdate them."""
-        self.working, self.whole = {}, {}
+        if not self._is_in_call:
+            return
+        self.working, self.whole, self._is_in_call = {}, {}, False
         self._finish_gathers()
         for unit in self._units:
             fsdp(unit).reshard()

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
+from stageplan.cluster.detect import own_device
 from stageplan.errors import WeightsReleased
 from stageplan.modules import holding, on_meta, replace_tensors
 from stageplan.torch_internals import GRADIENT_HOOK_TABLES, name_of_call, unobserved
@@ -18,12 +19,12 @@ _OF_FORM = frozenset({"shape", "size", "dim", "ndim", "numel", "nelement", "__le
     *("dtype", "element_size", "itemsize", "nbytes", "is_floating_point", "is_complex", "is_sparse", "is_quantized"),
     *("requires_grad", "requires_grad_", "is_leaf", "grad_fn", *GRADIENT_HOOK_TABLES),
 }
-_OF_PLACE = frozenset({"device", "is_meta", "is_cpu", "is_cuda"})
+_OF_PLACE = frozenset({"is_meta", "is_cpu", "is_cuda"})
 _REMEDIES = (
     "After parallelize, the model no longer holds its weights: the ranks do. Make the optimizer from "
-    "parallel.parameters(), and clear gradients with it. Run the model with parallel.step, evaluate or predict, and "
-    "save or read its weights with parallel.save_pretrained, save_checkpoint or full_state_dict. "
-    "Under sp.trainer, parallel is trainer.parallel: call trainer.save_model(), and load that to generate or merge."
+    "parallel.parameters(), and clear gradients with it. Run the model with parallel(...), or its step, evaluate, "
+    "predict or generate, and save or read its weights with parallel.save_pretrained, save_checkpoint or "
+    "full_state_dict. Under sp.trainer, parallel is trainer.parallel: call trainer.save_model(), and merge from that."
 )
 
 
@@ -37,6 +38,8 @@ class ReleasedParameter(nn.Parameter):
         name = name_of_call(func).removesuffix("=")
         if name in _OF_PLACE:
             return func(torch.empty((), device="meta"))
+        if name == "device":  # where its user puts the inputs
+            return own_device()
         if name not in _OF_FORM:
             _refuse()
         with unobserved():

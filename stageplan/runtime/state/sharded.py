@@ -69,9 +69,9 @@ class ShardedParameter:
                     yield inside, (*self.window[:dim], slice(start + shift, stop + shift), *self.window[dim + 1 :])
                 held_at += width
 
-    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+    def whole(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
         """The parameter, or a tensor laid out like it, in the model's own order. All the submesh's ranks call this."""
-        whole = self.gathered(tensor)
+        whole = self.gathered(tensor, dtype)
         return self.order.original(whole) if self.order else whole
 
     def gathered(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -135,6 +135,18 @@ class ModelState:
             dist.all_reduce(whole.view(-1).view(torch.uint8 if whole.nbytes % 4 else torch.int32), group=job.world)
         return whole
 
+    def to_compute_with(self, name: str, dtype: torch.dtype) -> torch.Tensor:
+        """A whole parameter on every rank, by the quickest way. It may be the very memory in which that rests."""
+        mesh, first = self.mesh, self.mesh.holders[name][0]
+        if mesh.submesh == first:
+            held = self.parameters.held[name]
+            whole = held.whole(held.parameter, dtype).contiguous()
+        else:
+            whole = torch.empty(self.tensors[name].shape, dtype=dtype, device=mesh.job.device)
+        if mesh.schedule.submeshes > 1:
+            dist.broadcast(whole, mesh.peer(first), mesh.pipeline_group)
+        return whole
+
     def full_state_dict(self) -> dict[str, Any]:
         self.check_can_export()
         whole = self.on_first_rank(dict.fromkeys(self.keys.values()))

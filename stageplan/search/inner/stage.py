@@ -80,7 +80,8 @@ class StageProblem:
 
     def cut_type(self, value: Value, side: int) -> ShardType:
         """The type in which a value is received (side 0) or sent (side 1)."""
-        return INVARIANT if self.spec.reshapes[side] else type_at_cut(value, self.spec.config.tp, self._costs.sizes)
+        is_whole = self.spec.reshapes[side] or (side and self.spec.blocks.stop == len(self._context.blocks))
+        return INVARIANT if is_whole else type_at_cut(value, self.spec.config.tp, self._costs.sizes)
 
     def _cut_bytes(self, value: Value, side: int) -> int:
         if self.spec.reshapes[side]:

@@ -150,7 +150,7 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
     """In the order of preference among equals. Unless `across_nodes`, a searched model axis stays within a node."""
     layout, cp = context.layout, context.cp
     token_side = "dp × cp" if cp > 1 else "dp"
-    split_objection = context.capture.whole_batch.objection
+    whole_batch = context.capture.whole_batch
     # If no candidate is found, the last of these is given as the reason.
     refusals = [f"pp × {token_side} × tp must be the cluster's {context.cluster.devices} devices, in every stage"]
     found, undivided = [], set[int]()
@@ -161,9 +161,12 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
             counts = " or ".join(map(str, sorted(undivided)))
             refusals.append(f"shard_group must divide {token_side}, which would be {counts}")
             continue
-        divisors = [n for n in sympy.divisors(math.ceil(batch_rows / math.lcm(*set(dps)))) if n <= MOST_MICROBATCHES]
-        microbatches = [layout.microbatches] if layout.microbatches else divisors
-        for name, chunks in _schedules(layout, tps, bool(context.graph.differentiable)):
+        # In a call, each microbatch has the rows of one rank.
+        callers = context.cluster.devices // math.gcd(*dps) if whole_batch.is_per_rank else 1
+        rows = math.ceil(batch_rows / (callers * math.lcm(*set(dps))))
+        counts_tried = [callers * count for count in sympy.divisors(rows) if callers * count <= MOST_MICROBATCHES]
+        microbatches = [layout.microbatches] if layout.microbatches else counts_tried
+        for name, chunks in _schedules(context, tps):
             schedules = [Schedule(name, count, len(tps), chunks) for count in microbatches]
             if layout.schedule and not layout.microbatches and all(each.objection() for each in schedules):
                 schedules = [Schedule(name, len(tps) * chunks, len(tps), chunks)]
@@ -171,9 +174,12 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
                 if schedule.stages > len(context.blocks):
                     most = f"the model divides into at most {len(context.blocks)} stages, not {schedule.stages}"
                     refusals.insert(1, most)  # it is the reason only if there is no other
-                elif schedule.microbatches > batch_rows > 1:  # one row is taken for a sample, not for the largest batch
+                elif whole_batch.is_per_rank and whole_batch.mixing and schedule.microbatches > callers:
+                    mixer = whole_batch.mixing[0].describe()
+                    refusals.append(f"the rows interact at {mixer}, so a call has at most {callers} microbatches")
+                elif schedule.microbatches > max(batch_rows, callers) and batch_rows > 1:  # one row is only a sample
                     refusals.append(f"{schedule.microbatches} microbatches are more than the batch's {batch_rows} rows")
-                elif objection := split_objection(schedule.microbatches, max(dps)) or schedule.objection():
+                elif objection := whole_batch.objection(schedule.microbatches, max(dps)) or schedule.objection():
                     refusals.append(objection)
                 else:
                     found.append(Candidate.of(dps, tps, cp, context.ep, batch_rows, schedule))
@@ -182,9 +188,9 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
     return found
 
 
-def _schedules(layout: Layout, tps: Sequence[int], has_backward: bool) -> Iterator[tuple[str, int]]:
+def _schedules(context: SearchContext, tps: Sequence[int]) -> Iterator[tuple[str, int]]:
     """Schedules with their chunks. One submesh has no idle time to save, and unequal ones keep to one stage each."""
-    chunks = _pinned_chunks(layout)
+    layout, chunks = context.layout, _pinned_chunks(context.layout)
     if layout.cuts is not None:
         chunks, rest = divmod(len(layout.cuts) + 1, len(tps))
         if rest:
@@ -192,10 +198,10 @@ def _schedules(layout: Layout, tps: Sequence[int], has_backward: bool) -> Iterat
     has_unequal_submeshes = len(set(tps)) > 1 and not (layout.dp or layout.tp)
     if layout.schedule:
         yield from ((layout.schedule, count) for count in ([chunks] if chunks else _CHUNKS))
-    elif not has_backward and chunks in (None, 1):
+    elif not context.graph.differentiable and chunks in (None, 1):
         yield "gpipe", 1
     elif chunks == 1 or (not chunks and (len(tps) == 1 or has_unequal_submeshes)):
-        yield from ((name, 1) for name in SINGLE[: len(tps)])
+        yield from ((name, 1) for name in (SINGLE if context.capture.whole_batch.is_per_rank else SINGLE[: len(tps)]))
     else:
         for name in SCHEDULES:
             fixed = FIXED_CHUNKS.get(name, chunks)
@@ -242,6 +248,7 @@ def _model_axes(context: SearchContext, across_nodes: bool, refusals: list[str])
             widths = [tp for tp in sympy.divisors(devices) if across_nodes or _is_on_fast_links(cluster, tp)]
             shapes = [[tp] * count for tp in widths]
             may_differ = 1 < count <= len(context.blocks) and context.cp == 1
+            may_differ &= not context.capture.whole_batch.is_per_rank
             for odd, usual in itertools.permutations(widths, 2):
                 if may_differ and max(odd, usual) <= cluster.devices_per_node:
                     others = [usual] * (count - 1)

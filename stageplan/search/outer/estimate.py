@@ -19,6 +19,9 @@ from stageplan.search.inner.stage import StageProblem, StageSpec
 from stageplan.search.outer.candidates import Boundaries, Candidate
 from stageplan.search.outer.communicators import nccl_bytes, needed_bytes, tensor_limit_bytes
 
+_OUTPUT_COPIES = 3
+"""The user's loss is not known. A cross-entropy of a call's outputs has those, their logarithms and a gradient."""
+
 
 @dataclass(frozen=True)
 class StageEstimate:
@@ -133,6 +136,9 @@ class Estimator:
             each = [stage.forward_seconds + stage.send_seconds for stage in ordered]
             slowest = max(sum(each[at] for at in schedule.stages_of(submesh)) for submesh in range(schedule.submeshes))
             seconds += (count - 1) * slowest + sum(each)
+        if own_bytes := self.context.structure.own_output_bytes:  # from the last submesh to the others, and back
+            sends = self.context.request.sends(schedule)
+            seconds += 2 * sum(float(sends.seconds(cut, own_bytes)) for cut in range(1, schedule.submeshes))
         return seconds
 
     def submesh(self, candidate: Candidate, submesh: int, drafts: Sequence[Draft]) -> list[StageEstimate] | None:
@@ -145,6 +151,7 @@ class Estimator:
         buffer_bytes = context.structure.batch_bytes(candidate.configs[submesh].rows * schedule.microbatches)
         buffer_bytes += sum(int(sends.buffer_bytes(at, each.received, each.sent)) for at, each in zip(numbers, costs))
         buffer_bytes += context.structure.tail_bytes if schedule.stages - 1 in numbers else 0
+        buffer_bytes += context.structure.own_output_bytes * (_OUTPUT_COPIES if context.graph.differentiable else 1)
         nccl = nccl_bytes(context, candidate, submesh, any(each.has_all_to_all for each in costs))
         moments = context.request.timeline(schedule).moments[submesh]
         defers = candidate.defers(submesh, context.request.compiled)
@@ -177,6 +184,7 @@ class Estimator:
             update_bytes = 2 * max(stage.largest_parameter_bytes for stage in costs)
         else:
             update_bytes = sum(stage.total.gradients for stage in costs)
+        update_bytes = max(update_bytes, self.context.request.generation_bytes)
         return fit(costs, moments, self.context.levels, buffer_bytes, update_bytes, defers, limit_bytes)
 
     @cached_method
