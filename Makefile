@@ -36,15 +36,16 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test-all: $(READY)
-	$(BIN)/pip install --quiet playwright
+	$(BIN)/pip install --quiet playwright sentence-transformers
 	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/apart torchao
 	$(BIN)/python -m tests.all $(WORKERS) $(ONLY)
 
 test-sweeps: $(READY)
-	$(PYTEST) -m long tests/runtime tests/sharding tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \
+	$(PYTEST) -m long tests/runtime tests/calls tests/sharding tests/auto_parallel tests/search tests/weights tests/accelerator tests/regions tests/formats \
 		tests/capture/test_capture.py -k 'not compiled'
 
 test-trainers: $(READY)
+	$(BIN)/pip install --quiet sentence-transformers
 	$(PYTEST) -m '' tests/trainer
 
 test-gpu:
@@ -76,11 +77,11 @@ test-examples: $(READY)
 	$(BIN)/pytest -m long tests/test_examples.py tests/cli
 
 # `make bench NAME=long-rows` runs benchmarks/long_rows.py. These run under torchrun, once for each number of ranks.
-ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families schedules saving trainer-step eager
+ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families schedules saving trainer-step eager calls
 ON_FOUR_RANKS := memory experts-memory loading
 WITH_A_BASELINE := step planning plans
 BENCHMARKS := $(ON_TWO_RANKS) $(ON_FOUR_RANKS) $(WITH_A_BASELINE) long-rows reads grid published long-context experts trainer-logs
-BENCHMARKS += hybrid-planning sweep slow-links hybrid-sharding sizing
+BENCHMARKS += trl-logs hybrid-planning sweep slow-links hybrid-sharding sizing
 RANKS ?= $(if $(filter $(ON_TWO_RANKS),$(NAME)),2,$(if $(filter $(ON_FOUR_RANKS),$(NAME)),4,$(RANKS_$(NAME))))
 RANKS_long-rows := 1 2 4
 SCRIPT_schedules := schedules/compare.py

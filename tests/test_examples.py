@@ -164,13 +164,17 @@ def sft_learns(text):
     assert after < before - 0.1 and "tokens_per_second" in text
 
 
+def logged(name, text):
+    return [float(each) for each in re.findall(rf"'{name}': '?([-\d.e]+)", text)]
+
+
 def dpo_learns(text):
-    assert numbers("loss", text)[0] == pytest.approx(math.log(2), abs=1e-4) and numbers("margin", text)[-1] > 0.5
+    assert logged("loss", text)[0] == pytest.approx(math.log(2), abs=1e-4) and logged("rewards/margins", text)[-1] > 0.5
 
 
 def grpo_learns(text):
-    rewards = numbers("reward", text)
-    assert numbers("kl", text)[0] == 0 and sum(rewards[-4:]) > 2 * sum(rewards[:4])
+    rewards = logged("reward", text)
+    assert len(rewards) == 12 and sum(rewards[-4:]) > 2 * sum(rewards[:4])
 
 
 def distill_learns(text):

@@ -1,4 +1,4 @@
-"""Draws training loops of steps, evaluations, changes to the model, saves and loads, and runs them in one process too.
+"""Draws loops of steps, calls, evaluations, changes to the model, saves and loads, and runs them in one process too.
 
 A draw follows from its seed alone. `make test-fuzz` runs the long form.
 """
@@ -153,6 +153,23 @@ class Loop:
         assert_near(parallel.metrics["mean"], metrics["mean"].detach(), "the metric", floor=0.1)
         assert_same_gradients(*self.models)
 
+    def call(self):
+        """Rank 0's batch comes last in one process, and only it counts in the buffer."""
+        parallel, reference, ranks = *self.models, dist.get_world_size()
+        batches, change = [self.batch() for _ in range(ranks)], draw_change(self.draw)
+        losses = []
+        for inputs, labels in reversed(batches):
+            before = reference.tokens.clone()
+            losses.insert(0, self.pair.loss_fn(reference(**inputs), labels)[0])
+            reference.tokens.copy_(before if len(losses) < ranks else reference.tokens)
+        (sum(losses) / ranks).backward()
+        inputs, labels = batches[dist.get_rank()]
+        loss, _ = self.pair.loss_fn(parallel(**inputs), labels)
+        self.pair.change(change)
+        loss.backward()
+        assert_near(loss.detach(), losses[dist.get_rank()].detach(), "the loss")
+        assert_same_gradients(*self.models)
+
     def update(self):
         self.step()
         if self.draw.random() < 0.5:
@@ -250,7 +267,7 @@ class Loop:
 WEIGHTS = {
     **{Loop.step: 3, Loop.step_on_own_rows: 1, Loop.update: 4, Loop.evaluate: 2, Loop.predict: 1},
     **{Loop.change_model: 7, Loop.change_loss: 2, Loop.shrink_weights: 1, Loop.make_a_mistake: 1},
-    **{Loop.end_epoch: 1, Loop.average_weights: 2},
+    **{Loop.end_epoch: 1, Loop.average_weights: 2, Loop.call: 4},
     **{Loop.save: 1, Loop.load: 2, Loop.resume_under_another_plan: 0.5, Loop.export: 0.5},
 }
 

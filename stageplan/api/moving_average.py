@@ -16,6 +16,8 @@ from stageplan.torch_internals import laid_out_as, local
 class MovingAverage(Optimizer):
     """It starts from the weights, and `step` moves it toward them by `1 - decay`. It is sharded as they are."""
 
+    updates_weights = False
+
     def __init__(self, parameters: Any, decay: float) -> None:
         if not isinstance(decay, Real) or not 0 <= decay <= 1:
             raise InputError(f"decay must be a number from 0 to 1, not {decay!r}.")

@@ -42,11 +42,12 @@ class ParallelModel(nn.Module):
     """So `accelerator.prepare` leaves it as it is."""
 
     def __init__(self, runtime: Runtime) -> None:
+        self._open: Runtime | None = None
         super().__init__()
         OPEN_MODELS.add(self)
-        self._open: Runtime | None = runtime
+        self._open, self._modes_before_eval = runtime, dict[nn.Module, bool]()
         self._background = BackgroundSaves(runtime.mesh.job)
-        self.plan, self.training = runtime.mesh.plan, runtime.state.model.training
+        self.plan = runtime.mesh.plan
         # A module that holds this one finds the parameters here.
         own_tensors(self)[0].update(self.named_parameters(), placeholder=runtime.parameters.placeholder)
         self.data_size = runtime.mesh.parts
@@ -70,8 +71,22 @@ class ParallelModel(nn.Module):
     def train(self, mode: bool = True) -> "ParallelModel":
         """Set the mode of the model that was parallelized."""
         if self._open is not None:
+            if self.training and not mode:
+                self._modes_before_eval = {module: module.training for module in self._open.state.model.modules()}
             self._open.state.model.train(mode)
-        return super().train(mode)
+        return self
+
+    @property
+    def training(self) -> bool:
+        return self._open is not None and self._open.state.model.training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        """After a validation, Lightning puts back each module's flag. This one stands for those of the model's."""
+        if self._open is not None and mode != self.training:
+            self.train(mode)
+            for module, was_training in self._modes_before_eval.items() if mode else ():
+                module.training = was_training
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
@@ -155,6 +156,7 @@ def parallelize(
     return distribute(job, example, chosen, sources, seed)
 
 
+@torch.inference_mode(False)  # the shards outlive the caller's
 def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: int) -> ParallelModel:
     """Every rank calls this. The result owns the job, and the model no longer holds its weights."""
     model = example.tracker.task.model

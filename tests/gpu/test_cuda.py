@@ -14,6 +14,7 @@ from tests.models import test_scans
 from tests.regions import test_attention as masks
 from tests.regions import test_flex
 from tests.support import eager, pictures
+from tests.support.calls import CalledPair, of_logits
 from tests.support.compare import Pair, assert_near, whole_gradients
 from tests.support.models import gpt2, llama, tokens
 from tests.support.sparse import Mixtures
@@ -193,3 +194,17 @@ def distances_of_experts(compile):
 def test_experts_in_bfloat16_are_as_near_as_plain_pytorch(compile):
     ours, theirs = in_a_new_process(distances_of_experts, compile)
     assert ours <= 2 * theirs
+
+
+def calls_and_samples(schedule):
+    pair = CalledPair(lambda: llama(2), tokens(), sp.Layout(microbatches=2, schedule=schedule))
+    pair.reference.to(DEVICE)
+    pair.step(lambda model, _: of_logits(model(**to_device(tokens()))) + model(**to_device(tokens(3, 7))).loss)
+    prompts = tokens(2, 4)["input_ids"].to(DEVICE)
+    ours, theirs = (model.generate(prompts, max_new_tokens=8) for model in (pair.parallel, pair.reference))
+    return torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe"])
+def test_calls_and_generate_match_plain_pytorch(schedule):
+    assert in_a_new_process(calls_and_samples, schedule)

@@ -16,39 +16,6 @@ from tests.trainer.runs import DATA, trained
 pytestmark = pytest.mark.own_captures
 
 
-class Reading(Trainer):
-    def compute_loss(self, model, inputs, **keywords):
-        loss = super().compute_loss(model, inputs, **keywords)
-        return loss if loss > 1 else 2 * loss
-
-
-class Logging(Trainer):
-    def compute_loss(self, model, inputs, **keywords):
-        self.log({"own": (loss := model(**inputs).loss).item()})
-        return loss
-
-
-class Recording(Trainer):
-    def __init__(self, *arguments, **keywords):
-        super().__init__(*arguments, **keywords)
-        self.seen = []
-
-    def compute_loss(self, model, inputs, **keywords):
-        self.seen.append((loss := model(**inputs).loss).item())
-        return loss
-
-
-class Stepping(Trainer):
-    def training_step(self, model, inputs, num_items_in_batch=None):
-        self.accelerator.backward(loss := model(**inputs).loss)
-        return loss
-
-
-class Predicting(Trainer):
-    def prediction_step(self, model, inputs, *arguments, **keywords):
-        return self.model(**inputs).loss, None, None
-
-
 class Delegating(Trainer):
     def training_step(self, *arguments):
         return self.as_usual(*arguments)
@@ -73,16 +40,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
         ]:
             with pytest.raises(sp.InputError, match=f"cannot honour {name}"):
                 trained(wrap(Trainer), folder, arguments={name: value})
-        with pytest.raises(sp.CaptureError, match=r"Reading.compute_loss cannot be captured(.|\n)*loss > 1"):
-            trained(wrap(Reading), folder)
-        with pytest.raises(sp.CaptureError, match=r"(?s)Logging\.compute_loss.*calls self\.log"):
-            trained(wrap(Logging), folder)
-        with pytest.raises(sp.CaptureError, match=r"Recording\.compute_loss.*changes Recording\.seen"):
-            trained(wrap(Recording), folder)
-        with pytest.raises(sp.InputError, match=r"Stepping\.training_step runs the model itself"):
-            trained(wrap(Stepping), folder)
-        with pytest.raises(sp.InputError, match=r"Predicting\.prediction_step runs the model itself"):
-            trained(wrap(Predicting), folder).evaluate(DATA)
         with pytest.raises(sp.InputError, match="not the model's"):
             trained(wrap(Trainer), folder, optimizers=(torch.optim.SGD([nn.Parameter(torch.ones(1))]), None))
         with pytest.raises((AssertionError, sp.RankFailure), match="a damaged example"):

@@ -1,18 +1,21 @@
 """TRL's trainers that call the model, beside the stock class under DDP on the same ranks."""
 
 import copy
+import functools
+import types
 from unittest import mock
 
 import datasets
 import peft
 import pytest
 import torch
+import torch.distributed as dist
 import trl
-from transformers import LlamaForSequenceClassification
+from transformers import LlamaForCausalLM, LlamaForSequenceClassification
 
 import stageplan as sp
-from stageplan.api.parallel_model import OPEN_MODELS
 from stageplan.regions.head.region import HeadAndLoss
+from stageplan.runtime.state.released import ReleasedParameter
 from tests.support.marks import long, matrix
 from tests.support.models import llama, roughened
 from tests.support.trainers import beside_ddp, documents, launched, settings, word_tokenizer
@@ -34,7 +37,7 @@ def texts(seed):
 
 
 def model(**changes):
-    return llama(2, pad_token_id=0, eos_token_id=1, bos_token_id=None, **changes)
+    return llama(2, tie_word_embeddings=True, pad_token_id=0, eos_token_id=1, bos_token_id=None, **changes)
 
 
 def scorer():
@@ -50,7 +53,7 @@ def trainer_of(kind, wrap, folder, changes=(), **given):
     columns, arguments, policy = (
         {"prompt": prompts},
         {},
-        scorer() if kind == "Reward" else model(tie_word_embeddings=True),
+        scorer() if kind == "Reward" else model(),
     )
     if kind in ("DPO", "Reward"):
         columns |= {"chosen": answers, "rejected": others}
@@ -59,11 +62,22 @@ def trainer_of(kind, wrap, folder, changes=(), **given):
     if kind in ("DPO", "KTO") and "peft_config" not in given:
         given = {"ref_model": model()} | given
     if kind in ("GRPO", "RLOO"):
-        arguments = SAMPLING | {"num_generations": 2, "beta": 0.1 if "peft_config" in given else 0.0}
+        has_reference = "peft_config" in given and "use_vllm" not in dict(changes)  # which needs no other model
+        arguments = SAMPLING | {"num_generations": 2, "beta": 0.1 * has_reference}
         given = {"reward_funcs": [low_numbers, scorer()], "reward_processing_classes": [None, word_tokenizer()]} | given
     if kind == "Distillation":
         arguments, given = SAMPLING, {"teacher_model": model()} | given
     data = datasets.Dataset.from_dict(columns)
+    if "precompute_ref_log_probs" in dict(changes):  # rank 0 caches those beside the data
+        if dist.get_rank() == 0:
+            data.save_to_disk(folder / "data")
+        dist.barrier()
+        data = datasets.load_from_disk(folder / "data")
+    if "use_vllm" in dict(changes):
+        if dist.get_rank() == 0:
+            policy.save_pretrained(folder / "base")
+        dist.barrier()
+        policy.name_or_path = str(folder / "base")
     args = getattr(trl, f"{kind}Config")(**settings(folder, **{"max_steps": 3} | arguments | dict(changes)))
     return wrap(getattr(trl, f"{kind}Trainer"))(
         policy,
@@ -98,7 +112,7 @@ def test_each_trainer_logs_what_the_stock_class_does(ranks, tmp_path, kind, name
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [("GRPO", "pp"), *(long(kind, "zero-3") for kind in KINDS), long("DPO", "pp")]
+    ("kind", "name"), [long("GRPO", "pp"), *(long(kind, "zero-3") for kind in KINDS), long("DPO", "pp")]
 )
 def test_with_an_adapter(ranks, tmp_path, kind, name):
     ranks(2).run(
@@ -125,9 +139,9 @@ def test_options_that_use_the_model_in_other_ways(ranks, tmp_path, kind, changes
 def test_another_model_that_is_large_gets_a_plan_of_its_own(ranks, tmp_path, kind):
     def case():
         with mock.patch("stageplan.api.trainer.calling._MOST_SHARE_KEPT_WHOLE", 0):
-            before = set(OPEN_MODELS)
             trainer = beside_ddp(script, tmp_path, kind, layout=LAYOUTS["pp"])
-        assert len(set(OPEN_MODELS) - before - {trainer.parallel}) == 1
+        (other,) = trainer._others
+        assert all(isinstance(parameter, ReleasedParameter) for parameter in other.parameters())
 
     ranks(2).run(case)
 
@@ -163,3 +177,48 @@ def test_a_run_resumes_under_another_plan_and_saves_what_the_stock_class_does(ra
     ranks(2).run(lambda: beside_ddp(resumed, tmp_path, layout=LAYOUTS["pp"]) and None)
     ours, theirs = (type(model()).from_pretrained(tmp_path / side).state_dict() for side in ("planned", "stock"))
     torch.testing.assert_close(ours, theirs, atol=2e-5, rtol=1e-3)
+
+
+class Vllm:
+    """What TRL uses of `vllm.LLM` before release 0.36, on the same device. It starts with wrong weights."""
+
+    def __init__(self, model, **_):
+        self.model = LlamaForCausalLM.from_pretrained(model)
+        for parameter in self.model.parameters():
+            parameter.data.fill_(torch.nan)
+        self.llm_engine = self.model_executor = self.driver_worker = self.model_runner = self
+        self.reset_prefix_cache = self.reset_encoder_cache = lambda: None
+
+    def reload_weights(self, weights_iterator, is_checkpoint_format):
+        assert is_checkpoint_format
+        for name, tensor in weights_iterator:
+            self.model.get_parameter(name).data.copy_(tensor)
+
+    def generate(self, prompts, sampling_params, use_tqdm):
+        return [self.complete(prompt["prompt_token_ids"], sampling_params) for prompt in prompts]
+
+    @torch.no_grad()
+    def complete(self, prompt, options):
+        ids, scores = [], []
+        for _ in range(options.max_tokens):
+            logits = self.model(torch.tensor([prompt + ids])).logits[0, -1] / options.temperature
+            ids.append(int(logits.softmax(0).multinomial(1)))
+            scores.append({ids[-1]: types.SimpleNamespace(rank=1, logprob=float(logits.log_softmax(0)[ids[-1]]))})
+        return types.SimpleNamespace(
+            prompt_token_ids=prompt, outputs=[types.SimpleNamespace(token_ids=ids, logprobs=scores)]
+        )
+
+
+@pytest.mark.parametrize("given", [long({}), LORA], ids=["whole", "merged"])
+def test_vllm_samples_with_the_plans_weights(ranks, tmp_path, given):
+    def case():
+        package = {
+            "LLM": Vllm,
+            "SamplingParams": types.SimpleNamespace,
+            "is_vllm_available": lambda min_version=None: not min_version,
+        }
+        changes = {"use_vllm": True, "vllm_mode": "colocate"}
+        with mock.patch.multiple("trl.generation.vllm_generation", create=True, **package):
+            beside_ddp(functools.partial(script, **given), tmp_path, "GRPO", changes, layout=LAYOUTS["pp"])
+
+    ranks(2).run(case)

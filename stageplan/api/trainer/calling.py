@@ -34,13 +34,17 @@ class CallingModel(Planning):
         self._longest_row = 0
         super().__init__(*args, **kwargs)
 
+    @property
+    def _memory_bytes(self) -> int:
+        cluster = self.parallel_options.get("cluster")
+        return cluster.usable_memory_bytes if cluster else device_memory_bytes()
+
     def _leaves_alone(self, model: nn.Module) -> bool:
         if model is self.model or model in self._others:
             return True
-        cluster, needs = self.parallel_options.get("cluster"), generation_of(Task(model))
-        memory_bytes = cluster.usable_memory_bytes if cluster else device_memory_bytes()
+        needs = generation_of(Task(model))
         may_plan = self._why_calls and self.args.world_size > 1 and not getattr(self.args, "sync_ref_model", False)
-        if not may_plan or needs.whole_bytes <= _MOST_SHARE_KEPT_WHOLE * memory_bytes:
+        if not may_plan or needs.whole_bytes <= _MOST_SHARE_KEPT_WHOLE * self._memory_bytes:
             self._others[model] = needs.whole_bytes
             return False
         self._others[model] = needs.whole_bytes // self.args.world_size + 2 * needs.least_bytes
@@ -73,6 +77,7 @@ class CallingModel(Planning):
             reserved_bytes += sum(
                 p.numel() * (_BYTES_OF_A_TRAINED_WEIGHT if p.requires_grad else p.itemsize) for p in outside
             )
+            reserved_bytes += int(sampling.share_of_vllm(self.args) * self._memory_bytes)
             calling = Calling(first.entry, self.args.gradient_accumulation_steps, reserved_bytes)
             parallel = parallelize(model, self._inputs_of(first), called=calling, **self._options())
         served = Served(parallel, first.entry, self._dtype, self.label_names)

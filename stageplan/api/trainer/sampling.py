@@ -33,6 +33,12 @@ def as_sampled(ids: torch.Tensor) -> dict[str, torch.Tensor]:
     return rows | {name.replace("ids", "mask"): torch.ones_like(each) for name, each in rows.items()}
 
 
+def share_of_vllm(args: Any) -> float:
+    """Of each device's memory, during training."""
+    is_beside = getattr(args, "use_vllm", False) and args.vllm_mode == "colocate" and not args.vllm_enable_sleep_mode
+    return args.vllm_gpu_memory_utilization if is_beside else 0.0
+
+
 def feed_vllm(sampler: Any, served: Served) -> None:
     """TRL's `VLLMGeneration` then sends the plan's weights, or saves the adapter from them."""
     model = sampler.model

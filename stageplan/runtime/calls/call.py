@@ -91,7 +91,8 @@ class Call:
         """Those of the inputs, and then of the parameters. If it `accumulates`, the latter go to `.grad` instead."""
         builds_graph = torch.is_grad_enabled()
         own = {name: each for name, each in zip(self._names, gradients) if each is not None and self._has_rows}
-        with self.during("backward"):
+        # While it waited for another thread, this one would go on with the user's graph, and begin the next call's.
+        with self.during("backward"), torch.autograd.set_multithreading_enabled(False):
             used_by_rank, of_inputs = self._open(list(own), builds_graph, accumulates), dict[str, torch.Tensor]()
             with contextlib.nullcontext([None] * len(self._trained)) if accumulates else self._apart() as of_parameters:
                 for turn in reversed(self.turns):

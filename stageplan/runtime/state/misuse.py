@@ -80,7 +80,7 @@ class MisuseChecks:
         if not {*self._named.values(), self._parameters.placeholder}.isdisjoint(child.parameters()):
             raise InputError(
                 f"{type(parent).__name__} cannot wrap a ParallelModel, which already sums the ranks' gradients. Call "
-                "it as it is. Under Lightning, use a strategy whose configure_ddp does nothing."
+                "it as it is. Under Lightning, use the strategy that docs/calls.md shows."
             )
 
     def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
@@ -97,8 +97,9 @@ class MisuseChecks:
 
     def _after_update(self, optimizer: Optimizer) -> None:
         self._whole_updates.after_step(optimizer)
-        fused = (parameter for group in optimizer.param_groups if group.get("fused") for parameter in group["params"])
-        self._parameters.fused_updates += not set(self._named.values()).isdisjoint(fused)
+        if getattr(optimizer, "updates_weights", True):
+            given = (parameter for group in optimizer.param_groups for parameter in group["params"])
+            self._parameters.updates += not set(self._named.values()).isdisjoint(given)
         self._guard.switch(True, optimizer)
 
     def _check_summed(self, optimizer: Optimizer) -> None:

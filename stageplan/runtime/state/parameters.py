@@ -69,8 +69,8 @@ class Parameters:
             task.gradient_dtype(p).itemsize < task.stored_dtype(p).itemsize for p in task.model.parameters()
         )
         """Those cannot wait. It is the same on every stage, since stages that share a weight must agree."""
-        self.fused_updates = 0
-        """torch's fused optimizers leave no trace in a tensor's version."""
+        self.updates = 0
+        """By optimizers. Their fused and foreach kernels leave no trace in a DTensor's version."""
         self.unloaded: set[str] = set()
         """The parameters of any stage that have no values until a checkpoint is loaded."""
         self._gathers: list[UnshardHandle | None] = []
@@ -261,7 +261,7 @@ class Parameters:
     def version(self) -> int:
         """It grows with each write in place."""
         tensors = (held.parameter for held in self.held.values())
-        return self.fused_updates + sum(version_of(each) + version_of(local(each)) for each in tensors)
+        return self.updates + sum(version_of(each) + version_of(local(each)) for each in tensors)
 
     def begin_call(self, whole: Sequence[str] = ()) -> None:
         """A call that has kept its graph may not have ended."""
