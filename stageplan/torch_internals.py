@@ -245,6 +245,12 @@ def is_of_a_checkpoint(hooks: Any) -> bool:
     return getattr(hooks and hooks[0], "__qualname__", "").startswith("_checkpoint_hook.")
 
 
+def is_inside_a_checkpoint() -> bool:
+    """In either pass of one that is not reentrant."""
+    hooks = saving_hooks()
+    return bool(hooks) and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint"
+
+
 def replace_saving_hooks(pack: Callable[[torch.Tensor], Any], unpack: Callable[[Any], torch.Tensor]) -> None:
     """Until the innermost pair's context ends."""
     torch._C._autograd._pop_saved_tensors_default_hooks()
@@ -257,7 +263,12 @@ def is_profiling() -> bool:
 
 def will_backward_reach(node: Any) -> bool:
     """From within a backward pass. One that is asked for only some tensors' gradients skips the other nodes."""
-    return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    return torch._C._will_engine_execute_node(node)
+
+
+def is_graph_retained() -> bool:
+    """By the running backward pass."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined,unused-ignore]
 
 
 def when_backward_ends(callback: Callable[[], object]) -> None:

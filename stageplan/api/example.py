@@ -149,10 +149,10 @@ class Example:
                 self.tracker.has_changed()
                 again = functools.partial(_first_capture, self.tracker, self._batch, hosts.device, orders)
                 self._by_orders[names] = hosts.together(again)
-        task, orders = self.tracker.task, tuple(hosts.gather(self.keyword_order))
-        kind: Hashable = self.mode, self.form, orders
+        task, keywords = self.tracker.task, tuple(hosts.gather(self.keyword_order))
+        kind: Hashable = self.mode, self.form, keywords
         if task.called:
-            kind = kind_of_call(task.called.entry, not _has_gradients(task, self._batch), self._batch, orders)
+            kind = kind_of_call(task.called.entry, not _has_gradients(task, self._batch), self._batch, keywords)
         return self.programs(hosts, plan, self._by_orders[names], kind)
 
     def programs(self, hosts: Hosts, plan: Plan, first: Capture, kind: Hashable) -> ProgramCache:

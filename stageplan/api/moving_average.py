@@ -17,11 +17,11 @@ class MovingAverage(Optimizer):
     """It starts from the weights, and `step` moves it toward them by `1 - decay`. It is sharded as they are."""
 
     updates_weights = False
+    _is_applied = False
 
     def __init__(self, parameters: Any, decay: float) -> None:
         if not isinstance(decay, Real) or not 0 <= decay <= 1:
             raise InputError(f"decay must be a number from 0 to 1, not {decay!r}.")
-        self._is_applied = False
         super().__init__(parameters, {"decay": decay})
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:

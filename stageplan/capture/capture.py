@@ -180,14 +180,13 @@ def capture(
     `fused_orders` are those of the parameters, once they are held. `reads` are the task's, if the caller has them.
     """
     check_size(len(list(task.model.modules())), "modules", MOST_MODULES)
-    may_run_eagerly = mode != "call" or task.entry is not None
-    eager = Choices(task if may_run_eagerly else None, bool(batch.pictures))
+    eager = Choices(task, bool(batch.pictures))
     request = Request(task, batch.on_meta(), rows, mode, device, reads or Reads(task), eager)
     while True:
         try:
             return _capture(request, fused_orders, every_layer)
         except Untraceable as error:
-            if not may_run_eagerly or not request.eager.learns_from(error):
+            if not request.eager.learns_from(error):
                 raise request.eager.refusal(error) from error
 
 

@@ -148,3 +148,8 @@ def _both_passes(call: Operator, rows: int = 3, growth: int = 1) -> fx.Graph | N
         return make_fx(both_passes)(*tensors).graph
     except Exception:  # the user's backward may do anything, such as read a tensor's value
         return None
+
+
+def may_draw(graph: Graph) -> bool:
+    """Random numbers."""
+    return any(operator.is_random or has_own_backward(operator) for operator in graph.operators)

@@ -15,9 +15,8 @@ from stageplan.capture.state.variables import is_number
 from stageplan.capture.state.writes import Write, replay
 from stageplan.errors import CaptureError
 from stageplan.ir import Graph, Operator, Sizes, Value
-from stageplan.runtime.distributed.job import Job
+from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.read_tracker import ReadTracker
-from stageplan.runtime.state.parameters import Parameters
 from stageplan.torch_internals import own_tensors
 
 Place = Address | BufferWrite
@@ -41,8 +40,8 @@ class EagerEffects:
     """Of one call, from before its passes to `finish`."""
 
     captured: Capture
-    parameters: Parameters
-    hosts: Job
+    parameters: Mapping[str, torch.Tensor]
+    hosts: Hosts
     tracker: ReadTracker
     is_split: bool
     """Whether the batch has several pieces."""
@@ -50,7 +49,7 @@ class EagerEffects:
     def __post_init__(self) -> None:
         self._calls = self.captured.eager_calls
         self._states: list[OwnState] = [call.target.invocation.state for call in self._calls]
-        self._had_gradients = set(self.parameters.gradient_shards())
+        self._had_gradients = {name for name, parameter in self.parameters.items() if parameter.grad is not None}
         for call, state in zip(self._calls, self._states):
             call.target.used.clear()
             state.forget_runs()
@@ -61,10 +60,8 @@ class EagerEffects:
         by_call = list(zip(*self.hosts.gather(own, self.hosts.host))) if own else []
         if ends is not None:
             used = {call: set().union(*(each.used for each in told)) for call, told in zip(self._calls, by_call)}
-            for name in (
-                _unreached(self.captured.graph, ends, used).intersection(self.parameters.held) - self._had_gradients
-            ):
-                self.parameters.held[name].parameter.grad = None
+            for name in _unreached(self.captured.graph, ends, used).intersection(self.parameters) - self._had_gradients:
+                self.parameters[name].grad = None
 
         runs = [[run for each in told for run in each.runs] for told in by_call]
         if keeps_writes and any(map(any, runs)):

@@ -175,7 +175,7 @@ class Executable:
         is_split = (
             plan.microbatches > 1 or any(stage.dp > 1 for stage in plan.stages)
         ) and not captured.whole_batch.joined
-        return EagerEffects(captured, self.state.parameters, self._mesh.job, self.tracker, is_split)
+        return EagerEffects(captured, self.state.parameters.named, self._mesh.job, self.tracker, is_split)
 
     def _run_microbatches(
         self, pieces: Pieces, schedule: Scheduler | None, scale: float | torch.Tensor

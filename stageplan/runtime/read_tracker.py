@@ -60,7 +60,7 @@ class ReadTracker:
 
     def for_model(self, model: nn.Module) -> "ReadTracker":
         """One that knows as much, for a copy of the model."""
-        other = ReadTracker(dataclasses.replace(self.task, model=model))
+        other = ReadTracker(dataclasses.replace(self.task, model=model, numbers=dict(self.task.numbers)))
         other._by_value, other._live, other._conditions = self._by_value, self._live, self._conditions
         other.origins = self.origins.copy()
         return other

@@ -26,7 +26,9 @@ from stageplan.runtime.calls.call import Call
 from stageplan.runtime.calls.generation import generate
 from stageplan.runtime.calls.opening import open_call
 from stageplan.runtime.calls.routes import Routes
+from stageplan.runtime.calls.turn import Turn
 from stageplan.runtime.calls.turns import Turns
+from stageplan.runtime.calls.weights import PlannedWeights
 from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
 from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
@@ -69,7 +71,7 @@ class Runtime:
         self._misuse = MisuseChecks(state)
         self.clock = StepClock(self.mesh.plan, StepSize(planned, planned.capture.sizes).tokens, self.mesh.routing_tally)
         self._scheduler, self.routes = Scheduler(self.mesh), Routes()
-        self._calls, self._with_graph = 0, weakref.WeakSet[Call]()
+        self._calls, self._with_graph = 0, weakref.WeakSet[Turn]()
         self._modes_run: set[Mode] = set()
         self._is_rank_0 = self.mesh.job.rank == 0
         self._warned_of: set[str] = set()
@@ -156,10 +158,9 @@ class Runtime:
                 self.clock.begin_step(turns[-1].size, started)
                 self._warn_if_larger(batches.own.shapes_with_rows(sum(batches.rows)))
             self._calls += 1
-            self._with_graph.add(
-                call := Call(self._calls, self.state, self._tracker, self._scheduler, self._during, turns)
-            )
-            return call.forward(batches.own, not is_under_no_grad)
+            self._with_graph.add(turns[-1])
+            call = Call(self._calls, job, self._tracker, self._weights, turns, self._during)
+            return call.forward(batches.own.tensors, not is_under_no_grad)
 
     def generate(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         def check() -> str:
@@ -178,11 +179,15 @@ class Runtime:
 
     @functools.cached_property
     def _turns(self) -> Turns:
-        return Turns(self.state, self.programs, self.monitor)
+        return Turns(self.state, self.programs, self.monitor, self._scheduler)
+
+    @functools.cached_property
+    def _weights(self) -> PlannedWeights:
+        return PlannedWeights(self.parameters)
 
     def _drop_graph(self) -> None:
-        for call in self._with_graph:
-            call.drop_graph()
+        for turn in self._with_graph:
+            turn.drop_graph()
         self._with_graph.clear()
 
     def _read_own(self, entry: str, inputs: object, is_under_no_grad: bool) -> tuple[str, Batch]:

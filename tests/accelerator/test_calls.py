@@ -26,9 +26,11 @@ def calling_rank(rank, plan):
         parallel = sp.parallelize(build(), (IDS, randn(16, 4, 16)), plan=plan)
         optimizer, state = torch.optim.AdamW(parallel.parameters()), parallel._runtime.state
         for _ in range(2):
-            x = randn(4, 4, 16).to(NAME).requires_grad_()
+            ids, x = IDS[:4].to(NAME), randn(4, 4, 16).to(NAME).requires_grad_()
             with host_waits() as waits:
-                (logits, mean), (other, _) = parallel(IDS[:4].to(NAME), x), parallel(IDS[:4], randn(4, 4, 16))
+                (logits, mean), (other, _) = parallel(ids, x), parallel(ids, x)
+                with torch.no_grad():
+                    parallel(IDS[:4], randn(4, 4, 16))  # from the host
                 (logits * other + mean).sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()

@@ -158,3 +158,29 @@ def test_buffers_are_live_and_counts_are_the_whole_batchs(ranks):
             assert module.hits == model.hits > 0
 
     ranks(2).run(case)
+
+
+def test_eager_regions_hooks_and_mistakes_are_as_for_any_call(ranks):
+    def forward(m, x):
+        signs = (x[:, 0] > 9).tolist()
+        return torch.stack([(m.rare if is_rare else m.usual)(row) for row, is_rare in zip(x, signs)])
+
+    def case():
+        module, model = sharded(lambda: Calling(forward, usual=nn.Linear(4, 4), rare=nn.Linear(4, 4)))
+        for each, x in ((module, own(X)), (model, X)):
+            each.usual.weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+            loss = each(x).square().sum() + each(2 * x).sum()
+            loss.backward(retain_graph=True)
+            loss.backward()
+        assert_near(module.usual.weight.grad.full_tensor(), model.usual.weight.grad, "the gradient")
+        assert module.rare.weight.grad is None
+
+        losses = [module(own(X)).sum() for _ in range(2)]
+        with pytest.raises(sp.InputError, match="backward through call 3"):
+            losses[dist.get_rank()].backward()
+        loss = module(own(X)).sum()
+        torch.optim.SGD(module.parameters(), foreach=True).step()
+        with pytest.raises(sp.InputError, match="changed in place"):
+            loss.backward()
+
+    ranks(2).run(case)

@@ -126,11 +126,14 @@ def test_dropout_agrees_between_the_passes_and_follows_torchs_seed(ranks, name):
         with torch.no_grad():
             assert torch.equal(parallel(x), output)
 
-        parallel.zero_grad()
-        torch.manual_seed(1)
-        checkpoint(parallel, x.requires_grad_(), use_reentrant=True).sum().backward()
-        for key, gradient in whole_gradients(parallel).items():
-            assert_near(gradient, gradients[key], key)
+        for is_reentrant in (True, False):
+            parallel.zero_grad()
+            torch.manual_seed(1)
+            checkpoint(
+                lambda x: parallel(x).exp().log(), x.requires_grad_(), use_reentrant=is_reentrant
+            ).sum().backward()
+            for key, gradient in whole_gradients(parallel).items():
+                assert_near(gradient, gradients[key], key)
         assert parallel.eval()(x).all()
 
     ranks(2).run(case)
@@ -206,7 +209,7 @@ def test_mistakes_are_refused_on_every_rank_and_training_goes_on(ranks, name):
         for options in ({"fused": True}, {"foreach": True}, {"foreach": False}):
             loss = parallel(x).sum()
             torch.optim.AdamW(parallel.parameters(), **options).step()
-            with pytest.raises(sp.InputError, match="weights have changed"):
+            with pytest.raises(sp.InputError, match="weights were changed"):
                 loss.backward()
 
     ranks(2).run(case)

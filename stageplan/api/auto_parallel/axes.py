@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 
 from stageplan.errors import LayoutError
 from stageplan.regions.rows import OwnRows
+from stageplan.runtime.checks.opening import exchange
 from stageplan.runtime.distributed.hosts import SLOW_WORK_TIMEOUT, Hosts, host_backend
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardRange, ShardType, SplitDim, split_dim
@@ -47,7 +48,7 @@ class Axes:
         # A group for a part of the job can be made only if its ranks have made equally many before.
         is_part = mesh.ndim == 1 and len(ranks) < dist.get_world_size()
         hosts = mesh.get_group() if is_part else _group_of(ranks, backend=host_backend(), timeout=SLOW_WORK_TIMEOUT)
-        self.hosts, self._hosts_device = Hosts(hosts, device), device if is_part else torch.device("cpu")
+        self.hosts = Hosts(hosts, device, is_on_device=is_part)
         self.coordinates = [divmod(ranks.index(rank), mesh.size(mesh.ndim - 1))[-mesh.ndim :] for rank in sorted(ranks)]
         """Of each rank of `hosts`."""
         self.own, self.last = self.coordinates[self.hosts.rank], [size - 1 for size in mesh.shape]
@@ -117,15 +118,9 @@ class Axes:
             axes += [Axis(self.mesh.size(dim), self.own[dim], group)] if self.mesh.size(dim) > 1 else []
         return OwnRows(start, count, count, batch_rows, tuple(axes))
 
-    def greatest(self, number: int) -> int:
-        """Over the mesh's ranks."""
-        tensor = torch.tensor(number, dtype=torch.int64, device=self._hosts_device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.hosts.slow_group)
-        return int(tensor)
-
     def draw_seed(self) -> int:
         """From torch's own stream, and the same on every rank."""
-        return self.greatest(int(torch.randint(2**62, (), device="cpu")))
+        return max(exchange(self.hosts, int(torch.randint(2**62, (), device="cpu"))))
 
     def sum_over_data(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)

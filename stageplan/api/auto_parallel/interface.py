@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from stageplan.api.arguments import check_task, require
 from stageplan.api.auto_parallel.axes import Axes, checked
-from stageplan.api.auto_parallel.calls import Calls, kind_of_call
+from stageplan.api.auto_parallel.calls import Calls, as_given
 from stageplan.api.auto_parallel.module import ShardedModule, distributed_copy
 from stageplan.api.auto_parallel.outputs import InOrder
 from stageplan.api.auto_parallel.placement import ShardingPlacement, place
@@ -20,6 +20,7 @@ from stageplan.api.example import Example
 from stageplan.capture.batch import take_tensors
 from stageplan.capture.task import Task
 from stageplan.errors import InputError, LayoutError
+from stageplan.runtime.calls.opening import kind_of_call
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.sharding.custom import Rule
 
@@ -91,6 +92,7 @@ class AutoParallel:
     def optimize_placement(self, verbose: bool = True) -> ShardingPlacement:
         """Solve the ILP. With `verbose`, the result goes to the `stageplan` logger, at the level INFO."""
         axes = Axes(self._mesh, list(self._placements.values()))
+        self._task.numbers.update(as_given(self._inputs).numbers)
         tracker = ReadTracker(self._task)
         signature, batch, captured = Signature.settle(tracker, axes, self._placements, self._outputs, self._inputs)
         example = Example(tracker, batch, captured, batch.dims, False)
@@ -108,8 +110,9 @@ class AutoParallel:
             raise InputError("apply_placement takes what the last optimize_placement returned.")
         sharded, signature, example = self._solved
         hosts = signature.axes.hosts
-        kinds = tuple(hosts.gather(kind_of_call(self._inputs)))
-        programs = example.programs(hosts, sharded.plan, example.capture, kinds)
+        given = as_given(self._inputs)
+        kind = kind_of_call("", False, given, tuple(hosts.gather(given.keyword_order)))
+        programs = example.programs(hosts, sharded.plan, example.capture, kind)
         model = distributed_copy(self._task.model, signature.axes, sharded.placements)
         shapes = {name: tuple(shape) for name, shape in example.subject.input_shapes.items()}
         calls = Calls(signature, shapes, programs.for_model(model))

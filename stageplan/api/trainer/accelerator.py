@@ -31,8 +31,9 @@ class PlannedAccelerator(Accelerator):
         return model if self._leaves_alone(model) else super().prepare_model(model, device_placement, evaluation_mode)
 
     def unwrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
-        is_planned = isinstance(model, ParallelModel)
-        return model._runtime.state.model if is_planned else super().unwrap_model(model, *args, **kwargs)
+        if isinstance(model, ParallelModel):
+            return model._runtime.state.model
+        return super().unwrap_model(model, *args, **kwargs)
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
         prepared = super().prepare_data_loader(data_loader, *args, **kwargs)

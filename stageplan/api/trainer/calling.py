@@ -82,7 +82,7 @@ class CallingModel(Planning):
             parallel = parallelize(model, self._inputs_of(first), called=calling, **self._options())
         served = Served(parallel, first.entry, self._dtype, self.label_names)
         self._longest_row = longest_row(first)
-        vars(self)["compute_loss"] = functools.partial(self._with_outer_weights, type(self).compute_loss)
+        self.compute_loss = functools.partial(self._with_outer_weights, type(self).compute_loss)
         if sampler := getattr(self, "vllm_generation", None):
             sampling.feed_vllm(sampler, served)
         for callback in self.callback_handler.callbacks:
@@ -92,7 +92,7 @@ class CallingModel(Planning):
 
     def _first_call(self, loader: Any) -> FirstCall:
         """For the largest batch, with the rows of all ranks."""
-        vars(self).pop("compute_loss", None)
+        self.__dict__.pop("compute_loss", None)
         if sampling.samples(self):
             ids = self._largest_batch(loader, functools.partial(sampling.completed, self))["input_ids"]
             batch: Mapping[str, Any] = sampling.as_sampled(ids.to(self.args.device))

@@ -111,9 +111,9 @@ def _with_rules(task: Task) -> Iterator[Callee]:
 class Choices:
     """Which calls are eager. Each failure of a trace adds the innermost call around it that has not been tried."""
 
-    def __init__(self, task: Task | None, has_pictures: bool) -> None:
+    def __init__(self, task: Task, has_pictures: bool) -> None:
         """Those that the `task` has rules for are eager from the start."""
-        ruled = _with_rules(task) if task else ()
+        ruled = _with_rules(task)
         self.by_family = {callee.family: Choice(callee, None, "It has a rule", has_rule=True) for callee in ruled}
         self._has_pictures = has_pictures
         self._trunks: dict[Hashable, Iterator[tuple[str | None, bool]]] = {}

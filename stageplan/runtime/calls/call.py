@@ -1,157 +1,143 @@
-"""One call of a model, from its forward pass to its place in the user's autograd graph and its backward."""
+"""One call of a model, as one node of the user's autograd graph. All ranks run its backward together."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
-from stageplan.capture.batch import Batch
 from stageplan.errors import InputError
 from stageplan.ir import Output, Sizes
 from stageplan.ir.outputs import Results
-from stageplan.ir.values import BATCH_ROWS
-from stageplan.runtime.calls.turn import Turn
+from stageplan.lower.program import Program
+from stageplan.runtime.calls.moment import Moment
+from stageplan.runtime.calls.weights import Weights
 from stageplan.runtime.checks.opening import agree_on_call, digest
-from stageplan.runtime.distributed.hosts import first_other
+from stageplan.runtime.distributed.hosts import Hosts, first_other
 from stageplan.runtime.eager import EagerEffects
-from stageplan.runtime.pipeline import Scheduler
 from stageplan.runtime.read_tracker import ReadTracker
-from stageplan.runtime.state.gradient_norms import share_overflow
-from stageplan.runtime.state.state_dict import ModelState
 from stageplan.torch_internals import will_backward_reach
 
 Gradients = Sequence[torch.Tensor | None]
+
+
+class Passes(Protocol):
+    """What runs a call for some of the ranks. Every rank takes part."""
+
+    program: Program
+    sizes: Sizes
+    """For the rows of all ranks."""
+    members: Collection[int]
+    is_split: bool
+    """Whether a batch runs in several pieces."""
+    moment: Moment
+
+    def forward(self, writes: bool, with_gradients: bool) -> Results:
+        """This rank's outputs, which are in no autograd graph. Unless it `writes`, it leaves the buffers alone."""
+
+    def backward(self, gradients: Results, used: Sequence[Output]) -> Mapping[str, torch.Tensor]:
+        """Adds to the parameters' `.grad`, and returns the gradients of this rank's inputs.
+
+        `gradients` are those of its own outputs. Some rank has one for each output that is `used`.
+        """
 
 
 @dataclass(eq=False)
 class Call:
     number: int
     """The same on every rank."""
-    state: ModelState
+    hosts: Hosts
     tracker: ReadTracker
-    scheduler: Scheduler
-    during: Callable[[str], AbstractContextManager[None]]
+    weights: Weights
+    turns: Sequence[Passes]
+    """The last makes the call's writes, and answers a rank that is a member of none."""
+    during: Callable[[str], AbstractContextManager[object]] = contextlib.nullcontext
     """Around its backward."""
-    turns: Sequence[Turn]
-    """The last makes the call's writes."""
 
-    def forward(self, batch: Batch, with_gradients: bool) -> Any:
-        """The model's output for this rank's batch."""
-        mesh, outputs = self.state.mesh, Results()
-        last = self.turns[-1]
-        self._own = next((turn for turn in self.turns if mesh.job.rank in turn.members), last)
+    def forward(self, inputs: Mapping[str, torch.Tensor], with_gradients: bool) -> Any:
+        """The model's output for this rank."""
+        outputs, last = Results(), self.turns[-1]
         for turn in self.turns:
-            captured, writer = turn.program.capture, min(turn.members) if turn is last else None
-            keeps_graph = turn is last and with_gradients and mesh.schedule.holds_all and captured.graph.differentiable
-            effects = self._effects(turn) if captured.eager_calls else None
-            outputs |= turn.forward(writer, bool(keeps_graph))
+            effects = self._effects(turn) if turn.program.capture.eager_calls else None
+            outputs |= turn.forward(turn is last, with_gradients)
             if effects:
-                effects.finish(None, keeps_writes=turn is last and mesh.job.has_true_values)
-            turn.summarise(writer)
-        self.tracker.after_call(last.program.capture, last.size.sizes)
-        self._has_rows, self._version = batch.rows > 0, self.state.parameters.version
-        outputs = outputs if self._has_rows else self._without_rows(batch)
+                effects.finish(None, keeps_writes=turn is last and self.hosts.has_true_values)
+        self.tracker.after_call(last.program.capture, last.sizes)
+        own = next((turn for turn in self.turns if self.hosts.rank in turn.members), last).program
         if with_gradients and any(turn.program.graph.differentiable for turn in self.turns):
-            outputs = self._in_autograd(batch, outputs)
-        assert self._own.program.capture.output_form
-        return self._own.program.capture.output_form.fill(outputs)
+            constant = [
+                each for name, each in outputs.items() if own.graph.outputs[name] not in own.graph.differentiable
+            ]
+            outputs = self._in_autograd(inputs, outputs, constant)
+        assert own.capture.output_form
+        return own.capture.output_form.fill(outputs)
 
-    def _effects(self, turn: Turn) -> EagerEffects:
-        state = self.state
-        return EagerEffects(turn.program.capture, state.parameters, state.mesh.job, self.tracker, turn.is_split)
+    def _effects(self, turn: Passes) -> EagerEffects:
+        return EagerEffects(turn.program.capture, self.weights.named(), self.hosts, self.tracker, turn.is_split)
 
-    def _without_rows(self, batch: Batch) -> Results:
-        """Outputs that have no rows, such as a loss, are zero."""
-        turn, device = self._own, self.state.mesh.job.device
-        sizes = turn.own.sizes
-        if batch.form == turn.own.batch.form:
-            sizes = turn.program.capture.sizes_for(batch, sizes(BATCH_ROWS)) or sizes
-        sizes = Sizes({**sizes.with_rows(0).numbers, BATCH_ROWS: 0})
-        return {name: torch.zeros(sizes.shape(v), dtype=v.dtype, device=device) for name, v in turn.outputs.items()}
-
-    def _in_autograd(self, batch: Batch, outputs: Results) -> Results:
-        held, graph = self.state.parameters.held, self._own.program.graph
-        self._names = list(outputs)
-        self._inputs = {name: tensor.device for name, tensor in batch.tensors.items() if tensor.requires_grad}
-        self._trained = [each.parameter for each in held.values() if each.parameter.requires_grad]
+    def _in_autograd(
+        self, inputs: Mapping[str, torch.Tensor], outputs: Results, constant: list[torch.Tensor]
+    ) -> Results:
+        self._names, self._version = list(outputs), self.weights.version
+        self._inputs = {name: tensor.device for name, tensor in inputs.items() if tensor.requires_grad}
+        trained = frozenset[str]().union(*(turn.program.graph.trained for turn in self.turns))
+        self._trained = [each for name, each in self.weights.named().items() if name in trained]
         anchor = torch.zeros((), device="cpu", requires_grad=True).clone()  # a rank may train nothing
-        constant = [output for name, output in outputs.items() if graph.outputs[name] not in graph.differentiable]
-        leaves = *map(batch.tensors.__getitem__, self._inputs), *self._trained
+        leaves = *map(inputs.__getitem__, self._inputs), *self._trained
         return dict(zip(outputs, _Called.apply(anchor, self, [*outputs.values()], constant, *leaves)))
-
-    def drop_graph(self) -> None:
-        """Its backward then runs the forward pass again."""
-        for turn in self.turns:
-            turn.drop_graph()
 
     def backward(self, gradients: Gradients, accumulates: bool) -> Gradients:
         """Those of the inputs, and then of the parameters. If it `accumulates`, the latter go to `.grad` instead."""
-        builds_graph = torch.is_grad_enabled()
-        own = {name: each for name, each in zip(self._names, gradients) if each is not None and self._has_rows}
+        accumulates &= self.weights.adds_in_place
+        builds_graph, of_inputs = torch.is_grad_enabled(), dict[str, torch.Tensor]()
+        own = {name: each for name, each in zip(self._names, gradients) if each is not None}
+        taking = (
+            contextlib.nullcontext([None] * len(self._trained)) if accumulates else self.weights.apart(self._trained)
+        )
         # While it waited for another thread, this one would go on with the user's graph, and begin the next call's.
         with self.during("backward"), torch.autograd.set_multithreading_enabled(False):
-            used_by_rank, of_inputs = self._open(list(own), builds_graph, accumulates), dict[str, torch.Tensor]()
-            with contextlib.nullcontext([None] * len(self._trained)) if accumulates else self._apart() as of_parameters:
+            used_by_rank = self._open(list(own), builds_graph, accumulates)
+            with taking as of_parameters:
                 for turn in reversed(self.turns):
-                    graph, is_own = turn.program.graph, turn is self._own and self._has_rows
-                    used = [name for name in turn.outputs if any(name in used_by_rank[rank] for rank in turn.members)]
-                    if not used:
-                        turn.drop_graph()
-                        continue
-                    ends = [graph.outputs[name] for name in used]
-                    may_leave_some = turn.program.capture.eager_calls or graph.differentiable.intersection(
-                        graph.ends
-                    ) - {*ends}
-                    effects = self._effects(turn) if may_leave_some else None
-                    with turn.moment.restored():
-                        found = turn.backward(own if is_own else {}, used, self.scheduler)
-                    of_inputs |= found if is_own else {}
-                    if effects:
-                        effects.finish(ends, keeps_writes=False)
-                share_overflow(self.state)  # the user's loss may be scaled
-        return [
-            *(of_inputs[n].to(device) if n in of_inputs else None for n, device in self._inputs.items()),
-            *of_parameters,
-        ]
+                    of_inputs |= self._backward(
+                        turn, own, {name for rank in turn.members for name in used_by_rank[rank]}
+                    )
+        of_inputs = {name: gradient.to(self._inputs[name]) for name, gradient in of_inputs.items()}
+        return [*map(of_inputs.get, self._inputs), *of_parameters]
 
     def _open(self, used: list[Output], builds_graph: bool, accumulates: bool) -> list[list[Output]]:
         """Returns the outputs for which each rank has a gradient."""
-        job, parameters = self.state.mesh.job, self.state.parameters
 
         def prepare() -> tuple[str, list[int]]:
             if builds_graph:
-                raise InputError("A ParallelModel has no second derivatives. Leave out create_graph=True.")
-            if parameters.version != self._version:
+                raise InputError("A planned model has no second derivatives. Leave out create_graph=True.")
+            if self.weights.version != self._version:
                 raise InputError(
-                    "The weights have changed between a call and its backward. Run the backward before the "
+                    "The weights were changed in place between a call and its backward. Run the backward before the "
                     "optimizer's step, or detach the outputs."
                 )
             for turn in self.turns:
                 turn.moment.check()
-            words = f"{'backward' if accumulates else 'autograd.grad'} through call {self.number} of the model"
-            return words + " under no_sync" * parameters.defers_sums, [digest(used)]
+            manner = " for only some tensors" if self.weights.adds_in_place and not accumulates else ""
+            manner += " under no_sync" if self.weights.defers_sums else ""
+            return f"backward through call {self.number} of the model{manner}", [digest(used)]
 
-        (digests,) = agree_on_call(job, prepare)
-        return job.gather(used, job.host) if first_other(digests) else [used] * job.ranks
+        (digests,) = agree_on_call(self.hosts, prepare)
+        return self.hosts.gather(used, self.hosts.host) if first_other(digests) else [used] * self.hosts.ranks
 
-    @contextlib.contextmanager
-    def _apart(self) -> Iterator[list[Any]]:
-        """Afterwards, what it yields has the parameters' new gradients, and `.grad` is as it was."""
-        parameters, found = self.state.parameters, list[Any]()
-        earlier, sums = [each.grad for each in self._trained], (parameters.defers_sums, parameters.unsummed)
-        parameters.defers_sums, parameters.unsummed = False, set()
-        for parameter in self._trained:
-            parameter.grad = None
-        yield found
-        for parameter, gradient in zip(self._trained, earlier):
-            found.append(parameter.grad)
-            parameter.grad = gradient
-            if found[-1] is not None:
-                parameters.guard.watch(found[-1], parameter)
-        parameters.defers_sums, parameters.unsummed = sums
+    def _backward(self, turn: Passes, own: Results, used: Collection[Output]) -> Mapping[str, torch.Tensor]:
+        graph, is_member = turn.program.graph, self.hosts.rank in turn.members
+        if not (ends := {name: value for name, value in graph.outputs.items() if name in used}):
+            return {}
+        has_unused = not graph.differentiable.intersection(graph.ends) <= {*ends.values()}
+        effects = self._effects(turn) if has_unused or turn.program.capture.eager_calls else None
+        with turn.moment.restored():
+            of_inputs = turn.backward(own if is_member else {}, list(ends))
+        if effects:
+            effects.finish(ends.values(), keeps_writes=False)
+        return of_inputs if is_member else {}
 
 
 class _Called(torch.autograd.Function):

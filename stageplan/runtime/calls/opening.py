@@ -10,8 +10,7 @@ from stageplan.errors import InputError
 from stageplan.runtime.calls.part import Shapes
 from stageplan.runtime.checks.batch import check_same_values, completing_pictures
 from stageplan.runtime.checks.opening import agree_on_call, digest
-from stageplan.runtime.distributed.hosts import first_other
-from stageplan.runtime.distributed.job import Job
+from stageplan.runtime.distributed.hosts import Hosts, first_other
 from stageplan.runtime.programs import ProgramCache
 
 
@@ -59,14 +58,19 @@ def shapes_of(batch: Batch) -> Shapes:
     return {name: tuple(tensor.shape) for name, tensor in batch.tensors.items()}
 
 
-def open_call(job: Job, read: Callable[[], tuple[str, Batch]], programs: ProgramCache) -> OwnBatches:
-    """`read` checks the arguments, and gives the call in words and its batch."""
+def open_call(
+    job: Hosts, read: Callable[[], tuple[str, Batch]], programs: ProgramCache, compares_values: bool = True
+) -> OwnBatches:
+    """`read` checks the arguments, and gives the call in words and its batch.
+
+    If it `compares_values`, the ranks must have equal buffers, since they run each other's batches.
+    """
     tracker, batches, live = programs.tracker, list[Batch](), dict[str, object]()
 
     def prepare(completed: Callable[[Batch], Batch] = lambda batch: batch) -> tuple[str, _Summary]:
         call, batch = read()
         batches[:] = [batch := completed(batch)]
-        live.update(tracker.checksums() if job.ranks > 1 else {})
+        live.update(tracker.checksums() if job.ranks > 1 and compares_values else {})
         return call, _Summary(
             rows=batch.rows,
             keyword_order=batch.keyword_order,

@@ -15,20 +15,22 @@ from stageplan.capture.capture import Capture, capture
 from stageplan.capture.task import Task
 from stageplan.errors import LayoutError
 from stageplan.ir import Sizes
-from stageplan.ir.custom_functions import has_own_backward
+from stageplan.ir.custom_functions import may_draw
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.program import Program
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.report.progress import announced_if_slow
+from stageplan.runtime.calls.handover import Caller
 from stageplan.runtime.calls.opening import OwnBatches, kind_of_call
 from stageplan.runtime.calls.part import Part, Shapes
-from stageplan.runtime.calls.turn import Caller, Turn
+from stageplan.runtime.calls.turn import Turn
 from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.hosts import first_other
 from stageplan.runtime.executable import defers_weights, lowering_context
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.lowered import LoweredProgram
+from stageplan.runtime.pipeline import Scheduler
 from stageplan.runtime.programs import ProgramCache
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.stats import StepSize
@@ -50,10 +52,12 @@ class _Found(NamedTuple):
 
 
 class Turns:
-    def __init__(self, state: ModelState, programs: ProgramCache, monitor: FailureMonitor) -> None:
+    def __init__(
+        self, state: ModelState, programs: ProgramCache, monitor: FailureMonitor, scheduler: Scheduler
+    ) -> None:
         self._state, self._mesh, self._job = state, state.mesh, state.mesh.job
         self._programs, self._tracker, self._monitor = programs, programs.tracker, monitor
-        self._part, self._deferred = Part(state.mesh), DeferredGradients()
+        self._scheduler, self._part, self._deferred = scheduler, Part(state.mesh), DeferredGradients()
         self._lowered: dict[Hashable, LoweredProgram | None] = {}
         """Only on this rank, by the shapes of a batch. The latest is at the end."""
 
@@ -100,7 +104,8 @@ class Turns:
                 assert lowered
                 callers.append(Caller(rank, batch, self._feed(batch, count), lowered, key))
             members = [rank for rank in range(job.ranks) if has_joined[rank]]
-            turn = Turn(self._state, self._monitor, self._part, callers, members, found.size)
+            empty = None if batches.own.rows else batches.own
+            turn = Turn(self._state, self._monitor, self._scheduler, self._part, callers, members, found.size, empty)
         if turn.is_split:
             self._programs.probe_once(program.capture, turn.probe)
         return turn
@@ -151,7 +156,7 @@ class Turns:
         if (mixing := program.capture.whole_batch.mixing) and max(self._part.dps) > 1:
             raise LayoutError(f"The rows interact at {mixing[0].describe()}, so a call needs one dp in all stages.")
         size = StepSize(program, Sizes({**sizes.with_rows(all_rows).numbers, BATCH_ROWS: all_rows}))
-        return _Found(program, size, any(op.is_random or has_own_backward(op) for op in program.graph.operators))
+        return _Found(program, size, may_draw(program.graph))
 
     def _pieces(self, program: Program, most_rows: int) -> int:
         """Of each rank's batch. With those of the part's other ranks, they are at least the plan's microbatches."""

@@ -10,7 +10,7 @@ from stageplan.capture.batch import Batch
 from stageplan.capture.state.reads import checksum
 from stageplan.errors import InputError
 from stageplan.runtime.checks.opening import agree_on_call, digest
-from stageplan.runtime.distributed.hosts import first_other
+from stageplan.runtime.distributed.hosts import Hosts, first_other
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.feed import part_of
@@ -122,7 +122,7 @@ def agree_on_batch(
     return Agreed(batch, tuple(rows[firsts]), orders, states, tuple(lengths[firsts] if first_other(lengths) else ()))
 
 
-def check_same_values(job: Job, digests: Sequence[int], live: Mapping[str, object]) -> None:
+def check_same_values(job: Hosts, digests: Sequence[int], live: Mapping[str, object]) -> None:
     """Of what graphs read at each call. `digests` are every rank's of its `live`."""
     if other := first_other(digests):
         raise InputError(
@@ -131,7 +131,7 @@ def check_same_values(job: Job, digests: Sequence[int], live: Mapping[str, objec
         )
 
 
-def completing_pictures(job: Job, batch: Batch) -> Callable[[Batch], Batch] | None:
+def completing_pictures(job: Hosts, batch: Batch) -> Callable[[Batch], Batch] | None:
     """A collator leaves out the pictures if its rows have none. This gives them back, if any rank has some."""
     own = {name: batch.tensors[name][:0].to("cpu", copy=True) for name in batch.pictures}
     by_rank = job.gather((own, list(batch.inputs) if isinstance(batch.inputs, Mapping) else None))
@@ -164,6 +164,6 @@ def _first_difference(digests: Sequence[int], leaders: Sequence[int]) -> tuple[i
     return next(((leader, rank) for rank, leader in enumerate(leaders) if digests[rank] != digests[leader]), None)
 
 
-def _differing(job: Job, own: Mapping[str, object], pair: tuple[int, int]) -> list[str]:
+def _differing(job: Hosts, own: Mapping[str, object], pair: tuple[int, int]) -> list[str]:
     ours, theirs = map(job.gather(own).__getitem__, pair)
     return [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]

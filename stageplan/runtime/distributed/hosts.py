@@ -34,12 +34,18 @@ def first_other(by_rank: Sequence[object]) -> int | None:
 class Hosts:
     """On a fake process group, every other rank is taken to do and say what this one does."""
 
-    def __init__(self, slow_group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, slow_group: dist.ProcessGroup, device: torch.device, is_on_device: bool = False) -> None:
+        """`slow_group` waits for slow work, such as a capture. It is gloo's, unless it `is_on_device`."""
         self.slow_group, self.device = slow_group, device
-        """A gloo group that waits for slow work, such as a capture."""
+        self.host, self.host_device = slow_group, device if is_on_device else torch.device("cpu")
+        """For small checks. A job has a group of its own for those, which waits less long."""
         self.rank, self.ranks = dist.get_rank(slow_group), dist.get_world_size(slow_group)
         self.is_fake = backend_for("cpu", slow_group) == "fake"
         self._shared: Exception | None = None
+
+    @property
+    def has_true_values(self) -> bool:
+        return not self.is_fake
 
     def gather(self, item: T, group: dist.ProcessGroup | None = None) -> list[T]:
         """Every rank's item. Another `group` of them all may wait less long."""

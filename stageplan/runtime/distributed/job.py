@@ -51,7 +51,6 @@ class Job(Hosts):
         """Make the job-wide groups. Those from before a failure may have collectives that never finish."""
         super().__init__(self._host_group(max(SLOW_WORK_TIMEOUT, self._timeout)), device)
         self.host = self._host_group(self._timeout)
-        """For small checks, which must not wait for the device."""
         self.world = self.own_group([range(self.ranks)])
 
     def hosts_for_a_thread(self) -> Hosts:

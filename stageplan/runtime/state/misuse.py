@@ -23,7 +23,7 @@ class MisuseChecks:
     def __init__(self, state: ModelState) -> None:
         parameters, mesh = state.parameters, state.mesh
         self._model, self._buffers, self._released = state.model, state.buffers, dict(state.model.named_parameters())
-        self._named = {name: held.parameter for name, held in parameters.held.items()}
+        self._named = parameters.named
         self._frozen, self._is_pipeline = set(mesh.plan.subject.frozen), mesh.schedule.submeshes > 1
         self._replaced = self._refrozen = ""
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -60,8 +60,8 @@ class MisuseChecks:
         for name, argument in differentiated.items():
             if isinstance(argument, torch.Tensor) and argument.requires_grad:
                 raise InputError(
-                    f"Input {name!r} requires a gradient, which step computes only for the model's parameters. Make "
-                    "what computes it a part of the model. If that is not trained, pass it with detach()."
+                    f"Input {name!r} requires a gradient, which step computes only for the model's parameters. Call "
+                    "the ParallelModel itself, and run your own backward. Or pass it with detach()."
                 )
         for name, parameter in self._named.items():
             if self._refrozen or parameter.requires_grad == (name in self._frozen):
@@ -97,9 +97,6 @@ class MisuseChecks:
 
     def _after_update(self, optimizer: Optimizer) -> None:
         self._whole_updates.after_step(optimizer)
-        if getattr(optimizer, "updates_weights", True):
-            given = (parameter for group in optimizer.param_groups for parameter in group["params"])
-            self._parameters.updates += not set(self._named.values()).isdisjoint(given)
         self._guard.switch(True, optimizer)
 
     def _check_summed(self, optimizer: Optimizer) -> None:

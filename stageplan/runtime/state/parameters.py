@@ -32,7 +32,7 @@ from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit, fsdp
 from stageplan.runtime.state.guard.guard import Guard
 from stageplan.runtime.state.sharded import ShardedParameter
 from stageplan.sharding.types import ShardRange, SplitDim
-from stageplan.torch_internals import local, version_of
+from stageplan.torch_internals import local
 
 _BlockAt = tuple[int, int]
 """A stage, and a block within it."""
@@ -69,8 +69,6 @@ class Parameters:
             task.gradient_dtype(p).itemsize < task.stored_dtype(p).itemsize for p in task.model.parameters()
         )
         """Those cannot wait. It is the same on every stage, since stages that share a weight must agree."""
-        self.updates = 0
-        """By optimizers. Their fused and foreach kernels leave no trace in a DTensor's version."""
         self.unloaded: set[str] = set()
         """The parameters of any stage that have no values until a checkpoint is loaded."""
         self._gathers: list[UnshardHandle | None] = []
@@ -258,10 +256,8 @@ class Parameters:
             held.parameter.grad = None
 
     @property
-    def version(self) -> int:
-        """It grows with each write in place."""
-        tensors = (held.parameter for held in self.held.values())
-        return self.updates + sum(version_of(each) + version_of(local(each)) for each in tensors)
+    def named(self) -> dict[str, DTensor]:
+        return {name: held.parameter for name, held in self.held.items()}
 
     def begin_call(self, whole: Sequence[str] = ()) -> None:
         """A call that has kept its graph may not have ended."""
