@@ -27,6 +27,10 @@ class MovingAverage(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         for parameter in self.param_groups[-1]["params"]:
+            if parameter.requires_grad and parameter.dtype.itemsize < 4:
+                raise InputError(
+                    f"In {parameter.dtype} an average's small moves would round away. Keep master weights."
+                )
             if parameter.requires_grad:
                 average = _shard(parameter).clone()
                 self.state[parameter]["average"] = (

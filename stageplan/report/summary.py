@@ -108,7 +108,9 @@ def other_predictions(plan: Plan) -> list[str]:
         )
     if (compiled := plan.compiled_step_seconds) and (gain := 1 - compiled / plan.step_seconds) >= 0.01:
         said.append(f"with compile=True a step would take {format_seconds(compiled)}, which is {gain:.0%} less")
-    if (needs := plan.subject.generation) and plan.has_room_to_generate(needs.whole_bytes):
+    layout, subject = plan.layout, plan.subject
+    is_at_hand = (layout.pp, layout.tp, layout.ep, layout.zero, subject.precision) == (1, 1, 1, 0, None)
+    if (needs := None if is_at_hand else subject.generation) and plan.has_room_to_generate(needs.whole_bytes):
         said.append(f"generate has room for a whole copy of the weights, {format_bytes(needs.whole_bytes)}")
     elif needs:
         said.append(

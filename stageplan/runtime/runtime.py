@@ -6,7 +6,6 @@ import functools
 import itertools
 import time
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -26,7 +25,7 @@ from stageplan.runtime.calls.call import Call
 from stageplan.runtime.calls.generation import generate
 from stageplan.runtime.calls.opening import open_call
 from stageplan.runtime.calls.routes import Routes
-from stageplan.runtime.calls.turn import Turn
+from stageplan.runtime.calls.turn import KeptGraph
 from stageplan.runtime.calls.turns import Turns
 from stageplan.runtime.calls.weights import PlannedWeights
 from stageplan.runtime.checks.batch import Agreed, agree_on_batch, check_has_values
@@ -71,7 +70,7 @@ class Runtime:
         self._misuse = MisuseChecks(state)
         self.clock = StepClock(self.mesh.plan, StepSize(planned, planned.capture.sizes).tokens, self.mesh.routing_tally)
         self._scheduler, self.routes = Scheduler(self.mesh), Routes()
-        self._calls, self._with_graph = 0, weakref.WeakSet[Turn]()
+        self._calls, self._kept_graph = 0, KeptGraph()
         self._modes_run: set[Mode] = set()
         self._is_rank_0 = self.mesh.job.rank == 0
         self._warned_of: set[str] = set()
@@ -115,7 +114,7 @@ class Runtime:
     def close(self) -> None:
         self.monitor.close()
         self._misuse.close()
-        self._drop_graph()
+        self._kept_graph.drop()
         self.parameters.free()
         self.mesh.close(in_good_order=not self.monitor.has_failed)
 
@@ -129,7 +128,7 @@ class Runtime:
             key = call.mode, call.is_local, agreed.key
             executable = self.programs.lowered(key, lambda: self._lower(call, agreed))
             if is_step:
-                self._drop_graph()
+                self._kept_graph.drop()
                 self._warn_if_in_eval_mode()
                 self._warn_if_larger(agreed.batch.shapes_with_rows(executable.feed.batch_rows))
             self._warn_of_autocast()
@@ -154,11 +153,10 @@ class Runtime:
             self._warn_of_autocast()
             turns = self._turns.of(batches, entry, is_under_no_grad)
             if not is_under_no_grad and turns[-1].program.graph.differentiable:
-                self._drop_graph()  # the plan has room for one
+                self._kept_graph.drop()
                 self.clock.begin_step(turns[-1].size, started)
                 self._warn_if_larger(batches.own.shapes_with_rows(sum(batches.rows)))
             self._calls += 1
-            self._with_graph.add(turns[-1])
             call = Call(self._calls, job, self._tracker, self._weights, turns, self._during)
             return call.forward(batches.own.tensors, not is_under_no_grad)
 
@@ -179,16 +177,11 @@ class Runtime:
 
     @functools.cached_property
     def _turns(self) -> Turns:
-        return Turns(self.state, self.programs, self.monitor, self._scheduler)
+        return Turns(self.state, self.programs, self.monitor, self._scheduler, self._kept_graph)
 
     @functools.cached_property
     def _weights(self) -> PlannedWeights:
         return PlannedWeights(self.parameters)
-
-    def _drop_graph(self) -> None:
-        for turn in self._with_graph:
-            turn.drop_graph()
-        self._with_graph.clear()
 
     def _read_own(self, entry: str, inputs: object, is_under_no_grad: bool) -> tuple[str, Batch]:
         batch = self._batch_of(inputs, None, None)

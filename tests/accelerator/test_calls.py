@@ -1,11 +1,12 @@
 """Calls and `generate` on the pretend accelerator: no rank waits on the host, and their transfers fit together."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import stageplan as sp
 from stageplan.plan.schedule import SCHEDULES
-from stageplan.runtime.calls.generation import gathered_parameters
 from tests.accelerator.device import NAME, host_waits
 from tests.accelerator.job import as_rank
 from tests.accelerator.replay import replay
@@ -16,15 +17,20 @@ from tests.support.models import Calling, Tagger, fast_links, randn
 IDS = torch.ones(16, 4, dtype=torch.long)
 
 
+class Sampling(Calling):
+    def generate(self, ids):
+        return self.tagger(self.tagger(ids).argmax(-1))
+
+
 def build():
     torch.manual_seed(0)
-    return Calling(lambda m, ids, x: (logits := m.tagger(ids) * x, logits.mean()), tagger=Tagger(tied=True))
+    return Sampling(lambda m, ids, x: (logits := m.tagger(ids) * x, logits.mean()), tagger=Tagger(tied=True))
 
 
 def calling_rank(rank, plan):
     with as_rank(rank, plan.cluster.devices) as calls:
         parallel = sp.parallelize(build(), (IDS, randn(16, 4, 16)), plan=plan)
-        optimizer, state = torch.optim.AdamW(parallel.parameters()), parallel._runtime.state
+        optimizer = torch.optim.AdamW(parallel.parameters())
         for _ in range(2):
             ids, x = IDS[:4].to(NAME), randn(4, 4, 16).to(NAME).requires_grad_()
             with host_waits() as waits:
@@ -34,9 +40,10 @@ def calling_rank(rank, plan):
                 (logits * other + mean).sum().backward()
                 optimizer.step()
                 optimizer.zero_grad()
-        with parallel._runtime.call("generate"):
-            wholes = gathered_parameters(state, lambda each: each.dtype, state.names)
-        assert {each.device.type for each in (logits, mean, x.grad, *wholes.values())} == {NAME}
+        samples = [parallel.generate(IDS[:4])]
+        with mock.patch.object(sp.Plan, "has_room_to_generate", return_value=False):
+            samples.append(parallel.generate(IDS[:4]))
+        assert {each.device.type for each in (logits, mean, x.grad, *samples)} == {NAME}
     return calls, waits
 
 

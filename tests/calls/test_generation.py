@@ -26,7 +26,7 @@ def without_room(model, batch, layout):
     with pytest.raises(sp.NoPlanFits) as raised:
         planner.search(cluster.resized(memory_gib=1e-6), layout)
     plan = planner.search(cluster.resized(memory_gib=1.001 * raised.value.least_memory_bytes / 2**30), layout)
-    assert "a layer at a time" in str(plan)
+    assert ("a layer at a time" in str(plan)) == (layout.zero != 0)
     return plan
 
 

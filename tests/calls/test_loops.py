@@ -199,6 +199,10 @@ def test_mistakes_are_refused_on_every_rank_and_training_goes_on(ranks, name):
             parallel(x)
         with pytest.raises(sp.InputError, match="second derivatives"):
             torch.autograd.grad(parallel(x).sum(), list(parallel.parameters()), create_graph=True)
+        first.backward()
+        with pytest.raises(sp.InputError, match="has had its backward"):
+            first.backward()
+        parallel.zero_grad()
         with pytest.raises(sp.InputError, match="is a set"):
             parallel({1} if rank else x)
         for wrapped in (parallel, nn.Sequential(nn.Linear(8, 8), parallel)):

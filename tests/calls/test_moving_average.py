@@ -50,3 +50,8 @@ def test_it_is_torchs_average_and_resumes_under_another_plan(ranks, tmp_path):
 def test_a_bad_decay_is_refused(decay):
     with pytest.raises(sp.InputError, match="decay must be"):
         sp.MovingAverage(mlp().parameters(), decay)
+
+
+def test_weights_of_16_bits_are_refused():
+    with pytest.raises(sp.InputError, match="round away"):
+        sp.MovingAverage(mlp().bfloat16().parameters(), 0.999)

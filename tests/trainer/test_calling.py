@@ -12,7 +12,7 @@ from trl.models.utils import _ForwardRedirection
 import stageplan as sp
 from tests.support.marks import few_by_default
 from tests.support.models import llama
-from tests.support.trainers import beside_ddp, documents, launched, padded, settings, word_tokenizer
+from tests.support.trainers import beside_ddp, documents, launched, on_ranks, padded, settings, word_tokenizer
 from tests.trainer.runs import DATA, trained
 
 pytestmark = pytest.mark.own_captures
@@ -35,7 +35,8 @@ class Reading(Trainer):
 
 class Stepping(Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
-        self.accelerator.backward(loss := model(**inputs).loss)
+        self.accelerator.backward(loss := (output := model(**inputs)).loss)
+        assert output.logits.dtype == torch.float32
         return loss.detach()
 
 
@@ -89,6 +90,14 @@ def test_with_a_captured_loss_a_callback_samples_and_an_override_runs_the_model(
         return trainer
 
     assert ranks(2).run(lambda: beside_ddp(script, tmp_path, layout=PIPELINE)._why_calls) == [None, None]
+
+
+@pytest.mark.long
+def test_an_overridden_step_gets_float32_from_a_model_that_computes_in_16_bits(ranks, tmp_path):
+    def script(wrap):
+        return trained(wrap(Stepping), tmp_path, arguments={"bf16": True}).parallel.plan.subject.precision.param_dtype
+
+    assert on_ranks(ranks(2), script, layout=PIPELINE) == ["bfloat16"] * 2
 
 
 @pytest.mark.long

@@ -11,9 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import trl
+from safetensors.torch import load_file
 from transformers import LlamaForCausalLM, LlamaForSequenceClassification
+from trl.generation.vllm_generation import VLLMGeneration
 
 import stageplan as sp
+from stageplan.api.trainer.calls.sampling import feed_vllm
 from stageplan.regions.head.region import HeadAndLoss
 from stageplan.runtime.state.released import ReleasedParameter
 from tests.support.marks import long, matrix
@@ -138,7 +141,7 @@ def test_options_that_use_the_model_in_other_ways(ranks, tmp_path, kind, changes
 @pytest.mark.parametrize("kind", ["DPO", "Distillation", "GRPO"])
 def test_another_model_that_is_large_gets_a_plan_of_its_own(ranks, tmp_path, kind):
     def case():
-        with mock.patch("stageplan.api.trainer.calling._MOST_SHARE_KEPT_WHOLE", 0):
+        with mock.patch("stageplan.api.trainer.calls.calling._MOST_SHARE_KEPT_WHOLE", 0):
             trainer = beside_ddp(script, tmp_path, kind, layout=LAYOUTS["pp"])
         (other,) = trainer._others
         assert all(isinstance(parameter, ReleasedParameter) for parameter in other.parameters())
@@ -222,3 +225,22 @@ def test_vllm_samples_with_the_plans_weights(ranks, tmp_path, given):
             beside_ddp(functools.partial(script, **given), tmp_path, "GRPO", changes, layout=LAYOUTS["pp"])
 
     ranks(2).run(case)
+
+
+@pytest.mark.long
+def test_a_vllm_server_with_adapters_finds_the_trained_one_in_a_folder(ranks, tmp_path):
+    def case():
+        with launched():
+            trainer = trainer_of("GRPO", lambda cls: sp.trainer(cls, layout=LAYOUTS["pp"]), tmp_path, **LORA)
+            trainer.train()
+            sampler = object.__new__(VLLMGeneration)
+            vars(sampler).update(model=trainer.model, accelerator=trainer.accelerator, mode="server", lora_sync=True)
+            vars(sampler).update(_lora_version=0, _lora_dir=str(tmp_path), _adapter_name="default")
+            sampler.vllm_client, sampler._dist = mock.Mock(), trainer._dist
+            feed_vllm(sampler, trainer._served)
+            sampler.sync_weights()
+            trainer.save_model()
+
+    ranks(2).run(case)
+    sent, saved = (load_file(folder / "adapter_model.safetensors") for folder in (tmp_path / "trl-policy-v1", tmp_path))
+    torch.testing.assert_close(sent, saved, rtol=0, atol=0)

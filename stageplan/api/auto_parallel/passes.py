@@ -1,7 +1,7 @@
 """The passes of a sharded module's call. They always keep their graph, since its plan has one stage."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -63,7 +63,7 @@ class ShardedPasses:
         self.program, self.sizes, self._lowered, self._programs = lowered.program, lowered.sizes, lowered, programs
         self._axes, self._code, task = lowered.signature.axes, lowered.code, programs.tracker.task
         axes, code, parameters = self._axes, self._code, dict(task.model.named_parameters())
-        self.members = range(axes.hosts.ranks)
+        self.members: Collection[int] = range(axes.hosts.ranks)
         self.is_split = axes.data.ranks > 1 and not self.program.capture.whole_batch.joined
         _check_tensors(parameters, code.buffers.tensors)
         code.buffers.move_to_device()

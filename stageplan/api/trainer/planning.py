@@ -1,6 +1,6 @@
 """A transformers `Trainer` that plans its model when that is first needed.
 
-If it can, it captures its own `compute_loss`. Otherwise that runs as it is, and calls the model (`calling.py`).
+If it can, it captures its own `compute_loss`. Otherwise that runs as it is, and calls the model (`calls/`).
 """
 
 import contextlib
@@ -17,9 +17,9 @@ from stageplan.api.parallel_model import ParallelModel
 from stageplan.api.parallelize import DEFAULT_TIMEOUT, parallelize
 from stageplan.api.trainer import refusals
 from stageplan.api.trainer.accelerator import PlannedAccelerator, WholeBatchAccelerator
+from stageplan.api.trainer.calls.served import Served, cast_inputs
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
-from stageplan.api.trainer.loader import largest_batch
-from stageplan.api.trainer.served import Served, cast_inputs
+from stageplan.api.trainer.loader import WholeBatches, largest_batch
 from stageplan.capture.state.code import with_inner
 from stageplan.capture.state.refs import key_ref
 from stageplan.capture.task import MethodLoss, cast_floats
@@ -139,12 +139,18 @@ class Planning(Trainer):
         options.pop("inputs", None)
         return options
 
-    def _largest_batch(self, loader: Any, prepare: Callable[[Any], dict[str, Any]]) -> Any:
-        if (inputs := self.parallel_options.get("inputs")) is not None:
-            return inputs
+    def _to_plan_for(self, loader: Any) -> WholeBatches | None:
+        """None if the user has given an example."""
+        if self.parallel_options.get("inputs") is not None:
+            return None
         if loader is None:
             loader = self.get_train_dataloader() if self._trains else self.get_eval_dataloader()
-        return largest_batch(self.accelerator.whole_batches(loader), self.accelerator.hosts, prepare, self.model)
+        return self.accelerator.whole_batches(loader)
+
+    def _largest_batch(self, loader: Any, prepare: Callable[[Any], dict[str, Any]]) -> Any:
+        if (batches := self._to_plan_for(loader)) is None:
+            return self.parallel_options["inputs"]
+        return largest_batch(batches, self.accelerator.hosts, prepare, self.model)
 
     def _serve(self, loader: Any) -> Served:
         refusals.check_model(self)

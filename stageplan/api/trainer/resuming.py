@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, PositiveInt, ValidationError
 from transformers.trainer import TRAINER_STATE_NAME
 
-from stageplan.api.trainer import sampling
+from stageplan.api.trainer.calls import sampling
 from stageplan.api.trainer.planning import setting
 from stageplan.api.trainer.saving import Saving
 from stageplan.errors import InputError, name_fields

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from stageplan.api.parallel_model import ParallelModel
 from stageplan.api.trainer.accelerator import unwrapped
-from stageplan.api.trainer.calling import CallingModel
+from stageplan.api.trainer.calls.calling import CallingModel
 from stageplan.api.trainer.evaluation import Evaluating
 from stageplan.api.trainer.planning import setting
 from stageplan.api.trainer.resuming import Resuming

@@ -18,7 +18,7 @@ from stageplan.runtime.checks.opening import agree_on_call, digest
 from stageplan.runtime.distributed.hosts import Hosts, first_other
 from stageplan.runtime.eager import EagerEffects
 from stageplan.runtime.read_tracker import ReadTracker
-from stageplan.torch_internals import will_backward_reach
+from stageplan.torch_internals import is_graph_retained, will_backward_reach
 
 Gradients = Sequence[torch.Tensor | None]
 
@@ -104,6 +104,8 @@ class Call:
                     of_inputs |= self._backward(
                         turn, own, {name for rank in turn.members for name in used_by_rank[rank]}
                     )
+        if not is_graph_retained():  # the user may keep the loss
+            self.turns = ()
         of_inputs = {name: gradient.to(self._inputs[name]) for name, gradient in of_inputs.items()}
         return [*map(of_inputs.get, self._inputs), *of_parameters]
 
@@ -113,6 +115,8 @@ class Call:
         def prepare() -> tuple[str, list[int]]:
             if builds_graph:
                 raise InputError("A planned model has no second derivatives. Leave out create_graph=True.")
+            if not self.turns:
+                raise InputError("This call has had its backward. For another, pass retain_graph=True to the first.")
             if self.weights.version != self._version:
                 raise InputError(
                     "The weights were changed in place between a call and its backward. Run the backward before the "

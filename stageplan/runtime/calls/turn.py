@@ -7,7 +7,9 @@ its outputs seed the backward, as a tail's do. That runs the forward pass again,
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -35,11 +37,28 @@ from stageplan.sharding.collectives import Axis
 from stageplan.torch_internals import is_inside_a_checkpoint
 
 
+class _Kept(NamedTuple):
+    passes: KeptPasses
+    working: dict[str, torch.Tensor]
+    """The parameters that they have used, outside FSDP."""
+
+
+class KeptGraph:
+    """A plan has room for one. It is dropped before other activations are kept, and its backward then recomputes."""
+
+    turn: "Callable[[], Turn | None]" = staticmethod(lambda: None)
+
+    def drop(self) -> None:
+        if turn := self.turn():
+            turn.kept = None
+
+
 @dataclasses.dataclass(eq=False)
 class Turn:
     state: ModelState
     monitor: FailureMonitor
     scheduler: Scheduler
+    kept_graph: KeptGraph
     part: Part
     callers: Sequence[Caller]
     members: Collection[int]
@@ -62,7 +81,7 @@ class Turn:
             self._pieces.append(dealt_out(lowered, batch, pieces, lowered.totals(batch.tensors)))
         self._lookups = self._looked_up([caller.lowered for caller in self.callers])
         self.moment = Moment(self._lowered)
-        self._kept: tuple[KeptPasses, dict[str, torch.Tensor]] | None = None
+        self.kept: _Kept | None = None
 
     def _looked_up(self, lowered: Sequence[LoweredProgram]) -> list[list[Lookup]]:
         """For each caller's microbatches."""
@@ -107,8 +126,8 @@ class Turn:
             if may_keep and with_gradients and self._graph.differentiable:
                 for name in self._graph.trained.intersection(parameters.working):
                     parameters.working[name].requires_grad_()
-                self._kept = KeptPasses(mesh, passes), parameters.working
-                reports = self._kept[0].forward()
+                self.kept, self.kept_graph.turn = _Kept(KeptPasses(mesh, passes), parameters.working), weakref.ref(self)
+                reports = self.kept.passes.forward()
             else:
                 reports = run_forward_only(mesh, passes)
                 parameters.end_call()
@@ -146,22 +165,17 @@ class Turn:
             if writer is not None:
                 self._share(tallied, tallied if job.rank == writer else ())
 
-    def drop_graph(self) -> None:
-        self._kept = None
-
     def backward(self, gradients: Results, used: Sequence[Output]) -> Mapping[str, torch.Tensor]:
-        mesh, parameters, (kept, self._kept) = self._mesh, self.state.parameters, (self._kept, None)
+        mesh, parameters, kept = self._mesh, self.state.parameters, self.kept
         with self._running() as rng:
             seeds = self._handover.seeds(gradients, used)
-            if kept:
-                parameters.resume_call(kept[1])
-            else:
-                parameters.begin_call()
-            passes = kept[0].passes if kept else self._passes(rng)
+            self.kept_graph.drop()
+            parameters.begin_call(working=kept.working if kept else None)
+            passes = kept.passes.passes if kept else self._passes(rng)
             passes.seeds = lambda _, number: seeds.pop(number)
             passes.sums = GradientSums(parameters, mesh, self._graph.trained, self._lowered.partial)
             if kept:
-                kept[0].backward()
+                kept.passes.backward()
             elif dataclasses.replace(mesh.schedule, microbatches=len(passes.microbatches)).objection():
                 again = KeptPasses(mesh, passes)  # they are too few for the schedule, and so fit all at once
                 again.forward()

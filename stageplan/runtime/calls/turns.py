@@ -23,7 +23,7 @@ from stageplan.report.progress import announced_if_slow
 from stageplan.runtime.calls.handover import Caller
 from stageplan.runtime.calls.opening import OwnBatches, kind_of_call
 from stageplan.runtime.calls.part import Part, Shapes
-from stageplan.runtime.calls.turn import Turn
+from stageplan.runtime.calls.turn import KeptGraph, Turn
 from stageplan.runtime.checks.opening import agree_on_call
 from stageplan.runtime.distributed.failure import FailureMonitor
 from stageplan.runtime.distributed.hosts import first_other
@@ -53,11 +53,17 @@ class _Found(NamedTuple):
 
 class Turns:
     def __init__(
-        self, state: ModelState, programs: ProgramCache, monitor: FailureMonitor, scheduler: Scheduler
+        self,
+        state: ModelState,
+        programs: ProgramCache,
+        monitor: FailureMonitor,
+        scheduler: Scheduler,
+        kept_graph: KeptGraph,
     ) -> None:
         self._state, self._mesh, self._job = state, state.mesh, state.mesh.job
         self._programs, self._tracker, self._monitor = programs, programs.tracker, monitor
-        self._scheduler, self._part, self._deferred = scheduler, Part(state.mesh), DeferredGradients()
+        self._part, self._deferred = Part(state.mesh), DeferredGradients()
+        self._new_turn = functools.partial(Turn, state, monitor, scheduler, kept_graph, self._part)
         self._lowered: dict[Hashable, LoweredProgram | None] = {}
         """Only on this rank, by the shapes of a batch. The latest is at the end."""
 
@@ -105,7 +111,7 @@ class Turns:
                 callers.append(Caller(rank, batch, self._feed(batch, count), lowered, key))
             members = [rank for rank in range(job.ranks) if has_joined[rank]]
             empty = None if batches.own.rows else batches.own
-            turn = Turn(self._state, self._monitor, self._scheduler, self._part, callers, members, found.size, empty)
+            turn = self._new_turn(callers, members, found.size, empty)
         if turn.is_split:
             self._programs.probe_once(program.capture, turn.probe)
         return turn

@@ -259,13 +259,15 @@ class Parameters:
     def named(self) -> dict[str, DTensor]:
         return {name: held.parameter for name, held in self.held.items()}
 
-    def begin_call(self, whole: Sequence[str] = ()) -> None:
-        """A call that has kept its graph may not have ended."""
+    def begin_call(self, whole: Sequence[str] = (), working: dict[str, torch.Tensor] | None = None) -> None:
+        """A call that has kept its graph may not have ended. Its backward passes the `working` that it had."""
+        if working is self.working:
+            return
         self.end_call()
         held, self._is_in_call = self.held, True
         self.whole = {name: held[name].gathered(held[name].parameter, held[name].compute_dtype) for name in whole}
         plain = ((name, each) for name, each in held.items() if not each.unit)
-        self.working = {name: local(each.parameter).detach().to(each.compute_dtype) for name, each in plain}
+        self.working = working or {name: local(each.parameter).detach().to(each.compute_dtype) for name, each in plain}
         if self._zero not in (1, 2):
             return
         # All gathers start now, and run while the first microbatch is on its way.
@@ -275,12 +277,6 @@ class Parameters:
         if not self._has_gathered:  # under mixed precision, FSDP's backward fails on a unit that it has never gathered
             self._finish_gathers()
             self._has_gathered = True
-
-    def resume_call(self, working: dict[str, torch.Tensor]) -> None:
-        """For the backward of a graph that was built on these."""
-        if working is not self.working:
-            self.begin_call()
-            self.working = working
 
     def _finish_gathers(self) -> None:
         while self._gathers:

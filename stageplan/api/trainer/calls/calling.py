@@ -7,15 +7,17 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.trainer_pt_utils import find_batch_size
 
 from stageplan.api.parallelize import parallelize
-from stageplan.api.trainer import refusals, sampling
-from stageplan.api.trainer.first_call import FirstCall, first_call, intercepting, longest_row
+from stageplan.api.trainer import refusals
+from stageplan.api.trainer.calls import sampling
+from stageplan.api.trainer.calls.first_call import FirstCall, first_call, intercepting, longest_row
+from stageplan.api.trainer.calls.served import Served, cast_inputs, outside_of
 from stageplan.api.trainer.planning import Planning
-from stageplan.api.trainer.served import Served, cast_inputs, outside_of
 from stageplan.capture.batch import Batch, as_inputs
 from stageplan.capture.task import Calling, Task
-from stageplan.cluster.detect import device_memory_bytes
+from stageplan.cluster.detect import detected
 from stageplan.modules import restoring_modes
 from stageplan.runtime.calls.generation import generation_of
 from stageplan.weights.rng import own_streams
@@ -34,16 +36,19 @@ class CallingModel(Planning):
         self._longest_row = 0
         super().__init__(*args, **kwargs)
 
-    @property
+    @functools.cached_property
     def _memory_bytes(self) -> int:
+        """Of a device. Every rank asks at the same time, and gets the same."""
         cluster = self.parallel_options.get("cluster")
-        return cluster.usable_memory_bytes if cluster else device_memory_bytes()
+        return self.accelerator.hosts.from_first_rank(lambda: (cluster or detected()[0]).usable_memory_bytes)
 
     def _leaves_alone(self, model: nn.Module) -> bool:
         if model is self.model or model in self._others:
             return True
         needs = generation_of(Task(model))
-        may_plan = self._why_calls and self.args.world_size > 1 and not getattr(self.args, "sync_ref_model", False)
+        # A reference that follows the model is written to, and a rank calls only the teachers of its own rows.
+        is_exempt = getattr(self.args, "sync_ref_model", False) or getattr(self, "_multi_teacher", False)
+        may_plan = self._why_calls and self.args.world_size > 1 and not is_exempt
         if not may_plan or needs.whole_bytes <= _MOST_SHARE_KEPT_WHOLE * self._memory_bytes:
             self._others[model] = needs.whole_bytes
             return False
@@ -57,7 +62,7 @@ class CallingModel(Planning):
         waiting.close()
         hosts, first = self.accelerator.hosts, FirstCall(*call).with_length(self._longest_row)
         batch = hosts.from_first_rank(Batch.of(self._inputs_of(first), model=model).with_values)
-        inputs, _ = batch.at_rows([*range(batch.rows)] * hosts.ranks).arguments
+        inputs = _repeated(batch, batch.rows * hosts.ranks)
         options = {name: option for name, option in self._options().items() if name in _FOR_OTHER_MODELS}
         with own_streams():
             parallel = parallelize(model.requires_grad_(False), inputs, called=Calling(first.entry), **options)
@@ -71,18 +76,18 @@ class CallingModel(Planning):
 
     def _serve_calls(self, loader: Any) -> Served:
         with own_streams():  # so that it samples as the stock class would
-            first, model = self._first_call(loader), self.model
-            outside = {getattr(module, key) for module, key in outside_of(model, first.entry)}
+            (entry, inputs), model = self._first_call(loader), self.model
+            outside = {getattr(module, key) for module, key in outside_of(model, entry)}
             reserved_bytes = sum(each for each in self._others.values() if isinstance(each, int))
             reserved_bytes += sum(
                 p.numel() * (_BYTES_OF_A_TRAINED_WEIGHT if p.requires_grad else p.itemsize) for p in outside
             )
             reserved_bytes += int(sampling.share_of_vllm(self.args) * self._memory_bytes)
-            calling = Calling(first.entry, self.args.gradient_accumulation_steps, reserved_bytes)
-            parallel = parallelize(model, self._inputs_of(first), called=calling, **self._options())
-        served = Served(parallel, first.entry, self._dtype, self.label_names)
-        self._longest_row = longest_row(first)
-        self.compute_loss = functools.partial(self._with_outer_weights, type(self).compute_loss)
+            calling = Calling(entry, self.args.gradient_accumulation_steps, reserved_bytes)
+            parallel = parallelize(model, inputs, called=calling, **self._options())
+        served = Served(parallel, entry, self._dtype, self.label_names)
+        self._longest_row = longest_row(inputs)
+        vars(self)["compute_loss"] = functools.partial(self._with_outer_weights, type(self).compute_loss)
         if sampler := getattr(self, "vllm_generation", None):
             sampling.feed_vllm(sampler, served)
         for callback in self.callback_handler.callbacks:
@@ -90,12 +95,11 @@ class CallingModel(Planning):
                 callback.sync_target_model = functools.partial(sampling.move_toward, served)
         return served
 
-    def _first_call(self, loader: Any) -> FirstCall:
-        """For the largest batch, with the rows of all ranks."""
-        self.__dict__.pop("compute_loss", None)
+    def _first_call(self, loader: Any) -> tuple[str, Any]:
+        """The module's path, and its inputs for the largest batch with the rows of all ranks."""
+        vars(self).pop("compute_loss", None)
         if sampling.samples(self):
-            ids = self._largest_batch(loader, functools.partial(sampling.completed, self))["input_ids"]
-            batch: Mapping[str, Any] = sampling.as_sampled(ids.to(self.args.device))
+            batch: Mapping[str, Any] = sampling.largest_sample(self, self._to_plan_for(loader))
         else:
             batch = self._prepare_inputs(self._largest_batch(loader, dict))
         has_own_step = refusals.replaces(type(self), "training_step") and self._trains
@@ -105,11 +109,16 @@ class CallingModel(Planning):
         def find() -> FirstCall:
             with restoring_modes(self.model), torch.enable_grad():
                 self.model.train(self._trains)
-                return first_call(self.model, lambda: run(self.model, dict(batch), num_items_in_batch=count))
+                return first_call(
+                    self.model, self.args.device, lambda: run(self.model, dict(batch), num_items_in_batch=count)
+                )
 
-        # A loss may call the model again, on a longer column of the batch.
+        # A loss may call the model again, on a longer column of the batch. Or each rank's may call it on a few rows.
         first = self.accelerator.hosts.together(find)
-        return first if sampling.samples(self) else first.with_length(longest_row(batch))
+        inputs = self._inputs_of(first.with_length(longest_row(batch)))
+        given = Batch.of(inputs, None, self.parallel_options.get("batch_dims"), model=self.model)
+        rows = min(given.rows * self.args.world_size, find_batch_size(batch) or 0) if not given.pictures else 0
+        return first.entry, _repeated(given, rows) if rows > given.rows else inputs
 
     def _with_outer_weights(self, compute_loss: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._around_loss:
@@ -122,3 +131,8 @@ class CallingModel(Planning):
                 return compute_loss(self, *args, **kwargs)
         finally:
             self._around_loss = None
+
+
+def _repeated(batch: Batch, rows: int) -> Any:
+    """Its inputs, with so many rows."""
+    return batch.at_rows([row % batch.rows for row in range(rows)]).arguments[0]

@@ -11,7 +11,7 @@ from torch import nn
 from stageplan.api.parallel_model import ParallelModel
 from stageplan.capture.batch import as_inputs
 from stageplan.capture.task import cast_floats
-from stageplan.modules import holding, layers_of
+from stageplan.modules import layers_of
 from stageplan.runtime.calls.generation import gathered_parameters
 from stageplan.runtime.calls.whole_weight import whole_weight
 from stageplan.torch_internals import CALL_WITH_HOOKS, own_tensors
@@ -59,8 +59,9 @@ class Served:
         for path, module in outer_modules(self._model).items():
             if f"{entry}.".startswith(f"{path}.") or not path or path.startswith(f"{entry}." * bool(entry)):
                 self._route(module, CALL_WITH_HOOKS, served_by(self.call, path, module))
-        if hasattr(self._model, "generate"):
-            self._route(self._model, "generate", self._generate)
+        self._route(parallel, "forward", lambda *args, **kwargs: self.call("", args, kwargs))
+        for module in (self._model, parallel) if hasattr(self._model, "generate") else ():
+            self._route(module, "generate", self._generate)
 
     def _route(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
         self._routes.enter_context(self._runtime.routes.having(vars(module), name, function))
@@ -90,7 +91,8 @@ class Served:
         state = self._runtime.state
         with self._runtime.call("a use of the whole model"):
             wholes = gathered_parameters(state, lambda each: each.dtype, parameters or list(state.names))
-        with self._runtime.routes.lifted(), holding(self._model, wholes):
+        tensors = {state.names[each]: whole for each, whole in wholes.items()} | state.buffers.tensors
+        with self._runtime.routes.lifted(), state.holding(tensors):
             yield
 
     def close(self) -> None:

@@ -2,16 +2,17 @@
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from stageplan.api.trainer.served import Serve, outer_modules, served_by
+from stageplan.api.trainer.calls.served import Serve, outer_modules, served_by
 from stageplan.errors import InputError
-from stageplan.modules import calling_instead
-from stageplan.torch_internals import pytree
+from stageplan.modules import calling_instead, holding, in_place_of, named_tensors
+from stageplan.torch_internals import CALL_WITH_HOOKS, pytree
 
 
 class FirstCall(NamedTuple):
@@ -51,24 +52,41 @@ class _Found(BaseException):
 @contextlib.contextmanager
 def intercepting(model: nn.Module, serve: Serve) -> Iterator[None]:
     """The calls of the model, and of each part that has most of its weights."""
-
-    def size(module: nn.Module) -> int:
-        return sum(each.numel() for each in module.parameters())
-
     with contextlib.ExitStack() as stack:
-        whole = size(model)
-        for path, module in outer_modules(model).items():
-            if 2 * size(module) >= whole:
-                stack.enter_context(calling_instead(module, served_by(serve, path, module)))
+        for path, module in _parts(model, are_large=True).items():
+            stack.enter_context(calling_instead(module, served_by(serve, path, module)))
         yield
 
 
-def first_call(model: nn.Module, run: Callable[[], object]) -> FirstCall:
+def _parts(model: nn.Module, are_large: bool) -> dict[str, nn.Module]:
+    def size(module: nn.Module) -> int:
+        return sum(each.numel() for each in module.parameters())
+
+    whole = size(model)
+    return {path: module for path, module in outer_modules(model).items() if (2 * size(module) >= whole) == are_large}
+
+
+def first_call(model: nn.Module, device: torch.device, run: Callable[[], object]) -> FirstCall:
+    """The model is still on the host, or has no values. A smaller part that is called before runs on a copy."""
+
     def stop(entry: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         raise _Found(FirstCall(entry, args, kwargs))
 
+    def on_device(module: nn.Module, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        copies = {
+            each: in_place_of(
+                each, torch.zeros_like(each, device=device) if each.is_meta else each.detach().to(device, copy=True)
+            )
+            for each in named_tensors(module).values()
+        }
+        with holding(module, copies):
+            return own(*args, **kwargs)
+
     try:
-        with intercepting(model, stop):
+        with intercepting(model, stop), contextlib.ExitStack() as stack:
+            for module in _parts(model, are_large=False).values():
+                call = functools.partial(on_device, module, getattr(module, CALL_WITH_HOOKS))
+                stack.enter_context(calling_instead(module, call))
             run()
     except _Found as found:
         return found.call
