@@ -87,7 +87,7 @@ class CallingModel(Planning):
             parallel = parallelize(model, inputs, called=calling, **self._options())
         served = Served(parallel, entry, self._dtype, self.label_names)
         self._longest_row = longest_row(inputs)
-        vars(self)["compute_loss"] = functools.partial(self._with_outer_weights, type(self).compute_loss)
+        self.__dict__["compute_loss"] = functools.partial(self._with_outer_weights, type(self).compute_loss)
         if sampler := getattr(self, "vllm_generation", None):
             sampling.feed_vllm(sampler, served)
         for callback in self.callback_handler.callbacks:
@@ -97,7 +97,7 @@ class CallingModel(Planning):
 
     def _first_call(self, loader: Any) -> tuple[str, Any]:
         """The module's path, and its inputs for the largest batch with the rows of all ranks."""
-        vars(self).pop("compute_loss", None)
+        self.__dict__.pop("compute_loss", None)
         if sampling.samples(self):
             batch: Mapping[str, Any] = sampling.largest_sample(self, self._to_plan_for(loader))
         else:
