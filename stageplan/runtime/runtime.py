@@ -263,7 +263,7 @@ class Runtime:
         if dtype and not (policy and policy.param_dtype == dtype):
             self._warn_once(
                 "autocast",
-                "An autocast around a call of a ParallelModel has no effect. To compute in that dtype, give "
+                "An autocast around step, or around a call, has no effect. To compute in that dtype, give "
                 f"parallelize mp_policy=MixedPrecisionPolicy(param_dtype={dtype}).",
             )
 

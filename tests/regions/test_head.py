@@ -49,6 +49,10 @@ def picked_less_normaliser(logits, labels):
     return found.exp().mean()
 
 
+def entropy_bonus(logits, labels):
+    return token_loss(logits, labels) + (logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
+
+
 def with_entropy(logits, labels):
     scores = logits.log_softmax(-1)
     with torch.no_grad():
@@ -68,6 +72,7 @@ HEADS = {
     "picked less the normaliser": (biased, picked_less_normaliser),
     "negative log-likelihood": (biased, lambda x, y: F.nll_loss(x.log_softmax(-1).flatten(0, 1), y.flatten())),
     "with entropy": (biased, with_entropy),
+    "entropy bonus": (biased, entropy_bonus),
     "with metrics first": (biased, with_metrics_first),
     "plain": (lambda: Tagger(37, 2), token_loss),
     "tied and shifted": (lambda: Tagger(37, 2, tied=True), shifted),
@@ -87,6 +92,7 @@ QUICK = [
     ("capped", "alone", "chunked"),
     ("smoothed and weighted", "tp 2", "chunked"),
     ("with entropy", "tp 2", "chunked"),
+    ("entropy bonus", "tp 2", "chunked"),
     ("tied and shifted", "zbv", ""),
 ]
 
@@ -108,17 +114,14 @@ def test_matches(ranks, head, layout, variant):
     ranks(count).run(case)
 
 
-def entropy_bonus(logits, labels):
-    return token_loss(logits, labels) + (logits.softmax(-1) * logits.log_softmax(-1)).sum(-1).mean()
-
-
 @pytest.mark.parametrize(
     ("loss_fn", "is_joined"),
     [
         (preference, True),
         (picked_less_normaliser, True),
         (with_metrics_first, True),
-        (entropy_bonus, False),
+        (entropy_bonus, True),
+        (lambda x, y: token_loss(x, y) + x.softmax(-1).square().mean(), False),
         (lambda x, y: (token_loss(x, y), {"mean": x.mean()}), False),
         (lambda x, y: (token_loss(x * -2, y), {"classes": x.argmax(-1).sum()}), False),
         (lambda x, y: token_loss(x, x.argmax(-1)), False),
@@ -182,7 +185,7 @@ def test_a_kernel_takes_a_missing_gradient_for_zeros():
             return None
 
     tokens, weight = torch.randn(5, 4, requires_grad=True), torch.randn(7, 4, requires_grad=True)
-    (statistics,) = kernel.statistics_in_tiles(tokens, weight, None, torch.arange(5), None, 1.0, 0.0, None)
+    (statistics,) = kernel.statistics_in_tiles(tokens, weight, None, torch.arange(5), None, 1.0, 0.0, None, False)
     (Stopped.apply(statistics).sum() + tokens.sum()).backward()
     assert torch.equal(tokens.grad, torch.ones(5, 4))
     assert not weight.grad.any()

@@ -85,7 +85,7 @@ def test_the_second_model_is_planned_within_what_the_first_leaves(ranks):
         assert first.plan.peak_memory_bytes + alone.plan.peak_memory_bytes > cluster.usable_memory_bytes
         beside = second(cluster)
         assert first.plan.peak_memory_bytes + beside.plan.peak_memory_bytes <= cluster.usable_memory_bytes
-        with pytest.raises(sp.NoPlanFits, match="Other parallel models take") as caught:
+        with pytest.raises(sp.NoPlanFits, match="Other models take") as caught:
             second(cluster)
         second(sp.Cluster.preset("cpu", devices_per_node=2, memory_gib=caught.value.least_memory_bytes / 2**30)).close()
         first.close()

@@ -338,7 +338,7 @@ def test_a_model_that_the_collector_no_longer_lists_still_takes_its_room(ranks):
         memory_gib = 1.01 * frozen.plan.peak_memory_bytes / cluster.device.usable_share / 2**30
         small = cluster.model_copy(update={"device": cluster.device.model_copy(update={"memory_gib": memory_gib})})
         gc.freeze()
-        with pytest.raises(sp.NoPlanFits, match="Other parallel models take"):
+        with pytest.raises(sp.NoPlanFits, match="Other models take"):
             sp.parallelize(Layer(64).requires_grad_(False), randn(4, 64), cluster=small)
         frozen.close()
         sp.parallelize(Layer(64).requires_grad_(False), randn(4, 64), cluster=small)

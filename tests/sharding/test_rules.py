@@ -311,7 +311,7 @@ def operators(case):
     batch = Batch.of(tuple(t.detach() for t in tensors), None, {str(at): None for at in range(1, len(tensors))})
     task = Task(Calling(lambda _, *inputs: function(*inputs)))
     converted = convert(
-        trace(Request(task, batch, batch.rows, "predict", CPU, Reads(task), Choices(None, False)), every_layer=True)
+        trace(Request(task, batch, batch.rows, "predict", CPU, Reads(task), Choices(task, False)), every_layer=True)
     )
     graph = canonicalize(functionalize(converted.graph, converted.aliases))
     sizes = converted.domain.sizes(batch.shapes, batch.rows)

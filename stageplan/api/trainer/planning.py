@@ -183,7 +183,8 @@ class Planning(Trainer):
         inputs = dict(self._prepare_inputs(batch))
         documents = documents_of(inputs) if self.args.world_size > 1 and self._counts_labels_only else []
         if documents and self._keeps_documents_apart is None:
-            self._keeps_documents_apart = keeps_documents_apart(self.model, inputs)
+            with self._served.routes.lifted() if self._served else contextlib.nullcontext():
+                self._keeps_documents_apart = keeps_documents_apart(self.model, inputs)
         is_dealt = documents and self._keeps_documents_apart
         return dealt_out(inputs, documents, self.args.world_size) if is_dealt else inputs
 

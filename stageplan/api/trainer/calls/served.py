@@ -54,8 +54,8 @@ class Served:
     def __init__(self, parallel: ParallelModel, entry: str, dtype: torch.dtype | None, labels: Sequence[str]) -> None:
         """The plan is for the module at `entry`. If it computes in `dtype`, outputs come back in float32."""
         self.parallel, self._runtime, self._dtype, self._labels = parallel, parallel._runtime, dtype, labels
-        self._model, self._routes = self._runtime.state.model, contextlib.ExitStack()
-        self._outside = outside_of(self._model, entry)
+        self._model, self._routed = self._runtime.state.model, contextlib.ExitStack()
+        self.routes, self._outside = self._runtime.routes, outside_of(self._model, entry)
         for path, module in outer_modules(self._model).items():
             if f"{entry}.".startswith(f"{path}.") or not path or path.startswith(f"{entry}." * bool(entry)):
                 self._route(module, CALL_WITH_HOOKS, served_by(self.call, path, module))
@@ -64,7 +64,7 @@ class Served:
             self._route(module, "generate", self._generate)
 
     def _route(self, module: nn.Module, name: str, function: Callable[..., Any]) -> None:
-        self._routes.enter_context(self._runtime.routes.having(vars(module), name, function))
+        self._routed.enter_context(self.routes.having(vars(module), name, function))
 
     def call(self, path: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         output = self._runtime.call_model(path, as_inputs(*cast_inputs(args, kwargs, self._dtype, self._labels)))
@@ -82,7 +82,7 @@ class Served:
             for module, key in self._outside:
                 table = own_tensors(module)[0]
                 if table[key] in state.names:  # and not whole already
-                    stack.enter_context(self._runtime.routes.having(table, key, whole(state.names[table[key]])))
+                    stack.enter_context(self.routes.having(table, key, whole(state.names[table[key]])))
             yield
 
     @contextlib.contextmanager
@@ -92,9 +92,9 @@ class Served:
         with self._runtime.call("a use of the whole model"):
             wholes = gathered_parameters(state, lambda each: each.dtype, parameters or list(state.names))
         tensors = {state.names[each]: whole for each, whole in wholes.items()} | state.buffers.tensors
-        with self._runtime.routes.lifted(), state.holding(tensors):
+        with self.routes.lifted(), state.holding(tensors):
             yield
 
     def close(self) -> None:
-        self._routes.close()
+        self._routed.close()
         self.parallel.close()
