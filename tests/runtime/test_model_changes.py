@@ -18,6 +18,7 @@ from torch.nn import functional
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.capture.state.code import is_users
 from stageplan.runtime.checks import staleness
 from tests.support.compare import Pair, assert_near, counting_captures
 from tests.support.models import Calling, Layer, llama, randn, roughened, tokens
@@ -287,6 +288,33 @@ def test_an_attribute_that_a_class_gains_and_a_long_list_that_shrinks(ranks):
         assert pair.step(X) == pytest.approx(6 * first)
 
     ranks(1).run(case)
+
+
+def test_the_end_of_a_long_chain_of_objects_is_followed(ranks):
+    def last(link):
+        while link.following:
+            link = link.following
+        return link
+
+    def build():
+        model = Calling(lambda m, x: m.layer(x).square().mean() * last(m).gain, layer=Layer())
+        model.following = None
+        for _ in range(400):
+            model.following = types.SimpleNamespace(following=model.following, gain=1.0)
+        return model
+
+    def case():
+        pair = Pair(build, X)
+        first = pair.step(X)
+        pair.change(lambda model: setattr(last(model), "gain", 3.0))
+        assert pair.step(X) == pytest.approx(3 * first)
+
+    ranks(1).run(case)
+
+
+def test_packages_of_another_environment_are_not_the_users_code():
+    assert is_users("/home/project/model.py")
+    assert not is_users("/base/lib/python3.11/site-packages/transformers/trainer.py")
 
 
 def test_what_is_not_watched_is_found_by_capturing_again_and_the_job_can_go_on(ranks, tmp_path):

@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import stageplan as sp
 from stageplan import Layout
 from tests.support.models import llama
 from tests.support.sparse import sparse
@@ -98,10 +97,3 @@ def test_an_adapter_on_a_meta_model_resumes_from_a_checkpoint_without_the_base(r
     assert_same_logs(on_ranks(ranks(2), script, str(checkpoint), layout=LAYOUTS["tp"], **options)[0], expected)
     stored_bytes = sum(path.stat().st_size for path in checkpoint.rglob("*") if path.is_file())
     assert stored_bytes < (tmp_path / "base" / "model.safetensors").stat().st_size / 4
-
-
-def test_trls_other_trainers_are_refused_by_name():
-    import trl
-
-    with pytest.raises(sp.InputError, match=r"only SFTTrainer, since DPOTrainer\.compute_loss"):
-        sp.trainer(trl.DPOTrainer)

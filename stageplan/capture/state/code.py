@@ -2,13 +2,19 @@
 
 import dis
 import functools
+import os
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
-_INSTALLED = (*(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib")), "<frozen")
+import torch
+
+_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), f"{torch.__path__[0]}{os.sep}", "<frozen")
+_FOLDERS_OF_PACKAGES = frozenset({"site-packages", "dist-packages"})
+"""An environment may see several, such as the user's, the system's or another environment's."""
 
 
 def package_of(definition: Any) -> str:
@@ -20,8 +26,11 @@ def is_infrastructure(definition: Any) -> bool:
     return (package := package_of(definition)) in ("torch", "stageplan") or package in sys.stdlib_module_names
 
 
+@functools.lru_cache(4096)
 def is_users(filename: str | None) -> bool:
-    return filename is not None and not filename.startswith(_INSTALLED)
+    if filename is None or filename.startswith(_INSTALLED):
+        return False
+    return _FOLDERS_OF_PACKAGES.isdisjoint(Path(filename).parts)
 
 
 def with_inner(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -59,6 +59,8 @@ from stageplan.torch_internals import (
 _PLAIN = (type(None), str, bytes, numbers.Number, np.generic, enum.Enum, range, slice, torch.dtype, torch.device)
 CONTAINERS = (dict, list, tuple, set, frozenset, collections.deque)
 _CALLED_WITHOUT_NAME = ("forward", "__call__", "__getitem__", "__getattr__", "__getattribute__", "backward")
+_MOST_DEPTH = 48
+"""What lies deeper is filed afterwards, or a long chain of objects or functions would overflow Python's stack."""
 _READS_THE_ENVIRONMENT = frozenset({"environ", "getenv"})
 _CACHED_FUNCTION = type(functools.cache(int))
 SHAPE_AND_DTYPE = operator.attrgetter("shape", "dtype")
@@ -103,6 +105,7 @@ class Listing:
         self._getters: list[Callable[[], Any]] = []
         self._parameters: list[torch.Tensor] = []
         self._other_tensors: list[torch.Tensor] = []
+        self._depth, self._too_deep = 0, collections.deque[tuple[str, Any, bool]]()
 
         self._file("model", task.model, "")
         self._file("loss_fn", task.loss_fn, "")
@@ -114,6 +117,8 @@ class Listing:
         self._file_hooks("torch", global_hooks())
         if task.output_fn is not None:  # by name, lest several functions count as one that keeps changing
             self._file(getattr(task.output_fn, "__qualname__", "fn"), task.output_fn, "")
+        while self._too_deep:
+            self._file_below(*self._too_deep.popleft())
 
     def generator_states(self) -> dict[str, object]:
         """Of iterators, and of generators of random numbers other than torch's."""
@@ -130,7 +135,12 @@ class Listing:
         else:
             self._paths[id(item)] = path
             self.entries[path] = Entry(item, _form_of(item), parent, ref)
+            if self._depth == _MOST_DEPTH:
+                self._too_deep.append((path, item, is_held))
+                return
+            self._depth += 1
             self._file_below(path, item, is_held)
+            self._depth -= 1
 
     def _file_below(self, path: str, item: Any, is_held: bool) -> None:
         is_ours = package_of(type(item)) == "stageplan" and path != "model"  # which may be ours around the user's

@@ -40,6 +40,8 @@ _TENSOR_ARITHMETIC = frozenset(
 _LISTS = (list, collections.deque)
 _FILLED_WITH = {"tensor": 0, "as_tensor": 0, "full": 1}
 """The functions that make a tensor of a number, and its place among their arguments."""
+_MOST_STEPS = 200
+"""Of a formula. A longer one would overflow Python's stack."""
 _NOT_COMPARED = ("to", "full", "scalar_tensor", "detach", "expand", "clone")
 
 
@@ -95,10 +97,10 @@ class NoVariables(CaptureError):
 class Number:
     """Stands for a number. It records arithmetic and comparisons, tells its type to `isinstance`, and no more."""
 
-    __slots__ = ("source", "stand_ins", "value")
+    __slots__ = ("source", "stand_ins", "steps", "value")
 
-    def __init__(self, source: Source, value: Any, stand_ins: "StandIns") -> None:
-        self.source, self.value, self.stand_ins = source, value, stand_ins
+    def __init__(self, source: Source, value: Any, stand_ins: "StandIns", steps: int = 0) -> None:
+        self.source, self.value, self.stand_ins, self.steps = source, value, stand_ins, steps
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -139,7 +141,9 @@ class Number:
         if function is operator.pow and type(operands[1]) is Number and all(type(each) is int for each in values):
             self.refuse()  # the exponent's sign decides the result's type
         sources = tuple(each.source if type(each) is Number else each for each in operands)
-        return Number(Formula(function, sources), function(*values), self.stand_ins)
+        if (steps := 1 + sum(each.steps for each in operands if type(each) is Number)) > _MOST_STEPS:
+            self.refuse()
+        return Number(Formula(function, sources), function(*values), self.stand_ins, steps)
 
     def __neg__(self) -> Any:
         return self.apply(operator.neg, self)
