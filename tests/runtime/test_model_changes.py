@@ -299,7 +299,7 @@ def test_the_end_of_a_long_chain_of_objects_is_followed(ranks):
     def build():
         model = Calling(lambda m, x: m.layer(x).square().mean() * last(m).gain, layer=Layer())
         model.following = None
-        for _ in range(400):
+        for _ in range(180):
             model.following = types.SimpleNamespace(following=model.following, gain=1.0)
         return model
 

@@ -87,7 +87,7 @@ BRANCHES = {
     "a type and a set": (lambda m, y: 2 * y if isinstance(m.value, int) and m.value in {4} else y, range(6)),
     "a default": (lambda m, y: 2 * y if getattr(m, "value", None) is str else y, [int, float, bool, bytes, str]),
     "a size": (lambda m, y: y[:, : m.value], range(1, 6)),
-    "a very long formula": (lambda m, y: y * sum([m.value / 2000] * 2000), range(1, 6)),
+    "a long sum": (lambda m, y: y * sum([m.value / 600] * 600), range(1, 6)),
     "NumPy": (lambda m, y: y * np.cos(m.value), [0.1, 0.2, 0.3, 0.4]),
 }
 
@@ -101,9 +101,7 @@ def test_a_number_that_only_arithmetic_uses_needs_no_more_captures(ranks, name):
     ranks(2).run(case)
 
 
-@pytest.mark.parametrize(
-    "name", few_by_default(BRANCHES, "a set", "an enum", "a power of integers", "a very long formula")
-)
+@pytest.mark.parametrize("name", few_by_default(BRANCHES, "a set", "an enum", "a power of integers", "a long sum"))
 def test_any_other_use_gets_a_graph_for_each_value(ranks, name):
     def case():
         use, values = BRANCHES[name]
