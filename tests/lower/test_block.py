@@ -3,12 +3,13 @@ from torch.distributed.tensor import DTensor
 from torch.overrides import TorchFunctionMode
 
 import stageplan as sp
+from tests.support.compare import latest_stages
 from tests.support.models import Calling, Layer, llama, randn, tokens
 
 
 def generated(parallel):
     """The code of the rank's distinct blocks."""
-    stages = parallel._runtime._scheduled[0].lowered.stages.values()
+    stages = latest_stages(parallel)
     return {call.run.func.__code__ for stage in stages for call in stage._calls}
 
 

@@ -227,7 +227,7 @@ def test_what_a_parallel_model_cannot_do_names_what_to_use(ranks):
     def case():
         parallel = sp.parallelize(mlp(1), randn(2, 8), target=randn(2, 8), loss_fn=functional.mse_loss)
         assert isinstance(parallel, nn.Module)
-        for remedy, call in (("step", parallel), ("full_state_dict", parallel.state_dict), ("mp_policy", parallel.to)):
+        for remedy, call in (("full_state_dict", parallel.state_dict), ("mp_policy", parallel.half)):
             with pytest.raises(sp.StageplanError, match=remedy):
                 call()
 

@@ -12,7 +12,7 @@ from torch.profiler import ProfilerActivity, profile
 import stageplan as sp
 from stageplan import Layout
 from stageplan.sharding import collectives
-from tests.support.compare import Pair, matches
+from tests.support.compare import Pair, latest_stages, matches
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, fast_links, gpt2, llama, mlp, randn, roughened, tokens
 
@@ -127,7 +127,7 @@ def test_each_rank_sends_only_its_share_across_a_cut(ranks):
         layout = Layout(pp=2, tp=tp, microbatches=2, chunks=1)
         pair = Pair(lambda: mlp(2), randn(4, 6, 8), layout, loss_fn=lambda out, _: out.mean())
         pair.step(randn(4, 6, 8))
-        (stage,) = pair.parallel._runtime._scheduled[0].lowered.stages.values()
+        (stage,) = latest_stages(pair.parallel)
         return [transfer.example().numel() for transfer in stage.outgoing]
 
     for tp in (2, [2, 1]):

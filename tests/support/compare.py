@@ -164,3 +164,9 @@ def train_through_checkpoints(build, layouts, folder):
             each.zero_grad()
         pair.assert_same_weights()
         pair.parallel.save_checkpoint(folder / str(at), optimizer)
+
+
+def latest_stages(parallel):
+    """This rank's, as they were lowered for the latest step."""
+    *_, executable = parallel._runtime.programs._lowered.values()
+    return executable.lowered.stages.values()
