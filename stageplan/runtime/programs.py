@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from stageplan.caching import RecentResults
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture
 from stageplan.capture.state.reads import checksum
@@ -34,7 +35,7 @@ T = TypeVar("T")
 Adapt = Callable[[Plan, Capture], Plan]
 """Gives a plan's shardings for another capture. The runtime itself knows no solver."""
 
-_MOST_SHAPES_KEPT = 64
+MOST_SHAPES_KEPT = 64
 _MOST_STATES_KEPT = 32
 """Switching back to one of these, as from a disabled adapter, needs no capture."""
 
@@ -52,8 +53,7 @@ class ProgramCache:
         self.tracker = tracker
         self._captures: dict[Hashable, list[Capture]] = {}
         self._programs: dict[Capture, list[Program]] = {}
-        self._lowered: dict[Hashable, Any] = {}
-        """For the batch shapes used last, the latest at the end."""
+        self._lowered = RecentResults(MOST_SHAPES_KEPT)
         self._has_warned = False
         self.staleness = Staleness(hosts, tracker)
         self._first_kind = kind
@@ -111,13 +111,10 @@ class ProgramCache:
 
         If its graph no longer holds, this raises. Every graph is then captured anew, so the job can go on.
         """
-        entry: Any = self._lowered.pop(key, None) or lower()
-        self._lowered[key] = entry
-        if len(self._lowered) > _MOST_SHAPES_KEPT:
-            del self._lowered[next(iter(self._lowered))]
+        entry: Any = self._lowered.get(key, lower)
         self.staleness.check_caches(entry.program.capture)
         if not self.staleness.holds(entry.program.capture):
-            self._captures, self._programs, self._lowered = {}, {}, {}
+            self._captures, self._programs, self._lowered = {}, {}, RecentResults(MOST_SHAPES_KEPT)
             raise CaptureError(
                 "The model no longer gives the graph that was captured from it, though nothing that stageplan watches "
                 "has changed. So recent calls may have used an old value of something that it reads, such as a file, "
@@ -139,7 +136,8 @@ class ProgramCache:
     def for_model(self, model: nn.Module) -> "ProgramCache":
         """One that knows the same programs, and captures later ones from a copy of the model."""
         other = copy.copy(self)
-        other.tracker, other._programs, other._lowered = self.tracker.for_model(model), dict(self._programs), {}
+        other.tracker, other._programs = self.tracker.for_model(model), dict(self._programs)
+        other._lowered = RecentResults(MOST_SHAPES_KEPT)
         other._captures = {key: list(captures) for key, captures in self._captures.items()}
         other.staleness = Staleness(self._hosts, other.tracker)
         for known in itertools.chain.from_iterable(other._captures.values()):

@@ -96,5 +96,8 @@ def test_lightning(ranks, name, tmp_path):
         assert our_scores == pytest.approx(scores, rel=1e-4)
         with pytest.raises(sp.InputError, match="DistributedDataParallel cannot wrap"):
             fitted(names["PlannedModule"](), DDPStrategy)
+        (with_a_head := names["PlannedModule"]()).head = torch.nn.Linear(2, 2)
+        with pytest.raises(ValueError, match="Only gradients inside"):
+            names["Planned"]()._setup_model(with_a_head)
 
     ranks(2).run(case)

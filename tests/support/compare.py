@@ -168,5 +168,5 @@ def train_through_checkpoints(build, layouts, folder):
 
 def latest_stages(parallel):
     """This rank's, as they were lowered for the latest step."""
-    *_, executable = parallel._runtime.programs._lowered.values()
+    *_, executable = parallel._runtime.programs._lowered.by_key.values()
     return executable.lowered.stages.values()

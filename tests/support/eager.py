@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from tests.support.compare import Pair
 from tests.support.models import Layer, randn, roughened
 
 WIDTH = 8
@@ -207,3 +208,8 @@ class Repeating(nn.Module):
 def told_and_noisy(part, x):
     hidden = functional.dropout(part.linear(x).tanh().sin().cos(), part.noise)
     return x + hidden.tanh() * part.scale * (1 + part.noise * (random.random() + np.random.rand()))
+
+
+def pair_of(build, layout, **options):
+    x, y = rows()
+    return Pair(build, x, layout, target=y, loss_fn=options.pop("loss_fn", mse), **options)

@@ -20,7 +20,7 @@ from stageplan.api.trainer.accelerator import PlannedAccelerator, WholeBatchAcce
 from stageplan.api.trainer.calls.served import Served, cast_inputs
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
 from stageplan.api.trainer.loader import WholeBatches, largest_batch
-from stageplan.capture.state.code import with_inner
+from stageplan.capture.state.code import package_of, with_inner
 from stageplan.capture.state.refs import key_ref
 from stageplan.capture.task import MethodLoss, cast_floats
 from stageplan.cluster import launcher
@@ -75,7 +75,7 @@ class Planning(Trainer):
     def _reason_to_call(self) -> str | None:
         """One that is known before any capture."""
         for owner in refusals.overrides(type(self), "compute_loss"):
-            if owner.__module__.partition(".")[0] in _CALLING_LIBRARIES:
+            if package_of(owner) in _CALLING_LIBRARIES:
                 return "as the stock class does under DDP"
         if refusals.replaces(type(self), "training_step"):
             return "since training_step is overridden"

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from stageplan.caching import RecentResults
 from stageplan.capture.batch import Batch
 from stageplan.capture.capture import Capture, capture
 from stageplan.capture.task import Task
@@ -31,12 +32,10 @@ from stageplan.runtime.executable import defers_weights, lowering_context
 from stageplan.runtime.feed import Feed
 from stageplan.runtime.lowered import LoweredProgram
 from stageplan.runtime.pipeline import Scheduler
-from stageplan.runtime.programs import ProgramCache
+from stageplan.runtime.programs import MOST_SHAPES_KEPT, ProgramCache
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.stats import StepSize
 from stageplan.sharding.types import REPLICATED
-
-_MOST_SHAPES_KEPT = 64
 
 
 def capture_call(task: Task, entry: str, is_under_no_grad: bool, **given: object) -> Capture:
@@ -64,8 +63,8 @@ class Turns:
         self._programs, self._tracker, self._monitor = programs, programs.tracker, monitor
         self._part, self._deferred = Part(state.mesh), DeferredGradients()
         self._new_turn = functools.partial(Turn, state, monitor, scheduler, kept_graph, self._part)
-        self._lowered: dict[Hashable, LoweredProgram | None] = {}
-        """Only on this rank, by the shapes of a batch. The latest is at the end."""
+        self._lowered = RecentResults(MOST_SHAPES_KEPT + len(self._part.ranks))
+        """Only on this rank, by the shapes of a batch."""
 
     def of(self, batches: OwnBatches, entry: str, is_under_no_grad: bool) -> list[Turn]:
         """The lowest rank with rows is in the last."""
@@ -174,19 +173,16 @@ class Turns:
 
     def _lower(self, program: Program, batch: Batch, count: int) -> LoweredProgram | None:
         """None if the program does not hold for that batch."""
-        mesh, key = self._mesh, (program, tuple(batch.shapes.values()), count)
-        if key in self._lowered:
-            lowered = self._lowered.pop(key)
-        elif (sizes := program.capture.sizes_for(batch, batch.rows)) and program.holds_at(sizes):
+
+        def lower() -> LoweredProgram | None:
+            mesh, sizes = self._mesh, program.capture.sizes_for(batch, batch.rows)
+            if not (sizes and program.holds_at(sizes)):
+                return None
             sizes = sizes.with_rows(self._feed(batch, count).piece_rows(self._part.dp))
             context = lowering_context(mesh, program, sizes, self._deferred if defers_weights(mesh, program) else None)
             partial = set(program.parameters_of_type(REPLICATED, mesh.stages))
-            lowered = LoweredProgram(
+            return LoweredProgram(
                 program, context, mesh.stages, batch.rows, self._state.buffers, self._tracker, partial
             )
-        else:
-            lowered = None
-        self._lowered[key] = lowered
-        if len(self._lowered) > _MOST_SHAPES_KEPT + len(self._part.ranks):
-            del self._lowered[next(iter(self._lowered))]
-        return lowered
+
+        return self._lowered.get((program, tuple(batch.shapes.values()), count), lower)
