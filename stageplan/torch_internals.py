@@ -5,9 +5,7 @@ import importlib
 import inspect
 import logging
 import traceback
-import weakref
-from collections.abc import Callable, Iterator, Mapping
-from types import MappingProxyType, SimpleNamespace
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -35,9 +33,6 @@ __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "p
 # Renamed in torch 2.13, which deprecates the older names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-
-# In torch 2.11, whatever crosses a cut must be a float and must have a gradient to send back.
-PIPELINING_WANTS_EVERY_GRADIENT = "input_grads" not in inspect.signature(pipelining.PipelineStage.__init__).parameters
 
 # On a CPU, torch 2.16 also fuses attention without a dimension for rows, or with one head of keys that is broadcast.
 CPU_ATTENTION_TAKES_MORE_SHAPES = torch.__version__ >= "2.16"
@@ -122,46 +117,27 @@ default_store = dist.distributed_c10d._get_default_store
 abort_process_groups = dist.distributed_c10d._abort_process_group
 """Ends one of NCCL's groups, or all, without waiting for their collectives."""
 
-TORCH_SCHEDULES: Mapping[str, Any] = MappingProxyType(
-    {
-        "1f1b": pipelining.Schedule1F1B,
-        "gpipe": pipelining.ScheduleGPipe,
-        "interleaved-1f1b": pipelining.ScheduleInterleaved1F1B,
-        "looped-bfs": pipelining.ScheduleLoopedBFS,
-        "interleaved-zero-bubble": pipelining.ScheduleInterleavedZeroBubble,
-        "zbv": pipelining.ScheduleZBVZeroBubble,
-        "dualpipe-v": pipelining.ScheduleDualPipeV,
+
+class ConnectedStage(pipelining.PipelineStage):
+    """Its group has been used already. Before a first step, torch 2.11 would send to both neighbours, and to itself."""
+
+    def _get_init_p2p_neighbors_ops(self) -> list[dist.P2POp]:
+        return []
+
+
+def schedule_for_table(table: Sequence[Sequence[tuple[int, str, int]]], *arguments: Any, **options: Any) -> Any:
+    """torch's runtime for any order of passes, sends and receives. Each is a stage, a kind and a microbatch."""
+    schedules: Any = pipelining.schedules
+    actions = {
+        rank: [
+            schedules._Action(stage, schedules._ComputationType.from_str(kind), number) for stage, kind, number in own
+        ]
+        for rank, own in enumerate(table)
     }
-)
-
-
-def schedule_actions(
-    name: str, microbatches: int, submeshes: int, chunks: int, submesh: int
-) -> list[tuple[int, str, int]]:
-    """One submesh's work under a schedule of several stages each, as (stage, "F", "B", "I" or "W", microbatch).
-
-    Building the schedule itself would need a process group, and takes seconds for a long pipeline.
-    """
-    rounds = max(1, microbatches // submeshes)
-    counts = SimpleNamespace(
-        pp_group_size=submeshes,
-        n_local_stages=chunks,
-        num_stages=submeshes * chunks,
-        microbatches_per_round=microbatches // rounds,
-        _n_microbatches=microbatches,
-        _stages=range(chunks),
-    )
-    actions = filter(None, TORCH_SCHEDULES[name]._calculate_single_rank_operations(counts, submesh))
-    parts = [part for action in actions for part in action.sub_actions or [action]]
-    kinds = {"FORWARD": "F", "FULL_BACKWARD": "B", "BACKWARD_INPUT": "I", "BACKWARD_WEIGHT": "W"}
-    return [(part.stage_index, kinds[part.computation_type._name_], part.microbatch_index) for part in parts]
-
-
-def skip_warm_up_sends_to_self(stage: Any) -> None:
-    """Before a first step, torch 2.11 has a stage send to both neighbours. gloo cannot, if one is on its own rank."""
-    if PIPELINING_WANTS_EVERY_GRADIENT:
-        own: Any = weakref.WeakMethod(stage._get_init_p2p_neighbors_ops)  # a cycle would keep its buffers alive
-        stage._get_init_p2p_neighbors_ops = lambda: [op for op in own()() if op.peer != dist.get_rank()]
+    schedule = schedules._PipelineScheduleRuntime(*arguments, **options)
+    with_waits = getattr(schedules, "_add_wait_send", dict)  # torch 2.16 wants each send waited for in the table
+    schedule._prepare_schedule_with_comms(with_waits(actions), format="compute_comms")
+    return schedule
 
 
 def schema_of(target: OpOverload) -> torch.FunctionSchema:

@@ -105,5 +105,5 @@ def measure_alone(
 
 
 def _stages_of(plan: Plan, rank: int) -> tuple[int, ...]:
-    schedule = plan.layout.timetable()
+    schedule = plan.schedule
     return schedule.stages_of(rank * schedule.submeshes // plan.cluster.devices)

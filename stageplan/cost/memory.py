@@ -59,6 +59,10 @@ class Recomputation(NamedTuple):
     seconds: float
     deferrable_seconds: float
     """The weights' half of the backward, in the blocks that are not recomputed."""
+    kept_bytes: float
+    deferred_bytes: float
+    backward_bytes: float
+    """These are of one microbatch, as in `_StageBytes`."""
 
 
 def fit(
@@ -89,14 +93,19 @@ def fit(
     fits = activations + workspace <= free_bytes
     best = fits.argmax() if fits.any() else (activations + workspace).argmin()
     memory = _by_kind(whole, activations[best], workspace[best], buffer_bytes, update_bytes)
-    chosen = zip(stages, _by_stage(stages, mixes[best]))
-    return [_recomputation(stage.blocks, [levels[at] for at in mix.tolist()]) for stage, mix in chosen], memory
+    chosen = [
+        _recomputation(
+            stage.blocks, [levels[at] for at in mix.tolist()], *(float(amounts[best]) for amounts in own[:3])
+        )
+        for stage, mix, own in zip(stages, _by_stage(stages, mixes[best]), each)
+    ]
+    return chosen, memory
 
 
-def _recomputation(blocks: Cost, levels: Sequence[str]) -> Recomputation:
+def _recomputation(blocks: Cost, levels: Sequence[str], *amounts: float) -> Recomputation:
     seconds = sum(blocks.recompute_seconds(level)[at] for at, level in enumerate(levels) if level != "none")
     deferrable = sum(weight for weight, level in zip(blocks.weight.tolist(), levels) if level == "none")
-    return Recomputation(tuple(levels), seconds, deferrable)
+    return Recomputation(tuple(levels), seconds, deferrable, *amounts)
 
 
 def _by_stage(stages: Sequence[StageCosts], mixes: np.ndarray) -> list[np.ndarray]:

@@ -21,7 +21,7 @@ class Transfer:
 
     def __init__(self, context: LoweringContext, value: Value, shard_type: ShardType, other_tp: int) -> None:
         axis = context.axis
-        self.value, self.shard_type = value, shard_type
+        self.value, self.shard_type, self._device = value, shard_type, context.device
         self.is_differentiable = value in context.graph.differentiable
         self._shape = local_shape(value, shard_type, context.sizes, axis.ranks, axis.rank)
         self._elements = math.prod(self._shape)
@@ -38,9 +38,9 @@ class Transfer:
                 Conversion.of((Move.ALL_GATHER, Move.SLICE), axis, flat, None),
             )
 
-    def example(self) -> torch.Tensor:
-        """A tensor like the one that travels, for torch's pipelining to size its buffers by."""
-        return torch.empty(self._elements, dtype=self.value.dtype, device="meta", requires_grad=self.is_differentiable)
+    def new_buffer(self) -> torch.Tensor:
+        """For what travels, or for its gradient."""
+        return torch.empty(self._elements, dtype=self.value.dtype, device=self._device)
 
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor if self.is_differentiable else tensor.detach()
@@ -50,9 +50,7 @@ class Transfer:
         return tensor.contiguous().view(-1)
 
     def unpack(self, flat: torch.Tensor) -> torch.Tensor:
-        """It may have been padded, to the size of another microbatch's."""
         flat = flat if self.is_differentiable else flat.detach()
-        flat = flat[: self._elements] if len(flat) > self._elements else flat
         if self._chunks:
             flat = self._chunks[1](flat).view(self._rows, -1)[:, : self._row_elements]
         return flat.reshape(self._shape)

@@ -67,6 +67,8 @@ class LoweredStage:
         tps = [stages[min(max(at, 0), len(stages) - 1)].tp for at in (number - 1, number + 1)]
         self.incoming = [Transfer(context, *typed, tps[0]) for typed in program.received[number].items()]
         self.outgoing = [Transfer(context, *typed, tps[1]) for typed in program.received[number + 1].items()]
+        self.returning = [transfer for transfer in self.outgoing if transfer.is_differentiable]
+        """Those whose gradients come back."""
         self._reported = {name: graph.outputs[name] for name, at in program.reporters.items() if at == number}
 
         ports = dict(port for block in placed for port in block.port_types())

@@ -10,6 +10,7 @@ from stageplan.errors import LayoutError
 from stageplan.limits import MOST_MICROBATCHES
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES, Schedule
+from stageplan.plan.table import Table
 
 ZERO_LEVELS = (0, 1, 2, 3)
 
@@ -38,7 +39,7 @@ class Layout:
     shard_group: int | None = None
     """How many of the `dp × cp` ranks share one copy. With `zero` pinned to 1 or more, the default is all of them."""
     recompute: str | None = None
-    """`selective` keeps what matrix products and attention give, and `full` only a block's inputs."""
+    """`selective` keeps what products give, `keep-attention` what attention gives, and `full` only a block's inputs."""
     cuts: Sequence[str] | None = None
     """The modules that begin stages 1, 2, ..."""
     shard: Mapping[str, int | None] | None = None
@@ -81,10 +82,10 @@ class Layout:
         fields = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: pin for field, pin in fields if pin is not field.default}
 
-    def timetable(self) -> Schedule:
+    def timetable(self, table: Table | None = None) -> Schedule:
         """The schedule of a plan's layout, with its counts."""
         assert self.schedule and self.microbatches and self.pp and self.chunks
-        return Schedule(self.schedule, self.microbatches, self.pp, self.chunks)
+        return Schedule(self.schedule, self.microbatches, self.pp, self.chunks, table)
 
     def __repr__(self) -> str:
         return f"Layout({', '.join(f'{name}={pin!r}' for name, pin in self.pins().items())})"

@@ -13,6 +13,7 @@
 |        | masked attention, and what of it was measured; the step's seconds on a  |
 |        | slow network, and with `compile`                                        |
 | 10     | `called` and `generation`                                               |
+| 11     | a custom schedule's `table`, and a sharding's `overlapped`              |
 """
 
 from typing import Any

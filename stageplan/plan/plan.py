@@ -19,8 +19,10 @@ from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
 from stageplan.plan.migration import migrate
 from stageplan.plan.recomputation import recompute_levels
+from stageplan.plan.schedule import Schedule
+from stageplan.plan.table import Table
 
-FORMAT_VERSION = 10
+FORMAT_VERSION = 11
 
 _ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W|E)$")]
 _Count = Annotated[int, Field(gt=0)]
@@ -240,6 +242,12 @@ class Plan(Record):
     work: Workload
     trials: list[Trial] = Field(default_factory=list)
     eager: list[EagerRegion] = Field(default_factory=list)
+    table: Table | None = None
+    """Of a custom schedule."""
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.layout.timetable(self.table)
 
     @property
     def model_flops(self) -> float | None:
@@ -267,12 +275,12 @@ class Plan(Record):
     @property
     def first_pass_seconds(self) -> float:
         """What the extra forward pass of a call, or of a loss whose rows interact, takes on the average device."""
-        return sum(stage.time.first_pass for stage in self.stages) / self.layout.timetable().submeshes
+        return sum(stage.time.first_pass for stage in self.stages) / self.schedule.submeshes
 
     @property
     def idle_share(self) -> float:
         """The share of the devices' time in which they wait for another stage."""
-        busy_seconds = sum(stage.time.total for stage in self.stages) / self.layout.timetable().submeshes
+        busy_seconds = sum(stage.time.total for stage in self.stages) / self.schedule.submeshes
         return max(1 - busy_seconds / self.step_seconds, 0)
 
     def has_room_to_generate(self, gathered_bytes: int) -> bool:
@@ -288,7 +296,7 @@ class Plan(Record):
         layout = self.layout
         if None in (layout.pp, layout.microbatches, layout.schedule, layout.chunks, layout.zero):
             raise ValueError("layout must state pp, microbatches, schedule, chunks and zero")
-        schedule = layout.timetable()
+        schedule = self.schedule
         firsts = self.stages[: schedule.submeshes]
         if (
             len(self.stages) != schedule.stages

@@ -2,6 +2,7 @@
 
 KEPT_TRAITS: dict[str, set[str]] = {
     "selective": {"PRODUCT"},
+    "keep-attention": {"ATTENTION"},
     "full": set(),
 }
 """A recomputed block keeps its inputs, and what the products with one of these traits give. It repeats all else.

@@ -7,12 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stageplan.plan.named_orders import passes_of
 from stageplan.plan.plan import StageSeconds
-from stageplan.plan.schedule import SINGLE, Schedule
-from stageplan.torch_internals import schedule_actions
-
-Action = tuple[int, str, int]
-"""A stage, a kind and a microbatch. The kinds are F for forward, B for backward, and I and W for its two halves."""
+from stageplan.plan.schedule import Schedule
+from stageplan.plan.table import Action, most_buffers
 
 
 class Span(NamedTuple):
@@ -43,8 +41,32 @@ class Moments:
 class Timeline:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        self.actions = [_actions(schedule, submesh) for submesh in range(schedule.submeshes)]
+        self.homes = [schedule.submesh_of(stage) for stage in range(schedule.stages)]
+
+    @cached_property
+    def actions(self) -> list[list[Action]]:
         """For each submesh, in order."""
+        if not (table := self.schedule.table):
+            return [passes_of(self.schedule, submesh) for submesh in range(self.schedule.submeshes)]
+        actions: list[list[Action]] = [[] for _ in range(self.schedule.submeshes)]
+        for action in table.order:
+            actions[self.homes[action[0]]].append(action)
+        return actions
+
+    @cached_property
+    def order(self) -> list[Action]:
+        """Of all passes. Without a table, it is that in which they would end if all stages were alike."""
+        if self.schedule.table:
+            return self.schedule.table.order
+        spans: list[Span] = []
+        alike = StageSeconds(forward_seconds=1, backward_seconds=2, weight_seconds=1, update_seconds=0)
+        self.simulate([alike] * self.schedule.stages, 1, spans)
+        return [span[:3] for span in sorted(spans, key=lambda span: span.end)]
+
+    @cached_property
+    def buffers(self) -> np.ndarray:
+        """(stage, 2), as from `most_buffers`."""
+        return np.array(most_buffers(self.order, self.schedule.stages)).T
 
     @cached_property
     def moments(self) -> list[Moments]:
@@ -81,8 +103,7 @@ class Timeline:
 
     def simulate(self, stages: Sequence[StageSeconds], overlap: float, spans: list[Span] | None = None) -> float:
         """The seconds of a step. Each action is added to `spans`."""
-        schedule, count = self.schedule, len(stages)
-        homes = [schedule.submesh_of(stage) for stage in range(count)]
+        schedule, count, homes = self.schedule, len(stages), self.homes
         seconds = {
             "F": [stage.forward_seconds for stage in stages],
             "B": [stage.backward_seconds for stage in stages],
@@ -123,22 +144,8 @@ class Timeline:
                     clock += blocking * send
                     awake.add(homes[receiver])
             clocks[home] = clock
-        assert not any(pending), "torch's schedules have no deadlock"
+        assert not any(pending), "no schedule has a deadlock"
         return max(clock + ending for clock, ending in zip(clocks, endings))
-
-
-def _actions(schedule: Schedule, submesh: int) -> list[Action]:
-    count = schedule.microbatches
-    if schedule.name not in SINGLE:
-        return schedule_actions(schedule.name, count, schedule.submeshes, schedule.chunks, submesh)
-    # torch runs these two from a loop, not from a table.
-    warm_up = count if schedule.name == "gpipe" else min(schedule.stages - submesh, count)
-    actions = [(submesh, "F", microbatch) for microbatch in range(warm_up)]
-    for microbatch in range(count):
-        actions.append((submesh, "B", microbatch))
-        if microbatch + warm_up < count:
-            actions.append((submesh, "F", microbatch + warm_up))
-    return actions
 
 
 def blocking_share(schedule: Schedule, overlap: float) -> float:

@@ -59,7 +59,7 @@ def cluster_map(plan: Plan) -> Map:
     count = math.ceil(cluster.devices / size)
     columns = min(max((32 if count <= 32 else 64) // group, 1) * group, 64)
     gap = 0.6 if group > 1 else 0.0
-    per_submesh = cluster.devices // plan.layout.timetable().submeshes
+    per_submesh = cluster.devices // plan.schedule.submeshes
     cells = []
     for at in range(count):
         row, column = divmod(at, columns)
@@ -71,7 +71,7 @@ def cluster_map(plan: Plan) -> Map:
 
 def model_rows(plan: Plan) -> dict[int, list[Bar]]:
     """For each submesh, its stages along the model's blocks."""
-    schedule = plan.layout.timetable()
+    schedule = plan.schedule
     boundaries = [0, *itertools.accumulate(len(stage.blocks) for stage in plan.stages)]
     unit = 100 / max(boundaries[-1], 1)
 
@@ -85,7 +85,7 @@ def model_rows(plan: Plan) -> dict[int, list[Bar]]:
 
 def predicted_spans(plan: Plan) -> list[Span]:
     """Empty for a schedule that is too long to simulate at once."""
-    schedule = plan.layout.timetable()
+    schedule = plan.schedule
     spans: list[Span] = []
     if schedule.stages * schedule.microbatches <= _MOST_PASSES // 3:
         Timeline(schedule).simulate(plan.stages, plan.cluster.device.overlap, spans)
@@ -94,7 +94,7 @@ def predicted_spans(plan: Plan) -> list[Span]:
 
 def timeline_rows(plan: Plan, spans: Sequence[Span], seconds: float, with_updates: bool = True) -> dict[int, list[Bar]]:
     """For each submesh, its passes over `seconds`. Where they are too many to tell apart, only the gaps show."""
-    schedule, unit = plan.layout.timetable(), 100 / seconds
+    schedule, unit = plan.schedule, 100 / seconds
     rows: dict[int, list[Span]] = {submesh: [] for submesh in shown_submeshes(schedule.submeshes)}
     for span in spans:
         rows.get(schedule.submesh_of(span.stage), []).append(span)

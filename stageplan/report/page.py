@@ -21,7 +21,7 @@ def _environment() -> jinja2.Environment:
 
 def render(plan: Plan, template: str = "page.html") -> str:
     """`plan.html` is the page's contents alone, for a notebook."""
-    schedule = plan.layout.timetable()
+    schedule = plan.schedule
     fullest = max(range(schedule.submeshes), key=lambda at: plan.stages[at].peak_memory_bytes)
     shown = sorted({*figures.shown_submeshes(schedule.submeshes), fullest})
     memories = {at: _parts((kind.replace("_", " "), size) for kind, size in plan.stages[at].memory) for at in shown}

@@ -185,7 +185,7 @@ class Executable:
         numbers = range(len(pieces.inputs))
         with self._running(self.state.random.next_call(is_step=schedule is not None)) as rng:
             tail = Tail(lowered, self.feed, mesh, rng, scale) if whole_batch.tail else None
-            if tail and whole_batch.seeds_from_tail and len(numbers) > 1:  # no backward can begin before the tail
+            if tail and whole_batch.seeds_from_tail and not mesh.schedule.holds_all:  # it comes before any backward
                 tail.run(run_forward_only(mesh, self._passes(lowered, pieces, rng)))
             passes = self._passes(lowered, pieces, rng, numbers if whole_batch.writes_in_turn else numbers[-1:])
             if schedule:
@@ -193,7 +193,7 @@ class Executable:
                 share = scale / mesh.context.ranks  # each has the whole loss of its rows
                 passes.seeds = lambda *given: {name: seed * share for name, seed in seeds(*given).items()}
                 passes.sums = GradientSums(self.state.parameters, mesh, self.program.graph.trained, self._partial)
-                schedule.run(passes, self)
+                schedule.run(passes)
             else:
                 run_forward_only(mesh, passes)
             if tail:

@@ -1,146 +1,157 @@
-"""Runs a rank's stages under one of torch's pipeline schedules."""
+"""Runs a rank's stages under torch's pipelining, which calls their passes and issues their transfers."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.pipelining import PipelineStage
-from torch.nn import functional
+from torch.distributed.pipelining import Schedule1F1B, ScheduleGPipe
 
+from stageplan.caching import cached_method
 from stageplan.lower.send_recv import Transfer
-from stageplan.lower.stage import LoweredStage, Tensors
-from stageplan.plan.schedule import SINGLE
-from stageplan.profiling import named_range
+from stageplan.lower.stage import Tensors
+from stageplan.plan.table import Action, gradients_taken, with_transfers
+from stageplan.plan.timeline import Timeline
 from stageplan.runtime.distributed.mesh import Mesh
-from stageplan.runtime.microbatches import Microbatch, MicrobatchPasses
-from stageplan.torch_internals import PIPELINING_WANTS_EVERY_GRADIENT, TORCH_SCHEDULES, skip_warm_up_sends_to_self
+from stageplan.runtime.microbatches import MicrobatchPasses
+from stageplan.torch_internals import ConnectedStage, schedule_for_table
+
+_TORCHS_OWN: dict[str, Any] = {"1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
+"""These run from a loop, in which 1F1B issues each send together with a receive."""
 
 
-class _Wire:
-    """What torch's pipelining is told will cross a cut. It has one size, so a smaller microbatch's tensor is padded.
+class _Cut:
+    """What crosses one way at one of a stage's ends, by microbatch. A buffer lasts only while it is in use."""
 
-    torch 2.11 wants a gradient for each tensor. There, the bytes of one without a gradient travel as floats.
-    """
+    def __init__(self, mesh: Mesh, other_stage: int) -> None:
+        self._exists = 0 <= other_stage < mesh.schedule.stages
+        self._peer, self._group, self._device = mesh.peer(other_stage), mesh.pipeline_group, mesh.job.device
+        self.tensors: dict[int, Tensors] = {}
 
-    def __init__(self, example: torch.Tensor) -> None:
-        self._real = example
-        self._is_as_floats = PIPELINING_WANTS_EVERY_GRADIENT and not example.requires_grad
-        self.example = self.encode(example)
+    def receives(self, number: int, expected: Sequence[Transfer]) -> list[dist.P2POp]:
+        self.tensors[number] = tuple(each.new_buffer() for each in expected) if self._exists else ()
+        return self._transfers(dist.irecv, self.tensors[number])
 
-    def encode(self, flat: torch.Tensor) -> torch.Tensor:
-        if lacking := len(self._real) - len(flat):
-            flat = functional.pad(flat, [0, lacking])
-        if not self._is_as_floats:
-            return flat
-        return functional.pad(flat.view(torch.uint8), [0, -flat.nbytes % 4]).view(torch.float32)
+    def sends(self, number: int) -> list[dist.P2POp]:
+        self.tensors[number] = tuple(flat.data for flat in self.tensors[number])
+        return self._transfers(dist.isend, self.tensors[number])
 
-    def decode(self, received: torch.Tensor) -> torch.Tensor:
-        if not self._is_as_floats:
-            return received
-        if received.requires_grad:
-            received.grad = torch.zeros_like(received)
-        return received.detach().view(torch.uint8)[: self._real.nbytes].view(self._real.dtype)
+    def free_sent(self, number: int) -> None:
+        """Once it is known to have arrived. torch holds on to a send until the step ends, so its alias is emptied."""
+        for alias in self.tensors.pop(number, ()):
+            alias.data = alias.new_empty(0)
+
+    def _transfers(self, kind: Callable[..., Any], tensors: Tensors) -> list[dist.P2POp]:
+        """Something always crosses, since each transfer also tells that earlier ones have arrived."""
+        if not self._exists:
+            return []
+        return [
+            dist.P2POp(kind, flat, self._peer, self._group) for flat in tensors or [torch.zeros(1, device=self._device)]
+        ]
 
 
-class _StageModule(nn.Module):
-    """What torch's pipelining sees of a stage. It has no parameters, so torch leaves FSDP and the gradients alone.
+class _Stage(ConnectedStage):
+    """torch is told of no parameters, and of one number at each end. The passes and the buffers are ours.
 
-    torch's split backward would lose or refuse the gradients of frozen, tied and FSDP-held weights.
+    Its own stage needs fixed shapes, allocates all microbatches' buffers at once, and has a split backward that loses
+    or refuses the gradients of frozen, tied and FSDP-held weights.
     """
 
     passes: MicrobatchPasses
     """Set for the length of a step."""
 
-    def __init__(self, number: int, lowered: Collection[LoweredStage], device: torch.device) -> None:
-        """It is `lowered` once for each size of microbatch."""
-        super().__init__()
-        self._number, self._is_last = number, any(each.is_last for each in lowered)
-        self._token = torch.zeros(1, device=device)  # torch wants a tensor at each end of a stage
-        objective = torch.empty(1, dtype=torch.float32, device="meta", requires_grad=True)
-        self.incoming = self._wires([each.incoming for each in lowered])
-        self.outgoing = [_Wire(objective)] if self._is_last else self._wires([each.outgoing for each in lowered])
-
-    def _wires(self, by_size: Sequence[Sequence[Transfer]]) -> list[_Wire]:
-        largest = [max((transfer.example() for transfer in same), key=len) for same in zip(*by_size)]
-        return list(map(_Wire, largest or [self._token]))
-
-    def forward(self, *arrived: torch.Tensor) -> Tensors:
-        received = tuple(map(_Wire.decode, self.incoming, arrived))
-        sent = self.passes.forward(self._number, received)
-        if self._is_last:
-            return (self.passes.objective(received, sent),)
-        return tuple(map(_Wire.encode, self.outgoing, sent or (self._token,)))
-
-    def after_backward(self) -> Callable[[], None]:
-        return self.passes.after_backward(self._number)
-
-
-class _NamedStage(PipelineStage):
-    """Its backward passes are ranges in a profile."""
-
-    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        with named_range(f"stageplan: stage {self.stage_index}, microbatch {bwd_chunk_id}, backward"):
-            return super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
-
-    def backward_weight_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        with named_range(f"stageplan: stage {self.stage_index}, microbatch {bwd_chunk_id}, weights' gradients"):
-            return super().backward_weight_one_chunk(bwd_chunk_id, *args, **kwargs)
-
-
-class TorchSchedule:
-    """torch's stages and schedule for microbatches of some sizes. They hold the receive buffers."""
-
-    def __init__(self, microbatches: Sequence[Microbatch], mesh: Mesh) -> None:
-        schedule, device = mesh.schedule, mesh.job.device
-        self._modules = [_StageModule(at, {each.stages[at] for each in microbatches}, device) for at in mesh.stages]
-        stages = [
-            _NamedStage(
-                module,
-                number,
-                schedule.stages,
-                device,
-                input_args=tuple(end.example for end in module.incoming),
-                output_args=tuple(end.example for end in module.outgoing),
-                group=mesh.pipeline_group,
-                dw_builder=module.after_backward,
-            )
-            for number, module in zip(mesh.stages, self._modules)
-        ]
-        for stage in stages:
-            skip_warm_up_sends_to_self(stage)
-        self._schedule = TORCH_SCHEDULES[schedule.name](
-            stages[0] if schedule.name in SINGLE else stages,
-            len(microbatches),
-            loss_fn=lambda outputs, _: outputs[0].sum(),
-            scale_grads=False,
+    def __init__(self, number: int, mesh: Mesh, order: Sequence[Action]) -> None:
+        ends = (torch.empty(1, dtype=torch.float32, device="meta", requires_grad=True),)
+        super().__init__(
+            nn.Identity(), number, mesh.schedule.stages, mesh.job.device, ends, ends, group=mesh.pipeline_group
         )
-        # The batch bypasses the schedule. FSDP would move a microbatch's number to the GPU, where reading it stalls.
-        tokens = torch.zeros(len(microbatches), device=device)
-        self._inputs = (tokens,) if 0 in mesh.stages else ()
-        self._target = tokens if schedule.stages - 1 in mesh.stages else None
+        self._inputs, self._input_gradients = _Cut(mesh, number - 1), _Cut(mesh, number - 1)
+        self._outputs, self._output_gradients = _Cut(mesh, number + 1), _Cut(mesh, number + 1)
+        self._taken, self._hands_on = list(gradients_taken(order, number - 1)), number + 1 in mesh.stages
+        self._weights_halves: dict[int, Callable[[], None]] = {}
 
-    def run(self, passes: MicrobatchPasses) -> None:
-        for module in self._modules:
-            module.passes = passes
-        try:
-            with torch.enable_grad():
-                self._schedule.step(*self._inputs, target=self._target, return_outputs=False)
-        finally:
-            for module in self._modules:
-                del module.passes
+    def end_step(self) -> None:
+        del self.passes
+        for cut in (self._inputs, self._input_gradients, self._outputs, self._output_gradients):
+            cut.tensors.clear()
+        self._weights_halves.clear()
+
+    def get_fwd_recv_ops(self, number: int) -> list[dist.P2POp]:
+        return self._inputs.receives(number, self.passes.microbatches[number].stages[self.stage_index].incoming)
+
+    def set_local_fwd_input(self, outputs: Tensors, number: int) -> None:
+        self._inputs.tensors[number] = outputs
+
+    def forward_one_chunk(self, number: int, *_: Any, **__: Any) -> Tensors:  # type: ignore[override]
+        for taken in self._taken[number] if self._taken else ():
+            self._input_gradients.free_sent(taken)
+        outputs = self.passes.forward(self.stage_index, number, self._inputs.tensors.pop(number, ()))
+        if not self._hands_on:
+            self._outputs.tensors[number] = outputs
+        return outputs
+
+    def get_fwd_send_ops(self, number: int) -> list[dist.P2POp]:
+        return self._outputs.sends(number)
+
+    def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:
+        return self._output_gradients.receives(
+            number, self.passes.microbatches[number].stages[self.stage_index].returning
+        )
+
+    def set_local_bwd_input(self, gradients: Any, number: int) -> None:
+        self._output_gradients.tensors[number] = gradients
+
+    def backward_one_chunk(self, number: int, full_backward: bool = True, **_: Any) -> None:  # type: ignore[override]
+        self._outputs.free_sent(number)
+        gradients = self.passes.backward(self.stage_index, number, self._output_gradients.tensors.pop(number, ()))
+        self._input_gradients.tensors[number] = gradients
+        self._weights_halves[number] = self.passes.weights_half(self.stage_index, number)
+        if full_backward:
+            self.backward_weight_one_chunk(number)
+
+    def backward_weight_one_chunk(self, number: int, **_: Any) -> None:  # type: ignore[override]
+        self._weights_halves.pop(number)()
+
+    def get_bwd_send_ops(self, number: int) -> list[dist.P2POp]:
+        return self._input_gradients.sends(number)
+
+    def get_local_bwd_output(self, number: int) -> Tensors:
+        return self._input_gradients.tensors.pop(number)
 
 
 class Scheduler:
-    """torch's pipelining needs fixed shapes, so this makes another schedule whenever they change."""
+    """Runs the plan's schedule. A call may have another count of microbatches than the plan."""
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._latest: tuple[object, TorchSchedule] | None = None
 
-    def run(self, passes: MicrobatchPasses, sizes: object) -> None:
-        """Every microbatch's forward and backward. `sizes` are equal for passes with the same lowered code."""
-        if not self._latest or self._latest[0] != sizes:
-            self._latest = None  # free the old receive buffers first
-            self._latest = sizes, TorchSchedule(passes.microbatches, self._mesh)
-        self._latest[1].run(passes)
+    @cached_method
+    def can_run(self, microbatches: int) -> bool:
+        return not self._mesh.schedule.with_microbatches(microbatches).objection()
+
+    @cached_method
+    def _built(self, microbatches: int) -> tuple[Any, list[_Stage]]:
+        timeline = Timeline(self._mesh.schedule.with_microbatches(microbatches))
+        stages = [_Stage(number, self._mesh, timeline.order) for number in self._mesh.stages]
+        options: dict[str, Any] = {"loss_fn": lambda *_: None, "scale_grads": False}
+        if own := _TORCHS_OWN.get(timeline.schedule.name):
+            return own(stages[0], microbatches, **options), stages
+        return schedule_for_table(
+            with_transfers(timeline.order, timeline.homes), stages, microbatches, **options
+        ), stages
+
+    def run(self, passes: MicrobatchPasses) -> None:
+        """Every microbatch's forward and backward."""
+        count = len(passes.microbatches)
+        schedule, stages = self._built(count)
+        tokens = torch.zeros(count, device=self._mesh.job.device)  # the batch bypasses the schedule
+        for stage in stages:
+            stage.passes = passes
+        try:
+            with torch.enable_grad():
+                inputs = (tokens,) if stages[0].is_first else ()
+                schedule.step(*inputs, target=tokens if stages[-1].is_last else None, return_outputs=False)
+        finally:
+            for stage in stages:
+                stage.end_step()

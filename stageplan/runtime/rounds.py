@@ -18,53 +18,25 @@ from stageplan.runtime.results import Reports
 
 @torch.no_grad()
 def run_forward_only(mesh: Mesh, passes: MicrobatchPasses) -> Reports:
-    _in_rounds(
-        mesh, passes, 1, lambda stage: stage.incoming, lambda stage, _, received: passes.forward(stage, received)
-    )
+    _in_rounds(mesh, passes, 1, lambda stage: stage.incoming, passes.forward)
     return passes.reports
 
 
-class KeptPasses:
-    """Forward passes that keep their autograd graphs, for a backward that comes later."""
-
-    def __init__(self, mesh: Mesh, passes: MicrobatchPasses) -> None:
-        self._mesh, self.passes = mesh, passes
-        self._ends: dict[tuple[int, int], tuple[Tensors, Tensors]] = {}
-        """By stage and microbatch: what has entered, and what has left."""
-
-    @torch.enable_grad()
-    def forward(self) -> Reports:
-        _in_rounds(self._mesh, self.passes, 1, lambda stage: stage.incoming, self._forward)
-        return self.passes.reports
-
-    @torch.enable_grad()
-    def backward(self) -> None:
-        _in_rounds(self._mesh, self.passes, -1, lambda stage: _with_gradients(stage.outgoing), self._backward)
-
-    def _forward(self, stage: int, number: int, arrived: Tensors) -> Tensors:
-        incoming = self.passes.microbatches[number].stages[stage].incoming
-        received = tuple(flat.requires_grad_(each.is_differentiable) for each, flat in zip(incoming, arrived))
-        sent = self.passes.forward(stage, received)
-        self._ends[stage, number] = received, sent
-        return tuple(flat.detach() for flat in sent)
-
-    def _backward(self, stage: int, number: int, gradients: Tensors) -> Tensors:
-        lowered, (received, sent) = self.passes.microbatches[number].stages[stage], self._ends.pop((stage, number))
-        if lowered.is_last:
-            starts = [self.passes.objective(received, sent, number)]
-            gradients = (torch.ones_like(starts[0]),)
-        else:
-            starts = [flat for each, flat in zip(lowered.outgoing, sent) if each.is_differentiable]
-        del sent
-        if any(start.requires_grad for start in starts):
-            torch.autograd.backward(starts, gradients)
-        self.passes.after_backward(stage)()
-        trained = (flat for flat in received if flat.requires_grad)
-        return tuple(torch.zeros_like(flat) if flat.grad is None else flat.grad.contiguous() for flat in trained)
+@torch.enable_grad()
+def run_forward(mesh: Mesh, passes: MicrobatchPasses) -> Reports:
+    """The passes keep their graphs, for `run_backward`."""
+    _in_rounds(mesh, passes, 1, lambda stage: stage.incoming, passes.forward)
+    return passes.reports
 
 
-def _with_gradients(transfers: Sequence[Transfer]) -> list[Transfer]:
-    return [transfer for transfer in transfers if transfer.is_differentiable]
+@torch.enable_grad()
+def run_backward(mesh: Mesh, passes: MicrobatchPasses) -> None:
+    def whole(stage: int, number: int, gradients: Tensors) -> Tensors:
+        found = passes.backward(stage, number, gradients)
+        passes.weights_half(stage, number)()
+        return found
+
+    _in_rounds(mesh, passes, -1, lambda stage: stage.returning, whole)
 
 
 def _in_rounds(
@@ -87,7 +59,7 @@ def _in_rounds(
                 arrived[stage] = sent[before]
             elif before in way and round_ + 1 - place in numbers:
                 expected = arriving(passes.microbatches[round_ + 1 - place].stages[stage])
-                arrived[stage] = tuple(torch.empty_like(each.example(), device=mesh.job.device) for each in expected)
+                arrived[stage] = tuple(each.new_buffer() for each in expected)
                 transfers += [dist.P2POp(dist.irecv, flat, mesh.peer(before), group) for flat in arrived[stage]]
             if after not in own and after in way:
                 transfers += [dist.P2POp(dist.isend, flat, mesh.peer(after), group) for flat in sent.get(stage, ())]

@@ -15,7 +15,7 @@ from stageplan.runtime.results import Reports, combine, seed_of_piece
 
 
 class Tail:
-    """Of one call. It runs once: after a first pass, at the end of a lone microbatch's forward, or at the end."""
+    """Of one call. It runs once: after a first pass, before the first backward, or at the end."""
 
     def __init__(self, lowered: LoweredProgram, feed: Feed, mesh: Mesh, rng: Rng, scale: float | torch.Tensor) -> None:
         self._lowered, self._mesh, self._rng, self._scale = lowered, mesh, rng, scale

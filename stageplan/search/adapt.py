@@ -36,7 +36,7 @@ def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes
                 "another shape than the one before. Pin one tp for all stages."
             )
     estimator = Estimator(context, Drafts(context).of)
-    best = estimator.best_for(plan.layout, boundaries)
+    best = estimator.best_for(plan.layout, boundaries, plan.table)
     solved = zip(to_stages(estimator, best), plan.stages)
     stages = [new.model_copy(update={"parameters": old.parameters}) for new, old in solved]
     subject = plan.subject.model_copy(update={"graph_fingerprint": capture.fingerprint})

@@ -117,9 +117,13 @@ class BlockStructure:
 
     def first_passes(self, schedule: Schedule) -> int:
         """How many microbatches also run forward beforehand, in a call or for a loss whose rows interact."""
-        if self._whole_batch.is_per_rank:
-            return schedule.microbatches if self.graph.differentiable and not schedule.holds_all else 0
-        return schedule.microbatches if self._whole_batch.seeds_from_tail and schedule.microbatches > 1 else 0
+        return schedule.microbatches if self.needs_all_outputs and not schedule.holds_all else 0
+
+    @property
+    def needs_all_outputs(self) -> bool:
+        """Before any backward can begin."""
+        whole_batch = self._whole_batch
+        return bool(self.graph.differentiable if whole_batch.is_per_rank else whole_batch.seeds_from_tail)
 
     @functools.cached_property
     def tail_bytes(self) -> int:

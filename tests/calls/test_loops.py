@@ -263,7 +263,7 @@ def test_a_graph_that_gets_no_backward_is_freed_with_its_outputs(ranks, name):
         gc.disable()
         with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
             output = parallel(own(dist.get_rank()))
-        assert bool(saved) == parallel.plan.layout.timetable().holds_all
+        assert bool(saved) == parallel.plan.schedule.holds_all
         del output
         gc.enable()
         assert not saved

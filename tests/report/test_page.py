@@ -49,7 +49,7 @@ def test_the_timeline_has_every_pass_and_ends_with_the_step(plan):
 def test_a_page_for_the_most_devices_and_a_long_schedule_stays_small(plan):
     devices, stages = 2**20, []
     for at, stage in enumerate(plan.stages):
-        first = plan.layout.timetable().submesh_of(at) * devices // 2
+        first = plan.schedule.submesh_of(at) * devices // 2
         stages.append(stage.model_copy(update={"ranks": range(first, first + devices // 2)}))
     layout = sp.Layout(**plan.layout.pins() | {"microbatches": 4096})
     large = plan.model_copy(

@@ -128,7 +128,7 @@ def test_each_rank_sends_only_its_share_across_a_cut(ranks):
         pair = Pair(lambda: mlp(2), randn(4, 6, 8), layout, loss_fn=lambda out, _: out.mean())
         pair.step(randn(4, 6, 8))
         (stage,) = latest_stages(pair.parallel)
-        return [transfer.example().numel() for transfer in stage.outgoing]
+        return [transfer.new_buffer().numel() for transfer in stage.outgoing]
 
     for tp in (2, [2, 1]):
         assert ranks(4).run(case, tp)[:2] == [[2 * 6 * 8 // 2]] * 2

@@ -11,7 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import stageplan as sp
 from stageplan import Layout
 from stageplan.lower.zero_bubble import DeferredGradients
-from stageplan.plan.schedule import SCHEDULES, SINGLE, ZERO_BUBBLE
+from stageplan.plan.schedule import CUSTOM, SCHEDULES, SINGLE, ZERO_BUBBLE
 from stageplan.plan.timeline import Timeline
 from stageplan.runtime.microbatches import MicrobatchPasses
 from stageplan.torch_internals import local
@@ -51,15 +51,15 @@ def in_order(name, dp):
     order, deferred = [], []
 
     class Recording(MicrobatchPasses):
-        def forward(self, stage, received):
+        def forward(self, stage, number, arrived):
             order.append((stage, "F"))
-            return super().forward(stage, received)
+            return super().forward(stage, number, arrived)
 
-        def after_backward(self, stage):
+        def weights_half(self, stage, number):
             order.append((stage, "I"))
             deferred.append(len(self.deferred._products) if self.deferred else 0)
-            weight_half = super().after_backward(stage)
-            return lambda: order.append((stage, "W")) or weight_half()
+            run = super().weights_half(stage, number)
+            return lambda: order.append((stage, "W")) or run()
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("stageplan.runtime.executable.MicrobatchPasses", Recording)
@@ -73,11 +73,12 @@ def in_order(name, dp):
 def test_each_schedule_matches_and_runs_in_the_order_that_is_simulated(ranks, name, dp):
     results = ranks(2 * dp).run(in_order, name, dp)
     plan = results[0][0]
-    for actions, (_, order, deferred) in zip(Timeline(plan.layout.timetable()).actions, results[::dp]):
+    for actions, (_, order, deferred) in zip(Timeline(plan.schedule).actions, results[::dp]):
         halves = [(stage, half) for stage, kind, _ in actions for half in kind.replace("B", "IW")]
         assert order[: len(halves)] == halves
-        assert any(deferred) == (name in ZERO_BUBBLE)
-    assert any(stage.weight_seconds for stage in plan.stages) == (name in ZERO_BUBBLE)
+        assert any(deferred) == plan.schedule.splits_backward
+    assert any(stage.weight_seconds for stage in plan.stages) == plan.schedule.splits_backward
+    assert name == CUSTOM or plan.schedule.splits_backward == (name in ZERO_BUBBLE)
 
 
 def frozen_start():
@@ -144,10 +145,11 @@ def test_the_search_takes_a_zero_bubble_schedule_only_where_it_can_split_the_bac
     with torch.device("meta"):
         model, ids = Tagger(64, 16, 2048), torch.zeros(8, 4096, dtype=torch.long)
     cluster, planner = sp.Cluster.preset("h100-sxm"), sp.Planner(model, ids, ids, token_loss)
-    assert planner.search(cluster, Layout(pp=4, tp=1)).layout.schedule in ZERO_BUBBLE
+    assert planner.search(cluster, Layout(pp=4, tp=1)).schedule.splits_backward
     compiled = sp.Planner(model, ids, ids, token_loss, compile=True)
     for plan in (planner.search(cluster, Layout(pp=4, tp=1, zero=3)), compiled.search(cluster, Layout(pp=4, tp=1))):
         assert {plan.layout.schedule, *(other.layout.schedule for other in plan.alternatives)}.isdisjoint(ZERO_BUBBLE)
+        assert not plan.schedule.splits_backward
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from stageplan.runtime.lowered import LoweredProgram
 from stageplan.runtime.microbatches import Microbatch, MicrobatchPasses
 from stageplan.runtime.pipeline import Scheduler
 from stageplan.runtime.results import Reports, combine
-from stageplan.runtime.rounds import KeptPasses, run_forward_only
+from stageplan.runtime.rounds import run_backward, run_forward, run_forward_only
 from stageplan.runtime.state.gradient_norms import share_overflow
 from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.state_dict import ModelState
@@ -38,7 +38,7 @@ from stageplan.torch_internals import is_inside_a_checkpoint
 
 
 class _Kept(NamedTuple):
-    passes: KeptPasses
+    passes: MicrobatchPasses
     working: dict[str, torch.Tensor]
     """The parameters that they have used, outside FSDP."""
 
@@ -126,8 +126,8 @@ class Turn:
             if may_keep and with_gradients and self._graph.differentiable:
                 for name in self._graph.trained.intersection(parameters.working):
                     parameters.working[name].requires_grad_()
-                self.kept, self.kept_graph.turn = _Kept(KeptPasses(mesh, passes), parameters.working), weakref.ref(self)
-                reports = self.kept.passes.forward()
+                self.kept, self.kept_graph.turn = _Kept(passes, parameters.working), weakref.ref(self)
+                reports = run_forward(mesh, passes)
             else:
                 reports = run_forward_only(mesh, passes)
                 parameters.end_call()
@@ -171,17 +171,16 @@ class Turn:
             seeds = self._handover.seeds(gradients, used)
             self.kept_graph.drop()
             parameters.begin_call(working=kept.working if kept else None)
-            passes = kept.passes.passes if kept else self._passes(rng)
+            passes = kept.passes if kept else self._passes(rng)
             passes.seeds = lambda _, number: seeds.pop(number)
             passes.sums = GradientSums(parameters, mesh, self._graph.trained, self._lowered.partial)
             if kept:
-                kept.passes.backward()
-            elif dataclasses.replace(mesh.schedule, microbatches=len(passes.microbatches)).objection():
-                again = KeptPasses(mesh, passes)  # they are too few for the schedule, and so fit all at once
-                again.forward()
-                again.backward()
-            else:
-                self.scheduler.run(passes, [(self.program, each.sizes.numbers, each.feed) for each in self.callers])
+                run_backward(mesh, passes)
+            elif self.scheduler.can_run(len(passes.microbatches)):
+                self.scheduler.run(passes)
+            else:  # they are too few for the schedule, and so fit all at once
+                run_forward(mesh, passes)
+                run_backward(mesh, passes)
             self.monitor.reached("the end of backward")
             with named_range("stageplan: gradient sums"):
                 passes.sums.finish()

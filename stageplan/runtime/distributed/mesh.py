@@ -33,7 +33,7 @@ class ParameterMesh:
 
 class Mesh:
     def __init__(self, job: Job, plan: Plan) -> None:
-        self.job, self.plan, self.schedule = job, plan, plan.layout.timetable()
+        self.job, self.plan, self.schedule = job, plan, plan.schedule
         self.width = job.ranks // self.schedule.submeshes
         self.submesh, place = divmod(job.rank, self.width)
         self.stages = self.schedule.stages_of(self.submesh)

@@ -14,7 +14,7 @@ from stageplan.caching import cached_method
 from stageplan.cost.cost import Amount, Cost, stacked
 from stageplan.cost.pricing import pass_seconds
 from stageplan.cost.sends import CutBytes
-from stageplan.plan.schedule import ZERO_BUBBLE, Schedule
+from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import blocking_share, exposed_beyond, exposed_seconds
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.drafts import Draft, Drafts
@@ -211,7 +211,9 @@ class Bounds:
         received, sent = (CutBytes(*least[:, ways[:, cuts]]) for cuts in (stages, stages + 1))
         seconds = sends.seconds(stages, received.values) + sends.seconds(stages + 1, sent.values)
         blocking = blocking_share(schedule, self._context.cluster.device.overlap)
-        return blocking * seconds, sends.buffer_bytes(stages, received, sent)
+        return blocking * seconds, sends.buffer_bytes(
+            stages, received, sent, self._context.request.timeline(schedule).in_flight, 1
+        )
 
     @cached_method
     def _cut_bytes(self, rows: int) -> np.ndarray:
@@ -229,7 +231,7 @@ def _before(seconds: np.ndarray) -> np.ndarray:
 def _step_seconds(schedule: Schedule, block_seconds: Sequence[np.ndarray]) -> float:
     """At least, if each block takes the least of its times."""
     busy = float(np.min(block_seconds, axis=0).sum())
-    if schedule.chunks == 1 and schedule.name not in ZERO_BUBBLE:
+    if schedule.chunks == 1 and not schedule.splits_backward:
         # The first microbatch must reach a stage, the stage must run them all, and the last must travel back.
         # Over all ways to cut, that is least when every stage gives the same figure.
         return busy / (1 - (1 - 1 / schedule.microbatches) ** schedule.stages)

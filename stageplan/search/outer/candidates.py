@@ -13,7 +13,8 @@ from stageplan.errors import LayoutError
 from stageplan.limits import MOST_MICROBATCHES
 from stageplan.plan.layout import ZERO_LEVELS, Layout, for_each, one_or_each
 from stageplan.plan.plan import microbatch_rows
-from stageplan.plan.schedule import FIXED_CHUNKS, SCHEDULES, SINGLE, ZERO_BUBBLE, Schedule
+from stageplan.plan.schedule import CUSTOM, FIXED_CHUNKS, NAMED, SINGLE, Schedule
+from stageplan.plan.table import Table
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.stage import StageSpec
 
@@ -44,9 +45,11 @@ class Candidate:
         return cls(tuple(map(distinct.__getitem__, dps)), schedule)
 
     @classmethod
-    def of_layout(cls, layout: Layout, batch_rows: int, boundaries: Boundaries) -> "Candidate":
+    def of_layout(
+        cls, layout: Layout, batch_rows: int, boundaries: Boundaries, table: Table | None = None
+    ) -> "Candidate":
         """The inverse of `layout`."""
-        schedule = layout.timetable()
+        schedule = layout.timetable(table)
         dps, tps = (for_each(widths, schedule.submeshes) for widths in (layout.dp or 1, layout.tp or 1))
         uncut = cls.of(dps, tps, layout.cp or 1, layout.ep or 1, batch_rows, schedule)
         return uncut.with_zero(layout.zero or 0, layout.shard_group).cut_at(boundaries)
@@ -56,6 +59,9 @@ class Candidate:
 
     def with_draft(self, draft: int) -> "Candidate":
         return Candidate(self.configs, self.schedule, draft, self.boundaries)
+
+    def under(self, schedule: Schedule) -> "Candidate":
+        return Candidate(self.configs, schedule, self.draft, self.boundaries)
 
     def with_zero(self, zero: int, shard_group: int | None) -> "Candidate":
         """The same, at a ZeRO level. Without a group, the whole data axis shares one copy."""
@@ -121,6 +127,11 @@ class Candidate:
         )
 
 
+def _pinned_name(layout: Layout) -> str | None:
+    """A custom schedule is made from the best of the named ones."""
+    return None if layout.schedule == CUSTOM else layout.schedule
+
+
 def _pinned_chunks(layout: Layout) -> int | None:
     return layout.chunks or FIXED_CHUNKS.get(layout.schedule or "")
 
@@ -139,11 +150,11 @@ def pinned_submeshes(layout: Layout) -> int | None:
     stages = len(layout.cuts) + 1
     if stages % ((submeshes or 1) * (chunks or 1)) or (submeshes and chunks and stages != submeshes * chunks):
         raise LayoutError(f"In {layout}, cuts means {stages} stages, which is not pp × chunks.")
-    return submeshes or (None if layout.schedule and not chunks else stages // (chunks or 1))
+    return submeshes or (None if _pinned_name(layout) and not chunks else stages // (chunks or 1))
 
 
 def least_stages(layout: Layout) -> int:
-    return (pinned_submeshes(layout) or 1) * (_pinned_chunks(layout) or (2 if layout.schedule else 1))
+    return (pinned_submeshes(layout) or 1) * (_pinned_chunks(layout) or (2 if _pinned_name(layout) else 1))
 
 
 def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> list[Candidate]:
@@ -168,7 +179,7 @@ def candidates(context: SearchContext, batch_rows: int, across_nodes: bool) -> l
         microbatches = [layout.microbatches] if layout.microbatches else counts_tried
         for name, chunks in _schedules(context, tps):
             schedules = [Schedule(name, count, len(tps), chunks) for count in microbatches]
-            if layout.schedule and not layout.microbatches and all(each.objection() for each in schedules):
+            if _pinned_name(layout) and not layout.microbatches and all(each.objection() for each in schedules):
                 schedules = [Schedule(name, len(tps) * chunks, len(tps), chunks)]
             for schedule in schedules:
                 if schedule.stages > len(context.blocks):
@@ -196,14 +207,14 @@ def _schedules(context: SearchContext, tps: Sequence[int]) -> Iterator[tuple[str
         if rest:
             return
     has_unequal_submeshes = len(set(tps)) > 1 and not (layout.dp or layout.tp)
-    if layout.schedule:
-        yield from ((layout.schedule, count) for count in ([chunks] if chunks else _CHUNKS))
+    if pinned := _pinned_name(layout):
+        yield from ((pinned, count) for count in ([chunks] if chunks else _CHUNKS))
     elif not context.graph.differentiable and chunks in (None, 1):
         yield "gpipe", 1
     elif chunks == 1 or (not chunks and (len(tps) == 1 or has_unequal_submeshes)):
-        yield from ((name, 1) for name in (SINGLE if context.capture.whole_batch.is_per_rank else SINGLE[: len(tps)]))
+        yield from ((name, 1) for name in (SINGLE if context.structure.needs_all_outputs else SINGLE[: len(tps)]))
     else:
-        for name in SCHEDULES:
+        for name in NAMED:
             fixed = FIXED_CHUNKS.get(name, chunks)
             yield from ((name, count) for count in ([fixed] if fixed else _CHUNKS) if chunks in (None, count))
 
@@ -228,7 +239,7 @@ def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Cand
         for group in groups if zero else [None]:
             variant = candidate.with_zero(zero, group)
             # Without its split backward, a zero-bubble schedule is only a worse interleaved one.
-            if layout.schedule or schedule.name not in ZERO_BUBBLE or variant.defers(0, context.request.compiled):
+            if _pinned_name(layout) or not schedule.splits_backward or variant.defers(0, context.request.compiled):
                 yield variant
 
 

@@ -11,6 +11,7 @@ from stageplan.search.context import SearchContext
 from stageplan.search.outer.bounds import Bound, Bounds
 from stageplan.search.outer.candidates import Boundaries, Candidate
 
+_BUSIEST_TRIED = 2
 _LIGHTEST_TRIED = 4  # submeshes that may take a block. Each costs a bound for every pair of stages.
 
 
@@ -68,6 +69,23 @@ class CutSearch:
         ways = np.array(candidate.boundaries) + np.vstack([moves, -moves])
         return list(map(tuple, ways[self._allows(candidate, ways)].tolist()))
 
+    def handovers(self, candidate: Candidate, most_seconds: float) -> list[Boundaries]:
+        """The ways in which a block passes from a stage of the busiest submeshes to another, or between two chunks.
+
+        Those that may take at most so long, the most promising first.
+        """
+        schedule, boundaries = candidate.schedule, np.array(candidate.boundaries)
+        if self._pinned:
+            return []
+        busiest = self._bounds.at(candidate, boundaries[None]).seconds[0].argsort()[-_BUSIEST_TRIED:]
+        homes = np.array([schedule.submesh_of(stage) for stage in range(schedule.stages)])
+        givers, takers = np.nonzero(np.isin(homes, busiest)[:, None] | (homes[:, None] == homes))
+        ways = _handed_over(boundaries, givers[givers != takers, None], takers[givers != takers, None])
+        if not len(ways := ways[self._allows(candidate, ways)]):
+            return []
+        seconds = self._bounds.at(candidate, ways).seconds.max(1)
+        return [tuple(ways[at].tolist()) for at in seconds.argsort(kind="stable") if seconds[at] < most_seconds]
+
     def _allows(self, candidate: Candidate, boundaries: np.ndarray) -> np.ndarray:
         stages = range(candidate.schedule.stages) if len(candidate.distinct) > 1 else ()
         reshaping = boundaries[:, [stage for stage in stages if candidate.reshapes_before(stage)]]
@@ -79,7 +97,6 @@ class CutSearch:
         if self._pinned or schedule.submeshes == 1:
             return candidate.boundaries
         limit = 0 if for_memory else self._context.cluster.usable_memory_bytes
-        places = np.arange(len(boundaries))
         ways = boundaries[None]
         for _ in range(len(self._context.blocks)):
             loads, scores = _scores(self._bounds.at(candidate, ways, workspace_bytes), limit)
@@ -89,13 +106,17 @@ class CutSearch:
             boundaries, order = ways[best], loads[best].argsort(kind="stable")
             givers = np.array(schedule.stages_of(order[-1]))[:, None, None]
             takers = np.concatenate([schedule.stages_of(at) for at in order[:-1][:_LIGHTEST_TRIED]])[:, None]
-            # Every boundary between the two stages moves one block towards the giver.
-            moves = boundaries + (places > takers).astype(int) - (places > givers).astype(int)
-            ways = np.vstack([boundaries, moves.reshape(-1, len(boundaries))])
+            ways = np.vstack([boundaries, _handed_over(boundaries, givers, takers)])
             ways = ways[self._allows(candidate, ways)]
             if len(ways) == 1:
                 break
         return tuple(boundaries.tolist())
+
+
+def _handed_over(boundaries: np.ndarray, givers: np.ndarray, takers: np.ndarray) -> np.ndarray:
+    """A way for each pair of stages. Every boundary between the two moves one block towards the giver."""
+    places = np.arange(len(boundaries))
+    return (boundaries + (places > takers).astype(int) - (places > givers).astype(int)).reshape(-1, len(boundaries))
 
 
 def _scores(bound: Bound, limit_bytes: float) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """Estimates a candidate's step: chooses each block's recomputation to fit, and simulates the schedule."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,12 +13,14 @@ from stageplan.ir.values import BATCH_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Memory, StageSeconds, Time
 from stageplan.plan.schedule import Schedule
+from stageplan.plan.table import Table
 from stageplan.plan.timeline import Moments, exposed_beyond, exposed_seconds
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.drafts import Draft
 from stageplan.search.inner.stage import StageProblem, StageSpec
 from stageplan.search.outer.candidates import Boundaries, Candidate
 from stageplan.search.outer.communicators import nccl_bytes, needed_bytes, tensor_limit_bytes
+from stageplan.search.outer.custom.list_scheduling import Load
 
 _OUTPUT_COPIES = 3
 """The user's loss is not known. A cross-entropy of a call's outputs has those, their logarithms and a gradient."""
@@ -38,6 +41,9 @@ class StageEstimate:
     nccl_bytes: int
     needed_bytes: int
     """The usable memory that its submesh needs: `memory`, or more where NCCL takes some of it."""
+    load: Load
+    room_bytes: float
+    """What its submesh has for microbatches in flight."""
 
 
 @dataclass(frozen=True)
@@ -100,9 +106,9 @@ class Estimator:
         assert found, "the same conversions exist"
         return found
 
-    def best_for(self, layout: Layout, boundaries: Boundaries) -> Estimate:
+    def best_for(self, layout: Layout, boundaries: Boundaries, table: Table | None = None) -> Estimate:
         """Where a plan's `layout` leaves only the draft to choose. If none fits, it is the one that needs least."""
-        candidate = Candidate.of_layout(layout, self.context.capture.sizes(BATCH_ROWS), boundaries)
+        candidate = Candidate.of_layout(layout, self.context.capture.sizes(BATCH_ROWS), boundaries, table)
         return min(filter(None, map(self.estimate, self.with_each_draft(candidate))), key=self.rank)
 
     def with_each_draft(self, candidate: Candidate) -> Iterator[Candidate]:
@@ -114,15 +120,18 @@ class Estimator:
         """Less is better: fitting comes before speed."""
         return max(estimate.needed_bytes, self.context.cluster.usable_memory_bytes), estimate.step_seconds
 
-    def estimate(self, candidate: Candidate, drafts: Sequence[Draft] = ()) -> Estimate | None:
-        """Under the candidate's draft, or one for each stage. None if a value cannot be converted to cross a cut."""
+    def estimate(self, candidate: Candidate, drafts: Sequence[Draft] = (), fits: bool = True) -> Estimate | None:
+        """Under the candidate's draft, or one for each stage. None if a value cannot be converted to cross a cut.
+
+        Unless it `fits`, nothing is recomputed for the sake of memory.
+        """
         schedule = candidate.schedule
         if not drafts:
             by_submesh = [self._drafts_of(config)[candidate.draft] for config in candidate.configs]
             drafts = [by_submesh[schedule.submesh_of(stage)] for stage in range(schedule.stages)]
         stages: dict[int, StageEstimate] = {}
         for submesh in range(schedule.submeshes):
-            own = self.submesh(candidate, submesh, [drafts[stage] for stage in schedule.stages_of(submesh)])
+            own = self.submesh(candidate, submesh, [drafts[stage] for stage in schedule.stages_of(submesh)], fits)
             if own is None:
                 return None
             stages.update(zip(schedule.stages_of(submesh), own))
@@ -141,7 +150,9 @@ class Estimator:
             seconds += 2 * sum(float(sends.seconds(cut, own_bytes)) for cut in range(1, schedule.submeshes))
         return seconds
 
-    def submesh(self, candidate: Candidate, submesh: int, drafts: Sequence[Draft]) -> list[StageEstimate] | None:
+    def submesh(
+        self, candidate: Candidate, submesh: int, drafts: Sequence[Draft], fits: bool = True
+    ) -> list[StageEstimate] | None:
         """One for each of its stages, or None as for `estimate`."""
         context, schedule = self.context, candidate.schedule
         numbers, sends = schedule.stages_of(submesh), context.request.sends(schedule)
@@ -149,19 +160,30 @@ class Estimator:
         if len(costs) < len(numbers):
             return None
         buffer_bytes = context.structure.batch_bytes(candidate.configs[submesh].rows * schedule.microbatches)
-        buffer_bytes += sum(int(sends.buffer_bytes(at, each.received, each.sent)) for at, each in zip(numbers, costs))
+        timeline = context.request.timeline(schedule)
+        for number, own in zip(numbers, costs):
+            buffer_bytes += int(sends.buffer_bytes(number, own.received, own.sent, *timeline.buffers[number]))
         buffer_bytes += context.structure.tail_bytes if schedule.stages - 1 in numbers else 0
         buffer_bytes += context.structure.own_output_bytes * (_OUTPUT_COPIES if context.graph.differentiable else 1)
         nccl = nccl_bytes(context, candidate, submesh, any(each.has_all_to_all for each in costs))
-        moments = context.request.timeline(schedule).moments[submesh]
+        moments = timeline.moments[submesh]
         defers = candidate.defers(submesh, context.request.compiled)
-        chosen, memory = self._fit(costs, moments, buffer_bytes, defers, tensor_limit_bytes(context.cluster, nccl))
+        limit_bytes = tensor_limit_bytes(context.cluster, nccl)
+        chosen, memory = self._fit(costs, moments, buffer_bytes, defers, limit_bytes if fits else math.inf)
+        input_bytes = [float(sends.buffer_bytes(at, own.received, own.sent, 1, 0)) for at, own in zip(numbers, costs)]
+        room_bytes = limit_bytes - sum(own.total.resident for own in costs) - max(own.backward_bytes for own in chosen)
+        room_bytes += moments.most_in_flight @ input_bytes - buffer_bytes
         needed = needed_bytes(context.cluster, memory.total, nccl)
         stages, zero = [], candidate.configs[submesh].zero
-        for number, draft, own, recomputation in zip(numbers, drafts, costs, chosen):
+        for number, draft, own, recomputation, size in zip(numbers, drafts, costs, chosen, input_bytes):
             send = sends.seconds(number, own.received.values)
             seconds, time, unseen = self._times(schedule, zero, own, recomputation, send, number == 0, defers)
-            stages.append(StageEstimate(draft, recomputation.levels, seconds, time, unseen, memory, nccl, needed))
+            load = Load(recomputation.kept_bytes + size, recomputation.deferred_bytes)
+            stages.append(
+                StageEstimate(
+                    draft, recomputation.levels, seconds, time, unseen, memory, nccl, needed, load, room_bytes
+                )
+            )
         return stages
 
     def key(self, spec: StageSpec) -> object:
@@ -177,7 +199,7 @@ class Estimator:
 
     @cached_method
     def _fit(
-        self, costs: tuple[StageCosts, ...], moments: Moments, buffer_bytes: int, defers: bool, limit_bytes: int
+        self, costs: tuple[StageCosts, ...], moments: Moments, buffer_bytes: int, defers: bool, limit_bytes: float
     ) -> tuple[list[Recomputation], Memory]:
         # On a GPU Adam takes the roots of all its second moments at once. On a CPU it goes one parameter at a time.
         if self.context.cluster.device.host_microseconds:

@@ -12,11 +12,13 @@ import numpy as np
 from stageplan.errors import LayoutError
 from stageplan.garbage import collecting_seldom
 from stageplan.plan.plan import Plan, Subject
+from stageplan.plan.schedule import CUSTOM
 from stageplan.report.progress import status
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.alternatives import explain
 from stageplan.search.outer.best_first import ROUNDING, BestFirst, race
 from stageplan.search.outer.candidates import candidates
+from stageplan.search.outer.custom.choice import customised
 from stageplan.search.outer.estimate import Estimate
 from stageplan.search.outer.no_fit import no_plan_fits
 from stageplan.search.outer.refine import Refiner
@@ -69,14 +71,17 @@ def shortlist(
         outer, drafted = _winner(outers)
         report("Sharding the winner's stages")
         best = Refiner(outer.estimator, pool).refine(drafted) if is_proven else drafted
+        named, (outer, best) = best, customised(outers, outer, best)
         if best.needed_bytes > context.cluster.usable_memory_bytes:
             needs = functools.partial(_needed_bytes, subject.batch_rows, report)
             raise no_plan_fits(context, drafted, needs if counts_nodes and time_limit is None else None)
         losers = [loser for each in outers for loser in each.losers]
         plans = [to_plan(outer.estimator, best, subject, is_proven, explain(context, best, losers))]
-        for outer, rival in _rivals(outers, best, count - 1) if count > 1 else ():
+        for outer, rival in _rivals(outers, named, count - 1) if count > 1 else ():
             report(f"Sharding the stages of plan {len(plans) + 1} of {count}")
             rival = rival if outer.is_out_of_time() else Refiner(outer.estimator, pool).refine(rival)
+            if context.layout.schedule == CUSTOM:
+                _, rival = customised((), outer, rival)
             plans.append(to_plan(outer.estimator, rival, subject, is_proven))
     return plans
 

@@ -38,6 +38,7 @@ def to_plan(
         step_seconds=estimate.step_seconds,
         slow_network_step_seconds=slowed.step_seconds if slowed else None,
         compiled_step_seconds=_compiled_seconds(estimator, estimate),
+        table=estimate.candidate.schedule.table,
         proven_best=proven_best,
         cluster=context.cluster,
         is_for_preset=context.cluster == context.cluster.as_preset(),
