@@ -19,7 +19,10 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import stageplan as sp
 from stageplan.cost import operator as operator_costs
 from stageplan.cost import pricing
+from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES
+from stageplan.regions.experts.dispatch.kinds import VARIANTS
+from tests.support import forcing
 from tests.support.compare import Pair, assert_near, reference_loss
 from tests.support.models import fast_links, roughened, token_loss
 from tests.support.scans import scanning
@@ -265,7 +268,7 @@ def draw_layout(draw, ranks):
         schedule=draw.choice([*SCHEDULES, None]),
         zero=zero,
         shard_group=2 if zero and draw.random() < 0.3 else None,
-        recompute=draw.choice(["none", "selective", "full", None]),
+        recompute=draw.choice([*recompute_levels(), None]),
         split_weights=draw.random() < 0.4,
     )
 
@@ -280,7 +283,7 @@ def with_a_context_axis(draw, layout, ranks):
 def why_it_may_be_refused(layout, model, ranks):
     """What the error must then say. These follow from the manual, so that refusing any other layout fails the test."""
     tps = layout.tp if isinstance(layout.tp, list) else [layout.tp]
-    stages = layout.pp * (1 if layout.schedule in (None, "gpipe", "1f1b") else 2)
+    stages = layout.pp * (1 if layout.schedule in (None, "gpipe", "1f1b", "custom") else 2)
     is_tied = model.head.weight is model.embedding.weight
     reasons = {
         "needs a microbatch for each": layout.schedule in ("1f1b", "dualpipe-v") and layout.microbatches < stages,
@@ -323,8 +326,12 @@ def compare(seed, ranks):
         for costs in (operator_costs, pricing)
     ]
     batches = [draw_batch(4), draw_batch(1), draw_batch(1)]
-    with noisy[0], noisy[1]:
-        options = {"target": batches[0][1], "loss_fn": loss_fn, "cluster": fast_links(ranks)}
+    cluster = draw.choice([fast_links(ranks), forcing.hidden_links(ranks)])
+    if with_experts and ranks % 2 == 0 and draw.random() < 0.5:
+        cluster = forcing.in_nodes(2, ranks)
+    variants = draw.choice([*VARIANTS][1:]), *draw.choice([(), ("gathered keys in waves",)])
+    with noisy[0], noisy[1], forcing.taking(*variants[draw.randrange(2) :]):
+        options = {"target": batches[0][1], "loss_fn": loss_fn, "cluster": cluster}
         for layout in (draw_layout(draw, ranks) for _ in range(MOST_LAYOUTS)):
             layout = with_a_context_axis(draw, layout, ranks) if with_masks else layout
             if with_experts:

@@ -15,20 +15,22 @@ from torch import nn
 from stageplan.capture.batch import Batch
 from stageplan.cli import check_models
 from stageplan.cli.check_models import Subject
-from stageplan.cli.comparison import TOLERANCE, Comparison
+from stageplan.cli.comparison import OTHER_KERNELS, OVERLAPPED, TOLERANCE, Comparison
 from stageplan.cli.models import IN_THE_PLAN, LoadedModel
 from stageplan.errors import InputError, LayoutError, NoPlanFits, StageplanError
 from stageplan.modules import in_place_of, named_tensors, replace_tensors
 from stageplan.plan.layout import Layout
-from stageplan.plan.schedule import SCHEDULES, SINGLE
+from stageplan.plan.schedule import CUSTOM, SCHEDULES, SINGLE
+from stageplan.regions.attention.work import GATHER_IN_WAVES, ULYSSES
 from stageplan.report.summary import submesh
 from stageplan.report.text import printable
 from stageplan.runtime.distributed.job import Job
 from stageplan.version import __version__
 from stageplan.weights.initialise import initial_values, own_initialiser
 
-_OTHER_KERNELS = "other kernels"
-"""In the name of a layout whose regions take the variants that the search did not."""
+_WAVES, _BY_NODE = "dispatch in 4 waves", "dispatch by node in 2 waves"
+_KERNELS = (OTHER_KERNELS, OVERLAPPED, GATHER_IN_WAVES, ULYSSES, _WAVES, _BY_NODE)
+"""A layout's name may end in one of these, which `Comparison.under` then gets."""
 
 
 class Case(NamedTuple):
@@ -47,7 +49,7 @@ def layouts(ranks: int) -> dict[str, Layout]:
     for zero in range(4):
         add("ZeRO-{zero}", zero=zero)
     add("ZeRO-{zero}, full recomputation", zero=3, recompute="full")
-    add(f"ZeRO-{{zero}}, {_OTHER_KERNELS}", zero=1)
+    add(f"ZeRO-{{zero}}, {OTHER_KERNELS}", zero=1)
     if factor is None:
         return found
     if ranks > factor:
@@ -56,14 +58,23 @@ def layouts(ranks: int) -> dict[str, Layout]:
     widest = math.gcd(ranks, 8) if factor == 2 else factor
     add("split activations, whole weights", tp=widest, shard={"*": None}, split_weights=False)
     add("ZeRO-{zero}", cp=factor, zero=3)
-    add(f"ZeRO-{{zero}}, {_OTHER_KERNELS}", cp=factor, zero=1)
+    add(f"ZeRO-{{zero}}, {ULYSSES}", cp=factor, zero=1)
+    add(f"ZeRO-{{zero}}, keep-attention, {GATHER_IN_WAVES}", cp=factor, zero=2, recompute="keep-attention")
+    add(f"ZeRO-{{zero}}, {OVERLAPPED}", tp=factor, zero=3)
     for number, schedule in enumerate(SCHEDULES):
         chunks = 1 if schedule in SINGLE else 2
-        add("ZeRO-{zero}, {schedule}", pp=factor, schedule=schedule, zero=number % 4, chunks=chunks)
+        add(
+            "ZeRO-{zero}, {schedule}",
+            pp=factor,
+            schedule=schedule,
+            zero=number % 4 if schedule != CUSTOM else 1,
+            chunks=chunks,
+        )
     if ranks % 4 == 0:
         add("ZeRO-{zero}, {schedule}", pp=4, zero=1)
         add("ZeRO-{zero}, {schedule}", pp=2, tp=2, zero=2)
-        add(f"ZeRO-{{zero}}, {_OTHER_KERNELS}", cp=2, tp=2, zero=2)
+        add(f"ZeRO-{{zero}}, {OTHER_KERNELS}", cp=2, tp=2, zero=2)
+        add(f"ZeRO-{{zero}}, {{schedule}}, {OVERLAPPED}", pp=2, tp=2, zero=1, schedule="zbv")
     return found
 
 
@@ -74,27 +85,34 @@ def expert_layouts(ranks: int) -> dict[str, Layout]:
     most = math.gcd(ranks, 8) if factor == 2 else factor
     found = [
         _named(ranks, "ZeRO-{zero}", ep=factor, zero=3, microbatches=1),
-        _named(ranks, f"ZeRO-{{zero}}, full recomputation, {_OTHER_KERNELS}", ep=most, zero=1, recompute="full"),
+        _named(ranks, f"ZeRO-{{zero}}, full recomputation, {OTHER_KERNELS}", ep=most, zero=1, recompute="full"),
         _named(ranks, "ZeRO-{zero}", ep=most, tp=factor, zero=2),
+        *(
+            _named(ranks, f"ZeRO-{{zero}}, {each}", ep=math.gcd(ranks, check_models.EXPERTS), zero=1)
+            for each in (_WAVES, _BY_NODE)
+        ),
     ]
     if ranks % 4 == 0:
-        found.append(_named(ranks, "ZeRO-{zero}, {schedule}", ep=2, pp=2, zero=1))
+        found.append(_named(ranks, "ZeRO-{zero}, {schedule}", ep=2, pp=2, zero=1, schedule="zbv"))
     return dict(found)
 
 
 def flash_layouts(ranks: int) -> dict[str, Layout]:
-    """Whole rows, and both ways to share them, since each calls attention's kernel with other queries and keys."""
+    """Whole rows, and each way to share them, since each calls attention's kernel with other queries and keys."""
     found = [_named(ranks, "ZeRO-{zero}", zero=3)]
     if factor := _factor(ranks):
-        found += [
-            _named(ranks, name, cp=factor, zero=1) for name in ("ZeRO-{zero}", f"ZeRO-{{zero}}, {_OTHER_KERNELS}")
-        ]
+        endings = "", f", {ULYSSES}", f", {GATHER_IN_WAVES}"
+        found += [_named(ranks, "ZeRO-{zero}" + ending, cp=factor, zero=1) for ending in endings]
     return dict(found)
 
 
 def grouped_layouts(ranks: int) -> dict[str, Layout]:
     """Experts that are whole, and divided."""
     return dict(_named(ranks, "ZeRO-{zero}", ep=ep, zero=3) for ep in (1, _factor(ranks) or 1))
+
+
+def _kernels_of(name: str) -> str:
+    return next(filter(name.endswith, _KERNELS), "")
 
 
 def _factor(ranks: int) -> int | None:
@@ -113,7 +131,7 @@ def built_in_cases(ranks: int) -> list[Case]:
     torch.manual_seed(0)
     rows = 4 * ranks - 1  # one piece needs filler
     decoder, classifier, all_layouts = check_models.decoder(rows), check_models.classifier(rows), layouts(ranks).items()
-    few = [(name, layout) for name, layout in all_layouts if layout.cp == 1 and _OTHER_KERNELS not in name][3::6]
+    few = [(name, layout) for name, layout in all_layouts if layout.cp == 1 and not _kernels_of(name)][3::6]
     mixture = check_models.mixture(rows)
     by_model: list[tuple[Subject, Iterable[tuple[str, Layout]]]] = [
         (decoder, all_layouts),
@@ -178,7 +196,7 @@ def check(job: Job, cases: Sequence[Case], may_skip: bool, timeout_seconds: floa
             with _ending_after(timeout_seconds, f"Rank {job.rank} hangs in {subject.name}, under {name}."):
                 if subject.name not in comparisons:
                     comparisons[subject.name] = Comparison(job, subject, 2 * timeout_seconds)
-                difference, where, tolerance = comparisons[subject.name].under(layout, _OTHER_KERNELS in name)
+                difference, where, tolerance = comparisons[subject.name].under(layout, _kernels_of(name))
             verdicts.append("ok" if difference <= tolerance else "DIFFERS")
             allowed = "" if tolerance == TOLERANCE else f" of {tolerance:.0e} allowed"
             outcome = f"{difference:.0e}{allowed}  {verdicts[-1]}{'' if verdicts[-1] == 'ok' else f' in {where}'}"

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 
 _VOCABULARY, _WIDTH, _HEADS, _LENGTH, _CLASSES, _WINDOW = 50, 32, 8, 15, 5, 6
-_EXPERTS, _SPARSE_LAYERS = 24, 3
+EXPERTS, _SPARSE_LAYERS = 24, 3
 LAYERS = 6
 
 
@@ -74,16 +74,16 @@ def decoder(rows: int, layers: int = LAYERS) -> Subject:
 class _Mixture(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.norm, self.router = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, _EXPERTS)
-        self.gate_and_up = nn.Parameter(torch.randn(_EXPERTS, _WIDTH, 96) / _WIDTH**0.5)
-        self.down = nn.Parameter(torch.randn(_EXPERTS, 48, _WIDTH) / 48**0.5)
+        self.norm, self.router = nn.LayerNorm(_WIDTH), nn.Linear(_WIDTH, EXPERTS)
+        self.gate_and_up = nn.Parameter(torch.randn(EXPERTS, _WIDTH, 96) / _WIDTH**0.5)
+        self.down = nn.Parameter(torch.randn(EXPERTS, 48, _WIDTH) / 48**0.5)
 
     def forward(self, x: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Also gives its balancing loss. Every token's first choice is the first expert, whose rank is overfull."""
         tokens = self.norm(x).flatten(0, 1)
         scores = self.router(tokens).softmax(1)
         ids = functional.pad((scores[:, 1:] + bias.flatten(0, 1)).argmax(1, keepdim=True) + 1, [1, 0])
-        order, chosen = ids.flatten().argsort(), functional.one_hot(ids.flatten(), _EXPERTS)
+        order, chosen = ids.flatten().argsort(), functional.one_hot(ids.flatten(), EXPERTS)
         ends = chosen.sum(0).cumsum(0, dtype=torch.int32)
         gate, up = functional.grouped_mm(tokens[order // 2], self.gate_and_up, offs=ends).chunk(2, 1)
         results = functional.grouped_mm(functional.silu(gate) * up, self.down, offs=ends)[order.argsort()]
@@ -106,7 +106,7 @@ class _Mixtures(nn.Module):
 
 def mixture(rows: int) -> Subject:
     """A bias decides each token's second choice, or rounding could send it to another expert than in one process."""
-    bias = 2.0 * functional.one_hot(torch.randint(_EXPERTS - 1, (rows, _LENGTH)), _EXPERTS - 1)
+    bias = 2.0 * functional.one_hot(torch.randint(EXPERTS - 1, (rows, _LENGTH)), EXPERTS - 1)
     return Subject("experts", _Mixtures(), (torch.randn(rows, _LENGTH, _WIDTH), bias), {})
 
 

@@ -33,6 +33,10 @@ allow 2 to 3 times. A wrong mask or a wrong expert is several times farther stil
 _SMALLEST_GRADIENT = 1e-3
 """Of the model's largest. One that is zero in theory is rounding noise on both sides."""
 _STEPS, _STEP_SIZE = 2, 0.01
+OTHER_KERNELS = "other kernels"
+"""Regions take a variant that the search did not, such as a loss in chunks."""
+OVERLAPPED = "overlapped traffic"
+"""On the model axis."""
 
 Gradients = Mapping[str, torch.Tensor | None]
 PartOf = Callable[[str, torch.Tensor], torch.Tensor]
@@ -76,12 +80,12 @@ class Comparison:
         loss.backward()
         return loss
 
-    def under(self, layout: Layout, has_other_kernels: bool) -> Outcome:
-        """With other kernels, regions take the variants that the search did not, such as a loss in chunks."""
+    def under(self, layout: Layout, kernels: str) -> Outcome:
+        """`kernels` is a variant for the regions that have it, `OTHER_KERNELS`, `OVERLAPPED`, or empty."""
         job, example, model, reference = self._job, self._example, self._task.model, self._copy()
-        plan = job.from_first_rank(lambda: example.search(_fast_links(), layout, cache=None))
-        if has_other_kernels:
-            plan = _with_other_variants(example.first_programs(job, plan).first)
+        plan = job.from_first_rank(lambda: example.search(_fast_links(kernels == OVERLAPPED), layout, cache=None))
+        if kernels not in ("", OVERLAPPED):
+            plan = _with_variants(example.first_programs(job, plan).first, kernels)
         copies = {tensor: copy.deepcopy(tensor) for tensor in named_tensors(model).values()}
         with holding(model, copies):  # the ranks take those, and the next layout has the model as it was
             parallel = distribute(Job(self._timeout_seconds), example, plan, Sources(model, None, None, ()), seed=0)
@@ -114,15 +118,15 @@ def _own_gradient(parameter: torch.Tensor) -> torch.Tensor | None:
     return None if parameter.grad is None else local(parameter.grad)
 
 
-def _fast_links() -> Cluster:
+def _fast_links(overlaps: bool) -> Cluster:
     """The running job, as if splitting paid even for a tiny model. Otherwise plans would leave most of it whole."""
-    cluster = detected()[0].with_device(
-        tflops_32_bit=1e-4, tflops_16_bit=1e-4, launch_microseconds=0, multiprocessors=0
-    )
-    return cluster.model_copy(update={"intra_node": IntraNode(gbytes_per_second=100, latency_microseconds=0)})
+    speeds = {"tflops_32_bit": 1e-4, "tflops_16_bit": 1e-4, "overlap": float(overlaps)}
+    hosts = dict.fromkeys(["launch_microseconds", "dispatch_microseconds", "collective_microseconds"], 0)
+    links = IntraNode(gbytes_per_second=0.1 if overlaps else 100, latency_microseconds=0)
+    return detected()[0].with_device(**speeds, **hosts, multiprocessors=0).model_copy(update={"intra_node": links})
 
 
-def _with_other_variants(program: Program) -> Plan:
+def _with_variants(program: Program, kernels: str) -> Plan:
     stages = []
     for stage, placed in zip(program.plan.stages, program.stages):
         shardings = list(stage.shardings)
@@ -131,7 +135,9 @@ def _with_other_variants(program: Program) -> Plan:
             for operator, name in zip(own.block.operators, own.sharding.strategies):
                 offered = [each.name for each in offered_strategies(operator, stage.tp, program.capture.sizes)]
                 others = (each for each in offered if each != name and each.split(",")[0] == name.split(",")[0])
-                names.append(next(others, name))
+                names.append(
+                    next((each for each in others if kernels in (OTHER_KERNELS, each.partition(", ")[2])), name)
+                )
             shardings[block.sharding] = own.sharding.model_copy(update={"strategies": names})
         stages.append(stage.model_copy(update={"shardings": shardings}))
     return program.plan.model_copy(update={"stages": stages})

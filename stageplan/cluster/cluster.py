@@ -164,6 +164,10 @@ class Cluster(Record):
     def devices(self) -> int:
         return self.nodes * self.devices_per_node
 
+    def nodes_of(self, ranks: int) -> int:
+        """How many nodes, or domains, so many neighbouring ranks fill. It is 1 unless they fill whole ones."""
+        return 1 if ranks % self.joined_devices else ranks // self.joined_devices
+
     @property
     def joined_devices(self) -> int:
         """How many reach each other without the network. A job is taken to have equally many nodes in each domain."""

@@ -70,6 +70,8 @@ class Group:
     ranks: int
     links: Mapping[str, tuple[float, float]]
     """For each kind of transfer, its seconds when empty and its bus bytes per second."""
+    idle_share: float = 0
+    """Of a transfer's time, in which a CPU only waits for the network and can compute. Within a host it copies."""
 
     @classmethod
     def of(cls, cluster: Cluster, ranks: int, stride: int) -> "Group":
@@ -77,7 +79,9 @@ class Group:
         for width, level in ((cluster.devices_per_node, cluster.intra_node), (cluster.joined_devices, cluster.domain)):
             if level and (width == cluster.devices or width % (ranks * stride) == 0):
                 return cls(ranks, {kind: _within(level, kind, ranks) for kind in _KINDS})
-        return cls(ranks, {kind: _over_the_network(cluster, kind, ranks, stride) for kind in _KINDS})
+        links, kind = {kind: _over_the_network(cluster, kind, ranks, stride) for kind in _KINDS}, Move.ALL_GATHER.value
+        busy_share = links[kind][1] / _within(cluster.intra_node, kind, 2)[1] if cluster.device.kind == "cpu" else 1
+        return cls(ranks, links, max(1 - busy_share, 0))
 
     def __hash__(self) -> int:
         return hash((self.ranks, *self.links.values()))

@@ -43,6 +43,7 @@ class Cost:
     forward = _Term()
     backward = _Term()
     weight = _Term()  # the part of `backward` that a zero-bubble schedule can defer
+    uncovered = _Term()  # the traffic that hides behind `weight`, and so is added to `backward` if that is deferred
     model_axis = _Term()  # these four are the parts of `forward` and `backward` that go on each axis's collectives
     context_axis = _Term()
     expert_axis = _Term()

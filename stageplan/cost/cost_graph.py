@@ -14,8 +14,8 @@ import numpy as np
 
 from stageplan.cost.cost import Cost, stacked
 from stageplan.ir import Value
-from stageplan.plan.plan import Collective
-from stageplan.sharding.types import ShardType, is_kept_split
+from stageplan.plan.plan import Collective, Overlapped
+from stageplan.sharding.types import PARTIAL, ShardType, is_kept_split
 
 
 class Option(NamedTuple):
@@ -29,6 +29,8 @@ class Option(NamedTuple):
     """`workspace_bytes` with its activations or their gradients. The ILP takes the greatest for the workspace."""
     reduced_gradient_bytes: float = 0
     """The part of `weight_gradient_bytes` that an eager region never holds under ZeRO-3, as it goes layer by layer."""
+    overlapped: Overlapped | None = None
+    """Of a conversion."""
 
 
 Conversions = Mapping[tuple[ShardType, ShardType], Option]
@@ -144,6 +146,8 @@ class CostGraph:
                 users = [at for kind, at in targets if kind == used]
                 newly_saved[min(users)] += edge.conversions[made, used].cost.saved
                 in_use[min(users) : max(users) + 1] += edge.live_bytes.get(used, 0)
+                if (conversion := edge.conversions[made, used]).overlapped:
+                    in_use[place(edge.source) if made == PARTIAL else max(users)] += conversion.workspace_bytes
         gradients = np.array(
             [each.weight_gradient_bytes - lends * each.reduced_gradient_bytes for each in options], float
         )

@@ -59,6 +59,8 @@ class Recomputation(NamedTuple):
     seconds: float
     deferrable_seconds: float
     """The weights' half of the backward, in the blocks that are not recomputed."""
+    uncovered_seconds: float
+    """What deferring that adds to the backward."""
     kept_bytes: float
     deferred_bytes: float
     backward_bytes: float
@@ -104,8 +106,11 @@ def fit(
 
 def _recomputation(blocks: Cost, levels: Sequence[str], *amounts: float) -> Recomputation:
     seconds = sum(blocks.recompute_seconds(level)[at] for at, level in enumerate(levels) if level != "none")
-    deferrable = sum(weight for weight, level in zip(blocks.weight.tolist(), levels) if level == "none")
-    return Recomputation(tuple(levels), seconds, deferrable, *amounts)
+    are_kept = [level == "none" for level in levels]
+    deferrable, uncovered = (
+        sum(itertools.compress(each.tolist(), are_kept)) for each in (blocks.weight, blocks.uncovered)
+    )
+    return Recomputation(tuple(levels), seconds, deferrable, uncovered, *amounts)
 
 
 def _by_stage(stages: Sequence[StageCosts], mixes: np.ndarray) -> list[np.ndarray]:

@@ -16,14 +16,21 @@ from stageplan.cost.local_call import LocalCall, LocalTensor
 from stageplan.cost.pricing import kernel_seconds, price
 from stageplan.cost.profiles import Profile, trained_operands
 from stageplan.ir import Graph, Operator, Region, Sizes, Trait, Value
-from stageplan.ir.deferral import deferrable_weight
+from stageplan.ir.deferral import defers
 from stageplan.ir.work import AxisName, Exchange, Kernels, Site, Work, WorkItem
 from stageplan.plan.plan import Collective
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import REGATHERED, Move, ShardRange, ShardType, local_shape
 from stageplan.sharding.values import moves, resting_types
 
-_ON_AXIS = {"model": "", "context": " on the context axis", "expert": " among the experts", "data": " on the data axis"}
+_ON_AXIS = {
+    "model": "",
+    "context": " on the context axis",
+    "expert": " among the experts",
+    "expert, across nodes": " among the experts' nodes",
+    "expert, within a node": " among a node's experts",
+    "data": " on the data axis",
+}
 """Ends the kind of a collective in a plan."""
 _LAYERS_OF_GRADIENTS = 3  # one layer's in 16 bits, and the float32 copy of the last one's that is still being reduced
 
@@ -78,7 +85,7 @@ class OperatorCosts:
         )
         cost = price(work, self.device, self.axes, is_recomputed and not regathers)
         cost = cost.replace(model_axis=cost.forward + cost.backward, regathered=whole_bytes if regathers else 0)
-        return Option("conversion", cost, collectives=tuple(_collectives(work)))
+        return Option("conversion", cost, collectives=tuple(collectives_of(work)))
 
     def conversions(
         self, value: Value, made: frozenset[ShardType], used: frozenset[ShardType], is_saved: bool, is_recomputed: bool
@@ -125,7 +132,7 @@ class OperatorCosts:
             count = self.tp * strategy.kernel.statistics * math.prod(self.sizes.shape(operator.output))
             itemsize = max((operator.autocast or operator.output.dtype).itemsize, 4)
             work = work._replace(forward=[Exchange("all-gather", count * itemsize, "model"), *work.forward])
-        if work.deferred_bytes and (fusion or not deferrable_weight(graph, operator)):
+        if work.deferred_bytes and (fusion or not defers(graph, operator)):
             work = work._replace(backward=[*work.backward, *work.deferred], deferred=(), deferred_bytes=0)
         if fusion and not is_recomputed:  # the compiler keeps only what backward needs
             work = work._replace(kept_bytes=0)
@@ -146,7 +153,7 @@ class OperatorCosts:
             strategy.name,
             cost,
             workspace_bytes,
-            collectives=tuple(_collectives(work)),
+            collectives=tuple(collectives_of(work)),
             weight_gradient_bytes=sum(weight.bytes for weight in weights),
             working_bytes=workspace_bytes + in_use,
             reduced_gradient_bytes=sum(size * max(1 - _LAYERS_OF_GRADIENTS * share, 0) for size, share in lent),
@@ -166,6 +173,7 @@ class OperatorCosts:
                 on_cpu=on_cpu,
                 is_compiled=fusion is not None,
                 has_grouped_kernel=self.device.has_grouped_kernel,
+                expert_nodes=self.axes["expert, across nodes"].ranks,
             )
             return operator.target.work(site)
         share = 1.0
@@ -191,8 +199,7 @@ def surroundings(graph: Graph, operator: Operator) -> Hashable:
     """All that its price depends on, of its place in a graph that is not compiled."""
     values = (*operator.inputs, *operator.outputs)
     kinds = ((v in graph.parameter_names, v in graph.producers, v in graph.staged, graph.lent.get(v)) for v in values)
-    deferred = deferrable_weight(graph, operator)
-    return *kinds, *map(values.index, values), deferred and values.index(deferred), *added_gradients(graph, operator)
+    return *kinds, *map(values.index, values), defers(graph, operator), *added_gradients(graph, operator)
 
 
 def _dispatches(move: Move) -> int:
@@ -200,7 +207,7 @@ def _dispatches(move: Move) -> int:
     return 0 if move == Move.NOTHING or move.communicates else 1
 
 
-def _collectives(work: Work) -> Iterator[Collective]:
+def collectives_of(work: Work) -> Iterator[Collective]:
     for phase in ("forward", "backward"):
         for item in getattr(work, phase):
             if isinstance(item, Exchange):

@@ -1,6 +1,7 @@
 """Prices the `Work` that an operator states, on one device and its links."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -24,17 +25,24 @@ def price(
     """`is_recomputed` says whether the block's recomputation would reach it. A conversion has no `operator`."""
     dtype = work.dtype or (operator.inputs[0].dtype if operator else torch.float32)
     forward = _price_pass(work.forward, device, axes, dtype)
-    backward = _price_pass(work.backward, device, axes, dtype)
-    deferred = _price_pass(work.deferred, device, axes, dtype)
+    backward = input_half = _price_pass([*work.backward, *work.deferred], device, axes, dtype)
+    weight_seconds = 0.0
+    if work.deferred:
+        input_half = _price_pass(work.backward, device, axes, dtype)
+        weight_seconds = _price_pass(work.deferred, device, axes, dtype).seconds
 
-    dispatches = work.dispatches or (forward.launches, backward.launches + deferred.launches)
+    dispatches = work.dispatches or (forward.launches, backward.launches)
+    on_axes = defaultdict[str, float](float)
+    for axis, seconds in (*forward.on_axes.items(), *backward.on_axes.items()):
+        on_axes[f"{axis.partition(',')[0]}_axis"] += seconds
     host_forward = _host_seconds(device, dispatches[0], forward.collectives)
     is_kept = [_keeps(level, operator) for level in KEPT_TRAITS]
     spared_seconds = forward.seconds if work.is_kept_whole else forward.product_seconds
     return Cost(
         forward=forward.seconds,
-        backward=backward.seconds + deferred.seconds,
-        weight=deferred.seconds,
+        backward=backward.seconds,
+        weight=weight_seconds,
+        uncovered=input_half.seconds + weight_seconds - backward.seconds,
         host_forward=host_forward,
         host_backward=_host_seconds(device, dispatches[1], backward.collectives),
         host_recompute=host_forward if is_recomputed else 0,
@@ -42,7 +50,7 @@ def price(
         deferred=work.deferred_bytes,
         recompute=[forward.seconds - (spared_seconds if kept else 0) for kept in is_kept] if is_recomputed else 0,
         kept=[work.kept_bytes if kept else 0 for kept in is_kept],
-        **{f"{axis}_axis": forward.on_axes[axis] + backward.on_axes[axis] for axis in axes},
+        **on_axes,
     )
 
 
@@ -53,14 +61,15 @@ def _keeps(level: str, operator: Operator | None) -> bool:
 class _Pass(NamedTuple):
     seconds: float
     product_seconds: float
+    """What the pass would be shorter without its products, behind which traffic may hide."""
     on_axes: Mapping[AxisName, float]
     launches: float
     collectives: int
 
 
 def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisName, Group], dtype: torch.dtype) -> _Pass:
-    products = others = overlapped = launches = 0.0
-    on_axes, collectives = dict.fromkeys(axes, 0.0), 0
+    products = others = launches = 0.0
+    on_axes, overlapped, collectives = defaultdict[AxisName, float](float), defaultdict[AxisName, float](float), 0
     for item in items:
         if isinstance(item, Kernels):
             launches += item.launches
@@ -75,11 +84,15 @@ def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisNam
             collectives += 1
             seconds = axes[item.axis].seconds(Move(item.kind), item.whole_bytes)
             on_axes[item.axis] += seconds
-            overlapped += seconds if item.is_overlapped else 0
+            if item.is_overlapped:
+                overlapped[item.axis] += seconds
         else:
             others += _host_seconds(device, _LAUNCHES_AFTER_A_WAIT, collectives=1)
-    on_axes["expert"] -= device.overlap * min(overlapped, products)
-    return _Pass(products + others + sum(on_axes.values()), products, on_axes, launches, collectives)
+    hidden = 0.0
+    for axis, seconds in overlapped.items():
+        own = max(device.overlap, axes[axis].idle_share) * min(seconds, products - hidden)
+        on_axes[axis], hidden = on_axes[axis] - own, hidden + own
+    return _Pass(products + others + sum(on_axes.values()), products - hidden, on_axes, launches, collectives)
 
 
 def _share_of_matrix_rate(device: Device, kernels: Kernels) -> float:

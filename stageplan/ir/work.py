@@ -8,7 +8,7 @@ import torch
 from stageplan.ir.operator import Operator
 from stageplan.ir.values import Sizes
 
-AxisName = Literal["model", "context", "expert", "data"]
+AxisName = Literal["model", "context", "expert", "expert, across nodes", "expert, within a node", "data"]
 
 
 class Site(NamedTuple):
@@ -24,6 +24,7 @@ class Site(NamedTuple):
     on_cpu: bool = False
     is_compiled: bool = False
     has_grouped_kernel: bool = False
+    expert_nodes: int = 1
 
 
 class Kernels(NamedTuple):

@@ -13,7 +13,7 @@ from stageplan.capture.eager.layers.lending import converted
 from stageplan.ir import ROWS, Block, Graph, Operator, Region, Size, Sizes, Value
 from stageplan.ir.blocks import digest, make_block
 from stageplan.ir.custom_functions import has_own_backward
-from stageplan.ir.deferral import deferrable_weight
+from stageplan.ir.deferral import defers, linear_operands
 from stageplan.ir.operator import unbind
 from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, EXPERT_AXIS, ROUTING_TALLY
 from stageplan.ir.traits import SDPA
@@ -22,10 +22,12 @@ from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
 from stageplan.lower.keeper import Keeper
 from stageplan.lower.lengths import Code, Lengths
+from stageplan.lower.overlap import OverlappedCall, OverlappedProducts, overlapped_calls
 from stageplan.lower.rng import Rng
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.passes.batch.rows import Probed
 from stageplan.plan.plan import Sharding
+from stageplan.regions.experts.dispatch.kinds import ExpertAxis
 from stageplan.regions.rows import OwnRows
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.strategies import Strategy, offered_strategies, whole
@@ -51,8 +53,9 @@ class LoweringContext:
     """Of a recomputed block, unless the compiler does the keeping."""
     regathers: Literal["eager", "compiled"] | None = "eager"
     """In which kind of code an activation is gathered again in backward. None where recomputation gathers it anyway."""
+    keeps_compiled_products: bool = False
     context_axis: Axis = field(default_factory=Axis)
-    expert_axis: Axis = field(default_factory=Axis)
+    expert_axis: ExpertAxis = field(default_factory=ExpertAxis)
     own_rows: OwnRows = field(default_factory=OwnRows)
     probe: Callable[..., object] | None = None
     """It is called with each operator that has passed the probe of its rows, and with that operator's inputs."""
@@ -99,12 +102,16 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
     writer = _Writer(context)
     ports = (sharding.inputs, sharding.outputs) if sharding else (itertools.repeat(INVARIANT),) * 2
     arguments = [writer.define(value, shard_type) for value, shard_type in zip(block.inputs, ports[0])]
-    for at, operator in enumerate(block.operators):
-        strategy = whole(operator)
-        if sharding:
-            offered = offered_strategies(operator, context.axis.ranks, context.sizes)
-            strategy = {each.name: each for each in offered}[sharding.strategies[at]]
-        writer.call(at, operator, strategy)
+    strategies = {operator: whole(operator) for operator in block.operators}
+    for operator, name in zip(block.operators, sharding.strategies if sharding else ()):
+        offered = offered_strategies(operator, context.axis.ranks, context.sizes)
+        strategies[operator] = next(each for each in offered if each.name == name)
+    together = overlapped_calls(context.graph, block, sharding, strategies) if sharding else {}
+    for at, (operator, strategy) in enumerate(strategies.items()):
+        if not (call := together.get(operator)):
+            writer.call(at, operator, strategy)
+        elif operator is next(iter(call.products)):
+            writer.call_overlapped(call)
     results = [writer.read(value, shard_type) for value, shard_type in zip(block.outputs, ports[1])]
     axes = context.axis, context.context_axis, context.expert_axis
     file = f"<stageplan block {digest(block.kind, sharding, [axis.ranks for axis in axes], context.piece)}>"
@@ -163,9 +170,11 @@ class _Writer:
         cuts = [self._cut(value, shard_type) for shard_type in (source, target)]
         if not any(cut and isinstance(cut.extent, Code) for cut in cuts):
             return self._name(context.conversion(value, source, target), hint)
-        made = (f"{self._name(SplitDim, 'SplitDim')}({c.dim}, {c.outer}, {c.extent})" if c else "None" for c in cuts)
         given = self._arguments([moves(context.graph, value, source, target), context.axis], {})
-        return f"{self._name(Conversion.of, hint)}({given}, {', '.join(made)})"
+        return f"{self._name(Conversion.of, hint)}({given}, {', '.join(map(self._cut_code, cuts))})"
+
+    def _cut_code(self, cut: SplitDim | None) -> Code:
+        return Code(f"{self._name(SplitDim, 'SplitDim')}({cut.dim}, {cut.outer}, {cut.extent})" if cut else "None")
 
     def _cut(self, value: Value, shard_type: ShardType) -> SplitDim | None:
         cut = SplitDim.of(value, shard_type, self._context.sizes)
@@ -225,12 +234,36 @@ class _Writer:
         if may_draw and is_split and any(map(has_own_backward, context.graph.operators)):
             self._seed(number, operator, axis.ranks)  # a backward that draws must find the model axis in step
 
+    def call_overlapped(self, call: OverlappedCall) -> None:
+        context, layers = self._context, list(filter(None, map(linear_operands, call.products)))
+        types = {value: kind for op, own in call.products.items() for value, kind in zip(op.inputs, own.inputs)}
+        data = (
+            self.read(call.value, call.shard_type) if call.gathers else self.read(layers[0].data, types[layers[0].data])
+        )
+        weights = [self.read(each.weight, types[each.weight]) for each in layers]
+        biases = [each.bias and self.read(each.bias, types[each.bias]) for each in layers]
+        made = ((op.output, own.outputs[0] if call.gathers else call.shard_type) for op, own in call.products.items())
+        outputs = list(itertools.starmap(self.define, made))
+        function: Any = OverlappedProducts(
+            context.axis,
+            call.chunks,
+            call.gathers,
+            # A compiled block that keeps this operator's results would keep the whole input with them.
+            regathers=bool(call.regathers and context.regathers) or context.keeps_compiled_products,
+            are_transposed=[bool(each.features) for each in layers],
+            deferred=context.deferred if all(defers(context.graph, op) for op in call.products) else None,
+        )
+        function = context.keeper.function_for(next(iter(call.products)), function) if context.keeper else function
+        arguments = self._arguments([self._cut_code(self._cut(call.value, call.shard_type)), data, weights, biases], {})
+        line = f"{', '.join(outputs)}, = {self._name(function, 'overlapped')}({arguments})"
+        self._lines.append((line, [data, *weights, *filter(None, biases), *outputs]))
+
     def _function(self, operator: Operator, strategy: Strategy) -> Callable[..., Any]:
         context = self._context
         function = strategy.kernel.local if strategy.kernel else operator.target
-        if context.deferred and deferrable_weight(context.graph, operator):
+        if context.deferred and defers(context.graph, operator):
             if isinstance(operator.target, Region):
-                function = functools.partial(function, linear=context.deferred.linear)
+                function = functools.partial(function, deferred=context.deferred)
             else:
                 function = getattr(context.deferred, operator.name)
         if operator.is_a(SDPA):

@@ -26,7 +26,8 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
         is_routed = any(operator.is_a(Trait.ROUTED) for operator in placed.block.operators)
         if is_routed or KEPT_TRAITS[placed.recompute]:
             keeper = Keeper(placed.recompute, is_routed)
-            context = context if is_one_graph else replace(context, keeper=keeper)
+            keeps_products = is_one_graph and "PRODUCT" in KEPT_TRAITS[placed.recompute]
+            context = replace(context, keeper=None if is_one_graph else keeper, keeps_compiled_products=keeps_products)
             options["context_fn"] = keeper.for_one_graph() if is_one_graph else keeper.contexts
     elif compiled:
         context = replace(context, regathers="compiled")

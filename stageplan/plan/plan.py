@@ -24,7 +24,7 @@ from stageplan.plan.table import Table
 
 FORMAT_VERSION = 11
 
-_ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|W|E)$")]
+_ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|G|W|E)$")]
 _Count = Annotated[int, Field(gt=0)]
 _Dtype = Literal["float16", "bfloat16", "float32", "float64"] | None
 
@@ -36,6 +36,16 @@ class Collective(Record):
     """Of the whole tensor."""
 
 
+class Overlapped(Record):
+    """A conversion that runs in chunks, beside the linear layers that make or use its value."""
+
+    value: Annotated[int, Field(ge=0)]
+    """Its place among the block's inputs and then its operators' outputs."""
+    source: _ShardType
+    target: _ShardType
+    chunks: _Count
+
+
 class Sharding(Record):
     """How equal blocks run on the model axis."""
 
@@ -45,6 +55,7 @@ class Sharding(Record):
     outputs: list[_ShardType]
     collectives: list[Collective]
     """What one block issues for one microbatch, as priced. Recomputation repeats the forward ones."""
+    overlapped: list[Overlapped] = Field(default_factory=list)
 
 
 class BlockPlan(Record):

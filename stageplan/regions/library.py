@@ -4,8 +4,8 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -27,21 +27,33 @@ _OTHER_TYPES: dict[object, str] = {
 }
 
 
+class Defer(Protocol):
+    def __call__(self, gradients: Callable[[], Gradients], waits: bool = True) -> None:
+        """Takes a function that gives the weights' gradients. If it `waits`, that runs when the schedule has time."""
+
+
 class KernelCall(abc.ABC):
-    """A dataclass whose fields are the operator's arguments, the tensors first. Only its first result has a gradient.
+    """A dataclass whose fields are the operator's arguments, the tensors first.
 
     Gradients, and the flags that say which are `wanted`, follow the tensor fields with their lists flattened. They may
     stop after the last tensor that can have one.
     """
 
-    saves_first_result: ClassVar[bool] = True
-    """For backward, which always gets the others."""
+    saves_outputs: ClassVar[bool] = True
+    """For backward, which always gets the other results."""
+    defer: Defer | None = None
+    """If it is set, the backward leaves the weights' gradients to it."""
+
+    @property
+    def outputs(self) -> int:
+        """How many of the results, from the first on, have a gradient."""
+        return 1
 
     @abc.abstractmethod
     def forward(self) -> Tensors: ...
 
     @abc.abstractmethod
-    def backward(self, gradient: torch.Tensor, results: Tensors, wanted: Sequence[bool]) -> Gradients: ...
+    def backward(self, given: Tensors, results: Tensors, wanted: Sequence[bool]) -> Gradients: ...
 
     @abc.abstractmethod
     def new_results(self) -> Tensors:
@@ -51,34 +63,98 @@ class KernelCall(abc.ABC):
     def new_gradients(self, wanted: Sequence[bool]) -> Gradients:
         """The same for `backward`."""
 
+    def directly(self, defer: Defer | None = None) -> Sequence[torch.Tensor]:
+        """Its differentiable results, without the operator. It cannot be compiled, or kept whole by a recomputation."""
+        tensors, settings = _split(type(self), [getattr(self, field.name) for field in _fields(type(self))])
+        saving = _Saving(type(self), tensors, settings)
+        return _Direct.apply(self, saving, defer, _Hold.apply(*leaves(tensors)), *leaves(tensors))
+
+
+_fields = functools.cache(dataclasses.fields)
+
+
+def _split(call: Any, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Into the tensors and the others."""
+    count = sum(field.type in _TENSOR_TYPES for field in _fields(call))
+    return arguments[:count], arguments[count:]
+
+
+class _Saving:
+    """What a call's backward needs besides tensors."""
+
+    def __init__(self, call: Any, tensors: Sequence[Any], settings: Sequence[Any]) -> None:
+        self.call, self.settings = call, settings
+        self.wanted = map_leaves(tuple(tensors), lambda tensor: tensor is not None and tensor.requires_grad)
+        self._zeros: list[Callable[[], torch.Tensor]] = []
+
+    def results_to_save(self, ctx: Any, results: Tensors, outputs: int) -> Tensors:
+        ctx.set_materialize_grads(False)  # the other results are large, and have no gradient
+        ctx.mark_non_differentiable(*results[outputs:])
+        self._zeros = [
+            functools.partial(torch.zeros, t.shape, dtype=t.dtype, device=t.device) for t in results[:outputs]
+        ]
+        return results if self.call.saves_outputs else results[outputs:]
+
+    def arguments(self, saved: Iterator[torch.Tensor]) -> tuple[Any, ...]:
+        return *map_leaves(self.wanted, lambda _: next(saved)), *self.settings
+
+    def given(self, gradients: Gradients) -> Tensors:
+        """An unused output has none, and a custom backward may give none."""
+        return [zeros() if gradient is None else gradient for zeros, gradient in zip(self._zeros, gradients)]
+
+
+class _Hold(torch.autograd.Function):
+    """Saves a call's inputs before it runs. A recomputation that needs nothing more then stops short of the call."""
+
+    @staticmethod
+    def forward(ctx: Any, *tensors: Any) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*tensors)
+        return tensors[0].new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[None, ...]:
+        return (None,) * len(ctx.needs_input_grad)
+
+
+class _Direct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: KernelCall, saving: _Saving, defer: Any, held: torch.Tensor, *_: Any) -> Any:
+        results = call.forward()
+        ctx.save_for_backward(*saving.results_to_save(ctx, results, call.outputs))
+        ctx.saving, ctx.defer, ctx.hold = saving, defer, held.grad_fn
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saving, wanted = ctx.saving, leaves(ctx.saving.wanted)
+        call = saving.call(*saving.arguments(iter(ctx.hold.saved_tensors)))
+        call.defer = vars(ctx).pop("defer")
+        found = itertools.zip_longest(wanted, call.backward(saving.given(gradients), list(ctx.saved_tensors), wanted))
+        return None, None, None, None, *(gradient if is_wanted else None for is_wanted, gradient in found)
+
 
 def as_operator(name: str, call: Any) -> Any:
     """The differentiable operator `stageplan::name`, which takes the fields of a `KernelCall`."""
-    fields = dataclasses.fields(call)
-    arguments = ", ".join(f"{(_TENSOR_TYPES | _OTHER_TYPES)[field.type]} {field.name}" for field in fields)
-    tensor_fields = sum(field.type in _TENSOR_TYPES for field in fields)
+    arguments = ", ".join(f"{(_TENSOR_TYPES | _OTHER_TYPES)[field.type]} {field.name}" for field in _fields(call))
 
-    def backward_pass(gradient: torch.Tensor, results: Tensors, wanted: list[bool], *args: Any) -> Tensors:
-        return list(itertools.compress(call(*args).backward(gradient, results, wanted), wanted))
+    def backward_pass(given: Tensors, results: Tensors, wanted: list[bool], *args: Any) -> Tensors:
+        return list(itertools.compress(call(*args).backward(given, results, wanted), wanted))
 
-    def new_gradients(gradient: torch.Tensor, results: Tensors, wanted: list[bool], *args: Any) -> Tensors:
+    def new_gradients(given: Tensors, results: Tensors, wanted: list[bool], *args: Any) -> Tensors:
         return list(itertools.compress(call(*args).new_gradients(wanted), wanted))
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        tensors, ctx.settings = inputs[:tensor_fields], inputs[tensor_fields:]
-        ctx.wanted = map_leaves(tensors, lambda tensor: tensor is not None and tensor.requires_grad)
-        ctx.set_materialize_grads(False)  # the other results are large, and have no gradient
-        ctx.zeros = functools.partial(torch.zeros, output[0].shape, dtype=output[0].dtype, device=output[0].device)
-        ctx.mark_non_differentiable(*output[1:])
-        ctx.save_for_backward(*leaves(tensors), *(output if call.saves_first_result else output[1:]))
+        tensors, settings = _split(call, inputs)
+        ctx.saving = _Saving(call, tensors, settings)
+        ctx.save_for_backward(*leaves(tensors), *ctx.saving.results_to_save(ctx, output, call(*inputs).outputs))
 
     def differentiate(ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
-        saved = iter(ctx.saved_tensors)
-        tensors = map_leaves(ctx.wanted, lambda _: next(saved))
-        gradient = ctx.zeros() if gradients[0] is None else gradients[0]  # as a custom backward may give
-        found = iter(backward(gradient, list(saved), leaves(ctx.wanted), *tensors, *ctx.settings))
-        of_tensors = map_leaves(ctx.wanted, lambda is_wanted: next(found) if is_wanted else None)
-        return *of_tensors, *(None for _ in ctx.settings)
+        saving, saved = ctx.saving, iter(ctx.saved_tensors)
+        inputs = saving.arguments(saved)
+        found = iter(backward(saving.given(gradients), list(saved), leaves(saving.wanted), *inputs))
+        of_tensors = map_leaves(saving.wanted, lambda is_wanted: next(found) if is_wanted else None)
+        return *of_tensors, *(None for _ in saving.settings)
 
     forward = torch.library.custom_op(
         f"stageplan::{name}", lambda *args: call(*args).forward(), mutates_args=(), schema=f"({arguments}) -> Tensor[]"
@@ -87,7 +163,7 @@ def as_operator(name: str, call: Any) -> Any:
         f"stageplan::{name}_backward",
         backward_pass,
         mutates_args=(),
-        schema=f"(Tensor gradient, Tensor[] results, bool[] wanted, {arguments}) -> Tensor[]",
+        schema=f"(Tensor[] given, Tensor[] results, bool[] wanted, {arguments}) -> Tensor[]",
     )
     forward.register_fake(lambda *args: call(*args).new_results())
     forward.register_autograd(differentiate, setup_context=save)

@@ -44,19 +44,22 @@ def by_rank(whole: torch.Tensor, dim: int, ranks: int) -> torch.Tensor:
     return torch.cat([chunk for rank in range(ranks) for chunk in (chunks[rank], chunks[-1 - rank])], dim)
 
 
+def in_order_of_stacked(stacked: torch.Tensor, length: int) -> torch.Tensor:
+    """From (rank, row, its position, ...) to (row, position, ...)."""
+    heads, tails = stacked.chunk(2, 2)
+    return torch.cat([*heads, *tails.unbind()[::-1]], 1).narrow(1, 0, length)
+
+
+def stacked_by_rank(whole: torch.Tensor, ranks: int) -> torch.Tensor:
+    """The inverse, with zeros for the filler."""
+    return by_rank(whole, 1, ranks).unflatten(1, (ranks, -1)).transpose(0, 1)
+
+
 def gather_positions(part: torch.Tensor, dim: int, length: int, axis: Axis) -> torch.Tensor:
     """The gradient of the whole is a partial sum on each rank, as that of every value without positions is."""
-    return in_order(_gathering(dim, part.shape[dim] * axis.ranks, axis)(part), dim, length, axis.ranks)
-
-
-def scatter_gradient(partial_sum: torch.Tensor, dim: int, axis: Axis) -> torch.Tensor:
-    """The backward of `gather_positions`."""
-    parts = by_rank(partial_sum, dim, axis.ranks)
-    return _gathering(dim, parts.shape[dim], axis).backward(parts)
-
-
-def _gathering(dim: int, size: int, axis: Axis) -> Conversion:
-    return Conversion.of((Move.ALL_GATHER, Move.REDUCE_SCATTER), axis, SplitDim(dim, 1, size), None)
+    cut = SplitDim(dim, 1, part.shape[dim] * axis.ranks)
+    gathering = Conversion.of((Move.ALL_GATHER, Move.REDUCE_SCATTER), axis, cut, None)
+    return in_order(gathering(part), dim, length, axis.ranks)
 
 
 def heads_for_positions(part: torch.Tensor, length: int, axis: Axis) -> torch.Tensor:

@@ -26,9 +26,17 @@ USES = {
 _VARIANTS = {
     "recomputed layers": "an eager region recomputes its layers one at a time",
     "chunked": "the loss is computed in chunks, without whole logits",
+    "chunked in wide tiles": "the loss is computed in large chunks, without whole logits",
     "gathered keys": "attention gathers keys and values over the context axis",
     "split heads": "attention trades positions for heads over the context axis (Ulysses)",
-    "overlapped dispatch": "tokens go to their experts in two waves, so that one travels while the other is computed",
+    "gathered keys in waves": "attention gathers the next heads' keys and values while it attends to the last",
+    "overlapped dispatch": "tokens go to their experts in 2 waves, so that one travels while the other is computed",
+    "dispatch in 4 waves": "tokens go to their experts in 4 waves, so that one travels while another is computed",
+    "dispatch by node": "a token crosses to each node of its experts once",
+    **{
+        f"dispatch by node in {n} waves": f"a token crosses to each node of its experts once, in one of {n} waves"
+        for n in (2, 4, 8)
+    },
 }
 
 
@@ -79,6 +87,8 @@ def kernels(plan: Plan) -> list[str]:
     """What the plan's regions and its loss do other than the plain way."""
     names = (name for stage in plan.stages for sharding in stage.shardings for name in sharding.strategies)
     said = [_VARIANTS.get(each, each) for each in dict.fromkeys(name.partition(", ")[2] for name in names) if each]
+    if any(sharding.overlapped for stage in plan.stages for sharding in stage.shardings):
+        said.append("the model axis gathers and scatters in chunks, beside the linear layers")
     if seconds := plan.first_pass_seconds:
         said.append(
             f"the loss's rows interact, so every microbatch runs forward twice, which adds {format_seconds(seconds)}; "

@@ -33,7 +33,6 @@ from stageplan.runtime.state.gradients import GradientSums
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.runtime.stats import StepSize
 from stageplan.runtime.tail import Tail
-from stageplan.sharding.collectives import Axis
 from stageplan.sharding.types import REPLICATED, WHOLE_FOR_A_STEP
 
 
@@ -57,7 +56,7 @@ def lowering_context(mesh: Mesh, program: Program, sizes: Sizes, deferred: Defer
         mesh.model,
         deferred,
         context_axis=mesh.context,
-        expert_axis=mesh.experts.split if mesh.experts else Axis(),
+        expert_axis=mesh.expert_axis,
         routing_tally=mesh.routing_tally,
     )
 

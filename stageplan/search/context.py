@@ -89,17 +89,20 @@ class SearchContext:
         # Operators use the data axis only where rows interact, and then there is one microbatch.
         whole_batch = self.capture.whole_batch
         dp = -(-self.capture.sizes(BATCH_ROWS) // rows) if whole_batch.mixing or whole_batch.joined else 1
+        nodes = self.cluster.nodes_of(self.ep)
         return {
             "model": Group.of(self.cluster, tp, stride=1),
             "context": Group.of(self.cluster, self.cp, stride=tp),
             "expert": Group.of(self.cluster, self.ep, stride=1),
+            "expert, across nodes": Group.of(self.cluster, nodes, stride=self.ep // nodes),
+            "expert, within a node": Group.of(self.cluster, self.ep // nodes, stride=1),
             "data": Group.of(self.cluster, min(dp, self.cluster.devices), stride=tp * self.cp),
         }
 
     @cached_method
     def _price_key(self, tp: int, rows: int) -> object:
         """Equal where operators cost the same, but for those that use the expert axis."""
-        used = (group for axis, group in self._axes(tp, rows).items() if axis != "expert")
+        used = (group for axis, group in self._axes(tp, rows).items() if not axis.startswith("expert"))
         return rows, self.request.compiled, *(group if group.ranks > 1 else None for group in used)
 
     @cached_method

@@ -7,7 +7,7 @@ Collectives need equal sizes, so the last part of an uneven split is padded whil
 contiguous, since some operators, such as `view_as_complex`, take nothing else.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,6 +30,10 @@ class Axis:
     ranks: int = 1
     rank: int = 0
     group: dist.ProcessGroup | None = None
+
+    @property
+    def name(self) -> str:
+        return self.group.group_name if self.group else ""
 
     @classmethod
     def named(cls, name: str) -> "Axis":
@@ -63,6 +67,45 @@ class _Convert(torch.autograd.Function):
         return ctx.conversion.backward(gradients[0]), None
 
 
+class Pending:
+    """A collective that has been issued. Computation that comes before `wait` runs beside it."""
+
+    def __init__(self, result: torch.Tensor, work: Any = None) -> None:
+        self._pending = [(result, work)]
+
+    @classmethod
+    def all_gather(cls, axis: Axis, local: torch.Tensor) -> "Pending":
+        """The ranks' tensors come along a new first dimension."""
+        stacked = local.new_empty(axis.ranks, *local.shape)
+        with named_range("stageplan: all-gather"):
+            work = all_gather_single(stacked.view(-1), local.contiguous().view(-1), group=axis.group, async_op=True)
+        return cls(stacked, work)
+
+    @classmethod
+    def reduce_scatter(cls, axis: Axis, stacked: torch.Tensor) -> "Pending":
+        local = stacked.new_empty(stacked.shape[1:])
+        with named_range("stageplan: reduce-scatter"):
+            work = reduce_scatter_single(local.view(-1), stacked.contiguous().view(-1), group=axis.group, async_op=True)
+        return cls(local, work)
+
+    @classmethod
+    def all_to_all(cls, axis: Axis, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> "Pending":
+        """With so many rows for each rank, and from each."""
+        if axis.ranks == 1:
+            return cls(rows)
+        into = rows.new_empty(sum(received), *rows.shape[1:])
+        with named_range("stageplan: all-to-all of tokens"):
+            work = dist.all_to_all_single(into, rows.contiguous(), received, sent, axis.group, async_op=True)
+        return cls(into, work)
+
+    def wait(self) -> torch.Tensor:
+        """Afterwards it holds neither what was sent nor what has come."""
+        result, work = self._pending.pop()
+        if work:
+            work.wait()
+        return result
+
+
 def _transform(move: Move, axis: Axis, source: Any, target: Any) -> Transform:
     transforms: dict[Move, Transform] = {
         Move.NOTHING: _unchanged,
@@ -83,12 +126,12 @@ def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
 
 def _slice(axis: Axis, cut: SplitDim, whole: torch.Tensor) -> torch.Tensor:
     part = ShardRange.of(cut.extent, axis.ranks, axis.rank)
-    return _window(whole, cut, part.start, part.stop).contiguous()
+    return window(whole, cut, part.start, part.stop).contiguous()
 
 
 def _pad_with_zeros(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
     part = ShardRange.of(cut.extent, axis.ranks, axis.rank)
-    return _window(local, cut, -part.start, cut.extent - part.start)
+    return window(local, cut, -part.start, cut.extent - part.start)
 
 
 def _all_reduce(axis: Axis, partial_sum: torch.Tensor) -> torch.Tensor:
@@ -122,7 +165,7 @@ def _all_to_all(axis: Axis, source: SplitDim, target: SplitDim, local: torch.Ten
     return _trimmed(axis, target, _unstack(source, received))
 
 
-def _window(tensor: torch.Tensor, cut: SplitDim, start: int, stop: int) -> torch.Tensor:
+def window(tensor: torch.Tensor, cut: SplitDim, start: int, stop: int) -> torch.Tensor:
     """Positions `start` to `stop` of the split factor, with zeros for those that the tensor lacks."""
     size = tensor.shape[cut.dim] // cut.outer
     if (start, stop) == (0, size):
@@ -136,21 +179,21 @@ def _window(tensor: torch.Tensor, cut: SplitDim, start: int, stop: int) -> torch
 
 
 def _padded(axis: Axis, cut: SplitDim, local: torch.Tensor) -> torch.Tensor:
-    return _window(local, cut, 0, ShardRange.of(cut.extent, axis.ranks, 0).size)
+    return window(local, cut, 0, ShardRange.of(cut.extent, axis.ranks, 0).size)
 
 
 def _trimmed(axis: Axis, cut: SplitDim, padded: torch.Tensor) -> torch.Tensor:
-    return _window(padded, cut, 0, ShardRange.of(cut.extent, axis.ranks, axis.rank).size).contiguous()
+    return window(padded, cut, 0, ShardRange.of(cut.extent, axis.ranks, axis.rank).size).contiguous()
 
 
 def _stack(axis: Axis, cut: SplitDim, whole: torch.Tensor) -> torch.Tensor:
     """Every rank's padded part, along a new first dimension."""
     chunk = ShardRange.of(cut.extent, axis.ranks, 0).size
-    parts = _window(whole, cut, 0, chunk * axis.ranks).unflatten(cut.dim, (cut.outer, axis.ranks, chunk))
+    parts = window(whole, cut, 0, chunk * axis.ranks).unflatten(cut.dim, (cut.outer, axis.ranks, chunk))
     return parts.movedim(cut.dim + 1, 0).contiguous().flatten(cut.dim + 1, cut.dim + 2)
 
 
 def _unstack(cut: SplitDim, stacked: torch.Tensor) -> torch.Tensor:
     """The inverse of `_stack`."""
     parts = stacked.unflatten(cut.dim + 1, (cut.outer, -1)).movedim(0, cut.dim + 1)
-    return _window(parts.flatten(cut.dim, cut.dim + 2), cut, 0, cut.extent).contiguous()
+    return window(parts.flatten(cut.dim, cut.dim + 2), cut, 0, cut.extent).contiguous()

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 
 import pytest
 import torch
@@ -64,6 +65,37 @@ def test_each_schedule_and_zero_level_with_tied_weights(accelerator, schedule, z
 def test_a_frozen_first_stage_gets_no_gradients_back(accelerator, schedule, pp):
     layout = layout_of(schedule, pp, zero=0)
     check_tagger(accelerator, pp, layout, layers=2 * pp - 2, tied=False, frozen=["embedding"])
+
+
+@pytest.mark.parametrize("seed", [0, *map(long, range(1, 12))])
+def test_a_random_table(accelerator, seed):
+    draw = random.Random(seed)
+    pp, dp = draw.choice([(3, 1), (2, 2), (4, 1)]) if seed else (2, 1)
+    layout = layout_of(draw.choice(["gpipe", "looped-bfs", "zbv"]), pp, dp=dp, zero=draw.randrange(4), microbatches=3)
+    build = functools.partial(tagger, 2 * pp - 2, tied=False, frozen=draw.choice([(), ["embedding"]]))
+    plan = forcing.with_a_random_table(
+        sp.Planner(build(), IDS, LABELS, token_loss).search(fast_links(pp * dp), layout), draw
+    )
+    check(
+        [
+            accelerator(run_rank, rank, pp * dp, build, IDS, LABELS, loss_fn=token_loss, plan=plan)
+            for rank in range(pp * dp)
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("regathers", "pins"),
+    [
+        (True, {"pp": 1}),
+        long(False, {"pp": 2, "schedule": "zbv", "zero": 0}),
+        long(False, {"pp": 1, "recompute": "selective"}),
+    ],
+)
+def test_conversions_beside_linear_layers(accelerator, regathers, pins):
+    build, ranks = functools.partial(llama, pins["pp"]), 2 * pins["pp"]
+    plan = forcing.overlapped(sp.Planner(build(), tokens()), ranks, regathers, tp=2, microbatches=2, **pins)
+    check([accelerator(run_rank, rank, ranks, build, tokens(), plan=plan) for rank in range(ranks)])
 
 
 @pytest.mark.long
@@ -143,6 +175,7 @@ def test_the_choices_that_save_memory(accelerator, force):
     ("variant", "pins"),
     [
         ("gathered keys", {"pp": 1, "zero": 3}),
+        ("gathered keys in waves", {"pp": 1, "zero": 2, "recompute": "keep-attention"}),
         long("split heads", {"pp": 2, "zero": 1, "schedule": "1f1b", "recompute": "selective"}),
         long("chunked", {"pp": 1, "tp": 2, "zero": 0, "split_weights": True}),
     ],
@@ -157,7 +190,9 @@ def test_padded_rows_on_a_context_axis(accelerator, variant, pins):
 @pytest.mark.parametrize(
     ("variant", "ranks", "pins"),
     [
-        ("overlapped dispatch", 4, {"pp": 1, "dp": 4, "zero": 3, "microbatches": 2}),
+        long("overlapped dispatch", 4, {"pp": 1, "dp": 4, "zero": 3, "microbatches": 2}),
+        ("dispatch by node in 2 waves", 4, {"pp": 1, "dp": 4, "ep": 4, "zero": 3, "microbatches": 2}),
+        long("dispatch in 4 waves", 4, {"pp": 2, "dp": 2, "zero": 1, "microbatches": 2, "schedule": "zbv"}),
         long("", 8, {"pp": 2, "tp": 2, "zero": 1, "microbatches": 2, "schedule": "1f1b", "recompute": "full"}),
         long("", 4, {"pp": 1, "dp": 2, "cp": 2, "zero": 0, "microbatches": 1}),
     ],
@@ -165,7 +200,12 @@ def test_padded_rows_on_a_context_axis(accelerator, variant, pins):
 def test_experts_with_a_loss_whose_rows_interact(accelerator, variant, ranks, pins):
     """The host waits for the split sizes alone, once in each forward pass of a layer."""
     x, options = randn(8, 4, 8), {"loss_fn": lambda mean, _: mean.sqrt()}
-    plan = forcing.variant(variant, sp.Planner(Mixtures(), x, **options), ranks, ep=2, **{"recompute": "none"} | pins)
+    plan = forcing.variant(
+        variant,
+        sp.Planner(Mixtures(), x, **options),
+        forcing.in_nodes(2, ranks),
+        **{"recompute": "none", "ep": 2} | pins,
+    )
     runs = [accelerator(run_rank, rank, ranks, Mixtures, x, plan=plan, **options) for rank in range(ranks)]
-    passes = 1 + (plan.microbatches > 1) + (plan.layout.recompute == "full")
+    passes = 1 + (not plan.schedule.holds_all) + (plan.layout.recompute == "full")
     check(runs, waits=2 // pins["pp"] * plan.microbatches * passes)

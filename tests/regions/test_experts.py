@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 
 import stageplan as sp
-from stageplan.regions.experts.dispatch import _counts_by_round
+from stageplan.regions.experts.dispatch.counts import counts_by_round
 from stageplan.regions.experts.products import Groups
 from tests.support.compare import Pair, matches, no_warnings
 from tests.support.graphs import captured, names
@@ -122,7 +122,7 @@ def test_rounds_carry_every_slot_and_overfill_no_rank(waves):
     generator = np.random.default_rng(0)
     for _ in range(50):
         counts, room = generator.integers(40, size=(4, 8)) * (generator.random(8) < 0.5), generator.integers(1, 90, 4)
-        rounds = _counts_by_round(np.column_stack([counts, room]), waves)
+        rounds = counts_by_round(counts, room, waves)
         assert (rounds.sum(0).reshape(4, 8) == counts).all()
         received = rounds.sum((1, 3))
         assert (received[:waves].sum(0) == np.minimum(received.sum(0), room)).all()

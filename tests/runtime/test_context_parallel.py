@@ -18,7 +18,7 @@ from tests.support.families import left_padded_tokens, packed_tokens
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Layer, gpt2, llama, randn, tokens
 
-VARIANTS = ["gathered keys", "split heads"]
+VARIANTS = ["gathered keys", "split heads", "gathered keys in waves"]
 LAYOUTS = {
     "cp 2": {"cp": 2, "pp": 1, "microbatches": 2, "zero": 0},
     "cp 4": {"cp": 4, "pp": 1, "microbatches": 1, "zero": 1, "recompute": "selective"},
@@ -50,9 +50,12 @@ def train(build, plan, batches):
     return pair
 
 
-@pytest.mark.parametrize(("layout", "variant"), matrix(LAYOUTS, VARIANTS, quick=[("cp 2", "split heads")]))
+@pytest.mark.parametrize(
+    ("layout", "variant"), matrix(LAYOUTS, VARIANTS, quick=[("cp 2", "split heads"), ("cp 2", VARIANTS[2])])
+)
 def test_matches_with_any_length_padding_and_packing(ranks, layout, variant):
     pins, build = LAYOUTS[layout], functools.partial(llama, 2, num_key_value_heads=2, use_cache=False)
+    build = functools.partial(build, num_key_value_heads=4) if (layout, variant) == ("tp", VARIANTS[2]) else build
     plan = forcing.variant(variant, sp.Planner(build(), tokens()), count_of(pins), **pins)
     assert {stage.cp for stage in plan.stages} == {plan.layout.cp} == {pins["cp"]} and f"cp {pins['cp']}" in str(plan)
     batches = [tokens(), tokens(5, 7), tokens(8, 2), left_padded_tokens(), packed_tokens()]

@@ -10,6 +10,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.schedule import LOOPED, SCHEDULES
 from stageplan.weights.files import WeightFiles
 from tests.runtime.test_memory import measured_and_estimated
@@ -28,7 +29,7 @@ from tests.support.models import fast_links, randn, tokens
 from tests.support.sparse import Mixtures, lora_on_experts, sparse
 
 X = randn(8, 6, 8)
-VARIANTS = ("", "overlapped dispatch")
+VARIANTS = ("", "overlapped dispatch", "dispatch in 4 waves", "dispatch by node", "dispatch by node in 4 waves")
 
 
 def qwen(**settings):
@@ -54,6 +55,64 @@ def test_a_rank_may_get_no_token_or_all_of_them(ranks, variant, recompute):
             assert imbalances in (None, (stats.expert_imbalance, stats.rank_imbalance))
 
     ranks(2).run(case)
+
+
+NODES = {
+    "2 nodes": (2, {"dp": 4, "ep": 4, "zero": 0, "recompute": "none"}),
+    "4 nodes": (4, {"dp": 4, "ep": 4, "zero": 3, "recompute": "full"}),
+    "with tp": (2, {"dp": 2, "tp": 2, "ep": 4, "zero": 1, "recompute": "selective"}),
+    "deferring": (4, {"pp": 2, "dp": 2, "ep": 2, "zero": 1, "schedule": "zbv", "recompute": "none"}),
+}
+
+
+@pytest.mark.parametrize(("variant", "case"), matrix(VARIANTS[3:], NODES, quick=[(VARIANTS[4], "2 nodes")]))
+def test_a_dispatch_by_node_matches_however_tokens_are_routed(ranks, variant, case):
+    (nodes, pins), build = NODES[case], functools.partial(Mixtures, 4 if case == "deferring" else 2, experts=8)
+    plan = forcing.variant(
+        variant, sp.Planner(build(), X), forcing.in_nodes(nodes, 4), **{"pp": 1, "microbatches": 2} | pins
+    )
+
+    def train():
+        for experts in [(), (0, 1), (1, 6)]:
+            pair = Pair(build, X, plan=plan)
+            pair.change(lambda model, experts=experts: model.favour(*experts))
+            pair.step(X), pair.step(X[:3]), pair.evaluate(X)
+
+    ranks(4).run(train)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_ranks_may_have_very_unequal_numbers_of_tokens(ranks, variant):
+    """A proxy then gets more than it can keep."""
+    plan = forcing.variant(variant, sp.Planner(Mixtures(), X), forcing.in_nodes(2, 4), pp=1, dp=4, ep=4, microbatches=1)
+
+    def case():
+        pair, rank = Pair(Mixtures, X, plan=plan), torch.distributed.get_rank()
+        rows = [randn(2, length, 8, seed=length) for length in (2, 3, 24, 40)]
+        pair.parallel(rows[rank]).backward()
+        (sum(map(pair.reference, rows)) / 4).backward()
+        assert_same_gradients(pair.parallel, pair.reference)
+
+    ranks(4).run(case)
+
+
+@pytest.mark.parametrize(("ep", "favoured"), matrix([1, 2], [(), (0, 1)], quick=[(1, ())]))
+def test_a_zero_bubble_schedule_defers_the_experts_gradients_unless_they_overflow(ranks, ep, favoured):
+    def case():
+        layout = Layout(pp=1, dp=ep, ep=ep, zero=0, schedule="zbv", microbatches=1, recompute="none")
+        pair, take, were_there = Pair(Mixtures, X, layout), DeferredGradients.take, []
+        pair.change(lambda model: model.favour(*favoured or (0, 3)))
+
+        def looking(deferred):
+            were_there.append(pair.parallel._runtime.parameters.working["layers.1.up"].grad is not None)
+            return take(deferred)
+
+        with mock.patch.object(DeferredGradients, "take", looking):
+            pair.step(X)
+        return were_there[0]
+
+    assert ranks(ep).run(case)[0] == (ep == 2 and bool(favoured))
 
 
 @pytest.mark.parametrize(("schedule", "zero"), matrix(SCHEDULES, range(4), quick=[("zbv", 1)]))
@@ -241,7 +300,9 @@ def test_a_rank_reads_only_its_own_experts_and_the_export_has_them_all(ranks, tm
 @pytest.mark.parametrize(("variant", "favoured"), matrix(VARIANTS, [(), (0, 1)], quick=[]))
 def test_memory_is_never_over_the_prediction(ranks, variant, favoured):
     x, build = randn(8, 512, 64), functools.partial(Mixtures, 3, 64, hidden=256, experts=8)
-    plan = forcing.variant(variant, sp.Planner(build(), x), 4, pp=1, dp=4, ep=4, microbatches=1, recompute="none")
+    plan = forcing.variant(
+        variant, sp.Planner(build(), x), forcing.in_nodes(2, 4), pp=1, dp=4, ep=4, microbatches=1, recompute="none"
+    )
 
     def case():
         (model := build()).favour(*favoured)
@@ -277,7 +338,8 @@ def test_the_search_divides_experts_that_hold_most_of_the_weights():
     assert "divided by expert" in plan.to_html() and "traffic to the experts" in plan.to_html()
     # Each of the 2 × 1,024 × 2 slots of a rank travels four times in each layer, and the busiest rank has a tenth more.
     sent = [each.bytes for each in plan.stages[0].shardings[-1].collectives if each.kind.startswith("all-to-all")]
-    assert sum(sent) / 4 == pytest.approx(4 * 1.1 * 4096 * 1024 * 4 / plan.microbatches)
+    weight_and_its_gradient = 2 * 4
+    assert sum(sent) == pytest.approx(4 * 1.1 * 4096 * (4 * 1024 * 4 + weight_and_its_gradient) / plan.microbatches)
 
 
 @pytest.mark.long

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import random
 
 import pytest
 import torch
@@ -15,9 +16,10 @@ from stageplan.plan.schedule import CUSTOM, SCHEDULES, SINGLE, ZERO_BUBBLE
 from stageplan.plan.timeline import Timeline
 from stageplan.runtime.microbatches import MicrobatchPasses
 from stageplan.torch_internals import local
+from tests.support import forcing
 from tests.support.compare import Pair, assert_near, reference_loss, whole_gradients
 from tests.support.marks import long, matrix
-from tests.support.models import Calling, Layer, Tagger, gpt2, llama, roughened, token_loss, tokens
+from tests.support.models import Calling, Layer, Tagger, fast_links, gpt2, llama, roughened, token_loss, tokens
 
 IDS, LABELS = tokens(vocabulary=16).values()
 
@@ -79,6 +81,22 @@ def test_each_schedule_matches_and_runs_in_the_order_that_is_simulated(ranks, na
         assert any(deferred) == plan.schedule.splits_backward
     assert any(stage.weight_seconds for stage in plan.stages) == plan.schedule.splits_backward
     assert name == CUSTOM or plan.schedule.splits_backward == (name in ZERO_BUBBLE)
+
+
+@pytest.mark.parametrize("seed", [0, *map(long, range(1, 12))])
+def test_a_random_table_matches(ranks, seed):
+    draw = random.Random(seed)
+    pp, dp = draw.choice([(2, 1), (3, 1), (2, 2)]) if seed else (2, 1)
+    name = draw.choice(["gpipe", "looped-bfs", "zbv"])
+    layout = Layout(pp=pp, dp=dp, zero=draw.randrange(4), microbatches=4, schedule=name, chunks=1 + (name != "gpipe"))
+    named = sp.Planner(tagger(), IDS, LABELS, token_loss).search(fast_links(pp * dp), layout)
+    plan = forcing.with_a_random_table(named, draw)
+
+    def case():
+        pair = Pair(tagger, IDS, target=LABELS, loss_fn=token_loss, plan=plan)
+        pair.step(IDS, LABELS), pair.step(IDS[:5, :3], LABELS[:5, :3])
+
+    ranks(pp * dp).run(case)
 
 
 def frozen_start():

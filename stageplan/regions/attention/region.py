@@ -13,7 +13,7 @@ from stageplan.ir.work import Site, Work
 from stageplan.regions.attention import work
 from stageplan.regions.attention.kernel import attend
 from stageplan.regions.attention.slabs import Recipe
-from stageplan.regions.attention.work import GATHER, ULYSSES
+from stageplan.regions.attention.work import GATHER, GATHER_IN_WAVES, ULYSSES
 from stageplan.regions.positions import heads_for_positions, own_part, positions_for_heads
 from stageplan.sharding.collectives import Axis
 from stageplan.sharding.relation import Kernel, Relation, factors
@@ -53,7 +53,9 @@ class Attention(Region):
     def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
         if "axis" not in operator.args:
             return ("",)
-        return (GATHER, ULYSSES) if sizes(operator.output.shape[1]) % (heads * sizes.context_ranks) == 0 else (GATHER,)
+        splits_heads = sizes(operator.output.shape[1]) % (heads * sizes.context_ranks) == 0
+        has_waves = work.waves(-(-sizes(operator.args["key"].shape[1]) // heads), GATHER_IN_WAVES) > 1
+        return GATHER, *[ULYSSES] * splits_heads, *[GATHER_IN_WAVES] * has_waves
 
     def saved(self, operator: Operator) -> Collection[int]:
         return range(len(operator.inputs) + 1)
@@ -76,10 +78,21 @@ class Attention(Region):
             sinks, operands = _own_heads(sinks, axis), [_own_heads(each, axis) for each in operands]
         elif axis:
             operands = [own_part(each, 2, axis) if each.ndim == 4 and each.shape[2] > 1 else each for each in operands]
-            group = axis.group.group_name
+            group = axis.name
         seed = _seed(query.device) if self.recipe.dropout else None
+        waves = work.waves(key.shape[1], args.get("variant", ""))
         out, _ = attend(
-            query, key, value, sinks, operands, args["spans"], seed, group, args["key_count"], **self.recipe._asdict()
+            query,
+            key,
+            value,
+            sinks,
+            operands,
+            args["spans"],
+            seed,
+            group,
+            waves,
+            args["key_count"],
+            **self.recipe._asdict(),
         )
         return positions_for_heads(out, axis) if axis and is_ulysses else out
 
@@ -92,4 +105,4 @@ def _own_heads(tensor: Any, axis: Axis) -> Any:
 @torch.compiler.disable
 def _seed(device: torch.device) -> torch.Tensor:
     """The generator has just been seeded for this operator."""
-    return torch.tensor(default_generator(device).initial_seed() % 2**63, device="cpu")
+    return torch.tensor(default_generator(device).initial_seed() % 2**62, device="cpu")

@@ -50,6 +50,12 @@ class Inputs(NamedTuple):
         has_sinks = self.sinks is not None
         return Inputs(flat[0], flat[1], flat[2], flat[3] if has_sinks else None, flat[3 + has_sinks :])
 
+    def heads(self, part: int, parts: int) -> "Inputs":
+        """Views of one of so many equal shares of the heads. What the heads have in common is whole."""
+        if parts == 1:
+            return self
+        return self.like([t.chunk(parts, 1)[part] if t.ndim > 1 and t.shape[1] > 1 else t for t in self.flat])
+
     def cut(self, queries: slice, keys: slice) -> "Inputs":
         operands = [_cut(operand, queries, keys) for operand in self.operands]
         return Inputs(self.query[:, :, queries], self.key[:, :, keys], self.value[:, :, keys], self.sinks, operands)

@@ -10,10 +10,18 @@ from stageplan.regions import routine
 from stageplan.regions.attention import fused
 from stageplan.regions.attention.slabs import Recipe, queries_in_a_slab, squares_in_a_slab
 
-GATHER, ULYSSES = "gathered keys", "split heads"
+GATHER, GATHER_IN_WAVES, ULYSSES = "gathered keys", "gathered keys in waves", "split heads"
 """The variants on the context axis."""
+_MOST_WAVES = 8
 
 Reach = tuple[int | None, int | None]
+
+
+def waves(key_heads: int, variant: str) -> int:
+    """Each has as many heads."""
+    return (
+        max(count for count in range(1, _MOST_WAVES + 1) if key_heads % count == 0) if variant == GATHER_IN_WAVES else 1
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -45,31 +53,42 @@ def of(site: Site, recipe: Recipe, reach: Reach) -> Work:
     out = query // site.shapes["query"][-1] * site.shapes["value"][-1]
     saved = normalisers = 4 * math.prod(site.shapes["query"][:3])
     forward, backward = list[WorkItem](), list[WorkItem]()
-    if site.variant == GATHER:
+    gathers, count = site.variant.startswith(GATHER), waves(site.shapes["key"][1], site.variant)
+    if gathers:
         key, value = key * ranks, value * ranks
-        forward = [Exchange("all-gather", key), Exchange("all-gather", value), Kernels(4, 0, 4 * (key + value))]
-        backward = [*forward, Exchange("reduce-scatter", key), Exchange("reduce-scatter", value), forward[-1]]
+        gathering, scattering = (
+            [Exchange(kind, size // count, is_overlapped=wave > 0) for wave in range(count) for size in (key, value)]
+            for kind in ("all-gather", "reduce-scatter")
+        )
+        forward = [*gathering, Kernels(4 * count, 0, 4 * (key + value) + (2 * query if count > 1 else 0))]
+        backward = [*forward, *scattering, forward[-1]]
     elif site.variant == ULYSSES:
         copies = ranks // math.gcd(site.shapes["key"][1], ranks)
         saved += out + (copies - 1) * (key + value)
         key, value = key * copies, value * copies
         exchanges = [Exchange("all-to-all", each * ranks) for each in (query, key, value, out)]
-        forward = backward = [*exchanges, Kernels(12, 0, 6 * (query + key + value + out))]
+        forward = [*exchanges, Kernels(12, 0, 6 * (query + key + value + out))]
+        backward = [*forward]
 
     head_size, inputs = max(site.shapes["query"][-1], site.shapes["value"][-1]), query + key + value
     is_banded = recipe.is_plain and not recipe.dropout and fused.has_kernel(site.on_cpu, itemsize, head_size)
     own = _in_bands(site, reach, inputs + out) if is_banded else _in_slabs(site, recipe, reach, ranks)
-    forward = [*forward, *own.forward, Kernels(4, 0, 3 * out)]
-    backward = [*backward, *own.backward, Kernels(6, 0, 4 * inputs)]
-    temporary = own.temporary_bytes + (2 * (key + value) if site.variant == GATHER else 0)
-    temporary += inputs if is_banded else key + value  # the gradients, before they are added up
+    forward += [_in_waves(item, count) for item in (*own.forward, Kernels(4, 0, 3 * out))]
+    backward += [_in_waves(item, count) for item in (*own.backward, Kernels(6, 0, 4 * inputs))]
+    temporary = own.temporary_bytes + (2 * (key + value) / count if gathers else 0)
+    temporary += (inputs if is_banded else key + value) / count  # the gradients, before they are added up
+    temporary += (2 * (key + value + out) + query) / count if count > 1 else 0  # what travels, and copies of the heads
     if not site.trained:
         return Work(forward, temporary_bytes=own.temporary_bytes + out + (2 * (key + value) if site.variant else 0))
     return Work(forward, backward, saved_bytes=saved, kept_bytes=out + normalisers, temporary_bytes=temporary)
 
 
+def _in_waves(item: WorkItem, count: int) -> WorkItem:
+    return item._replace(launches=item.launches * count) if isinstance(item, Kernels) else item
+
+
 def _in_bands(site: Site, reach: Reach, moved_bytes: int) -> Work:
-    has_mask = site.on_cpu and (reach[0] is not None or (site.variant == GATHER and reach[1] is not None))
+    has_mask = site.on_cpu and (reach[0] is not None or (site.variant.startswith(GATHER) and reach[1] is not None))
     arithmetic = flops(site, reach, fused.QUERIES_AT_ONCE if has_mask else 1)
     calls = site.shapes["query"][0] * (-(-site.shapes["query"][2] // fused.QUERIES_AT_ONCE) if has_mask else 1)
     count = 8 * (calls if site.on_cpu else 1)

@@ -1,5 +1,6 @@
 """The experts' operator: how it is split, and how it is called on a rank."""
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
@@ -11,8 +12,9 @@ from torch.nn import functional
 from stageplan.ir import Graph, Operator, Region, Sizes, Trait, Value
 from stageplan.ir.work import Site, Work
 from stageplan.regions.experts.body import Body
-from stageplan.regions.experts.kernel import run_experts
-from stageplan.regions.experts.work import OVERLAPPED, LocalExperts
+from stageplan.regions.experts.dispatch.kinds import VARIANTS
+from stageplan.regions.experts.kernel import RunExperts, run_experts
+from stageplan.regions.experts.work import LocalExperts
 from stageplan.sharding.relation import Kernel, Relation, factors
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import DIVIDED, INVARIANT, PARTIAL, REPLICATED, ShardRange, can_split, extent, split
@@ -82,7 +84,7 @@ class Experts(Region):
         return [Strategy((*[REPLICATED] * 3, *own), (PARTIAL,), ranks, Kernel(self.for_own_tokens))]
 
     def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
-        return ("", OVERLAPPED) if sizes.expert_ranks > 1 else ("",)
+        return list(VARIANTS) if sizes.expert_ranks > 1 else ("",)
 
     def saved(self, operator: Operator) -> Collection[int]:
         return range(len(operator.inputs))
@@ -100,25 +102,30 @@ class Experts(Region):
             if axis.ranks > 1 and each.expert_dim is not None and not each.is_divided:
                 operands[at] = operands[at].narrow(each.expert_dim, axis.rank * count, count)
         tokens, ids, weights = (args[name] for name in _BY_TOKEN)
-        return run_experts(
-            tokens,
-            weights,
-            operands,
-            ids,
-            args["tally"],
-            group=axis.group.group_name if axis.group else "",
-            ranks=axis.ranks,
-            waves=2 if args.get("variant") == OVERLAPPED else 1,
-            experts=self.experts,
-            width=self.body.result.shape[1],
-            dtype=self.body.result.dtype,
-            preparation=self.preparation,
-            body=self.routine,
-            stacks=self.body.stacks,
-            are_kept=self.body.are_kept,
-            is_trained=torch.is_grad_enabled() and any(each.requires_grad for each in (tokens, weights, *operands)),
-            is_compiled=torch.compiler.is_compiling(),
-        )[0]
+        are_trained = [torch.is_grad_enabled() and each.requires_grad for each in operands]
+        settings = {
+            "group": axis.name,
+            "across": axis.across.name,
+            "within": axis.within.name,
+            "ranks": axis.ranks,
+            "nodes": axis.across.ranks,
+            "variant": args.get("variant", ""),
+            "experts": self.experts,
+            "width": self.body.result.shape[1],
+            "dtype": self.body.result.dtype,
+            "preparation": self.preparation,
+            "body": self.routine,
+            "stacks": self.body.stacks,
+            "are_kept": self.body.are_kept,
+            "are_trained": are_trained,
+            "is_trained": torch.is_grad_enabled() and any(each.requires_grad for each in (tokens, weights, *operands)),
+            "is_compiled": torch.compiler.is_compiling(),
+        }
+        if not (args.get("deferred") and any(are_trained)):
+            return run_experts(tokens, weights, operands, ids, args["tally"], **settings)[0]
+        defer = args["deferred"].of(list(itertools.compress(operands, are_trained)))
+        call = RunExperts(tokens, weights, [each.detach() for each in operands], ids, args["tally"], **settings)
+        return call.directly(defer)[0]
 
     def for_own_tokens(self, part: ShardRange, **args: Any) -> torch.Tensor:
         """For tokens that are whole rows, which the model axis does not split. The other ranks' results are zero."""

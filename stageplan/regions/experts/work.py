@@ -2,19 +2,21 @@
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from stageplan.ir import Operator, Trait, Value
-from stageplan.ir.work import Exchange, Kernels, Site, Wait, Work, WorkItem
+from stageplan.ir.work import AxisName, Exchange, Kernels, Site, Wait, Work, WorkItem
 from stageplan.regions.experts.body import Body, product
-from stageplan.regions.experts.dispatch import capacity
+from stageplan.regions.experts.dispatch.by_node import proxy_capacity
+from stageplan.regions.experts.dispatch.interface import capacity
+from stageplan.regions.experts.dispatch.kinds import VARIANTS
 
-OVERLAPPED = "overlapped dispatch"
 _UNEVENNESS = 0.05
 """For each doubling of the ranks, the busiest is assumed to get this share more slots than the mean. Published steps
 were 4% to 24% slower under real routing than under even routing."""
 _HALF_A_TILE = 64  # rows that a GPU computes in vain at the end of each expert's
 _ROUTING_LAUNCHES = 16
+_WEIGHT_BYTES = 4
 _INDEX_BYTES = 64  # for each slot, in all the orders
 
 
@@ -31,9 +33,20 @@ class LocalExperts:
             if not self._trained.isdisjoint(operator.inputs):
                 self._trained.update(operator.outputs)
         self._slots = math.prod(site.shapes["ids"])
-        self._waves = 2 if site.variant == OVERLAPPED else 1
+        self._waves, self._is_by_node = VARIANTS[site.variant]
+        self._tokens, choices = site.shapes["ids"]
+        self._nodes = nodes = site.expert_nodes
+        misses = (
+            math.comb(body.experts - body.experts // nodes, choices) / math.comb(body.experts, choices)
+            if choices <= body.experts
+            else 0
+        )
+        self._crossing = self._tokens * nodes * (1 - misses) if self._is_by_node else 0
+        """The tokens that a proxy gets, if each chooses its experts at random."""
+        self._at_the_proxy = proxy_capacity(self._tokens, choices, nodes) if self._is_by_node else 0
+        self._routing_bytes = 8 * choices
         self._busiest = self._slots * (1 + _UNEVENNESS * math.log2(self._ranks))
-        self._capacity = capacity(self._slots, self._ranks)
+        self._capacity = capacity(self._slots) + self._waves if self._ranks > 1 else self._slots
         self._is_one_kernel = site.has_grouped_kernel and body.rows.dtype.itemsize == 2
         self._token, self._result = self._bytes([body.rows]), self._bytes([body.result])
         """The bytes of a slot on its way to its expert, and back."""
@@ -65,7 +78,10 @@ class LocalExperts:
         inner, outer, experts = round(self.width(rows)), round(self.width(multiplying.output)), self._experts
         padded = self._busiest + (0 if self._site.on_cpu else _HALF_A_TILE * experts)
         moved_bytes = self._busiest * self._bytes([rows, multiplying.output]) + experts * self._bytes([stack])
-        launches = self._waves if self._is_one_kernel else max(experts, self._waves)
+        passes = self._waves if self._is_by_node else 1  # over each expert's weights
+        padded += 0 if self._site.on_cpu else _HALF_A_TILE * experts * (passes - 1)
+        moved_bytes += (passes - 1) * experts * self._bytes([stack])
+        launches = self._waves if self._is_one_kernel else max(experts * passes, self._waves)
         count = max(round(padded / launches), 1)
         shapes = (count, outer), (count, inner), (inner * (experts if self._is_one_kernel else 1), outer)
         return [Kernels(launches, 2 * padded * inner * outer, moved_bytes, shape) for shape in shapes]
@@ -78,10 +94,29 @@ class LocalExperts:
 
         return [kernels(operator) for operator in self._body.preparation if not operator.is_view]
 
-    def _exchange(self, value: Value) -> list[Exchange]:
-        """With two waves, the second's way there and the first's way back run beside the products."""
-        whole_bytes = round(self._ranks * self._busiest * self._bytes([value]) / self._waves)
-        return [Exchange("all-to-all", whole_bytes, "expert", at > 0) for at in range(self._waves) if self._ranks > 1]
+    def _exchanges(self, there: Sequence[float], back: Sequence[float], again: Sequence[float] = ()) -> list[WorkItem]:
+        """For rows of so many bytes. What a proxy has kept, it sends `again`.
+
+        All but the first wave's way there and the last one's way back run beside the products.
+        """
+
+        def each_wave(axis: AxisName, ranks: int, rows: float, sizes: Sequence[float], hides: bool) -> list[WorkItem]:
+            whole_bytes = (round(ranks * rows * size / self._waves) for size in sizes if ranks > 1)
+            return [
+                Exchange("all-to-all", size, axis, hides and at > 0)
+                for size in whole_bytes
+                for at in range(self._waves)
+            ]
+
+        if not self._is_by_node:
+            return each_wave("expert", self._ranks, self._busiest, [*there, *back], True)
+        in_node = each_wave(
+            "expert, within a node", self._ranks // self._nodes, self._busiest, [*there, *back, *again], False
+        )
+        crossing = [there[0], *(size * self._slots / max(self._tokens, 1) for size in back[1:]), *back[:1]]
+        crossing += [] if again else [self._routing_bytes]
+        rows = self._crossing * (1 + _UNEVENNESS * math.log2(self._nodes))
+        return [*in_node, *each_wave("expert, across nodes", self._nodes, rows, crossing, True)]
 
     def _leaves_the_fusion(self, value: Value) -> bool:
         users = [operator for operator in self._body.operators if value in operator.inputs]
@@ -106,39 +141,50 @@ class LocalExperts:
         if self._ranks == 1:
             return Kernels(_ROUTING_LAUNCHES, 0, moved_bytes)
         moved_bytes += 2 * self._busiest * (self._token + self._result * (self._experts > 1))
-        return Kernels(_ROUTING_LAUNCHES * (1 + self._waves), 0, moved_bytes)
+        moved_bytes += self._crossing * (4 * self._token + 2 * self._result)
+        moved_bytes += 0 if self._is_by_node else 3 * (self._waves - 1) * self._tokens * self._result
+        return Kernels(_ROUTING_LAUNCHES * (1 + self._waves * (1 + self._is_by_node)), 0, moved_bytes)
 
     def _forward(self) -> list[WorkItem]:
         body, (made, light_bytes) = self._body, self._light()
         items: list[WorkItem] = [*self._preparation(), self._moves(), *(self._products(p)[0] for p in body.products)]
         if self._ranks > 1:
             items += [Exchange("all-gather", 8 * self._ranks * body.experts, "expert")]
-            items += [*self._exchange(body.rows), *self._exchange(body.result)]
+            items += self._exchanges([self._token], [self._result])
             if self._is_one_kernel:  # a copy, to keep it
                 light_bytes += 2 * self._busiest * self._bytes(self._kept)
         if self._ranks > 1 or not self._is_one_kernel:
             items.append(Wait())
         return [*items, Kernels(self._waves * len(made) or 1, 0, light_bytes)]
 
-    def _backward(self) -> list[WorkItem]:
+    def _backward(self) -> tuple[list[WorkItem], list[Kernels]]:
+        """And what of it can be deferred."""
         body, (made, light_bytes) = self._body, self._light()
-        adding = 3 * sum(self._stack_bytes) * (self._waves - 1) if self._is_one_kernel else 0
         items: list[WorkItem] = [*self._preparation() * 3, self._moves(), Kernels(2, 0, 4 * self._slots * self._result)]
-        items.append(Kernels(3 * self._waves * len(made) or 1, 0, 3.5 * light_bytes + adding))  # with their forward
-        for each in body.products:
-            items += itertools.compress(self._products(each)[1:], self.needs(each))
-        items += self._exchange(body.result)
-        return [*items, *self._exchange(body.rows)] if body.rows in self._trained else items
+        items.append(Kernels(3 * self._waves * len(made) or 1, 0, 3.5 * light_bytes))  # with their forward
+        items += [self._products(each)[1] for each in body.products if self.needs(each)[0]]
+        back = [self._token * (body.rows in self._trained), _WEIGHT_BYTES]
+        items += self._exchanges([self._result, _WEIGHT_BYTES], back, [self._token])
+        deferred = [self._products(each)[2] for each in body.products if self.needs(each)[1]]
+        if self._waves > 1 and deferred and (self._is_one_kernel or self._is_by_node):
+            deferred.append(Kernels(self._waves - 1, 0, 3 * sum(self._stack_bytes) * (self._waves - 1)))
+        return items, deferred
+
+    def _prepared_bytes(self) -> float:
+        return self._experts * self._bytes(op.output for op in self._body.preparation if not op.is_view)
 
     def _temporary_bytes(self) -> float:
         """In the fullest round, of which nothing may have been kept."""
         token, result, first = self._token, self._result, self._bytes(self._kept[:1])
-        prepared_bytes = self._experts * self._bytes(op.output for op in self._body.preparation if not op.is_view)
+        prepared_bytes = self._prepared_bytes()
         for_a_slot = self._bytes([*self._light()[0], *self._kept]) + token + result
         own_bytes = self._slots * _INDEX_BYTES + prepared_bytes
-        if self._ranks > 1:
-            for_a_slot += self._waves * (token + result)
-            own_bytes += self._slots * (token + result)
+        if self._is_by_node:
+            for_a_slot += 3 * (token + result)
+            own_bytes += self._at_the_proxy * (token + result) * min(3 / self._waves, 2) + self._tokens * result
+        elif self._ranks > 1:
+            for_a_slot += min(self._waves, 2) * (token + result)
+            own_bytes += self._slots * (token + result) + self._tokens * result
         if self._site.trained:
             for_a_slot += first * (2 if self._ranks > 1 else 1)
             own_bytes += sum(self._stack_bytes) if prepared_bytes else 0
@@ -149,11 +195,16 @@ class LocalExperts:
     def work(self) -> Work:
         if not self._site.trained:
             return Work(self._forward(), temporary_bytes=self._temporary_bytes() + self._slots * self._result)
-        saved_bytes = self._slots * self._result + self._capacity * self._bytes(self._kept)
-        saved_bytes += self._capacity * self._token if self._ranks > 1 else 0
+        saved_bytes = self._capacity * (self._result + self._bytes(self._kept))
+        saved_bytes += self._capacity * self._token if self._ranks > 1 and not self._is_by_node else 0
+        saved_bytes += self._at_the_proxy * (self._token + self._routing_bytes)
+        factors = [
+            value for each in self._body.products if self.needs(each)[1] for value in (each.inputs[0], each.output)
+        ]
         return Work(
             self._forward(),
-            self._backward(),
+            *self._backward(),
+            deferred_bytes=self._capacity * self._bytes(factors) + self._prepared_bytes(),
             saved_bytes=saved_bytes,
             kept_bytes=saved_bytes + self._site.shapes["tokens"][0] * self._result,
             temporary_bytes=self._temporary_bytes(),

@@ -1,6 +1,6 @@
 """The operator of a head and its loss: how it is split, what it does on a rank, and how it is called there."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -12,11 +12,12 @@ from stageplan.ir.values import sum_dtype
 from stageplan.ir.work import Site, Work
 from stageplan.regions.head import work
 from stageplan.regions.head.kernel import readings_of, statistics_in_tiles
+from stageplan.regions.head.tiles import CLASSES
 from stageplan.sharding.relation import Kernel, Relation, relate
 from stageplan.sharding.rules.vocabulary import loss_from_statistics, own_statistics
 from stageplan.sharding.types import ShardRange
 
-CHUNKED = "chunked"
+CHUNKED, WIDE = "chunked", "chunked in wide tiles"
 READINGS = ("logsumexp", "expected_logit", "argmax", "mean")
 """The operators over the classes whose results the region can give too."""
 WITH_GRADIENTS = READINGS[:2]
@@ -48,29 +49,30 @@ class HeadAndLoss(Region):
     def variants(self, operator: Operator, sizes: Sizes, heads: int) -> Sequence[str]:
         """Logits that are no wider than the input take less memory whole. Without a backward, chunks cost nothing."""
         classes, width = sizes.shape(operator.args["weight"])
+        chunked = (CHUNKED, WIDE) if classes > CLASSES else (CHUNKED,)
         if self.trains_readings:
-            return (CHUNKED,)
-        return ("",) if classes <= width else ("", CHUNKED) if self.is_trained else (CHUNKED,)
+            return chunked
+        return ("",) if classes <= width else ("", *chunked) if self.is_trained else chunked
 
     def saved(self, operator: Operator) -> Collection[int]:
         return 0, 1
 
     def __call__(self, **args: Any) -> torch.Tensor:
-        if args.get("variant") == CHUNKED or self.has_readings:
+        if args.get("variant") or self.has_readings:
             whole = ShardRange.of(args["weight"].shape[0], 1, 0)
             return self.finish(self.statistics(whole, **args).unsqueeze(0), whole, **args)
         logits, weights = self._logits(**args), args["class_weights"]
         return functional.cross_entropy(logits, args["target"], weights, reduction="none", **_options(args))
 
-    def _logits(self, linear: Callable[..., torch.Tensor] = functional.linear, **args: Any) -> torch.Tensor:
-        logits = linear(args["input"], args["weight"], args["bias"])
+    def _logits(self, deferred: Any = None, **args: Any) -> torch.Tensor:
+        logits = (deferred or functional).linear(args["input"], args["weight"], args["bias"])
         for name, argument in self.to_logits:
             logits = logits.tanh() if name == "tanh" else getattr(logits, name)(argument)
         return logits
 
     def statistics(self, part: ShardRange, **args: Any) -> torch.Tensor:
         target, weights = args["target"], args["class_weights"]
-        if args.get("variant") != CHUNKED and not self.trains_readings:
+        if not args.get("variant") and not self.trains_readings:
             found = own_statistics(part, logits := self._logits(**args), target, weights, **_options(args))
             return torch.cat([found, readings_of(logits, found[0], part.start)]) if self.has_readings else found
         spread, wide = None, sum_dtype(args["input"].dtype)
@@ -80,7 +82,17 @@ class HeadAndLoss(Region):
         ids = (target - part.start).masked_fill(target == args["ignore_index"], -1)
         (scale, cap), first = self._scale_and_cap(), part.start if self.has_readings else None
         head = args["input"], args["weight"], args["bias"]
-        (found,) = statistics_in_tiles(*head, ids, spread, scale, cap, first, self.trains_readings)
+        (found,) = statistics_in_tiles(
+            *head,
+            ids,
+            spread,
+            scale,
+            cap,
+            first,
+            self.trains_readings,
+            args.get("variant") == WIDE,
+            torch.compiler.is_compiling(),
+        )
         # Whole logits would make torch refuse a label that is no class.
         is_wrong = ((target < 0) | (target >= part.extent)) & (target != args["ignore_index"])
         return found.masked_fill(is_wrong, torch.nan)
@@ -103,8 +115,8 @@ class HeadAndLoss(Region):
         return forward, forward * len({"input", "weight"}.intersection(site.trained))
 
     def work(self, site: Site) -> Work:
-        if site.variant == CHUNKED:
-            found = work.chunked(site, bool(self._scale_and_cap()[1]), self.has_readings)
+        if site.variant:
+            found = work.chunked(site, site.variant == WIDE, bool(self._scale_and_cap()[1]), self.has_readings)
         else:
             found = work.whole(site, self.to_logits, self.dtype, self.has_readings)
         return found if site.trained else Work(found.forward, temporary_bytes=found.temporary_bytes)

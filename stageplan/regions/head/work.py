@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from stageplan.ir.work import Kernels, Site, Work
-from stageplan.regions.head.kernel import tile_shape
+from stageplan.regions.head.tiles import tile_shape
 
 _READING_PASSES = 5  # over the logits, in float32
-_LAUNCHES_FOR_A_TILE = 20  # besides its products
+_LAUNCHES_FOR_A_TILE, _FUSED_LAUNCHES = 20, 5  # besides its products
 
 
 def flops(site: Site) -> int:
@@ -66,22 +66,25 @@ def whole(site: Site, to_logits: Sequence[tuple[str, Any]], dtype: torch.dtype, 
     )
 
 
-def chunked(site: Site, has_cap: bool, has_readings: bool) -> Work:
+def chunked(site: Site, is_wide: bool, has_cap: bool, has_readings: bool) -> Work:
     (all_tokens, width), all_classes = site.shapes["input"], site.shapes["weight"][0]
-    tokens, classes = tile_shape(all_tokens, all_classes, site.on_cpu)
+    tokens, classes = tile_shape(all_tokens, all_classes, site.on_cpu, is_wide)
     products = _products(site, tokens, classes)
     tiles, pass_bytes = products["logits"][0].launches, 4 * all_tokens * all_classes  # in float32
     forward_passes, backward_passes = (12.0, 15.0) if has_cap else (6.0, 6.0)
     forward_passes += _READING_PASSES if has_readings else 0
     temporary_bytes = tokens * classes * (8 if has_cap or has_readings else 4)
-    summing_bytes = 0.0
-    if site.operator.inputs[0].dtype.itemsize < 4:  # each tile is cast, and the gradients are added up in float32
+    summing_bytes, itemsize, launches = 0.0, site.operator.inputs[0].dtype.itemsize, _LAUNCHES_FOR_A_TILE
+    if itemsize < 4:  # each tile is cast, and the gradients are added up in float32
         forward_passes += 1.5
         backward_passes += 3
         summing_bytes = 10 * tiles * (tokens + classes) * width
-        temporary_bytes += 2 * tokens * classes + width * (4 * (all_tokens + classes) + 2 * max(tokens, classes))
-    forward = Kernels(_LAUNCHES_FOR_A_TILE * tiles, 0, forward_passes * pass_bytes)
-    backward = Kernels(_LAUNCHES_FOR_A_TILE * tiles, 0, backward_passes * pass_bytes + summing_bytes)
+        temporary_bytes += 4 * tokens * classes + width * (4 * (all_tokens + classes) + 2 * max(tokens, classes))
+    if site.is_compiled:  # it reads a tile for its greatest logits and for their sum, and then to write the gradient
+        forward_passes, backward_passes, launches = itemsize / 2, itemsize / 2, _FUSED_LAUNCHES
+        temporary_bytes += 4 * tokens * classes * (itemsize == 4)
+    forward = Kernels(launches * tiles, 0, forward_passes * pass_bytes)
+    backward = Kernels(launches * tiles, 0, backward_passes * pass_bytes + summing_bytes)
     return Work(
         [*products["logits"], forward],
         [*products["logits"], *products["input"], *products["weight"], backward],

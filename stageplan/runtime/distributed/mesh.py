@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stageplan.plan.layout import expert_shards
 from stageplan.plan.plan import Plan
+from stageplan.regions.experts.dispatch.kinds import ExpertAxis
 from stageplan.runtime.distributed.job import Job
 from stageplan.sharding.collectives import Axis
 from stageplan.torch_internals import clear_dtensor_caches, forget_mesh
@@ -62,11 +63,12 @@ class Mesh:
         group, zero = plan.layout.shard_group or 0, plan.layout.zero or 0
         shards = [group or len(grid) if zero else 1 for grid in grids]
         self.dense = self._parameter_mesh(grids, shards, self.tokens, self.model, "model")
-        self.experts, self.divided = None, set(plan.divided)
+        self.experts, self.divided, self.expert_axis = None, set(plan.divided), ExpertAxis()
         if (ep := firsts[0].ep) > 1:
             shards = [expert_shards(count, stage.tp, ep) for count, stage in zip(shards, firsts)]
             grids = [grid.view(-1, ep) for grid in grids]
             self.experts = self._parameter_mesh(grids, shards, self._axis(grids, 0), self._axis(grids, 1), "experts")
+            self.expert_axis = self._by_node(grids, self.experts.split)
         self.routing_tally = torch.zeros(3, dtype=torch.long, device=job.device)
         """To which the experts' kernel adds how uneven the routing is."""
 
@@ -122,6 +124,14 @@ class Mesh:
             )
         zero = (self.plan.layout.zero or 0) if counts[self.submesh] > 1 else 0
         return ParameterMesh(split, summed, shards, replicas, zero, device_mesh)
+
+    def _by_node(self, grids: Sequence[torch.Tensor], axis: Axis) -> ExpertAxis:
+        nodes = self.plan.cluster.nodes_of(axis.ranks)
+        across, within = (Axis(), axis) if nodes == 1 else (axis, Axis())
+        if 1 < nodes < axis.ranks:
+            by_node = [grid.view(len(grid), nodes, -1) for grid in grids]
+            across, within = self._axis(by_node, 1), self._axis(by_node, 2)
+        return ExpertAxis(axis.ranks, axis.rank, axis.group, across, within)
 
     def _connect_pipeline(self) -> None:
         """NCCL makes a communicator at its first use, and blocks the host until all of its ranks have come."""

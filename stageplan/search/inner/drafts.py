@@ -95,7 +95,9 @@ class Drafts:
             cost_graph = context.operator_cost_graph(block, tp, rows)
             for at, operator in enumerate(block.operators, cost_graph.inputs + cost_graph.outputs):
                 if operator.is_a(Trait.ROUTED):
-                    seconds = [option.cost.microbatch_seconds("none") for option in cost_graph.choices[at]]
+                    options = cost_graph.picked(picks[identity]) or []
+                    others = total(option.cost for option in options) + options[at].cost * -1
+                    seconds = [(others + o.cost).with_host().microbatch_seconds("none") for o in cost_graph.choices[at]]
                     picks[identity][at] = seconds.index(min(seconds))
         return Draft(picks)
 

@@ -246,6 +246,7 @@ class StageProblem:
                 outputs=names[len(block.inputs) : ports],
                 strategies=names[ports : len(group.choices)],
                 collectives=[each for option in options for each in option.collectives],
+                overlapped=[option.overlapped for option in options if option.overlapped],
             )
             found.append(sharding)
         return found

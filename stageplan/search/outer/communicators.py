@@ -25,6 +25,8 @@ def communicators(context: SearchContext, candidate: Candidate, submesh: int) ->
     widths = [config.shards, config.dp // config.shards, config.cp, config.tp, schedule.submeshes]
     if config.ep > 1:
         widths += [config.ep, config.expert_shards, config.dp * config.tp // config.ep // config.expert_shards]
+    if 1 < (nodes := context.cluster.nodes_of(config.ep)) < config.ep:  # for a dispatch by node
+        widths += [nodes, config.ep // nodes]
     axes = sum(ranks > 1 for ranks in widths)
     beside = (at + step for at in schedule.stages_of(submesh) for step in (-1, 1))
     neighbours = {schedule.submesh_of(at) for at in beside if 0 <= at < schedule.stages} - {submesh}

@@ -224,6 +224,7 @@ class Estimator:
         context, cost, device = self.context, costs.total, self.context.cluster.device
         forward = cost.forward + pass_seconds(device)
         backward = cost.backward + recomputation.seconds + pass_seconds(device)
+        backward += recomputation.uncovered_seconds if defers else 0
 
         exposed = exposed_seconds(cost.traffic, forward + backward, device.overlap)
         in_forward = 1 / 3 if zero == 3 else 0  # one of ZeRO-3's three collectives
