@@ -5,15 +5,13 @@ make bench NAME=experts-step
 
 import statistics
 import sys
-import tempfile
 
 import torch
 import torch.distributed as dist
 from support.measuring import median_ratio, show, take_turns, trainer
 from support.models import mixture_of_experts
+from support.peers import by_hand, with_transformers
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoModelForCausalLM
-from transformers.distributed import DistributedConfig
 
 import stageplan as sp
 
@@ -26,30 +24,11 @@ share = sum(p.numel() for name, p in model.named_parameters() if ".experts." in 
 show(f"torch {torch.__version__}; {model.num_parameters():,} parameters, {share:.0%} of them in experts")
 
 
-def by_hand(model, rows):
-    def step():
-        loss = model(**rows, use_cache=False).loss
-        loss.backward()
-        return loss.detach()
-
-    return trainer(model.train(), step)
-
-
 def fsdp():
     model = mixture_of_experts()[0]
     for module in (*model.model.layers, model):
         fully_shard(module)
     return by_hand(model, own)
-
-
-def transformers_own(rows, **sizes):
-    with tempfile.TemporaryDirectory() as folder:
-        dist.broadcast_object_list(folders := [folder])
-        model.save_pretrained(folders[0])  # only rank 0 writes
-        dist.barrier()
-        loaded = AutoModelForCausalLM.from_pretrained(folders[0], distributed_config=DistributedConfig(**sizes))
-        dist.barrier()
-    return by_hand(loaded, rows)
 
 
 def ours(**pins):
@@ -61,8 +40,8 @@ def ours(**pins):
 cluster = sp.Cluster.calibrate()
 peers = {
     "FSDP2": fsdp(),
-    "transformers, fsdp 2, ep 2": transformers_own(own, fsdp_size=2, ep_size=2),
-    "transformers, tp 2, ep 2": transformers_own(batch, tp_size=2, ep_size=2),
+    "transformers, fsdp 2, ep 2": with_transformers(model, own, fsdp_size=2, ep_size=2),
+    "transformers, tp 2, ep 2": with_transformers(model, batch, tp_size=2, ep_size=2),
 }
 steps = peers | {"stageplan, ep 2": ours(ep=2), "stageplan, searched": ours()}
 seconds = take_turns(steps, ROUNDS)

@@ -48,7 +48,7 @@ GIB = 2**30
 
 
 @functools.lru_cache(1)
-def planner(arch, layers, hidden, ffn, heads, kv_heads, vocab, tied, length, rows, flash):
+def planner(arch, layers, hidden, ffn, heads, kv_heads, vocab, tied, length, rows, flash, compile):
     sizes = {"num_hidden_layers": int(layers), "hidden_size": int(hidden), "num_attention_heads": int(heads)}
     sizes |= {"vocab_size": int(vocab or 51_200), "max_position_embeddings": int(length)}
     sizes |= {"attn_implementation": "sdpa" if flash == "true" else "eager"}
@@ -59,11 +59,11 @@ def planner(arch, layers, hidden, ffn, heads, kv_heads, vocab, tied, length, row
             model = LlamaForCausalLM(
                 LlamaConfig(intermediate_size=int(ffn), num_key_value_heads=int(kv_heads), **sizes)
             )
-    return planner_for(model, int(rows), int(length), compile=True)
+    return planner_for(model, int(rows), int(length), compile)
 
 
-def planner_of(run):
-    return planner(*(run[name] for name in MODEL), run["flash_attention"])
+def planner_of(run, compile=True):
+    return planner(*(run[name] for name in MODEL), run["flash_attention"], compile)
 
 
 def cluster_of(run):

@@ -14,12 +14,11 @@ import torch
 import torch.distributed as dist
 from support.measuring import median_ratio, show, take_turns, trainer
 from support.models import llama
+from support.peers import with_dtensor
 from support.pins import CUT, MICROBATCHES, STEP_PINS
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
 
@@ -51,21 +50,7 @@ def fsdp():
 
 
 def dtensor():
-    """Megatron's split, with the embedding and the loss split over the vocabulary."""
-    columns = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj")
-    styles = {f"model.layers.*.{name}": ColwiseParallel() for name in columns}
-    styles |= {f"model.layers.*.{name}": RowwiseParallel() for name in ("self_attn.o_proj", "mlp.down_proj")}
-    styles["model.embed_tokens"] = RowwiseParallel(input_layouts=Replicate())
-    styles["lm_head"] = ColwiseParallel(use_local_output=False)
-    model = parallelize_module(llama()[0], mesh, styles)
-
-    def step():
-        with loss_parallel():
-            loss = functional.cross_entropy(model(input_ids=ids).logits.flatten(0, 1), next_ids.flatten())
-            loss.backward()
-        return loss.detach().to_local()
-
-    return trainer(model, step)
+    return with_dtensor(llama()[0], ids)
 
 
 class Half(torch.nn.Module):

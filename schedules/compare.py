@@ -2,7 +2,7 @@
 
     make bench NAME=schedules
 
-It then predicts the same for Llama-3-70B on 64 H100s. All timelines are drawn in the terminal, and into a page.
+It then predicts the same for Llama-3-8B on 8 H100s. All timelines are drawn in the terminal, and into a page.
 """
 
 import argparse
@@ -21,7 +21,7 @@ from support.measuring import medians, peak_bytes, show, take_turns, trainer
 from support.models import llama
 
 import stageplan as sp
-from stageplan.plan.schedule import SCHEDULES, SINGLE
+from stageplan.plan.schedule import CUSTOM, SCHEDULES, SINGLE
 from stageplan.plan.timeline import Span
 from stageplan.report.figures import predicted_spans, timeline_rows
 from stageplan.report.page import environment
@@ -53,31 +53,27 @@ class Run:
 
 def recorded(parallel, batch):
     """One step's seconds, its idle share and every rank's passes."""
-    spans, began = [], {}
+    spans = []
 
     def now():
         return time.perf_counter() - start
 
+    def timed(stage, kind, number, run, *arguments):
+        first, result = now(), run(*arguments)
+        spans.append(Span(stage, kind, number, first, now()))
+        return result
+
     class Recording(MicrobatchPasses):
-        def forward(self, stage, received):
-            first, sent = now(), super().forward(stage, received)
-            spans.append(Span(stage, "F", self._forwards[stage] - 1, first, now()))
-            return sent
+        def forward(self, stage, number, arrived):
+            return timed(stage, "F", number, super().forward, stage, number, arrived)
 
-        def before_backward(self, stage, microbatch):
-            began.setdefault(stage, (microbatch, now()))
-            super().before_backward(stage, microbatch)
+        def backward(self, stage, number, gradients):
+            return timed(stage, "B", number, super().backward, stage, number, gradients)
 
-        def after_backward(self, stage):
-            microbatch, first = began.pop(stage)
-            spans.append(Span(stage, "B", microbatch, first, now()))
-            rest = super().after_backward(stage)
-
-            def weight_half():
-                first, _ = now(), rest()
-                spans.append(Span(stage, "W" if self.deferred else "B", microbatch, first, now()))
-
-            return weight_half
+        def weights_half(self, stage, number):
+            return functools.partial(
+                timed, stage, "W" if self.deferred else "B", number, super().weights_half(stage, number)
+            )
 
     optimizer = torch.optim.AdamW(parallel.parameters(), lr=1e-4)
     for _ in range(2):  # the first makes Adam's state
@@ -97,7 +93,7 @@ def recorded(parallel, batch):
 
 
 def layout(name, **pins):
-    return sp.Layout(schedule=name, chunks=1 if name in SINGLE else 2, **pins)
+    return sp.Layout(schedule=name, chunks=None if name == CUSTOM else 1 if name in SINGLE else 2, **pins)
 
 
 def measure(microbatches, rounds):
@@ -118,10 +114,10 @@ def measure(microbatches, rounds):
 
 
 def predict():
-    planner, cluster = planner_for(on_meta("70B"), rows=32), sp.Cluster.preset("h100-sxm", nodes=8)
+    planner, cluster = planner_for(on_meta("8B"), rows=16), sp.Cluster.preset("h100-sxm")
     for name in SCHEDULES:
         try:
-            plan = planner.search(cluster, layout(name, pp=4, tp=8, microbatches=16, zero=1))
+            plan = planner.search(cluster, layout(name, pp=8, microbatches=16))
             yield name, (plan, {"predicted": Run.predicted(plan)})
         except sp.NoPlanFits as error:
             show(f"{name}: {error}")
@@ -146,6 +142,9 @@ def report(title, results):
             f"{name:25}{kind:11}{format_seconds(run.seconds):>9}{run.idle_share:6.0%}{format_bytes(run.peak_bytes):>10}"
         )
         drawings[f"{name}, {kind}"] = timeline_rows(plan, run.spans, seconds, with_updates=kind == "predicted")
+    for kind in results[CUSTOM][1]:
+        best = min(run.seconds for (name, own), (_, run) in runs.items() if own == kind and name != CUSTOM)
+        show(f"custom over the best of the others, {kind}: {runs[CUSTOM, kind][1].seconds / best:.3f}")
     show("\nF forward, B backward, W weights' gradients, U once a step, · idle")
     for label, rows in drawings.items():
         show(label, *map(as_text, rows.values()), sep="\n  ")
@@ -161,7 +160,7 @@ arguments = parser.parse_args()
 dist.init_process_group("gloo")
 results, ranks, rank = measure(arguments.microbatches, arguments.rounds), dist.get_world_size(), dist.get_rank()
 if rank == 0:
-    titles = f"A small Llama on {ranks} CPU ranks", "Llama-3-70B on 64 H100s as pp 4 × dp 2 × tp 8, 16 microbatches"
+    titles = f"A small Llama on {ranks} CPU ranks", "Llama-3-8B on 8 H100s as pp 8, with 16 microbatches"
     sections = {title: report(title, each) for title, each in zip(titles, (results, dict(predict())))}
     legend = sections[titles[0]][1]["zbv, measured"]
     page = environment().from_string(PAGE).render(sections=sections, rows_of_every_kind=legend)

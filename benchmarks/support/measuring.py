@@ -33,7 +33,11 @@ def trainer(
     return step
 
 
-def take_turns(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+def take_turns(
+    steps: Mapping[str, Callable[[], object]],
+    rounds: int,
+    preparations: Mapping[str, Callable[[], object]] | None = None,
+) -> dict[str, list[float]]:
     """Each step's times on the slower rank. They take turns, so a drift in the machine's speed touches all alike.
 
     The order changes from round to round, since a step's time depends on what ran before it.
@@ -44,6 +48,8 @@ def take_turns(steps: Mapping[str, Callable[[], object]], rounds: int) -> dict[s
     gc.freeze()  # or every full collection would walk all the contenders' graphs, in whichever step it fell
     for number in range(WARM_UP + rounds):
         for name in random.Random(number).sample(list(steps), len(steps)):
+            if preparations:
+                preparations[name]()
             dist.barrier()
             start = time.perf_counter()
             steps[name]()

@@ -9,11 +9,13 @@ def tokens(vocabulary: int, rows: int, length: int) -> dict[str, torch.Tensor]:
     return {"input_ids": ids, "labels": ids}
 
 
-def llama(vocabulary: int = 4096, rows: int = 8, layers: int = 4) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
+def llama(
+    vocabulary: int = 4096, rows: int = 8, layers: int = 4, length: int = 128, **sizes: int
+) -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_key_value_heads": 4}
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 8, "num_key_value_heads": 4} | sizes
     config = transformers.LlamaConfig(vocab_size=vocabulary, num_hidden_layers=layers, use_cache=False, **sizes)
-    return transformers.LlamaForCausalLM(config), tokens(vocabulary, rows, 128)
+    return transformers.LlamaForCausalLM(config), tokens(vocabulary, rows, length)
 
 
 def gpt2() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
@@ -34,18 +36,18 @@ def vit() -> tuple[torch.nn.Module, dict[str, torch.Tensor]]:
 MODELS = {"Llama": llama, "GPT-2": gpt2, "ViT": vit}
 
 
-def mixture_of_experts(rows=8, length=128, width=256):
+def mixture_of_experts(rows=8, length=128, width=256, choices=2, layers=4):
     """DeepSeek-V3's router, with Llama's attention."""
     torch.manual_seed(0)
     config = transformers.Glm4MoeConfig(
         vocab_size=1024,
         hidden_size=width,
-        num_hidden_layers=4,
+        num_hidden_layers=layers,
         num_attention_heads=8,
         num_key_value_heads=4,
         first_k_dense_replace=0,
         n_routed_experts=16,
-        num_experts_per_tok=2,
+        num_experts_per_tok=choices,
         moe_intermediate_size=width,
     )
     ids = torch.randint(1024, (rows, length))

@@ -8,7 +8,7 @@ from stageplan.cost.cost import Cost
 from stageplan.cost.cost_graph import Conversions, CostGraph, Edge, Endpoint, Option, SavedTensor
 from stageplan.cost.fusion import Fusion
 from stageplan.cost.operator import OperatorCosts
-from stageplan.cost.overlap import with_overlaps
+from stageplan.cost.overlap import WithOverlaps
 from stageplan.ir import Block, Operator, Trait, Value
 from stageplan.regions.overlap.match import LAYERS
 from stageplan.sharding.strategies import Strategy
@@ -60,12 +60,13 @@ class CostGraphBuilder:
         for at, value in enumerate(block.outputs, len(block.inputs)):
             self._edges[value].targets.append(Endpoint(at, costs.port_types(value)))
         saved_tensors, saved_weights = self._saved(endpoints)
-        typical = CostGraph(self._choices, [], []).least if costs.tp > 1 else None
+        may_overlap = costs.tp > 1 and (costs.device.overlap or costs.axes["model"].idle_share)
+        typical = CostGraph(self._choices, [], []).least if may_overlap else None
         for value, edge in self._edges.items():
             is_recomputed = not self._recomputed.isdisjoint(self._graph.consumers.get(value, ()))
             edge.conversions = conversions_along(costs, edge, value in saved_weights, is_recomputed)
             if typical and self._is_beside_a_layer(value):
-                edge.conversions = with_overlaps(costs, block, edge, is_recomputed, typical)
+                edge.conversions = WithOverlaps(costs, block, edge, is_recomputed, typical)
             edge.live_bytes = self._live_bytes(edge)
         edges = [edge for edge in self._edges.values() if edge.targets]
         return CostGraph(self._choices, edges, saved_tensors, len(block.inputs), len(block.outputs))

@@ -1,59 +1,67 @@
 """Prices a conversion that runs beside linear layers, and takes it in the place of the plain one where that pays."""
 
 import math
+from collections.abc import Iterator, Mapping
 
+from stageplan.caching import cached_method
 from stageplan.cost.cost import Cost
-from stageplan.cost.cost_graph import Conversions, Edge, Option
+from stageplan.cost.cost_graph import Edge, Option
 from stageplan.cost.operator import OperatorCosts, collectives_of
 from stageplan.cost.pricing import price
-from stageplan.ir import Block, Value
+from stageplan.ir import Block
 from stageplan.plan.plan import Overlapped
 from stageplan.regions.overlap.match import Overlap, numbered_values, overlap_of
 from stageplan.regions.overlap.work import CHUNKS, products_alone, with_conversion
-from stageplan.sharding.types import REGATHERED
+from stageplan.sharding.types import REGATHERED, ShardType
 
-_LEAST_GAIN = 0.9  # of the plain conversion's time
+_WORTH_IT = 0.9  # of the time with fewer chunks, or with none
+
+Pair = tuple[ShardType, ShardType]
 
 
-def with_overlaps(costs: OperatorCosts, block: Block, edge: Edge, is_recomputed: bool, typical: Cost) -> Conversions:
-    """`typical` is the block's cost, which tells how much the host's time matters to it."""
-    conversions, value = dict(edge.conversions), edge.value
-    if not (costs.device.overlap or costs.axes["model"].idle_share):
-        return edge.conversions
-    host = typical.host_forward + typical.host_backward
-    pace = host / math.hypot(typical.forward + typical.backward, host) if host else 0
+class WithOverlaps(Mapping[Pair, Option]):
+    """An edge's conversions. Each is priced when it is first asked for, since most never are."""
 
-    def seconds(option: Option) -> float:
+    def __init__(self, costs: OperatorCosts, block: Block, edge: Edge, is_recomputed: bool, typical: Cost) -> None:
+        """`typical` is the block's cost, which tells how much the host's time matters to it."""
+        self._costs, self._block, self._value, self._plain = costs, block, edge.value, edge.conversions
+        host, self._is_recomputed = typical.host_forward + typical.host_backward, is_recomputed
+        self._pace = host / math.hypot(typical.forward + typical.backward, host) if host else 0
+
+    def __iter__(self) -> Iterator[Pair]:
+        return iter(self._plain)
+
+    def __len__(self) -> int:
+        return len(self._plain)
+
+    def __getitem__(self, pair: Pair) -> Option:
+        return self._fastest(pair) if self._plain[pair].collectives else self._plain[pair]
+
+    def _seconds(self, option: Option) -> float:
         cost = option.cost
-        return cost.forward + cost.backward + pace * (cost.host_forward + cost.host_backward)
+        return cost.forward + cost.backward + self._pace * (cost.host_forward + cost.host_backward)
 
-    for (source, target), plain in edge.conversions.items():
-        if plain.collectives and (overlap := overlap_of(costs.graph, block, value, source, target)):
-            options = _options(costs, overlap, value, is_recomputed, target == REGATHERED)
-            chunks = min(options, key=lambda count: seconds(options[count]))
-            if seconds(options[chunks]) < _LEAST_GAIN * seconds(plain):
-                named = Overlapped(
-                    value=numbered_values(block).index(value), source=source, target=target, chunks=chunks
-                )
-                conversions[source, target] = options[chunks]._replace(overlapped=named)
-    return conversions
+    @cached_method
+    def _fastest(self, pair: Pair) -> Option:
+        best, (source, target) = self._plain[pair], pair
+        if overlap := overlap_of(self._costs.graph, self._block, self._value, source, target):
+            for chunks in CHUNKS:
+                option = self._option(overlap, chunks, target == REGATHERED)
+                if self._seconds(option) > _WORTH_IT * self._seconds(best):
+                    break
+                number = numbered_values(self._block).index(self._value)
+                best = option._replace(overlapped=Overlapped(value=number, source=source, target=target, chunks=chunks))
+        return best
 
-
-def _options(
-    costs: OperatorCosts, overlap: Overlap, value: Value, is_recomputed: bool, regathers: bool
-) -> dict[int, Option]:
-    """By their chunks. Each costs what it adds to the plain products."""
-    key = tuple(map(costs.first_alike, overlap.products)), overlap.gathers, is_recomputed, regathers
-    if key not in costs.priced:
-        site, first = (costs.graph, costs.sizes, overlap, value, costs.tp), overlap.products[0]
-        is_recomputed = is_recomputed and not regathers
-        alone, options = price(products_alone(*site), costs.device, costs.axes, is_recomputed, first), {}
-        for chunks in CHUNKS:
-            work = with_conversion(*site, chunks, regathers)
-            cost = price(work, costs.device, costs.axes, is_recomputed, first) + alone * -1
-            cost = cost.replace(
-                model_axis=cost.forward + cost.backward, regathered=costs.sizes.bytes(value) * regathers
-            )
-            options[chunks] = Option("conversion", cost, work.temporary_bytes, tuple(collectives_of(work)))
-        costs.priced[key] = options
-    return costs.priced[key]
+    def _option(self, overlap: Overlap, chunks: int, regathers: bool) -> Option:
+        """It costs what it adds to the plain products."""
+        costs, site = self._costs, (self._costs.graph, self._costs.sizes, overlap, self._value, self._costs.tp)
+        work, where = with_conversion(*site, chunks, regathers), (costs.device, costs.axes)
+        together, alone = (
+            price(each, *where, self._is_recomputed and not regathers, overlap.products[0])
+            for each in (work, products_alone(*site))
+        )
+        cost = together + alone * -1
+        regathered_bytes = costs.sizes.bytes(self._value) if regathers else 0
+        cost = cost.replace(model_axis=cost.forward + cost.backward, regathered=regathered_bytes)
+        return Option("conversion", cost, work.temporary_bytes, tuple(collectives_of(work)))

@@ -25,11 +25,11 @@ def price(
     """`is_recomputed` says whether the block's recomputation would reach it. A conversion has no `operator`."""
     dtype = work.dtype or (operator.inputs[0].dtype if operator else torch.float32)
     forward = _price_pass(work.forward, device, axes, dtype)
-    backward = input_half = _price_pass([*work.backward, *work.deferred], device, axes, dtype)
-    weight_seconds = 0.0
-    if work.deferred:
-        input_half = _price_pass(work.backward, device, axes, dtype)
-        weight_seconds = _price_pass(work.deferred, device, axes, dtype).seconds
+    backward = _price_pass([*work.backward, *work.deferred], device, axes, dtype)
+    weight_seconds = _price_pass(work.deferred, device, axes, dtype).seconds if work.deferred else 0.0
+    uncovered_seconds = 0.0
+    if weight_seconds and backward.collectives:
+        uncovered_seconds = _price_pass(work.backward, device, axes, dtype).seconds + weight_seconds - backward.seconds
 
     dispatches = work.dispatches or (forward.launches, backward.launches)
     on_axes = defaultdict[str, float](float)
@@ -42,7 +42,7 @@ def price(
         forward=forward.seconds,
         backward=backward.seconds,
         weight=weight_seconds,
-        uncovered=input_half.seconds + weight_seconds - backward.seconds,
+        uncovered=uncovered_seconds,
         host_forward=host_forward,
         host_backward=_host_seconds(device, dispatches[1], backward.collectives),
         host_recompute=host_forward if is_recomputed else 0,

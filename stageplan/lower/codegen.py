@@ -241,7 +241,7 @@ class _Writer:
             self.read(call.value, call.shard_type) if call.gathers else self.read(layers[0].data, types[layers[0].data])
         )
         weights = [self.read(each.weight, types[each.weight]) for each in layers]
-        biases = [each.bias and self.read(each.bias, types[each.bias]) for each in layers]
+        biases = [self.read(each.bias, types[each.bias]) if each.bias else None for each in layers]
         made = ((op.output, own.outputs[0] if call.gathers else call.shard_type) for op, own in call.products.items())
         outputs = list(itertools.starmap(self.define, made))
         function: Any = OverlappedProducts(

@@ -6,7 +6,7 @@ A *pattern* lists passes as a chunk and a kind. W stands for the weights' half t
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from stageplan.plan.schedule import Schedule
+from stageplan.plan.schedule import V_SHAPED, Schedule
 from stageplan.plan.table import Action
 
 Pattern = list[tuple[int, str]]
@@ -27,6 +27,16 @@ def passes_of(schedule: Schedule, submesh: int) -> list[Action]:
             if kind == "I":
                 deferred.append((stages[chunk], "W", microbatch))
     return [*actions, *deferred]
+
+
+def fewest_alike(schedule: Schedule) -> Schedule:
+    """With fewer microbatches, if that only shortens a steady state which repeats itself."""
+    submeshes, count = schedule.submeshes, schedule.microbatches
+    if schedule.name in ("1f1b", *V_SHAPED):
+        count = min(count, schedule.stages + 2)
+    elif schedule.name.startswith("interleaved") and count % submeshes == 0:
+        count = min(count, (3 if schedule.chunks > 1 else 4) * submeshes)
+    return schedule.with_microbatches(count)
 
 
 def _spelt(letters: str) -> Pattern:

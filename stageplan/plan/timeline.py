@@ -1,13 +1,16 @@
 """Simulates a pipeline schedule: the order of its work, how long that takes, and what is in flight meanwhile."""
 
 import functools
+import itertools
+import operator
+from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stageplan.plan.named_orders import passes_of
+from stageplan.plan.named_orders import fewest_alike, passes_of
 from stageplan.plan.plan import StageSeconds
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.table import Action, most_buffers
@@ -58,10 +61,16 @@ class Timeline:
         """Of all passes. Without a table, it is that in which they would end if all stages were alike."""
         if self.schedule.table:
             return self.schedule.table.order
-        spans: list[Span] = []
+        spans: list[tuple[int, str, int, float, float]] = []
         alike = StageSeconds(forward_seconds=1, backward_seconds=2, weight_seconds=1, update_seconds=0)
         self.simulate([alike] * self.schedule.stages, 1, spans)
-        return [span[:3] for span in sorted(spans, key=lambda span: span.end)]
+        return [span[:3] for span in sorted(spans, key=operator.itemgetter(4))]
+
+    @cached_property
+    def _shortened(self) -> "Timeline":
+        """It has the same moments, and is quicker to go through."""
+        schedule = fewest_alike(self.schedule)
+        return self if schedule == self.schedule else Timeline(schedule)
 
     @cached_property
     def buffers(self) -> np.ndarray:
@@ -72,7 +81,7 @@ class Timeline:
     def moments(self) -> list[Moments]:
         """For each submesh. Equal ones are the same object."""
         once = functools.cache(Moments)
-        return [once(self._states(actions)) for actions in self.actions]
+        return [once(self._states(actions)) for actions in self._shortened.actions]
 
     def _states(self, actions: Sequence[Action]) -> tuple[tuple[int, ...], ...]:
         in_flight, deferred, has_begun = ([0] * self.schedule.chunks for _ in range(3))
@@ -101,48 +110,52 @@ class Timeline:
         """(submesh, chunk): whether it has run a backward by the last moment at which it has `in_flight`."""
         return np.array([m.has_begun[(m.in_flight == m.most_in_flight).all(1)].any(0) for m in self.moments])
 
-    def simulate(self, stages: Sequence[StageSeconds], overlap: float, spans: list[Span] | None = None) -> float:
-        """The seconds of a step. Each action is added to `spans`."""
+    def spans(self, stages: Sequence[StageSeconds], overlap: float) -> list[Span]:
+        spans: list[Any] = []
+        self.simulate(stages, overlap, spans)
+        return list(itertools.starmap(Span, spans))
+
+    def simulate(self, stages: Sequence[StageSeconds], overlap: float, spans: list[Any] | None = None) -> float:
+        """The seconds of a step. The fields of each action's `Span` are added to `spans`."""
         schedule, count, homes = self.schedule, len(stages), self.homes
+        blocking = blocking_share(schedule, overlap)
+        # A microbatch's way leads through all forwards and then all backwards. These go by the place on it.
+        inputs = [deque[float]() for _ in range(2 * count + 1)]  # when they arrive
+        inputs[0] += [0.0] * schedule.microbatches
+        cuts = [stage.send_seconds for stage in stages[1:]]
+        sends, links = [*cuts, 0.0, *cuts[::-1], 0.0], [0.0] * (2 * count)  # and when each link is free again
+        receivers = [*homes[1:], *homes[::-1], 0]
+        clocks, endings = [0.0] * schedule.submeshes, [0.0] * schedule.submeshes
+        for home, times in zip(homes, stages):
+            clocks[home] += times.opening_seconds
+            endings[home] += times.update_seconds - times.opening_seconds
         seconds = {
             "F": [stage.forward_seconds for stage in stages],
             "B": [stage.backward_seconds for stage in stages],
             "I": [stage.backward_seconds - stage.weight_seconds for stage in stages],
             "W": [stage.weight_seconds for stage in stages],
         }
-        sends = [stage.send_seconds for stage in stages]
-        links = [[0.0] * count, [0.0] * count]  # when each stage's way back, and its way on, is free again
-        blocking = blocking_share(schedule, overlap)
-        clocks, endings = [0.0] * schedule.submeshes, [0.0] * schedule.submeshes
-        for home, times in zip(homes, stages):
-            clocks[home] += times.opening_seconds
-            endings[home] += times.update_seconds - times.opening_seconds
-        pending = [actions[::-1] for actions in self.actions]
-        # When a pass has its input, by its stage, whether it is a forward, and its microbatch.
-        arrivals = {(0, True, microbatch): 0.0 for microbatch in range(schedule.microbatches)}
-        awake = {0}  # the submeshes that may be able to go on
-        while awake:
+        pending, awake, last = [actions[::-1] for actions in self.actions], {0}, 2 * count - 1
+        while awake:  # the submeshes that may be able to go on
             home = awake.pop()
             actions, clock = pending[home], clocks[home]
             while actions:
                 stage, kind, microbatch = actions[-1]
-                ready = 0.0 if kind == "W" else arrivals.pop((stage, kind == "F", microbatch), None)
-                if ready is None:
-                    break
+                place, start = stage if kind == "F" else last - stage, clock
+                if kind != "W":
+                    if not inputs[place]:
+                        break
+                    if (ready := inputs[place].popleft()) > clock:
+                        start = ready
                 actions.pop()
-                start = ready if ready > clock else clock
                 clock = start + seconds[kind][stage]
                 if spans is not None:
-                    spans.append(Span(stage, kind, microbatch, start, clock))
-                receiver = stage + 1 if kind == "F" else stage - 1
-                if receiver == count:
-                    arrivals[stage, False, microbatch] = clock
-                elif receiver >= 0 and kind != "W":
-                    send, free = sends[receiver if kind == "F" else stage], links[kind == "F"]
-                    free[stage] = (clock if clock > free[stage] else free[stage]) + send
-                    arrivals[receiver, kind == "F", microbatch] = free[stage]
-                    clock += blocking * send
-                    awake.add(homes[receiver])
+                    spans.append((stage, kind, microbatch, start, clock))
+                if kind != "W":
+                    links[place] = (clock if clock > links[place] else links[place]) + sends[place]
+                    inputs[place + 1].append(links[place])
+                    clock += blocking * sends[place]
+                    awake.add(receivers[place])
             clocks[home] = clock
         assert not any(pending), "no schedule has a deadlock"
         return max(clock + ending for clock, ending in zip(clocks, endings))

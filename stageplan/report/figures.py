@@ -86,10 +86,8 @@ def model_rows(plan: Plan) -> dict[int, list[Bar]]:
 def predicted_spans(plan: Plan) -> list[Span]:
     """Empty for a schedule that is too long to simulate at once."""
     schedule = plan.schedule
-    spans: list[Span] = []
-    if schedule.stages * schedule.microbatches <= _MOST_PASSES // 3:
-        Timeline(schedule).simulate(plan.stages, plan.cluster.device.overlap, spans)
-    return spans
+    is_short = schedule.stages * schedule.microbatches <= _MOST_PASSES // 3
+    return Timeline(schedule).spans(plan.stages, plan.cluster.device.overlap) if is_short else []
 
 
 def timeline_rows(plan: Plan, spans: Sequence[Span], seconds: float, with_updates: bool = True) -> dict[int, list[Bar]]:

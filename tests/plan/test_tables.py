@@ -59,6 +59,15 @@ def test_a_named_order_is_a_table_for_any_count_of_microbatches(name):
         assert [custom.with_microbatches(count).objection() for count in (1, named.microbatches, 13)] == [None] * 3
 
 
+@pytest.mark.parametrize("name", NAMED)
+def test_the_fullest_moments_are_found_from_fewer_microbatches(name):
+    for counts in itertools.product([24, 30], [1, 2, 3, 5], [1, 2, 3]):
+        if not (schedule := Schedule(name, *counts)).objection():
+            timeline = Timeline(schedule)
+            for short, actions in zip(timeline._shortened.actions, timeline.actions):
+                assert timeline._states(short) == timeline._states(actions)
+
+
 @pytest.mark.parametrize(
     ("passes", "cause"),
     [
@@ -77,7 +86,7 @@ def test_a_table_that_cannot_run_is_refused(passes, cause):
 
 def test_buffers_follow_what_is_in_flight_and_not_the_microbatches():
     few, many = (Timeline(Schedule("zbv", count, 4, 2)).buffers for count in (16, 256))
-    assert few.tolist() == many.tolist() and 1 <= many.max() <= 8
+    assert few.tolist() == many.tolist() and many.max() == 2 * 4 + 1
     assert most_buffers(Table("0F0 0F1 1F0 1B0 0B0 0F2 1F1 1B1 1F2 1B2 0B1 0B2").order, 2) == ([0, 3], [2, 0])
 
 

@@ -13,7 +13,7 @@ from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
 from tests.support.compare import Pair, assert_near
 from tests.support.graphs import captured
-from tests.support.marks import matrix
+from tests.support.marks import long, matrix
 from tests.support.models import Calling, Tagger, fast_links, llama, token_loss, tokens
 
 IDS, LABELS = tokens(6, 11, 37).values()
@@ -185,7 +185,30 @@ def test_a_kernel_takes_a_missing_gradient_for_zeros():
             return None
 
     tokens, weight = torch.randn(5, 4, requires_grad=True), torch.randn(7, 4, requires_grad=True)
-    (statistics,) = kernel.statistics_in_tiles(tokens, weight, None, torch.arange(5), None, 1.0, 0.0, None, False)
+    (statistics,) = kernel.statistics_in_tiles(
+        tokens, weight, None, torch.arange(5), None, 1.0, 0.0, None, False, False, False
+    )
     (Stopped.apply(statistics).sum() + tokens.sum()).backward()
     assert torch.equal(tokens.grad, torch.ones(5, 4))
     assert not weight.grad.any()
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", long("inductor")])
+def test_fused_tiles_give_what_plain_ones_do(backend):
+    leaves = [torch.randn(shape, requires_grad=True) for shape in [(9, 4), (12, 4), (12,)]]
+    ids, spread, given = torch.arange(-1, 8), torch.rand(12), torch.randn(7, 9)
+
+    def run(is_compiled):
+        (found,) = kernel.statistics_in_tiles(*leaves, ids, spread, 0.5, 3.0, 100, True, False, is_compiled)
+        return found, *torch.autograd.grad(found, leaves, given)
+
+    with mock.patch.object(kernel, "tile_shape", lambda *_: (9, 6)), torch.compiler.set_stance(force_backend=backend):
+        torch.testing.assert_close(run(True), run(False))
+
+
+def test_a_large_gpu_gets_wide_tiles_where_it_has_room():
+    with torch.device("meta"):
+        model, batch = llama(1, vocab_size=128_256, hidden_size=256), tokens(1, 8192)
+    planner, h100 = sp.Planner(model, batch), sp.Cluster.preset("h100-sxm", 1, 1)
+    plans = [planner.search(h100.resized(memory_gib=gib)) for gib in (4, 2.5)]
+    assert ["large chunks" in str(plan) for plan in plans] == [True, False] and "in chunks" in str(plans[1])

@@ -1,6 +1,7 @@
 """A loss whose rows interact is the whole batch's."""
 
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -130,8 +131,19 @@ def test_preference_pairs_stay_pairs(ranks, is_joined_in_the_model):
     assert (ranks(2).run(case)[0] == 0) == is_joined_in_the_model  # then the pairs are rows
 
 
-@pytest.mark.parametrize("layout", ["pieces", long("one microbatch"), long("pipeline")])
-def test_metrics_and_predictions_are_the_whole_batchs_and_the_first_pass_runs_only_where_needed(ranks, layout):
+@pytest.mark.parametrize(
+    ("layout", "schedule", "passes"),
+    [
+        ("pieces", "1f1b", 4),
+        ("pieces", "gpipe", 2),
+        long("one microbatch", "1f1b", 1),
+        long("pipeline", "1f1b", 4),
+        long("pipeline", "gpipe", 2),
+    ],
+)
+def test_metrics_and_predictions_are_the_whole_batchs_and_a_first_pass_runs_only_where_needed(
+    ranks, layout, schedule, passes
+):
     def similarities(model, x, y):
         model.calls += 1
         return model.layers(x).mean(1) @ model.layers(y).mean(1).T
@@ -146,9 +158,11 @@ def test_metrics_and_predictions_are_the_whole_batchs_and_the_first_pass_runs_on
             no_warnings(),
             mock.patch.object(LoweredStage, "__call__", autospec=True, side_effect=LoweredStage.__call__) as run,
         ):
-            pair = Pair(lambda: build(layers=mlp(2)), (X, X), LAYOUTS[layout], loss_fn=loss_fn)
+            pair = Pair(
+                lambda: build(layers=mlp(2)), (X, X), replace(LAYOUTS[layout], schedule=schedule), loss_fn=loss_fn
+            )
             pair.step((X, X))
-            assert run.call_count == (1 if layout == "one microbatch" else 4)
+            assert run.call_count == passes
             pair.assert_same_buffers()
             expected = pair.reference(X, X).detach()
             assert_near(pair.parallel.metrics["accuracy"], loss_fn(expected, None)[1]["accuracy"], "the accuracy")
@@ -163,7 +177,9 @@ def test_both_passes_draw_the_same_numbers(ranks):
         return functional.dropout(model.layer(x), 0.5).square().sum().sqrt()
 
     def case():
-        parallel = sp.parallelize(Calling(forward, layer=nn.Linear(8, 8, bias=False)), X, layout=LAYOUTS["pieces"])
+        parallel = sp.parallelize(
+            Calling(forward, layer=nn.Linear(8, 8, bias=False)), X, layout=replace(LAYOUTS["pieces"], schedule="1f1b")
+        )
         loss, (weight,) = parallel.step(X), parallel.parameters()
         # The loss is homogeneous in the weight, so this holds only if the seeds are for the draws that were made.
         assert_near((weight.grad.full_tensor() * weight.full_tensor()).sum().detach(), loss, "Euler's identity")
@@ -183,9 +199,13 @@ def test_it_can_be_turned_off(ranks):
 
 def test_the_plan_prices_the_first_pass_and_says_so():
     exact, averaged = (
-        sp.Planner(model_for(dice), (X, Y), exact_loss=each).search(fast_links(2), LAYOUTS["pieces"])
+        sp.Planner(model_for(dice), (X, Y), exact_loss=each).search(
+            fast_links(2), replace(LAYOUTS["pieces"], schedule="1f1b")
+        )
         for each in (True, False)
     )
+    searched = sp.Planner(model_for(dice), (X, Y)).search(fast_links(2), LAYOUTS["pieces"])
+    assert searched.layout.schedule == "gpipe" and not searched.first_pass_seconds
     assert exact.first_pass_seconds == 2 * exact.stages[0].forward_seconds and not averaged.first_pass_seconds
     assert 1.2 < exact.step_seconds / averaged.step_seconds < 1.5
     assert all("runs forward twice" in text for text in (str(exact), exact.to_html())) and "twice" not in str(averaged)

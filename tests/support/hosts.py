@@ -15,6 +15,11 @@ def ip(command):
     subprocess.run(["ip", *command.split()], check=True)
 
 
+def slowing(mbit):
+    """A command for a host. A message within the burst passes at once. With under 2 ms of it, tbf falls short."""
+    return f"tc qdisc replace dev wire root tbf rate {mbit}mbit burst {250 * mbit} latency 400ms"
+
+
 @contextlib.contextmanager
 def two_hosts(mbit=None):
     """Yields their names."""
@@ -27,10 +32,8 @@ def two_hosts(mbit=None):
         for name, address in zip(names, ADDRESSES):
             for command in (f"address add {address}/24 dev wire", "link set wire up", "link set lo up"):
                 ip(f"-n {name} {command}")
-            if (
-                mbit
-            ):  # A message within the burst passes at once, as on no wire. With under 2 ms of it, tbf falls short.
-                ip(f"netns exec {name} tc qdisc add dev wire root tbf rate {mbit}mbit burst {250 * mbit} latency 400ms")
+            if mbit:
+                ip(f"netns exec {name} {slowing(mbit)}")
         yield names
 
 

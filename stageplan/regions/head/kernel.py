@@ -76,7 +76,7 @@ class _Head(KernelCall):
             for tokens in self._runs(0):
                 own = gradient[:, tokens, None], found[:, tokens, None]
                 tile, by_class = differentiate(self._tile(tokens, classes), *own, self.trains_expected, trains_bias)
-                if trains_bias:
+                if by_class is not None:
                     bias_sum += by_class
                 if trains_input:
                     _add_product(input_sum[tokens], tile, self.weight[classes])

@@ -43,10 +43,10 @@ class Refiner:
         return self._estimator.key(estimate.candidate.spec(stage))
 
     def _distinct_stages(self, estimate: Estimate) -> list[int]:
-        """Of those that have a choice of collectives, one for each problem, the slowest first."""
+        """Of those that have any choice, one for each problem, the slowest first."""
         distinct: dict[object, int] = {}
         for stage in sorted(range(len(estimate.stages)), key=lambda at: -estimate.stages[at].time.total):
-            if estimate.candidate.config_of(stage).tp > 1 or self._context.cp > 1 or self._context.ep > 1:
+            if any(len(each) > 1 for each in self._estimator.problem(estimate.candidate.spec(stage)).problem.allowed):
                 distinct.setdefault(self._key(estimate, stage), stage)
         return list(distinct.values())
 

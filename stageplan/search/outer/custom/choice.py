@@ -10,6 +10,7 @@ from stageplan.search.outer.estimate import Estimate
 from stageplan.search.outer.uncertainty import expected_seconds
 
 _WORTH_A_TABLE = 1.01  # a named schedule that is within this of a custom one is kept
+_WORTH_OTHER_CUTS = 1.02  # over the winner
 _SEEDS, _MOST_PASSES = 2, 60_000  # of those that are simulated. This is a small part of a search.
 _SEEDS_IF_PINNED, _MOST_PASSES_IF_PINNED = 4, 1_500_000
 
@@ -25,7 +26,8 @@ def customised(outers: Sequence[BestFirst], outer: BestFirst, winner: Estimate) 
     for search in searches:
         if search.best.candidate.schedule.submeshes > 1:
             search.try_policies(passes // len(searches) // 2)
-            search.try_cuts(passes // len(searches) // 2)
+            if is_pinned or search.best.step_seconds < winner.step_seconds * _WORTH_OTHER_CUTS:
+                search.try_cuts(passes // len(searches) // 2)
     if not searches:
         return outer, winner
     best = min(((search.outer, search.best) for search in searches), key=_rank)
