@@ -16,8 +16,9 @@ from pathlib import Path
 from published import cluster_of, planner_of
 
 import stageplan as sp
+from stageplan.search.outer.communicators import COMMUNICATOR_BYTES
 
-MOST_POINTS = 5
+MOST_POINTS, NCCL_BYTES = 5, 4 * COMMUNICATOR_BYTES
 ACTIVATIONS = {"zb-1p": 1, "zb-2p": 2}
 
 
@@ -42,8 +43,10 @@ def plan_of(run, name):
     }
     cluster = cluster_of(run)
     if name in ACTIVATIONS:
-        memory = plan_of(run, "1f1b").stages[0].memory
-        limit_bytes = memory.total + (ACTIVATIONS[name] - 1) * memory.activations + memory.activations // pp
+        plain = plan_of(run, "1f1b")
+        limit_bytes = (
+            plain.peak_memory_bytes + (ACTIVATIONS[name] - 1) * plain.stages[0].memory.activations + NCCL_BYTES
+        )
         cluster = cluster.resized(memory_gib=limit_bytes / cluster.device.usable_share / 2**30)
     planner = planner_of(run | {"flash_attention": "true"}, compile=False)
     return search(planner, cluster, *pins.items(), ("schedule", "custom" if name in ACTIVATIONS else name))
@@ -61,4 +64,5 @@ for run in (run for run in runs if run["schedule"] != "1f1b"):
 misses = {name: statistics.median(map(abs, points)) for name, points in errors.items()}
 for name, points in errors.items():
     print(f"{name}: {len(points)} runs, off by {misses[name]:.1f} points; signed {statistics.median(points):+.1f}")
+print(f"all: off by {statistics.median(abs(each) for points in errors.values() for each in points):.1f} points")
 sys.exit(max(misses.values()) > MOST_POINTS)

@@ -35,15 +35,19 @@ class Pipeline(NamedTuple):
     microbatches: int
     blocking_share: float
     """Of a send's time, which the sender loses."""
+    seed: Sequence[Action]
+    """An order that is known to work."""
 
 
 class Policy(NamedTuple):
-    lead: float
-    """The microbatches that a stage may have in flight, over those that it would need if none ever waited."""
-    patience: float
-    """At 0 the oldest microbatch is most urgent. The more, the sooner one that is early on its way goes first."""
     fills_short_gaps: bool
     """Whether a weights' half begins even where it will hold up a pass on the busiest submesh."""
+    follows_seed: bool = False
+    """Then only the weights' halves move."""
+    lead: float = 1
+    """The microbatches that a stage may have in flight, over those that it would need if none ever waited."""
+    patience: float = 1
+    """At 0 the oldest microbatch is most urgent. The more, the sooner one that is early on its way goes first."""
 
 
 def list_schedule(pipeline: Pipeline, policy: Policy) -> tuple[float, list[Action]]:
@@ -81,6 +85,10 @@ class _Simulation:
         self._most_in_flight = [math.ceil(policy.lead * life) for life in lives]
         self._reserved = self._reserves(lives)
 
+        self._turns = [deque[int]() for _ in submeshes]
+        for stage, kind, _ in pipeline.seed if policy.follows_seed else ():
+            if kind != "W":
+                self._turns[pipeline.homes[stage]].append(stage if kind == "F" else 2 * self._count - 1 - stage)
         self._arrivals = [deque[float]() for _ in self._stages]
         self._arrivals[0] += [0.0] * pipeline.microbatches
         self._done, self._links = [0] * len(self._stages), [0.0] * len(self._stages)
@@ -127,10 +135,11 @@ class _Simulation:
 
     def _choose(self, home: int, now: float) -> None:
         best, most_urgent, next_arrival, done = -1, math.inf, math.inf, self._done
-        for place in self._places[home]:
+        turns = self._turns[home]
+        for place in (turns[0],) if turns else self._places[home]:
             if not (arrivals := self._arrivals[place]):
                 continue
-            if place < self._count and not self._may_begin(home, place):
+            if place < self._count and not turns and not self._may_begin(home, place):
                 continue
             if arrivals[0] > now:
                 next_arrival = min(next_arrival, arrivals[0])
@@ -142,6 +151,8 @@ class _Simulation:
         ):
             self._run_weights_half(home)
         elif best >= 0:
+            if turns:
+                turns.popleft()
             self._run_pass(home, best)
 
     def _fills(self, home: int, gap: float) -> bool:

@@ -16,9 +16,11 @@ from stageplan.search.outer.custom.list_scheduling import Pipeline, Policy, list
 from stageplan.search.outer.estimate import Estimate
 
 _POLICIES = [
-    Policy(lead, patience, fills) for patience, lead, fills in itertools.product((3, 2, 5, 1), (3, 2), (False, True))
+    Policy(False, lead=3, patience=3),
+    *(Policy(fills, follows_seed=True) for fills in (True, False)),
+    *(Policy(fills, False, lead, patience) for patience in (3, 2, 5, 1) for lead in (3, 2) for fills in (False, True)),
 ]
-"""The first is most often the best."""
+"""Those that are most often the best come first."""
 _POLICIES_FOR_A_CUT = 3
 
 
@@ -32,7 +34,7 @@ class TableSearch:
         halves = [(stage, half, number) for stage, kind, number in order for half in kind.replace("B", "IW")]
         self._splitting = self._table(halves)
         """Under this table, an estimate tells what each stage could defer."""
-        self._policies, self._tried, self._passes_left = list(_POLICIES), {seed.candidate.boundaries}, 0
+        self._policies, self._tried, self._passes_left = [*dict.fromkeys(_POLICIES)], {seed.candidate.boundaries}, 0
 
     def try_policies(self, most_passes: int) -> None:
         self._passes_left = most_passes
@@ -89,4 +91,5 @@ class TableSearch:
             [stage.room_bytes for stage in base.stages[: schedule.submeshes]],
             schedule.microbatches,
             blocking_share(schedule, self._context.cluster.device.overlap),
+            self._splitting.order,
         )
