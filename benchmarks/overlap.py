@@ -28,11 +28,12 @@ from tests.support.models import randn
 from tests.support.processes import numbers
 from tests.support.sparse import Mixtures
 
-MOST_RATIO, MOST_COPIES, ROUNDS, NO_LIMIT = 1.4, 1.25, 5, 100_000
+MOST_RATIO, MOST_COPIES, NO_LIMIT = 1.4, 1.25, 100_000
+ROUNDS = {"tp": 12, "ep": 3, "cp": 3}
 CASES = {
     "tp": (functools.partial(llama, 1024, 4, length=256), {"tp": 2, "split_weights": True}),
     "ep": (functools.partial(mixture_of_experts, 32, 128, choices=8, layers=2), {"dp": 2, "ep": 2}),
-    "cp": (functools.partial(llama, 1024, 1, 2, 6144, num_key_value_heads=8), {"cp": 2}),
+    "cp": (functools.partial(llama, 1024, 1, 1, 8192, num_key_value_heads=8), {"cp": 2}),
 }
 
 
@@ -79,13 +80,12 @@ def compare(axis):
             model, {n: t.chunk(2)[rank] for n, t in batch.items()}, fsdp_size=2, ep_size=2
         )
     links = dict.fromkeys(steps, limited(mbit)) | {"alone": limited(NO_LIMIT)}
-    seconds = take_turns(steps | {"alone": steps["without overlap"]}, ROUNDS, links)
+    seconds = take_turns(steps | {"alone": steps["without overlap"]}, ROUNDS[axis], links)
     show(f"{axis} 2 at {mbit} Mbit/s, where computation alone takes {medians(seconds)['alone']:.2f} s: {kernels(plan)}")
     show(*(f"    {name} {median_ratio(seconds, name, 'alone'):.2f}" for name in steps), sep="\n")
 
 
 def without_overlap(plan):
-    """It sends the same bytes."""
     text = re.sub(r" in \d* ?waves|, (overlapped dispatch|dispatch in 4 waves)", "", plan.model_dump_json())
     return sp.Plan.model_validate_json(re.sub(r'"overlapped":\[.*?\]', '"overlapped":[]', text))
 
@@ -102,7 +102,7 @@ def count_copies():
         parallel = sp.parallelize(copy.deepcopy(model), x, **options)
         parallel.step(x)
         copies = sent_bytes(functools.partial(parallel.step, x)) / (4 * layers * x.nbytes)
-        show(f"bytes over one copy of each token, {name} {copies:.2f}: {kernels(parallel.plan)}")
+        show(f"bytes over one copy of each token, {name} {copies:.2f} {kernels(parallel.plan)}")
 
 
 def meets_target(name):
@@ -110,7 +110,7 @@ def meets_target(name):
         text = run_on_both(
             hosts, 2 if name == "bytes" else 1, __file__, name, environment={"PYTHONPATH": os.environ["PYTHONPATH"]}
         )[0]
-    print(text, end="", flush=True)
+    print(*re.findall(r"^(?:.. 2 at|bytes|    \w).*", text, re.MULTILINE), sep="\n", flush=True)
     return (
         numbers("searched", text)[0] <= MOST_COPIES if name == "bytes" else numbers("stageplan", text)[0] <= MOST_RATIO
     )

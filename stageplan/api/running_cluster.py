@@ -9,6 +9,7 @@ from stageplan.cluster.detect import detected
 from stageplan.errors import LayoutError
 from stageplan.plan.cache import MeasuredEntry
 from stageplan.plan.layout import Layout
+from stageplan.plan.schedule import NAMED
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.measuring.calibration import measure_briefly
 
@@ -60,9 +61,9 @@ def _leaves_no_choice(layout: Layout, ranks: int) -> bool:
     """None that depends on a speed. A model axis always has some."""
     is_one_stage = layout.pp == 1 or (layout.dp == ranks and not layout.chunks)
     has_no_model_axis = layout.tp == 1 or (layout.dp == ranks // (layout.pp or 1) and not layout.cp)
-    has_stages = is_one_stage or (layout.pp and layout.schedule and layout.cuts is not None)
+    has_stages = is_one_stage or (layout.pp and layout.schedule in NAMED and layout.cuts is not None)
     is_pinned = layout.microbatches and (layout.zero is not None or layout.pp == ranks)
-    return bool(has_stages and has_no_model_axis and is_pinned and (layout.cp or 1) == 1)
+    return bool(has_stages and has_no_model_axis and is_pinned and (layout.cp or 1) == (layout.ep or 1) == 1)
 
 
 def _of_an_open_model(base: Cluster) -> Cluster | None:

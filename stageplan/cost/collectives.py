@@ -96,6 +96,11 @@ class Group:
     def seconds(self, move: Move, whole_bytes: float) -> float:
         return self.startup_seconds(move) + self.transfer_seconds(move, whole_bytes)
 
+    def seconds_in_pairs(self, move: Move, whole_bytes: float) -> float:
+        """If each rank sends each other its part, and not by the backend's own collective."""
+        latency_seconds, rate = self.links[SEND]
+        return (self.ranks - 1) * latency_seconds + whole_bytes * bus_share(move.value, self.ranks) / rate
+
 
 def stride_between(cluster: Cluster, submeshes: int, first: int, second: int) -> int:
     """For the `Group` of a rank of one submesh and its peer in another."""

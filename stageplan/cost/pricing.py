@@ -82,7 +82,9 @@ def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisNam
                 others += seconds
         elif isinstance(item, Exchange):
             collectives += 1
-            seconds = axes[item.axis].seconds(Move(item.kind), item.whole_bytes)
+            is_in_pairs = item.is_overlapped is not None and device.kind == "cpu"
+            timing = axes[item.axis].seconds_in_pairs if is_in_pairs else axes[item.axis].seconds
+            seconds = timing(Move(item.kind), item.whole_bytes)
             on_axes[item.axis] += seconds
             if item.is_overlapped:
                 overlapped[item.axis] += seconds

@@ -45,8 +45,8 @@ class Exchange(NamedTuple):
     kind: str
     whole_bytes: int
     axis: AxisName = "context"
-    is_overlapped: bool = False
-    """Whether it runs beside the operator's products."""
+    is_overlapped: bool | None = None
+    """Of one that is issued as a `Pending`: whether it runs beside the operator's products."""
 
 
 class Wait(NamedTuple):

@@ -70,40 +70,61 @@ class _Convert(torch.autograd.Function):
 class Pending:
     """A collective that has been issued. Computation that comes before `wait` runs beside it."""
 
-    def __init__(self, result: torch.Tensor, work: Any = None) -> None:
-        self._pending = [(result, work)]
+    def __init__(self, result: torch.Tensor, works: Sequence[Any] = (), finish: Transform | None = None) -> None:
+        self._pending, self._finish = [(result, works)], finish or _unchanged
 
     @classmethod
     def all_gather(cls, axis: Axis, local: torch.Tensor) -> "Pending":
         """The ranks' tensors come along a new first dimension."""
-        stacked = local.new_empty(axis.ranks, *local.shape)
+        stacked, local = local.new_empty(axis.ranks, *local.shape), local.contiguous()
         with named_range("stageplan: all-gather"):
-            work = all_gather_single(stacked.view(-1), local.contiguous().view(-1), group=axis.group, async_op=True)
-        return cls(stacked, work)
+            if goes_in_pairs(local):
+                return cls(stacked, _in_pairs(axis, [local] * axis.ranks, stacked.unbind()))
+            return cls(stacked, [all_gather_single(stacked.view(-1), local.view(-1), group=axis.group, async_op=True)])
 
     @classmethod
     def reduce_scatter(cls, axis: Axis, stacked: torch.Tensor) -> "Pending":
-        local = stacked.new_empty(stacked.shape[1:])
+        stacked = stacked.contiguous()
         with named_range("stageplan: reduce-scatter"):
-            work = reduce_scatter_single(local.view(-1), stacked.contiguous().view(-1), group=axis.group, async_op=True)
-        return cls(local, work)
+            if goes_in_pairs(stacked):
+                terms = torch.empty_like(stacked)
+                return cls(terms, _in_pairs(axis, stacked.unbind(), terms.unbind()), partial(torch.sum, dim=0))
+            local = stacked.new_empty(stacked.shape[1:])
+            return cls(
+                local, [reduce_scatter_single(local.view(-1), stacked.view(-1), group=axis.group, async_op=True)]
+            )
 
     @classmethod
     def all_to_all(cls, axis: Axis, rows: torch.Tensor, sent: Sequence[int], received: Sequence[int]) -> "Pending":
         """With so many rows for each rank, and from each."""
         if axis.ranks == 1:
             return cls(rows)
-        into = rows.new_empty(sum(received), *rows.shape[1:])
+        into, rows = rows.new_empty(sum(received), *rows.shape[1:]), rows.contiguous()
         with named_range("stageplan: all-to-all of tokens"):
-            work = dist.all_to_all_single(into, rows.contiguous(), received, sent, axis.group, async_op=True)
-        return cls(into, work)
+            if goes_in_pairs(rows):
+                return cls(into, _in_pairs(axis, rows.split_with_sizes(sent), into.split_with_sizes(received)))
+            return cls(into, [dist.all_to_all_single(into, rows, received, sent, axis.group, async_op=True)])
 
     def wait(self) -> torch.Tensor:
         """Afterwards it holds neither what was sent nor what has come."""
-        result, work = self._pending.pop()
-        if work:
+        result, works = self._pending.pop()
+        for work in filter(None, works):
             work.wait()
-        return result
+        return self._finish(result)
+
+
+def goes_in_pairs(tensor: torch.Tensor) -> bool:
+    """gloo's own collectives take twice as long: they send one way at a time, or reduce-scatter by an all-reduce."""
+    return tensor.is_cpu
+
+
+def _in_pairs(axis: Axis, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor]) -> list[Any]:
+    """A tensor for each rank, and one from each. Receives go first, or word of them would queue behind the sends."""
+    others = [rank for rank in range(axis.ranks) if rank != axis.rank]
+    works = [dist.irecv(received[at], group=axis.group, group_src=at) for at in others if received[at].numel()]
+    works += [dist.isend(sent[at], group=axis.group, group_dst=at) for at in others if sent[at].numel()]
+    received[axis.rank].copy_(sent[axis.rank])
+    return works
 
 
 def _transform(move: Move, axis: Axis, source: Any, target: Any) -> Transform:

@@ -26,7 +26,8 @@ from stageplan.torch_internals import local
 
 _NEGLIGIBLE_SHARE = 1 / 32
 """Of an FSDP unit's gradients. If fewer have moved to buckets, copying the rest would free too little."""
-_BUCKET_BYTES = 2**22
+_BUCKET_BYTES, _LEAST_BUCKET_BYTES = 2**22, 2**19
+_EARLY_BUCKETS = 4  # at least, so that a small model's sums do not all wait for the end of its backward
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ class GradientSums:
 
     def _start_when_complete(self, names: Sequence[str], over: _Sum) -> None:
         """`names` are in the order in which the running backward is expected to complete them."""
-        buckets, complete = deque(self._buckets(names)), set()
+        share = sum(map(self._bytes, names)) // _EARLY_BUCKETS
+        buckets, complete = deque(self._buckets(names, min(max(share, _LEAST_BUCKET_BYTES), _BUCKET_BYTES))), set()
 
         def on_completion(name: str, tensor: torch.Tensor) -> None:
             # FSDP calls this on the stream that reduces. An earlier step may have allocated the gradient on another.
@@ -172,16 +174,19 @@ class GradientSums:
             return self._totals[name].take()
         return _take_gradient(self._held[name])
 
-    def _buckets(self, names: Iterable[str]) -> list[list[str]]:
-        """Small gradients travel together. Sizes are those of the whole, which are the same on every rank."""
+    def _bytes(self, name: str) -> int:
+        """Of the whole gradient, which is the same on every rank."""
+        return self._held[name].parameter.numel() * self._held[name].gradient_dtype.itemsize
+
+    def _buckets(self, names: Iterable[str], bucket_bytes: int = _BUCKET_BYTES) -> list[list[str]]:
+        """Small gradients travel together."""
         buckets: list[list[str]] = []
         free_bytes, dtype = 0, None
         for name in names:
-            held = self._held[name]
-            size = held.parameter.numel() * held.gradient_dtype.itemsize
+            held, size = self._held[name], self._bytes(name)
             if held.gradient_dtype != dtype or size > free_bytes:
                 buckets.append([])
-                free_bytes, dtype = _BUCKET_BYTES, held.gradient_dtype
+                free_bytes, dtype = bucket_bytes, held.gradient_dtype
             buckets[-1].append(name)
             free_bytes -= size
         return buckets
