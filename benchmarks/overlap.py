@@ -117,6 +117,9 @@ def meets_target(name):
 
 
 if "RANK" in os.environ:
+    # With small packets under BBR, slowing the link took a third more time from the ranks' own computation.
+    subprocess.run(["ip", "link", "set", "wire", "mtu", "9000"], check=True)
+    Path("/proc/sys/net/ipv4/tcp_congestion_control").write_text("reno")
     dist.init_process_group("gloo")
     warnings.simplefilter("ignore")
     count_copies() if sys.argv[1] == "bytes" else compare(sys.argv[1])
