@@ -49,7 +49,7 @@ def layouts(ranks: int) -> dict[str, Layout]:
     for zero in range(4):
         add("ZeRO-{zero}", zero=zero)
     add("ZeRO-{zero}, full recomputation", zero=3, recompute="full")
-    add(f"ZeRO-{{zero}}, {OTHER_KERNELS}", zero=1)
+    add(f"ZeRO-{{zero}}, keep-attention, {OTHER_KERNELS}", zero=1, recompute="keep-attention")
     if factor is None:
         return found
     if ranks > factor:

@@ -129,7 +129,7 @@ class _Direct(torch.autograd.Function):
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         saving, wanted = ctx.saving, leaves(ctx.saving.wanted)
         call = saving.call(*saving.arguments(iter(ctx.hold.saved_tensors)))
-        call.defer = vars(ctx).pop("defer")
+        call.defer = ctx.defer
         found = itertools.zip_longest(wanted, call.backward(saving.given(gradients), list(ctx.saved_tensors), wanted))
         return None, None, None, None, *(gradient if is_wanted else None for is_wanted, gradient in found)
 

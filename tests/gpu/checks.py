@@ -1,6 +1,8 @@
 """What one GPU can show besides the tests. Each check returns rows of the final table, and runs small on a CPU.
 
-A check fails for a wrong result, or for memory that the plan would not have left. Times are only reported.
+A job fails if it has other losses in bfloat16 than plain PyTorch. A rank of a large plan, run alone, fails if it takes
+more memory than planned, or under half. `calibration` fails only if it raises. The others run `stageplan check`, on one
+rank and on two NCCL ranks that share the GPU. Times are only reported.
 """
 
 import gc
@@ -187,13 +189,14 @@ def _long_rows():
             LlamaForCausalLM(config).save_pretrained(folder)
         with torch.device("meta"):
             model = LlamaForCausalLM(config)
-        for name, extra in [*extras.items(), ("loss in chunks", {})]:
+        losses = {"loss in chunks": "chunked", "loss in fused chunks": "chunked in wide tiles" if IS_GPU else "chunked"}
+        for name, extra in (extras | {name: {} for name in losses}).items():
             batches = [batch | extra for batch in text_batches(1, length)]
             gc.collect()
             plain = in_plain_pytorch(folder, batches, False)
             gc.collect()
-            planner, variant = sp.Planner(model, batches[0], mp_policy=BFLOAT16), "chunked" * (name not in extras)
-            plan = forcing.variant(variant, planner, sp.Cluster.detect(), microbatches=1, recompute="none")
+            planner = sp.Planner(model, batches[0], mp_policy=BFLOAT16, compile="fused" in name)
+            plan = forcing.variant(losses.get(name, ""), planner, sp.Cluster.detect(), microbatches=1, recompute="none")
             parallel = sp.parallelize(model, batches[0], weights=folder, plan=plan)
             ours = train(parallel, parallel.step, batches)
             parallel.close()

@@ -105,4 +105,4 @@ def _own_heads(tensor: Any, axis: Axis) -> Any:
 @torch.compiler.disable
 def _seed(device: torch.device) -> torch.Tensor:
     """The generator has just been seeded for this operator."""
-    return torch.tensor(default_generator(device).initial_seed() % 2**62, device="cpu")
+    return torch.tensor(default_generator(device).initial_seed() % 2**63, device="cpu")

@@ -80,6 +80,8 @@ class Copies(NamedTuple):
 
     def summed(self, rows: torch.Tensor, weights: torch.Tensor | None = None) -> torch.Tensor:
         """For each token. It is one kernel, which adds in float32 and in a fixed order."""
+        if not len(rows):
+            return rows.new_zeros(self.shape[0], rows.shape[1])
         places, in_token_order = self.places.sort()
         starts = torch.searchsorted(places, torch.arange(self.shape[0], device=places.device) * self.shape[1])
         weights = None if weights is None else weights.flatten()[places].to(rows.dtype)
