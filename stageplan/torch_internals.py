@@ -34,6 +34,10 @@ __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "p
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+# Compiled by torch 2.11, a custom Function silently gets a gradient of zero if its result is an earlier tensor of its
+# forward, as after an operator in place or a `contiguous` that does nothing.
+COMPILER_LOSES_GRADIENTS = torch.__version__ < "2.13"
+
 # On a CPU, torch 2.16 also fuses attention without a dimension for rows, or with one head of keys that is broadcast.
 CPU_ATTENTION_TAKES_MORE_SHAPES = torch.__version__ >= "2.16"
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from stageplan.cost.cost import Cost
 from stageplan.cost.cost_graph import Conversions, CostGraph, Edge, Endpoint, Option, SavedTensor
-from stageplan.cost.fusion import Fusion
+from stageplan.cost.kernels.fusion import Fusion
 from stageplan.cost.operator import OperatorCosts
 from stageplan.cost.overlap import WithOverlaps
 from stageplan.ir import Block, Operator, Trait, Value

@@ -11,10 +11,10 @@ from stageplan.cluster.cluster import Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
 from stageplan.cost.cost_graph import Conversions, Option
-from stageplan.cost.fusion import Fusion
-from stageplan.cost.local_call import LocalCall, LocalTensor
+from stageplan.cost.kernels.fusion import Fusion
+from stageplan.cost.kernels.local_call import LocalCall, LocalTensor
+from stageplan.cost.kernels.profiles import Profile, trained_operands
 from stageplan.cost.pricing import kernel_seconds, price
-from stageplan.cost.profiles import Profile, trained_operands
 from stageplan.ir import Graph, Operator, Region, Sizes, Trait, Value
 from stageplan.ir.deferral import defers
 from stageplan.ir.work import AxisName, Exchange, Kernels, Site, Work, WorkItem

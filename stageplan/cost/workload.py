@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from stageplan.capture.capture import Capture
 from stageplan.cluster.cluster import Device
-from stageplan.cost.profiles import Profiles
+from stageplan.cost.kernels.profiles import Profiles
 from stageplan.ir import ROWS, Block, Graph, Sizes, Trait
 from stageplan.plan.plan import Workload
 

@@ -13,7 +13,7 @@ from stageplan.ir.graph import Graph
 from stageplan.ir.operator import Operator
 from stageplan.ir.traits import Trait, name_of, traits_of
 from stageplan.ir.values import ROWS, Sizes, symbols_in
-from stageplan.torch_internals import OpOverload
+from stageplan.torch_internals import COMPILER_LOSES_GRADIENTS, OpOverload
 
 _ALONG_A_DIM = ("gather", "scatter", "scatter_", "scatter_add", "scatter_add_", "_softmax", "_log_softmax", "cumsum")
 _LENGTHS = 3, 2**16 + 3
@@ -41,7 +41,14 @@ class FunctionCall:
 
     def __call__(self, arguments: Sequence[object]) -> list[torch.Tensor]:
         given = (_as_number(each) if at in self.numbers else each for at, each in enumerate(arguments))
+        if COMPILER_LOSES_GRADIENTS and torch.compiler.is_compiling():
+            return tensors_among(_uncompiled(self.function, *given))
         return tensors_among(self.function.apply(*given))
+
+
+@torch.compiler.disable
+def _uncompiled(function: type[Function], *arguments: object) -> object:
+    return function.apply(*arguments)
 
 
 def _as_number(scalar: Any) -> float:

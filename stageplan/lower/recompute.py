@@ -8,17 +8,24 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from stageplan.ir import Trait
+from stageplan.ir import Operator, Trait
+from stageplan.ir.custom_functions import FunctionCall
 from stageplan.lower.codegen import LoweredBlock, LoweringContext, lower_block
 from stageplan.lower.keeper import Keeper
 from stageplan.lower.program import PlacedBlock
 from stageplan.plan.recomputation import KEPT_TRAITS
+from stageplan.torch_internals import COMPILER_LOSES_GRADIENTS
+
+
+def _breaks_the_graph(operator: Operator) -> bool:
+    """A break inside a checkpoint would leave all of it eager. A draw's is in its seeding."""
+    is_left_out = COMPILER_LOSES_GRADIENTS and isinstance(operator.target, FunctionCall)
+    return is_left_out or operator.is_random or operator.is_a(Trait.SCAN)
 
 
 def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled: bool) -> LoweredBlock:
     """torch compiles it for the first length, and for all lengths when it meets a second."""
-    # A scan or the seeding of a draw breaks the graph, and a break inside a checkpoint would leave all of it eager.
-    is_one_graph = compiled and not any(op.is_random or op.is_a(Trait.SCAN) for op in placed.block.operators)
+    is_one_graph = compiled and not any(map(_breaks_the_graph, placed.block.operators))
     options: dict[str, Any] = {}
     if placed.recompute != "none":
         # What is deferred must be kept, and that is most of what recomputation would save.

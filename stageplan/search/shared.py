@@ -17,11 +17,11 @@ from stageplan.caching import cached_method
 from stageplan.capture.capture import Capture
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.cost_graph import CostGraph, Option
+from stageplan.cost.kernels.profiles import Profiles
+from stageplan.cost.kernels.views import views
 from stageplan.cost.operator import surroundings
 from stageplan.cost.parameters import ElementBytes
-from stageplan.cost.profiles import Profiles
 from stageplan.cost.sends import Sends
-from stageplan.cost.views import views
 from stageplan.ir import Block, Graph, Operator, Sizes, Value
 from stageplan.ir.blocks import BlockStarts, crossing_values
 from stageplan.ir.values import BATCH_ROWS

@@ -18,7 +18,7 @@ from torch.nn import functional
 
 from stageplan.profiling import named_range
 from stageplan.sharding.types import Move, ShardRange, SplitDim
-from stageplan.torch_internals import all_gather_single, group_named, reduce_scatter_single
+from stageplan.torch_internals import COMPILER_LOSES_GRADIENTS, all_gather_single, group_named, reduce_scatter_single
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 
@@ -60,7 +60,8 @@ class _Convert(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, conversion: Conversion) -> torch.Tensor:
         ctx.conversion = conversion
-        return conversion.forward(tensor)
+        result = conversion.forward(tensor)
+        return result.view_as(result) if COMPILER_LOSES_GRADIENTS and torch.compiler.is_compiling() else result
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import stageplan as sp
-from stageplan.cost.profiles import profiler
+from stageplan.cost.kernels.profiles import profiler
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.traits import SDPA, Trait, names_with
 from tests.support.graphs import captured

@@ -210,3 +210,27 @@ def test_autocast_keeps_no_cast_of_a_weight(ranks, zero):
             optimizers[1].zero_grad()
 
     ranks(2).run(case)
+
+
+class DoubledInPlace(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone().mul_(2)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+@pytest.mark.parametrize("recompute", ["none", pytest.param("selective", marks=pytest.mark.long)])
+def test_a_compiled_function_that_ends_in_place_keeps_its_gradient(ranks, recompute):
+    def build():
+        return Calling(
+            lambda m, x: m.b(DoubledInPlace.apply(m.a(x))).square().mean(), a=nn.Linear(8, 8), b=nn.Linear(8, 8)
+        )
+
+    def case():
+        with torch.compiler.set_stance(force_backend="aot_eager"):
+            Pair(build, x := randn(4, 8), sp.Layout(microbatches=1, recompute=recompute), compile=True).step(x)
+
+    ranks(1).run(case)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from stageplan.cost.fusion import Fusion
-from stageplan.cost.profiles import Profile
+from stageplan.cost.kernels.fusion import Fusion
+from stageplan.cost.kernels.profiles import Profile
 from stageplan.ir import Graph, Operator, Trait, Value
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.ir.deferral import deferrable_weight

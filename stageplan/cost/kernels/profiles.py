@@ -205,7 +205,7 @@ def _fused_attention(
 ) -> Profile:
     """On meta tensors attention keeps its square of scores, which a fused kernel does not.
 
-    The copies that the kernel is given depend on the strategy, so they are left to `cost/local_call.py`.
+    The copies that the kernel is given depend on the strategy, so they are left to `cost/kernels/local_call.py`.
     """
     query, key, value = (sizes.shape(operator.args[name]) for name in ("query", "key", "value"))
     queries = math.prod(query[:-1])
