@@ -93,7 +93,7 @@ def test_a_random_table(accelerator, seed):
     ],
 )
 def test_conversions_beside_linear_layers(accelerator, regathers, pins):
-    build, ranks = functools.partial(llama, pins["pp"]), 2 * pins["pp"]
+    build, ranks = functools.partial(llama, 2), 2 * pins["pp"]
     plan = forcing.overlapped(sp.Planner(build(), tokens()), ranks, regathers, tp=2, microbatches=2, **pins)
     check([accelerator(run_rank, rank, ranks, build, tokens(), plan=plan) for rank in range(ranks)])
 

@@ -45,7 +45,7 @@ def test_frozen_weights_and_inputs(ranks, regathers):
 @pytest.mark.long
 @pytest.mark.parametrize("recompute", ["none", "selective", "full"])
 def test_compiled_blocks_match(ranks, recompute):
-    build = functools.partial(llama, 1)
+    build = functools.partial(llama, 2)
     plan = forcing.overlapped(sp.Planner(build(), BATCH, compile=True), 2, tp=2, microbatches=1, recompute=recompute)
 
     @torch.compiler.set_stance(force_backend="aot_eager")

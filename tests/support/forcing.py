@@ -8,7 +8,7 @@ import stageplan as sp
 from stageplan.plan.table import Table
 from stageplan.search import shared
 from stageplan.search.inner.stage import StageProblem
-from stageplan.sharding.strategies import offered_strategies
+from stageplan.sharding.strategies import offered_strategies, strategies
 from tests.support.models import fast_links
 
 
@@ -72,7 +72,8 @@ def overlapped(planner, ranks, regathers=False, **pins):
     if regathers:
         plan = regathering(planner, ranks, hidden_links, **pins)
     else:
-        plan = planner.search(hidden_links(ranks), sp.Layout(split_weights=True, **pins))
+        with mock.patch.object(shared, "offered_strategies", strategies):  # none of these gathers again
+            plan = planner.search(hidden_links(ranks), sp.Layout(split_weights=True, **pins))
     found = {each.target[0] for stage in plan.stages for own in stage.shardings for each in own.overlapped}
     assert found >= {"S", "G" if regathers else "R"}
     return plan
