@@ -61,10 +61,9 @@ class OverlappedProducts:
     def __call__(self, cut: SplitDim, data: torch.Tensor, weights: Any, biases: Any) -> Sequence[torch.Tensor]:
         weights = [weight.T if is_transposed else weight for weight, is_transposed in zip(weights, self.are_transposed)]
         biases = [data.new_empty(0) if bias is None else bias for bias in biases]
+        is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
         settings = [self.axis.name, self.axis.ranks, self.axis.rank, cut.dim, cut.outer, cut.extent, self.chunks]
-        if self.gathers:
-            is_trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-            settings.append(is_trained and not self.regathers)
+        settings += [is_trained, is_trained and not self.regathers] if self.gathers else [is_trained]
         if torch.compiler.is_compiling():
             operator = gathered_products if self.gathers else scattered_product
             return operator(data, weights, biases, *settings)[: len(weights)]

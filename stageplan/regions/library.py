@@ -49,6 +49,15 @@ class KernelCall(abc.ABC):
         """How many of the results, from the first on, have a gradient."""
         return 1
 
+    @property
+    def saves_first_input(self) -> bool:
+        """Otherwise its backward gets only that tensor's shape."""
+        return True
+
+    def inputs_to_save(self, tensors: Sequence[Any]) -> list[Any]:
+        first, *others = leaves(tensors)
+        return [first if self.saves_first_input else first.new_empty(()).expand(first.shape), *others]
+
     @abc.abstractmethod
     def forward(self) -> Tensors: ...
 
@@ -67,7 +76,9 @@ class KernelCall(abc.ABC):
         """Its differentiable results, without the operator. It cannot be compiled, or kept whole by a recomputation."""
         tensors, settings = _split(type(self), [getattr(self, field.name) for field in _fields(type(self))])
         saving = _Saving(type(self), tensors, settings)
-        return _Direct.apply(self, saving, defer, _Hold.apply(*leaves(tensors)), *leaves(tensors))
+        return _Direct.apply(
+            self, saving, defer, _Hold.apply(self.inputs_to_save(tensors), *leaves(tensors)), *leaves(tensors)
+        )
 
 
 _fields = functools.cache(dataclasses.fields)
@@ -107,9 +118,9 @@ class _Hold(torch.autograd.Function):
     """Saves a call's inputs before it runs. A recomputation that needs nothing more then stops short of the call."""
 
     @staticmethod
-    def forward(ctx: Any, *tensors: Any) -> torch.Tensor:
+    def forward(ctx: Any, saved: list[Any], *tensors: Any) -> torch.Tensor:
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*saved)
         return tensors[0].new_empty(0)
 
     @staticmethod
@@ -146,8 +157,8 @@ def as_operator(name: str, call: Any) -> Any:
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
         tensors, settings = _split(call, inputs)
-        ctx.saving = _Saving(call, tensors, settings)
-        ctx.save_for_backward(*leaves(tensors), *ctx.saving.results_to_save(ctx, output, call(*inputs).outputs))
+        ctx.saving, made = _Saving(call, tensors, settings), call(*inputs)
+        ctx.save_for_backward(*made.inputs_to_save(tensors), *ctx.saving.results_to_save(ctx, output, made.outputs))
 
     def differentiate(ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
         saving, saved = ctx.saving, iter(ctx.saved_tensors)

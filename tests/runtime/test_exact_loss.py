@@ -124,7 +124,7 @@ def test_preference_pairs_stay_pairs(ranks, is_joined_in_the_model):
         inputs = (*ids.chunk(2), *mask.chunk(2)) if is_joined_in_the_model else (ids, mask)
         forward = joining if is_joined_in_the_model else lambda *given: preference(likelihoods(*given))
         with no_warnings():
-            pair = Pair(lambda: Calling(forward, policy=llama(1)), inputs, LAYOUTS["pieces"])
+            pair = Pair(lambda: Calling(forward, policy=llama(1)), inputs, replace(LAYOUTS["pieces"], schedule="1f1b"))
             pair.step(inputs)
         return pair.parallel.plan.first_pass_seconds
 

@@ -101,18 +101,18 @@ def test_ranks_may_have_very_unequal_numbers_of_tokens(ranks, variant):
 def test_a_zero_bubble_schedule_defers_the_experts_gradients_unless_they_overflow(ranks, ep, favoured):
     def case():
         layout = Layout(pp=1, dp=ep, ep=ep, zero=0, schedule="zbv", microbatches=1, recompute="none")
-        pair, take, were_there = Pair(Mixtures, X, layout), DeferredGradients.take, []
+        pair, take, have_waited = Pair(Mixtures, X, layout), DeferredGradients.take, []
         pair.change(lambda model: model.favour(*favoured or (0, 3)))
 
         def looking(deferred):
-            were_there.append(pair.parallel._runtime.parameters.working["layers.1.up"].grad is not None)
+            have_waited.append(any(len(weights) > 1 for weights, _ in deferred._products))
             return take(deferred)
 
         with mock.patch.object(DeferredGradients, "take", looking):
             pair.step(X)
-        return were_there[0]
+        return any(have_waited)
 
-    assert ranks(ep).run(case)[0] == (ep == 2 and bool(favoured))
+    assert ranks(ep).run(case)[0] == (ep == 1 or not favoured)
 
 
 @pytest.mark.parametrize(("schedule", "zero"), matrix(SCHEDULES, range(4), quick=[("zbv", 1)]))

@@ -29,6 +29,7 @@ class _Products(KernelCall):
     extent: int
     """These three are those of the `SplitDim`."""
     chunks: int
+    trains_weights: bool
 
     saves_outputs = False
 
@@ -119,6 +120,10 @@ class GatheredProducts(_Products):
     """Otherwise a backward that needs it gathers it again."""
 
     @property
+    def saves_first_input(self) -> bool:
+        return self.trains_weights and not self.keeps_whole
+
+    @property
     def outputs(self) -> int:
         return len(self.weights)
 
@@ -137,8 +142,7 @@ class GatheredProducts(_Products):
 
     def backward(self, given: Tensors, results: Tensors, wanted: Sequence[bool]) -> Gradients:
         """The gather runs beside the input's gradient, and the last of that travels beside the weights' gradients."""
-        whole, needs_whole = next(iter(results), None), self.defer or any(wanted[1 : 1 + self.outputs])
-        gathered = self._gathered(self.input) if whole is None and needs_whole else None
+        whole, gathered = next(iter(results), None), self._gathered(self.input) if self.saves_first_input else None
         by_rank = [self._by_rank(each, self.ranks) for each in given] if wanted[0] else []
         pending = self._scattering(self._of_input(by_rank, chunk) for chunk in self._slices() if wanted[0])
         if gathered:
@@ -161,6 +165,10 @@ class GatheredProducts(_Products):
 class ScatteredProduct(_Products):
     """Takes all positions, and gives the rank's shard of the sum of all ranks' results."""
 
+    @property
+    def saves_first_input(self) -> bool:
+        return self.trains_weights
+
     def new_results(self) -> Tensors:
         size = ShardRange.of(self.extent, self.ranks, self.rank).size
         return [self.input.new_empty(self._shape(size, self.weights[0].shape[0]))]
@@ -170,7 +178,7 @@ class ScatteredProduct(_Products):
         return [self._scattered(self._scattering(self._linear(by_rank[:, :, chunk], 0) for chunk in self._slices()))]
 
     def backward(self, given: Tensors, results: Tensors, wanted: Sequence[bool]) -> Gradients:
-        (weight,), data = self.weights, self._by_rank(self.input, self.ranks)
+        (weight,), data = self.weights, self._by_rank(self.input, self.ranks) if self.trains_weights else self.input
         gathered, (padded, of_input) = self._gathered(given[0]), self._new(self.ranks, weight.shape[1])
         of_weight, of_bias, deferred = None, None, []
 
