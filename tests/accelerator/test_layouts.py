@@ -192,7 +192,11 @@ def test_padded_rows_on_a_context_axis(accelerator, variant, pins):
     [
         long("overlapped dispatch", 4, {"pp": 1, "dp": 4, "zero": 3, "microbatches": 2}),
         ("dispatch by node in 2 waves", 4, {"pp": 1, "dp": 4, "ep": 4, "zero": 3, "microbatches": 2}),
-        long("dispatch in 4 waves", 4, {"pp": 2, "dp": 2, "zero": 1, "microbatches": 2, "schedule": "zbv"}),
+        long(
+            "dispatch in 4 waves",
+            4,
+            {"pp": 2, "dp": 2, "zero": 1, "microbatches": 2, "schedule": "interleaved-zero-bubble", "chunks": 1},
+        ),
         long("", 8, {"pp": 2, "tp": 2, "zero": 1, "microbatches": 2, "schedule": "1f1b", "recompute": "full"}),
         long("", 4, {"pp": 1, "dp": 2, "cp": 2, "zero": 0, "microbatches": 1}),
     ],

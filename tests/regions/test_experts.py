@@ -125,8 +125,10 @@ def test_rounds_carry_every_slot_and_overfill_no_rank(waves):
         rounds = counts_by_round(counts, room, waves)
         assert (rounds.sum(0).reshape(4, 8) == counts).all()
         received = rounds.sum((1, 3))
-        assert (received[:waves].sum(0) == np.minimum(received.sum(0), room)).all()
-        assert (received <= -(-room // waves)).all()
+        kept, loads, senders = received[:waves].sum(0), received.sum(0), 4  # each one's share is rounded down
+        assert (kept <= room).all() and np.where(loads <= room, kept == loads, kept > room - senders).all()
+        assert (rounds >= 0).all() and (received < -(-room // waves) + senders).all()
+    assert (counts_by_round(np.full((4, 4), 8), np.full(4, 40), waves) == 8 // waves).all()
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])

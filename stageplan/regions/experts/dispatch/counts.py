@@ -40,18 +40,18 @@ def add_to_tally(tally: torch.Tensor, counts: torch.Tensor) -> None:
 def counts_by_round(counts: np.ndarray, capacities: np.ndarray, waves: int) -> np.ndarray:
     """From (sender, expert) to (round, sender, receiver, expert of the receiver's). The first rounds are the waves.
 
-    A receiver's slots form a queue, expert by expert and then sender by sender. A round is a stretch of that queue.
+    A receiver's slots form a queue, expert by expert, and a round is a stretch of that. Where it has only a part of an
+    expert, it takes that share from every sender, so that all links are in use.
     """
-    ranks = len(counts)
-    runs = counts.reshape(ranks, ranks, -1).transpose(1, 2, 0).reshape(ranks, -1)  # (receiver, its expert × sender)
-    run_starts, loads = runs.cumsum(1) - runs, runs.sum(1)
+    runs = counts.reshape(len(counts), len(counts), -1)  # (sender, receiver, its expert)
+    totals = runs.sum(0)
+    starts, loads = totals.cumsum(1) - totals, totals.sum(1)
     # The waves share out what fits. Each further round takes as much as a full wave.
     kept, round_size = np.minimum(loads, capacities), -(-capacities // waves)
     further_rounds = math.ceil(((loads - kept) / round_size).max())
     bounds = [kept * at // waves for at in range(waves)] + [kept + at * round_size for at in range(further_rounds + 1)]
-    before_bounds = np.clip(np.array(bounds)[:, :, None] - run_starts, 0, runs)  # (bound, receiver, expert × sender)
-    by_round = np.diff(before_bounds, axis=0)
-    return by_round.reshape(len(by_round), ranks, -1, ranks).transpose(0, 3, 1, 2)
+    before_bounds = np.clip(np.array(bounds)[:, :, None] - starts, 0, totals)  # (bound, receiver, its expert)
+    return np.diff(runs * before_bounds[:, None] // np.maximum(totals, 1), axis=0)
 
 
 def in_parts(counts: np.ndarray, round_size: int) -> np.ndarray:
