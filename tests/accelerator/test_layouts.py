@@ -204,6 +204,7 @@ def test_padded_rows_on_a_context_axis(accelerator, variant, pins):
 def test_experts_with_a_loss_whose_rows_interact(accelerator, variant, ranks, pins):
     """The host waits for the split sizes alone, once in each forward pass of a layer."""
     x, options = randn(8, 4, 8), {"loss_fn": lambda mean, _: mean.sqrt()}
+    cluster = forcing.in_nodes(2, ranks).with_device(launch_microseconds=8)  # or evaluation takes waves of one token
     plan = forcing.variant(
         variant,
         sp.Planner(Mixtures(), x, **options),
