@@ -46,9 +46,8 @@ class _Cut:
         """Something always crosses, since each transfer also tells that earlier ones have arrived."""
         if not self._exists:
             return []
-        return [
-            dist.P2POp(kind, flat, self._peer, self._group) for flat in tensors or [torch.zeros(1, device=self._device)]
-        ]
+        tensors = tensors or (torch.zeros(1, dtype=torch.float32, device=self._device),)
+        return [dist.P2POp(kind, flat, self._peer, self._group) for flat in tensors]
 
 
 class _Stage(ConnectedStage):
@@ -95,9 +94,8 @@ class _Stage(ConnectedStage):
         return self._outputs.sends(number)
 
     def get_bwd_recv_ops(self, number: int) -> list[dist.P2POp]:
-        return self._output_gradients.receives(
-            number, self.passes.microbatches[number].stages[self.stage_index].returning
-        )
+        lowered = self.passes.microbatches[number].stages[self.stage_index]
+        return self._output_gradients.receives(number, lowered.returning)
 
     def set_local_bwd_input(self, gradients: Any, number: int) -> None:
         self._output_gradients.tensors[number] = gradients
@@ -137,9 +135,8 @@ class Scheduler:
         options: dict[str, Any] = {"loss_fn": lambda *_: None, "scale_grads": False}
         if own := _TORCHS_OWN.get(timeline.schedule.name):
             return own(stages[0], microbatches, **options), stages
-        return schedule_for_table(
-            with_transfers(timeline.order, timeline.homes), stages, microbatches, **options
-        ), stages
+        table = with_transfers(timeline.order, timeline.homes)
+        return schedule_for_table(table, stages, microbatches, **options), stages
 
     def run(self, passes: MicrobatchPasses) -> None:
         """Every microbatch's forward and backward."""

@@ -208,7 +208,7 @@ def test_experts_with_a_loss_whose_rows_interact(accelerator, variant, ranks, pi
     plan = forcing.variant(
         variant,
         sp.Planner(Mixtures(), x, **options),
-        forcing.in_nodes(2, ranks),
+        cluster,
         **{"recompute": "none", "ep": 2} | pins,
     )
     runs = [accelerator(run_rank, rank, ranks, Mixtures, x, plan=plan, **options) for rank in range(ranks)]

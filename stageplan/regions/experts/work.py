@@ -36,11 +36,8 @@ class LocalExperts:
         self._waves, self._is_by_node = VARIANTS[site.variant]
         self._tokens, choices = site.shapes["ids"]
         self._nodes = nodes = site.expert_nodes
-        misses = (
-            math.comb(body.experts - body.experts // nodes, choices) / math.comb(body.experts, choices)
-            if choices <= body.experts
-            else 0
-        )
+        elsewhere = body.experts - body.experts // nodes
+        misses = math.prod(max(elsewhere - at, 0) / max(body.experts - at, 1) for at in range(choices))
         self._crossing = self._tokens * nodes * (1 - misses) if self._is_by_node else 0
         """The tokens that a proxy gets, if each chooses its experts at random."""
         self._at_the_proxy = proxy_capacity(self._tokens, choices, nodes) if self._is_by_node else 0
@@ -94,29 +91,25 @@ class LocalExperts:
 
         return [kernels(operator) for operator in self._body.preparation if not operator.is_view]
 
-    def _exchanges(self, there: Sequence[float], back: Sequence[float], again: Sequence[float] = ()) -> list[WorkItem]:
-        """For rows of so many bytes. What a proxy has kept, it sends `again`.
+    def _in_waves(self, axis: AxisName, ranks: int, rows: float, sizes: Sequence[float]) -> list[WorkItem]:
+        """All-to-alls of so many rows of each size. All but the first there and the last back can hide."""
+        hides = axis != "expert, within a node"
+        whole_bytes = [round(ranks * rows * size / self._waves) for size in sizes if size and ranks > 1]
+        return [
+            Exchange("all-to-all", size, axis, hides and at > 0) for size in whole_bytes for at in range(self._waves)
+        ]
 
-        All but the first wave's way there and the last one's way back run beside the products.
-        """
-
-        def each_wave(axis: AxisName, ranks: int, rows: float, sizes: Sequence[float], hides: bool) -> list[WorkItem]:
-            whole_bytes = (round(ranks * rows * size / self._waves) for size in sizes if ranks > 1)
-            return [
-                Exchange("all-to-all", size, axis, hides and at > 0)
-                for size in whole_bytes
-                for at in range(self._waves)
-            ]
-
+    def _exchanges(
+        self, by_slot: Sequence[float], in_the_node: Sequence[float], by_token: Sequence[float]
+    ) -> list[WorkItem]:
+        """The bytes of each row that travels either way. The last two are for a dispatch by node."""
         if not self._is_by_node:
-            return each_wave("expert", self._ranks, self._busiest, [*there, *back], True)
-        in_node = each_wave(
-            "expert, within a node", self._ranks // self._nodes, self._busiest, [*there, *back, *again], False
-        )
-        crossing = [there[0], *(size * self._slots / max(self._tokens, 1) for size in back[1:]), *back[:1]]
-        crossing += [] if again else [self._routing_bytes]
-        rows = self._crossing * (1 + _UNEVENNESS * math.log2(self._nodes))
-        return [*in_node, *each_wave("expert, across nodes", self._nodes, rows, crossing, True)]
+            return self._in_waves("expert", self._ranks, self._busiest, by_slot)
+        crossing = self._crossing * (1 + _UNEVENNESS * math.log2(self._nodes))
+        return [
+            *self._in_waves("expert, within a node", self._ranks // self._nodes, self._busiest, in_the_node),
+            *self._in_waves("expert, across nodes", self._nodes, crossing, by_token),
+        ]
 
     def _leaves_the_fusion(self, value: Value) -> bool:
         users = [operator for operator in self._body.operators if value in operator.inputs]
@@ -150,7 +143,8 @@ class LocalExperts:
         items: list[WorkItem] = [*self._preparation(), self._moves(), *(self._products(p)[0] for p in body.products)]
         if self._ranks > 1:
             items += [Exchange("all-gather", 8 * self._ranks * body.experts, "expert")]
-            items += self._exchanges([self._token], [self._result])
+            rows = [self._token, self._result]
+            items += self._exchanges(rows, rows, [*rows, self._routing_bytes])
             if self._is_one_kernel:  # a copy, to keep it
                 light_bytes += 2 * self._busiest * self._bytes(self._kept)
         if self._ranks > 1 or not self._is_one_kernel:
@@ -163,8 +157,9 @@ class LocalExperts:
         items: list[WorkItem] = [*self._preparation() * 3, self._moves(), Kernels(2, 0, 4 * self._slots * self._result)]
         items.append(Kernels(3 * self._waves * len(made) or 1, 0, 3.5 * light_bytes))  # with their forward
         items += [self._products(each)[1] for each in body.products if self.needs(each)[0]]
-        back = [self._token * (body.rows in self._trained), _WEIGHT_BYTES]
-        items += self._exchanges([self._result, _WEIGHT_BYTES], back, [self._token])
+        rows = [self._result, self._token * (body.rows in self._trained)]
+        by_slot = [*rows, _WEIGHT_BYTES, _WEIGHT_BYTES]  # each weight, and its gradient
+        items += self._exchanges(by_slot, [*by_slot, self._token], [*rows, self._routing_bytes / 2])
         deferred = [self._products(each)[2] for each in body.products if self.needs(each)[1]]
         if self._waves > 1 and deferred and (self._is_one_kernel or self._is_by_node):
             deferred.append(Kernels(self._waves - 1, 0, 3 * sum(self._stack_bytes) * (self._waves - 1)))

@@ -81,20 +81,14 @@ class NodeDispatch:
         self._ids, self._across, self._within, self._kept = ids, across, within, kept
         self._experts = experts // across.ranks
         by_rank = table.numpy().reshape(across.ranks, within.ranks, -1)
-        counts, tokens = (
-            by_rank[..., :-1].reshape(*by_rank.shape[:2], waves, -1),
-            by_rank[..., -1],
-        )  # (node, place, ...)
+        counts = by_rank[..., :-1].reshape(across.ranks, within.ranks, waves, -1)  # (node, place, wave, count)
+        tokens = by_rank[..., -1]  # (node, place)
         self._first, choices = across.rank * self._experts, ids.shape[1]
         self._slots = counts[..., self._first : self._first + self._experts].sum(0).swapaxes(0, 1)
         """(wave, proxy, expert), on this node."""
         self._capacities = np.array([wave_capacity(each * choices, waves) for each in tokens[across.rank].tolist()])
-        self.overflows = bool(
-            (
-                self._slots.reshape(waves, within.ranks, within.ranks, -1)[:, :, within.rank].sum((1, 2))
-                > self._capacities[within.rank]
-            ).any()
-        )
+        own_loads = np.split(self._slots, within.ranks, axis=2)[within.rank].sum((1, 2))
+        self.overflows = bool(own_loads.max() > self._capacities[within.rank])
 
         crossing = counts[:, within.rank, :, experts:].swapaxes(0, 1)  # (wave, sending node, receiving node)
         room = [proxy_capacity(each, choices, across.ranks) for each in tokens[:, within.rank].tolist()]
@@ -136,10 +130,8 @@ class NodeDispatch:
         self, gradient: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor, compute: Compute
     ) -> Results:
         def rows_of(wave: _Wave) -> Tensors:
-            return [
-                wave.copies.of(gradient[wave.tokens]),
-                *([] if wave.kept else self._routed_tokens(wave, tokens, weights)),
-            ]
+            again = [] if wave.kept else self._routed_tokens(wave, tokens, weights)
+            return [wave.copies.of(gradient[wave.tokens]), *again]
 
         def at_the_proxy(wave: _Wave, come: Tensors) -> Results:
             own_tokens, routing = come[1:] or [buffer[wave.kept] for buffer in self._kept]

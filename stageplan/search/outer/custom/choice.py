@@ -31,13 +31,13 @@ def customised(outers: Sequence[BestFirst], outer: BestFirst, winner: Estimate) 
     if not searches:
         return outer, winner
     best = min(((search.outer, search.best) for search in searches), key=_rank)
-    (size, seconds), to_beat = _rank(best), _rank((outer, winner))
-    found, loser = (
-        (best, winner) if is_pinned or (size, seconds * _WORTH_A_TABLE) < to_beat else ((outer, winner), best[1])
-    )
-    if not is_pinned:
-        outer.losers.append(Loser(loser.candidate, loser.step_seconds, loser.needed_bytes, loser))
-    return found
+    if is_pinned:
+        return best
+    size, seconds = _rank(best)
+    wins = (size, seconds * _WORTH_A_TABLE) < _rank((outer, winner))
+    loser = winner if wins else best[1]
+    outer.losers.append(Loser(loser.candidate, loser.step_seconds, loser.needed_bytes, loser))
+    return best if wins else (outer, winner)
 
 
 def _rank(found: Found) -> tuple[float, float]:
