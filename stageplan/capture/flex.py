@@ -1,5 +1,7 @@
 """Traces a call of FlexAttention as plain attention, which then becomes the attention region.
 
+Its own kernel has no backward on a CPU.
+
 Its functions are written for one score. Here they run once, on indices that broadcast to rows × heads × queries × keys.
 """
 
