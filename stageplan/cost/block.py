@@ -10,6 +10,7 @@ from stageplan.cost.kernels.fusion import Fusion
 from stageplan.cost.operator import OperatorCosts
 from stageplan.cost.overlap import WithOverlaps
 from stageplan.ir import Block, Operator, Trait, Value
+from stageplan.regions.experts.shared import shared_experts
 from stageplan.regions.overlap.match import LAYERS
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import ShardType, is_kept_split
@@ -85,7 +86,10 @@ class CostGraphBuilder:
         ]
 
     def _options(self, operator: Operator) -> list[Option]:
-        return self._costs.options(operator, self._strategies_of(operator), operator in self._recomputed, self._fusion)
+        may_pause = operator.is_a(Trait.ROUTED) and self._costs.sizes.expert_ranks > 1 and not self._fusion
+        beside = shared.beside if may_pause and (shared := shared_experts(self._block)) else ()
+        strategies, is_recomputed = self._strategies_of(operator), operator in self._recomputed
+        return self._costs.options(operator, strategies, is_recomputed, self._fusion, beside)
 
     def _add(self, operator: Operator) -> list[Endpoint]:
         """Add an operator's choice. Returns the endpoints of its inputs and then its outputs."""

@@ -116,18 +116,43 @@ class OperatorCosts:
             yield Exchange(move.value, whole_bytes, "model")
 
     def options(
-        self, operator: Operator, strategies: Sequence[Strategy], is_recomputed: bool, fusion: Fusion | None
+        self,
+        operator: Operator,
+        strategies: Sequence[Strategy],
+        is_recomputed: bool,
+        fusion: Fusion | None,
+        beside: Sequence[Operator] = (),
     ) -> list[Option]:
-        key = self.first_alike(operator), is_recomputed, operator.is_a(Trait.ROUTED) and self.axes["expert"]
+        """`is_recomputed` says whether the block's recomputation would reach it. A compiled block has a `fusion`.
+
+        The operators `beside` it run in its pause.
+        """
+        expert_axis = operator.is_a(Trait.ROUTED) and self.axes["expert"]
+        key = self.first_alike(operator), is_recomputed, expert_axis, *map(self.first_alike, beside)
         if key not in self.priced:
-            self.priced[key] = [self._option(operator, each, is_recomputed, fusion) for each in strategies]
+            self.priced[key] = [self._option(operator, each, is_recomputed, fusion, beside) for each in strategies]
         return self.priced[key]
 
-    def _option(self, operator: Operator, strategy: Strategy, is_recomputed: bool, fusion: Fusion | None) -> Option:
-        """`is_recomputed` says whether the block's recomputation would reach it. A compiled block has a `fusion`."""
+    def _with_a_pause(self, work: Work, beside: Sequence[Operator]) -> Work:
+        """They are taken to be split evenly, and in backward to defer their weights' gradients."""
+        products = [operator for operator in beside if operator.is_a(Trait.MATRIX_PRODUCT)]
+        flops = sum(self.profile_of(operator).forward_flops for operator in products) / self.tp
+        made_bytes = sum(self.sizes.bytes(operator.output) for operator in products) / self.tp
+        return work._replace(beside=[Kernels(len(products), flops)], temporary_bytes=work.temporary_bytes + made_bytes)
+
+    def _option(
+        self,
+        operator: Operator,
+        strategy: Strategy,
+        is_recomputed: bool,
+        fusion: Fusion | None,
+        beside: Sequence[Operator],
+    ) -> Option:
         graph = self.graph
         tensors = list(map(self.local, (*operator.inputs, *operator.outputs), (*strategy.inputs, *strategy.outputs)))
         work = self._work(operator, strategy, tensors, fusion)
+        if beside and not strategy.kernel:
+            work = self._with_a_pause(work, beside)
         if strategy.kernel and strategy.kernel.finish:  # it gathers a few numbers for each element of its result
             count = self.tp * strategy.kernel.statistics * math.prod(self.sizes.shape(operator.output))
             itemsize = max((operator.autocast or operator.output.dtype).itemsize, 4)

@@ -24,12 +24,14 @@ def price(
 ) -> Cost:
     """`is_recomputed` says whether the block's recomputation would reach it. A conversion has no `operator`."""
     dtype = work.dtype or (operator.inputs[0].dtype if operator else torch.float32)
-    forward = _price_pass(work.forward, device, axes, dtype)
-    backward = _price_pass([*work.backward, *work.deferred], device, axes, dtype)
+    beside_seconds = _price_pass(work.beside, device, axes, dtype).seconds if work.beside else 0.0
+    forward = _price_pass(work.forward, device, axes, dtype, beside_seconds)
+    backward = _price_pass([*work.backward, *work.deferred], device, axes, dtype, beside_seconds)
     weight_seconds = _price_pass(work.deferred, device, axes, dtype).seconds if work.deferred else 0.0
     uncovered_seconds = 0.0
     if weight_seconds and backward.collectives:
-        uncovered_seconds = _price_pass(work.backward, device, axes, dtype).seconds + weight_seconds - backward.seconds
+        input_seconds = _price_pass(work.backward, device, axes, dtype, beside_seconds).seconds
+        uncovered_seconds = input_seconds + weight_seconds - backward.seconds
 
     dispatches = work.dispatches or (forward.launches, backward.launches)
     on_axes = defaultdict[str, float](float)
@@ -38,6 +40,7 @@ def price(
     host_forward = _host_seconds(device, dispatches[0], forward.collectives)
     is_kept = [_keeps(level, operator) for level in KEPT_TRAITS]
     spared_seconds = forward.seconds if work.is_kept_whole else forward.product_seconds
+    spared_seconds -= forward.paused_seconds + backward.paused_seconds
     return Cost(
         forward=forward.seconds,
         backward=backward.seconds,
@@ -62,13 +65,21 @@ class _Pass(NamedTuple):
     seconds: float
     product_seconds: float
     """What the pass would be shorter without its products, behind which traffic may hide."""
+    paused_seconds: float
+    """What it would be longer without its pause."""
     on_axes: Mapping[AxisName, float]
     launches: float
     collectives: int
 
 
-def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisName, Group], dtype: torch.dtype) -> _Pass:
-    products = others = launches = 0.0
+def _price_pass(
+    items: Sequence[WorkItem],
+    device: Device,
+    axes: Mapping[AxisName, Group],
+    dtype: torch.dtype,
+    beside_seconds: float = 0,
+) -> _Pass:
+    products = others = launches = paused = 0.0
     on_axes, overlapped, collectives = defaultdict[AxisName, float](float), defaultdict[AxisName, float](float), 0
     for item in items:
         if isinstance(item, Kernels):
@@ -85,6 +96,9 @@ def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisNam
             is_in_pairs = item.is_overlapped is not None and device.kind == "cpu"
             timing = axes[item.axis].seconds_in_pairs if is_in_pairs else axes[item.axis].seconds
             seconds = timing(Move(item.kind), item.whole_bytes)
+            if item.is_in_the_pause:
+                paused = max(device.overlap, axes[item.axis].idle_share) * min(seconds, beside_seconds)
+                seconds -= paused
             on_axes[item.axis] += seconds
             if item.is_overlapped:
                 overlapped[item.axis] += seconds
@@ -94,7 +108,7 @@ def _price_pass(items: Sequence[WorkItem], device: Device, axes: Mapping[AxisNam
     for axis, seconds in overlapped.items():
         own = max(device.overlap, axes[axis].idle_share) * min(seconds, products - hidden)
         on_axes[axis], hidden = on_axes[axis] - own, hidden + own
-    return _Pass(products + others + sum(on_axes.values()), products - hidden, on_axes, launches, collectives)
+    return _Pass(products + others + sum(on_axes.values()), products - hidden, paused, on_axes, launches, collectives)
 
 
 def _share_of_matrix_rate(device: Device, kernels: Kernels) -> float:

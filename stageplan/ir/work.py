@@ -47,6 +47,8 @@ class Exchange(NamedTuple):
     axis: AxisName = "context"
     is_overlapped: bool | None = None
     """Of one that is issued as a `Pending`: whether it runs beside the operator's products."""
+    is_in_the_pause: bool = False
+    """Whether it runs beside `Work.beside`."""
 
 
 class Wait(NamedTuple):
@@ -74,3 +76,5 @@ class Work(NamedTuple):
     """The operators that the host issues in forward and in backward, unless that is one for each launch."""
     dtype: torch.dtype | None = None
     """Of its arithmetic, unless that is its first operand's."""
+    beside: Sequence[Kernels] = ()
+    """Other operators', which run in a pause of each of its passes, unless a recomputation keeps it."""

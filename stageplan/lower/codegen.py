@@ -28,6 +28,7 @@ from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.passes.batch.rows import Probed
 from stageplan.plan.plan import Sharding
 from stageplan.regions.experts.dispatch.kinds import ExpertAxis
+from stageplan.regions.experts.shared import shared_experts
 from stageplan.regions.rows import OwnRows
 from stageplan.sharding.collectives import Axis, Conversion
 from stageplan.sharding.strategies import Strategy, offered_strategies, whole
@@ -54,6 +55,8 @@ class LoweringContext:
     regathers: Literal["eager", "compiled"] | None = "eager"
     """In which kind of code an activation is gathered again in backward. None where recomputation gathers it anyway."""
     keeps_compiled_products: bool = False
+    pauses_experts: bool = False
+    """Whether shared experts can run in the middle of the routed ones. Compiled or kept, those are one operator."""
     context_axis: Axis = field(default_factory=Axis)
     expert_axis: ExpertAxis = field(default_factory=ExpertAxis)
     own_rows: OwnRows = field(default_factory=OwnRows)
@@ -107,11 +110,23 @@ def lower_block(context: LoweringContext, block: Block, sharding: Sharding | Non
         offered = offered_strategies(operator, context.axis.ranks, context.sizes)
         strategies[operator] = next(each for each in offered if each.name == name)
     together = overlapped_calls(context.graph, block, sharding, strategies) if sharding else {}
-    for at, (operator, strategy) in enumerate(strategies.items()):
-        if not (call := together.get(operator)):
-            writer.call(at, operator, strategy)
-        elif operator is next(iter(call.products)):
-            writer.call_overlapped(call)
+    numbers, written = {operator: at for at, operator in enumerate(block.operators)}, set[Operator]()
+
+    def write(operators: Sequence[Operator]) -> None:
+        for operator in operators:
+            if not (call := together.get(operator)):
+                writer.call(numbers[operator], operator, strategies[operator])
+            elif operator not in written:
+                writer.call_overlapped(call)
+                written.update(call.products)
+
+    shared = shared_experts(block) if context.pauses_experts and context.expert_axis.ranks > 1 else None
+    if shared and not strategies[shared.routed].kernel:
+        write(shared.before)
+        writer.call(numbers[shared.routed], shared.routed, strategies[shared.routed], lambda: write(shared.beside))
+        write(shared.after)
+    else:
+        write(block.operators)
     results = [writer.read(value, shard_type) for value, shard_type in zip(block.outputs, ports[1])]
     axes = context.axis, context.context_axis, context.expert_axis
     file = f"<stageplan block {digest(block.kind, sharding, [axis.ranks for axis in axes], context.piece)}>"
@@ -197,7 +212,10 @@ class _Writer:
             self._regathers[target], kind = f"{target}_again", self._name(regather.Regather, "Regather")
             self._lines.append((f"{target}_again = {kind}({conversion}, {source}, {target})", [source, target]))
 
-    def call(self, number: int, operator: Operator, strategy: Strategy) -> None:
+    def call(
+        self, number: int, operator: Operator, strategy: Strategy, meanwhile: Callable[[], None] | None = None
+    ) -> None:
+        """`meanwhile` writes what is to run in the operator's pause."""
         context, axis, kernel = self._context, self._context.axis, strategy.kernel
         inputs = [self.read(value, shard_type) for value, shard_type in zip(operator.inputs, strategy.inputs)]
         args = operator.concrete_args(inputs, self.lengths, context.device)
@@ -208,7 +226,7 @@ class _Writer:
         if context.probe and isinstance(operator.rule, Probed):
             probe = self._name(context.probe, "probe")
             self._lines.append((f"{probe}({self._arguments([operator, *inputs], {})})", []))
-        function = self._name(self._function(operator, strategy), operator.name)
+        function = self._name(self._function(operator, strategy, bool(meanwhile)), operator.name)
         if kernel is None:
             expression = f"{function}({self._arguments(*unbind(operator.target, args))})"
         else:
@@ -219,13 +237,12 @@ class _Writer:
                 gathered = f"{self._name(gather, 'gather')}({expression}.unsqueeze(0))"
                 expression = f"{self._name(kernel.finish, 'finish')}({gathered}, {arguments})"
         outputs = [self.define(value, shard_type) for value, shard_type in zip(operator.outputs, strategy.outputs)]
+        if meanwhile:
+            self._lines.append((self._in_its_modes(f"rest = {expression}", operator, inputs), inputs))
+            meanwhile()
+            expression, inputs = "rest()", [Code("rest")]
         line = f"{', '.join(outputs)}{',' if operator.returns_sequence else ''} = {expression}"
-        if operator.autocast:
-            # A cached cast would outlive its microbatch, and with it the weight that FSDP gathered.
-            autocast = functools.partial(torch.autocast, context.device.type, operator.autocast, cache_enabled=False)
-            line = f"with {self._name(autocast, 'autocast')}(): {line}"
-        if again := next(filter(None, map(self._regathers.get, inputs)), None):
-            line = f"with {again}.saving(): {line}"
+        line = self._in_its_modes(line, operator, inputs)
         may_draw = operator.is_random or has_own_backward(operator)
         is_split = any(split_dim(shard_type) is not None for shard_type in strategy.outputs)
         if may_draw:
@@ -233,6 +250,15 @@ class _Writer:
         self._lines.append((line, [*inputs, *outputs]))
         if may_draw and is_split and any(map(has_own_backward, context.graph.operators)):
             self._seed(number, operator, axis.ranks)  # a backward that draws must find the model axis in step
+
+    def _in_its_modes(self, line: str, operator: Operator, inputs: Sequence[Code]) -> str:
+        if operator.autocast:
+            # A cached cast would outlive its microbatch, and with it the weight that FSDP gathered.
+            device = self._context.device.type
+            autocast = functools.partial(torch.autocast, device, operator.autocast, cache_enabled=False)
+            line = f"with {self._name(autocast, 'autocast')}(): {line}"
+        again = next(filter(None, map(self._regathers.get, inputs)), None)
+        return f"with {again}.saving(): {line}" if again else line
 
     def call_overlapped(self, call: OverlappedCall) -> None:
         context, layers = self._context, list(filter(None, map(linear_operands, call.products)))
@@ -258,9 +284,9 @@ class _Writer:
         line = f"{', '.join(outputs)}, = {self._name(function, 'overlapped')}({arguments})"
         self._lines.append((line, [data, *weights, *filter(None, biases), *outputs]))
 
-    def _function(self, operator: Operator, strategy: Strategy) -> Callable[..., Any]:
+    def _function(self, operator: Operator, strategy: Strategy, pauses: bool) -> Callable[..., Any]:
         context = self._context
-        function = strategy.kernel.local if strategy.kernel else operator.target
+        function = strategy.kernel.local if strategy.kernel else operator.target.begin if pauses else operator.target
         if context.deferred and defers(context.graph, operator):
             if isinstance(operator.target, Region):
                 function = functools.partial(function, deferred=context.deferred)

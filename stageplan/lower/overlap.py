@@ -71,4 +71,4 @@ class OverlappedProducts:
         if self.deferred and torch.is_grad_enabled():
             defer, weights = self.deferred.of(weights), [weight.detach() for weight in weights]
         call: Any = GatheredProducts if self.gathers else ScatteredProduct
-        return call(data, weights, biases, *settings).directly(defer)[: len(weights)]
+        return call(data, weights, biases, *settings).directly(defer)()[: len(weights)]

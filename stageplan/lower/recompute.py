@@ -27,14 +27,16 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
     """torch compiles it for the first length, and for all lengths when it meets a second."""
     is_one_graph = compiled and not any(map(_breaks_the_graph, placed.block.operators))
     options: dict[str, Any] = {}
+    keeps_products = "PRODUCT" in KEPT_TRAITS.get(placed.recompute, ())
+    context = replace(context, pauses_experts=not compiled and not keeps_products)
     if placed.recompute != "none":
         # What is deferred must be kept, and that is most of what recomputation would save.
         context = replace(context, deferred=None, regathers=None)
         is_routed = any(operator.is_a(Trait.ROUTED) for operator in placed.block.operators)
         if is_routed or KEPT_TRAITS[placed.recompute]:
             keeper = Keeper(placed.recompute, is_routed)
-            keeps_products = is_one_graph and "PRODUCT" in KEPT_TRAITS[placed.recompute]
-            context = replace(context, keeper=None if is_one_graph else keeper, keeps_compiled_products=keeps_products)
+            context = replace(context, keeper=None if is_one_graph else keeper)
+            context = replace(context, keeps_compiled_products=is_one_graph and keeps_products)
             options["context_fn"] = keeper.for_one_graph() if is_one_graph else keeper.contexts
     elif compiled:
         context = replace(context, regathers="compiled")

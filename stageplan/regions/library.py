@@ -72,13 +72,29 @@ class KernelCall(abc.ABC):
     def new_gradients(self, wanted: Sequence[bool]) -> Gradients:
         """The same for `backward`."""
 
-    def directly(self, defer: Defer | None = None) -> Sequence[torch.Tensor]:
-        """Its differentiable results, without the operator. It cannot be compiled, or kept whole by a recomputation."""
+    def begin(self) -> Callable[[], Tensors]:
+        """Starts what needs no attention for a while, and gives the rest of `forward`."""
+        return self.forward
+
+    def begin_backward(
+        self, given: Tensors, results: Tensors, wanted: Sequence[bool]
+    ) -> tuple[Gradients, Callable[[], Gradients]]:
+        """The gradients that are at hand, and a function that waits for the others."""
+        return self.backward(given, results, wanted), tuple
+
+    def directly(self, defer: Defer | None = None) -> Callable[[], Sequence[torch.Tensor]]:
+        """Begins it without the operator, so it cannot be compiled, or kept whole by a recomputation.
+
+        Gives the function for its differentiable results. What runs until then runs in backward's pause too.
+        """
         tensors, settings = _split(type(self), [getattr(self, field.name) for field in _fields(type(self))])
-        saving = _Saving(type(self), tensors, settings)
-        return _Direct.apply(
-            self, saving, defer, _Hold.apply(self.inputs_to_save(tensors), *leaves(tensors)), *leaves(tensors)
+        saving, held = (
+            _Saving(type(self), tensors, settings),
+            _Hold.apply(self.inputs_to_save(tensors), *leaves(tensors)),
         )
+        with torch.no_grad():
+            rest = self.begin()
+        return lambda: _Direct.apply(rest, self.outputs, saving, defer, held, *leaves(tensors))
 
 
 _fields = functools.cache(dataclasses.fields)
@@ -115,7 +131,10 @@ class _Saving:
 
 
 class _Hold(torch.autograd.Function):
-    """Saves a call's inputs before it runs. A recomputation that needs nothing more then stops short of the call."""
+    """Saves a call's inputs before it runs. A recomputation that needs nothing more then stops short of the call.
+
+    Autograd goes through its nodes latest first, so this one's backward can wait for what the call's has left.
+    """
 
     @staticmethod
     def forward(ctx: Any, saved: list[Any], *tensors: Any) -> torch.Tensor:
@@ -124,15 +143,15 @@ class _Hold(torch.autograd.Function):
         return tensors[0].new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, *_: torch.Tensor) -> tuple[None, ...]:
-        return (None,) * len(ctx.needs_input_grad)
+    def backward(ctx: Any, *_: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return None, *_where_wanted(vars(ctx).pop("rest")(), ctx.needs_input_grad[1:])
 
 
 class _Direct(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: KernelCall, saving: _Saving, defer: Any, held: torch.Tensor, *_: Any) -> Any:
-        results = call.forward()
-        ctx.save_for_backward(*saving.results_to_save(ctx, results, call.outputs))
+    def forward(ctx: Any, rest: Any, outputs: int, saving: _Saving, defer: Any, held: torch.Tensor, *_: Any) -> Any:
+        results = rest()
+        ctx.save_for_backward(*saving.results_to_save(ctx, results, outputs))
         ctx.saving, ctx.defer, ctx.hold = saving, defer, held.grad_fn
         return tuple(results)
 
@@ -141,8 +160,12 @@ class _Direct(torch.autograd.Function):
         saving, wanted = ctx.saving, leaves(ctx.saving.wanted)
         call = saving.call(*saving.arguments(iter(ctx.hold.saved_tensors)))
         call.defer = ctx.defer
-        found = itertools.zip_longest(wanted, call.backward(saving.given(gradients), list(ctx.saved_tensors), wanted))
-        return None, None, None, None, *(gradient if is_wanted else None for is_wanted, gradient in found)
+        found, ctx.hold.rest = call.begin_backward(saving.given(gradients), list(ctx.saved_tensors), wanted)
+        return None, None, None, None, None, *_where_wanted(found, wanted)
+
+
+def _where_wanted(gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
+    return [gradient if is_wanted else None for is_wanted, gradient in itertools.zip_longest(wanted, gradients)]
 
 
 def as_operator(name: str, call: Any) -> Any:

@@ -7,11 +7,13 @@ import pytest
 import torch
 import transformers
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import stageplan as sp
 from stageplan import Layout
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.plan.schedule import LOOPED, SCHEDULES
+from stageplan.sharding.collectives import Pending
 from stageplan.weights.files import WeightFiles
 from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
@@ -55,6 +57,69 @@ def test_a_rank_may_get_no_token_or_all_of_them(ranks, variant, recompute):
             assert imbalances in (None, (stats.expert_imbalance, stats.rank_imbalance))
 
     ranks(2).run(case)
+
+
+SHARED = {
+    "plain": {"dp": 2, "recompute": "none"},
+    "deferring": {"dp": 2, "recompute": "none", "schedule": "zbv"},
+    "full": {"dp": 2, "recompute": "full", "zero": 3},
+    "keep-attention": {"dp": 2, "recompute": "keep-attention"},
+    "selective": {"dp": 2, "recompute": "selective"},
+    "with tp": {"tp": 2, "recompute": "none", "split_weights": True},
+}
+
+
+@pytest.mark.parametrize(("variant", "case"), matrix(VARIANTS[::2], SHARED, quick=[("", "plain")]))
+def test_shared_experts_run_while_tokens_and_gradients_travel(ranks, variant, case):
+    build, pins = functools.partial(Mixtures, shared=32), {"pp": 1, "ep": 2, "microbatches": 1} | SHARED[case]
+    plan = forcing.variant(variant, sp.Planner(build(), X), forcing.in_nodes(2, 2), **pins)
+
+    def train():
+        pair, travelling, begin, wait = Pair(build, X, plan=plan), set(), Pending.all_to_all, Pending.wait
+
+        def begun(*arguments):
+            travelling.add(pending := begin(*arguments))
+            return pending
+
+        def waited(pending):
+            travelling.discard(pending)
+            return wait(pending)
+
+        class Looking(TorchDispatchMode):
+            def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+                if travelling and "gelu" in function.__name__ and args[0].ndim == 3:
+                    hidden.add(function.__name__)
+                return function(*args, **kwargs or {})
+
+        hidden = set()
+        with mock.patch.multiple(Pending, all_to_all=begun, wait=waited), Looking():
+            pair.parallel.step(X)
+        pair.parallel.zero_grad()
+        pair.step(X), pair.step(X[:3]), pair.evaluate(X)
+        assert not travelling
+        return hidden
+
+    assert ranks(2).run(train)[0] == (set() if case == "selective" else {"gelu.default", "gelu_backward.default"})
+
+
+@pytest.mark.long
+def test_shared_experts_may_be_all_that_trains(ranks):
+    def build():
+        model = Mixtures(1, shared=32).requires_grad_(False)
+        model.layers[0].shared.requires_grad_()
+        return model
+
+    ranks(2).run(lambda: Pair(build, X, Layout(pp=1, dp=2, ep=2, recompute="full")).step(X))
+
+
+def test_the_search_counts_what_shared_experts_hide():
+    def exposed_seconds(shared):
+        with torch.device("meta"):
+            planner = sp.Planner(Mixtures(1, 1024, hidden=1024, shared=shared), torch.empty(4, 4096, 1024))
+        pins = {"pp": 1, "dp": 4, "ep": 4, "zero": 0, "microbatches": 1, "recompute": "none"}
+        return forcing.variant("", planner, sp.Cluster.preset("h100-sxm", 4, 1), **pins).stages[0].time.expert_axis
+
+    assert 0.5 < exposed_seconds(2**16) / exposed_seconds(0) < 0.9
 
 
 NODES = {
@@ -297,9 +362,9 @@ def test_a_rank_reads_only_its_own_experts_and_the_export_has_them_all(ranks, tm
     torch.testing.assert_close(exported.state_dict(), stored.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("variant", "favoured"), matrix(VARIANTS, [(), (0, 1)], quick=[]))
-def test_memory_is_never_over_the_prediction(ranks, variant, favoured):
-    x, build = randn(8, 512, 64), functools.partial(Mixtures, 3, 64, hidden=256, experts=8)
+@pytest.mark.parametrize(("variant", "favoured", "shared"), matrix(VARIANTS, [(), (0, 1)], [0, 1024], quick=[]))
+def test_memory_is_never_over_the_prediction(ranks, variant, favoured, shared):
+    x, build = randn(8, 512, 64), functools.partial(Mixtures, 3, 64, hidden=256, experts=8, shared=shared)
     plan = forcing.variant(
         variant, sp.Planner(build(), x), forcing.in_nodes(2, 4), pp=1, dp=4, ep=4, microbatches=1, recompute="none"
     )

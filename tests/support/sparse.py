@@ -100,12 +100,15 @@ def sum_by_scattering(results, weights, order):
 class Mixture(nn.Module):
     """A layer with two matrices for each expert. Its buffer `favour` can steer the routing."""
 
-    def __init__(self, width=8, hidden=16, experts=4, choices=2, add_up=sum_by_unsorting, between=functional.gelu):
+    def __init__(
+        self, width=8, hidden=16, experts=4, choices=2, add_up=sum_by_unsorting, between=functional.gelu, shared=0
+    ):
         super().__init__()
         self.router, self.choices, self.add_up, self.between = nn.Linear(width, experts), choices, add_up, between
         self.up = nn.Parameter(torch.randn(experts, width, hidden) / width**0.5)
         self.down = nn.Parameter(torch.randn(experts, hidden, width) / hidden**0.5)
         self.register_buffer("favour", torch.zeros(experts))
+        self.shared = nn.Sequential(nn.Linear(width, shared), nn.GELU(), nn.Linear(shared, width)) if shared else None
 
     def forward(self, x):
         tokens = x.flatten(0, -2)
@@ -115,7 +118,8 @@ class Mixture(nn.Module):
         ends = functional.one_hot(ids.flatten(), len(self.up)).sum(0).cumsum(0, dtype=torch.int32)
         hidden = self.between(functional.grouped_mm(tokens[order // self.choices], self.up, offs=ends))
         results = functional.grouped_mm(hidden, self.down, offs=ends)
-        return x + self.add_up(results.tanh(), scores.gather(1, ids), order).view_as(x)
+        mixed = x + self.add_up(results.tanh(), scores.gather(1, ids), order).view_as(x)
+        return mixed + self.shared(x) if self.shared else mixed
 
 
 class Mixtures(nn.Module):

@@ -4,7 +4,7 @@ Backward gets the products' results, and computes the light operators between th
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from stageplan.regions.experts.backward import BodyBackward
 from stageplan.regions.experts.dispatch import by_node
 from stageplan.regions.experts.dispatch.by_slot import SlotDispatch
 from stageplan.regions.experts.dispatch.counts import add_to_tally, count, counts_by_round, gather_counts
-from stageplan.regions.experts.dispatch.interface import Arrival, Dispatch, Results, capacity
+from stageplan.regions.experts.dispatch.interface import Arrival, Dispatch, Results, capacity, finished
 from stageplan.regions.experts.dispatch.kinds import VARIANTS
 from stageplan.regions.experts.products import Groups, has_one_kernel
 from stageplan.regions.library import Gradients, KernelCall, Tensors, as_operator
@@ -120,6 +120,9 @@ class RunExperts(KernelCall):
         return [self._new_rows(self.tokens.shape[0]), counts, *self._new_kept(prepared), *self._new_for_proxy()]
 
     def forward(self) -> Tensors:
+        return self.begin()()
+
+    def begin(self) -> Callable[[], Tensors]:
         prepared, ids, is_alone = routine.run(self.preparation, [*self.operands]), self._routing(), self.ranks == 1
         table = self._counts(ids, prepared)
         if self.tally is not None:
@@ -148,13 +151,20 @@ class RunExperts(KernelCall):
                 kept.append(result.clone() if storage_id(result) in map(storage_id, kept) else result)
             return [result]
 
-        total = self._dispatch(ids, table, at_the_proxy).forward(self.tokens, self.weights, compute)
-        return [total, table, *kept, *at_the_proxy]
+        under_way = self._dispatch(ids, table, at_the_proxy).forward(self.tokens, self.weights, compute)
+        next(under_way)
+        return lambda: [finished(under_way), table, *kept, *at_the_proxy]
 
     def new_gradients(self, wanted: Sequence[bool]) -> Gradients:
         return [each.new_empty(each.shape) for each in (self.tokens, self.weights, *self.operands)]
 
     def backward(self, given: Tensors, results: Tensors, wanted: Sequence[bool]) -> Gradients:
+        found, rest = self.begin_backward(given, results, wanted)
+        return [*rest(), *found[2:]]
+
+    def begin_backward(
+        self, given: Tensors, results: Tensors, wanted: Sequence[bool]
+    ) -> tuple[Gradients, Callable[[], Gradients]]:
         table, *kept = results
         count = sum(self.are_kept) + 1 + self._keeps_tokens
         dispatch = self._dispatch(self._routing(), table, kept[count:])
@@ -168,13 +178,16 @@ class RunExperts(KernelCall):
         body = BodyBackward(
             self._run_body, list(zip(self.stacks, self.are_kept)), leaves, prepared, wanted[0], wanted[1], waits
         )
-        of_inputs = dispatch.backward(
+        under_way = dispatch.backward(
             given[0], self.weights, self.tokens, functools.partial(body.of_round, kept[:count])
         )
+        next(under_way)
+        next(under_way)
+        rest = functools.partial(finished, under_way)
         if not self.defer:
-            return [*of_inputs, *body.of_operands()]
+            return [None, None, *body.of_operands()], rest
         self.defer(lambda: [each for each in body.of_operands() if each is not None], waits)
-        return of_inputs
+        return [], rest
 
 
 run_experts = as_operator("experts", RunExperts)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -96,6 +96,10 @@ class Experts(Region):
         return LocalExperts(site, self.body).work()
 
     def __call__(self, **args: Any) -> torch.Tensor:
+        return self.begin(pauses=False, **args)()
+
+    def begin(self, pauses: bool = True, **args: Any) -> Callable[[], torch.Tensor]:
+        """Gives the rest of the call. If it `pauses`, the first tokens travel until then."""
         axis, operands = args["axis"], [args[each.name] for each in self.operands]
         count = self.experts // axis.ranks
         for at, each in enumerate(self.operands):
@@ -121,11 +125,16 @@ class Experts(Region):
             "is_trained": torch.is_grad_enabled() and any(each.requires_grad for each in (tokens, weights, *operands)),
             "is_compiled": torch.compiler.is_compiling(),
         }
-        if not (args.get("deferred") and any(are_trained)):
-            return run_experts(tokens, weights, operands, ids, args["tally"], **settings)[0]
-        defer = args["deferred"].of(list(itertools.compress(operands, are_trained)))
-        call = RunExperts(tokens, weights, [each.detach() for each in operands], ids, args["tally"], **settings)
-        return call.directly(defer)[0]
+        defer = None
+        if args.get("deferred") and any(are_trained):
+            defer = args["deferred"].of(list(itertools.compress(operands, are_trained)))
+            operands = [each.detach() for each in operands]
+        # A recomputation stops after the last that backward needs, which must not leave tokens on their way.
+        elif not pauses or (torch.is_grad_enabled() and not settings["is_trained"]):
+            total = run_experts(tokens, weights, operands, ids, args["tally"], **settings)[0]
+            return lambda: total
+        rest = RunExperts(tokens, weights, operands, ids, args["tally"], **settings).directly(defer)
+        return lambda: rest()[0]
 
     def for_own_tokens(self, part: ShardRange, **args: Any) -> torch.Tensor:
         """For tokens that are whole rows, which the model axis does not split. The other ranks' results are zero."""

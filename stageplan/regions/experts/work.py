@@ -91,24 +91,29 @@ class LocalExperts:
 
         return [kernels(operator) for operator in self._body.preparation if not operator.is_view]
 
-    def _in_waves(self, axis: AxisName, ranks: int, rows: float, sizes: Sequence[float]) -> list[WorkItem]:
-        """All-to-alls of so many rows of each size. All but the first there and the last back can hide."""
+    def _in_waves(self, axis: AxisName, ranks: int, rows: float, sizes: Sequence[float], paused: int) -> list[WorkItem]:
+        """All-to-alls of so many rows of each size. All but the first there and the last back can hide.
+
+        Of those two, the one with the size at `paused` can hide behind shared experts.
+        """
         hides = axis != "expert, within a node"
-        whole_bytes = [round(ranks * rows * size / self._waves) for size in sizes if size and ranks > 1]
         return [
-            Exchange("all-to-all", size, axis, hides and at > 0) for size in whole_bytes for at in range(self._waves)
+            Exchange("all-to-all", whole_bytes, axis, hides and wave > 0, hides and not wave and at == paused)
+            for at, size in enumerate(sizes)
+            if ranks > 1 and (whole_bytes := round(ranks * rows * size / self._waves))
+            for wave in range(self._waves)
         ]
 
     def _exchanges(
-        self, by_slot: Sequence[float], in_the_node: Sequence[float], by_token: Sequence[float]
+        self, by_slot: Sequence[float], in_the_node: Sequence[float], by_token: Sequence[float], paused: int
     ) -> list[WorkItem]:
         """The bytes of each row that travels either way. The last two are for a dispatch by node."""
         if not self._is_by_node:
-            return self._in_waves("expert", self._ranks, self._busiest, by_slot)
+            return self._in_waves("expert", self._ranks, self._busiest, by_slot, paused)
         crossing = self._crossing * (1 + _UNEVENNESS * math.log2(self._nodes))
         return [
-            *self._in_waves("expert, within a node", self._ranks // self._nodes, self._busiest, in_the_node),
-            *self._in_waves("expert, across nodes", self._nodes, crossing, by_token),
+            *self._in_waves("expert, within a node", self._ranks // self._nodes, self._busiest, in_the_node, paused),
+            *self._in_waves("expert, across nodes", self._nodes, crossing, by_token, paused),
         ]
 
     def _leaves_the_fusion(self, value: Value) -> bool:
@@ -144,7 +149,7 @@ class LocalExperts:
         if self._ranks > 1:
             items += [Exchange("all-gather", 8 * self._ranks * body.experts, "expert")]
             rows = [self._token, self._result]
-            items += self._exchanges(rows, rows, [*rows, self._routing_bytes])
+            items += self._exchanges(rows, rows, [*rows, self._routing_bytes], paused=0)
             if self._is_one_kernel:  # a copy, to keep it
                 light_bytes += 2 * self._busiest * self._bytes(self._kept)
         if self._ranks > 1 or not self._is_one_kernel:
@@ -159,7 +164,7 @@ class LocalExperts:
         items += [self._products(each)[1] for each in body.products if self.needs(each)[0]]
         rows = [self._result, self._token * (body.rows in self._trained)]
         by_slot = [*rows, _WEIGHT_BYTES, _WEIGHT_BYTES]  # each weight, and its gradient
-        items += self._exchanges(by_slot, [*by_slot, self._token], [*rows, self._routing_bytes / 2])
+        items += self._exchanges(by_slot, [*by_slot, self._token], [*rows, self._routing_bytes / 2], paused=1)
         deferred = [self._products(each)[2] for each in body.products if self.needs(each)[1]]
         if self._waves > 1 and deferred and (self._is_one_kernel or self._is_by_node):
             deferred.append(Kernels(self._waves - 1, 0, 3 * sum(self._stack_bytes) * (self._waves - 1)))

@@ -12,7 +12,15 @@ import torch
 
 from stageplan.regions.experts.dispatch.by_slot import SlotDispatch
 from stageplan.regions.experts.dispatch.counts import count, counts_by_round, gather_counts, in_parts, slices
-from stageplan.regions.experts.dispatch.interface import Compute, Copies, Results, capacity, round_trips
+from stageplan.regions.experts.dispatch.interface import (
+    Compute,
+    Copies,
+    Results,
+    UnderWay,
+    capacity,
+    finished,
+    round_trips,
+)
 from stageplan.regions.library import Tensors
 from stageplan.sharding.collectives import Axis
 
@@ -115,20 +123,20 @@ class NodeDispatch:
         routing = _routing(self._ids[wave.tokens], weights[wave.tokens])
         return [wave.copies.of(tokens[wave.tokens]), wave.copies.of(routing)]
 
-    def forward(self, tokens: torch.Tensor, weights: torch.Tensor, compute: Compute) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, weights: torch.Tensor, compute: Compute) -> UnderWay[torch.Tensor]:
         def at_the_proxy(wave: _Wave, come: Tensors) -> Results:
             for buffer, rows in zip(self._kept if wave.kept else (), come):
                 buffer[wave.kept] = rows
             dispatch, own_weights = self._in_the_node(wave, come.pop())
-            return [dispatch.forward(come.pop(), own_weights, compute)]
+            return [finished(dispatch.forward(come.pop(), own_weights, compute))]
 
-        (total,) = self._summed(lambda wave: self._routed_tokens(wave, tokens, weights), at_the_proxy)
+        (total,) = yield from self._summed(lambda wave: self._routed_tokens(wave, tokens, weights), at_the_proxy)
         assert total is not None
         return total
 
     def backward(
         self, gradient: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor, compute: Compute
-    ) -> Results:
+    ) -> UnderWay[Results]:
         def rows_of(wave: _Wave) -> Tensors:
             again = [] if wave.kept else self._routed_tokens(wave, tokens, weights)
             return [wave.copies.of(gradient[wave.tokens]), *again]
@@ -136,15 +144,19 @@ class NodeDispatch:
         def at_the_proxy(wave: _Wave, come: Tensors) -> Results:
             own_tokens, routing = come[1:] or [buffer[wave.kept] for buffer in self._kept]
             dispatch, own_weights = self._in_the_node(wave, routing)
-            return dispatch.backward(come[0], own_weights, own_tokens, compute)
+            return finished(dispatch.backward(come[0], own_weights, own_tokens, compute))
 
-        of_tokens, of_weights = self._summed(rows_of, at_the_proxy)
+        of_tokens, of_weights = yield from self._summed(rows_of, at_the_proxy)
         return [of_tokens, None if of_weights is None else of_weights.to(weights.dtype)]
 
-    def _summed(self, rows_of: Callable[[_Wave], Tensors], compute: Callable[[_Wave, Tensors], Results]) -> Results:
+    def _summed(
+        self, rows_of: Callable[[_Wave], Tensors], compute: Callable[[_Wave, Tensors], Results]
+    ) -> UnderWay[Results]:
         """What comes back from all nodes, for each token."""
-        sums = [
-            [None if rows is None else wave.copies.summed(rows) for rows in returned]
-            for wave, returned in round_trips(self._across, self._waves, 1, rows_of, compute)
-        ]
+        sums: list[Results] = []
+
+        def take(wave: _Wave, returned: Results) -> None:
+            sums.append([None if rows is None else wave.copies.summed(rows) for rows in returned])
+
+        yield from round_trips(self._across, self._waves, 1, rows_of, compute, take)
         return [None if parts[0] is None else torch.cat(parts) for parts in zip(*sums)]

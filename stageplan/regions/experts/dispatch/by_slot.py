@@ -1,6 +1,6 @@
 """Sends each slot straight to the rank that has its expert."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from stageplan.regions.experts.dispatch.counts import slices, transposing
-from stageplan.regions.experts.dispatch.interface import Arrival, Compute, Copies, Results, round_trips
+from stageplan.regions.experts.dispatch.interface import Arrival, Compute, Copies, Results, UnderWay, round_trips
 from stageplan.regions.experts.products import Groups
 from stageplan.regions.library import Tensors
 from stageplan.sharding.collectives import Axis
@@ -65,37 +65,43 @@ class SlotDispatch:
         ]
         return cls(rounds, axis, overflows=bool(received[kept:].any()), **options)  # type: ignore[arg-type]
 
-    def forward(self, tokens: torch.Tensor, weights: torch.Tensor, compute: Compute) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, weights: torch.Tensor, compute: Compute) -> UnderWay[torch.Tensor]:
         total = None
-        for each, (results,) in round_trips(
-            self.axis,
-            self.rounds,
-            self.ahead,
-            lambda each: [each.copies.of(tokens)],
-            lambda each, rows: compute(each.arrival, rows),
-        ):
-            total = _added(total, each.copies, results, weights)
-            del results
+
+        def take(each: _Round, returned: Results) -> None:
+            nonlocal total
+            total = _added(total, each.copies, returned[0], weights)
+
+        yield from self._round_trips(lambda each: [each.copies.of(tokens)], compute, take)
         assert total is not None
         return total
 
     def backward(
         self, gradient: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor, compute: Compute
-    ) -> Results:
+    ) -> UnderWay[Results]:
+        total, by_slot = None, None
+
         def rows_of(each: _Round) -> Tensors:
             rows = [each.copies.of(gradient), weights.flatten()[each.copies.places]]
             return rows if self.keeps_tokens and each.arrival.kept else [*rows, each.copies.of(tokens)]
 
-        total, by_slot = None, None
-        for each, (of_rows, of_weights) in round_trips(
-            self.axis, self.rounds, self.ahead, rows_of, lambda each, rows: compute(each.arrival, rows)
-        ):
+        def take(each: _Round, returned: Results) -> None:
+            nonlocal total, by_slot
+            of_rows, of_weights = returned
             total = _added(total, each.copies, of_rows)
             if of_weights is not None:
                 by_slot = weights.new_zeros(weights.shape) if by_slot is None else by_slot
                 by_slot.view(-1).index_copy_(0, each.copies.places, of_weights.to(weights.dtype))
-            del of_rows
+
+        yield from self._round_trips(rows_of, compute, take)
         return [total, by_slot]
+
+    def _round_trips(
+        self, rows_of: Callable[[_Round], Tensors], compute: Compute, take: Callable[[_Round, Results], None]
+    ) -> UnderWay[None]:
+        return round_trips(
+            self.axis, self.rounds, self.ahead, rows_of, lambda each, rows: compute(each.arrival, rows), take
+        )
 
 
 def _added(

@@ -6,7 +6,7 @@ and memory does not depend on the routing.
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -50,18 +50,31 @@ Compute = Callable[[Arrival, Tensors], Results]
 """Takes what has come, and gives what goes back. Both have a row for each slot, by sender. It may empty its list."""
 
 
+R = TypeVar("R")
+UnderWay = Generator[None, None, R]
+"""It pauses twice, so that other work can run: once the first rows have left, and before the last are back."""
+
+
+def finished(under_way: UnderWay[R]) -> R:
+    while True:
+        try:
+            next(under_way)
+        except StopIteration as end:
+            return end.value
+
+
 class Dispatch(Protocol):
     """For one routing. Every rank of the expert axis issues its collectives, also one that has no slots."""
 
     overflows: bool
     """Whether this rank's experts get more slots than it keeps."""
 
-    def forward(self, tokens: torch.Tensor, weights: torch.Tensor, compute: Compute) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor, weights: torch.Tensor, compute: Compute) -> UnderWay[torch.Tensor]:
         """`compute` turns tokens into results. Gives each token's weighted sum of those."""
 
     def backward(
         self, gradient: torch.Tensor, weights: torch.Tensor, tokens: torch.Tensor, compute: Compute
-    ) -> Results:
+    ) -> UnderWay[Results]:
         """Gives the gradients of the tokens and of the weights, or None where `compute` does.
 
         That takes the sums' gradient, the weights, and the tokens unless it has kept them.
@@ -107,17 +120,26 @@ def round_trips(
     ahead: int,
     rows_of: Callable[[T], Tensors],
     compute: Callable[[T, Tensors], Results],
-) -> Iterator[tuple[T, Results]]:
-    """Yields what comes back from each trip. While one is computed, so many are `ahead`, and as many behind."""
+    take: Callable[[T, Results], None],
+) -> UnderWay[None]:
+    """`take` gets what comes back from each trip. While one is computed, so many are `ahead`, and as many behind."""
     going, returning = deque[list[Pending]](), deque[tuple[T, list[Pending | None]]]()
+
+    def take_all_but(count: int) -> None:
+        while len(returning) > count:
+            done, pending = returning.popleft()
+            take(done, [each.wait() if each else None for each in pending])
+
     for at, trip in enumerate(trips):
         for later in trips[at + len(going) : at + 1 + ahead]:
             going.append([Pending.all_to_all(axis, rows, later.sent, later.received) for rows in rows_of(later)])
+        if not at:
+            yield
         results = compute(trip, [each.wait() for each in going.popleft()])
         returning.append(
             (trip, [None if r is None else Pending.all_to_all(axis, r, trip.received, trip.sent) for r in results])
         )
         del results
-        while len(returning) > (ahead if at + 1 < len(trips) else 0):
-            done, pending = returning.popleft()
-            yield done, [each.wait() if each else None for each in pending]
+        take_all_but(ahead if at + 1 < len(trips) else 1)
+    yield
+    take_all_but(0)
