@@ -105,7 +105,7 @@ def test_shared_experts_run_while_tokens_and_gradients_travel(ranks, variant, ca
 @pytest.mark.long
 def test_shared_experts_may_be_all_that_trains(ranks):
     def build():
-        model = Mixtures(1, shared=32).requires_grad_(False)
+        model = Mixtures(shared=32).requires_grad_(False)
         model.layers[0].shared.requires_grad_()
         return model
 
@@ -115,7 +115,7 @@ def test_shared_experts_may_be_all_that_trains(ranks):
 def test_the_search_counts_what_shared_experts_hide():
     def exposed_seconds(shared):
         with torch.device("meta"):
-            planner = sp.Planner(Mixtures(1, 1024, hidden=1024, shared=shared), torch.empty(4, 4096, 1024))
+            planner = sp.Planner(Mixtures(2, 1024, hidden=1024, shared=shared), torch.empty(4, 4096, 1024))
         pins = {"pp": 1, "dp": 4, "ep": 4, "zero": 0, "microbatches": 1, "recompute": "none"}
         return forcing.variant("", planner, sp.Cluster.preset("h100-sxm", 4, 1), **pins).stages[0].time.expert_axis
 
