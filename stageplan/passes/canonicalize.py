@@ -78,6 +78,8 @@ def _respell(builder: Builder, operator: Operator) -> Replacement:
             return _retarget(builder, operator, draw, list(output.shape), dtype=output.dtype, device=ANY_DEVICE)
         case "cat" if len(parts := [value for value in operator.inputs if 0 not in value.shape]) == 1:
             return builder.cast(parts[0], output.dtype)
+        case "slice_scatter" if parts := _parts_that_fill(builder, operator):
+            return builder.emit(aten.cat.default, output.shape, output.dtype, parts, args["dim"] % output.ndim)
         case "embedding" if args["sparse"]:  # the same gradient, in the form that collectives take
             return builder.add(dataclasses.replace(operator, args={**args, "sparse": False}))
         case "count_nonzero" if args["dim"] is None:
@@ -99,6 +101,22 @@ def _fills_by_mask(put: Operator) -> bool:
     (mask, *more), values = put.args["indices"], put.args["values"]
     is_mask = mask is not None and mask.dtype == torch.bool and not more
     return is_mask and (values.shape, values.dtype) == ((), put.output.dtype) and not put.args["accumulate"]
+
+
+def _parts_that_fill(builder: Builder, last: Operator) -> list[Value]:
+    """In order, if they are written side by side into a new tensor. Every microbatch would have to keep that blank."""
+    blank, earlier = builder.producers.trail(last.inputs[0], lambda each: each.is_a("slice_scatter"))
+    dim, parts = last.args["dim"] % last.output.ndim, []
+    size = last.output.shape[dim]
+    for each in (last, *earlier):
+        bounds = [each.args[name] for name in ("start", "end", "step")]
+        if each.args["dim"] % last.output.ndim != dim or not all(isinstance(at, int | None) for at in (*bounds, size)):
+            return []
+        parts.append((range(int(size))[slice(*bounds)], each.args["src"]))
+    parts.sort(key=lambda part: part[0].start)
+    ends = [0, *(places.stop for places, _ in parts)]
+    fills = ends == [*(places.start for places, _ in parts), size] and all(places.step == 1 for places, _ in parts)
+    return [value for _, value in parts] if fills and earlier and builder.producers.maker(blank, "full") else []
 
 
 def _retarget(builder: Builder, operator: Operator, target: Any, /, *args: Any, **kwargs: Any) -> Replacement:

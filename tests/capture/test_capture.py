@@ -1,6 +1,7 @@
 """What export would get wrong in silence is kept right, or refused with the user's line."""
 
 import copy
+import functools
 import inspect
 from types import SimpleNamespace
 
@@ -152,7 +153,21 @@ def fills_by_mask(_, x):
     return x
 
 
+def fills_a_blank(first_end, _, x):
+    blank = x.new_zeros(x.shape)
+    blank[..., 5:] = x[..., :1].sin()
+    blank[..., :first_end].copy_(x[..., 8 - first_end :])
+    return blank
+
+
+@pytest.mark.parametrize("first_end", [4, 5, 6])
+def test_parts_that_fill_a_blank_exactly_are_joined_without_it(first_end):
+    found = names(captured(around(functools.partial(fills_a_blank, first_end))(), X).graph.operators)
+    assert ("cat" in found, "slice_scatter" in found) == (first_end == 5, first_end != 5)
+
+
 KEPT = {
+    "a blank that is filled": functools.partial(fills_a_blank, 5),
     "inference mode": infers,
     "frozen for a while": freezes_for_a_while,
     "fill by mask": fills_by_mask,

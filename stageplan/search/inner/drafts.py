@@ -11,8 +11,9 @@ a plan that is predicted 7% faster than the free search's.
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -45,6 +46,8 @@ class _DraftedBlock(NamedTuple):
     cost: Cost
     """Of its operators and conversions."""
     input_types: Sequence[ShardType]
+    peak_bytes: Callable[[bool, bool], tuple[float, float]]
+    """As its cost graph's."""
 
 
 class Drafts:
@@ -113,9 +116,14 @@ class Drafts:
         places, distinct = self._blocks(config.tp, config.rows, draft)
         costs = stacked(
             (cost + self._own_parameters(position, types, config.for_any_rows)).with_host()
-            for position, cost, types in distinct
+            for position, cost, types, _ in distinct
         )
         return Cost(costs.terms[:, places])
+
+    def peak_bytes(self, config: SubmeshConfig, draft: Draft) -> np.ndarray:
+        """(2, block): the most that one microbatch needs in each, and the weights' gradients at its end."""
+        (places, distinct), zero = self._blocks(config.tp, config.rows, draft), config.effective_zero
+        return np.array([block.peak_bytes(zero > 1, zero == 3) for block in distinct])[places].T
 
     @cached_method
     def _own_parameters(self, position: int, types: Sequence[ShardType], config: SubmeshConfig) -> Cost:
@@ -143,7 +151,8 @@ class Drafts:
             cost_graph = context.operator_cost_graph(context.blocks[position], tp, rows)
             options = cost_graph.picked(draft.picks[identity]) or []
             types = tuple(option.name for option in options[: cost_graph.inputs])
-            drafted.append(_DraftedBlock(position, total(option.cost for option in options), types))
+            peak_bytes = functools.partial(cost_graph.peak_bytes, draft.picks[identity])
+            drafted.append(_DraftedBlock(position, total(option.cost for option in options), types, peak_bytes))
         return list(map(distinct.index, identities)), drafted
 
 

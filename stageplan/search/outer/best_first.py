@@ -213,7 +213,8 @@ class BestFirst:
         means = zip(variants, bound.seconds.mean(1).tolist(), bound.memory_bytes.mean(1).tolist())
         for number, (candidate, seconds, memory_bytes) in enumerate(means):
             self._uncut.append((memory_bytes, candidate))
-            self._push(entry, number, candidate, seconds, memory_bytes)
+            working_bytes = self._bounds.working_bytes(candidate) if memory_bytes <= self._limit else 0
+            self._push(entry, number, candidate, seconds, memory_bytes + working_bytes)
 
     def _cut(self, entry: _Entry) -> None:
         candidate = entry.candidate
