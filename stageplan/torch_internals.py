@@ -441,8 +441,11 @@ def drop_empty_autocasts() -> None:
 
 
 def laid_out_as(example: DTensor, shard: torch.Tensor) -> DTensor:
-    """`DTensor.from_local` for a shard with the example's dtype and no gradient, without describing it anew."""
-    return DTensor(shard, example._spec, requires_grad=False)
+    """`DTensor.from_local` for a shard without a gradient. It describes little anew, and leaves it on its device."""
+    spec = example._spec
+    if shard.dtype != spec.tensor_meta.dtype:  # type: ignore[union-attr]
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=shard.dtype))  # type: ignore[union-attr]
+    return DTensor(shard, spec, requires_grad=False)
 
 
 def is_registered(group: dist.ProcessGroup) -> bool:

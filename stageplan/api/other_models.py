@@ -29,6 +29,9 @@ def beside_other_models(cluster: Cluster, unplanned_bytes: int = 0) -> Cluster:
     if not (taken := _taken_bytes(cluster) + unplanned_bytes):
         return cluster
     share = max(cluster.usable_memory_bytes - taken, 1) / (cluster.device.memory_gib * GIB)
+    if cluster.host:
+        offloaded_share = sum(model.plan.host_bytes for model in OPEN_MODELS) / cluster.host.usable_bytes
+        cluster = cluster.with_host_memory(cluster.host.memory_gib * max(1 - offloaded_share, _NEGLIGIBLE_SHARE))
     return cluster.with_device(usable_share=share)
 
 

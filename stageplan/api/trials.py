@@ -6,6 +6,7 @@ device-side assertion, which no process survives. The batch is still checked on 
 """
 
 import contextlib
+import functools
 import gc
 import math
 import os
@@ -178,13 +179,13 @@ def _step(runtime: Runtime, example: Example, batch: Batch) -> None:
 @torch.no_grad()
 def _fill(model: torch.nn.Module, parameters: Parameters, device: torch.device) -> None:
     """With the model's own values where it has them. Otherwise with any that keep the arithmetic ordinary."""
-    generator = torch.Generator(device)
+    generator_on = functools.cache(torch.Generator)
     for name, held in parameters.held.items():
         original, shard = model.get_parameter(name), local(held.parameter)
         if not isinstance(original, ReleasedParameter) and not original.is_meta:
             parameters.assign(name, original)
         elif original.ndim > 1 and original.is_floating_point():
-            shard.normal_(0, 0.02, generator=generator)
+            shard.normal_(0, 0.02, generator=generator_on(shard.device))
         else:
             shard.fill_(1)
     copies = {}

@@ -18,6 +18,7 @@ from stageplan.cluster.cluster import Cluster, preset_names
 from stageplan.errors import InputError
 from stageplan.limits import MOST_ROW_TOKENS, MOST_ROWS
 from stageplan.plan.layout import Layout
+from stageplan.plan.offload import OFFLOADS
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES
 
@@ -76,6 +77,7 @@ class SearchFlags:
     zero: Annotated[int | None, Option(help="Pin the ZeRO level, 0 to 3.")] = None
     shard_group: Annotated[int | None, Option(help="Pin how many data-axis ranks share one copy.")] = None
     recompute: Annotated[str | None, Option(help=f"Pin one of {', '.join(recompute_levels())}.")] = None
+    offload: Annotated[str | None, Option(help=f"Pin what rests on the host: {', '.join(OFFLOADS)}.")] = None
     cuts: Annotated[str | None, Option(metavar="NAME[,NAME...]", help="Pin the modules that begin stages.")] = None
     shard: Annotated[
         list[str] | None, Option(metavar="PATTERN=DIM", help="Pin a split dimension, or none. May be repeated.")
@@ -109,6 +111,7 @@ def layout(given: SearchFlags) -> Layout:
         zero=given.zero,
         shard_group=given.shard_group,
         recompute=given.recompute and given.recompute.lower(),
+        offload=given.offload and given.offload.lower(),
         cuts=None if given.cuts is None else items(given.cuts),
         shard=dimensions(given.shard) if given.shard else None,
         split_weights=given.split_weights,

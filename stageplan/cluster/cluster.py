@@ -16,6 +16,7 @@ from stageplan.limits import MOST_CLUSTER_FILE_BYTES, MOST_DEVICES, read_within
 
 GIB = 2**30
 CALIBRATED = ", calibrated"
+_USABLE_ON_A_HOST = 0.9  # the rest is for the system, the ranks' processes and their data
 NETWORK_SHORTFALL = 3
 """How many times slower than assumed a network may well be."""
 
@@ -134,6 +135,12 @@ class Host(Record):
     """Of a node."""
     gbytes_per_second: _Positive
     """Between it and one device."""
+    update_gbytes_per_second: _Positive = 1.3
+    """Of parameters, that one rank's Adam updates there. The default is one core's, which torchrun gives a rank."""
+
+    @property
+    def usable_bytes(self) -> int:
+        return math.floor(self.memory_gib * GIB * _USABLE_ON_A_HOST)
 
 
 class Cluster(Record):
@@ -253,13 +260,17 @@ class Cluster(Record):
     def with_device(self, **fields: Any) -> "Cluster":
         return self.model_copy(update={"device": self.device.model_copy(update=fields)})
 
+    def with_host_memory(self, memory_gib: float) -> "Cluster":
+        return self.model_copy(update={"host": self.host and self.host.model_copy(update={"memory_gib": memory_gib})})
+
     def as_preset(self) -> "Cluster | None":
         """The preset of its name, at its counts and sizes, if there is one."""
         if self.name not in preset_names():
             return None
-        return self.preset(
+        preset = self.preset(
             self.name, self.nodes, self.devices_per_node, self.device.memory_gib, self.inter_node.gbit_per_node
         )
+        return preset.with_host_memory(self.host.memory_gib) if self.host else preset
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a TOML file that `load` reads."""

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ _PRESETS = {"H100": "h100-sxm", "RTX PRO 6000": "rtx-pro-6000", "RTX 5090": "rtx
     for name in ("h200", "h20", "gh200", "b200", "b300", "gb200", "gb300", "l40s", "mi300x", "mi355x")
 }
 """By the words in a GPU's name."""
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 _OTHER_FORMS = frozenset({"PCIE", "NVL", "MIG", "LAPTOP", "MAX"})
 
 
@@ -48,7 +50,14 @@ def device_memory_bytes() -> int:
     """Of this rank's GPU, or else of its machine."""
     if uses_gpus():
         return torch.cuda.get_device_properties(own_gpu()).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return host_memory_bytes()
+
+
+def host_memory_bytes() -> int:
+    """The machine's, or less if a container has a limit."""
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.is_file() else "max"
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return installed if limit == "max" else min(int(limit), installed)
 
 
 def detected() -> tuple[Cluster, dict[str, str]]:
@@ -65,6 +74,7 @@ def detected() -> tuple[Cluster, dict[str, str]]:
     gpu_name = torch.cuda.get_device_name(own_gpu())
     preset, unknown_gpu = preset_for(gpu_name, memory_gib)
     cluster = Cluster.preset(preset, ranks // per_node, per_node, memory_gib)
+    cluster = cluster.with_host_memory(host_memory_bytes() / GIB * per_node / min(ranks, local_ranks))
     assumptions = {}
     if unknown_gpu:  # another GPU's peak would give a wrong MFU
         cluster = cluster.with_device(peak_tflops_16_bit=None).model_copy(update={"name": gpu_name, "domain": None})

@@ -48,6 +48,8 @@ class Cost:
     context_axis = _Term()
     expert_axis = _Term()
     data_axis = _Term()
+    offloading = _Term()  # the part of them that waits for transfers to and from the host
+    accumulating = _Term()  # what offloaded gradients add to each backward but the first of an update
     traffic = _Term()  # FSDP's gathers and reductions, which run beside the computation
     host_forward = _Term()  # what a GPU's host takes to issue the work, until `with_host` has counted that
     host_backward = _Term()
@@ -61,7 +63,9 @@ class Cost:
     saved = _Term()
     checkpoint = _Term()  # what every recomputed block keeps in place of `saved`: its inputs
     deferred = _Term()  # what is kept between the two halves of a backward pass
+    offloaded = _Term()  # what is kept on the host
     # Bytes throughout the step.
+    on_host = _Term()
     parameters = _Term()
     gradients = _Term()
     optimizer = _Term()

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from stageplan.cluster.cluster import Device
+from stageplan.cluster.cluster import Cluster, Device
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
+from stageplan.cost.offload import with_state_on_host
 from stageplan.cost.pricing import memory_seconds
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardType
 
@@ -31,7 +32,7 @@ class ElementBytes:
 class ParameterCosts:
     """For one submesh."""
 
-    device: Device
+    cluster: Cluster
     shards: Group
     """The ranks of the data axis that share one copy."""
     replicas: Group
@@ -41,12 +42,29 @@ class ParameterCosts:
     has_backward: bool
     steps_per_update: int
     """They share the costs of the update, and of the sums over replicas."""
+    is_on_host: bool
+
+    @property
+    def device(self) -> Device:
+        return self.cluster.device
 
     def cost(self, size: ElementBytes, elements: int, is_trained: bool, shard_type: ShardType, is_shared: bool) -> Cost:
         """For the `elements` of a parameter on one rank of the model axis.
 
         A replicated one has its gradient summed or copied over the model axis. One that blocks share stays gathered.
         """
+        cost = self._on_device(size, elements, is_trained, shard_type, is_shared)
+        if not self.is_on_host:
+            return cost
+        gathers, is_sharded = 1 + (self.has_backward and not is_shared), self.shards.ranks > 1
+        summed_again = self.replicas.ranks > 1 or (self.model_axis.ranks > 1 and shard_type in (REPLICATED, INVARIANT))
+        return with_state_on_host(
+            cost, self.cluster, self.zero, gathers, is_sharded, summed_again, self.steps_per_update
+        )
+
+    def _on_device(
+        self, size: ElementBytes, elements: int, is_trained: bool, shard_type: ShardType, is_shared: bool
+    ) -> Cost:
         shard_bytes = elements * size.stored / self.shards.ranks
         weight_bytes = elements * size.compute
         cost = self._weight_cost(weight_bytes, size.compute != size.stored, is_shared) + Cost(parameters=shard_bytes)

@@ -18,12 +18,12 @@ from stageplan.ir.operator import unbind
 from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, EXPERT_AXIS, ROUTING_TALLY
 from stageplan.ir.traits import SDPA
 from stageplan.ir.values import CONTEXT_RANKS, symbols_in
-from stageplan.lower import regather
 from stageplan.lower.attention import attention_on
-from stageplan.lower.keeper import Keeper
 from stageplan.lower.lengths import Code, Lengths
 from stageplan.lower.overlap import OverlappedCall, OverlappedProducts, overlapped_calls
 from stageplan.lower.rng import Rng
+from stageplan.lower.saving import regather
+from stageplan.lower.saving.keeper import Keeper
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.passes.batch.rows import Probed
 from stageplan.plan.plan import Sharding

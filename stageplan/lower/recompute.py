@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from stageplan.ir import Operator, Trait
 from stageplan.ir.custom_functions import FunctionCall
 from stageplan.lower.codegen import LoweredBlock, LoweringContext, lower_block
-from stageplan.lower.keeper import Keeper
 from stageplan.lower.program import PlacedBlock
+from stageplan.lower.saving.keeper import Keeper
 from stageplan.plan.recomputation import KEPT_TRAITS
 from stageplan.torch_internals import COMPILER_LOSES_GRADIENTS
 

@@ -15,6 +15,7 @@ from stageplan.lower.codegen import Lookup, LoweredBlock, LoweringContext, lower
 from stageplan.lower.program import PlacedBlock, Program
 from stageplan.lower.recompute import lower_with_recompute
 from stageplan.lower.rng import Rng
+from stageplan.lower.saving.offload import Offloader
 from stageplan.lower.send_recv import Transfer
 from stageplan.profiling import BackwardRanges, named_range
 from stageplan.sharding.collectives import Conversion
@@ -56,6 +57,7 @@ class LoweredStage:
         context: LoweringContext,
         partial: Collection[str],
         functions: BlockFunctions,
+        offloader: Offloader | None,
     ) -> None:
         """`partial` are the parameters whose gradients the rank will sum over the model axis.
 
@@ -63,7 +65,7 @@ class LoweredStage:
         """
         graph, placed, stages = program.graph, program.stages[number], program.plan.stages
         self._graph, self._number, self.is_last = graph, number, number == len(stages) - 1
-        self.is_open = graph.is_open
+        self.is_open, self._offloader = graph.is_open, offloader
         tps = [stages[min(max(at, 0), len(stages) - 1)].tp for at in (number - 1, number + 1)]
         self.incoming = [Transfer(context, *typed, tps[0]) for typed in program.received[number].items()]
         self.outgoing = [Transfer(context, *typed, tps[1]) for typed in program.received[number + 1].items()]
@@ -171,7 +173,12 @@ class LoweredStage:
             tensor = _converted(OWN_GRADIENT if value in call.copied_gradients else None, tensor)
             return _converted(self._counted_once.get(value), tensor)
 
-        return call.run(rng, *map(read, call.block.inputs))
+        inputs = list(map(read, call.block.inputs))
+        if not self._offloader or not torch.is_grad_enabled():
+            return call.run(rng, *inputs)
+        lasting = (each for value, each in zip(call.block.inputs, inputs) if value not in call.activations)
+        with self._offloader.saving(filter(torch.is_tensor, lasting), follows=call is not self._calls[0]):
+            return call.run(rng, *inputs)
 
 
 def _converted(conversion: Conversion | None, tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from typing import Any
 
 from stageplan.errors import LayoutError
 from stageplan.limits import MOST_MICROBATCHES
+from stageplan.plan.offload import OFFLOADS
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES, Schedule
 from stageplan.plan.table import Table
@@ -40,6 +41,8 @@ class Layout:
     """How many of the `dp × cp` ranks share one copy. With `zero` pinned to 1 or more, the default is all of them."""
     recompute: str | None = None
     """`selective` keeps what products give, `keep-attention` what attention gives, and `full` only a block's inputs."""
+    offload: str | None = None
+    """What rests on the host: `none`, the `state` of weights and optimizer, `activations`, or `all`."""
     cuts: Sequence[str] | None = None
     """The modules that begin stages 1, 2, ..."""
     shard: Mapping[str, int | None] | None = None
@@ -60,7 +63,8 @@ class Layout:
             widths = getattr(self, name)
             valid = _is_count(widths) or (isinstance(widths, list) and widths and all(map(_is_count, widths)))
             self._require(name, valid, "a positive whole number, or a list of one per submesh")
-        for name, choices in (("schedule", SCHEDULES), ("zero", ZERO_LEVELS), ("recompute", recompute_levels())):
+        named = {"schedule": SCHEDULES, "zero": ZERO_LEVELS, "recompute": recompute_levels(), "offload": OFFLOADS}
+        for name, choices in named.items():
             valid = getattr(self, name) in choices and not isinstance(getattr(self, name), float)
             self._require(name, valid, f"one of {', '.join(map(repr, choices))}")
         names = isinstance(self.cuts, list) and all(isinstance(cut, str) for cut in self.cuts)

@@ -48,5 +48,6 @@ def _cluster_differences(plan: Plan, given: Cluster) -> list[str]:
     # A plan may leave memory to other models. And its experts run with whichever kernel the device turns out to have.
     usable_share = min(planned.device.usable_share, given.device.usable_share)
     given = given.with_device(usable_share=usable_share, has_grouped_kernel=planned.device.has_grouped_kernel)
-    given = given.model_copy(update={"host": planned.host})  # no plan depends on it
+    if not given.host or plan.host_bytes <= given.host.usable_bytes:
+        given = given.model_copy(update={"host": planned.host})
     return [name for name in Cluster.model_fields if getattr(given, name) != getattr(planned, name)]

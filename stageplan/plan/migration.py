@@ -14,6 +14,7 @@
 |        | slow network, and with `compile`                                        |
 | 10     | `called` and `generation`                                               |
 | 11     | a custom schedule's `table`, and a sharding's `overlapped`              |
+| 12     | `offload`, and the `optimizer` that was planned for                     |
 """
 
 from typing import Any
@@ -38,6 +39,8 @@ def migrate(plan: dict[str, Any], version: int) -> None:
             each["layout"]["cp"] = 1
         if version < 5:
             each["layout"]["ep"] = 1
+        if version < 12:
+            each["layout"]["offload"] = "none"
 
 
 def _from_format_6(plan: dict[str, Any]) -> None:

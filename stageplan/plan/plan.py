@@ -22,7 +22,7 @@ from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.table import Table
 
-FORMAT_VERSION = 11
+FORMAT_VERSION = 12
 
 _ShardType = Annotated[str, Field(pattern=r"^(S\d+|P|I|R|G|W|E)$")]
 _Count = Annotated[int, Field(gt=0)]
@@ -85,6 +85,8 @@ class Time(Record):
     optimizer: float
     context_axis: float = 0.0
     expert_axis: float = 0.0
+    offloading: float = 0.0
+    """Transfers to and from the host that hold up a pass."""
     first_pass: float = 0.0
     """The extra forward pass of a call, or of a loss whose rows interact."""
 
@@ -141,6 +143,8 @@ class Stage(StageSeconds):
     """The type in which each value arrives from the stage before."""
     time: Time
     memory: Memory
+    host_bytes: int = 0
+    """What each of its devices offloads, with the other stages that it holds."""
 
     @property
     def peak_memory_bytes(self) -> int:
@@ -273,6 +277,11 @@ class Plan(Record):
     @property
     def peak_memory_bytes(self) -> int:
         return max(stage.peak_memory_bytes for stage in self.stages)
+
+    @property
+    def host_bytes(self) -> int:
+        """The most that a node's devices offload together."""
+        return max(stage.host_bytes for stage in self.stages) * self.cluster.devices_per_node
 
     @property
     def microbatches(self) -> int:

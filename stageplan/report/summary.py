@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from stageplan.cluster.cluster import NETWORK_SHORTFALL, PARTS, Cluster
 from stageplan.plan.layout import Layout
+from stageplan.plan.offload import offloads_activations, offloads_state
 from stageplan.plan.plan import EagerRegion, Plan, Sharding, Stage
 from stageplan.report.units import format_bytes, format_count, format_seconds
 
@@ -18,6 +19,7 @@ USES = {
     "data_axis": "data-axis traffic",
     "context_axis": "context-axis traffic",
     "expert_axis": "traffic to the experts",
+    "offloading": "traffic to the host",
     "first_pass": "the loss's first pass",
     "optimizer": "optimizer",
     "idle": "idle time",
@@ -89,6 +91,10 @@ def kernels(plan: Plan) -> list[str]:
     said = [_VARIANTS.get(each, each) for each in dict.fromkeys(name.partition(", ")[2] for name in names) if each]
     if any(sharding.overlapped for stage in plan.stages for sharding in stage.shardings):
         said.append("the model axis gathers and scatters in chunks, beside the linear layers")
+    if plan.host_bytes:
+        parts = ["the weights, their gradients and the optimizer"] * offloads_state(plan.layout.offload)
+        parts += ["what backward needs"] * offloads_activations(plan.layout.offload)
+        said.append(f"{format_bytes(plan.host_bytes)} of each host's memory hold {', and '.join(parts)}")
     if seconds := plan.first_pass_seconds:
         said.append(
             f"the loss's rows interact, so every microbatch runs forward twice, which adds {format_seconds(seconds)}; "
@@ -120,6 +126,7 @@ def other_predictions(plan: Plan) -> list[str]:
         said.append(f"with compile=True a step would take {format_seconds(compiled)}, which is {gain:.0%} less")
     layout, subject = plan.layout, plan.subject
     is_at_hand = (layout.pp, layout.tp, layout.ep, layout.zero, subject.precision) == (1, 1, 1, 0, None)
+    is_at_hand &= not offloads_state(layout.offload)
     if (needs := None if is_at_hand else subject.generation) and plan.has_room_to_generate(needs.whole_bytes):
         said.append(f"generate has room for a whole copy of the weights, {format_bytes(needs.whole_bytes)}")
     elif needs:
@@ -168,7 +175,11 @@ def layout_line(layout: Layout) -> str:
     group = f" in groups of {layout.shard_group}" if _is_hybrid(layout) else ""
     chunks = f" with {layout.chunks} chunks" if (layout.chunks or 1) > 1 else ""
     schedule = f" under {layout.schedule}{chunks}" if layout.pp != 1 or chunks else ""
-    return f"{mesh}, ZeRO-{layout.zero}{group}, {count}{schedule}"
+    return f"{mesh}, ZeRO-{layout.zero}{group}{_offload(layout)}, {count}{schedule}"
+
+
+def _offload(layout: Layout) -> str:
+    return "" if layout.offload in (None, "none") else f", offload {layout.offload}"
 
 
 def submesh(shape: Layout | Stage) -> str:
@@ -207,7 +218,7 @@ def columns(layout: Layout) -> list[str]:
     chunks = f" ×{layout.chunks}" if (layout.chunks or 1) > 1 else ""
     return [
         f"{layout.pp} × {widths(layout)}",
-        f"{layout.zero}{group}",
+        f"{layout.zero}{group}{_offload(layout)}",
         str(layout.microbatches),
         f"{layout.schedule}{chunks}" if layout.pp != 1 or chunks else "",
     ]

@@ -16,8 +16,10 @@ from stageplan.ir.values import BATCH_ROWS
 from stageplan.lower.codegen import Lookup, LoweringContext, lower_whole
 from stageplan.lower.program import Program
 from stageplan.lower.rng import Rng
+from stageplan.lower.saving.offload import Offloader
 from stageplan.lower.stage import BlockFunctions, LoweredStage
 from stageplan.passes.batch.pieces import HAS_FIRST_ROW, REAL_ROWS
+from stageplan.plan.offload import offloads_activations
 from stageplan.runtime.distributed.hosts import Hosts
 from stageplan.runtime.read_tracker import ReadTracker
 from stageplan.runtime.state.buffers import Buffers
@@ -50,7 +52,10 @@ class LoweredProgram:
         self._device = device
         kept = program.compiled if program.plan.subject.compile and not context.probe else {}
         functions: BlockFunctions = kept.setdefault(context.piece, {})
-        self.stages = {at: LoweredStage(program, at, context, self.partial, functions) for at in self.own_stages}
+        offloader = Offloader(device) if offloads_activations(program.plan.layout.offload) else None
+        self.stages = {
+            at: LoweredStage(program, at, context, self.partial, functions, offloader) for at in self.own_stages
+        }
 
         unsplit, totals = program.capture.unsplit.graph, whole_batch.totals
         given, limits = context.sizes.with_rows(self.given_rows), index_limits(unsplit)

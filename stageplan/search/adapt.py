@@ -22,7 +22,7 @@ def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes
     blocks = capture.block_starts.blocks(block.name for stage in plan.stages for block in stage.blocks)
     boundaries = _boundaries(plan, capture, blocks)
     recompute = plan.layout.recompute if capture.graph.differentiable else "none"
-    pins = Layout(recompute=recompute, split_weights=plan.layout.split_weights)
+    pins = Layout(recompute=recompute, offload=plan.layout.offload, split_weights=plan.layout.split_weights)
 
     def placements(tp: int) -> dict[str, int | None]:
         return {name: dim for stage in plan.stages if stage.tp == tp for name, dim in stage.parameters.items()}

@@ -5,6 +5,7 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from stageplan.caching import cached_method
 from stageplan.capture.capture import Capture
@@ -13,12 +14,14 @@ from stageplan.cost.block import CostGraphBuilder
 from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
 from stageplan.cost.cost_graph import CostGraph
+from stageplan.cost.offload import with_activations_on_host
 from stageplan.cost.operator import OperatorCosts
 from stageplan.cost.parameters import ParameterCosts
 from stageplan.ir import Block, Value
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.ir.work import AxisName
 from stageplan.plan.layout import expert_shards
+from stageplan.plan.offload import effective_zero, offloads_activations, offloads_state
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.search.shared import BlockStructure, SearchRequest, ShardingSpace
 from stageplan.sharding.types import DIVIDED, WHOLE_FOR_A_STEP, ShardType, split
@@ -38,6 +41,7 @@ class SubmeshConfig:
     """How many ranks of the token side share one copy."""
     cp: int = 1
     ep: int = 1
+    offload: str = "none"
 
     @functools.cached_property
     def for_any_rows(self) -> "SubmeshConfig":
@@ -46,8 +50,7 @@ class SubmeshConfig:
 
     @property
     def effective_zero(self) -> int:
-        """One rank has nobody to share a copy with."""
-        return self.zero if self.shards > 1 else 0
+        return effective_zero(self.zero, self.shards, self.offload)
 
     @property
     def expert_shards(self) -> int:
@@ -61,6 +64,8 @@ class SearchContext:
         self.cluster, self.layout = self.request.cluster, self.request.layout
         self.cp, self.ep = capture.sizes.context_ranks, capture.sizes.expert_ranks
         levels = recompute_levels() if self.graph.differentiable else ("none",)
+        if offloads_activations(self.layout.offload) and len(levels) > 1:  # see `with_activations_on_host`
+            levels = levels[-1:] if request.compiled else levels[1:]
         self.levels = (self.layout.recompute,) if self.layout.recompute else levels
         self._cost_graphs: dict[object, CostGraph] = {}
 
@@ -78,6 +83,11 @@ class SearchContext:
         both_divide = ep > 1 and self.ep > 1
         space = self.space if both_divide else ShardingSpace(self.structure, capture.sizes)
         return SearchContext(self.request, capture, space)
+
+    def with_pins(self, **pins: Any) -> "SearchContext":
+        """Of a layout's, that leave the shardings' space as it is."""
+        request = dataclasses.replace(self.request, layout=dataclasses.replace(self.layout, **pins))
+        return SearchContext(request, self.capture, self.space)
 
     def repriced(self, cluster: Cluster, compiled: bool) -> "SearchContext":
         """The same choices, so that a draft holds in both. The cluster may differ only in its links."""
@@ -124,14 +134,21 @@ class SearchContext:
     def _parameter_costs(self, config: SubmeshConfig, is_divided: bool) -> ParameterCosts:
         inner, shards = (config.ep, config.expert_shards) if is_divided else (config.tp, config.shards)
         return ParameterCosts(
-            self.cluster.device,
+            self.cluster,
             shards=Group.of(self.cluster, shards, stride=inner),
             replicas=Group.of(self.cluster, config.dp * config.tp // inner // shards, stride=shards * inner),
             model_axis=Group.of(self.cluster, config.tp, stride=1),
-            zero=config.zero if shards > 1 else 0,
+            zero=effective_zero(config.zero, shards, config.offload),
             has_backward=bool(self.graph.differentiable),
             steps_per_update=self.request.steps_per_update,
+            is_on_host=offloads_state(config.offload),
         )
+
+    def whole_block(self, cost: Cost, config: SubmeshConfig) -> Cost:
+        """From the sum of a block's parts."""
+        if not offloads_activations(config.offload):
+            return cost.with_host()
+        return with_activations_on_host(cost.with_host(), self.cluster, self.levels[-1], self.request.compiled)
 
     def operator_cost_graph(self, block: Block, tp: int, rows: int) -> CostGraph:
         """The block's cost graph, without what its parameters cost to hold."""
@@ -185,4 +202,4 @@ class SearchContext:
         )
         if lent := self.graph.lent.get(value):
             return costs.lent(cost, lent.share)
-        return cost if value in self.structure.users else Cost(parameters=cost.parameters)
+        return cost if value in self.structure.users else Cost(parameters=cost.parameters, on_host=cost.on_host)

@@ -6,6 +6,7 @@ Registering it cannot be undone, so only the process of the `accelerator` fixtur
 import contextlib
 import functools
 import traceback
+import weakref
 from pathlib import Path
 
 import torch
@@ -22,7 +23,8 @@ _CPU = torch.device("cpu")
 _COPIES = (aten.copy_, aten._to_copy)
 _INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 _NOT_CALLERS = (str(Path(torch.__file__).parent), __file__)
-_listeners = []
+_listeners, _meters = [], []
+_storages = weakref.WeakSet()
 
 
 @contextlib.contextmanager
@@ -33,6 +35,16 @@ def host_waits():
         yield waits
     finally:
         _listeners.pop()
+
+
+@contextlib.contextmanager
+def bytes_in_use():
+    """Yields a list that gains the bytes of all the device's tensors whenever one is made."""
+    _meters.append(readings := [])
+    try:
+        yield readings
+    finally:
+        _meters.pop()
 
 
 def _wait(reason):
@@ -50,6 +62,9 @@ class OnDevice(torch.Tensor):
         layout = contents.shape, contents.stride(), contents.storage_offset()
         tensor = cls._make_wrapper_subclass(cls, *layout, dtype=contents.dtype, device=torch.device(NAME, 0))
         tensor.contents = contents
+        _storages.add(contents.untyped_storage())
+        for readings in _meters:
+            readings.append(sum(storage.nbytes() for storage in _storages))
         return tensor
 
     @classmethod
@@ -124,9 +139,9 @@ def _reason_to_wait(operator, args, kwargs):
     kind = operator.overloadpacket
     if kind in _COPIES:
         source, target = (args[1], args[0].device) if kind is aten.copy_ else (args[0], kwargs.get("device"))
-        if target == _CPU:
-            return "a copy to the host"
         is_blocking = not (kwargs.get("non_blocking") or any(args[2:]))
+        if target == _CPU:
+            return "a copy to the host" if is_blocking else None
         return "a blocking copy to the device" if source.is_cpu and is_blocking else None
     if kind in _INDEXING:
         indices = [index for index in args[1] if index is not None]

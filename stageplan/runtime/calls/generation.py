@@ -32,8 +32,10 @@ def generate(state: ModelState, task: Task, args: Sequence[Any], kwargs: Mapping
 
     gathered = functools.partial(gathered_parameters, state, task.compute_dtype)
     held = state.parameters.held.values()
-    is_at_hand = mesh.schedule.submeshes == 1 and not any(
-        each.splits or each.compute_dtype != each.parameter.dtype for each in held
+    is_at_hand = (
+        mesh.schedule.submeshes == 1
+        and not mesh.offloads_state
+        and not any(each.splits or each.compute_dtype != each.parameter.dtype for each in held)
     )
     has_room = is_at_hand or mesh.plan.has_room_to_generate(generation_of(task).whole_bytes)
     layers = _LayerByLayer(state, [] if has_room else [*layers_of(model).values()], gathered)

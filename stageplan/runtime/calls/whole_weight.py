@@ -33,7 +33,7 @@ def _add_gradient(state: ModelState, name: str, own: torch.Tensor, opening: Open
                 held.parameter.grad = held.like(torch.zeros_like(local(held.parameter)))
             copies = mesh.of(name).replicas if held.unit else mesh.of(name).summed
             if name not in parameters.unsummed or copies.rank == 0:  # a later sum over those must count it once
-                local(held.parameter.grad).add_(held.shard_of(mean))
+                local(held.parameter.grad).add_(held.shard_of(mean).to(local(held.parameter).device))
         share_overflow(state)
 
 

@@ -61,18 +61,22 @@ class Job(Hosts):
         self._groups.append(dist.new_group(backend=self._backend or host_backend(), timeout=timeout))
         return self._groups[-1]
 
-    def new_groups(self, groups: Sequence[Sequence[int]], on_hosts: bool = False) -> list[dist.ProcessGroup]:
+    def new_groups(
+        self, groups: Sequence[Sequence[int]], on_hosts: bool = False, on_both: bool = False
+    ) -> list[dist.ProcessGroup]:
         """Create all of `groups`, as every rank must, and return those with this rank."""
         backend = self._backend or (host_backend() if on_hosts else None)
+        if on_both and self.device.type == "cuda" and not self.is_fake:
+            backend = f"cpu:gloo,cuda:{backend_for('cuda')}"
         with unbound_default_group() if self._backend else contextlib.nullcontext():
             created = [(ranks, dist.new_group(list(ranks), self._timeout, backend)) for ranks in groups]
         own = [group for ranks, group in created if self.rank in ranks]
         self._groups += own
         return own
 
-    def own_group(self, groups: Sequence[Sequence[int]]) -> dist.ProcessGroup:
+    def own_group(self, groups: Sequence[Sequence[int]], on_both: bool = False) -> dist.ProcessGroup:
         """The same, where every rank is in exactly one."""
-        (group,) = self.new_groups(groups)
+        (group,) = self.new_groups(groups, on_both=on_both)
         return group
 
     def fake_pipeline_group(self, ranks: Sequence[int]) -> dist.ProcessGroup:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from stageplan.plan.layout import expert_shards
+from stageplan.plan.offload import effective_zero, offloads_state
 from stageplan.plan.plan import Plan
 from stageplan.regions.experts.dispatch.kinds import ExpertAxis
 from stageplan.runtime.distributed.job import Job
@@ -35,6 +36,7 @@ class ParameterMesh:
 class Mesh:
     def __init__(self, job: Job, plan: Plan) -> None:
         self.job, self.plan, self.schedule = job, plan, plan.schedule
+        self.offloads_state = offloads_state(plan.layout.offload)
         self.width = job.ranks // self.schedule.submeshes
         self.submesh, place = divmod(job.rank, self.width)
         self.stages = self.schedule.stages_of(self.submesh)
@@ -111,8 +113,9 @@ class Mesh:
     ) -> ParameterMesh:
         """For each submesh, its ranks as `summed` × `split`, and how many share one copy."""
         shards, replicas, device = summed, Axis(), self.job.device.type
-        if any(1 < count < len(grid) for count, grid in zip(counts, grids)):
-            copies = [grid.view(-1, n if n > 1 else len(grid), grid.shape[1]) for n, grid in zip(counts, grids)]
+        widths = [count if count > 1 or self.offloads_state else len(grid) for count, grid in zip(counts, grids)]
+        if widths != list(map(len, grids)):
+            copies = [grid.view(-1, width, grid.shape[1]) for width, grid in zip(widths, grids)]
             shards, replicas = self._axis(copies, 1), self._axis(copies, 0)  # of (replicas, shards, split)
         assert shards.group and split.group
         if split.ranks == 1:
@@ -122,7 +125,7 @@ class Mesh:
             device_mesh = DeviceMesh.from_group(
                 [shards.group, split.group], device, grid, mesh_dim_names=("data", name)
             )
-        zero = (self.plan.layout.zero or 0) if counts[self.submesh] > 1 else 0
+        zero = effective_zero(self.plan.layout.zero or 0, counts[self.submesh], self.plan.layout.offload)
         return ParameterMesh(split, summed, shards, replicas, zero, device_mesh)
 
     def _by_node(self, grids: Sequence[torch.Tensor], axis: Axis) -> ExpertAxis:
@@ -149,7 +152,8 @@ class Mesh:
         """Along one dimension of each submesh's grid of ranks."""
         lines = [line for grid in grids for line in grid.movedim(dim, -1).flatten(0, -2).tolist()]
         own = next(line for line in lines if self.job.rank in line)
-        return Axis(len(own), own.index(self.job.rank), self.job.own_group(lines))
+        # The user's own DTensor operations on offloaded shards, such as a GradScaler's, need a backend for the host.
+        return Axis(len(own), own.index(self.job.rank), self.job.own_group(lines, on_both=self.offloads_state))
 
     def peer(self, stage: int) -> int:
         """The rank that has this one's place in a stage's submesh."""

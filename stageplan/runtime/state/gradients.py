@@ -86,7 +86,7 @@ class GradientSums:
         self._parameters.reduce_from_now(set(own))
         # Replicas may go through an eager region's layers unequally often.
         own = [name for name in own if name in self._trained and not self._parameters.is_lent(name)]
-        for each in self._over_data:
+        for each in () if self._mesh.offloads_state else self._over_data:
             summed = set(each.names).difference(self._of_whole)
             self._start_when_complete([name for name in reversed(own) if name in summed], each)
 
@@ -181,12 +181,12 @@ class GradientSums:
     def _buckets(self, names: Iterable[str], bucket_bytes: int = _BUCKET_BYTES) -> list[list[str]]:
         """Small gradients travel together."""
         buckets: list[list[str]] = []
-        free_bytes, dtype = 0, None
+        free_bytes, kind = 0, None
         for name in names:
             held, size = self._held[name], self._bytes(name)
-            if held.gradient_dtype != dtype or size > free_bytes:
+            if (own := (held.gradient_dtype, local(held.parameter).device)) != kind or size > free_bytes:
                 buckets.append([])
-                free_bytes, dtype = bucket_bytes, held.gradient_dtype
+                free_bytes, kind = bucket_bytes, own
             buckets[-1].append(name)
             free_bytes -= size
         return buckets
@@ -201,10 +201,14 @@ class GradientSums:
             gradients.append(gradient.to(held.gradient_dtype))
         parts = [gradient.reshape(-1) for gradient in gradients]
         flat = torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
+        sent = flat.to(self._parameters.device)
         if over.of_equals:
-            self._running.append(dist.broadcast(flat, group=over.group, group_src=0, async_op=True))
+            self._running.append(dist.broadcast(sent, group=over.group, group_src=0, async_op=True))
         else:
-            self._running.append(dist.all_reduce(flat, group=over.group, async_op=True))
+            self._running.append(dist.all_reduce(sent, group=over.group, async_op=True))
+        if sent is not flat:  # offloaded gradients visit the device one bucket at a time
+            self._wait()
+            flat.copy_(sent)
         for name, gradient, part in zip(bucket, gradients, flat.split([len(part) for part in parts])):
             self._gradients[name] = part.view(gradient.shape)
 

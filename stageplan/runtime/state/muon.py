@@ -65,7 +65,7 @@ class WholeUpdates:
 def _made_whole(held: ShardedParameter, gradient: torch.Tensor, optimizer: Optimizer) -> Iterator[torch.Tensor]:
     """A plain stand-in for the parameter, with its whole gradient and state. Their shards then get the changes."""
     shard, state = local(held.parameter), optimizer.state[held.parameter]
-    matrix = shard.new_zeros(held.parameter.shape)
+    matrix = shard.new_zeros(held.parameter.shape, device=held.device)
     held.place(matrix, 0)  # a weight's update depends on no other weight, so the rest need not be gathered
     matrix.grad = held.whole(gradient).contiguous()
     optimizer.state[matrix] = {

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, UnshardHandle, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, UnshardHandle, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from stageplan.capture.eager.layers.lending import Loan
@@ -92,17 +92,17 @@ class Parameters:
             by_block[(*(key.block or _UNUSED), key.layer)].append(unit)
         if units:
             self._shard(self.root, {}, reshard_after_forward=False)
-            self.root.to_empty(device=mesh.job.device)
+            self.root.to_empty(device="cpu" if mesh.offloads_state else mesh.job.device)
             fsdp(self.root).set_reshard_after_backward(self._zero == 3)
         self._following: dict[FsdpUnit, list[FsdpUnit]] = {}
-        """What to fetch during a unit's forward. FSDP counts on a host that runs ahead, and experts or an eager
-        region make it wait."""
+        """What to fetch during a unit's forward. FSDP counts on a host that runs ahead, and experts, offloading
+        or an eager region make it wait."""
         # FSDP's own guess at the next unit, from the order of forward passes, is wrong when microbatches interleave.
         for earlier, later in itertools.pairwise(sorted(by_block)):
             if earlier[0] == later[0]:
                 for unit in by_block[later]:
                     fsdp(unit).set_modules_to_backward_prefetch(list(map(fsdp, by_block[earlier])))
-                if (mesh.experts and self._zero == 3) or later[2] < math.inf:
+                if ((mesh.experts or mesh.offloads_state) and self._zero == 3) or later[2] < math.inf:
                     self._following |= dict.fromkeys(by_block[earlier], by_block[later])
         unit_of = {name: unit for unit in self._units for name in unit.attributes}
         self.held = {name: self._hold(name, unit_of.get(name), program) for name in self._originals}
@@ -182,6 +182,9 @@ class Parameters:
             reshard_after_forward=reshard_after_forward,
             shard_placement_fn=dims.get,
             mp_policy=policy,
+            offload_policy=CPUOffloadPolicy(self.device.type == "cuda")
+            if self._mesh.offloads_state
+            else OffloadPolicy(),
         )
         # The graph weighs each piece of the batch itself, so gradients are summed, not averaged.
         fsdp(module).set_gradient_divide_factor(1.0)
@@ -209,6 +212,7 @@ class Parameters:
             self._task.compute_dtype(original),
             self._task.gradient_dtype(original),
             unit,
+            self.device,
         )
 
     def assign(self, name: str, values: torch.Tensor) -> None:
@@ -291,6 +295,8 @@ class Parameters:
         self._finish_gathers()
         for unit in self._units:
             fsdp(unit).reshard()
+        if self._mesh.offloads_state and self.device.type != "cpu":  # the host may now write what the copies read
+            torch.get_device_module(self.device).current_stream().synchronize()
 
     def reduce_from_now(self, names: Collection[str]) -> None:
         """Under ZeRO-1, the units with only these parameters reduce their gradients when their next backward ends."""

@@ -26,6 +26,8 @@ class ShardedParameter:
     compute_dtype: torch.dtype
     gradient_dtype: torch.dtype
     unit: FsdpUnit | None
+    device: torch.device
+    """The rank's. The shard may rest on the host."""
 
     @property
     def rows(self) -> slice | None:
@@ -51,7 +53,7 @@ class ShardedParameter:
             start, stop = max(outside[0].start, first_row), min(outside[0].stop, first_row + len(target))
             if start < stop:
                 rows = shard[inside][start - outside[0].start : stop - outside[0].start]
-                target[(slice(start - first_row, stop - first_row), *outside[1:])] = rows
+                target[(slice(start - first_row, stop - first_row), *outside[1:])].copy_(rows)
 
     def _stretches(self) -> Iterator[tuple[tuple[slice, ...], tuple[slice, ...]]]:
         """The parts of the shard that are contiguous in the model's own order too: where each is here, and there."""
@@ -75,7 +77,7 @@ class ShardedParameter:
         return self.order.original(whole) if self.order else whole
 
     def gathered(self, tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        whole = local(tensor).detach().to(dtype)
+        whole = local(tensor).detach().to(self.device, dtype)
         for axis, cut in reversed(self.splits):
             whole = Conversion.of((Move.ALL_GATHER, Move.NOTHING), axis, cut, None)(whole)
         return whole
@@ -84,14 +86,11 @@ class ShardedParameter:
         """The way back of `gathered`, for a gradient: this rank's shard of the sum over those ranks."""
         for axis, cut in self.splits:
             partial_sum = Conversion.of((Move.REDUCE_SCATTER, Move.NOTHING), axis, None, cut)(partial_sum)
-        return partial_sum
+        return partial_sum.to(local(self.parameter).device)
 
     def has_layout_of(self, tensor: DTensor) -> bool:
         return (tensor.shape, tensor.placements) == (self.parameter.shape, self.parameter.placements)
 
     def like(self, shard: torch.Tensor) -> DTensor:
         """A DTensor that is laid out like the parameter, on the parameter's device."""
-        spec = self.parameter
-        if shard.dtype == spec.dtype:
-            return laid_out_as(spec, shard)
-        return DTensor.from_local(shard, spec.device_mesh, spec.placements, shape=spec.shape, stride=spec.stride())
+        return laid_out_as(self.parameter, shard.to(local(self.parameter).device))

@@ -115,7 +115,7 @@ class Drafts:
         """With an entry for each block. They leave out cuts and shared parameters."""
         places, distinct = self._blocks(config.tp, config.rows, draft)
         costs = stacked(
-            (cost + self._own_parameters(position, types, config.for_any_rows)).with_host()
+            self._context.whole_block(cost + self._own_parameters(position, types, config.for_any_rows), config)
             for position, cost, types, _ in distinct
         )
         return Cost(costs.terms[:, places])

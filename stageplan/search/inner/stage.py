@@ -142,7 +142,8 @@ class StageProblem:
         answer, zero = self.answer(picks), self.spec.config.effective_zero
         if (picked := self.problem.picked(answer)) is None:
             return None
-        *each, fixed = (total(option.cost for option in options).with_host() for options in picked)
+        *each, fixed = (total(option.cost for option in options) for options in picked)
+        each = [self._context.whole_block(cost, self.spec.config) for cost in each]
         is_cast = any(size.compute != size.summed for size in self._context.request.element_bytes.values())
         keeps_gradients = zero > 1 or (zero == 1 and is_cast)
         peaks = [
@@ -151,13 +152,14 @@ class StageProblem:
         ]
         # The shape is stated, since another graph may leave the stage no blocks.
         peak_bytes, gradient_bytes = np.reshape(peaks, (-1, 2))[self._group_of].T
+        peak_bytes += max((cost.offloaded for cost in each), default=0)  # a neighbour's, on their way
         options = list(itertools.chain(*picked))
         issued = {collective.kind for option in options for collective in option.collectives}
         return StageCosts(
             Cost(stacked(each).terms[:, self._group_of]),
             peak_bytes=peak_bytes + self._waiting_bytes(answer) if zero < 2 else peak_bytes,
             gradient_bytes=gradient_bytes,
-            fixed=fixed,
+            fixed=fixed.with_host(),
             received=self._crossing_bytes(0),
             sent=self._crossing_bytes(1),
             largest_parameter_bytes=max(option.cost.gradients for option in options),

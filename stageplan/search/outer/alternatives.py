@@ -8,7 +8,7 @@ from stageplan.report.summary import USES
 from stageplan.report.units import format_bytes, format_seconds
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.candidates import Candidate
-from stageplan.search.outer.estimate import Estimate
+from stageplan.search.outer.estimate import BEYOND_THE_HOST, Estimate
 from stageplan.search.outer.uncertainty import traffic_seconds
 
 _RUNNERS_UP = 3
@@ -50,11 +50,13 @@ def aspects(candidate: Candidate, with_zero: bool = True) -> set[Aspect]:
     first, schedule = candidate.configs[0], candidate.schedule
     found: set[Aspect] = {("pp", schedule.submeshes), ("tp", first.tp), ("schedule", schedule.name)}
     found |= {("cp", first.cp), ("ep", first.ep)}
-    return found | {("zero", first.zero)} if with_zero else found
+    return found | {("zero", first.zero), ("offload", first.offload)} if with_zero else found
 
 
 def _alternative(context: SearchContext, best: Estimate, loser: Loser) -> Alternative:
     layout = loser.candidate.layout(context)
+    if loser.memory_bytes >= BEYOND_THE_HOST:
+        return Alternative(layout=layout, reason="does not fit in the host's memory")
     if loser.memory_bytes > context.cluster.usable_memory_bytes:
         need = f"needs {'' if loser.estimate else 'over '}{format_bytes(loser.memory_bytes)}"
         return Alternative(layout=layout, reason=f"does not fit: {need}")

@@ -12,8 +12,10 @@ import numpy as np
 
 from stageplan.caching import cached_method
 from stageplan.cost.cost import Amount, Cost, stacked
+from stageplan.cost.offload import host_of
 from stageplan.cost.pricing import pass_seconds
 from stageplan.cost.sends import CutBytes
+from stageplan.plan.offload import effective_zero, offloads_state
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import blocking_share, exposed_beyond, exposed_seconds
 from stageplan.search.context import SearchContext, SubmeshConfig
@@ -94,7 +96,9 @@ class Bounds:
     def _state_bytes(self, config: SubmeshConfig) -> float:
         def held_bytes(is_divided: bool, ranks: int, shards: int) -> float:
             at_rest, gathered = self._whole_state(is_divided)
-            return (at_rest / shards + (gathered if shards > 1 and config.zero < 3 else 0)) / ranks
+            at_rest *= not (offloads_state(config.offload) and host_of(self._context.cluster))
+            is_gathered = effective_zero(config.zero, shards, config.offload) in (1, 2)
+            return (at_rest / shards + is_gathered * gathered) / ranks
 
         return held_bytes(False, config.tp, config.shards) + held_bytes(True, config.ep, config.expert_shards)
 

@@ -12,6 +12,7 @@ from stageplan.cluster.cluster import Cluster
 from stageplan.errors import LayoutError
 from stageplan.limits import MOST_MICROBATCHES
 from stageplan.plan.layout import ZERO_LEVELS, Layout, for_each, one_or_each
+from stageplan.plan.offload import offloads_state
 from stageplan.plan.plan import microbatch_rows
 from stageplan.plan.schedule import CUSTOM, FIXED_CHUNKS, NAMED, SINGLE, Schedule
 from stageplan.plan.table import Table
@@ -52,7 +53,7 @@ class Candidate:
         schedule = layout.timetable(table)
         dps, tps = (for_each(widths, schedule.submeshes) for widths in (layout.dp or 1, layout.tp or 1))
         uncut = cls.of(dps, tps, layout.cp or 1, layout.ep or 1, batch_rows, schedule)
-        return uncut.with_zero(layout.zero or 0, layout.shard_group).cut_at(boundaries)
+        return uncut.with_zero(layout.zero or 0, layout.shard_group, layout.offload).cut_at(boundaries)
 
     def cut_at(self, boundaries: Boundaries) -> "Candidate":
         return Candidate(self.configs, self.schedule, self.draft, boundaries)
@@ -63,10 +64,12 @@ class Candidate:
     def under(self, schedule: Schedule) -> "Candidate":
         return Candidate(self.configs, schedule, self.draft, self.boundaries)
 
-    def with_zero(self, zero: int, shard_group: int | None) -> "Candidate":
+    def with_zero(self, zero: int, shard_group: int | None, offload: str | None) -> "Candidate":
         """The same, at a ZeRO level. Without a group, the whole data axis shares one copy."""
         changed = {
-            s: SubmeshConfig(s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1, s.cp, s.ep)
+            s: SubmeshConfig(
+                s.dp, s.tp, s.rows, zero, (shard_group or s.dp) if zero else 1, s.cp, s.ep, offload or "none"
+            )
             for s in self.distinct
         }
         return Candidate(tuple(changed[config] for config in self.configs), self.schedule, self.draft, self.boundaries)
@@ -123,6 +126,7 @@ class Candidate:
             chunks=self.schedule.chunks,
             zero=self.configs[0].zero,
             shard_group=groups.pop() if len(groups) == 1 else None,
+            offload=self.configs[0].offload,
             cuts=[context.blocks[at].name for at in self.boundaries[1:-1]] if self.boundaries else None,
         )
 
@@ -225,9 +229,9 @@ def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Cand
     if layout.zero is not None:
         zeros = [layout.zero]
     elif layout.shard_group == 1 or all(config.dp == 1 for config in configs):
-        zeros = [0]
+        zeros = [1, 2, 3] if offloads_state(layout.offload) else [0]
     else:
-        zeros = [zero for zero in ZERO_LEVELS if zero or not layout.shard_group]
+        zeros = [zero for zero in ZERO_LEVELS if zero or not (layout.shard_group or offloads_state(layout.offload))]
     groups = [layout.shard_group]
     if layout.zero is None and layout.shard_group is None and len(configs) == 1:
         size = max(context.cluster.joined_devices // configs[0].tp, 1)
@@ -237,7 +241,7 @@ def zero_variants(context: SearchContext, candidate: Candidate) -> Iterator[Cand
             size *= _GROUPS_APART
     for zero in zeros:
         for group in groups if zero else [None]:
-            variant = candidate.with_zero(zero, group)
+            variant = candidate.with_zero(zero, group, layout.offload)
             # Without its split backward, a zero-bubble schedule is only a worse interleaved one.
             if _pinned_name(layout) or not schedule.splits_backward or variant.defers(0, context.request.compiled):
                 yield variant

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from stageplan.caching import cached_method
 from stageplan.cost.cost import Cost
 from stageplan.cost.memory import Recomputation, StageCosts, fit
+from stageplan.cost.offload import PINNED_AT_MOST, host_of
 from stageplan.cost.pricing import pass_seconds
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.plan.layout import Layout
@@ -22,6 +23,8 @@ from stageplan.search.outer.candidates import Boundaries, Candidate
 from stageplan.search.outer.communicators import nccl_bytes, needed_bytes, tensor_limit_bytes
 from stageplan.search.outer.custom.list_scheduling import Load
 
+BEYOND_THE_HOST = 2**60
+"""The `needed_bytes` of what no device is large enough for, since it offloads more than the host has room for."""
 _OUTPUT_COPIES = 3
 """The user's loss is not known. A cross-entropy of a call's outputs has those, their logarithms and a gradient."""
 
@@ -38,6 +41,7 @@ class StageEstimate:
     unseen_traffic: float
     """The seconds of a step's transfers that are not in `time`: the sends, and what computation is taken to hide."""
     memory: Memory
+    host_bytes: int
     nccl_bytes: int
     needed_bytes: int
     """The usable memory that its submesh needs: `memory`, or more where NCCL takes some of it."""
@@ -173,7 +177,8 @@ class Estimator:
         input_bytes = [float(sends.buffer_bytes(at, own.received, own.sent, 1, 0)) for at, own in zip(numbers, costs)]
         room_bytes = limit_bytes - sum(own.total.resident for own in costs) - max(own.backward_bytes for own in chosen)
         room_bytes += moments.most_in_flight @ input_bytes - buffer_bytes
-        needed = needed_bytes(context.cluster, memory.total, nccl)
+        host_bytes, has_room = self._on_host(costs, moments)
+        needed = needed_bytes(context.cluster, memory.total, nccl) if has_room else BEYOND_THE_HOST + host_bytes
         stages, zero = [], candidate.configs[submesh].zero
         for number, draft, own, recomputation, size in zip(numbers, drafts, costs, chosen, input_bytes):
             send = sends.seconds(number, own.received.values)
@@ -181,10 +186,29 @@ class Estimator:
             load = Load(recomputation.kept_bytes + size, recomputation.deferred_bytes)
             stages.append(
                 StageEstimate(
-                    draft, recomputation.levels, seconds, time, unseen, memory, nccl, needed, load, room_bytes
+                    draft,
+                    recomputation.levels,
+                    seconds,
+                    time,
+                    unseen,
+                    memory,
+                    host_bytes,
+                    nccl,
+                    needed,
+                    load,
+                    room_bytes,
                 )
             )
         return stages
+
+    def _on_host(self, costs: Sequence[StageCosts], moments: Moments) -> tuple[int, bool]:
+        """What one device offloads, and whether that is within its share of the host."""
+        cluster = self.context.cluster
+        if self.context.layout.offload in (None, "none") or not (host := host_of(cluster)):
+            return 0, True
+        activation_bytes = (moments.in_flight @ [own.total.offloaded for own in costs]).max()
+        host_bytes = math.ceil(sum(own.total.on_host for own in costs) + PINNED_AT_MOST * activation_bytes)
+        return host_bytes, host_bytes * cluster.devices_per_node <= host.usable_bytes
 
     def key(self, spec: StageSpec) -> object:
         """Equal for stages with the same problem."""
@@ -224,7 +248,8 @@ class Estimator:
         context, cost, device = self.context, costs.total, self.context.cluster.device
         forward = cost.forward + pass_seconds(device)
         backward = cost.backward + recomputation.seconds + pass_seconds(device)
-        backward += recomputation.uncovered_seconds if defers else 0
+        accumulating = cost.accumulating * (1 - 1 / schedule.microbatches / context.request.steps_per_update)
+        backward += accumulating + (recomputation.uncovered_seconds if defers else 0)
 
         exposed = exposed_seconds(cost.traffic, forward + backward, device.overlap)
         in_forward = 1 / 3 if zero == 3 else 0  # one of ZeRO-3's three collectives
@@ -249,7 +274,9 @@ class Estimator:
             opening_seconds=first_gather,
         )
         count = schedule.microbatches
-        on_axes = cost.model_axis + cost.context_axis + cost.expert_axis + cost.data_axis
+        on_axes = (
+            cost.model_axis + cost.context_axis + cost.expert_axis + cost.data_axis + cost.offloading + accumulating
+        )
         time = Time(
             computation=count * (forward + backward - recomputation.seconds - on_axes),
             recomputation=count * recomputation.seconds,
@@ -257,6 +284,7 @@ class Estimator:
             data_axis=count * (exposed + cost.data_axis) + once,
             context_axis=count * cost.context_axis,
             expert_axis=count * cost.expert_axis,
+            offloading=count * (cost.offloading + accumulating),
             optimizer=cost.update,
             first_pass=context.structure.first_passes(schedule) * seconds.forward_seconds,
         )

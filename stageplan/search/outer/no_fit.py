@@ -5,12 +5,14 @@ import math
 from collections.abc import Callable, Iterator
 
 from stageplan.cluster.cluster import GIB
+from stageplan.cost.offload import host_of
 from stageplan.errors import NoPlanFits
 from stageplan.limits import MOST_DEVICES
 from stageplan.plan.layout import Layout
 from stageplan.report.units import format_bytes
 from stageplan.search.context import SearchContext
-from stageplan.search.outer.estimate import Estimate
+from stageplan.search.outer.contexts.offloads import state_bytes
+from stageplan.search.outer.estimate import BEYOND_THE_HOST, Estimate, StageEstimate
 
 _MOST_GROWTH = 64
 """Of the nodes that are tried, over those that there are."""
@@ -25,6 +27,13 @@ def no_plan_fits(context: SearchContext, leanest: Estimate, needs: Needs | None)
     """With `needs`, it looks for the fewest nodes that would do."""
     cluster = context.cluster
     fullest = max(leanest.stages, key=lambda stage: stage.needed_bytes)
+    if fullest.needed_bytes >= BEYOND_THE_HOST and cluster.host:
+        return NoPlanFits(
+            f"No plan with offload={context.layout.offload!r} fits in the {format_bytes(cluster.host.usable_bytes)} "
+            "that a host has to spare. "
+            f"The least that would do is {format_bytes(fullest.host_bytes * cluster.devices_per_node, round_up=True)}, "
+            f"with {leanest.candidate.layout(context)}. Use more nodes; or LoRA; or leave offload out."
+        )
     kinds = sorted(fullest.memory.model_dump().items(), key=lambda item: -item[1])
     if fullest.needed_bytes > fullest.memory.total:
         kinds.append(("NCCL's communicators", fullest.nccl_bytes))
@@ -32,7 +41,7 @@ def no_plan_fits(context: SearchContext, leanest: Estimate, needs: Needs | None)
     least_bytes = math.ceil((fullest.needed_bytes + 16) * (1 + 1e-6) / cluster.device.usable_share)
     objection = context.capture.whole_batch.objection(microbatches=2, dp=1)
     nodes = _fewest_nodes(context, fullest.needed_bytes, needs) if needs else None
-    remedies = [*[f"{nodes} nodes, the fewest that would do"] * bool(nodes), *_remedies(context, leanest)]
+    remedies = [*[f"{nodes} nodes, the fewest that would do"] * bool(nodes), *_remedies(context, leanest, fullest)]
     return NoPlanFits(
         f"No plan fits in {format_bytes(cluster.device.memory_gib * GIB)} per device. The least that would do is "
         f"{format_bytes(least_bytes, round_up=True)}, with {leanest.candidate.layout(context)}. "
@@ -42,10 +51,10 @@ def no_plan_fits(context: SearchContext, leanest: Estimate, needs: Needs | None)
     )
 
 
-def _remedies(context: SearchContext, leanest: Estimate) -> Iterator[str]:
+def _remedies(context: SearchContext, leanest: Estimate, fullest: StageEstimate) -> Iterator[str]:
     """Those that are not in use, and that would free a part worth having."""
     graph, sizes = context.graph, context.request.element_bytes
-    memory = max(leanest.stages, key=lambda stage: stage.needed_bytes).memory
+    memory = fullest.memory
     elements = {name: math.prod(value.shape) for name, value in graph.parameters.items()}
 
     def is_most(names: list[str]) -> bool:
@@ -53,6 +62,9 @@ def _remedies(context: SearchContext, leanest: Estimate) -> Iterator[str]:
 
     if context.layout != Layout():
         yield "fewer pins"
+    host = None if context.layout.offload else host_of(context.cluster)
+    if host and (needed := state_bytes(context) / context.cluster.nodes) > host.usable_bytes:
+        yield f"hosts with room for over {format_bytes(needed)}, to offload to"
     if is_most([name for name in elements if sizes[name].compute > 2]):
         yield "a 16-bit mp_policy"
     if is_most(list(graph.trainable)):
@@ -65,21 +77,16 @@ def _remedies(context: SearchContext, leanest: Estimate) -> Iterator[str]:
 
 def _fewest_nodes(context: SearchContext, needed_bytes: float, needs: Needs) -> int | None:
     """By doubling and then halving. One less does not do, though a count that divides the batch better may."""
-    cluster, graph, limit = context.cluster, context.graph, context.cluster.usable_memory_bytes
-    sizes, most = (
-        context.request.element_bytes,
-        min(_MOST_GROWTH * cluster.nodes, MOST_DEVICES // cluster.devices_per_node),
-    )
-    state_bytes = sum(
-        math.prod(value.shape) * sizes[name].at_rest(value in graph.differentiable)
-        for name, value in graph.parameters.items()
-    )
+    cluster, limit = context.cluster, context.cluster.usable_memory_bytes
+    most = min(_MOST_GROWTH * cluster.nodes, MOST_DEVICES // cluster.devices_per_node)
+    host = None if context.layout.offload in ("none", "activations") else host_of(cluster)
+    node_bytes = max(limit * cluster.devices_per_node, host.usable_bytes if host else 1)
 
     def needed_on(nodes: int) -> float:
         request = dataclasses.replace(context.request, cluster=cluster.resized(nodes))
         return needs(SearchContext.of(request, context.capture, context.blocks))
 
-    too_few = max(cluster.nodes, math.ceil(state_bytes / max(limit, 1) / cluster.devices_per_node) - 1)
+    too_few = max(cluster.nodes, math.ceil(state_bytes(context) / node_bytes) - 1)
     # A power of two divides the batch best, and a multiple of the present count suits the pins.
     counts = sorted({first << shift for first in (1, cluster.nodes) for shift in range(most.bit_length())})
     needed = {cluster.nodes: needed_bytes}
@@ -87,7 +94,7 @@ def _fewest_nodes(context: SearchContext, needed_bytes: float, needs: Needs) -> 
         needed[enough] = needed_on(enough)
         if needed[enough] <= limit:
             break
-        if math.inf > needed[enough] > _LEAST_GAIN * needed.get(enough // 2, math.inf):
+        if BEYOND_THE_HOST > needed[enough] > _LEAST_GAIN * needed.get(enough // 2, math.inf):
             return None
         too_few = enough
     else:

@@ -1,6 +1,7 @@
 """From a context to plans: runs the best-first search, picks its winner and any rivals, and refines them."""
 
 import functools
+import itertools
 import math
 import os
 import time
@@ -18,12 +19,13 @@ from stageplan.search.context import SearchContext
 from stageplan.search.outer.alternatives import explain
 from stageplan.search.outer.best_first import ROUNDING, BestFirst, race
 from stageplan.search.outer.candidates import candidates
+from stageplan.search.outer.contexts.offloads import offloads
+from stageplan.search.outer.contexts.token_axes import contexts, worth_trying
 from stageplan.search.outer.custom.choice import customised
 from stageplan.search.outer.estimate import Estimate
 from stageplan.search.outer.no_fit import no_plan_fits
 from stageplan.search.outer.refine import Refiner
 from stageplan.search.outer.to_plan import to_plan
-from stageplan.search.outer.token_axes import contexts, worth_trying
 from stageplan.search.outer.uncertainty import (
     AS_FAST,
     cautious_seconds,
@@ -103,24 +105,26 @@ def _needed_bytes(batch_rows: int, report: Callable[[str], None], context: Searc
 def _search_each_context(
     context: SearchContext, batch_rows: int, begin: Callable[[SearchContext, list[BestFirst]], BestFirst]
 ) -> list[BestFirst]:
-    """One search for each `cp` and `ep` that is tried. The model axis leaves a node only if nothing else fits."""
+    """One search for each kind of offloading, `cp` and `ep` that is tried."""
     outers: list[BestFirst] = []
 
     def best() -> Estimate | None:
         return min(filter(None, (outer.best for outer in outers)), key=lambda each: each.step_seconds, default=None)
 
-    for together in contexts(context, best):
-        for each in together:
-            outers.append(begin(each, outers))
-            outers[-1].queue(worth_trying(candidates(each, batch_rows, across_nodes=False), each, together))
-        race(outers[-len(together) :])
-        if any(outer.interrupted for outer in outers):
-            break
-    if not best():
-        first = min(outers, key=lambda outer: (outer.context.cp, outer.context.ep))
-        tried = set(candidates(first.context, batch_rows, across_nodes=False))
-        first.queue([each for each in candidates(first.context, batch_rows, across_nodes=True) if each not in tried])
-        race([first])
+    for offloading in offloads(context, best):
+        start = len(outers)
+        for together in contexts(offloading, best):
+            for each in together:
+                outers.append(begin(each, outers))
+                outers[-1].queue(worth_trying(candidates(each, batch_rows, across_nodes=False), each, together))
+            race(outers[-len(together) :])
+            if any(outer.interrupted for outer in outers):
+                return outers
+        if not best():  # only then does the model axis leave a node
+            first = min(outers[start:], key=lambda outer: (outer.context.cp, outer.context.ep))
+            tried, every = (candidates(first.context, batch_rows, across_nodes) for across_nodes in (False, True))
+            first.queue([*itertools.filterfalse(set(tried).__contains__, every)])
+            race([first])
     return outers
 
 

@@ -108,6 +108,7 @@ def to_stages(estimator: Estimator, estimate: Estimate) -> list[Stage]:
                 tp=config.tp,
                 time=stage.time,
                 memory=stage.memory,
+                host_bytes=stage.host_bytes,
                 **stage.seconds.model_dump(),
                 **problem.plan_fields(stage.draft.picks, stage.levels),
             )

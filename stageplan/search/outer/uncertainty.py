@@ -67,7 +67,8 @@ def _seconds_in_scenarios(estimates: Sequence[Estimate]) -> np.ndarray:
     unhidden = generator.random(_SCENARIOS)
     network = generator.lognormal(_NETWORK_BIAS, _NETWORK_SPREAD, _SCENARIOS)
     by_use |= {axis: by_use[axis] * network for axis in ("model_axis", "data_axis")}
-    by_use["context_axis"] = by_use["expert_axis"] = by_use["model_axis"]  # these hold up the computation
+    # These hold up the computation, as the model axis does.
+    by_use |= dict.fromkeys(["context_axis", "expert_axis", "offloading"], by_use["model_axis"])
     by_aspect = [
         {each: factors(spread) for each in dict.fromkeys(aspect(e.candidate) for e in estimates)}
         for aspect, spread in _SPREAD_BY_ASPECT

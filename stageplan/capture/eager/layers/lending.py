@@ -24,6 +24,8 @@ WithWeights = Callable[[Mapping[int, torch.Tensor]], Any]
 
 
 class Lender(Protocol):
+    device: torch.device
+
     def with_gathered(self, names: Sequence[str], body: Any, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]: ...
 
     def any_sharer(self, wants: bool) -> bool:
@@ -62,7 +64,9 @@ class Ungathered(torch.Tensor):
     @classmethod
     def of(cls, loan: Loan) -> "Ungathered":
         shard = loan.shard
-        made: Any = storageless_tensor(cls, shard.requires_grad, shard.shape, dtype=loan.dtype, device=shard.device)
+        made: Any = storageless_tensor(
+            cls, shard.requires_grad, shard.shape, dtype=loan.dtype, device=loan.lender.device
+        )
         made.loan = loan
         copy_attributes(shard, made)
         return made

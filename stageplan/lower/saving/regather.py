@@ -26,11 +26,21 @@ class _View(NamedTuple):
     offset: int
 
 
+class _Save(torch.autograd.Function):
+    """Holds a tensor as autograd does, so that it is offloaded with the rest. No backward comes here."""
+
+    @staticmethod
+    def forward(ctx: Any, anchor: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(tensor)
+        return anchor.clone()
+
+
 class Regather:
     """For one gathered tensor in eager code. All the products that save it share one gather in backward."""
 
     def __init__(self, conversion: Conversion, shard: torch.Tensor, whole: torch.Tensor) -> None:
-        self._conversion, self._shard = conversion, shard.detach()
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        self._conversion, self._saver = conversion, _Save.apply(anchor, shard.detach()).grad_fn
         self._storage, self._offset = storage_id(whole), whole.storage_offset()
         self._saves = self._loads = 0
         self._whole: torch.Tensor | None = None
@@ -48,7 +58,7 @@ class Regather:
     def _unpack(self, saved: torch.Tensor | _View) -> torch.Tensor:
         if not isinstance(saved, _View):
             return saved
-        whole = gather(self._conversion, self._shard) if self._whole is None else self._whole
+        whole = gather(self._conversion, *self._saver.saved_tensors) if self._whole is None else self._whole
         self._loads += 1
         self._whole = whole if self._loads % self._saves else None
         return whole.as_strided(saved.size, saved.stride, whole.storage_offset() + saved.offset)

@@ -1,0 +1,1 @@
+"""Other ways to save tensors for backward than to keep them all, whole, on the device."""

@@ -1,0 +1,1 @@
+"""Which searches run. Each has a `SearchContext` of its own."""
