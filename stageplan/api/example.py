@@ -23,6 +23,7 @@ from stageplan.modules import named_tensors, restoring_modes, start_training
 from stageplan.passes.fused_projections import FusedOrder
 from stageplan.plan.cache import CacheEntry
 from stageplan.plan.layout import Layout
+from stageplan.plan.optimizers import OPTIMIZERS
 from stageplan.plan.plan import Plan, Precision, Subject
 from stageplan.runtime.calls.generation import generation_of
 from stageplan.runtime.calls.opening import kind_of_call
@@ -74,10 +75,7 @@ class Example:
         parameters = dict(task.model.named_parameters())
         first_names = {parameter: name for name, parameter in parameters.items()}
         self._aliases = {name: first_names[p] for name, p in task.model.named_parameters(remove_duplicate=False)}
-        dtypes = task.stored_dtype, task.compute_dtype, task.gradient_dtype
-        self.element_bytes = {
-            name: ElementBytes(*(dtype_of(p).itemsize for dtype_of in dtypes)) for name, p in parameters.items()
-        }
+        self.element_bytes = {name: _element_bytes(task, parameter) for name, parameter in parameters.items()}
         self.subject = Subject(
             model=type(task.model).__name__,
             parameter_shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
@@ -90,6 +88,7 @@ class Example:
             exact_loss=task.exact_loss,
             averages_inside=task.averages_inside,
             master_weights=task.master_weights,
+            optimizer=task.optimizer,
             called=bool(task.called),
             generation=generation_of(task) if task.called and hasattr(task.model, "generate") else None,
             graph_fingerprint=self.capture.fingerprint,
@@ -178,6 +177,13 @@ def _first_capture(
         given |= {"entry": called.entry, "is_under_no_grad": not _has_gradients(tracker.task, like)}
         return tracker.capture(functools.partial(capture_call, **given))
     return tracker.capture(functools.partial(capture, mode=mode, **given))
+
+
+def _element_bytes(task: Task, parameter: torch.Tensor) -> ElementBytes:
+    stored, compute, summed = (
+        each(parameter).itemsize for each in (task.stored_dtype, task.compute_dtype, task.gradient_dtype)
+    )
+    return ElementBytes(stored, compute, summed, OPTIMIZERS[task.optimizer])
 
 
 def _is_trained(task: Task) -> bool:

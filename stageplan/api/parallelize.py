@@ -20,6 +20,7 @@ from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.task import Calling, Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
+from stageplan.integrations.optimizers import kind_of
 from stageplan.integrations.tracing import without_hub_kernels
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
@@ -58,6 +59,7 @@ def parallelize(
     exact_loss: bool | None = None,
     master_weights: bool | None = None,
     called: bool | Calling | None = None,
+    optimizer: str | type[torch.optim.Optimizer] | None = None,
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
@@ -89,6 +91,8 @@ def parallelize(
             are exported, in their own dtype. The default is a given plan's choice, and otherwise True.
         called: whether to plan for calls with each rank's own rows, which need no loss, and not for `step`. The model
             then keeps its mode. `inputs` still has the rows of all ranks. The default is a given plan's choice.
+        optimizer: the class that you will train with, or the name of its kind, for the plan to leave room for. The
+            default is a given plan's choice, and otherwise AdamW.
     """
     is_timeout = isinstance(timeout, int | float) and 0 < timeout < math.inf
     job = Job(timeout if is_timeout else DEFAULT_TIMEOUT)
@@ -133,10 +137,9 @@ def parallelize(
         if master_weights is None:
             master_weights = given.subject.master_weights if given else True
         calling = job.together(lambda: calling_of(bool(given and given.subject.called) if called is None else called))
-        stages = _stages_of(given)
-        task = Task(
-            model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, stages, called=calling
-        )
+        kind = job.together(lambda: kind_of(optimizer or (given.subject.optimizer if given else "adamw")))
+        told: dict[str, Any] = {"stages": _stages_of(given), "called": calling, "optimizer": kind}
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, **told)
         without_hub_kernels(model)
         with announced_if_slow("capturing the model", job.rank == 0):
             example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))

@@ -13,6 +13,7 @@ from stageplan.api.example import Example
 from stageplan.capture.batch import BatchDims
 from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
+from stageplan.integrations.optimizers import kind_of
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.sharding.custom import Rule
@@ -37,8 +38,10 @@ class Planner:
         exact_loss: bool = True,
         master_weights: bool = True,
         called: bool = False,
+        optimizer: str | type[torch.optim.Optimizer] = "adamw",
     ) -> None:
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, called=calling_of(called))
+        told: dict[str, Any] = {"called": calling_of(called), "optimizer": kind_of(optimizer)}
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, **told)
         self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
 
     def search(

@@ -132,7 +132,7 @@ def _free_memory(job: Job) -> None:
 
 @contextlib.contextmanager
 def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[Callable[[int], None]]:
-    """Yields a function that accumulates so many steps, and runs AdamW. Afterwards the model is as it was."""
+    """Yields a function that accumulates so many steps, and updates. Afterwards the model is as it was."""
     model = example.tracker.task.model
     with contextlib.ExitStack() as stack:
         stack.callback(job.close, in_good_order=False)
@@ -147,7 +147,7 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
         stack.enter_context(restoring(example.tracker.reads))
         stack.callback(runtime.close)
         held = [each.parameter for each in state.parameters.held.values()]
-        optimizer = torch.optim.AdamW([{"params": held}], lr=0.0)
+        optimizer = optimizer_for(plan)([{"params": held}], lr=0.0)
 
         def train(steps: int) -> None:
             nonlocal batch
@@ -161,6 +161,11 @@ def _training(job: Job, example: Example, batch: Batch, plan: Plan) -> Iterator[
             optimizer.zero_grad()
 
         yield train
+
+
+def optimizer_for(plan: Plan) -> Callable[..., torch.optim.Optimizer]:
+    """One of torch's that is sure to fit."""
+    return torch.optim.AdamW if plan.subject.optimizer == "adamw" else torch.optim.SGD
 
 
 def _step(runtime: Runtime, example: Example, batch: Batch) -> None:

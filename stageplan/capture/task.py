@@ -73,6 +73,8 @@ class Task:
     """During a `call` in which each rank has a batch of its own: the path of the module that is called."""
     is_under_no_grad: bool = False
     """For a `call`."""
+    optimizer: str = "adamw"
+    """The kind that a plan leaves room for."""
     output_fn: Callable[[Any, Any], Any] | None = None
     """During a call of `predict`: what gives its result, from the model's output and the target."""
     numbers: dict[str, Any] = field(default_factory=dict)

@@ -13,6 +13,7 @@ from torch import nn
 
 from stageplan.api.example import policy_of
 from stageplan.api.parallelize import parallelize
+from stageplan.api.trials import optimizer_for
 from stageplan.capture.batch import Batch
 from stageplan.cli.models import IN_THE_PLAN, is_function, load, with_lora
 from stageplan.cluster.detect import device_memory_bytes, uses_gpus
@@ -79,7 +80,7 @@ def measure_alone(
     try:
         report(f"Setting up rank {rank}")
         parallel = parallelize(model, inputs, plan=plan, **options)
-        optimizer = torch.optim.AdamW(parallel.parameters())
+        optimizer = optimizer_for(plan)(parallel.parameters())
 
         def timed_step(label: str) -> float:
             report(f"Running {label}")

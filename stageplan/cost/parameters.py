@@ -8,9 +8,9 @@ from stageplan.cost.collectives import Group
 from stageplan.cost.cost import Cost
 from stageplan.cost.offload import with_state_on_host
 from stageplan.cost.pricing import memory_seconds
+from stageplan.plan.optimizers import OptimizerKind
 from stageplan.sharding.types import INVARIANT, REPLICATED, Move, ShardType
 
-_ADAM_STATES = 2
 _ADAM_PASSES = 20  # torch's AdamW, unless fused, is eight operators that read and write this many tensors in all
 
 
@@ -22,10 +22,11 @@ class ElementBytes:
     compute: int
     summed: int
     """Of its gradient, while that is added up over microbatches and ranks."""
+    optimizer: OptimizerKind
 
-    def at_rest(self, is_trained: bool) -> int:
-        """With its gradient and Adam's state."""
-        return self.stored * (2 + _ADAM_STATES if is_trained else 1)
+    def at_rest(self, is_trained: bool) -> float:
+        """With its gradient and the optimizer's state."""
+        return 2 * self.stored + self.optimizer.state_bytes(self.stored) if is_trained else self.stored
 
 
 @dataclass(frozen=True)
@@ -74,12 +75,19 @@ class ParameterCosts:
         device, summed_bytes = self.device, elements * size.summed
         summed_shard_bytes = summed_bytes / self.shards.ranks
         update_rate = (device.update_gbytes_per_second or device.memory_gbytes_per_second / _ADAM_PASSES) * 1e9
+        update_seconds = self._host_seconds + shard_bytes / update_rate
+        if size.optimizer.updates_whole:  # it gathers the gradient, and the weight or its momentum
+            is_split = shard_type not in (REPLICATED, INVARIANT)
+            whole_bytes = elements * size.stored * (self.model_axis.ranks if is_split else 1)
+            gathers = self.shards.seconds(Move.ALL_GATHER, elements * size.stored)
+            gathers += self.model_axis.seconds(Move.ALL_GATHER, whole_bytes) if is_split else 0
+            update_seconds = self._host_seconds + whole_bytes / update_rate + 2 * gathers
         over_model_axis = {REPLICATED: Move.ALL_REDUCE, INVARIANT: Move.ALL_GATHER}.get(shard_type)
         cost += Cost(
             late_sums=self.model_axis.transfer_seconds(over_model_axis, summed_shard_bytes) if over_model_axis else 0,
-            update=(self._host_seconds + shard_bytes / update_rate) / self.steps_per_update,
+            update=update_seconds / self.steps_per_update,
             gradients=shard_bytes,
-            optimizer=_ADAM_STATES * shard_bytes,
+            optimizer=size.optimizer.state_bytes(size.stored) * elements / self.shards.ranks,
         )
         over_replicas = self.replicas.transfer_seconds(Move.ALL_REDUCE, summed_shard_bytes)
         if self.replicas.ranks > 1:

@@ -1,8 +1,9 @@
 """What goes with the weights of a transformers or diffusers model: its initialiser, its configs, and its files."""
 
 import copy
+import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, cast
 
@@ -52,6 +53,7 @@ def save_configs(model: nn.Module, folder: Path, dtype: torch.dtype | None) -> s
             config = copy.deepcopy(config)
             if name == "config":
                 config.architectures, config.dtype = [type(model).__name__], next(model.parameters()).dtype
+                vars(config).pop("quantization_config", None)  # of the files that the weights came from
                 if dtype:
                     _set_dtype(config, dtype)
             config.save_pretrained(folder)
@@ -71,6 +73,14 @@ def _set_dtype(config: Any, dtype: torch.dtype) -> None:
             _set_dtype(part, dtype)
 
 
+def fp8_block(model: nn.Module, folder: Path) -> Sequence[int] | None:
+    """The size of the blocks that share a scale, by the config beside the weights, or else by the model's."""
+    settings = getattr(getattr(model, "config", None), "quantization_config", None)
+    if (folder / "config.json").is_file():
+        settings = json.loads((folder / "config.json").read_bytes()).get("quantization_config", settings)
+    return dict(settings or {}).get("weight_block_size")
+
+
 def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name))
 
@@ -81,7 +91,7 @@ def download_weights(name: str, files: FileNames) -> Path:
     except ImportError as error:
         raise InputError(f"There is no folder {name}, and a hub name needs `pip install stageplan[hf]`.") from error
     try:
-        return Path(snapshot_download(name, allow_patterns=[f"{files.stem}*.safetensors", files.index]))
+        return Path(snapshot_download(name, allow_patterns=[f"{files.stem}*.safetensors", files.index, "config.json"]))
     except Exception as error:  # the hub's client raises many kinds
         raise FileNotFoundError(
             f"there is no such folder, and the Hugging Face hub gives no model of that name ({type(error).__name__}). "

@@ -18,6 +18,7 @@ from stageplan.files import write_text
 from stageplan.limits import MOST_PLAN_FILE_BYTES, read_within
 from stageplan.plan.layout import Layout, one_or_each
 from stageplan.plan.migration import migrate
+from stageplan.plan.optimizers import OPTIMIZERS
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.table import Table
@@ -231,6 +232,7 @@ class Subject(Record):
     averages_inside: bool = False
     """True before format 6: where rows interact inside the model, the pieces' results are averaged, with a warning."""
     master_weights: bool
+    optimizer: Annotated[str, Field(pattern=f"^({'|'.join(OPTIMIZERS)})$")] = "adamw"
     called: bool = False
     generation: Generation | None = None
     """If the plan leaves room for it."""
@@ -238,7 +240,7 @@ class Subject(Record):
 
 
 class Plan(Record):
-    """How a model trains on a cluster. Its times and bytes are predictions, and include an Adam update."""
+    """How a model trains on a cluster. Its times and bytes are predictions, and include the update."""
 
     layout: Layout
     step_seconds: Annotated[float, Field(gt=0)]

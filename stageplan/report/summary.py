@@ -166,7 +166,8 @@ def batch(plan: Plan) -> str:
     subject = plan.subject
     shape = " × ".join(map(str, max(subject.input_shapes.values(), key=math.prod, default=[])))
     precision = f", {subject.precision.param_dtype}" if subject.precision and subject.precision.param_dtype else ""
-    return f"batch {shape}{precision}{', compiled' if subject.compile else ''}"
+    optimizer = "" if subject.optimizer == "adamw" else f", {subject.optimizer}"
+    return f"batch {shape}{precision}{', compiled' if subject.compile else ''}{optimizer}"
 
 
 def layout_line(layout: Layout) -> str:

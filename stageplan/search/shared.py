@@ -8,6 +8,7 @@
 """
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ from stageplan.ir.blocks import BlockStarts, crossing_values
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.passes.batch.tail import tail_bytes
 from stageplan.plan.layout import Layout
+from stageplan.plan.optimizers import OPTIMIZERS, OptimizerKind
 from stageplan.plan.schedule import Schedule
 from stageplan.plan.timeline import Timeline
 from stageplan.search.pins import Pins, pins_for
@@ -124,6 +126,16 @@ class BlockStructure:
         """Before any backward can begin."""
         whole_batch = self._whole_batch
         return bool(self.graph.differentiable if whole_batch.is_per_rank else whole_batch.seeds_from_tail)
+
+    @functools.cached_property
+    def optimizer(self) -> tuple[OptimizerKind, int]:
+        """Its kind, and the bytes of the largest parameter that it updates."""
+        sizes, parameters = self.request.element_bytes, self.graph.parameters
+        trained = [
+            (sizes[name].optimizer, sizes[name].stored * math.prod(parameters[name].shape))
+            for name in self.graph.trained
+        ]
+        return max(trained, key=lambda each: each[1], default=(OPTIMIZERS["adamw"], 0))
 
     @functools.cached_property
     def tail_bytes(self) -> int:

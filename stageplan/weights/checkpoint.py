@@ -26,12 +26,20 @@ from stageplan.runtime.distributed.hosts import Hosts, first_other
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.sharded import ShardedParameter
 from stageplan.runtime.state.state_dict import ModelState, RandomState
+from stageplan.runtime.state.updates import is_packed
 from stageplan.torch_internals import laid_out_as, local
 from stageplan.weights import storage
 from stageplan.weights.extra import check_plain, extras_by_groups, own_extra, plain_extra_states, read_plain, serialised
 from stageplan.weights.loaders import Loader, loader_states, restoring
 from stageplan.weights.manifest import MANIFEST, SAVE, Manifest
-from stageplan.weights.optimizers import SavedOptimizer, describe_optimizer, group_settings, merge_descriptions
+from stageplan.weights.optimizers import (
+    SavedOptimizer,
+    States,
+    describe_optimizer,
+    group_settings,
+    merge_descriptions,
+    states_of,
+)
 from stageplan.weights.own_shards import Shards, take_shards
 
 T = TypeVar("T")
@@ -66,7 +74,8 @@ def snapshot(
     job, held = state.mesh.job, state.parameters.held
     extra, shards, shard_names = take_shards(state, extra)
     job.together(lambda: check_plain(extra))
-    own = job.together(lambda: [describe_optimizer(each, held) for each in optimizers])
+    states = job.together(lambda: [states_of(each, held) for each in optimizers])
+    own = job.together(lambda: [describe_optimizer(*each, held) for each in zip(optimizers, states)])
     by_rank = job.gather(own)
     described = [merge_descriptions(of_each_rank) for of_each_rank in zip(*by_rank, strict=True)]
     extras = extras_by_groups(job, by_rank, extra)
@@ -75,7 +84,7 @@ def snapshot(
     if loader is not None:
         contents["loaders"] = loader_states(state.mesh, loader)
     stored = job.together(lambda: serialised(contents) if job.rank == 0 else b"")
-    tensors = dict(_own_tensors(state, optimizers, shards, set(_stored_names(state, has_frozen))))
+    tensors = dict(_own_tensors(state, states, shards, set(_stored_names(state, has_frozen))))
     return Snapshot(tensors, stored, dataclasses.replace(state.random), has_frozen, max(job.gather(left_out)))
 
 
@@ -85,7 +94,7 @@ def _stored_names(state: ModelState, has_frozen: bool) -> list[str]:
 
 
 def _own_tensors(
-    state: ModelState, optimizers: Sequence[Optimizer], shards: Shards, weights: Collection[str]
+    state: ModelState, optimizers: Sequence[States], shards: Shards, weights: Collection[str]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """Of the ranks that have the same shard, the one with the least to write so far takes it."""
     loads: dict[int, list[int]] = {}
@@ -98,7 +107,7 @@ def _own_tensors(
             entries = {f"model/{name}": held.parameter} if name in weights else {}
             entries |= {f"extra/{path}/{name}": own[name] for path, own in shards.items() if name in own}
             for number, optimizer in enumerate(optimizers):
-                for key, entry in optimizer.state.get(held.parameter, {}).items():
+                for key, entry in optimizer.get(name, {}).items():
                     if isinstance(entry, DTensor):
                         entries[f"optimizer/{number}/{name}/{key}"] = entry
             load = loads.setdefault(copies, [0] * copies)
@@ -167,25 +176,28 @@ def load(state: ModelState, folder: Path, optimizers: Sequence[Optimizer], loade
     settings = job.together(lambda: [group_settings(own, theirs, held) for own, theirs in zip(optimizers, saved)])
     restore_loader = None if loader is None else job.together(lambda: restoring(loader, state.mesh, contents, folder))
 
-    def empty(name: str, key: str) -> torch.Tensor:
+    def empty(name: str, key: str, on_host: bool = False) -> torch.Tensor:
         dtype = stored[key].properties.dtype
         if name not in held:
             return torch.empty(stored[key].size, dtype=dtype, device="cpu")
-        return held[name].like(torch.empty_like(local(held[name].parameter), dtype=dtype))
+        parameter = held[name].parameter
+        return laid_out_as(
+            parameter, torch.empty_like(local(parameter), dtype=dtype, device="cpu" if on_host else None)
+        )
 
     names = [name for name in _stored_names(state, manifest.has_frozen) if name in held or name in state.buffers]
     tensors = {f"model/{name}": empty(name, f"model/{name}") for name in names}
     for number, description in enumerate(saved):
         for name in (name for name in names if name in held):
             keys = [f"optimizer/{number}/{name}/{key}" for key in description["sharded"].get(name, ())]
-            tensors |= {key: empty(name, key) for key in keys}
+            tensors |= {key: empty(name, key, on_host=is_packed(optimizers[number])) for key in keys}
     shard_names = {path: [name for name in held if name in some] for path, some in contents.get("shards", {}).items()}
     for path, some in shard_names.items():
         tensors |= {f"extra/{path}/{name}": empty(name, f"extra/{path}/{name}") for name in some}
     _together(job, reading, lambda: storage.read_tensors(tensors, folder / manifest.save, job.slow_group))
 
     def take(name: str, key: str) -> DTensor:
-        return held[name].like(_in_held_order(held[name], tensors.pop(key)))
+        return laid_out_as(held[name].parameter, _in_held_order(held[name], tensors.pop(key)))
 
     if restore_loader:  # first, since it may refuse
         job.together(restore_loader)
@@ -194,19 +206,14 @@ def load(state: ModelState, folder: Path, optimizers: Sequence[Optimizer], loade
             local(held[name].parameter).copy_(_in_held_order(held[name], tensors.pop(f"model/{name}")))
         else:
             state.buffers.fill({name: tensors.pop(f"model/{name}")})
-    ours = {item.parameter: name for name, item in held.items()}
     for number, optimizer in enumerate(optimizers):
-        order = [ours.get(parameter, "") for group in optimizer.param_groups for parameter in group["params"]]
-        entries: dict[Any, Any] = {**saved[number].get("general", {})}
-        for position, name in enumerate(order):
-            entry = dict(saved[number]["plain"].get(name, {}))
-            for key in saved[number]["sharded"].get(name, ()):
-                entry[key] = take(name, f"optimizer/{number}/{name}/{key}")
-            if entry:
-                entries[position] = entry
-        groups = [group | theirs for group, theirs in zip(optimizer.state_dict()["param_groups"], settings[number])]
-        optimizer.load_state_dict({"state": entries, "param_groups": groups})
-        state.parameters.guard.watch_state(optimizer)
+        entries = {}
+        for name in held.keys() & names:
+            sharded = {
+                key: take(name, f"optimizer/{number}/{name}/{key}") for key in saved[number]["sharded"].get(name, ())
+            }
+            entries[held[name].parameter] = saved[number]["plain"].get(name, {}) | sharded
+        _load_optimizer(state, optimizer, entries, saved[number].get("general", {}), settings[number])
     shards = {path: {name: take(name, f"extra/{path}/{name}") for name in some} for path, some in shard_names.items()}
     for name, shard in (item for own in shards.values() for item in own.items()):
         state.parameters.guard.watch(shard, held[name].parameter)
@@ -216,14 +223,30 @@ def load(state: ModelState, folder: Path, optimizers: Sequence[Optimizer], loade
     return own_extra(state, contents, optimizers, shards)
 
 
+def _load_optimizer(
+    state: ModelState,
+    optimizer: Optimizer,
+    entries: Mapping[DTensor, dict[str, Any]],
+    general: Mapping[str, Any],
+    settings: Sequence[dict[str, Any]],
+) -> None:
+    places = {p: (at, i) for at, group in enumerate(optimizer.param_groups) for i, p in enumerate(group["params"])}
+    by_number = {number: entries[p] for number, p in enumerate(places) if entries.get(p) and not is_packed(optimizer)}
+    groups = [group | theirs for group, theirs in zip(optimizer.state_dict()["param_groups"], settings)]
+    optimizer.load_state_dict({"state": {**general, **by_number}, "param_groups": groups})
+    for parameter, place in places.items() if is_packed(optimizer) else ():
+        if entries.get(parameter):
+            state.updates.load_packed(optimizer, place, entries[parameter])
+    state.parameters.guard.watch_state(optimizer)
+
+
 def _in_original_order(held: ShardedParameter, tensor: DTensor) -> torch.Tensor:
-    if held.order is None:
-        return held.like(local(tensor).detach())
-    return held.like(held.whole(tensor)[held.window].clone())
+    shard = local(tensor).detach()
+    return laid_out_as(held.parameter, held.whole(tensor)[held.window].to(shard, copy=True) if held.order else shard)
 
 
 def _in_held_order(held: ShardedParameter, loaded: torch.Tensor) -> torch.Tensor:
-    return local(loaded) if held.order is None else held.shard_of(held.gathered(loaded)).clone()
+    return held.shard_of(held.gathered(loaded)).to(local(loaded), copy=True) if held.order else local(loaded)
 
 
 def _check_files(job: Job, save: Path, manifest: Manifest) -> None:

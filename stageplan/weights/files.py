@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -14,35 +13,31 @@ from torch import nn
 from stageplan.errors import InputError
 from stageplan.integrations.conversions import Read, converted_keys
 from stageplan.integrations.names import as_language_model, spellings
-from stageplan.integrations.pretrained import FileNames, download_weights, is_hub_name
+from stageplan.integrations.pretrained import FileNames, download_weights, fp8_block, is_hub_name
 from stageplan.modules import named_tensors
+from stageplan.weights.scaled import Stored, dequantised, with_scales
 
 _LFS_POINTER = b"version https://git-lfs"
 _UNPACKED = ("F64", "F32", "F16", "BF16", "C64", "I64", "BOOL")
-
-
-class _Stored(NamedTuple):
-    path: Path
-    key: str
-    shape: list[int]
-    dtype: str
 
 
 class WeightFiles:
     def __init__(self, source: str | os.PathLike[str], model: nn.Module) -> None:
         """`source` is a safetensors file, a folder as `save_pretrained` writes one, or a Hugging Face name."""
         self.source, self._model = source, model
-        stored: dict[str, _Stored] = {}
+        stored: dict[str, Stored] = {}
         try:
-            for path in _paths(source, FileNames(model)):
+            paths = _paths(source, FileNames(model))
+            self._block = fp8_block(model, paths[0].parent)
+            for path in paths:
                 _check_not_a_pointer(path)
                 with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118
                         entry = file.get_slice(key)
-                        stored[key] = _Stored(path, key, entry.get_shape(), entry.get_dtype())
+                        stored[key] = Stored(path, key, entry.get_shape(), entry.get_dtype())
         except (OSError, SafetensorError, ValueError, KeyError) as error:
             raise InputError(f"Cannot read the weights {source}: {error}") from error
-        self._use(stored)
+        self._use(stored := with_scales(stored))
         of_text = as_language_model(stored)
         if of_text != stored:
             found = self._count_found()
@@ -50,7 +45,7 @@ class WeightFiles:
             if self._count_found() <= found:
                 self._use(stored)
 
-    def _use(self, stored: Mapping[str, _Stored]) -> None:
+    def _use(self, stored: Mapping[str, Stored]) -> None:
         self._files = stored
         self._converted = functools.cache(lambda: dict(converted_keys(self._model, stored)))
 
@@ -69,25 +64,27 @@ class WeightFiles:
     def check_not_quantised(self, names: Sequence[str]) -> None:
         """For a parameter of 16 bits or more. Its packed values have its own key, or another within its module."""
         if key := self.find(names):
-            packed = [each for each in self._sources(key) if each.dtype not in _UNPACKED]
+            packed = [each for each in self._sources(key) if each.dtype not in _UNPACKED and not each.scales]
         else:
             modules = tuple(f"{name.rpartition('.')[0]}.".lstrip(".") for name in self._spellings(names))
             keys = (key for key in (*self._files, *self._converted()) if key.startswith(modules))
-            others = (each for key in keys if key not in self._own_keys for each in self._sources(key))
+            others = (
+                each for key in keys if key not in self._own_keys for each in self._sources(key) if not each.scales
+            )
             # Older files have masks of bytes, shaped (1, 1, n, n).
             packed = [each for each in others if each.dtype not in _UNPACKED and each.shape[:2] not in ([], [1, 1])]
         if packed:
             raise InputError(
                 f"The weights {self.source} are quantised: {names[0]} is stored as {packed[0].dtype}, in "
-                f"{packed[0].key}. Use weights of 16 bits or more, such as those that transformers saves once it has "
-                "dequantised the model."
+                f"{packed[0].key}. Only FP8 and MXFP4 with their scales can be read. Use weights of 16 bits or more, "
+                "such as those that transformers saves once it has dequantised the model."
             )
 
     @functools.cached_property
     def _own_keys(self) -> set[str | None]:
         return {self.find([name]) for name in named_tensors(self._model)}
 
-    def _sources(self, key: str) -> list[_Stored]:
+    def _sources(self, key: str) -> list[Stored]:
         keys = [[key]] if key in self._files else self._converted()[key].sources.values()
         return [self._files[each] for matches in keys for each in matches]
 
@@ -97,20 +94,32 @@ class WeightFiles:
     def shape(self, key: str) -> tuple[int, ...]:
         return tuple(self._make(key, lambda stored: torch.empty(self._files[stored].shape, device="meta")).shape)
 
-    def read(self, key: str, rows: slice | None = None) -> torch.Tensor:
-        """The tensor, or only `rows` of its dimension 0. Of a stack of experts, only those experts are read."""
-        if rows is not None and key not in self._files and (part := self._converted()[key].only(rows)):
-            return part(self._read_stored)
-        whole = self._make(key, self._read_stored)
+    def read(self, key: str, rows: slice | None = None, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The tensor, or only `rows` of its dimension 0. Of a stack of experts, only those experts are read.
+
+        One that is stored with scales comes in `dtype`.
+        """
+        read = functools.partial(self._read_stored, dtype=dtype)
+        if key in self._files:
+            return read(key, rows)
+        if rows is not None and (part := self._converted()[key].only(rows)):
+            return part(read)
+        whole = self._make(key, read)
         return whole if rows is None else whole[rows]
 
     def _make(self, key: str, read: Read) -> torch.Tensor:
         return read(key) if key in self._files else self._converted()[key](read)
 
-    def _read_stored(self, key: str) -> torch.Tensor:
-        """The file is mapped, so only the parts that are used get read, and they are freed with the tensor."""
-        with safe_open(self._files[key].path, "pt") as file:
-            return file.get_tensor(self._files[key].key)
+    def _read_stored(self, key: str, rows: slice | None = None, *, dtype: torch.dtype) -> torch.Tensor:
+        if not (entry := self._files[key]).scales:
+            return _mapped(entry) if rows is None else _mapped(entry)[rows]
+        return dequantised(entry, _mapped, rows or slice(None), dtype, self._block)
+
+
+def _mapped(entry: Stored) -> torch.Tensor:
+    """Only the parts that are used get read, and they are freed with the tensor."""
+    with safe_open(entry.path, "pt") as file:
+        return file.get_tensor(entry.key)
 
 
 def _check_not_a_pointer(path: Path) -> None:

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from stageplan.errors import InputError
 from stageplan.runtime.state.parameters import Placeholder
 from stageplan.runtime.state.sharded import ShardedParameter
+from stageplan.runtime.state.updates import portable_state
 from stageplan.weights.storage import tensor_checksums
 
 _MEMBERS = ("params", "param_names")
@@ -37,7 +38,16 @@ def group_members(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) ->
     return [[names[parameter] for parameter in group] for group in groups]
 
 
-def describe_optimizer(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) -> SavedOptimizer:
+States = dict[str, dict[str, Any]]
+"""An optimizer's, by the names of its parameters."""
+
+
+def states_of(optimizer: Optimizer, held: Mapping[str, ShardedParameter]) -> States:
+    members = group_members(optimizer, held)
+    return {name: portable_state(optimizer, held[name].parameter) for group in members for name in group}
+
+
+def describe_optimizer(optimizer: Optimizer, states: States, held: Mapping[str, ShardedParameter]) -> SavedOptimizer:
     members = group_members(optimizer, held)
     settings = [
         {key: _on_cpu(v) for key, v in group.items() if key not in _MEMBERS} for group in optimizer.param_groups
@@ -46,8 +56,7 @@ def describe_optimizer(optimizer: Optimizer, held: Mapping[str, ShardedParameter
     saved = SavedOptimizer(
         kind=type(optimizer).__name__, groups=list(zip(members, settings)), sharded={}, plain={}, general=general
     )
-    for name in (name for group in members for name in group):
-        state = optimizer.state.get(held[name].parameter, {})
+    for name, state in states.items():
         saved["sharded"][name] = [key for key, entry in state.items() if isinstance(entry, DTensor)]
         saved["plain"][name] = {key: _on_cpu(entry) for key, entry in state.items() if not isinstance(entry, DTensor)}
         for key in saved["sharded"][name]:

@@ -145,7 +145,7 @@ class Sources:
 
     def _read(self, name: str, rows: slice | None = None) -> torch.Tensor:
         key, own = self._keys.get(name) or self._grown[name], self._tensors[name]
-        stored = self._files.read(key, rows)
+        stored = self._files.read(key, rows, own.dtype)
         return stored[: len(own)] if own.ndim else stored
 
     def _initialised(

@@ -97,7 +97,7 @@ def test_a_total_by_hand_under_a_pipeline_gets_a_warning_and_in_an_optimizer_is_
 def test_optimizers_that_cannot_work_on_shards_are_refused_by_name(ranks):
     def case():
         split = Layout(tp=2, microbatches=1, split_weights=True)
-        for layout, kind in ((PIPELINE, torch.optim.LBFGS), (DATA, torch.optim.LBFGS), (split, torch.optim.Adafactor)):
+        for layout, kind in ((PIPELINE, torch.optim.LBFGS), (DATA, torch.optim.LBFGS), (split, torch.optim.Rprop)):
             pair = regression(layout)
             pair.step(X, Y)
             with pytest.raises(sp.InputError, match=rf"{kind.__name__} .*AdamW"):

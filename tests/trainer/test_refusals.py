@@ -34,7 +34,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
     def script(wrap, folder):
         for name, value in [
             ("fsdp", True),
-            ("optim", "adafactor"),
+            ("optim", "lomo"),
             ("use_liger_kernel", True),
             ("debug", "underflow_overflow"),
         ]:

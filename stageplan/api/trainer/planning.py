@@ -16,7 +16,7 @@ from transformers import Trainer
 from stageplan.api.parallel_model import ParallelModel
 from stageplan.api.parallelize import DEFAULT_TIMEOUT, parallelize
 from stageplan.api.trainer import refusals
-from stageplan.api.trainer.accelerator import PlannedAccelerator, WholeBatchAccelerator
+from stageplan.api.trainer.accelerator import PlannedAccelerator, WholeBatchAccelerator, unwrapped
 from stageplan.api.trainer.calls.served import Served, cast_inputs
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
 from stageplan.api.trainer.loader import WholeBatches, largest_batch
@@ -136,6 +136,8 @@ class Planning(Trainer):
             options.setdefault("mp_policy", MixedPrecisionPolicy(self._dtype, cast_forward_inputs=not self._why_calls))
         if self.args.torch_compile:
             options.setdefault("compile", True)
+        given = unwrapped(self.optimizer) if self.optimizer else (self.optimizer_cls_and_kwargs or [None])[0]
+        options.setdefault("optimizer", given or refusals.OPTIMIZER_KINDS[self.args.optim.value])
         options.pop("inputs", None)
         return options
 

@@ -27,8 +27,15 @@ _UNUSABLE = {
     "save_on_each_node": "All ranks write one checkpoint, so output_dir must be on a file system that they share.",
     "enable_jit_checkpoint": "Its signal reaches the ranks at different steps, and they must save together.",
 }
+OPTIMIZER_KINDS = {
+    **dict.fromkeys(["adamw_torch_fused", "adamw_torch", "paged_adamw_32bit"], "adamw"),
+    **dict.fromkeys(["adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "adamw_torch_8bit"], "adamw-8bit"),
+    **dict.fromkeys(["sgd", "rmsprop"], "sgd"),
+    "adafactor": "adafactor",
+}
+"""The values of `optim` that can be honoured, and what a plan counts for each."""
 _CHOICES: dict[str, tuple[object, ...]] = {
-    "optim": ("adamw_torch_fused", "adamw_torch", "sgd", "rmsprop"),
+    "optim": tuple(OPTIMIZER_KINDS),
     "torch_compile_backend": ("inductor", None),
     "torch_compile_mode": ("default", None),
 }

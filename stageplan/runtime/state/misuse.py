@@ -9,12 +9,11 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim import LBFGS, SGD, Adafactor, Optimizer, Rprop
+from torch.optim import LBFGS, SGD, Optimizer, Rprop
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from stageplan.errors import InputError
 from stageplan.runtime.state.guard.lineage import is_split
-from stageplan.runtime.state.muon import WholeUpdates
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.torch_internals import has_gradient_hooks, unobserved
 
@@ -27,7 +26,7 @@ class MisuseChecks:
         self._frozen, self._is_pipeline = set(mesh.plan.subject.frozen), mesh.schedule.submeshes > 1
         self._replaced = self._refrozen = ""
         self._checked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        self._whole_updates = WholeUpdates(parameters.held.values())
+        self._updates = state.updates
         self._guard, self._parameters = parameters.guard, parameters
         # No call of ours is handed the optimizer. The hooks end with this object.
         checks, ending = weakref.proxy(self), contextlib.ExitStack()
@@ -90,13 +89,13 @@ class MisuseChecks:
             self._checked.add(optimizer)
         if self._parameters.unsummed:
             self._check_summed(optimizer)
-        is_muon = self._whole_updates.is_muons_step(optimizer)
-        if is_muon or type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]:
+        has_stand_ins = self._updates.wants_stand_ins(optimizer)
+        if has_stand_ins or type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]:
             self._guard.switch(False, optimizer)
-        return ((optimizer, self._whole_updates.closure_for(*args, **kwargs)), {}) if is_muon else None
+        return ((optimizer, self._updates.closure_for(*args, **kwargs)), {}) if has_stand_ins else None
 
     def _after_update(self, optimizer: Optimizer) -> None:
-        self._whole_updates.after_step(optimizer)
+        self._updates.after_step(optimizer)
         self._guard.switch(True, optimizer)
 
     def _check_summed(self, optimizer: Optimizer) -> None:
@@ -115,7 +114,7 @@ class MisuseChecks:
                 f"{kind} needs the whole model's gradient, and this rank has a part of it. Use an elementwise "
                 "optimizer such as AdamW, or pin Layout(pp=1, tp=1, zero=0)."
             )
-        if has_shards and isinstance(optimizer, Adafactor | Rprop):
+        if has_shards and isinstance(optimizer, Rprop):
             raise InputError(
                 f"torch's {kind} cannot update sharded parameters. Use another optimizer, such as AdamW, or pin "
                 "Layout(tp=1, zero=0)."

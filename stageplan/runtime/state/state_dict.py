@@ -20,6 +20,7 @@ from stageplan.runtime.distributed.hosts import first_other
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.buffers import Buffers
 from stageplan.runtime.state.parameters import Parameters
+from stageplan.runtime.state.updates import Updates
 from stageplan.torch_internals import EXTRA_STATE_KEY, transient_buffers
 
 ALL_ROWS = slice(None)
@@ -50,6 +51,7 @@ class ModelState:
         self.model = model = task.model
         self.mesh, self.random = mesh, RandomState(seed)
         self.parameters, self.buffers = Parameters(task, program, mesh), Buffers(model, mesh.job.device)
+        self.updates = Updates(self.parameters.held, model)
         self.tensors = {name: on_meta(tensor) for name, tensor in named_tensors(model).items()}
         """The model's, without values."""
         names = {id(tensor): name for name, tensor in self.tensors.items()}

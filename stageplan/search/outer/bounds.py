@@ -103,9 +103,9 @@ class Bounds:
         return held_bytes(False, config.tp, config.shards) + held_bytes(True, config.ep, config.expert_shards)
 
     @cached_method
-    def _whole_state(self, is_divided: bool) -> tuple[int, int]:
-        """Of the parameters that are divided by expert, or of the others: with Adam's state, and as gathered."""
-        context, at_rest, gathered = self._context, 0, 0
+    def _whole_state(self, is_divided: bool) -> tuple[float, int]:
+        """Of the parameters that are divided by expert, or of the others: with their state, and as gathered."""
+        context, at_rest, gathered = self._context, 0.0, 0
         for value in context.structure.users:
             if (value in context.space.divided) == is_divided:
                 size = context.request.element_bytes[context.graph.parameter_names[value]]

@@ -25,6 +25,7 @@ from stageplan.search.outer.custom.list_scheduling import Load
 
 BEYOND_THE_HOST = 2**60
 """The `needed_bytes` of what no device is large enough for, since it offloads more than the host has room for."""
+_WHOLE_COPIES = 5  # the weight, its gradient, and what an update makes of that
 _OUTPUT_COPIES = 3
 """The user's loss is not known. A cross-entropy of a call's outputs has those, their logarithms and a gradient."""
 
@@ -225,13 +226,17 @@ class Estimator:
     def _fit(
         self, costs: tuple[StageCosts, ...], moments: Moments, buffer_bytes: int, defers: bool, limit_bytes: float
     ) -> tuple[list[Recomputation], Memory]:
-        # On a GPU Adam takes the roots of all its second moments at once. On a CPU it goes one parameter at a time.
-        if self.context.cluster.device.host_microseconds:
-            update_bytes = 2 * max(stage.largest_parameter_bytes for stage in costs)
-        else:
-            update_bytes = sum(stage.total.gradients for stage in costs)
-        update_bytes = max(update_bytes, self.context.request.generation_bytes)
+        update_bytes = max(self._update_bytes(costs), self.context.request.generation_bytes)
         return fit(costs, moments, self.context.levels, buffer_bytes, update_bytes, defers, limit_bytes)
+
+    def _update_bytes(self, costs: Sequence[StageCosts]) -> float:
+        """On a GPU Adam takes the roots of all its second moments at once. All else goes one parameter at a time."""
+        kind, whole_bytes = self.context.structure.optimizer
+        if kind.updates_whole:
+            return _WHOLE_COPIES * whole_bytes
+        if self.context.cluster.device.host_microseconds or kind.moment_bytes:
+            return 2 * max(stage.largest_parameter_bytes for stage in costs)
+        return sum(stage.total.gradients for stage in costs)
 
     @cached_method
     def _times(

@@ -35,7 +35,7 @@ def offloads(context: SearchContext, best: Best) -> Iterator[SearchContext]:
             yield context.with_pins(offload=offload, **axes)
 
 
-def state_bytes(context: SearchContext) -> int:
+def state_bytes(context: SearchContext) -> float:
     """Of one copy of the weights, their gradients and the optimizer."""
     graph, sizes = context.graph, context.request.element_bytes
     return sum(

@@ -1,0 +1,127 @@
+"""The optimizers that cannot update a DTensor, and the state that some of them keep in 8 bits."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.nn import functional
+
+from stageplan.errors import InputError
+from stageplan.plan.optimizers import OPTIMIZERS
+
+Needs = Literal["whole tensors", "plain shards"]
+_NEEDS: dict[tuple[str, str], Needs] = {
+    ("torch", "Muon"): "whole tensors",
+    ("torch", "Adafactor"): "whole tensors",
+    ("transformers", "Adafactor"): "whole tensors",
+    ("bitsandbytes", "Optimizer8bit"): "plain shards",
+    ("torchao", "_AdamBase"): "plain shards",
+}
+_BLOCK = 256  # of bitsandbytes' elements with one scale
+State = dict[str, Any]
+
+
+def _library(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def needs_of(kind: type) -> Needs | None:
+    return next(filter(None, (_NEEDS.get((_library(base), base.__name__)) for base in kind.__mro__)), None)
+
+
+def stock_class(kind: type) -> type:
+    """The library's own, of which one that has needs may be a subclass."""
+    return next(base for base in kind.__mro__ if any(_library(base) == library for library, _ in _NEEDS))
+
+
+def kind_of(optimizer: object) -> str:
+    """Its name in `OPTIMIZERS`, from that name, a class or an instance. One that is not known counts as AdamW."""
+    if isinstance(optimizer, str) and (name := optimizer.strip().lower()) in OPTIMIZERS:
+        return name
+    kind = optimizer if isinstance(optimizer, type) else type(optimizer)
+    if not issubclass(kind, torch.optim.Optimizer):
+        raise InputError(
+            f"optimizer must be an optimizer's class, or one of {', '.join(OPTIMIZERS)}, not {optimizer!r}."
+        )
+    name = stock_class(kind).__name__.lower()
+    if "8bit" in name or getattr(getattr(optimizer, "args", None), "optim_bits", None) == 8:
+        return "adamw-8bit"
+    return name if name in OPTIMIZERS else "adamw"
+
+
+def _is_of_bitsandbytes(optimizer: object) -> bool:
+    return _library(stock_class(type(optimizer))) == "bitsandbytes"
+
+
+def before_first_use(optimizer: Any) -> None:
+    """bitsandbytes would go through its groups twice more in its first step."""
+    if _is_of_bitsandbytes(optimizer):
+        if optimizer.args.max_unorm:
+            raise InputError(
+                f"bitsandbytes' {type(optimizer).__name__} scales each update by a whole tensor's norm, and this rank "
+                "may have a part of it. Use an elementwise optimizer such as AdamW8bit."
+            )
+        optimizer.initialized = True
+
+
+@contextlib.contextmanager
+def with_settings_of(optimizer: Any, stand_in: torch.Tensor, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+    """bitsandbytes looks up a parameter's own settings by its `id`. A `Trainer` keeps embeddings in 32 bits that way."""
+    if not _is_of_bitsandbytes(optimizer):
+        yield
+        return
+    manager, ids = optimizer.mng, set(map(id, parameters))
+    by_module = (own for module, name, own in manager.module_weight_config_triple if id(getattr(module, name)) in ids)
+    given = [*by_module, *(manager.pid2config[each] for each in ids & manager.pid2config.keys())]
+    manager.pid2config[id(stand_in)] = {key: setting for own in given for key, setting in own.items()}
+    try:
+        yield
+    finally:
+        del manager.pid2config[id(stand_in)]
+
+
+def unpacked(state: State) -> State:
+    """With each moment in float32, on the host, and without its scales."""
+    found = {key: entry for key, entry in state.items() if not key.startswith(("qmap", "absmax"))}
+    for key, entry in found.items():
+        if (table := state.get(key.replace("state", "qmap"))) is not None and key.startswith("state"):
+            scales = state[key.replace("state", "absmax")].cpu().repeat_interleave(_BLOCK)
+            found[key] = table.cpu()[entry.cpu().int()] * scales[: entry.numel()].view(entry.shape)
+        elif isinstance(entry, torch.Tensor) and entry.ndim:
+            found[key] = (entry.dequantize() if hasattr(entry, "codes") else entry).to("cpu", torch.float32)
+    return found
+
+
+def packed(optimizer: Any, place: tuple[int, int], stand_in: torch.Tensor, saved: Mapping[str, Any]) -> State:
+    """The inverse of `unpacked`, for the parameter at that `place` in the optimizer's groups."""
+    moments = {key: entry.to(stand_in.device) for key, entry in saved.items() if torch.is_tensor(entry) and entry.ndim}
+    if _is_of_bitsandbytes(optimizer):
+        optimizer.init_state(optimizer.param_groups[place[0]], stand_in, *place)
+        state = optimizer.state.pop(stand_in)
+    else:
+        state = {key: optimizer._new_buffer(stand_in, signed=key == "exp_avg") for key in moments}
+    for key, values in moments.items():
+        if state[key].dtype == torch.uint8:
+            _quantise(values, state[key.replace("state", "qmap")], state[key], state[key.replace("state", "absmax")])
+        elif type(state[key]).__name__ == "OptimState8bit":
+            _quantise(values, state[key].qmap, state[key].codes, state[key].scale, state[key].block_size)
+        else:
+            state[key].copy_(values)
+    return {**saved, **state, "step": saved["step"]}
+
+
+def _quantise(
+    values: torch.Tensor, table: torch.Tensor, codes: torch.Tensor, scales: torch.Tensor, block: int = _BLOCK
+) -> None:
+    """Blocks that are those of the save get their codes back. The table ends short of -1, so two scales are tried."""
+    blocks = functional.pad(values.flatten(), [0, -values.numel() % block]).view(-1, block)
+    largest, between = blocks.abs().amax(1, keepdim=True), (table[1:] + table[:-1]) / 2
+    tried = []
+    for scale in (largest, largest / (table[0].abs() or 1)):
+        nearest = torch.bucketize(blocks / scale.clamp(min=1e-38), between, out_int32=True)
+        tried.append(((table[nearest] * scale - blocks).abs().sum(1, keepdim=True), scale, nearest.to(torch.uint8)))
+    is_first = tried[0][0] <= tried[1][0]
+    scale, nearest = (torch.where(is_first, *pair) for pair in list(zip(*tried))[1:])
+    codes.copy_(nearest.flatten()[: codes.numel()].view(codes.shape))
+    scales.copy_(scale.flatten())

@@ -1,0 +1,173 @@
+"""Has the optimizers that cannot update a DTensor work on plain *stand-ins* (`integrations/optimizers.py`).
+
+Muon and Adafactor get each parameter whole, in the model's own order. Left to DTensor, each product of Muon's iteration
+would be a sum of parts that were rounded to bfloat16 one by one. Those with 8-bit state get this rank's shard.
+
+An optimizer's `step` calls its closure, and then goes through `param_groups`. So it gets a closure that puts an
+iterator in their place. That hands out groups of stand-ins, and keeps the results when the next group is asked for.
+Between steps, all state that has a parameter's shape is a DTensor like it.
+"""
+
+import contextlib
+import inspect
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from stageplan.integrations import optimizers
+from stageplan.integrations.optimizers import State, needs_of
+from stageplan.runtime.state.sharded import ShardedParameter
+from stageplan.torch_internals import laid_out_as, local
+
+_Group = dict[str, Any]
+
+
+class Updates:
+    def __init__(self, held: Mapping[str, ShardedParameter], model: torch.nn.Module) -> None:
+        self._held, self._model = held, model
+        self._names = {each.parameter: name for name, each in held.items()}
+        self._entered: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+        """Those of a subclass whose own `step` is running."""
+
+    def wants_stand_ins(self, optimizer: Optimizer) -> bool:
+        """For a hook before a step. Under a subclass with a `step` of its own, that is the second such hook."""
+        kind = type(optimizer)
+        if not needs_of(kind) or self._names.keys().isdisjoint(_parameters(optimizer.param_groups)):
+            return False
+        stock: Any = optimizers.stock_class(kind)
+        if optimizer in self._entered or inspect.unwrap(kind.step) is inspect.unwrap(stock.step):
+            return True
+        self._entered.add(optimizer)
+        stock([torch.empty(0, 0)])  # a class's `step` runs hooks only once the class has had an instance
+        return False
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        self._entered.discard(optimizer)
+
+    def closure_for(self, optimizer: Any, closure: Callable[[], object] | None = None) -> Callable[[], object]:
+        """It takes the arguments of the optimizer's `step`."""
+        optimizers.before_first_use(optimizer)
+        groups = self._one_at_a_time if needs_of(type(optimizer)) == "whole tensors" else self._with_plain_shards
+
+        def then_swap_groups() -> object:
+            loss = closure() if closure else None
+            optimizer.param_groups = groups(optimizer, optimizer.param_groups)
+            return loss
+
+        return then_swap_groups
+
+    def _one_at_a_time(self, optimizer: Optimizer, groups: list[_Group]) -> Iterator[_Group]:
+        optimizer.param_groups = groups  # the optimizer's loop has begun, and nothing else is to see this iterator
+        for group in groups:
+            yield group | {"params": [parameter for parameter in group["params"] if parameter not in self._names]}
+            for parameter in group["params"]:
+                if parameter in self._names and parameter.grad is not None:
+                    with _made_whole(self._held[self._names[parameter]], parameter.grad, optimizer) as whole:
+                        yield group | {"params": [whole]}
+
+    def _with_plain_shards(self, optimizer: Optimizer, groups: list[_Group]) -> Iterator[_Group]:
+        optimizer.param_groups = groups
+        for group in groups:
+            with contextlib.ExitStack() as stack:
+                given = (
+                    self._shard(optimizer, each) if each in self._names else contextlib.nullcontext(each)
+                    for each in group["params"]
+                )
+                yield group | {"params": list(map(stack.enter_context, given))}
+
+    @contextlib.contextmanager
+    def _shard(self, optimizer: Optimizer, parameter: DTensor) -> Iterator[torch.Tensor]:
+        with self._stand_in(optimizer, parameter) as shard:
+            shard.grad = None if parameter.grad is None else _not_empty(local(parameter.grad))
+            optimizer.state[shard] = _on_this_rank(optimizer.state.get(parameter, {}))
+            try:
+                yield shard
+            finally:
+                if state := optimizer.state.pop(shard):
+                    optimizer.state[parameter] = _like(parameter, state)
+
+    @contextlib.contextmanager
+    def _stand_in(self, optimizer: Optimizer, parameter: DTensor) -> Iterator[torch.Tensor]:
+        shard, in_the_model = _not_empty(local(parameter)), self._model.get_parameter(self._names[parameter])
+        with optimizers.with_settings_of(optimizer, shard, [parameter, in_the_model]):
+            yield shard
+
+    def load_packed(self, optimizer: Optimizer, place: tuple[int, int], saved: State) -> None:
+        """From what `portable_state` has given under any plan, for the parameter at that place in the groups."""
+        parameter = optimizer.param_groups[place[0]]["params"][place[1]]
+        own = {key: _not_empty(local(each)) if isinstance(each, DTensor) else each for key, each in saved.items()}
+        with self._stand_in(optimizer, parameter) as shard:
+            optimizer.state[parameter] = _like(parameter, optimizers.packed(optimizer, place, shard, own))
+
+
+def is_packed(optimizer: Optimizer) -> bool:
+    """Whether its state depends on where the shards begin and end."""
+    return needs_of(type(optimizer)) == "plain shards"
+
+
+def portable_state(optimizer: Optimizer, parameter: DTensor) -> State:
+    """The parameter's, in a form that does not."""
+    state = optimizer.state.get(parameter, {})
+    if not is_packed(optimizer):
+        return state
+    state, is_empty = optimizers.unpacked(_on_this_rank(state)), not local(parameter).numel()
+    if is_empty:
+        state |= {key: torch.empty(local(parameter).shape) for key, each in state.items() if getattr(each, "ndim", 0)}
+    return _like(parameter, state)
+
+
+def _parameters(groups: Iterable[_Group]) -> Iterator[torch.Tensor]:
+    return (parameter for group in groups for parameter in group["params"])
+
+
+def _not_empty(shard: torch.Tensor) -> torch.Tensor:
+    """A kernel cannot be launched for no elements."""
+    return torch.atleast_1d(shard.detach()) if shard.numel() else shard.new_zeros(1)
+
+
+def _on_this_rank(state: State) -> State:
+    return {key: torch.atleast_1d(local(each)) if isinstance(each, DTensor) else each for key, each in state.items()}
+
+
+def _like(parameter: DTensor, state: State) -> State:
+    shape = local(parameter).shape
+
+    def entry(each: Any) -> Any:
+        if not isinstance(each, torch.Tensor) or each.shape != (shape or (1,)):
+            return each
+        return laid_out_as(parameter, each if shape else each[0])
+
+    return {key: entry(each) for key, each in state.items()}
+
+
+@contextlib.contextmanager
+def _made_whole(held: ShardedParameter, gradient: torch.Tensor, optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    """A plain stand-in for the parameter, with its whole gradient and state. Their shards then get the changes."""
+    shard, state = local(held.parameter), optimizer.state[held.parameter]
+
+    def whole_entry(entry: Any) -> Any:
+        if isinstance(entry, DTensor):
+            return held.whole(entry).contiguous()
+        return entry.to(held.device) if isinstance(entry, torch.Tensor) and entry.ndim else entry
+
+    if isinstance(optimizer, torch.optim.Muon):  # its update of a weight depends on no other, so none is gathered
+        held.place(whole := shard.new_zeros(held.parameter.shape, device=held.device), 0)
+    else:
+        whole = held.whole(held.parameter).contiguous()
+    whole.grad = held.whole(gradient).contiguous()
+    optimizer.state[whole] = {key: whole_entry(entry) for key, entry in state.items()}
+    try:
+        yield whole
+    finally:
+        updated = optimizer.state.pop(whole)
+    assert updated, "the optimizer asked for the next group before it had updated this one"
+    shard.copy_(held.shard_of(whole))
+    for key, entry in updated.items():
+        if isinstance(entry, torch.Tensor) and entry.shape == whole.shape and entry.ndim:
+            state[key] = held.like(held.shard_of(entry).clone(memory_format=torch.contiguous_format))
+        else:
+            state[key] = entry

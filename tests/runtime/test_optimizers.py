@@ -1,0 +1,105 @@
+"""Optimizers with less state than AdamW's update as in one process, and resume under any plan."""
+
+import functools
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import stageplan as sp
+from stageplan import Layout
+from tests.models.test_eager_families import APART
+from tests.support.compare import Pair, whole_parameters
+from tests.support.marks import matrix
+from tests.support.models import Tagger, token_loss, tokens
+
+IDS, LABELS = tokens(8, 4, vocabulary=16).values()
+build = functools.partial(Tagger, width=64)
+"""Its layers' matrices have 8,192 elements, so half of one is still kept in 8 bits."""
+
+
+def of_bitsandbytes(parameters):
+    import bitsandbytes
+
+    return bitsandbytes.optim.AdamW8bit(parameters, 1e-3, eps=1e-4)
+
+
+def of_torchao(parameters):
+    with mock.patch.object(sys, "path", [*sys.path, str(APART)]):
+        from torchao.optim import AdamW8bit
+
+    return AdamW8bit(parameters, 1e-3, eps=1e-4)
+
+
+OPTIMIZERS = {
+    "torch's Adafactor": torch.optim.Adafactor,
+    "transformers' Adafactor": lambda parameters: transformers.Adafactor(parameters, beta1=0.9),
+    "bitsandbytes": of_bitsandbytes,
+    "torchao": of_torchao,
+}
+LAYOUTS = {
+    "ZeRO-3": Layout(pp=1, dp=2, zero=3, microbatches=1),
+    "replicas": Layout(pp=1, dp=2, zero=0, microbatches=1),
+    "tp": Layout(pp=1, tp=2, split_weights=True, microbatches=1),
+    "pipeline": Layout(pp=2, microbatches=2, offload="state"),
+}
+
+
+def updated(pair, optimizers, steps):
+    for seed in steps:
+        pair.parallel.step(ids := tokens(8, 4, vocabulary=16, seed=seed)["input_ids"], LABELS)
+        token_loss(pair.reference(ids), LABELS).backward()
+        for optimizer in optimizers:
+            optimizer.step(), optimizer.zero_grad()
+
+
+def error_of_the_updates(pair):
+    """Over their size."""
+    torch.manual_seed(0)
+    first, found, expected = build().state_dict(), whole_parameters(pair.parallel), pair.reference.state_dict()
+    error, size = (torch.cat([(each[n] - expected[n]).flatten() for n in found]).norm() for each in (found, first))
+    return float(error / size)
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    matrix(OPTIMIZERS, LAYOUTS, quick=[("transformers' Adafactor", "tp"), ("bitsandbytes", "ZeRO-3")]),
+)
+def test_it_matches_one_process_and_resumes_under_any_plan(ranks, tmp_path, name, layout):
+    def started(layout):
+        pair = Pair(build, IDS, LAYOUTS[layout], target=LABELS, loss_fn=token_loss)
+        return pair, [OPTIMIZERS[name](each.parameters()) for each in (pair.parallel, pair.reference)]
+
+    def case():
+        pair, optimizers = started(layout)
+        updated(pair, optimizers, range(3))
+        pair.parallel.save_checkpoint(tmp_path, optimizers[0])
+        updated(pair, optimizers, range(3, 6))
+        errors = [error_of_the_updates(pair)]
+        for other in (layout, "replicas" if layout == "tp" else "tp"):
+            resumed, own = started(other)
+            resumed.parallel.load_checkpoint(tmp_path, own[0])
+            updated(resumed, own[:1], range(3, 6))
+            resumed.reference = pair.reference
+            errors.append(error_of_the_updates(resumed))
+        return errors
+
+    for straight, resumed, moved in ranks(2).run(case):
+        print(name, layout, "ERR", straight, resumed, moved)
+        # A split of the inputs' features cuts across the blocks that share a scale, so those round in another way.
+        in_other_blocks = 1e-4 if "Adafactor" in name else 0.02
+        assert straight < (in_other_blocks if layout == "tp" else 1e-3) and moved < in_other_blocks
+        assert resumed == pytest.approx(straight, abs=1e-4)
+
+
+def test_a_plan_counts_the_state_of_the_optimizer_that_it_is_told_of():
+    def state_over_weights(optimizer):
+        plan = sp.Planner(build(), IDS, LABELS, token_loss, optimizer=optimizer).search(sp.Cluster.preset("l40s", 1, 1))
+        return round(plan.stages[0].memory.optimizer / plan.stages[0].memory.parameters, 2)
+
+    told = [torch.optim.AdamW, " AdamW-8bit", transformers.Adafactor, torch.optim.Muon, torch.optim.NAdam]
+    assert list(map(state_over_weights, told)) == [2, 0.51, 0, 1, 2]
+    with pytest.raises(sp.InputError, match="one of adamw, adamw-8bit"):
+        state_over_weights("lion")
