@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
@@ -18,6 +19,7 @@ from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import ElementBytes
 from stageplan.errors import InputError
 from stageplan.garbage import collecting_seldom
+from stageplan.integrations.quantised import packings_of
 from stageplan.ir.indices import check_positions
 from stageplan.modules import named_tensors, restoring_modes, start_training
 from stageplan.passes.fused_projections import FusedOrder
@@ -80,6 +82,7 @@ class Example:
             model=type(task.model).__name__,
             parameter_shapes={name: list(parameter.shape) for name, parameter in parameters.items()},
             frozen=[name for name, parameter in parameters.items() if not parameter.requires_grad],
+            quantised={name: math.prod(packing.shape) for name, packing in packings_of(task.model).items()},
             input_shapes={name: list(shape) for name, shape in batch.shapes.items()},
             batch_dims=dict(batch_dims),
             batch_rows=batch.rows,

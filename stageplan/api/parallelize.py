@@ -1,5 +1,6 @@
 """`parallelize`: capture, search, lower and load, on every rank of the running job."""
 
+import contextlib
 import math
 import os
 import sys
@@ -21,6 +22,7 @@ from stageplan.capture.task import Calling, Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError
 from stageplan.integrations.optimizers import kind_of
+from stageplan.integrations.quantised import CODES, Quantisation
 from stageplan.integrations.tracing import without_hub_kernels
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
@@ -60,6 +62,7 @@ def parallelize(
     master_weights: bool | None = None,
     called: bool | Calling | None = None,
     optimizer: str | type[torch.optim.Optimizer] | None = None,
+    quantize: str | None = None,
 ) -> ParallelModel:
     """Plan `model` for the running job, and return this rank's share of it. Every rank calls this.
 
@@ -93,6 +96,7 @@ def parallelize(
             then keeps its mode. `inputs` still has the rows of all ranks. The default is a given plan's choice.
         optimizer: the class that you will train with, or the name of its kind, for the plan to leave room for. The
             default is a given plan's choice, and otherwise AdamW.
+        quantize: "nf4" keeps the frozen linear layers but the head in 4 bits. The default is a given plan's choice.
     """
     is_timeout = isinstance(timeout, int | float) and 0 < timeout < math.inf
     job = Job(timeout if is_timeout else DEFAULT_TIMEOUT)
@@ -119,14 +123,17 @@ def parallelize(
         warn_if_crowded(given)
         return given
 
-    with job.closing_if_refused():
+    with job.closing_if_refused(), contextlib.ExitStack() as packing:
         job.together(check_arguments)
-        released = [name for name, each in model.named_parameters() if isinstance(each, ReleasedParameter)]
-        with as_meta_model(model):
-            sources = job.together(lambda: Sources(model, weights, init_fn, released))
         seed, trials, given = job.from_first_rank(
             lambda: (seed, trials, plan if isinstance(plan, Plan | None) else Plan.load(plan))
         )
+        code = quantize or (CODES[0] if given and given.subject.quantised else None)
+        quantisation = job.together(lambda: Quantisation(model, code))
+        released = [name for name, each in model.named_parameters() if isinstance(each, ReleasedParameter)]
+        with as_meta_model(model):
+            sources = job.together(lambda: Sources(model, weights, init_fn, released, quantisation))
+        packing.enter_context(quantisation.swapped())
         if given:
             mp_policy = mp_policy or policy_of(given.subject.precision)
             batch_dims = given.subject.batch_dims if batch_dims is None else batch_dims
@@ -156,7 +163,9 @@ def parallelize(
                 else:
                     with announced_if_slow("searching for a plan", job.rank == 0 and not sys.stderr.isatty()):
                         chosen = job.from_first_rank(lambda: example.search(left, layout, cache))
-    return distribute(job, example, chosen, sources, seed)
+        parallel = distribute(job, example, chosen, sources, seed)
+        quantisation.keep()
+    return parallel
 
 
 @torch.inference_mode(False)  # the shards outlive the caller's

@@ -8,12 +8,13 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.api.arguments import calling_of
+from stageplan.api.arguments import calling_of, check_task
 from stageplan.api.example import Example
 from stageplan.capture.batch import BatchDims
 from stageplan.capture.task import Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.integrations.optimizers import kind_of
+from stageplan.integrations.quantised import Quantisation
 from stageplan.plan.layout import Layout
 from stageplan.plan.plan import Plan
 from stageplan.sharding.custom import Rule
@@ -39,10 +40,13 @@ class Planner:
         master_weights: bool = True,
         called: bool = False,
         optimizer: str | type[torch.optim.Optimizer] = "adamw",
+        quantize: str | None = None,
     ) -> None:
         told: dict[str, Any] = {"called": calling_of(called), "optimizer": kind_of(optimizer)}
         task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, **told)
-        self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
+        check_task(task)
+        with Quantisation(model, quantize).swapped():
+            self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
 
     def search(
         self,

@@ -45,6 +45,7 @@ from stageplan.regions.attention.match import match_attention
 from stageplan.regions.attention.spans import pattern_of
 from stageplan.regions.experts.match import match_experts
 from stageplan.regions.head.match import match_heads
+from stageplan.regions.quantised import match_quantised
 from stageplan.sharding.custom import with_rules
 from stageplan.sharding.places import Place
 
@@ -203,7 +204,7 @@ def _capture(request: Request, fused_orders: Mapping[str, FusedOrder] | None, ev
     graph = order_loops(functionalize(converted.graph, converted.aliases), names, task.stages)
     if mode in ("evaluate", "predict"):
         graph = without_detaches(dataclasses.replace(graph, trainable=frozenset()))
-    graph = without_unused_results(canonicalize(graph))
+    graph = match_quantised(without_unused_results(canonicalize(graph)))
     remedy = f"{FIX_THE_SHAPE} The first is {traced.watcher.first_read_of_contents}"
     try:
         graph = fix_selections(graph, converted.counts, remedy)

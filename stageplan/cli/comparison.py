@@ -15,6 +15,7 @@ from stageplan.cli.check_models import Subject
 from stageplan.cli.models import example_of
 from stageplan.cluster.cluster import Cluster, IntraNode
 from stageplan.cluster.detect import detected
+from stageplan.integrations.quantised import Quantisation
 from stageplan.ir.outputs import LOSS
 from stageplan.lower.program import Program
 from stageplan.modules import holding, named_tensors
@@ -88,7 +89,8 @@ class Comparison:
             plan = _with_variants(example.first_programs(job, plan).first, kernels)
         copies = {tensor: copy.deepcopy(tensor) for tensor in named_tensors(model).values()}
         with holding(model, copies):  # the ranks take those, and the next layout has the model as it was
-            parallel = distribute(Job(self._timeout_seconds), example, plan, Sources(model, None, None, ()), seed=0)
+            sources = Sources(model, None, None, (), Quantisation(model, None))
+            parallel = distribute(Job(self._timeout_seconds), example, plan, sources, seed=0)
             differences = self._train(parallel, reference)
             parallel.close()
         largest = max((size, where) for where, size in differences.items())

@@ -19,6 +19,7 @@ from stageplan.errors import InputError
 from stageplan.limits import MOST_ROW_TOKENS, MOST_ROWS
 from stageplan.plan.layout import Layout
 from stageplan.plan.offload import OFFLOADS
+from stageplan.plan.optimizers import OPTIMIZERS
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES
 
@@ -64,6 +65,8 @@ class SearchFlags:
     lora: Annotated[
         int | None, Option(min=1, max=2**16, metavar="RANK", help="Plan for LoRA on all linear layers.")
     ] = None
+    quantize: Annotated[str | None, Option(metavar="nf4", help="With --lora, plan for a base of 4 bits.")] = None
+    optimizer: Annotated[str | None, Option(help=f"Leave room for one of {', '.join(OPTIMIZERS)}.")] = None
     time_limit: Annotated[float | None, Option(min=0, help="Seconds, after which the best so far will do.")] = None
     cache: Annotated[Path | None, Option(help="A folder of earlier plans.")] = None
     pp: Annotated[int | None, Option(help="Pin the number of submeshes.")] = None

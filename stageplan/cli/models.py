@@ -23,12 +23,14 @@ from stageplan.cli.configs import FUNCTION_INSTEAD, build, read_config, with_pla
 from stageplan.cli.flags import Dtype, SearchFlags
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import InputError, described
+from stageplan.integrations.optimizers import kind_of
+from stageplan.integrations.quantised import Quantisation
 from stageplan.integrations.tracing import without_hub_kernels
 from stageplan.ir import Graph
 from stageplan.runtime.distributed.job import Job
 
 _FUNCTION = re.compile(r"[^\W\d]\w*(\.\w+)*:[^\W\d]\w*")
-IN_THE_PLAN = ("mp_policy", "compile")
+IN_THE_PLAN = ("mp_policy", "compile", "optimizer", "quantize")
 _OPTIONS = ("target", "loss_fn", "batch_dims", "rules", *IN_THE_PLAN)
 _BYTES = 256  # a trial's tokens stay below this
 _NEXT_TOKEN = ("ForCausalLM", "LMHeadModel")
@@ -70,6 +72,8 @@ def load_for(name: str, given: SearchFlags, cluster: Cluster) -> tuple[LoadedMod
     options: dict[str, Any] = {"mp_policy": policy_for(None, cluster), **source.options}
     options |= {"mp_policy": policy_for(given.dtype, cluster)} if given.dtype else {}
     options |= {"compile": True} if given.compile else {}
+    options |= {"quantize": given.quantize.lower()} if given.quantize else {}
+    options |= {"optimizer": given.optimizer} if given.optimizer else {}
     return with_lora(source, given.lora, options["mp_policy"]) if given.lora else source, options
 
 
@@ -82,7 +86,7 @@ def with_lora(source: LoadedModel, rank: int, policy: MixedPrecisionPolicy | Non
     require("mp_policy", policy, MixedPrecisionPolicy | None)
     dtype = policy.param_dtype if policy else None
     for parameter in source.model.parameters() if dtype else ():
-        parameter.data = parameter.data.to(dtype)
+        parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else None)
     try:
         model = peft.get_peft_model(source.model, peft.LoraConfig(r=rank, target_modules="all-linear"))
     except ValueError as error:
@@ -93,6 +97,9 @@ def with_lora(source: LoadedModel, rank: int, policy: MixedPrecisionPolicy | Non
 def example_of(job: Job, model: nn.Module, inputs: object, options: Mapping[str, Any]) -> tuple[Example, Batch]:
     """The model, captured on every rank as `parallelize` would with these options, and its batch."""
     task = Task(model, options.get("loss_fn"), options.get("mp_policy"), options.get("rules", ()), master_weights=True)
+    task = replace(task, optimizer=kind_of(options.get("optimizer", "adamw")))
+    if code := options.get("quantize"):  # a benchmark makes up its weights
+        job.together(lambda: Quantisation(model, code).swap())
     target, batch_dims = options.get("target"), options.get("batch_dims")
     without_hub_kernels(model)
     example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, options.get("compile")))

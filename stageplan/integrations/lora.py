@@ -99,6 +99,7 @@ def _is_a_product(layer: Any) -> bool:
     from peft.tuners.lora import layer as kinds
 
     is_known = type(layer) in (kinds.Linear, kinds.Embedding) or hasattr(layer, "get_delta_factors")
+    is_known |= type(layer).__name__ == "Linear4bit"  # peft defines it only where bitsandbytes is installed
     return is_known and not any(name in layer.lora_variant or layer.lora_bias[name] for name in _adapters(layer))
 
 

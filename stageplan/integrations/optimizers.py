@@ -67,7 +67,7 @@ def before_first_use(optimizer: Any) -> None:
 
 @contextlib.contextmanager
 def with_settings_of(optimizer: Any, stand_in: torch.Tensor, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-    """bitsandbytes looks up a parameter's own settings by its `id`. A `Trainer` keeps embeddings in 32 bits that way."""
+    """bitsandbytes finds a parameter's own settings by its `id`. A `Trainer` keeps embeddings in 32 bits that way."""
     if not _is_of_bitsandbytes(optimizer):
         yield
         return

@@ -14,7 +14,7 @@
 |        | slow network, and with `compile`                                        |
 | 10     | `called` and `generation`                                               |
 | 11     | a custom schedule's `table`, and a sharding's `overlapped`              |
-| 12     | `offload`, and the `optimizer` that was planned for                     |
+| 12     | `offload`, the `optimizer` that was planned for, and `quantised`        |
 """
 
 from typing import Any

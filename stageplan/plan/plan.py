@@ -223,6 +223,8 @@ class Subject(Record):
     model: str
     parameter_shapes: dict[str, list[int]]
     frozen: list[str]
+    quantised: dict[str, _Count] = Field(default_factory=dict)
+    """How many weights each packed parameter stands for."""
     input_shapes: dict[str, list[int]]
     batch_dims: dict[str, int | None]
     batch_rows: _Count

@@ -159,15 +159,17 @@ def split_parameters(plan: Plan) -> Counter[tuple[str, str]]:
 
 
 def parameter_count(plan: Plan) -> str:
-    return format_count(sum(map(math.prod, plan.subject.parameter_shapes.values())))
+    counts = {name: math.prod(shape) for name, shape in plan.subject.parameter_shapes.items()}
+    return format_count(sum((counts | plan.subject.quantised).values()))
 
 
 def batch(plan: Plan) -> str:
     subject = plan.subject
     shape = " × ".join(map(str, max(subject.input_shapes.values(), key=math.prod, default=[])))
     precision = f", {subject.precision.param_dtype}" if subject.precision and subject.precision.param_dtype else ""
+    quantised = ", a base of 4 bits" if subject.quantised else ""
     optimizer = "" if subject.optimizer == "adamw" else f", {subject.optimizer}"
-    return f"batch {shape}{precision}{', compiled' if subject.compile else ''}{optimizer}"
+    return f"batch {shape}{precision}{', compiled' if subject.compile else ''}{optimizer}{quantised}"
 
 
 def layout_line(layout: Layout) -> str:

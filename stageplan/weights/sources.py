@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import nn
 
 from stageplan.errors import InputError, StageplanError, described
 from stageplan.integrations.names import may_be_missing
+from stageplan.integrations.quantised import Quantisation, packings_of
 from stageplan.modules import named_tensors
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.state.parameters import Parameters
@@ -27,8 +28,13 @@ class Sources:
         weights: str | os.PathLike[str] | None,
         init_fn: Initialiser | None,
         released: Collection[str],
+        quantisation: Quantisation,
     ) -> None:
-        """`released` names the parameters that gave up their values in an earlier `parallelize`."""
+        """`released` names the parameters that gave up their values in an earlier `parallelize`.
+
+        The model's layers are not packed yet, and will be when it is filled.
+        """
+        self._quantisation = quantisation
         self._model, self._init_fn = model, init_fn
         self._parameters, self._buffers = dict(model.named_parameters()), dict(model.named_buffers())
         self._tensors = named_tensors(model)
@@ -98,6 +104,22 @@ class Sources:
 
     def fill(self, job: Job, parameters: Parameters, seed: int) -> dict[str, torch.Tensor]:
         """Set the rank's shards, and return the buffers."""
+        packings = packings_of(self._model)
+
+        def packed(name: str, whole: torch.Tensor) -> torch.Tensor:
+            return packings[name].packed(whole, job.device) if name in packings else whole
+
+        with self._quantisation.swapped():
+            return self._fill(job, parameters, seed, packed, packings)
+
+    def _fill(
+        self,
+        job: Job,
+        parameters: Parameters,
+        seed: int,
+        packed: Callable[[str, torch.Tensor], torch.Tensor],
+        are_packed: Collection[str],
+    ) -> dict[str, torch.Tensor]:
         buffers = {}
 
         def keep(values: Iterator[tuple[str, torch.Tensor]]) -> None:
@@ -109,13 +131,13 @@ class Sources:
                 del whole
 
         real = job.from_first_rank(lambda: sorted(self._tensors.keys() - self._meta - self._keys.keys()))
-        keep(_from_first_rank(job, {name: self._tensors[name] for name in real}))
+        keep(_from_first_rank(job, ((name, packed(name, self._tensors[name])) for name in real)))
         needed = sorted({*parameters.held, *self._buffers}.difference(real, self._unloaded))
         parameters.unloaded = set(self._unloaded)
         for name in self._unloaded.intersection(parameters.held):
             local(parameters.held[name].parameter).zero_()
-        rows = {name: held.rows for name, held in parameters.held.items()}
-        job.together(lambda: keep(self._made(needed, rows, seed)))
+        rows = {name: held.rows for name, held in parameters.held.items() if name not in are_packed}
+        job.together(lambda: keep((name, packed(name, each)) for name, each in self._made(needed, rows, seed)))
         return {name: buffers[name] for name in self._buffers}
 
     def _made(
@@ -170,9 +192,9 @@ class Sources:
         return initial_values(self._model, both if are_computed else given or own, wanted, seed, settled)
 
 
-def _from_first_rank(job: Job, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+def _from_first_rank(job: Job, tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:
     """Rank 0's value of each tensor, one at a time."""
-    for name, tensor in tensors.items():
+    for name, tensor in tensors:
         if job.rank == 0 or job.is_fake:
             copy = tensor.detach().to(job.device).contiguous()
         else:

@@ -223,6 +223,8 @@ SCRIPTS = {
     "own groups and loader": plain(Grouped),
     "own sampler": plain(Unprepared),
     "own optimizer": with_own_optimizer,
+    "adafactor": plain(arguments={"optim": "adafactor"}),
+    "adamw_8bit": plain(arguments={"optim": "adamw_8bit"}),
     "a stream": plain(train_dataset=Stream(), arguments={"max_steps": 5}),
     "flattened": plain(data_collator=transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)),
     "an evaluated stream": plain(arguments=EVALUATED, eval_dataset=Stream(5)),

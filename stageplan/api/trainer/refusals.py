@@ -81,8 +81,8 @@ def check_job(trainer: Trainer, ranks: int) -> None:
 
 
 def check_model(trainer: Trainer) -> None:
-    if getattr(trainer.model, "is_quantized", False):
-        raise InputError("sp.trainer cannot honour quantization_config. Load the weights in 16 bits or more.")
+    if getattr(trainer.model, "is_quantized", False) and not getattr(trainer.model, "is_loaded_in_4bit", False):
+        raise InputError("sp.trainer cannot honour this quantization_config. Use bitsandbytes' 4 bits, or 16 or more.")
     if getattr(trainer.model, "is_distributed_loading_by_transformers", False):
         raise InputError(f"sp.trainer cannot honour distributed_config, so leave it out. {_OWN_SHARDING}")
 

@@ -20,6 +20,7 @@ from stageplan.regions.attention.kernel import attend
 from stageplan.regions.experts.kernel import run_experts
 from stageplan.regions.head.kernel import statistics_in_tiles
 from stageplan.regions.overlap.kernel import gathered_products, scattered_product
+from stageplan.regions.quantised import quantised_product
 from stageplan.torch_internals import FUSED_ATTENTION_KERNELS, GROUPED_MM, outside_selective_checkpoint, overload_of
 
 _KERNELS: dict[Trait, list[Any]] = {
@@ -31,7 +32,7 @@ _KERNELS: dict[Trait, list[Any]] = {
 """The traits that a level can keep, each with the kernels that its operators come down to."""
 _KERNELS[Trait.PRODUCT] = [
     *itertools.chain(*_KERNELS.values()),
-    *map(overload_of, (statistics_in_tiles, gathered_products, scattered_product)),
+    *map(overload_of, (statistics_in_tiles, gathered_products, scattered_product, quantised_product)),
 ]
 
 Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]

@@ -122,7 +122,8 @@ class Parameters:
                     users[value].append((stage, at))
         for name, original in self._originals.items():
             places = users[program.graph.parameters[name]] or [_UNUSED]
-            if self._mesh.of(name).zero and original.ndim and original.is_floating_point():  # FSDP takes no others
+            is_packed = name in self._mesh.plan.subject.quantised
+            if self._mesh.of(name).zero and original.ndim and (original.is_floating_point() or is_packed):
                 place = places[0] if len(places) == 1 else None
                 stored, computed = self._task.stored_dtype(original), self._task.compute_dtype(original)
                 lent = program.graph.lent.get(program.graph.parameters[name]) if self._zero == 3 else None

@@ -14,6 +14,7 @@ from torch import nn
 from stageplan.capture.task import Task
 from stageplan.errors import InputError
 from stageplan.integrations.names import kept_in_float32
+from stageplan.integrations.quantised import packings_of
 from stageplan.lower.program import Program
 from stageplan.modules import holding, named_tensors, on_meta
 from stageplan.runtime.distributed.hosts import first_other
@@ -63,6 +64,7 @@ class ModelState:
         lasting = {*model.parameters(), *(buffer for name, buffer in aliases if name not in transient)}
         self.lasting_names = [name for name, tensor in named_tensors(model).items() if tensor in lasting]
         """Every parameter and persistent buffer, whatever a hook makes of the model's `state_dict()`."""
+        self._packings = packings_of(model)
         self._in_float32 = kept_in_float32(model)
         modules = model.named_modules(remove_duplicate=False)
         self._with_extra = {p: m for p, m in modules if type(m).get_extra_state is not nn.Module.get_extra_state}
@@ -77,6 +79,11 @@ class ModelState:
     def own(self, name: str) -> torch.Tensor:
         """A buffer as it is now, or a meta tensor with a parameter's dtype in the model, not its master weight's."""
         return (self.buffers[name] if name in self.buffers else self.tensors[name]).detach()
+
+    def as_exported(self, name: str) -> torch.Tensor:
+        """A meta tensor like what `on_every_rank` gives."""
+        like: Any = self._packings.get(name) or self.own(name)
+        return torch.empty(like.shape, dtype=like.dtype, device="meta")
 
     def cast_dtype(self, key: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
         """What an export in `dtype` makes of a tensor. Rounding a router's bias, for one, would reroute tokens."""
@@ -121,8 +128,16 @@ class ModelState:
     def on_every_rank(self, name: str, dtype: torch.dtype | None = None, rows: slice = ALL_ROWS) -> torch.Tensor:
         """A copy of the whole tensor, or of some of its rows, on the rank's device. Every rank calls this.
 
-        One holder of each shard writes it among zeros, and the ranks add up the bytes. That is exact, is one collective
-        under any plan, and unlike a gather needs no memory beside the result.
+        A quantised weight comes dequantised.
+        """
+        if not (packing := self._packings.get(name)):
+            return self._as_it_rests(name, dtype, rows)
+        return packing.unpacked(self._as_it_rests(name, None, ALL_ROWS))[rows].to(dtype)
+
+    def _as_it_rests(self, name: str, dtype: torch.dtype | None, rows: slice) -> torch.Tensor:
+        """One holder of each shard writes it among zeros, and the ranks add up the bytes.
+
+        That is exact, is one collective under any plan, and unlike a gather needs no memory beside the result.
         """
         job, own = self.mesh.job, self.own(name)
         first_row = rows.indices(len(own))[0] if own.ndim else 0

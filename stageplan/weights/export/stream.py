@@ -35,7 +35,7 @@ def bundles(state: ModelState, dtype: torch.dtype | None, merged: bool) -> list[
         else:
             model, keys = state.model, exported_keys(state.model, state.keys)
             by_key = {key: Ingredients(name) for key, name in keys.items()}
-        empty = {key: torch.empty_like(state.own(by_key[key].name), device="meta") for key in keys}
+        empty = {key: state.as_exported(by_key[key].name) for key in keys}
         return list(of_model(model, empty, lambda key, rows: read_merged(state, by_key[key], dtype, rows)))
 
     return job.together(of_weights)

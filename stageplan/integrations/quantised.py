@@ -1,0 +1,157 @@
+"""Gives bitsandbytes' 4-bit layers, or the frozen layers that are to be quantised, a weight that can be sharded."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from stageplan.errors import InputError
+from stageplan.regions.quantised import SCALE_BYTES, dequantised, quantised_product
+
+CODES = ("nf4",)
+
+
+class Packing(NamedTuple):
+    shape: tuple[int, int]
+    dtype: torch.dtype
+    """Both are the weight's before it was quantised."""
+    code: str
+    block: int = 64
+    quantises_scales: bool = False
+    compute_dtype: torch.dtype | None = None
+
+    @property
+    def packed_shape(self) -> tuple[int, ...]:
+        (features, inputs), record = self.shape, self.block // 2 + SCALE_BYTES
+        if inputs % self.block:
+            return -(-features * inputs // self.block), record
+        return features, inputs // self.block, record
+
+    def packed(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """From a whole weight, which bitsandbytes may have quantised already."""
+        if weight.is_meta:
+            return torch.empty(self.packed_shape, dtype=torch.uint8, device="meta")
+        kernels = _kernels()
+        codes, state = weight.data, getattr(weight, "quant_state", None)
+        if state is None:
+            settings = {"blocksize": self.block, "compress_statistics": self.quantises_scales, "quant_type": self.code}
+            codes, state = kernels.quantize_4bit(codes.to(device, self.dtype).contiguous(), **settings)
+        scales = (
+            kernels.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
+        )
+        codes = codes.flatten().view(torch.uint8)
+        codes = functional.pad(codes, [0, len(scales) * self.block // 2 - len(codes)]).view(len(scales), -1)
+        return torch.cat([codes, scales.float()[:, None].view(torch.uint8)], 1).view(self.packed_shape)
+
+    def unpacked(self, packed: torch.Tensor) -> torch.Tensor:
+        return dequantised(packed, self.shape, self.code, self.dtype)
+
+
+def _kernels() -> Any:
+    try:
+        from bitsandbytes import functional
+    except ImportError as error:
+        raise InputError("A quantised model needs bitsandbytes to run. Run: pip install bitsandbytes") from error
+    return functional
+
+
+class PackedLinear(nn.Module):
+    """It computes what bitsandbytes' `Linear4bit` does."""
+
+    packing: Packing
+    weight: nn.Parameter
+    bias: nn.Parameter | None
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        packing, device = self.packing, x.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else packing.compute_dtype
+        data = x.to(dtype or x.dtype).unflatten(-1, (-1, packing.block) if self.weight.ndim == 3 else (1, -1))
+        (result,) = quantised_product(data, self.weight, packing.shape[0], packing.code, packing.dtype)
+        return (result if self.bias is None else result + self.bias.to(result.dtype)).to(x.dtype)
+
+
+def packings_of(model: nn.Module) -> dict[str, Packing]:
+    """By the names of the weights that are packed now."""
+    modules = model.named_modules()
+    return {f"{path}.weight".lstrip("."): each.packing for path, each in modules if isinstance(each, PackedLinear)}
+
+
+class Quantisation:
+    """Turns a model's layers into `PackedLinear`s, whose weights have no values, and back."""
+
+    def __init__(self, model: nn.Module, code: str | None) -> None:
+        """Unless the model has 4-bit layers, a `code` chooses its frozen linear layers but the head."""
+        if code not in (None, *CODES):
+            raise InputError(f"quantize must be {' or '.join(map(repr, CODES))} or None, not {code!r}.")
+        chosen = {
+            module: _packing_in(path, module) for path, module in model.named_modules() if _is_of_bitsandbytes(module)
+        }
+        if code and not chosen and not packings_of(model):
+            chosen = {
+                each: Packing((each.out_features, each.in_features), each.weight.dtype, code)
+                for each in _frozen_layers(model)
+            }
+            if not chosen:
+                raise InputError("quantize is for frozen linear layers, and the model has none. Add LoRA to it first.")
+        self._others: dict[nn.Module, tuple[type, dict[str, Any]]] = {}
+        """The class and the attributes that each has in its other state."""
+        for module, packing in chosen.items():
+            weight = nn.Parameter(torch.empty(packing.packed_shape, dtype=torch.uint8, device="meta"), False)
+            self._others[module] = PackedLinear, {"weight": weight, "packing": packing, "quant_state": None}
+
+    def swap(self) -> None:
+        for module, (kind, attributes) in self._others.items():
+            self._others[module] = type(module), {name: getattr(module, name, None) for name in attributes}
+            module.__class__ = kind
+            for name, attribute in attributes.items():
+                if attribute is None:
+                    vars(module).pop(name, None)
+                else:
+                    setattr(module, name, attribute)
+
+    @contextlib.contextmanager
+    def swapped(self) -> Iterator[None]:
+        """For a while, the layers are packed. Within that, for a while, they are as they were."""
+        self.swap()
+        try:
+            yield
+        finally:
+            self.swap()
+
+    def keep(self) -> None:
+        """Leaves the layers as they are now, and lets go of their other weights."""
+        self._others = {}
+
+
+def _is_of_bitsandbytes(module: nn.Module) -> bool:
+    return any(kind.__module__.startswith("bitsandbytes.") for kind in type(module).__mro__) and isinstance(
+        module, nn.Linear
+    )
+
+
+def _packing_in(path: str, module: Any) -> Packing:
+    weight = module.weight
+    if type(weight).__name__ != "Params4bit":
+        raise InputError(
+            f"{path} is bitsandbytes' {type(module).__name__}. Load the model in 4 bits, or in 16 or more."
+        )
+    if getattr(state := weight.quant_state, "packing_format_for_cpu", False):
+        raise InputError(f"bitsandbytes has reordered {path} for inference on this CPU. Load the model again.")
+    dtype = state.dtype if state else weight.dtype if weight.is_floating_point() else module.compute_dtype
+    shape, block = (module.out_features, module.in_features), (state or weight).blocksize
+    return Packing(shape, dtype, weight.quant_type, block, weight.compress_statistics, module.compute_dtype)
+
+
+def _frozen_layers(model: nn.Module) -> Iterator[nn.Linear]:
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    head = getattr(model, "get_output_embeddings", lambda: None)()
+    spared = {part for module in filter(None, [head]) for part in module.modules()}
+    adapters = getattr(model, "peft_config", {}).keys()
+    for path, module in model.named_modules():
+        is_plain = type(module) is nn.Linear and module not in spared and adapters.isdisjoint(path.split("."))
+        if isinstance(module, nn.Linear) and is_plain and not module.weight.requires_grad and uses[module.weight] == 1:
+            yield module

@@ -1,0 +1,98 @@
+"""LoRA on a base of 4 bits matches peft and bitsandbytes in one process."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import transformers
+
+import stageplan as sp
+from stageplan import Layout
+from stageplan.torch_internals import local
+from tests.support.compare import Pair, assert_near, assert_same_gradients, no_warnings
+from tests.support.marks import matrix
+from tests.support.models import llama, tokens
+
+LAYOUTS = {
+    "ZeRO-3": Layout(pp=1, dp=2, zero=3, microbatches=2, recompute="selective"),
+    "replicas": Layout(pp=1, dp=2, zero=0, microbatches=1),
+    "tp": Layout(pp=1, tp=2, split_weights=True, microbatches=1),
+    "pipeline": Layout(pp=2, microbatches=2, schedule="zbv", offload="all"),
+    "cp": Layout(pp=1, cp=2, microbatches=1, recompute="full"),
+}
+SETTINGS = {
+    "nf4": {"bnb_4bit_quant_type": "nf4"},
+    "quantised scales": {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    "fp4": {},
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """The blocks of `down_proj` run on from one feature to the next."""
+    model = llama(2, hidden_size=128, intermediate_size=48, attention_bias=True)
+    model.save_pretrained(path := tmp_path_factory.mktemp("llama"))
+    return path
+
+
+def with_lora(model):
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False))
+
+
+def in_4_bits(folder, settings="nf4"):
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **SETTINGS[settings])
+    return with_lora(transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)).train()
+
+
+@pytest.mark.parametrize(("layout", "settings"), matrix(LAYOUTS, SETTINGS, quick=[("tp", "quantised scales")]))
+def test_it_matches_as_from_pretrained_gives_it(ranks, folder, layout, settings):
+    def case():
+        with no_warnings():
+            pair = Pair(lambda: in_4_bits(folder, settings), tokens(), LAYOUTS[layout])
+        pair.step(tokens()), pair.step(tokens(3, 7))
+        assert not pair.parallel.plan.eager
+        packed = dict(pair.parallel.named_parameters()).get(
+            "base_model.model.model.layers.1.self_attn.o_proj.base_layer.weight"
+        )
+        return None if packed is None else local(packed).nbytes / 128**2
+
+    assert max(filter(None, ranks(2).run(case))) in ([4.5 / 16] if layout in ("ZeRO-3", "tp") else [4.5 / 8, 4.5 / 16])
+
+
+def test_a_meta_model_is_quantised_as_it_loads_and_exports_and_resumes(ranks, folder, tmp_path):
+    def case():
+        reference = in_4_bits(folder)
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.from_pretrained(folder))
+        model = with_lora(model)
+        adapters = {name: each for name, each in reference.state_dict().items() if "lora_" in name}
+        model.load_state_dict(copy.deepcopy(adapters), strict=False, assign=True)
+        parallel = sp.parallelize(model, tokens(), layout=LAYOUTS["ZeRO-3"], weights=folder, quantize="nf4")
+        parallel.save_checkpoint(tmp_path / "checkpoint"), parallel.load_checkpoint(tmp_path / "checkpoint")
+        (expected := reference(**tokens()).loss).backward()
+        assert_near(parallel.step(tokens()), expected.detach(), "the loss")
+        assert_same_gradients(parallel, reference)
+
+        prompt = {"input_ids": tokens(1)["input_ids"], "max_new_tokens": 3, "do_sample": False}
+        merged = llama(2, hidden_size=128, intermediate_size=48, attention_bias=True)
+        merged.load_state_dict(dict(parallel.stream_weights(merged=True)))
+        assert_near(merged(**tokens()).loss.detach(), expected.detach(), "the merged model's loss")
+        assert parallel.generate(**prompt).equal(merged.generate(**prompt))
+        parallel.save_pretrained(tmp_path / "adapter")
+
+    ranks(2).run(case)
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
+
+
+def test_planning_leaves_the_model_as_it_is_and_names_what_it_cannot_quantise(folder):
+    model = in_4_bits(folder)
+    before, loss = dict(model.named_parameters()), model(**tokens()).loss
+    plan = sp.Planner(model, tokens()).search(sp.Cluster.preset("rtx-4090", 1, 1))
+    assert "a base of 4 bits" in str(plan) and len(plan.subject.quantised) == 14
+    assert all(each is before[name] for name, each in model.named_parameters()) and model(**tokens()).loss == loss
+    with pytest.raises(sp.InputError, match="Add LoRA"):
+        sp.Planner(llama(1), tokens(), quantize="nf4")
+    with pytest.raises(sp.InputError, match="quantize must be 'nf4'"):
+        sp.Planner(llama(1), tokens(), quantize="int8")
