@@ -77,11 +77,11 @@ test-examples: $(READY)
 	$(BIN)/pytest -m long tests/test_examples.py tests/cli
 
 # `make bench NAME=long-rows` runs benchmarks/long_rows.py. These run under torchrun, once for each number of ranks.
-ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families schedules saving trainer-step eager calls
+ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families schedules saving trainer-step eager calls qlora
 ON_FOUR_RANKS := memory experts-memory loading
 WITH_A_BASELINE := step planning plans
 BENCHMARKS := $(ON_TWO_RANKS) $(ON_FOUR_RANKS) $(WITH_A_BASELINE) long-rows reads grid published long-context experts trainer-logs
-BENCHMARKS += trl-logs hybrid-planning sweep slow-links hybrid-sharding sizing overlap zero-bubble
+BENCHMARKS += trl-logs hybrid-planning sweep slow-links hybrid-sharding sizing overlap zero-bubble few-devices
 RANKS ?= $(if $(filter $(ON_TWO_RANKS),$(NAME)),2,$(if $(filter $(ON_FOUR_RANKS),$(NAME)),4,$(RANKS_$(NAME))))
 RANKS_long-rows := 1 2 4
 SCRIPT_schedules := schedules/compare.py

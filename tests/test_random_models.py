@@ -19,6 +19,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import stageplan as sp
 from stageplan.cost import operator as operator_costs
 from stageplan.cost import pricing
+from stageplan.plan.offload import OFFLOADS
 from stageplan.plan.recomputation import recompute_levels
 from stageplan.plan.schedule import SCHEDULES
 from stageplan.regions.experts.dispatch.kinds import VARIANTS
@@ -270,6 +271,7 @@ def draw_layout(draw, ranks):
         shard_group=2 if zero and draw.random() < 0.3 else None,
         recompute=draw.choice([*recompute_levels(), None]),
         split_weights=draw.random() < 0.4,
+        offload=draw.choice([*OFFLOADS, None, None, None, None]),
     )
 
 

@@ -50,6 +50,7 @@ def layouts(ranks: int) -> dict[str, Layout]:
         add("ZeRO-{zero}", zero=zero)
     add("ZeRO-{zero}, full recomputation", zero=3, recompute="full")
     add(f"ZeRO-{{zero}}, keep-attention, {OTHER_KERNELS}", zero=1, recompute="keep-attention")
+    add("ZeRO-{zero}, offload all", zero=3, offload="all")
     if factor is None:
         return found
     if ranks > factor:
@@ -61,6 +62,7 @@ def layouts(ranks: int) -> dict[str, Layout]:
     add(f"ZeRO-{{zero}}, {ULYSSES}", cp=factor, zero=1)
     add(f"ZeRO-{{zero}}, keep-attention, {GATHER_IN_WAVES}", cp=factor, zero=2, recompute="keep-attention")
     add(f"ZeRO-{{zero}}, {OVERLAPPED}", tp=factor, zero=3)
+    add("ZeRO-{zero}, full recomputation, offload all", tp=factor, recompute="full", offload="all")
     for number, schedule in enumerate(SCHEDULES):
         chunks = 1 if schedule in SINGLE else 2
         add(

@@ -33,6 +33,14 @@ class Column(NamedTuple):
 
 _LESS_FRAGMENTATION = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 
+_OPTIMIZERS = {
+    "adamw": "torch.optim.AdamW",
+    "adamw-8bit": "bitsandbytes.optim.AdamW8bit",
+    "adafactor": "torch.optim.Adafactor",
+    "muon": "torch.optim.SGD",  # torch's Muon takes only matrices
+    "sgd": "torch.optim.SGD",
+}
+
 _SCRIPT = """\
 {imports}
 
@@ -50,7 +58,7 @@ parallel = sp.parallelize(
     model,
 {arguments}
 )
-optimizer = torch.optim.AdamW(parallel.parameters(), lr=LEARNING_RATE)
+optimizer = {optimizer}(parallel.parameters(), lr=LEARNING_RATE)
 for {batch} in itertools.islice(batches(), STEPS):
     loss = parallel.step({batch})
     parallel.clip_grad_norm_(1.0)
@@ -165,10 +173,13 @@ def usage(plan: Plan, model: Code, data: Code, saved: Path | None) -> str:
     chosen = {"plan": repr(str(saved.expanduser()))} if saved else _pins(plan)
     arguments = {**data.arguments, **model.arguments, **chosen}
     imports = {*model.imports, *data.imports, "import itertools", "import torch", "import stageplan as sp"}
+    optimizer = _OPTIMIZERS[plan.subject.optimizer]
+    imports.add(f"import {optimizer.partition('.')[0]}")
     script = _SCRIPT.format(
         imports="\n".join(sorted(imports, key=lambda line: (line.startswith("from"), line))),
         settings="\n".join([*model.settings, *data.settings]),
         model=model.body,
+        optimizer=optimizer,
         data=data.body,
         arguments="\n".join(f"    {name}={value}," for name, value in arguments.items()),
         batch="batch, target" if "target" in arguments else "batch",
@@ -194,4 +205,6 @@ def _pins(plan: Plan) -> dict[str, str]:
     if precision:
         fields = (f"{name}={f'torch.{v}' if isinstance(v, str) else v}" for name, v in precision if v is not None)
         pins["mp_policy"] = f"torch.distributed.fsdp.MixedPrecisionPolicy({', '.join(fields)})"
+    pins |= {"quantize": "'nf4'"} if plan.subject.quantised else {}
+    pins |= {"optimizer": repr(plan.subject.optimizer)} if plan.subject.optimizer != "adamw" else {}
     return pins | ({"compile": "True"} if plan.subject.compile else {})

@@ -117,11 +117,12 @@ def _quantise(
     """Blocks that are those of the save get their codes back. The table ends short of -1, so two scales are tried."""
     blocks = functional.pad(values.flatten(), [0, -values.numel() % block]).view(-1, block)
     largest, between = blocks.abs().amax(1, keepdim=True), (table[1:] + table[:-1]) / 2
-    tried = []
-    for scale in (largest, largest / (table[0].abs() or 1)):
-        nearest = torch.bucketize(blocks / scale.clamp(min=1e-38), between, out_int32=True)
-        tried.append(((table[nearest] * scale - blocks).abs().sum(1, keepdim=True), scale, nearest.to(torch.uint8)))
-    is_first = tried[0][0] <= tried[1][0]
-    scale, nearest = (torch.where(is_first, *pair) for pair in list(zip(*tried))[1:])
-    codes.copy_(nearest.flatten()[: codes.numel()].view(codes.shape))
-    scales.copy_(scale.flatten())
+
+    def nearest(scale: torch.Tensor) -> torch.Tensor:
+        return torch.bucketize(blocks / scale.clamp(min=1e-38), between, out_int32=True)
+
+    tried = largest, largest / (table[0].abs() or 1)
+    errors = [(table[nearest(scale)] * scale - blocks).abs().sum(1, keepdim=True) for scale in tried]
+    best = torch.where(errors[0] <= errors[1], *tried)
+    codes.copy_(nearest(best).flatten()[: codes.numel()].view(codes.shape))
+    scales.copy_(best.flatten())

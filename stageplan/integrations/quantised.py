@@ -147,7 +147,7 @@ def _packing_in(path: str, module: Any) -> Packing:
 
 
 def _frozen_layers(model: nn.Module) -> Iterator[nn.Linear]:
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    uses = Counter[torch.Tensor](parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
     spared = {part for module in filter(None, [head]) for part in module.modules()}
     adapters = getattr(model, "peft_config", {}).keys()

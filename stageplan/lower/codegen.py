@@ -238,7 +238,7 @@ class _Writer:
                 expression = f"{self._name(kernel.finish, 'finish')}({gathered}, {arguments})"
         outputs = [self.define(value, shard_type) for value, shard_type in zip(operator.outputs, strategy.outputs)]
         if meanwhile:
-            self._lines.append((self._in_its_modes(f"rest = {expression}", operator, inputs), inputs))
+            self._lines.append((self._in_its_modes(f"rest = {expression}", operator, inputs), [*inputs]))
             meanwhile()
             expression, inputs = "rest()", [Code("rest")]
         line = f"{', '.join(outputs)}{',' if operator.returns_sequence else ''} = {expression}"

@@ -28,7 +28,7 @@ def loss_fn(output, _):
 if __name__ == "__main__":
     folder, layout = (
         Path(sys.argv[1]),
-        sp.Layout(pp=2, dp=2, zero=3, microbatches=2, recompute="full", schedule="custom"),
+        sp.Layout(pp=2, dp=2, zero=3, microbatches=2, recompute="full", schedule="custom", offload="all"),
     )
     cluster = sp.Cluster.preset("h100-sxm", devices_per_node=4)
     parallel = sp.parallelize(model(), X, loss_fn=loss_fn, layout=layout, cluster=cluster)

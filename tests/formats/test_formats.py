@@ -29,6 +29,7 @@ def test_stored_files_open_whole_and_training_goes_on(ranks, folder):
     plan, cluster = sp.Plan.load(folder / "plan.json"), sp.Cluster.load(folder / "cluster.toml")
     assert plan.cluster == cluster and (cluster.devices, cluster.device.memory_gib) == (4, 80)
     assert (plan.layout.pp, plan.layout.chunks, plan.layout.zero, plan.layout.shard_group) == (2, 1, 3, 2)
+    assert plan.layout.offload == ("all" if folder.name == "format-12" else "none")
     assert "pp 2 × dp 2 × tp 1, ZeRO-3" in str(plan) and "Where the time goes" in plan.to_html()
 
     def go_on():

@@ -1,0 +1,48 @@
+"""A QLoRA step on two CPU ranks, beside peft and bitsandbytes under DDP.
+
+make bench NAME=qlora
+"""
+
+import functools
+import sys
+import tempfile
+
+import peft
+import torch.distributed as dist
+import transformers
+from support.measuring import median_ratio, show, take_turns, trainer
+from support.models import llama
+from torch.nn.parallel import DistributedDataParallel
+
+import stageplan as sp
+
+MOST_TIME, MOST_WEIGHTS = 1.1, 0.6
+
+
+def quantised():
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    with tempfile.TemporaryDirectory() as folder:
+        llama(512)[0].save_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, use_cache=False)
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
+
+
+def under_ddp():
+    loss = peer(**{name: rows.chunk(2)[dist.get_rank()] for name, rows in batch.items()}).loss
+    loss.backward()
+
+
+dist.init_process_group("gloo")
+batch, peer = llama(512)[1], DistributedDataParallel(quantised())
+peer_bytes = sum(tensor.nbytes for tensor in peer.state_dict().values())
+steps, shares = {"DDP": trainer(peer, under_ddp)}, {}
+for name, layout in {"searched": None, "ZeRO-2": sp.Layout(dp=2, zero=2), "ZeRO-3": sp.Layout(dp=2, zero=3)}.items():
+    parallel = sp.parallelize(quantised(), batch, layout=layout)
+    steps[name] = trainer(parallel, functools.partial(parallel.step, batch))
+    shares[name] = sum(each.to_local().nbytes for each in parallel.parameters()) / peer_bytes
+seconds = take_turns(steps, 12)
+ratios = {name: median_ratio(seconds, name, "DDP") for name in shares}
+for name, share in shares.items():
+    show(f"{name}: {ratios[name]:.3f} of the time (target {MOST_TIME}), {share:.2f} of the weights ({MOST_WEIGHTS})")
+dist.destroy_process_group()
+sys.exit(not any(ratios[name] <= MOST_TIME and share <= MOST_WEIGHTS for name, share in shares.items()))
