@@ -18,7 +18,7 @@ _UNUSABLE = {
     "fsdp": _OWN_SHARDING,
     "parallelism_config": _OWN_SHARDING,
     "auto_find_batch_size": "The plan cuts a batch into microbatches that fit.",
-    "activation_offloading": "The plan recomputes activations where memory is short.",
+    "activation_offloading": "The plan offloads where memory is short. To pin that, pass layout= to sp.trainer.",
     "use_liger_kernel": _NOT_TRACED,
     "debug": "Its hooks read values, which a captured model has none of.",
     "bf16_full_eval": _ONE_PRECISION,
