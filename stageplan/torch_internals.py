@@ -38,6 +38,8 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 # forward, as after an operator in place or a `contiguous` that does nothing.
 COMPILER_LOSES_GRADIENTS = torch.__version__ < "2.13"
 
+FSDP_TAKES_INTEGERS = torch.__version__ >= "2.13"
+
 # On a CPU, torch 2.16 also fuses attention without a dimension for rows, or with one head of keys that is broadcast.
 CPU_ATTENTION_TAKES_MORE_SHAPES = torch.__version__ >= "2.16"
 

@@ -20,12 +20,13 @@ from stageplan.api.trials import fastest_plan
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.task import Calling, Task
 from stageplan.cluster.cluster import Cluster
-from stageplan.errors import InputError
+from stageplan.errors import InputError, LayoutError
 from stageplan.integrations.optimizers import kind_of
 from stageplan.integrations.quantised import CODES, Quantisation
 from stageplan.integrations.tracing import without_hub_kernels
 from stageplan.plan.layout import Layout
 from stageplan.plan.matching import check_match
+from stageplan.plan.offload import offloads_state
 from stageplan.plan.plan import Plan
 from stageplan.report.progress import announced_if_slow
 from stageplan.runtime.distributed.job import Job
@@ -34,6 +35,7 @@ from stageplan.runtime.runtime import Runtime
 from stageplan.runtime.state.released import ReleasedParameter, as_meta_model, release_parameters
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.sharding.custom import Rule
+from stageplan.torch_internals import FSDP_TAKES_INTEGERS
 from stageplan.weights.sources import Sources
 
 DEFAULT_TIMEOUT = 600
@@ -173,6 +175,14 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
     """Every rank calls this. The result owns the job, and the model no longer holds its weights."""
     model = example.tracker.task.model
     with job.closing_if_refused():
+        if (
+            plan.subject.quantised
+            and not FSDP_TAKES_INTEGERS
+            and (plan.layout.zero or offloads_state(plan.layout.offload))
+        ):
+            raise LayoutError(
+                "FSDP can hold weights of 4 bits only from torch 2.13 on. Upgrade, or pin Layout(zero=0, offload='none')."
+            )
         with announced_if_slow("laying the plan over the model", job.rank == 0):
             programs = example.first_programs(job, plan)
         with announced_if_slow("giving each rank its weights", job.rank == 0), as_meta_model(model):

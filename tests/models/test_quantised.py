@@ -9,7 +9,7 @@ import transformers
 
 import stageplan as sp
 from stageplan import Layout
-from stageplan.torch_internals import local
+from stageplan.torch_internals import FSDP_TAKES_INTEGERS, local
 from tests.support.compare import Pair, assert_near, assert_same_gradients, no_warnings
 from tests.support.marks import matrix
 from tests.support.models import llama, tokens
@@ -61,6 +61,7 @@ def test_it_matches_as_from_pretrained_gives_it(ranks, folder, layout, settings)
     assert max(filter(None, ranks(2).run(case))) in ([4.5 / 16] if layout in ("ZeRO-3", "tp") else [4.5 / 8, 4.5 / 16])
 
 
+@pytest.mark.skipif(not FSDP_TAKES_INTEGERS, reason="this release's FSDP cannot hold packed weights")
 def test_a_meta_model_is_quantised_as_it_loads_and_exports_and_resumes(ranks, folder, tmp_path):
     def case():
         reference = in_4_bits(folder)

@@ -93,7 +93,7 @@ class _Simulation:
         self._arrivals[0] += [0.0] * pipeline.microbatches
         self._done, self._links = [0] * len(self._stages), [0.0] * len(self._stages)
         self._deferred, self._free_bytes = [deque[Action]() for _ in submeshes], list(pipeline.room_bytes)
-        self._events, self._spans = [(self._clocks[0], 0)], list[tuple[float, Action]]()
+        self._events, self._spans = sorted(zip(self._clocks, submeshes)), list[tuple[float, Action]]()
 
     def _reserves(self, lives: Sequence[float]) -> list[int]:
         """The microbatches for which a stage's room is kept free of earlier chunks', by how long it holds one.
@@ -126,6 +126,7 @@ class _Simulation:
                 self._ends[home] += now - self._clocks[home]
                 self._clocks[home] = now
                 self._choose(home, now)
+        assert min(self._done) == self._pipeline.microbatches, "the oldest microbatch can always go on"
         self._spans.sort(key=lambda span: span[0])
         return max(self._last_ends()), [action for _, action in self._spans]
 
