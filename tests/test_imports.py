@@ -17,6 +17,7 @@ LAYERS = [
     *("cluster", "plan", "report"),
     *("ir", "sharding", "regions", "passes", "capture", "cost"),
     *("search.pins", "search.shared", "search.context", "search.inner", "search.outer", "search"),
+    *("integrations.optimizers", "integrations.quantised"),
     *("lower", "runtime.distributed", "runtime.state", "runtime"),
     *("integrations.adapters", "integrations.lora", "weights"),
     *("api", "api.auto_parallel", "cli", "__init__", "__main__"),

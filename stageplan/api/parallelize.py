@@ -181,7 +181,7 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
             and (plan.layout.zero or offloads_state(plan.layout.offload))
         ):
             raise LayoutError(
-                "FSDP can hold weights of 4 bits only from torch 2.13 on. Upgrade, or pin Layout(zero=0, offload='none')."
+                "FSDP holds weights of 4 bits only from torch 2.13 on. Upgrade, or pin Layout(zero=0, offload='none')."
             )
         with announced_if_slow("laying the plan over the model", job.rank == 0):
             programs = example.first_programs(job, plan)

@@ -34,7 +34,7 @@ def plan():
 def test_a_saved_plan_loads_equal_also_after_an_editor(plan, tmp_path, encoding):
     plan.save(tmp_path / "plan.json")
     text = (tmp_path / "plan.json").read_text()
-    assert json.loads(text)["format_version"] == 11
+    assert json.loads(text)["format_version"] == 12
     (tmp_path / "plan.json").write_text(text, encoding, newline="\r\n")
     assert Plan.load(tmp_path / "plan.json") == plan
     assert [path.name for path in tmp_path.iterdir()] == ["plan.json"]
@@ -52,7 +52,7 @@ def test_a_printed_plan_says_what_runs_where(plan):
     [
         (lambda text: text[: len(text) // 2], "cut short"),
         (lambda text: "[]", "not a plan file"),
-        (lambda text: text.replace('"format_version": 11', '"format_version": 12'), "newer than this release"),
+        (lambda text: text.replace('"format_version": 12', '"format_version": 13'), "newer than this release"),
         (lambda text: text.replace('"proven_best": true', '"proven_best": "maybe"'), "proven_best"),
         (lambda text: text.replace('"tp": 2', '"tp": 4', 1), "layout.pp, chunks, dp, cp, ep and tp"),
         (lambda text: text.replace('"zero": 0', '"zero": 7', 1), "Layout.zero"),

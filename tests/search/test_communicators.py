@@ -18,8 +18,8 @@ def round_sizes(monkeypatch):
 
 
 def h100s(count):
-    """Nothing is held back, so all that NCCL takes is missed."""
-    return Cluster.preset("h100-sxm", 1, count).with_device(usable_share=1.0)
+    """Nothing is held back, so all that NCCL takes is missed. And nothing can be offloaded."""
+    return Cluster.preset("h100-sxm", 1, count).with_device(usable_share=1.0).model_copy(update={"host": None})
 
 
 @pytest.fixture(scope="module")

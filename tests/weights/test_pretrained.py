@@ -96,7 +96,11 @@ def test_published_names_that_transformers_converts(tmp_path, family):
 @pytest.fixture
 def keys_read(monkeypatch):
     keys, original = [], WeightFiles._read_stored
-    monkeypatch.setattr(WeightFiles, "_read_stored", lambda files, key: keys.append(key) or original(files, key))
+    monkeypatch.setattr(
+        WeightFiles,
+        "_read_stored",
+        lambda files, key, *rows, **dtype: keys.append(key) or original(files, key, *rows, **dtype),
+    )
     return keys
 
 
