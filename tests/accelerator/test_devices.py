@@ -20,6 +20,7 @@ ALONE = sp.Layout(microbatches=1, recompute="none")
 X, CLASSES = randn(4, 8), torch.tensor([0, 3, 7, 3])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("rank", "zero"), [(0, 3), long(7, 0), long(0, 0), long(7, 3)])
 def test_a_llama_on_all_three_axes_does_not_wait_in_its_second_step(accelerator, rank, zero):
     layout = sp.Layout(pp=2, dp=2, tp=2, microbatches=2, schedule="1f1b", zero=zero, split_weights=True)

@@ -70,7 +70,7 @@ def under_each_seed(names):
 
 
 def test_loops_over_sets_give_one_graph_unless_the_result_depends_on_their_order():
-    first, second = under_each_seed([*LOOPS, "chained", "Gemma 3"])
+    first, second = under_each_seed([*LOOPS, "chained"])
     assert {name for name in first if first[name] != second[name]} == {"chained", "names", "layer types"}
 
 

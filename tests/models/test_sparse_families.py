@@ -33,6 +33,7 @@ def compare(family, is_balanced, layouts=LAYOUTS):
     return plans[-1].layout.cp, bool(plans[0].first_pass_seconds)
 
 
+@pytest.mark.long
 def test_a_family_with_its_balancing_loss_matches_under_cp(ranks):
     assert ranks(4).run(compare, "qwen3_moe", True, LAYOUTS[1:])[0][0] == 2
 

@@ -176,6 +176,7 @@ def test_evaluation_has_its_own_modes(ranks):
     ranks(1).run(run)
 
 
+@pytest.mark.long
 @pytest.mark.own_captures
 def test_a_compiled_model_keeps_a_regions_effects_when_it_is_captured_again(ranks):
     def run():

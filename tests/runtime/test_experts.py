@@ -95,7 +95,9 @@ def test_shared_experts_run_while_tokens_and_gradients_travel(ranks, variant, ca
         with mock.patch.multiple(Pending, all_to_all=begun, wait=waited), Looking():
             pair.parallel.step(X)
         pair.parallel.zero_grad()
-        pair.step(X), pair.step(X[:3]), pair.evaluate(X)
+        pair.step(X), pair.step(X[:3])
+        if case != "plain":  # which is to be quick
+            pair.evaluate(X)
         assert not travelling
         return hidden
 

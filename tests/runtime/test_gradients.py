@@ -91,6 +91,7 @@ def test_clipping_uses_the_whole_models_norm(ranks, pins):
     ranks(4).run(case)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("pins", [{"dp": 2, "zero": 3}, long({"tp": 2, "split_weights": True})], ids=str)
 def test_lora_with_a_frozen_first_stage_and_a_frozen_tied_embedding(ranks, pins):
     def build():

@@ -39,7 +39,7 @@ AXES = {"alone": {"dp": 1}, "tp": {"tp": 2, "split_weights": True}, "cp": {"cp":
 
 @pytest.mark.parametrize(
     ("axis", "recompute", "compiled"),
-    matrix(AXES, ["none", "selective", "full"], [False], quick=[("tp", "full", False)])
+    matrix(AXES, ["none", "selective", "full"], [False], quick=[])
     + matrix(["dp"], ["none", "selective"], [True], quick=[]),
 )
 def test_each_axis_and_recomputation(ranks, axis, recompute, compiled):

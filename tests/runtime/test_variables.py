@@ -139,6 +139,7 @@ def test_a_number_that_is_compared_gets_a_graph_for_each_outcome(ranks):
     ranks(1).run(case)
 
 
+@pytest.mark.long
 def test_a_number_that_one_rank_prints_is_a_variable_on_none(ranks):
     def printing(m, y):
         return y * m.value if dist.get_rank() or f"{m.value:.1f}" else None

@@ -63,6 +63,7 @@ def test_a_loss_that_counts_its_calls_matches(ranks, kind, captures):
     ranks(2).run(case)
 
 
+@pytest.mark.long
 def test_a_first_call_may_differ_from_the_later_ones(ranks):
     def forward(m, x):
         gain, m.is_new = 3 if m.is_new else 1, False

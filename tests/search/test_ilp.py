@@ -62,7 +62,7 @@ def every_score(problem):
     [
         (Pair, (2048, 256), sp.Cluster.preset("h100-sxm"), 3),
         long(Pair, (16, 256), fast_links(8), 0),
-        (Fork, (512, 256), sp.Cluster.preset("cpu"), 1),
+        long(Fork, (512, 256), sp.Cluster.preset("cpu"), 1),
     ],
 )
 def test_the_optimum_equals_brute_force_under_every_memory_limit(layer, shape, cluster, zero):

@@ -139,7 +139,9 @@ def test_less_memory_costs_time_and_recomputes_only_what_it_must():
 
 def test_a_budget_below_one_layer_gives_the_least_that_would_do():
     planner = planner_for(layers=2, rows=2)
-    with pytest.raises(sp.NoPlanFits, match=r"least that would do is \d.* GiB.*offload='state'.*holds: .*NCCL") as caught:
+    with pytest.raises(
+        sp.NoPlanFits, match=r"least that would do is \d.* GiB.*offload='state'.*holds: .*NCCL"
+    ) as caught:
         planner.search(Cluster.preset("h100-sxm", 1, 2, memory_gib=0.001))
     least_gib = caught.value.least_memory_bytes / 2**30
     assert planner.search(Cluster.preset("h100-sxm", 1, 2, memory_gib=least_gib))
@@ -283,6 +285,7 @@ def test_a_weight_is_gathered_where_its_pinned_bias_cannot_join_partial_sums():
     assert shard.items() <= stage.parameters.items()
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("small_communicators")
 def test_megatrons_split_competes_on_speed():
     """The free drafts fit here too, but take half as long again."""

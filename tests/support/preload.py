@@ -4,6 +4,7 @@ import gc
 
 import peft  # noqa: F401
 import torch
+import torch.distributed.tensor.debug
 import transformers
 
 import stageplan as sp

@@ -124,6 +124,7 @@ def test_a_full_disk_leaves_the_previous_checkpoint(ranks, tmp_path):
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.long
 def test_a_rank_killed_during_a_save_leaves_the_previous_checkpoint(ranks, tmp_path):
     def save_and_die(folder, saves_first):
         parallel = small()

@@ -37,7 +37,8 @@ FORMATS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "pins"), [("FP8", {"dp": 2, "ep": 2, "zero": 3}), ("MXFP4", {"dp": 2, "ep": 2}), long("FP8", {"tp": 2})]
+    ("name", "pins"),
+    [long("FP8", {"dp": 2, "ep": 2, "zero": 3}), ("MXFP4", {"dp": 2, "ep": 2}), long("FP8", {"tp": 2})],
 )
 def test_they_load_as_transformers_dequantises_them_and_export_without_scales(ranks, tmp_path, name, pins):
     family, settings, quantise, config = FORMATS[name]
