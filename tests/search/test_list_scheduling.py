@@ -16,7 +16,7 @@ def test_every_pass_is_scheduled_also_where_a_stage_opens_after_all_its_inputs_h
             StageSeconds(
                 forward_seconds=draw.random(),
                 backward_seconds=1 + draw.random(),
-                weight_seconds=draw.choice([0, draw.random()]),
+                weight_seconds=draw.choice([0, 3 * draw.random()]),
                 send_seconds=draw.choice([0, draw.random()]),
                 opening_seconds=(opening := draw.choice([0, 20 * draw.random()])),
                 update_seconds=opening,
@@ -27,5 +27,8 @@ def test_every_pass_is_scheduled_also_where_a_stage_opens_after_all_its_inputs_h
         seed = random_order(draw, len(homes), microbatches, splits=False)
         policy = Policy(draw.random() < 0.5, draw.random() < 0.3, draw.choice([1, 3]), draw.choice([1, 3]))
         _, order = list_schedule(Pipeline(seconds, loads, homes, room, microbatches, 0.5, seed), policy)
+        for microbatch in range(microbatches):
+            way = [stage for stage, kind, number in order if kind != "W" and number == microbatch]
+            assert way == [*range(len(homes)), *reversed(range(len(homes)))]
         kinds = "".join(kind for _, kind, _ in order)
         assert kinds.count("F") == kinds.count("B") + kinds.count("W") == len(homes) * microbatches

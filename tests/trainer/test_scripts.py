@@ -1,6 +1,7 @@
 """`sp.trainer(Trainer)` logs what the stock class does in one process. The gradient norms are among the logs."""
 
 import math
+import tempfile
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from transformers import Trainer, TrainerCallback, TrainingArguments
 
 import stageplan as sp
 from stageplan.capture.task import MethodLoss
+from tests.models.test_quantised import in_4_bits
 from tests.support.compare import counting_captures, no_warnings
 from tests.support.marks import long, matrix
 from tests.support.models import llama, roughened
@@ -132,6 +134,13 @@ def with_lora(wrap, folder):
     return trained(wrap(Trainer), folder, model, {"gradient_checkpointing": True, "max_grad_norm": 0})
 
 
+def with_qlora(wrap, folder):
+    with tempfile.TemporaryDirectory() as base:
+        llama(2, hidden_size=64).save_pretrained(base)
+        model = in_4_bits(base)
+    return trained(wrap(Trainer), folder, model)
+
+
 def twice_after_an_evaluation(wrap, folder):
     trainer = wrap(Trainer)(llama(2), TrainingArguments(**settings(folder)), padded, DATA, DATA[:7])
     first = trainer.evaluate()
@@ -237,6 +246,7 @@ SCRIPTS = {
     "loss function": plain(compute_loss_func=squared_loss, arguments={"gradient_accumulation_steps": 2}),
     "epochs": plain(arguments={"max_steps": -1, "num_train_epochs": 2, "dataloader_drop_last": True}),
     "lora": with_lora,
+    "qlora": with_qlora,
     "twice": twice_after_an_evaluation,
     "subclassed afterwards": subclassed_afterwards,
     "model_init": with_model_init,

@@ -118,7 +118,7 @@ class BestFirst:
             self.interrupted = True
             return
         entry = self._queue.pop(0)
-        if (seconds := self._likely_seconds(entry)) > entry.seconds * ROUNDING:
+        if (seconds := self._likely_seconds(entry)) > max(entry.seconds, 0) * ROUNDING:
             bisect.insort(self._queue, entry._replace(seconds=seconds))
             return
         so_far = f"the best so far takes {format_seconds(best_seconds)}, and " if best_seconds < math.inf else ""

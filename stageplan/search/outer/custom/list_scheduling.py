@@ -63,7 +63,7 @@ class _Simulation:
         self._count, submeshes = len(stages), range(len(pipeline.room_bytes))
         self._stages = [*range(self._count), *reversed(range(self._count))]
         self._seconds = [each.forward_seconds for each in stages]
-        self._seconds += [each.backward_seconds - each.weight_seconds for each in reversed(stages)]
+        self._seconds += [max(each.backward_seconds - each.weight_seconds, 0) for each in reversed(stages)]
         cuts = [each.send_seconds for each in stages[1:]]
         self._sends = [*cuts, 0.0, *reversed(cuts), 0.0]
         self._places = [
