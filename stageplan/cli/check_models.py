@@ -9,7 +9,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn import functional
 
 _VOCABULARY, _WIDTH, _HEADS, _LENGTH, _CLASSES, _WINDOW = 50, 32, 8, 15, 5, 6
-EXPERTS, _SPARSE_LAYERS = 24, 3
+EXPERTS, _SPARSE_LAYERS = 24, 4
 LAYERS = 6
 
 

@@ -82,7 +82,7 @@ def test_the_other_kernels_are_checked_too(ranks):
         with mock.patch.object(
             head_kernel, "_add_product", lambda total, left, right: total.addmm_(left, right, alpha=1.01)
         ):
-            return checking(("cp 2 × tp 1, ZeRO-3", "cp 2 × tp 1, ZeRO-1, other kernels"))
+            return checking(("dp 2 × tp 1, ZeRO-3", "ZeRO-1, keep-attention, other kernels"))
 
     assert re.search(r"ZeRO-3 .* ok\n.*other kernels .* DIFFERS", ranks(2).run(case)[0][1])
 

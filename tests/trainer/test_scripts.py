@@ -7,6 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import save_model
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from transformers import Trainer, TrainerCallback, TrainingArguments
@@ -136,7 +137,8 @@ def with_lora(wrap, folder):
 
 def with_qlora(wrap, folder):
     with tempfile.TemporaryDirectory() as base:
-        llama(2, hidden_size=64).save_pretrained(base)
+        (model := llama(2, hidden_size=64)).config.to_json_file(f"{base}/config.json")  # on every rank
+        save_model(model, f"{base}/model.safetensors")
         model = in_4_bits(base)
     return trained(wrap(Trainer), folder, model)
 

@@ -1,5 +1,6 @@
 """transformers' `Trainer` under a plan. Its own loop runs, and each `training_step` is one step of the whole job."""
 
+import math
 from typing import Any
 
 import torch
@@ -52,8 +53,12 @@ class PlannedTrainer(Evaluating, Resuming, CallingModel):
         return loss.float() * share
 
     def floating_point_ops(self, inputs: Any) -> float:
-        """The trainer adds up the ranks'."""
-        return super().floating_point_ops(inputs) / (1 if self._why_calls else self.args.world_size)
+        """The trainer adds up the ranks'. It takes a packed weight's bytes for its parameters."""
+        flops, subject = super().floating_point_ops(inputs), self.parallel.plan.subject
+        if flops and subject.quantised:
+            uncounted = sum(count - math.prod(subject.parameter_shapes[n]) for n, count in subject.quantised.items())
+            flops *= 1 + uncounted / self.model.num_parameters(exclude_embeddings=True)
+        return flops / (1 if self._why_calls else self.args.world_size)
 
     def log(self, logs: dict[str, Any], start_time: float | None = None) -> None:
         if torch.compiler.is_exporting():
