@@ -10,6 +10,7 @@ import tempfile
 import peft
 import torch.distributed as dist
 import transformers
+from safetensors.torch import save_model
 from support.measuring import median_ratio, show, take_turns, trainer
 from support.models import llama
 from torch.nn.parallel import DistributedDataParallel
@@ -22,7 +23,8 @@ MOST_TIME, MOST_WEIGHTS = 1.1, 0.6
 def quantised():
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     with tempfile.TemporaryDirectory() as folder:
-        llama(512)[0].save_pretrained(folder)
+        (model := llama(512)[0]).config.to_json_file(f"{folder}/config.json")  # on every rank
+        save_model(model, f"{folder}/model.safetensors")
         model = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, use_cache=False)
     return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
 

@@ -10,7 +10,7 @@ from stageplan.report.sizing import Column, Sizing
 from stageplan.report.units import format_bytes, format_seconds
 
 
-def _environment() -> jinja2.Environment:
+def environment() -> jinja2.Environment:
     loader = jinja2.PackageLoader("stageplan.report")
     found = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -33,7 +33,7 @@ def render(plan: Plan, template: str = "page.html") -> str:
         for use in Time.model_fields
     )
     uses.append(figures.Part("idle", summary.USES["idle"], plan.idle_share * plan.step_seconds))
-    page = _environment().get_template(template)
+    page = environment().get_template(template)
     return page.render(
         plan=plan,
         schedule=schedule,
@@ -67,4 +67,4 @@ def render_sizing(sizing: Sizing) -> str:
             for size, amount in zip(sizing.sizes, amounts)
         ]
 
-    return _environment().get_template("sizing.html").render(sizing=sizing, chart=chart, summary=summary)
+    return environment().get_template("sizing.html").render(sizing=sizing, chart=chart, summary=summary)
