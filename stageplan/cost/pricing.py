@@ -16,6 +16,7 @@ from stageplan.plan.recomputation import KEPT_TRAITS
 from stageplan.sharding.types import Move
 
 _TILE = 128  # the side of what one of a GPU's multiprocessors computes of a matrix product at a time
+_KEPT = [[Trait[name] for name in names] for names in KEPT_TRAITS.values()]
 _LAUNCHES_AFTER_A_WAIT = 10  # until the host is ahead of the device again
 
 
@@ -38,7 +39,7 @@ def price(
     for axis, seconds in (*forward.on_axes.items(), *backward.on_axes.items()):
         on_axes[f"{axis.partition(',')[0]}_axis"] += seconds
     host_forward = _host_seconds(device, dispatches[0], forward.collectives)
-    is_kept = [_keeps(level, operator) for level in KEPT_TRAITS]
+    is_kept = [bool(operator and traits and operator.is_a(*traits)) for traits in _KEPT]
     spared_seconds = forward.seconds if work.is_kept_whole else forward.product_seconds
     spared_seconds -= forward.paused_seconds + backward.paused_seconds
     return Cost(
@@ -55,10 +56,6 @@ def price(
         kept=[work.kept_bytes if kept else 0 for kept in is_kept],
         **on_axes,
     )
-
-
-def _keeps(level: str, operator: Operator | None) -> bool:
-    return operator is not None and operator.is_a(*[Trait[name] for name in KEPT_TRAITS[level]])
 
 
 class _Pass(NamedTuple):

@@ -87,7 +87,8 @@ class BestFirst:
         self.cuts = CutSearch(context, self._bounds)
         self._queue: list[_Entry] = []
         """In order. A heap would have to be sorted for each look at those that wait behind the first."""
-        self._uncut: list[tuple[float, Candidate]] = []
+        self._uncut: dict[Candidate, float] = {}
+        """Each with a bound on its average submesh's memory."""
         self._cuts_tried: dict[Candidate, set[Boundaries]] = {}
         self.losers: list[Loser] = []
         self.best: Estimate | None = None
@@ -212,12 +213,17 @@ class BestFirst:
         # Other cuts can even out the submeshes, but hardly lower their mean.
         means = zip(variants, bound.seconds.mean(1).tolist(), bound.memory_bytes.mean(1).tolist())
         for number, (candidate, seconds, memory_bytes) in enumerate(means):
-            self._uncut.append((memory_bytes, candidate))
-            working_bytes = self._bounds.working_bytes(candidate) if memory_bytes <= self._limit else 0
-            self._push(entry, number, candidate, seconds, memory_bytes + working_bytes)
+            self._uncut[candidate] = memory_bytes
+            self._push(entry, number, candidate, seconds, memory_bytes)
 
     def _cut(self, entry: _Entry) -> None:
         candidate = entry.candidate
+        if (
+            self._prune
+            and (memory_bytes := self._uncut[candidate] + self._bounds.working_bytes(candidate)) > self._limit
+        ):
+            self.losers.append(Loser(candidate, entry.bound_seconds, memory_bytes))
+            return
         ways = [self.cuts.improved(candidate), candidate.boundaries]
         if candidate.schedule.name.endswith("1f1b") and (even := self.cuts.even(candidate)):
             ways.append(even)  # so that no plan loses to one written by hand
@@ -268,7 +274,7 @@ class BestFirst:
     def leanest(self) -> Estimate:
         """The candidate that needs least, with cuts for memory alone."""
         leanest: Estimate | None = None
-        for least_bytes, candidate in sorted(self._uncut, key=lambda item: item[0]):
+        for candidate, least_bytes in sorted(self._uncut.items(), key=lambda item: item[1]):
             if leanest and (least_bytes >= leanest.needed_bytes or self.is_out_of_time()):
                 break
             self._report("Nothing fits so far. Looking for the least memory that would do")

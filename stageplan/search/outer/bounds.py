@@ -47,19 +47,11 @@ class _StageSums(NamedTuple):
     """(price, 1, submesh): in seconds per byte."""
 
 
-class _Tables(NamedTuple):
-    running_sums: np.ndarray
-    """Over the blocks, with a column for each figure of `_StageSums`."""
-    prices: np.ndarray
-    working_bytes: np.ndarray
-    """For each block, what its backward needs besides the least that it keeps."""
-
-
 class Bounds:
     def __init__(self, context: SearchContext, drafts: Drafts) -> None:
         self._context, self._drafts = context, drafts
         self._terms = len(Cost().terms)
-        self._tables = functools.lru_cache(_MOST_TABLES_KEPT)(self._new_tables)
+        self._running_sums = functools.lru_cache(_MOST_TABLES_KEPT)(self._summed_tables)
         # A mesh's ZeRO variants and drafts are bounded one after the other, with the same cuts.
         self._at_cuts = functools.lru_cache(1)(self._sends_and_buffers)
 
@@ -127,9 +119,16 @@ class Bounds:
         """What `memory_bytes` leaves out on the average submesh: at least the backward of a stage's last block."""
         lasts, by_submesh = np.array(candidate.boundaries)[self._stages(candidate.schedule) + 1] - 1, 0.0
         for config, submeshes in candidate.runs:
-            working = self._tables(config, self._drafts.of(config)[candidate.draft]).working_bytes
+            working = self._working_bytes(config, self._drafts.of(config)[candidate.draft])
             by_submesh += working[lasts[submeshes]].min(1).sum()
         return by_submesh / len(lasts)
+
+    @cached_method
+    def _working_bytes(self, config: SubmeshConfig, draft: Draft) -> np.ndarray:
+        """For each block, what its backward needs besides the least that it keeps."""
+        blocks, (peak_bytes, gradient_bytes) = self._drafts.costs(config, draft), self._drafts.peak_bytes(config, draft)
+        kept_bytes = np.min([blocks.kept_bytes(level) for level in self._context.levels], axis=0)
+        return np.maximum(peak_bytes + blocks.zero3_weights, gradient_bytes + blocks.flat_gradients) - kept_bytes
 
     def _at(self, variants: Sequence[Candidate], ways: np.ndarray, sums: _StageSums, workspace_bytes: Amount) -> Bound:
         context, candidate, schedule = self._context, variants[0], variants[0].schedule
@@ -187,7 +186,7 @@ class Bounds:
 
     @cached_method
     def _first_blocks_sums(self, config: SubmeshConfig, draft: int) -> float:
-        return Cost(self._tables(config, self._drafts.of(config)[draft]).running_sums[1, : self._terms]).early_sums
+        return Cost(self._running_sums(config, self._drafts.of(config)[draft])[0][1, : self._terms]).early_sums
 
     @cached_method
     def _stages(self, schedule: Schedule) -> np.ndarray:
@@ -200,7 +199,7 @@ class Bounds:
         prices = np.empty((levels, 1, len(stages)))
         for config, submeshes in candidate.runs:
             draft = self._drafts.of(config)[candidate.draft]
-            running, own_prices, _ = self._tables(config, draft)
+            running, own_prices = self._running_sums(config, draft)
             starts, stops, own = ways[:, stages[submeshes]], ways[:, stages[submeshes] + 1], sums[:, submeshes]
             np.subtract(running.take(stops, 0), running.take(starts, 0), out=own)
             for users, cost in self._drafts.shared(config, draft).items():
@@ -209,7 +208,8 @@ class Bounds:
         sums = sums.transpose(3, 0, 1, 2)
         return _StageSums(sums[: self._terms], sums[self._terms : self._terms + 1], sums[self._terms + 1 :], prices)
 
-    def _new_tables(self, config: SubmeshConfig, draft: Draft) -> _Tables:
+    def _summed_tables(self, config: SubmeshConfig, draft: Draft) -> tuple[np.ndarray, np.ndarray]:
+        """Over the blocks, with a column for each figure of `_StageSums`. And the prices."""
         blocks, levels = self._drafts.costs(config, draft), self._context.levels
         seconds = np.array([blocks.recompute_seconds(level) for level in levels])  # (level, block)
         kept_bytes = np.array([blocks.kept_bytes(level) for level in levels])
@@ -218,9 +218,7 @@ class Bounds:
         columns = np.vstack([blocks.terms, kept_bytes.min(0), relaxed]).T  # (block, column)
         running = np.zeros((len(columns) + 1, columns.shape[1]))
         columns.cumsum(0, out=running[1:])
-        peak_bytes, gradient_bytes = self._drafts.peak_bytes(config, draft)
-        working_bytes = np.maximum(peak_bytes + blocks.zero3_weights, gradient_bytes + blocks.flat_gradients)
-        return _Tables(running, prices, working_bytes - kept_bytes.min(0))
+        return running, prices
 
     def _sends_and_buffers(
         self, schedule: Schedule, shapes: tuple[tuple[int, int], ...], packed_ways: bytes
