@@ -1,4 +1,5 @@
 import gc
+from collections import Counter
 
 import pytest
 import torch
@@ -9,6 +10,16 @@ from tests.support.shared_captures import sharing_captures
 
 def pytest_addoption(parser):
     parser.addoption("--backend", default="gloo", choices=["gloo", "nccl"], help="under nccl, all ranks share one GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if (mark := item.get_closest_marker("quick_cases")) and not item.get_closest_marker("long"):
+            if seen[item.function] not in mark.args:
+                item.add_marker(pytest.mark.long)
+            seen[item.function] += 1
 
 
 def pytest_collection_finish():

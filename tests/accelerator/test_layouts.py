@@ -57,6 +57,7 @@ QUICK = [("1f1b", 3), ("zbv", 1)]
 
 
 @pytest.mark.parametrize(("schedule", "zero"), matrix(SCHEDULES, range(4), quick=QUICK))
+@pytest.mark.quick_cases(1)
 def test_each_schedule_and_zero_level_with_tied_weights(accelerator, schedule, zero):
     check_tagger(accelerator, 4, layout_of(schedule, 2, dp=2, zero=zero))
 

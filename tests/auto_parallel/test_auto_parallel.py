@@ -89,6 +89,7 @@ QUICK = [*((by_class, PLACEMENTS[at]) for at in (2, 3)), *((by_function, PLACEME
     matrix([by_function, by_class], PLACEMENTS, quick=QUICK),
     ids=lambda item: getattr(item, "__name__", str(item)),
 )
+@pytest.mark.quick_cases(0, 3)
 def test_matches_one_process_and_holds_a_quarter(ranks, interface, placements):
     def case():
         torch.manual_seed(0)

@@ -81,6 +81,7 @@ def test_every_family_gives_one_graph():
 
 
 @pytest.mark.parametrize("forward", LOOPS.values())
+@pytest.mark.quick_cases(0)
 def test_a_loop_whose_passes_were_sorted_matches(ranks, forward):
     def case():
         model = lambda: branches(lambda m, x: forward(m, x, NAMES[::-1]))  # noqa: E731

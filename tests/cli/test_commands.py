@@ -184,6 +184,7 @@ def test_the_printed_script_runs_for_other_kinds_of_model(folder, ranks, family)
         pytest.param("sparse", [*SIZE, "--ep", 4, "--schedule", "1f1b", "--microbatches", 2], marks=pytest.mark.long),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_dry_run_runs_any_rank(folder, ranks, model, flags):
     if model == "sparse":
         sparse("mixtral").config.save_pretrained(folder / model)

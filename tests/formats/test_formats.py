@@ -25,6 +25,7 @@ def test_every_format_has_a_fixture():
 
 
 @pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+@pytest.mark.quick_cases(0, 3, 5, 6, 7, 8)
 def test_stored_files_open_whole_and_training_goes_on(ranks, folder):
     plan, cluster = sp.Plan.load(folder / "plan.json"), sp.Cluster.load(folder / "cluster.toml")
     assert plan.cluster == cluster and (cluster.devices, cluster.device.memory_gib) == (4, 80)

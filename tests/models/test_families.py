@@ -53,6 +53,7 @@ def test_matches_one_process_on_two_ranks(ranks, family):
 
 
 @pytest.mark.parametrize(("family", "layout"), matrix(FAMILIES, LAYOUTS, quick=QUICK))
+@pytest.mark.quick_cases(0)
 def test_matches_one_process(ranks, family, layout):
     plan = ranks(4).run(compare, family, LAYOUTS[layout])[0]
     if layout == "pp2-tp2":

@@ -115,6 +115,7 @@ QUICK = ("all at once", "prefix", "relative bias", "soft cap", "unread padding",
 
 
 @pytest.mark.parametrize("form", [form if form in QUICK else long(form) for form in FORMS])
+@pytest.mark.quick_cases(0, 2, 3, 5)
 def test_matches_the_models_own(ranks, form):
     assert ranks(1).run(compare, form, ALONE) == [
         form in IN_BANDS and ranks(1).backend == "gloo"

@@ -67,6 +67,7 @@ def test_own_rows_of_any_length_match_the_same_documents_in_one_process(ranks, c
         (lambda y, x: (y / x.abs().sum(0)).sum(), "has an entry for each position"),
     ],
 )
+@pytest.mark.quick_cases(0, 2)
 def test_what_needs_one_length_is_refused_on_every_rank(ranks, loss_fn, message):
     def case():
         parallel = sp.parallelize(

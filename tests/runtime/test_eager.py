@@ -52,11 +52,13 @@ def two_batches(model, layout):
     ("model", "layout"),
     [pytest.param(m, each, marks=() if (m, each) in QUICK else long) for m in MODELS for each in LAYOUTS],
 )
+@pytest.mark.quick_cases(0, 1, 3)
 def test_gradients_match(ranks, model, layout):
     assert ranks(2).run(two_batches, model, layout) == [MODELS[model][1]] * 2
 
 
 @pytest.mark.parametrize("model", ["written argument", "stored tensor", "told by its parent", "telling its parent"])
+@pytest.mark.quick_cases(0, 2)
 def test_what_a_region_and_the_traced_code_share_is_kept(ranks, model):
     def run():
         pair = pair_of(MODELS[model][0], sp.Layout(microbatches=2, recompute="full"))

@@ -66,6 +66,7 @@ ENTANGLED = {
 
 
 @pytest.mark.parametrize("case", ENTANGLED)
+@pytest.mark.quick_cases(0)
 def test_a_rare_branch_reaches_the_code_around_it(ranks, case):
     def run():
         pair, (x, y) = pair_of(ENTANGLED[case], sp.Layout(microbatches=1)), rows()
@@ -145,6 +146,7 @@ SURPRISES = {
 
 
 @pytest.mark.parametrize("what", SURPRISES)
+@pytest.mark.quick_cases(1)
 def test_a_rare_branch_that_cannot_be_kept_right_is_an_error(ranks, what):
     def run():
         model, (x, y) = nn.Sequential(nn.Linear(8, 8), Part(SURPRISES[what])), rows()

@@ -92,6 +92,7 @@ def model_for(loss):
 
 
 @pytest.mark.parametrize(("loss", "layout"), matrix(LOSSES, LAYOUTS, quick=QUICK))
+@pytest.mark.quick_cases(1, 2)
 def test_it_matches_one_process(ranks, loss, layout):
     def case():
         with no_warnings():
@@ -141,6 +142,7 @@ def test_preference_pairs_stay_pairs(ranks, is_joined_in_the_model):
         long("pipeline", "gpipe", 2),
     ],
 )
+@pytest.mark.quick_cases(0)
 def test_metrics_and_predictions_are_the_whole_batchs_and_a_first_pass_runs_only_where_needed(
     ranks, layout, schedule, passes
 ):

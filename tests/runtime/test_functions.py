@@ -38,6 +38,7 @@ def test_functions_of_one_name_are_told_apart(ranks):
 
 
 @pytest.mark.parametrize("write", [lambda s: s.mul_(2), lambda s: s.data.add_(1), lambda s: s.__setitem__(0, 3)])
+@pytest.mark.quick_cases(0)
 def test_a_function_that_writes_an_input_runs_eagerly(ranks, write):
     class Tracking(torch.autograd.Function):
         @staticmethod
@@ -90,6 +91,7 @@ def masked_attention(model, x):
     ],
     ids=["GRU", "LSTM", "Function", "attention"],
 )
+@pytest.mark.quick_cases(0, 2)
 def test_selective_recomputation_keeps_no_product_that_is_overwritten(ranks, build):
     ranks(2).run(lambda: matches(build, X, Layout(tp=2, microbatches=1, recompute="selective"), **MSE))
 
@@ -136,6 +138,7 @@ DROPS = {
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
 @pytest.mark.parametrize("kind", DROPS)
+@pytest.mark.quick_cases(1, 3)
 def test_hidden_draws_are_seeded(ranks, kind, recompute):
     def case():
         torch.manual_seed(dist.get_rank())
@@ -185,6 +188,7 @@ def halved(model, x):
 
 
 @pytest.mark.parametrize("zero", [1, 2, 3])
+@pytest.mark.quick_cases(2)
 def test_autocast_keeps_no_cast_of_a_weight(ranks, zero):
     """The reference runs the same pieces, so it rounds alike."""
 

@@ -107,6 +107,7 @@ QUICK = [(name, "data") for name in MIDDLES if "called twice" not in name] + [("
 
 
 @pytest.mark.parametrize(("middle", "layout"), matrix(MIDDLES, LAYOUTS, quick=QUICK))
+@pytest.mark.quick_cases(1, 4, 5, 7, 10, 13)
 def test_it_matches_also_where_ranks_have_filler_or_no_rows(ranks, middle, layout):
     def case():
         with no_warnings():

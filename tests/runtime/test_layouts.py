@@ -47,6 +47,7 @@ QUICK = [
 
 
 @pytest.mark.parametrize(("build", "name"), matrix([llama, gpt2], LAYOUTS, quick=QUICK))
+@pytest.mark.quick_cases(0, 1, 3)
 def test_matches_one_process_and_holds_its_share(ranks, build, name):
     count, layout = LAYOUTS[name]
     if build is gpt2 and name == "pp2-tp[1,2]":

@@ -39,6 +39,7 @@ def uneven_labels():
     ids=str,
 )
 @pytest.mark.parametrize("class_weights", [None, torch.linspace(0.2, 2, 16)], ids=["plain", "weighted"])
+@pytest.mark.quick_cases(0, 4)
 def test_microbatches_with_unequal_counts_of_labels(ranks, layout, class_weights):
     def case():
         ids, labels = uneven_labels()
@@ -103,6 +104,7 @@ def sums_written_as_products(logits, labels):
         sums_written_as_products,
     ],
 )
+@pytest.mark.quick_cases(0, 2, 3)
 def test_losses_written_by_hand_are_exact(ranks, loss_fn):
     def case():
         ids, labels = uneven_labels()
@@ -183,6 +185,7 @@ INTERACTING = {
 
 
 @pytest.mark.parametrize("operator", INTERACTING)
+@pytest.mark.quick_cases(0, 3)
 def test_interacting_rows_match_or_give_the_mean_over_pieces_if_asked(ranks, operator):
     def case():
         x, y = randn(8, 8), randn(8, 8, seed=2)

@@ -51,6 +51,7 @@ def test_a_transformer_stays_within_an_estimate_that_is_near(ranks, pins):
     ),
     ids=str,
 )
+@pytest.mark.quick_cases(1)
 def test_attention_keeps_a_mask_that_is_passed_whole_unless_it_is_recomputed(ranks, size, tp, recompute):
     layers, length = size
 

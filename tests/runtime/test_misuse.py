@@ -167,6 +167,7 @@ def test_weights_that_lie_side_by_side_in_one_buffer_are_not_shared(ranks):
 
 
 @pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.quick_cases(1)
 def test_all_stages_skip_an_update_when_one_overflows(ranks, frozen):
     def build():
         """The last stage's gradient overflows at a large scale. What it sends back stays small."""

@@ -108,6 +108,7 @@ STRIDED = {
     matrix(STRIDED, [1, 2, [1, 2], [2, 1]], quick=[("transpose", 2), ("stepped slice", 1), ("expand", [2, 1])]),
     ids=str,
 )
+@pytest.mark.quick_cases(2)
 def test_a_cut_after_a_strided_view(ranks, view, tp):
     def build():
         return Calling(lambda m, x: m.second(STRIDED[view](m.first(x))).square().mean(), first=Layer(), second=Layer())
@@ -137,6 +138,7 @@ def test_each_rank_sends_only_its_share_across_a_cut(ranks):
 @pytest.mark.parametrize(
     ("build", "links"), matrix([llama, gpt2], ["slow", "fast"], quick=[(llama, "fast"), (gpt2, "slow")])
 )
+@pytest.mark.quick_cases(0)
 def test_blocks_issue_exactly_the_collectives_that_were_priced(ranks, build, links):
     def case():
         layout = Layout(tp=2, microbatches=1, split_weights=links == "slow")
@@ -189,6 +191,7 @@ def test_a_z_loss_where_one_ranks_classes_are_all_masked_out(ranks):
 
 
 @pytest.mark.parametrize(("rank", "shard"), [(1, None), (2, {"*": 0}), (2, {"*": 1})], ids=str)
+@pytest.mark.quick_cases(1)
 def test_two_split_weights_in_one_product(ranks, rank, shard):
     def build():
         shapes = {"w": (8, 4), "a": (rank, 4), "b": (8, rank)}

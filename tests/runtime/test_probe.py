@@ -87,6 +87,7 @@ def test_both_kinds_match(ranks):
 
 @pytest.mark.own_captures
 @pytest.mark.parametrize("microbatches", [1, 2])
+@pytest.mark.quick_cases(1)
 def test_what_only_real_values_show_is_refused_before_any_gradient(ranks, microbatches):
     def case():
         capped = opaque("capped", lambda x: x / (x.abs().amax() / 10).clamp(min=1))

@@ -74,6 +74,7 @@ class Counted(nn.Module):
 
 
 @pytest.mark.parametrize("recompute", ["none", "full"])
+@pytest.mark.quick_cases(1)
 def test_neither_set_up_nor_recomputation_changes_a_buffer(ranks, recompute):
     def case():
         x, y = randn(8, 8), randn(8, 8, seed=2)

@@ -31,6 +31,7 @@ def counting():
 
 
 @pytest.mark.parametrize("layout", [PIECES, Layout(cuts=["last"], microbatches=4, schedule="1f1b")])
+@pytest.mark.quick_cases(0)
 def test_buffers_that_count_average_or_bound_the_rows_match(ranks, layout):
     def case():
         pair = Pair(counting, X, layout)
@@ -69,6 +70,7 @@ INTERACTING = {
 
 @pytest.mark.own_captures
 @pytest.mark.parametrize("name", INTERACTING)
+@pytest.mark.quick_cases(0)
 def test_what_cannot_be_put_together_from_pieces_runs_on_the_whole_batch(ranks, name):
     def case():
         forward, loss_fn = INTERACTING[name]

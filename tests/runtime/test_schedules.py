@@ -125,6 +125,7 @@ CONDITIONS = {
 @pytest.mark.parametrize(
     ("name", "condition"), matrix(ZERO_BUBBLE, CONDITIONS, quick=list(zip(itertools.cycle(ZERO_BUBBLE), CONDITIONS)))
 )
+@pytest.mark.quick_cases(0, 2)
 def test_zero_bubble_schedules_are_exact_where_torchs_own_split_is_not(ranks, name, condition):
     build, pins = CONDITIONS[condition]
     plan = ranks(4).run(train, build, Layout(pp=2, microbatches=4, schedule=name, chunks=2, **pins))[0]

@@ -69,6 +69,7 @@ def accumulate(build, pins):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick_cases(0, 2, 4)
 def test_a_gradient_that_would_share_its_memory(ranks, name):
     build, count, pins = CASES[name]
     ranks(count).run(accumulate, build, pins)

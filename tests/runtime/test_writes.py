@@ -49,6 +49,7 @@ class Lengthening:
 
 
 @pytest.mark.parametrize(("kind", "captures"), [(WarmUp, 3), (Lengthening, 5)])
+@pytest.mark.quick_cases(0)
 def test_a_loss_that_counts_its_calls_matches(ranks, kind, captures):
     def case():
         ours, theirs = kind(), kind()
@@ -77,6 +78,7 @@ def test_a_first_call_may_differ_from_the_later_ones(ranks):
 
 
 @pytest.mark.parametrize("replaces", [False, True])
+@pytest.mark.quick_cases(1)
 def test_a_hook_may_collect_tensors_for_the_loss_in_a_list_that_the_loop_empties(ranks, replaces):
     def forward(m, x):
         m.terms.append(m.layer(x).square().mean())
@@ -126,6 +128,7 @@ def cached_in_a_buffer(m, x):
 
 
 @pytest.mark.parametrize("forward", [cached_for_a_length, cached_in_a_buffer])
+@pytest.mark.quick_cases(0)
 def test_a_cache_of_what_follows_from_sizes_leaves_one_graph_for_every_length(ranks, forward):
     def case():
         pair = Pair(holding(forward, length=0), randn(4, 6, 8))
@@ -219,6 +222,7 @@ EFFECTS += [cast_for_good]
 
 
 @pytest.mark.parametrize("forward", few_by_default(EFFECTS, *EFFECTS[:2], *EFFECTS[3:]))
+@pytest.mark.quick_cases(0, 3)
 def test_python_state_is_that_of_one_process_also_where_the_loop_resets_it(ranks, forward):
     def case():
         pair = Pair(holding(forward, seen=None, gain=1.0, logs={"loss": 0.0}, weights=randn(8).double()), X)
@@ -337,6 +341,7 @@ def test_what_no_call_could_repeat_is_refused_and_leaves_all_as_it_was(forward):
 
 
 @pytest.mark.parametrize("forward", [seeded_for_a_while, drawing_twice])
+@pytest.mark.quick_cases(0)
 def test_a_forward_pass_that_sets_the_generator_back_runs_eagerly(ranks, forward):
     assert ranks(2).run(lambda: Pair(holding(forward), X, Layout(dp=2)).step(X))
 

@@ -172,6 +172,7 @@ def test_values_that_cannot_be_repeated_count_as_unset():
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
+@pytest.mark.quick_cases(1)
 def test_an_initialiser_reads_the_values_that_tensors_end_up_with(ranks, tmp_path, is_loaded):
     def build():
         members = {"linear": nn.Linear(8, 8), "length": nn.Parameter(torch.empty(8)), "start": torch.empty(8, 8)}
