@@ -85,6 +85,7 @@ def test_a_random_table(accelerator, seed):
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("regathers", "pins"),
     [
@@ -188,6 +189,7 @@ def test_padded_rows_on_a_context_axis(accelerator, variant, pins):
     check([accelerator(run_rank, rank, ranks, build, batch, plan=plan) for rank in range(ranks)])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("variant", "ranks", "pins"),
     [

@@ -66,6 +66,7 @@ def test_short_batches_are_filled_with_rows_that_carry_no_weight(ranks, pins):
     ranks(4).run(case)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "pins", [{"pp": 2, "dp": 2, "zero": 1}, long({"dp": 2, "tp": 2, "zero": 3, "split_weights": True})], ids=str
 )

@@ -137,7 +137,8 @@ class Planning(Trainer):
         if self.args.torch_compile:
             options.setdefault("compile", True)
         given = unwrapped(self.optimizer) if self.optimizer else (self.optimizer_cls_and_kwargs or [None])[0]
-        options.setdefault("optimizer", given or refusals.OPTIMIZER_KINDS[self.args.optim.value])
+        is_known = issubclass(given if isinstance(given, type) else type(given), torch.optim.Optimizer)
+        options.setdefault("optimizer", given if is_known else refusals.OPTIMIZER_KINDS[self.args.optim.value])
         options.pop("inputs", None)
         return options
 
