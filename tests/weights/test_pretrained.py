@@ -206,7 +206,6 @@ def test_exports_that_need_more_than_the_distinct_tensors(ranks, tmp_path, build
     ranks(2).run(case)
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("is_wrapped", [True, long(False)])
 def test_an_adapters_export_has_the_base_weights_that_were_trained(ranks, tmp_path, is_wrapped):
     def build():
