@@ -27,7 +27,8 @@ SCALE_BYTES = 4
 def dequantised(packed: torch.Tensor, shape: Sequence[int], code: str, dtype: torch.dtype) -> torch.Tensor:
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
-    codes, scales = (part.flatten().clone() for part in packed.tensor_split([-SCALE_BYTES], -1))
+    parts = packed.tensor_split([-SCALE_BYTES], -1)
+    codes, scales = (part.clone(memory_format=torch.contiguous_format).flatten() for part in parts)
     block = 2 * (packed.shape[-1] - SCALE_BYTES)
     state = QuantState(scales.view(torch.float32), torch.Size(shape), blocksize=block, quant_type=code, dtype=dtype)
     return dequantize_4bit(codes[: (math.prod(shape) + 1) // 2, None], state)
