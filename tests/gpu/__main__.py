@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from tests.gpu import checks
+from tests.gpu import checks, few_devices
 from tests.gpu.checks import Row
 from tests.gpu.device import IS_GPU
 
@@ -42,6 +42,8 @@ CHECKS = {
     checks.long_rows: 90,
     checks.experts: 60,
     checks.trainer: 60,
+    few_devices.offloading: 60,
+    few_devices.qlora: 60,
     checks.calibration: 60,
     checks.two_ranks_on_one_device: 110,
     checks.last_rank_of_a_large_plan: 90,

@@ -5,6 +5,7 @@ more memory than planned, or under half. `calibration` fails only if it raises. 
 rank and on two NCCL ranks that share the GPU. Times are only reported.
 """
 
+import contextlib
 import gc
 import socket
 import statistics
@@ -50,6 +51,20 @@ def config_of(layers, width, heads, vocabulary):
     return LlamaConfig(num_hidden_layers=layers, num_key_value_heads=heads // 4, vocab_size=vocabulary, **sizes)
 
 
+MAIN_JOB = (config_of(8, 2048, 16, 32_000), (4, 2048)) if IS_GPU else (config_of(2, 64, 4, 256), (4, 64))
+"""A model's configuration, and a batch's shape."""
+
+
+@contextlib.contextmanager
+def saved(config):
+    """A folder with such a model."""
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        with DEVICE:
+            AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        yield folder
+
+
 def text_batches(rows, length):
     """The bytes of Python's own documentation."""
     text = torch.tensor(list("\n".join(topics.values()).encode()))
@@ -66,7 +81,8 @@ class Training(NamedTuple):
 
 
 def train(model, forward_and_backward, batches):
-    optimizer, losses, seconds = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE), [], []
+    gc.collect()  # models take turns on the device, so that each peak is its own
+    optimizer, losses, seconds = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True), [], []
 
     def step(batch):
         losses.append(float(forward_and_backward(batch)))
@@ -83,11 +99,14 @@ def train(model, forward_and_backward, batches):
     return Training(losses, statistics.median(seconds[WARM_UP:]), meter.peak)
 
 
-def in_plain_pytorch(folder, batches, compile):
+def in_plain_pytorch(folder, batches, compile=False):
     model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(DEVICE).train()
     for layer in model.model.layers if compile else ():
         layer.compile(dynamic=False)
+    return train_plain(model, batches)
 
+
+def train_plain(model, batches):
     def forward_and_backward(batch):
         with torch.autocast(DEVICE.type, torch.bfloat16):
             loss = model(**to_device(batch)).loss
@@ -97,36 +116,30 @@ def in_plain_pytorch(folder, batches, compile):
     return train(model, forward_and_backward, batches)
 
 
+def beside_plain_pytorch(name, parallel, batches, plain):
+    ours, plan = train(parallel, parallel.step, batches), parallel.plan
+    error = max(abs(own / other - 1) for own, other in zip(ours.losses, plain.losses))
+    fits = not IS_GPU or ours.peak_bytes <= plan.peak_memory_bytes / plan.cluster.device.usable_share
+    predicted = f"{format_seconds(plan.step_seconds)}, {format_bytes(plan.peak_memory_bytes)}"
+    losses = f"losses {ours.losses[0]:.2f} to {ours.losses[-1]:.2f}, within {error:.1e}"
+    holds = error < LOSS_TOLERANCE and ours.losses[-1] < ours.losses[0] and fits
+    return Row(name, verdict(holds), f"{ours}; plain PyTorch {plain}; predicted {predicted}; {losses}")
+
+
 def _main_job(compile, experts=0):
-    config, shape = (config_of(8, 2048, 16, 32_000), (4, 2048)) if IS_GPU else (config_of(2, 64, 4, 256), (4, 64))
+    config, shape = MAIN_JOB
     batches, name = text_batches(*shape), "main job, compiled" if compile else "main job"
     if experts:
         sizes = {key: getattr(config, key) for key in _SIZES} | {"intermediate_size": config.hidden_size // 2}
         config, name = MixtralConfig(num_local_experts=experts, output_router_logits=True, **sizes), "experts"
-    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as trained:
-        torch.manual_seed(0)
-        with DEVICE:
-            AutoModelForCausalLM.from_config(config).save_pretrained(first)
-        gc.collect()
+    with saved(config) as first, tempfile.TemporaryDirectory() as trained:
         plain = in_plain_pytorch(first, batches, compile)
         torch.compiler.reset()
-        gc.collect()  # the two take turns on the device, so that each peak is its own
-
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config)
         layout = sp.Layout(microbatches=1, recompute="none")
         parallel = sp.parallelize(model, batches[0], weights=first, mp_policy=BFLOAT16, compile=compile, layout=layout)
-        ours = train(parallel, parallel.step, batches)
-        error = max(abs(own / other - 1) for own, other in zip(ours.losses, plain.losses))
-        predicted = f"{format_seconds(parallel.plan.step_seconds)}, {format_bytes(parallel.plan.peak_memory_bytes)}"
-        rows = [
-            Row(
-                f"{name}: losses",
-                verdict(error < LOSS_TOLERANCE and ours.losses[-1] < ours.losses[0]),
-                f"{ours.losses[0]:.3f} to {ours.losses[-1]:.3f}, within {error:.1e} of plain PyTorch's",
-            ),
-            Row(f"{name}: a step", "measured", f"{ours}; plain PyTorch {plain}; predicted {predicted}"),
-        ]
+        rows = [beside_plain_pytorch(name, parallel, batches, plain)]
         if not compile:
             parallel.save_pretrained(trained)
             exported = AutoModelForCausalLM.from_pretrained(trained).to(DEVICE)
@@ -152,7 +165,7 @@ def experts(seconds):
 def _trainer():
     from transformers import PrinterCallback, Trainer, TrainingArguments
 
-    config, shape = (config_of(8, 2048, 16, 32_000), (4, 2048)) if IS_GPU else (config_of(2, 64, 4, 256), (4, 64))
+    config, shape = MAIN_JOB
     data = [{"input_ids": ids, "labels": ids} for batch in text_batches(*shape) for ids in batch["input_ids"]]
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
     settings |= {"bf16": True, "use_cpu": not IS_GPU, "learning_rate": LEARNING_RATE, "logging_steps": 1}
@@ -184,26 +197,17 @@ def _long_rows():
         "a little padding": {"attention_mask": (at < length - length // 100).long()},
         "documents": {"position_ids": at % (length // 32)},
     }
-    with tempfile.TemporaryDirectory() as folder:
-        with DEVICE:
-            LlamaForCausalLM(config).save_pretrained(folder)
+    with saved(config) as folder:
         with torch.device("meta"):
             model = LlamaForCausalLM(config)
         losses = {"loss in chunks": "chunked", "loss in fused chunks": "chunked in wide tiles" if IS_GPU else "chunked"}
         for name, extra in (extras | {name: {} for name in losses}).items():
             batches = [batch | extra for batch in text_batches(1, length)]
-            gc.collect()
-            plain = in_plain_pytorch(folder, batches, False)
-            gc.collect()
+            plain = in_plain_pytorch(folder, batches)
             planner = sp.Planner(model, batches[0], mp_policy=BFLOAT16, compile="fused" in name)
             plan = forcing.variant(losses.get(name, ""), planner, sp.Cluster.detect(), microbatches=1, recompute="none")
-            parallel = sp.parallelize(model, batches[0], weights=folder, plan=plan)
-            ours = train(parallel, parallel.step, batches)
-            parallel.close()
-            error = max(abs(own / other - 1) for own, other in zip(ours.losses, plain.losses))
-            predicted = f"{format_seconds(plan.step_seconds)}, {format_bytes(plan.peak_memory_bytes)}"
-            figures = f"{ours}; plain PyTorch {plain}; predicted {predicted}; losses within {error:.1e}"
-            rows.append(Row(f"a long row, {name}", verdict(error < LOSS_TOLERANCE), figures))
+            with contextlib.closing(sp.parallelize(model, batches[0], weights=folder, plan=plan)) as parallel:
+                rows.append(beside_plain_pytorch(f"a long row, {name}", parallel, batches, plain))
     return rows
 
 

@@ -87,7 +87,6 @@ def test_it_matches_one_process_and_resumes_under_any_plan(ranks, tmp_path, name
         return errors
 
     for straight, resumed, moved in ranks(2).run(case):
-        print(name, layout, "ERR", straight, resumed, moved)
         # A split of the inputs' features cuts across the blocks that share a scale, so those round in another way.
         in_other_blocks = 1e-4 if "Adafactor" in name else 0.02
         assert straight < (in_other_blocks if layout == "tp" else 1e-3) and moved < in_other_blocks
