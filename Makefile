@@ -21,6 +21,7 @@ TORCHRUN := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --no-compile torch==$(TORCH) --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target $(VENV)/apart torchao
 	touch $@
 
 demo: $(READY)
@@ -37,7 +38,6 @@ lint: $(READY)
 
 test-all: $(READY)
 	$(BIN)/pip install --quiet playwright sentence-transformers
-	$(BIN)/pip install --quiet --no-deps --upgrade --target $(VENV)/apart torchao
 	$(BIN)/python -m tests.all $(WORKERS) $(ONLY)
 
 test-sweeps: $(READY)
@@ -81,7 +81,7 @@ ON_TWO_RANKS := $(if $(BASELINE),,step) experts-step prediction trials families 
 ON_FOUR_RANKS := memory experts-memory loading
 WITH_A_BASELINE := step planning plans
 BENCHMARKS := $(ON_TWO_RANKS) $(ON_FOUR_RANKS) $(WITH_A_BASELINE) long-rows reads grid published long-context experts trainer-logs
-BENCHMARKS += trl-logs hybrid-planning sweep slow-links hybrid-sharding sizing overlap zero-bubble few-devices
+BENCHMARKS += trl-logs hybrid-planning sweep slow-links hybrid-sharding sizing overlap zero-bubble few-devices features
 RANKS ?= $(if $(filter $(ON_TWO_RANKS),$(NAME)),2,$(if $(filter $(ON_FOUR_RANKS),$(NAME)),4,$(RANKS_$(NAME))))
 RANKS_long-rows := 1 2 4
 SCRIPT_schedules := schedules/compare.py

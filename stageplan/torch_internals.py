@@ -71,6 +71,7 @@ VMAP_STEPS = "torch._functorch.predispatch"
 """The module of the functions with which an export enters and leaves a `vmap`."""
 
 GROUPED_MM = torch.ops.aten._grouped_mm.default
+SCALED_MM = torch.ops.aten._scaled_mm.default
 
 MODULE_TABLES = frozenset(vars(nn.Module())) - {"training"}
 """The attributes in which torch keeps a module's members and hooks."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from stageplan.capture.tracing.markers import MARKER, MarkedCall
+from stageplan.capture.tracing.markers import MarkedCall, mark_region
 from stageplan.integrations.kernels import KernelFunction, kernel_functions
 from stageplan.regions.scans.kinds import FINAL_STATES, KINDS, WHOLE_LAYERS
 from stageplan.regions.scans.region import Scan
@@ -21,7 +21,6 @@ _PLAIN = (type(None), bool, int, float, str)
 @contextlib.contextmanager
 def marking_scans(model: nn.Module, device: torch.device, marked: list[MarkedCall]) -> Iterator[None]:
     """Around the export."""
-    numbers: dict[str, int] = {}
 
     def stub(kernel: KernelFunction, *args: Any, **kwargs: Any) -> Any:
         is_traced = torch.compiler.is_exporting()  # and not rehearsed, within an eager region
@@ -30,11 +29,8 @@ def marking_scans(model: nn.Module, device: torch.device, marked: list[MarkedCal
         if not is_traced or not (found := _scan_for(kernel, device, args, kwargs)):
             return kernel.function(*args, **kwargs)
         scan, tensors = found
-        # Layers count as equal only if their markers have one number.
-        if (number := numbers.setdefault(repr((scan, [*tensors])), len(marked))) == len(marked):
-            marked.append(MarkedCall(scan, (*tensors.values(),), (), names=(*tensors,)))
-        like = tensors[scan.kind.like]
-        (result,) = MARKER([*tensors.values()], [torch.empty(like.shape, dtype=scan.dtype, device=device)], number)
+        like = torch.empty(tensors[scan.kind.like].shape, dtype=scan.dtype, device=device)
+        result = mark_region(marked, scan, tensors, like)
         return (result, None) if scan.kind.returns_pair else result
 
     with contextlib.ExitStack() as stack:

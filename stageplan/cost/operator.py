@@ -201,13 +201,18 @@ class OperatorCosts:
                 has_grouped_kernel=self.device.has_grouped_kernel,
                 expert_nodes=self.axes["expert, across nodes"].ranks,
             )
-            return operator.target.work(site)
+            work = operator.target.work(site)
+            return work._replace(forward=self._needed(work.forward), backward=self._needed(work.backward))
         share = 1.0
         if strategy.extent is not None:
             extent = self.sizes(strategy.extent)
             share = ShardRange.of(extent, self.tp, 0).size / extent
         call = LocalCall(self.graph, operator, tensors, self.profile_of(operator), share, fusion)
         return call.view_work(on_cpu) if self.is_view(operator) else call.work()
+
+    def _needed(self, items: Sequence[WorkItem]) -> list[WorkItem]:
+        """A rank that is alone on an axis exchanges nothing there."""
+        return [item for item in items if not isinstance(item, Exchange) or self.axes[item.axis].ranks > 1]
 
 
 def added_gradients(graph: Graph, operator: Operator) -> list[int]:

@@ -111,7 +111,7 @@ def _price_pass(
 def _share_of_matrix_rate(device: Device, kernels: Kernels) -> float:
     if kernels.attention == "masked":
         return device.masked_attention_share or device.attention_share
-    return device.attention_share if kernels.attention else 1
+    return device.attention_share if kernels.attention else kernels.speedup
 
 
 def kernel_seconds(device: Device, flops: float, moved_bytes: float, dtype: torch.dtype = torch.float32) -> float:

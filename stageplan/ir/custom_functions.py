@@ -97,7 +97,9 @@ def _numbers_in(graph: fx.Graph | None) -> list[object] | None:
 
 def needs_whole_gradient(graph: Graph, operator: Operator) -> bool:
     """Whether its backward would go wrong on one share of the gradient at a time."""
-    return has_own_backward(operator) and operator.output in graph.differentiable and not _has_linear_backward(operator)
+    if operator.output not in graph.differentiable:
+        return False
+    return operator.is_a(Trait.ROUNDS_GRADIENT) or (has_own_backward(operator) and not _has_linear_backward(operator))
 
 
 def _has_linear_backward(call: Operator) -> bool:

@@ -12,8 +12,8 @@ from stageplan.ir.work import Site, Work
 CONTEXT_AXIS = "<context axis>"
 """An argument that stands for the rank's place on the context axis, as a device stands for the rank's own."""
 DATA_AXIS = "<data axis>"
-"""The same for its rows of the batch."""
-EXPERT_AXIS = "<expert axis>"
+"""The same for its rows of the batch. A region whose argument `rows` is None mixes rows, until it is given this."""
+EXPERT_AXIS, MODEL_AXIS = "<expert axis>", "<model axis>"
 ROUTING_TALLY = "<routing tally>"
 """The tensor in which the rank adds up how evenly its routers choose."""
 

@@ -39,6 +39,8 @@ class Trait(enum.Enum):
     """Begins with `linear(input, weight, bias)`."""
     SAVES_INPUT = enum.auto()
     """Keeps its activation itself for backward, and no copy of it."""
+    ROUNDS_GRADIENT = enum.auto()
+    """Its backward is not linear, so it must not be given partial sums."""
 
     ELEMENTWISE_LOSS = enum.auto()
     VECTOR_LOSS = enum.auto()

@@ -37,6 +37,8 @@ class Kernels(NamedTuple):
     """The shape that each gives, if they are matrix products: any batch, and then rows × columns."""
     attention: Literal["plain", "masked"] | None = None
     """Which of a device's rates for attention they reach, if not that of matrix products."""
+    speedup: float = 1
+    """Over the device's rate for their operands' dtype, as in float8."""
 
 
 class Exchange(NamedTuple):

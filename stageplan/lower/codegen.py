@@ -15,7 +15,7 @@ from stageplan.ir.blocks import digest, make_block
 from stageplan.ir.custom_functions import has_own_backward
 from stageplan.ir.deferral import defers, linear_operands
 from stageplan.ir.operator import unbind
-from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, EXPERT_AXIS, ROUTING_TALLY
+from stageplan.ir.region import CONTEXT_AXIS, DATA_AXIS, EXPERT_AXIS, MODEL_AXIS, ROUTING_TALLY
 from stageplan.ir.traits import SDPA
 from stageplan.ir.values import CONTEXT_RANKS, symbols_in
 from stageplan.lower.attention import attention_on
@@ -73,7 +73,7 @@ class LoweringContext:
     def stand_ins(self) -> dict[str, object]:
         """What a region's arguments of these names stand for on this rank."""
         axes = {CONTEXT_AXIS: self.context_axis, EXPERT_AXIS: self.expert_axis, DATA_AXIS: self.own_rows}
-        return {**axes, ROUTING_TALLY: self.routing_tally}
+        return {**axes, MODEL_AXIS: self.axis, ROUTING_TALLY: self.routing_tally}
 
     def conversion(self, value: Value, source: ShardType, target: ShardType) -> Conversion | None:
         """None where there is nothing to do."""

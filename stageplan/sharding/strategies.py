@@ -71,7 +71,7 @@ def _by_types(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
     found = [whole(operator)]
     if ranks == 1:
         return found
-    if operator.inputs and not has_own_backward(operator):
+    if operator.inputs and not (has_own_backward(operator) or operator.is_a(Trait.ROUNDS_GRADIENT)):
         # This hands the backward a partial gradient, so it must be linear. A custom one need not be.
         found.append(whole(operator, REPLICATED))
     relations = relations_of(operator)

@@ -44,6 +44,7 @@ CHECKS = {
     checks.trainer: 60,
     few_devices.offloading: 60,
     few_devices.qlora: 60,
+    few_devices.float8: 120,
     checks.calibration: 60,
     checks.two_ranks_on_one_device: 110,
     checks.last_rank_of_a_large_plan: 90,

@@ -101,12 +101,14 @@ def train(model, forward_and_backward, batches):
 
 def in_plain_pytorch(folder, batches, compile=False):
     model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(DEVICE).train()
+    return train_plain(model, batches, compile)
+
+
+def train_plain(model, batches, compile=False):
+    torch.compiler.reset()
     for layer in model.model.layers if compile else ():
         layer.compile(dynamic=False)
-    return train_plain(model, batches)
 
-
-def train_plain(model, batches):
     def forward_and_backward(batch):
         with torch.autocast(DEVICE.type, torch.bfloat16):
             loss = model(**to_device(batch)).loss

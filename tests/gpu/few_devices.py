@@ -1,6 +1,7 @@
-"""Offloading and QLoRA beside plain PyTorch. Each fails on other losses, or if it takes more memory than planned."""
+"""Offloading, QLoRA and float8 beside plain PyTorch. Each fails on other losses, or on more memory than planned."""
 
 import contextlib
+import dataclasses
 import importlib.util
 
 import torch
@@ -8,7 +9,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausa
 
 import stageplan as sp
 from tests.gpu.checks import MAIN_JOB, Row, beside_plain_pytorch, in_plain_pytorch, saved, text_batches, train_plain
-from tests.gpu.device import BFLOAT16, in_a_new_process
+from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process
+from tests.support.apart import APART, torchao
 
 
 def _offloading():
@@ -52,3 +54,29 @@ def qlora(seconds):
     if not importlib.util.find_spec("bitsandbytes"):
         return [Row("QLoRA", "unavailable", "bitsandbytes is not installed")]
     return in_a_new_process(_qlora, seconds=seconds)
+
+
+def _in_float8(folder, recipe):
+    float8 = torchao("float8")
+    config = dataclasses.replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=not IS_GPU)
+    model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(DEVICE).train()
+    float8.convert_to_float8_training(model.model, config=config)
+    return model
+
+
+def _float8():
+    (config, shape), rows = MAIN_JOB, []
+    with saved(config) as folder:
+        for recipe, compile in (("tensorwise", False), ("tensorwise", True), ("rowwise", True)):
+            plain = train_plain(_in_float8(folder, recipe), batches := text_batches(*shape), compile)
+            options = {"mp_policy": BFLOAT16, "compile": compile, "layout": sp.Layout(microbatches=1, recompute="none")}
+            with contextlib.closing(sp.parallelize(_in_float8(folder, recipe), batches[0], **options)) as parallel:
+                rows.append(beside_plain_pytorch(f"float8, {recipe}{compile * ', compiled'}", parallel, batches, plain))
+            del parallel
+    return rows
+
+
+def float8(seconds):
+    if not (importlib.util.find_spec("torchao") or APART.exists()):
+        return [Row("float8", "unavailable", "torchao is not installed")]
+    return in_a_new_process(_float8, seconds=seconds)

@@ -1,10 +1,5 @@
 """Families of transformers that have Python which cannot be traced."""
 
-import dataclasses
-import sys
-from pathlib import Path
-from unittest import mock
-
 import pytest
 import torch
 import transformers as hf
@@ -101,31 +96,6 @@ def test_speech_trains_with_masking_and_layer_drop(ranks):
 
     (losses, have_gradients), other = ranks(2).run(run)
     assert len(losses) == 4 and have_gradients and other == (losses, True)
-
-
-APART = Path(sys.prefix, "apart")
-"""Where `make test-all` installs torchao. Beside transformers, it would be imported by every process."""
-
-
-def in_float8(recipe):
-    with mock.patch.object(sys, "path", [*sys.path, str(APART)]):
-        from torchao import float8
-
-    config = dataclasses.replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=True)
-    model = llama(2, num_attention_heads=2, num_key_value_heads=2)
-    return float8.convert_to_float8_training(model, config=config, module_filter_fn=lambda _, name: "mlp" in name)
-
-
-@pytest.mark.skipif(not APART.exists(), reason="torchao is not installed")
-@pytest.mark.parametrize("layout", ["dp", "tp", "cp"])
-@pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
-def test_float8_layers_take_their_scales_from_the_whole_batch(ranks, recipe, layout):
-    def run():
-        pair = Pair(lambda: in_float8(recipe), tokens(4, 8), LAYOUTS[layout], cluster=fast_links(2))
-        pair.step(tokens(4, 8))
-        pair.step(tokens(2, 16))
-
-    ranks(2).run(run)
 
 
 def mapped_mask(documents):

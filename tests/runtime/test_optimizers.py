@@ -1,8 +1,6 @@
 """Optimizers with less state than AdamW's update as in one process, and resume under any plan."""
 
 import functools
-import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +8,7 @@ import transformers
 
 import stageplan as sp
 from stageplan import Layout
-from tests.models.test_eager_families import APART
+from tests.support.apart import torchao
 from tests.support.compare import Pair, whole_parameters
 from tests.support.marks import matrix
 from tests.support.models import Tagger, token_loss, tokens
@@ -27,10 +25,7 @@ def of_bitsandbytes(parameters):
 
 
 def of_torchao(parameters):
-    with mock.patch.object(sys, "path", [*sys.path, str(APART)]):
-        from torchao.optim import AdamW8bit
-
-    return AdamW8bit(parameters, 1e-3, eps=1e-4)
+    return torchao("optim").AdamW8bit(parameters, 1e-3, eps=1e-4)
 
 
 OPTIMIZERS = {

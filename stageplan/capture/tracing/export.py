@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from stageplan.capture.batch import Batch, spans_name
 from stageplan.capture.eager.callees import Choices, Untraceable, callees_of
 from stageplan.capture.eager.regions import EagerRegions
+from stageplan.capture.float8 import marking_float8
 from stageplan.capture.guards import SYMBOLIC
 from stageplan.capture.scans import marking_scans
 from stageplan.capture.state.reads import Reads
@@ -124,6 +125,7 @@ class Trace:
             self._regions.intercepting(),
             marking(marked) as self.function_calls,
             marking_scans(model, request.device, self.function_calls),
+            marking_float8(self.function_calls),
             torch.set_grad_enabled(request.with_gradients),
             torch.autocast(request.device.type, enabled=False),  # the caller's is not the model's own
             without_stack_traces(),

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from stageplan.capture.state.variables import Number
 from stageplan.errors import CaptureError
+from stageplan.ir import Region
 from stageplan.ir.custom_functions import tensors_among
 from stageplan.torch_internals import SET_GRAD_ENABLED, function_of, pytree, storage_id, unobserved, version_of
 
@@ -58,6 +59,14 @@ class MarkedCall:
     """The positions of the tensors that stand for numbers."""
     names: tuple[str, ...] = ()
     """Of a region's arguments."""
+
+
+def mark_region(marked: list[MarkedCall], region: Region, args: dict[str, Any], like: torch.Tensor) -> torch.Tensor:
+    """Layers count as equal only if their markers have one number, so equal calls share theirs."""
+    key, keys = repr((region, [*args])), (repr((call.function, [*call.names])) if call.names else "" for call in marked)
+    if (number := next((at for at, each in enumerate(keys) if each == key), len(marked))) == len(marked):
+        marked.append(MarkedCall(region, (*args.values(),), (), names=(*args,)))
+    return MARKER(tensors_among((*args.values(),)), [like], number)[0]
 
 
 @contextlib.contextmanager

@@ -21,7 +21,13 @@ from stageplan.regions.experts.kernel import run_experts
 from stageplan.regions.head.kernel import statistics_in_tiles
 from stageplan.regions.overlap.kernel import gathered_products, scattered_product
 from stageplan.regions.quantised import quantised_product
-from stageplan.torch_internals import FUSED_ATTENTION_KERNELS, GROUPED_MM, outside_selective_checkpoint, overload_of
+from stageplan.torch_internals import (
+    FUSED_ATTENTION_KERNELS,
+    GROUPED_MM,
+    SCALED_MM,
+    outside_selective_checkpoint,
+    overload_of,
+)
 
 _KERNELS: dict[Trait, list[Any]] = {
     Trait.MATRIX_PRODUCT: [aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, GROUPED_MM],
@@ -32,6 +38,7 @@ _KERNELS: dict[Trait, list[Any]] = {
 """The traits that a level can keep, each with the kernels that its operators come down to."""
 _KERNELS[Trait.PRODUCT] = [
     *itertools.chain(*_KERNELS.values()),
+    SCALED_MM,
     *map(overload_of, (statistics_in_tiles, gathered_products, scattered_product, quantised_product)),
 ]
 

@@ -13,7 +13,7 @@ from stageplan.ir import ROWS, Builder, Graph, Operator, Region, Trait, Value, a
 from stageplan.ir.custom_functions import needs_whole_gradient
 from stageplan.ir.region import DATA_AXIS
 from stageplan.ir.values import Shape, for_all_rows, sum_dtype
-from stageplan.passes.batch.rows import Rows
+from stageplan.passes.batch.rows import Rows, wants_data_axis
 from stageplan.passes.functionalize import normalize_and_track
 from stageplan.passes.masked_sums import from_total, term_count
 from stageplan.regions.batch_norm import BatchNormOverRows
@@ -55,6 +55,8 @@ class _Joiner:
                 self._builder.add(operator)
             elif self._is_row_wise(operator):
                 self._builder.add(operator.with_inputs(lambda v: v if v in self._rows.dims else self._whole(v)))
+            elif wants_data_axis(operator) and self._has_own_part(operator.inputs[0]):
+                self._builder.add(dataclasses.replace(operator, args={**operator.args, "rows": DATA_AXIS}))
             elif not self._add_batch_norm(operator):
                 self._add_whole(operator)
                 for value in operator.outputs:
@@ -92,7 +94,7 @@ class _Joiner:
         if self._rows.reduces_rows(operator, Trait.SUM) and self._has_own_part(operator.inputs[0]):
             self._wholes[operator.output] = self._sum(operator)
             return
-        if isinstance(operator.target, Region) and not operator.is_a(Trait.EAGER):
+        if isinstance(operator.target, Region) and not operator.is_a(Trait.EAGER, Trait.ROUNDS_GRADIENT):
             raise _RegionNeedsAllRows
         is_nonlinear = needs_whole_gradient(self._graph, operator)
 

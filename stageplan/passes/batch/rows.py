@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from stageplan.ir import Graph, Operator, Size, Trait, Value
+from stageplan.ir import Graph, Operator, Region, Size, Trait, Value
 from stageplan.ir.custom_functions import computes_with_rows, has_own_backward, needs_whole_gradient
+from stageplan.ir.region import DATA_AXIS
 from stageplan.ir.values import has_rows, leaves
 from stageplan.regions.rows import AroundBackward, OverRows
 from stageplan.sharding.places import Place, Places, carry_to_outputs, whole_ratio
@@ -115,7 +116,7 @@ def follow_rows(graph: Graph, probe: Probe | None = None) -> Rows:
             # Carry on as if the rows had kept their order, so that the loss is still weighed rightly if they did.
             places = {value: place for value in operator.outputs if (place := _only_row_dim(value))}
         made = {value: places[value] for value in operator.outputs if value in places}
-        if has_own_backward(operator) and _backward_mixes_rows(graph, operator, bool(made)):
+        if (made and wants_data_axis(operator)) or _backward_mixes_rows(graph, operator, bool(made)):
             rows.mixing.append(operator)
         if is_reduced:
             rows.reduced.update(value for value in operator.outputs if value not in made)
@@ -126,9 +127,13 @@ def follow_rows(graph: Graph, probe: Probe | None = None) -> Rows:
 def _backward_mixes_rows(graph: Graph, call: Operator, gives_rows: bool) -> bool:
     """Without rows, a custom backward gets each piece's gradient in turn, where one process gives it their sum."""
     if gives_rows:
-        return computes_with_rows(call)
-    gets_the_sum = any(isinstance(user.target, AroundBackward) for user in graph.users(call.output))
-    return not gets_the_sum and needs_whole_gradient(graph, call)
+        return has_own_backward(call) and computes_with_rows(call)
+    users = (user.target for user in graph.users(call.output))
+    return needs_whole_gradient(graph, call) and not any(isinstance(each, AroundBackward) for each in users)
+
+
+def wants_data_axis(operator: Operator) -> bool:
+    return isinstance(operator.target, Region) and operator.args.get("rows", DATA_AXIS) is None
 
 
 def _only_row_dim(value: Value) -> Place | None:
