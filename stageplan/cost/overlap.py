@@ -61,7 +61,7 @@ class WithOverlaps(Mapping[Pair, Option]):
             price(each, *where, self._is_recomputed and not regathers, overlap.products[0])
             for each in (work, products_alone(*site))
         )
-        cost = together + alone * -1
+        cost = Cost((together.terms - alone.terms).clip(min=0))
         regathered_bytes = costs.sizes.bytes(self._value) if regathers else 0
         cost = cost.replace(model_axis=cost.forward + cost.backward, regathered=regathered_bytes)
         return Option("conversion", cost, work.temporary_bytes, tuple(collectives_of(work)))
