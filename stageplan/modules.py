@@ -117,3 +117,8 @@ def layers_of(model: nn.Module) -> dict[str, nn.Module]:
 
     visit("", model)
     return found
+
+
+def package_of(definition: Any) -> str:
+    """Of a function or a class."""
+    return str(definition.__module__).partition(".")[0]

@@ -147,8 +147,18 @@ def parallelize(
             master_weights = given.subject.master_weights if given else True
         calling = job.together(lambda: calling_of(bool(given and given.subject.called) if called is None else called))
         kind = job.together(lambda: kind_of(optimizer or (given.subject.optimizer if given else "adamw")))
-        told: dict[str, Any] = {"stages": _stages_of(given), "called": calling, "optimizer": kind}
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, averages_inside, **told)
+        task = Task(
+            model,
+            loss_fn,
+            mp_policy,
+            rules,
+            exact_loss,
+            master_weights,
+            averages_inside,
+            _stages_of(given),
+            called=calling,
+            optimizer=kind,
+        )
         without_hub_kernels(model)
         with announced_if_slow("capturing the model", job.rank == 0):
             example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
-from stageplan.api.arguments import calling_of, check_task
+from stageplan.api.arguments import calling_of, require
 from stageplan.api.example import Example
 from stageplan.capture.batch import BatchDims
 from stageplan.capture.task import Task
@@ -42,9 +42,9 @@ class Planner:
         optimizer: str | type[torch.optim.Optimizer] = "adamw",
         quantize: str | None = None,
     ) -> None:
-        told: dict[str, Any] = {"called": calling_of(called), "optimizer": kind_of(optimizer)}
-        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, **told)
-        check_task(task)
+        require("model", model, nn.Module)
+        calling, kind = calling_of(called), kind_of(optimizer)
+        task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, called=calling, optimizer=kind)
         with Quantisation(model, quantize).swapped():
             self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
 

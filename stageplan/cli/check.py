@@ -18,6 +18,7 @@ from stageplan.cli.check_models import Subject
 from stageplan.cli.comparison import OTHER_KERNELS, OVERLAPPED, TOLERANCE, Comparison
 from stageplan.cli.models import IN_THE_PLAN, LoadedModel
 from stageplan.errors import InputError, LayoutError, NoPlanFits, StageplanError
+from stageplan.integrations.quantised import Quantisation
 from stageplan.modules import in_place_of, named_tensors, replace_tensors
 from stageplan.plan.layout import Layout
 from stageplan.plan.schedule import CUSTOM, SCHEDULES, SINGLE
@@ -166,6 +167,7 @@ def own_cases(source: LoadedModel, ranks: int) -> list[Case]:
             raise InputError(f"{name} is on the meta device, and nothing initialises it. Build the model on the CPU.")
         made[tensors[name]] = in_place_of(tensors[name], values)
     replace_tensors(model, made)
+    Quantisation(model, None).pack()
 
     def with_values(name: str, tensor: torch.Tensor) -> torch.Tensor:
         if tensor.is_floating_point():

@@ -98,8 +98,7 @@ def example_of(job: Job, model: nn.Module, inputs: object, options: Mapping[str,
     """The model, captured on every rank as `parallelize` would with these options, and its batch."""
     task = Task(model, options.get("loss_fn"), options.get("mp_policy"), options.get("rules", ()), master_weights=True)
     task = replace(task, optimizer=kind_of(options.get("optimizer", "adamw")))
-    if code := options.get("quantize"):  # a benchmark makes up its weights
-        job.together(lambda: Quantisation(model, code).swap())
+    job.together(lambda: Quantisation(model, options.get("quantize")).swap())  # a benchmark makes up its weights
     target, batch_dims = options.get("target"), options.get("batch_dims")
     without_hub_kernels(model)
     example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, options.get("compile")))

@@ -58,7 +58,7 @@ parallel = sp.parallelize(
     model,
 {arguments}
 )
-optimizer = {optimizer}(parallel.parameters(), lr=LEARNING_RATE)
+optimizer = {optimizer}(parallel.parameters(), lr=LEARNING_RATE){remark}
 for {batch} in itertools.islice(batches(), STEPS):
     loss = parallel.step({batch})
     parallel.clip_grad_norm_(1.0)
@@ -180,6 +180,7 @@ def usage(plan: Plan, model: Code, data: Code, saved: Path | None) -> str:
         settings="\n".join([*model.settings, *data.settings]),
         model=model.body,
         optimizer=optimizer,
+        remark="  # EDIT: give the matrices to torch.optim.Muon" if plan.subject.optimizer == "muon" else "",
         data=data.body,
         arguments="\n".join(f"    {name}={value}," for name, value in arguments.items()),
         batch="batch, target" if "target" in arguments else "batch",

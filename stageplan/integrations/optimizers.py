@@ -8,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from stageplan.errors import InputError
+from stageplan.modules import package_of
 from stageplan.plan.optimizers import OPTIMIZERS
 
 Needs = Literal["whole tensors", "plain shards"]
@@ -22,17 +23,13 @@ _BLOCK = 256  # of bitsandbytes' elements with one scale
 State = dict[str, Any]
 
 
-def _library(kind: type) -> str:
-    return kind.__module__.partition(".")[0]
-
-
 def needs_of(kind: type) -> Needs | None:
-    return next(filter(None, (_NEEDS.get((_library(base), base.__name__)) for base in kind.__mro__)), None)
+    return next(filter(None, (_NEEDS.get((package_of(base), base.__name__)) for base in kind.__mro__)), None)
 
 
 def stock_class(kind: type) -> type:
     """The library's own, of which one that has needs may be a subclass."""
-    return next(base for base in kind.__mro__ if any(_library(base) == library for library, _ in _NEEDS))
+    return next(base for base in kind.__mro__ if any(package_of(base) == library for library, _ in _NEEDS))
 
 
 def kind_of(optimizer: object) -> str:
@@ -51,11 +48,11 @@ def kind_of(optimizer: object) -> str:
 
 
 def _is_of_bitsandbytes(optimizer: object) -> bool:
-    return _library(stock_class(type(optimizer))) == "bitsandbytes"
+    return package_of(stock_class(type(optimizer))) == "bitsandbytes"
 
 
-def before_first_use(optimizer: Any) -> None:
-    """bitsandbytes would go through its groups twice more in its first step."""
+def prepare_for_step(optimizer: Any) -> None:
+    """In its first, bitsandbytes would go through its groups twice more."""
     if _is_of_bitsandbytes(optimizer):
         if optimizer.args.max_unorm:
             raise InputError(

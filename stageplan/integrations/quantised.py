@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 from stageplan.errors import InputError
+from stageplan.modules import package_of
 from stageplan.regions.quantised import SCALE_BYTES, dequantised, quantised_product
 
 CODES = ("nf4",)
@@ -122,15 +123,21 @@ class Quantisation:
         finally:
             self.swap()
 
+    def pack(self) -> None:
+        """For good, with the weights that the layers have, for one process to run."""
+        for module, (_, attributes) in self._others.items():
+            weight = module.get_parameter("weight")
+            attributes["weight"] = nn.Parameter(attributes["packing"].packed(weight, weight.device), False)
+        self.swap()
+        self.keep()
+
     def keep(self) -> None:
         """Leaves the layers as they are now, and lets go of their other weights."""
         self._others = {}
 
 
 def _is_of_bitsandbytes(module: nn.Module) -> bool:
-    return any(kind.__module__.startswith("bitsandbytes.") for kind in type(module).__mro__) and isinstance(
-        module, nn.Linear
-    )
+    return isinstance(module, nn.Linear) and "bitsandbytes" in map(package_of, type(module).__mro__)
 
 
 def _packing_in(path: str, module: Any) -> Packing:

@@ -35,9 +35,11 @@ def lower_with_recompute(context: LoweringContext, placed: PlacedBlock, compiled
         is_routed = any(operator.is_a(Trait.ROUTED) for operator in placed.block.operators)
         if is_routed or KEPT_TRAITS[placed.recompute]:
             keeper = Keeper(placed.recompute, is_routed)
-            context = replace(context, keeper=None if is_one_graph else keeper)
-            context = replace(context, keeps_compiled_products=is_one_graph and keeps_products)
-            options["context_fn"] = keeper.for_one_graph() if is_one_graph else keeper.contexts
+            if is_one_graph:
+                context = replace(context, keeps_compiled_products=keeps_products)
+                options["context_fn"] = keeper.for_one_graph()
+            else:
+                context, options["context_fn"] = replace(context, keeper=keeper), keeper.contexts
     elif compiled:
         context = replace(context, regathers="compiled")
     lowered = lower_block(context, placed.block, placed.sharding)

@@ -9,6 +9,9 @@ import transformers
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.cli import check
+from stageplan.cli.models import LoadedModel
+from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import FSDP_TAKES_INTEGERS, local
 from tests.support.compare import Pair, assert_near, assert_same_gradients, no_warnings
 from tests.support.marks import matrix
@@ -97,3 +100,15 @@ def test_planning_leaves_the_model_as_it_is_and_names_what_it_cannot_quantise(fo
         sp.Planner(llama(1), tokens(), quantize="nf4")
     with pytest.raises(sp.InputError, match="quantize must be 'nf4'"):
         sp.Planner(llama(1), tokens(), quantize="int8")
+
+
+@pytest.mark.long
+def test_stageplan_check_takes_a_model_in_4_bits(ranks, folder):
+    def case():
+        source = LoadedModel(in_4_bits(folder), tokens(), None, None)
+        cases = check.own_cases(source, 2)
+        return check.check(
+            Job(60), [cases[0], cases[3], cases[7]], may_skip=not FSDP_TAKES_INTEGERS, timeout_seconds=60
+        )
+
+    assert ranks(2).run(case) == [True, True]

@@ -20,12 +20,13 @@ from stageplan.api.trainer.accelerator import PlannedAccelerator, WholeBatchAcce
 from stageplan.api.trainer.calls.served import Served, cast_inputs
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
 from stageplan.api.trainer.loader import WholeBatches, largest_batch
-from stageplan.capture.state.code import package_of, with_inner
+from stageplan.capture.state.code import with_inner
 from stageplan.capture.state.refs import key_ref
 from stageplan.capture.task import MethodLoss, cast_floats
 from stageplan.cluster import launcher
 from stageplan.cluster.detect import own_device
 from stageplan.errors import CaptureError
+from stageplan.modules import package_of
 from stageplan.report.progress import announce
 from stageplan.report.summary import layout_line
 from stageplan.runtime.distributed.job import Job

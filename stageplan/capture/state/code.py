@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 
+from stageplan.modules import package_of
+
 _INSTALLED = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), f"{torch.__path__[0]}{os.sep}", "<frozen")
 _FOLDERS_OF_PACKAGES = frozenset({"site-packages", "dist-packages"})
 """An environment may see several, such as the user's, the system's or another environment's."""
-
-
-def package_of(definition: Any) -> str:
-    return str(definition.__module__).partition(".")[0]
 
 
 def is_infrastructure(definition: Any) -> bool:

@@ -32,7 +32,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from stageplan.capture.state.code import arguments_of, is_infrastructure, is_users, names_in, package_of
+from stageplan.capture.state.code import arguments_of, is_infrastructure, is_users, names_in
 from stageplan.capture.state.refs import (
     ABSENT,
     Ref,
@@ -46,6 +46,7 @@ from stageplan.capture.state.refs import (
 )
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.limits import MOST_COMPARED_BYTES, MOST_WATCHED_ITEMS
+from stageplan.modules import package_of
 from stageplan.torch_internals import (
     MODULE_TABLES,
     FakeTensor,

@@ -50,7 +50,7 @@ class Updates:
 
     def closure_for(self, optimizer: Any, closure: Callable[[], object] | None = None) -> Callable[[], object]:
         """It takes the arguments of the optimizer's `step`."""
-        optimizers.before_first_use(optimizer)
+        optimizers.prepare_for_step(optimizer)
         groups = self._one_at_a_time if needs_of(type(optimizer)) == "whole tensors" else self._with_plain_shards
 
         def then_swap_groups() -> object:

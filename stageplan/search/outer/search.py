@@ -1,7 +1,6 @@
 """From a context to plans: runs the best-first search, picks its winner and any rivals, and refines them."""
 
 import functools
-import itertools
 import math
 import os
 import time
@@ -122,8 +121,10 @@ def _search_each_context(
                 return outers
         if not best():  # only then does the model axis leave a node
             first = min(outers[start:], key=lambda outer: (outer.context.cp, outer.context.ep))
-            tried, every = (candidates(first.context, batch_rows, across_nodes) for across_nodes in (False, True))
-            first.queue([*itertools.filterfalse(set(tried).__contains__, every)])
+            tried = set(candidates(first.context, batch_rows, across_nodes=False))
+            first.queue(
+                [each for each in candidates(first.context, batch_rows, across_nodes=True) if each not in tried]
+            )
             race([first])
     return outers
 
