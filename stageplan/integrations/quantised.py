@@ -33,9 +33,11 @@ class Packing(NamedTuple):
         return features, inputs // self.block, record
 
     def packed(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """From a whole weight, which bitsandbytes may have quantised already."""
+        """From a whole weight, which may be quantised by bitsandbytes or packed already."""
         if weight.is_meta:
             return torch.empty(self.packed_shape, dtype=torch.uint8, device="meta")
+        if weight.dtype == torch.uint8 and weight.shape == self.packed_shape:
+            return weight
         kernels = _kernels()
         codes, state = weight.data, getattr(weight, "quant_state", None)
         if state is None:

@@ -1,5 +1,10 @@
 """A plan's memory estimate holds. `make bench NAME=memory` shows how close it is."""
 
+import gc
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -78,3 +83,25 @@ def test_more_microbatches_of_one_size_stay_within_the_estimate(ranks, schedule)
         assert all(measured <= estimate for measured, estimate in of_rank), of_rank
         assert of_rank[2][0] - of_rank[1][0] < logits_bytes  # no microbatch's logits are kept
     assert max(of_rank[0][0] for of_rank in results) > 2 * logits_bytes
+
+
+def test_the_thread_that_watches_a_slow_step_keeps_none_of_its_tensors(ranks):
+    def case():
+        monitor = sp.parallelize(
+            torch.nn.Linear(4, 4), torch.ones(2, 4), loss_fn=lambda y, _: y.sum(), timeout=9
+        )._runtime.monitor
+
+        def slow_pass(activation):
+            time.sleep(0.4)
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(monitor.check).result()
+            return weakref.ref(activation)
+
+        gc.disable()
+        try:
+            with monitor.during("a step"):
+                return slow_pass(torch.ones(4))() is None
+        finally:
+            gc.enable()
+
+    assert ranks(2).run(case) == [True, True]

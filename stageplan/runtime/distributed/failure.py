@@ -8,6 +8,7 @@ import collections
 import contextlib
 import json
 import logging
+import operator
 import re
 import sys
 import threading
@@ -209,14 +210,25 @@ class FailureMonitor:
         waited_seconds = time.monotonic() - since
         if not (on_device or self._call) or waited_seconds < self._interval_seconds:
             return
-        frames = filter(None, map(sys._current_frames().get, list(self._threads)))
-        is_waiting = on_device or any(frame.f_code.co_filename.startswith(_DISTRIBUTED) for frame in frames)
+        is_waiting = on_device or any(map(_is_in_a_collective, list(self._threads)))
         self._post(place, "waiting" if is_waiting else "busy")
         # NCCL ends the process at its timeout without raising, so say who is at fault before it does.
         if self._queue and 0 <= waited_seconds - self._job.timeout_seconds / 2 < self._interval_seconds:
             logging.getLogger("stageplan").warning(
                 "%s %s has reached %s.", self._blame()[0], self._name(self._job.rank), place
             )
+
+
+def _is_in_a_collective(thread: int) -> bool:
+    """Its frame passes only through C code, so that the thread cannot go on while it is held.
+
+    A frame that is held keeps its locals: a step's tensors, and those of torch's guards that end when they are freed.
+    """
+    frames = map(operator.itemgetter(thread), iter(sys._current_frames, None))
+    try:
+        return next(map(operator.attrgetter("f_code.co_filename"), frames)).startswith(_DISTRIBUTED)
+    except KeyError:  # it has ended
+        return False
 
 
 def _watch(monitor: "weakref.ref[FailureMonitor]", interval_seconds: float, closed: threading.Event) -> None:
