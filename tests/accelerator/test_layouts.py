@@ -13,6 +13,7 @@ from stageplan.plan.schedule import LOOPED, SCHEDULES
 from tests.accelerator.device import NAME
 from tests.accelerator.job import run_all, run_rank
 from tests.accelerator.replay import communicators, replay
+from tests.models.test_float8 import in_float8
 from tests.support import eager, forcing
 from tests.support.families import padded_tokens
 from tests.support.kernels import installed
@@ -217,3 +218,9 @@ def test_experts_with_a_loss_whose_rows_interact(accelerator, variant, ranks, pi
     runs = [accelerator(run_rank, rank, ranks, Mixtures, x, plan=plan, **options) for rank in range(ranks)]
     passes = 1 + (not plan.schedule.holds_all) + (plan.layout.recompute == "full")
     check(runs, waits=2 // pins["pp"] * plan.microbatches * passes)
+
+
+@pytest.mark.long
+def test_float8_layers_share_their_maxima_on_each_axis(accelerator):
+    layout = sp.Layout(pp=1, dp=2, tp=2, zero=3, microbatches=1, split_weights=True, recompute="selective")
+    check(accelerator(run_all, 4, functools.partial(in_float8, "tensorwise"), tokens(), layout=layout))

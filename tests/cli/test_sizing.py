@@ -52,9 +52,11 @@ def test_tokens_are_read_as_people_write_them():
 
 
 @pytest.mark.long
-def test_a_plan_for_lora_trains_only_adapters_and_runs(ranks, tmp_path):
-    status, text = stageplan("plan", *JOB, "--lora", 2, "--dtype", "bfloat16", "-o", "p.json")
+@pytest.mark.parametrize("more", [[], ["--quantize", "nf4"]], ids=str)
+def test_a_plan_for_lora_trains_only_adapters_and_runs(ranks, tmp_path, more):
+    status, text = stageplan("plan", *JOB, "--lora", 2, "--dtype", "bfloat16", "-o", "p.json", *more)
     subject = sp.Plan.load("p.json").subject
+    assert bool(subject.quantised) == bool(more)
     assert status == 0 and all((name in subject.frozen) != ("lora_" in name) for name in subject.parameter_shapes)
     script = f"import os\nos.chdir({str(tmp_path)!r})\n{script_in(text)}"
     ranks(1).run(lambda: exec(script, {}))
