@@ -2,8 +2,8 @@
 
     make bench NAME=loading
 
-It writes 4.4 GB of random float32 weights to a temporary folder, and a copy in FP8. Memory is Linux's high-water mark of
-resident pages, mapped file pages among them, over the whole of `parallelize`: capture and search count too.
+It writes 4.4 GB of random float32 weights to a temporary folder, and a copy in FP8. Memory is Linux's high-water mark
+of resident pages, mapped file pages among them, over the whole of `parallelize`: capture and search count too.
 """
 
 import gc
