@@ -34,6 +34,12 @@ __all__ = ["FakeTensor", "FakeTensorMode", "OpOverload", "TorchDispatchMode", "p
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
+
+def maximum_over_group(own: torch.Tensor, group_name: str) -> torch.Tensor:
+    """The compiler knows this form to be a collective, and so keeps it in order."""
+    return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(own, "max", group_name))
+
+
 # Compiled by torch 2.11, a custom Function silently gets a gradient of zero if its result is an earlier tensor of its
 # forward, as after an operator in place or a `contiguous` that does nothing.
 COMPILER_LOSES_GRADIENTS = torch.__version__ < "2.13"

@@ -10,7 +10,7 @@ import torch
 from stageplan.capture.tracing.diverting import diverting
 from stageplan.capture.tracing.markers import MarkedCall, mark_region
 from stageplan.ir.region import CONTEXT_AXIS, MODEL_AXIS
-from stageplan.regions.float8 import Float8Linear, can_split
+from stageplan.regions.float8 import Float8Linear, has_exact_shards
 
 
 @contextlib.contextmanager
@@ -19,13 +19,15 @@ def marking_float8(marked: list[MarkedCall]) -> Iterator[None]:
 
     def stub_for(forward: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
         def stub(layer: Any, input: torch.Tensor) -> torch.Tensor:
-            if not torch.compiler.is_exporting() or not can_split(layer.config):
+            if not torch.compiler.is_exporting() or not has_exact_shards(layer.config):
                 return forward(layer, input)
             data = input.to(torch.get_autocast_dtype("cuda")) if torch.is_autocast_enabled("cuda") else input
             args: dict[str, Any] = {"data": data, "weight": layer.weight}
             if not layer.config.round_scales_to_power_of_2:
                 args |= {"model": MODEL_AXIS, "context": CONTEXT_AXIS, "rows": None}
-            like = torch.empty((*data.shape[:-1], layer.out_features), dtype=data.dtype, device=data.device)
+            kind = data.device.type
+            dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else data.dtype
+            like = torch.empty((*data.shape[:-1], layer.out_features), dtype=dtype, device=data.device)
             result = mark_region(marked, Float8Linear(layer.linear_mm_config, layer.config), args, like)
             return result if layer.bias is None else result + layer.bias.to(result.dtype)
 

@@ -16,7 +16,7 @@ from stageplan.ir import Builder, Graph, Operator, Size, Trait, Value, aten
 from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.traits import names_with
 from stageplan.ir.values import sum_dtype, symbols_in
-from stageplan.passes.batch.rows import numbers_taken
+from stageplan.passes.batch.rows import numbers_taken, wants_data_axis
 from stageplan.passes.masked_sums import from_total, masked_sum, term_count
 from stageplan.sharding.places import Place, carry
 from stageplan.sharding.rules.reductions import reduced_dims
@@ -184,8 +184,9 @@ class _Fixer:
         """A trained operand that the entries share would collect any NaN, so they are made harmless again."""
         shared = (value for value in original.inputs if not self.counts_in(value.shape))
         is_guarded = not self._graph.differentiable.isdisjoint(shared)
-        if is_guarded or original.name in _MAY_RAISE:
-            fill = _MAY_RAISE.get(original.name, _HARMLESS)
+        takes_maximum = wants_data_axis(original)
+        if is_guarded or takes_maximum or original.name in _MAY_RAISE:
+            fill = 0 if takes_maximum else _MAY_RAISE.get(original.name, _HARMLESS)
             safe = {
                 new: self._masked(builder, original, old, new, fill) for old, new in zip(original.inputs, fixed.inputs)
             }

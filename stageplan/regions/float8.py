@@ -4,18 +4,18 @@ A cast scales by the largest entry. Scales that are powers of two change the dig
 shard can take its own. Any other scale must be one process's, so the ranks share their maxima.
 """
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from stageplan.ir import Operator, Region, Trait
 from stageplan.ir.work import AxisName, Exchange, Kernels, Site, Work, WorkItem
-from stageplan.sharding.collectives import Axis
 from stageplan.sharding.relation import Relation, relate
+from stageplan.torch_internals import maximum_over_group
 
 _ALIGNMENT = 16  # of the sizes that a float8 kernel takes
 _SPEEDUP = 1.85
@@ -42,21 +42,14 @@ def _is_tensorwise(cast: Any) -> bool:
     return cast.scaling_granularity.value == "tensorwise"
 
 
-def can_split(config: Any) -> bool:
-    """Whether shards can have one process's results under this `Float8LinearConfig`."""
-    casts = _casts(config, [name for pair in _PRODUCTS for name in pair])
-    return config.round_scales_to_power_of_2 or (len(casts) == 6 and all(map(_is_tensorwise, casts)))
+def has_exact_shards(config: Any) -> bool:
+    """Whether they can have one process's results under this `Float8LinearConfig`."""
+    casts = _casts(config, names := [name for pair in _PRODUCTS for name in pair])
+    return config.round_scales_to_power_of_2 or (len(casts) == len(names) and all(map(_is_tensorwise, casts)))
 
 
-@torch.library.custom_op("stageplan::shared_maxima", mutates_args=())
-def _shared_maxima(own: torch.Tensor, groups: str) -> torch.Tensor:
-    maxima = own.clone()
-    for name in groups.split():
-        dist.all_reduce(maxima, dist.ReduceOp.MAX, Axis.named(name).group)
-    return maxima
-
-
-_shared_maxima.register_fake(lambda own, groups: torch.empty_like(own))
+def _shared(maxima: torch.Tensor, groups: str) -> torch.Tensor:
+    return functools.reduce(maximum_over_group, groups.split(), maxima)
 
 
 def _cast(tensor: torch.Tensor, maximum: torch.Tensor, name: str, products: Any, config: Any) -> torch.Tensor:
@@ -71,30 +64,41 @@ def _cast(tensor: torch.Tensor, maximum: torch.Tensor, name: str, products: Any,
 class _WithSharedScales(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, data: torch.Tensor, weight: torch.Tensor, products: Any, config: Any, groups: str
+        ctx: Any,
+        data: torch.Tensor,
+        weight: torch.Tensor,
+        largest: torch.Tensor,
+        products: Any,
+        config: Any,
+        groups: str,
     ) -> torch.Tensor:
-        maxima = _shared_maxima(torch.stack([data.abs().max(), weight.abs().max()]), groups)
+        """`largest` is the rank's maximum of the data."""
+        maxima = _shared(torch.stack([largest, weight.abs().max()]), groups)
         ctx.save_for_backward(data, weight, maxima)
-        ctx.settings, ctx.groups = (products, config), groups
-        data = _cast(data, maxima[0], "input", products, config)
-        return torch.mm(data, _cast(weight, maxima[1], "weight", products, config))
+        ctx.products, ctx.config, ctx.groups = products, config, groups
+        cast = functools.partial(_cast, products=products, config=config)
+        return torch.mm(cast(data, maxima[0], "input"), cast(weight, maxima[1], "weight"))
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        (data, weight, maxima), of_data, of_weight = ctx.saved_tensors, None, None
-        given = gradients[0], _shared_maxima(gradients[0].abs().max(), ctx.groups)
+        data, weight, maxima = ctx.saved_tensors
+        given, largest = gradients[0], _shared(gradients[0].abs().max(), ctx.groups)
+        cast = functools.partial(_cast, products=ctx.products, config=ctx.config)
+        of_data = of_weight = None
         if ctx.needs_input_grad[0]:
-            weight = _cast(weight, maxima[1], "weight_for_grad_input", *ctx.settings)
-            of_data = torch.mm(_cast(*given, "grad_output", *ctx.settings), weight.t())
+            of_data = cast(given, largest, "grad_output").mm(cast(weight, maxima[1], "weight_for_grad_input").t())
         if ctx.needs_input_grad[1]:
-            data = _cast(data, maxima[0], "input_for_grad_weight", *ctx.settings)
-            of_weight = torch.mm(_cast(*given, "grad_output_for_grad_weight", *ctx.settings).t(), data).t()
-        return of_data, of_weight, None, None, None
+            given = cast(given, largest, "grad_output_for_grad_weight")
+            of_weight = given.t().mm(cast(data, maxima[0], "input_for_grad_weight")).t()
+        return of_data, of_weight, None, None, None, None
 
 
 @dataclass(frozen=True)
 class Float8Linear(Region):
-    """Without the bias. If it shares maxima, it is also given the axes `model`, `context` and `rows`."""
+    """Without the bias. If it shares maxima, it is also given the axes `model`, `context` and `rows`.
+
+    Under `cp`, `is_real` then keeps the filler among the positions out of them.
+    """
 
     products: Any
     config: Any
@@ -112,14 +116,16 @@ class Float8Linear(Region):
             products = products._replace(grad_weight=products.grad_weight._replace(pad_inner_dim=True))
         axes = [args.get("model"), args.get("context"), *(args["rows"].axes if args.get("rows") else ())]
         if groups := " ".join([axis.name for axis in axes if axis is not None and axis.ranks > 1]):
-            result = _WithSharedScales.apply(data, weight, products, self.config, groups)
+            sizes = args["data"].detach().abs()
+            largest = (sizes.amax(-1, keepdim=True).where(args["is_real"], 0) if "is_real" in args else sizes).max()
+            result = _WithSharedScales.apply(data, weight, largest, products, self.config, groups)
         else:
             result = matmul_with_hp_or_float8_args.apply(data, weight, products, self.config)
         return [result.view(*args["data"].shape[:-1], -1)]
 
     def relations(self, operator: Operator) -> list[Relation]:
-        relation = relate(operator, data="... k", weight="n k", out="... n", matrices=("weight",))
-        tokens = relate(operator, data="... _", out="... _", matrices=("weight",))
+        relation = relate(operator, data="... k", weight="n k", is_real="... _", out="... n", matrices=("weight",))
+        tokens = relate(operator, data="... _", is_real="... _", out="... _", matrices=("weight",))
         return [replace(relation, multiple=1 if self.config.emulate else _ALIGNMENT), tokens]
 
     def saved(self, operator: Operator) -> Collection[int]:

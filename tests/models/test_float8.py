@@ -5,13 +5,15 @@ import functools
 
 import pytest
 import torch
+from torch import nn
 
 import stageplan as sp
 from stageplan import Layout
+from tests.support import forcing
 from tests.support.apart import torchao
 from tests.support.compare import Pair, no_warnings
 from tests.support.marks import matrix
-from tests.support.models import fast_links, llama, tokens
+from tests.support.models import Calling, fast_links, llama, randn, tokens
 
 ONE = {"pp": 1, "microbatches": 1}
 LAYOUTS = {
@@ -76,3 +78,57 @@ def test_they_are_predicted_to_gain_only_if_compiled():
 
     real, plain = functools.partial(in_float8, "tensorwise", emulate=False), lambda build: build()
     assert seconds(real, True) < 0.9 * seconds(plain, True) and seconds(real, False) > seconds(plain, False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("variant", ["split heads", "gathered keys"])
+def test_the_filler_among_positions_does_not_count_for_a_scale(ranks, variant):
+    def case():
+        with forcing.taking(variant):
+            pair = Pair(lambda: in_float8("tensorwise"), tokens(3, 7), LAYOUTS["cp"])
+        for seed in range(6):
+            pair.step(tokens(3, 7, seed=seed))
+
+    ranks(2).run(case)
+
+
+def small(model, x):
+    return model.a(x).tanh() * 0.2
+
+
+def selecting(model, x):
+    return model.b(small(model, x)[x[..., 0] > 0]).square().mean()
+
+
+def under_autocast(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return model.b(model.a(x)).float().square().mean()
+
+
+def with_queries(model, x):
+    return (model.a(x) + model.b(model.queries)).square().mean()
+
+
+def mixing_rows(model, x):
+    return model.b(model.a(x) + 9 * x.cumsum(0)).square().mean()
+
+
+def calling(forward, recipe):
+    parts = {"a": nn.Linear(16, 16), "b": nn.Linear(16, 16), "queries": nn.Parameter(torch.randn(4, 16))}
+    return in_float8(recipe, lambda: Calling(forward, **parts))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("forward", "recipe", "dp"),
+    [(selecting, "tensorwise", 2), (under_autocast, "rowwise", 1), (with_queries, "rowwise", 2)],
+)
+def test_they_match_among_other_code(ranks, forward, recipe, dp):
+    x = randn(5, 4, 16)
+    ranks(dp).run(lambda: Pair(lambda: calling(forward, recipe), x, Layout(**ONE, dp=dp)).step(x))
+
+
+@pytest.mark.long
+def test_a_scale_for_rows_that_were_mixed_needs_them_on_one_rank():
+    with pytest.raises(sp.LayoutError, match="dp=1, microbatches=1"):
+        sp.Planner(calling(mixing_rows, "tensorwise"), randn(5, 4, 16)).search(fast_links(2), Layout(dp=2))

@@ -84,7 +84,7 @@ def keeps_documents_apart(model: nn.Module, like: Mapping[str, Any]) -> bool:
 
 
 def _mixes_only_within_documents(captured: Capture) -> bool:
-    if captured.whole_batch.mixing or captured.whole_batch.tail:
+    if captured.whole_batch.mixing or captured.whole_batch.joined or captured.whole_batch.tail:
         return False
     logits, *_ = captured.whole_batch.results.values()
     split = split_positions(captured.graph.pruned(outputs={LOSS: logits}, updates={}), captured.sizes)

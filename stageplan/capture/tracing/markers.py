@@ -5,6 +5,7 @@ that calls the Function's own `apply`.
 """
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -60,12 +61,17 @@ class MarkedCall:
     names: tuple[str, ...] = ()
     """Of a region's arguments."""
 
+    @functools.cached_property
+    def key(self) -> str:
+        return repr((self.function, self.names))
+
 
 def mark_region(marked: list[MarkedCall], region: Region, args: dict[str, Any], like: torch.Tensor) -> torch.Tensor:
     """Layers count as equal only if their markers have one number, so equal calls share theirs."""
-    key, keys = repr((region, [*args])), (repr((call.function, [*call.names])) if call.names else "" for call in marked)
-    if (number := next((at for at, each in enumerate(keys) if each == key), len(marked))) == len(marked):
-        marked.append(MarkedCall(region, (*args.values(),), (), names=(*args,)))
+    call = MarkedCall(region, (*args.values(),), (), names=(*args,))
+    number = next((at for at, each in enumerate(marked) if each.key == call.key), len(marked))
+    if number == len(marked):
+        marked.append(call)
     return MARKER(tensors_among((*args.values(),)), [like], number)[0]
 
 

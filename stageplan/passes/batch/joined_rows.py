@@ -17,6 +17,7 @@ from stageplan.passes.batch.rows import Rows, wants_data_axis
 from stageplan.passes.functionalize import normalize_and_track
 from stageplan.passes.masked_sums import from_total, term_count
 from stageplan.regions.batch_norm import BatchNormOverRows
+from stageplan.regions.float8 import Float8Linear
 from stageplan.regions.rows import AroundBackward, GatherRows, SumOverRows, TakeRows
 from stageplan.sharding.places import Place, whole_ratio
 from stageplan.sharding.rules.reductions import reduced_dims
@@ -32,6 +33,8 @@ def join_rows(graph: Graph, rows: Rows, interacting: Collection[Operator]) -> Gr
         joined = _Joiner(graph, rows, {value for operator in interacting for value in operator.outputs}).joined()
     except _RegionNeedsAllRows:
         return None
+    if any(map(wants_data_axis, graph.operators)) and any(isinstance(op.target, TakeRows) for op in joined.operators):
+        return None  # the filler would no longer be a copy of a row, and might have the largest entry
     on_host = (operator for operator in joined.operators if operator.is_a(Trait.ON_HOST))
     return None if any(operator.output in joined.staged for operator in on_host) else joined
 
@@ -94,7 +97,11 @@ class _Joiner:
         if self._rows.reduces_rows(operator, Trait.SUM) and self._has_own_part(operator.inputs[0]):
             self._wholes[operator.output] = self._sum(operator)
             return
-        if isinstance(operator.target, Region) and not operator.is_a(Trait.EAGER, Trait.ROUNDS_GRADIENT):
+        if (
+            isinstance(operator.target, Region)
+            and not operator.is_a(Trait.EAGER)
+            and not isinstance(operator.target, Float8Linear)
+        ):
             raise _RegionNeedsAllRows
         is_nonlinear = needs_whole_gradient(self._graph, operator)
 

@@ -220,7 +220,7 @@ class FailureMonitor:
 
 
 def _is_in_a_collective(thread: int) -> bool:
-    """Its frame passes only through C code, so that the thread cannot go on while it is held.
+    """Reads its frame with C calls only, so that no thread switch happens while that is held.
 
     A frame that is held keeps its locals: a step's tensors, and those of torch's guards that end when they are freed.
     """
