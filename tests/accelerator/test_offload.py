@@ -62,7 +62,8 @@ def test_the_device_holds_what_is_predicted(accelerator, offload, layout):
     pins, batch = {"pp": 1, "dp": 1, "tp": 1} | LAYOUTS[layout], randn(8, 64, 256)
     options = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16) if layout == "ZeRO-2" else None}
     planner, ranks = sp.Planner(build(), batch, **options), pins["pp"] * pins["dp"] * pins["tp"]
-    plan, plain = (planner.search(gpus(ranks), sp.Layout(offload=each, **pins)) for each in (offload, "none"))
+    plan = planner.search(gpus(ranks), sp.Layout(offload=offload, **pins))
+    plain = planner.search(gpus(ranks), sp.Layout(offload="none", cuts=plan.layout.cuts, **pins))
     assert plan.host_bytes and not plain.host_bytes
     ours, theirs = (each.stages[0].memory for each in (plan, plain))
     assert (ours.parameters == 0, ours.activations < theirs.activations) == (
