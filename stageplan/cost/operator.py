@@ -137,8 +137,8 @@ class OperatorCosts:
         """They are taken to be split evenly, and in backward to defer their weights' gradients."""
         products = [operator for operator in beside if operator.is_a(Trait.MATRIX_PRODUCT)]
         flops = sum(self.profile_of(operator).forward_flops for operator in products) / self.tp
-        made = (value for operator in beside if not self.is_view(operator) for value in operator.outputs)
-        made_bytes = sum(map(self.sizes.bytes, made)) / self.tp
+        made = [self.sizes.bytes(value) for each in beside if not self.is_view(each) for value in each.outputs]
+        made_bytes = (sum(made) + max(made, default=0)) / self.tp  # in backward, one has a gradient coming and going
         return work._replace(beside=[Kernels(len(products), flops)], temporary_bytes=work.temporary_bytes + made_bytes)
 
     def _option(
