@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+import transformers
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import stageplan as sp
 from tests.support.models import Tagger, token_loss, tokens
@@ -44,3 +46,12 @@ def test_a_pin_needs_a_host_unless_the_ranks_are_cpus(planner):
     plan = planner.search(sp.Cluster.preset("cpu", 1, 1), sp.Layout(offload="all"))
     assert (plan.layout.offload, plan.layout.recompute, plan.host_bytes) == ("all", "none", 0)
     assert plan.peak_memory_bytes > 4 * GIB
+
+
+@pytest.mark.long
+def test_undivided_experts_keep_their_sharding_when_offloading_is_tried():
+    with torch.device("meta"):
+        model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(num_hidden_layers=1, vocab_size=1024))
+    planner = sp.Planner(model, tokens(8, 4096), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    plan = planner.search(sp.Cluster.preset("h100-sxm", 1, 2, memory_gib=7), sp.Layout(pp=1, ep=1))
+    assert plan.layout.offload != "none"

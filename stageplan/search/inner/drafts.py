@@ -67,6 +67,8 @@ class Drafts:
         context = self._context
         if self._solved:
             theirs = self._solved._solve(tp, rows)
+            if context.ep == 1:
+                return theirs
             own = {draft: self._with_fastest_dispatch(draft, tp, rows) for draft in theirs}
             return list(map(own.__getitem__, theirs))
         spec = StageSpec(range(len(context.blocks)), SubmeshConfig(1, tp, rows))
@@ -92,7 +94,7 @@ class Drafts:
         return [distinct.setdefault(tuple(answer.picks), Draft(whole.picks(answer))) for answer in answers]
 
     def _with_fastest_dispatch(self, draft: Draft, tp: int, rows: int) -> Draft:
-        """The experts' options differ only in their variant, so the other picks hold for them all."""
+        """Divided experts' options differ only in their variant, so the other picks hold for them all."""
         context, picks = self._context, {identity: list(own) for identity, own in draft.picks.items()}
         for identity, block in {context.space.identity(block, tp): block for block in context.blocks}.items():
             cost_graph = context.operator_cost_graph(block, tp, rows)
