@@ -103,6 +103,7 @@ def test_matches_one_process_and_holds_a_quarter(ranks, interface, placements):
     ranks(4).run(case)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("build", "shape"), [long(llama, (4,)), (functools.partial(gpt2, vocab_size=101), (2, 2))])
 def test_a_meta_transformer_is_loaded_and_gives_the_whole_batchs_loss(ranks, build, shape):
     def case():

@@ -125,6 +125,7 @@ def a_token_at_the_next_expert():
     return mock.patch.object(products.Groups, "__init__", shifted)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "verdicts"),
     [

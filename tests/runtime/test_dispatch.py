@@ -25,6 +25,7 @@ X = randn(8, 6, 8)
 VARIANTS = ("", "overlapped dispatch", "dispatch in 4 waves", "dispatch by node", "dispatch by node in 4 waves")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("variant", "recompute"),
     matrix(VARIANTS, ["none", "selective", "full"], quick=[(VARIANTS[1], "none")]),

@@ -54,6 +54,7 @@ MESHES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("mesh", "experts"), matrix(MESHES, [4, 2], quick=[("experts in FSDP", 2)]))
 def test_clipping_and_updates_match(ranks, mesh, experts):
     """Two experts are fewer than the ranks that shard them."""

@@ -137,6 +137,7 @@ def test_less_memory_costs_time_and_recomputes_only_what_it_must():
     assert (roomy.layout.recompute, tight.layout.recompute) == ("none", None)
 
 
+@pytest.mark.long
 def test_a_budget_below_one_layer_gives_the_least_that_would_do():
     planner = planner_for(layers=2, rows=2)
     with pytest.raises(

@@ -25,6 +25,7 @@ def one_update(parallel):
     torch.optim.SGD(parallel.parameters(), 0.5).step()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("build", "pins"), [long(llama, {"pp": 2}), (gpt2, {"tp": 2, "split_weights": True})])
 def test_sharded_files_in_and_out(ranks, tmp_path, build, pins):
     original = build(2)

@@ -116,6 +116,7 @@ def test_converting_a_few_tensors_at_a_time_equals_converting_all(family):
     assert_equal(dict(one_by_one(make() for _, make in bundles)), as_published(model, tensors))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("build", "dtype"),
     [(lambda: sparse("deepseek_v3"), torch.bfloat16), long(lambda: sparse("gpt_oss"), torch.float16)],
