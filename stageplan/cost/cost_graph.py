@@ -14,7 +14,7 @@ import numpy as np
 
 from stageplan.cost.cost import Cost, stacked
 from stageplan.ir import Value
-from stageplan.plan.plan import Collective, Overlapped
+from stageplan.plan.stage import Collective, Overlapped
 from stageplan.sharding.types import PARTIAL, ShardType, is_kept_split
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from stageplan.caching import cached_method
 from stageplan.cost.cost import Cost, total
 from stageplan.cost.sends import CutBytes
-from stageplan.plan.plan import Memory
+from stageplan.plan.stage import Memory
 from stageplan.plan.timeline import Moments
 
 

@@ -18,7 +18,7 @@ from stageplan.cost.pricing import kernel_seconds, price
 from stageplan.ir import Graph, Operator, Region, Sizes, Trait, Value
 from stageplan.ir.deferral import defers
 from stageplan.ir.work import AxisName, Exchange, Kernels, Site, Work, WorkItem
-from stageplan.plan.plan import Collective
+from stageplan.plan.stage import Collective
 from stageplan.sharding.strategies import Strategy
 from stageplan.sharding.types import REGATHERED, Move, ShardRange, ShardType, local_shape
 from stageplan.sharding.values import moves, resting_types

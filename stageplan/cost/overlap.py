@@ -9,7 +9,7 @@ from stageplan.cost.cost_graph import Edge, Option
 from stageplan.cost.operator import OperatorCosts, collectives_of
 from stageplan.cost.pricing import price
 from stageplan.ir import Block
-from stageplan.plan.plan import Overlapped
+from stageplan.plan.stage import Overlapped
 from stageplan.regions.overlap.match import Overlap, numbered_values, overlap_of
 from stageplan.regions.overlap.work import CHUNKS, products_alone, with_conversion
 from stageplan.sharding.types import REGATHERED, ShardType

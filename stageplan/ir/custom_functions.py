@@ -61,10 +61,15 @@ def tensors_among(result: object) -> list[torch.Tensor]:
 
 
 def has_own_backward(operator: Operator) -> bool:
-    """Whether its backward is the user's or a library's, and so need not be linear as a derivative is."""
+    """Whether its backward is the user's or a library's."""
     target = operator.target
     is_foreign = isinstance(target, OpOverload) and target.namespace != "aten"
     return is_foreign or isinstance(target, FunctionCall) or operator.is_a(Trait.EAGER)
+
+
+def is_true_derivative(operator: Operator) -> bool:
+    """Whether its backward is known to be one, and so is linear in the gradient."""
+    return not (has_own_backward(operator) or operator.is_a(Trait.ROUNDS_GRADIENT))
 
 
 def is_elementwise(call: Operator, but_for_last_dim: bool = False) -> bool:
@@ -97,13 +102,13 @@ def _numbers_in(graph: fx.Graph | None) -> list[object] | None:
 
 def needs_whole_gradient(graph: Graph, operator: Operator) -> bool:
     """Whether its backward would go wrong on one share of the gradient at a time."""
-    if operator.output not in graph.differentiable:
-        return False
-    return operator.is_a(Trait.ROUNDS_GRADIENT) or (has_own_backward(operator) and not _has_linear_backward(operator))
+    return operator.output in graph.differentiable and not _has_linear_backward(operator)
 
 
 def _has_linear_backward(call: Operator) -> bool:
     """Whether the backward of a sum of gradients is the sum of their backwards, as a straight-through one's is."""
+    if not has_own_backward(call):
+        return is_true_derivative(call)
     if (graph := _both_passes(call)) is None:
         return call.is_a(Trait.EAGER) and call.target.measured.is_linear
     gradients = set(graph.find_nodes(op="placeholder")[len(call.inputs) :])

@@ -27,6 +27,8 @@ class Region(abc.ABC):
     """In which its result lies in memory, outermost first, if that is not contiguous."""
     makes_new_gradients: ClassVar[bool] = False
     """Whether each operand's gradient is sure to have memory of its own."""
+    takes_all_rows: ClassVar[bool] = False
+    """Whether it can run on the whole batch, where rows interact. Otherwise its kernel is made for a rank's own."""
 
     @abc.abstractmethod
     def __call__(self, **args: Any) -> Any:

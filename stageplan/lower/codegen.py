@@ -26,7 +26,7 @@ from stageplan.lower.saving import regather
 from stageplan.lower.saving.keeper import Keeper
 from stageplan.lower.zero_bubble import DeferredGradients
 from stageplan.passes.batch.rows import Probed
-from stageplan.plan.plan import Sharding
+from stageplan.plan.stage import Sharding
 from stageplan.regions.experts.dispatch.kinds import ExpertAxis
 from stageplan.regions.experts.shared import shared_experts
 from stageplan.regions.rows import OwnRows

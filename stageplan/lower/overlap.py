@@ -8,7 +8,7 @@ import torch
 
 from stageplan.ir import Block, Graph, Operator, Value
 from stageplan.lower.zero_bubble import DeferredGradients
-from stageplan.plan.plan import Sharding
+from stageplan.plan.stage import Sharding
 from stageplan.regions.overlap.kernel import GatheredProducts, ScatteredProduct, gathered_products, scattered_product
 from stageplan.regions.overlap.match import numbered_values, overlap_of
 from stageplan.sharding.collectives import Axis

@@ -7,7 +7,8 @@ from typing import Any
 from stageplan.capture.capture import Capture
 from stageplan.ir import Block, Role, Sizes, Value
 from stageplan.ir.blocks import crossing_values
-from stageplan.plan.plan import Plan, Sharding
+from stageplan.plan.plan import Plan
+from stageplan.plan.stage import Sharding
 from stageplan.sharding.strategies import offered_strategies
 from stageplan.sharding.types import INVARIANT, ShardType, can_split, resting_dim, split_dim
 

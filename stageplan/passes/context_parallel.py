@@ -24,7 +24,7 @@ from stageplan.ir.outputs import LOSS
 from stageplan.ir.region import CONTEXT_AXIS
 from stageplan.ir.traits import SDPA
 from stageplan.ir.values import CONTEXT_RANKS, has_rows, plain
-from stageplan.passes.masked_sums import from_total, masked_sum, term_count
+from stageplan.passes.masked_sums import flags_for, from_total, masked_sum, term_count
 from stageplan.regions.attention.match import Matcher, suits_region
 from stageplan.regions.attention.region import Attention
 from stageplan.regions.positions import GatherPositions, SumOverContext, own_positions
@@ -190,18 +190,12 @@ class _Splitter:
         if shape_argument := relations_of(operator)[0].shape_argument:
             args[shape_argument] = list(parts[0].shape)
         if args.get("context") == CONTEXT_AXIS:  # it takes a statistic over the positions
-            args["is_real"] = self._is_real(parts[0], places[operator.output], window)
+            place = places[operator.output]._replace(size=window.part_size)
+            args["is_real"] = flags_for(self._builder, self._own_positions(window).is_real, parts[0], place)
         self._builder.add(dataclasses.replace(local, args=args, outputs=parts))
         for value, part in zip(operator.outputs, parts):
             self._define(value, places[value], window, part)
         return True
-
-    def _is_real(self, part: Value, place: Place, window: _Window) -> Value:
-        """It broadcasts to the part."""
-        builder, dim = self._builder, place.dim
-        flags = builder.reshape(self._own_positions(window).is_real, (1, window.part_size, 1))
-        flags = builder.expand(flags, place._replace(size=window.part_size).unfolded(part.shape)[dim : dim + 3])
-        return builder.reshape(flags, (part.shape[dim], *[1] * (part.ndim - dim - 1)))
 
     def _define(self, value: Value, place: Place, window: _Window, part: Value) -> None:
         self.places[value], self._windows[value] = place, window

@@ -22,6 +22,13 @@ def masked_sum(builder: Builder, reduction: Operator, source: Value, place: Plac
     return builder.reshape(builder.sum(by_entry, [entries], dtype), reduction.output.shape)
 
 
+def flags_for(builder: Builder, is_real: Value, value: Value, place: Place) -> Value:
+    """From a flag for each entry of the factor, flags that broadcast to the value."""
+    dim = place.dim
+    flags = builder.expand(builder.reshape(is_real, (1, place.size, 1)), place.unfolded(value.shape)[dim : dim + 3])
+    return builder.reshape(flags, (value.shape[dim], *[1] * (value.ndim - dim - 1)))
+
+
 def term_count(reduction: Operator) -> Size:
     """How many numbers go into each of its results."""
     return math.prod(reduction.inputs[0].shape[dim] for dim in reduced_dims(reduction))

@@ -17,7 +17,7 @@ from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.traits import names_with
 from stageplan.ir.values import sum_dtype, symbols_in
 from stageplan.passes.batch.rows import numbers_taken, wants_data_axis
-from stageplan.passes.masked_sums import from_total, masked_sum, term_count
+from stageplan.passes.masked_sums import flags_for, from_total, masked_sum, term_count
 from stageplan.sharding.places import Place, carry
 from stageplan.sharding.rules.reductions import reduced_dims
 
@@ -146,9 +146,7 @@ class _Fixer:
         """`value` stands for `original`. Its dimension may hold several numbers for each selected entry."""
         if not (place := self._place(user, original)):
             return value
-        dim, mask = place.dim, self._mask_for(original)
-        mask = builder.expand(builder.reshape(mask, (place.size, 1)), place.unfolded(value.shape)[dim + 1 : dim + 3])
-        mask = builder.reshape(mask, (value.shape[dim], *[1] * (value.ndim - dim - 1)))
+        mask = flags_for(builder, self._mask_for(original), value, place)
         filler = builder.full(Value((), value.dtype), fill if value.dtype.is_floating_point else int(fill))
         return builder.emit(aten.where.self, value.shape, value.dtype, mask, value, filler)
 

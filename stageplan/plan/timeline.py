@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stageplan.plan.named_orders import fewest_alike, passes_of
-from stageplan.plan.plan import StageSeconds
 from stageplan.plan.schedule import Schedule
+from stageplan.plan.stage import StageSeconds
 from stageplan.plan.table import Action, most_buffers
 
 

@@ -106,7 +106,7 @@ class Float8Linear(Region):
 
     __name__ = "float8_linear"
     traits = (Trait.PRODUCT, Trait.ROUNDS_GRADIENT)
-    makes_new_gradients = True
+    makes_new_gradients = takes_all_rows = True
 
     def __call__(self, **args: Any) -> list[torch.Tensor]:
         from torchao.float8.float8_linear import matmul_with_hp_or_float8_args

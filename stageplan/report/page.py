@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import jinja2
 
-from stageplan.plan.plan import Plan, Time
+from stageplan.plan.plan import Plan
+from stageplan.plan.stage import Time
 from stageplan.report import figures, summary
 from stageplan.report.sizing import Column, Sizing
 from stageplan.report.units import format_bytes, format_seconds

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from stageplan.cluster.cluster import NETWORK_SHORTFALL, PARTS, Cluster
 from stageplan.plan.layout import Layout
 from stageplan.plan.offload import offloads_activations, offloads_state
-from stageplan.plan.plan import EagerRegion, Plan, Sharding, Stage
+from stageplan.plan.plan import EagerRegion, Plan
+from stageplan.plan.stage import Sharding, Stage
 from stageplan.report.units import format_bytes, format_count, format_seconds
 
 USES = {

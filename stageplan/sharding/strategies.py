@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from stageplan.ir import Operator, Region, Size, Sizes, Trait
-from stageplan.ir.custom_functions import has_own_backward
+from stageplan.ir.custom_functions import is_true_derivative
 from stageplan.sharding.relation import Kernel, Relation
 from stageplan.sharding.rules import relations_of
 from stageplan.sharding.types import (
@@ -71,7 +71,7 @@ def _by_types(operator: Operator, ranks: int, sizes: Sizes) -> list[Strategy]:
     found = [whole(operator)]
     if ranks == 1:
         return found
-    if operator.inputs and not (has_own_backward(operator) or operator.is_a(Trait.ROUNDS_GRADIENT)):
+    if operator.inputs and is_true_derivative(operator):
         # This hands the backward a partial gradient, so it must be linear. A custom one need not be.
         found.append(whole(operator, REPLICATED))
     relations = relations_of(operator)

@@ -6,14 +6,17 @@ import functools
 import pytest
 import torch
 from torch import nn
+from transformers import DataCollatorWithFlattening
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.api.trainer.documents import keeps_documents_apart
 from tests.support import forcing
 from tests.support.apart import torchao
 from tests.support.compare import Pair, no_warnings
 from tests.support.marks import matrix
 from tests.support.models import Calling, fast_links, llama, randn, tokens
+from tests.support.trainers import documents
 
 ONE = {"pp": 1, "microbatches": 1}
 LAYOUTS = {
@@ -132,3 +135,11 @@ def test_they_match_among_other_code(ranks, forward, recipe, dp):
 def test_a_scale_for_rows_that_were_mixed_needs_them_on_one_rank():
     with pytest.raises(sp.LayoutError, match="dp=1, microbatches=1"):
         sp.Planner(calling(mixing_rows, "tensorwise"), randn(5, 4, 16)).search(fast_links(2), Layout(dp=2))
+
+
+@pytest.mark.long
+@pytest.mark.own_captures
+@pytest.mark.parametrize("recipe", RECIPES[:2])
+def test_a_trainer_deals_documents_out_only_if_no_scale_would_see_the_filler(recipe):
+    model, flat = in_float8(recipe, lambda: llama(1, use_cache=False)), DataCollatorWithFlattening()(documents(3))
+    assert keeps_documents_apart(model, flat) == (recipe == "rowwise")

@@ -2,7 +2,7 @@
 
 import random
 
-from stageplan.plan.plan import StageSeconds
+from stageplan.plan.stage import StageSeconds
 from stageplan.search.outer.custom.list_scheduling import Load, Pipeline, Policy, list_schedule
 from tests.support.forcing import random_order
 

@@ -85,6 +85,7 @@ class EagerCall(Region):
     """The positions of the operands that have got a gradient. The runtime empties it before each step."""
 
     traits = (Trait.EAGER, Trait.RANDOM)
+    takes_all_rows = True
 
     @property
     def __name__(self) -> str:  # type: ignore[override]

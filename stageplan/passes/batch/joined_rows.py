@@ -17,7 +17,6 @@ from stageplan.passes.batch.rows import Rows, wants_data_axis
 from stageplan.passes.functionalize import normalize_and_track
 from stageplan.passes.masked_sums import from_total, term_count
 from stageplan.regions.batch_norm import BatchNormOverRows
-from stageplan.regions.float8 import Float8Linear
 from stageplan.regions.rows import AroundBackward, GatherRows, SumOverRows, TakeRows
 from stageplan.sharding.places import Place, whole_ratio
 from stageplan.sharding.rules.reductions import reduced_dims
@@ -97,11 +96,7 @@ class _Joiner:
         if self._rows.reduces_rows(operator, Trait.SUM) and self._has_own_part(operator.inputs[0]):
             self._wholes[operator.output] = self._sum(operator)
             return
-        if (
-            isinstance(operator.target, Region)
-            and not operator.is_a(Trait.EAGER)
-            and not isinstance(operator.target, Float8Linear)
-        ):
+        if isinstance(operator.target, Region) and not operator.target.takes_all_rows:
             raise _RegionNeedsAllRows
         is_nonlinear = needs_whole_gradient(self._graph, operator)
 

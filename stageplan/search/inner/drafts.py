@@ -21,6 +21,7 @@ import numpy as np
 
 from stageplan.caching import cached_method
 from stageplan.cost.cost import Cost, stacked, total
+from stageplan.cost.cost_graph import CostGraph, Option
 from stageplan.ir import Trait
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.ilp import cheapest
@@ -100,7 +101,7 @@ class Drafts:
             cost_graph = context.operator_cost_graph(block, tp, rows)
             for at, operator in enumerate(block.operators, cost_graph.inputs + cost_graph.outputs):
                 if operator.is_a(Trait.ROUTED):
-                    options = cost_graph.picked(picks[identity]) or []
+                    options = _options(cost_graph, picks[identity])
                     others = total(option.cost for option in options) + options[at].cost * -1
                     seconds = [(others + o.cost).with_host().microbatch_seconds("none") for o in cost_graph.choices[at]]
                     picks[identity][at] = seconds.index(min(seconds))
@@ -151,11 +152,17 @@ class Drafts:
         for identity in distinct:
             position = identities.index(identity)
             cost_graph = context.operator_cost_graph(context.blocks[position], tp, rows)
-            options = cost_graph.picked(draft.picks[identity]) or []
+            options = _options(cost_graph, draft.picks[identity])
             types = tuple(option.name for option in options[: cost_graph.inputs])
             peak_bytes = functools.partial(cost_graph.peak_bytes, draft.picks[identity])
             drafted.append(_DraftedBlock(position, total(option.cost for option in options), types, peak_bytes))
         return list(map(distinct.index, identities)), drafted
+
+
+def _options(cost_graph: CostGraph, picks: Sequence[int]) -> list[Option]:
+    options = cost_graph.picked(picks)
+    assert options is not None, "a draft's picks fit together"
+    return options
 
 
 def _for_drafting(whole: StageProblem) -> Problem:

@@ -16,7 +16,7 @@ from stageplan.cost.cost_graph import CostGraph, Edge, Endpoint, Option
 from stageplan.cost.memory import StageCosts
 from stageplan.cost.sends import CutBytes
 from stageplan.ir import Value
-from stageplan.plan.plan import BlockPlan, Sharding
+from stageplan.plan.stage import BlockPlan, Sharding
 from stageplan.search.context import SearchContext, SubmeshConfig
 from stageplan.search.inner.problem import Answer, BlockGroup, Problem
 from stageplan.search.pins import Pins

@@ -12,8 +12,8 @@ from stageplan.cost.offload import PINNED_AT_MOST, host_of
 from stageplan.cost.pricing import pass_seconds
 from stageplan.ir.values import BATCH_ROWS
 from stageplan.plan.layout import Layout
-from stageplan.plan.plan import Memory, StageSeconds, Time
 from stageplan.plan.schedule import Schedule
+from stageplan.plan.stage import Memory, StageSeconds, Time
 from stageplan.plan.table import Table
 from stageplan.plan.timeline import Moments, exposed_beyond, exposed_seconds
 from stageplan.search.context import SearchContext, SubmeshConfig

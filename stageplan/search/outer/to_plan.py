@@ -9,7 +9,8 @@ from stageplan.cost.workload import workload_of
 from stageplan.ir import Operator, Trait
 from stageplan.ir.values import BATCH_ROWS, symbols_in
 from stageplan.ir.work import Site
-from stageplan.plan.plan import Alternative, EagerRegion, Plan, Stage, Subject
+from stageplan.plan.plan import Alternative, EagerRegion, Plan, Subject
+from stageplan.plan.stage import Stage
 from stageplan.search.context import SearchContext
 from stageplan.search.outer.estimate import Estimate, Estimator
 

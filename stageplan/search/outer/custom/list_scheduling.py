@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stageplan.plan.plan import StageSeconds
+from stageplan.plan.stage import StageSeconds
 from stageplan.plan.table import Action
 
 
