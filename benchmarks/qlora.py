@@ -1,6 +1,8 @@
 """A QLoRA step on two CPU ranks, beside peft and bitsandbytes under DDP.
 
 make bench NAME=qlora
+
+Both update with AdamW's `foreach=True`, the default on GPUs, and again without it.
 """
 
 import functools
@@ -37,14 +39,17 @@ def under_ddp():
 dist.init_process_group("gloo")
 batch, peer = llama(512)[1], DistributedDataParallel(quantised())
 peer_bytes = sum(tensor.nbytes for tensor in peer.state_dict().values())
-steps, shares = {"DDP": trainer(peer, under_ddp)}, {}
+passes, shares = {"DDP": (peer, under_ddp)}, {}
 for name, layout in {"searched": None, "ZeRO-2": sp.Layout(dp=2, zero=2), "ZeRO-3": sp.Layout(dp=2, zero=3)}.items():
     parallel = sp.parallelize(quantised(), batch, layout=layout)
-    steps[name] = trainer(parallel, functools.partial(parallel.step, batch))
+    passes[name] = parallel, functools.partial(parallel.step, batch)
     shares[name] = sum(each.to_local().nbytes for each in parallel.parameters()) / peer_bytes
-seconds = take_turns(steps, 12)
-ratios = {name: median_ratio(seconds, name, "DDP") for name in shares}
+steps = {(name, foreach): trainer(*own, foreach) for name, own in passes.items() for foreach in (True, False)}
+seconds, is_met = take_turns(steps, 20), False
 for name, share in shares.items():
-    show(f"{name}: {ratios[name]:.3f} of the time (target {MOST_TIME}), {share:.2f} of the weights ({MOST_WEIGHTS})")
+    fast, slow = (median_ratio(seconds, (name, foreach), ("DDP", foreach)) for foreach in (True, False))
+    times = f"{fast:.3f} of the time (target {MOST_TIME}), or {slow:.3f} without foreach"
+    show(f"{name}: {times}; {share:.2f} of the weights ({MOST_WEIGHTS})")
+    is_met |= max(fast, slow) <= MOST_TIME and share <= MOST_WEIGHTS
 dist.destroy_process_group()
-sys.exit(not any(ratios[name] <= MOST_TIME and share <= MOST_WEIGHTS for name, share in shares.items()))
+sys.exit(not is_met)

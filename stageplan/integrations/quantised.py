@@ -32,10 +32,17 @@ class Packing(NamedTuple):
             return -(-features * inputs // self.block), record
         return features, inputs // self.block, record
 
+    @property
+    def goes_by_row(self) -> bool:
+        """Whether each feature can be packed without the others. Quantised scales are centred on the mean of all."""
+        return len(self.packed_shape) == 3 and not self.quantises_scales
+
     def packed(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """From a whole weight, which may be quantised by bitsandbytes or packed already."""
+        """From a whole weight, which may be quantised or packed already. Or from some rows, if it `goes_by_row`."""
         if weight.is_meta:
             return torch.empty(self.packed_shape, dtype=torch.uint8, device="meta")
+        if not weight.numel():
+            return torch.empty(0, *self.packed_shape[1:], dtype=torch.uint8)
         if weight.dtype == torch.uint8 and weight.shape == self.packed_shape:
             return weight
         kernels = _kernels()
@@ -48,7 +55,7 @@ class Packing(NamedTuple):
         )
         codes = codes.flatten().view(torch.uint8)
         codes = functional.pad(codes, [0, len(scales) * self.block // 2 - len(codes)]).view(len(scales), -1)
-        return torch.cat([codes, scales.float()[:, None].view(torch.uint8)], 1).view(self.packed_shape)
+        return torch.cat([codes, scales.float()[:, None].view(torch.uint8)], 1).view(-1, *self.packed_shape[1:])
 
     def unpacked(self, packed: torch.Tensor) -> torch.Tensor:
         return dequantised(packed, self.shape, self.code, self.dtype)

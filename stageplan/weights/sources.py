@@ -110,7 +110,8 @@ class Sources:
             return packings[name].packed(whole, job.device) if name in packings else whole
 
         with self._quantisation.swapped():
-            return self._fill(job, parameters, seed, packed, packings)
+            read_whole = {name for name, packing in packings.items() if not packing.goes_by_row}
+            return self._fill(job, parameters, seed, packed, read_whole)
 
     def _fill(
         self,
@@ -118,7 +119,7 @@ class Sources:
         parameters: Parameters,
         seed: int,
         packed: Callable[[str, torch.Tensor], torch.Tensor],
-        are_packed: Collection[str],
+        read_whole: Collection[str],
     ) -> dict[str, torch.Tensor]:
         buffers = {}
 
@@ -136,7 +137,7 @@ class Sources:
         parameters.unloaded = set(self._unloaded)
         for name in self._unloaded.intersection(parameters.held):
             local(parameters.held[name].parameter).zero_()
-        rows = {name: held.rows for name, held in parameters.held.items() if name not in are_packed}
+        rows = {name: held.rows for name, held in parameters.held.items() if name not in read_whole}
         job.together(lambda: keep((name, packed(name, each)) for name, each in self._made(needed, rows, seed)))
         return {name: buffers[name] for name in self._buffers}
 

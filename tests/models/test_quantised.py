@@ -4,8 +4,10 @@ import copy
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
+from torch import nn
 
 import stageplan as sp
 from stageplan import Layout
@@ -14,8 +16,8 @@ from stageplan.cli.models import LoadedModel
 from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import FSDP_TAKES_INTEGERS, local
 from tests.support.compare import Pair, assert_near, assert_same_gradients, no_warnings
-from tests.support.marks import matrix
-from tests.support.models import llama, tokens
+from tests.support.marks import long, matrix
+from tests.support.models import llama, randn, tokens
 
 LAYOUTS = {
     "ZeRO-3": Layout(pp=1, dp=2, zero=3, microbatches=2, recompute="selective"),
@@ -65,7 +67,8 @@ def test_it_matches_as_from_pretrained_gives_it(ranks, folder, layout, settings)
 
 
 @pytest.mark.skipif(not FSDP_TAKES_INTEGERS, reason="this release's FSDP cannot hold packed weights")
-def test_a_meta_model_is_quantised_as_it_loads_and_exports_and_resumes(ranks, folder, tmp_path):
+@pytest.mark.parametrize("layout", ["ZeRO-3", long("tp")])
+def test_a_meta_model_is_quantised_as_it_loads_and_exports_and_resumes(ranks, folder, tmp_path, layout):
     def case():
         reference = in_4_bits(folder)
         with torch.device("meta"):
@@ -73,7 +76,7 @@ def test_a_meta_model_is_quantised_as_it_loads_and_exports_and_resumes(ranks, fo
         model = with_lora(model)
         adapters = {name: each for name, each in reference.state_dict().items() if "lora_" in name}
         model.load_state_dict(copy.deepcopy(adapters), strict=False, assign=True)
-        parallel = sp.parallelize(model, tokens(), layout=LAYOUTS["ZeRO-3"], weights=folder, quantize="nf4")
+        parallel = sp.parallelize(model, tokens(), layout=LAYOUTS[layout], weights=folder, quantize="nf4")
         parallel.save_checkpoint(tmp_path / "checkpoint"), parallel.load_checkpoint(tmp_path / "checkpoint")
         (expected := reference(**tokens()).loss).backward()
         assert_near(parallel.step(tokens()), expected.detach(), "the loss")
@@ -88,6 +91,28 @@ def test_a_meta_model_is_quantised_as_it_loads_and_exports_and_resumes(ranks, fo
 
     ranks(2).run(case)
     assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not FSDP_TAKES_INTEGERS, reason="this release's FSDP cannot hold packed weights")
+def test_a_rank_may_have_no_row_of_a_weight_to_quantise(ranks, tmp_path):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    def build():
+        return nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 1).requires_grad_(False))
+
+    safetensors.torch.save_model(reference := build(), file := tmp_path / "model.safetensors")
+    reference[1].weight.data = dequantize_4bit(*quantize_4bit(reference[1].weight, quant_type="nf4"))
+
+    def case():
+        with torch.device("meta"):
+            model = build()
+        options = {"layout": LAYOUTS["ZeRO-3"], "weights": file, "quantize": "nf4"}
+        parallel = sp.parallelize(model, x := randn(4, 4), loss_fn=lambda y, _: y.square().mean(), **options)
+        parallel.step(x), reference(x).square().mean().backward()
+        assert_same_gradients(parallel, reference)
+
+    ranks(2).run(case)
 
 
 def test_planning_leaves_the_model_as_it_is_and_names_what_it_cannot_quantise(folder):
