@@ -411,8 +411,8 @@ def untraced() -> Iterator[None]:
 @contextlib.contextmanager
 def as_if_not_exporting() -> Iterator[None]:
     """Lifts what export has done to all threads: its flags, its wrappers of modules, and its pre-dispatch modes."""
-    settings = vars(torch.compiler)
-    before = {name: settings[name] for name in ("_is_compiling_flag", "_is_exporting_flag")}
+    settings = vars(torch.compiler)  # from torch 2.16 on, each thread has its own flags instead
+    before = {name: settings[name] for name in settings.keys() & {"_is_compiling_flag", "_is_exporting_flag"}}
     settings.update(dict.fromkeys(before, False))
     try:
         with (

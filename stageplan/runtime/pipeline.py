@@ -132,7 +132,7 @@ class Scheduler:
     def _built(self, microbatches: int) -> tuple[Any, list[_Stage]]:
         timeline = Timeline(self._mesh.schedule.with_microbatches(microbatches))
         stages = [_Stage(number, self._mesh, timeline.order) for number in self._mesh.stages]
-        options: dict[str, Any] = {"loss_fn": lambda *_: None, "scale_grads": False}
+        options: dict[str, Any] = {"loss_fn": lambda _, token: token, "scale_grads": False}
         if own := _TORCHS_OWN.get(timeline.schedule.name):
             return own(stages[0], microbatches, **options), stages
         table = with_transfers(timeline.order, timeline.homes)
