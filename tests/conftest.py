@@ -1,5 +1,4 @@
 import gc
-from collections import Counter
 
 import pytest
 import torch
@@ -12,14 +11,15 @@ def pytest_addoption(parser):
     parser.addoption("--backend", default="gloo", choices=["gloo", "nccl"], help="under nccl, all ranks share one GPU")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    seen = Counter()
-    for item in items:
-        if (mark := item.get_closest_marker("quick_cases")) and not item.get_closest_marker("long"):
-            if seen[item.function] not in mark.args:
-                item.add_marker(pytest.mark.long)
-            seen[item.function] += 1
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """All of a test's cases are still there, also if only some are to run."""
+    made = yield
+    cases = [each for each in made if not each.get_closest_marker("long")] if isinstance(made, list) else []
+    for place, case in enumerate(cases):
+        if (mark := case.get_closest_marker("quick_cases")) and place not in mark.args:
+            case.add_marker(pytest.mark.long)
+    return made
 
 
 def pytest_collection_finish():
