@@ -40,7 +40,8 @@ class Regather:
 
     def __init__(self, conversion: Conversion, shard: torch.Tensor, whole: torch.Tensor) -> None:
         anchor = torch.empty(0, device="cpu", requires_grad=True)
-        self._conversion, self._saver = conversion, _Save.apply(anchor, shard.detach()).grad_fn
+        self._conversion, self._saver = conversion, _Save.apply(anchor, shard.detach())
+        """On torch 2.11 its `grad_fn` alone would not keep what is saved."""
         self._storage, self._offset = storage_id(whole), whole.storage_offset()
         self._saves = self._loads = 0
         self._whole: torch.Tensor | None = None
@@ -58,7 +59,7 @@ class Regather:
     def _unpack(self, saved: torch.Tensor | _View) -> torch.Tensor:
         if not isinstance(saved, _View):
             return saved
-        whole = gather(self._conversion, *self._saver.saved_tensors) if self._whole is None else self._whole
+        whole = gather(self._conversion, *self._saver.grad_fn.saved_tensors) if self._whole is None else self._whole
         self._loads += 1
         self._whole = whole if self._loads % self._saves else None
         return whole.as_strided(saved.size, saved.stride, whole.storage_offset() + saved.offset)
