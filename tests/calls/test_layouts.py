@@ -41,8 +41,7 @@ def train(build, layout, **options):
     pair.assert_same_outputs(own_tokens(dist.get_rank()) | {"use_cache": False})
 
 
-@pytest.mark.parametrize("name", few_by_default(LAYOUTS, "zero-1", "tp", "pp × zero-3"))
-@pytest.mark.quick_cases(1, 2)
+@pytest.mark.parametrize("name", few_by_default(LAYOUTS, "pp × zero-3"))
 def test_each_layout(ranks, name):
     count, pins = LAYOUTS[name]
     ranks(count).run(train, functools.partial(llama, 2), sp.Layout(**pins))

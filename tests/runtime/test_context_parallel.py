@@ -15,7 +15,7 @@ from tests.runtime.test_memory import measured_and_estimated
 from tests.support import forcing
 from tests.support.compare import Pair, assert_near, train_through_checkpoints
 from tests.support.families import left_padded_tokens, packed_tokens
-from tests.support.marks import long, matrix
+from tests.support.marks import few_by_default, long, matrix
 from tests.support.models import Calling, Layer, gpt2, llama, randn, tokens
 
 VARIANTS = ["gathered keys", "split heads", "gathered keys in waves"]
@@ -148,7 +148,7 @@ MIXING = {
 }
 
 
-@pytest.mark.parametrize("name", MIXING)
+@pytest.mark.parametrize("name", few_by_default(MIXING, "conv1d", "slice"))
 def test_where_positions_mix_it_is_not_offered_and_a_pin_names_the_operator(name):
     planner, cluster = sp.Planner(MIXING[name](), randn(1, 64, 8)), sp.Cluster.preset("cpu", 1, 2)
     assert planner.search(cluster).layout.cp == 1

@@ -58,7 +58,7 @@ def test_gradients_match(ranks, model, layout):
 
 
 @pytest.mark.parametrize("model", ["written argument", "stored tensor", "told by its parent", "telling its parent"])
-@pytest.mark.quick_cases(0, 2)
+@pytest.mark.quick_cases(2)
 def test_what_a_region_and_the_traced_code_share_is_kept(ranks, model):
     def run():
         pair = pair_of(MODELS[model][0], sp.Layout(microbatches=2, recompute="full"))

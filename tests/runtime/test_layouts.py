@@ -40,14 +40,10 @@ def train(build, layout):
     return pair.parallel.plan, held
 
 
-QUICK = [
-    *((llama, name) for name in ("pp2-tp[1,2]", "pp2-fsdp2-tp2", "one-device")),
-    *((gpt2, name) for name in ("searched", "tp4", "pp2-zero1")),
-]
+QUICK = [(llama, "pp2-fsdp2-tp2"), (llama, "pp2-tp[1,2]")]
 
 
 @pytest.mark.parametrize(("build", "name"), matrix([llama, gpt2], LAYOUTS, quick=QUICK))
-@pytest.mark.quick_cases(0, 1, 3)
 def test_matches_one_process_and_holds_its_share(ranks, build, name):
     count, layout = LAYOUTS[name]
     if build is gpt2 and name == "pp2-tp[1,2]":

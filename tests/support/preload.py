@@ -2,6 +2,7 @@
 
 import gc
 
+import bitsandbytes  # noqa: F401
 import peft  # noqa: F401
 import torch
 import torch.distributed.tensor.debug
@@ -17,6 +18,6 @@ transformers.logging.set_verbosity_error()
 # A first capture imports and caches much. A search would run a backward, after which CUDA builds refuse to fork.
 for build in (llama, gpt2):
     sp.Planner(build(1), tokens())
-assert sp.parallelize and sp.auto_parallel  # these are imported when first used
+assert sp.parallelize and sp.auto_parallel and transformers.Trainer  # these are imported when first used
 torch.optim.AdamW([torch.zeros(1)])
 gc.freeze()

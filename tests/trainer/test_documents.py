@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from transformers import DataCollatorWithFlattening, Trainer
 
 from stageplan.api.trainer.documents import dealt_out, documents_of, keeps_documents_apart
-from tests.support.marks import long
+from tests.support.marks import few_by_default, long
 from tests.support.models import gpt2, llama, roughened
 from tests.support.scans import scanning
 from tests.support.sparse import sparse
@@ -42,10 +42,9 @@ MODELS = {
     "the row's mean": lambda: with_embeddings_plus(lambda _, ids, x: x.mean(1, keepdim=True)),
 }
 APART = {"llama", "learned positions", "a window and a soft cap", "experts"}
-QUICK = {"llama", "attention across documents"}
 
 
-@pytest.mark.parametrize("name", [name if name in QUICK else long(name) for name in MODELS])
+@pytest.mark.parametrize("name", few_by_default(MODELS, "llama"))
 def test_the_graph_tells_what_moving_the_documents_shows(name):
     model, collate, rows = MODELS[name]().eval(), DataCollatorWithFlattening(), documents(3, longest=9)
     batches = (flat := collate(rows)), collate(rows[::-1]), dealt_out(flat, documents_of(flat), 2)

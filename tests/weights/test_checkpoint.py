@@ -15,6 +15,7 @@ from torch import nn
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import assert_near
+from tests.support.marks import long
 from tests.support.models import Calling, Tagger, mlp, randn, token_loss, tokens
 
 
@@ -70,7 +71,8 @@ def resumed(folder, layout, dropout=0.0):
     return train(*run, range(extra["step"], 6))
 
 
-def test_a_run_resumes_under_other_plans_and_device_counts(ranks, tmp_path):
+@pytest.mark.parametrize("counts", [(2,), long((3, 1, 4))], ids=str)
+def test_a_run_resumes_under_other_plans_and_device_counts(ranks, tmp_path, counts):
     losses, state = ranks(4).run(unbroken, tmp_path, Layout(pp=2, dp=2, zero=3, microbatches=2))[0]
     others = {
         2: Layout(tp=2, microbatches=1, split_weights=True),
@@ -78,8 +80,8 @@ def test_a_run_resumes_under_other_plans_and_device_counts(ranks, tmp_path):
         1: None,
         4: Layout(dp=2, tp=2, zero=1, microbatches=1, split_weights=True),
     }
-    for count, layout in others.items():
-        later_losses, later_state = ranks(count).run(resumed, tmp_path, layout)[0]
+    for count in counts:
+        later_losses, later_state = ranks(count).run(resumed, tmp_path, others[count])[0]
         assert_near(later_losses, losses, "the losses")
         for name, tensor in state.items():
             assert_near(later_state[name], tensor, name)
