@@ -8,7 +8,9 @@ import highspy
 import numpy as np
 
 _RELATIVE_GAP = 1e-6
-_MOST_NODES = 2000  # a limit on work, not on time, so that the answer does not depend on the machine
+# Limits on work, not on time, so that the answer does not depend on the machine. A large program's nodes are slow, and
+# after its first few dozen it gains tenths of a percent.
+_MOST_NODES, _MOST_NODES_TIMES_COLUMNS_SQUARED = 2000, 2 * 10**9
 _ONE = 0
 """The variable that is fixed at 1, which carries an expression's constant."""
 
@@ -94,7 +96,8 @@ class LinearProgram:
 
     def _solver(self) -> highspy.Highs:
         solver, columns = highspy.Highs(), len(self._most)
-        options = {"mip_max_nodes": _MOST_NODES, "mip_rel_gap": _RELATIVE_GAP, "mip_feasibility_tolerance": 1e-8}
+        nodes = min(_MOST_NODES, math.ceil(_MOST_NODES_TIMES_COLUMNS_SQUARED / columns**2))
+        options = {"mip_max_nodes": nodes, "mip_rel_gap": _RELATIVE_GAP, "mip_feasibility_tolerance": 1e-8}
         for name, option in {"output_flag": False, "threads": 1, **options}.items():
             solver.setOptionValue(name, option)
         rows, least, most = zip(*self._rows)
