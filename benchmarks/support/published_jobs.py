@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import stageplan as sp
 
-LEAST, MOST, MOST_CPU_SECONDS = 0.7, 1.4, 60
+LEAST, MOST, MOST_CPU_SECONDS = 0.7, 1.4, 45
 
 
 def sweeps(table, models):
