@@ -182,7 +182,7 @@ class LocalExperts:
         if self._is_by_node:
             for_a_slot += 3 * (token + result)
             own_bytes += self._at_the_proxy * (token + result) * min(3 / self._waves, 2)
-            own_bytes += 2 * self._tokens * result  # the waves' sums, and their concatenation
+            own_bytes += self._tokens * result  # the waves' sums, which are joined only once the rest is freed
         elif self._ranks > 1:
             for_a_slot += min(self._waves, 2) * (token + result)
             own_bytes += self._slots * (token + result) + self._tokens * result
