@@ -1,5 +1,7 @@
 """Code that reads tensors' values and still has one graph: selections by a mask, checks that raise, scaled noise."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch.nn import functional as F
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.capture.eager.callees import Choices
 from tests.support.compare import Pair, assert_near, counting_captures, matches, no_warnings, whole_gradients
 from tests.support.graphs import captured
 from tests.support.marks import long, matrix
@@ -102,8 +105,9 @@ def test_selected_logits_still_join_their_head(ranks):
     ],
 )
 def test_other_uses_of_a_selection_run_eagerly(ranks, loss, cause):
-    with pytest.raises(sp.CaptureError, match=f"(?s){cause}.*torch.where.*test_contents.py"):
-        captured(selecting(loss)(), (X, Y), mode="call")
+    without_eager_regions = mock.patch.object(Choices, "learns_from", return_value=False)
+    with without_eager_regions, pytest.raises(sp.CaptureError, match=f"(?s){cause}.*torch.where.*test_contents.py"):
+        captured(selecting(loss)(), (X, Y))
     if cause != "another mask":  # whose sizes differ
         assert ranks(2).run(matches, selecting(loss), (X, Y), Layout(dp=2))[0].eager
 
@@ -195,7 +199,8 @@ class Checked(Layer):
 @pytest.mark.long
 def test_checks_in_repeated_layers_and_in_torchs_distributions(ranks):
     def likelihood(output, target):
-        return -torch.distributions.Normal(output, target.abs()).log_prob(target).mean()
+        # Any `torch.compile` in the process turns validation off by default, and bitsandbytes has one at import.
+        return -torch.distributions.Normal(output, target.abs(), validate_args=True).log_prob(target).mean()
 
     def case():
         small = X / 100
