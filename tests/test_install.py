@@ -32,9 +32,11 @@ def call(tmp_path):
 
 
 def test_the_fine_tuning_examples_run_from_a_wheel(tmp_path, call):
-    call("pip", "install", f"{next(tmp_path.glob('*.whl'))}[trl]", "peft")
+    call("pip", "install", f"{next(tmp_path.glob('*.whl'))}[trl]")
     for name, assert_learns in FINE_TUNING.items():
-        script = shutil.copy(EXAMPLES / f"{name}.py", tmp_path)
+        script = shutil.copy(source := EXAMPLES / f"{name}.py", tmp_path)
+        for packages in re.findall(r"^ +pip install (.*)", source.read_text("utf-8"), re.MULTILINE):
+            call("pip", "install", *packages.split())
         assert_learns(call("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", 2, script))
 
 
