@@ -159,6 +159,6 @@ def _difference_of_gradients(found: Gradients, reference: nn.Module, part_of: Pa
 
 
 def _difference(found: torch.Tensor, expected: torch.Tensor, size: torch.Tensor) -> float:
-    if found.equal(expected):
+    if (found := found.to(expected.device)).equal(expected):  # an offloaded gradient is on the host
         return 0.0
     return float(((found - expected).abs().max() / size.abs()).detach().nan_to_num(math.inf, math.inf))

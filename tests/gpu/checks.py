@@ -65,6 +65,11 @@ def saved(config):
         yield folder
 
 
+def loaded(folder, **options):
+    """On a GPU, transformers would fetch kernels from its hub."""
+    return AutoModelForCausalLM.from_pretrained(folder, use_cache=False, use_kernels=False, **options)
+
+
 def text_batches(rows, length):
     """The bytes of Python's own documentation."""
     text = torch.tensor(list("\n".join(topics.values()).encode()))
@@ -100,8 +105,7 @@ def train(model, forward_and_backward, batches):
 
 
 def in_plain_pytorch(folder, batches, compile=False):
-    model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(DEVICE).train()
-    return train_plain(model, batches, compile)
+    return train_plain(loaded(folder).to(DEVICE).train(), batches, compile)
 
 
 def train_plain(model, batches, compile=False):
@@ -144,7 +148,7 @@ def _main_job(compile, experts=0):
         rows = [beside_plain_pytorch(name, parallel, batches, plain)]
         if not compile:
             parallel.save_pretrained(trained)
-            exported = AutoModelForCausalLM.from_pretrained(trained).to(DEVICE)
+            exported = loaded(trained).to(DEVICE)
             with torch.no_grad():
                 own, theirs = float(parallel.evaluate(batches[0])), float(exported(**to_device(batches[0])).loss)
             holds = abs(own / theirs - 1) < LOSS_TOLERANCE
@@ -225,12 +229,10 @@ def _calibration():
         "attention_share",
         "masked_attention_share",
         "memory_gbytes_per_second",
-        "launch_microseconds",
+        "dispatch_microseconds" if IS_GPU else "launch_microseconds",
     )
     return [
-        Row(
-            f"calibration: {name}", "measured", f"{getattr(measured, name):g}; the preset has {getattr(preset, name):g}"
-        )
+        Row(f"calibration: {name}", "measured", f"{getattr(measured, name)}; the preset has {getattr(preset, name)}")
         for name in names
     ]
 

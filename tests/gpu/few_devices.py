@@ -5,10 +5,19 @@ import dataclasses
 import importlib.util
 
 import torch
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, LlamaForCausalLM
+from transformers import BitsAndBytesConfig, LlamaForCausalLM
 
 import stageplan as sp
-from tests.gpu.checks import MAIN_JOB, Row, beside_plain_pytorch, in_plain_pytorch, saved, text_batches, train_plain
+from tests.gpu.checks import (
+    MAIN_JOB,
+    Row,
+    beside_plain_pytorch,
+    in_plain_pytorch,
+    loaded,
+    saved,
+    text_batches,
+    train_plain,
+)
 from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process
 from tests.support.apart import APART, torchao
 
@@ -36,7 +45,7 @@ def _with_lora(folder):
     import peft
 
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
-    model = AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, use_cache=False)
+    model = loaded(folder, quantization_config=config)
     torch.manual_seed(0)
     return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear")).train()
 
@@ -59,7 +68,7 @@ def qlora(seconds):
 def _in_float8(folder, recipe):
     float8 = torchao("float8")
     config = dataclasses.replace(float8.Float8LinearConfig.from_recipe_name(recipe), emulate=not IS_GPU)
-    model = AutoModelForCausalLM.from_pretrained(folder, use_cache=False).to(DEVICE).train()
+    model = loaded(folder).to(DEVICE).train()
     float8.convert_to_float8_training(model.model, config=config)
     return model
 

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import types
+import typing
 from unittest import mock
 
 import numpy as np
@@ -308,6 +309,21 @@ def test_the_end_of_a_long_chain_of_objects_is_followed(ranks):
         first = pair.step(X)
         pair.change(lambda model: setattr(last(model), "gain", 3.0))
         assert pair.step(X) == pytest.approx(3 * first)
+
+    ranks(1).run(case)
+
+
+def test_an_object_that_hides_its_attributes_may_be_named(ranks):
+    """Since Python 3.12, a `TypeVar` is one."""
+
+    def case():
+        class Hiding:
+            @property
+            def __dict__(self):
+                raise AttributeError
+
+        named = Hiding(), typing.TypeVar("T")
+        Pair(lambda: Calling(lambda m, x: m.layer(x).mean() * len(named), layer=Layer()), X).step(X)
 
     ranks(1).run(case)
 

@@ -43,6 +43,7 @@ from stageplan.capture.state.refs import (
     items_ref,
     key_ref,
     member_ref,
+    own_attributes,
 )
 from stageplan.capture.task import MethodLoss, Task
 from stageplan.limits import MOST_COMPARED_BYTES, MOST_WATCHED_ITEMS
@@ -299,9 +300,9 @@ class Listing:
         self._file_kind(type(item))
 
     def _file_attributes(self, path: str, item: Any, is_held: bool = False) -> None:
-        if not type(item).__dictoffset__:  # a `__getattr__` may raise anything
+        if (attributes := own_attributes(item)) is None:
             return
-        attributes, title = vars(item), f"{path}'s attributes"
+        title = f"{path}'s attributes"
         self.tables[title], self._parents[title] = Table(attributes, self._names), path
         self._views.append(attributes.keys())
         for name, attribute in list(attributes.items()):

@@ -19,6 +19,14 @@ class Ref(NamedTuple):
     key: Any = None
 
 
+def own_attributes(item: object) -> dict[str, Any] | None:
+    """Its `__dict__`, if it shows one. Its `__getattr__` is not asked, since that may raise anything."""
+    try:
+        return object.__getattribute__(item, "__dict__")
+    except AttributeError:
+        return None
+
+
 def key_ref(table: dict[Any, Any], key: Any) -> Ref:
     return Ref(functools.partial(table.get, key, ABSENT), functools.partial(_put_key, table, key), table, key)
 

@@ -16,7 +16,7 @@ import torch
 
 from stageplan.capture.state.code import is_infrastructure
 from stageplan.capture.state.reads import Address, Reads
-from stageplan.capture.state.refs import ABSENT, Appended, items_ref
+from stageplan.capture.state.refs import ABSENT, Appended, items_ref, own_attributes
 from stageplan.capture.state.variables import evaluate
 from stageplan.ir import Size, Sizes
 
@@ -85,7 +85,7 @@ class Rebuilder:
 
 def _attributes(item: Any) -> dict[str, Any]:
     declared = (name for kind in type(item).__mro__ for name in vars(kind).get("__slots__", ()))
-    own = dict(vars(item)) if type(item).__dictoffset__ else {}
+    own = dict(own_attributes(item) or {})
     return own | {name: getattr(item, name) for name in declared if not name.startswith("__") and hasattr(item, name)}
 
 
