@@ -4,25 +4,28 @@ Without a GPU it runs small on the CPU. Name checks to run only those: `python -
 """
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from tests.gpu import checks, few_devices
+from tests.gpu import checks, few_devices, two_ranks
 from tests.gpu.checks import Row
 from tests.gpu.device import IS_GPU
 
 MOST_SECONDS, LEAST_SECONDS = 450, 30
+AT_ONCE = min(max(os.cpu_count() // 3, 1), 5)
 
 
 def cuda_tests(seconds):
     """pytest prints for itself."""
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "", Path(__file__).parent]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "", f"--numprocesses={AT_ONCE}", Path(__file__).parent]
     with subprocess.Popen(command, start_new_session=True) as process:
         try:
             status = process.wait(seconds)
@@ -33,22 +36,37 @@ def cuda_tests(seconds):
 
 
 # Each with the most seconds that it may take, while there are that many left.
-CHECKS = {
-    cuda_tests: 170,
-    checks.stageplan_check: 40,
+UNTIMED = {
+    cuda_tests: 200,
+    two_ranks.check_on_two_ranks: 200,
+    two_ranks.trainer_on_two_ranks: 120,
+    checks.stageplan_check: 90,
+    checks.trainer: 90,
+}
+TIMED = {
     checks.main_job: 90,
     checks.main_job_compiled: 150,
     checks.first_rank_of_a_large_plan: 90,
     checks.long_rows: 90,
     checks.experts: 60,
-    checks.trainer: 60,
     few_devices.offloading: 60,
     few_devices.qlora: 60,
     few_devices.float8: 120,
     checks.calibration: 60,
-    checks.two_ranks_on_one_device: 110,
     checks.last_rank_of_a_large_plan: 90,
 }
+CHECKS = UNTIMED | TIMED
+
+
+def rows_of(check, start):
+    name, elapsed = check.__name__.replace("_", " "), time.monotonic() - start
+    print(f"[{elapsed:3.0f} s] {name}", flush=True)
+    if MOST_SECONDS - elapsed < LEAST_SECONDS:
+        return [Row(name, "not run", f"no time is left; run python -m tests.gpu {check.__name__}")]
+    try:
+        return check(min(CHECKS[check], MOST_SECONDS - elapsed))
+    except Exception as error:
+        return [Row(name, "FAILED", str(error))]
 
 
 def main(names):
@@ -56,16 +74,10 @@ def main(names):
         sys.exit(f"There is no check {min(unknown)}. Choose from: {', '.join(check.__name__ for check in CHECKS)}.")
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     start, rows = time.monotonic(), []
-    for check in (check for check in CHECKS if not names or check.__name__ in names):
-        name, elapsed = check.__name__.replace("_", " "), time.monotonic() - start
-        print(f"[{elapsed:3.0f} s] {name}", flush=True)
-        if MOST_SECONDS - elapsed < LEAST_SECONDS:
-            rows.append(Row(name, "not run", f"no time is left; run python -m tests.gpu {check.__name__}"))
-            continue
-        try:
-            rows.extend(check(min(CHECKS[check], MOST_SECONDS - elapsed)))
-        except Exception as error:
-            rows.append(Row(name, "FAILED", str(error)))
+    for group, at_once in ((UNTIMED, AT_ONCE), (TIMED, 1)):
+        chosen = [check for check in group if not names or check.__name__ in names]
+        with ThreadPoolExecutor(at_once) as pool:
+            rows += itertools.chain(*pool.map(lambda check: rows_of(check, start), chosen))
 
     device = torch.cuda.get_device_name() if IS_GPU else "the CPU: there is NO GPU, so these are the small forms"
     print(f"\ntorch {torch.__version__} on {device}. {time.monotonic() - start:.0f} s in all.\n")

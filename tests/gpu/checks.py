@@ -1,22 +1,18 @@
 """What one GPU can show besides the tests. Each check returns rows of the final table, and runs small on a CPU.
 
 A job fails if it has other losses in bfloat16 than plain PyTorch. A rank of a large plan, run alone, fails if it takes
-more memory than planned, or under half. `calibration` fails only if it raises. The others run `stageplan check`, on one
-rank and on two NCCL ranks that share the GPU. Times are only reported.
+more memory than planned, or under half. `calibration` fails only if it raises. Times are only reported.
 """
 
 import contextlib
 import gc
-import socket
 import statistics
 import tempfile
 import time
-from datetime import timedelta
 from pydoc_data.topics import topics
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM, MixtralConfig
 
 import stageplan as sp
@@ -25,10 +21,9 @@ from stageplan.cli.dry_run import measure_alone
 from stageplan.report.units import format_bytes, format_seconds
 from stageplan.runtime.distributed.job import Job
 from stageplan.runtime.peak_memory import PeakMemory
-from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, in_new_processes, to_device, wait_for_device
+from tests.gpu.device import BFLOAT16, DEVICE, IS_GPU, in_a_new_process, to_device, wait_for_device
 from tests.support import forcing
 from tests.support.models import tokens
-from tests.support.ranks import as_a_host
 
 LOSS_TOLERANCE = 2e-2  # a few of bfloat16's steps of 2**-8
 LEARNING_RATE = 1e-5 if IS_GPU else 1e-4  # so small that training does not magnify rounding errors
@@ -168,13 +163,13 @@ def experts(seconds):
     return in_a_new_process(_main_job, False, 16, seconds=seconds)
 
 
-def _trainer():
+def beside_the_stock_trainer():
     from transformers import PrinterCallback, Trainer, TrainingArguments
 
-    config, shape = MAIN_JOB
-    data = [{"input_ids": ids, "labels": ids} for batch in text_batches(*shape) for ids in batch["input_ids"]]
+    config = config_of(2, 256, 4, 256)
+    data = [{"input_ids": ids, "labels": ids} for batch in text_batches(8, 64) for ids in batch["input_ids"]]
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "num_train_epochs": 1}
-    settings |= {"bf16": True, "use_cpu": not IS_GPU, "learning_rate": LEARNING_RATE, "logging_steps": 1}
+    settings |= {"bf16": True, "use_cpu": not IS_GPU, "learning_rate": 1e-4, "logging_steps": 1}
     losses = []
     for cls in (Trainer, sp.trainer(Trainer)):
         with tempfile.TemporaryDirectory() as folder:
@@ -191,15 +186,14 @@ def _trainer():
 
 
 def trainer(seconds):
-    return in_a_new_process(_trainer, seconds=seconds)
+    return in_a_new_process(beside_the_stock_trainer, seconds=seconds)
 
 
 def _long_rows():
     """One row under each kind of mask, and with its loss in chunks. Plain PyTorch is transformers as it comes."""
     config, length = (config_of(4, 2048, 16, 128_256), 16_384) if IS_GPU else (config_of(2, 64, 4, 256), 256)
     config.max_position_embeddings, at, rows = length, torch.arange(length)[None], []
-    extras = {
-        "no mask": {},
+    masks = {
         "a little padding": {"attention_mask": (at < length - length // 100).long()},
         "documents": {"position_ids": at % (length // 32)},
     }
@@ -207,9 +201,10 @@ def _long_rows():
         with torch.device("meta"):
             model = LlamaForCausalLM(config)
         losses = {"loss in chunks": "chunked", "loss in fused chunks": "chunked in wide tiles" if IS_GPU else "chunked"}
-        for name, extra in (extras | {name: {} for name in losses}).items():
+        for name, extra in ({name: {} for name in ["no mask", *losses]} | masks).items():
             batches = [batch | extra for batch in text_batches(1, length)]
-            plain = in_plain_pytorch(folder, batches)
+            if name not in losses:
+                plain = in_plain_pytorch(folder, batches)
             planner = sp.Planner(model, batches[0], mp_policy=BFLOAT16, compile="fused" in name)
             plan = forcing.variant(losses.get(name, ""), planner, sp.Cluster.detect(), microbatches=1, recompute="none")
             with contextlib.closing(sp.parallelize(model, batches[0], weights=folder, plan=plan)) as parallel:
@@ -241,14 +236,15 @@ def calibration(seconds):
     return in_a_new_process(_calibration, seconds=seconds)
 
 
-def _stageplan_check():
+def built_in_check():
+    """It prints its own table."""
     job = Job(timeout_seconds=60)
-    return check.check(job, check.built_in_cases(job.ranks), may_skip=False, timeout_seconds=60)
+    holds = check.check(job, cases := check.built_in_cases(job.ranks), may_skip=False, timeout_seconds=60)
+    return [Row("stageplan check", verdict(holds), f"{len(cases)} cases")]
 
 
 def stageplan_check(seconds):
-    """It prints its own table."""
-    return [Row("stageplan check", verdict(in_a_new_process(_stageplan_check, seconds=seconds)), "on one rank")]
+    return in_a_new_process(built_in_check, seconds=seconds)
 
 
 def _fill(module):
@@ -281,30 +277,3 @@ def first_rank_of_a_large_plan(seconds):
 
 def last_rank_of_a_large_plan(seconds):
     return [in_a_new_process(_one_rank, 15, seconds=seconds)]
-
-
-def _connect():
-    dist.init_process_group("nccl" if IS_GPU else "gloo", timeout=timedelta(seconds=20))
-    dist.all_reduce(total := torch.ones(1, device=DEVICE))
-    assert total.item() == 2
-
-
-def _two_hosts():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = str(probe.getsockname()[1])
-    common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
-    return [common | {"RANK": str(rank), "LOCAL_RANK": "0"} | as_a_host(rank) for rank in range(2)]
-
-
-def two_ranks_on_one_device(seconds):
-    name, start = f"two {'NCCL' if IS_GPU else 'gloo'} ranks", time.monotonic()
-    if IS_GPU:  # NVIDIA does not support this way, so that it fails is no fault of ours
-        try:
-            in_new_processes(_connect, environments=_two_hosts(), seconds=seconds / 2)
-        except (RuntimeError, TimeoutError) as error:
-            return [Row(name, "unavailable", f"a bare all-reduce fails: {error}")]
-    results = in_new_processes(
-        _stageplan_check, environments=_two_hosts(), seconds=seconds - (time.monotonic() - start)
-    )
-    return [Row(name, verdict(all(results)), f"stageplan check, under {len(check.layouts(2))} layouts")]

@@ -51,6 +51,30 @@ def test_bfloat16_is_as_near_as_plain_pytorch_and_attention_is_fused(compile):
     assert any("flash_attention" in name or "cudnn_attention" in name for name in names)
 
 
+def steps_that_may_not_wait(recompute):
+    padded = tokens(4, 64) | {"attention_mask": (torch.arange(64) < torch.tensor([[64], [9]] * 2)).long()}
+    for batch in (tokens(4, 64), padded):
+        model = llama(2, hidden_size=128)
+        layout = sp.Layout(microbatches=2, recompute=recompute)
+        parallel = sp.parallelize(model, batch, mp_policy=BFLOAT16, layout=layout)
+        optimizer, losses = torch.optim.AdamW(parallel.parameters()), []
+        for mode in ("default", "default", "error", "error"):
+            if IS_GPU:
+                torch.cuda.set_sync_debug_mode(mode)
+            losses.append(parallel.step(batch))
+            parallel.clip_grad_norm_(1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        if IS_GPU:
+            torch.cuda.set_sync_debug_mode("default")
+        assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("recompute", ["none", "keep-attention"])
+def test_a_step_of_a_known_shape_does_not_wait_for_the_device(recompute):
+    in_a_new_process(steps_that_may_not_wait, recompute)
+
+
 def operators_with_grouped_heads_in_float32():
     batch = tokens(4, 64) | {"attention_mask": (torch.arange(64) < torch.tensor([[64], [60], [33], [9]])).long()}
     pair = Pair(lambda: llama(1, hidden_size=256), batch, sp.Layout(microbatches=1, recompute="selective"))

@@ -41,9 +41,8 @@ def whole_gradients(parallel):
     for name, held in parallel._runtime.parameters.held.items():
         gradients[name] = None if held.parameter.grad is None else held.whole(held.parameter.grad)
         if gradients[name] is not None:  # gathering reads one copy of a replicated gradient, so check this rank's too
-            assert torch.allclose(
-                local(held.parameter.grad), held.shard_of(gradients[name]), rtol=0, atol=0, equal_nan=True
-            ), name
+            own, expected = local(held.parameter.grad).cpu(), held.shard_of(gradients[name]).cpu()
+            assert torch.allclose(own, expected, rtol=0, atol=0, equal_nan=True), name
     return gradients
 
 
