@@ -1,6 +1,8 @@
 """A model with nothing to train is planned for scoring, and two models share a job's memory."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -93,3 +95,17 @@ def test_the_second_model_is_planned_within_what_the_first_leaves(ranks):
         assert second(cluster).plan.cluster == cluster
 
     ranks(2).run(case)
+
+
+@pytest.mark.parametrize("layout", [Layout(pp=1, dp=2, zero=3), long(Layout(pp=2, microbatches=2))], ids=str)
+@pytest.mark.own_captures
+def test_the_whole_frozen_weights_are_freed_once_the_ranks_have_their_shards(ranks, layout):
+    def case():
+        model = llama(2).requires_grad_(False)
+        model.lm_head.requires_grad_()
+        memory = [weakref.ref(parameter.untyped_storage()) for parameter in model.parameters()]
+        parallel = sp.parallelize(model, tokens(), layout=layout)
+        gc.collect()
+        return sum(each() is not None for each in memory), float(parallel.step(tokens()))
+
+    assert all(kept == 0 and loss > 0 for kept, loss in ranks(2).run(case))

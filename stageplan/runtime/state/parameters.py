@@ -26,7 +26,7 @@ from stageplan.errors import InputError
 from stageplan.ir import Value
 from stageplan.lower.program import Program
 from stageplan.lower.stage import BlockFunction, Tensors
-from stageplan.modules import copy_attributes
+from stageplan.modules import copy_attributes, on_meta
 from stageplan.runtime.distributed.mesh import Mesh
 from stageplan.runtime.state.fsdp_units import FsdpRoot, FsdpUnit, fsdp
 from stageplan.runtime.state.guard.guard import Guard
@@ -58,7 +58,7 @@ class Parameters:
 
     def __init__(self, task: Task, program: Program, mesh: Mesh) -> None:
         self._task, self._mesh, self.device = task, mesh, mesh.job.device
-        self._originals = {name: p for name, p in task.model.named_parameters() if name in mesh.placements}
+        self._originals = {name: on_meta(p) for name, p in task.model.named_parameters() if name in mesh.placements}
         self.working: dict[str, torch.Tensor] = {}
         """During a call: the tensors that blocks get. A unit's are here only while it is gathered."""
         self.whole: dict[str, torch.Tensor] = {}
