@@ -1,16 +1,17 @@
-"""Optimizers with less state than AdamW's update as in one process, and resume under any plan."""
+"""Optimizers that work on stand-ins update as in one process, and resume under any plan."""
 
 import functools
 
 import pytest
 import torch
 import transformers
+from torch.distributed.tensor import DTensor
 
 import stageplan as sp
 from stageplan import Layout
 from tests.support.apart import torchao
 from tests.support.compare import Pair, whole_parameters
-from tests.support.marks import matrix
+from tests.support.marks import long, matrix
 from tests.support.models import Tagger, token_loss, tokens
 
 IDS, LABELS = tokens(8, 4, vocabulary=16).values()
@@ -29,6 +30,8 @@ def of_torchao(parameters):
 
 
 OPTIMIZERS = {
+    "Adam": functools.partial(torch.optim.Adam, eps=1e-4, amsgrad=True, foreach=True),
+    "fused AdamW": functools.partial(torch.optim.AdamW, eps=1e-4, fused=True),
     "torch's Adafactor": torch.optim.Adafactor,
     "transformers' Adafactor": lambda parameters: transformers.Adafactor(parameters, beta1=0.9),
     "bitsandbytes": of_bitsandbytes,
@@ -53,7 +56,8 @@ def updated(pair, optimizers, steps):
 def error_of_the_updates(pair):
     """Over their size."""
     torch.manual_seed(0)
-    first, found, expected = build().state_dict(), whole_parameters(pair.parallel), pair.reference.state_dict()
+    first, expected = build().state_dict(), pair.reference.state_dict()
+    found = {name: each.cpu() for name, each in whole_parameters(pair.parallel).items()}
     error, size = (torch.cat([(each[n] - expected[n]).flatten() for n in found]).norm() for each in (found, first))
     return float(error / size)
 
@@ -83,9 +87,33 @@ def test_it_matches_one_process_and_resumes_under_any_plan(ranks, tmp_path, name
 
     for straight, resumed, moved in ranks(2).run(case):
         # A split of the inputs' features cuts across the blocks that share a scale, so those round in another way.
-        in_other_blocks = 1e-4 if "Adafactor" in name else 0.02
+        in_other_blocks = 0.02 if name in ("bitsandbytes", "torchao") else 1e-4
         assert straight < (in_other_blocks if layout == "tp" else 1e-3) and moved < in_other_blocks
         assert resumed == pytest.approx(straight, abs=1e-4)
+
+
+@pytest.mark.parametrize("foreach", [False, long(True)])
+def test_adam_takes_other_parameters_and_a_gradient_with_other_placements(ranks, foreach):
+    def case():
+        pair = Pair(build, IDS, LAYOUTS["ZeRO-3"], target=LABELS, loss_fn=token_loss)
+        extras = [torch.ones(3, requires_grad=True) for _ in range(2)]
+        optimizers = [
+            torch.optim.AdamW([extra, *model.parameters()], eps=1e-4, foreach=foreach)
+            for extra, model in zip(extras, (pair.parallel, pair.reference))
+        ]
+        for step in range(3):
+            pair.step(IDS, LABELS)
+            for extra in extras:
+                extra.square().sum().backward()
+            if step == 1 and not foreach:
+                first = next(pair.parallel.parameters())
+                first.grad = DTensor.from_local(first.grad.full_tensor(), first.device_mesh)
+            for optimizer in optimizers:
+                optimizer.step(), optimizer.zero_grad()
+        assert torch.equal(*extras) and optimizers[0].state.keys() == {*optimizers[0].param_groups[0]["params"]}
+        return error_of_the_updates(pair)
+
+    assert max(ranks(2).run(case)) < 1e-4
 
 
 def test_a_plan_counts_the_state_of_the_optimizer_that_it_is_told_of():

@@ -1,7 +1,8 @@
-"""Has the optimizers that cannot update a DTensor work on plain *stand-ins* (`integrations/optimizers.py`).
+"""Has Adam, and optimizers that cannot update a DTensor (`integrations/optimizers.py`), work on plain *stand-ins*.
 
 Muon and Adafactor get each parameter whole, in the model's own order. Left to DTensor, each product of Muon's iteration
 would be a sum of parts that were rounded to bfloat16 one by one. Those with 8-bit state get this rank's shard.
+So does Adam, whose operators would each take DTensor longer to dispatch than a small parameter takes to update.
 
 An optimizer's `step` calls its closure, and then goes through `param_groups`. So it gets a closure that puts an
 iterator in their place. That hands out groups of stand-ins, and keeps the results when the next group is asked for.
@@ -24,6 +25,7 @@ from stageplan.runtime.state.sharded import ShardedParameter
 from stageplan.torch_internals import laid_out_as, local
 
 _Group = dict[str, Any]
+_ADAMS = (torch.optim.Adam, torch.optim.AdamW)
 
 
 class Updates:
@@ -36,7 +38,7 @@ class Updates:
     def wants_stand_ins(self, optimizer: Optimizer) -> bool:
         """For a hook before a step. Under a subclass with a `step` of its own, that is the second such hook."""
         kind = type(optimizer)
-        if not needs_of(kind) or self._names.keys().isdisjoint(_parameters(optimizer.param_groups)):
+        if not (kind in _ADAMS or needs_of(kind)) or self._names.keys().isdisjoint(_parameters(optimizer.param_groups)):
             return False
         stock: Any = optimizers.stock_class(kind)
         if optimizer in self._entered or inspect.unwrap(kind.step) is inspect.unwrap(stock.step):
@@ -51,7 +53,8 @@ class Updates:
     def closure_for(self, optimizer: Any, closure: Callable[[], object] | None = None) -> Callable[[], object]:
         """It takes the arguments of the optimizer's `step`."""
         optimizers.prepare_for_step(optimizer)
-        groups = self._one_at_a_time if needs_of(type(optimizer)) == "whole tensors" else self._with_plain_shards
+        by_need = {"whole tensors": self._one_at_a_time, "plain shards": self._with_plain_shards, None: self._for_adam}
+        groups = by_need[needs_of(type(optimizer))]
 
         def then_swap_groups() -> object:
             loss = closure() if closure else None
@@ -68,6 +71,16 @@ class Updates:
                 if parameter in self._names and parameter.grad is not None:
                     with _made_whole(self._held[self._names[parameter]], parameter.grad, optimizer) as whole:
                         yield group | {"params": [whole]}
+
+    def _for_adam(self, optimizer: Optimizer, groups: list[_Group]) -> Iterator[_Group]:
+        optimizer.param_groups = groups
+        for group in groups:
+            own, others = list[DTensor](), list[torch.Tensor]()
+            for each in group["params"]:
+                is_own = each in self._names and _lie_alike(each, optimizer.state.get(each, {}))
+                (own if is_own else others).append(each)
+            yield group | {"params": others}
+            yield group | {"params": _shards_for_adam(optimizer, own)}
 
     def _with_plain_shards(self, optimizer: Optimizer, groups: list[_Group]) -> Iterator[_Group]:
         optimizer.param_groups = groups
@@ -122,6 +135,26 @@ def portable_state(optimizer: Optimizer, parameter: DTensor) -> State:
 
 def _parameters(groups: Iterable[_Group]) -> Iterator[torch.Tensor]:
     return (parameter for group in groups for parameter in group["params"])
+
+
+def _lie_alike(parameter: DTensor, state: State) -> bool:
+    """The user may have assigned a gradient, or loaded moments, with other placements."""
+    tensors = [parameter.grad, *(each for key, each in state.items() if key != "step")]
+    return all(isinstance(each, DTensor) and each.placements == parameter.placements for each in tensors)
+
+
+def _shards_for_adam(optimizer: Optimizer, parameters: Iterable[DTensor]) -> Iterator[torch.Tensor]:
+    """It first collects each one's gradient and state, so none needs to stay in `optimizer.state` any longer."""
+    for parameter in parameters:
+        shard, state = local(parameter).detach(), optimizer.state[parameter]
+        shard.grad = local(parameter.grad)
+        optimizer.state[shard] = own = {key: each if key == "step" else local(each) for key, each in state.items()}
+        try:
+            yield shard
+        finally:
+            del optimizer.state[shard]
+        if not state:
+            state |= {key: each if key == "step" else laid_out_as(parameter, each) for key, each in own.items()}
 
 
 def _not_empty(shard: torch.Tensor) -> torch.Tensor:
