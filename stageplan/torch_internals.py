@@ -203,6 +203,12 @@ def with_autograd() -> Iterator[None]:
         yield
 
 
+def below_autograd(operator: OpOverload, arguments: Sequence[object]) -> Any:
+    """Calls it from its own kernel for autograd."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
+
+
 def run_own_kernel(operator: OpOverload, *args: object, **kwargs: object) -> Any:
     """The Python behind a custom operator, so that a dispatch mode sees what it runs."""
     keys = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)

@@ -8,8 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 import torch
+from torch.autograd.function import once_differentiable
 
 from stageplan.ir.values import leaves, map_leaves
+from stageplan.torch_internals import OpOverload, below_autograd
 
 Tensors = list[torch.Tensor]
 Gradients = Sequence[torch.Tensor | None]
@@ -100,10 +102,14 @@ class KernelCall(abc.ABC):
 _fields = functools.cache(dataclasses.fields)
 
 
+@functools.cache
+def _tensor_fields(call: Any) -> int:
+    return sum(field.type in _TENSOR_TYPES for field in _fields(call))
+
+
 def _split(call: Any, arguments: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     """Into the tensors and the others."""
-    count = sum(field.type in _TENSOR_TYPES for field in _fields(call))
-    return arguments[:count], arguments[count:]
+    return arguments[: _tensor_fields(call)], arguments[_tensor_fields(call) :]
 
 
 class _Saving:
@@ -168,9 +174,29 @@ def _where_wanted(gradients: Gradients, wanted: Sequence[bool]) -> Gradients:
     return [gradient if is_wanted else None for is_wanted, gradient in itertools.zip_longest(wanted, gradients)]
 
 
-def as_operator(name: str, call: Any) -> Any:
+class OperatorWithGradients(torch.autograd.Function):
+    """`torch.library.register_autograd` would take longer over its lists of tensors than a GPU over most kernels."""
+
+    @staticmethod
+    def forward(ctx: Any, passes: tuple[OpOverload, OpOverload], call: Any, arguments: Sequence[Any], *_: Any) -> Any:
+        results, made = below_autograd(passes[0], arguments), call(*arguments)
+        tensors, settings = _split(call, arguments)
+        ctx.saving, ctx.backward_pass = _Saving(call, tensors, settings), passes[1]
+        ctx.save_for_backward(*made.inputs_to_save(tensors), *ctx.saving.results_to_save(ctx, results, made.outputs))
+        return tuple(results)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        saving, saved, wanted = ctx.saving, iter(ctx.saved_tensors), leaves(ctx.saving.wanted)
+        arguments = saving.arguments(saved)
+        found = iter(below_autograd(ctx.backward_pass, [saving.given(gradients), list(saved), wanted, *arguments]))
+        return None, None, None, *(next(found) if is_wanted else None for is_wanted in wanted)
+
+
+def as_operator(name: str, call: Any) -> OpOverload:
     """The differentiable operator `stageplan::name`, which takes the fields of a `KernelCall`."""
-    arguments = ", ".join(f"{(_TENSOR_TYPES | _OTHER_TYPES)[field.type]} {field.name}" for field in _fields(call))
+    declared = ", ".join(f"{(_TENSOR_TYPES | _OTHER_TYPES)[field.type]} {field.name}" for field in _fields(call))
 
     def backward_pass(given: Tensors, results: Tensors, wanted: list[bool], *args: Any) -> Tensors:
         return list(itertools.compress(call(*args).backward(given, results, wanted), wanted))
@@ -178,28 +204,23 @@ def as_operator(name: str, call: Any) -> Any:
     def new_gradients(given: Tensors, results: Tensors, wanted: list[bool], *args: Any) -> Tensors:
         return list(itertools.compress(call(*args).new_gradients(wanted), wanted))
 
-    def save(ctx: Any, inputs: tuple[Any, ...], output: Tensors) -> None:
-        tensors, settings = _split(call, inputs)
-        ctx.saving, made = _Saving(call, tensors, settings), call(*inputs)
-        ctx.save_for_backward(*made.inputs_to_save(tensors), *ctx.saving.results_to_save(ctx, output, made.outputs))
+    def with_autograd(*args: Any) -> Tensors:
+        tensors = leaves(_split(call, args)[0])
+        if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+            return list(OperatorWithGradients.apply((forward, backward), call, args, *tensors))
+        return below_autograd(forward, args)
 
-    def differentiate(ctx: Any, gradients: Tensors) -> tuple[Any, ...]:
-        saving, saved = ctx.saving, iter(ctx.saved_tensors)
-        inputs = saving.arguments(saved)
-        found = iter(backward(saving.given(gradients), list(saved), leaves(saving.wanted), *inputs))
-        of_tensors = map_leaves(saving.wanted, lambda is_wanted: next(found) if is_wanted else None)
-        return *of_tensors, *(None for _ in saving.settings)
-
-    forward = torch.library.custom_op(
-        f"stageplan::{name}", lambda *args: call(*args).forward(), mutates_args=(), schema=f"({arguments}) -> Tensor[]"
+    forward = _define(name, declared, lambda *args: call(*args).forward(), lambda *args: call(*args).new_results())
+    backward = _define(
+        f"{name}_backward", f"Tensor[] given, Tensor[] results, bool[] wanted, {declared}", backward_pass, new_gradients
     )
-    backward = torch.library.custom_op(
-        f"stageplan::{name}_backward",
-        backward_pass,
-        mutates_args=(),
-        schema=f"(Tensor[] given, Tensor[] results, bool[] wanted, {arguments}) -> Tensor[]",
-    )
-    forward.register_fake(lambda *args: call(*args).new_results())
-    forward.register_autograd(differentiate, setup_context=save)
-    backward.register_fake(new_gradients)
+    torch.library.impl(f"stageplan::{name}", "Autograd", with_autograd)
     return forward
+
+
+def _define(name: str, arguments: str, kernel: Callable[..., Tensors], fake: Callable[..., Tensors]) -> OpOverload:
+    """The results may share no memory with the arguments, nor with each other."""
+    torch.library.define(f"stageplan::{name}", f"({arguments}) -> Tensor[]", tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(f"stageplan::{name}", "default", torch.compiler.disable(kernel))
+    torch.library.register_fake(f"stageplan::{name}", fake)
+    return getattr(torch.ops.stageplan, name).default

@@ -19,7 +19,6 @@ from stageplan.ir.builder import Replacement, rewrite
 from stageplan.ir.work import Kernels, Site, Work
 from stageplan.regions.library import Gradients, KernelCall, Tensors, as_operator
 from stageplan.sharding.relation import Relation, relate
-from stageplan.torch_internals import overload_of
 
 SCALE_BYTES = 4
 
@@ -113,11 +112,10 @@ class QuantisedLinear(Region):
 
 def match_quantised(graph: Graph) -> Graph:
     """`integrations/quantised.py` has put the operator into the model."""
-    target = overload_of(quantised_product)
 
     def replace(builder: Builder, operator: Operator) -> Replacement:
-        if operator.target is not target:
+        if operator.target is not quantised_product:
             return None
         return builder.add(dataclasses.replace(operator, target=QuantisedLinear()))
 
-    return rewrite(graph, replace) if any(operator.target is target for operator in graph.operators) else graph
+    return rewrite(graph, replace) if any(each.target is quantised_product for each in graph.operators) else graph

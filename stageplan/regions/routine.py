@@ -45,7 +45,8 @@ def is_writable(operator: Operator) -> bool:
 
 class Instruction(NamedTuple):
     target: Any
-    args: dict[str, Any]
+    positional: list[Any]
+    keywords: dict[str, Any]
     inputs: list[int]
     outputs: dict[int, torch.dtype]
 
@@ -60,7 +61,7 @@ def parsed(routine: str) -> tuple[list[Instruction], list[int]]:
     for name, dtypes, args in listed:
         target = functools.reduce(getattr, name.split("."), aten) if "." in name else name
         inputs = [leaf["tensor"] for leaf in leaves(list(args.values())) if isinstance(leaf, dict)]
-        instructions.append(Instruction(target, args, inputs, dict(enumerate(dtypes, count))))
+        instructions.append(Instruction(target, *unbind(target, args), inputs, dict(enumerate(dtypes, count))))
         count += len(dtypes)
     return instructions, results
 
@@ -89,7 +90,7 @@ def _results(instruction: Instruction, known: dict[int, Any], target: Any) -> di
     def filled(leaf: Any) -> Any:
         return known[leaf["tensor"]] if isinstance(leaf, dict) else leaf
 
-    positional, keywords = unbind(target, {name: map_leaves(arg, filled) for name, arg in instruction.args.items()})
-    made = target(*positional, **keywords)
+    keywords = {name: map_leaves(argument, filled) for name, argument in instruction.keywords.items()}
+    made = target(*map_leaves(instruction.positional, filled), **keywords)
     made = made if len(instruction.outputs) > 1 or isinstance(made, list | tuple) else [made]
     return {at: made[number].to(dtype) for number, (at, dtype) in enumerate(instruction.outputs.items())}

@@ -18,6 +18,7 @@ from stageplan.capture.state.variables import Number
 from stageplan.errors import CaptureError
 from stageplan.ir import Region
 from stageplan.ir.custom_functions import tensors_among
+from stageplan.regions.library import OperatorWithGradients
 from stageplan.torch_internals import SET_GRAD_ENABLED, function_of, pytree, storage_id, unobserved, version_of
 
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device, torch.SymInt, torch.SymFloat, torch.Tensor)
@@ -46,7 +47,7 @@ def functions_behind(tensors: Iterable[torch.Tensor]) -> list[type[Function]]:
             seen.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
             # An operator from `torch.library` stays in the graph, and brings its backward with it.
-            if function := function_of(node):
+            if (function := function_of(node)) and function is not OperatorWithGradients:
                 found[function] = None
     return list(found)
 

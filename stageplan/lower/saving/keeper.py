@@ -26,20 +26,19 @@ from stageplan.torch_internals import (
     GROUPED_MM,
     SCALED_MM,
     outside_selective_checkpoint,
-    overload_of,
 )
 
 _KERNELS: dict[Trait, list[Any]] = {
     Trait.MATRIX_PRODUCT: [aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default, GROUPED_MM],
     Trait.CONVOLUTION: [aten.convolution.default],
-    Trait.ATTENTION: [*FUSED_ATTENTION_KERNELS, overload_of(attend)],
-    Trait.ROUTED: [overload_of(run_experts)],
+    Trait.ATTENTION: [*FUSED_ATTENTION_KERNELS, attend],
+    Trait.ROUTED: [run_experts],
 }
 """The traits that a level can keep, each with the kernels that its operators come down to."""
 _KERNELS[Trait.PRODUCT] = [
     *itertools.chain(*_KERNELS.values()),
     SCALED_MM,
-    *map(overload_of, (statistics_in_tiles, gathered_products, scattered_product, quantised_product)),
+    *(statistics_in_tiles, gathered_products, scattered_product, quantised_product),
 ]
 
 Contexts = tuple[AbstractContextManager[object], AbstractContextManager[object]]

@@ -59,5 +59,5 @@ def _as_one(instructions: Sequence[Instruction], needed: set[int], first: int) -
     graph.output([each.node for each in results])
     compiled = torch.compile(fx.GraphModule({}, graph).forward)  # for any number of slots, once it has met two
     return Instruction(
-        lambda tensors: compiled(*tensors), {"tensors": [{"tensor": at} for at in inputs]}, inputs, outputs
+        lambda tensors: compiled(*tensors), [], {"tensors": [{"tensor": at} for at in inputs]}, inputs, outputs
     )
