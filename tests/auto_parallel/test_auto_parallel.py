@@ -50,7 +50,7 @@ def compare(module, reference, mesh, inputs, given, wanted):
     """Each output gets a random gradient, of which a rank passes its own shard."""
     own = [shard(tensor, mesh, placements) for tensor, placements in zip(inputs, given)]
     found, expected = ((out,) if isinstance(out, torch.Tensor) else out for out in (module(*own), reference(*inputs)))
-    seeds = [randn(*output.shape, seed=at) for at, output in enumerate(expected)]
+    seeds = [randn(*output.shape, seed=at).to(output.device) for at, output in enumerate(expected)]
     for local, whole, placements in zip(found, expected, wanted, strict=True):
         assert_near(local, shard(whole, mesh, placements), "an output")
     torch.autograd.backward(found, [shard(seed, mesh, placements) for seed, placements in zip(seeds, wanted)])

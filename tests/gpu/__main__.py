@@ -40,6 +40,7 @@ UNTIMED = {
     cuda_tests: 200,
     two_ranks.check_on_two_ranks: 200,
     two_ranks.trainer_on_two_ranks: 120,
+    two_ranks.interfaces_on_two_ranks: 150,
     checks.stageplan_check: 90,
     checks.trainer: 90,
 }
