@@ -12,6 +12,7 @@ from stageplan.torch_internals import local
 from tests.accelerator.device import NAME, bytes_in_use, host_waits
 from tests.accelerator.job import as_rank
 from tests.accelerator.replay import replay
+from tests.support import eager
 from tests.support.compare import Pair
 from tests.support.marks import long, matrix
 from tests.support.models import Calling, Tagger, randn, token_loss, tokens
@@ -100,3 +101,19 @@ def test_one_device_trains_saves_and_exports_as_one_process_does(accelerator, tm
             torch.testing.assert_close(pair.parallel.full_state_dict(), pair.reference.state_dict())
 
     accelerator(case)
+
+
+def test_an_eager_region_that_gathers_offloaded_layers_is_recomputed(accelerator):
+    (x, y), counts = eager.rows(), torch.ones(8, 3, dtype=torch.long)
+    options = {"target": y, "loss_fn": eager.mse}
+    layout = sp.Layout(pp=1, dp=2, zero=3, microbatches=2, recompute="full", offload="all")
+    plan = sp.Planner(eager.Repeating(), (x, counts), **options).search(gpus(2), layout)
+
+    def run(rank):
+        with as_rank(rank, 2) as calls:
+            parallel = sp.parallelize(eager.Repeating(), (x, counts), plan=plan, **options)
+            parallel.step((x, counts), y)
+            assert {local(each.grad).device.type for each in parallel.parameters()} == {"cpu"}
+            return calls
+
+    replay([accelerator(run, rank) for rank in range(2)])

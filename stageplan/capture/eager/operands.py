@@ -36,8 +36,8 @@ class Operands:
         loans = {at: each for at, each in enumerate(given) if isinstance(each, Loan)}
         self._has_own_laps = bool(loans) and not self._laps
 
-        trained = [loan.shard for loan in loans.values() if loan.shard.requires_grad and self._has_own_laps]
-        start = torch.empty(0, device=trained[0].device, requires_grad=True) if trained else None
+        trained = [loan for loan in loans.values() if loan.shard.requires_grad and self._has_own_laps]
+        start = torch.empty(0, device=trained[0].lender.device, requires_grad=True) if trained else None
         self._ties = Ties({at: each for at, each in enumerate(given) if at not in loans}, note_used, start)
         if self._has_own_laps:
             self._laps = Laps(layers, loans, self._ties.token, note_used)
