@@ -159,7 +159,7 @@ class Example:
 
     def programs(self, hosts: Hosts, plan: Plan, first: Capture, kind: Hashable) -> ProgramCache:
         """`kind` is that of the example's own call."""
-        adapted = functools.partial(adapt, element_bytes=self.element_bytes)
+        adapted = functools.partial(adapt, element_bytes=self.element_bytes, first=first)
         return ProgramCache(hosts, plan, adapted, self.tracker, first, kind)
 
 

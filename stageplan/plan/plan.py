@@ -173,6 +173,12 @@ class Plan(Record):
         return [name for stage in self.stages for name in stage.divided]
 
     @property
+    def variants(self) -> list[str]:
+        """The kernels that its regions take, other than the plain ones."""
+        names = (name for stage in self.stages for sharding in stage.shardings for name in sharding.strategies)
+        return list(filter(None, dict.fromkeys(name.partition(", ")[2] for name in names)))
+
+    @property
     def first_pass_seconds(self) -> float:
         """What the extra forward pass of a call, or of a loss whose rows interact, takes on the average device."""
         return sum(stage.time.first_pass for stage in self.stages) / self.schedule.submeshes

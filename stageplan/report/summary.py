@@ -88,8 +88,7 @@ def _parameters_between(stage: Stage, first: str, following: str | None) -> dict
 
 def kernels(plan: Plan) -> list[str]:
     """What the plan's regions and its loss do other than the plain way."""
-    names = (name for stage in plan.stages for sharding in stage.shardings for name in sharding.strategies)
-    said = [_VARIANTS.get(each, each) for each in dict.fromkeys(name.partition(", ")[2] for name in names) if each]
+    said = [_VARIANTS.get(each, each) for each in plan.variants]
     if any(sharding.overlapped for stage in plan.stages for sharding in stage.shardings):
         said.append("the model axis gathers and scatters in chunks, beside the linear layers")
     if plan.host_bytes:

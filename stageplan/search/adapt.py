@@ -17,8 +17,11 @@ from stageplan.search.outer.to_plan import to_stages
 from stageplan.search.shared import SearchRequest
 
 
-def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes]) -> Plan:
-    """The plan with shardings for `capture` at its sizes. If none fits in memory, they are those that need least."""
+def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes], first: Capture) -> Plan:
+    """The plan with shardings for `capture` at its sizes. If none fits in memory, they are those that need least.
+
+    The model's `first` graph keeps the plan's kernels. It is not the plan's own if a fused projection stays in order.
+    """
     blocks = capture.block_starts.blocks(block.name for stage in plan.stages for block in stage.blocks)
     boundaries = _boundaries(plan, capture, blocks)
     recompute = plan.layout.recompute if capture.graph.differentiable else "none"
@@ -27,7 +30,8 @@ def adapt(plan: Plan, capture: Capture, element_bytes: Mapping[str, ElementBytes
     def placements(tp: int) -> dict[str, int | None]:
         return {name: dim for stage in plan.stages if stage.tp == tp for name, dim in stage.parameters.items()}
 
-    request = SearchRequest(plan.cluster, pins, placements, element_bytes, plan.subject.compile)
+    variants = plan.variants if capture.unsplit.whole_batch is first.whole_batch else None
+    request = SearchRequest(plan.cluster, pins, placements, element_bytes, plan.subject.compile, variants=variants)
     context = SearchContext.of(request, capture, blocks)
     for number, (before, stage) in enumerate(itertools.pairwise(plan.stages), 1):
         if before.tp != stage.tp and not context.structure.can_change_shape(boundaries[number]):

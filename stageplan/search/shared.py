@@ -48,6 +48,8 @@ class SearchRequest:
     steps_per_update: int = 1
     generation_bytes: int = 0
     """What `generate` needs at the least, between steps."""
+    variants: Sequence[str] | None = None
+    """If they are pinned: a region takes one of these where it can, and else its plain kernel."""
     timeline: Callable[[Schedule], Timeline] = field(default_factory=lambda: functools.cache(Timeline))
 
     @cached_method
@@ -178,10 +180,16 @@ class ShardingSpace:
     def _strategies(self, operator: Operator, tp: int) -> list[Strategy]:
         """Of those that come to the same, the first."""
         values, distinct = (*operator.inputs, *operator.outputs), {}
-        for strategy in reversed(offered_strategies(operator, tp, self._sizes)):
+        for strategy in reversed(self._with_pinned_variants(offered_strategies(operator, tp, self._sizes))):
             types = (*strategy.inputs, *strategy.outputs)
             distinct[strategy.variant, tuple(effective(self._graph, *typed) for typed in zip(values, types))] = strategy
         return list(distinct.values())[::-1]
+
+    def _with_pinned_variants(self, offered: Sequence[Strategy]) -> Sequence[Strategy]:
+        if (pinned := self._request.variants) is None:
+            return offered
+        choices = ([each for each in offered if each.variant in names] for names in (pinned, {""}))
+        return next(filter(None, choices), offered)
 
     @cached_method
     def pins(self, tp: int, split_weights: bool = False) -> Pins:

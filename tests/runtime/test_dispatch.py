@@ -17,9 +17,9 @@ from tests.support.compare import (
     assert_same_gradients,
     no_warnings,
 )
-from tests.support.marks import matrix
-from tests.support.models import randn
-from tests.support.sparse import Mixtures
+from tests.support.marks import long, matrix
+from tests.support.models import randn, tokens
+from tests.support.sparse import Mixtures, sparse
 
 X = randn(8, 6, 8)
 VARIANTS = ("", "overlapped dispatch", "dispatch in 4 waves", "dispatch by node", "dispatch by node in 4 waves")
@@ -168,3 +168,19 @@ def test_a_zero_bubble_schedule_defers_the_experts_gradients_unless_they_overflo
         return any(have_waited)
 
     assert ranks(ep).run(case)[0] == (ep == 1 or not favoured)
+
+
+@pytest.mark.parametrize("variant", ["dispatch by node in 4 waves", long(""), long("chunked")])
+def test_the_plans_kernels_run_also_if_a_fused_projection_stays_in_order(ranks, variant):
+    """The graph is then captured again, and sharded anew."""
+    build, pins = functools.partial(sparse, "mixtral"), {"pp": 1, "dp": 2, "ep": 2, "microbatches": 1}
+    plan = forcing.variant(variant, sp.Planner(build(), tokens()), forcing.in_nodes(2, 2), **pins)
+
+    def case():
+        pair = Pair(build, tokens(), plan=plan)
+        pair.step(tokens())
+        running = pair.parallel._runtime.programs.first.plan
+        assert running.subject.graph_fingerprint != plan.subject.graph_fingerprint
+        return running.variants
+
+    assert ranks(2).run(case) == [plan.variants] * 2
