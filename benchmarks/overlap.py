@@ -3,7 +3,7 @@
     make bench NAME=overlap [ONLY="tp ep cp bytes"]
 
 For each axis, the link is slowed until the step's bytes take as long as the step does over a link without a limit.
-The ratios are to that shorter step, so a step that hides nothing has 2.
+The ratios are to that shorter step, with overlap or without, whichever is quicker. A step that hides nothing has 2.
 """
 
 import copy
@@ -79,10 +79,12 @@ def compare(axis):
         steps["transformers"] = with_transformers(
             model, {n: t.chunk(2)[rank] for n, t in batch.items()}, fsdp_size=2, ep_size=2
         )
-    links = dict.fromkeys(steps, limited(mbit)) | {"alone": limited(NO_LIMIT)}
-    seconds = take_turns(steps | {"alone": steps["without overlap"]}, ROUNDS[axis], links)
-    show(f"{axis} 2 at {mbit} Mbit/s, where computation alone takes {medians(seconds)['alone']:.2f} s: {kernels(plan)}")
-    show(*(f"    {name} {median_ratio(seconds, name, 'alone'):.2f}" for name in steps), sep="\n")
+    unhindered = {f"{name}, alone": steps[name] for name in ("stageplan", "without overlap")}
+    links = dict.fromkeys(steps, limited(mbit)) | dict.fromkeys(unhindered, limited(NO_LIMIT))
+    seconds = take_turns(steps | unhindered, ROUNDS[axis], links)
+    alone = min(unhindered, key=medians(seconds).get)
+    show(f"{axis} 2 at {mbit} Mbit/s, where computation alone takes {medians(seconds)[alone]:.2f} s: {kernels(plan)}")
+    show(*(f"    {name} {median_ratio(seconds, name, alone):.2f}" for name in steps), sep="\n")
 
 
 def without_overlap(plan):

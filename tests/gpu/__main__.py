@@ -19,8 +19,8 @@ from tests.gpu import checks, few_devices, two_ranks
 from tests.gpu.checks import Row
 from tests.gpu.device import IS_GPU
 
-MOST_SECONDS, LEAST_SECONDS = 450, 30
-AT_ONCE = min(max(os.cpu_count() // 3, 1), 5)
+MOST_SECONDS, LEAST_SECONDS = 470, 20
+AT_ONCE = min(max(os.cpu_count() // 2, 1), 6)
 
 
 def cuda_tests(seconds):
@@ -37,7 +37,7 @@ def cuda_tests(seconds):
 
 # Each with the most seconds that it may take, while there are that many left.
 UNTIMED = {
-    cuda_tests: 200,
+    cuda_tests: 170,
     two_ranks.check_on_two_ranks: 200,
     two_ranks.trainer_on_two_ranks: 120,
     two_ranks.interfaces_on_two_ranks: 150,
