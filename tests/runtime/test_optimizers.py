@@ -116,6 +116,19 @@ def test_adam_takes_other_parameters_and_a_gradient_with_other_placements(ranks,
     assert max(ranks(2).run(case)) < 1e-4
 
 
+@pytest.mark.parametrize("name", ["fused AdamW", long("bitsandbytes"), long("torch's Adafactor")])
+def test_one_optimizer_updates_two_models(ranks, name):
+    def case():
+        pairs = [Pair(build, IDS, LAYOUTS["ZeRO-3"], target=LABELS, loss_fn=token_loss) for _ in range(2)]
+        ours = OPTIMIZERS[name]([each for pair in pairs for each in pair.parallel.parameters()])
+        theirs = OPTIMIZERS[name]([each for pair in pairs for each in pair.reference.parameters()])
+        for seed in range(3):
+            updated(pairs[0], [], [seed]), updated(pairs[1], [ours, theirs], [seed + 3])
+        return max(map(error_of_the_updates, pairs))
+
+    assert max(ranks(2).run(case)) < 1e-3
+
+
 def test_a_plan_counts_the_state_of_the_optimizer_that_it_is_told_of():
     def state_over_weights(optimizer):
         plan = sp.Planner(build(), IDS, LABELS, token_loss, optimizer=optimizer).search(sp.Cluster.preset("l40s", 1, 1))

@@ -75,6 +75,9 @@ class Updates:
     def _for_adam(self, optimizer: Optimizer, groups: list[_Group]) -> Iterator[_Group]:
         optimizer.param_groups = groups
         for group in groups:
+            if isinstance(group["params"], Iterator):  # another model's stand-ins, which Adam itself must take
+                yield group
+                continue
             own, others = list[DTensor](), list[torch.Tensor]()
             for each in group["params"]:
                 is_own = each in self._names and _lie_alike(each, optimizer.state.get(each, {}))
