@@ -1,6 +1,7 @@
 """One device: a GPU over NCCL, or else the CPU. Each case runs in a new process, since a fork cannot use CUDA."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -88,6 +89,31 @@ def test_grouped_heads_that_flash_attention_cannot_take_are_still_fused():
     names = in_a_new_process(operators_with_grouped_heads_in_float32)
     assert f"aten::_scaled_dot_product_{'efficient_attention' if IS_GPU else 'flash_attention_for_cpu'}" in names
     assert "aten::_scaled_dot_product_attention_math" not in names
+
+
+def steps_with_queries_that_see_no_key():
+    """A GPU's kernels disagree on those, so the one process runs on the same device."""
+    lowest = torch.finfo(torch.float32).min
+    forms = {
+        "causal": lambda _, s: torch.where(s.causal & s.real, 0, lowest),
+        "with a bias": lambda m, s: masks.relative(m, s).masked_fill(~(s.causal & s.real), -1e9),
+        "of keys alone": lambda _, s: torch.where(s.real, 0, lowest),
+        "held whole": lambda _, s: torch.where(s.causal & s.real, 0, lowest).cumsum(1),
+    }
+    for mask, is_grouped in itertools.product(forms.values(), (True, False)):
+
+        def attend(model, q, k, v, seen, mask=mask, is_grouped=is_grouped):
+            k, v = (each if is_grouped else each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))
+            added = mask(model, seen).contiguous()
+            return nn.functional.scaled_dot_product_attention(q, k, v, added, enable_gqa=is_grouped)
+
+        pair = Pair(lambda attend=attend: masks.model_of(attend), masks.batch(48), masks.ALONE)
+        pair.reference.to(DEVICE)
+        pair.step(to_device(masks.batch(48)))
+
+
+def test_a_query_that_sees_no_key_gets_what_torchs_own_call_gives():
+    in_a_new_process(steps_with_queries_that_see_no_key)
 
 
 def a_whole_loop(folder):

@@ -42,6 +42,7 @@ class _Attend(KernelCall):
     is_written_out: bool
     is_plain: bool
     is_safe: bool
+    avoids_efficient: bool
 
     def __post_init__(self) -> None:
         self._recipe = Recipe(*(getattr(self, name) for name in Recipe._fields))

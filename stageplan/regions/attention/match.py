@@ -7,6 +7,7 @@ sliding window is causal up to its width, so each new length is tried again.
 
 import contextlib
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import torch
@@ -45,20 +46,21 @@ class Matcher:
     def replace(self, builder: Builder, operator: Operator) -> Replacement:
         with contextlib.suppress(Unreadable):
             if operator.is_a(SDPA):
-                return self._from_call(builder, _with_grouped_heads(builder, operator))
+                return self._from_call(builder, operator)
             if operator.is_a("matmul", "bmm", "einsum") and len(operator.inputs) == 2:
                 return self._from_products(builder, operator)
         return None
 
     def _from_call(self, builder: Builder, call: Operator) -> Value:
         mask = call.args["attn_mask"]
-        if mask and is_square(mask) and suits_region(call) and not call.args["is_causal"]:
+        if mask and suits_region(call) and (is_square(mask) or _has_groups(call)) and not call.args["is_causal"]:
             square, _, reading = self._read(builder, call)
-            if not any(map(is_square, _with_four_dimensions(square.leaves))):  # else the model holds it whole anyway
+            saves_a_square = is_square(mask) and not any(map(is_square, _with_four_dimensions(square.leaves)))
+            if saves_a_square or _avoids_efficient(call, reading):
                 if not (pattern := self._pattern(builder, square, reading)):
                     return self.as_region(builder, call)
                 call = dataclasses.replace(call, args={**call.args, "attn_mask": None, "is_causal": pattern == CAUSAL})
-        return builder.add(call)[0]
+        return builder.add(_with_grouped_heads(builder, call))[0]
 
     def _read(self, builder: Builder, call: Operator) -> tuple[Square, Value | None, Reading]:
         """Layers share their masks."""
@@ -82,10 +84,11 @@ class Matcher:
 
     def as_region(self, builder: Builder, call: Operator) -> Value:
         """In place of a call of torch's own, which `suits_region`."""
-        args, (square, mask, reading) = call.args, self._read(builder, call)
+        args, (square, mask, reading) = _with_grouped_heads(builder, call).args, self._read(builder, call)
         query, key, value = (builder.cast(args[name], call.output.dtype) for name in ("query", "key", "value"))
         scale = query.shape[-1] ** -0.5 if args["scale"] is None else args["scale"]
         recipe = Recipe(float(scale), args["dropout_p"], square.routine(mask) if mask else "", False, reading.is_plain)
+        recipe = recipe._replace(avoids_efficient=_avoids_efficient(call, reading))
         return self._region(builder, call, (query, key, value), None, square, reading, recipe)
 
     def _from_products(self, builder: Builder, last: Operator) -> Value | None:
@@ -152,7 +155,7 @@ class Matcher:
 
     def _spans_of(self, builder: Builder, square: Square, reading: Reading) -> Value:
         terms, (_, _, queries, keys) = reading.terms, square.shape
-        target = Spans(tuple((term.kind, term.shift) for term in terms), reading.fill > -float("inf"))
+        target = Spans(tuple((term.kind, term.shift) for term in terms), reading.fill > -math.inf)
         if (known := (target, terms, queries, keys)) not in self._spans:
             leaves = [leaf for term in terms for leaf in (term.key, term.query) if leaf]
             shape = (next((leaf.shape[0] for leaf in leaves if leaf.shape[0] != 1), 1), queries, 3)
@@ -177,6 +180,16 @@ def suits_region(call: Operator) -> bool:
         return False
     has_numbers = isinstance(query.shape[3], int) and isinstance(call.args["scale"], float | None)
     return has_numbers and query.shape[:2] == call.output.shape[:2] and not has_rows(query.shape[2] * key.shape[2])
+
+
+def _has_groups(call: Operator) -> bool:
+    return call.args["enable_gqa"] and call.args["query"].shape[1] != call.args["key"].shape[1]
+
+
+def _avoids_efficient(call: Operator, reading: Reading) -> bool:
+    """Whether the model leaves grouped heads to torch, under a mask that may hide keys by a finite number."""
+    is_added = bool(mask := call.args["attn_mask"]) and mask.dtype != torch.bool
+    return _has_groups(call) and is_added and (reading.fill > -math.inf or reading.may_hide_more)
 
 
 def _with_four_dimensions(leaves: Sequence[Value]) -> list[Value]:

@@ -19,6 +19,7 @@ from stageplan.torch_internals import SAFE_SOFTMAX, seeded_generator, with_autog
 _FEWEST_QUERIES = 16
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """cuDNN's is built anew for each shape."""
+_KERNELS_FOR_GROUPS = [SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.MATH]
 
 
 class Recipe(NamedTuple):
@@ -31,6 +32,16 @@ class Recipe(NamedTuple):
     """Whether exact spans say all that the routine does."""
     is_safe: bool = False
     """Whether its softmax gives zeros for a query that sees no key."""
+    avoids_efficient: bool = False
+    """Whether the model's own call has grouped heads, which a GPU's memory-efficient kernel does not take.
+
+    That kernel gives another result for a query whose keys are all hidden by a finite number.
+    """
+
+    def has_fused_kernel(self, on_cpu: bool, itemsize: int) -> bool:
+        if self.is_written_out:
+            return False
+        return not self.dropout if on_cpu else itemsize <= 4 and not self.avoids_efficient
 
 
 class Inputs(NamedTuple):
@@ -63,8 +74,7 @@ class Inputs(NamedTuple):
 
 def squares_in_a_slab(recipe: Recipe, rows: int, heads: int, on_cpu: bool, itemsize: int, has_bias: bool) -> int:
     """A fused kernel needs only the mask, which the heads share unless it `has_bias` for each."""
-    is_fused = not recipe.is_written_out and (not recipe.dropout if on_cpu else itemsize <= 4)
-    return rows if is_fused and not has_bias else rows * heads
+    return rows if recipe.has_fused_kernel(on_cpu, itemsize) and not has_bias else rows * heads
 
 
 def queries_in_a_slab(squares: int, key_count: int, on_cpu: bool) -> int:
@@ -111,7 +121,7 @@ def backward(
 @contextlib.contextmanager
 def _drawing(recipe: Recipe, seed: int, device: torch.device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(sdpa_kernel(_KERNELS))
+        stack.enter_context(sdpa_kernel(_KERNELS_FOR_GROUPS if recipe.avoids_efficient else _KERNELS))
         if recipe.dropout:
             stack.enter_context(seeded_generator(device)).manual_seed(seed)
         yield

@@ -103,7 +103,8 @@ def _in_bands(site: Site, reach: Reach, moved_bytes: int) -> Work:
 def _in_slabs(site: Site, recipe: Recipe, reach: Reach, ranks: int) -> Work:
     operator, (rows, heads, queries, _) = site.operator, site.shapes["query"]
     has_bias = any(each.ndim and each.shape[1] != 1 for each in operator.args["operands"])
-    squares = squares_in_a_slab(recipe, rows, heads, site.on_cpu, operator.output.dtype.itemsize, has_bias)
+    itemsize = operator.output.dtype.itemsize
+    squares = squares_in_a_slab(recipe, rows, heads, site.on_cpu, itemsize, has_bias)
     if site.variant == ULYSSES:
         squares, queries, ranks = max(squares // ranks, rows), queries * ranks, 1
     keys = site.sizes(operator.args["key_count"])
@@ -112,7 +113,7 @@ def _in_slabs(site: Site, recipe: Recipe, reach: Reach, ranks: int) -> Work:
     elementwise, on_scores = _count_instructions(recipe.routine) if recipe.routine else (0, 0)
     pairs = _own_pairs(site, reach, at_once) * queries / site.shapes["query"][2]
 
-    is_fused = not recipe.is_written_out and not (site.on_cpu and (recipe.dropout or "operands" in site.trained))
+    is_fused = recipe.has_fused_kernel(site.on_cpu, itemsize) and not (site.on_cpu and "operands" in site.trained)
     passes = 3 if is_fused else 8 + 2 * on_scores + 4 * bool(recipe.dropout)  # over a slab, in float32
     light = Kernels(slabs * (elementwise + 8), 0, pairs * (4 * squares * passes + 2 * rows * (elementwise - on_scores)))
     products = Kernels(2 * slabs, flops(site, reach, at_once), attention="masked")
