@@ -204,7 +204,7 @@ def as_operator(name: str, call: Any) -> OpOverload:
     def new_gradients(given: Tensors, results: Tensors, wanted: list[bool], *args: Any) -> Tensors:
         return list(itertools.compress(call(*args).new_gradients(wanted), wanted))
 
-    def with_autograd(*args: Any) -> Tensors:
+    def differentiable(*args: Any) -> Tensors:
         tensors = leaves(_split(call, args)[0])
         if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
             return list(OperatorWithGradients.apply((forward, backward), call, args, *tensors))
@@ -214,7 +214,7 @@ def as_operator(name: str, call: Any) -> OpOverload:
     backward = _define(
         f"{name}_backward", f"Tensor[] given, Tensor[] results, bool[] wanted, {declared}", backward_pass, new_gradients
     )
-    torch.library.impl(f"stageplan::{name}", "Autograd", with_autograd)
+    torch.library.impl(f"stageplan::{name}", "Autograd", differentiable)
     return forward
 
 

@@ -53,8 +53,7 @@ class Updates:
     def closure_for(self, optimizer: Any, closure: Callable[[], object] | None = None) -> Callable[[], object]:
         """It takes the arguments of the optimizer's `step`."""
         optimizers.prepare_for_step(optimizer)
-        by_need = {"whole tensors": self._one_at_a_time, "plain shards": self._with_plain_shards, None: self._for_adam}
-        groups = by_need[needs_of(type(optimizer))]
+        groups = self._one_at_a_time if needs_of(type(optimizer)) == "whole tensors" else self._with_plain_shards
 
         def then_swap_groups() -> object:
             loss = closure() if closure else None
@@ -72,39 +71,27 @@ class Updates:
                     with _made_whole(self._held[self._names[parameter]], parameter.grad, optimizer) as whole:
                         yield group | {"params": [whole]}
 
-    def _for_adam(self, optimizer: Optimizer, groups: list[_Group]) -> Iterator[_Group]:
-        optimizer.param_groups = groups
-        for group in groups:
-            if isinstance(group["params"], Iterator):  # another model's stand-ins, which Adam itself must take
-                yield group
-                continue
-            own, others = list[DTensor](), list[torch.Tensor]()
-            for each in group["params"]:
-                is_own = each in self._names and _lie_alike(each, optimizer.state.get(each, {}))
-                (own if is_own else others).append(each)
-            yield group | {"params": others}
-            yield group | {"params": _shards_for_adam(optimizer, own)}
-
     def _with_plain_shards(self, optimizer: Optimizer, groups: list[_Group]) -> Iterator[_Group]:
-        optimizer.param_groups = groups
+        optimizer.param_groups, packs = groups, is_packed(optimizer)
+
+        def plain(parameter: Any, stack: contextlib.ExitStack) -> torch.Tensor:
+            moments = {} if packs else optimizer.state.get(parameter, {})
+            if parameter not in self._names or not _lie_alike(parameter, moments):
+                return parameter
+            if packs:
+                shard = stack.enter_context(self._stand_in(optimizer, parameter))
+                shard.grad = _not_empty(local(parameter.grad))
+            else:
+                shard = _with_a_dimension(local(parameter).detach())
+                shard.grad = _with_a_dimension(local(parameter.grad))
+            return stack.enter_context(_with_state_of(parameter, shard, optimizer))
+
         for group in groups:
             with contextlib.ExitStack() as stack:
-                given = (
-                    self._shard(optimizer, each) if each in self._names else contextlib.nullcontext(each)
-                    for each in group["params"]
-                )
-                yield group | {"params": list(map(stack.enter_context, given))}
-
-    @contextlib.contextmanager
-    def _shard(self, optimizer: Optimizer, parameter: DTensor) -> Iterator[torch.Tensor]:
-        with self._stand_in(optimizer, parameter) as shard:
-            shard.grad = None if parameter.grad is None else _not_empty(local(parameter.grad))
-            optimizer.state[shard] = _on_this_rank(optimizer.state.get(parameter, {}))
-            try:
-                yield shard
-            finally:
-                if state := optimizer.state.pop(shard):
-                    optimizer.state[parameter] = _like(parameter, state)
+                given = [plain(parameter, stack) for parameter in group["params"]]
+                if not packs:  # Adam's `foreach` cannot mix the two kinds. bitsandbytes goes by places in groups.
+                    yield group | {"params": [each for each in given if isinstance(each, DTensor)]}
+                yield group | {"params": [each for each in given if packs or not isinstance(each, DTensor)]}
 
     @contextlib.contextmanager
     def _stand_in(self, optimizer: Optimizer, parameter: DTensor) -> Iterator[torch.Tensor]:
@@ -146,27 +133,30 @@ def _lie_alike(parameter: DTensor, state: State) -> bool:
     return all(isinstance(each, DTensor) and each.placements == parameter.placements for each in tensors)
 
 
-def _shards_for_adam(optimizer: Optimizer, parameters: Iterable[DTensor]) -> Iterator[torch.Tensor]:
-    """It first collects each one's gradient and state, so none needs to stay in `optimizer.state` any longer."""
-    for parameter in parameters:
-        shard, state = local(parameter).detach(), optimizer.state[parameter]
-        shard.grad = local(parameter.grad)
-        optimizer.state[shard] = own = {key: each if key == "step" else local(each) for key, each in state.items()}
-        try:
-            yield shard
-        finally:
-            del optimizer.state[shard]
-        if not state:
-            state |= {key: each if key == "step" else laid_out_as(parameter, each) for key, each in own.items()}
+@contextlib.contextmanager
+def _with_state_of(parameter: DTensor, shard: torch.Tensor, optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    """What the optimizer adds to the stand-in's state, or replaces in it, goes to the parameter's."""
+    lent = _on_this_rank(optimizer.state[parameter])
+    optimizer.state[shard] = dict(lent)
+    try:
+        yield shard
+    finally:
+        changed = {key: each for key, each in optimizer.state.pop(shard).items() if lent.get(key) is not each}
+        optimizer.state[parameter] |= _like(parameter, changed)
+
+
+def _with_a_dimension(shard: torch.Tensor) -> torch.Tensor:
+    """That tells a scalar's moments from its count of steps."""
+    return shard if shard.ndim else shard[None]
 
 
 def _not_empty(shard: torch.Tensor) -> torch.Tensor:
     """A kernel cannot be launched for no elements."""
-    return torch.atleast_1d(shard.detach()) if shard.numel() else shard.new_zeros(1)
+    return _with_a_dimension(shard.detach()) if shard.numel() else shard.new_zeros(1)
 
 
 def _on_this_rank(state: State) -> State:
-    return {key: torch.atleast_1d(local(each)) if isinstance(each, DTensor) else each for key, each in state.items()}
+    return {key: _with_a_dimension(local(each)) if isinstance(each, DTensor) else each for key, each in state.items()}
 
 
 def _like(parameter: DTensor, state: State) -> State:
