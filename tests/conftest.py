@@ -11,17 +11,6 @@ def pytest_addoption(parser):
     parser.addoption("--backend", default="gloo", choices=["gloo", "nccl"], help="under nccl, all ranks share one GPU")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_pycollect_makeitem():
-    """All of a test's cases are still there, also if only some are to run."""
-    made = yield
-    cases = [each for each in made if not each.get_closest_marker("long")] if isinstance(made, list) else []
-    for place, case in enumerate(cases):
-        if (mark := case.get_closest_marker("quick_cases")) and place not in mark.args:
-            case.add_marker(pytest.mark.long)
-    return made
-
-
 def pytest_collection_finish():
     torch.set_num_threads(1)
     gc.freeze()  # or every full collection would walk all of torch and transformers

@@ -13,7 +13,7 @@ import stageplan as sp
 from tests.accelerator.device import NAME, host_waits
 from tests.accelerator.job import as_rank, run_rank
 from tests.support.compare import assert_near, reference_loss
-from tests.support.marks import long
+from tests.support.marks import few_by_default, long
 from tests.support.models import Calling, Layer, Tagger, llama, randn, token_loss, tokens
 
 ALONE = sp.Layout(microbatches=1, recompute="none")
@@ -103,8 +103,7 @@ def test_a_batch_on_the_device_is_compared_with_other_ranks_only_once(accelerato
     assert first > second == 0
 
 
-@pytest.mark.parametrize(("rank", "microbatches"), [(0, 1), (0, 2), long(3, 1), long(3, 2)])
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(("rank", "microbatches"), [long(0, 1), (0, 2), long(3, 1), long(3, 2)])
 def test_batch_norm_and_its_buffers_need_no_wait(accelerator, rank, microbatches):
     layout = sp.Layout(cuts=["2"], dp=2, microbatches=microbatches, zero=0)
     options = {"loss_fn": functional.cross_entropy, "layout": layout, "exact_loss": microbatches == 1}
@@ -125,8 +124,7 @@ ON_THE_CPU = {
 }
 
 
-@pytest.mark.parametrize("name", ON_THE_CPU)
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("name", few_by_default(ON_THE_CPU, "class weights"))
 def test_plain_tensors_on_the_cpu_follow_the_model(accelerator, name):
     build, target, loss_fn = ON_THE_CPU[name]
     assert accelerator(waits_of_a_step_that_matches, build(), X, target, loss_fn) == []

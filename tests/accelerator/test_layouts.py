@@ -54,11 +54,7 @@ def check_tagger(accelerator, ranks, layout, **settings):
     assert round(0.95 * raised.value.least_memory_bytes / 0.6e9) == max(len(communicators(run.calls)) for run in runs)
 
 
-QUICK = [("1f1b", 3), ("zbv", 1)]
-
-
-@pytest.mark.parametrize(("schedule", "zero"), matrix(SCHEDULES, range(4), quick=QUICK))
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(("schedule", "zero"), matrix(SCHEDULES, range(4), quick=[("zbv", 1)]))
 def test_each_schedule_and_zero_level_with_tied_weights(accelerator, schedule, zero):
     check_tagger(accelerator, 4, layout_of(schedule, 2, dp=2, zero=zero))
 

@@ -54,10 +54,7 @@ def run_rank(rank, plan, batch, **options):
         return calls, waits, max(readings), {local(each).device.type for each in state}
 
 
-@pytest.mark.parametrize(
-    ("offload", "layout"), matrix(OFFLOADS, LAYOUTS, quick=[("all", "ZeRO-3"), ("activations", "one device")])
-)
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(("offload", "layout"), matrix(OFFLOADS, LAYOUTS, quick=[("all", "ZeRO-3")]))
 def test_the_device_holds_what_is_predicted(accelerator, offload, layout):
     """The model has no attention, for which this device lacks a GPU's kernel."""
     pins, batch = {"pp": 1, "dp": 1, "tp": 1} | LAYOUTS[layout], randn(8, 64, 256)

@@ -81,7 +81,7 @@ PLACEMENTS = [
     *(((2, 2), *pair) for pair in [((S0, R), (S0, R)), ((R, S0), (S2, S0)), ((S0, S0), (S0, S0))]),
     *(((2, 2), *pair) for pair in [((R, R), (S2, S2)), ((S0, S1), (S0, S0))]),
 ]
-QUICK = [*((by_class, PLACEMENTS[at]) for at in (2, 3)), *((by_function, PLACEMENTS[at]) for at in (5, 7, 8))]
+QUICK = [(by_class, PLACEMENTS[2]), (by_function, PLACEMENTS[5])]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,6 @@ QUICK = [*((by_class, PLACEMENTS[at]) for at in (2, 3)), *((by_function, PLACEME
     matrix([by_function, by_class], PLACEMENTS, quick=QUICK),
     ids=lambda item: getattr(item, "__name__", str(item)),
 )
-@pytest.mark.quick_cases(0, 3)
 def test_matches_one_process_and_holds_a_quarter(ranks, interface, placements):
     def case():
         torch.manual_seed(0)

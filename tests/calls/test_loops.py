@@ -40,8 +40,7 @@ def pair_of(name, build=mlp, inputs=None, **options):
     )
 
 
-@layouts("zero-1", "again")
-@pytest.mark.quick_cases(0)
+@layouts("again")
 def test_several_calls_before_one_backward_and_accumulation(ranks, name):
     def loss_of(model, rank):
         first, second = model(own(rank)), model(own(rank, 1))

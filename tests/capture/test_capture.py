@@ -238,8 +238,7 @@ def assigns_data(_, x):
     return x
 
 
-@pytest.mark.parametrize("function", [hooks_a_tensor, branches, masks, counts_rows, leaves_torch])
-@pytest.mark.quick_cases(0, 1)
+@pytest.mark.parametrize("function", [hooks_a_tensor, branches, long(masks), long(counts_rows), long(leaves_torch)])
 def test_what_cannot_be_traced_is_run(ranks, function):
     assert all(plan.eager for plan in ranks(2).run(matches, around(function), X, Layout(dp=2)))
 

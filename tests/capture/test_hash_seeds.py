@@ -11,6 +11,7 @@ import stageplan as sp
 from tests.support import processes
 from tests.support.compare import matches
 from tests.support.families import FAMILIES, padded_tokens
+from tests.support.marks import few_by_default
 from tests.support.models import Calling, Layer, randn
 from tests.support.sparse import SPARSE_FAMILIES, sparse
 
@@ -80,8 +81,7 @@ def test_every_family_gives_one_graph():
     assert {name for name in first if first[name] != second[name]} == {"names", "layer types"}
 
 
-@pytest.mark.parametrize("forward", LOOPS.values())
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("forward", few_by_default(LOOPS.values(), added_up))
 def test_a_loop_whose_passes_were_sorted_matches(ranks, forward):
     def case():
         model = lambda: branches(lambda m, x: forward(m, x, NAMES[::-1]))  # noqa: E731

@@ -178,13 +178,12 @@ def test_the_printed_script_runs_for_other_kinds_of_model(folder, ranks, family)
 @pytest.mark.parametrize(
     ("model", "flags"),
     [
-        ("config.json", [*SIZE, "--tp", 2, "--zero", 3, "--schedule", "zbv", "--microbatches", 2]),
+        long("config.json", [*SIZE, "--tp", 2, "--zero", 3, "--schedule", "zbv", "--microbatches", 2]),
         ("own_model:build", ["--schedule", "1f1b", "--tp", 1]),
         long("own_model:with_pictures", ["--schedule", "1f1b", "--tp", 1]),
         pytest.param("sparse", [*SIZE, "--ep", 4, "--schedule", "1f1b", "--microbatches", 2], marks=pytest.mark.long),
     ],
 )
-@pytest.mark.quick_cases(1)
 def test_dry_run_runs_any_rank(folder, ranks, model, flags):
     if model == "sparse":
         sparse("mixtral").config.save_pretrained(folder / model)

@@ -12,8 +12,10 @@ from stageplan.weights import manifest
 from tests.formats import adapter, resume, sparse
 from tests.formats.make import X, loss_fn, model
 from tests.support.compare import Pair
+from tests.support.marks import few_by_default
 
 FOLDERS = sorted(Path(__file__).parent.glob("format-*"))
+QUICK = [Path(__file__).with_name(f"format-{each}") for each in (1, "2-checkpoint-2", 3, 4, 5, 12)]
 
 
 def test_every_format_has_a_fixture():
@@ -24,8 +26,7 @@ def test_every_format_has_a_fixture():
     assert versions("checkpoint/checkpoint.json") == set(range(1, manifest.FORMAT_VERSION + 1))
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-@pytest.mark.quick_cases(0, 3, 5, 6, 7, 8)
+@pytest.mark.parametrize("folder", few_by_default(FOLDERS, *QUICK), ids=lambda folder: folder.name)
 def test_stored_files_open_whole_and_training_goes_on(ranks, folder):
     plan, cluster = sp.Plan.load(folder / "plan.json"), sp.Cluster.load(folder / "cluster.toml")
     assert plan.cluster == cluster and (cluster.devices, cluster.device.memory_gib) == (4, 80)

@@ -34,7 +34,7 @@ def heads_of_each_kernel(tp, key_heads, recompute, compile):
 @pytest.mark.parametrize(
     ("tp", "key_heads", "recompute", "compile"),
     [
-        (1, 4, "selective", False),
+        long(1, 4, "selective", False),
         (2, 1, "selective", False),  # the ranks share the one key head
         long(2, 4, "none", False),
         long(1, 4, "full", False),
@@ -42,7 +42,6 @@ def heads_of_each_kernel(tp, key_heads, recompute, compile):
         long(2, 1, "selective", True),
     ],
 )
-@pytest.mark.quick_cases(1)
 def test_heads_are_repeated_and_only_full_recomputation_runs_the_kernel_again(ranks, tp, key_heads, recompute, compile):
     for found in ranks(tp).run(heads_of_each_kernel, tp, key_heads, recompute, compile):
         assert found == [[8 // tp] * 3] * (2 if recompute == "full" else 1)

@@ -24,7 +24,6 @@ ON_TWO_RANKS = {
     "BLOOM": Layout(tp=2, microbatches=2, split_weights=True),
     "Mixtral": Layout(tp=2, microbatches=2, split_weights=True),
 }
-QUICK = [("ResNet", "pp2-fsdp2"), ("U-Net", "pp2-tp2")]
 NOT_DENSE_TRANSFORMERS = {"Mamba", "ResNet", "ConvNeXt", "U-Net", "nn.LSTM"}
 
 
@@ -52,8 +51,7 @@ def test_matches_one_process_on_two_ranks(ranks, family):
     ranks(2).run(compare, family, ON_TWO_RANKS[family])
 
 
-@pytest.mark.parametrize(("family", "layout"), matrix(FAMILIES, LAYOUTS, quick=QUICK))
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize(("family", "layout"), matrix(FAMILIES, LAYOUTS, quick=[("ResNet", "pp2-fsdp2")]))
 def test_matches_one_process(ranks, family, layout):
     plan = ranks(4).run(compare, family, LAYOUTS[layout])[0]
     if layout == "pp2-tp2":

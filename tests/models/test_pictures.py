@@ -7,9 +7,9 @@ import stageplan as sp
 from stageplan.integrations.pictures import spans_of_pictures
 from tests.support import pictures, tiny
 from tests.support.compare import Pair, assert_near, assert_same_gradients, counting_captures
+from tests.support.marks import long
 from tests.support.models import fast_links
 
-long = pytest.mark.long
 LAYOUTS = {
     "dp": sp.Layout(dp=2, zero=3, microbatches=2, recompute="full"),
     "pp": sp.Layout(pp=2, microbatches=4),
@@ -26,7 +26,7 @@ def three_batches(family, layout):
     return [region.name for region in pair.parallel.plan.eager]
 
 
-@long
+@pytest.mark.long
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", pictures.CONFIGS)
 def test_gradients_match(ranks, family, layout):
@@ -45,12 +45,12 @@ def with_own_rows(family, counts):
     return captures.call_count
 
 
-@pytest.mark.parametrize("family", ["qwen2.5-vl", *(pytest.param(each, marks=long) for each in ("llava", "smolvlm"))])
+@pytest.mark.parametrize("family", ["qwen2.5-vl", long("llava"), long("smolvlm")])
 def test_a_rank_encodes_its_own_pictures_or_none(ranks, family):
     assert ranks(2).run(with_own_rows, family, (0, 0, 2, 1)) == [0, 0]
 
 
-@long
+@pytest.mark.long
 def test_a_model_without_weights_is_planned_from_a_real_batch():
     with torch.device("meta"):
         model = pictures.build("qwen3-vl")
@@ -60,7 +60,7 @@ def test_a_model_without_weights_is_planned_from_a_real_batch():
     assert "model, up to model.language_model" in str(plan) and "takes pictures or sound" in plan.to_html()
 
 
-@long
+@pytest.mark.long
 @pytest.mark.parametrize(("kind", "family"), [("pictures", "gemma3"), ("sound", "nemo_speechlm")])
 def test_a_region_may_use_vmap_or_have_layers_that_get_no_backward(ranks, kind, family):
     def run():
@@ -77,7 +77,7 @@ def with_a_batch_norm():
     return model
 
 
-@long
+@pytest.mark.long
 def test_pictures_that_interact_are_all_encoded_on_every_rank(ranks):
     def run():
         pair = Pair(with_a_batch_norm, batch := pictures.batch("llava"), sp.Layout(dp=2))

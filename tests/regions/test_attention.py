@@ -15,7 +15,7 @@ from stageplan.regions.attention.bands import OPEN, divide
 from stageplan.regions.attention.spans import Spans
 from tests.support.compare import Pair, assert_near, whole_gradients
 from tests.support.graphs import squares_in
-from tests.support.marks import long, matrix
+from tests.support.marks import few_by_default, long, matrix
 from tests.support.models import Calling, randn
 
 LENGTH, HEADS, SIZE = 41, 4, 8
@@ -111,11 +111,7 @@ def compare(form, layout, **options):
     return in_bands.called
 
 
-QUICK = ("all at once", "prefix", "relative bias", "soft cap", "unread padding", "sinks")
-
-
-@pytest.mark.parametrize("form", [form if form in QUICK else long(form) for form in FORMS])
-@pytest.mark.quick_cases(0, 2, 3, 5)
+@pytest.mark.parametrize("form", few_by_default(FORMS, "all at once", "relative bias", "soft cap", "sinks"))
 def test_matches_the_models_own(ranks, form):
     assert ranks(1).run(compare, form, ALONE) == [
         form in IN_BANDS and ranks(1).backend == "gloo"

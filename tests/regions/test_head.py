@@ -92,13 +92,11 @@ QUICK = [
     ("capped", "alone", "chunked"),
     ("smoothed and weighted", "tp 2", "chunked"),
     ("with entropy", "tp 2", "chunked"),
-    ("entropy bonus", "tp 2", "chunked"),
     ("tied and shifted", "zbv", ""),
 ]
 
 
 @pytest.mark.parametrize(("head", "layout", "variant"), matrix(HEADS, LAYOUTS, ["", "chunked"], quick=QUICK))
-@pytest.mark.quick_cases(0, 2, 3, 4)
 def test_matches(ranks, head, layout, variant):
     (build, loss_fn), (count, pins) = HEADS[head], LAYOUTS[layout]
     plan = forcing.variant(variant, sp.Planner(build(), IDS, LABELS, loss_fn), count, **pins)

@@ -62,12 +62,11 @@ def test_own_rows_of_any_length_match_the_same_documents_in_one_process(ranks, c
     ("loss_fn", "message"),
     [
         (lambda y, _: y.square().mean(), "takes a mean over all positions"),
-        (lambda y, _: y.mean(1).sum(), "takes a mean over all positions"),
+        long(lambda y, _: y.mean(1).sum(), "takes a mean over all positions"),
         (lambda y, _: y.sum() / y.shape[0] / y.shape[1], "computes with their number"),
-        (lambda y, x: (y / x.abs().sum(0)).sum(), "has an entry for each position"),
+        long(lambda y, x: (y / x.abs().sum(0)).sum(), "has an entry for each position"),
     ],
 )
-@pytest.mark.quick_cases(0, 2)
 def test_what_needs_one_length_is_refused_on_every_rank(ranks, loss_fn, message):
     def case():
         parallel = sp.parallelize(

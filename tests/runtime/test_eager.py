@@ -12,9 +12,9 @@ import stageplan as sp
 from tests.support import eager
 from tests.support.compare import Pair, assert_near, counting_captures, whole_gradients
 from tests.support.eager import Part, between_layers, mse, pair_of, rows
+from tests.support.marks import few_by_default, long, matrix
 from tests.support.models import Calling, Layer, fast_links
 
-long = pytest.mark.long
 LAYOUTS = {
     "zero-3": sp.Layout(dp=2, zero=3, microbatches=2, recompute="full"),
     "pp": sp.Layout(pp=2, microbatches=4),
@@ -34,7 +34,7 @@ MODELS = {
     "told by its parent": (lambda: between_layers(eager.Talking(is_speaker=True)), ["1"]),
     "telling its parent": (lambda: between_layers(eager.Talking(is_speaker=False)), ["1"]),
 }
-QUICK = {("experts", "zero-3"), ("resumed", "pp"), ("front", "tp"), ("numpy", "cp")}
+QUICK = [("experts", "zero-3"), ("resumed", "pp"), ("numpy", "cp")]
 
 
 def names(pair):
@@ -48,17 +48,14 @@ def two_batches(model, layout):
     return names(pair)
 
 
-@pytest.mark.parametrize(
-    ("model", "layout"),
-    [pytest.param(m, each, marks=() if (m, each) in QUICK else long) for m in MODELS for each in LAYOUTS],
-)
-@pytest.mark.quick_cases(0, 1, 3)
+@pytest.mark.parametrize(("model", "layout"), matrix(MODELS, LAYOUTS, quick=QUICK))
 def test_gradients_match(ranks, model, layout):
     assert ranks(2).run(two_batches, model, layout) == [MODELS[model][1]] * 2
 
 
-@pytest.mark.parametrize("model", ["written argument", "stored tensor", "told by its parent", "telling its parent"])
-@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize(
+    "model", [long("written argument"), long("stored tensor"), "told by its parent", long("telling its parent")]
+)
 def test_what_a_region_and_the_traced_code_share_is_kept(ranks, model):
     def run():
         pair = pair_of(MODELS[model][0], sp.Layout(microbatches=2, recompute="full"))
@@ -78,7 +75,7 @@ def rows_choose_heads(layout):
     pair.step((x, 2 + 0 * tasks), y)
 
 
-@pytest.mark.parametrize("layout", ["zero-3", *(pytest.param(each, marks=long) for each in ("zero-0", "zero-1", "pp"))])
+@pytest.mark.parametrize("layout", ["zero-3", *map(long, ["zero-0", "zero-1", "pp"])])
 def test_what_no_row_uses_has_no_gradient(ranks, layout):
     ranks(2).run(rows_choose_heads, layout)
 
@@ -92,7 +89,7 @@ def counts_calls(layout):
     return pair.model[1].calls, captures.call_count
 
 
-@pytest.mark.parametrize("layout", ["pp", pytest.param("zero-3", marks=long)])
+@pytest.mark.parametrize("layout", ["pp", long("zero-3")])
 def test_state_changes_once_in_a_call_and_on_every_rank(ranks, layout):
     assert ranks(2).run(counts_calls, layout) == [(4, 0)] * 2
 
@@ -121,7 +118,7 @@ def with_interacting_rows(case):
     pair.assert_same_buffers()
 
 
-@pytest.mark.parametrize("case", [pytest.param(case, marks=long if at else ()) for at, case in enumerate(INTERACTING)])
+@pytest.mark.parametrize("case", few_by_default(INTERACTING, next(iter(INTERACTING))))
 def test_rows_that_interact_are_brought_together(ranks, case):
     ranks(2).run(with_interacting_rows, case)
 
@@ -157,7 +154,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", ["contrastive_loss", pytest.param("loss_fn", marks=long)])
+@pytest.mark.parametrize("name", ["contrastive_loss", long("loss_fn")])
 def test_a_loss_that_cannot_be_traced_runs_on_the_whole_batch(ranks, name):
     def run():
         pair = pair_of(between_layers, sp.Layout(dp=2, microbatches=2), loss_fn=LOSSES[name])
@@ -210,6 +207,6 @@ def with_a_backward_of_its_own():
     pair_of(lambda: between_layers(Part(clipping)), LAYOUTS["cp"]).step(*rows())
 
 
-@long
+@pytest.mark.long
 def test_a_backward_that_is_not_linear_gets_the_whole_gradient_under_cp(ranks):
     ranks(2).run(with_a_backward_of_its_own)

@@ -12,10 +12,9 @@ from stageplan.runtime.peak_memory import PeakMemory
 from tests.support import eager, forcing
 from tests.support.compare import Pair, assert_near, whole_gradients
 from tests.support.eager import Part, mse, rows
-from tests.support.marks import few_by_default
+from tests.support.marks import few_by_default, long
 from tests.support.models import Calling, Layer, fast_links, randn, roughened
 
-long = pytest.mark.long
 ZERO_3 = {"dp": 2, "zero": 3, "microbatches": 1, "recompute": "none"}
 
 
@@ -75,7 +74,7 @@ def test_ranks_may_skip_a_layer_or_call_it_again(ranks, case):
     ranks(pins["dp"] * pins.get("cp", 1) * pins.get("tp", 1) * pins.get("pp", 1)).run(with_own_branches, case)
 
 
-@long
+@pytest.mark.long
 @pytest.mark.own_captures
 def test_they_may_in_a_compiled_model_too(ranks):
     def run():
@@ -198,7 +197,7 @@ def test_what_is_used_outside_one_call_of_its_layer_stays_gathered(ranks, case):
     ranks(2).run(run)
 
 
-@long
+@pytest.mark.long
 def test_a_rare_use_of_a_weight_outside_its_layer_names_the_remedy(ranks):
     def run():
         build = stack_of(lambda layers, at, x: layers[at](x) * (layers[0].up.weight.std() if x.max() > 1e4 else 1))
@@ -212,7 +211,7 @@ def test_a_rare_use_of_a_weight_outside_its_layer_names_the_remedy(ranks):
     ranks(2).run(run)
 
 
-@long
+@pytest.mark.long
 @pytest.mark.parametrize("level", ["none", "full"])
 def test_a_step_holds_only_a_few_layers_and_stays_within_the_estimate(ranks, level):
     def run():
@@ -241,7 +240,7 @@ def in_two_parts(part, x):
 
 
 @pytest.mark.parametrize(
-    ("variant", "level"), [("", "none"), *(pytest.param("recomputed layers", e, marks=long) for e in ("none", "full"))]
+    ("variant", "level"), [("", "none"), long("recomputed layers", "none"), long("recomputed layers", "full")]
 )
 def test_the_users_own_checkpoints_are_plain_calls(ranks, variant, level):
     def run():
@@ -263,7 +262,7 @@ def test_a_write_to_what_a_checkpoint_would_compute_again_is_refused():
         sp.Planner(stack_of(step, lambda: nn.Sequential(nn.Linear(8, 8), nn.ReLU()))(), *rows(), mse)
 
 
-@long
+@pytest.mark.long
 def test_the_rounding_of_a_regions_own_autocast_is_no_interaction():
     def step(layers, at, x):
         with torch.autocast("cpu", torch.bfloat16):
@@ -280,7 +279,7 @@ def tower_under(variant, noise=0.0, **pins):
     return Pair(lambda: eager.Tower(noise=noise), x, target=y, loss_fn=mse, plan=plan)
 
 
-@pytest.mark.parametrize(("zero", "level"), [(3, "none"), pytest.param(0, "full", marks=long)])
+@pytest.mark.parametrize(("zero", "level"), [(3, "none"), long(0, "full")])
 def test_a_regions_layers_can_be_recomputed(ranks, zero, level):
     def run():
         pair = tower_under("recomputed layers", dp=2, zero=zero, microbatches=2, recompute=level)
@@ -290,7 +289,7 @@ def test_a_regions_layers_can_be_recomputed(ranks, zero, level):
     ranks(2).run(run)
 
 
-@long
+@pytest.mark.long
 def test_recomputed_layers_draw_what_they_drew(ranks):
     def gradients(variant):
         pair = tower_under(variant, noise=0.3, microbatches=2, recompute="none")
@@ -306,7 +305,7 @@ def test_recomputed_layers_draw_what_they_drew(ranks):
     ranks(1).run(run)
 
 
-@long
+@pytest.mark.long
 def test_the_search_recomputes_them_where_memory_is_short():
     planner = sp.Planner(eager.Tower(16), *rows(64, 2048), mse)
     cluster, pins = sp.Cluster.preset("cpu", devices_per_node=1), sp.Layout(microbatches=1)

@@ -9,9 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import stageplan as sp
 from tests.support.eager import Part, between_layers, mse, pair_of, rows
+from tests.support.marks import few_by_default, long
 from tests.support.models import Calling, Layer, fast_links, randn
-
-long = pytest.mark.long
 
 
 class Centring(nn.Module):
@@ -65,8 +64,7 @@ ENTANGLED = {
 }
 
 
-@pytest.mark.parametrize("case", ENTANGLED)
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("case", few_by_default(ENTANGLED, "an alias that is written"))
 def test_a_rare_branch_reaches_the_code_around_it(ranks, case):
     def run():
         pair, (x, y) = pair_of(ENTANGLED[case], sp.Layout(microbatches=1)), rows()
@@ -145,8 +143,7 @@ SURPRISES = {
 }
 
 
-@pytest.mark.parametrize("what", SURPRISES)
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("what", few_by_default(SURPRISES, "it changes a parameter"))
 def test_a_rare_branch_that_cannot_be_kept_right_is_an_error(ranks, what):
     def run():
         model, (x, y) = nn.Sequential(nn.Linear(8, 8), Part(SURPRISES[what])), rows()
@@ -194,7 +191,7 @@ class Flagged(AroundSkips):
         return y.tanh() if is_large else y.sin()
 
 
-@long
+@pytest.mark.long
 @pytest.mark.parametrize("build", [TrunkPops, LinePops, Flagged])
 def test_a_forward_that_cannot_be_resumed_safely_is_eager_as_a_whole(ranks, build):
     def run():
@@ -214,7 +211,7 @@ def centring_later(part, x):
     return part.linear(x - x.mean(0) if part.factor > 2 else x)
 
 
-@pytest.mark.parametrize(("function", "start"), [(warming_up, 0.0), pytest.param(centring_later, 0, marks=long)])
+@pytest.mark.parametrize(("function", "start"), [(warming_up, 0.0), long(centring_later, 0)])
 def test_rows_that_a_buffer_may_let_interact_later_are_kept_together(function, start):
     x, y = rows()
     planner = sp.Planner(between_layers(Part(function, factor=torch.tensor(start))), x, y, mse)

@@ -83,8 +83,7 @@ LAYOUTS = {
     "zero bubble": Layout(pp=2, microbatches=4, schedule="zbv", recompute="none"),
     "model axis": Layout(pp=1, tp=2, microbatches=2, split_weights=True),
 }
-QUICK = [("against_both_views", "pieces"), ("two_towers", "pipeline"), ("dice", "one microbatch")]
-QUICK += [("integer_counts", "pieces")]
+QUICK = [("against_both_views", "pieces"), ("two_towers", "pipeline")]
 
 
 def model_for(loss):
@@ -92,7 +91,6 @@ def model_for(loss):
 
 
 @pytest.mark.parametrize(("loss", "layout"), matrix(LOSSES, LAYOUTS, quick=QUICK))
-@pytest.mark.quick_cases(1, 2)
 def test_it_matches_one_process(ranks, loss, layout):
     def case():
         with no_warnings():
@@ -136,13 +134,12 @@ def test_preference_pairs_stay_pairs(ranks, is_joined_in_the_model):
     ("layout", "schedule", "passes"),
     [
         ("pieces", "1f1b", 4),
-        ("pieces", "gpipe", 2),
+        long("pieces", "gpipe", 2),
         long("one microbatch", "1f1b", 1),
         long("pipeline", "1f1b", 4),
         long("pipeline", "gpipe", 2),
     ],
 )
-@pytest.mark.quick_cases(0)
 def test_metrics_and_predictions_are_the_whole_batchs_and_a_first_pass_runs_only_where_needed(
     ranks, layout, schedule, passes
 ):

@@ -10,6 +10,7 @@ import stageplan as sp
 from stageplan import Layout
 from stageplan.torch_internals import local
 from tests.support.compare import Pair, assert_near, matches, whole_gradients
+from tests.support.marks import few_by_default, long
 from tests.support.models import Calling, fast_links, randn
 
 X, Y = randn(8, 8), randn(8, 8, seed=2)
@@ -37,8 +38,9 @@ def test_functions_of_one_name_are_told_apart(ranks):
     ranks(2).run(lambda: matches(lambda: nn.Sequential(*map(layer, (8, 4, 2, 1, 8))), X, Layout(dp=2), **MSE))
 
 
-@pytest.mark.parametrize("write", [lambda s: s.mul_(2), lambda s: s.data.add_(1), lambda s: s.__setitem__(0, 3)])
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize(
+    "write", [lambda s: s.mul_(2), long(lambda s: s.data.add_(1)), long(lambda s: s.__setitem__(0, 3))]
+)
 def test_a_function_that_writes_an_input_runs_eagerly(ranks, write):
     class Tracking(torch.autograd.Function):
         @staticmethod
@@ -83,15 +85,14 @@ def masked_attention(model, x):
     "build",
     [
         lambda: Calling(lambda m, x: m.cell(-x, m.cell(x)), cell=nn.GRUCell(8, 8)),
-        lambda: Calling(lambda m, x: m.cell(-x, m.cell(x))[0], cell=nn.LSTMCell(8, 8)),
+        long(lambda: Calling(lambda m, x: m.cell(-x, m.cell(x))[0], cell=nn.LSTMCell(8, 8))),
         lambda: Calling(
             lambda m, x: Affine.apply(torch.stack([x, -x], 1), m.a.weight, m.a.bias).sin().mean(1), a=nn.Linear(8, 8)
         ),
-        lambda: Calling(masked_attention, linear=nn.Linear(8, 8), bias=nn.Parameter(randn(4, 4))),
+        long(lambda: Calling(masked_attention, linear=nn.Linear(8, 8), bias=nn.Parameter(randn(4, 4)))),
     ],
     ids=["GRU", "LSTM", "Function", "attention"],
 )
-@pytest.mark.quick_cases(0, 2)
 def test_selective_recomputation_keeps_no_product_that_is_overwritten(ranks, build):
     ranks(2).run(lambda: matches(build, X, Layout(tp=2, microbatches=1, recompute="selective"), **MSE))
 
@@ -136,9 +137,8 @@ DROPS = {
 }
 
 
-@pytest.mark.parametrize("recompute", ["none", "full"])
-@pytest.mark.parametrize("kind", DROPS)
-@pytest.mark.quick_cases(1, 3)
+@pytest.mark.parametrize("recompute", [long("none"), "full"])
+@pytest.mark.parametrize("kind", few_by_default(DROPS, "Function", "library"))
 def test_hidden_draws_are_seeded(ranks, kind, recompute):
     def case():
         torch.manual_seed(dist.get_rank())
@@ -187,8 +187,7 @@ def halved(model, x):
         return model.linear(x).float().tanh()
 
 
-@pytest.mark.parametrize("zero", [1, 2, 3])
-@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("zero", [long(1), long(2), 3])
 def test_autocast_keeps_no_cast_of_a_weight(ranks, zero):
     """The reference runs the same pieces, so it rounds alike."""
 

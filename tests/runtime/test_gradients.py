@@ -29,10 +29,9 @@ def tied():
 
 @pytest.mark.parametrize(
     ("count", "pins"),
-    [(4, {"pp": 2}), (4, {"dp": 2, "zero": 0}), long(4, {"dp": 2, "zero": 1}), (4, {"dp": 2, "zero": 3})],
+    [(4, {"pp": 2}), long(4, {"dp": 2, "zero": 0}), long(4, {"dp": 2, "zero": 1}), long(4, {"dp": 2, "zero": 3})],
     ids=str,
 )
-@pytest.mark.quick_cases(0)
 def test_three_steps_count_once_each_with_a_tied_weight_and_sequence_split_norms(ranks, count, pins):
     def case():
         layout = Layout(tp=2, microbatches=2, shard={"*": None}, **pins)
@@ -48,9 +47,8 @@ def test_three_steps_count_once_each_with_a_tied_weight_and_sequence_split_norms
 
 
 @pytest.mark.parametrize(
-    "pins", [long({"pp": 4}), {"pp": 2, "dp": 2, "zero": 3}, {"pp": 2, "tp": 2, "split_weights": True}], ids=str
+    "pins", [long({"pp": 4}), {"pp": 2, "dp": 2, "zero": 3}, long({"pp": 2, "tp": 2, "split_weights": True})], ids=str
 )
-@pytest.mark.quick_cases(0)
 def test_copies_of_a_tied_weight_stay_equal(ranks, pins):
     def case():
         pair = Pair(tied, IDS, Layout(microbatches=4, **pins), target=LABELS, loss_fn=token_loss)
@@ -71,9 +69,8 @@ def test_copies_of_a_tied_weight_stay_equal(ranks, pins):
 
 
 @pytest.mark.parametrize(
-    "pins", [{"tp": 2, "split_weights": True}, {"dp": 2, "zero": 0}, {"dp": 2, "zero": 3}], ids=str
+    "pins", [{"tp": 2, "split_weights": True}, long({"dp": 2, "zero": 0}), {"dp": 2, "zero": 3}], ids=str
 )
-@pytest.mark.quick_cases(0, 2)
 def test_clipping_uses_the_whole_models_norm(ranks, pins):
     def build():
         def forward(model, ids):
@@ -117,8 +114,7 @@ def test_lora_with_a_frozen_first_stage_and_a_frozen_tied_embedding(ranks, pins)
     assert first_stage.memory.gradients == first_stage.memory.optimizer == 0
 
 
-@pytest.mark.parametrize("pins", [{"pp": 2}, {"dp": 2, "zero": 1}, long({"dp": 2, "zero": 3})], ids=str)
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("pins", [long({"pp": 2}), {"dp": 2, "zero": 1}, long({"dp": 2, "zero": 3})], ids=str)
 def test_a_layer_that_is_never_called_is_kept_unchanged(ranks, tmp_path, pins):
     def build():
         members = {"body": mlp(2), "spare": nn.Linear(8, 3), "gain": nn.Parameter(torch.tensor(2.0))}
@@ -169,8 +165,7 @@ def test_a_bfloat16_policy_is_as_close_to_float32_as_one_process_in_bfloat16(ran
     ranks(4).run(case)
 
 
-@pytest.mark.parametrize("zero", [0, 1])
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("zero", [long(0), 1])
 def test_weights_stored_in_16_bits_sum_their_gradients_in_32(ranks, zero):
     def case():
         model = Calling(lambda model, x: (x * model.weight).sum(), weight=nn.Parameter(torch.ones(2).bfloat16()))
@@ -259,8 +254,7 @@ def test_replicas_begin_their_sums_during_the_last_backward(ranks, zero):
     assert all("c10d::allreduce_" in names for names in ranks(4).run(case))
 
 
-@pytest.mark.parametrize("pins", [{"zero": 0}, {"zero": 2, "shard_group": 2}], ids=str)
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("pins", [long({"zero": 0}), {"zero": 2, "shard_group": 2}], ids=str)
 def test_a_narrow_sum_does_not_round_the_gradients_of_earlier_steps(ranks, pins):
     def case():
         model = Calling(lambda m, x: (x * m.weight).sum(), weight=nn.Parameter(torch.ones(8)))

@@ -168,9 +168,8 @@ def test_integer_boolean_and_detached_values_cross_several_cuts(ranks, count, tp
 
 
 @pytest.mark.parametrize(
-    "pins", [{"pp": 2, "dp": 2}, {"dp": 2, "tp": 2}, long({"pp": 2, "tp": [1, 2]}), long({"dp": 4})], ids=str
+    "pins", [{"pp": 2, "dp": 2}, long({"dp": 2, "tp": 2}), long({"pp": 2, "tp": [1, 2]}), long({"dp": 4})], ids=str
 )
-@pytest.mark.quick_cases(0)
 def test_each_rank_may_load_only_its_own_rows(ranks, pins):
     def case():
         ids, labels = tokens(vocabulary=16).values()
@@ -236,8 +235,7 @@ def test_what_a_parallel_model_cannot_do_names_what_to_use(ranks):
     ranks(1).run(case)
 
 
-@pytest.mark.parametrize("skipped", [0, long(1), 2])
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("skipped", [long(0), long(1), 2])
 def test_a_path_that_leaves_a_stage_nothing_to_do(ranks, skipped):
     def forward(model, x, skip):
         for at, layer in enumerate(model.layers):

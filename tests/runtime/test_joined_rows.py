@@ -103,11 +103,12 @@ def around(middle):
     return build
 
 
-QUICK = [(name, "data") for name in MIDDLES if "called twice" not in name] + [("batch norm", "data and model")]
+QUICK = [(name, "data") for name in ("instance norm that tracks", "a capacity", "Sinkhorn steps")]
+QUICK += [("attention among the rows", "data"), ("a backward that sees all rows", "data")]
+QUICK += [("batch norm", "data and model")]
 
 
 @pytest.mark.parametrize(("middle", "layout"), matrix(MIDDLES, LAYOUTS, quick=QUICK))
-@pytest.mark.quick_cases(1, 4, 5, 7, 10, 13)
 def test_it_matches_also_where_ranks_have_filler_or_no_rows(ranks, middle, layout):
     def case():
         with no_warnings():

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, matches, step_in_pieces, whole_gradients
-from tests.support.marks import long
+from tests.support.marks import few_by_default, long, matrix
 from tests.support.models import Calling, Layer, Tagger, fast_links, llama, mlp, randn, token_loss, tokens
 
 
@@ -33,14 +33,17 @@ def uneven_labels():
     return batch["input_ids"], batch["input_ids"].flip(1).masked_fill(~counted, -100)
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [Layout(pp=2, microbatches=4), Layout(dp=2, microbatches=2), Layout(tp=2, microbatches=4, shard={"head.*": 0})],
-    ids=str,
-)
-@pytest.mark.parametrize("class_weights", [None, torch.linspace(0.2, 2, 16)], ids=["plain", "weighted"])
-@pytest.mark.quick_cases(0, 4)
-def test_microbatches_with_unequal_counts_of_labels(ranks, layout, class_weights):
+LAYOUTS = {
+    "pp": Layout(pp=2, microbatches=4),
+    "dp": Layout(dp=2, microbatches=2),
+    "tp": Layout(tp=2, microbatches=4, shard={"head.*": 0}),
+}
+
+
+@pytest.mark.parametrize(("name", "is_weighted"), matrix(LAYOUTS, [False, True], quick=[("pp", False), ("dp", True)]))
+def test_microbatches_with_unequal_counts_of_labels(ranks, name, is_weighted):
+    layout, class_weights = LAYOUTS[name], torch.linspace(0.2, 2, 16) if is_weighted else None
+
     def case():
         ids, labels = uneven_labels()
         loss_fn = functools.partial(token_loss, weight=class_weights)
@@ -96,15 +99,14 @@ def sums_written_as_products(logits, labels):
     "loss_fn",
     [
         row_count_in_other_places,
-        picked_by_position,
+        long(picked_by_position),
         masked_mean,
         normalised_weights,
-        by_row_count,
-        mean_of_row_means,
-        sums_written_as_products,
+        long(by_row_count),
+        long(mean_of_row_means),
+        long(sums_written_as_products),
     ],
 )
-@pytest.mark.quick_cases(0, 2, 3)
 def test_losses_written_by_hand_are_exact(ranks, loss_fn):
     def case():
         ids, labels = uneven_labels()
@@ -184,8 +186,7 @@ INTERACTING = {
 }
 
 
-@pytest.mark.parametrize("operator", INTERACTING)
-@pytest.mark.quick_cases(0, 3)
+@pytest.mark.parametrize("operator", few_by_default(INTERACTING, "sqrt", "matmul"))
 def test_interacting_rows_match_or_give_the_mean_over_pieces_if_asked(ranks, operator):
     def case():
         x, y = randn(8, 8), randn(8, 8, seed=2)

@@ -51,12 +51,9 @@ def test_a_transformer_stays_within_an_estimate_that_is_near(ranks, pins):
 
 @pytest.mark.parametrize(
     ("size", "tp", "recompute"),
-    matrix(
-        [(2, 512), (6, 1024)], [2, 1], recompute_levels(), quick=[((2, 512), 2, "none"), ((2, 512), 1, "selective")]
-    ),
+    matrix([(2, 512), (6, 1024)], [2, 1], recompute_levels(), quick=[((2, 512), 1, "selective")]),
     ids=str,
 )
-@pytest.mark.quick_cases(1)
 def test_attention_keeps_a_mask_that_is_passed_whole_unless_it_is_recomputed(ranks, size, tp, recompute):
     layers, length = size
 

@@ -12,6 +12,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, no_warnings, whole_parameters
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, llama, mlp, randn, tokens
 
 X, Y = randn(4, 8), randn(4, 8, seed=2)
@@ -166,8 +167,7 @@ def test_weights_that_lie_side_by_side_in_one_buffer_are_not_shared(ranks):
     ranks(2).run(lambda: regression(DATA, flattened).step(X, Y))
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("frozen", [long(False), True])
 def test_all_stages_skip_an_update_when_one_overflows(ranks, frozen):
     def build():
         """The last stage's gradient overflows at a large scale. What it sends back stays small."""

@@ -105,10 +105,9 @@ STRIDED = {
 
 @pytest.mark.parametrize(
     ("view", "tp"),
-    matrix(STRIDED, [1, 2, [1, 2], [2, 1]], quick=[("transpose", 2), ("stepped slice", 1), ("expand", [2, 1])]),
+    matrix(STRIDED, [1, 2, [1, 2], [2, 1]], quick=[("expand", [2, 1])]),
     ids=str,
 )
-@pytest.mark.quick_cases(2)
 def test_a_cut_after_a_strided_view(ranks, view, tp):
     def build():
         return Calling(lambda m, x: m.second(STRIDED[view](m.first(x))).square().mean(), first=Layer(), second=Layer())
@@ -135,10 +134,7 @@ def test_each_rank_sends_only_its_share_across_a_cut(ranks):
         assert ranks(4).run(case, tp)[:2] == [[2 * 6 * 8 // 2]] * 2
 
 
-@pytest.mark.parametrize(
-    ("build", "links"), matrix([llama, gpt2], ["slow", "fast"], quick=[(llama, "fast"), (gpt2, "slow")])
-)
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize(("build", "links"), matrix([llama, gpt2], ["slow", "fast"], quick=[(llama, "fast")]))
 def test_blocks_issue_exactly_the_collectives_that_were_priced(ranks, build, links):
     def case():
         layout = Layout(tp=2, microbatches=1, split_weights=links == "slow")
@@ -190,8 +186,7 @@ def test_a_z_loss_where_one_ranks_classes_are_all_masked_out(ranks):
     assert [c.kind for s in plan.stages[0].shardings for c in s.collectives if c.bytes < 1000]  # not the logits
 
 
-@pytest.mark.parametrize(("rank", "shard"), [(1, None), (2, {"*": 0}), (2, {"*": 1})], ids=str)
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize(("rank", "shard"), [long(1, None), (2, {"*": 0}), long(2, {"*": 1})], ids=str)
 def test_two_split_weights_in_one_product(ranks, rank, shard):
     def build():
         shapes = {"w": (8, 4), "a": (rank, 4), "b": (8, rank)}

@@ -8,6 +8,7 @@ from torch.nn import functional
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, no_warnings, whole_gradients
+from tests.support.marks import long
 from tests.support.models import Calling, Layer, randn
 
 X = randn(4, 3, 8)
@@ -86,8 +87,7 @@ def test_both_kinds_match(ranks):
 
 
 @pytest.mark.own_captures
-@pytest.mark.parametrize("microbatches", [1, 2])
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("microbatches", [long(1), 2])
 def test_what_only_real_values_show_is_refused_before_any_gradient(ranks, microbatches):
     def case():
         capped = opaque("capped", lambda x: x / (x.abs().amax() / 10).clamp(min=1))

@@ -9,6 +9,7 @@ import stageplan as sp
 from stageplan import Layout
 from stageplan.torch_internals import local
 from tests.support.compare import Pair, step_in_pieces
+from tests.support.marks import long
 from tests.support.models import Calling, fast_links, randn
 
 WIDTH = 256
@@ -73,8 +74,7 @@ class Counted(nn.Module):
         return self.norm(self.linear(x)).tanh() * (self.calls + 1)
 
 
-@pytest.mark.parametrize("recompute", ["none", "full"])
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("recompute", [long("none"), "full"])
 def test_neither_set_up_nor_recomputation_changes_a_buffer(ranks, recompute):
     def case():
         x, y = randn(8, 8), randn(8, 8, seed=2)

@@ -7,6 +7,7 @@ from torch import nn
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, assert_same_gradients
+from tests.support.marks import few_by_default, long
 from tests.support.models import Calling, Layer, randn
 
 X = randn(8, 8)
@@ -30,8 +31,7 @@ def counting():
     return Calling(forward, first=Layer(), last=Layer(), **counts, **floats)
 
 
-@pytest.mark.parametrize("layout", [PIECES, Layout(cuts=["last"], microbatches=4, schedule="1f1b")])
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("layout", [PIECES, long(Layout(cuts=["last"], microbatches=4, schedule="1f1b"))])
 def test_buffers_that_count_average_or_bound_the_rows_match(ranks, layout):
     def case():
         pair = Pair(counting, X, layout)
@@ -69,8 +69,7 @@ INTERACTING = {
 
 
 @pytest.mark.own_captures
-@pytest.mark.parametrize("name", INTERACTING)
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("name", few_by_default(INTERACTING, "a backward that counts rows"))
 def test_what_cannot_be_put_together_from_pieces_runs_on_the_whole_batch(ranks, name):
     def case():
         forward, loss_fn = INTERACTING[name]

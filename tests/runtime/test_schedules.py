@@ -1,7 +1,6 @@
 """Gradients match one process under every schedule and memory option."""
 
 import functools
-import itertools
 import random
 
 import pytest
@@ -123,9 +122,13 @@ CONDITIONS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "condition"), matrix(ZERO_BUBBLE, CONDITIONS, quick=list(zip(itertools.cycle(ZERO_BUBBLE), CONDITIONS)))
+    ("name", "condition"),
+    matrix(
+        ZERO_BUBBLE,
+        CONDITIONS,
+        quick=[("interleaved-zero-bubble", "a frozen first stage"), ("zbv", "a weight used twice")],
+    ),
 )
-@pytest.mark.quick_cases(0, 2)
 def test_zero_bubble_schedules_are_exact_where_torchs_own_split_is_not(ranks, name, condition):
     build, pins = CONDITIONS[condition]
     plan = ranks(4).run(train, build, Layout(pp=2, microbatches=4, schedule=name, chunks=2, **pins))[0]

@@ -6,6 +6,7 @@ from torch import nn
 
 from stageplan import Layout
 from tests.support.compare import Pair
+from tests.support.marks import few_by_default
 from tests.support.models import Calling, randn
 
 
@@ -68,8 +69,9 @@ def accumulate(build, pins):
             parameter.grad = None if parameter.grad is None else parameter.grad.clone()
 
 
-@pytest.mark.parametrize("name", CASES)
-@pytest.mark.quick_cases(0, 2, 4)
+@pytest.mark.parametrize(
+    "name", few_by_default(CASES, "a receive buffer", "a deferred product", "another table under FSDP")
+)
 def test_a_gradient_that_would_share_its_memory(ranks, name):
     build, count, pins = CASES[name]
     ranks(count).run(accumulate, build, pins)

@@ -92,8 +92,7 @@ BRANCHES = {
 }
 
 
-@pytest.mark.parametrize("name", few_by_default(ARITHMETIC, "formulas", "in place", "for a Function"))
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("name", few_by_default(ARITHMETIC, "formulas"))
 def test_a_number_that_only_arithmetic_uses_needs_no_more_captures(ranks, name):
     def case():
         with no_warnings():
@@ -102,8 +101,7 @@ def test_a_number_that_only_arithmetic_uses_needs_no_more_captures(ranks, name):
     ranks(2).run(case)
 
 
-@pytest.mark.parametrize("name", few_by_default(BRANCHES, "a set", "an enum", "a power of integers", "a long sum"))
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("name", few_by_default(BRANCHES, "a set"))
 def test_any_other_use_gets_a_graph_for_each_value(ranks, name):
     def case():
         use, values = BRANCHES[name]

@@ -14,7 +14,7 @@ from torch.nn import functional
 import stageplan as sp
 from stageplan import Layout
 from tests.support.compare import Pair, assert_near, assert_same_gradients, counting_captures, no_warnings
-from tests.support.marks import few_by_default
+from tests.support.marks import few_by_default, long
 from tests.support.models import Calling, Layer, randn
 
 pytestmark = pytest.mark.own_captures
@@ -48,8 +48,7 @@ class Lengthening:
         return output.square().mean() / len(self.seen)
 
 
-@pytest.mark.parametrize(("kind", "captures"), [(WarmUp, 3), (Lengthening, 5)])
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize(("kind", "captures"), [(WarmUp, 3), long(Lengthening, 5)])
 def test_a_loss_that_counts_its_calls_matches(ranks, kind, captures):
     def case():
         ours, theirs = kind(), kind()
@@ -77,8 +76,7 @@ def test_a_first_call_may_differ_from_the_later_ones(ranks):
     ranks(2).run(case)
 
 
-@pytest.mark.parametrize("replaces", [False, True])
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("replaces", [long(False), True])
 def test_a_hook_may_collect_tensors_for_the_loss_in_a_list_that_the_loop_empties(ranks, replaces):
     def forward(m, x):
         m.terms.append(m.layer(x).square().mean())
@@ -127,8 +125,7 @@ def cached_in_a_buffer(m, x):
     return m.layer(x * m.table[: x.shape[1]]).square().mean()
 
 
-@pytest.mark.parametrize("forward", [cached_for_a_length, cached_in_a_buffer])
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("forward", [cached_for_a_length, long(cached_in_a_buffer)])
 def test_a_cache_of_what_follows_from_sizes_leaves_one_graph_for_every_length(ranks, forward):
     def case():
         pair = Pair(holding(forward, length=0), randn(4, 6, 8))
@@ -221,8 +218,7 @@ EFFECTS = [flag_beside_a_constant, new_object, one_list_in_two_places, array_in_
 EFFECTS += [cast_for_good]
 
 
-@pytest.mark.parametrize("forward", few_by_default(EFFECTS, *EFFECTS[:2], *EFFECTS[3:]))
-@pytest.mark.quick_cases(0, 3)
+@pytest.mark.parametrize("forward", few_by_default(EFFECTS, flag_beside_a_constant, token_counter))
 def test_python_state_is_that_of_one_process_also_where_the_loop_resets_it(ranks, forward):
     def case():
         pair = Pair(holding(forward, seen=None, gain=1.0, logs={"loss": 0.0}, weights=randn(8).double()), X)
@@ -340,8 +336,7 @@ def test_what_no_call_could_repeat_is_refused_and_leaves_all_as_it_was(forward):
     assert vars(model) == attributes and not list(model.buffers()) and torch.equal(state, torch.get_rng_state())
 
 
-@pytest.mark.parametrize("forward", [seeded_for_a_while, drawing_twice])
-@pytest.mark.quick_cases(0)
+@pytest.mark.parametrize("forward", [seeded_for_a_while, long(drawing_twice)])
 def test_a_forward_pass_that_sets_the_generator_back_runs_eagerly(ranks, forward):
     assert ranks(2).run(lambda: Pair(holding(forward), X, Layout(dp=2)).step(X))
 

@@ -230,12 +230,11 @@ def test_a_plan_is_proven_best_and_cached_only_if_the_time_limit_is_enough(
         long(4, Layout(pp=4)),
         (3, None),
         long(6, None),
-        (6, Layout(pp=2, tp=3, split_weights=True)),
-        (4, Layout(pp=4, microbatches=2)),
+        long(6, Layout(pp=2, tp=3, split_weights=True)),
+        long(4, Layout(pp=4, microbatches=2)),
     ],
     ids=str,
 )
-@pytest.mark.quick_cases(0)
 def test_awkward_counts_use_every_device_and_hold_each_parameter_once(ranks, devices, layout):
     ids, labels = tokens(vocabulary=16).values()
     plan = ranks(devices).run(matches, lambda: Tagger(layers=7), ids, layout, target=labels, loss_fn=token_loss)[0]

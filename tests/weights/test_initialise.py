@@ -171,8 +171,7 @@ def test_values_that_cannot_be_repeated_count_as_unset():
     assert found["bias"] is None
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
-@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("is_loaded", [long(False), True])
 def test_an_initialiser_reads_the_values_that_tensors_end_up_with(ranks, tmp_path, is_loaded):
     def build():
         members = {"linear": nn.Linear(8, 8), "length": nn.Parameter(torch.empty(8)), "start": torch.empty(8, 8)}
