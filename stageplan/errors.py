@@ -18,7 +18,7 @@ class LayoutError(StageplanError):
 
 
 class NoPlanFits(StageplanError):
-    """No plan fits in the devices' memory. `least_memory_bytes` per device would do."""
+    """No plan fits. `least_memory_bytes` per device would do, or is 0 if the hosts lack room."""
 
     def __init__(self, message: str, least_memory_bytes: int = 0) -> None:
         super().__init__(message)

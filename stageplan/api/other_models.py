@@ -41,7 +41,7 @@ def naming_other_models(cluster: Cluster, left: Cluster) -> Iterator[None]:
     try:
         yield
     except NoPlanFits as error:
-        if not (taken := cluster.usable_memory_bytes - left.usable_memory_bytes):
+        if not (taken := cluster.usable_memory_bytes - left.usable_memory_bytes) or not error.least_memory_bytes:
             raise
         usable_bytes = error.least_memory_bytes * left.device.usable_share + taken
         least_bytes = int(usable_bytes / cluster.device.usable_share) + 2  # each of two shares rounds down

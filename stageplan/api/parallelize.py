@@ -1,6 +1,7 @@
 """`parallelize`: capture, search, lower and load, on every rank of the running job."""
 
 import contextlib
+import dataclasses
 import math
 import os
 import sys
@@ -166,6 +167,8 @@ def parallelize(
         if given:
             chosen = job.from_first_rank(lambda: checked(given, example))
         else:
+            if example.subject.quantised and not FSDP_TAKES_INTEGERS:
+                layout = job.together(lambda: _without_fsdp(layout or Layout()))
             running = running_cluster(job, cluster, layout, cache)
             left = job.from_first_rank(lambda: beside_other_models(running, calling.reserved_bytes if calling else 0))
             with naming_other_models(running, left):
@@ -185,14 +188,8 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
     """Every rank calls this. The result owns the job, and the model no longer holds its weights."""
     model = example.tracker.task.model
     with job.closing_if_refused():
-        if (
-            plan.subject.quantised
-            and not FSDP_TAKES_INTEGERS
-            and (plan.layout.zero or offloads_state(plan.layout.offload))
-        ):
-            raise LayoutError(
-                "FSDP holds weights of 4 bits only from torch 2.13 on. Upgrade, or pin Layout(zero=0, offload='none')."
-            )
+        if plan.subject.quantised and not FSDP_TAKES_INTEGERS:
+            _without_fsdp(plan.layout)
         with announced_if_slow("laying the plan over the model", job.rank == 0):
             programs = example.first_programs(job, plan)
         with announced_if_slow("giving each rank its weights", job.rank == 0), as_meta_model(model):
@@ -201,6 +198,15 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
     state.buffers.fill(buffer_values)
     release_parameters(model)
     return ParallelModel(Runtime(programs, state))
+
+
+def _without_fsdp(layout: Layout) -> Layout:
+    """With the pins that keep the search from FSDP. Raises if the layout asks for it."""
+    if layout.zero or layout.shard_group not in (None, 1) or offloads_state(layout.offload):
+        raise LayoutError(
+            "FSDP holds weights of 4 bits only from torch 2.13 on. Upgrade, or pin Layout(zero=0, offload='none')."
+        )
+    return dataclasses.replace(layout, zero=0, offload=layout.offload or "none")
 
 
 def _stages_of(plan: Plan | None) -> dict[str, int]:

@@ -69,7 +69,9 @@ def plan(
         try:
             return Size(each, example.search(each, layout, given.cache, given.time_limit, counts_nodes=False))
         except NoPlanFits as error:
-            return Size(each, None, f"nothing fits: it needs {format_bytes(error.least_memory_bytes, True)} a device")
+            least = error.least_memory_bytes
+            needs = f"{format_bytes(least, True)} a device" if least else "more memory on each host"
+            return Size(each, None, f"nothing fits: it needs {needs}")
         except LayoutError as error:
             return Size(each, None, str(error))
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from stageplan.plan.offload import offloads_state
 from stageplan.plan.plan import Plan
 
 
@@ -58,7 +59,7 @@ parallel = sp.parallelize(
     model,
 {arguments}
 )
-optimizer = {optimizer}(parallel.parameters(), lr=LEARNING_RATE){remark}
+optimizer = {optimizer}(parallel.parameters(), lr=LEARNING_RATE{fused}){remark}
 for {batch} in itertools.islice(batches(), STEPS):
     loss = parallel.step({batch})
     parallel.clip_grad_norm_(1.0)
@@ -72,6 +73,18 @@ _COPIED_CONFIG = """\
 with tempfile.TemporaryDirectory() as folder:  # transformers takes only UTF-8 without a byte order mark
     Path(folder, "config.json").write_text(json.dumps(json.loads(Path({path!r}).read_bytes())))
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)"""
+
+_LORA = """\
+model = peft.get_peft_model(model, peft.LoraConfig(r={rank}, target_modules="all-linear"))
+
+
+def start_adapters(module):  # which the weights lack
+    if isinstance(module, peft.tuners.lora.LoraLayer):
+        module.reset_lora_parameters("default", True)"""
+
+_CAST = """\
+for parameter in filter(torch.is_floating_point, model.parameters()):
+    parameter.data = parameter.data.to({dtype})"""
 
 _TEXT = """\
 text = Path(TEXT).read_text("utf-8-sig") if TEXT else "\\n".join(topics.values())
@@ -133,9 +146,12 @@ def model_from_function(module: str, function: str, has_options: bool, options: 
 
 
 def with_lora(model: Code, rank: int, dtype: object) -> Code:
-    cast = f"for parameter in model.parameters():\n    parameter.data = parameter.data.to({dtype})\n" if dtype else ""
-    adapting = f'model = peft.get_peft_model(model, peft.LoraConfig(r={rank}, target_modules="all-linear"))'
-    return replace(model, body=f"{model.body}\n{cast}{adapting}", imports=[*model.imports, "import peft"])
+    return replace(
+        model,
+        body="\n".join([model.body, *[_CAST.format(dtype=dtype)] * bool(dtype), _LORA.format(rank=rank)]),
+        imports=[*model.imports, "import peft"],
+        arguments={**model.arguments, "init_fn": "start_adapters if WEIGHTS else None"},
+    )
 
 
 def text_data(rows: int, length: int, tokenizer: str | None, vocabulary: int, model_shifts: bool) -> Code:
@@ -180,6 +196,7 @@ def usage(plan: Plan, model: Code, data: Code, saved: Path | None) -> str:
         settings="\n".join([*model.settings, *data.settings]),
         model=model.body,
         optimizer=optimizer,
+        fused=", fused=True" if plan.subject.optimizer == "adamw" and _updates_on_host(plan) else "",
         remark="  # EDIT: give the matrices to torch.optim.Muon" if plan.subject.optimizer == "muon" else "",
         data=data.body,
         arguments="\n".join(f"    {name}={value}," for name, value in arguments.items()),
@@ -190,9 +207,17 @@ def usage(plan: Plan, model: Code, data: Code, saved: Path | None) -> str:
     return f"\nSave this as train.py.{hint}\n\n{script}\n\n{_launch(plan)}"
 
 
+def _updates_on_host(plan: Plan) -> bool:
+    return plan.cluster.device.kind == "gpu" and offloads_state(plan.layout.offload)
+
+
 def _launch(plan: Plan) -> str:
-    nodes, ranks = plan.cluster.nodes, f"--nproc-per-node {plan.cluster.devices_per_node} train.py"
+    nodes, count = plan.cluster.nodes, plan.cluster.devices_per_node
+    ranks = f"--nproc-per-node {count} train.py"
     setting = f"{_LESS_FRAGMENTATION} " if plan.cluster.device.kind == "gpu" else ""
+    if _updates_on_host(plan):  # torchrun would leave each rank one thread
+        cores = f"$((($(nproc) + {count - 1}) / {count}))" if count > 1 else "$(nproc)"
+        setting += f"OMP_NUM_THREADS={cores} "
     if nodes == 1:
         return f"Run it:\n\n{setting}torchrun --standalone {ranks}"
     return (

@@ -107,6 +107,9 @@ class Quantisation:
             }
             if not chosen:
                 raise InputError("quantize is for frozen linear layers, and the model has none. Add LoRA to it first.")
+        for path, module in model.named_modules():
+            if getattr(module, "base_layer", None) in chosen and any(getattr(module, "use_dora", {}).values()):
+                raise InputError(f"{path} has DoRA, which needs the whole weight. On a base of 4 bits, use plain LoRA.")
         self._others: dict[nn.Module, tuple[type, dict[str, Any]]] = {}
         """The class and the attributes that each has in its other state."""
         for module, packing in chosen.items():

@@ -3,6 +3,7 @@
 from stageplan.cluster.cluster import Cluster
 from stageplan.errors import PlanMismatch
 from stageplan.plan.layout import Layout, one_or_each
+from stageplan.plan.optimizers import OPTIMIZERS
 from stageplan.plan.plan import Plan, Subject
 
 
@@ -29,6 +30,8 @@ def _difference(plan: Plan, subject: Subject, ranks: int, layout: Layout, cluste
     for option in ("master_weights", "compile"):
         if getattr(planned, option) != getattr(subject, option):
             return f"The plan is for {option}={getattr(planned, option)}, not {getattr(subject, option)}"
+    if OPTIMIZERS[planned.optimizer].state_bytes(4) < OPTIMIZERS[subject.optimizer].state_bytes(4):
+        return f"The plan leaves room for optimizer={planned.optimizer!r}, and {subject.optimizer!r} keeps more state"
     if planned.batch_dims != subject.batch_dims:
         return f"The plan's batch_dims are {planned.batch_dims}, not {subject.batch_dims}"
     if cluster is not None and (fields := _cluster_differences(plan, cluster)):

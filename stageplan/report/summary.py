@@ -21,7 +21,7 @@ USES = {
     "context_axis": "context-axis traffic",
     "expert_axis": "traffic to the experts",
     "offloading": "traffic to the host",
-    "first_pass": "the loss's first pass",
+    "first_pass": "the extra forward pass",
     "optimizer": "optimizer",
     "idle": "idle time",
 }
@@ -96,9 +96,11 @@ def kernels(plan: Plan) -> list[str]:
         parts += ["what backward needs"] * offloads_activations(plan.layout.offload)
         said.append(f"{format_bytes(plan.host_bytes)} of each host's memory hold {', and '.join(parts)}")
     if seconds := plan.first_pass_seconds:
+        twice = f"every microbatch runs forward twice, which adds {format_seconds(seconds)}"
         said.append(
-            f"the loss's rows interact, so every microbatch runs forward twice, which adds {format_seconds(seconds)}; "
-            "exact_loss=False averages the loss over microbatches instead"
+            f"a call returns before its backward begins, so {twice}"
+            if plan.subject.called
+            else f"the loss's rows interact, so {twice}; exact_loss=False averages the loss over microbatches instead"
         )
     return said
 

@@ -11,7 +11,7 @@ from stageplan.plan.schedule import LOOPED, SCHEDULES
 from tests.support import eager
 from tests.support.calls import CalledPair, of_logits, own_tokens
 from tests.support.marks import few_by_default, long, matrix
-from tests.support.models import fast_links, gpt2, llama, randn, tokens
+from tests.support.models import fast_links, gpt2, llama, mlp, randn, tokens
 from tests.support.sparse import Mixtures
 
 LAYOUTS = {
@@ -96,3 +96,9 @@ def test_an_eager_region_runs_again_as_it_was_at_the_call(ranks, name):
         assert part.factor == 5.0
 
     ranks(2).run(case)
+
+
+def test_a_plan_says_why_a_call_runs_forward_twice():
+    planner = sp.Planner(mlp(), randn(8, 5, 8), called=True)
+    text = str(planner.search(fast_links(2), sp.Layout(pp=2, schedule="1f1b", microbatches=4)))
+    assert "a call returns before its backward" in text and "exact_loss" not in text

@@ -59,15 +59,27 @@ def test_a_plan_for_lora_trains_only_adapters_and_runs(ranks, tmp_path, more):
     assert bool(subject.quantised) == bool(more)
     assert status == 0 and all((name in subject.frozen) != ("lora_" in name) for name in subject.parameter_shapes)
     script = f"import os\nos.chdir({str(tmp_path)!r})\n{script_in(text)}"
-    ranks(1).run(lambda: exec(script, {}))
+    llama(1).save_pretrained("base")
+    assert "WEIGHTS = None" in script
+    for each in (script, script.replace("WEIGHTS = None", "WEIGHTS = 'base'")):
+        ranks(1).run(lambda each=each: exec(each, {}))
     assert Path("trained/adapter_model.safetensors").exists()
     assert "Rank 0 ran stage 0" in run("-m", "stageplan", "dry-run", JOB[0], "--plan", "p.json", "--steps", 1)
+
+
+def test_offloaded_state_is_updated_on_all_cores_or_the_hosts_are_named():
+    host = sp.Cluster.preset("rtx-4090", 1, 2).with_host_memory(64)
+    host.save("roomy.toml"), host.with_host_memory(1e-6).save("tight.toml")
+    asked = "config.json", "--batch", 8, "--seq-len", 16, "--offload", "state", "--pp", 1, "--tp", 1, "--cp", 1
+    text = stageplan("plan", *asked, "--cluster", "roomy.toml")[1]
+    assert "fused=True" in script_in(text) and "OMP_NUM_THREADS=$((($(nproc) + 1) / 2)) torchrun" in text
+    assert "needs more memory on each host" in stageplan("plan", *asked, "--cluster", "tight.toml", "--nodes", "1,2")[1]
 
 
 def test_where_nothing_fits_the_fewest_nodes_are_named_and_only_remedies_that_are_open():
     planner = sp.Planner(mlp(2, 256), randn(8, 256), loss_fn=lambda y, _: y.sum())
     cluster = sp.Cluster.preset("cpu", 1, 1, memory_gib=0.006)
-    with pytest.raises(sp.NoPlanFits, match=r"(\d+) nodes, the fewest.*16-bit.*LoRA") as caught:
+    with pytest.raises(sp.NoPlanFits, match=r"(\d+) nodes, the fewest.*16-bit.*LoRA.*adafactor") as caught:
         planner.search(cluster)
     nodes = int(re.search(r"(\d+) nodes", str(caught.value))[1])
     assert "pins" not in str(caught.value) and planner.search(cluster.resized(nodes))

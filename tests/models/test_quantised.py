@@ -1,6 +1,7 @@
 """LoRA on a base of 4 bits matches peft and bitsandbytes in one process."""
 
 import copy
+from unittest import mock
 
 import peft
 import pytest
@@ -125,6 +126,33 @@ def test_planning_leaves_the_model_as_it_is_and_names_what_it_cannot_quantise(fo
         sp.Planner(llama(1), tokens(), quantize="nf4")
     with pytest.raises(sp.InputError, match="quantize must be 'nf4'"):
         sp.Planner(llama(1), tokens(), quantize="int8")
+    with_dora = peft.get_peft_model(llama(1), peft.LoraConfig(r=2, use_dora=True))
+    with pytest.raises(sp.InputError, match="q_proj has DoRA"):
+        sp.Planner(with_dora, tokens(), quantize="nf4")
+
+
+@pytest.mark.long
+def test_quantising_is_a_remedy_only_for_a_base_that_is_not_quantised(folder):
+    def remedies(model):
+        with pytest.raises(sp.NoPlanFits) as raised:
+            sp.Planner(model, tokens()).search(sp.Cluster.preset("cpu", 1, 1, memory_gib=1e-5), time_limit=60)
+        return str(raised.value)
+
+    assert "quantize='nf4'" in remedies(with_lora(transformers.AutoModelForCausalLM.from_pretrained(folder)))
+    assert "quantize" not in remedies(in_4_bits(folder))
+
+
+@pytest.mark.long
+def test_the_search_keeps_from_an_fsdp_that_cannot_hold_4_bits(ranks, folder):
+    def case():
+        with mock.patch("stageplan.api.parallelize.FSDP_TAKES_INTEGERS", False):
+            with pytest.raises(sp.LayoutError, match=r"only from torch 2\.13"):
+                Pair(lambda: in_4_bits(folder), tokens(), LAYOUTS["ZeRO-3"])
+            pair = Pair(lambda: in_4_bits(folder), tokens(), Layout(pp=1, dp=2))
+        pair.step(tokens())
+        return pair.parallel.plan.layout.zero, pair.parallel.plan.layout.offload
+
+    assert ranks(2).run(case) == [(0, "none")] * 2
 
 
 @pytest.mark.long

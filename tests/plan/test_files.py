@@ -76,12 +76,13 @@ def test_one_plan_serves_other_graphs_and_refuses_other_models(ranks, plan, tmp_
 
         for loss_fn, length in ((token_loss, 12), (token_loss, 1), (other_loss, 7)):
             ids, labels = IDS[:, :length], LABELS[:, -length:]
-            pair = Pair(Tagger, ids, target=labels, loss_fn=loss_fn, plan=path)
+            pair = Pair(Tagger, ids, target=labels, loss_fn=loss_fn, plan=path, optimizer="adafactor")
             pair.step(ids, labels)
             assert pair.parallel.plan == plan
 
         frozen = Tagger()
         frozen.head.requires_grad_(False)
+        lean = plan.model_copy(update={"subject": plan.subject.model_copy(update={"optimizer": "sgd"})})
         mismatches = {
             "Only the model has a parameter layers.2": {"model": Tagger(layers=3)},
             r"embedding.weight of shape \(16, 8\)": {"model": Tagger(17)},
@@ -89,6 +90,7 @@ def test_one_plan_serves_other_graphs_and_refuses_other_models(ranks, plan, tmp_
             "mp_policy": {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)},
             "pp=2, but the layout pins pp=4": {"layout": Layout(pp=4)},
             "cluster that differs": {"cluster": CPUS},
+            "room for optimizer='sgd', and 'adamw' keeps more": {"plan": lean, "optimizer": torch.optim.AdamW},
             "for 2 devices, but the job has 4": {"plan": planner_for().search(Cluster.preset("cpu", 1, 2), NARROW)},
         }
         for message, options in mismatches.items():

@@ -36,7 +36,9 @@ def test_it_never_takes_more_than_the_host_has(planner):
     with pytest.raises(sp.NoPlanFits, match="hosts with room for over 4") as raised:
         planner.search(one_gpu(3, host_gib=4), time_limit=60)
     assert planner.search(one_gpu(raised.value.least_memory_bytes / GIB, host_gib=4)).host_bytes < 4 * GIB
-    with pytest.raises(sp.NoPlanFits, match=r"offload='state' fits in the 3\.6.* that a host has to spare"):
+    with pytest.raises(
+        sp.NoPlanFits, match=r"offload='state' fits in the 3\.6.* that a host has to spare.* 2 nodes, the"
+    ):
         planner.search(one_gpu(24, host_gib=4), sp.Layout(offload="state"))
 
 
