@@ -80,6 +80,7 @@ def with_settings_of(optimizer: Any, stand_in: torch.Tensor, parameters: Sequenc
 
 def unpacked(state: State) -> State:
     """With each moment in float32, on the host, and without its scales."""
+    state = _unstacked(state)
     found = {key: entry for key, entry in state.items() if not key.startswith(("qmap", "absmax"))}
     for key, entry in found.items():
         if (table := state.get(key.replace("state", "qmap"))) is not None and key.startswith("state"):
@@ -90,22 +91,33 @@ def unpacked(state: State) -> State:
     return found
 
 
+def _unstacked(state: State) -> State:
+    """bitsandbytes' AdEMAMix stacks two moments. These are views of each, with its scales."""
+    if "state2" not in state or state["state1"].ndim == state["state2"].ndim:
+        return state
+    stacked = {key: entry for key, entry in state.items() if key in ("state1", "absmax1", "qmap1")}
+    parts = {f"{key}_{at}": entry if key == "qmap1" else entry[at] for key, entry in stacked.items() for at in (0, 1)}
+    return {key: entry for key, entry in state.items() if key not in stacked} | parts
+
+
 def packed(optimizer: Any, place: tuple[int, int], stand_in: torch.Tensor, saved: Mapping[str, Any]) -> State:
     """The inverse of `unpacked`, for the parameter at that `place` in the optimizer's groups."""
-    moments = {key: entry.to(stand_in.device) for key, entry in saved.items() if torch.is_tensor(entry) and entry.ndim}
+    tensors = {key: entry.to(stand_in.device) for key, entry in saved.items() if torch.is_tensor(entry) and entry.ndim}
     if _is_of_bitsandbytes(optimizer):
         optimizer.init_state(optimizer.param_groups[place[0]], stand_in, *place)
         state = optimizer.state.pop(stand_in)
     else:
-        state = {key: optimizer._new_buffer(stand_in, signed=key == "exp_avg") for key in moments}
-    for key, values in moments.items():
-        if state[key].dtype == torch.uint8:
-            _quantise(values, state[key.replace("state", "qmap")], state[key], state[key.replace("state", "absmax")])
-        elif type(state[key]).__name__ == "OptimState8bit":
-            _quantise(values, state[key].qmap, state[key].codes, state[key].scale, state[key].block_size)
+        state = {key: optimizer._new_buffer(stand_in, signed=key == "exp_avg") for key in tensors if "exp_avg" in key}
+    parts = _unstacked(state)
+    for key in parts.keys() & tensors.keys():
+        if (moment := parts[key]).dtype == torch.uint8:
+            _quantise(tensors[key], parts[key.replace("state", "qmap")], moment, parts[key.replace("state", "absmax")])
+        elif hasattr(moment, "qmap"):
+            _quantise(tensors[key], moment.qmap, moment.codes, moment.scale, moment.block_size)
         else:
-            state[key].copy_(values)
-    return {**saved, **state, "step": saved["step"]}
+            moment.copy_(tensors[key])
+    others = {key: entry for key, entry in {**saved, **tensors}.items() if key not in parts}
+    return {**others, **state, "step": saved["step"]}
 
 
 def _quantise(
@@ -121,5 +133,6 @@ def _quantise(
     tried = largest, largest / (table[0].abs() or 1)
     errors = [(table[nearest(scale)] * scale - blocks).abs().sum(1, keepdim=True) for scale in tried]
     best = torch.where(errors[0] <= errors[1], *tried)
-    codes.copy_(nearest(best).flatten()[: codes.numel()].view(codes.shape))
+    found = nearest(best).flatten()[: values.numel()]
+    codes.copy_((found[::2] << 4 | found[1::2] if len(table) == 16 else found).view(codes.shape))
     scales.copy_(best.flatten())

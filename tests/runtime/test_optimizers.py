@@ -92,20 +92,20 @@ def test_it_matches_one_process_and_resumes_under_any_plan(ranks, tmp_path, name
         assert resumed == pytest.approx(straight, abs=1e-4)
 
 
-@pytest.mark.parametrize("foreach", [False, long(True)])
-def test_adam_takes_other_parameters_and_a_gradient_with_other_placements(ranks, foreach):
+@pytest.mark.parametrize("name", ["fused AdamW", long("Adam"), long("bitsandbytes")])
+def test_it_takes_other_parameters_and_a_gradient_with_other_placements(ranks, name):
     def case():
         pair = Pair(build, IDS, LAYOUTS["ZeRO-3"], target=LABELS, loss_fn=token_loss)
         extras = [torch.ones(3, requires_grad=True) for _ in range(2)]
         optimizers = [
-            torch.optim.AdamW([extra, *model.parameters()], eps=1e-4, foreach=foreach)
+            OPTIMIZERS[name]([extra, *model.parameters()])
             for extra, model in zip(extras, (pair.parallel, pair.reference))
         ]
         for step in range(3):
             pair.step(IDS, LABELS)
             for extra in extras:
                 extra.square().sum().backward()
-            if step == 1 and not foreach:
+            if step == 1:
                 first = next(pair.parallel.parameters())
                 first.grad = DTensor.from_local(first.grad.full_tensor(), first.device_mesh)
             for optimizer in optimizers:
@@ -125,6 +125,51 @@ def test_one_optimizer_updates_two_models(ranks, name):
         for seed in range(3):
             updated(pairs[0], [], [seed]), updated(pairs[1], [ours, theirs], [seed + 3])
         return max(map(error_of_the_updates, pairs))
+
+    assert max(ranks(2).run(case)) < 1e-3
+
+
+def of_another_kind(name, parameters):
+    import bitsandbytes
+
+    kinds = {"AdEMAMix8bit": bitsandbytes.optim.AdEMAMix8bit, "AdamW4bit": torchao("optim").AdamW4bit}
+    return kinds[name](parameters, 1e-3, eps=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", ["AdEMAMix8bit", "AdamW4bit"])
+def test_stacked_moments_moments_of_4_bits_and_the_users_own_state_resume(ranks, tmp_path, name):
+    def case():
+        pairs = [Pair(build, IDS, LAYOUTS["ZeRO-3"], target=LABELS, loss_fn=token_loss) for _ in range(2)]
+        straight, resumed = (of_another_kind(name, pair.parallel.parameters()) for pair in pairs)
+        updated(pairs[0], [straight], range(3))
+        straight.state[next(pairs[0].parallel.parameters())]["mine"] = torch.arange(3.0)
+        pairs[0].parallel.save_checkpoint(tmp_path, straight), pairs[1].parallel.load_checkpoint(tmp_path, resumed)
+        assert resumed.state[next(pairs[1].parallel.parameters())]["mine"].tolist() == [0, 1, 2]
+        for pair, optimizer in zip(pairs, (straight, resumed)):
+            updated(pair, [optimizer], range(3, 6))
+        pairs[1].reference.load_state_dict(whole_parameters(pairs[0].parallel))
+        return error_of_the_updates(pairs[1])
+
+    assert max(ranks(2).run(case)) < 1e-4
+
+
+@pytest.mark.long
+def test_a_subclass_goes_on_after_its_step_has_raised(ranks):
+    class Careful(torch.optim.Adafactor):
+        def step(self, closure=None, fails=False):
+            if fails:
+                raise FloatingPointError
+            closure and closure()
+            super().step()
+
+    def case():
+        pair = Pair(build, IDS, LAYOUTS["ZeRO-3"], target=LABELS, loss_fn=token_loss)
+        optimizers = [Careful(each.parameters()) for each in (pair.parallel, pair.reference)]
+        with pytest.raises(FloatingPointError):
+            optimizers[0].step(fails=True)
+        updated(pair, optimizers, range(2))
+        return error_of_the_updates(pair)
 
     assert max(ranks(2).run(case)) < 1e-3
 

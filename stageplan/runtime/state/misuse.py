@@ -95,7 +95,6 @@ class MisuseChecks:
         return ((optimizer, self._updates.closure_for(*args, **kwargs)), {}) if has_stand_ins else None
 
     def _after_update(self, optimizer: Optimizer) -> None:
-        self._updates.after_step(optimizer)
         self._guard.switch(True, optimizer)
 
     def _check_summed(self, optimizer: Optimizer) -> None:

@@ -11,7 +11,7 @@ Between steps, all state that has a parameter's shape is a DTensor like it.
 
 import contextlib
 import inspect
-import weakref
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -32,23 +32,21 @@ class Updates:
     def __init__(self, held: Mapping[str, ShardedParameter], model: torch.nn.Module) -> None:
         self._held, self._model = held, model
         self._names = {each.parameter: name for name, each in held.items()}
-        self._entered: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-        """Those of a subclass whose own `step` is running."""
 
     def wants_stand_ins(self, optimizer: Optimizer) -> bool:
-        """For a hook before a step. Under a subclass with a `step` of its own, that is the second such hook."""
+        """For a hook before a step. Under a subclass with a `step` of its own, that is a hook within that."""
         kind = type(optimizer)
         if not (kind in _ADAMS or needs_of(kind)) or self._names.keys().isdisjoint(_parameters(optimizer.param_groups)):
             return False
         stock: Any = optimizers.stock_class(kind)
-        if optimizer in self._entered or inspect.unwrap(kind.step) is inspect.unwrap(stock.step):
+        step, running = (
+            inspect.unwrap(kind.step),
+            (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe())),
+        )
+        if step is inspect.unwrap(stock.step) or step.__code__ in running:
             return True
-        self._entered.add(optimizer)
         stock([torch.empty(0, 0)])  # a class's `step` runs hooks only once the class has had an instance
         return False
-
-    def after_step(self, optimizer: Optimizer) -> None:
-        self._entered.discard(optimizer)
 
     def closure_for(self, optimizer: Any, closure: Callable[[], object] | None = None) -> Callable[[], object]:
         """It takes the arguments of the optimizer's `step`."""
@@ -75,15 +73,18 @@ class Updates:
         optimizer.param_groups, packs = groups, is_packed(optimizer)
 
         def plain(parameter: Any, stack: contextlib.ExitStack) -> torch.Tensor:
-            moments = {} if packs else optimizer.state.get(parameter, {})
-            if parameter not in self._names or not _lie_alike(parameter, moments):
+            if parameter not in self._names or (gradient := parameter.grad) is None:
                 return parameter
+            if gradient.placements != parameter.placements:  # the user has assigned it
+                gradient = gradient.redistribute(placements=parameter.placements)
             if packs:
                 shard = stack.enter_context(self._stand_in(optimizer, parameter))
-                shard.grad = _not_empty(local(parameter.grad))
-            else:
+                shard.grad = _not_empty(local(gradient))
+            elif _lie_alike(parameter, optimizer.state[parameter]):
                 shard = _with_a_dimension(local(parameter).detach())
-                shard.grad = _with_a_dimension(local(parameter.grad))
+                shard.grad = _with_a_dimension(local(gradient))
+            else:
+                return parameter
             return stack.enter_context(_with_state_of(parameter, shard, optimizer))
 
         for group in groups:
@@ -128,9 +129,9 @@ def _parameters(groups: Iterable[_Group]) -> Iterator[torch.Tensor]:
 
 
 def _lie_alike(parameter: DTensor, state: State) -> bool:
-    """The user may have assigned a gradient, or loaded moments, with other placements."""
-    tensors = [parameter.grad, *(each for key, each in state.items() if key != "step")]
-    return all(isinstance(each, DTensor) and each.placements == parameter.placements for each in tensors)
+    """The user may have loaded moments with other placements."""
+    moments = (each for key, each in state.items() if key != "step")
+    return all(isinstance(each, DTensor) and each.placements == parameter.placements for each in moments)
 
 
 @contextlib.contextmanager
