@@ -129,7 +129,7 @@ def config_from_a_copy(path: str) -> Code:
 def model_from_config(config: Code, kind: str, weights: str | None) -> Code:
     build = f'with torch.device("meta"):  # no rank builds the whole model\n    model = transformers.{kind}(config)'
     return Code(
-        f"{config.body}\n{build}",
+        f"{config.body}\nconfig.name_or_path = WEIGHTS or ''  # what an adapter names as its base\n{build}",
         [*config.imports, "import transformers"],
         [f"WEIGHTS = {weights!r}  # EDIT: a Hugging Face name or folder. None starts from random weights."],
         {"weights": "WEIGHTS"},

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from stageplan.errors import InputError
+from stageplan.integrations.quantised import Packing
 from stageplan.modules import named_tensors
 from stageplan.runtime.state.state_dict import ModelState
 from stageplan.torch_internals import member_tables, own_tensors
@@ -118,7 +119,9 @@ def _factors(state: ModelState, layer: Any, adapter: str, rows: slice) -> tuple[
         stand_in = _copy_with(state, layer, {id(pair[0]): a, id(pair[1]): b, id(layer.get_param()): weight})
         left, right, _ = stand_in.get_delta_factors(adapter)
         return left[rows].detach(), right[rows].detach()
-    left, right = (a.T, b.T) if is_embedding or layer.fan_in_fan_out else (b, a)
+    packing = getattr(layer.get_base_layer(), "packing", None)
+    is_transposed = packing.is_transposed if isinstance(packing, Packing) else is_embedding or layer.fan_in_fan_out
+    left, right = (a.T, b.T) if is_transposed else (b, a)
     return left[rows], right
 
 

@@ -1,6 +1,7 @@
 """Gives bitsandbytes' 4-bit layers, or the frozen layers that are to be quantised, a weight that can be sharded."""
 
 import contextlib
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -9,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stageplan.errors import InputError
+from stageplan.errors import CaptureError, InputError
+from stageplan.integrations.names import kept_in_float32
 from stageplan.modules import package_of
 from stageplan.regions.quantised import SCALE_BYTES, dequantised, quantised_product
 
@@ -24,6 +26,12 @@ class Packing(NamedTuple):
     block: int = 64
     quantises_scales: bool = False
     compute_dtype: torch.dtype | None = None
+    is_transposed: bool = False
+    """Whether its files have the features last, as for transformers' `Conv1D`. Its `shape` has them first."""
+
+    @property
+    def unpacked_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.is_transposed else self.shape
 
     @property
     def packed_shape(self) -> tuple[int, ...]:
@@ -35,7 +43,7 @@ class Packing(NamedTuple):
     @property
     def goes_by_row(self) -> bool:
         """Whether each feature can be packed without the others. Quantised scales are centred on the mean of all."""
-        return len(self.packed_shape) == 3 and not self.quantises_scales
+        return len(self.packed_shape) == 3 and not self.quantises_scales and not self.is_transposed
 
     def packed(self, weight: torch.Tensor, device: torch.device) -> torch.Tensor:
         """From a whole weight, which may be quantised or packed already. Or from some rows, if it `goes_by_row`."""
@@ -49,7 +57,8 @@ class Packing(NamedTuple):
         codes, state = weight.data, getattr(weight, "quant_state", None)
         if state is None:
             settings = {"blocksize": self.block, "compress_statistics": self.quantises_scales, "quant_type": self.code}
-            codes, state = kernels.quantize_4bit(codes.to(device, self.dtype).contiguous(), **settings)
+            whole = (codes.T if self.is_transposed else codes).to(device, self.dtype).contiguous()
+            codes, state = kernels.quantize_4bit(whole, **settings)
         scales = (
             kernels.dequantize_blockwise(state.absmax, state.state2) + state.offset if state.nested else state.absmax
         )
@@ -58,7 +67,8 @@ class Packing(NamedTuple):
         return torch.cat([codes, scales.float()[:, None].view(torch.uint8)], 1).view(-1, *self.packed_shape[1:])
 
     def unpacked(self, packed: torch.Tensor) -> torch.Tensor:
-        return dequantised(packed, self.shape, self.code, self.dtype)
+        whole = dequantised(packed, self.shape, self.code, self.dtype)
+        return whole.T.contiguous() if self.is_transposed else whole
 
 
 def _kernels() -> Any:
@@ -77,6 +87,8 @@ class PackedLinear(nn.Module):
     bias: nn.Parameter | None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point():
+            raise CaptureError(f"A layer of 4 bits gets {x.dtype}, as when the model casts to a packed weight's dtype.")
         packing, device = self.packing, x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else packing.compute_dtype
         data = x.to(dtype or x.dtype).unflatten(-1, (-1, packing.block) if self.weight.ndim == 3 else (1, -1))
@@ -101,12 +113,12 @@ class Quantisation:
             module: _packing_in(path, module) for path, module in model.named_modules() if _is_of_bitsandbytes(module)
         }
         if code and not chosen and not packings_of(model):
-            chosen = {
-                each: Packing((each.out_features, each.in_features), each.weight.dtype, code)
-                for each in _frozen_layers(model)
-            }
+            chosen = {each: _packing_for(each, code) for each in _frozen_layers(model)}
             if not chosen:
-                raise InputError("quantize is for frozen linear layers, and the model has none. Add LoRA to it first.")
+                raise InputError(
+                    "quantize is for frozen layers of the very class nn.Linear or Conv1D, and the model has none. "
+                    "Add LoRA to it first, if it has such layers."
+                )
         for path, module in model.named_modules():
             if getattr(module, "base_layer", None) in chosen and any(getattr(module, "use_dora", {}).values()):
                 raise InputError(f"{path} has DoRA, which needs the whole weight. On a base of 4 bits, use plain LoRA.")
@@ -162,15 +174,30 @@ def _packing_in(path: str, module: Any) -> Packing:
         raise InputError(f"bitsandbytes has reordered {path} for inference on this CPU. Load the model again.")
     dtype = state.dtype if state else weight.dtype if weight.is_floating_point() else module.compute_dtype
     shape, block = (module.out_features, module.in_features), (state or weight).blocksize
-    return Packing(shape, dtype, weight.quant_type, block, weight.compress_statistics, module.compute_dtype)
+    settings = weight.quant_type, block, weight.compress_statistics, module.compute_dtype
+    return Packing(shape, dtype, *settings, is_transposed=_is_conv1d(getattr(module, "source_cls", nn.Linear)))
 
 
-def _frozen_layers(model: nn.Module) -> Iterator[nn.Linear]:
+def _packing_for(module: Any, code: str) -> Packing:
+    (first, second), is_transposed = module.weight.shape, _is_conv1d(type(module))
+    shape = (second, first) if is_transposed else (first, second)
+    return Packing(shape, module.weight.dtype, code, is_transposed=is_transposed)
+
+
+def _is_conv1d(kind: type) -> bool:
+    return (package_of(kind), kind.__name__) == ("transformers", "Conv1D")
+
+
+def _frozen_layers(model: nn.Module) -> Iterator[nn.Module]:
+    """As in transformers, those that a model keeps in float32 are spared. T5 casts to their weights' dtype."""
     uses = Counter[torch.Tensor](parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
     spared = {part for module in filter(None, [head]) for part in module.modules()}
     adapters = getattr(model, "peft_config", {}).keys()
+    precise = kept_in_float32(model)[torch.float16]
     for path, module in model.named_modules():
-        is_plain = type(module) is nn.Linear and module not in spared and adapters.isdisjoint(path.split("."))
-        if isinstance(module, nn.Linear) and is_plain and not module.weight.requires_grad and uses[module.weight] == 1:
-            yield module
+        if (type(module) is nn.Linear or _is_conv1d(type(module))) and module not in spared:
+            is_precise = any(re.search(rf"\b({each})\b", f"{path}.weight") for each in precise)
+            weight, is_adapter = module.get_parameter("weight"), not adapters.isdisjoint(path.split("."))
+            if not (is_precise or is_adapter or weight.requires_grad) and uses[weight] == 1:
+                yield module

@@ -81,6 +81,8 @@ def snapshot(
     extras = extras_by_groups(job, by_rank, extra)
     modules, left_out = job.together(lambda: plain_extra_states(state))
     contents = {"extra": extra, "extras": extras, "shards": shard_names, "optimizers": described, "modules": modules}
+    if has_frozen and state.packings:
+        contents["codes"] = {name: packing.code for name, packing in state.packings.items()}
     if loader is not None:
         contents["loaders"] = loader_states(state.mesh, loader)
     stored = job.together(lambda: serialised(contents) if job.rank == 0 else b"")
@@ -277,6 +279,9 @@ def _open(
                 f"The checkpoint {folder} is of another model: {name} is {theirs.get(name, 'missing')} there, "
                 f"and {ours.get(name, 'missing')} here."
             )
+    for name, packing in state.packings.items():
+        if (code := contents.get("codes", {}).get(name, packing.code)) != packing.code:
+            raise InputError(f"The checkpoint {folder} has {name} in {code}, and this model in {packing.code}.")
     return contents, stored
 
 

@@ -64,6 +64,7 @@ def test_a_plan_for_lora_trains_only_adapters_and_runs(ranks, tmp_path, more):
     for each in (script, script.replace("WEIGHTS = None", "WEIGHTS = 'base'")):
         ranks(1).run(lambda each=each: exec(each, {}))
     assert Path("trained/adapter_model.safetensors").exists()
+    assert json.loads(Path("trained/adapter_config.json").read_text())["base_model_name_or_path"] == "base"
     assert "Rank 0 ran stage 0" in run("-m", "stageplan", "dry-run", JOB[0], "--plan", "p.json", "--steps", 1)
 
 

@@ -18,7 +18,7 @@ from stageplan.runtime.distributed.job import Job
 from stageplan.torch_internals import FSDP_TAKES_INTEGERS, local
 from tests.support.compare import Pair, assert_near, assert_same_gradients, no_warnings
 from tests.support.marks import long, matrix
-from tests.support.models import llama, randn, tokens
+from tests.support.models import Calling, gpt2, llama, randn, tokens
 
 LAYOUTS = {
     "ZeRO-3": Layout(pp=1, dp=2, zero=3, microbatches=2, recompute="selective"),
@@ -92,6 +92,68 @@ def test_a_meta_model_is_quantised_as_it_loads_and_exports_and_resumes(ranks, fo
 
     ranks(2).run(case)
     assert (tmp_path / "adapter" / "adapter_model.safetensors").is_file()
+
+
+def t5():
+    sizes = {"vocab_size": 128, "d_model": 64, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 4}
+    return transformers.T5ForConditionalGeneration(
+        transformers.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)
+    )
+
+
+def with_conv1d():
+    return gpt2(1, n_embd=64)
+
+
+@pytest.mark.parametrize(("build", "is_meta"), matrix([t5, with_conv1d], [False, True], quick=[(with_conv1d, True)]))
+def test_it_quantises_the_layers_that_transformers_does_and_merges_them_as_they_were(ranks, tmp_path, build, is_meta):
+    (plain := build()).save_pretrained(tmp_path)
+
+    def quantised():
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, **SETTINGS["nf4"])
+        return with_lora(type(plain).from_pretrained(tmp_path, quantization_config=config)).train()
+
+    def case():
+        model, reference, options = quantised(), quantised(), {"layout": LAYOUTS["tp"]}
+        if is_meta:
+            with torch.device("meta"):
+                model = with_lora(build())
+            adapters = {name: each for name, each in reference.state_dict().items() if "lora_" in name}
+            model.load_state_dict(copy.deepcopy(adapters), strict=False, assign=True)
+            options |= {"weights": tmp_path, "quantize": "nf4"}
+        parallel = sp.parallelize(model, tokens(), **options)
+        (expected := reference(**tokens()).loss).backward()
+        assert_near(parallel.step(tokens()), expected.detach(), "the loss")
+        assert_same_gradients(parallel, reference)
+        assert not plain.load_state_dict(dict(parallel.stream_weights(merged=True)), strict=False).unexpected_keys
+        assert_near(plain(**tokens()).loss.detach(), expected.detach(), "the merged model's loss")
+
+    ranks(2).run(case)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("forward", "message"),
+    [
+        (lambda m, x: m.frozen(m.first(x).to(m.frozen.weight.dtype)).float().sum(), "casts to a packed weight's dtype"),
+        (lambda m, x: (m.first(x) @ m.frozen.weight).sum(), "only a layer's own forward can read its weight"),
+    ],
+)
+def test_a_model_that_reads_a_packed_weight_is_refused(forward, message):
+    model = Calling(forward, first=nn.Linear(64, 64), frozen=nn.Linear(64, 64).requires_grad_(False))
+    with pytest.raises(sp.CaptureError, match=message):
+        sp.Planner(model, randn(4, 64), quantize="nf4")
+
+
+@pytest.mark.long
+def test_a_checkpoint_in_another_code_is_refused(ranks, folder, tmp_path):
+    def case():
+        saving, loading = (sp.parallelize(in_4_bits(folder, code), tokens()) for code in ("fp4", "nf4"))
+        saving.save_checkpoint(tmp_path)
+        with pytest.raises(sp.InputError, match="in fp4, and this model in nf4"):
+            loading.load_checkpoint(tmp_path)
+
+    ranks(1).run(case)
 
 
 @pytest.mark.long

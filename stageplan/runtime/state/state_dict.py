@@ -64,7 +64,7 @@ class ModelState:
         lasting = {*model.parameters(), *(buffer for name, buffer in aliases if name not in transient)}
         self.lasting_names = [name for name, tensor in named_tensors(model).items() if tensor in lasting]
         """Every parameter and persistent buffer, whatever a hook makes of the model's `state_dict()`."""
-        self._packings = packings_of(model)
+        self.packings = packings_of(model)
         self._in_float32 = kept_in_float32(model)
         modules = model.named_modules(remove_duplicate=False)
         self._with_extra = {p: m for p, m in modules if type(m).get_extra_state is not nn.Module.get_extra_state}
@@ -82,8 +82,9 @@ class ModelState:
 
     def as_exported(self, name: str) -> torch.Tensor:
         """A meta tensor like what `on_every_rank` gives."""
-        like: Any = self._packings.get(name) or self.own(name)
-        return torch.empty(like.shape, dtype=like.dtype, device="meta")
+        packing, own = self.packings.get(name), self.own(name)
+        shape, dtype = (packing.unpacked_shape, packing.dtype) if packing else (own.shape, own.dtype)
+        return torch.empty(shape, dtype=dtype, device="meta")
 
     def cast_dtype(self, key: str, tensor: torch.Tensor, dtype: torch.dtype | None) -> torch.dtype:
         """What an export in `dtype` makes of a tensor. Rounding a router's bias, for one, would reroute tokens."""
@@ -130,7 +131,7 @@ class ModelState:
 
         A quantised weight comes dequantised.
         """
-        if not (packing := self._packings.get(name)):
+        if not (packing := self.packings.get(name)):
             return self._as_it_rests(name, dtype, rows)
         return packing.unpacked(self._as_it_rests(name, None, ALL_ROWS))[rows].to(dtype)
 
