@@ -33,7 +33,6 @@ from stageplan.capture.tracing.seeds import watching_seeds
 from stageplan.capture.tracing.watcher import TooLarge, Watcher
 from stageplan.errors import CaptureError
 from stageplan.integrations.fused_head import spelling_out_fused_heads
-from stageplan.integrations.quantised import packings_of
 from stageplan.integrations.tracing import configured_for_tracing
 from stageplan.ir import Output, Role
 from stageplan.ir.outputs import Results
@@ -224,7 +223,7 @@ def _explained(error: Exception, traced: Trace) -> Exception:
     else:
         first_line = str(error).strip().partition("\n")[0]
         cause = f"{type(error).__name__}: {first_line}\nCheck that the model runs on this batch in one process."
-        if packings_of(task.model):
+        if any(parameter.dtype == torch.uint8 for parameter in task.model.parameters()):
             cause += " With a base of 4 bits, only a layer's own forward can read its weight."
     callees = callees_of([frame for frame, _ in frames_of(error)], task)
     callees += traced.watcher.failed if callees and not isinstance(error, TooLarge) else ()
