@@ -1,11 +1,14 @@
 """Every family with transformers' experts interface that can be built as a small causal model matches one process."""
 
-import functools
+import contextlib
 
 import pytest
+import torch
+from torch.overrides import TorchFunctionMode
 
 import stageplan as sp
 from stageplan import Layout
+from stageplan.torch_internals import pytree
 from tests.support.compare import Pair
 from tests.support.families import padded_tokens
 from tests.support.sparse import SPARSE_FAMILIES, sparse
@@ -17,16 +20,36 @@ LAYOUTS = [
 WITHOUT_CP = Layout(pp=1, dp=4, ep=2, zero=3, microbatches=1)
 
 
+NOISY = ("qwen3_next", "qwen3_5_moe_text")
+"""With a balancing loss, one process's own float32 gradients of their decays are off by more than the tolerance."""
+
+
+class InFloat64(TorchFunctionMode):
+    """Also where the model's own code asks for float32."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        args, kwargs = pytree.tree_map(lambda x: torch.float64 if x is torch.float32 else x, (args, kwargs or {}))
+        return (torch.Tensor.double if func is torch.Tensor.float else func)(*args, **kwargs)
+
+
 def compare(family, is_balanced, layouts=LAYOUTS):
     settings = SPARSE_FAMILIES[family] | ({"output_router_logits": True} if is_balanced else {})
-    build, batch, plans = functools.partial(sparse, family, use_cache=False, **settings), padded_tokens(), []
+    batch, plans, is_wide = padded_tokens(), [], is_balanced and family in NOISY
+
+    def build():
+        model = sparse(family, use_cache=False, **settings)
+        if is_wide:
+            model.double().set_experts_implementation("eager")
+        return model
+
     for layout in layouts:
         try:
             pair = Pair(build, batch, layout)
         except sp.LayoutError as error:
             assert "mixes the positions" in str(error)
             pair = Pair(build, batch, WITHOUT_CP)
-        pair.step(batch)
+        with InFloat64() if is_wide else contextlib.nullcontext():
+            pair.step(batch)
         plans.append(pair.parallel.plan)
         pair.parallel.close()
     assert all(plan.divided for plan in plans)
