@@ -15,10 +15,9 @@ LAYERS = [
     *("version", "errors", "limits", "files", "garbage", "caching", "torch_internals", "profiling", "fused_kernels"),
     *("modules", "integrations"),
     *("cluster", "plan", "report"),
-    *("ir", "sharding", "regions", "passes", "capture", "cost"),
+    *("ir", "sharding", "regions", "integrations.quantised", "passes", "capture", "cost"),
     *("search.pins", "search.shared", "search.context", "search.inner", "search.outer", "search"),
-    *("integrations.optimizers", "integrations.quantised"),
-    *("lower", "runtime.distributed", "runtime.state", "runtime"),
+    *("integrations.optimizers", "lower", "runtime.distributed", "runtime.state", "runtime"),
     *("integrations.adapters", "integrations.lora", "weights"),
     *("api", "api.auto_parallel", "cli", "__init__", "__main__"),
 ]

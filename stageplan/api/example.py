@@ -13,13 +13,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from stageplan.api.arguments import check_task, require, require_count
 from stageplan.capture.batch import Batch, BatchDims
 from stageplan.capture.capture import Capture, capture
+from stageplan.capture.packed import ReadsPacked
 from stageplan.capture.state.variables import paths_in
 from stageplan.capture.task import MethodLoss, Mode, Task
 from stageplan.cluster.cluster import Cluster
 from stageplan.cost.parameters import ElementBytes
-from stageplan.errors import InputError
+from stageplan.errors import CaptureError, InputError
 from stageplan.garbage import collecting_seldom
-from stageplan.integrations.quantised import packings_of
+from stageplan.integrations.quantised import Quantisation, packings_of
 from stageplan.ir.indices import check_positions
 from stageplan.modules import named_tensors, restoring_modes, start_training
 from stageplan.passes.fused_projections import FusedOrder
@@ -52,8 +53,9 @@ class Example:
         batch_dims: BatchDims | None,
         device: torch.device,
         compile: bool | None,
+        quantisation: Quantisation,
     ) -> "Example":
-        """From the user's arguments."""
+        """From the user's arguments, once the `quantisation` has packed the model's layers."""
         check_task(task)
         require("batch_dims", batch_dims, Mapping | None)
         require("compile", compile, bool | None)
@@ -62,9 +64,7 @@ class Example:
         if batch.rows == 0:
             raise InputError("The example batch is empty.")
         task.numbers.update(batch.numbers)
-        with _in_first_mode(task):
-            tracker = ReadTracker(task)
-            captured = _first_capture(tracker, batch, device)
+        tracker, captured = _sparing_what_is_read(task, batch, device, quantisation)
         check_positions(captured.graph, captured.sizes)
         return cls(tracker, batch, captured, batch_dims or {}, bool(compile))
 
@@ -169,6 +169,19 @@ def _in_first_mode(task: Task) -> Iterator[None]:
         if _is_trained(task):
             start_training(task.model)
         yield
+
+
+def _sparing_what_is_read(
+    task: Task, batch: Batch, device: torch.device, quantisation: Quantisation
+) -> tuple[ReadTracker, Capture]:
+    """The first capture. A layer whose weight the model uses directly is left unquantised."""
+    while True:
+        try:
+            with _in_first_mode(task):
+                return (tracker := ReadTracker(task)), _first_capture(tracker, batch, device)
+        except CaptureError as error:
+            if not (isinstance(read := error.__cause__, ReadsPacked) and quantisation.spare(read.weight)):
+                raise
 
 
 def _first_capture(

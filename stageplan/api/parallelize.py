@@ -162,13 +162,17 @@ def parallelize(
         )
         without_hub_kernels(model)
         with announced_if_slow("capturing the model", job.rank == 0):
-            example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile))
+            example = job.together(
+                lambda: Example.of(task, inputs, target, batch_dims, job.device, compile, quantisation)
+            )
         job.together(example.check_unshared)
         if given:
             chosen = job.from_first_rank(lambda: checked(given, example))
         else:
             if example.subject.quantised and not FSDP_TAKES_INTEGERS:
-                layout = job.together(lambda: _without_fsdp(layout or Layout()))
+                pins = layout or Layout()
+                job.together(lambda: _check_packed_weights_can_be_held(pins))
+                layout = dataclasses.replace(pins, zero=0, offload=pins.offload or "none")
             running = running_cluster(job, cluster, layout, cache)
             left = job.from_first_rank(lambda: beside_other_models(running, calling.reserved_bytes if calling else 0))
             with naming_other_models(running, left):
@@ -188,8 +192,8 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
     """Every rank calls this. The result owns the job, and the model no longer holds its weights."""
     model = example.tracker.task.model
     with job.closing_if_refused():
-        if plan.subject.quantised and not FSDP_TAKES_INTEGERS:
-            _without_fsdp(plan.layout)
+        if plan.subject.quantised:
+            _check_packed_weights_can_be_held(plan.layout)
         with announced_if_slow("laying the plan over the model", job.rank == 0):
             programs = example.first_programs(job, plan)
         with announced_if_slow("giving each rank its weights", job.rank == 0), as_meta_model(model):
@@ -200,13 +204,12 @@ def distribute(job: Job, example: Example, plan: Plan, sources: Sources, seed: i
     return ParallelModel(Runtime(programs, state))
 
 
-def _without_fsdp(layout: Layout) -> Layout:
-    """With the pins that keep the search from FSDP. Raises if the layout asks for it."""
-    if layout.zero or layout.shard_group not in (None, 1) or offloads_state(layout.offload):
+def _check_packed_weights_can_be_held(layout: Layout) -> None:
+    uses_fsdp = layout.zero or layout.shard_group not in (None, 1) or offloads_state(layout.offload)
+    if uses_fsdp and not FSDP_TAKES_INTEGERS:
         raise LayoutError(
             "FSDP holds weights of 4 bits only from torch 2.13 on. Upgrade, or pin Layout(zero=0, offload='none')."
         )
-    return dataclasses.replace(layout, zero=0, offload=layout.offload or "none")
 
 
 def _stages_of(plan: Plan | None) -> dict[str, int]:

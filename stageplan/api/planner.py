@@ -45,8 +45,8 @@ class Planner:
         require("model", model, nn.Module)
         calling, kind = calling_of(called), kind_of(optimizer)
         task = Task(model, loss_fn, mp_policy, rules, exact_loss, master_weights, called=calling, optimizer=kind)
-        with Quantisation(model, quantize).swapped():
-            self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile)
+        with (quantisation := Quantisation(model, quantize)).swapped():
+            self._example = Example.of(task, inputs, target, batch_dims, torch.device("cpu"), compile, quantisation)
 
     def search(
         self,

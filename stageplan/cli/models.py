@@ -98,10 +98,11 @@ def example_of(job: Job, model: nn.Module, inputs: object, options: Mapping[str,
     """The model, captured on every rank as `parallelize` would with these options, and its batch."""
     task = Task(model, options.get("loss_fn"), options.get("mp_policy"), options.get("rules", ()), master_weights=True)
     task = replace(task, optimizer=kind_of(options.get("optimizer", "adamw")))
-    job.together(lambda: Quantisation(model, options.get("quantize")).swap())  # a benchmark makes up its weights
-    target, batch_dims = options.get("target"), options.get("batch_dims")
+    quantisation = job.together(lambda: Quantisation(model, options.get("quantize")))
+    quantisation.swap()  # a benchmark makes up its weights
+    target, batch_dims, compile = map(options.get, ("target", "batch_dims", "compile"))
     without_hub_kernels(model)
-    example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, options.get("compile")))
+    example = job.together(lambda: Example.of(task, inputs, target, batch_dims, job.device, compile, quantisation))
     return example, Batch.of(inputs, target, batch_dims, model=model)
 
 

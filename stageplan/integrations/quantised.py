@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from stageplan.errors import CaptureError, InputError
+from stageplan.errors import InputError
 from stageplan.integrations.names import kept_in_float32
 from stageplan.modules import package_of
 from stageplan.regions.quantised import SCALE_BYTES, dequantised, quantised_product
@@ -87,8 +87,6 @@ class PackedLinear(nn.Module):
     bias: nn.Parameter | None
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        if not x.is_floating_point():
-            raise CaptureError(f"A layer of 4 bits gets {x.dtype}, as when the model casts to a packed weight's dtype.")
         packing, device = self.packing, x.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else packing.compute_dtype
         data = x.to(dtype or x.dtype).unflatten(-1, (-1, packing.block) if self.weight.ndim == 3 else (1, -1))
@@ -112,16 +110,16 @@ class Quantisation:
         chosen = {
             module: _packing_in(path, module) for path, module in model.named_modules() if _is_of_bitsandbytes(module)
         }
+        self._paths: dict[nn.Module, str] = {}
+        """Of the layers that the `code` has chosen."""
         if code and not chosen and not packings_of(model):
-            chosen = {each: _packing_for(each, code) for each in _frozen_layers(model)}
+            self._paths = dict(_frozen_layers(model))
+            chosen = {each: _packing_for(each, code) for each in self._paths}
             if not chosen:
                 raise InputError(
                     "quantize is for frozen layers of the very class nn.Linear or Conv1D, and the model has none. "
                     "Add LoRA to it first, if it has such layers."
                 )
-        for path, module in model.named_modules():
-            if getattr(module, "base_layer", None) in chosen and any(getattr(module, "use_dora", {}).values()):
-                raise InputError(f"{path} has DoRA, which needs the whole weight. On a base of 4 bits, use plain LoRA.")
         self._others: dict[nn.Module, tuple[type, dict[str, Any]]] = {}
         """The class and the attributes that each has in its other state."""
         for module, packing in chosen.items():
@@ -129,14 +127,29 @@ class Quantisation:
             self._others[module] = PackedLinear, {"weight": weight, "packing": packing, "quant_state": None}
 
     def swap(self) -> None:
-        for module, (kind, attributes) in self._others.items():
-            self._others[module] = type(module), {name: getattr(module, name, None) for name in attributes}
-            module.__class__ = kind
-            for name, attribute in attributes.items():
-                if attribute is None:
-                    vars(module).pop(name, None)
-                else:
-                    setattr(module, name, attribute)
+        for module in self._others:
+            self._swap(module)
+
+    def _swap(self, module: nn.Module) -> None:
+        kind, attributes = self._others[module]
+        self._others[module] = type(module), {name: getattr(module, name, None) for name in attributes}
+        module.__class__ = kind
+        for name, attribute in attributes.items():
+            if attribute is None:
+                vars(module).pop(name, None)
+            else:
+                setattr(module, name, attribute)
+
+    def spare(self, weight: str) -> bool:
+        """Unpacks its layer for good, and those at its place in the other blocks. False if that would leave none."""
+        place = _place_of(weight.removesuffix(".weight"))
+        spared = [module for module, path in self._paths.items() if _place_of(path) == place]
+        if not 0 < len(spared) < len(self._others):
+            return False
+        for module in spared:
+            self._swap(module)
+            del self._others[module], self._paths[module]
+        return True
 
     @contextlib.contextmanager
     def swapped(self) -> Iterator[None]:
@@ -158,6 +171,11 @@ class Quantisation:
     def keep(self) -> None:
         """Leaves the layers as they are now, and lets go of their other weights."""
         self._others = {}
+
+
+def _place_of(path: str) -> list[str]:
+    """Its parts, but for the numbers of the blocks that it is in."""
+    return re.split(r"\.\d+(?=\.)", path)
 
 
 def _is_of_bitsandbytes(module: nn.Module) -> bool:
@@ -188,7 +206,7 @@ def _is_conv1d(kind: type) -> bool:
     return (package_of(kind), kind.__name__) == ("transformers", "Conv1D")
 
 
-def _frozen_layers(model: nn.Module) -> Iterator[nn.Module]:
+def _frozen_layers(model: nn.Module) -> Iterator[tuple[nn.Module, str]]:
     """As in transformers, those that a model keeps in float32 are spared. T5 casts to their weights' dtype."""
     uses = Counter[torch.Tensor](parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
@@ -200,4 +218,4 @@ def _frozen_layers(model: nn.Module) -> Iterator[nn.Module]:
             is_precise = any(re.search(rf"\b({each})\b", f"{path}.weight") for each in precise)
             weight, is_adapter = module.get_parameter("weight"), not adapters.isdisjoint(path.split("."))
             if not (is_precise or is_adapter or weight.requires_grad) and uses[weight] == 1:
-                yield module
+                yield module, path

@@ -131,18 +131,85 @@ def test_it_quantises_the_layers_that_transformers_does_and_merges_them_as_they_
     ranks(2).run(case)
 
 
+READS = {
+    "a product": lambda x, layer: x @ layer.weight,
+    "a norm": lambda x, layer: x / layer.weight.float().norm(),
+    "a size": lambda x, layer: x / layer.weight.shape[1],
+    "a lookup": lambda x, layer: x + nn.functional.embedding(torch.tensor(0), layer.weight.data).sum(),
+    "a list": lambda x, layer: x + torch.cat([layer.weight, layer.weight]).max(),
+    "a cast": lambda x, layer: x.to(layer.weight.dtype).float(),
+}
+
+
+def reading(read, is_eager, others=1):
+    """It has `others` frozen layers whose weights it leaves alone."""
+
+    def forward(m, x):
+        hidden = m.others(m.first(x))
+        return read(m.frozen(-hidden if is_eager and hidden.sum() > 1e9 else hidden), m.frozen).square().mean()
+
+    torch.manual_seed(0)
+    frozen, *rest = (nn.Linear(64, 64).requires_grad_(False) for _ in range(1 + others))
+    return Calling(forward, first=nn.Linear(64, 64), frozen=frozen, others=nn.Sequential(*rest))
+
+
+def rounded_to_nf4(model, names):
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    for weight in map(model.get_parameter, names):
+        weight.data = dequantize_4bit(*quantize_4bit(weight.data, quant_type="nf4"))
+    return model
+
+
+@pytest.mark.parametrize(("read", "is_eager"), matrix(READS, [False, True], quick=[("a norm", True)]))
+def test_a_layer_whose_weight_the_model_uses_is_not_quantised(ranks, read, is_eager):
+    def case():
+        model, x = reading(READS[read], is_eager), randn(4, 64)
+        reference = rounded_to_nf4(copy.deepcopy(model), ["others.0.weight"])
+        parallel = sp.parallelize(model, x, quantize="nf4", layout=sp.Layout(dp=2, zero=0, microbatches=1))
+        assert [*parallel.plan.subject.quantised] == ["others.0.weight"]
+        (expected := reference(x)).backward()
+        assert_near(parallel.step(x), expected.detach(), "the loss")
+        assert_same_gradients(parallel, reference)
+
+    ranks(2).run(case)
+    with pytest.raises(sp.CaptureError, match=rf'^frozen.weight is packed into 4 bits.*\n.*"{read}": lambda'):
+        sp.Planner(reading(READS[read], is_eager, others=0), randn(4, 64), quantize="nf4")
+
+
 @pytest.mark.long
-@pytest.mark.parametrize(
-    ("forward", "message"),
-    [
-        (lambda m, x: m.frozen(m.first(x).to(m.frozen.weight.dtype)).float().sum(), "casts to a packed weight's dtype"),
-        (lambda m, x: (m.first(x) @ m.frozen.weight).sum(), "only a layer's own forward can read its weight"),
-    ],
-)
-def test_a_model_that_reads_a_packed_weight_is_refused(forward, message):
-    model = Calling(forward, first=nn.Linear(64, 64), frozen=nn.Linear(64, 64).requires_grad_(False))
-    with pytest.raises(sp.CaptureError, match=message):
-        sp.Planner(model, randn(4, 64), quantize="nf4")
+@pytest.mark.parametrize("is_eager", [False, True])
+def test_a_model_may_ask_for_a_packed_weights_device_and_dtype(is_eager):
+    def read(x, layer):
+        return x if layer.weight.is_cuda or layer.weight.dtype == torch.int8 else x.to(layer.weight.device)
+
+    planner = sp.Planner(reading(read, is_eager), randn(4, 64), quantize="nf4")
+    assert len(planner.search(sp.Cluster.preset("cpu", 1, 1)).subject.quantised) == 2
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not FSDP_TAKES_INTEGERS, reason="this release's FSDP cannot hold packed weights")
+def test_a_mamba_is_quantised_as_it_loads_but_for_the_weights_that_it_reads(ranks, tmp_path):
+    config = transformers.MambaConfig(vocab_size=128, hidden_size=64, num_hidden_layers=2, state_size=4)
+
+    def build():
+        model = transformers.MambaForCausalLM(config).requires_grad_(False)
+        model.backbone.embeddings.requires_grad_(True)
+        return model
+
+    (reference := build()).save_pretrained(tmp_path)
+
+    def case():
+        with torch.device("meta"):
+            model = build()
+        parallel = sp.parallelize(model, tokens(), layout=LAYOUTS["ZeRO-3"], weights=tmp_path, quantize="nf4")
+        quantised = parallel.plan.subject.quantised
+        assert len(quantised) == 6 and not any("dt_proj" in name for name in quantised)
+        (expected := rounded_to_nf4(reference, quantised)(**tokens()).loss).backward()
+        assert_near(parallel.step(tokens()), expected.detach(), "the loss")
+        assert_same_gradients(parallel, reference)
+
+    ranks(2).run(case)
 
 
 @pytest.mark.long
@@ -159,13 +226,11 @@ def test_a_checkpoint_in_another_code_is_refused(ranks, folder, tmp_path):
 @pytest.mark.long
 @pytest.mark.skipif(not FSDP_TAKES_INTEGERS, reason="this release's FSDP cannot hold packed weights")
 def test_a_rank_may_have_no_row_of_a_weight_to_quantise(ranks, tmp_path):
-    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-
     def build():
         return nn.Sequential(nn.Linear(4, 64), nn.Linear(64, 1).requires_grad_(False))
 
     safetensors.torch.save_model(reference := build(), file := tmp_path / "model.safetensors")
-    reference[1].weight.data = dequantize_4bit(*quantize_4bit(reference[1].weight, quant_type="nf4"))
+    rounded_to_nf4(reference, ["1.weight"])
 
     def case():
         with torch.device("meta"):
@@ -188,8 +253,8 @@ def test_planning_leaves_the_model_as_it_is_and_names_what_it_cannot_quantise(fo
         sp.Planner(llama(1), tokens(), quantize="nf4")
     with pytest.raises(sp.InputError, match="quantize must be 'nf4'"):
         sp.Planner(llama(1), tokens(), quantize="int8")
-    with_dora = peft.get_peft_model(llama(1), peft.LoraConfig(r=2, use_dora=True))
-    with pytest.raises(sp.InputError, match="q_proj has DoRA"):
+    with_dora = peft.get_peft_model(llama(1), peft.LoraConfig(r=2, target_modules="all-linear", use_dora=True))
+    with pytest.raises(sp.CaptureError, match=r"base_layer.weight is packed .* if this is DoRA"):
         sp.Planner(with_dora, tokens(), quantize="nf4")
 
 

@@ -36,6 +36,7 @@ from stageplan.capture.eager.rehearsing.sparing import made_up
 from stageplan.capture.eager.rehearsing.stand_in_weights import StandInWeights
 from stageplan.capture.eager.state import OwnState
 from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.packed import ReadsPacked, refusing_packed_reads
 from stageplan.capture.state.trees import Leaves, Path, filled, leaves_of, mapped
 from stageplan.capture.state.valueless import Valueless
 from stageplan.capture.state.variables import NoVariables, Number, StandIns
@@ -211,6 +212,12 @@ class Marking:
 
     def _outside_the_trace(self, work: Callable[[], T]) -> T:
         """Export's modes belong to its thread."""
+
+        def watched() -> T:
+            weights = {name: weight.made_up for name, weight in self._weights.made_up.items()}
+            with refusing_packed_reads(self.task.model, weights):
+                return work()
+
         self.is_rehearsing = True
         try:
             with (
@@ -220,7 +227,7 @@ class Marking:
                 holding(self.task.model, self._buffers),
                 ThreadPoolExecutor(1) as thread,
             ):
-                return thread.submit(work).result()
+                return thread.submit(watched).result()
         finally:
             self.is_rehearsing = False
 
@@ -273,7 +280,7 @@ class Marking:
 def _refusing(callees: list[Callee]) -> Iterator[None]:
     try:
         yield
-    except NoVariables:
+    except (NoVariables, ReadsPacked):
         raise
     except Exception as error:
         why = str(error) if isinstance(error, Unfit) else f"on made-up weights it raises {described(error)}"

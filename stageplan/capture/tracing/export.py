@@ -18,6 +18,7 @@ from stageplan.capture.eager.callees import Choices, Untraceable, callees_of
 from stageplan.capture.eager.regions import EagerRegions
 from stageplan.capture.float8 import marking_float8
 from stageplan.capture.guards import SYMBOLIC
+from stageplan.capture.packed import refusing_packed_reads
 from stageplan.capture.scans import marking_scans
 from stageplan.capture.state.reads import Reads
 from stageplan.capture.state.valueless import Valueless
@@ -170,6 +171,7 @@ class Trace:
                 on_long_trace=uncached.close,
             )
             stack.enter_context(self.watcher)
+            stack.enter_context(refusing_packed_reads(task.model, dict(task.model.named_parameters())))
             as_traced = stack.enter_context(self.repeats.taken(task.model, self.watcher)) if self.repeats else dict
             try:
                 output, target = task.call(batch, inputs)
@@ -223,8 +225,6 @@ def _explained(error: Exception, traced: Trace) -> Exception:
     else:
         first_line = str(error).strip().partition("\n")[0]
         cause = f"{type(error).__name__}: {first_line}\nCheck that the model runs on this batch in one process."
-        if any(parameter.dtype == torch.uint8 for parameter in task.model.parameters()):
-            cause += " With a base of 4 bits, only a layer's own forward can read its weight."
     callees = callees_of([frame for frame, _ in frames_of(error)], task)
     callees += traced.watcher.failed if callees and not isinstance(error, TooLarge) else ()
     message = f"Cannot capture the model {place}\n{cause}" if place and not isinstance(error, TooLarge) else cause

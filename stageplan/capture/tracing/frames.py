@@ -11,12 +11,8 @@ from types import FrameType
 import torch
 from torch import nn
 
-_LIBRARIES = (
-    f"{Path(torch.__file__).parent}{os.sep}",
-    f"{Path(__file__).parents[2]}{os.sep}",
-    contextlib.__file__,
-    "<frozen",
-)
+_TORCH = f"{Path(torch.__file__).parent}{os.sep}"
+_LIBRARIES = (_TORCH, f"{Path(__file__).parents[2]}{os.sep}", contextlib.__file__, "<frozen")
 _STANDS_FOR_USERS = str(Path(__file__).parents[2] / "cli" / "check_models.py")
 
 
@@ -24,6 +20,10 @@ def is_users(frame: FrameType) -> bool:
     filename = frame.f_code.co_filename
     is_exports_wrapper = (filename, frame.f_code.co_name) == ("<string>", "<lambda>")
     return (filename == _STANDS_FOR_USERS or not filename.startswith(_LIBRARIES)) and not is_exports_wrapper
+
+
+def is_torchs(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_TORCH)
 
 
 def quote(filename: str, line: int) -> str:
