@@ -70,6 +70,9 @@ FLEX_ATTENTION = torch.ops.higher_order.flex_attention
 FLEX_DEVICE_CHECK = flex_attention._validate_device.__code__
 """It refuses a tensor on the CPU that requires a gradient."""
 
+compilers_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+"""It gives None unless a function of `torch.compile` is running. `is_compiling` misses the frames that are skipped."""
+
 FLAT_WEIGHTS = "_flat_weights"
 """The attribute in which a recurrent layer lists its weights."""
 

@@ -11,7 +11,7 @@ import stageplan as sp
 from stageplan import Layout
 from tests.support.apart import torchao
 from tests.support.compare import Pair, whole_parameters
-from tests.support.marks import long, matrix
+from tests.support.marks import few_by_default, long, matrix
 from tests.support.models import Tagger, token_loss, tokens
 
 IDS, LABELS = tokens(8, 4, vocabulary=16).values()
@@ -169,6 +169,22 @@ def test_a_subclass_goes_on_after_its_step_has_raised(ranks):
         with pytest.raises(FloatingPointError):
             optimizers[0].step(fails=True)
         updated(pair, optimizers, range(2))
+        return error_of_the_updates(pair)
+
+    assert max(ranks(2).run(case)) < 1e-3
+
+
+@pytest.mark.parametrize("layout", few_by_default(LAYOUTS, "replicas"))
+def test_adams_step_may_be_compiled_and_adafactors_is_refused(ranks, layout):
+    def case():
+        torch.compiler.reset()
+        pair = Pair(build, IDS, LAYOUTS[layout], target=LABELS, loss_fn=token_loss)
+        optimizers = [torch.optim.AdamW(each.parameters(), eps=1e-4) for each in (pair.parallel, pair.reference)]
+        updated(pair, optimizers, [0])
+        optimizers[0].step = torch.compile(optimizers[0].step, backend="aot_eager")
+        updated(pair, optimizers, range(1, 4))
+        with pytest.raises(sp.InputError, match="Adafactor cannot be compiled"):
+            torch.compile(torch.optim.Adafactor(pair.parallel.parameters()).step, backend="aot_eager")()
         return error_of_the_updates(pair)
 
     assert max(ranks(2).run(case)) < 1e-3

@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from stageplan.errors import InputError
 from stageplan.runtime.state.guard.lineage import is_split
 from stageplan.runtime.state.state_dict import ModelState
-from stageplan.torch_internals import has_gradient_hooks, unobserved
+from stageplan.torch_internals import compilers_callback, has_gradient_hooks, unobserved
 
 
 class MisuseChecks:
@@ -31,7 +31,9 @@ class MisuseChecks:
         # No call of ours is handed the optimizer. The hooks end with this object.
         checks, ending = weakref.proxy(self), contextlib.ExitStack()
         ending.enter_context(self._guard.active())
-        ending.enter_context(register_optimizer_step_pre_hook(lambda *call: checks._before_update(*call)))
+        ending.enter_context(
+            register_optimizer_step_pre_hook(lambda *call: checks._before_update(bool(compilers_callback()), *call))
+        )
         ending.enter_context(register_optimizer_step_post_hook(lambda optimizer, *_: checks._after_update(optimizer)))
         ending.enter_context(register_module_module_registration_hook(lambda *added: checks._before_adding(*added)))
         self.close = weakref.finalize(self, ending.close)
@@ -82,18 +84,20 @@ class MisuseChecks:
                 "it as it is. Under Lightning, use the strategy that docs/calls.md shows."
             )
 
-    def _before_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
+    @torch.compiler.disable
+    def _before_update(self, is_compiled: bool, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         """Returns other arguments for the optimizer's `step`, if it needs any."""
         if optimizer not in self._checked:
             self._check_optimizer(optimizer)
             self._checked.add(optimizer)
         if self._parameters.unsummed:
             self._check_summed(optimizer)
-        has_stand_ins = self._updates.wants_stand_ins(optimizer)
+        has_stand_ins = self._updates.wants_stand_ins(optimizer, is_compiled)
         if has_stand_ins or type(optimizer).__module__.split(".")[:2] == ["torch", "optim"]:
             self._guard.switch(False, optimizer)
         return ((optimizer, self._updates.closure_for(*args, **kwargs)), {}) if has_stand_ins else None
 
+    @torch.compiler.disable
     def _after_update(self, optimizer: Optimizer) -> None:
         self._guard.switch(True, optimizer)
 

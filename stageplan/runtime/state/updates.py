@@ -19,6 +19,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from stageplan.errors import InputError
 from stageplan.integrations import optimizers
 from stageplan.integrations.optimizers import State, needs_of
 from stageplan.runtime.state.sharded import ShardedParameter
@@ -33,11 +34,15 @@ class Updates:
         self._held, self._model = held, model
         self._names = {each.parameter: name for name, each in held.items()}
 
-    def wants_stand_ins(self, optimizer: Optimizer) -> bool:
+    def wants_stand_ins(self, optimizer: Optimizer, is_compiled: bool) -> bool:
         """For a hook before a step. Under a subclass with a `step` of its own, that is a hook within that."""
         kind = type(optimizer)
         if not (kind in _ADAMS or needs_of(kind)) or self._names.keys().isdisjoint(_parameters(optimizer.param_groups)):
             return False
+        if is_compiled and kind in _ADAMS:  # it would use up the iterator, and has no dispatch to save
+            return False
+        if is_compiled:
+            raise InputError(f"The step of {kind.__name__} cannot be compiled under a plan. Call it as it is.")
         stock: Any = optimizers.stock_class(kind)
         step, running = (
             inspect.unwrap(kind.step),
