@@ -18,6 +18,7 @@ from stageplan.runtime.distributed import job
 from stageplan.runtime.distributed.failure import DeviceQueue
 from tests.support.compare import Pair, no_warnings
 from tests.support.models import mlp, randn
+from tests.support.processes import python
 
 X = randn(4, 8)
 
@@ -110,6 +111,29 @@ def test_nccl_is_aborted_at_exit_unless_all_ranks_end_in_good_order(monkeypatch,
     monkeypatch.setattr(job, "abort_process_groups", abort := mock.Mock())
     job.end_process_group()
     assert (abort.called, nccl.destroy_process_group.called) == (aborts, not aborts)
+
+
+ENDS_AFTER_A_COLLECTIVE = """
+import atexit, sys, time, torch, torch.distributed as dist
+from stageplan.runtime.distributed.job import Job
+
+def last_collective():
+    sys.setswitchinterval(100)  # as on a busy machine, gloo's thread has to wait for its turn
+    dist.all_gather([torch.empty(2**23)], torch.ones(2**23), async_op=True)
+    end = time.time() + 0.5
+    while time.time() < end:
+        pass
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+atexit._clear()  # other libraries' handlers may give it one by chance
+job = Job(60)
+atexit.register(last_collective)
+"""
+
+
+def test_a_script_that_never_ends_its_own_group_is_not_aborted_at_exit():
+    with python("-c", ENDS_AFTER_A_COLLECTIVE) as process:
+        assert process.wait() == 0
 
 
 def test_a_stall_is_placed_where_the_device_is_and_not_where_the_host_is(monkeypatch):

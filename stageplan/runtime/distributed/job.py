@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import sys
+import time
 import warnings
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -24,6 +25,7 @@ from stageplan.torch_internals import (
 )
 
 _EXIT_WAIT_SECONDS = 10
+_GLOO_SECONDS = 0.25
 
 
 class Job(Hosts):
@@ -39,6 +41,8 @@ class Job(Hosts):
             torch.cuda.set_device(device)
         if not dist.is_initialized():
             _start_process_group(device, timeout_seconds)
+        atexit.unregister(_let_gloo_finish)
+        atexit.register(_let_gloo_finish)
         self._backend = fake_backend() if is_alone else None
         self.connect(device)
 
@@ -145,6 +149,14 @@ def _start_process_group(device: torch.device, timeout_seconds: float) -> None:
             )
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     atexit.register(end_process_group)
+
+
+def _let_gloo_finish() -> None:
+    """At exit. Its threads free a collective's tensors after it returns, and abort the process if Python has ended.
+
+    Only a group's destructor waits for them, and the user's own exit handlers may still need the groups.
+    """
+    time.sleep(_GLOO_SECONDS)
 
 
 def end_process_group() -> None:
