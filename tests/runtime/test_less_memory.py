@@ -116,12 +116,15 @@ def test_gathering_again_saves_what_is_predicted(ranks):
         planner.search(fast_links(2), sp.Layout(split_weights=True, **pins)),
     )
 
-    def peaks():
-        return [measured_and_estimated(sp.parallelize(llama(4), batch, plan=plan), batch) for plan in plans]
+    def peaks(plan):
+        """Several: in one step of some thirty, gloo's thread still holds a finished collective's tensor at the peak."""
+        parallel = sp.parallelize(llama(4), batch, plan=plan)
+        measured, estimates = zip(*(measured_and_estimated(parallel, batch) for _ in range(4)), strict=True)
+        return measured, estimates[0]
 
-    for (again, estimate), (kept, _) in ranks(2).run(peaks):
-        assert 0.98 * again <= estimate <= 1.1 * again
-        assert kept - again >= 7 * (4 * 256 * 32 * 4 // 2)  # one of the eight is whole at the peak
+    for (again, estimate), (kept, _) in ranks(2).run(lambda: list(map(peaks, plans))):
+        assert 0.98 * max(again) <= estimate <= 1.1 * min(again)
+        assert min(kept) - min(again) >= 7 * (4 * 256 * 32 * 4 // 2)  # one of the eight is whole at the peak
 
 
 @pytest.mark.long
