@@ -1,6 +1,7 @@
 """What a loop may do around calls: several before one backward, gradients of inputs, scaling, and mistakes."""
 
 import gc
+import time
 import weakref
 
 import pytest
@@ -265,8 +266,12 @@ def test_a_graph_that_gets_no_backward_is_freed_with_its_outputs(ranks, name):
             output = parallel(own(dist.get_rank()))
         assert bool(saved) == parallel.plan.schedule.holds_all
         del output
+        deadline = time.monotonic() + 5
+        while saved and time.monotonic() < deadline:  # gloo's thread lets go of a collective's tensor a moment late
+            time.sleep(0.001)
+        left = len(saved)
         gc.enable()
-        assert not saved
+        assert left == 0
 
     ranks(2).run(case)
 
