@@ -348,6 +348,9 @@ def compare(seed, ranks):
                     raise
         else:
             pytest.fail(f"{MOST_LAYOUTS} layouts in a row were refused.")
+        # A scalar's gradient is one long sum. Where it cancels, a float32 twin's own rounding exceeds the tolerance.
+        if any(parameter.ndim == 0 for parameter in pair.reference.parameters()):
+            pair.reference.double()
         for batch in batches:
             pair.step(*batch, scale=draw.choice([1.0, 0.5]))
         if seed % 7 == 6:  # the backstop's capture must give the same graph
